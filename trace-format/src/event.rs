@@ -1,0 +1,275 @@
+//! What a program did to the GPU, in the order in which it asked for it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Dim3, Rect, Span};
+
+macro_rules! identifiers {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+    )*};
+}
+
+identifiers! {
+    /// A loaded image. Modules count from 0 in the order of their [`Event::Module`].
+    ModuleId;
+    /// A kernel of a module. Kernels count from 0 in the order of their [`Event::Kernel`].
+    KernelId;
+    /// A stream. 0 is the legacy default stream; numbers are not reused.
+    StreamId;
+    /// A CUDA event (`CUevent`); numbers are not reused.
+    MarkerId;
+}
+
+/// The first half of the BLAKE3 hash of a chunk's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ChunkId(pub [u8; 16]);
+
+/// Bulk bytes. [`crate::Trace::bytes`] gives them back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Data {
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Every chunk but the last is one page long.
+    Chunks {
+        len: u64,
+        chunks: Vec<ChunkId>,
+    },
+}
+
+impl Data {
+    pub fn size(&self) -> u64 {
+        match self {
+            Data::Inline(bytes) => bytes.len() as u64,
+            Data::Chunks { len, .. } => *len,
+        }
+    }
+}
+
+impl Default for Data {
+    fn default() -> Self {
+        Data::Inline(Vec::new())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    Program(Program),
+    Device(DeviceInfo),
+    /// These addresses join the state that is checkpointed and replayed, holding zeros.
+    Map {
+        span: Span,
+        kind: MemoryKind,
+    },
+    Unmap {
+        span: Span,
+    },
+    /// What the program asked for, inside mapped memory. It changes no byte.
+    Allocate {
+        span: Span,
+        kind: MemoryKind,
+    },
+    Free {
+        address: u64,
+    },
+    Module(Module),
+    Kernel(Kernel),
+    /// A `CUfunction_attribute`, in force for the launches that follow.
+    KernelAttribute {
+        kernel: KernelId,
+        attribute: i32,
+        value: i32,
+    },
+    /// A `CUlimit` of the context.
+    Limit {
+        limit: i32,
+        value: u64,
+    },
+    Launch(Launch),
+    /// An input: these bytes, here, now.
+    Write {
+        to: Rect,
+        data: Data,
+        origin: Origin,
+    },
+    /// An output: the program got these bytes. With no stream, it found them in pinned memory.
+    Read {
+        from: Rect,
+        data: Data,
+        stream: Option<StreamId>,
+    },
+    /// Between mapped addresses, pinned ones included.
+    Copy {
+        to: Rect,
+        from: Rect,
+        stream: StreamId,
+    },
+    /// Repeats the low `element_size` bytes of `value`.
+    Fill {
+        to: Rect,
+        value: u32,
+        element_size: u8,
+        stream: StreamId,
+    },
+    Order(Order),
+    /// A driver call returned this `CUresult`.
+    Error {
+        call: String,
+        code: u32,
+    },
+    /// The program did something whose effect is not in the trace.
+    Unsupported {
+        call: String,
+    },
+    /// Pages that differ from their last saved contents; part of the next checkpoint.
+    Saved {
+        address: u64,
+        data: Data,
+    },
+    Cut(Cut),
+    End(Ending),
+}
+
+impl Event {
+    /// The event's bulk bytes; none has more than one such field.
+    pub fn data_mut(&mut self) -> Option<&mut Data> {
+        match self {
+            Event::Module(Module { image: data, .. })
+            | Event::Write { data, .. }
+            | Event::Read { data, .. }
+            | Event::Saved { data, .. }
+            | Event::Cut(Cut { hashes: data, .. }) => Some(data),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub pid: u32,
+    pub command: Vec<String>,
+    /// Seconds since 1970.
+    pub started: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub name: String,
+    /// Compute capability as `major * 10 + minor`.
+    pub sm: u32,
+    /// As `cuDriverGetVersion` gives it: 13000 is CUDA 13.0.
+    pub driver_version: u32,
+    pub multiprocessors: u32,
+    pub emulated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryKind {
+    Device,
+    /// Host memory that the GPU can reach. The host changes it with no call, so a cut's hashes of it
+    /// are not a check on replay.
+    Pinned,
+    /// A variable of a module, inside a block that the driver owns.
+    Variable,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Module {
+    /// A fatbin, a cubin or PTX text.
+    pub image: Data,
+    pub variables: Vec<Variable>,
+    /// Device functions whose address the code can take, where the recorded run had them.
+    pub functions: Vec<FunctionAddress>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    pub span: Span,
+    /// `__constant__`, which kernels read through a constant bank.
+    pub constant: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FunctionAddress {
+    pub name: String,
+    pub address: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub module: ModuleId,
+    /// The symbol, mangled.
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub kernel: KernelId,
+    pub stream: StreamId,
+    pub grid: Dim3,
+    pub block: Dim3,
+    pub shared_bytes: u32,
+    /// All parameters, laid out as the kernel reads them.
+    #[serde(with = "serde_bytes")]
+    pub parameters: Vec<u8>,
+    pub cooperative: bool,
+    pub cluster: Option<Dim3>,
+}
+
+/// Where the bytes of an [`Event::Write`] came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    /// A copy from the host.
+    Copy(StreamId),
+    /// Newly mapped memory already held them.
+    Leftover,
+    /// A module variable's first value.
+    Initializer,
+    /// The host stored them in memory that the GPU can reach.
+    Host,
+}
+
+/// How the program ordered its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    StreamCreated {
+        stream: StreamId,
+        blocking: bool,
+    },
+    StreamDestroyed(StreamId),
+    MarkerRecorded {
+        marker: MarkerId,
+        stream: StreamId,
+    },
+    StreamWaits {
+        stream: StreamId,
+        marker: MarkerId,
+    },
+    /// The host saw this stream, marker or device finish without an error.
+    StreamFinished(StreamId),
+    MarkerFinished(MarkerId),
+    DeviceFinished,
+    HostFunction(StreamId),
+}
+
+/// A moment at which all earlier work had finished and no later work had begun.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    pub spans: Vec<Span>,
+    /// [`crate::page::hash`] of each page of each span, as little-endian words.
+    pub hashes: Data,
+    /// The [`Event::Saved`] pages so far give every mapped byte.
+    pub checkpoint: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    /// The process is gone, but it was not the recorder's child, so its status is not known.
+    Gone,
+    /// The recorder gave up, for this reason, and the program went on.
+    Abandoned(String),
+}

@@ -1,0 +1,35 @@
+//! The trace file: what a program did ([`Event`]), what a block did ([`History`]), and how both are
+//! stored. `docs/trace-format.md` describes the bytes.
+//!
+//! ```
+//! use rewarp_trace::{Ending, Event, Trace, Writer};
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("run.rwp");
+//! let mut writer = Writer::create(&path)?;
+//! writer.append(&Event::End(Ending::Exited(0)))?;
+//! writer.flush()?;
+//! assert_eq!(Trace::open(&path)?.catalog().ending, Some(Ending::Exited(0)));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The order of fields and of enum variants in this crate *is* the format. New variants go last.
+
+mod catalog;
+pub mod codec;
+mod error;
+mod event;
+mod frame;
+mod geometry;
+pub mod history;
+pub mod page;
+mod reader;
+mod writer;
+
+pub use catalog::{Catalog, CutInfo, Gap, KernelInfo, Position, Tally};
+pub use error::Error;
+pub use event::*;
+pub use frame::VERSION;
+pub use geometry::{Dim3, Rect, Span, SpanSet};
+pub use history::History;
+pub use reader::{Damage, Events, Trace};
+pub use writer::Writer;
