@@ -15,6 +15,11 @@ pub fn short_name(symbol: &str) -> String {
     }
 }
 
+/// nvcc gives some types a mangled name.
+pub(super) fn type_name(name: &str) -> String {
+    if name.is_empty() { "{...}".to_owned() } else { full_name(name) }
+}
+
 fn demangle(symbol: &str, options: &DemangleOptions) -> Option<String> {
     // ptxas calls a kernel's private copy of a function `$KERNEL$FUNCTION`, and numbers its clones.
     let mangled = symbol.rsplit('$').find(|part| part.starts_with("_Z"))?;
@@ -27,7 +32,7 @@ fn demangle(symbol: &str, options: &DemangleOptions) -> Option<String> {
 }
 
 /// Drops `<…>` everywhere, and the `(…)` of enclosing functions and lambdas.
-pub(super) fn without_arguments(name: &str) -> String {
+fn without_arguments(name: &str) -> String {
     const ANONYMOUS: &str = "(anonymous namespace)";
     let (mut kept, mut depth, mut rest) = (String::new(), 0usize, name);
     while let Some(next) = rest.chars().next() {

@@ -1,0 +1,149 @@
+//! Debug sections with their references resolved.
+//!
+//! Every function and variable of an image is at address 0 of a section of its own. To tell them apart,
+//! each gets a number, its *anchor*, which goes in the upper half of the addresses that point into it.
+
+use std::collections::HashMap;
+
+use gimli::{EndianSlice, LittleEndian};
+use object::read::elf::ElfFile64;
+use object::{Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SymbolKind};
+
+use super::Error;
+
+pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
+
+#[derive(Default)]
+pub(super) struct Sections {
+    pub bytes: HashMap<String, Vec<u8>>,
+    /// By section, the offsets of the 8-byte fields that hold an anchored address.
+    pub anchored: HashMap<String, Vec<usize>>,
+    /// The entries of the functions that lie inside another's section, as addresses.
+    pub inner_functions: Vec<u64>,
+    /// The address of a kernel's first parameter.
+    pub parameter_base: u64,
+    anchors: Vec<String>,
+    anchor_numbers: HashMap<String, u64>,
+}
+
+impl Sections {
+    pub fn of_cubin(cubin: &[u8]) -> Result<Self, Error> {
+        let elf = ElfFile64::<object::LittleEndian>::parse(cubin)?;
+        let mut sections = Sections::default();
+        for section in elf.sections() {
+            let name = section.name()?;
+            if name.starts_with(".nv.info.") && sections.parameter_base == 0 {
+                sections.parameter_base = parameter_base(section.data()?).unwrap_or(0);
+            }
+            let wanted = name.starts_with(".debug_") || name.starts_with(".nv_debug_");
+            if !wanted || name == ".debug_frame" || sections.bytes.contains_key(name) {
+                continue;
+            }
+            if sections.bytes.values().map(Vec::len).sum::<usize>() > cubin.len() {
+                return Err(Error::Malformed("its sections overlap"));
+            }
+            sections.bytes.insert(name.to_owned(), section.data()?.to_vec());
+            for (offset, relocation) in section.relocations() {
+                let (RelocationTarget::Symbol(symbol), RelocationFlags::Elf { r_type }) =
+                    (relocation.target(), relocation.flags())
+                else {
+                    continue;
+                };
+                // R_CUDA_32 and R_CUDA_64, then their forms for generic addresses.
+                let size = match r_type.0 {
+                    1 | 3 => 4,
+                    2 | 4 => 8,
+                    _ => continue,
+                };
+                let address = sections.address_of(&elf, &elf.symbol_by_index(symbol)?)?;
+                let addend = match relocation.has_implicit_addend() {
+                    true => sections.field(name, offset, size)?,
+                    false => relocation.addend() as u64,
+                };
+                sections.patch(name, offset, size, address.wrapping_add(addend))?;
+            }
+        }
+        for symbol in elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.address() > 0)
+        {
+            let entry = sections.address_of(&elf, &symbol)?;
+            sections.inner_functions.push(entry);
+        }
+        Ok(sections)
+    }
+
+    fn address_of<'a>(
+        &mut self,
+        elf: &ElfFile64<'a, object::LittleEndian>,
+        symbol: &impl ObjectSymbol<'a>,
+    ) -> Result<u64, Error> {
+        let section = symbol.section_index().map(|index| elf.section_by_index(index)?.name()).transpose()?;
+        Ok(match section.unwrap_or_default() {
+            name if let Some(container) = name.strip_prefix(".text.") => {
+                self.anchor(container).wrapping_add(symbol.address())
+            }
+            name if name.contains("debug") || name.starts_with(".nv.shared") => symbol.address(),
+            _ => self.anchor(symbol.name()?),
+        })
+    }
+
+    /// The address that stands for the start of this function or variable.
+    pub fn anchor(&mut self, name: &str) -> u64 {
+        let number = self.anchor_numbers.entry(name.to_owned()).or_insert_with(|| {
+            self.anchors.push(name.to_owned());
+            self.anchors.len() as u64
+        });
+        *number << 32
+    }
+
+    /// What an anchored address points into, and how far.
+    pub fn locate(&self, address: u64) -> Option<(&str, u32)> {
+        Some((self.anchors.get(((address >> 32) as usize).checked_sub(1)?)?, address as u32))
+    }
+
+    pub fn field(&mut self, section: &str, offset: u64, size: usize) -> Result<u64, Error> {
+        let mut word = [0; 8];
+        word[..size].copy_from_slice(self.field_bytes(section, offset, size)?);
+        Ok(u64::from_le_bytes(word))
+    }
+
+    pub fn patch(&mut self, section: &str, offset: u64, size: usize, value: u64) -> Result<(), Error> {
+        self.field_bytes(section, offset, size)?.copy_from_slice(&value.to_le_bytes()[..size]);
+        if size == 8 && self.locate(value).is_some() {
+            self.anchored.entry(section.to_owned()).or_default().push(offset as usize);
+        }
+        Ok(())
+    }
+
+    fn field_bytes(&mut self, section: &str, offset: u64, size: usize) -> Result<&mut [u8], Error> {
+        let rest = self.bytes.get_mut(section).and_then(|bytes| bytes.get_mut(offset as usize..));
+        let field = rest.and_then(|rest| rest.get_mut(..size)).filter(|_| size <= 8);
+        field.ok_or(Error::Malformed("a reference lies outside its section"))
+    }
+
+    /// A section that the image lacks is empty.
+    pub fn reader(&self, name: &str) -> Reader<'_> {
+        EndianSlice::new(self.bytes.get(name).map_or(&[], Vec::as_slice), LittleEndian)
+    }
+
+    /// The string at this offset of `.debug_str`.
+    pub fn string(&self, offset: u64) -> Option<String> {
+        let strings = gimli::DebugStr::from(self.reader(".debug_str"));
+        Some(strings.get_str(gimli::DebugStrOffset(offset as usize)).ok()?.to_string_lossy().into_owned())
+    }
+}
+
+/// From a kernel's `EIATTR_PARAM_CBANK`: a symbol, then the parameters' offset and size in the bank.
+fn parameter_base(mut attributes: &[u8]) -> Option<u64> {
+    const WITH_PAYLOAD: u8 = 4;
+    const PARAM_CBANK: u8 = 0x0a;
+    loop {
+        let (&[format, attribute, low, high], rest) = attributes.split_first_chunk()?;
+        let len = if format == WITH_PAYLOAD { u16::from_le_bytes([low, high]).into() } else { 0 };
+        match rest.split_at_checked(len)? {
+            (&[_, _, _, _, low, high, ..], _) if attribute == PARAM_CBANK => {
+                return Some(u16::from_le_bytes([low, high]).into());
+            }
+            (_, rest) => attributes = rest,
+        }
+    }
+}
