@@ -1,4 +1,12 @@
 //! What is inside a fatbin, a cubin or PTX text: code, parameters, variables, source lines.
 
+mod container;
+pub mod cubin;
 pub mod debug;
+mod error;
+mod inventory;
 pub mod ptx;
+
+pub use container::{Code, all_code, code_for, image_len};
+pub use error::Error;
+pub use inventory::Inventory;

@@ -1,0 +1,75 @@
+//! The names in an image whose addresses a recording must note, whichever form its code has.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::cubin::Cubin;
+use crate::ptx::{self, Operand, Space};
+use crate::{Code, Error};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// Each with whether it is `__constant__`. The compiler may have dropped some that PTX lists.
+    pub variables: Vec<(String, bool)>,
+    pub address_taken_functions: BTreeSet<String>,
+}
+
+impl Code<'_> {
+    pub fn inventory(&self) -> Result<Inventory, Error> {
+        match self {
+            Code::Cubin(bytes) => {
+                let cubin = Cubin::parse(bytes)?;
+                let functions = cubin.address_taken_functions().into_iter();
+                Ok(Inventory {
+                    variables: cubin
+                        .variables()
+                        .map(|(symbol, constant)| (symbol.name.into(), constant))
+                        .collect(),
+                    address_taken_functions: functions
+                        .map(|symbol| cubin.symbols[symbol].name.into())
+                        .collect(),
+                })
+            }
+            Code::Ptx(text) => ptx_inventory(&ptx::Module::parse(text.as_str())?),
+        }
+    }
+
+    /// Where each of a kernel's parameters lies in the parameter bytes; `None` if there is no such kernel.
+    pub fn parameters(&self, kernel: &str) -> Result<Option<Vec<Range<usize>>>, Error> {
+        let range = |p: &ptx::Parameter| p.offset as usize..(p.offset + p.variable.size) as usize;
+        Ok(match self {
+            Code::Cubin(bytes) => Cubin::parse(bytes)?.parameters(kernel),
+            Code::Ptx(text) => {
+                let module = ptx::Module::parse(text.as_str())?;
+                module.function(kernel).map(|kernel| kernel.parameters.iter().map(range).collect())
+            }
+        })
+    }
+}
+
+fn ptx_inventory(module: &ptx::Module) -> Result<Inventory, Error> {
+    let in_memory = |variable: &&ptx::Variable| matches!(variable.space, Space::Global | Space::Const);
+    let variables = module.variables.iter().filter(in_memory).filter(|variable| !variable.external);
+    let is_callee = |function: &ptx::Function| !function.kernel && function.is_defined();
+
+    let initializers = module.variables.iter().filter_map(|variable| variable.initializer.as_ref());
+    let mut named: BTreeSet<&str> =
+        initializers.flat_map(|data| &data.references).map(|to| &*to.symbol).collect();
+    // Most library PTX has kernels alone, and then no body needs parsing.
+    if module.functions.iter().any(is_callee) {
+        for function in &module.functions {
+            let moves = module.body(function)?.instructions.into_iter().filter(|it| it.opcode == "mov");
+            named.extend(moves.filter_map(|it| match it.operands[..] {
+                [_, Operand::Symbol(name)] => Some(name),
+                _ => None,
+            }));
+        }
+    }
+    named.retain(|name| module.function(name).is_some_and(is_callee));
+    Ok(Inventory {
+        variables: variables
+            .map(|variable| (variable.name.clone(), variable.space == Space::Const))
+            .collect(),
+        address_taken_functions: named.into_iter().map(String::from).collect(),
+    })
+}
