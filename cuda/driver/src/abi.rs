@@ -1,0 +1,168 @@
+//! The driver's structures and constants, as `cuda.h` lays them out.
+
+/// A context, stream, event, module, library, function or kernel. Only the driver looks inside.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Handle(pub usize);
+
+impl Handle {
+    pub const NULL: Handle = Handle(0);
+    pub const LEGACY_STREAM: Handle = Handle(1);
+    pub const PER_THREAD_STREAM: Handle = Handle(2);
+}
+
+pub const STREAM_NON_BLOCKING: u32 = 1;
+pub const CAPTURE_MODE_RELAXED: i32 = 2;
+pub const HOST_REGISTER_DEVICE_MAP: u32 = 2;
+pub const LIMIT_STACK_SIZE: i32 = 0;
+pub const JIT_INPUT_PTX: i32 = 1;
+pub const LIBRARY_BINARY_IS_PRESERVED: i32 = 1;
+pub const POINTER_MEMORY_TYPE: i32 = 2;
+pub const MEMORY_TYPE_HOST: u32 = 1;
+pub const MEMORY_TYPE_ARRAY: u32 = 3;
+pub const LOCATION_DEVICE: i32 = 1;
+pub const ALLOCATION_PINNED: i32 = 1;
+pub const ACCESS_READ_WRITE: i32 = 3;
+
+pub const DEVICE_MULTIPROCESSORS: i32 = 16;
+pub const DEVICE_SM_MAJOR: i32 = 75;
+pub const DEVICE_SM_MINOR: i32 = 76;
+pub const DEVICE_RESERVED_SHARED_BYTES: i32 = 111;
+
+pub const FUNCTION_SHARED_BYTES: i32 = 1;
+pub const FUNCTION_LOCAL_BYTES: i32 = 3;
+
+/// Keys of the `extra` argument of a launch.
+pub const LAUNCH_END: usize = 0;
+pub const LAUNCH_BUFFER: usize = 1;
+pub const LAUNCH_BUFFER_SIZE: usize = 2;
+
+/// What the runtime passes in place of a fatbin.
+#[repr(C)]
+pub struct FatbinWrapper {
+    pub magic: u32,
+    pub version: u32,
+    pub fatbin: *const u8,
+}
+
+impl FatbinWrapper {
+    pub const MAGIC: u32 = 0x4662_43b1;
+}
+
+#[repr(C)]
+pub struct MemAccess {
+    pub location_kind: i32,
+    pub location: i32,
+    pub flags: i32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct MemProperties {
+    pub kind: i32,
+    pub handle_kinds: i32,
+    pub location_kind: i32,
+    pub location: i32,
+    pub reserved: [u64; 2],
+}
+
+/// One end of a [`Memcpy2D`].
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side2D {
+    pub x: u64,
+    pub y: u64,
+    pub memory_type: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: Handle,
+    pub pitch: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Memcpy2D {
+    pub from: Side2D,
+    pub to: Side2D,
+    pub width: u64,
+    pub height: u64,
+}
+
+/// One end of a [`Memcpy3D`].
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Side3D {
+    pub x: u64,
+    pub y: u64,
+    pub z: u64,
+    pub level: u64,
+    pub memory_type: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: Handle,
+    pub reserved: u64,
+    pub pitch: u64,
+    pub height: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Memcpy3D {
+    pub from: Side3D,
+    pub to: Side3D,
+    pub width: u64,
+    pub height: u64,
+    pub depth: u64,
+}
+
+impl From<Memcpy2D> for Memcpy3D {
+    fn from(copy: Memcpy2D) -> Self {
+        let side = |Side2D { x, y, memory_type, host, device, array, pitch }| Side3D {
+            x,
+            y,
+            z: 0,
+            level: 0,
+            memory_type,
+            host,
+            device,
+            array,
+            reserved: 0,
+            pitch,
+            height: 0,
+        };
+        Memcpy3D {
+            from: side(copy.from),
+            to: side(copy.to),
+            width: copy.width,
+            height: copy.height,
+            depth: 1,
+        }
+    }
+}
+
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+#[repr(C, align(8))]
+#[derive(Clone, Copy)]
+pub struct LaunchAttribute {
+    pub id: u32,
+    pub padding: u32,
+    pub value: [u32; 16],
+}
+
+impl LaunchAttribute {
+    pub const COOPERATIVE: u32 = 2;
+    pub const CLUSTER: u32 = 4;
+
+    pub fn new(id: u32, words: &[u32]) -> Self {
+        Self { id, padding: 0, value: std::array::from_fn(|i| words.get(i).copied().unwrap_or(0)) }
+    }
+}

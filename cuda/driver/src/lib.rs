@@ -1,0 +1,19 @@
+//! The CUDA driver API, declared once ([`driver_functions!`]), and its loading.
+//!
+//! ```no_run
+//! let driver = rewarp_driver::Driver::load()?;
+//! driver.init()?;
+//! println!("{}", driver.describe(0)?.name);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub mod abi;
+mod calls;
+mod functions;
+pub mod pages;
+mod status;
+mod table;
+
+pub use calls::{Description, HostBuffer, Shape};
+pub use functions::{Class, Driver, LIBRARY, LoadError, class_of};
+pub use status::{CallError, Status};

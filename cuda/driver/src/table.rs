@@ -1,0 +1,322 @@
+//! Every function of the driver, declared once, with its class. The names are the symbols that
+//! `libcuda.so.1` of CUDA 13.0 exports.
+
+/// Hands the table to a macro of the caller's, which must have `c_char`, `c_void` and
+/// [`crate::abi`] in scope.
+///
+/// - `recorded`: the shim hooks them. A name after `|` is the same function with the calling thread's
+///   own stream as the default one.
+/// - `called`: queries that rewarp itself makes, and so needs the signature of.
+/// - `query`: they change no memory and run no work, or their effect shows through a recorded call.
+/// - `unsupported`: they run as ever, and leave a mark in the trace.
+///
+/// `cuGetProcAddress` is in no class: it is how the shim learns of the others.
+#[macro_export]
+macro_rules! driver_functions {
+    ($consumer:ident) => {
+        $consumer! {
+            recorded {
+                fn cuInit(flags: u32);
+                fn cuCtxDestroy_v2(context: Handle);
+                fn cuDevicePrimaryCtxRelease_v2(device: i32);
+                fn cuDevicePrimaryCtxRelease(device: i32);
+                fn cuDevicePrimaryCtxReset_v2(device: i32);
+                fn cuDevicePrimaryCtxReset(device: i32);
+                fn cuCtxSetLimit(limit: i32, value: usize);
+                fn cuCtxSynchronize();
+                fn cuCtxSynchronize_v2(context: Handle);
+
+                fn cuMemAlloc_v2(address: *mut u64, size: usize);
+                fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize,
+                    element: u32);
+                fn cuMemFree_v2(address: u64);
+                fn cuMemAllocHost_v2(address: *mut *mut c_void, size: usize);
+                fn cuMemHostAlloc(address: *mut *mut c_void, size: usize, flags: u32);
+                fn cuMemFreeHost(address: *mut c_void);
+                fn cuMemHostRegister_v2(address: *mut c_void, size: usize, flags: u32);
+                fn cuMemHostUnregister(address: *mut c_void);
+                fn cuMemSetAccess(address: u64, size: usize, access: *const MemAccess, count: usize);
+                fn cuMemUnmap(address: u64, size: usize);
+
+                fn cuMemcpy | cuMemcpy_ptds(to: u64, from: u64, size: usize);
+                fn cuMemcpyAsync | cuMemcpyAsync_ptsz(to: u64, from: u64, size: usize, stream: Handle);
+                fn cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds(to: u64, from: *const c_void, size: usize);
+                fn cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz(to: u64, from: *const c_void, size: usize,
+                    stream: Handle);
+                fn cuMemcpyDtoH_v2 | cuMemcpyDtoH_v2_ptds(to: *mut c_void, from: u64, size: usize);
+                fn cuMemcpyDtoHAsync_v2 | cuMemcpyDtoHAsync_v2_ptsz(to: *mut c_void, from: u64, size: usize,
+                    stream: Handle);
+                fn cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds(to: u64, from: u64, size: usize);
+                fn cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, size: usize,
+                    stream: Handle);
+                fn cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds(copy: *const Memcpy2D);
+                fn cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds(copy: *const Memcpy2D);
+                fn cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(copy: *const Memcpy2D, stream: Handle);
+                fn cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds(copy: *const Memcpy3D);
+                fn cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz(copy: *const Memcpy3D, stream: Handle);
+                fn cuMemsetD8_v2 | cuMemsetD8_v2_ptds(to: u64, value: u8, count: usize);
+                fn cuMemsetD8Async | cuMemsetD8Async_ptsz(to: u64, value: u8, count: usize, stream: Handle);
+                fn cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds(to: u64, pitch: usize, value: u8, width: usize,
+                    height: usize);
+                fn cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz(to: u64, pitch: usize, value: u8, width: usize,
+                    height: usize, stream: Handle);
+                fn cuMemsetD16_v2 | cuMemsetD16_v2_ptds(to: u64, value: u16, count: usize);
+                fn cuMemsetD16Async | cuMemsetD16Async_ptsz(to: u64, value: u16, count: usize,
+                    stream: Handle);
+                fn cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds(to: u64, pitch: usize, value: u16, width: usize,
+                    height: usize);
+                fn cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz(to: u64, pitch: usize, value: u16,
+                    width: usize, height: usize, stream: Handle);
+                fn cuMemsetD32_v2 | cuMemsetD32_v2_ptds(to: u64, value: u32, count: usize);
+                fn cuMemsetD32Async | cuMemsetD32Async_ptsz(to: u64, value: u32, count: usize,
+                    stream: Handle);
+                fn cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds(to: u64, pitch: usize, value: u32, width: usize,
+                    height: usize);
+                fn cuMemsetD2D32Async | cuMemsetD2D32Async_ptsz(to: u64, pitch: usize, value: u32,
+                    width: usize, height: usize, stream: Handle);
+
+                fn cuModuleLoad(module: *mut Handle, path: *const c_char);
+                fn cuModuleLoadData(module: *mut Handle, image: *const c_void);
+                fn cuModuleLoadDataEx(module: *mut Handle, image: *const c_void, count: u32,
+                    options: *mut i32, values: *mut *mut c_void);
+                fn cuModuleLoadFatBinary(module: *mut Handle, image: *const c_void);
+                fn cuModuleUnload(module: Handle);
+                fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
+                fn cuModuleEnumerateFunctions(functions: *mut Handle, count: u32, module: Handle);
+                fn cuModuleGetGlobal_v2(address: *mut u64, size: *mut usize, module: Handle,
+                    name: *const c_char);
+                fn cuLibraryLoadData(library: *mut Handle, image: *const c_void, jit_options: *mut i32,
+                    jit_values: *mut *mut c_void, jit_count: u32, options: *mut i32, values: *mut *mut c_void,
+                    count: u32);
+                fn cuLibraryLoadFromFile(library: *mut Handle, path: *const c_char, jit_options: *mut i32,
+                    jit_values: *mut *mut c_void, jit_count: u32, options: *mut i32, values: *mut *mut c_void,
+                    count: u32);
+                fn cuLibraryUnload(library: Handle);
+                fn cuLibraryGetModule(module: *mut Handle, library: Handle);
+                fn cuLibraryGetKernel(kernel: *mut Handle, library: Handle, name: *const c_char);
+                fn cuLibraryEnumerateKernels(kernels: *mut Handle, count: u32, library: Handle);
+                fn cuLibraryGetGlobal(address: *mut u64, size: *mut usize, library: Handle,
+                    name: *const c_char);
+                fn cuKernelGetFunction(function: *mut Handle, kernel: Handle);
+                fn cuFuncSetAttribute(function: Handle, attribute: i32, value: i32);
+                fn cuKernelSetAttribute(attribute: i32, value: i32, kernel: Handle, device: i32);
+
+                fn cuLaunchKernel | cuLaunchKernel_ptsz(function: Handle, grid_x: u32, grid_y: u32,
+                    grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared_bytes: u32, stream: Handle,
+                    parameters: *mut *mut c_void, extra: *mut *mut c_void);
+                fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(function: Handle, grid_x: u32,
+                    grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared_bytes: u32,
+                    stream: Handle, parameters: *mut *mut c_void);
+                fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config: *const LaunchConfig, function: Handle,
+                    parameters: *mut *mut c_void, extra: *mut *mut c_void);
+                fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: *mut c_void,
+                    data: *mut c_void);
+                fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: Handle, function: *mut c_void,
+                    data: *mut c_void, flags: u32);
+
+                fn cuStreamCreate(stream: *mut Handle, flags: u32);
+                fn cuStreamCreateWithPriority(stream: *mut Handle, flags: u32, priority: i32);
+                fn cuStreamDestroy_v2(stream: Handle);
+                fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: Handle);
+                fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle);
+                fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32);
+                fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Handle);
+                fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: i32);
+                fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(stream: Handle,
+                    graph: Handle, nodes: *const Handle, edges: *const c_void, count: usize, mode: i32);
+                fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, graph: *mut Handle);
+                fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle);
+                fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle,
+                    flags: u32);
+                fn cuEventSynchronize(event: Handle);
+                fn cuEventQuery(event: Handle);
+                fn cuEventDestroy_v2(event: Handle);
+            }
+            called {
+                fn cuDriverGetVersion(version: *mut i32);
+                fn cuDeviceGetCount(count: *mut i32);
+                fn cuDeviceGetName(name: *mut c_char, capacity: i32, device: i32);
+                fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32);
+                fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32);
+                fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32);
+                fn cuCtxGetCurrent(context: *mut Handle);
+                fn cuCtxSetCurrent(context: Handle);
+                fn cuCtxGetDevice(device: *mut i32);
+                fn cuCtxGetLimit(value: *mut usize, limit: i32);
+                fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64);
+                fn cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, flags: u32);
+                fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, wanted: u64,
+                    flags: u64);
+                fn cuMemAddressFree(address: u64, size: usize);
+                fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, flags: u64);
+                fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, flags: u64);
+                fn cuMemRelease(memory: u64);
+                fn cuFuncGetAttribute(value: *mut i32, attribute: i32, function: Handle);
+                fn cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, size: *mut usize);
+                fn cuModuleGetFunctionCount(count: *mut u32, module: Handle);
+                fn cuLibraryGetKernelCount(count: *mut u32, library: Handle);
+                fn cuFuncGetName(name: *mut *const c_char, function: Handle);
+                fn cuKernelGetName(name: *mut *const c_char, kernel: Handle);
+                fn cuLinkCreate_v2(count: u32, options: *mut i32, values: *mut *mut c_void,
+                    link: *mut Handle);
+                fn cuLinkAddData_v2(link: Handle, kind: i32, data: *mut c_void, size: usize,
+                    name: *const c_char, count: u32, options: *mut i32, values: *mut *mut c_void);
+                fn cuLinkComplete(link: Handle, cubin: *mut *mut c_void, size: *mut usize);
+                fn cuLinkDestroy(link: Handle);
+                fn cuStreamIsCapturing(stream: Handle, status: *mut i32);
+                fn cuThreadExchangeStreamCaptureMode(mode: *mut i32);
+            }
+            query {
+                cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetDescriptor
+                cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
+                cuArrayGetSparseProperties cuCheckpointProcessCheckpoint cuCheckpointProcessGetRestoreThreadId
+                cuCheckpointProcessGetState cuCheckpointProcessLock cuCheckpointProcessUnlock
+                cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCoredumpSetAttribute
+                cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3
+                cuCtxCreate_v4 cuCtxDisablePeerAccess cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig
+                cuCtxGetDevResource cuCtxGetDevice_v2 cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId
+                cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent cuCtxPopCurrent_v2
+                cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxRecordEvent cuCtxResetPersistingL2Cache
+                cuCtxSetCacheConfig cuCtxSetFlags cuCtxSetSharedMemConfig cuCtxWaitEvent
+                cuDestroyExternalMemory cuDestroyExternalSemaphore cuDevResourceGenerateDesc
+                cuDevSmResourceSplitByCount cuDeviceCanAccessPeer cuDeviceComputeCapability cuDeviceGet
+                cuDeviceGetByPCIBusId cuDeviceGetDefaultMemPool cuDeviceGetDevResource
+                cuDeviceGetExecAffinitySupport cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities
+                cuDeviceGetLuid cuDeviceGetMemPool cuDeviceGetNvSciSyncAttributes
+                cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute cuDeviceGetPCIBusId
+                cuDeviceGetProperties cuDeviceGetTexture1DLinearMaxWidth cuDeviceGetUuid cuDeviceGetUuid_v2
+                cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags cuDevicePrimaryCtxSetFlags_v2
+                cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute cuDeviceSetMemPool
+                cuDeviceTotalMem cuDeviceTotalMem_v2 cuDeviceUnregisterAsyncNotification cuEGLApiInit
+                cuEventCreate cuEventDestroy cuEventElapsedTime cuEventElapsedTime_v2
+                cuFlushGPUDirectRDMAWrites cuFuncGetModule cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
+                cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate
+                cuGLCtxCreate_v2 cuGLGetDevices cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags
+                cuGLUnregisterBufferObject cuGetErrorName cuGetErrorString cuGetExportTable
+                cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddDependencies
+                cuGraphAddDependencies_v2 cuGraphAddEmptyNode cuGraphAddEventRecordNode
+                cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
+                cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
+                cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode cuGraphAddMemFreeNode cuGraphAddMemcpyNode
+                cuGraphAddMemsetNode cuGraphAddNode cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams
+                cuGraphBatchMemOpNodeSetParams cuGraphChildGraphNodeGetGraph cuGraphClone
+                cuGraphConditionalHandleCreate cuGraphCreate cuGraphDebugDotPrint cuGraphDestroy
+                cuGraphDestroyNode cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
+                cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecBatchMemOpNodeSetParams
+                cuGraphExecChildGraphNodeSetParams cuGraphExecDestroy cuGraphExecEventRecordNodeSetEvent
+                cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
+                cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags
+                cuGraphExecHostNodeSetParams cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2
+                cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams cuGraphExecNodeSetParams
+                cuGraphExecUpdate cuGraphExecUpdate_v2 cuGraphExternalSemaphoresSignalNodeGetParams
+                cuGraphExternalSemaphoresSignalNodeSetParams cuGraphExternalSemaphoresWaitNodeGetParams
+                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetEdges cuGraphGetEdges_v2 cuGraphGetNodes
+                cuGraphGetRootNodes cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphInstantiate
+                cuGraphInstantiateWithFlags cuGraphInstantiateWithParams cuGraphInstantiateWithParams_ptsz
+                cuGraphInstantiate_v2 cuGraphKernelNodeCopyAttributes cuGraphKernelNodeGetAttribute
+                cuGraphKernelNodeGetParams cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute
+                cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemAllocNodeGetParams
+                cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams
+                cuGraphMemsetNodeGetParams cuGraphMemsetNodeSetParams cuGraphNodeFindInClone
+                cuGraphNodeGetDependencies cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes
+                cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled cuGraphNodeGetType cuGraphNodeSetEnabled
+                cuGraphNodeSetParams cuGraphReleaseUserObject cuGraphRemoveDependencies
+                cuGraphRemoveDependencies_v2 cuGraphRetainUserObject cuGraphUpload cuGraphUpload_ptsz
+                cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
+                cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2
+                cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
+                cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
+                cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
+                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelGetAttribute cuKernelGetLibrary
+                cuKernelGetParamInfo cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile cuLinkAddFile_v2
+                cuLinkCreate cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback
+                cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2 cuMemGetAccess cuMemGetAddressRange
+                cuMemGetAddressRange_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle
+                cuMemGetAttribute cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange
+                cuMemGetInfo cuMemGetInfo_v2 cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags
+                cuMemPoolCreate cuMemPoolDestroy cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess
+                cuMemPoolSetAttribute cuMemPoolTrimTo cuMemPrefetchAsync cuMemPrefetchAsync_ptsz
+                cuMemPrefetchAsync_v2 cuMemPrefetchAsync_v2_ptsz cuMemPrefetchBatchAsync
+                cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute cuMemRangeGetAttributes
+                cuMemRetainAllocationHandle cuMemSetMemPool cuMipmappedArrayDestroy cuMipmappedArrayGetLevel
+                cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
+                cuModuleGetLoadingMode cuModuleGetSurfRef cuModuleGetTexRef cuMulticastAddDevice
+                cuMulticastGetGranularity cuMulticastUnbind cuOccupancyAvailableDynamicSMemPerBlock
+                cuOccupancyMaxActiveBlocksPerMultiprocessor
+                cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cuOccupancyMaxActiveClusters
+                cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags
+                cuOccupancyMaxPotentialClusterSize cuParamSetSize cuParamSetTexRef cuParamSetf cuParamSeti
+                cuParamSetv cuPointerGetAttributes cuPointerSetAttribute cuProfilerInitialize cuProfilerStart
+                cuProfilerStop cuStreamAttachMemAsync cuStreamAttachMemAsync_ptsz cuStreamCopyAttributes
+                cuStreamCopyAttributes_ptsz cuStreamGetAttribute cuStreamGetAttribute_ptsz
+                cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz cuStreamGetCaptureInfo_v2
+                cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3 cuStreamGetCaptureInfo_v3_ptsz
+                cuStreamGetCtx cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz cuStreamGetDevice
+                cuStreamGetDevice_ptsz cuStreamGetFlags cuStreamGetFlags_ptsz cuStreamGetGreenCtx
+                cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority cuStreamGetPriority_ptsz
+                cuStreamIsCapturing_ptsz cuStreamSetAttribute cuStreamSetAttribute_ptsz
+                cuStreamUpdateCaptureDependencies cuStreamUpdateCaptureDependencies_ptsz
+                cuStreamUpdateCaptureDependencies_v2 cuStreamUpdateCaptureDependencies_v2_ptsz
+                cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuSurfRefGetArray cuTensorMapEncodeIm2col
+                cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled cuTensorMapReplaceAddress
+                cuTexObjectDestroy cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
+                cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddress
+                cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
+                cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
+                cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
+                cuTexRefGetMipmappedArray cuTexRefSetAddressMode cuTexRefSetBorderColor cuTexRefSetFilterMode
+                cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
+                cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease
+                cuUserObjectRetain cuVDPAUGetDevice
+            }
+            unsupported {
+                cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2 cuCheckpointProcessRestore
+                cuCtxDestroy cuCtxDetach cuCtxEnablePeerAccess cuEGLStreamConsumerAcquireFrame
+                cuEGLStreamConsumerConnect cuEGLStreamConsumerConnectWithFlags cuEGLStreamConsumerDisconnect
+                cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect cuEGLStreamProducerDisconnect
+                cuEGLStreamProducerPresentFrame cuEGLStreamProducerReturnFrame cuExternalMemoryGetMappedBuffer
+                cuExternalMemoryGetMappedMipmappedArray cuGLMapBufferObject cuGLMapBufferObjectAsync
+                cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz cuGLMapBufferObject_v2
+                cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject cuGLUnmapBufferObject
+                cuGLUnmapBufferObjectAsync cuGraphLaunch cuGraphLaunch_ptsz cuGraphicsEGLRegisterImage
+                cuGraphicsGLRegisterBuffer cuGraphicsGLRegisterImage cuGraphicsMapResources
+                cuGraphicsMapResources_ptsz cuGraphicsUnmapResources cuGraphicsUnmapResources_ptsz
+                cuGraphicsVDPAURegisterOutputSurface cuGraphicsVDPAURegisterVideoSurface cuGreenCtxCreate
+                cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuIpcGetMemHandle
+                cuIpcOpenEventHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuLaunch
+                cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync cuLibraryGetManaged
+                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocAsync cuMemAllocAsync_ptsz
+                cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz cuMemAllocHost cuMemAllocManaged
+                cuMemAllocPitch cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz
+                cuMemDiscardAndPrefetchBatchAsync cuMemDiscardAndPrefetchBatchAsync_ptsz
+                cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz cuMemExportToShareableHandle cuMemFree
+                cuMemFreeAsync cuMemFreeAsync_ptsz cuMemHostRegister cuMemImportFromShareableHandle
+                cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMemPoolExportPointer
+                cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle cuMemPoolImportPointer
+                cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpy3DBatchAsync
+                cuMemcpy3DBatchAsync_ptsz cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz cuMemcpy3DPeer
+                cuMemcpy3DPeerAsync cuMemcpy3DPeerAsync_ptsz cuMemcpy3DPeer_ptds cuMemcpyAtoA cuMemcpyAtoA_v2
+                cuMemcpyAtoA_v2_ptds cuMemcpyAtoD cuMemcpyAtoD_v2 cuMemcpyAtoD_v2_ptds cuMemcpyAtoH
+                cuMemcpyAtoHAsync cuMemcpyAtoHAsync_v2 cuMemcpyAtoHAsync_v2_ptsz cuMemcpyAtoH_v2
+                cuMemcpyAtoH_v2_ptds cuMemcpyBatchAsync cuMemcpyBatchAsync_ptsz cuMemcpyBatchAsync_v2
+                cuMemcpyBatchAsync_v2_ptsz cuMemcpyDtoA cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds cuMemcpyDtoD
+                cuMemcpyDtoDAsync cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoAAsync
+                cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz cuMemcpyHtoA_v2 cuMemcpyHtoA_v2_ptds
+                cuMemcpyHtoD cuMemcpyHtoDAsync cuMemcpyPeer cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz
+                cuMemcpyPeer_ptds cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8
+                cuMipmappedArrayCreate cuModuleGetGlobal cuMulticastBindAddr cuMulticastBindMem
+                cuMulticastCreate cuSignalExternalSemaphoresAsync cuSignalExternalSemaphoresAsync_ptsz
+                cuStreamBatchMemOp cuStreamBatchMemOp_ptsz cuStreamBatchMemOp_v2 cuStreamBatchMemOp_v2_ptsz
+                cuStreamDestroy cuStreamWaitValue32 cuStreamWaitValue32_ptsz cuStreamWaitValue32_v2
+                cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64 cuStreamWaitValue64_ptsz
+                cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz cuStreamWriteValue32
+                cuStreamWriteValue32_ptsz cuStreamWriteValue32_v2 cuStreamWriteValue32_v2_ptsz
+                cuStreamWriteValue64 cuStreamWriteValue64_ptsz cuStreamWriteValue64_v2
+                cuStreamWriteValue64_v2_ptsz cuSurfObjectCreate cuSurfRefSetArray cuTexObjectCreate
+                cuTexRefSetAddress cuTexRefSetAddress2D cuTexRefSetAddress2D_v2 cuTexRefSetAddress2D_v3
+                cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetMipmappedArray cuVDPAUCtxCreate
+                cuVDPAUCtxCreate_v2 cuWaitExternalSemaphoresAsync cuWaitExternalSemaphoresAsync_ptsz
+            }
+        }
+    };
+}
