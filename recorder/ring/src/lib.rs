@@ -1,0 +1,217 @@
+//! A pipe of messages in shared memory, from a recorded program to the collector.
+//!
+//! What the [`Producer`] has sent outlives it, however it dies. The memory is an anonymous file passed
+//! over a socket, so it does not count against `/dev/shm`. After that the socket carries nothing: each
+//! side learns from its closing that the other is gone.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use memmap2::MmapRaw;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+/// Names the collector's socket to the shim.
+pub const SOCKET_VARIABLE: &str = "REWARP_COLLECTOR";
+
+const CAPACITY: usize = 32 << 20;
+/// The two counters have a cache line each.
+const SENT: usize = 0;
+const TAKEN: usize = 64;
+const DATA: usize = 4096;
+const HEADER_LEN: usize = 4;
+pub const MAX_MESSAGE_LEN: usize = CAPACITY / 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// An encoded event.
+    Event,
+    /// Up to a page of the next event's bulk bytes.
+    Chunk,
+}
+
+/// Invariant: the producer writes only between `SENT` and `TAKEN + CAPACITY`, the consumer reads only
+/// between `TAKEN` and `SENT`, and each advances its own counter after it has finished.
+struct Ring {
+    memory: MmapRaw,
+    socket: UnixStream,
+    position: u64,
+}
+
+impl Ring {
+    fn new(file: &File, socket: UnixStream) -> io::Result<Self> {
+        file.set_len((DATA + CAPACITY) as u64)?;
+        Ok(Ring { memory: MmapRaw::map_raw(file)?, socket, position: 0 })
+    }
+
+    fn counter(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: both offsets are aligned, inside the mapping, and only ever accessed as atomics.
+        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// The next `len` bytes, as the parts before and after the wrap: each an address and a range of `len`.
+    fn advance(&mut self, len: usize) -> [(*mut u8, std::ops::Range<usize>); 2] {
+        assert!(len <= CAPACITY);
+        let start = self.position as usize % CAPACITY;
+        let first = len.min(CAPACITY - start);
+        self.position += len as u64;
+        let data = self.memory.as_mut_ptr().wrapping_add(DATA);
+        [(data.wrapping_add(start), 0..first), (data, first..len)]
+    }
+
+    fn peer_is_gone(&self, wait_ms: u8) -> bool {
+        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], wait_ms) == Ok(1)
+    }
+}
+
+pub struct Producer(Ring);
+
+impl Producer {
+    pub fn connect(socket: &Path) -> io::Result<Self> {
+        let file = File::from(memfd_create(c"rewarp-ring", MFdFlags::MFD_CLOEXEC)?);
+        let ring = Ring::new(&file, UnixStream::connect(socket)?)?;
+        let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
+        sendmsg::<()>(ring.socket.as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+        Ok(Producer(ring))
+    }
+
+    /// A forked child closes this, or the collector would wait for it too.
+    pub fn socket(&self) -> RawFd {
+        self.0.socket.as_raw_fd()
+    }
+
+    /// Waits for room if need be. It fails if the collector goes away meanwhile.
+    pub fn send(&mut self, kind: Kind, message: &[u8]) -> io::Result<()> {
+        if message.len() > MAX_MESSAGE_LEN {
+            return Err(io::Error::other("an event is too large for the ring"));
+        }
+        let end = self.0.position + (HEADER_LEN + message.len()) as u64;
+        while end > self.0.counter(TAKEN).load(Ordering::Acquire) + CAPACITY as u64 {
+            if self.0.peer_is_gone(0) {
+                return Err(io::Error::other("the collector is gone"));
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        let header = (message.len() as u32) << 1 | u32::from(kind == Kind::Chunk);
+        for bytes in [&header.to_le_bytes()[..], message] {
+            for (to, part) in self.0.advance(bytes.len()) {
+                // SAFETY: inside the mapping, and the producer's by the invariant.
+                unsafe { to.copy_from_nonoverlapping(bytes[part.clone()].as_ptr(), part.len()) };
+            }
+        }
+        self.0.counter(SENT).store(end, Ordering::Release);
+        Ok(())
+    }
+}
+
+pub struct Consumer(Ring);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Received {
+    Message(Kind),
+    /// Nothing came for a moment.
+    Quiet,
+    /// The producer is gone, and all that it sent has been received.
+    Closed,
+}
+
+impl Consumer {
+    /// Takes over a connection that a [`Producer`] made.
+    pub fn accept(socket: UnixStream) -> io::Result<Self> {
+        let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+        let mut parts = [IoSliceMut::new(&mut byte)];
+        let message =
+            recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+        let Some(ControlMessageOwned::ScmRights(files)) = message.cmsgs()?.next() else {
+            return Err(io::Error::other("the program did not send its ring"));
+        };
+        // SAFETY: the kernel has just made this descriptor for us.
+        let file = unsafe { File::from_raw_fd(files[0]) };
+        Ring::new(&file, socket).map(Consumer)
+    }
+
+    /// Puts the next message in `message`. The program can scribble on the ring, so lengths are checked.
+    pub fn receive(&mut self, message: &mut Vec<u8>) -> io::Result<Received> {
+        if self.available() == 0 {
+            // The second look is after the closing was seen, so it misses nothing.
+            let gone = self.0.peer_is_gone(1);
+            if self.available() == 0 {
+                return Ok(if gone { Received::Closed } else { Received::Quiet });
+            }
+        }
+        let mut header = [0; HEADER_LEN];
+        self.take(&mut header);
+        let header = u32::from_le_bytes(header);
+        let len = header as usize >> 1;
+        if len > MAX_MESSAGE_LEN || len as u64 > self.available() {
+            return Err(io::Error::other("the program wrote over the recorder's ring"));
+        }
+        message.resize(len, 0);
+        self.take(message);
+        self.0.counter(TAKEN).store(self.0.position, Ordering::Release);
+        Ok(Received::Message(if header & 1 == 1 { Kind::Chunk } else { Kind::Event }))
+    }
+
+    fn available(&self) -> u64 {
+        self.0.counter(SENT).load(Ordering::Acquire).wrapping_sub(self.0.position)
+    }
+
+    fn take(&mut self, bytes: &mut [u8]) {
+        for (from, part) in self.0.advance(bytes.len()) {
+            // SAFETY: inside the mapping, and the consumer's by the invariant.
+            unsafe { from.copy_to_nonoverlapping(bytes[part.clone()].as_mut_ptr(), part.len()) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    fn pair() -> (Producer, Consumer) {
+        let folder = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
+        let producer = Producer::connect(&folder.path().join("socket")).unwrap();
+        (producer, Consumer::accept(listener.accept().unwrap().0).unwrap())
+    }
+
+    #[test]
+    fn messages_survive_wrapping_and_the_producer() {
+        let (mut producer, mut consumer) = pair();
+        let message =
+            |n: usize| (if n.is_multiple_of(3) { Kind::Chunk } else { Kind::Event }, vec![n as u8; n * 1001]);
+        let sender = std::thread::spawn(move || {
+            (0..500).map(message).for_each(|(kind, bytes)| producer.send(kind, &bytes).unwrap());
+        });
+        let (mut count, mut bytes) = (0, Vec::new());
+        loop {
+            match consumer.receive(&mut bytes).unwrap() {
+                Received::Message(kind) => {
+                    assert!((kind, bytes.clone()) == message(count), "message {count}")
+                }
+                Received::Quiet => continue,
+                Received::Closed => break,
+            }
+            count += 1;
+        }
+        sender.join().unwrap();
+        assert_eq!(count, 500);
+    }
+
+    #[test]
+    fn a_full_ring_does_not_wait_for_a_dead_collector() {
+        let (mut producer, consumer) = pair();
+        drop(consumer);
+        let error = (0..100).find_map(|_| producer.send(Kind::Chunk, &[0; 1 << 20]).err()).unwrap();
+        assert_eq!(error.to_string(), "the collector is gone");
+    }
+}

@@ -1,0 +1,131 @@
+//! One call of the program's on its way through the shim: the lock, re-entry and panics.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::Handle;
+use rewarp_trace::StreamId;
+
+use crate::recording::Recording;
+
+static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
+static STOPPED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    // It has no destructor, so it is still there while the thread or the process exits.
+    static IN_HOOK: Cell<bool> = const { Cell::new(false) };
+}
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub name: &'static str,
+    /// A null stream means the calling thread's own.
+    pub per_thread: bool,
+    pub real: &'a dyn Fn() -> Status,
+}
+
+/// From now on every call goes straight to the driver.
+pub fn stop() {
+    STOPPED.store(true, Ordering::Relaxed);
+}
+
+fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
+    if STOPPED.load(Ordering::Relaxed) || IN_HOOK.replace(true) {
+        return None;
+    }
+    let result = action();
+    IN_HOOK.set(false);
+    Some(result)
+}
+
+/// Runs `handler`, which makes the real call exactly once, and records its failure.
+pub fn enter(call: Call<'_>, handler: impl FnOnce(Call<'_>) -> Status) -> Status {
+    let recorded = unless_nested(|| {
+        let status = handler(call);
+        // These are answers to questions, or come from teardown.
+        if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
+        {
+            with_recording(|recording| recording.error(call.name, status));
+        }
+        status
+    });
+    recorded.unwrap_or_else(call.real)
+}
+
+pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {
+    unless_nested(|| with_recording(action));
+}
+
+pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+    let mut recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
+    if STOPPED.load(Ordering::Relaxed) {
+        return None;
+    }
+    let result = catch_unwind(AssertUnwindSafe(|| action(&mut recording)));
+    result.inspect_err(|_| recording.abandon("the shim met an internal error")).ok()
+}
+
+impl Call<'_> {
+    /// Makes the call with no lock held, and records it if it succeeded.
+    pub fn then(self, record: impl FnOnce(&mut Recording)) -> Status {
+        let status = (self.real)();
+        if status.is_ok() {
+            with_recording(record);
+        }
+        status
+    }
+
+    /// Records first: once the driver has let go of something, another thread may get its address.
+    pub fn after(self, record: impl FnOnce(&mut Recording)) -> Status {
+        with_recording(record);
+        (self.real)()
+    }
+
+    /// Makes a call that does not wait, under the lock, so that the log has the driver's order.
+    pub fn locked(self, record: impl FnOnce(&mut Recording)) -> Status {
+        let mut made = None;
+        with_recording(|recording| {
+            if made.insert((self.real)()).is_ok() {
+                record(recording);
+            }
+        });
+        made.unwrap_or_else(self.real)
+    }
+
+    /// [`Call::locked`] for work on a stream. Work that a graph captures does not run, and is left out.
+    pub fn enqueue(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
+        self.locked(|recording| {
+            if let Some(stream) = recording.working_stream(self.stream(stream)) {
+                record(recording, stream);
+            }
+        })
+    }
+
+    /// [`Call::enqueue`] for work that the driver may wait for. No cut is taken while its effect is in
+    /// memory but not yet in the log.
+    pub fn perform(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
+        with_recording(|recording| recording.unlogged_calls += 1);
+        let status = (self.real)();
+        with_recording(|recording| {
+            recording.unlogged_calls -= 1;
+            if status.is_ok()
+                && let Some(stream) = recording.working_stream(self.stream(stream))
+            {
+                record(recording, stream);
+            }
+        });
+        status
+    }
+
+    /// The stream that `handle` means in this call.
+    pub fn stream(self, handle: Handle) -> Handle {
+        match handle {
+            Handle::NULL if self.per_thread => Handle::PER_THREAD_STREAM,
+            Handle::NULL => Handle::LEGACY_STREAM,
+            other => other,
+        }
+    }
+}

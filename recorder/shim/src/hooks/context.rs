@@ -1,0 +1,46 @@
+use rewarp_driver::Status;
+use rewarp_driver::abi::Handle;
+
+use crate::call::{Call, with_recording};
+use crate::recording::Recording;
+
+/// Hooked for its failure alone, which tells the user why nothing was recorded.
+pub fn cuInit(call: Call, _flags: u32) -> Status {
+    (call.real)()
+}
+
+pub fn cuCtxDestroy_v2(call: Call, context: Handle) -> Status {
+    call.after(|recording| {
+        if recording.is_in_context(context) {
+            recording.last_cut();
+            recording.forget_context();
+        }
+    })
+}
+
+/// Whether these calls destroy the context shows only afterwards. They hold the lock, so that no cut
+/// reads memory that is going away.
+pub fn cuDevicePrimaryCtxRelease_v2(call: Call, device: i32) -> Status {
+    with_recording(Recording::last_cut);
+    call.locked(|recording| recording.primary_context_released(device))
+}
+
+pub use cuDevicePrimaryCtxRelease_v2 as cuDevicePrimaryCtxRelease;
+pub use cuDevicePrimaryCtxRelease_v2 as cuDevicePrimaryCtxReset;
+pub use cuDevicePrimaryCtxRelease_v2 as cuDevicePrimaryCtxReset_v2;
+
+pub fn cuCtxSetLimit(call: Call, limit: i32, value: usize) -> Status {
+    call.then(|recording| recording.set_limit(limit, value as u64))
+}
+
+pub fn cuCtxSynchronize(call: Call) -> Status {
+    cuCtxSynchronize_v2(call, Handle::NULL)
+}
+
+pub fn cuCtxSynchronize_v2(call: Call, context: Handle) -> Status {
+    call.then(|recording| {
+        if context == Handle::NULL || recording.is_in_context(context) {
+            recording.device_finished();
+        }
+    })
+}

@@ -1,0 +1,100 @@
+use std::ffi::c_void;
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_HOST, Memcpy2D, Memcpy3D, Side3D};
+use rewarp_trace::{Rect, Span};
+
+use super::read;
+use crate::call::Call;
+
+/// With no stream the call is a synchronous one, on the default stream.
+fn linear(call: Call, to: u64, from: u64, size: usize, stream: Option<Handle>) -> Status {
+    let rect = |start| Rect::from(Span::new(start, size as u64));
+    call.perform(stream.unwrap_or_default(), |recording, id| {
+        recording.copy(&[(rect(to), rect(from))], id, stream.is_none())
+    })
+}
+
+macro_rules! linear_copies {
+    ($($waiting:ident, $queued:ident: $to:ty, $from:ty;)*) => {$(
+        pub fn $waiting(call: Call, to: $to, from: $from, size: usize) -> Status {
+            linear(call, to as u64, from as u64, size, None)
+        }
+
+        pub fn $queued(call: Call, to: $to, from: $from, size: usize, stream: Handle) -> Status {
+            linear(call, to as u64, from as u64, size, Some(stream))
+        }
+    )*};
+}
+
+linear_copies! {
+    cuMemcpy, cuMemcpyAsync: u64, u64;
+    cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2: u64, u64;
+    cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2: u64, *const c_void;
+    cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2: *mut c_void, u64;
+}
+
+fn strided<T: Copy + Into<Memcpy3D>>(call: Call, copy: *const T, stream: Option<Handle>) -> Status {
+    call.perform(stream.unwrap_or_default(), |recording, id| {
+        let Memcpy3D { from, to, width, height, depth } = read(copy).into();
+        if from.memory_type == MEMORY_TYPE_ARRAY || to.memory_type == MEMORY_TYPE_ARRAY {
+            return recording.unsupported("a copy to or from an array");
+        }
+        let layer = |side: Side3D, z: u64| {
+            let base = if side.memory_type == MEMORY_TYPE_HOST { side.host } else { side.device };
+            let pitch = if side.pitch == 0 { width } else { side.pitch };
+            let rows = if side.height == 0 { height } else { side.height };
+            Rect { start: base + ((side.z + z) * rows + side.y) * pitch + side.x, width, height, pitch }
+        };
+        let layers: Vec<_> = (0..depth).map(|z| (layer(to, z), layer(from, z))).collect();
+        recording.copy(&layers, id, stream.is_none());
+    })
+}
+
+pub fn cuMemcpy2D_v2(call: Call, copy: *const Memcpy2D) -> Status {
+    strided(call, copy, None)
+}
+
+pub use cuMemcpy2D_v2 as cuMemcpy2DUnaligned_v2;
+
+pub fn cuMemcpy2DAsync_v2(call: Call, copy: *const Memcpy2D, stream: Handle) -> Status {
+    strided(call, copy, Some(stream))
+}
+
+pub fn cuMemcpy3D_v2(call: Call, copy: *const Memcpy3D) -> Status {
+    strided(call, copy, None)
+}
+
+pub fn cuMemcpy3DAsync_v2(call: Call, copy: *const Memcpy3D, stream: Handle) -> Status {
+    strided(call, copy, Some(stream))
+}
+
+macro_rules! memsets {
+    ($($element:ty: $row:ident, $queued_row:ident, $rows:ident, $queued_rows:ident;)*) => {$(
+        pub fn $row(call: Call, to: u64, value: $element, count: usize) -> Status {
+            $queued_rows(call, to, 0, value, count, 1, Handle::NULL)
+        }
+
+        pub fn $queued_row(call: Call, to: u64, value: $element, count: usize, stream: Handle) -> Status {
+            $queued_rows(call, to, 0, value, count, 1, stream)
+        }
+
+        pub fn $rows(call: Call, to: u64, pitch: usize, value: $element, width: usize, height: usize) -> Status {
+            $queued_rows(call, to, pitch, value, width, height, Handle::NULL)
+        }
+
+        pub fn $queued_rows(
+            call: Call, to: u64, pitch: usize, value: $element, width: usize, height: usize, stream: Handle,
+        ) -> Status {
+            let size = size_of::<$element>();
+            let to = Rect { start: to, width: (width * size) as u64, height: height as u64, pitch: pitch as u64 };
+            call.perform(stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream))
+        }
+    )*};
+}
+
+memsets! {
+    u8: cuMemsetD8_v2, cuMemsetD8Async, cuMemsetD2D8_v2, cuMemsetD2D8Async;
+    u16: cuMemsetD16_v2, cuMemsetD16Async, cuMemsetD2D16_v2, cuMemsetD2D16Async;
+    u32: cuMemsetD32_v2, cuMemsetD32Async, cuMemsetD2D32_v2, cuMemsetD2D32Async;
+}

@@ -1,0 +1,63 @@
+use std::ffi::c_void;
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::MemAccess;
+use rewarp_trace::Span;
+
+use super::{read, slice};
+use crate::call::Call;
+
+pub fn cuMemAlloc_v2(call: Call, address: *mut u64, size: usize) -> Status {
+    call.then(|recording| recording.allocate(Span::new(read(address), size as u64)))
+}
+
+pub fn cuMemAllocPitch_v2(
+    call: Call,
+    address: *mut u64,
+    pitch: *mut usize,
+    _: usize,
+    height: usize,
+    _: u32,
+) -> Status {
+    call.then(|recording| recording.allocate(Span::new(read(address), (read(pitch) * height) as u64)))
+}
+
+pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
+    call.after(|recording| recording.free(address))
+}
+
+pub fn cuMemAllocHost_v2(call: Call, address: *mut *mut c_void, size: usize) -> Status {
+    call.then(|recording| recording.pin(Span::new(read(address) as u64, size as u64)))
+}
+
+pub fn cuMemHostAlloc(call: Call, address: *mut *mut c_void, size: usize, _flags: u32) -> Status {
+    cuMemAllocHost_v2(call, address, size)
+}
+
+pub fn cuMemHostRegister_v2(call: Call, address: *mut c_void, size: usize, flags: u32) -> Status {
+    const IO_MEMORY: u32 = 4;
+    call.then(|recording| match flags & IO_MEMORY {
+        0 => recording.pin(Span::new(address as u64, size as u64)),
+        _ => recording.unsupported("cuMemHostRegister of another device's registers"),
+    })
+}
+
+pub fn cuMemFreeHost(call: Call, address: *mut c_void) -> Status {
+    cuMemFree_v2(call, address as u64)
+}
+
+pub use cuMemFreeHost as cuMemHostUnregister;
+
+pub fn cuMemSetAccess(
+    call: Call,
+    address: u64,
+    size: usize,
+    access: *const MemAccess,
+    count: usize,
+) -> Status {
+    call.locked(|recording| recording.set_access(Span::new(address, size as u64), slice(access, count)))
+}
+
+pub fn cuMemUnmap(call: Call, address: u64, size: usize) -> Status {
+    call.after(|recording| recording.unmap_virtual(Span::new(address, size as u64)))
+}

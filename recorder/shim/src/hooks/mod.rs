@@ -1,0 +1,34 @@
+//! One handler for each recorded function, with the same name and arguments. A handler reads raw
+//! arguments only after the driver has accepted them, and only as the driver does; that is the reason
+//! for every `unsafe` block below this module.
+#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
+
+mod context;
+mod copy;
+mod launch;
+mod memory;
+mod module;
+mod stream;
+
+pub use context::*;
+pub use copy::*;
+pub use launch::*;
+pub use memory::*;
+pub use module::*;
+pub use stream::*;
+
+/// Reads an argument, or a result that the driver has stored.
+fn read<T: Copy>(pointer: *const T) -> T {
+    // SAFETY: see the module's header.
+    unsafe { pointer.read_unaligned() }
+}
+
+fn slice<'a, T>(first: *const T, len: usize) -> &'a [T] {
+    // SAFETY: see the module's header.
+    if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, len) } }
+}
+
+fn c_str<'a>(text: *const std::ffi::c_char) -> &'a std::ffi::CStr {
+    // SAFETY: see the module's header.
+    unsafe { std::ffi::CStr::from_ptr(text) }
+}

@@ -1,0 +1,46 @@
+//! The program's memory and process, as the safe part of the shim needs them.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use rewarp_driver::abi::Handle;
+use rewarp_trace::Span;
+
+use crate::call;
+
+/// Host memory that the driver has pinned, or has just read or written for this very call.
+pub fn bytes<'a>(span: Span) -> &'a [u8] {
+    if span.len == 0 {
+        return &[];
+    }
+    // SAFETY: callers pass only such memory, and use the slice before the hook returns.
+    unsafe { std::slice::from_raw_parts(span.start as *const u8, span.len as usize) }
+}
+
+/// The start of the driver's own record of a function. No call tells a device function's address, but
+/// that record holds it.
+pub fn words_of(function: Handle) -> [u64; 32] {
+    // SAFETY: the handle came from the driver, where it is a pointer to a structure of over 256 bytes.
+    unsafe { (function.0 as *const [u64; 32]).read_unaligned() }
+}
+
+/// Arranges for a last cut at exit, and for forked children to let go of `socket`.
+pub fn watch_process(socket: RawFd) {
+    static SOCKET: AtomicI32 = AtomicI32::new(-1);
+    extern "C" fn in_child() {
+        call::stop();
+        // SAFETY: the descriptor's owner is never used or dropped once recording has stopped.
+        unsafe { libc::close(SOCKET.swap(-1, Ordering::Relaxed)) };
+    }
+    extern "C" fn at_exit() {
+        call::outside_hooks(|recording| recording.last_cut());
+    }
+    SOCKET.store(socket, Ordering::Relaxed);
+    // SAFETY: the shim is never unloaded. The runtime and the driver registered their exit handlers
+    // earlier, so those run after this one.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(in_child));
+        libc::atexit(at_exit);
+    }
+}

@@ -1,0 +1,21 @@
+//! The library that `rewarp record` preloads. It is a guest in another's process, and keeps these rules.
+//!
+//! - **Results.** Every call goes on to the driver with its own arguments, and returns what the driver
+//!   returned.
+//! - **Re-entry.** Calls made from inside a hook, by the driver or by a tool, are not recorded.
+//! - **Locking.** One lock orders the log. It is never held across a call that waits for the GPU, since
+//!   that work may wait for another thread.
+//! - **Panics** never reach the program. The recording ends, says why, and the program goes on.
+//! - **Fork.** The child cannot use CUDA, so it records nothing and lets go of the collector.
+//! - **Teardown.** Nothing depends on it: an event is safe once it is in the ring.
+//!
+//! `interpose` gets the calls, `hooks` reads their raw arguments, and `recording` holds the state.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
+compile_error!("the shim needs x86-64 Linux with glibc");
+
+mod call;
+mod hooks;
+mod host;
+mod interpose;
+mod recording;

@@ -1,0 +1,121 @@
+//! Runs a program under the shim, and writes a trace for each of its processes that uses the GPU.
+//!
+//! The collector is this process, not the program's, so whatever the shim has logged reaches the file
+//! however the program ends.
+
+mod collector;
+mod signals;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rewarp_trace::Ending;
+
+use collector::Collected;
+
+pub use signals::exit_like;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot run {}: {source}; check the path and that the file is executable", program.display())]
+    Start { program: OsString, source: io::Error },
+    #[error("cannot write {}: {source}; choose another place with -o", path.display())]
+    Output { path: PathBuf, source: io::Error },
+    #[error("cannot set up the recorder: {0}")]
+    Setup(#[from] io::Error),
+}
+
+/// A private folder for the libraries that are loaded into the program, removed on drop.
+pub struct Staging(tempfile::TempDir);
+
+impl Staging {
+    pub fn new() -> Result<Self, Error> {
+        // The loader splits its lists at spaces and colons, and a socket's path must be short.
+        let is_plain =
+            |path: &PathBuf| path.to_str().is_some_and(|text| text.len() < 64 && !text.contains([' ', ':']));
+        let parent =
+            std::path::absolute(std::env::temp_dir()).ok().filter(is_plain).unwrap_or_else(|| "/tmp".into());
+        Ok(Staging(tempfile::Builder::new().prefix("rewarp-").tempdir_in(parent)?))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn unpack(&self, name: &str, bytes: &[u8]) -> Result<PathBuf, Error> {
+        let path = self.path().join(name);
+        std::fs::write(&path, bytes)?;
+        Ok(path)
+    }
+}
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    /// In the order in which the processes first used the GPU. Empty if none did.
+    pub traces: Vec<PathBuf>,
+}
+
+/// Runs `program` to its end with `shim` preloaded. The first process to use the GPU gets `output`; the
+/// others get its name with their process number in it. `warn` hears at once of a trace that had to stop.
+pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) -> Result<Outcome, Error> {
+    check_writable(output).map_err(|source| Error::Output { path: output.to_owned(), source })?;
+    let socket = shim.with_file_name("collector");
+    let listener = UnixListener::bind(&socket)?;
+    listener.set_nonblocking(true)?;
+    let mut preload = OsString::from(shim);
+    if let Some(others) = std::env::var_os("LD_PRELOAD") {
+        preload.extend([":".as_ref(), others.as_os_str()]);
+    }
+    program.env("LD_PRELOAD", preload).env(rewarp_ring::SOCKET_VARIABLE, &socket);
+    let mut child =
+        program.spawn().map_err(|source| Error::Start { program: program.get_program().into(), source })?;
+    signals::leave_to(child.id());
+
+    let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
+    let mut paths: Vec<PathBuf> = Vec::new();
+    let status = loop {
+        // Looked at before the last connections are taken, so that none made earlier is missed.
+        let status = child.try_wait()?.filter(|_| collectors.iter().all(JoinHandle::is_finished));
+        let before = collectors.len();
+        while let Ok((connection, _)) = listener.accept() {
+            let pid = collector::peer_pid(&connection)?;
+            let path = unused_path(output, pid, &paths);
+            paths.push(path.clone());
+            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, warn)));
+        }
+        match status {
+            Some(status) if collectors.len() == before => break status,
+            _ => thread::sleep(Duration::from_millis(5)),
+        }
+    };
+
+    let collected: Vec<_> =
+        collectors.into_iter().filter_map(|collector| collector.join().ok().flatten()).collect();
+    // After an exec the same process has a second trace, and only the last one saw it end.
+    let last_of_child = collected.iter().rposition(|trace| trace.pid == child.id());
+    let ending = status.code().map_or(Ending::Signalled(status.signal().unwrap_or(0)), Ending::Exited);
+    let traces = collected.into_iter().enumerate().map(|(index, trace)| {
+        trace.finish(if Some(index) == last_of_child { ending.clone() } else { Ending::Gone }, warn)
+    });
+    Ok(Outcome { status, traces: traces.collect() })
+}
+
+/// Fails before the program runs, and leaves an older trace alone until there is a new one.
+fn check_writable(output: &Path) -> io::Result<()> {
+    if output.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    tempfile::tempfile_in(std::path::absolute(output)?.with_file_name("")).map(drop)
+}
+
+fn unused_path(output: &Path, pid: u32, used: &[PathBuf]) -> PathBuf {
+    let suffixes = [pid.to_string(), format!("{pid}-{}", used.len())];
+    let [numbered, unique] = suffixes.map(|suffix| output.with_extension(suffix + ".rwp"));
+    [output.to_owned(), numbered].into_iter().find(|path| !used.contains(path)).unwrap_or(unique)
+}
