@@ -1,0 +1,118 @@
+//! Source files, and `list`.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use rewarp_debugger::SourceLine;
+use rewarp_image::debug::SourceFile;
+
+use super::{Outcome, Prompt, number_of, remark, say, text_of};
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+const LIST_LINES: u32 = 10;
+
+pub(super) struct Sources {
+    trace_folder: PathBuf,
+    /// By recorded path; `None` for one that was not found.
+    files: HashMap<String, Option<Vec<String>>>,
+    /// What `list` showed last, unless there has been a stop since.
+    listed: Option<(SourceFile, RangeInclusive<u32>)>,
+}
+
+/// A trace can name any path, such as a pipe's or that of a device with no end.
+pub(super) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let metadata = path.metadata()?;
+    if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!(
+            "it is not a plain file of at most {} MiB",
+            MAX_FILE_BYTES >> 20
+        )));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(metadata.len()).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+impl Sources {
+    pub fn beside(trace: &Path) -> Self {
+        Sources { trace_folder: trace.with_file_name(""), files: HashMap::new(), listed: None }
+    }
+
+    fn lines(&mut self, file: &SourceFile) -> io::Result<Option<&[String]>> {
+        if !self.files.contains_key(&file.path) {
+            let places = [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()];
+            let found = places.iter().filter_map(|path: &PathBuf| Some((path, read_file(path).ok()?)));
+            let has_changed = |bytes: &[u8]| file.size.is_some_and(|size| size != bytes.len() as u64);
+            let best = found.min_by_key(|(_, bytes)| has_changed(bytes));
+            match &best {
+                Some((path, bytes)) if has_changed(bytes) => {
+                    remark(format_args!("warning: {} has changed since it was compiled", path.display()))?;
+                }
+                Some(_) => {}
+                None => remark(format_args!(
+                    "warning: cannot find {}; put a copy beside the trace or in the current folder",
+                    file.path
+                ))?,
+            }
+            let lines = best.map(|(_, bytes)| text_of(&bytes).lines().map(without_tabs).collect());
+            self.files.insert(file.path.clone(), lines);
+        }
+        Ok(self.files[&file.path].as_deref())
+    }
+
+    /// Shows those of the lines that the file has.
+    fn show(&mut self, file: &SourceFile, numbers: RangeInclusive<u32>) -> Outcome {
+        let lines = (1..).zip(self.lines(file)?.unwrap_or_default());
+        let mut wanted =
+            lines.skip(numbers.start().saturating_sub(1) as usize).take_while(|(n, _)| numbers.contains(n));
+        wanted.try_for_each(|(number, text)| say(format!("{number:<7} {text}").trim_end()))
+    }
+
+    pub fn show_stop(&mut self, line: SourceLine) -> Outcome {
+        self.listed = None;
+        self.show(line.file, line.number..=line.number)
+    }
+}
+
+fn without_tabs(line: &str) -> String {
+    line.replace('\t', "    ")
+}
+
+impl Prompt {
+    pub(super) fn list(&mut self, arguments: &str) -> Outcome {
+        let from = |first: u32| first.max(1)..=first.max(1).saturating_add(LIST_LINES - 1);
+        let around = |line: SourceLine| (line.file.clone(), from(line.number.saturating_sub(LIST_LINES / 2)));
+        let here = || self.debugger.selected_frame().line.ok_or(rewarp_debugger::Error::NoLines).map(around);
+        let (file, numbers) = match (arguments, self.sources.listed.clone()) {
+            ("", Some((file, shown))) => (file, from(shown.end().saturating_add(1))),
+            ("", None) => here()?,
+            ("-", shown) => {
+                let (file, shown) = shown.map_or_else(here, Ok)?;
+                (file, shown.start().saturating_sub(LIST_LINES).max(1)..=shown.start() - 1)
+            }
+            (range, _)
+                if let Some((first, last)) = range.split_once(',').filter(|_| !range.contains('(')) =>
+            {
+                let first = self.debugger.find_line(first.trim())?;
+                (first.file.clone(), first.number.max(1)..=number_of(last.trim(), *from(first.number).end())?)
+            }
+            (location, _) => around(self.debugger.find_line(location)?),
+        };
+        // A missing source has been warned of, and is no failure.
+        let Some(count) = self.sources.lines(&file)?.map(<[String]>::len) else {
+            return say(format_args!("{:<7} in {}", numbers.start(), file.path));
+        };
+        if numbers.is_empty() || *numbers.start() as usize > count {
+            return Err(
+                format!("there is nothing there to list: {} has lines 1 to {count}", file.name()).into()
+            );
+        }
+        self.sources.show(&file, numbers.clone())?;
+        self.sources.listed = Some((file, numbers));
+        self.repeat = Some(if arguments == "-" { "list -" } else { "list" }.to_owned());
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! C expressions, without side effects.
+
+mod arithmetic;
+mod evaluate;
+mod syntax;
+
+pub(crate) use evaluate::Evaluator;
+pub(crate) use syntax::{integer, parse};

@@ -1,0 +1,90 @@
+//! Tests on histories that are written out by hand.
+
+mod expressions;
+mod memory;
+mod stepping;
+
+use std::sync::Arc;
+
+use rewarp_trace::history::*;
+use rewarp_trace::{Dim3, KernelId, Launch, Span, StreamId};
+
+use crate::block::Block;
+use crate::error::Result;
+use crate::memory::Memory;
+
+const WINDOWS: Windows = Windows { shared: Span::new(1 << 40, 1 << 24), local: Span::new(2 << 40, 1 << 24) };
+
+fn instruction(function: u32, offset: u32, text: &str) -> Instruction {
+    let barrier = text.starts_with("BAR");
+    Instruction { function, offset, text: text.into(), writes: Vec::new(), clobbers: Vec::new(), barrier }
+}
+
+/// One function, with no debug information.
+fn machine_code(texts: &[&str]) -> Code {
+    Code {
+        form: Form::Machine { sm: 90 },
+        image: Vec::new(),
+        registers: Vec::new(),
+        functions: vec![Function { name: "kernel".into(), container: "kernel".into() }],
+        instructions: (0..).zip(texts).map(|(index, text)| instruction(0, index * 16, text)).collect(),
+    }
+}
+
+fn thread(steps: &[u32]) -> Thread {
+    Thread { steps: steps.to_vec(), ..Thread::default() }
+}
+
+fn changes(pairs: &[(u32, u32)]) -> Vec<Change> {
+    pairs.iter().map(|&(step, value)| Change { step, value }).collect()
+}
+
+/// Block 0 of `blocks`, with two warps. The threads that are not given have no steps.
+fn block(code: Code, blocks: u32, given: Vec<(usize, Thread)>) -> Result<Block> {
+    let mut threads = vec![Thread::default(); 64];
+    given.into_iter().for_each(|(rank, thread)| threads[rank] = thread);
+    let capture = Capture {
+        launch: 0,
+        block: Dim3::default(),
+        history: History { code, windows: WINDOWS, threads },
+        standing: Standing::Recorded,
+        outcome: Outcome::Identical,
+        memory: vec![Excerpt { address: 0x1000, bytes: vec![7; 16] }],
+    };
+    let launch = Launch {
+        kernel: KernelId(0),
+        stream: StreamId(0),
+        grid: Dim3::new(blocks, 1, 1),
+        block: Dim3::new(32, 2, 1),
+        shared_bytes: 0,
+        parameters: Vec::new(),
+        cooperative: false,
+        cluster: None,
+    };
+    Block::new(Arc::new(capture), launch, Vec::new())
+}
+
+/// Memory as a thread sees it, with no device to ask.
+fn with_memory<T>(block: &Block, rank: usize, step: u32, work: impl FnOnce(Memory) -> T) -> T {
+    let before = &mut |_| Err("no device".to_owned());
+    work(Memory { timeline: block.thread(rank), step, before, doubts: Vec::new() })
+}
+
+#[test]
+fn a_history_that_points_outside_itself_is_refused() {
+    let complaint = |code, thread| block(code, 1, vec![(0, thread)]).err().unwrap().to_string();
+    assert!(complaint(machine_code(&["EXIT"]), thread(&[1])).contains("no instruction"));
+    let mut code = machine_code(&["EXIT"]);
+    code.instructions[0].writes.push(0);
+    assert!(complaint(code, thread(&[0])).contains("register"));
+    let unsorted = Thread { call_depth: changes(&[(2, 1), (1, 0)]), ..thread(&[0; 3]) };
+    assert!(complaint(machine_code(&["EXIT"]), unsorted).contains("out of order"));
+}
+
+#[test]
+fn damaged_debug_information_leaves_the_instructions() {
+    let code = Code { image: b"not a cubin".to_vec(), ..machine_code(&["EXIT"]) };
+    let block = block(code, 1, vec![(0, thread(&[0]))]).unwrap();
+    assert!(block.info_error.is_some());
+    assert_eq!(block.places(0)[0].line, None);
+}

@@ -1,0 +1,198 @@
+//! Where a variable's value is, for one frame.
+//!
+//! Debug information describes code by address, but a history knows the path that was taken. So a variable
+//! has the value that this call last wrote to it, even after the compiler has reused its register, and is
+//! "not yet set" until that first write.
+
+use rewarp_image::debug::{Home, Location, Storage, Type, Variable};
+use rewarp_trace::history::{AccessKind, Form, Space};
+
+use crate::expression::integer;
+use crate::timeline::Timeline;
+use crate::value::{Area, Content, Unknown, Value};
+
+/// The bits that a step wrote.
+type Definition = (u32, Result<u128, Unknown>);
+
+impl Timeline<'_> {
+    /// `step` is where the variable's frame is.
+    pub fn variable(self, variable: &Variable, step: u32) -> Value {
+        let content =
+            self.location(variable, step).and_then(|location| self.content(location, &variable.ty, step));
+        Value { ty: variable.ty.clone(), content: content.unwrap_or_else(Content::Unknown) }
+    }
+
+    /// nvcc begins an entry at each assignment and ends it at the next one in order of address, whatever
+    /// the branches between them. The entry whose start was passed last is the one that holds.
+    fn location(self, variable: &Variable, step: u32) -> Result<&Location, Unknown> {
+        let entries = &variable.locations;
+        match &entries[..] {
+            [] => return Err(Unknown::OptimizedOut),
+            [(offsets, location)] if *offsets == (0..u32::MAX) => return Ok(location),
+            _ => {}
+        }
+        let offset = |step| self.instruction(step).offset;
+        let listed =
+            entries.iter().find(|(offsets, _)| offsets.contains(&offset(step))).map(|entry| &entry.1);
+        let passed = std::iter::successors(Some(step), |&step| self.previous_own(step)).find_map(|step| {
+            entries.iter().rfind(|(offsets, _)| offsets.start == offset(step)).map(|entry| (step, &entry.1))
+        });
+        match (listed, passed) {
+            (None, None) => Err(Unknown::NotYetSet),
+            (None, Some(_)) => Err(Unknown::OptimizedOut),
+            (Some(listed), None) => Ok(listed),
+            // Neighbouring entries for one register are merged, so an assignment may begin none.
+            (Some(listed @ Location::Register(name)), Some((since, _)))
+                if self.definition(name, 0, step).is_some_and(|(written, _)| written >= since) =>
+            {
+                Ok(listed)
+            }
+            (Some(_), Some((_, location))) => Ok(location),
+        }
+    }
+
+    fn content(self, location: &Location, ty: &Type, step: u32) -> Result<Content, Unknown> {
+        let is_ptx = self.block.code().form == Form::Ptx;
+        Ok(match location {
+            Location::Register(name) => {
+                Value::from_bits(ty.clone(), self.ptx_register(name, ty.size(), step)).content
+            }
+            Location::Constant(constant) => Value::from_bits(ty.clone(), Ok(*constant as u128)).content,
+            Location::Indirect { register, offset } => {
+                self.generic((self.ptx_register(register, 8, step)? as u64).wrapping_add_signed(*offset))
+            }
+            Location::Stack { depot, offset } => {
+                let since = self.activation(step).start;
+                let start = match is_ptx {
+                    true => self.register("%SPL", step)? as u64,
+                    false => self.stack_on_entry(since)?.wrapping_add_signed(*depot),
+                };
+                Content::At(Area::Local { since }, start.wrapping_add(*offset))
+            }
+            Location::Parameter(offset) => Content::At(Area::Parameters, *offset),
+            Location::Shared { symbol, .. } if is_ptx => {
+                Content::At(Area::Shared, self.shared_address(symbol)?)
+            }
+            Location::Shared { address, .. } => Content::At(Area::Shared, *address),
+            Location::Module { symbol, offset, constant } => {
+                let recorded = self.block.module_variables.iter().find(|variable| variable.name == *symbol);
+                let start = recorded.ok_or(Unknown::OptimizedOut)?.span.start;
+                Content::At(
+                    if *constant { Area::Constant } else { Area::Global },
+                    start.wrapping_add(*offset),
+                )
+            }
+            Location::Unsupported => return Err(Unknown::Unsupported),
+        })
+    }
+
+    /// What a generic address points at.
+    pub fn generic(self, address: u64) -> Content {
+        match self.block.capture.history.windows {
+            windows if windows.shared.contains(address) => {
+                Content::At(Area::Shared, address - windows.shared.start)
+            }
+            windows if windows.local.contains(address) => {
+                Content::At(Area::Local { since: 0 }, address - windows.local.start)
+            }
+            _ => Content::At(Area::Global, address),
+        }
+    }
+
+    /// R1 is the stack pointer. A kernel begins by loading it.
+    fn stack_on_entry(self, start: u32) -> Result<u64, Unknown> {
+        let write = self.last_write("R1", start).or(self.writes("R1").first().copied());
+        Ok(self.written(write.ok_or(Unknown::NotYetSet)?)? as u64)
+    }
+
+    fn ptx_register(self, name: &str, size: u64, step: u32) -> Result<u128, Unknown> {
+        let container = &self.block.function(self.index(step)).container;
+        let (homes, writes) = (self.block.info.homes(container, name), self.writes(name));
+        if homes.is_empty() && writes.is_empty() && self.block.code().form != Form::Ptx {
+            return Err(Unknown::OptimizedOut);
+        }
+        (0..size.div_ceil(4).min(4) as u32).try_rfold(0, |high, word| {
+            let (_, bits) = self.definition(name, word, step).ok_or(Unknown::NotYetSet)?;
+            Ok(high << 32 | bits? & u128::from(u32::MAX))
+        })
+    }
+
+    /// This call's last write of a word of a PTX register.
+    fn definition(self, name: &str, word: u32, step: u32) -> Option<Definition> {
+        if self.block.code().form == Form::Ptx {
+            let write = self.last_write(name, step)?;
+            return Some((write.step, self.written(write).map(|bits| bits >> (32 * word))));
+        }
+        let homes = self.block.info.homes(&self.block.function(self.index(step)).container, name);
+        let writes =
+            homes.iter().filter(|home| home.word == word).filter_map(|home| self.write_at(home, step));
+        writes.max_by_key(|&(step, _)| step)
+    }
+
+    fn write_at(self, home: &Home, step: u32) -> Option<Definition> {
+        let is_at_home = |step| home.offsets.contains(&self.instruction(step).offset);
+        match &home.storage {
+            Storage::Register { name, shift } => {
+                let write = self.own_writes(name, step).find(|write| is_at_home(write.step))?;
+                Some((write.step, self.written(write).map(|bits| bits >> shift)))
+            }
+            Storage::Spilled { base, offset } => {
+                let activation = self.activation(step);
+                let accesses = self.thread.accesses.iter().rev().skip_while(|access| access.step >= step);
+                let mut stores =
+                    accesses.take_while(|access| access.step >= activation.start).filter(|access| {
+                        (access.kind, access.space) == (AccessKind::Store, Space::Local)
+                            && is_at_home(access.step)
+                            && self.activation(access.step) == activation
+                    });
+                stores.find_map(|store| {
+                    let base = base.as_ref().map_or(Ok(0), |name| self.register(name, store.step)).ok()?;
+                    let address = (base as u64).wrapping_add((*offset).into());
+                    let skipped = address - store.span.filter(|span| span.contains(address))?.start;
+                    let bits = store
+                        .value
+                        .map(|value| u128::from_le_bytes(value).unbounded_shr(skipped.min(16) as u32 * 8));
+                    Some((store.step, bits.ok_or(Unknown::NotLogged)))
+                })
+            }
+        }
+    }
+
+    /// PTX leaves the layout of shared memory to the device, but any use of a variable's name gives its
+    /// address away. One that the block never names, it never sets.
+    fn shared_address(self, symbol: &str) -> Result<u64, Unknown> {
+        let instructions = &self.block.code().instructions;
+        let mentions: Vec<_> =
+            instructions.iter().map(|instruction| offset_after(symbol, &instruction.text)).collect();
+        let mut uses =
+            self.block.threads().flat_map(|thread| (0..thread.len()).map(move |step| (thread, step)));
+        let address = uses.find_map(|(thread, step)| {
+            let (offset, instruction) = (mentions[thread.index(step) as usize]?, thread.instruction(step));
+            let address = if instruction.text.starts_with("mov.") || instruction.text.starts_with("cvta.") {
+                let register = &self.block.code().registers[*instruction.writes.first()? as usize];
+                let write = thread.writes(&register.name).iter().find(|write| write.step == step)?;
+                let Content::At(_, address) = self.generic(thread.written(*write).ok()? as u64) else {
+                    return None;
+                };
+                address
+            } else {
+                let accesses = &thread.thread.accesses;
+                let mut here = accesses[accesses.partition_point(|access| access.step < step)..].iter();
+                here.find(|access| access.space == Space::Shared)
+                    .filter(|access| access.step == step)?
+                    .span?
+                    .start
+            };
+            address.checked_sub(offset)
+        });
+        address.ok_or(Unknown::NotYetSet)
+    }
+}
+
+/// What an instruction adds to `symbol`, if it names it.
+fn offset_after(symbol: &str, text: &str) -> Option<u64> {
+    text.split([' ', '\t', ',', '[', ']', ';']).find_map(|operand| match operand.strip_prefix(symbol)? {
+        "" => Some(0),
+        rest => integer(rest.strip_prefix('+')?),
+    })
+}
