@@ -22,7 +22,7 @@ pub fn embedded_ptx(cubin: &[u8]) -> Option<String> {
     }
     // What is left of the sections is their braces and labels, after all the code.
     let code = text.iter().position(|line| line.starts_with(".section")).unwrap_or(text.len());
-    let mut restorer = Restorer { text: &text[..code], inserted: BTreeMap::new(), tail: String::new() };
+    let mut restorer = Restorer::new(&text[..code]);
     if restorer.restore(&mut sections).is_err() {
         (restorer.inserted, restorer.tail) = Default::default();
     }
@@ -36,12 +36,39 @@ pub fn embedded_ptx(cubin: &[u8]) -> Option<String> {
 
 struct Restorer<'a> {
     text: &'a [&'a str],
-    /// What goes before each line. Lines count from 1.
+    /// Lines count from 1. For each function, the first line after its opening brace, and its closing one.
+    bodies: Vec<(u32, u32)>,
+    /// For each line, the first line of its *paragraph*, which ends at a blank line. Each `.loc` left a
+    /// blank line, so a paragraph has one source line, also where it yielded no machine code.
+    paragraphs: Vec<u32>,
+    /// The lines after the labels that the DWARF used to point at.
+    labelled: Vec<u32>,
+    /// What goes before each line.
     inserted: BTreeMap<u32, BTreeSet<String>>,
     tail: String,
 }
 
-impl Restorer<'_> {
+impl<'a> Restorer<'a> {
+    fn new(text: &'a [&'a str]) -> Self {
+        let (mut bodies, mut paragraphs, mut labelled) = (Vec::new(), vec![0], Vec::new());
+        let (mut paragraph, mut body) = (1, None);
+        let mut depth = 0;
+        for (number, line) in (1..).zip(text) {
+            paragraphs.push(paragraph);
+            if line.is_empty() {
+                paragraph = number + 1;
+            }
+            labelled.extend(line.starts_with("$L__tmp").then_some(number + 1));
+            depth += line.matches('{').count() as i64 - line.matches('}').count() as i64;
+            match (body, depth) {
+                (None, 1..) => body = Some(number + 1),
+                (Some(_), ..1) => bodies.extend(body.take().map(|first| (first, number))),
+                _ => {}
+            }
+        }
+        Restorer { text, bodies, paragraphs, labelled, inserted: BTreeMap::new(), tail: String::new() }
+    }
+
     fn restore(&mut self, sections: &mut Sections) -> Result<(), Error> {
         let (lines, ptx_lines) = (Lines::read(sections)?, PtxLines::read(sections)?);
         let scopes = entries::read(sections, &lines)?;
@@ -71,42 +98,25 @@ impl Restorer<'_> {
         Ok(())
     }
 
-    fn line(&self, number: u32) -> Option<&str> {
-        self.text.get((number as usize).checked_sub(1)?).copied()
+    /// The body of the function that this line is in or declares: a prologue is put down to the header.
+    fn body(&self, number: u32) -> Option<(u32, u32)> {
+        self.bodies.get(self.bodies.partition_point(|&(_, last)| last < number)).copied()
     }
 
-    /// The first of the lines up to this one that have no blank line between them. Each `.loc` left a
-    /// blank line, so they all have the same source line, also those that yielded no machine code.
-    fn paragraph(&self, number: u32) -> u32 {
-        let inside = |number: &u32| self.line(*number).is_some_and(|line| !line.is_empty());
-        (1..=number).rev().take_while(inside).last().unwrap_or(number)
-    }
-
-    /// The lines of the braces around the function that this line is in or declares.
-    fn braces(&self, number: u32) -> Option<(u32, u32)> {
-        let is_header = |line: &str| line.split_whitespace().any(|word| word == ".entry" || word == ".func");
-        let header =
-            (1..=number.min(self.text.len() as u32)).rfind(|&at| self.line(at).is_some_and(is_header))?;
-        let open = (header..=self.text.len() as u32)
-            .find(|&at| self.line(at).is_some_and(|line| line.contains('{')))?;
-        let mut depth = 0;
-        let close = (open..=self.text.len() as u32).find(|&at| {
-            let line = self.line(at).unwrap_or_default();
-            depth += line.matches('{').count() as i64 - line.matches('}').count() as i64;
-            depth <= 0
-        })?;
-        Some((open, close))
+    /// The first line of this one's paragraph, inside the body.
+    fn paragraph(&self, number: u32) -> Option<u32> {
+        Some(self.body(number)?.0.max(*self.paragraphs.get(number as usize)?))
     }
 
     /// Returns `.debug_str`.
     fn restore_lines(&mut self, lines: &Lines, ptx_lines: &PtxLines) -> Vec<u8> {
         let mut votes = BTreeMap::<u32, Vec<(Vec<Place>, usize)>>::new();
         for (container, rows) in ptx_lines.0.iter().collect::<BTreeMap<_, _>>() {
-            let Some((open, _)) = rows.first().and_then(|&(_, line)| self.braces(line)) else { continue };
-            for &(offset, line) in rows {
-                let places = lines.places(container, offset);
-                // The prologue is put down to the function's header, which is outside its braces.
-                let candidates = votes.entry(self.paragraph(line).max(open + 1)).or_default();
+            for (offset, paragraph) in
+                rows.iter().filter_map(|&(offset, line)| Some((offset, self.paragraph(line)?)))
+            {
+                let (places, candidates) =
+                    (lines.places(container, offset), votes.entry(paragraph).or_default());
                 match candidates.iter_mut().find(|(known, _)| *known == places) {
                     Some((_, count)) => *count += 1,
                     None if places[0].line.is_some() => candidates.push((places, 1)),
@@ -115,12 +125,15 @@ impl Restorer<'_> {
             }
         }
         let (mut strings, mut string_offsets) = (Vec::new(), HashMap::new());
-        let mut previous = Vec::new();
-        for (number, candidates) in votes {
+        let (mut previous, mut previous_body) = (Vec::new(), None);
+        for (mut number, candidates) in votes {
             let Some((places, _)) = candidates.into_iter().rev().max_by_key(|&(_, count)| count) else {
                 continue;
             };
-            if places == previous && self.line(number - 1).is_some_and(str::is_empty) {
+            let body = self.body(number);
+            if std::mem::replace(&mut previous_body, body) != body {
+                number = body.map_or(number, |(first, _)| first);
+            } else if places == previous {
                 continue;
             }
             let (mut directives, mut caller) = (Vec::new(), String::new());
@@ -146,23 +159,26 @@ impl Restorer<'_> {
 
     /// A label before the PTX of the code at this offset.
     fn label(&mut self, rows: &[(u32, u32)], offset: u32) -> Option<String> {
-        let (open, close) = self.braces(rows.first()?.1)?;
-        let number = match rows.iter().find(|&&(start, _)| start >= offset) {
-            Some(&(_, line)) if offset > 0 => self.after_label(line).clamp(open + 1, close.max(open + 1)),
-            Some(_) => open + 1,
-            None => close,
+        let (first, last) = self.body(rows.first()?.1)?;
+        let number = match rows.get(rows.partition_point(|&(start, _)| start < offset)) {
+            Some(&(_, line)) if offset > 0 => self.labelled_near(line).clamp(first, last),
+            Some(_) => first,
+            None => last,
         };
         let label = format!("$L__restored{number}");
         self.inserted.entry(number).or_default().insert(format!("{label}:"));
         Some(label)
     }
 
-    /// The DWARF pointed at a label. This finds the line after it, as what lies between may have yielded
-    /// no machine code.
-    fn after_label(&self, number: u32) -> u32 {
-        let is_label = |at: u32| self.line(at).is_some_and(|line| line.starts_with("$L__tmp"));
-        let first = self.paragraph(number);
-        (first..number).rfind(|&at| is_label(at)).map_or(first, |label| label + 1)
+    /// The label in this line's paragraph that was most likely meant. What lies between the two may have
+    /// yielded no machine code.
+    fn labelled_near(&self, number: u32) -> u32 {
+        let (before, after) = self.labelled.split_at(self.labelled.partition_point(|&line| line <= number));
+        let Some(first) = self.paragraph(number) else { return number };
+        // A label just before the paragraph is parted from it only by the blank of its `.loc`.
+        let earlier = before.last().filter(|&&line| line + 1 >= first);
+        let later = after.first().filter(|&&line| self.paragraph(line - 1) == Some(first));
+        earlier.or(later).copied().unwrap_or(first)
     }
 
     fn write_section(&mut self, name: &str, bytes: &[u8], symbols: &BTreeMap<usize, String>) {

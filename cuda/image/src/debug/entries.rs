@@ -98,8 +98,12 @@ impl<'a> Tree<'a> {
     }
 
     fn constant(&self, entry: usize) -> Option<i128> {
-        let value = self.attribute(entry, DW_AT_const_value)?;
-        value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))
+        match self.attribute(entry, DW_AT_const_value)? {
+            AttributeValue::Block(bytes) if bytes.len() <= 16 => {
+                Some(bytes.iter().rfold(0, |high, &byte| high << 8 | i128::from(byte)))
+            }
+            value => value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from)),
+        }
     }
 
     fn text(&self, entry: usize, name: DwAt) -> Option<String> {
