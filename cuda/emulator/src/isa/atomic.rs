@@ -1,0 +1,104 @@
+//! `atom` and `red`. Lanes act in order.
+
+use rewarp_trace::history::{Cause, Space};
+
+use super::decoder::Decoder;
+use super::float::{choose, propagate};
+use super::format::{F32, F64, Rounding, sum_to_odd};
+use super::moves::elements;
+use super::transfer::{take_ordering, take_shape};
+use super::types::Type;
+use crate::Caveat;
+use crate::run::{Address, Context, LANES, Place, Stop, lanes};
+
+/// The cause of a fault that has an error code of its own.
+pub const WRONG_SPACE: &str = "an atomic operation on local memory";
+
+/// From an element's old value, the operand, and whether the place is global, to the new value.
+type Change = Box<dyn Fn(u64, u64, bool) -> u64 + Send + Sync>;
+
+fn change(operation: &str, ty: Type) -> Option<Change> {
+    let largest = operation == "max";
+    Some(match (operation, ty.format()) {
+        ("add", Some(F64)) => {
+            Box::new(|old, b, _| propagate(f64::from_bits(old) + f64::from_bits(b), [b, old]))
+        }
+        ("add", Some(format)) => Box::new(move |old, b, global| {
+            let flush = |bits| if global && format == F32 { format.flush(bits) } else { bits };
+            let sum = sum_to_odd(format.value(flush(old)), format.value(flush(b)), Rounding::Nearest);
+            flush(format.round(sum, Rounding::Nearest))
+        }),
+        ("min" | "max", Some(format)) => Box::new(move |old, b, _| choose(format, largest, [old, b])),
+        ("min" | "max", None) => {
+            Box::new(move |old, b, _| if (ty.integer(old) > ty.integer(b)) == largest { old } else { b })
+        }
+        ("add", None) => Box::new(|old, b, _| old.wrapping_add(b)),
+        ("and", None) => Box::new(|old, b, _| old & b),
+        ("or", None) => Box::new(|old, b, _| old | b),
+        ("xor", None) => Box::new(|old, b, _| old ^ b),
+        ("inc", None) => Box::new(|old, limit, _| if old >= limit { 0 } else { old + 1 }),
+        ("dec", None) => Box::new(|old, limit, _| if old == 0 || old > limit { limit } else { old - 1 }),
+        _ => return None,
+    })
+}
+
+impl Context<'_> {
+    /// Each lane's place, provided that all active lanes may make an atomic change there.
+    pub fn locate_atomic(&mut self, address: &Address, size: u64) -> Result<[Place; LANES], Stop> {
+        let places = self.locate(address, size)?;
+        let private = |lane: usize| matches!(places[lane].space, Space::Local | Space::Parameter);
+        self.accuse(|_, lane| private(lane).then(|| Cause::Other(WRONG_SPACE.to_owned())))?;
+        let global = lanes(self.mask).find(|&lane| places[lane].space == Space::Global);
+        global.map_or(Ok(()), |lane| self.communicate(places[lane])).map(|()| places)
+    }
+}
+
+pub fn atomic(d: &mut Decoder) -> Option<()> {
+    take_ordering(d);
+    d.flag("noftz");
+    let operation = d.one_of(&["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"])?;
+    let (window, at) = (d.take_window(), usize::from(d.opcode() == "atom"));
+    let values = elements(d.operand(at + 1)?);
+    let ((ty, size), address) = (
+        take_shape(d, values).filter(|&(_, size)| size <= 16 && size.is_power_of_two())?,
+        d.address(at, window)?,
+    );
+    let (compares, first) = (operation == "cas", d.pack(values, ty)?);
+    let second = if compares { d.pack(elements(d.operand(at + 2)?), ty)? } else { Vec::new() };
+    let change = if compares || operation == "exch" {
+        None
+    } else {
+        Some(change(operation, ty).filter(|_| ty.bits <= 64)?)
+    };
+    if ty.format().is_some() && operation == "add" {
+        d.caveat(Caveat::FloatAtomics);
+    }
+    let act = move |d: &mut Decoder, results: &[u32]| {
+        let results = results.to_vec();
+        d.emit(move |context| {
+            let (places, mut old) = (context.locate_atomic(&address, size.into())?, [0; LANES]);
+            for lane in lanes(context.mask) {
+                let gather = |rows: &[u32]| {
+                    rows.iter().rev().fold(0, |value, &row| value << 32 | u128::from(context.row(row)[lane]))
+                };
+                let (first, second) = (gather(&first) & u128::MAX >> (128 - 8 * size), gather(&second));
+                let global = places[lane].space == Space::Global;
+                old[lane] = context.update(lane, places[lane], size as usize, |old| match &change {
+                    Some(change) => (0..size * 8).step_by(ty.bits as usize).fold(0, |new, shift| {
+                        let element = |packed: u128| (packed >> shift) as u64 & ty.mask();
+                        new | u128::from(change(element(old), element(first), global) & ty.mask()) << shift
+                    }),
+                    None if !compares => first,
+                    None if old == first => second,
+                    None => old,
+                });
+            }
+            for (&row, shift) in results.iter().zip((0..128).step_by(32)) {
+                context.set_row(row, &old.map(|value| (value >> shift) as u32));
+            }
+            Ok(())
+        });
+        Some(())
+    };
+    if at == 0 { act(d, &[]) } else { d.unpack(elements(d.operand(0)?), ty, act) }
+}

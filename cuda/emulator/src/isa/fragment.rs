@@ -1,0 +1,82 @@
+//! How a matrix is spread over the registers of a warp.
+//!
+//! Every layout is made of tiles of 8 lines. A line is in 4 neighbouring lanes, each of which has a run of
+//! consecutive elements. Lines are the rows of A and of the accumulators, and the columns of B; so B is
+//! kept transposed throughout.
+
+use super::types::Type;
+use crate::run::{Context, LANES};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    A,
+    B,
+    Accumulator,
+}
+
+#[derive(Clone)]
+pub struct Fragment {
+    pub ty: Type,
+    pub lines: usize,
+    pub columns: usize,
+    /// The words that a lane has, as rows of the register file.
+    pub rows: Vec<u32>,
+    /// For each lane in turn, where each of its elements is in the matrix.
+    pub cells: Vec<usize>,
+}
+
+impl Fragment {
+    /// More registers than the matrix needs hold it again, as `wmma` has it for `f16`.
+    pub fn new(role: Role, ty: Type, [lines, columns]: [usize; 2], rows: Vec<u32>) -> Option<Fragment> {
+        let run = if role == Role::Accumulator { 2 } else { (32 / ty.bits as usize).max(1) };
+        let (down, across, held) = (lines / 8, columns / (4 * run), rows.len() * 32 / ty.bits as usize);
+        let needed = down * across * run;
+        if lines * columns != needed * LANES || needed == 0 || held == 0 || !held.is_multiple_of(needed) {
+            return None;
+        }
+        let cell = |lane: usize, element: usize| {
+            let tile = element / run % (down * across);
+            // Tiles go down a pair of lines' worth, then across, then on down.
+            let pair = down.min(2);
+            let (line, column) = (tile / (pair * across) * pair + tile % pair, tile / pair % across);
+            (line * 8 + lane / 4) * columns + (column * 4 + lane % 4) * run + element % run
+        };
+        let cells = (0..LANES * held).map(|at| cell(at / held, at % held)).collect();
+        Some(Fragment { ty, lines, columns, rows, cells })
+    }
+
+    /// Each element that a lane holds: its bit offset among the lane's words, and its cell.
+    pub fn elements(&self, lane: usize) -> impl Iterator<Item = (usize, usize)> {
+        let held = self.cells.len() / LANES;
+        (0..).step_by(self.ty.bits as usize).zip(self.cells[lane * held..][..held].iter().copied())
+    }
+
+    /// The bits of each element of the matrix, line by line.
+    pub fn read(&self, context: &Context) -> Vec<u64> {
+        let (rows, mut matrix) = (
+            self.rows.iter().map(|&row| context.row(row)).collect::<Vec<_>>(),
+            vec![0; self.lines * self.columns],
+        );
+        for lane in 0..LANES {
+            for (bit, cell) in self.elements(lane) {
+                let high = if self.ty.bits == 64 { u64::from(rows[bit / 32 + 1][lane]) << 32 } else { 0 };
+                matrix[cell] = (high | u64::from(rows[bit / 32][lane] >> (bit % 32))) & self.ty.mask();
+            }
+        }
+        matrix
+    }
+
+    pub fn write(&self, context: &mut Context, matrix: &[u64]) {
+        let mut words = vec![[0; LANES]; self.rows.len()];
+        for lane in 0..LANES {
+            for (bit, cell) in self.elements(lane) {
+                let value = matrix[cell] & self.ty.mask();
+                words[bit / 32][lane] |= (value as u32) << (bit % 32);
+                if self.ty.bits == 64 {
+                    words[bit / 32 + 1][lane] = (value >> 32) as u32;
+                }
+            }
+        }
+        self.rows.iter().zip(&words).for_each(|(&row, values)| context.set_row(row, values));
+    }
+}

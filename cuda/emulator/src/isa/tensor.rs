@@ -1,0 +1,101 @@
+//! The sums of products that tensor cores compute, as an H100 does.
+
+use super::float::fused;
+use super::format::{F16, F64, Format, Rounding, power_of_two};
+use super::types::Type;
+
+/// The bits below the largest term's leading one that the adder keeps; lower bits are cut off.
+const ADDER_FRACTION_BITS: i32 = 25;
+
+#[derive(Clone, Copy)]
+pub enum Arithmetic {
+    Float {
+        rounding: Rounding,
+    },
+    Integer {
+        saturate: bool,
+    },
+    /// Counts the bits of `a ^ b`, or else of `a & b`.
+    Bits {
+        xor: bool,
+    },
+}
+
+/// A number, and the exponent that its encoding has.
+#[derive(Clone, Copy)]
+struct Term {
+    value: f64,
+    exponent: i32,
+}
+
+fn term(format: Format, bits: u64) -> Term {
+    let value = format.value(bits);
+    let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).max(format.least_exponent());
+    // A zero takes no part in the alignment.
+    Term { value, exponent: if value == 0.0 { -4096 } else { exponent } }
+}
+
+/// One pass through the adder: exact products, aligned to the largest term, cut, summed, and rounded once.
+fn pass(a: &[Term], b: &[Term], c: Term, result: Format) -> u64 {
+    let products =
+        || a.iter().zip(b).map(|(a, b)| Term { value: a.value * b.value, exponent: a.exponent + b.exponent });
+    let (rough, largest) =
+        products().fold((c.value, c.exponent), |(sum, most), p| (sum + p.value, most.max(p.exponent)));
+    if !rough.is_finite() {
+        return result.round(rough, Rounding::Nearest);
+    }
+    let unit = largest.max(-133) - ADDER_FRACTION_BITS;
+    let scale = power_of_two(-unit);
+    let sum: i64 = products().chain([c]).map(|term| (term.value * scale) as i64).sum();
+    let value = sum as f64 * power_of_two(unit);
+    match result {
+        F16 => result.round(value, Rounding::Nearest),
+        _ if value.abs() >= power_of_two(128) => result.round(value, Rounding::Nearest),
+        _ => result.round(value, Rounding::Zero),
+    }
+}
+
+/// `A * transpose(B) + C`, where each line of A and of B has `depth` elements. The types are those of A,
+/// B, C and the result.
+pub fn multiply(arithmetic: Arithmetic, types: [Type; 4], depth: usize, [a, b, c]: [&[u64]; 3]) -> Vec<u64> {
+    let columns = b.len() / depth;
+    let lines = |cell: usize| {
+        (
+            cell / columns * depth..cell / columns * depth + depth,
+            cell % columns * depth..cell % columns * depth + depth,
+        )
+    };
+    let pairs = |cell: usize| a[lines(cell).0].iter().copied().zip(b[lines(cell).1].iter().copied());
+    let cells = c.iter().copied().enumerate();
+    match (arithmetic, types.map(Type::format)) {
+        (Arithmetic::Float { rounding }, [Some(F64), ..]) => {
+            cells.map(|(cell, c)| pairs(cell).fold(c, |sum, (a, b)| fused(rounding, [a, b, sum]))).collect()
+        }
+        (_, [Some(left), Some(right), Some(addend), Some(result)]) => {
+            let terms = |format, all: &[u64]| all.iter().map(|&bits| term(format, bits)).collect::<Vec<_>>();
+            let (a, b, width) = (terms(left, a), terms(right, b), if types[0].bits == 32 { 8 } else { 16 });
+            let dot = |(cell, c)| {
+                let passes = a[lines(cell).0].chunks(width).zip(b[lines(cell).1].chunks(width));
+                passes
+                    .fold((addend, c), |(format, sum), (a, b)| {
+                        (result, pass(a, b, term(format, sum), result))
+                    })
+                    .1
+            };
+            cells.map(dot).collect()
+        }
+        (Arithmetic::Bits { xor }, _) => cells
+            .map(|(cell, c)| c + pairs(cell).map(|(a, b)| if xor { a ^ b } else { a & b }).sum::<u64>())
+            .collect(),
+        _ => {
+            let saturate = matches!(arithmetic, Arithmetic::Integer { saturate: true });
+            let dot = |(cell, c)| {
+                let products = pairs(cell)
+                    .map(|(a, b)| (types[0].integer(a) as i64).wrapping_mul(types[1].integer(b) as i64));
+                let sum = types[2].integer(c) + i128::from(products.fold(0, i64::wrapping_add));
+                (if saturate { types[3].saturate(sum) } else { sum }) as u64
+            };
+            cells.map(dot).collect()
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Loads, stores, asynchronous copies and fences.
+
+use std::sync::atomic::{self, Ordering};
+
+use rewarp_image::ptx::Operand;
+
+use super::decoder::Decoder;
+use super::lanes::accelerated;
+use super::moves::elements;
+use super::types::Type;
+use super::{Action, mbarrier};
+use crate::run::{Address, Source, Window, lanes, sign};
+
+/// Takes the modifiers of caching and ordering. Returns whether the access is meant to communicate.
+/// One thread runs all of a launch's communicating blocks, so no order needs more than that.
+pub fn take_ordering(d: &mut Decoder) -> bool {
+    let strong = d.one_of(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cv"]).is_some();
+    d.ignore(|modifier| {
+        let hints =
+            ["weak", "mmio", "nc", "ca", "cg", "cs", "lu", "wb", "wt", "cta", "cluster", "gpu", "sys"];
+        hints.contains(&modifier) || modifier.starts_with("L1::") || modifier.starts_with("L2::")
+    });
+    strong
+}
+
+/// The type of an element, and the size of the whole access.
+pub fn take_shape(d: &mut Decoder, values: &[Operand]) -> Option<(Type, u32)> {
+    let count = d.take(|modifier| modifier.strip_prefix('v')?.parse::<u8>().ok()).unwrap_or(1);
+    let ty = d.take_type().filter(|ty| ty.width() >= 8 && values.len() == count.into())?;
+    Some((ty, ty.width() / 8 * u32::from(count)))
+}
+
+/// Picks the instance of `Context::load` or `Context::store` for a size.
+macro_rules! sized {
+    ($method:ident, $size:expr, $address:expr, $rows:expr, $strong:expr) => {
+        sized!($method, $size, $address, $rows, $strong; 1 1, 2 1, 4 1, 8 2, 16 4, 32 8)
+    };
+    ($method:ident, $size:expr, $address:expr, $rows:expr, $strong:expr; $($bytes:literal $words:literal),*) => {
+        match $size {
+            $($bytes => {
+                let rows: [u32; $words] = $rows.try_into().ok()?;
+                Some(accelerated(
+                    #[inline(always)]
+                    move |context| context.$method::<$bytes, $words>(&$address, &rows, $strong),
+                ))
+            })*
+            _ => None,
+        }
+    };
+}
+
+fn loading(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
+    sized!(load, size, address, rows, strong)
+}
+
+fn storing(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
+    sized!(store, size, address, rows, strong)
+}
+
+pub fn load(d: &mut Decoder) -> Option<()> {
+    let (strong, window, registers) = (take_ordering(d), d.take_window(), elements(d.operand(0)?));
+    let ((ty, size), address) = (take_shape(d, registers)?, d.address(1, window)?);
+    d.unpack(registers, ty, |d, rows| loading(size, address, rows, strong).map(|action| d.push(action)))?;
+    if strong {
+        order(d, Ordering::Acquire);
+    }
+    Some(())
+}
+
+pub fn store(d: &mut Decoder) -> Option<()> {
+    let (strong, window, values) = (take_ordering(d), d.take_window(), elements(d.operand(1)?));
+    let ((ty, size), address) = (take_shape(d, values)?, d.address(0, window)?);
+    let rows = d.pack(values, ty)?;
+    if strong {
+        order(d, Ordering::Release);
+    }
+    d.push(storing(size, address, &rows, strong)?);
+    Some(())
+}
+
+/// For the host and for other launches.
+fn order(d: &mut Decoder, ordering: Ordering) {
+    d.emit(move |_| {
+        atomic::fence(ordering);
+        Ok(())
+    });
+}
+
+/// The copy is made at once, which is the earliest that PTX allows; so there is never one to wait for.
+pub fn copy_async(d: &mut Decoder) -> Option<()> {
+    d.flag("async").then_some(())?;
+    if d.one_of(&["commit_group", "wait_group", "wait_all"]).is_some() {
+        return Some(());
+    }
+    if d.flag("mbarrier") {
+        return mbarrier::arrive_after_copies(d);
+    }
+    let has_policy = d.flag("L2::cache_hint");
+    take_ordering(d);
+    let windows = (d.take_window(), d.take_window());
+    let (to, from) = (d.address(0, Window::Shared)?, d.address(1, Window::Global)?);
+    let operands = &d.operands()[..d.operands().len() - usize::from(has_policy)];
+    let (&[_, _, Operand::Integer(size @ (4 | 8 | 16)), ref rest @ ..], (Window::Shared, Window::Global)) =
+        (operands, windows)
+    else {
+        return None;
+    };
+    let size = size as u64;
+    let available = match rest {
+        [] => d.constant(size),
+        [Operand::Register(index)] if d.scope.frame.registers[*index as usize].1 == 1 => {
+            let (ignore, available) = (d.source(3, Type::PRED)?, d.scratch());
+            d.scalar(available, [ignore], move |[ignore]| if ignore == 0 { size } else { 0 });
+            available.into()
+        }
+        _ => d.source(3, Type::B32)?,
+    };
+    d.emit(move |context| {
+        let available = context.values(available).map(|available| available.min(size));
+        context.accuse(|context, lane| {
+            let (source, target) = (context.place(&from, lane), context.place(&to, lane));
+            let unreadable =
+                if available[lane] > 0 { context.fault_at(source, available[lane], size) } else { None };
+            unreadable.or_else(|| context.fault_at(target, size, size))
+        })?;
+        for lane in lanes(context.mask) {
+            let mut bytes = [0; 16];
+            context.read(lane, context.place(&from, lane), &mut bytes[..available[lane] as usize]);
+            context.write(lane, context.place(&to, lane), &bytes[..size as usize]);
+        }
+        Ok(())
+    });
+    Some(())
+}
+
+pub fn fence(d: &mut Decoder) -> Option<()> {
+    let within_block = d.flag("cta") || d.flag("proxy");
+    d.ignore(|_| true);
+    // A loop of plain loads and a fence is a wait too.
+    let signs = if within_block { sign::POLLED } else { sign::POLLED | sign::LOOKED_OUT };
+    d.emit(move |context| {
+        context.signs |= signs;
+        atomic::fence(Ordering::SeqCst);
+        Ok(())
+    });
+    Some(())
+}
+
+/// Instructions that only tune a GPU's caches or scheduling.
+pub fn hint(d: &mut Decoder) -> Option<()> {
+    d.ignore(|_| true);
+    if d.opcode() == "createpolicy" {
+        let target = d.target()?;
+        d.copy(target, Source::ZERO);
+    }
+    Some(())
+}

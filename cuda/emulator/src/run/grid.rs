@@ -1,0 +1,231 @@
+//! One launch: the order of its blocks, the virtual clock, and how it ends.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rewarp_trace::history::{Cause, End, Offender, Windows};
+use rewarp_trace::{Dim3, History, Span};
+
+use super::block::{Block, LONG_SLICE, Slice};
+use super::context::{Context, Job, LANES, Row, Stop, sign};
+use super::parallel::Forecast;
+use crate::layout::{self, GRID_WORKSPACE, LOCAL_WINDOW, PARAMETERS, SHARED_WINDOW, WINDOW_BYTES};
+use crate::link::Program;
+use crate::memory::Region;
+use crate::{Caveat, Ending, Error, Kernel, Launch, Options, Report};
+
+const MAX_OFFENDERS: usize = 4096;
+/// After a fault, rounds in which all blocks only wait before they count as blocked.
+const ROUNDS_AFTER_FAULT: u64 = 256;
+/// Bounds, in nanoseconds, on one jump of the clock.
+const SMALLEST_JUMP: u64 = 1_000;
+const LARGEST_JUMP: u64 = 10_000_000;
+/// A wait this long in virtual time is probably endless, and should not burn a core.
+const ENDLESS: u64 = 600_000_000_000;
+
+struct Grid<'a> {
+    context: Context<'a>,
+    forecast: &'a Forecast,
+    /// The rank of the first block that has not begun.
+    next: u64,
+    /// Blocks that have begun and let others run.
+    resident: VecDeque<Block>,
+    /// The probed block, once it can run no further.
+    probed: Option<Block>,
+    offenders: Vec<Offender>,
+    offender_count: u64,
+    stuck: Option<Dim3>,
+    /// Instructions that unfinished blocks have run since the launch was bound to fail.
+    overtime: u64,
+}
+
+/// A stretch of rounds in which every block only waited.
+struct Lull {
+    rounds: u64,
+    jumped: u64,
+    began: Instant,
+}
+
+pub fn launch(
+    kernel: &Kernel,
+    program: &Program,
+    launch: &Launch,
+    options: &Options,
+) -> Result<Report, Error> {
+    let module = &*kernel.module.0;
+    // Recorded function pointers must be read before any kernel can change them.
+    module.pointers();
+    let own =
+        Region::small(GRID_WORKSPACE, (PARAMETERS - GRID_WORKSPACE) as usize + launch.parameters.len() + 16);
+    own.bytes(PARAMETERS, launch.parameters.len() as u64)
+        .into_iter()
+        .for_each(|to| to.write(0, launch.parameters));
+    let mut private = module.private_regions(program.uses_heap && options.heap.is_none());
+    private.insert(0, own);
+    let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+    let job = Job {
+        module,
+        program,
+        launch,
+        options,
+        private,
+        deadline,
+        thread_indices: thread_indices(launch.block),
+    };
+    let mut grid = Grid {
+        context: Context::new(&job),
+        forecast: &kernel.cache().forecast,
+        next: 0,
+        resident: VecDeque::new(),
+        probed: None,
+        offenders: Vec::new(),
+        offender_count: 0,
+        stuck: None,
+        overtime: 0,
+    };
+    let outcome = grid.run();
+    if outcome == Err(Stop::Unsupported) && grid.offenders.is_empty() {
+        let (instruction, line) = program.describe(&module.ptx, grid.context.unsupported)?;
+        return Err(Error::Unsupported { kernel: kernel.function().name.clone(), instruction, line });
+    }
+    grid.report(outcome.is_ok())
+}
+
+fn thread_indices(block: Dim3) -> Vec<[Row; 3]> {
+    let mut warps = vec![[[0; LANES]; 3]; block.volume().div_ceil(LANES as u64) as usize];
+    let planes = (0..block.z).flat_map(|z| (0..block.y).map(move |y| (y, z)));
+    for (rank, index) in planes.flat_map(|(y, z)| (0..block.x).map(move |x| [x, y, z])).enumerate() {
+        (0..3).for_each(|axis| warps[rank / LANES][axis][rank % LANES] = index[axis]);
+    }
+    warps
+}
+
+/// As an H100 reports it.
+fn error_code(cause: &Cause) -> u32 {
+    match cause {
+        Cause::Unmapped { .. } => 700,
+        Cause::Assert => 710,
+        Cause::Misaligned { .. } => 716,
+        Cause::BadCall { .. } => 718,
+        Cause::Other(what) if what == crate::isa::WRONG_SPACE => 717,
+        Cause::Trap | Cause::Other(_) => 719,
+    }
+}
+
+impl Grid<'_> {
+    fn run(&mut self) -> Result<(), Stop> {
+        let job = self.context.job;
+        let blocks = job.launch.grid.volume();
+        let per_multiprocessor = (64 / job.launch.block.volume().div_ceil(32)).min(32);
+        let capacity = (per_multiprocessor * u64::from(layout::MULTIPROCESSORS)) as usize;
+        let probed = job.options.probe.map(|probe| job.launch.grid.rank_of(probe.block));
+        let mut lull = None;
+        while (self.next < blocks || !self.resident.is_empty()) && self.overtime < LONG_SLICE {
+            if self.resident.is_empty() {
+                let end = probed.filter(|&rank| rank >= self.next).unwrap_or(blocks);
+                match self.forecast.run_ahead(&mut self.context, self.next..end) {
+                    0 => {}
+                    done => {
+                        self.next += done;
+                        continue;
+                    }
+                }
+            }
+            // Doubling keeps the cost linear when every block must begin before any can end.
+            let waiting = self.resident.len();
+            let admitted = (waiting.max(1).min(capacity - waiting) as u64).min(blocks - self.next);
+            let mut signs = (admitted == 0).then_some(0);
+            for turn in 0..waiting + admitted as usize {
+                let older = if turn < waiting { self.resident.pop_front() } else { None };
+                let block = older.unwrap_or_else(|| Block::new(job, self.next));
+                self.next += u64::from(turn >= waiting);
+                signs = signs.zip(self.slice(block)?).map(|(earlier, own)| earlier | own);
+            }
+            let Some(signs) = signs else {
+                lull = None;
+                continue;
+            };
+            let lull = lull.get_or_insert_with(|| Lull { rounds: 0, jumped: 0, began: Instant::now() });
+            lull.rounds += 1;
+            self.context.check_time(true)?;
+            if !self.is_doomed() {
+                self.jump(lull, signs);
+            } else if lull.rounds > ROUNDS_AFTER_FAULT {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_doomed(&self) -> bool {
+        self.stuck.is_some() || !self.offenders.is_empty()
+    }
+
+    /// Runs a block for a while. Returns its signs if it only waited.
+    fn slice(&mut self, mut block: Block) -> Result<Option<u8>, Stop> {
+        let (began, known, doomed) = (self.context.tally.steps, self.offenders.len(), self.is_doomed());
+        let slice = block.run(&mut self.context, &mut self.offenders);
+        let steps = self.context.tally.steps - began;
+        self.offender_count += (self.offenders.len() - known) as u64;
+        if self.offenders.len() > 2 * MAX_OFFENDERS {
+            self.sort_offenders();
+        }
+        match slice {
+            Ok(Slice::Finished) => self.forecast.note_block(steps),
+            Ok(Slice::Stuck) => self.stuck = self.stuck.or(Some(block.memory.index)),
+            _ if doomed || self.is_doomed() => self.overtime += steps,
+            _ => {}
+        }
+        if !matches!(slice, Ok(Slice::Finished | Slice::Stuck)) {
+            self.resident.push_back(block);
+        } else if block.memory.log.is_some() {
+            self.probed = Some(block);
+        }
+        Ok(if let Slice::Waiting(signs) = slice? { Some(signs) } else { None })
+    }
+
+    /// Each jump is a small part of the wait so far, so a timeout is reached soon and passed by little.
+    fn jump(&mut self, lull: &mut Lull, signs: u8) {
+        let jump = (lull.jumped / 32).clamp(SMALLEST_JUMP, LARGEST_JUMP);
+        lull.jumped += jump;
+        self.context.skipped += jump;
+        let outside = signs & sign::POLLED_HOST != 0 || self.context.global.has_company();
+        if outside || self.context.job.options.real_time || lull.jumped > ENDLESS {
+            let ahead = Duration::from_nanos(lull.jumped).saturating_sub(lull.began.elapsed());
+            std::thread::sleep(ahead.min(Duration::from_nanos(jump)));
+        }
+    }
+
+    fn sort_offenders(&mut self) {
+        let Launch { grid, block, .. } = self.context.job.launch;
+        self.offenders.sort_by_key(|offender| (grid.rank_of(offender.block), block.rank_of(offender.thread)));
+        self.offenders.truncate(MAX_OFFENDERS);
+    }
+
+    fn report(mut self, in_time: bool) -> Result<Report, Error> {
+        self.sort_offenders();
+        let job = self.context.job;
+        let (end, ending) = match (self.offenders.first().map(|first| error_code(&first.cause)), self.stuck) {
+            (Some(code), _) => (
+                End::Killed,
+                Ending::Faulted { code, offenders: self.offenders, offender_count: self.offender_count },
+            ),
+            (None, Some(block)) => (End::TimedOut, Ending::Deadlocked { block }),
+            (None, None) => (End::TimedOut, if in_time { Ending::Finished } else { Ending::TimedOut }),
+        };
+        let mut history = None;
+        if let Some(probe) = job.options.probe {
+            let unbegun = std::iter::once_with(|| Block::new(job, job.launch.grid.rank_of(probe.block)));
+            let mut blocks = self.probed.into_iter().chain(self.resident).chain(unbegun);
+            let threads = blocks.find_map(|block| block.into_threads(&end)).unwrap_or_default();
+            let windows = Windows {
+                shared: Span::new(SHARED_WINDOW, WINDOW_BYTES),
+                local: Span::new(LOCAL_WINDOW, WINDOW_BYTES),
+            };
+            history = Some(History { code: job.program.listing(&job.module.ptx)?, windows, threads });
+        }
+        let tally = self.context.tally;
+        let caveats = Caveat::ALL.into_iter().filter(|caveat| tally.caveats & caveat.bit() != 0).collect();
+        Ok(Report { ending, history, caveats, instructions: tally.thread_steps, clock: self.context.now() })
+    }
+}

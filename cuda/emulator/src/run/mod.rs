@@ -1,0 +1,17 @@
+//! Running a launch: lanes make up warps, warps blocks, and blocks the grid.
+
+mod access;
+mod block;
+mod context;
+mod grid;
+mod group;
+mod log;
+mod overlay;
+mod parallel;
+mod transfer;
+mod warp;
+
+pub use access::{Address, Place, Window};
+pub use context::{CONSTANT, Context, LANES, Row, Source, Stop, Target, lanes, sign};
+pub use grid::launch;
+pub use parallel::Forecast;
