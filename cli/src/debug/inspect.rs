@@ -93,7 +93,7 @@ impl Prompt {
     }
 
     pub(super) fn backtrace(&mut self, arguments: &str) -> Outcome {
-        let count = self.debugger.frames().take(number_of(arguments, usize::MAX)?).count();
+        let count = self.debugger.frame_count().min(number_of(arguments, usize::MAX)?);
         (0..count).try_for_each(|number| self.show_frame(number))
     }
 
@@ -108,7 +108,7 @@ impl Prompt {
             Some('(') => format!("{name}={}", text.rsplit(' ').next().unwrap_or(text)),
             _ => format!("{name}={text}"),
         });
-        let Some(frame) = self.debugger.frames().nth(number) else { return Ok(()) };
+        let frame = self.debugger.frame(number)?;
         let (arguments, inlined) =
             (brief.collect::<Vec<_>>().join(", "), if frame.inlined { " [inlined]" } else { "" });
         say(format_args!("#{number:<2} {} ({arguments}){inlined} at {}", frame.function, place(&frame)))
@@ -125,8 +125,7 @@ impl Prompt {
     }
 
     pub(super) fn up(&mut self, arguments: &str) -> Outcome {
-        let (selected, outermost) =
-            (self.debugger.selected_frame().number, self.debugger.frames().count() - 1);
+        let (selected, outermost) = (self.debugger.selected_frame().number, self.debugger.frame_count() - 1);
         if selected == outermost {
             return Err("the outermost frame is selected; there is none above it".into());
         }

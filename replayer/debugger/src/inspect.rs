@@ -70,13 +70,17 @@ impl Debugger {
         }
     }
 
-    /// Innermost first.
-    pub fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        self.focus
-            .timeline()
-            .stack(self.focus.top)
-            .enumerate()
-            .map(|(number, point)| self.describe(number, point))
+    pub fn frame_count(&self) -> usize {
+        self.focus.timeline().stack(self.focus.top).count()
+    }
+
+    pub(crate) fn point(&self, number: usize) -> Result<Point> {
+        let point = self.focus.timeline().stack(self.focus.top).nth(number);
+        point.ok_or_else(|| Error::NoSuchFrame { number, outermost: self.frame_count() - 1 })
+    }
+
+    pub fn frame(&self, number: usize) -> Result<Frame<'_>> {
+        Ok(self.describe(number, self.point(number)?))
     }
 
     pub fn selected_frame(&self) -> Frame<'_> {
@@ -157,10 +161,7 @@ impl Debugger {
     }
 
     fn variables(&mut self, number: usize, parameters: bool) -> Result<Variables> {
-        let stack = || self.focus.timeline().stack(self.focus.top);
-        let frame = stack()
-            .nth(number)
-            .ok_or_else(|| Error::NoSuchFrame { number, outermost: stack().count() - 1 })?;
+        let frame = self.point(number)?;
         if self.focus.timeline().place(frame).scopes.is_empty() {
             return Err(Error::NoVariables);
         }

@@ -252,10 +252,7 @@ impl Debugger {
     }
 
     pub fn select_frame(&mut self, number: usize) -> Result<()> {
-        let outermost = self.focus.timeline().stack(self.focus.top).count() - 1;
-        if number > outermost {
-            return Err(Error::NoSuchFrame { number, outermost });
-        }
+        self.point(number)?;
         self.focus.selected = number;
         Ok(())
     }

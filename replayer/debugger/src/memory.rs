@@ -122,7 +122,9 @@ impl<'a> Memory<'a> {
         let value = |witness: &Witness, index: usize| byte_of(witness.access, span.start + index as u64);
         for (index, byte) in bytes.iter_mut().enumerate() {
             *byte = latest[index].map_or(*byte, |witness| value(witness, index));
-            let load = next[index].filter(|witness| witness.access.kind == AccessKind::Load);
+            let is_later = |load: &Access| latest[index].is_none_or(|last| load.began >= last.access.ended);
+            let load =
+                next[index].filter(|next| next.access.kind == AccessKind::Load && is_later(next.access));
             if byte.is_ok() && load.is_some_and(|load| value(load, index) != *byte) {
                 *byte = Err(Unknown::ChangedOutside);
             }
@@ -137,7 +139,8 @@ impl<'a> Memory<'a> {
                     When::Future => false,
                 };
                 if contends && value(witness, index) != bytes[index] {
-                    bytes[index] = Err(Unknown::Unordered);
+                    bytes[index] =
+                        Err(if witness.when == When::Past { Unknown::Contended } else { Unknown::Unordered });
                 }
             }
         }

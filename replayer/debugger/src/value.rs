@@ -16,7 +16,9 @@ pub enum Unknown {
     NotLogged,
     #[error("unordered: another thread stores here at about this time")]
     Unordered,
-    #[error("changed from outside the block at about this time")]
+    #[error("unordered: several threads accessed it at once")]
+    Contended,
+    #[error("changed at about this time by a store that is not in the history")]
     ChangedOutside,
     #[error("unreadable")]
     Unreadable,

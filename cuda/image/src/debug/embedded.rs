@@ -108,6 +108,12 @@ impl<'a> Restorer<'a> {
         Some(self.body(number)?.0.max(*self.paragraphs.get(number as usize)?))
     }
 
+    /// Whether the paragraph follows the first label of a body. That is all that shows where the prologue of a
+    /// function on one line ends.
+    fn ends_prologue(&self, body: u32, paragraph: u32) -> bool {
+        self.labelled.get(self.labelled.partition_point(|&line| line <= body)) == Some(&(paragraph - 1))
+    }
+
     /// Returns `.debug_str`.
     fn restore_lines(&mut self, lines: &Lines, ptx_lines: &PtxLines) -> Vec<u8> {
         let mut votes = BTreeMap::<u32, Vec<(Vec<Place>, usize)>>::new();
@@ -133,7 +139,8 @@ impl<'a> Restorer<'a> {
             let body = self.body(number);
             if std::mem::replace(&mut previous_body, body) != body {
                 number = body.map_or(number, |(first, _)| first);
-            } else if places == previous {
+            } else if places == previous && !body.is_some_and(|(first, _)| self.ends_prologue(first, number))
+            {
                 continue;
             }
             let (mut directives, mut caller) = (Vec::new(), String::new());

@@ -1,7 +1,4 @@
 use super::*;
-use crate::Format;
-use crate::expression::{Evaluator, parse};
-use crate::timeline::Point;
 
 /// In thread (1,1,0), after R0 = -2, R1 = 1.5f and P0 = 1. R2 is lost, and R3 is written later.
 fn show(text: &str, format: Format) -> String {
@@ -12,11 +9,7 @@ fn show(text: &str, format: Format) -> String {
     code.instructions[1].writes = vec![4];
     let values = vec![-2i32 as u32, 1.5f32.to_bits(), 1, 99];
     let block = block(code, 4, vec![(33, Thread { values, ..thread(&[0, 1]) })]).unwrap();
-    with_memory(&block, 33, 1, |memory| {
-        let mut evaluator = Evaluator { memory, frame: Point { step: 1, level: 0 }, earlier: &[] };
-        let value = parse(text).and_then(|expression| evaluator.evaluate(&expression));
-        value.map_or_else(|error| error.to_string(), |value| evaluator.show(value, format).1)
-    })
+    print(&block, 33, (1, Point { step: 1, level: 0 }), text, format)
 }
 
 fn check(cases: &[(&str, &str)]) {

@@ -66,7 +66,7 @@ fn lanes_in_lockstep_see_each_others_stores() {
     let one = block(code(), 1, vec![(0, lane(Vec::new())), (1, store(9))]);
     assert_eq!(seen(&one.unwrap(), Global), [Ok(7), Ok(7), Ok(9), Ok(9)]);
     let rivals = block(code(), 1, vec![(0, lane(Vec::new())), (1, store(9)), (2, store(8))]);
-    assert_eq!(seen(&rivals.unwrap(), Global)[2], Err(Unknown::Unordered));
+    assert_eq!(seen(&rivals.unwrap(), Global)[2], Err(Unknown::Contended));
 }
 
 #[test]

@@ -1,5 +1,6 @@
-//! Tests on histories that are written out by hand.
+//! Tests on histories that are written out by hand, and on ones from the emulator.
 
+mod emulated;
 mod expressions;
 mod memory;
 mod stepping;
@@ -7,11 +8,14 @@ mod stepping;
 use std::sync::Arc;
 
 use rewarp_trace::history::*;
-use rewarp_trace::{Dim3, KernelId, Launch, Span, StreamId};
+use rewarp_trace::{Dim3, KernelId, Launch, Span, StreamId, Variable};
 
+use crate::Format;
 use crate::block::Block;
 use crate::error::Result;
+use crate::expression::{Evaluator, parse};
 use crate::memory::Memory;
+use crate::timeline::Point;
 
 const WINDOWS: Windows = Windows { shared: Span::new(1 << 40, 1 << 24), local: Span::new(2 << 40, 1 << 24) };
 
@@ -43,31 +47,46 @@ fn changes(pairs: &[(u32, u32)]) -> Vec<Change> {
 fn block(code: Code, blocks: u32, given: Vec<(usize, Thread)>) -> Result<Block> {
     let mut threads = vec![Thread::default(); 64];
     given.into_iter().for_each(|(rank, thread)| threads[rank] = thread);
-    let capture = Capture {
-        launch: 0,
-        block: Dim3::default(),
-        history: History { code, windows: WINDOWS, threads },
-        standing: Standing::Recorded,
-        outcome: Outcome::Identical,
-        memory: vec![Excerpt { address: 0x1000, bytes: vec![7; 16] }],
-    };
+    let memory = Excerpt { address: 0x1000, bytes: vec![7; 16] };
+    launched(History { code, windows: WINDOWS, threads }, blocks, Vec::new(), memory, Vec::new())
+}
+
+fn launched(
+    history: History,
+    blocks: u32,
+    parameters: Vec<u8>,
+    memory: Excerpt,
+    variables: Vec<Variable>,
+) -> Result<Block> {
     let launch = Launch {
         kernel: KernelId(0),
         stream: StreamId(0),
         grid: Dim3::new(blocks, 1, 1),
-        block: Dim3::new(32, 2, 1),
+        block: Dim3::new(32, history.threads.len() as u32 / 32, 1),
         shared_bytes: 0,
-        parameters: Vec::new(),
+        parameters,
         cooperative: false,
         cluster: None,
     };
-    Block::new(Arc::new(capture), launch, Vec::new())
+    let (standing, outcome) = (Standing::Recorded, Outcome::Identical);
+    let capture =
+        Capture { launch: 0, block: Dim3::default(), history, standing, outcome, memory: vec![memory] };
+    Block::new(Arc::new(capture), launch, variables)
 }
 
 /// Memory as a thread sees it, with no device to ask.
 fn with_memory<T>(block: &Block, rank: usize, step: u32, work: impl FnOnce(Memory) -> T) -> T {
     let before = &mut |_| Err("no device".to_owned());
     work(Memory { timeline: block.thread(rank), step, before, doubts: Vec::new() })
+}
+
+/// The text of a value or of an error, in a frame of the stack whose top is at `step`.
+fn print(block: &Block, rank: usize, (step, frame): (u32, Point), text: &str, format: Format) -> String {
+    with_memory(block, rank, step, |memory| {
+        let mut evaluator = Evaluator { memory, frame, earlier: &[] };
+        let value = parse(text).and_then(|expression| evaluator.evaluate(&expression));
+        value.map_or_else(|error| error.to_string(), |value| evaluator.show(value, format).1)
+    })
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use super::*;
 use crate::Direction::{self, Forward, Reverse};
 use crate::breakpoint::Breakpoints;
-use crate::timeline::Point;
+
 use crate::{Motion, Stop};
 
 /// `kernel` calls `twice`, has `inner` inlined in its line 12, and calls the toolkit in line 13.
