@@ -69,7 +69,8 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
     let listener = UnixListener::bind(&socket)?;
     listener.set_nonblocking(true)?;
     let mut preload = OsString::from(shim);
-    if let Some(others) = std::env::var_os("LD_PRELOAD") {
+    let chosen = program.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, value)| value);
+    if let Some(others) = chosen.map(OsString::from).or_else(|| std::env::var_os("LD_PRELOAD")) {
         preload.extend([":".as_ref(), others.as_os_str()]);
     }
     program.env("LD_PRELOAD", preload).env(rewarp_ring::SOCKET_VARIABLE, &socket);

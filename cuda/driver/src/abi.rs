@@ -115,6 +115,16 @@ pub struct Memcpy3D {
     pub depth: u64,
 }
 
+impl Memcpy3D {
+    /// The address of the first row of layer `z` at one end, and the distance between rows.
+    pub fn rows(&self, side: Side3D, z: u64) -> (u64, u64) {
+        let base = if side.memory_type == MEMORY_TYPE_HOST { side.host } else { side.device };
+        let pitch = if side.pitch == 0 { self.width } else { side.pitch };
+        let rows = if side.height == 0 { self.height } else { side.height };
+        (base + ((side.z + z) * rows + side.y) * pitch + side.x, pitch)
+    }
+}
+
 impl From<Memcpy2D> for Memcpy3D {
     fn from(copy: Memcpy2D) -> Self {
         let side = |Side2D { x, y, memory_type, host, device, array, pitch }| Side3D {

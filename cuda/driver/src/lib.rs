@@ -11,6 +11,7 @@ pub mod abi;
 mod calls;
 mod functions;
 pub mod pages;
+pub mod raw;
 mod status;
 mod table;
 

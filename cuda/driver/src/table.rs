@@ -6,7 +6,7 @@
 ///
 /// - `recorded`: the shim hooks them. A name after `|` is the same function with the calling thread's
 ///   own stream as the default one.
-/// - `called`: queries that rewarp itself makes, and so needs the signature of.
+/// - `called`: queries that rewarp itself makes or the emulator answers, and so needs the signature of.
 /// - `query`: they change no memory and run no work, or their effect shows through a recorded call.
 /// - `unsupported`: they run as ever, and leave a mark in the trace.
 ///
@@ -165,6 +165,42 @@ macro_rules! driver_functions {
                 fn cuLinkDestroy(link: Handle);
                 fn cuStreamIsCapturing(stream: Handle, status: *mut i32);
                 fn cuThreadExchangeStreamCaptureMode(mode: *mut i32);
+                fn cuGetErrorName(error: u32, name: *mut *const c_char);
+                fn cuGetErrorString(error: u32, text: *mut *const c_char);
+                fn cuDeviceGet(device: *mut i32, ordinal: i32);
+                fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
+                fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: i32);
+                fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: i32);
+                fn cuDeviceComputeCapability(major: *mut i32, minor: *mut i32, device: i32);
+                fn cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32);
+                fn cuCtxCreate_v2(context: *mut Handle, flags: u32, device: i32);
+                fn cuCtxCreate_v3(context: *mut Handle, affinity: *mut c_void, count: i32, flags: u32,
+                    device: i32);
+                fn cuCtxCreate_v4(context: *mut Handle, parameters: *mut c_void, flags: u32, device: i32);
+                fn cuCtxPushCurrent_v2(context: Handle);
+                fn cuCtxPopCurrent_v2(context: *mut Handle);
+                fn cuCtxGetDevice_v2(device: *mut i32, context: Handle);
+                fn cuCtxGetApiVersion(context: Handle, version: *mut u32);
+                fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
+                fn cuCtxSetCacheConfig(config: i32);
+                fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+                fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64);
+                fn cuMemGetAllocationGranularity(size: *mut usize, properties: *const MemProperties,
+                    kind: i32);
+                fn cuFuncSetCacheConfig(function: Handle, config: i32);
+                fn cuKernelGetAttribute(value: *mut i32, attribute: i32, kernel: Handle, device: i32);
+                fn cuKernelGetParamInfo(kernel: Handle, index: usize, offset: *mut usize, size: *mut usize);
+                fn cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: *mut i32, function: Handle,
+                    threads: i32, shared_bytes: usize);
+                fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks: *mut i32, function: Handle,
+                    threads: i32, shared_bytes: usize, flags: u32);
+                fn cuOccupancyMaxPotentialBlockSize(blocks: *mut i32, threads: *mut i32, function: Handle,
+                    shared_bytes_for: *mut c_void, shared_bytes: usize, most_threads: i32);
+                fn cuStreamGetFlags(stream: Handle, flags: *mut u32);
+                fn cuStreamGetPriority(stream: Handle, priority: *mut i32);
+                fn cuEventCreate(event: *mut Handle, flags: u32);
+                fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
+                fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: Handle, end: Handle);
             }
             query {
                 cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetDescriptor
@@ -172,28 +208,23 @@ macro_rules! driver_functions {
                 cuArrayGetSparseProperties cuCheckpointProcessCheckpoint cuCheckpointProcessGetRestoreThreadId
                 cuCheckpointProcessGetState cuCheckpointProcessLock cuCheckpointProcessUnlock
                 cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCoredumpSetAttribute
-                cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3
-                cuCtxCreate_v4 cuCtxDisablePeerAccess cuCtxFromGreenCtx cuCtxGetApiVersion cuCtxGetCacheConfig
-                cuCtxGetDevResource cuCtxGetDevice_v2 cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId
-                cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent cuCtxPopCurrent_v2
-                cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxRecordEvent cuCtxResetPersistingL2Cache
-                cuCtxSetCacheConfig cuCtxSetFlags cuCtxSetSharedMemConfig cuCtxWaitEvent
+                cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxDisablePeerAccess cuCtxFromGreenCtx
+                cuCtxGetCacheConfig cuCtxGetDevResource cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId
+                cuCtxGetSharedMemConfig cuCtxPopCurrent cuCtxPushCurrent cuCtxRecordEvent
+                cuCtxResetPersistingL2Cache cuCtxSetFlags cuCtxSetSharedMemConfig cuCtxWaitEvent
                 cuDestroyExternalMemory cuDestroyExternalSemaphore cuDevResourceGenerateDesc
-                cuDevSmResourceSplitByCount cuDeviceCanAccessPeer cuDeviceComputeCapability cuDeviceGet
-                cuDeviceGetByPCIBusId cuDeviceGetDefaultMemPool cuDeviceGetDevResource
-                cuDeviceGetExecAffinitySupport cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities
-                cuDeviceGetLuid cuDeviceGetMemPool cuDeviceGetNvSciSyncAttributes
-                cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute cuDeviceGetPCIBusId
-                cuDeviceGetProperties cuDeviceGetTexture1DLinearMaxWidth cuDeviceGetUuid cuDeviceGetUuid_v2
-                cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags cuDevicePrimaryCtxSetFlags_v2
+                cuDevSmResourceSplitByCount cuDeviceCanAccessPeer cuDeviceGetByPCIBusId
+                cuDeviceGetDefaultMemPool cuDeviceGetDevResource cuDeviceGetExecAffinitySupport
+                cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid
+                cuDeviceGetMemPool cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities
+                cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetProperties
+                cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags
                 cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute cuDeviceSetMemPool
-                cuDeviceTotalMem cuDeviceTotalMem_v2 cuDeviceUnregisterAsyncNotification cuEGLApiInit
-                cuEventCreate cuEventDestroy cuEventElapsedTime cuEventElapsedTime_v2
+                cuDeviceTotalMem cuDeviceUnregisterAsyncNotification cuEGLApiInit cuEventDestroy
                 cuFlushGPUDirectRDMAWrites cuFuncGetModule cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
-                cuFuncSetCacheConfig cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate
-                cuGLCtxCreate_v2 cuGLGetDevices cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags
-                cuGLUnregisterBufferObject cuGetErrorName cuGetErrorString cuGetExportTable
-                cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddDependencies
+                cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices
+                cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
+                cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddDependencies
                 cuGraphAddDependencies_v2 cuGraphAddEmptyNode cuGraphAddEventRecordNode
                 cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
                 cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
@@ -227,47 +258,44 @@ macro_rules! driver_functions {
                 cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
                 cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
                 cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
-                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelGetAttribute cuKernelGetLibrary
-                cuKernelGetParamInfo cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile cuLinkAddFile_v2
-                cuLinkCreate cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback
-                cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2 cuMemGetAccess cuMemGetAddressRange
-                cuMemGetAddressRange_v2 cuMemGetAllocationGranularity cuMemGetAllocationPropertiesFromHandle
-                cuMemGetAttribute cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange
-                cuMemGetInfo cuMemGetInfo_v2 cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags
-                cuMemPoolCreate cuMemPoolDestroy cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess
-                cuMemPoolSetAttribute cuMemPoolTrimTo cuMemPrefetchAsync cuMemPrefetchAsync_ptsz
-                cuMemPrefetchAsync_v2 cuMemPrefetchAsync_v2_ptsz cuMemPrefetchBatchAsync
-                cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute cuMemRangeGetAttributes
-                cuMemRetainAllocationHandle cuMemSetMemPool cuMipmappedArrayDestroy cuMipmappedArrayGetLevel
-                cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
-                cuModuleGetLoadingMode cuModuleGetSurfRef cuModuleGetTexRef cuMulticastAddDevice
-                cuMulticastGetGranularity cuMulticastUnbind cuOccupancyAvailableDynamicSMemPerBlock
-                cuOccupancyMaxActiveBlocksPerMultiprocessor
-                cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cuOccupancyMaxActiveClusters
-                cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags
-                cuOccupancyMaxPotentialClusterSize cuParamSetSize cuParamSetTexRef cuParamSetf cuParamSeti
-                cuParamSetv cuPointerGetAttributes cuPointerSetAttribute cuProfilerInitialize cuProfilerStart
-                cuProfilerStop cuStreamAttachMemAsync cuStreamAttachMemAsync_ptsz cuStreamCopyAttributes
+                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelGetLibrary cuKernelSetCacheConfig
+                cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile
+                cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2
+                cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
+                cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
+                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
+                cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess cuMemPoolSetAttribute
+                cuMemPoolTrimTo cuMemPrefetchAsync cuMemPrefetchAsync_ptsz cuMemPrefetchAsync_v2
+                cuMemPrefetchAsync_v2_ptsz cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz
+                cuMemRangeGetAttribute cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool
+                cuMipmappedArrayDestroy cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+                cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuModuleGetSurfRef
+                cuModuleGetTexRef cuMulticastAddDevice cuMulticastGetGranularity cuMulticastUnbind
+                cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
+                cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize cuParamSetSize
+                cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv cuPointerGetAttributes
+                cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
+                cuStreamAttachMemAsync cuStreamAttachMemAsync_ptsz cuStreamCopyAttributes
                 cuStreamCopyAttributes_ptsz cuStreamGetAttribute cuStreamGetAttribute_ptsz
                 cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz cuStreamGetCaptureInfo_v2
                 cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3 cuStreamGetCaptureInfo_v3_ptsz
                 cuStreamGetCtx cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz cuStreamGetDevice
-                cuStreamGetDevice_ptsz cuStreamGetFlags cuStreamGetFlags_ptsz cuStreamGetGreenCtx
-                cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority cuStreamGetPriority_ptsz
-                cuStreamIsCapturing_ptsz cuStreamSetAttribute cuStreamSetAttribute_ptsz
-                cuStreamUpdateCaptureDependencies cuStreamUpdateCaptureDependencies_ptsz
-                cuStreamUpdateCaptureDependencies_v2 cuStreamUpdateCaptureDependencies_v2_ptsz
-                cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuSurfRefGetArray cuTensorMapEncodeIm2col
-                cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled cuTensorMapReplaceAddress
-                cuTexObjectDestroy cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
-                cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddress
-                cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
-                cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
-                cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
-                cuTexRefGetMipmappedArray cuTexRefSetAddressMode cuTexRefSetBorderColor cuTexRefSetFilterMode
-                cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
-                cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease
-                cuUserObjectRetain cuVDPAUGetDevice
+                cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz cuStreamGetGreenCtx cuStreamGetId
+                cuStreamGetId_ptsz cuStreamGetPriority_ptsz cuStreamIsCapturing_ptsz cuStreamSetAttribute
+                cuStreamSetAttribute_ptsz cuStreamUpdateCaptureDependencies
+                cuStreamUpdateCaptureDependencies_ptsz cuStreamUpdateCaptureDependencies_v2
+                cuStreamUpdateCaptureDependencies_v2_ptsz cuSurfObjectDestroy cuSurfObjectGetResourceDesc
+                cuSurfRefGetArray cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled
+                cuTensorMapReplaceAddress cuTexObjectDestroy cuTexObjectGetResourceDesc
+                cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy
+                cuTexRefGetAddress cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray
+                cuTexRefGetBorderColor cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat
+                cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias
+                cuTexRefGetMipmapLevelClamp cuTexRefGetMipmappedArray cuTexRefSetAddressMode
+                cuTexRefSetBorderColor cuTexRefSetFilterMode cuTexRefSetFlags cuTexRefSetFormat
+                cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode cuTexRefSetMipmapLevelBias
+                cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease cuUserObjectRetain
+                cuVDPAUGetDevice
             }
             unsupported {
                 cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2 cuCheckpointProcessRestore

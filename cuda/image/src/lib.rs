@@ -5,8 +5,10 @@ pub mod cubin;
 pub mod debug;
 mod error;
 mod inventory;
+mod portable;
 pub mod ptx;
 
 pub use container::{Code, all_code, code_for, image_len};
 pub use error::Error;
 pub use inventory::Inventory;
+pub use portable::{HEAP_VARIABLE, ptx_for};

@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_HOST, Memcpy2D, Memcpy3D, Side3D};
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, Memcpy2D, Memcpy3D, Side3D};
 use rewarp_trace::{Rect, Span};
 
 use super::read;
@@ -36,15 +36,13 @@ linear_copies! {
 
 fn strided<T: Copy + Into<Memcpy3D>>(call: Call, copy: *const T, stream: Option<Handle>) -> Status {
     call.perform(stream.unwrap_or_default(), |recording, id| {
-        let Memcpy3D { from, to, width, height, depth } = read(copy).into();
+        let copy @ Memcpy3D { from, to, width, height, depth } = read(copy).into();
         if from.memory_type == MEMORY_TYPE_ARRAY || to.memory_type == MEMORY_TYPE_ARRAY {
             return recording.unsupported("a copy to or from an array");
         }
         let layer = |side: Side3D, z: u64| {
-            let base = if side.memory_type == MEMORY_TYPE_HOST { side.host } else { side.device };
-            let pitch = if side.pitch == 0 { width } else { side.pitch };
-            let rows = if side.height == 0 { height } else { side.height };
-            Rect { start: base + ((side.z + z) * rows + side.y) * pitch + side.x, width, height, pitch }
+            let (start, pitch) = copy.rows(side, z);
+            Rect { start, width, height, pitch }
         };
         let layers: Vec<_> = (0..depth).map(|z| (layer(to, z), layer(from, z))).collect();
         recording.copy(&layers, id, stream.is_none());

@@ -202,8 +202,7 @@ impl Recording {
         }
         let module =
             if image.is_library { relaxed(|| driver().module_of_library(handle)).ok()? } else { handle };
-        let inventory =
-            rewarp_image::code_for(&image.bytes, self.context.as_ref()?.sm).and_then(|code| code.inventory());
+        let inventory = inventory(&image.bytes, self.context.as_ref()?.sm);
         let unreadable = inventory.as_ref().err().map(|error| format!("the variables of an image ({error})"));
         let (variables, functions) = relaxed(|| locate(module, inventory.unwrap_or_default()));
         let spans: Vec<_> = variables.iter().map(|variable| variable.span).collect();
@@ -219,6 +218,17 @@ impl Recording {
         unreadable.inspect(|what| self.unsupported(what));
         Some((id, module))
     }
+}
+
+/// The emulator runs PTX, whose variables are not always those of the machine code beside it.
+fn inventory(image: &[u8], sm: u32) -> Result<Inventory, rewarp_image::Error> {
+    if std::env::var_os(super::EMULATED_VARIABLE).is_none() {
+        return rewarp_image::code_for(image, sm)?.inventory();
+    }
+    let ptx = rewarp_image::ptx_for(image, sm)?.map(rewarp_image::Code::Ptx);
+    let mut inventory = ptx.map(|code| code.inventory()).transpose()?.unwrap_or_default();
+    inventory.variables.push((rewarp_image::HEAP_VARIABLE.into(), false));
+    Ok(inventory)
 }
 
 /// Asks the driver where it put a module's variables and functions.

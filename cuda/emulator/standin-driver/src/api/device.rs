@@ -1,0 +1,63 @@
+use std::ffi::c_char;
+use std::sync::OnceLock;
+
+use rewarp_driver::Status;
+
+use super::{offer, put};
+use crate::{Result, limits, require};
+
+/// A forked child has none of the streams' threads, so, as on a GPU, it cannot use the device.
+static PROCESS: OnceLock<u32> = OnceLock::new();
+
+pub fn initialized() -> Result {
+    require(PROCESS.get() == Some(&std::process::id()), Status::NOT_INITIALIZED)
+}
+
+pub(super) fn check_device(device: i32) -> Result {
+    initialized().and(require(device == 0, Status::INVALID_DEVICE))
+}
+
+pub fn cuInit(flags: u32) -> Result {
+    require(flags == 0, Status::INVALID_VALUE)?;
+    PROCESS.get_or_init(std::process::id);
+    initialized()
+}
+
+pub fn cuDriverGetVersion(version: *mut i32) -> Result {
+    put(version, limits::DRIVER_VERSION)
+}
+
+pub fn cuDeviceGetCount(count: *mut i32) -> Result {
+    initialized().and_then(|()| put(count, 1))
+}
+
+pub fn cuDeviceGet(device: *mut i32, ordinal: i32) -> Result {
+    check_device(ordinal).and_then(|()| put(device, 0))
+}
+
+pub fn cuDeviceGetName(name: *mut c_char, capacity: i32, device: i32) -> Result {
+    check_device(device).and(require(capacity > 0 && !name.is_null(), Status::INVALID_VALUE))?;
+    let bytes = limits::NAME.bytes().take(capacity as usize - 1).chain([0]);
+    bytes.enumerate().for_each(|(index, byte)| offer(name.wrapping_add(index).cast(), byte));
+    Ok(())
+}
+
+pub fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32) -> Result {
+    check_device(device).and(require(attribute > 0, Status::INVALID_VALUE))?;
+    put(value.cast(), limits::attribute(attribute))
+}
+
+pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32) -> Result {
+    check_device(device).and_then(|()| put(bytes.cast(), limits::MEMORY_BYTES))
+}
+
+pub fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: i32) -> Result {
+    check_device(device).and_then(|()| put(uuid, *b"rewarp emulator\0"))
+}
+
+pub use cuDeviceGetUuid as cuDeviceGetUuid_v2;
+
+pub fn cuDeviceComputeCapability(major: *mut i32, minor: *mut i32, device: i32) -> Result {
+    check_device(device)?;
+    put(major.cast(), limits::SM / 10).and(put(minor.cast(), limits::SM % 10))
+}

@@ -1,0 +1,176 @@
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, MemAccess, MemProperties, POINTER_MEMORY_TYPE};
+use rewarp_trace::Span;
+
+use super::{get, lacking, offer, put};
+use crate::arena::BLOCK;
+use crate::context::{CONTEXTS, current};
+use crate::handles::Handles;
+use crate::limits::MEMORY_BYTES;
+use crate::space::{Kind, space};
+use crate::{Result, require};
+
+const NOT_REGISTERED: Status = Status(713);
+
+pub(super) fn allocate(address: *mut u64, size: usize, kind: Kind) -> Result {
+    let context = current()?;
+    get(address)?;
+    put(address, space().allocate(size as u64, kind, context.handle)?)
+}
+
+/// As the driver does, it waits for all work first.
+fn free(address: u64, kinds: &[Kind], otherwise: Status) -> Result {
+    current()?.synchronize()?;
+    if address == 0 {
+        return Ok(());
+    }
+    for other in CONTEXTS.all() {
+        let _ = other.synchronize();
+    }
+    let mut space = space();
+    let found = space.find(address).filter(|(span, kind)| span.start == address && kinds.contains(kind));
+    found.map(|_| space.free(address)).ok_or(otherwise)
+}
+
+pub fn cuMemAlloc_v2(address: *mut u64, size: usize) -> Result {
+    allocate(address, size, Kind::Device)
+}
+
+pub fn cuMemAllocPitch_v2(
+    address: *mut u64,
+    pitch: *mut usize,
+    width: usize,
+    height: usize,
+    _: u32,
+) -> Result {
+    let padded = width.checked_next_multiple_of(512).ok_or(Status::OUT_OF_MEMORY)?;
+    put(pitch, padded).and_then(|()| cuMemAlloc_v2(address, padded.saturating_mul(height)))
+}
+
+pub fn cuMemFree_v2(address: u64) -> Result {
+    free(address, &[Kind::Device, Kind::Managed], Status::INVALID_VALUE)
+}
+
+pub fn cuMemAllocHost_v2(address: *mut *mut c_void, size: usize) -> Result {
+    if size == 0 { put(address.cast(), 0u64) } else { allocate(address.cast(), size, Kind::Pinned) }
+}
+
+pub fn cuMemHostAlloc(address: *mut *mut c_void, size: usize, _flags: u32) -> Result {
+    cuMemAllocHost_v2(address, size)
+}
+
+pub fn cuMemFreeHost(address: *mut c_void) -> Result {
+    free(address as u64, &[Kind::Pinned], Status::INVALID_VALUE)
+}
+
+pub fn cuMemHostRegister_v2(address: *mut c_void, size: usize, _flags: u32) -> Result {
+    let context = current()?;
+    space().adopt(Span::new(address as u64, size as u64), Kind::Registered, context.handle)
+}
+
+pub fn cuMemHostUnregister(address: *mut c_void) -> Result {
+    free(address as u64, &[Kind::Registered], NOT_REGISTERED)
+}
+
+pub fn cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, _flags: u32) -> Result {
+    require(space().find(host as u64).is_some_and(|(_, kind)| kind.is_on_host()), Status::INVALID_VALUE)?;
+    put(address, host as u64)
+}
+
+pub fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Result {
+    current()?;
+    offer(free.cast(), space().free_bytes());
+    offer(total.cast(), MEMORY_BYTES);
+    Ok(())
+}
+
+pub fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64) -> Result {
+    let (span, _) = space().find(address).ok_or(Status::NOT_FOUND)?;
+    offer(start, span.start);
+    offer(size.cast(), span.len);
+    Ok(())
+}
+
+pub fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64) -> Result {
+    const MEMORY_TYPE_DEVICE: u32 = 2;
+    let (span, kind) = space().find(address).ok_or(Status::INVALID_VALUE)?;
+    let is_managed = kind == Kind::Managed;
+    match attribute {
+        1 => put(value.cast(), current()?.handle),
+        POINTER_MEMORY_TYPE if kind.is_on_host() && !is_managed => put(value.cast(), MEMORY_TYPE_HOST),
+        POINTER_MEMORY_TYPE => put(value.cast(), MEMORY_TYPE_DEVICE),
+        3 => put(value.cast(), address),
+        4 => require(kind.is_on_host(), Status::INVALID_VALUE).and_then(|()| put(value.cast(), address)),
+        8 => put(value.cast(), u32::from(is_managed)),
+        9 => put(value.cast(), 0i32),
+        11 => put(value.cast(), span.start),
+        12 => put(value.cast(), span.len),
+        _ => lacking(&format!("pointer attribute {attribute}")),
+    }
+}
+
+/// Memory from `cuMemCreate`. Its bytes come into being where it is mapped.
+struct Physical {
+    size: usize,
+    was_mapped: AtomicBool,
+}
+
+static PHYSICAL: Handles<Physical> = Handles::new();
+static RESERVED: Handles<Span> = Handles::new();
+
+fn whole_blocks(size: usize) -> Result {
+    require(size > 0 && (size as u64).is_multiple_of(BLOCK), Status::INVALID_VALUE)
+}
+
+pub fn cuMemGetAllocationGranularity(size: *mut usize, _: *const MemProperties, _: i32) -> Result {
+    put(size.cast(), BLOCK)
+}
+
+pub fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, _wanted: u64, _: u64) -> Result {
+    whole_blocks(size).and(get(address))?;
+    let alignment = (alignment as u64).max(BLOCK);
+    let padded = (size as u64).saturating_add(alignment - BLOCK);
+    let taken = space().reservations.take(padded).ok_or(Status::OUT_OF_MEMORY)?.taken;
+    let start = taken.start.next_multiple_of(alignment);
+    RESERVED.set(Handle(start as usize), taken);
+    put(address, start)
+}
+
+pub fn cuMemAddressFree(address: u64, _size: usize) -> Result {
+    let taken = RESERVED.remove(Handle(address as usize)).map_err(|_| Status::INVALID_VALUE)?;
+    space().reservations.give_back(*taken);
+    Ok(())
+}
+
+pub fn cuMemCreate(memory: *mut u64, size: usize, _: *const MemProperties, _flags: u64) -> Result {
+    whole_blocks(size).and(require(size as u64 <= MEMORY_BYTES, Status::OUT_OF_MEMORY))?;
+    put(memory.cast(), PHYSICAL.add(Physical { size, was_mapped: AtomicBool::new(false) }))
+}
+
+pub fn cuMemRelease(memory: u64) -> Result {
+    PHYSICAL.remove(Handle(memory as usize)).map(drop)
+}
+
+pub fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, _flags: u64) -> Result {
+    let (physical, span) = (PHYSICAL.get(Handle(memory as usize))?, Span::new(address, size as u64));
+    let is_reserved = RESERVED.all().iter().any(|reserved| reserved.covers(span));
+    require(is_reserved && offset == 0 && size == physical.size, Status::INVALID_VALUE)?;
+    if physical.was_mapped.swap(true, Ordering::Relaxed) {
+        return lacking("a second cuMemMap of the same memory");
+    }
+    space().adopt(span, Kind::Virtual, Handle::NULL)
+}
+
+pub fn cuMemSetAccess(address: u64, size: usize, _access: *const MemAccess, _count: usize) -> Result {
+    require(space().kind_of(Span::new(address, size as u64)) == Some(Kind::Virtual), Status::INVALID_VALUE)
+}
+
+pub fn cuMemUnmap(address: u64, size: usize) -> Result {
+    let (span, mut space) = (Span::new(address, size as u64), space());
+    require(space.kind_of(span) == Some(Kind::Virtual), Status::INVALID_VALUE)?;
+    span.pieces(BLOCK).for_each(|block| space.free(block.start));
+    Ok(())
+}

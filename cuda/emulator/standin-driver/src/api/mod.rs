@@ -1,0 +1,86 @@
+//! One handler for each function that has a signature in the table, with the same name and arguments.
+//! Pointers are checked for null, and otherwise used as the driver API documents; that is the reason for
+//! every `unsafe` block in and below this module.
+#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
+
+mod context;
+mod copy;
+mod device;
+mod errors;
+mod function;
+mod memory;
+mod module;
+mod stream;
+
+use std::ffi::{CStr, c_char};
+
+use rewarp_driver::Status;
+
+pub use context::*;
+pub use copy::*;
+pub use device::*;
+pub use errors::*;
+pub use function::*;
+pub use memory::*;
+pub use module::*;
+pub use stream::*;
+
+use crate::space::Kind;
+use crate::{Result, explain, require};
+
+/// The functions that have no signature in the table.
+pub fn untyped(name: &str, [first, second, _]: [usize; 3]) -> Result {
+    match name {
+        "cuMemAllocManaged" => allocate(first as *mut u64, second, Kind::Managed),
+        "cuMemAllocAsync" | "cuMemAllocAsync_ptsz" => allocate(first as *mut u64, second, Kind::Device),
+        "cuMemFreeAsync" | "cuMemFreeAsync_ptsz" => cuMemFree_v2(first as u64),
+        "cuProfilerStart" | "cuProfilerStop" => Ok(()),
+        // NVIDIA's runtime works through private tables, and checks that they are the real driver's.
+        "cuGetExportTable" => Err(explain(
+            Status::NOT_SUPPORTED,
+            "this program, or a library that it uses, has the CUDA runtime linked in statically, and that needs \
+             a GPU; for the emulator, build it with `nvcc -cudart shared`",
+        )),
+        _ => lacking(name),
+    }
+}
+
+fn lacking(what: &str) -> Result {
+    Err(explain(Status::NOT_SUPPORTED, format!("the emulator lacks {what}")))
+}
+
+/// Stores a result.
+pub fn put<T>(pointer: *mut T, value: T) -> Result {
+    offer(pointer, value);
+    require(!pointer.is_null(), Status::INVALID_VALUE)
+}
+
+/// Stores a result that the caller need not ask for.
+pub fn offer<T>(pointer: *mut T, value: T) {
+    if !pointer.is_null() {
+        // SAFETY: see the module's header.
+        unsafe { pointer.write_unaligned(value) }
+    }
+}
+
+fn slice<'a, T>(first: *const T, len: usize) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    require(!first.is_null(), Status::INVALID_VALUE)?;
+    // SAFETY: see the module's header.
+    Ok(unsafe { std::slice::from_raw_parts(first, len) })
+}
+
+fn get<'a, T>(pointer: *const T) -> Result<&'a T> {
+    Ok(&slice(pointer, 1)?[0])
+}
+
+fn c_bytes<'a>(text: *const c_char) -> Result<&'a [u8]> {
+    // SAFETY: see the module's header.
+    get(text).map(|_| unsafe { CStr::from_ptr(text) }.to_bytes())
+}
+
+pub fn text(text: *const c_char) -> Result<String> {
+    Ok(String::from_utf8_lossy(c_bytes(text)?).into_owned())
+}

@@ -1,0 +1,119 @@
+//! A symbol for every function of the table, and `cuGetProcAddress`.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::*;
+
+use crate::{Result, api, explain};
+
+thread_local! {
+    /// In the call under way, a null stream means the thread's own.
+    pub static PER_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// `name` also keeps the compiler from merging two functions, which the shim tells apart by address.
+fn enter(name: &str, per_thread: bool, handler: impl FnOnce() -> Result) -> Status {
+    PER_THREAD.set(per_thread);
+    match catch_unwind(AssertUnwindSafe(handler)) {
+        Ok(result) => result.err().unwrap_or(Status::SUCCESS),
+        Err(_) => explain(Status::UNKNOWN, format!("the emulator met an internal error in {name}")),
+    }
+}
+
+macro_rules! export {
+    ($name:ident, $handler:ident, $per_thread:literal, ($($argument:ident: $type:ty),*)) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> Status {
+            enter(stringify!($name), $per_thread, || api::$handler($($argument),*))
+        }
+    };
+    ($name:ident $($twin:ident)?, $arguments:tt) => {
+        export!($name, $name, false, $arguments);
+        $(export!($twin, $name, true, $arguments);)?
+    };
+}
+
+/// The table has no signature for these. Those that the emulator has take at most three words.
+macro_rules! export_untyped {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(first: usize, second: usize, third: usize) -> Status {
+            enter(stringify!($name), false, || api::untyped(stringify!($name), [first, second, third]))
+        }
+    )*};
+}
+
+macro_rules! exports {
+    (
+        recorded { $(fn $recorded:ident $(| $twin:ident)? ($($argument:tt)*);)* }
+        called { $(fn $called:ident $called_arguments:tt;)* }
+        query { $($query:ident)* }
+        unsupported { $($unsupported:ident)* }
+    ) => {
+        $(export!($recorded $($twin)?, ($($argument)*));)*
+        $(export!($called, $called_arguments);)*
+        export_untyped!($($query)* $($unsupported)*);
+        addresses!(cuGetProcAddress cuGetProcAddress_v2 $($recorded $($twin)?)* $($called)* $($query)* $($unsupported)*);
+    };
+}
+
+macro_rules! addresses {
+    ($($name:ident)*) => {
+        fn address_of(symbol: &str) -> Option<*mut c_void> {
+            const ALL: &[(&str, *mut c_void)] = &[$((stringify!($name), $name as *mut c_void)),*];
+            ALL.iter().find(|(name, _)| *name == symbol).map(|&(_, address)| address)
+        }
+    };
+}
+
+rewarp_driver::driver_functions!(exports);
+
+/// The CUDA versions that changed the arguments of a function that the emulator has. Of the others,
+/// callers since CUDA 11 mean the newest form.
+const INTRODUCED: [(&str, i32); 5] = [
+    ("cuCtxCreate_v3", 11040),
+    ("cuGetProcAddress_v2", 12000),
+    ("cuCtxCreate_v4", 12050),
+    ("cuCtxGetDevice_v2", 13000),
+    ("cuCtxSynchronize_v2", 13000),
+];
+
+fn resolve(name: &str, version: i32, per_thread: bool) -> Option<*mut c_void> {
+    let forms = ["_v4", "_v3", "_v2", ""].map(|suffix| format!("{name}{suffix}"));
+    let is_too_new = |form: &str| INTRODUCED.iter().any(|&(new, since)| new == form && version < since);
+    let endings: &[&str] = if per_thread { &["_ptsz", "_ptds", ""] } else { &[""] };
+    let mut known = forms.iter().filter(|form| !is_too_new(form));
+    known.find_map(|form| endings.iter().find_map(|ending| address_of(&format!("{form}{ending}"))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetProcAddress(
+    name: *const c_char,
+    function: *mut usize,
+    version: i32,
+    flags: u64,
+) -> Status {
+    let mut missing = 0;
+    let status = cuGetProcAddress_v2(name, function, version, flags, &mut missing);
+    if missing == 0 { status } else { Status::NOT_FOUND }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetProcAddress_v2(
+    name: *const c_char,
+    function: *mut usize,
+    version: i32,
+    flags: u64,
+    missing: *mut i32,
+) -> Status {
+    const PER_THREAD_DEFAULT_STREAM: u64 = 2;
+    enter("cuGetProcAddress", false, || {
+        let found = resolve(&api::text(name)?, version, flags & PER_THREAD_DEFAULT_STREAM != 0);
+        api::offer(missing, found.is_none().into());
+        api::put(function, found.map_or(0, |address| address as usize))
+    })
+}

@@ -1,0 +1,85 @@
+use std::ffi::c_void;
+
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE};
+use rewarp_driver::{Driver, Status};
+
+use crate::copy::{Extent, Pitched};
+use crate::state::symbol;
+use crate::{Result, checked, put};
+
+/// The part of `cudaPointerAttributes` that CUDA 12 and 13 share.
+#[repr(C)]
+pub struct PointerAttributes {
+    kind: u32,
+    device: i32,
+    on_device: u64,
+    on_host: u64,
+}
+
+forward! {
+    cudaMallocHost(address: *mut *mut c_void, size: usize) = cuMemAllocHost_v2;
+    cudaHostAlloc(address: *mut *mut c_void, size: usize, flags: u32) = cuMemHostAlloc;
+    cudaFreeHost(address: *mut c_void) = cuMemFreeHost;
+    cudaHostRegister(address: *mut c_void, size: usize, flags: u32) = cuMemHostRegister_v2;
+    cudaHostUnregister(address: *mut c_void) = cuMemHostUnregister;
+    cudaHostGetDevicePointer(address: *mut u64, host: *mut c_void, flags: u32) = cuMemHostGetDevicePointer_v2;
+    cudaMemGetInfo(free: *mut usize, total: *mut usize) = cuMemGetInfo_v2;
+    cudaFree(address: u64) = cuMemFree_v2;
+}
+
+fn allocate(driver: &Driver, address: *mut u64, size: usize) -> Result {
+    if size == 0 { put(address, 0) } else { call!(driver.cuMemAlloc_v2(address, size)) }
+}
+
+fn allocate_rows(driver: &Driver, address: *mut u64, pitch: *mut usize, width: usize, rows: usize) -> Result {
+    if width == 0 || rows == 0 {
+        return put(address, 0).and(put(pitch, 0));
+    }
+    call!(driver.cuMemAllocPitch_v2(address, pitch, width, rows, 4))
+}
+
+runtime! {
+    fn cudaMalloc(address: *mut u64, size: usize) |driver| {
+        allocate(driver, address, size)
+    }
+    // Memory may always be ready earlier, and freed later, than its stream needs.
+    fn cudaMallocAsync | cudaMallocAsync_ptsz(address: *mut u64, size: usize, _stream: Handle) |driver| {
+        allocate(driver, address, size)
+    }
+    fn cudaFreeAsync | cudaFreeAsync_ptsz(address: u64, _stream: Handle) |driver| {
+        call!(driver.cuMemFree_v2(address))
+    }
+    fn cudaMallocPitch(address: *mut u64, pitch: *mut usize, width: usize, height: usize) |driver| {
+        allocate_rows(driver, address, pitch, width, height)
+    }
+    fn cudaMalloc3D(result: *mut Pitched, size: Extent) |driver| {
+        let (mut start, mut pitch, rows) = (0, 0, size.height.saturating_mul(size.depth));
+        allocate_rows(driver, &mut start, &mut pitch, size.width as usize, rows as usize)?;
+        put(result, Pitched { start, pitch: pitch as u64, width: size.width, height: size.height })
+    }
+    fn cudaMallocManaged(address: *mut u64, size: usize, flags: u32) |_| {
+        type Allocate = extern "C" fn(*mut u64, usize, u32) -> Status;
+        // SAFETY: that is the function's signature.
+        let managed = unsafe { std::mem::transmute::<*mut c_void, Option<Allocate>>(symbol(c"cuMemAllocManaged")) };
+        if size == 0 { put(address, 0) } else { checked(managed.ok_or(Status::NOT_SUPPORTED)?(address, size, flags)) }
+    }
+    fn cudaPointerGetAttributes(attributes: *mut PointerAttributes, address: u64) |driver| {
+        const IS_MANAGED: i32 = 8;
+        let ask = |attribute| {
+            let mut value = 0u32;
+            call!(driver.cuPointerGetAttribute((&raw mut value).cast(), attribute, address)).map(|()| value)
+        };
+        let (kind, device, on_device, on_host) = match (ask(POINTER_MEMORY_TYPE), ask(IS_MANAGED)) {
+            (Err(_), _) => (0, -2, 0, address),
+            (_, Ok(1)) => (3, 0, address, address),
+            (Ok(kind), _) => (kind, 0, address, if kind == MEMORY_TYPE_HOST { address } else { 0 }),
+        };
+        put(attributes, PointerAttributes { kind, device, on_device, on_host })
+    }
+    // Hints about where managed memory should be. It is in one place, so their arguments are not read.
+    fn cudaMemPrefetchAsync | cudaMemPrefetchAsync_ptsz() |_| { Ok(()) }
+    fn cudaMemPrefetchAsync_v2 | cudaMemPrefetchAsync_v2_ptsz() |_| { Ok(()) }
+    fn cudaStreamAttachMemAsync | cudaStreamAttachMemAsync_ptsz() |_| { Ok(()) }
+    fn cudaMemAdvise() |_| { Ok(()) }
+    fn cudaMemAdvise_v2() |_| { Ok(()) }
+}

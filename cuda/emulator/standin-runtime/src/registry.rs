@@ -1,0 +1,148 @@
+//! The images, kernels and variables that a program's start-up code announces. An image is loaded when
+//! something of it is first used.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rewarp_driver::abi::Handle;
+use rewarp_driver::{Driver, Status};
+
+use crate::errors::{INVALID_FUNCTION, INVALID_SYMBOL};
+use crate::{Result, put, state};
+
+struct Registry {
+    /// By the address of the fatbin's wrapper, which also serves as its handle.
+    libraries: BTreeMap<usize, Handle>,
+    /// By the address that stands for it on the host.
+    symbols: BTreeMap<usize, Symbol>,
+    /// Variables whose address the program expects to find in `symbols`' key.
+    managed: Vec<usize>,
+}
+
+struct Symbol {
+    image: usize,
+    name: CString,
+    kernel: Option<Handle>,
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> =
+        Mutex::new(Registry { libraries: BTreeMap::new(), symbols: BTreeMap::new(), managed: Vec::new() });
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn library(libraries: &mut BTreeMap<usize, Handle>, driver: &Driver, image: usize) -> Result<Handle> {
+    if let Some(&loaded) = libraries.get(&image) {
+        return Ok(loaded);
+    }
+    let start = image as *const c_void;
+    let loaded = ask!(driver.cuLibraryLoadData(start, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0))?;
+    Ok(*libraries.entry(image).or_insert(loaded))
+}
+
+/// `function` is a kernel's address on the host, or already a `cudaKernel_t`.
+pub fn kernel(driver: &Driver, function: usize) -> Result<Handle> {
+    let Registry { libraries, symbols, .. } = &mut *registry();
+    let Some(symbol) = symbols.get_mut(&function) else {
+        let known = call!(driver.cuKernelGetName(&mut std::ptr::null(), Handle(function)));
+        return known.map(|()| Handle(function)).map_err(|_| INVALID_FUNCTION);
+    };
+    if let Some(kernel) = symbol.kernel {
+        return Ok(kernel);
+    }
+    let library = library(libraries, driver, symbol.image)?;
+    Ok(*symbol.kernel.insert(ask!(driver.cuLibraryGetKernel(library, symbol.name.as_ptr()))?))
+}
+
+/// A variable's address on the device, and its size.
+pub fn variable(driver: &Driver, on_host: usize) -> Result<(u64, usize)> {
+    let Registry { libraries, symbols, .. } = &mut *registry();
+    let symbol = symbols.get(&on_host).ok_or(INVALID_SYMBOL)?;
+    let (library, mut size) = (library(libraries, driver, symbol.image)?, 0);
+    let address = ask!(driver.cuLibraryGetGlobal(&mut size, library, symbol.name.as_ptr()));
+    Ok((address.map_err(|status| if status == Status::NOT_FOUND { INVALID_SYMBOL } else { status })?, size))
+}
+
+fn register(image: usize, on_host: usize, name: *const c_char) {
+    // SAFETY: see the crate's header.
+    let name = unsafe { CStr::from_ptr(name) }.to_owned();
+    registry().symbols.entry(on_host).or_insert(Symbol { image, name, kernel: None });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterFatBinary(wrapper: usize) -> usize {
+    wrapper
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterFatBinaryEnd(_image: usize) {}
+
+/// The library stays loaded: unloading waits for the device, and a program may exit with a kernel running.
+#[unsafe(no_mangle)]
+extern "C" fn __cudaUnregisterFatBinary(image: usize) {
+    let Registry { libraries, symbols, managed } = &mut *registry();
+    libraries.remove(&image);
+    symbols.retain(|_, symbol| symbol.image != image);
+    managed.retain(|slot| symbols.contains_key(slot));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterFunction(image: usize, function: usize, _: usize, name: *const c_char) {
+    register(image, function, name);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterVar(image: usize, variable: usize, _: usize, name: *const c_char) {
+    register(image, variable, name);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn __cudaRegisterManagedVar(image: usize, slot: usize, _: usize, name: *const c_char) {
+    register(image, slot, name);
+    registry().managed.push(slot);
+}
+
+/// Host code calls it before it first touches a `__managed__` variable.
+#[unsafe(no_mangle)]
+extern "C" fn __cudaInitModule(_image: usize) -> bool {
+    let slots = std::mem::take(&mut registry().managed);
+    let resolve = |driver: &Driver, slot| put(slot as *mut u64, variable(driver, slot)?.0);
+    state::enter(false, |driver| slots.into_iter().try_for_each(|slot| resolve(driver, slot))).is_ok()
+}
+
+runtime! {
+    fn cudaGetSymbolAddress(address: *mut u64, symbol: usize) |driver| {
+        put(address, variable(driver, symbol)?.0)
+    }
+    fn cudaGetSymbolSize(size: *mut usize, symbol: usize) |driver| {
+        put(size, variable(driver, symbol)?.1)
+    }
+    fn cudaGetKernel(handle: *mut Handle, function: usize) |driver| {
+        put(handle, kernel(driver, function)?)
+    }
+    fn cudaGetFuncBySymbol(handle: *mut Handle, function: usize) |driver| {
+        let kernel = kernel(driver, function)?;
+        call!(driver.cuKernelGetFunction(handle, kernel))
+    }
+}
+
+/// The program keeps the first answer for good, so the look-up, which may fail, is left to each launch.
+#[unsafe(no_mangle)]
+extern "C" fn __cudaGetKernel(handle: *mut usize, function: usize) -> Status {
+    put(handle, function).map_or_else(state::fail, |()| Status::SUCCESS)
+}
+
+forward! {
+    cudaLibraryLoadData(library: *mut Handle, image: *const c_void, jit_options: *mut i32,
+        jit_values: *mut *mut c_void, jit_count: u32, options: *mut i32, values: *mut *mut c_void, count: u32)
+        = cuLibraryLoadData;
+    cudaLibraryLoadFromFile(library: *mut Handle, path: *const c_char, jit_options: *mut i32,
+        jit_values: *mut *mut c_void, jit_count: u32, options: *mut i32, values: *mut *mut c_void, count: u32)
+        = cuLibraryLoadFromFile;
+    cudaLibraryUnload(library: Handle) = cuLibraryUnload;
+    cudaLibraryGetKernel(kernel: *mut Handle, library: Handle, name: *const c_char) = cuLibraryGetKernel;
+    cudaLibraryGetGlobal(address: *mut u64, size: *mut usize, library: Handle, name: *const c_char)
+        = cuLibraryGetGlobal;
+}
