@@ -62,7 +62,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "info locals", "", Call(Prompt::info_locals), "Show the selected frame's variables";
     "info registers", "[NAME...]", Call(Prompt::info_registers), "Show these registers, or all that have been set";
     "info breakpoints", "", Call(Prompt::info_breakpoints), "Show the breakpoints";
-    "save", "FILE", Call(Prompt::save), "Copy the trace, with the histories seen so far; they then open with no GPU";
+    "save", "FILE", Call(Prompt::save), "Copy the trace, with the latest histories; they then open with no GPU";
     "source", "FILE", Call(Prompt::source), "Run the commands in a file";
     "help" "h", "[COMMAND]", Call(|_, arguments| help(arguments)), "Show this list, or one command";
     "quit" "q" "exit", "", Call(Prompt::quit), "Leave";

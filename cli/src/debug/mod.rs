@@ -108,7 +108,7 @@ impl Prompt {
 
     fn save(&mut self, arguments: &str) -> Outcome {
         let path = path_of(arguments)?;
-        self.debugger.session().save(&path)?;
+        self.debugger.save(&path)?;
         say(format_args!("Saved to {}.", path.display()))
     }
 

@@ -26,6 +26,8 @@ mod timeline;
 mod value;
 mod variables;
 
+use std::path::Path;
+
 use rewarp_replayer::{LaunchSpec, Session};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Fault};
@@ -66,20 +68,22 @@ struct Focus {
 impl Focus {
     /// At the launch's fault, or else at its first line.
     fn enter(session: &mut Session, launch: u64) -> Result<Focus> {
-        let fault = session.fault()?.filter(|fault| fault.launch == launch);
-        let offender = fault.as_ref().and_then(|fault| fault.offenders.first());
-        let (block, thread) = offender.map(|offender| (offender.block, offender.thread)).unwrap_or_default();
-        Focus::capture(session, launch, block, thread, fault)
+        let first_offender = |session: &mut Session| {
+            let fault = session.fault()?.filter(|fault| fault.launch == launch);
+            let offender = fault.and_then(|fault| fault.offenders.into_iter().next());
+            Result::<_>::Ok(offender.map(|offender| (offender.block, offender.thread)).unwrap_or_default())
+        };
+        let expected = first_offender(session)?;
+        let focus = Focus::capture(session, launch, expected)?;
+        // A fault that the program never heard of comes to light only when its launch is run.
+        match first_offender(session)? {
+            found if found == expected => Ok(focus),
+            found => Focus::capture(session, launch, found),
+        }
     }
 
     /// At the thread's fault, or else at its first line.
-    fn capture(
-        session: &mut Session,
-        number: u64,
-        block: Dim3,
-        thread: Dim3,
-        fault: Option<Fault>,
-    ) -> Result<Focus> {
+    fn capture(session: &mut Session, number: u64, (block, thread): (Dim3, Dim3)) -> Result<Focus> {
         let (_, launch) = session.trace().launch(number)?.ok_or(Error::NoLaunches)?;
         if !launch.grid.contains(block) {
             return Err(Error::NoSuchBlock { index: block, size: launch.grid });
@@ -95,6 +99,7 @@ impl Focus {
             return Err(Error::NoSteps(thread));
         }
         let top = block.thread(rank).first_line();
+        let fault = session.fault()?.filter(|fault| fault.launch == number);
         let mut focus = Focus { label: session.label(number)?, fault, block, rank, top, selected: 0 };
         if let End::Faulted(_) = focus.timeline().thread.end {
             focus.land(rank, u32::MAX);
@@ -156,8 +161,9 @@ impl Debugger {
         Ok(Debugger { session, focus, breakpoints: Breakpoints::default(), values: Vec::new() })
     }
 
-    pub fn session(&self) -> &Session {
-        &self.session
+    /// Writes a copy of the trace that has the latest histories in it.
+    pub fn save(&mut self, path: &Path) -> Result<()> {
+        Ok(self.session.save(path)?)
     }
 
     /// The history in use, with its launch and block.
@@ -206,8 +212,8 @@ impl Debugger {
             && shape.contains(thread)
             && self.focus.block.thread(rank).len() > 0;
         if !is_here {
-            let (launch, fault) = (self.capture().launch, self.focus.fault.clone());
-            self.focus = Focus::capture(&mut self.session, launch, block, thread, fault)?;
+            let launch = self.capture().launch;
+            self.focus = Focus::capture(&mut self.session, launch, (block, thread))?;
             self.breakpoints.forget_code();
         } else if rank != self.focus.rank {
             self.focus.switch(rank);
