@@ -1,6 +1,6 @@
 //! `atom` and `red`. Lanes act in order.
 
-use rewarp_trace::history::{Cause, Space};
+use rewarp_trace::history::Space;
 
 use super::decoder::Decoder;
 use super::float::{choose, propagate};
@@ -11,18 +11,17 @@ use super::types::Type;
 use crate::Caveat;
 use crate::run::{Address, Context, LANES, Place, Stop, lanes};
 
-/// The cause of a fault that has an error code of its own.
-pub const WRONG_SPACE: &str = "an atomic operation on local memory";
-
 /// From an element's old value, the operand, and whether the place is global, to the new value.
 type Change = Box<dyn Fn(u64, u64, bool) -> u64 + Send + Sync>;
 
 fn change(operation: &str, ty: Type) -> Option<Change> {
     let largest = operation == "max";
     Some(match (operation, ty.format()) {
-        ("add", Some(F64)) => {
-            Box::new(|old, b, _| propagate(f64::from_bits(old) + f64::from_bits(b), [b, old]))
-        }
+        ("add", Some(F64)) => Box::new(|old, b, global| {
+            // The adder in the L2 cache passes a NaN on as it is.
+            let nan = [b, old].into_iter().find(|&bits| global && f64::from_bits(bits).is_nan());
+            nan.unwrap_or_else(|| propagate(f64::from_bits(old) + f64::from_bits(b), [old, b]))
+        }),
         ("add", Some(format)) => Box::new(move |old, b, global| {
             let flush = |bits| if global && format == F32 { format.flush(bits) } else { bits };
             let sum = sum_to_odd(format.value(flush(old)), format.value(flush(b)), Rounding::Nearest);
@@ -46,8 +45,6 @@ impl Context<'_> {
     /// Each lane's place, provided that all active lanes may make an atomic change there.
     pub fn locate_atomic(&mut self, address: &Address, size: u64) -> Result<[Place; LANES], Stop> {
         let places = self.locate(address, size)?;
-        let private = |lane: usize| matches!(places[lane].space, Space::Local | Space::Parameter);
-        self.accuse(|_, lane| private(lane).then(|| Cause::Other(WRONG_SPACE.to_owned())))?;
         let global = lanes(self.mask).find(|&lane| places[lane].space == Space::Global);
         global.map_or(Ok(()), |lane| self.communicate(places[lane])).map(|()| places)
     }

@@ -117,11 +117,13 @@ fn ones(count: u64) -> u64 {
 pub fn field(d: &mut Decoder) -> Option<()> {
     let (clamp, ty, target) = (d.one_of(&["clamp", "wrap"]) == Some("clamp"), d.take_integer()?, d.target()?);
     let (bits, limit) = (u64::from(ty.bits), move |n: u64| if clamp { n.min(32) } else { n % 32 });
+    // The manual says that only the low byte of a position counts, which holds for the 32-bit forms alone.
+    let position = if bits == 64 { u64::MAX } else { 0xff };
     match d.opcode() {
         "bfe" => {
             let sources = d.typed_sources([ty, Type::B32, Type::B32])?;
             d.scalar(target, sources, move |[a, start, len]| {
-                let (start, len) = (start & 0xff, len & 0xff);
+                let (start, len) = (start & position, len & position);
                 let field = (ty.integer(a) >> start.min(bits)) as u64;
                 let negative = ty.is_signed() && len > 0 && field >> (len - 1).min(63) & 1 != 0;
                 if negative { field | !ones(len) } else { field & ones(len) }
@@ -129,8 +131,8 @@ pub fn field(d: &mut Decoder) -> Option<()> {
         }
         "bfi" => {
             let sources = d.typed_sources([ty, ty, Type::B32, Type::B32])?;
-            d.scalar(target, sources, |[field, into, start, len]| {
-                let (start, len) = (start as u32 & 0xff, len & 0xff);
+            d.scalar(target, sources, move |[field, into, start, len]| {
+                let (start, len) = ((start & position) as u32, len & position);
                 let mask = ones(len).unbounded_shl(start);
                 into & !mask | field.unbounded_shl(start) & mask
             });

@@ -2,7 +2,7 @@
 
 use super::decoder::Decoder;
 use super::float::{Manner, QUIET, canonical, single};
-use super::format::{BF16, F32, F64, Format, Rounding, power_of_two};
+use super::format::{BF16, F16, F32, F64, Format, Rounding, TF32, power_of_two};
 use super::types::Type;
 use crate::run::Target;
 
@@ -104,15 +104,23 @@ fn between_floats(
     to_integer: Option<Rounding>,
 ) -> Option<()> {
     let (manner, finite) = (Manner::take(d, to.format()?), d.flag("satfinite"));
-    // `.ftz` is about `f32` values only.
-    let input =
-        Manner { format: from.format()?, flush: manner.flush && from.format() == Some(F32), ..manner };
+    // `.ftz` is about `f32` values only, and an H100 ignores it on the way to `f16`.
+    let flush = manner.flush && from.format() == Some(F32) && manner.format != F16;
+    let input = Manner { format: from.format()?, flush, ..manner };
     let output = Manner { flush: manner.flush && manner.format == F32, ..manner };
     let largest = if finite { output.format.largest() } else { f64::INFINITY };
     let element = move |bits: u64| {
         let value = input.input(bits & from.mask());
         if value.is_nan() && !output.saturate {
-            return convert_nan(bits & from.mask(), input.format, output.format);
+            return match (input.format, output.format) {
+                // ptxas does this one with integer instructions, which pass the bits on.
+                (_, TF32) if output.rounding == Rounding::Away => {
+                    let cut = bits & 0xffff_e000;
+                    if finite { cut - 0x2000 } else { cut }
+                }
+                (BF16, F32) if !manner.flush => (bits & from.mask()) << 16,
+                (from, to) => convert_nan(if flush { F32.nan() } else { bits }, from, to),
+            };
         }
         output
             .output(to_integer.map_or(value, |rounding| rounding.to_integer(value)).clamp(-largest, largest))
@@ -137,9 +145,6 @@ fn between_floats(
 
 /// Conversions that involve `f64` keep a NaN's sign and the top of its payload.
 fn convert_nan(bits: u64, from: Format, to: Format) -> u64 {
-    if (from, to) == (BF16, F32) {
-        return bits << 16;
-    }
     if from != F64 && to != F64 {
         return to.nan();
     }

@@ -59,7 +59,13 @@ impl Manner {
         if self.relu && value <= 0.0 {
             value = 0.0;
         }
-        self.flushed(self.format.round(value, self.rounding))
+        let least = power_of_two(self.format.least_exponent());
+        // A result is flushed if it would be too small even with no bound on its exponent.
+        let doubled = || self.format.value(self.format.round(2.0 * value, self.rounding));
+        if self.flush && value.abs() < least && doubled().abs() < 2.0 * least {
+            value = 0f64.copysign(value);
+        }
+        self.format.round(value, self.rounding)
     }
 }
 

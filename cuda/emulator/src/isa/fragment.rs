@@ -34,10 +34,16 @@ impl Fragment {
         if lines * columns != needed * LANES || needed == 0 || held == 0 || !held.is_multiple_of(needed) {
             return None;
         }
+        // The hardware has no wide shape, so it computes the transpose of such a product.
+        if role == Role::Accumulator && columns == 32 {
+            let tall = Fragment::new(role, ty, [columns, lines], rows)?;
+            let cells = tall.cells.iter().map(|cell| cell % lines * columns + cell / lines).collect();
+            return Some(Fragment { lines, columns, cells, ..tall });
+        }
         let cell = |lane: usize, element: usize| {
             let tile = element / run % (down * across);
-            // Tiles go down a pair of lines' worth, then across, then on down.
-            let pair = down.min(2);
+            // Tiles go down as far as one hardware instruction reaches, then across, then on down.
+            let pair = if role == Role::B && lines < 32 { 1 } else { down.min(2) };
             let (line, column) = (tile / (pair * across) * pair + tile % pair, tile / pair % across);
             (line * 8 + lane / 4) * columns + (column * 4 + lane % 4) * run + element % run
         };

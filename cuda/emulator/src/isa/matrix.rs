@@ -59,8 +59,9 @@ fn fragment(
 
 /// The types are those of D, A, B and C.
 fn multiply(d: &mut Decoder, size: [usize; 3], [result, left, right, addend]: [Type; 4]) -> Option<()> {
+    let width = if left.bits == 32 && d.opcode() == "wmma" { 4 } else { 16 };
     let arithmetic = match (left.format(), d.one_of(&["xor", "and"])) {
-        (Some(_), _) => Arithmetic::Float { rounding: d.take_rounding().unwrap_or(Rounding::Nearest) },
+        (Some(_), _) => Arithmetic::Float { rounding: d.take_rounding().unwrap_or(Rounding::Nearest), width },
         (None, Some(operation)) => Arithmetic::Bits { xor: d.flag("popc").then_some(operation == "xor")? },
         (None, None) => Arithmetic::Integer { saturate: d.flag("satfinite") },
     };

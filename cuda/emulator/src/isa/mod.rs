@@ -27,7 +27,6 @@ mod video;
 
 use rewarp_image::ptx::Instruction;
 
-pub use atomic::WRONG_SPACE;
 pub use decoder::{Constants, Scope};
 pub use frame::Frame;
 

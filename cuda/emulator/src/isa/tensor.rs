@@ -1,7 +1,7 @@
 //! The sums of products that tensor cores compute, as an H100 does.
 
 use super::float::fused;
-use super::format::{F16, F64, Format, Rounding, power_of_two};
+use super::format::{F16, F64, Format, Rounding, power_of_two, sum_to_odd};
 use super::types::Type;
 
 /// The bits below the largest term's leading one that the adder keeps; lower bits are cut off.
@@ -9,8 +9,10 @@ const ADDER_FRACTION_BITS: i32 = 25;
 
 #[derive(Clone, Copy)]
 pub enum Arithmetic {
+    /// `width` is how many products go through the adder at once.
     Float {
         rounding: Rounding,
+        width: usize,
     },
     Integer {
         saturate: bool,
@@ -35,6 +37,17 @@ fn term(format: Format, bits: u64) -> Term {
     Term { value, exponent: if value == 0.0 { -4096 } else { exponent } }
 }
 
+/// `mma` has no 8-bit floats on an H100. ptxas widens them to `f16`, sums the first two of every four
+/// elements and then the others, and adds C last.
+fn terms(format: Format, matrix: &[u64], depth: usize, eight_bits: bool) -> Vec<Term> {
+    if !eight_bits {
+        return matrix.iter().map(|&bits| term(format, bits)).collect();
+    }
+    let halves = matrix.chunks(depth).flat_map(|line| [line, &line[2..]]);
+    let reordered = halves.flat_map(|half| half.chunks(2).step_by(2).flatten());
+    reordered.map(|&bits| term(F16, F16.round(format.value(bits), Rounding::Nearest))).collect()
+}
+
 /// One pass through the adder: exact products, aligned to the largest term, cut, summed, and rounded once.
 fn pass(a: &[Term], b: &[Term], c: Term, result: Format) -> u64 {
     let products =
@@ -49,6 +62,7 @@ fn pass(a: &[Term], b: &[Term], c: Term, result: Format) -> u64 {
     let sum: i64 = products().chain([c]).map(|term| (term.value * scale) as i64).sum();
     let value = sum as f64 * power_of_two(unit);
     match result {
+        F16 if value.abs() <= power_of_two(-25) => 0,
         F16 => result.round(value, Rounding::Nearest),
         _ if value.abs() >= power_of_two(128) => result.round(value, Rounding::Nearest),
         _ => result.round(value, Rounding::Zero),
@@ -68,13 +82,13 @@ pub fn multiply(arithmetic: Arithmetic, types: [Type; 4], depth: usize, [a, b, c
     let pairs = |cell: usize| a[lines(cell).0].iter().copied().zip(b[lines(cell).1].iter().copied());
     let cells = c.iter().copied().enumerate();
     match (arithmetic, types.map(Type::format)) {
-        (Arithmetic::Float { rounding }, [Some(F64), ..]) => {
+        (Arithmetic::Float { rounding, .. }, [Some(F64), ..]) => {
             cells.map(|(cell, c)| pairs(cell).fold(c, |sum, (a, b)| fused(rounding, [a, b, sum]))).collect()
         }
-        (_, [Some(left), Some(right), Some(addend), Some(result)]) => {
-            let terms = |format, all: &[u64]| all.iter().map(|&bits| term(format, bits)).collect::<Vec<_>>();
-            let (a, b, width) = (terms(left, a), terms(right, b), if types[0].bits == 32 { 8 } else { 16 });
-            let dot = |(cell, c)| {
+        (Arithmetic::Float { width, .. }, [Some(left), Some(right), Some(addend), Some(result)]) => {
+            let eight_bits = types[0].bits == 8;
+            let (a, b) = (terms(left, a, depth, eight_bits), terms(right, b, depth, eight_bits));
+            let dot = |cell, c| {
                 let passes = a[lines(cell).0].chunks(width).zip(b[lines(cell).1].chunks(width));
                 passes
                     .fold((addend, c), |(format, sum), (a, b)| {
@@ -82,7 +96,13 @@ pub fn multiply(arithmetic: Arithmetic, types: [Type; 4], depth: usize, [a, b, c
                     })
                     .1
             };
-            cells.map(dot).collect()
+            let then_add = |cell, c| {
+                result.round(
+                    sum_to_odd(result.value(dot(cell, 0)), addend.value(c), Rounding::Nearest),
+                    Rounding::Nearest,
+                )
+            };
+            cells.map(|(cell, c)| if eight_bits { then_add(cell, c) } else { dot(cell, c) }).collect()
         }
         (Arithmetic::Bits { xor }, _) => cells
             .map(|(cell, c)| c + pairs(cell).map(|(a, b)| if xor { a ^ b } else { a & b }).sum::<u64>())

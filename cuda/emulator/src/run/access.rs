@@ -145,6 +145,13 @@ impl Context<'_> {
 
     #[inline]
     pub fn write(&mut self, lane: usize, place: Place, from: &[u8]) {
+        self.poke(lane, place, from);
+        self.note_write(place.space);
+        self.log_access(lane, AccessKind::Store, place, from);
+    }
+
+    #[inline]
+    fn poke(&mut self, lane: usize, place: Place, from: &[u8]) {
         let start = place.address as usize;
         match (place.space, &mut self.overlay) {
             (Space::Global, Some(overlay)) => overlay.write(place.address, from),
@@ -157,18 +164,16 @@ impl Context<'_> {
                 }
             }
         }
-        self.note_write(place.space);
-        self.log_access(lane, AccessKind::Store, place, from);
     }
 
-    /// An atomic change of global or shared memory. Returns what was there.
+    /// An atomic change. Returns what was there.
     pub fn update(&mut self, lane: usize, place: Place, size: usize, change: impl Fn(u128) -> u128) -> u128 {
         let old = if place.space == Space::Global {
             self.global.update(place.address, size, &change)
         } else {
-            let (cell, mut old) = (&mut self.block.shared[place.address as usize..][..size], [0; 16]);
-            old[..size].copy_from_slice(cell);
-            cell.copy_from_slice(&change(u128::from_le_bytes(old)).to_le_bytes()[..size]);
+            let mut old = [0; 16];
+            self.peek(lane, place, &mut old[..size]);
+            self.poke(lane, place, &change(u128::from_le_bytes(old)).to_le_bytes()[..size]);
             u128::from_le_bytes(old)
         };
         let new = change(old) & u128::MAX >> (128 - 8 * size);

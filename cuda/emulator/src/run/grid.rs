@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rewarp_trace::history::{Cause, End, Offender, Windows};
+use rewarp_trace::history::{Cause, End, Offender, Space, Windows};
 use rewarp_trace::{Dim3, History, Span};
 
 use super::block::{Block, LONG_SLICE, Slice};
 use super::context::{Context, Job, LANES, Row, Stop, sign};
+use super::group::STACK_OVERFLOW;
 use super::parallel::Forecast;
 use crate::layout::{self, GRID_WORKSPACE, LOCAL_WINDOW, PARAMETERS, SHARED_WINDOW, WINDOW_BYTES};
 use crate::link::Program;
 use crate::memory::Region;
-use crate::{Caveat, Ending, Error, Kernel, Launch, Options, Report};
+use crate::{Caveat, Ending, Error, Kernel, Launch, Memory, Options, Report};
 
 const MAX_OFFENDERS: usize = 4096;
 /// After a fault, rounds in which all blocks only wait before they count as blocked.
@@ -101,13 +102,15 @@ fn thread_indices(block: Dim3) -> Vec<[Row; 3]> {
 }
 
 /// As an H100 reports it.
-fn error_code(cause: &Cause) -> u32 {
-    match cause {
-        Cause::Unmapped { .. } => 700,
+fn error_code(cause: &Cause, memory: &Memory) -> u32 {
+    match *cause {
+        // The top byte of a shared address picks a block of the cluster.
+        Cause::Unmapped { space: Space::Shared, address } if address >> 24 != 0 => 715,
+        Cause::BadCall { target } if memory.is_mapped(Span::new(target, 1)) => 718,
+        Cause::Unmapped { .. } | Cause::BadCall { .. } => 700,
         Cause::Assert => 710,
         Cause::Misaligned { .. } => 716,
-        Cause::BadCall { .. } => 718,
-        Cause::Other(what) if what == crate::isa::WRONG_SPACE => 717,
+        Cause::Other(ref what) if what == STACK_OVERFLOW => 700,
         Cause::Trap | Cause::Other(_) => 719,
     }
 }
@@ -205,7 +208,10 @@ impl Grid<'_> {
     fn report(mut self, in_time: bool) -> Result<Report, Error> {
         self.sort_offenders();
         let job = self.context.job;
-        let (end, ending) = match (self.offenders.first().map(|first| error_code(&first.cause)), self.stuck) {
+        let (end, ending) = match (
+            self.offenders.first().map(|first| error_code(&first.cause, &job.module.memory)),
+            self.stuck,
+        ) {
             (Some(code), _) => (
                 End::Killed,
                 Ending::Faulted { code, offenders: self.offenders, offender_count: self.offender_count },

@@ -14,6 +14,7 @@ const MAX_LOCAL_BYTES: u32 = 512 << 10;
 const MAX_ROWS: usize = 1 << 17;
 /// A GPU's stack is larger than the frames on it, so a small overrun does not fault.
 const STACK_SLACK: u32 = 1024;
+pub const STACK_OVERFLOW: &str = "stack overflow";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Caller {
@@ -132,7 +133,7 @@ impl Group {
     /// Faults the active lanes if the stack has no room for another call.
     pub fn check_depth(&self, context: &mut Context) -> Result<(), Stop> {
         if self.base > MAX_ROWS || context.stack_end == MAX_LOCAL_BYTES {
-            context.accuse(|_, _| Some(Cause::Other("stack overflow".to_owned())))?;
+            context.accuse(|_, _| Some(Cause::Other(STACK_OVERFLOW.to_owned())))?;
         }
         Ok(())
     }
