@@ -158,6 +158,11 @@ impl Driver {
         get!(self.cuMemHostGetDevicePointer_v2(host as *mut c_void, 0))
     }
 
+    pub fn free_memory(&self) -> Result<u64> {
+        let mut total = 0;
+        get!(self.cuMemGetInfo_v2(&mut total)).map(|free: usize| free as u64)
+    }
+
     /// Reserves exactly these addresses, or nothing. Both numbers must be multiples of 32 MiB.
     pub fn reserve(&self, address: u64, size: u64) -> Result<bool> {
         let got: u64 = get!(self.cuMemAddressReserve(size as usize, 0, address, 0))?;

@@ -1,0 +1,35 @@
+//! Builds the libraries that are loaded into recorded programs, for the binary to embed. They export
+//! names such as `dlsym` and `cuInit`, so nothing may link them, and they get a cargo run of their own.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Each package, with the variable through which the binary finds its library.
+const LIBRARIES: [(&str, &str); 1] = [("rewarp-shim", "REWARP_SHIM")];
+const SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "trace-format", "cuda", "recorder"];
+
+fn main() {
+    let variable = |name| env::var(name).expect("cargo sets this for build scripts");
+    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
+    let (out, profile, target) = (PathBuf::from(variable("OUT_DIR")), variable("PROFILE"), variable("TARGET"));
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. Checks, tests and builds share one folder this way.
+    let folder = out.ancestors().nth(4).unwrap_or(&out).join("embedded");
+
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.current_dir(&workspace).args(["build", "--target", &target, "--target-dir"]).arg(&folder);
+    cargo.args(LIBRARIES.iter().flat_map(|(package, _)| ["--package", package]));
+    cargo.args((profile == "release").then_some("--release"));
+    cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_PROFILE_DEV_STRIP", "true");
+    // Under clippy this would lint, and so rebuild, the libraries each time.
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
+    assert!(cargo.status().expect("cannot run cargo").success(), "the embedded libraries do not build");
+
+    for (package, name) in LIBRARIES {
+        let file = format!("lib{}.so", package.replace('-', "_"));
+        println!("cargo::rustc-env={name}={}", folder.join(&target).join(&profile).join(file).display());
+    }
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+    }
+}

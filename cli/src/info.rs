@@ -1,0 +1,96 @@
+//! `rewarp info`
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use rewarp_image::debug::short_name;
+use rewarp_replayer::describe_code;
+use rewarp_trace::{Catalog, Ending, Gap, Tally, Trace};
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::session::open_trace;
+use crate::text::{self, count, plain, size};
+
+const KERNELS_SHOWN: usize = 20;
+
+pub fn run(path: &Path, json: bool) -> Result {
+    let trace = open_trace(path)?;
+    let text = if json { format!("{:#}", as_json(&trace)) } else { as_text(&trace) };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn checkpoints(catalog: &Catalog) -> u64 {
+    catalog.cuts.iter().filter(|cut| cut.checkpoint).count() as u64
+}
+
+fn as_text(trace: &Trace) -> String {
+    let catalog = trace.catalog();
+    let tally = |tally: Tally, noun| format!("{} ({})", count(tally.count, noun), size(tally.bytes));
+    let seen = |gap: &Gap| format!("{}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch"));
+    let mut rows = Vec::new();
+    rows.extend(catalog.program.iter().map(|it| ("program", format!("{} (process {})", it.command.join(" "), it.pid))));
+    rows.push(("ending", format!("the program {}", text::ending(catalog.ending.as_ref()))));
+    rows.extend(catalog.device.iter().map(|it| {
+        ("device", format!("{} (sm_{}, CUDA {}.{})", it.name, it.sm, it.driver_version / 1000, it.driver_version % 1000 / 10))
+    }));
+    rows.push(("trace", format!("{}, {}", size(trace.intact_bytes().len() as u64), count(catalog.end.event, "event"))));
+    let (kernels, modules) = (count(catalog.kernels.len() as u64, "kernel"), count(catalog.modules.len() as u64, "image"));
+    rows.push(("launches", format!("{} of {kernels} from {modules}, on {}", catalog.end.launch, count(catalog.streams + 1, "stream"))));
+    rows.push(("memory", [tally(catalog.allocations, "allocation"), tally(catalog.copies, "copy"), tally(catalog.fills, "memset")].join(", ")));
+    let (with_bytes, all) = (checkpoints(catalog), catalog.cuts.len() as u64);
+    let last = catalog.cuts.last().map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
+    rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
+    rows.extend((trace.saved_captures() > 0).then(|| ("histories", format!("{} saved", trace.saved_captures()))));
+    rows.extend(catalog.errors.iter().map(|((call, code), gap)| ("error", format!("{call}: {}; {}", describe_code(*code), seen(gap)))));
+    rows.extend(catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}; {}", seen(gap)))));
+
+    let mut by_name = BTreeMap::<_, u64>::new();
+    catalog.kernels.iter().for_each(|kernel| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
+    let mut busiest: Vec<_> = by_name.into_iter().collect();
+    busiest.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
+    rows.extend(busiest.iter().take(KERNELS_SHOWN).map(|(name, launches)| ("kernel", format!("{name}, {}", count(*launches, "launch")))));
+    rows.extend((busiest.len() > KERNELS_SHOWN).then(|| ("kernel", format!("and {} more; --json lists all", busiest.len() - KERNELS_SHOWN))));
+    rows.iter().map(|(title, value)| format!("{title:<13} {}", plain(value))).collect::<Vec<_>>().join("\n")
+}
+
+fn as_json(trace: &Trace) -> Value {
+    let catalog = trace.catalog();
+    let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
+    let kernels = catalog.kernels.iter().map(|it| json!({ "name": short_name(&it.name), "symbol": it.name, "launches": it.launches }));
+    let errors = catalog.errors.iter().map(|((call, code), gap)| {
+        json!({ "call": call, "code": code, "message": describe_code(*code), "count": gap.count, "launches_before": gap.first.launch })
+    });
+    let unsupported = catalog.unsupported.iter().map(|(call, gap)| json!({ "call": call, "count": gap.count, "launches_before": gap.first.launch }));
+    json!({
+        "program": catalog.program.as_ref().map(|it| json!({ "command": it.command, "pid": it.pid, "started": it.started })),
+        "ending": match &catalog.ending {
+            Some(Ending::Exited(status)) => json!({ "kind": "exited", "status": status }),
+            Some(Ending::Signalled(signal)) => json!({ "kind": "signalled", "signal": signal }),
+            Some(Ending::Gone) => json!({ "kind": "gone" }),
+            Some(Ending::Abandoned(reason)) => json!({ "kind": "abandoned", "reason": reason }),
+            None => json!({ "kind": "open" }),
+        },
+        "device": catalog.device.as_ref().map(|it| {
+            json!({ "name": it.name, "sm": it.sm, "driver_version": it.driver_version, "emulated": it.emulated })
+        }),
+        "bytes": trace.intact_bytes().len(),
+        "damage": trace.damage().map(|it| json!({ "cause": it.cause, "ignored_bytes": it.ignored_bytes })),
+        "events": catalog.end.event,
+        "launches": catalog.end.launch,
+        "images": catalog.modules.len(),
+        "streams": catalog.streams + 1,
+        "allocations": tally(catalog.allocations),
+        "copies": tally(catalog.copies),
+        "memsets": tally(catalog.fills),
+        "checkpoints": checkpoints(catalog),
+        "cuts": catalog.cuts.len(),
+        "histories": trace.saved_captures(),
+        "kernels": kernels.collect::<Value>(),
+        "errors": errors.collect::<Value>(),
+        "unsupported": unsupported.collect::<Value>(),
+    })
+}

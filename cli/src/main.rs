@@ -1,0 +1,122 @@
+//! The `rewarp` command.
+
+mod debug;
+mod info;
+mod log;
+mod record;
+mod replay;
+mod session;
+mod text;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rewarp_replayer::{LaunchSpec, WORKER_ARGUMENT};
+
+use session::{Device, Replaying};
+
+type Result<T = ExitCode> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const EXIT_FINDING: u8 = 1;
+const EXIT_ERROR: u8 = 2;
+
+/// A record-and-replay time-travel debugger for CUDA.
+#[derive(Parser)]
+#[command(version, after_help = "A launch L is a number, KERNEL#N, `last` or `fault`. All count from 0.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program and record what it does on the GPU
+    Record {
+        /// The trace to write [default: the program's name, with .rwp]
+        #[arg(short, long, value_name = "TRACE")]
+        output: Option<PathBuf>,
+        /// Where kernels run [default: the GPU if there is one]
+        #[arg(long)]
+        device: Option<Device>,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+        command: Vec<OsString>,
+    },
+    /// Show the program, how it ended, what is in its trace and what is not
+    Info {
+        trace: PathBuf,
+        #[arg(long)]
+        json: bool,
+    },
+    /// List launches and copies
+    Log {
+        trace: PathBuf,
+        /// Only launches of kernels with this in their name
+        #[arg(long, value_name = "TEXT")]
+        kernel: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run the recorded work again and compare it with the recording
+    Replay {
+        #[command(flatten)]
+        replaying: Replaying,
+        /// Only this launch, from the checkpoint before it to the hashes after it
+        #[arg(long, value_name = "L")]
+        launch: Option<LaunchSpec>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Step through a launch, forwards and backwards
+    Debug {
+        #[command(flatten)]
+        replaying: Replaying,
+        /// [default: the launch that faulted, or else the last]
+        #[arg(long, value_name = "L")]
+        launch: Option<LaunchSpec>,
+        /// Exit after the commands, or at the first that fails
+        #[arg(long)]
+        batch: bool,
+        /// Run a command first; also spelled -ex, as in gdb
+        #[arg(long = "ex", value_name = "COMMAND", allow_hyphen_values = true)]
+        commands: Vec<String>,
+    },
+    #[command(name = WORKER_ARGUMENT, hide = true)]
+    Worker,
+}
+
+/// clap has no long options with one dash, and gdb's users type two such.
+fn arguments() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.get(1).is_some_and(|command| command == "debug") {
+        for word in words.iter_mut().filter(|word| *word == "-ex" || *word == "-batch") {
+            *word = OsString::from_iter(["-".as_ref(), word.as_os_str()]);
+        }
+    }
+    words
+}
+
+fn run(command: Command) -> Result {
+    match command {
+        Command::Record { output, device, command } => record::run(output, device, &command),
+        Command::Info { trace, json } => info::run(&trace, json),
+        Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
+        Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
+        Command::Debug { replaying, launch, batch, commands } => debug::run(replaying.open()?, launch, &commands, batch),
+        Command::Worker => Ok(rewarp_replayer::serve()),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Arguments::parse_from(arguments()).command).unwrap_or_else(|error| {
+        // The reader has seen enough, as `head` does.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        text::tell(&error.to_string());
+        ExitCode::from(EXIT_ERROR)
+    })
+}

@@ -1,0 +1,89 @@
+//! `rewarp replay`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use rewarp_replayer::{Finish, LaunchSpec, Report, Session, describe_code};
+use rewarp_trace::history::Standing;
+use serde_json::{Value, json};
+
+use crate::text::{count, plain};
+use crate::{EXIT_FINDING, Result};
+
+pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
+    let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
+    let report = session.replay(launch)?;
+    let text = if json { format!("{:#}", as_json(&session, &report)?) } else { as_text(&session, &report)? };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+}
+
+fn standing(report: &Report) -> (&'static str, Option<&str>) {
+    match &report.standing {
+        Standing::Recorded | Standing::Verified => ("verified", None),
+        Standing::Replayed(reason) => ("replayed", Some(reason)),
+        Standing::Diverged(reason) => ("diverged", Some(reason)),
+    }
+}
+
+fn launches(first: u64, end: u64) -> String {
+    match end - first {
+        0 => "no launches".into(),
+        1 => format!("launch {first}"),
+        _ => format!("launches {first} to {}", end - 1),
+    }
+}
+
+fn as_text(session: &Session, report: &Report) -> Result<String> {
+    let name = |launch| session.label(launch).map(|label| format!("launch {launch} {label}"));
+    let mut lines = Vec::new();
+    let (word, reason) = standing(report);
+    if report.verified_up_to > report.launches.start || reason.is_none() {
+        let (cuts, outputs) = (count(report.cuts_checked, "set"), count(report.outputs_checked, "output"));
+        lines.push(format!("verified: {}; {cuts} of hashes and {outputs} compared", launches(report.launches.start, report.verified_up_to)));
+    }
+    match (&report.divergence, reason) {
+        (Some(divergence), Some(reason)) => {
+            lines.push(format!("{word}: {reason}"));
+            if let Some(launch) = divergence.launch.filter(|_| report.failure.is_none()) {
+                lines.push(format!("the last to write there was {}", name(launch)?));
+            }
+        }
+        (None, Some(reason)) => lines.push(format!("{word}: {}; {reason}", launches(report.verified_up_to, report.launches.end))),
+        (_, None) => {}
+    }
+    match report.failure {
+        Some((launch, Finish::Faulted(code))) => lines.push(format!("{} faults with {}", name(launch)?, describe_code(code))),
+        Some((launch, _)) => lines.push(format!("{} does not end", name(launch)?)),
+        None => {}
+    }
+    Ok(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
+}
+
+fn as_json(session: &Session, report: &Report) -> Result<Value> {
+    let label = |launch: Option<u64>| launch.map(|launch| session.label(launch)).transpose();
+    let (word, reason) = standing(report);
+    let writer = label(report.divergence.as_ref().and_then(|divergence| divergence.launch))?;
+    let failed = label(report.failure.map(|(launch, _)| launch))?;
+    Ok(json!({
+        "standing": word,
+        "reason": reason,
+        "first_launch": report.launches.start,
+        "launches": report.launches.end - report.launches.start,
+        "launches_verified": report.verified_up_to - report.launches.start,
+        "cuts_checked": report.cuts_checked,
+        "outputs_checked": report.outputs_checked,
+        "divergence": report.divergence.as_ref().map(|it| json!({
+            "first_suspect": it.suspects.start,
+            "suspects": it.suspects.end - it.suspects.start,
+            "launch": it.launch,
+            "label": writer,
+            "address": it.difference.place().map(|place| format!("{:#x}", place.start)),
+            "difference": it.difference.to_string(),
+        })),
+        "failure": report.failure.map(|(launch, finish)| match finish {
+            Finish::Faulted(code) => json!({ "kind": "fault", "launch": launch, "label": failed, "code": code }),
+            _ => json!({ "kind": "timeout", "launch": launch, "label": failed }),
+        }),
+    }))
+}

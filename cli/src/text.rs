@@ -1,0 +1,48 @@
+//! Words and numbers for the terminal.
+
+use std::io::{self, Write};
+
+use nix::sys::signal::Signal;
+use rewarp_trace::Ending;
+
+/// Text from a trace or a user, with nothing in it that a terminal would act on.
+pub fn plain(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut plain = String::with_capacity(text.len());
+    for c in text.chars() {
+        if (c.is_control() && c != '\t') || reorders(c) { plain.extend(c.escape_default()) } else { plain.push(c) }
+    }
+    plain
+}
+
+/// A message of rewarp's own, on standard error.
+pub fn tell(message: &str) {
+    let _ = writeln!(io::stderr(), "rewarp: {}", plain(message));
+}
+
+/// `1 launch`, `2 launches`.
+pub fn count(number: u64, noun: &str) -> String {
+    match (number, noun.strip_suffix('y')) {
+        (1, _) => format!("1 {noun}"),
+        (_, Some(stem)) => format!("{number} {stem}ies"),
+        _ if noun.ends_with('h') => format!("{number} {noun}es"),
+        _ => format!("{number} {noun}s"),
+    }
+}
+
+pub fn size(bytes: u64) -> indicatif::BinaryBytes {
+    indicatif::BinaryBytes(bytes)
+}
+
+pub fn ending(ending: Option<&Ending>) -> String {
+    match ending {
+        Some(Ending::Exited(code)) => format!("exited with status {code}"),
+        Some(&Ending::Signalled(number)) => match Signal::try_from(number) {
+            Ok(signal) => format!("was killed by {signal}"),
+            Err(_) => format!("was killed by signal {number}"),
+        },
+        Some(Ending::Gone) => "ended; only the status of the process that rewarp started is known".into(),
+        Some(Ending::Abandoned(reason)) => format!("went on after the recording had to stop: {reason}"),
+        None => "is still running, or the recorder was killed".into(),
+    }
+}

@@ -1,0 +1,277 @@
+//! What an instruction does to control flow and to memory, read from its text.
+
+use rewarp_trace::history::{AccessKind, Space};
+
+use crate::register::{Condition, Register};
+
+#[derive(Clone, Debug, Default)]
+pub struct Effect {
+    /// With its modifiers: `LDG.E.64`.
+    pub mnemonic: String,
+    pub guard: Option<Condition>,
+    pub flow: Flow,
+    pub accesses: Vec<Access>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Flow {
+    #[default]
+    Next,
+    /// It may wait for other threads, and has no result.
+    Wait,
+    /// A wait for the whole block.
+    Barrier,
+    /// `BRA`, and `BSSY`, which names the point at which lanes meet again.
+    Branch,
+    /// To a register's value, plus a relative target.
+    TableBranch,
+    /// With the register that holds the callee, if it is indirect.
+    Call {
+        relative: bool,
+        through: Option<Register>,
+    },
+    Return {
+        relative: bool,
+    },
+    /// To an absolute address, which a relocation gives.
+    Jump,
+    /// `LEPC` gives its own address, so it cannot be moved.
+    OwnAddress,
+    /// From here to `ENDCOLLECTIVE`, lanes from different places run as one. Nothing may come between.
+    Collective,
+    Trap,
+    Exit,
+}
+
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub kind: AccessKind,
+    /// `None` for a generic address.
+    pub space: Option<Space>,
+    /// `None` where the operands do not tell it.
+    pub address: Option<Address>,
+    pub size: u32,
+    /// The first register of the value loaded or stored, where that is simply the bytes in memory.
+    pub value: Option<Register>,
+    /// Besides the guard, this must hold for the access to be made.
+    pub condition: Option<Condition>,
+    /// Only lanes below this one give an address.
+    pub lanes: u32,
+}
+
+/// `base * scale + uniform + offset`, each register with whether it is a pair.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    pub base: (Register, bool),
+    pub scale: u32,
+    pub uniform: Option<(Register, bool)>,
+    pub offset: i64,
+}
+
+/// Results of these take a varying time. ptxas often lets one rely on a later one's scoreboard.
+const VARIABLE_LATENCY: [&str; 33] = [
+    "ATOM", "ATOMG", "ATOMS", "B2R", "BREV", "F2F", "F2I", "FCHK", "FLO", "FRND", "I2F", "LD", "LDC", "LDG",
+    "LDL", "LDS", "LDSM", "MATCH", "MOVM", "MUFU", "POPC", "QSPC", "REDUX", "S2R", "S2UR", "SHFL", "SUATOM",
+    "SULD", "TEX", "TLD", "TLD4", "TXD", "TXQ",
+];
+
+impl Effect {
+    pub fn of(text: &str) -> Effect {
+        let (guard, rest) = match text.strip_prefix('@').and_then(|rest| rest.split_once(' ')) {
+            Some((guard, rest)) => (Condition::parse(guard), rest),
+            None => (None, text),
+        };
+        let (mnemonic, operands) = rest.split_once(' ').unwrap_or((rest, ""));
+        let operands: Vec<_> = operands.split(',').map(str::trim).collect();
+        let mut effect = Effect { mnemonic: mnemonic.into(), guard, ..Effect::default() };
+        effect.flow = effect.flow_of(&operands);
+        effect.accesses = effect.accesses_of(&operands);
+        effect
+    }
+
+    pub fn opcode(&self) -> &str {
+        self.mnemonic.split('.').next().unwrap_or_default()
+    }
+
+    pub fn has(&self, modifier: &str) -> bool {
+        self.mnemonic.split('.').skip(1).any(|known| known == modifier)
+    }
+
+    pub fn has_variable_latency(&self) -> bool {
+        VARIABLE_LATENCY.contains(&self.opcode())
+    }
+
+    /// A warpgroup's matrix product, which writes its registers long after it is issued.
+    pub fn is_asynchronous_product(&self) -> bool {
+        self.opcode().ends_with("GMMA")
+    }
+
+    fn flow_of(&self, operands: &[&str]) -> Flow {
+        let relative = !self.has("ABS");
+        match self.opcode() {
+            "BRA" | "BSSY" => Flow::Branch,
+            "BRX" | "BRXU" => Flow::TableBranch,
+            "JMP" | "JMX" | "JMXU" => Flow::Jump,
+            "CALL" => {
+                let registers =
+                    operands.iter().filter_map(|operand| Register::parse(operand.split(' ').next()?));
+                Flow::Call {
+                    relative,
+                    through: registers.into_iter().find(|register| !register.is_predicate()),
+                }
+            }
+            "RET" => Flow::Return { relative },
+            "LEPC" => Flow::OwnAddress,
+            "WARPSYNC" if self.has("COLLECTIVE") => Flow::Collective,
+            "BAR" if !self.has("ARV") => Flow::Barrier,
+            "WARPSYNC" | "BSYNC" | "NANOSLEEP" | "UCGABAR_WAIT" => Flow::Wait,
+            "BPT" => Flow::Trap,
+            "EXIT" | "KILL" => Flow::Exit,
+            _ => Flow::Next,
+        }
+    }
+
+    fn size(&self) -> u32 {
+        let sizes = self.mnemonic.split('.').skip(1).filter_map(|modifier| match modifier {
+            "U8" | "S8" => Some(1),
+            "U16" | "S16" => Some(2),
+            "64" | "U64" | "S64" | "F64" | "F32x2" | "F16x4" | "BF16x4" => Some(8),
+            "128" | "F32x4" | "F16x8" | "BF16x8" => Some(16),
+            _ => None,
+        });
+        sizes.max().unwrap_or(4)
+    }
+
+    fn accesses_of(&self, operands: &[&str]) -> Vec<Access> {
+        use AccessKind::{Atomic, Load, Store};
+        use Space::{Global, Local, Shared};
+        let places: Vec<_> = (0..operands.len()).filter(|&index| operands[index].ends_with(']')).collect();
+        let place = |nth: usize| places.get(nth).copied().unwrap_or(usize::MAX - 1);
+        let register = |index: usize| operands.get(index).and_then(|operand| Register::parse(operand));
+        let condition = operands.last().and_then(|last| Condition::parse(last));
+        let access = |kind, space: Option<Space>, nth: usize| Access {
+            kind,
+            space,
+            address: operands
+                .get(place(nth))
+                .and_then(|text| address(text, matches!(space, None | Some(Global)))),
+            size: self.size(),
+            value: match kind {
+                Load => register(place(nth).wrapping_sub(1)).filter(|to| to.constant_value().is_none()),
+                Store => register(place(nth) + 1),
+                Atomic => None,
+            },
+            condition,
+            lanes: 32,
+        };
+        let unknown =
+            |space| Access { address: None, value: None, condition: None, ..access(Store, Some(space), 0) };
+        let matrix_rows = |kind| {
+            let lanes = if self.has("4") {
+                32
+            } else if self.has("2") {
+                16
+            } else {
+                8
+            };
+            Access { size: 16, value: None, lanes, ..access(kind, Some(Shared), 0) }
+        };
+        match self.opcode() {
+            "LD" => vec![access(Load, None, 0)],
+            "LDG" => vec![access(Load, Some(Global), 0)],
+            "LDS" => vec![access(Load, Some(Shared), 0)],
+            "LDL" => vec![access(Load, Some(Local), 0)],
+            "ST" => vec![access(Store, None, 0)],
+            "STG" => vec![access(Store, Some(Global), 0)],
+            "STS" => vec![access(Store, Some(Shared), 0)],
+            "STL" => vec![access(Store, Some(Local), 0)],
+            "ATOM" | "RED" => vec![access(Atomic, None, 0)],
+            "ATOMG" | "REDG" => vec![access(Atomic, Some(Global), 0)],
+            "ATOMS" => vec![access(Atomic, Some(Shared), 0)],
+            "SYNCS" | "ARRIVES" if !places.is_empty() => {
+                let kind = if self.has("PHASECHK") { Load } else { Atomic };
+                vec![Access { size: 8, value: None, condition: None, ..access(kind, Some(Shared), 0) }]
+            }
+            "LDSM" => vec![matrix_rows(Load)],
+            "STSM" => vec![matrix_rows(Store)],
+            // When its condition is false it still fills the shared bytes, with zeros. With ZFILL the low
+            // bits of the shared address count the bytes that are not read.
+            "LDGSTS" => vec![
+                Access { value: None, ..access(Load, Some(Global), 1) },
+                Access { value: None, condition: None, ..access(Store, Some(Shared), 0) },
+            ],
+            "UTMALDG" | "STAS" | "REDAS" => vec![unknown(Shared)],
+            "UTMASTG" | "UTMAREDG" | "SUST" | "SURED" | "SUATOM" => vec![unknown(Global)],
+            "UBLKCP" | "UBLKRED" => {
+                vec![unknown(if self.mnemonic.contains(".G.S") { Global } else { Shared })]
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// `desc[UR4][R2.64+0x10]`, `[R3.X4+UR5+-0x8]` and the like.
+fn address(operand: &str, is_wide: bool) -> Option<Address> {
+    let (_, terms) = operand.strip_suffix(']')?.rsplit_once('[')?;
+    let mut address = Address { base: (Register::parse("RZ")?, false), scale: 1, uniform: None, offset: 0 };
+    for term in terms.split('+') {
+        let (name, modifiers) = term.split_once('.').unwrap_or((term, ""));
+        match (Register::parse(name), modifiers) {
+            (Some(register @ Register::Uniform(_)), _) => address.uniform = Some((register, is_wide)),
+            (Some(register), "" | "64") => address.base = (register, is_wide),
+            (Some(register), "U32") => address.base = (register, false),
+            (Some(register), scale) => {
+                (address.base, address.scale) = ((register, false), scale.strip_prefix('X')?.parse().ok()?)
+            }
+            (None, _) => {
+                let size = i64::from_str_radix(name.trim_start_matches('-').strip_prefix("0x")?, 16).ok()?;
+                address.offset = if name.starts_with('-') { -size } else { size };
+            }
+        }
+    }
+    Some(address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn only_access(text: &str) -> Access {
+        Effect::of(text).accesses.remove(0)
+    }
+
+    #[test]
+    fn addresses_of_both_architectures() {
+        let load = only_access("@!P2 LDG.E.128 R4, desc[UR4][R2.64+-0x10]");
+        let address = load.address.unwrap();
+        assert_eq!((load.size, load.value), (16, Some(Register::General(4))));
+        assert_eq!(
+            (address.base, address.offset, address.uniform),
+            ((Register::General(2), true), -16, None)
+        );
+
+        let store = only_access("STS.U16 [R3.X4+UR5+0x8], R7");
+        let address = store.address.unwrap();
+        assert_eq!((store.size, store.value, address.scale), (2, Some(Register::General(7)), 4));
+        assert_eq!(address.uniform, Some((Register::Uniform(5), false)));
+    }
+
+    #[test]
+    fn an_asynchronous_copy_reads_global_memory_only_under_its_condition() {
+        let [load, store] = &Effect::of("LDGSTS.E.BYPASS.128 [R1+0x80], desc[UR8][R2.64], !P1").accesses[..]
+        else {
+            panic!("two accesses")
+        };
+        assert_eq!((load.space, load.condition), (Some(Space::Global), Condition::parse("!P1")));
+        assert_eq!(
+            (store.space, store.condition, store.address.unwrap().offset),
+            (Some(Space::Shared), None, 0x80)
+        );
+    }
+
+    #[test]
+    fn a_bulk_copy_is_a_store_to_an_unknown_place() {
+        let access = only_access("UTMALDG.2D [UR8], [UR4]");
+        assert!(access.address.is_none() && access.kind == AccessKind::Store);
+    }
+}

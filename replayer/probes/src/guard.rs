@@ -1,0 +1,274 @@
+//! The code that checks an instruction before it can fault, and the list of offenders that it writes.
+
+use rewarp_trace::Dim3;
+use rewarp_trace::history::{Cause, Offender, Space};
+
+use crate::effect::{Access, Address, Flow};
+use crate::encode::{self as op, Is, LEN, Op, PT, RZ};
+use crate::kernel::Site;
+use crate::record::{ADDRESS, ENTRY, Probes, SPARE, Tag};
+use crate::register::{Condition, Register};
+use crate::{Guard, Log};
+
+const GRANULE_BITS: u32 = 21;
+pub const GRANULE: u64 = 1 << GRANULE_BITS;
+/// User addresses have 47 bits.
+pub const TABLE_LEN: u64 = 1 << (47 - GRANULE_BITS);
+
+/// The list is a count, then the offenders, each a log entry and a place.
+const OFFENDER_LEN: u32 = 32;
+const MAX_OFFENDERS: u32 = 32_766;
+pub const OFFENDER_LIST_LEN: usize = ((MAX_OFFENDERS + 2) * OFFENDER_LEN) as usize;
+
+/// An offence is built in the entry registers, in the order in which it is logged.
+const CAUSE: u8 = ENTRY + 1;
+const TARGET: u8 = ENTRY + 2;
+/// The pair that is free for working.
+const WORK: u8 = ADDRESS;
+
+const SPACES: [Space; 3] = [Space::Global, Space::Shared, Space::Local];
+const UNMAPPED: u32 = 1;
+const MISALIGNED: u32 = 4;
+const BAD_CALL: u32 = 7;
+const ASSERT: u32 = 8;
+const TRAP: u32 = 9;
+
+/// Shared and local addresses have this many bits. Those above give a block's rank in its cluster.
+pub const WINDOW_MASK: u32 = 0xff_ffff;
+/// The stack's floor in a plain run is only estimated, so the check leaves this much room.
+const STACK_TOLERANCE: u32 = 256;
+
+fn code_of(first: u32, space: Space) -> u32 {
+    first + SPACES.iter().position(|&known| known == space).unwrap_or(0) as u32
+}
+
+/// From the last three words of an [`Tag::Offence`] entry.
+pub fn cause([code, low, high]: [u32; 3]) -> Option<Cause> {
+    let address = u64::from(low) | u64::from(high) << 32;
+    Some(match code {
+        UNMAPPED..MISALIGNED => Cause::Unmapped { space: SPACES[(code - UNMAPPED) as usize], address },
+        MISALIGNED..BAD_CALL => Cause::Misaligned { space: SPACES[(code - MISALIGNED) as usize], address },
+        BAD_CALL => Cause::BadCall { target: address },
+        ASSERT => Cause::Assert,
+        TRAP => Cause::Trap,
+        _ => return None,
+    })
+}
+
+/// Each listed thread's first offence, in order of block and thread, and how many threads offended.
+pub fn read_offenders(list: &[u8]) -> (Vec<Offender>, u64) {
+    let words: Vec<u32> = list.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect();
+    let count = words.first().copied().unwrap_or(0);
+    let entries = words.as_chunks().0.iter().skip(1).take(count.min(MAX_OFFENDERS) as usize);
+    let mut offenders: Vec<_> = entries
+        .filter_map(|&[_, code, low, high, block_x, block_y, block_z, thread]| {
+            let (block, thread) = (
+                Dim3::new(block_x, block_y, block_z),
+                Dim3::new(thread & 0x3ff, thread >> 10 & 0x3ff, thread >> 20),
+            );
+            // The fault may have come between the two halves of an entry; the half with the cause is stored last.
+            Some(Offender { block, thread, cause: cause([code, low, high])? })
+        })
+        .collect();
+    offenders.sort_by_key(|it| [it.block, it.thread].map(|index| (index.z, index.y, index.x)));
+    offenders.dedup_by_key(|it| (it.block, it.thread));
+    let total = offenders.len() as u64 + u64::from(count.saturating_sub(MAX_OFFENDERS));
+    (offenders, total)
+}
+
+/// What the checks need to know of the code around an instruction.
+pub struct Surroundings<'a> {
+    pub section_len: usize,
+    pub assert_slot: Option<u16>,
+    /// The recorded address of every function that a pointer can lead to, if all are known.
+    pub functions: Option<&'a [(usize, u64)]>,
+}
+
+/// Sets the cause where P0 is true.
+fn blame(cause: u32) -> Op {
+    op::set(CAUSE, cause).when(0, true)
+}
+
+impl Probes<'_> {
+    /// Code for before the instruction; none if it cannot fault.
+    pub fn guard(
+        self,
+        guard: &Guard,
+        log: Option<&Log>,
+        index: usize,
+        site: &Site,
+        around: &Surroundings<'_>,
+    ) -> Vec<Op> {
+        let accesses = site.effect.accesses.iter().filter(|access| access.lanes == 32);
+        let mut checks: Vec<_> = accesses
+            .filter_map(|access| {
+                Some((self.check_access(guard, site, access, access.address?), access.condition))
+            })
+            .collect();
+        checks.extend(self.check_flow(site, around).map(|check| (check, None)));
+
+        let predicates = self.plan.scratch + SPARE;
+        let restore = [op::load_local(WORK, 1, predicates), op::restore_predicates(WORK)];
+        let mut code = Vec::new();
+        for (check, condition) in checks {
+            code.extend(self.borrow());
+            code.extend([op::save_predicates(WORK), op::store_local(predicates, WORK, 1), op::set(CAUSE, 0)]);
+            code.extend(check);
+            code.extend(restore);
+            for Condition { register, negated } in site.effect.guard.into_iter().chain(condition) {
+                // Only uniform instructions have uniform guards, and their accesses are not checked.
+                if let Register::Predicate(number) = register {
+                    code.push(op::set(CAUSE, 0).when(number, negated));
+                }
+            }
+            let report = self.report(guard, log, index);
+            // All active lanes take the same way, so the check never splits a warp.
+            code.extend([op::test(0, CAUSE, Is::Unequal, 0, PT), op::any(1, 0)]);
+            code.push(self.branch_by(report.len() as i64 + 1).when(1, false));
+            code.extend(report);
+            code.extend(restore);
+            code.extend(self.give_back());
+        }
+        code
+    }
+
+    fn branch_by(self, instructions: i64) -> Op {
+        op::branch().with_target(self.sm, 0, instructions * LEN as i64)
+    }
+
+    fn fetch_pair(self, to: u8, (register, is_wide): (Register, bool)) -> [Op; 2] {
+        [
+            self.fetch(to, register),
+            if is_wide { self.fetch(to + 1, register.plus(1)) } else { op::set(to + 1, 0) },
+        ]
+    }
+
+    fn check_access(self, guard: &Guard, site: &Site, access: &Access, address: Address) -> Vec<Op> {
+        if site.effect.guard.is_some_and(|it| matches!(it.register, Register::UniformPredicate(_))) {
+            return Vec::new();
+        }
+        let mut code = self.fetch_pair(TARGET, address.base).to_vec();
+        code.push(op::multiply_add(TARGET, TARGET, address.scale, RZ));
+        if let Some(uniform) = address.uniform {
+            code.extend(self.fetch_pair(WORK, uniform));
+            code.extend(op::add_wide(TARGET, WORK));
+        }
+        code.extend([op::set(WORK, address.offset as u32), op::set(WORK + 1, (address.offset >> 32) as u32)]);
+        code.extend(op::add_wide(TARGET, WORK));
+
+        let windows = self.plan.windows;
+        match access.space {
+            Some(space @ (Space::Shared | Space::Local)) => {
+                code.push(op::set(TARGET + 1, 0));
+                code.extend(self.check_range(guard, space, PT));
+            }
+            space => {
+                code.extend([
+                    op::shift_wide(WORK, TARGET, GRANULE_BITS),
+                    op::test(0, TARGET + 1, Is::AtLeast, (TABLE_LEN >> (32 - GRANULE_BITS)) as u32, PT),
+                    op::set(WORK, 0).when(0, true),
+                    op::set(WORK + 1, (guard.table >> 32) as u32),
+                    op::load_global_byte(WORK, WORK),
+                    op::test(0, WORK, Is::Equal, 0, PT),
+                    blame(code_of(UNMAPPED, Space::Global)),
+                ]);
+                for (inner, window) in [(Space::Shared, windows.shared), (Space::Local, windows.local)] {
+                    if space.is_none() {
+                        code.extend([
+                            op::shift_wide(WORK, TARGET, 24),
+                            op::test(1, WORK, Is::Equal, (window.start >> 24) as u32, PT),
+                        ]);
+                        code.extend(self.check_range(guard, inner, 1));
+                    }
+                }
+            }
+        }
+        if !site.effect.has("ZFILL") {
+            let misaligned = code_of(MISALIGNED, access.space.unwrap_or(Space::Global));
+            code.extend([
+                op::and(WORK, TARGET, access.size - 1),
+                op::test(0, WORK, Is::Unequal, 0, PT),
+                blame(misaligned),
+            ]);
+        }
+        code
+    }
+
+    /// Checks a shared or local address, in the lanes where predicate `applies` is true.
+    fn check_range(self, guard: &Guard, space: Space, applies: u8) -> Vec<Op> {
+        let mut code = vec![op::and(WORK, TARGET, WINDOW_MASK)];
+        if space == Space::Shared {
+            code.push(op::test(0, WORK, Is::AtLeast, guard.shared_limit, applies));
+        } else {
+            code.extend([
+                op::special(WORK + 1, op::SR_STACK_FLOOR),
+                op::add(WORK + 1, WORK + 1, self.plan.extra_stack.saturating_sub(STACK_TOLERANCE)),
+                op::compare(0, WORK, Is::Below, WORK + 1, applies),
+            ]);
+        }
+        code.push(blame(code_of(UNMAPPED, space)));
+        code
+    }
+
+    fn check_flow(self, site: &Site, around: &Surroundings<'_>) -> Option<Vec<Op>> {
+        let (relative, callee) = match site.effect.flow {
+            Flow::Trap => return Some(vec![op::set(CAUSE, TRAP)]),
+            Flow::Call { .. } if site.calls_assert => return Some(vec![op::set(CAUSE, ASSERT)]),
+            Flow::Call { relative, through: Some(callee) } => (relative, callee),
+            _ => return None,
+        };
+        let mut code = self.fetch_pair(TARGET, (callee, true)).to_vec();
+        if site.calls_driver {
+            let handler = op::constant(WORK, 4, around.assert_slot?);
+            code.extend([handler, op::compare(0, TARGET, Is::Equal, WORK, PT), blame(ASSERT)]);
+        } else if relative {
+            code.extend([op::test(0, TARGET, Is::AtLeast, around.section_len as u32, PT), blame(BAD_CALL)]);
+            code.extend([op::test(0, TARGET + 1, Is::Unequal, 0, PT), blame(BAD_CALL)]);
+        } else {
+            code.push(op::set(CAUSE, BAD_CALL));
+            for &(_, address) in around.functions? {
+                code.extend([op::test(0, TARGET, Is::Equal, address as u32, PT), blame(0)]);
+            }
+        }
+        Some(code)
+    }
+
+    /// Lists and logs the lanes where P0 is true, and makes the warp wait.
+    fn report(self, guard: &Guard, log: Option<&Log>, index: usize) -> Vec<Op> {
+        let offence = self.plan.scratch + SPARE + 16;
+        let mut offender =
+            vec![op::set(ENTRY, Tag::Offence.header(index)), op::store_local(offence, ENTRY, 4)];
+        offender.extend(log.into_iter().flat_map(|log| self.append(log)));
+        offender.extend([
+            op::set(ADDRESS, 0),
+            op::set(ADDRESS + 1, (guard.list >> 32) as u32),
+            op::set(ENTRY, 1),
+            op::fetch_add(ADDRESS, ADDRESS, ENTRY),
+            op::minimum(self.sm, ADDRESS, ADDRESS, MAX_OFFENDERS),
+            op::multiply_add(ADDRESS, ADDRESS, OFFENDER_LEN, RZ),
+            op::set(ENTRY + 3, 0),
+        ]);
+        for (register, shift) in op::SR_THREAD.into_iter().zip([0, 10, 20]) {
+            offender.extend([
+                op::special(ENTRY, register),
+                op::multiply_add(ENTRY + 3, ENTRY, 1 << shift, ENTRY + 3),
+            ]);
+        }
+        offender.extend((ENTRY..).zip(op::SR_BLOCK).map(|(to, register)| op::special(to, register)));
+        offender.extend([
+            op::store_global(ADDRESS, OFFENDER_LEN + 16, ENTRY),
+            op::load_local(ENTRY, 4, offence),
+            op::store_global(ADDRESS, OFFENDER_LEN, ENTRY),
+        ]);
+
+        let mut code: Vec<_> = offender.into_iter().map(|op| op.when(0, true)).collect();
+        code.extend([
+            op::set(WORK, if log.is_some() { guard.focus_hold_ms } else { guard.hold_ms }.max(1)),
+            op::sleep(1_000_000),
+            op::add(WORK, WORK, u32::MAX),
+            op::test(0, WORK, Is::Unequal, 0, PT),
+            self.branch_by(-3).when(0, true),
+        ]);
+        code
+    }
+}

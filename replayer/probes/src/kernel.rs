@@ -1,0 +1,208 @@
+//! A kernel and the functions that it may call, with what is to be logged at each instruction.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use rewarp_image::cubin::{Cubin, Relocation};
+use rewarp_trace::Module;
+use rewarp_trace::history::{Code, Form, Function, Instruction};
+
+use crate::effect::{Effect, Flow};
+use crate::encode::{LEN, Op};
+use crate::listing::Listed;
+use crate::record::BORROWED;
+use crate::register::Register;
+use crate::{Disassembler, Error, Plan, layout};
+
+const ASSERT: &str = "__assertfail";
+
+pub struct Kernel<'a> {
+    pub(crate) cubin: Cubin<'a>,
+    /// The kernel's own section comes first. Each has the range of its `sites`.
+    pub(crate) sections: Vec<(usize, std::ops::Range<usize>)>,
+    /// One for each of `code.instructions`.
+    pub(crate) sites: Vec<Site>,
+    pub(crate) code: Code,
+    /// Where constant bank 4 holds the address of the driver's assert handler.
+    pub(crate) assert_slot: Option<u16>,
+}
+
+pub(crate) struct Site {
+    pub effect: Effect,
+    pub writes: Vec<Register>,
+    pub starts_function: bool,
+    /// It takes a varying time to give its result.
+    pub is_slow: bool,
+    /// It calls code of the driver's, which has no probes.
+    pub calls_driver: bool,
+    pub calls_assert: bool,
+    /// It lies between the two ends of a [`Flow::Collective`], or is one of them.
+    pub in_collective: bool,
+}
+
+impl Site {
+    /// A step that may not come back is logged before it is taken.
+    pub fn is_logged_before(&self) -> bool {
+        let is_plain =
+            matches!(self.effect.flow, Flow::Next | Flow::OwnAddress) && self.effect.accesses.is_empty();
+        !is_plain && !self.in_collective
+    }
+
+    pub fn is_logged_after(&self) -> bool {
+        !self.is_logged_before() || !self.writes.is_empty() || !self.effect.accesses.is_empty()
+    }
+}
+
+impl<'a> Kernel<'a> {
+    pub fn read(cubin: &'a [u8], name: &str, disassembler: &Disassembler) -> Result<Self, Error> {
+        let cubin = Cubin::parse(cubin)?;
+        if !(80..=90).contains(&cubin.sm) {
+            return Err(Error::Architecture(cubin.sm));
+        }
+        let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel(name.into()))?;
+        let relocations = layout::relocations_by_section(&cubin);
+        let functions = reachable(&cubin, &relocations, entry);
+        let mut listings = disassembler.list(cubin.bytes, &functions)?;
+
+        let bank = cubin.section_named(".nv.constant4").and_then(|section| relocations.get(&section));
+        let assert_slot = bank.into_iter().flatten().find(|entry| cubin.symbols[entry.symbol].name == ASSERT);
+        let has_lines = cubin.section_named(".debug_line").is_some();
+        let code = Code {
+            form: Form::Machine { sm: cubin.sm },
+            image: if has_lines { cubin.bytes.to_vec() } else { Vec::new() },
+            registers: Register::table(),
+            functions: Vec::new(),
+            instructions: Vec::new(),
+        };
+        let assert_slot = assert_slot.map(|entry| entry.offset as u16);
+        let has_function_pointers = !cubin.address_taken_functions().is_empty();
+        let mut kernel = Kernel { cubin, sections: Vec::new(), sites: Vec::new(), code, assert_slot };
+        for function in functions {
+            let symbol = &kernel.cubin.symbols[function];
+            let Some(section) = symbol.section else { continue };
+            let listing = listings.remove(kernel.cubin.sections[section].name).unwrap_or_default();
+            let ops = layout::ops(kernel.cubin.sections[section].data);
+            // The padding at the end is not listed.
+            let is_whole = listing.iter().enumerate().all(|(index, listed)| listed.offset == index * LEN)
+                && ops.get(listing.len()..).is_some_and(|rest| rest.iter().all(|op| op.is_nop()));
+            if !is_whole || listing.is_empty() {
+                return Err(Error::Disassembly(format!("it left out part of {}", symbol.name)));
+            }
+            let relocations = relocations.get(&section).map_or(&[][..], Vec::as_slice);
+            kernel.add_section(function, section, listing, relocations, has_function_pointers)?;
+        }
+        Ok(kernel)
+    }
+
+    /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
+    pub fn probe(&self, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        layout::probe(self, module, plan)
+    }
+
+    pub fn code(&self) -> &Code {
+        &self.code
+    }
+
+    /// Whether it calls the driver's own code, such as `printf`, whose frames the cubin does not state.
+    pub fn calls_driver(&self) -> bool {
+        self.sites.iter().any(|site| site.calls_driver)
+    }
+
+    fn add_section(
+        &mut self,
+        function: usize,
+        section: usize,
+        listing: Vec<Listed>,
+        relocations: &[Relocation],
+        has_function_pointers: bool,
+    ) -> Result<(), Error> {
+        let symbols = &self.cubin.symbols;
+        let container = symbols[function].name;
+        let inside = symbols.iter().filter(|symbol| symbol.is_function && symbol.section == Some(section));
+        let starts: HashMap<_, _> = inside.map(|symbol| (symbol.value as usize, symbol.name)).collect();
+        let callees: HashMap<_, _> =
+            relocations.iter().map(|it| (it.offset as usize, &symbols[it.symbol])).collect();
+        let effects: Vec<_> = listing.iter().map(|listed| Effect::of(&listed.text)).collect();
+        let ops = layout::ops(self.cubin.sections[section].data);
+        let signalling = effects.iter().zip(&ops).filter(|(_, op): &(_, &Op)| op.signals_write());
+        let slow: HashSet<_> = signalling.map(|(effect, _)| effect.mnemonic.clone()).collect();
+
+        let first = self.sites.len();
+        let (mut in_collective, mut products) = (false, BTreeSet::new());
+        for (Listed { offset, text, mut writes }, effect) in listing.into_iter().zip(effects) {
+            let start = starts.get(&offset).copied().or((offset == 0).then_some(container));
+            if let Some(symbol) = start {
+                // A private copy of a callee is named `$kernel$callee`.
+                let name = symbol.rsplit('$').next().unwrap_or(symbol);
+                self.code.functions.push(Function { name: name.into(), container: container.into() });
+            }
+            let outside = callees.get(&offset).filter(|callee| callee.section.is_none());
+            let calls_driver = match effect.flow {
+                // Code that has absolute function pointers calls the driver directly.
+                Flow::Call { relative: false, through: Some(_) } => !has_function_pointers,
+                Flow::Call { .. } => outside.is_some(),
+                _ => false,
+            };
+            let mut clobbers = Vec::new();
+            if calls_driver {
+                let results = vec![Register::General(4), Register::General(5)];
+                writes.retain(|register| *register != Register::General(1) && !results.contains(register));
+                clobbers = std::mem::replace(&mut writes, results);
+            } else if effect.is_asynchronous_product() {
+                if writes.iter().any(|register| BORROWED.map(Register::General).contains(register)) {
+                    return Err(Error::Instruction(text));
+                }
+                clobbers = std::mem::take(&mut writes);
+                products.extend(clobbers.iter().copied());
+            } else if text.ends_with("WARPGROUP.DEPBAR.LE gsb0, 0x0") {
+                writes = std::mem::take(&mut products).into_iter().collect();
+            } else if !matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
+                // For a call, nvdisasm marks all that the callee may change; its own steps tell what it did.
+                writes.clear();
+            }
+            in_collective |= effect.flow == Flow::Collective;
+            let indices =
+                |registers: &[Register]| registers.iter().map(|register| register.index()).collect();
+            self.code.instructions.push(Instruction {
+                function: self.code.functions.len() as u32 - 1,
+                offset: offset as u32,
+                text,
+                writes: indices(&writes),
+                clobbers: indices(&clobbers),
+                barrier: effect.flow == Flow::Barrier,
+            });
+            let ends_collective = effect.opcode() == "ENDCOLLECTIVE";
+            self.sites.push(Site {
+                is_slow: effect.has_variable_latency() || slow.contains(&effect.mnemonic),
+                starts_function: start.is_some(),
+                calls_assert: calls_driver && outside.is_some_and(|callee| callee.name == ASSERT),
+                effect,
+                writes,
+                calls_driver,
+                in_collective,
+            });
+            in_collective &= !ends_collective;
+        }
+        self.sections.push((section, first..self.sites.len()));
+        Ok(())
+    }
+}
+
+/// `entry`, and a symbol for each other section whose code it may run.
+fn reachable(cubin: &Cubin<'_>, relocations: &HashMap<usize, Vec<Relocation>>, entry: usize) -> Vec<usize> {
+    let (mut found, mut seen) = (vec![entry], HashSet::from([cubin.symbols[entry].section]));
+    let mut pointed_to = cubin.address_taken_functions();
+    let mut next = 0;
+    while let Some(section) = found.get(next).and_then(|&function| cubin.symbols[function].section) {
+        let mut callees: Vec<_> =
+            relocations.get(&section).into_iter().flatten().map(|it| it.symbol).collect();
+        if layout::ops(cubin.sections[section].data).iter().any(|op| op.absolute_call_register().is_some()) {
+            callees.extend(std::mem::take(&mut pointed_to));
+        }
+        found.extend(callees.into_iter().filter(|&callee| {
+            let symbol = &cubin.symbols[callee];
+            symbol.is_function && symbol.section.is_some() && seen.insert(symbol.section)
+        }));
+        next += 1;
+    }
+    found
+}

@@ -1,0 +1,366 @@
+//! Lays out tables and stubs, and points the code at the recorded addresses.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rewarp_image::cubin::{Cubin, Relocation, RelocationKind};
+use rewarp_trace::Module;
+
+use crate::effect::Flow;
+use crate::elf::Editor;
+use crate::encode::{self as op, Is, LEN, Op, PT};
+use crate::guard::Surroundings;
+use crate::kernel::Site;
+use crate::record::{MIN_REGISTERS, Probes};
+use crate::{Error, Kernel, Log, Plan};
+
+/// The instruction cache reads ahead, so code ends with at least this many instructions of padding.
+const PADDING: usize = 16;
+
+pub fn ops(code: &[u8]) -> Vec<Op> {
+    code.as_chunks().0.iter().map(|bytes| Op(u128::from_le_bytes(*bytes))).collect()
+}
+
+pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocation>> {
+    let mut sections = HashMap::<_, Vec<_>>::new();
+    cubin
+        .relocations()
+        .for_each(|(section, relocation)| sections.entry(section).or_default().push(relocation));
+    sections
+}
+
+/// The cubin as it must be loaded to replay `module`. Its code finds variables at their recorded
+/// addresses, and function pointers have their recorded values, which each indirect call translates.
+pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
+    let cubin = Cubin::parse(cubin)?;
+    let placement = Placement::new(&cubin, module, HashMap::new());
+    let mut editor = placement.editor_with_constants();
+    for (section, _) in cubin.sections.iter().enumerate().filter(|(_, it)| it.name.starts_with(".text.")) {
+        let mut function = Function::new(&placement, section, 1);
+        function.lay_untouched(0);
+        function.store(&mut editor, 0);
+    }
+    Ok(editor.finish())
+}
+
+pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+    let cubin = &kernel.cubin;
+    let second_tables =
+        kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
+    let placement = Placement::new(cubin, module, second_tables.collect());
+    let probes = Probes { sm: cubin.sm, plan };
+    let mut editor = placement.editor_with_constants();
+    for (nth, (section, sites)) in kernel.sections.iter().enumerate() {
+        let mut function = Function::new(&placement, *section, 1 + usize::from(plan.log.is_some()));
+        let second = function.original.len();
+        let prologue = plan.log.as_ref().filter(|_| nth == 0).map(|log| {
+            let start = function.emit(probes.prologue(log));
+            function.emit_branch(op::branch().when(0, false), second);
+            start
+        });
+        function.lay_probed(0, kernel, sites.clone(), probes, plan.log.as_ref())?;
+        if let Some(prologue) = prologue {
+            function.code[0] = function.branch(op::branch(), 0, prologue);
+        }
+        match (&plan.log, &plan.guard) {
+            (None, _) => {}
+            (Some(_), None) => function.lay_untouched(second),
+            (Some(_), Some(_)) => function.lay_probed(second, kernel, sites.clone(), probes, None)?,
+        }
+        function.store(&mut editor, MIN_REGISTERS);
+    }
+    Ok(editor.finish())
+}
+
+/// Where the recorded run had a module's symbols.
+struct Placement<'a> {
+    cubin: &'a Cubin<'a>,
+    relocations: HashMap<usize, Vec<Relocation>>,
+    /// By name, each with whether it is `__constant__`.
+    variables: HashMap<&'a str, (u64, bool)>,
+    /// Symbols with their addresses.
+    functions: Vec<(usize, u64)>,
+    knows_all_functions: bool,
+    /// For each section that has a second table, its offset.
+    second_tables: HashMap<usize, usize>,
+}
+
+impl<'a> Placement<'a> {
+    fn new(cubin: &'a Cubin<'a>, module: &'a Module, second_tables: HashMap<usize, usize>) -> Self {
+        let taken = cubin.address_taken_functions();
+        let recorded =
+            |symbol: usize| module.functions.iter().find(|it| it.name == cubin.symbols[symbol].name);
+        let functions: Vec<_> =
+            taken.iter().filter_map(|&symbol| Some((symbol, recorded(symbol)?.address))).collect();
+        Placement {
+            cubin,
+            relocations: relocations_by_section(cubin),
+            variables: module.variables.iter().map(|it| (&*it.name, (it.span.start, it.constant))).collect(),
+            knows_all_functions: functions.len() == taken.len(),
+            functions,
+            second_tables,
+        }
+    }
+
+    /// The recorded value of a relocation, unless it is the driver's to fill in.
+    fn resolve(&self, relocation: Relocation) -> Option<u64> {
+        let symbol = &self.cubin.symbols[relocation.symbol];
+        let address = if symbol.is_function {
+            // With an addend it is a return address, which never leaves the thread.
+            self.functions.iter().find(|(known, _)| *known == relocation.symbol && relocation.addend == 0)?.1
+        } else {
+            // Other kinds give a constant's offset in its bank.
+            let is_address = |&&(_, constant): &&(u64, bool)| {
+                !constant || relocation.kind == RelocationKind::GENERIC_ADDRESS
+            };
+            self.variables.get(symbol.name).filter(is_address)?.0
+        };
+        relocation.kind.takes_address().then(|| address.wrapping_add_signed(relocation.addend))
+    }
+
+    fn editor_with_constants(&self) -> Editor<'a> {
+        let mut editor = Editor::new(self.cubin);
+        for (index, section) in
+            self.cubin.sections.iter().enumerate().filter(|(_, it)| it.name.starts_with(".nv.constant"))
+        {
+            let Some(relocations) = self.relocations.get(&index) else { continue };
+            let (mut data, mut left) = (section.data.to_vec(), Vec::new());
+            for &relocation in relocations {
+                let word = data.get_mut(relocation.offset as usize..).and_then(<[u8]>::first_chunk_mut);
+                match word.zip(self.resolve(relocation)) {
+                    Some((word, value)) => {
+                        *word = u64::from_le_bytes(*word).wrapping_add(value).to_le_bytes()
+                    }
+                    None => left.push(relocation),
+                }
+            }
+            editor.replace(index, &data);
+            editor.replace_relocations(index, &left);
+        }
+        editor
+    }
+}
+
+/// One code section, being rewritten. Places in it count instructions, and a copy is named by the place
+/// of its table.
+struct Function<'a> {
+    placement: &'a Placement<'a>,
+    section: usize,
+    original: Vec<Op>,
+    original_relocations: HashMap<usize, Vec<Relocation>>,
+    code: Vec<Op>,
+    relocations: Vec<Relocation>,
+}
+
+impl<'a> Function<'a> {
+    fn new(placement: &'a Placement<'a>, section: usize, copies: usize) -> Self {
+        let original = ops(placement.cubin.sections[section].data);
+        let mut original_relocations = HashMap::<_, Vec<_>>::new();
+        for &relocation in placement.relocations.get(&section).into_iter().flatten() {
+            original_relocations.entry(relocation.offset as usize / LEN).or_default().push(relocation);
+        }
+        let code = vec![op::nop(); original.len() * copies];
+        Function { placement, section, original, original_relocations, code, relocations: Vec::new() }
+    }
+
+    /// Gives the place of the first one.
+    fn emit(&mut self, ops: impl IntoIterator<Item = Op>) -> usize {
+        let start = self.code.len();
+        self.code.extend(ops);
+        start
+    }
+
+    fn branch(&self, branch: Op, at: usize, to: usize) -> Op {
+        branch.with_target(self.placement.cubin.sm, at * LEN, (to * LEN) as i64)
+    }
+
+    fn emit_branch(&mut self, branch: Op, to: usize) {
+        self.code.push(self.branch(branch, self.code.len(), to));
+    }
+
+    /// Leaves a relocation for the driver. Calls and returns of the second copy stay in second copies.
+    fn relocate(&mut self, at: usize, table: usize, mut relocation: Relocation) {
+        let symbol = &self.placement.cubin.symbols[relocation.symbol];
+        let is_control = symbol.is_function && (relocation.addend != 0 || !relocation.kind.takes_address());
+        let second_table = symbol.section.and_then(|section| self.placement.second_tables.get(&section));
+        if let Some(&offset) = second_table.filter(|_| is_control && table > 0) {
+            relocation.addend += offset as i64;
+        }
+        self.relocations
+            .push(Relocation { offset: (at * LEN) as u64 + relocation.offset % LEN as u64, ..relocation });
+    }
+
+    /// Original instruction `index`, as it must be at place `at`, apart from a relative target.
+    fn moved(&mut self, index: usize, at: usize, table: usize) -> Op {
+        let mut moved = self.original[index];
+        for relocation in self.original_relocations.get(&index).cloned().unwrap_or_default() {
+            match (relocation.kind, self.placement.resolve(relocation)) {
+                (RelocationKind::LOW_HALF, Some(value)) => moved = moved.with_immediate(value as u32),
+                (RelocationKind::HIGH_HALF, Some(value)) => {
+                    moved = moved.with_immediate((value >> 32) as u32)
+                }
+                _ => self.relocate(at, table, relocation),
+            }
+        }
+        moved
+    }
+
+    fn translated_call_register(&self, index: usize) -> Option<u8> {
+        self.original[index].absolute_call_register().filter(|_| !self.placement.functions.is_empty())
+    }
+
+    /// An indirect call that knows functions by their recorded addresses. The caller has set the return
+    /// address already, and expects no predicate to survive.
+    fn emit_translated_call(&mut self, index: usize, register: u8, table: usize) {
+        let (call, placement) = (self.original[index], self.placement);
+        let (guard, value) = call.guard();
+        self.emit([op::settle()]);
+        self.emit_branch(
+            op::branch().when(guard, !value),
+            self.code.len() + 2 * placement.functions.len() + 2,
+        );
+        let kind =
+            if placement.cubin.sm < 90 { RelocationKind::CALL_SM80 } else { RelocationKind::CALL_SM90 };
+        for &(symbol, address) in &placement.functions {
+            self.emit([op::test(0, register, Is::Equal, address as u32, PT)]);
+            let at = self.emit([op::call_absolute().when(0, true)]);
+            self.relocate(at, table, Relocation { offset: 0, kind, symbol, addend: 0 });
+        }
+        self.emit([call.when(PT, true)]);
+    }
+
+    /// A copy whose table is the code itself.
+    fn lay_untouched(&mut self, table: usize) {
+        for index in 0..self.original.len() {
+            let slot = table + index;
+            self.code[slot] = match self.translated_call_register(index) {
+                None => self.moved(index, slot, table),
+                Some(register) => {
+                    let stub = self.code.len();
+                    self.emit_translated_call(index, register, table);
+                    self.emit_branch(op::branch(), slot + 1);
+                    self.branch(op::branch(), slot, stub)
+                }
+            };
+        }
+    }
+
+    /// A copy with a stub for each instruction.
+    fn lay_probed(
+        &mut self,
+        table: usize,
+        kernel: &Kernel<'_>,
+        sites: Range<usize>,
+        probes: Probes<'_>,
+        log: Option<&Log>,
+    ) -> Result<(), Error> {
+        let (sm, placement, first, count) = (probes.sm, self.placement, sites.start, sites.len());
+        let sites = &kernel.sites[sites];
+        let around = Surroundings {
+            section_len: count * LEN,
+            assert_slot: kernel.assert_slot,
+            functions: placement.knows_all_functions.then_some(&placement.functions),
+        };
+        let (mut stubs, mut branches, mut resumes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut unlogged = 0;
+        for (index, site) in sites.iter().enumerate() {
+            stubs.push(self.code.len());
+            if let Some(log) = log.filter(|_| site.is_logged_before()) {
+                self.emit(probes.before(log, first + index, site));
+            }
+            if let Some(guard) = probes.plan.guard.as_ref().filter(|_| !site.in_collective) {
+                self.emit(probes.guard(guard, log, first + index, site, &around));
+            }
+
+            let at = self.code.len();
+            if let Some(register) = self.translated_call_register(index) {
+                self.emit_translated_call(index, register, table);
+            } else if site.effect.flow == Flow::OwnAddress {
+                self.emit_branch(op::branch(), table + index);
+            } else {
+                let moved = finishing_soon(self.moved(index, at, table), site);
+                let target = self.original[index].target(sm, index * LEN);
+                self.code.push(match site.effect.flow {
+                    _ if self.original_relocations.contains_key(&index) => moved,
+                    Flow::Branch => {
+                        branches.push((at, index, target));
+                        moved
+                    }
+                    Flow::TableBranch
+                    | Flow::Call { relative: true, .. }
+                    | Flow::Return { relative: true } => {
+                        moved.with_target(sm, at * LEN, target + (table * LEN) as i64)
+                    }
+                    _ => moved,
+                });
+            }
+            // Control comes back from these through the next slot, with their results still to be logged.
+            if site.calls_driver || site.effect.flow == Flow::OwnAddress {
+                resumes.push((index + 1, self.code.len()));
+            }
+            if site.in_collective && site.effect.opcode() != "ENDCOLLECTIVE" {
+                continue;
+            }
+
+            self.emit([op::settle()]);
+            // A matrix product takes a fixed time, but more than two instructions can stall for.
+            self.emit(site.effect.opcode().ends_with("MMA").then(op::settle));
+            if kernel.code.instructions[first + index].text.ends_with("SR_LMEMHIOFF") {
+                // The stack then overflows where it does in a plain run, and not into the probes' memory.
+                let (guard, value) = self.original[index].guard();
+                let floor = site.writes.first().map_or(op::RZ, |register| register.number());
+                self.emit([op::add(floor, floor, probes.plan.extra_stack).when(guard, value)]);
+            }
+            for (done, site) in (first + unlogged..).zip(&sites[unlogged..=index]) {
+                if let Some(log) = log.filter(|_| site.is_logged_after()) {
+                    self.emit(probes.after(log, done, site));
+                }
+            }
+            unlogged = index + 1;
+        }
+
+        for (at, index, target) in branches {
+            let stub = usize::try_from(target).ok().and_then(|target| stubs.get(target / LEN));
+            let stub =
+                stub.ok_or_else(|| Error::Instruction(kernel.code.instructions[first + index].text.clone()))?;
+            self.code[at] = self.branch(self.code[at], at, *stub);
+        }
+        for (index, stub) in stubs.into_iter().enumerate().chain(resumes).filter(|&(index, _)| index < count)
+        {
+            self.code[table + index] = match sites[index].effect.flow {
+                Flow::OwnAddress => finishing_soon(self.original[index], &sites[index]),
+                _ => self.branch(op::branch(), table + index, stub),
+            };
+        }
+        Ok(())
+    }
+
+    fn store(mut self, editor: &mut Editor<'_>, registers: usize) {
+        if self.code.len() > self.original.len() {
+            self.code.resize((self.code.len() + PADDING).next_multiple_of(8), op::nop());
+        } else if self.original_relocations.is_empty() {
+            return;
+        }
+        let bytes: Vec<u8> = self.code.iter().flat_map(|op| op.0.to_le_bytes()).collect();
+        editor.replace_code(self.section, &bytes, registers);
+        editor.replace_relocations(self.section, &self.relocations);
+    }
+}
+
+/// The instruction, changed so that an [`op::settle`] after it waits until it has read and written its
+/// registers.
+fn finishing_soon(instruction: Op, site: &Site) -> Op {
+    let instruction = instruction.without_reuse();
+    let is_uniform = site.effect.opcode().starts_with('U');
+    match site.effect.flow {
+        Flow::Next | Flow::OwnAddress
+            if site.writes.is_empty() && (site.effect.accesses.is_empty() || is_uniform) =>
+        {
+            instruction.stall(15)
+        }
+        Flow::Next if site.writes.is_empty() => instruction.signalling_read().stall(15),
+        Flow::Next if site.is_slow => instruction.signalling_write().stall(15),
+        Flow::Next | Flow::OwnAddress => instruction.stall(15),
+        _ => instruction,
+    }
+}

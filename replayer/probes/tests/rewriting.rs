@@ -1,0 +1,201 @@
+//! The rewriter's output, as NVIDIA's disassembler reads it, for both architectures.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use rewarp_image::cubin::Cubin;
+use rewarp_probes::{Disassembler, Guard, Kernel, Log, Plan};
+use rewarp_toolkit::{build, program, tool};
+use rewarp_trace::history::Windows;
+use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
+
+const KERNEL: &str = "everything";
+const VARIABLES: u64 = 0x7abc_1234_0000;
+const FUNCTIONS: u64 = 0x7def_5678_0000;
+
+fn builds() -> impl Iterator<Item = (u32, &'static str, Vec<u8>)> {
+    [(80, "-G"), (80, "-O2"), (90, "-G"), (90, "-O2")].into_iter().map(|(sm, level)| {
+        let cubin = build(&program("features.cu"), &["-cubin", level, &format!("-arch=sm_{sm}")]);
+        (sm, level, std::fs::read(cubin).unwrap())
+    })
+}
+
+fn recorded(cubin: &[u8]) -> Module {
+    let inventory = rewarp_image::Code::Cubin(cubin.into()).inventory().unwrap();
+    let variables = inventory.variables.into_iter().zip((VARIABLES..).step_by(0x1000));
+    let functions = inventory.address_taken_functions.into_iter().zip((FUNCTIONS..).step_by(0x1000));
+    Module {
+        image: Data::default(),
+        variables: variables
+            .map(|((name, constant), at)| Variable { name, span: Span::new(at, 8), constant })
+            .collect(),
+        functions: functions.map(|(name, address)| FunctionAddress { name, address }).collect(),
+    }
+}
+
+fn plan(guarded: bool) -> Plan {
+    let (table, list) = (0x2e00_0000_0000, 0x2d00_0000_0000);
+    Plan {
+        block_size: Dim3::new(64, 1, 1),
+        windows: Windows {
+            shared: Span::new(0x7f00_0000_0000, 1 << 24),
+            local: Span::new(0x7f01_0000_0000, 1 << 24),
+        },
+        scratch: 0xff_e400,
+        extra_stack: 4096,
+        log: Some(Log {
+            block: Dim3::new(1, 0, 0),
+            cluster_rank: 0,
+            threads: 0..64,
+            address: 0x2c00_0000_0000,
+            len: 1 << 20,
+        }),
+        guard: guarded.then_some(Guard { table, list, shared_limit: 2048, focus_hold_ms: 1, hold_ms: 1 }),
+    }
+}
+
+/// The kernel's section, by offset. nvdisasm fails on any encoding that it does not know.
+fn disassemble(cubin: &[u8], sm: u32) -> BTreeMap<usize, String> {
+    let cubin = Cubin::parse(cubin).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, cubin.sections[cubin.section_named(&format!(".text.{KERNEL}")).unwrap()].data)
+        .unwrap();
+    let output = Command::new(tool("nvdisasm"))
+        .args(["-ndf", "-b", &format!("SM{sm}")])
+        .arg(file.path())
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    let listing = String::from_utf8(output.stdout).unwrap();
+    let lines = listing.lines().filter_map(|line| line.trim().strip_prefix("/*")?.split_once("*/"));
+    let tidy = |text: &str| {
+        text.replace(".reuse", "").replace(';', "").split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    lines.map(|(offset, text)| (usize::from_str_radix(offset, 16).unwrap(), tidy(text))).collect()
+}
+
+/// The text before a final number, and that number.
+fn split_target(text: &str) -> Option<(&str, i64)> {
+    let (start, last) = text.rsplit_once(' ')?;
+    let size = i64::from_str_radix(last.trim_start_matches('-').strip_prefix("0x")?, 16).ok()?;
+    Some((start, if last.starts_with('-') { -size } else { size }))
+}
+
+#[test]
+fn every_instruction_is_in_its_stub_and_leads_where_it_did() {
+    for ((sm, level, cubin), guarded) in builds().flat_map(|build| [(build.clone(), false), (build, true)]) {
+        let unplaced = Module { variables: Vec::new(), functions: Vec::new(), ..recorded(&cubin) };
+        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let original = disassemble(&cubin, sm);
+        let probed = disassemble(&kernel.probe(&unplaced, &plan(guarded)).unwrap(), sm);
+        let stub = |offset: usize| {
+            split_target(&probed[&offset]).filter(|(start, _)| *start == "BRA").map(|it| it.1 as usize)
+        };
+
+        for (&offset, text) in original.iter().filter(|(_, text)| *text != "NOP") {
+            let context = format!("sm_{sm} {level}, {offset:#x}: {text}");
+            if text.contains("LEPC") {
+                assert_eq!(&probed[&offset], text, "{context}");
+                continue;
+            }
+            let opcode =
+                text.split(' ').find(|word| !word.starts_with('@')).unwrap().split('.').next().unwrap();
+            let mut after_slot = probed.range(stub(offset).expect(&context)..).take(400);
+            let is_there =
+                after_slot.any(|(&at, moved)| match (opcode, split_target(text), split_target(moved)) {
+                    // A slot leads to its stub, unless the instruction before it returns through the slot.
+                    ("BRA" | "BSSY", Some((start, old)), Some((moved_start, new))) => {
+                        start == moved_start
+                            && stub(old as usize)
+                                .is_none_or(|stub| (stub..stub + 1024).contains(&(new as usize)) || old == 0)
+                    }
+                    ("BRX", Some((start, old)), Some((moved_start, new))) => {
+                        start == moved_start && offset as i64 + old == at as i64 + new
+                    }
+                    ("WARPSYNC", Some((start, old)), Some((moved_start, new)))
+                        if text.contains("COLLECTIVE") =>
+                    {
+                        start == moved_start && old - offset as i64 == new - at as i64
+                    }
+                    _ => moved == text,
+                });
+            assert!(is_there, "{context}");
+        }
+    }
+}
+
+#[test]
+fn other_blocks_run_an_untouched_copy() {
+    for (sm, _, cubin) in builds().filter(|(_, level, _)| *level == "-O2") {
+        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let probed = kernel.probe(&recorded(&cubin), &plan(false)).unwrap();
+        let [original, probed] = [&cubin, &probed].map(|bytes| {
+            let cubin = Cubin::parse(bytes).unwrap();
+            cubin.sections[cubin.section_named(&format!(".text.{KERNEL}")).unwrap()].data.to_vec()
+        });
+        assert!(probed[original.len()..2 * original.len()] == original, "sm_{sm}");
+    }
+}
+
+#[test]
+fn placed_code_has_the_recorded_addresses_and_no_relocation_for_them() {
+    for (sm, level, bytes) in builds() {
+        let module = recorded(&bytes);
+        let counter = module.variables.iter().find(|variable| variable.name == "counter").unwrap().span.start;
+        let placed = rewarp_probes::place(&bytes, &module).unwrap();
+        let cubin = Cubin::parse(&placed).unwrap();
+        let is_code_or_bank = |section: usize| {
+            [".text", ".nv.constant"].iter().any(|it| cubin.sections[section].name.starts_with(it))
+        };
+        assert!(
+            !cubin
+                .relocations()
+                .any(|(section, it)| is_code_or_bank(section) && cubin.symbols[it.symbol].name == "counter")
+        );
+
+        if level == "-G" {
+            let listing = disassemble(&placed, sm).into_values().collect::<Vec<_>>().join("\n");
+            assert!(listing.contains(&format!("{:#x}", counter as u32)), "sm_{sm}");
+            assert!(listing.contains(&format!("{:#x}, PT\n@P0 CALL.ABS.NOINC", FUNCTIONS as u32)), "sm_{sm}");
+        } else {
+            let bank = cubin.sections[cubin.section_named(".nv.constant4").unwrap()].data;
+            assert!(bank.as_chunks().0.contains(&counter.to_le_bytes()), "sm_{sm}");
+        }
+        // The whole file must still be a cubin to NVIDIA's tools.
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &placed).unwrap();
+        let output = Command::new(tool("cuobjdump")).arg("-elf").arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "sm_{sm} {level}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
+fn wide_results_and_predicates_are_all_logged() {
+    for (sm, level, cubin) in builds() {
+        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let code = kernel.code();
+        let mut checked = 0;
+        for instruction in &code.instructions {
+            let words: Vec<_> =
+                instruction.text.split([' ', ',']).filter(|word| !word.starts_with('@')).collect();
+            let count = match words[0].split('.').collect::<Vec<_>>()[..] {
+                ["LD" | "LDG" | "LDC" | "ULDC", .., "64"] | ["IMAD", "WIDE", ..] => 2,
+                ["ISETP" | "UISETP" | "S2R" | "MOV", ..] => 1,
+                _ => continue,
+            };
+            let names: Vec<_> =
+                instruction.writes.iter().map(|&index| &code.registers[index as usize].name).collect();
+            assert!(
+                names.len() >= count && names[0] == words[1],
+                "sm_{sm} {level}: {} writes {names:?}",
+                instruction.text
+            );
+            checked += 1;
+        }
+        assert!(checked > 20);
+    }
+}

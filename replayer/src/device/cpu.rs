@@ -1,0 +1,176 @@
+//! The emulator as a device.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+
+use rewarp_emulator::{Ending, Memory, Module, Options, Placement, Probe, Report};
+use rewarp_image::debug::short_name;
+use rewarp_image::{HEAP_VARIABLE, ptx};
+use rewarp_trace::history::Offender;
+use rewarp_trace::{History, ModuleId, Span, SpanSet, Trace, page};
+
+use super::{Call, Device, Finish, Focus};
+use crate::Error;
+
+pub const NAME: &str = "the emulator";
+
+/// The driver keeps variables in blocks of this size, all of which a kernel can reach.
+const BLOCK: u64 = 2 << 20;
+const LOG_BYTES: usize = 256 << 20;
+const MAX_STASHED_PAGES: usize = 32 << 10;
+
+#[derive(Default)]
+pub struct Cpu {
+    memory: Memory,
+    /// With the rest of the variables' blocks.
+    mapped: SpanSet,
+    /// `None` for machine code only.
+    modules: HashMap<ModuleId, Option<Module>>,
+    /// Each page, with its bytes unless they are zeros.
+    stash: Vec<(Span, Option<Vec<u8>>)>,
+    caveats: BTreeSet<String>,
+}
+
+impl From<rewarp_emulator::Error> for Error {
+    fn from(error: rewarp_emulator::Error) -> Self {
+        match error {
+            rewarp_emulator::Error::Unsupported { .. } => Error::NeedsGpu(error.to_string()),
+            _ => Error::Device(error.to_string()),
+        }
+    }
+}
+
+impl Cpu {
+    fn module(&mut self, trace: &Trace, id: ModuleId) -> Result<Option<Module>, Error> {
+        let vacancy = match self.modules.entry(id) {
+            Entry::Occupied(loaded) => return Ok(loaded.get().clone()),
+            Entry::Vacant(vacancy) => vacancy,
+        };
+        let recorded = trace.catalog().module(id);
+        for variable in &recorded.variables {
+            for padding in self.mapped.missing(variable.span.rounded_out(BLOCK)) {
+                self.memory.map(padding)?;
+                self.mapped.insert(padding);
+            }
+        }
+        let sm = trace.catalog().device.as_ref().map_or(u32::MAX, |device| device.sm);
+        let placement =
+            Placement { variables: &recorded.variables, functions: &recorded.functions, initialize: false };
+        let load = |text| Module::load(ptx::Module::parse(text)?, &self.memory, placement);
+        let module = rewarp_image::ptx_for(&trace.bytes(&recorded.image)?, sm)?.map(load).transpose()?;
+        Ok(vacancy.insert(module).clone())
+    }
+
+    fn run(&mut self, call: &Call<'_>, probe: Option<Probe>) -> Result<Report, Error> {
+        let catalog = call.trace.catalog();
+        let recorded = catalog.kernel(call.launch.kernel);
+        let needs_gpu = |why| Error::NeedsGpu(format!("{} {why}", short_name(&recorded.name)));
+        let module = self.module(call.trace, recorded.module)?;
+        let kernel = module.ok_or_else(|| needs_gpu("comes as machine code only"))?.kernel(&recorded.name)?;
+        if call.launch.cluster.is_some_and(|size| size.volume() > 1) {
+            return Err(needs_gpu("is launched in clusters"));
+        }
+        let variables = catalog.modules[..=recorded.module.0 as usize].iter().flat_map(|it| &it.variables);
+        let heap = || variables.rev().find(|variable| variable.name == HEAP_VARIABLE).map(|found| found.span);
+        let heap = kernel.uses_heap()?.then(heap);
+        // The seed and the clock keep their defaults, as they do while the emulator records.
+        let options =
+            Options { time_limit: Some(call.timeout), probe, heap: heap.flatten(), ..Options::default() };
+        let report = kernel.run(&call.launch.into(), &options)?;
+        if catalog.device.as_ref().is_none_or(|device| !device.emulated) {
+            self.caveats.extend(report.caveats.iter().map(ToString::to_string));
+            self.caveats.extend(heap.map(|_| "device malloc, which gives other addresses".to_owned()));
+        }
+        Ok(report)
+    }
+}
+
+fn finish(ending: &Ending) -> Finish {
+    match *ending {
+        Ending::Finished => Finish::Completed,
+        Ending::Faulted { code, .. } => Finish::Faulted(code),
+        Ending::Deadlocked { .. } | Ending::TimedOut => Finish::TimedOut,
+    }
+}
+
+impl Device for Cpu {
+    fn map(&mut self, span: Span) -> Result<(), Error> {
+        // It may lie in the padding around a variable.
+        self.memory.unmap(span);
+        self.mapped.insert(span);
+        Ok(self.memory.map(span)?)
+    }
+
+    fn unmap(&mut self, span: Span) -> Result<(), Error> {
+        self.memory.unmap(span);
+        self.mapped.remove(span);
+        Ok(())
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        Ok(self.memory.write(address, bytes)?)
+    }
+
+    fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; span.len as usize];
+        self.memory.read(span.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn copy(&mut self, to: u64, from: Span) -> Result<(), Error> {
+        Ok(self.memory.copy(to, from)?)
+    }
+
+    fn fill(&mut self, span: Span, value: u32, element_size: u8) -> Result<(), Error> {
+        Ok(self.memory.fill(span, &value.to_le_bytes()[..element_size.into()])?)
+    }
+
+    fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {
+        pages.iter().map(|&span| Ok(page::hash(&self.read(span)?))).collect()
+    }
+
+    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
+        self.stash.clear();
+        let mut kept = 0;
+        for span in page::pages_of(spans) {
+            let bytes =
+                Some(self.read(span)?).filter(|bytes| bytes.iter().fold(0, |any, byte| any | byte) != 0);
+            kept += usize::from(bytes.is_some());
+            if kept > MAX_STASHED_PAGES {
+                self.stash.clear();
+                return Ok(false);
+            }
+            self.stash.push((span, bytes));
+        }
+        Ok(true)
+    }
+
+    fn unstash(&mut self) -> Result<(), Error> {
+        Ok(self.stash.iter().try_for_each(|(span, bytes)| match bytes {
+            Some(bytes) => self.memory.write(span.start, bytes),
+            None => self.memory.fill(*span, &[0]),
+        })?)
+    }
+
+    fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
+        Ok(finish(&self.run(call, None)?.ending))
+    }
+
+    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
+        Ok(match self.run(call, None)?.ending {
+            Ending::Faulted { offenders, offender_count, .. } => (offenders, offender_count),
+            _ => Default::default(),
+        })
+    }
+
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
+        let report =
+            self.run(call, Some(Probe { block: focus.block, warp: focus.warp, budget: LOG_BYTES }))?;
+        let history = report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
+        Ok((history, finish(&report.ending)))
+    }
+
+    fn take_caveats(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.caveats)
+    }
+}

@@ -1,0 +1,152 @@
+//! The GPU as a device. All work goes on the default stream, one operation at a time.
+
+mod memory;
+mod modules;
+mod probing;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rewarp_driver::abi::Handle;
+use rewarp_driver::pages::PageReader;
+use rewarp_driver::{Driver, Shape};
+use rewarp_trace::history::Offender;
+use rewarp_trace::{Dim3, History, Span, Trace};
+
+use super::{Call, Device, Finish, Focus};
+use crate::Error;
+use memory::Memory;
+use modules::{Loaded, Modules};
+
+/// A launch is polled without pause for this long, since most are short.
+const SPIN: Duration = Duration::from_millis(2);
+
+pub struct Gpu {
+    driver: &'static Driver,
+    ordinal: i32,
+    memory: Memory,
+    pages: PageReader,
+    modules: Modules,
+    limits: BTreeMap<i32, u64>,
+}
+
+/// The worker's settings for the driver. `cache` is where [`Modules`] finds the code that the driver compiles.
+pub fn environment(cache: &Path) -> [(&'static str, OsString); 4] {
+    [
+        (modules::CACHE_VARIABLE, cache.into()),
+        ("CUDA_CACHE_DISABLE", "0".into()),
+        ("CUDA_CACHE_MAXSIZE", "4294967296".into()),
+        // It would make a launch return only when it ends, so that an endless one could not be timed out.
+        ("CUDA_LAUNCH_BLOCKING", "0".into()),
+    ]
+}
+
+impl Gpu {
+    /// Takes the first GPU of the recorded architecture, or else the first one.
+    pub fn open(trace: &Trace) -> Result<(Gpu, String), Error> {
+        let driver = &*Box::leak(Box::new(Driver::load().map_err(|error| Error::NoGpu(error.to_string()))?));
+        driver
+            .init()
+            .map_err(|error| Error::NoGpu(format!("the NVIDIA driver does not start: {}", error.status)))?;
+        let recorded = trace.catalog().device.as_ref().map(|device| device.sm);
+        let matches = |&ordinal: &i32| driver.describe(ordinal).is_ok_and(|about| Some(about.sm) == recorded);
+        let ordinal = (0..driver.device_count()?).find(matches).unwrap_or(0);
+        let about = driver.describe(ordinal)?;
+
+        // The context takes addresses of its own, so the recorded ones are reserved first.
+        let memory = Memory::reserve(driver, ordinal, &trace.catalog().addresses)?;
+        driver.set_current_context(driver.retain_primary_context(ordinal)?)?;
+        let (pages, modules) = (PageReader::new(driver)?, Modules::new(driver, about.sm));
+        Ok((Gpu { driver, ordinal, memory, pages, modules, limits: BTreeMap::new() }, about.name))
+    }
+
+    fn apply_limits(&mut self, call: &Call<'_>) -> Result<(), Error> {
+        for (&limit, &value) in call.limits {
+            if self.limits.insert(limit, value) != Some(value) {
+                self.driver.set_limit(limit, value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs the call's kernel from `module`, and waits for it as long as the call allows.
+fn run(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<Finish, Error> {
+    let launch = call.launch;
+    let function = module.prepare(call)?;
+    let size = |Dim3 { x, y, z }| [x, y, z];
+    let shape = Shape {
+        grid: size(launch.grid),
+        block: size(launch.block),
+        shared_bytes: launch.shared_bytes,
+        cooperative: launch.cooperative,
+        cluster: launch.cluster.map(size),
+    };
+    driver.launch(function, shape, Handle::NULL, &launch.parameters)?;
+    let began = Instant::now();
+    loop {
+        match (driver.is_idle(Handle::NULL), began.elapsed()) {
+            (Ok(true), _) => return Ok(Finish::Completed),
+            (Err(error), _) if error.status.is_fault() => return Ok(Finish::Faulted(error.status.0)),
+            (Err(error), _) => return Err(error.into()),
+            (Ok(false), waited) if waited > call.timeout => return Ok(Finish::TimedOut),
+            (Ok(false), waited) if waited > SPIN => std::thread::sleep(Duration::from_micros(200)),
+            (Ok(false), _) => {}
+        }
+    }
+}
+
+impl Device for Gpu {
+    fn map(&mut self, span: Span) -> Result<(), Error> {
+        self.memory.map(span)
+    }
+
+    fn unmap(&mut self, span: Span) -> Result<(), Error> {
+        self.memory.unmap(span)
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        Ok(self.driver.write(address, bytes)?)
+    }
+
+    fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
+        Ok(self.driver.read(span.start, span.len)?)
+    }
+
+    fn copy(&mut self, to: u64, from: Span) -> Result<(), Error> {
+        Ok(self.driver.copy(to, from.start, from.len)?)
+    }
+
+    fn fill(&mut self, span: Span, value: u32, element_size: u8) -> Result<(), Error> {
+        Ok(self.driver.fill(span.start, span.len, value, element_size)?)
+    }
+
+    fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {
+        // Copies and fills may still be running, and the reader has a stream of its own.
+        self.driver.synchronize(Handle::NULL)?;
+        Ok(self.pages.hash(&pages.iter().map(|page| (page.start, page.len)).collect::<Vec<_>>())?)
+    }
+
+    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
+        self.memory.stash(spans)
+    }
+
+    fn unstash(&mut self) -> Result<(), Error> {
+        self.memory.unstash()
+    }
+
+    fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
+        self.apply_limits(call)?;
+        run(self.driver, self.modules.plain(call)?, call)
+    }
+
+    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
+        self.find_offenders(call)
+    }
+
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
+        self.log_history(call, focus)
+    }
+}

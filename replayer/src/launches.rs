@@ -1,0 +1,117 @@
+//! The names of launches: `6273`, `bin_particles#3136`, `last` and `fault`.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use rewarp_image::debug::{full_name, short_name};
+use rewarp_trace::{Event, KernelId, Trace};
+
+use crate::Error;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LaunchSpec {
+    Number(u64),
+    Nth { kernel: String, nth: u64 },
+    Last,
+    Fault,
+}
+
+impl FromStr for LaunchSpec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let spec = match (text.trim(), text.trim().rsplit_once('#')) {
+            ("last", _) => Some(LaunchSpec::Last),
+            ("fault", _) => Some(LaunchSpec::Fault),
+            (_, Some((kernel, nth))) => {
+                nth.parse().ok().map(|nth| LaunchSpec::Nth { kernel: kernel.into(), nth })
+            }
+            (number, None) => number.parse().ok().map(LaunchSpec::Number),
+        };
+        spec.ok_or_else(|| {
+            Error::NoSuchLaunch(format!(
+                "`{text}` names no launch; give a number, KERNEL#N, `last` or `fault`"
+            ))
+        })
+    }
+}
+
+/// Counts launches by short name, so the instances of a template count together, and each label names
+/// exactly one launch.
+pub struct Labels {
+    /// For each kernel, its index in `groups`.
+    group_of: Vec<usize>,
+    groups: Vec<(String, u64)>,
+}
+
+impl Labels {
+    pub fn new(trace: &Trace) -> Self {
+        let (mut indices, mut groups) = (HashMap::new(), Vec::new());
+        let group_of = trace.catalog().kernels.iter().map(|kernel| {
+            *indices.entry(short_name(&kernel.name)).or_insert_with_key(|name| {
+                groups.push((name.clone(), 0));
+                groups.len() - 1
+            })
+        });
+        Labels { group_of: group_of.collect(), groups }
+    }
+
+    /// The name and number of the next launch. It must be told of every launch, in order.
+    pub fn next(&mut self, kernel: KernelId) -> (&str, u64) {
+        let (name, count) = &mut self.groups[self.group_of[kernel.0 as usize]];
+        *count += 1;
+        (name, *count - 1)
+    }
+}
+
+fn launches(trace: &Trace) -> impl Iterator<Item = Result<(u64, KernelId), Error>> {
+    trace.events(0).filter_map(|item| match item {
+        Ok((at, Event::Launch(launch))) => Some(Ok((at.launch, launch.kernel))),
+        Ok(_) => None,
+        Err(error) => Some(Err(error.into())),
+    })
+}
+
+pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
+    Error::NoSuchLaunch(match trace.catalog().end.launch {
+        0 => "the trace has no launches".into(),
+        count => format!("there is no launch {number}; the trace has launches 0 to {}", count - 1),
+    })
+}
+
+pub(crate) fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
+    let mut labels = Labels::new(trace);
+    for item in launches(trace) {
+        let (number, kernel) = item?;
+        let (name, nth) = labels.next(kernel);
+        if number == wanted {
+            return Ok(format!("{name}#{nth}"));
+        }
+    }
+    Err(no_such_number(trace, wanted))
+}
+
+/// `name` is a kernel's short name, its symbol, its whole signature, or its name without namespaces.
+pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
+    let kernels = &trace.catalog().kernels;
+    let exactly = |symbol: &str| symbol == name || short_name(symbol) == name || full_name(symbol) == name;
+    let mut matches: Vec<_> = kernels.iter().map(|kernel| exactly(&kernel.name)).collect();
+    if !matches.contains(&true) {
+        matches =
+            kernels.iter().map(|kernel| short_name(&kernel.name).ends_with(&format!("::{name}"))).collect();
+    }
+    let mut seen = 0;
+    for item in launches(trace) {
+        let (number, kernel) = item?;
+        if matches[kernel.0 as usize] {
+            if seen == nth {
+                return Ok(number);
+            }
+            seen += 1;
+        }
+    }
+    Err(Error::NoSuchLaunch(match seen {
+        0 => format!("no kernel named `{name}` was launched; `rewarp info` lists the kernels"),
+        _ => format!("there is no {name}#{nth}; its launches are #0 to #{}", seen - 1),
+    }))
+}

@@ -1,0 +1,177 @@
+//! Decides how far a replay can be trusted.
+
+use std::time::{Duration, Instant};
+
+use rewarp_trace::history::Standing;
+use rewarp_trace::{Event, Position};
+use serde::{Deserialize, Serialize};
+
+use super::Machine;
+use super::apply::Halt;
+use super::substitute::Skipped;
+use crate::device::Finish;
+use crate::{Difference, Divergence, Error, recorded_fault};
+
+/// How long the check of one launch replays beyond it, in search of recorded hashes.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The result of replaying a stretch of a trace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// Of the whole stretch.
+    pub standing: Standing,
+    pub divergence: Option<Divergence>,
+    /// The launches that ran.
+    pub launches: std::ops::Range<u64>,
+    /// Those before this one are followed by recorded hashes that matched.
+    pub verified_up_to: u64,
+    pub cuts_checked: u64,
+    pub outputs_checked: u64,
+    /// The launch that did not complete.
+    pub failure: Option<(u64, Finish)>,
+}
+
+/// A plain run of one launch, to judge a probed one by.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Examination {
+    pub report: Report,
+    /// The state before the launch is stored bytes.
+    pub starts_recorded: bool,
+    pub finish: Finish,
+    /// Pages with their hashes. There are none after a launch that did not complete.
+    pub before: Vec<(u64, u64)>,
+    pub after: Vec<(u64, u64)>,
+}
+
+impl Machine<'_> {
+    /// Replays the trace up to its end or its first divergence.
+    pub fn verify(&mut self) -> Result<Report, Error> {
+        self.restore(Position::default())?;
+        let (halt, skipped) = self.run_all()?;
+        let mut report = self.report(halt)?;
+        if let Some(Skipped { from, launches, cause }) = skipped {
+            let gap = format!(
+                "{cause}, so recorded results stood in for {launches} launches that only a GPU can check"
+            );
+            report.standing = match report.standing {
+                Standing::Diverged(how) => Standing::Diverged(format!("{how}; {gap}")),
+                _ => Standing::Replayed(gap),
+            };
+            (report.launches.start, report.verified_up_to) = (0, from.launch);
+        }
+        Ok(report)
+    }
+
+    /// Replays from the last checkpoint, to find the launch that a recorded fault came from.
+    pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
+        self.restore(self.checkpoint_before(self.trace.catalog().end))?;
+        Ok(match self.run_until(|_, _| false)? {
+            Halt::Failed { launch, finish } => Some((launch, finish)),
+            _ => None,
+        })
+    }
+
+    /// Runs a launch, and then on to the next recorded hashes.
+    pub fn examine(&mut self, number: u64) -> Result<Examination, Error> {
+        self.seek(number)?;
+        let starts_recorded = self.state.restored_at.launch == number && self.state.gap.is_none();
+        let before = self.hashes()?;
+        let mut halt = self.run_until(|machine, _| machine.state.next.launch > number)?;
+        let (finish, mut after) =
+            (if let Halt::Failed { finish, .. } = halt { finish } else { Finish::Completed }, Vec::new());
+        if finish == Finish::Completed {
+            after = self.hashes()?;
+            let deadline = Instant::now() + PATIENCE;
+            let onward = self.run_until(|Machine { state, .. }, event| {
+                let is_late = matches!(event, Event::Launch(_)) && Instant::now() > deadline;
+                state.checked_at.launch > number || state.divergence.is_some() || is_late
+            });
+            halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
+        }
+        Ok(Examination { report: self.report(halt)?, starts_recorded, finish, before, after })
+    }
+
+    fn report(&mut self, halt: Halt) -> Result<Report, Error> {
+        let state = self.state.clone();
+        let failure = if let Halt::Failed { launch, finish } = halt { Some((launch, finish)) } else { None };
+        let reached = failure.map_or(state.next.launch, |(launch, _)| launch + 1);
+        let mut divergence = state.divergence.clone().or_else(|| self.fault_divergence(halt));
+        if let Some(divergence) = divergence.as_mut().filter(|_| !self.is_spent) {
+            divergence.launch = self.last_writer(divergence)?;
+        }
+        let gap = state.gap.map_or(String::new(), |call| format!("; the trace lacks the effect of {call}"));
+        let unchecked = match (failure, halt) {
+            (Some((launch, Finish::TimedOut)), _) => {
+                format!("launch {launch} did not end within {:?} (see --timeout)", self.timeout)
+            }
+            (Some(_), _) if recorded_fault(self.trace.catalog()).is_some() => {
+                "it ends in the recorded fault, which left no hashes".into()
+            }
+            (Some(_), _) => "it ends in a fault that the program did not live to see".into(),
+            (None, Halt::Asked) => "the next recorded hashes are too far away to check".into(),
+            (None, Halt::NeedsGpu) => {
+                "a launch that needs a GPU comes before the next recorded hashes".into()
+            }
+            (None, _) => "the recording ends with no hashes".into(),
+        };
+        Ok(Report {
+            standing: match &divergence {
+                Some(divergence) => Standing::Diverged(format!("{divergence}{gap}")),
+                None if state.checked_at.launch == reached => Standing::Verified,
+                None => Standing::Replayed(format!("{unchecked}{gap}")),
+            },
+            divergence,
+            launches: state.restored_at.launch..reached,
+            verified_up_to: state.checked_at.launch,
+            cuts_checked: state.cuts_checked,
+            outputs_checked: state.outputs_checked,
+            failure,
+        })
+    }
+
+    fn fault_divergence(&self, halt: Halt) -> Option<Divergence> {
+        let catalog = self.trace.catalog();
+        let recorded = recorded_fault(catalog).map(|(code, _)| code);
+        let (recorded, replayed, launch) = match halt {
+            Halt::Failed { launch, finish: Finish::Faulted(code) } => {
+                // A cut shows that all work before it succeeded.
+                let succeeded = catalog.cuts.last().is_some_and(|cut| cut.at.launch > launch);
+                if !succeeded && recorded.is_none_or(|recorded| recorded == code) {
+                    return None;
+                }
+                (recorded.filter(|_| !succeeded), Some(code), Some(launch))
+            }
+            Halt::EndOfTrace => (Some(recorded?), None, None),
+            _ => return None,
+        };
+        let at = Position {
+            launch: launch.map_or(self.state.next.launch, |launch| launch + 1),
+            ..self.state.next
+        };
+        Some(Divergence { launch, ..self.divergence(at, Difference::Fault { recorded, replayed }) })
+    }
+
+    /// Replays the suspects again, watching the bytes that differ.
+    fn last_writer(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
+        let (Some(place), suspects) = (divergence.difference.place(), &divergence.suspects) else {
+            return Ok(None);
+        };
+        if suspects.end - suspects.start <= 1 {
+            return Ok(suspects.clone().next());
+        }
+        self.seek(suspects.start)?;
+        let (mut writer, mut watched) = (None, None);
+        self.run_until(|machine, event| {
+            let (at, is_launch) = (machine.state.next, matches!(event, Event::Launch(_)));
+            if is_launch || watched.is_some() {
+                let bytes = machine.read(place).ok();
+                if watched.take().is_some_and(|before| before != bytes) {
+                    writer = Some(at.launch - 1);
+                }
+                watched = is_launch.then_some(bytes);
+            }
+            at.event == divergence.event
+        })?;
+        Ok(writer)
+    }
+}

@@ -1,0 +1,143 @@
+//! A device with the state of one moment of a trace. Events are applied one at a time, in the order in
+//! which the program asked for them; that is a valid order for any program that synchronises its streams.
+
+mod apply;
+mod judge;
+mod seek;
+mod substitute;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use rewarp_trace::{Data, Event, KernelId, Launch, MemoryKind, Position, Span, SpanSet, Trace, page};
+
+use crate::device::{Call, Device, Finish};
+use crate::{Divergence, Error};
+
+pub use judge::{Examination, Report};
+
+pub struct Machine<'a> {
+    trace: &'a Trace,
+    device: Box<dyn Device>,
+    timeout: Duration,
+    /// Told the launch that has been reached, often.
+    progress: Box<dyn FnMut(u64) + 'a>,
+    state: State,
+    /// The latest saved contents of each page, by address.
+    saved: BTreeMap<u64, Data>,
+    /// The state whose memory the device has stashed.
+    restore_point: Option<State>,
+    /// Memory no longer follows from `state`.
+    is_spoiled: bool,
+    /// A launch did not complete, so the device is of no more use.
+    pub is_spent: bool,
+}
+
+/// All that the events so far have set up, apart from the contents of memory.
+#[derive(Clone, Default)]
+struct State {
+    next: Position,
+    mapped: SpanSet,
+    pinned: SpanSet,
+    allocations: BTreeMap<u64, Span>,
+    attributes: HashMap<KernelId, BTreeMap<i32, i32>>,
+    limits: BTreeMap<i32, u64>,
+    /// Where memory was last set from a checkpoint, or from nothing.
+    restored_at: Position,
+    /// Where all of memory was last known to be right.
+    checked_at: Position,
+    /// The first, since `restored_at`.
+    divergence: Option<Divergence>,
+    /// The first unsupported call since `restored_at`.
+    gap: Option<String>,
+    /// Why the device's results so far may differ from the recorded ones.
+    caveats: BTreeSet<String>,
+    cuts_checked: u64,
+    outputs_checked: u64,
+}
+
+impl State {
+    /// Follows an event, without touching memory.
+    fn note(&mut self, event: &Event) {
+        match *event {
+            Event::Map { span, kind } => {
+                self.mapped.insert(span);
+                if kind == MemoryKind::Pinned {
+                    self.pinned.insert(span);
+                }
+            }
+            Event::Unmap { span } => {
+                self.mapped.remove(span);
+                self.pinned.remove(span);
+            }
+            Event::Allocate { span, .. } => drop(self.allocations.insert(span.start, span)),
+            Event::Free { address } => drop(self.allocations.remove(&address)),
+            Event::KernelAttribute { kernel, attribute, value } => {
+                self.attributes.entry(kernel).or_default().insert(attribute, value);
+            }
+            Event::Limit { limit, value } => drop(self.limits.insert(limit, value)),
+            Event::Unsupported { ref call } => drop(self.gap.get_or_insert_with(|| call.clone())),
+            _ => {}
+        }
+        self.next.pass(event);
+    }
+
+    fn allocation_at(&self, address: u64) -> Option<Span> {
+        self.allocations.range(..=address).next_back().map(|(_, span)| *span)
+    }
+
+    fn spans(&self) -> Vec<Span> {
+        self.mapped.iter().collect()
+    }
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(
+        trace: &'a Trace,
+        device: Box<dyn Device>,
+        timeout: Duration,
+        progress: impl FnMut(u64) + 'a,
+    ) -> Self {
+        Machine {
+            trace,
+            device,
+            timeout,
+            progress: Box::new(progress),
+            state: State::default(),
+            saved: BTreeMap::new(),
+            restore_point: None,
+            is_spoiled: false,
+            is_spent: false,
+        }
+    }
+
+    pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
+        match self.state.mapped.missing(span).first() {
+            Some(hole) => Err(Error::Unmapped(hole.start)),
+            None => self.device.read(span),
+        }
+    }
+
+    /// Each mapped page with its hash.
+    pub fn hashes(&mut self) -> Result<Vec<(u64, u64)>, Error> {
+        let pages: Vec<_> = page::pages_of(&self.state.spans()).collect();
+        Ok(pages.iter().map(|page| page.start).zip(self.device.hash(&pages)?).collect())
+    }
+
+    /// Runs `launch` on the present state in a way of the caller's, which also tells how it finished.
+    pub fn run_with<T>(
+        &mut self,
+        launch: &Launch,
+        run: impl FnOnce(&mut dyn Device, &Call<'_>) -> Result<(T, Finish), Error>,
+    ) -> Result<(T, Finish), Error> {
+        let none = BTreeMap::new();
+        let attributes = self.state.attributes.get(&launch.kernel).unwrap_or(&none);
+        let call =
+            Call { trace: self.trace, launch, attributes, limits: &self.state.limits, timeout: self.timeout };
+        self.is_spoiled = true;
+        let result = run(&mut *self.device, &call);
+        self.state.caveats.append(&mut self.device.take_caveats());
+        self.is_spent |= !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_)));
+        result
+    }
+}
