@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use rewarp_debugger::Debugger;
 use rewarp_replayer::{LaunchSpec, Session};
 
-use crate::text::plain;
+use crate::text::{plain, tell};
 use source::Sources;
 
 const MAX_SCRIPT_DEPTH: usize = 16;
@@ -31,11 +31,7 @@ pub fn run(
     let sources = Sources::beside(session.trace().path());
     let debugger = Debugger::open(session, launch.as_ref())?;
     let mut prompt = Prompt { debugger, sources, repeat: None, script_depth: 0, done: false };
-    match prompt.converse(commands, batch) {
-        // Whoever was reading has seen enough.
-        Err(error) if is_broken_pipe(&*error) => Ok(ExitCode::SUCCESS),
-        outcome => outcome.map(|()| ExitCode::SUCCESS),
-    }
+    prompt.converse(commands, batch).map(|()| ExitCode::SUCCESS)
 }
 
 struct Prompt {
@@ -72,9 +68,11 @@ impl Prompt {
     /// A command that fails is reported, and the session goes on.
     fn attempt(&mut self, line: &str) -> Outcome {
         match self.execute(line) {
-            Err(error) if !is_broken_pipe(&*error) => Ok(remark(format_args!("error: {error}"))?),
-            outcome => outcome,
+            Err(error) if is_broken_pipe(&*error) => return Err(error),
+            Err(error) => tell(&error.to_string()),
+            Ok(()) => {}
         }
+        Ok(())
     }
 
     fn execute(&mut self, line: &str) -> Outcome {
@@ -98,8 +96,8 @@ impl Prompt {
         self.script_depth += 1;
         let outcome = (1..).zip(text_of(&script).lines()).try_for_each(|(number, line)| {
             self.execute(line).map_err(|error| match error {
-                error if is_broken_pipe(&*error) || error.is::<InScript>() => error,
-                error => InScript(format!("{}:{number}: {error}", path.display())).into(),
+                error if is_broken_pipe(&*error) => error,
+                error => format!("{}:{number}: {error}", path.display()).into(),
             })
         });
         (self.script_depth, self.repeat) = (self.script_depth - 1, None);
@@ -119,19 +117,9 @@ impl Prompt {
     }
 }
 
-/// An error that already names its script and line.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct InScript(String);
-
 /// One line of results.
 fn say(line: impl Display) -> Outcome {
     Ok(writeln!(io::stdout(), "{}", plain(&line.to_string()))?)
-}
-
-/// One line that is not a result.
-fn remark(line: impl Display) -> io::Result<()> {
-    writeln!(io::stderr(), "{}", plain(&line.to_string()))
 }
 
 fn is_broken_pipe(error: &(dyn Error + 'static)) -> bool {

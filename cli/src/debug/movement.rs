@@ -5,7 +5,8 @@ use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{self, Cause, End, Space, Standing};
 
-use super::{Outcome, Prompt, no_arguments, number_of, remark, say};
+use super::{Outcome, Prompt, no_arguments, number_of, say};
+use crate::text::tell;
 
 /// `FILE:LINE`, or else `FUNCTION+OFFSET`.
 pub(super) fn place(frame: &Frame) -> String {
@@ -96,7 +97,7 @@ impl Prompt {
             history::Outcome::Differs(how) => format!("the probed run differs from the plain run ({how})"),
         };
         if let Some(error) = self.debugger.debug_info_error() {
-            remark(format_args!("warning: there are no lines or variables, as {error}"))?;
+            tell(&format!("warning: there are no lines or variables, as {error}"));
         }
         say(format_args!("State before launch {}: {standing}; {outcome}.", capture.launch))
     }

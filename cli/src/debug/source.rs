@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use rewarp_debugger::SourceLine;
 use rewarp_image::debug::SourceFile;
 
-use super::{Outcome, Prompt, number_of, remark, say, text_of};
+use super::{Outcome, Prompt, number_of, say, text_of};
+use crate::text::tell;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const LIST_LINES: u32 = 10;
@@ -41,7 +42,7 @@ impl Sources {
         Sources { trace_folder: trace.with_file_name(""), files: HashMap::new(), listed: None }
     }
 
-    fn lines(&mut self, file: &SourceFile) -> io::Result<Option<&[String]>> {
+    fn lines(&mut self, file: &SourceFile) -> Option<&[String]> {
         if !self.files.contains_key(&file.path) {
             let places = [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()];
             let found = places.iter().filter_map(|path: &PathBuf| Some((path, read_file(path).ok()?)));
@@ -49,23 +50,23 @@ impl Sources {
             let best = found.min_by_key(|(_, bytes)| has_changed(bytes));
             match &best {
                 Some((path, bytes)) if has_changed(bytes) => {
-                    remark(format_args!("warning: {} has changed since it was compiled", path.display()))?;
+                    tell(&format!("warning: {} has changed since it was compiled", path.display()));
                 }
                 Some(_) => {}
-                None => remark(format_args!(
+                None => tell(&format!(
                     "warning: cannot find {}; put a copy beside the trace or in the current folder",
                     file.path
-                ))?,
+                )),
             }
-            let lines = best.map(|(_, bytes)| text_of(&bytes).lines().map(without_tabs).collect());
+            let lines = best.map(|(_, bytes)| text_of(&bytes).lines().map(str::to_owned).collect());
             self.files.insert(file.path.clone(), lines);
         }
-        Ok(self.files[&file.path].as_deref())
+        self.files[&file.path].as_deref()
     }
 
     /// Shows those of the lines that the file has.
     fn show(&mut self, file: &SourceFile, numbers: RangeInclusive<u32>) -> Outcome {
-        let lines = (1..).zip(self.lines(file)?.unwrap_or_default());
+        let lines = (1..).zip(self.lines(file).unwrap_or_default());
         let mut wanted =
             lines.skip(numbers.start().saturating_sub(1) as usize).take_while(|(n, _)| numbers.contains(n));
         wanted.try_for_each(|(number, text)| say(format!("{number:<7} {text}").trim_end()))
@@ -75,10 +76,6 @@ impl Sources {
         self.listed = None;
         self.show(line.file, line.number..=line.number)
     }
-}
-
-fn without_tabs(line: &str) -> String {
-    line.replace('\t', "    ")
 }
 
 impl Prompt {
@@ -102,7 +99,7 @@ impl Prompt {
             (location, _) => around(self.debugger.find_line(location)?),
         };
         // A missing source has been warned of, and is no failure.
-        let Some(count) = self.sources.lines(&file)?.map(<[String]>::len) else {
+        let Some(count) = self.sources.lines(&file).map(<[String]>::len) else {
             return say(format_args!("{:<7} in {}", numbers.start(), file.path));
         };
         if numbers.is_empty() || *numbers.start() as usize > count {
