@@ -6,7 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Each package, with the variable through which the binary finds its library.
-const LIBRARIES: [(&str, &str); 1] = [("rewarp-shim", "REWARP_SHIM")];
+const LIBRARIES: [(&str, &str); 3] = [
+    ("rewarp-shim", "REWARP_SHIM"),
+    ("rewarp-standin-driver", "REWARP_STANDIN_DRIVER"),
+    ("rewarp-standin-runtime", "REWARP_STANDIN_RUNTIME"),
+];
 const SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "trace-format", "cuda", "recorder"];
 
 fn main() {
@@ -29,7 +33,22 @@ fn main() {
         let file = format!("lib{}.so", package.replace('-', "_"));
         println!("cargo::rustc-env={name}={}", folder.join(&target).join(&profile).join(file).display());
     }
+    let runtime = folder.join(&target).join(&profile).join("librewarp_standin_runtime.so");
+    for major in [12, 13] {
+        build_facade(&workspace, &runtime, major, &out);
+    }
     for source in SOURCES {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
+}
+
+/// Makes `libcudart.so.MAJOR`, with the compiler that Rust links with.
+fn build_facade(workspace: &Path, runtime: &Path, major: u32, out: &Path) {
+    let name = format!("libcudart.so.{major}");
+    std::fs::write(out.join("versions"), format!("{name} {{ global: *; }};")).expect("cannot write to OUT_DIR");
+    let mut cc = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
+    cc.current_dir(out).args(["-shared", "-fPIC", "-nostdlib", &format!("-DMAJOR={major}"), "-o", &name]);
+    cc.arg(format!("-Wl,-soname,{name},--version-script=versions,--no-as-needed"));
+    cc.arg(workspace.join("cuda/emulator/standin-runtime/facade.c")).arg(runtime);
+    assert!(cc.status().expect("cannot run cc").success(), "{name} does not build");
 }

@@ -6,6 +6,7 @@ mod log;
 mod record;
 mod replay;
 mod session;
+mod standin;
 mod text;
 
 use std::ffi::OsString;

@@ -4,31 +4,34 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rewarp_driver::{Driver, Status};
+use rewarp_driver::Status;
 use rewarp_recorder::Staging;
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
-use crate::Result;
+use crate::{Result, standin};
 use crate::session::Device;
 use crate::text::{count, size, tell};
 
 const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));
 
-pub fn run(output: Option<PathBuf>, _device: Option<Device>, command: &[OsString]) -> Result {
+pub fn run(output: Option<PathBuf>, device: Option<Device>, command: &[OsString]) -> Result {
     let name = Path::new(&command[0]).file_name().unwrap_or("trace".as_ref());
     let output = output.unwrap_or_else(|| Path::new(name).with_added_extension("rwp"));
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]);
     let staging = Staging::new()?;
-    if let Err(error) = Driver::load() {
-        return Err(format!("{error}; record on a machine with an NVIDIA GPU, or pass --device cpu to use the emulator").into());
+    let is_emulated = standin::is_wanted(device)?;
+    if is_emulated {
+        standin::install(&staging, &mut program)?;
     }
 
     let shim = staging.unpack("librewarp-shim.so", SHIM)?;
     let outcome = rewarp_recorder::record(program, &shim, &output, tell)?;
     drop(staging);
-    if outcome.traces.is_empty() {
+    if outcome.traces.is_empty() && is_emulated {
+        tell(&format!("{} ran nothing on the emulator, so there is no trace", command[0].display()));
+    } else if outcome.traces.is_empty() {
         tell(&format!(
             "{} never used the GPU, so there is no trace; if it should have, check that it is linked dynamically \
              against glibc, and does not clear LD_PRELOAD for the process that uses CUDA",

@@ -33,8 +33,8 @@ pub struct Context {
     pub limits: Mutex<[u64; 7]>,
     /// By the handle of the module or library.
     pub instances: Mutex<HashMap<Handle, Arc<Instance>>>,
-    /// For device `malloc`, with the module that lists it among its variables.
-    pub heap: Mutex<Option<(Span, Handle)>>,
+    /// For device `malloc`, with the module that lists it among its variables: the first that was asked.
+    pub heap: Mutex<Option<(Span, Option<Handle>)>>,
     /// Set with the fault, which ends every kernel.
     pub cancelled: AtomicBool,
     fault: OnceLock<Status>,

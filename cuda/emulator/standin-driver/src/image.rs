@@ -64,7 +64,7 @@ impl Image {
             let Some(instance) = lock(&context.instances).remove(&handle) else { continue };
             let _ = context.synchronize();
             instance.variables.iter().for_each(|variable| space().free(variable.span.start));
-            if let Some((heap, _)) = lock(&context.heap).take_if(|(_, owner)| *owner == handle) {
+            if let Some((heap, _)) = lock(&context.heap).take_if(|(_, owner)| *owner == Some(handle)) {
                 space().free(heap.start);
             }
         }
@@ -99,9 +99,14 @@ impl Image {
 
     pub fn variable(&self, context: &Context, name: &str) -> Result<Span> {
         let instance = self.instance(context, name)?;
-        let listed = instance.variables.iter().find(|variable| variable.name == name).map(|found| found.span);
-        let heap = lock(&context.heap).filter(|&(_, owner)| owner == self.handle && name == HEAP_VARIABLE);
-        listed.or(heap.map(|(span, _)| span)).ok_or(Status::NOT_FOUND)
+        if name == HEAP_VARIABLE
+            && let Some((heap, owner)) = &mut *lock(&context.heap)
+            && *owner.get_or_insert(self.handle) == self.handle
+        {
+            return Ok(*heap);
+        }
+        let listed = instance.variables.iter().find(|variable| variable.name == name);
+        listed.map(|variable| variable.span).ok_or(Status::NOT_FOUND)
     }
 
     fn instance(&self, context: &Context, wanted: &str) -> Result<Arc<Instance>> {
@@ -125,11 +130,13 @@ impl Image {
 
         let mut heap = lock(&context.heap);
         if heap.is_none()
-            && ["malloc", "__nv_aligned_device_malloc"].iter().any(|name| ptx.function(name).is_some())
+            && ["malloc", "free", "__nv_aligned_device_malloc"]
+                .iter()
+                .any(|name| ptx.function(name).is_some())
         {
             let span = allocate(lock(&context.limits)[limits::HEAP_LIMIT].max(1), Kind::Variable)?;
             MEMORY.fill(span, &[0]).map_err(|_| Status::OUT_OF_MEMORY)?;
-            *heap = Some((span, self.handle));
+            *heap = Some((span, None));
         }
         let placement = Placement { variables: &variables, functions: &[], initialize: true };
         let module =
