@@ -83,7 +83,7 @@ impl<'a> Memory<'a> {
         if bytes.iter().any(Result::is_err) {
             match (self.before)(span) {
                 Ok(read) => bytes.iter_mut().zip(read).for_each(|(byte, read)| *byte = Ok(read)),
-                Err(cause) => self.doubt(Doubt::Unreadable { address: span.start, cause }),
+                Err(cause) => self.doubt(Doubt::Unreadable(cause)),
             }
         }
         bytes

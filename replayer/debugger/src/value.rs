@@ -31,7 +31,8 @@ pub enum Unknown {
 pub enum Doubt {
     OtherBlocks,
     UnloggedSteps,
-    Unreadable { address: u64, cause: String },
+    /// Why some of it could not be read.
+    Unreadable(String),
 }
 
 impl fmt::Display for Doubt {
@@ -41,7 +42,7 @@ impl fmt::Display for Doubt {
             Doubt::UnloggedSteps => {
                 f.write_str("memory is shown without the stores that the log had no room for")
             }
-            Doubt::Unreadable { address, cause } => write!(f, "cannot read memory at {address:#x}: {cause}"),
+            Doubt::Unreadable(cause) => f.write_str(cause),
         }
     }
 }

@@ -81,7 +81,7 @@ fn only_the_threads_own_access_is_free_of_doubt() {
     let own = || (0, making(vec![access(1, Load, Global, 7, (1, 2))]));
     let among_others = block(code(), 2, vec![own()]).unwrap();
     assert_eq!([0, 2].map(|step| doubts(&among_others, step, ADDRESS)), [vec![Doubt::OtherBlocks], vec![]]);
-    assert_eq!(doubts(&among_others, 0, 16), [Doubt::Unreadable { address: 16, cause: "no device".into() }]);
+    assert_eq!(doubts(&among_others, 0, 16), [Doubt::Unreadable("no device".into())]);
     assert_eq!(doubts(&block(code(), 1, vec![own()]).unwrap(), 0, ADDRESS), []);
     let cut_short = block(code(), 1, vec![own(), (40, Thread { end: End::LogFull, ..thread(&[]) })]);
     assert_eq!(doubts(&cut_short.unwrap(), 0, ADDRESS), [Doubt::UnloggedSteps]);
