@@ -81,10 +81,6 @@ impl Op {
         if self.get(READ_SCOREBOARD) == NO_SCOREBOARD { self.with(READ_SCOREBOARD, SCOREBOARD) } else { self }
     }
 
-    pub fn is_nop(self) -> bool {
-        self.get(OPCODE) == nop().get(OPCODE)
-    }
-
     /// For `CALL.ABS Rn`, that register.
     pub fn absolute_call_register(self) -> Option<u8> {
         (self.get(OPCODE) == CALL_ABSOLUTE_REGISTER).then_some(self.get(FIRST_SOURCE) as u8)

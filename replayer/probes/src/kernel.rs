@@ -80,10 +80,8 @@ impl<'a> Kernel<'a> {
             let symbol = &kernel.cubin.symbols[function];
             let Some(section) = symbol.section else { continue };
             let listing = listings.remove(kernel.cubin.sections[section].name).unwrap_or_default();
-            let ops = layout::ops(kernel.cubin.sections[section].data);
-            // The padding at the end is not listed.
-            let is_whole = listing.iter().enumerate().all(|(index, listed)| listed.offset == index * LEN)
-                && ops.get(listing.len()..).is_some_and(|rest| rest.iter().all(|op| op.is_nop()));
+            let offsets = (0..kernel.cubin.sections[section].data.len()).step_by(LEN);
+            let is_whole = listing.iter().map(|listed| listed.offset).eq(offsets);
             if !is_whole || listing.is_empty() {
                 return Err(Error::Disassembly(format!("it left out part of {}", symbol.name)));
             }

@@ -40,62 +40,83 @@ impl Disassembler {
     }
 
     /// The instructions of the sections that hold these symbols, by section name.
-    pub(crate) fn list(
-        &self,
-        cubin: &[u8],
-        symbols: &[usize],
-    ) -> Result<HashMap<String, Vec<Listed>>, Error> {
-        let run = || {
-            let file = tempfile::NamedTempFile::new()?;
-            std::fs::write(&file, cubin)?;
-            let symbols: Vec<_> = symbols.iter().map(usize::to_string).collect();
-            let flags =
-                ["--print-code", "--life-range-mode", "narrow", "--cuda-function-index", &symbols.join(",")];
-            Command::new(&self.0).args(flags).arg(file.path()).output()
+    pub(crate) fn list(&self, cubin: &[u8], symbols: &[usize]) -> Result<HashMap<String, Vec<Listed>>, Error> {
+        let failed = |error: std::io::Error| Error::Disassembly(error.to_string());
+        let file = tempfile::NamedTempFile::new().map_err(failed)?;
+        std::fs::write(&file, cubin).map_err(failed)?;
+        let symbols = symbols.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        let run = |flags: &[&str]| {
+            let mut command = Command::new(&self.0);
+            command.args(["--print-code", "--cuda-function-index", &symbols]).args(flags).arg(file.path());
+            let output = command.output().map_err(failed)?;
+            match output.status.success() {
+                true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+                false => Err(Error::Disassembly(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
+            }
         };
-        let output = run().map_err(|error| Error::Disassembly(error.to_string()))?;
-        if !output.status.success() {
-            return Err(Error::Disassembly(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
-        }
-        let listing = String::from_utf8_lossy(&output.stdout);
-        listing.split("\t.section\t").skip(1).map(section).collect()
+        // With life ranges, nvdisasm leaves out what it takes for unreachable, so the text has a run of its own.
+        let (text, ranges) = std::thread::scope(|scope| {
+            let text = scope.spawn(|| run(&[]));
+            let ranges = run(&["--life-range-mode", "narrow"]);
+            (text.join().expect("running a program does not panic"), ranges)
+        });
+        let (text, ranges) = (text?, ranges?);
+        let ranges: HashMap<_, _> = sections(&ranges).collect();
+        let listed = sections(&text).map(|(name, lines)| {
+            let writes = ranges.get(name).map(|lines| writes_by_offset(lines)).filter(|writes| !writes.is_empty());
+            let writes = writes.ok_or_else(|| Error::Disassembly(format!("it gave no register use for {name}")))?;
+            Ok((name.to_owned(), instructions(lines, writes)))
+        });
+        listed.collect()
     }
 }
 
-fn section(listing: &str) -> Result<(String, Vec<Listed>), Error> {
-    let name = listing.split(',').next().unwrap_or_default();
-    let (mut heading, mut columns) = (Vec::new(), Vec::new());
-    let (mut instructions, mut labels) = (Vec::new(), HashMap::new());
-    for line in listing.lines() {
-        let (code, marks) = line.split_once("// |").unwrap_or((line, ""));
-        let code = code.trim();
-        if code.is_empty() && columns.is_empty() && !marks.is_empty() {
+fn sections(listing: &str) -> impl Iterator<Item = (&str, &str)> {
+    listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','))
+}
+
+/// The offset and text of the instruction on this line, if it has one.
+fn instruction(line: &str) -> Option<(usize, &str)> {
+    let (offset, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
+    Some((usize::from_str_radix(offset, 16).ok()?, text))
+}
+
+fn instructions(section: &str, mut writes: HashMap<usize, Vec<Register>>) -> Vec<Listed> {
+    let (mut found, mut labels) = (Vec::new(), HashMap::new());
+    for line in section.lines() {
+        labels.extend(line.strip_suffix(':').map(|label| (label, found.len() * crate::encode::LEN)));
+        found.extend(instruction(line));
+    }
+    let listed = found.into_iter().map(|(offset, text)| {
+        let text = tidy(text, &labels);
+        Listed { offset, writes: writes.remove(&offset).unwrap_or_else(|| leading_registers(&text)), text }
+    });
+    listed.collect()
+}
+
+/// The destinations as most instructions spell them: any predicates, and then one register.
+fn leading_registers(text: &str) -> Vec<Register> {
+    let operands = text.split([' ', ',']).filter(|word| !word.is_empty() && !word.starts_with('@')).skip(1);
+    let mut registers: Vec<_> = operands.map_while(Register::parse).collect();
+    registers.truncate(registers.iter().take_while(|register| register.is_predicate()).count() + 1);
+    registers.retain(|register| register.constant_value().is_none());
+    registers
+}
+
+fn writes_by_offset(section: &str) -> HashMap<usize, Vec<Register>> {
+    let (mut heading, mut columns, mut writes) = (Vec::new(), Vec::<(usize, Register)>::new(), HashMap::new());
+    for (code, marks) in section.lines().filter_map(|line| line.split_once("// |")) {
+        if let Some((offset, _)) = instruction(code) {
+            let written = columns.iter().filter(|(column, _)| matches!(marks.as_bytes().get(*column), Some(b'^' | b'x')));
+            writes.insert(offset, written.map(|&(_, register)| register).collect());
+        } else if columns.is_empty() && code.trim().is_empty() {
             heading.push(marks);
             if marks.contains('#') {
                 columns = register_columns(&heading);
             }
-        } else if let Some(label) = code.strip_suffix(':').filter(|label| label.starts_with(".L")) {
-            labels.insert(label, instructions.len() * crate::encode::LEN);
-        } else if let Some((offset, text)) = code.strip_prefix("/*").and_then(|rest| rest.split_once("*/")) {
-            let is_written = |column: usize| matches!(marks.as_bytes().get(column), Some(b'^' | b'x'));
-            instructions.push(Listed {
-                offset: usize::from_str_radix(offset, 16).map_err(|_| Error::Disassembly(code.into()))?,
-                text: text.to_owned(),
-                writes: columns
-                    .iter()
-                    .filter(|(column, _)| is_written(*column))
-                    .map(|(_, register)| *register)
-                    .collect(),
-            });
         }
     }
-    if heading.is_empty() && !instructions.is_empty() {
-        return Err(Error::Disassembly(format!("it gave no register use for {name}")));
-    }
-    for instruction in &mut instructions {
-        instruction.text = tidy(&instruction.text, &labels);
-    }
-    Ok((name.to_owned(), instructions))
+    writes
 }
 
 /// The heading names each file in its first row. Under that, each register's number is written downwards.
