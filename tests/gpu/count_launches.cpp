@@ -1,0 +1,33 @@
+// Counts a program's kernels with CUPTI. The driver loads it from CUDA_INJECTION64_PATH, and at exit it
+// writes the count to the file that LAUNCH_COUNT_FILE names.
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cupti.h>
+
+static std::atomic<long> kernels;
+
+static void CUPTIAPI give_buffer(uint8_t **buffer, size_t *size, size_t *max_records) {
+    *size = 4 << 20;
+    *buffer = static_cast<uint8_t *>(aligned_alloc(8, *size));
+    *max_records = 0;
+}
+
+static void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
+    CUpti_Activity *record = nullptr;
+    while (cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS)
+        kernels += record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
+    free(buffer);
+}
+
+static void report() {
+    cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+    if (FILE *file = fopen(getenv("LAUNCH_COUNT_FILE"), "w")) fprintf(file, "%ld\n", kernels.load()), fclose(file);
+}
+
+extern "C" int InitializeInjection() {
+    cuptiActivityRegisterCallbacks(give_buffer, take_buffer);
+    cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    atexit(report);
+    return 1;
+}

@@ -1,0 +1,73 @@
+#!/usr/bin/env python3
+"""Runs rewarp's GPU checks, in parallel and each under a timeout.
+
+It needs a rewarp binary, Python 3.10 and the CUDA toolkit; no Rust toolchain. Some checks also need
+PyTorch or cuda-gdb, and fail without them.
+"""
+
+import argparse
+import fnmatch
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from checks import CHECKS
+from harness import Bench, Check, CheckError
+
+HERE = Path(__file__).resolve().parent
+
+
+def run_one(name: str, bench: Bench, timeout: float) -> bool:
+    began = time.monotonic()
+    with (bench.folder / "logs" / f"{name}.log").open("w") as log:
+        check = Check(name, bench, log, began + timeout)
+        try:
+            CHECKS[name](check)
+            passed, detail = True, "; ".join(check.notes)
+        except (CheckError, OSError, LookupError, TypeError, ValueError) as error:
+            passed, detail = False, f"{type(error).__name__}: {error}"
+    print(f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s) {detail}", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="checks: " + ", ".join(CHECKS))
+    parser.add_argument("patterns", nargs="*", metavar="CHECK", help="names, or patterns such as 'fault-*'")
+    parser.add_argument("--rewarp", default="rewarp", help="the binary to check")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each check")
+    parser.add_argument("--out", type=Path, help="a folder for logs.tar.gz and fixtures.tar.gz")
+    arguments = parser.parse_args()
+    patterns = arguments.patterns or ["*"]
+    if unknown := [pattern for pattern in patterns if not fnmatch.filter(CHECKS, pattern)]:
+        parser.error(f"no check matches {', '.join(unknown)}")
+    names = [name for name in CHECKS if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    for tool in (arguments.rewarp, "nvcc", "nvidia-smi"):
+        if not shutil.which(tool):
+            parser.error(f"{tool} was not found")
+
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    gpu = subprocess.check_output(query, text=True).splitlines()[0]
+    print(gpu, flush=True)
+    with tempfile.TemporaryDirectory(prefix="rewarp-checks-") as folder:
+        for sources in (HERE, HERE.parent / "programs"):
+            shutil.copytree(sources, folder, dirs_exist_ok=True)
+        rewarp = Path(shutil.which(arguments.rewarp) or "").resolve()
+        bench = Bench(rewarp, Path(folder), "sm_" + gpu.split(", ")[1].replace(".", ""))
+        for part in ("logs", "fixtures"):
+            (bench.folder / part).mkdir()
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            results = list(pool.map(lambda name: run_one(name, bench, arguments.timeout), names))
+        for part in ("logs", "fixtures") if arguments.out else ():
+            shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
+    print(f"{results.count(True)} passed, {results.count(False)} failed")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
