@@ -80,6 +80,7 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
             "label": writer,
             "address": it.difference.place().map(|place| format!("{:#x}", place.start)),
             "difference": it.difference.to_string(),
+            "drift": it.drift,
         })),
         "failure": report.failure.map(|(launch, finish)| match finish {
             Finish::Faulted(code) => json!({ "kind": "fault", "launch": launch, "label": failed, "code": code }),

@@ -19,7 +19,7 @@ pub static IMAGES: Handles<Image> = Handles::new();
 pub static FUNCTIONS: Handles<Function> = Handles::new();
 
 pub struct Image {
-    handle: Handle,
+    pub handle: Handle,
     /// `None` if it has machine code only.
     ptx: Option<Arc<ptx::Module>>,
     pub has_page_kernels: bool,

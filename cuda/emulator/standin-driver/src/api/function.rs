@@ -22,6 +22,11 @@ pub fn cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, si
     put(offset.cast(), parameter.offset)
 }
 
+pub fn cuFuncGetModule(module: *mut Handle, function: Handle) -> Result {
+    put(module, FUNCTIONS.get(function)?.image.handle)
+}
+
+pub use cuFuncGetModule as cuKernelGetLibrary;
 pub use cuFuncGetName as cuKernelGetName;
 pub use cuFuncGetParamInfo as cuKernelGetParamInfo;
 

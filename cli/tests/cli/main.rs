@@ -1,0 +1,3 @@
+//! End-to-end tests of the `rewarp` command.
+
+mod emulator;

@@ -1,0 +1,39 @@
+// After three good launches it ends as argv[1] says: assert, abort, kill, endless (it exits while a kernel
+// spins), wgmma (an instruction that only a GPU has), graph or managed.
+// Build with -gencode arch=compute_90a,code=compute_90a.
+#include <cassert>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+__global__ void count(int *total, int limit) { assert(atomicAdd(total, 1) < limit); }
+__global__ void spin(volatile int *total) { while (*total) {} }
+__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
+
+int main(int, char **argv) {
+    auto wanted = [=](const char *ending) { return !strcmp(argv[1], ending); };
+    int *total;
+    cudaMalloc(&total, sizeof(int));
+    cudaMemset(total, 0, sizeof(int));
+    for (int i = 0; i < 3; ++i) count<<<1, 1>>>(total, 3);
+    cudaDeviceSynchronize();
+
+    if (wanted("assert")) count<<<1, 1>>>(total, 3);
+    if (wanted("abort")) abort();
+    if (wanted("kill")) raise(SIGKILL);
+    if (wanted("endless")) return spin<<<1, 1>>>(total), 0;
+    if (wanted("wgmma")) fence<<<1, 128>>>();
+    for (int i = 0; i < 2 && wanted("graph"); ++i) cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal);
+    if (wanted("managed")) {
+        cudaMallocManaged(&total, sizeof(int));
+        *total = 40;
+        count<<<1, 2>>>(total, 42);
+        cudaDeviceSynchronize();
+        printf("total %d\n", *total);
+    }
+    cudaDeviceSynchronize();
+    cudaError_t status = cudaGetLastError();
+    puts(cudaGetErrorName(status));
+    return status != cudaSuccess;
+}
