@@ -38,6 +38,61 @@ enum When {
     Future,
 }
 
+/// What the witnesses say of one byte.
+#[derive(Clone, Copy, Default)]
+struct Evidence<'a> {
+    /// Of those that are over.
+    latest: Option<&'a Witness<'a>>,
+    /// The reading thread's latest.
+    own: Option<&'a Access>,
+    /// The first of those that are not surely over.
+    next: Option<&'a Access>,
+}
+
+impl<'a> Evidence<'a> {
+    /// Each thread's witnesses come in order of step.
+    fn hear(&mut self, witness: &'a Witness, is_own: bool) {
+        // A load is first only if it was over before any store began.
+        let turn = |access: &Access| match access.kind {
+            AccessKind::Load => (access.ended, 1),
+            _ => (access.began, 0),
+        };
+        if witness.when == When::Past {
+            self.latest =
+                self.latest.filter(|known| known.access.ended > witness.access.ended).or(Some(witness));
+            self.own = is_own.then_some(witness.access).or(self.own);
+        } else if self.next.is_none_or(|known| turn(witness.access) < turn(known)) {
+            self.next = Some(witness.access);
+        }
+    }
+
+    fn value(&self, address: u64, initial: Byte) -> Byte {
+        let value = self.latest.map_or(initial, |latest| byte_of(latest.access, address))?;
+        let follows = |load: &Access| self.latest.is_none_or(|latest| load.began >= latest.access.ended);
+        match self.next.filter(|next| next.kind == AccessKind::Load && follows(next)) {
+            Some(load) if byte_of(load, address).is_ok_and(|got| got != value) => {
+                Err(Unknown::ChangedOutside)
+            }
+            _ => Ok(value),
+        }
+    }
+
+    /// Why this witness, rather than the latest, may have had the last word.
+    fn rival(&self, witness: &Witness) -> Option<Unknown> {
+        // The lanes of one instruction have equal ticks, even where the clock stands still meanwhile.
+        let ticks = |access: &Access| (access.began, access.ended);
+        let overlaps =
+            |latest: &Access| witness.access.ended > latest.began || ticks(witness.access) == ticks(latest);
+        match (witness.when, self.latest) {
+            (When::Undecided, _) if witness.access.kind != AccessKind::Load => Some(Unknown::Unordered),
+            (When::Past, Some(latest)) if latest.rank != witness.rank && overlaps(latest.access) => {
+                Some(Unknown::Contended)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// What an access saw or left at an address in its span.
 fn byte_of(access: &Access, address: u64) -> Byte {
     let known = access.span.zip(access.value);
@@ -91,62 +146,33 @@ impl<'a> Memory<'a> {
 
     /// Shared or global memory.
     pub fn common(&mut self, space: Space, span: Span) -> Vec<Byte> {
-        let (len, own) = (span.len as usize, self.timeline.rank);
         let witnesses = self.witnesses(space, span);
-        let (mut latest, mut next) = (vec![None::<&Witness>; len], vec![None::<&Witness>; len]);
+        let mut evidence = vec![Evidence::default(); span.len as usize];
         for witness in &witnesses {
-            let Access { began, ended, kind, .. } = *witness.access;
-            for index in witness.bytes.clone() {
-                if witness.when == When::Past {
-                    let rank = |witness: &Witness| (witness.access.ended, witness.rank == own);
-                    if latest[index].is_none_or(|known| rank(known) <= (ended, witness.rank == own)) {
-                        latest[index] = Some(witness);
-                    }
-                } else {
-                    // A load counts as next only if it was over before any store began.
-                    let time =
-                        |kind, began, ended| if kind == AccessKind::Load { (ended, 1) } else { (began, 0) };
-                    let known = next[index].map(|known| known.access);
-                    if known.is_none_or(|known| {
-                        time(kind, began, ended) < time(known.kind, known.began, known.ended)
-                    }) {
-                        next[index] = Some(witness);
-                    }
-                }
-            }
+            let is_own = witness.rank == self.timeline.rank;
+            evidence[witness.bytes.clone()].iter_mut().for_each(|evidence| evidence.hear(witness, is_own));
         }
         let mut bytes = match space {
-            Space::Global if latest.iter().any(Option::is_none) => self.constant(span),
-            _ => vec![Err(Unknown::NotYetSet); len],
+            Space::Global if evidence.iter().any(|evidence| evidence.latest.is_none()) => self.constant(span),
+            _ => vec![Err(Unknown::NotYetSet); evidence.len()],
         };
-        let value = |witness: &Witness, index: usize| byte_of(witness.access, span.start + index as u64);
-        for (index, byte) in bytes.iter_mut().enumerate() {
-            *byte = latest[index].map_or(*byte, |witness| value(witness, index));
-            let is_later = |load: &Access| latest[index].is_none_or(|last| load.began >= last.access.ended);
-            let load =
-                next[index].filter(|next| next.access.kind == AccessKind::Load && is_later(next.access));
-            if byte.is_ok() && load.is_some_and(|load| value(load, index) != *byte) {
-                *byte = Err(Unknown::ChangedOutside);
-            }
+        let address = |index: usize| span.start.wrapping_add(index as u64);
+        let mut is_firsthand = true;
+        for (index, (byte, evidence)) in bytes.iter_mut().zip(&evidence).enumerate() {
+            *byte = evidence.value(address(index), *byte);
+            is_firsthand &=
+                byte.is_err() || evidence.own.is_some_and(|own| byte_of(own, address(index)) == *byte);
         }
         for witness in &witnesses {
             for index in witness.bytes.clone() {
-                let contends = match witness.when {
-                    When::Past => latest[index].is_some_and(|last| {
-                        last.rank != witness.rank && is_simultaneous(witness.access, last.access)
-                    }),
-                    When::Undecided => witness.access.kind != AccessKind::Load,
-                    When::Future => false,
-                };
-                if contends && value(witness, index) != bytes[index] {
-                    bytes[index] =
-                        Err(if witness.when == When::Past { Unknown::Contended } else { Unknown::Unordered });
+                if let Some(why) = evidence[index].rival(witness)
+                    && byte_of(witness.access, address(index)) != bytes[index]
+                {
+                    bytes[index] = Err(why);
                 }
             }
         }
-        let mut seen_by_others =
-            bytes.iter().zip(&latest).filter(|(byte, _)| **byte != Err(Unknown::Unreadable));
-        if seen_by_others.any(|(_, latest)| latest.is_none_or(|witness| witness.rank != own)) {
+        if !is_firsthand || bytes.contains(&Err(Unknown::NotYetSet)) {
             self.doubt_writers(space);
         }
         bytes
@@ -185,10 +211,4 @@ impl<'a> Memory<'a> {
             self.doubts.push(doubt);
         }
     }
-}
-
-/// For two accesses, of which `first` ended no later than `second`. Lanes of one instruction have equal
-/// ticks, even where the clock stands still meanwhile.
-fn is_simultaneous(first: &Access, second: &Access) -> bool {
-    first.ended > second.began || (first.began, first.ended) == (second.began, second.ended)
 }

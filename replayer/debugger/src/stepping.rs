@@ -77,11 +77,20 @@ impl Timeline<'_> {
             && (!self.places(step)[0].scopes.is_empty() || self.activation(step).depth == 0)
     }
 
+    /// ptxas gives the place where branches meet again the line of the code above it, which this thread may
+    /// have jumped over.
+    fn is_join(self, step: u32) -> bool {
+        self.instruction(step).text.starts_with("BSYNC")
+    }
+
     pub fn beginnings(self, step: u32) -> Beginnings {
-        if self.is_prologue(step) {
+        if self.is_prologue(step) || self.is_join(step) {
             return Beginnings::NONE;
         }
-        let Some(previous) = self.previous_own(step).filter(|&previous| !self.is_prologue(previous)) else {
+        let mut earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
+        let Some(previous) =
+            earlier.find(|&step| !self.is_join(step)).filter(|&step| !self.is_prologue(step))
+        else {
             return Beginnings { line: 0, call: 0 };
         };
         let (before, now) = (self.places(previous), self.places(step));
@@ -167,6 +176,9 @@ impl Journey<'_> {
         if depth > timeline.activation(self.frame.step).depth {
             return None;
         }
+        if timeline.is_join(step) {
+            return Some(self.frame.level.min(timeline.innermost(step).level));
+        }
         let places = timeline.places(step);
         self.frame.level = self.frame.level.min(common_calls(timeline.places(self.frame.step), places) - 1);
         self.in_callee &= places.len() > self.frame.level + 1 && self.frame == self.selected;
@@ -188,7 +200,8 @@ impl Journey<'_> {
                 }
                 // An inlined call has no instruction of its own to go back to.
                 let to_entry = self.direction == Direction::Reverse && self.frame.step == self.selected.step;
-                Some(Point { step: if to_entry { self.last_inside } else { step }, level })
+                let step = if to_entry { self.last_inside } else { step };
+                Some(Point { step, level: level.min(timeline.innermost(step).level) })
             }
             Motion::Next => {
                 let deepest = self.follow(step)?;

@@ -312,7 +312,9 @@ impl Unit<'_> {
                     .collect();
                 let signed = enumerators.iter().any(|&(_, value)| value < 0);
                 let scalar = scalar(if signed { Encoding::Signed } else { Encoding::Unsigned });
-                Type::Enumeration(Arc::new(Enumeration { scalar, enumerators }))
+                Type::Enumeration(
+                    self.scopes.enumerations.push_mut(Arc::new(Enumeration { scalar, enumerators })).clone(),
+                )
             }
             tag @ (DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type) => {
                 let window = match tree.number(entry, DW_AT_address_class) {

@@ -139,6 +139,11 @@ impl DebugInfo {
         &self.scopes.module_variables
     }
 
+    /// Those that some variable's type involves.
+    pub fn enumerations(&self) -> &[Arc<Enumeration>] {
+        &self.scopes.enumerations
+    }
+
     pub fn record(&self, id: RecordId) -> &Record {
         self.scopes.records.get(id.0).unwrap_or(&types::UINT3)
     }

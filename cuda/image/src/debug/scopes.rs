@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::lines::Lines;
-use super::{InlinedCall, Line, Location, Place, Record, Type};
+use super::{Enumeration, InlinedCall, Line, Location, Place, Record, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScopeId(pub(super) usize);
@@ -27,6 +28,7 @@ pub(super) struct Scopes {
     pub functions: HashMap<String, ScopeId>,
     pub module_variables: Vec<Variable>,
     pub records: Vec<Record>,
+    pub enumerations: Vec<Arc<Enumeration>>,
     /// The offsets in `.debug_info` of the addresses of kernel parameters.
     pub parameter_fields: Vec<usize>,
 }

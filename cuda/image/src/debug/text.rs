@@ -1,6 +1,6 @@
 //! Debug information as PTX spells it: `.file`, `.loc`, and DWARF sections that refer to labels.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Error;
 use super::lines::Lines;
@@ -46,18 +46,23 @@ pub(super) fn read(module: &Module) -> Result<(Sections, Lines), Error> {
 }
 
 fn read_rows(function: &str, body: &Body, lines: &mut Lines, string: impl Fn(&str, i64) -> Option<String>) {
-    let mut latest_sites = HashMap::new();
+    let blocks: HashSet<_> =
+        body.labels.iter().filter(|label| label.name.contains("BB")).map(|label| label.ordinal).collect();
+    let (mut latest_sites, mut unclaimed) = (HashMap::new(), None);
     for location in &body.locations {
         let Some(line) = lines.line(0, location.place.file.into(), location.place.line.into()) else {
+            // Code of no line at the head of a block joins the next line: the one above may not have run.
+            unclaimed = unclaimed.or(blocks.get(&location.ordinal).copied());
             continue;
         };
+        let ordinal = unclaimed.take().unwrap_or(location.ordinal);
         let caller = location.inlined_at.and_then(|call| {
             let unseen = || lines.line(0, call.file.into(), call.line.into());
             let declared = latest_sites.get(&call).copied().ok_or_else(unseen);
-            declared.map_or_else(|line| Some(lines.push(function, location.ordinal, line?, None)), Some)
+            declared.map_or_else(|line| Some(lines.push(function, ordinal, line?, None)), Some)
         });
         let callee = location.function_name.and_then(|(label, offset)| string(label, offset));
         let call = caller.map(|site| (callee.unwrap_or_default().into(), site));
-        latest_sites.insert(location.place, lines.push(function, location.ordinal, line, call));
+        latest_sites.insert(location.place, lines.push(function, ordinal, line, call));
     }
 }

@@ -146,12 +146,21 @@ impl<'a> Evaluator<'a> {
             "true" | "false" => return Ok(arithmetic::truth(Ok(name == "true"))),
             _ => match variables.iter().find(|variable| variable.name == name).or_else(in_namespace) {
                 Some(variable) => return Ok(self.variable(variable)),
+                None if let Some(enumerator) = self.enumerator(name) => return Ok(enumerator),
                 None if scopes.is_empty() => return Err(Error::NoVariables),
                 None => return Err(Error::NoSuchVariable(name.to_owned())),
             },
         };
         let Dim3 { x, y, z } = index;
         Ok(Value::from_bits(Type::uint3(), Ok(u128::from(z) << 64 | u128::from(y) << 32 | u128::from(x))))
+    }
+
+    fn enumerator(&self, name: &str) -> Option<Value> {
+        self.timeline().block.info.enumerations().iter().find_map(|enumeration| {
+            let (_, value) =
+                enumeration.enumerators.iter().find(|(known, _)| ends_with_part(known, name, "::"))?;
+            Some(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(*value as u128)))
+        })
     }
 
     fn dollar(&mut self, name: &str) -> Result<Value> {

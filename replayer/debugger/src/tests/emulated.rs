@@ -82,7 +82,7 @@ fn parameters_and_module_variables_are_there_from_the_start() {
             ("body.tag + body.high + body.grid[1][2]", "315"),
             ("&out[2]", "(float *) 0x70000008"),
             ("&out[2] - out", "2"),
-            ("flag", "true"),
+            ("flag && body.phase == Phase::Liquid", "true"),
             ("physics::gravity", "{9.8, 1.6}"),
             ("counter", "7"),
             ("index", "<not yet set>"),
