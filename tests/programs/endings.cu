@@ -1,5 +1,5 @@
 // After three good launches it ends as argv[1] says: assert, abort, kill, endless (it exits while a kernel
-// spins), wgmma (an instruction that only a GPU has), graph or managed.
+// spins), wgmma (an instruction that only a GPU has), deadlock, graph or managed.
 // Build with -gencode arch=compute_90a,code=compute_90a.
 #include <cassert>
 #include <csignal>
@@ -9,6 +9,7 @@
 
 __global__ void count(int *total, int limit) { assert(atomicAdd(total, 1) < limit); }
 __global__ void spin(volatile int *total) { while (*total) {} }
+__global__ void mismatch() { asm volatile("bar.sync %0, 64;" ::"r"(1 + threadIdx.x / 32)); }
 __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
 
 int main(int, char **argv) {
@@ -23,6 +24,7 @@ int main(int, char **argv) {
     if (wanted("abort")) abort();
     if (wanted("kill")) raise(SIGKILL);
     if (wanted("endless")) return spin<<<1, 1>>>(total), 0;
+    if (wanted("deadlock")) mismatch<<<1, 64>>>();
     if (wanted("wgmma")) fence<<<1, 128>>>();
     for (int i = 0; i < 2 && wanted("graph"); ++i) cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal);
     if (wanted("managed")) {

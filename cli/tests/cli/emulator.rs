@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
-use rewarp_toolkit::{build, fetch_wheels, program};
+use rewarp_toolkit::{build, fetch_wheels, program, workspace};
 use rewarp_trace::{Ending, Event, Trace, Writer};
 use serde_json::Value;
 
@@ -90,23 +90,28 @@ impl Recording {
 
     /// What a GPU would have recorded, had it computed the same results from `image`.
     fn as_if_on_a_gpu(&self, image: &Path, keep_checkpoints: bool) -> PathBuf {
-        let (trace, path) = (Trace::open(&self.trace).unwrap(), self.trace.with_file_name("gpu.rwp"));
-        let mut writer = Writer::create(&path).unwrap();
-        for (_, mut event) in trace.events(0).map(Result::unwrap) {
-            if let Some(data) = event.data_mut() {
-                *data = writer.store(&trace.bytes(data).unwrap()).unwrap();
-            }
-            match &mut event {
-                Event::Device(device) => device.emulated = false,
-                Event::Module(module) => module.image = writer.store(&std::fs::read(image).unwrap()).unwrap(),
-                Event::Cut(cut) => cut.checkpoint &= keep_checkpoints,
-                _ => {}
-            }
-            writer.append(&event).unwrap();
-        }
-        writer.flush().unwrap();
+        let path = self.trace.with_file_name("gpu.rwp");
+        rewrite(&self.trace, &path, |event, writer| match event {
+            Event::Device(device) => device.emulated = false,
+            Event::Module(module) => module.image = writer.store(&std::fs::read(image).unwrap()).unwrap(),
+            Event::Cut(cut) => cut.checkpoint &= keep_checkpoints,
+            _ => {}
+        });
         path
     }
+}
+
+/// Copies a trace's events, and leaves out its saved histories.
+fn rewrite(from: &Path, to: &Path, edit: impl Fn(&mut Event, &mut Writer)) {
+    let (trace, mut writer) = (Trace::open(from).unwrap(), Writer::create(to).unwrap());
+    for (_, mut event) in trace.events(0).map(Result::unwrap) {
+        if let Some(data) = event.data_mut() {
+            *data = writer.store(&trace.bytes(data).unwrap()).unwrap();
+        }
+        edit(&mut event, &mut writer);
+        writer.append(&event).unwrap();
+    }
+    writer.flush().unwrap();
 }
 
 fn in_both_builds(name: &str, flags: &[&str], arguments: &[&str]) -> [Recording; 2] {
@@ -297,6 +302,10 @@ fn traces_are_whole_however_the_program_ends() {
     asserted.assert_faults_in("count#3", "cudaErrorAssert\n");
     assert_said_once(&asserted.run, "Assertion `atomicAdd(total, 1) < limit` failed");
 
+    let deadlocked = record_ending("deadlock");
+    deadlocked.assert_faults_in("mismatch#0", "cudaErrorLaunchTimeout\n");
+    assert!(debug(&deadlocked.trace, &[])[0].starts_with("launch 3 mismatch#0"));
+
     let endless = record_ending("endless");
     let replayed = run_on_cpu("replay", |rewarp| rewarp.arg(&endless.trace).args(["--timeout", "1"]));
     assert!(endless.run.status.success() && replayed.out.contains("spin#0 does not end"), "{replayed:#?}");
@@ -343,4 +352,28 @@ fn recorded_results_stand_in_for_machine_code() {
     let refused = run_on_cpu("replay", |rewarp| rewarp.arg(recording.as_if_on_a_gpu(&image, false)));
     assert_eq!(refused.status.code(), Some(2));
     assert_said_once(&refused, "decay comes as machine code only; a GPU is needed");
+}
+
+fn fixture(name: &str) -> PathBuf {
+    workspace().join("tests/fixtures").join(name).with_extension("rwp")
+}
+
+#[test]
+fn traces_from_an_h100_replay_bit_for_bit() {
+    for kind in ["debug", "optimised"] {
+        assert_eq!(replay(&fixture(&format!("features-{kind}")))["standing"], "verified");
+        for (name, faulting) in [("device_assert", "check_sorted#3"), ("virtual_call", "shade_pixels#137")] {
+            let report = replay(&fixture(&format!("{name}-{kind}")));
+            assert!(report["divergence"].is_null() && report["failure"]["label"] == faulting, "{report:#}");
+        }
+    }
+}
+
+#[test]
+fn a_trace_from_an_h100_is_stepped_both_ways_without_its_histories() {
+    let bare = tempfile::NamedTempFile::new().unwrap();
+    for name in ["illegal_access_late-debug", "illegal_access_late-jit-debug"] {
+        rewrite(&fixture(name), bare.path(), |_, _| {});
+        assert_answers_of_illegal_access(bare.path());
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
+use rewarp_driver::Status;
 use rewarp_emulator::{Ending, Memory, Module, Options, Placement, Probe, Report};
 use rewarp_image::debug::short_name;
 use rewarp_image::{HEAP_VARIABLE, ptx};
@@ -77,7 +78,7 @@ impl Cpu {
         let options =
             Options { time_limit: Some(call.timeout), probe, heap: heap.flatten(), ..Options::default() };
         let report = kernel.run(&call.launch.into(), &options)?;
-        if catalog.device.as_ref().is_none_or(|device| !device.emulated) {
+        if !was_emulated(call.trace) {
             self.caveats.extend(report.caveats.iter().map(ToString::to_string));
             self.caveats.extend(heap.map(|_| "device malloc, which gives other addresses".to_owned()));
         }
@@ -85,8 +86,14 @@ impl Cpu {
     }
 }
 
-fn finish(ending: &Ending) -> Finish {
+pub fn was_emulated(trace: &Trace) -> bool {
+    trace.catalog().device.as_ref().is_some_and(|device| device.emulated)
+}
+
+fn finish(call: &Call<'_>, ending: &Ending) -> Finish {
     match *ending {
+        // Where a GPU hangs, the emulator gave the recorded program this error.
+        Ending::Deadlocked { .. } if was_emulated(call.trace) => Finish::Faulted(Status::LAUNCH_TIMEOUT.0),
         Ending::Finished => Finish::Completed,
         Ending::Faulted { code, .. } => Finish::Faulted(code),
         Ending::Deadlocked { .. } | Ending::TimedOut => Finish::TimedOut,
@@ -153,7 +160,7 @@ impl Device for Cpu {
     }
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
-        Ok(finish(&self.run(call, None)?.ending))
+        Ok(finish(call, &self.run(call, None)?.ending))
     }
 
     fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
@@ -167,7 +174,7 @@ impl Device for Cpu {
         let report =
             self.run(call, Some(Probe { block: focus.block, warp: focus.warp, budget: LOG_BYTES }))?;
         let history = report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
-        Ok((history, finish(&report.ending)))
+        Ok((history, finish(call, &report.ending)))
     }
 
     fn take_caveats(&mut self) -> BTreeSet<String> {

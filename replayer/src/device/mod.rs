@@ -84,9 +84,8 @@ pub enum DeviceKind {
 
 /// A device for `trace`, and its name.
 pub fn open(trace: &Trace, kind: Option<DeviceKind>) -> Result<(Box<dyn Device>, String), Error> {
-    let was_emulated = trace.catalog().device.as_ref().is_some_and(|device| device.emulated);
     let emulator = |name| Ok((Box::<cpu::Cpu>::default() as Box<dyn Device>, name));
-    if kind.map_or(was_emulated, |kind| kind == DeviceKind::Cpu) {
+    if kind.map_or(cpu::was_emulated(trace), |kind| kind == DeviceKind::Cpu) {
         return emulator(cpu::NAME.into());
     }
     match gpu::Gpu::open(trace) {

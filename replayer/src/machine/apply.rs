@@ -176,7 +176,10 @@ impl Machine<'_> {
         let replayed = self.device.hash(&pages)?;
         self.state.cuts_checked += 1;
         match (0..pages.len()).find(|&index| recorded[index] != replayed[index]) {
-            None if self.state.divergence.is_none() => self.state.checked_at = at,
+            None if self.state.divergence.is_none() => {
+                self.state.checked_at = at;
+                self.state.caveats.clear();
+            }
             Some(index) if self.state.divergence.is_none() => {
                 let difference = self.page_difference(pages[index], recorded[index], replayed[index])?;
                 self.state.divergence = Some(self.divergence(at, difference));
@@ -208,7 +211,8 @@ impl Machine<'_> {
 
     pub(super) fn divergence(&self, at: Position, difference: Difference) -> Divergence {
         let (suspects, causes) = (self.state.checked_at.launch..at.launch, self.state.caveats.clone());
-        let drift = (!causes.is_empty()).then(|| Drift { causes, ..Drift::default() });
+        let may_be_rounding = !causes.is_empty() && difference.place().is_some();
+        let drift = may_be_rounding.then(|| Drift { causes, ..Drift::default() });
         Divergence { event: at.event, suspects, launch: None, difference, drift }
     }
 }

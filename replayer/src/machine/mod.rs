@@ -50,7 +50,7 @@ struct State {
     divergence: Option<Divergence>,
     /// The first unsupported call since `restored_at`.
     gap: Option<String>,
-    /// Why the device's results so far may differ from the recorded ones.
+    /// Why the device's results since `checked_at` may differ from the recorded ones.
     caveats: BTreeSet<String>,
     cuts_checked: u64,
     outputs_checked: u64,

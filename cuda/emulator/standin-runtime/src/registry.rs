@@ -17,10 +17,11 @@ struct Registry {
     libraries: BTreeMap<usize, Handle>,
     /// By the address that stands for it on the host.
     symbols: BTreeMap<usize, Symbol>,
-    /// Variables whose address the program expects to find in `symbols`' key.
+    /// Where the program expects the addresses of its `__managed__` variables.
     managed: Vec<usize>,
 }
 
+#[derive(Clone)]
 struct Symbol {
     image: usize,
     name: CString,
@@ -108,7 +109,12 @@ extern "C" fn __cudaRegisterManagedVar(image: usize, slot: usize, _: usize, name
 #[unsafe(no_mangle)]
 extern "C" fn __cudaInitModule(_image: usize) -> bool {
     let slots = std::mem::take(&mut registry().managed);
-    let resolve = |driver: &Driver, slot| put(slot as *mut u64, variable(driver, slot)?.0);
+    let resolve = |driver: &Driver, slot| {
+        let (address, symbols) = (variable(driver, slot)?.0, &mut registry().symbols);
+        // From now on the program names the variable by its real address.
+        symbols.extend(symbols.get(&slot).cloned().map(|symbol| (address as usize, symbol)));
+        put(slot as *mut u64, address)
+    };
     state::enter(false, |driver| slots.into_iter().try_for_each(|slot| resolve(driver, slot))).is_ok()
 }
 

@@ -35,14 +35,19 @@ pub fn untyped(name: &str, [first, second, _]: [usize; 3]) -> Result {
         "cuMemAllocAsync" | "cuMemAllocAsync_ptsz" => allocate(first as *mut u64, second, Kind::Device),
         "cuMemFreeAsync" | "cuMemFreeAsync_ptsz" => cuMemFree_v2(first as u64),
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
-        // NVIDIA's runtime works through private tables, and checks that they are the real driver's.
-        "cuGetExportTable" => Err(explain(
-            Status::NOT_SUPPORTED,
-            "this program, or a library that it uses, has the CUDA runtime linked in statically, and that needs \
-             a GPU; for the emulator, build it with `nvcc -cudart shared`",
-        )),
+        "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
         _ => lacking(name),
     }
+}
+
+/// NVIDIA's runtime cannot work without its table, and checks that it is the real driver's. Others, such as
+/// NVRTC, ask for tables too and do without.
+fn refuse_private_table(id: &[u8; 16]) -> Result {
+    const RUNTIME_TABLE: u128 = 0x6bd5fb6c_5bf4_e74a_8987_d93912fd9df9;
+    const REASON: &str = "this program, or a library that it uses, has the CUDA runtime linked in statically, \
+                          and that needs a GPU; for the emulator, build it with `nvcc -cudart shared`";
+    let status = Status::NOT_SUPPORTED;
+    Err(if *id == RUNTIME_TABLE.to_be_bytes() { explain(status, REASON) } else { status })
 }
 
 fn lacking(what: &str) -> Result {
