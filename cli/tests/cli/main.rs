@@ -1,3 +1,4 @@
 //! End-to-end tests of the `rewarp` command.
 
+mod debugging;
 mod emulator;

@@ -9,6 +9,7 @@ use rewarp_trace::history::{Capture, Code, Form, Function, Instruction, Register
 use rewarp_trace::{Launch, Variable};
 
 use crate::error::{Error, Result};
+use crate::glue;
 use crate::timeline::{Indices, Timeline};
 
 pub(crate) struct Block {
@@ -23,6 +24,7 @@ pub(crate) struct Block {
     toolkit_files: Vec<bool>,
     /// By instruction.
     places: Vec<OnceCell<Vec<Place>>>,
+    glue: Vec<OnceCell<bool>>,
     /// By function.
     body_starts: Vec<OnceCell<u32>>,
     /// By thread.
@@ -47,6 +49,7 @@ impl Block {
                 .collect(),
             toolkit_files: info.files().iter().map(|file| file.is_toolkit()).collect(),
             places: vec![OnceCell::new(); code.instructions.len()],
+            glue: vec![OnceCell::new(); code.instructions.len()],
             body_starts: vec![OnceCell::new(); code.functions.len()],
             indices: capture.history.threads.iter().map(|_| Indices::default()).collect(),
             capture,
@@ -93,6 +96,10 @@ impl Block {
     pub fn symbol(&self, instruction: u32, level: usize) -> &str {
         let inlined = self.places(instruction)[level].inlined.as_ref();
         inlined.map_or(&self.function(instruction).name, |call| &call.function)
+    }
+
+    pub fn is_glue(&self, instruction: u32) -> bool {
+        *self.glue[instruction as usize].get_or_init(|| glue::is_glue(self, instruction))
     }
 
     pub fn is_before_body(&self, instruction: u32) -> bool {

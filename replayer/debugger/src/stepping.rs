@@ -77,19 +77,17 @@ impl Timeline<'_> {
             && (!self.places(step)[0].scopes.is_empty() || self.activation(step).depth == 0)
     }
 
-    /// ptxas gives the place where branches meet again the line of the code above it, which this thread may
-    /// have jumped over.
-    fn is_join(self, step: u32) -> bool {
-        self.instruction(step).text.starts_with("BSYNC")
+    fn is_glue(self, step: u32) -> bool {
+        self.block.is_glue(self.index(step))
     }
 
     pub fn beginnings(self, step: u32) -> Beginnings {
-        if self.is_prologue(step) || self.is_join(step) {
+        if self.is_prologue(step) || self.is_glue(step) {
             return Beginnings::NONE;
         }
         let mut earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
         let Some(previous) =
-            earlier.find(|&step| !self.is_join(step)).filter(|&step| !self.is_prologue(step))
+            earlier.find(|&step| !self.is_glue(step)).filter(|&step| !self.is_prologue(step))
         else {
             return Beginnings { line: 0, call: 0 };
         };
@@ -176,7 +174,7 @@ impl Journey<'_> {
         if depth > timeline.activation(self.frame.step).depth {
             return None;
         }
-        if timeline.is_join(step) {
+        if timeline.is_glue(step) {
             return Some(self.frame.level.min(timeline.innermost(step).level));
         }
         let places = timeline.places(step);
