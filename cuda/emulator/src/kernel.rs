@@ -68,9 +68,9 @@ pub struct Options<'a> {
     pub probe: Option<Probe>,
     /// What `%globaltimer` and `%clock64` read when the launch begins. Both count nanoseconds.
     pub clock: u64,
-    /// While every thread waits, keep the virtual clock from running ahead of the real one, because the
-    /// host may yet do what they wait for. This is so anyway while they poll host memory or another
-    /// launch runs. It changes no result but those that depend on the outside.
+    /// While every thread waits, keep the virtual clock from running ahead of the real one (for up to 5 s),
+    /// because the host may yet do what they wait for. This is so anyway while they poll host memory or
+    /// another launch runs. It changes no result but those that depend on the outside.
     pub real_time: bool,
     /// Mapped memory for device `malloc`, all zeros at first. The allocator's whole state is in it, so
     /// restoring it restores the heap. With `None`, the module has 8 MiB that only its kernels can reach.

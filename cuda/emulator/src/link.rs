@@ -21,6 +21,8 @@ pub struct Program {
     pub static_shared_bytes: u64,
     pub dynamic_shared_start: u64,
     pub uses_heap: bool,
+    /// The local address of the kernel's frame.
+    pub stack_start: u32,
 }
 
 pub struct Function {
@@ -35,7 +37,7 @@ pub struct Function {
     pub reach: u32,
     /// The first row and the width of each register.
     pub registers: Vec<(u32, u16)>,
-    /// Fetches `.reg` parameters.
+    /// Runs when it is called.
     pub prologue: Option<Action>,
 }
 
@@ -156,6 +158,7 @@ impl Program {
             functions,
             indices,
             constants: constants.rows,
+            stack_start: if bodies.iter().any(isa::uses_arena) { isa::ARENA_BYTES } else { 0 },
             static_shared_bytes: shared.static_end - RESERVED_SHARED,
             dynamic_shared_start: shared.dynamic_start,
             uses_heap: ["malloc", "free", "__nv_aligned_device_malloc"]

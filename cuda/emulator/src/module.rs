@@ -126,7 +126,7 @@ impl Module {
 }
 
 impl Loaded {
-    fn variables_in_memory(&self) -> impl Iterator<Item = (&ptx::Variable, u64)> {
+    pub fn variables_in_memory(&self) -> impl Iterator<Item = (&ptx::Variable, u64)> {
         self.ptx.variables.iter().filter_map(|variable| Some((variable, self.variables[&variable.name].1?)))
     }
 

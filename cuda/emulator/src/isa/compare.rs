@@ -30,11 +30,10 @@ impl Relation {
 
     #[inline(always)]
     pub fn holds<T: PartialOrd>(self, a: T, b: T) -> u32 {
-        let [less, equal, greater] = [u32::from(a < b), u32::from(a == b), u32::from(a > b)];
-        less & self.0[0]
-            | equal & self.0[1]
-            | greater & self.0[2]
-            | ((less | equal | greater) ^ 1) & self.0[3]
+        let Relation([less, equal, greater, unordered]) = self;
+        let outcome = if a < b { less } else { unordered };
+        let outcome = if a == b { equal } else { outcome };
+        if a > b { greater } else { outcome }
     }
 }
 
@@ -63,10 +62,8 @@ fn test(
             d.wide(target, [a, b], move |[a, b]| relation.holds(a ^ flip, b ^ flip).into());
         }
         None => {
-            let (unused, flip) = (32 - ty.bits, u32::from(!ty.is_signed()) << 31);
-            d.words(target, [a, b], move |[a, b]| {
-                relation.holds((a << unused ^ flip) as i32, (b << unused ^ flip) as i32)
-            });
+            let (kept, flip) = (ty.mask() as u32, u32::from(ty.is_signed()) << (ty.bits - 1));
+            d.words(target, [a, b], move |[a, b]| relation.holds(a & kept ^ flip, b & kept ^ flip));
         }
     }
 }

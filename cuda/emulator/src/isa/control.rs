@@ -6,8 +6,8 @@ use rewarp_trace::history::Cause;
 use super::decoder::Decoder;
 use super::frame::{Home, call_lists, slots};
 use super::types::Type;
-use super::{Call, Callee, Control};
-use crate::run::{Source, lanes, sign};
+use super::{Call, Callee, Control, alloca};
+use crate::run::{Context, Source, lanes, sign};
 use crate::runtime;
 
 pub fn jump(d: &mut Decoder) -> Option<()> {
@@ -23,6 +23,7 @@ pub fn jump(d: &mut Decoder) -> Option<()> {
             for (result, &offset) in body.results.iter().zip(&offsets[body.parameters.len()..]) {
                 to_slot(d, result, offset, Type::B64)?;
             }
+            alloca::leave(d);
             Control::Return
         }
         ("exit", []) => Control::Exit,
@@ -35,9 +36,10 @@ pub fn jump(d: &mut Decoder) -> Option<()> {
     Some(())
 }
 
-/// Fetches the parameters that are registers.
+/// What a call does before the first instruction. A kernel has none of it.
 pub fn prologue(d: &mut Decoder) -> Option<()> {
     let body = d.scope.body;
+    alloca::enter(d);
     body.parameters
         .iter()
         .zip(slots(body, &body.parameters).0)
@@ -45,7 +47,7 @@ pub fn prologue(d: &mut Decoder) -> Option<()> {
 }
 
 /// The first row of local memory of a slot, if the thread can reach it.
-fn slot_row(context: &mut crate::run::Context, offset: u64, rows: u64) -> Option<usize> {
+fn slot_row(context: &mut Context, offset: u64, rows: u64) -> Option<usize> {
     let address = u64::from(context.stack) + offset;
     context.reach_local(address + 4 * rows).then_some(address as usize / 4)
 }
@@ -74,7 +76,7 @@ fn to_slot(d: &mut Decoder, operand: &Operand, offset: u64, ty: Type) -> Option<
 
 fn from_slot(d: &mut Decoder, operand: &Operand, offset: u64) -> Option<()> {
     if matches!(operand, Operand::Variable(_)) {
-        return (d.scope.function == 0 && d.opcode() == "ret" || in_place(d, operand, offset)).then_some(());
+        return in_place(d, operand, offset).then_some(());
     }
     let target = d.target_of(operand)?;
     d.emit(move |context| {
@@ -128,7 +130,7 @@ pub fn sleep(d: &mut Decoder) -> Option<()> {
         context.in_turn()?;
         let longest = lanes(context.mask).map(|lane| context.value(duration, lane)).max().unwrap_or(0);
         context.warp.wakes = context.elapsed() + longest.min(LONGEST);
-        context.signs |= sign::POLLED | sign::LOOKED_OUT;
+        context.signs |= sign::POLLED | sign::LOOKED_OUT | sign::TIMED;
         Ok(())
     });
     d.control = Control::Pause;

@@ -16,13 +16,13 @@ pub enum Role {
 
 #[derive(Clone)]
 pub struct Fragment {
-    pub ty: Type,
+    ty: Type,
     pub lines: usize,
     pub columns: usize,
     /// The words that a lane has, as rows of the register file.
-    pub rows: Vec<u32>,
+    rows: Vec<u32>,
     /// For each lane in turn, where each of its elements is in the matrix.
-    pub cells: Vec<usize>,
+    cells: Vec<usize>,
 }
 
 impl Fragment {
@@ -51,38 +51,40 @@ impl Fragment {
         Some(Fragment { ty, lines, columns, rows, cells })
     }
 
-    /// Each element that a lane holds: its bit offset among the lane's words, and its cell.
-    pub fn elements(&self, lane: usize) -> impl Iterator<Item = (usize, usize)> {
+    /// The cells that a lane holds.
+    pub fn cells_of(&self, lane: usize) -> &[usize] {
         let held = self.cells.len() / LANES;
-        (0..).step_by(self.ty.bits as usize).zip(self.cells[lane * held..][..held].iter().copied())
+        &self.cells[lane * held..][..held]
+    }
+
+    /// Each element's lane, bit offset among that lane's words, and cell.
+    fn elements(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let bits = self.ty.bits as usize;
+        (0..LANES).flat_map(move |lane| {
+            self.cells_of(lane).iter().enumerate().map(move |(n, &cell)| (lane, n * bits, cell))
+        })
     }
 
     /// The bits of each element of the matrix, line by line.
     pub fn read(&self, context: &Context) -> Vec<u64> {
-        let (rows, mut matrix) = (
-            self.rows.iter().map(|&row| context.row(row)).collect::<Vec<_>>(),
-            vec![0; self.lines * self.columns],
-        );
-        for lane in 0..LANES {
-            for (bit, cell) in self.elements(lane) {
-                let high = if self.ty.bits == 64 { u64::from(rows[bit / 32 + 1][lane]) << 32 } else { 0 };
-                matrix[cell] = (high | u64::from(rows[bit / 32][lane] >> (bit % 32))) & self.ty.mask();
-            }
-        }
+        let rows: Vec<_> = self.rows.iter().map(|&row| context.row(row)).collect();
+        let mut matrix = vec![0; self.lines * self.columns];
+        self.elements().for_each(|(lane, bit, cell)| {
+            let high = if self.ty.bits == 64 { u64::from(rows[bit / 32 + 1][lane]) << 32 } else { 0 };
+            matrix[cell] = (high | u64::from(rows[bit / 32][lane] >> (bit % 32))) & self.ty.mask();
+        });
         matrix
     }
 
     pub fn write(&self, context: &mut Context, matrix: &[u64]) {
         let mut words = vec![[0; LANES]; self.rows.len()];
-        for lane in 0..LANES {
-            for (bit, cell) in self.elements(lane) {
-                let value = matrix[cell] & self.ty.mask();
-                words[bit / 32][lane] |= (value as u32) << (bit % 32);
-                if self.ty.bits == 64 {
-                    words[bit / 32 + 1][lane] = (value >> 32) as u32;
-                }
+        self.elements().for_each(|(lane, bit, cell)| {
+            let value = matrix[cell] & self.ty.mask();
+            words[bit / 32][lane] |= (value as u32) << (bit % 32);
+            if self.ty.bits == 64 {
+                words[bit / 32 + 1][lane] = (value >> 32) as u32;
             }
-        }
+        });
         self.rows.iter().zip(&words).for_each(|(&row, values)| context.set_row(row, values));
     }
 }

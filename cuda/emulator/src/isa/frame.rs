@@ -12,6 +12,8 @@ use crate::run::Target;
 
 /// The row of the carry flag. The one before it is [`Target::DISCARD`].
 pub const CARRY: u32 = Target::DISCARD + 1;
+/// See [`super::alloca`].
+pub const ARENA_MARK: u32 = CARRY + 1;
 const SLOT_ALIGN: u64 = 16;
 /// Far above what a thread may reach, and low enough for sums not to wrap.
 const TOO_LARGE: u64 = 1 << 24;
@@ -35,6 +37,7 @@ pub struct Frame {
     pub reach: u32,
     /// By register: it may hold a floating-point product with no stated rounding.
     pub products: Vec<bool>,
+    pub uses_arena: bool,
 }
 
 /// The callee, the arguments and the results of a call.
@@ -65,7 +68,7 @@ pub fn slots<'i, 'a: 'i>(
 
 impl Frame {
     pub fn new(function: &ptx::Function, body: &Body, stack_align: u64) -> Frame {
-        let mut rows = CARRY + 1;
+        let mut rows = ARENA_MARK + 1;
         let registers = body.registers.iter().map(|register| {
             let first = rows;
             rows += u32::from(register.element.bits.div_ceil(32));
@@ -113,6 +116,7 @@ impl Frame {
             local_bytes: local_bytes as u32,
             reach: reach as u32,
             products: products(body),
+            uses_arena: super::uses_arena(body),
         }
     }
 }

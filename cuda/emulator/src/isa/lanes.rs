@@ -16,7 +16,7 @@ pub fn accelerated(action: impl Fn(&mut Context) -> Result<(), Stop> + Send + Sy
     {
         // A closure inherits the features of the function that makes it.
         #[target_feature(enable = "avx2,fma,bmi1")]
-        #[expect(clippy::redundant_closure)]
+
         fn with_features(
             action: impl Fn(&mut Context) -> Result<(), Stop> + Send + Sync + 'static,
         ) -> Action {
@@ -145,14 +145,12 @@ impl Decoder<'_> {
 
     /// Extends an integer of up to 32 bits to the whole target.
     pub fn extend_into(&mut self, target: Target, source: Source, ty: Type) {
-        let unused = 32 - ty.bits.min(32);
-        match ty.is_signed() {
-            true => self.halves(target, [source], move |[[a, _]]| {
-                let value = (a << unused) as i32 >> unused;
-                [value as u32, (value >> 31) as u32]
-            }),
-            false => self.halves(target, [source], move |[[a, _]]| [a << unused >> unused, 0]),
-        }
+        let (kept, sign) = (ty.mask() as u32, u32::from(ty.is_signed()) << (ty.bits.min(32) - 1));
+        let upper = u32::from(ty.is_signed()).wrapping_neg();
+        self.halves(target, [source], move |[[a, _]]| {
+            let value = (a & kept ^ sign).wrapping_sub(sign);
+            [value, (value as i32 >> 31) as u32 & upper]
+        });
     }
 
     /// A source whose low word holds the integer's value, whatever the register had above its bits.

@@ -121,12 +121,13 @@ pub fn wmma(d: &mut Decoder) -> Option<()> {
             (context.place(&address, lane).plus(bit / 8), bit % 8)
         };
         context.accuse(|context, lane| {
-            part.elements(lane)
-                .find_map(|(_, cell)| context.fault_at(locate(context, lane, cell).0, len as u64, len as u64))
+            part.cells_of(lane)
+                .iter()
+                .find_map(|&cell| context.fault_at(locate(context, lane, cell).0, len as u64, len as u64))
         })?;
         let mut matrix = if stores { part.read(context) } else { vec![0; part.lines * part.columns] };
         for lane in lanes(context.mask) {
-            for (_, cell) in part.elements(lane) {
+            for &cell in part.cells_of(lane) {
                 let ((place, shift), mut bytes) = (locate(context, lane, cell), matrix[cell].to_le_bytes());
                 if stores {
                     context.write(lane, place, &bytes[..len]);

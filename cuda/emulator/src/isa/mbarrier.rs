@@ -87,7 +87,7 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
         ),
         "inval" => emit(d, operands, |state, _| state, token),
         "expect_tx" => emit(d, operands, |state, bytes| state.advance(0, bytes), token),
-        "complete_tx" => emit(d, operands, |state, bytes| state.advance(0, bytes.wrapping_neg()), token),
+        "complete_tx" => deliver(d, operands.1, operand),
         "test_wait" | "try_wait" if d.flag("parity") => {
             emit(d, operands, |state, _| state, |state, parity| state.phase ^ parity & 1)
         }
@@ -105,6 +105,12 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
         }
     }
     Some(())
+}
+
+/// Tells a barrier that so many bytes have come.
+pub fn deliver(d: &mut Decoder, barrier: Address, bytes: Source) {
+    let operands = (Target::row(Target::DISCARD), barrier, bytes);
+    emit(d, operands, |state, bytes| state.advance(0, bytes.wrapping_neg()), |_, _| 0);
 }
 
 /// `cp.async.mbarrier.arrive`. The copies are already made, so an arrival that it also adds cancels out.

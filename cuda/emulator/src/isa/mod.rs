@@ -3,6 +3,7 @@
 //! Decoding returns `None` for anything that it does not fully understand, down to a single unknown
 //! modifier. Such an instruction stops the launch if a thread reaches it.
 
+mod alloca;
 mod atomic;
 mod bits;
 mod collective;
@@ -27,6 +28,7 @@ mod video;
 
 use rewarp_image::ptx::Instruction;
 
+pub use alloca::{ARENA_BYTES, uses_arena};
 pub use decoder::{Constants, Scope};
 pub use frame::Frame;
 
@@ -161,6 +163,7 @@ fn dispatch(d: &mut Decoder) -> Option<()> {
         "bar" | "barrier" => collective::barrier(d),
         "bra" | "brx" | "ret" | "exit" | "trap" | "brkpt" => control::jump(d),
         "call" => control::call(d),
+        "alloca" | "stacksave" | "stackrestore" => alloca::operation(d),
         "nanosleep" => control::sleep(d),
         "ldmatrix" | "stmatrix" | "movmatrix" => matrix::rearrange(d),
         "mma" => matrix::mma(d),

@@ -1,6 +1,7 @@
 //! Moves between registers, and between the addresses of state spaces.
 
-use rewarp_image::ptx::Operand;
+use rewarp_image::ptx::{Operand, Space};
+use rewarp_trace::Span;
 
 use super::decoder::Decoder;
 use super::types::{Class, Type};
@@ -26,7 +27,7 @@ impl Decoder<'_> {
             for (value, shift) in sharing[1..].iter().zip((1..).map(|index| index * ty.width())) {
                 let (value, joined) = (self.source_of(value, ty)?, self.scratch());
                 self.words(joined, [word, value], move |[low, high]| {
-                    low & !(u32::MAX << shift) | high << shift
+                    low & !u32::MAX.wrapping_shl(shift) | high.wrapping_shl(shift)
                 });
                 word = joined.into();
             }
@@ -65,7 +66,7 @@ impl Decoder<'_> {
         fill(self, &words)?;
         for (target, word, shift) in extensions {
             let moved = self.scratch();
-            self.words(moved, [word.into()], move |[word]| word >> shift);
+            self.words(moved, [word.into()], move |[word]| word.wrapping_shr(shift));
             self.extend_into(target, moved.into(), Type { bits: ty.width(), count: 1, ..ty });
         }
         Some(())
@@ -110,9 +111,13 @@ pub fn between_spaces(d: &mut Decoder) -> Option<()> {
         d.halves(target, sources, move |[[low, high]]| [low, high.wrapping_add(change)]);
         return Some(());
     }
-    // Constant memory is global memory here, and a generic address does not tell them apart.
-    let (target, sources) =
-        (d.target().filter(|_| !d.instruction.modifiers.contains(&"const"))?, d.sources(Type::B64)?);
+    let (target, sources, module) = (d.target()?, d.sources(Type::B64)?, d.scope.module);
+    if d.instruction.modifiers.contains(&"const") {
+        let constants = module.variables_in_memory().filter(|(variable, _)| variable.space == Space::Const);
+        let spans: Vec<_> = constants.map(|(variable, start)| Span::new(start, variable.size)).collect();
+        d.scalar(target, sources, move |[address]| spans.iter().any(|span| span.contains(address)).into());
+        return Some(());
+    }
     d.scalar(target, sources, move |[address]| {
         u64::from(match (window, address >> 32 << 32) {
             (Window::Global, high) => high != SHARED_WINDOW && high != LOCAL_WINDOW,

@@ -86,7 +86,7 @@ fn clock(d: &mut Decoder, shift: u32) -> Source {
     d.caveat(Caveat::Clock);
     d.emit(move |context| {
         context.in_turn()?;
-        context.signs |= sign::POLLED | sign::LOOKED_OUT;
+        context.signs |= sign::POLLED | sign::LOOKED_OUT | sign::TIMED;
         context.set_values(target, &[context.now() >> shift; LANES]);
         Ok(())
     });

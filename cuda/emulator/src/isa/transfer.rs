@@ -89,8 +89,12 @@ fn order(d: &mut Decoder, ordering: Ordering) {
 /// The copy is made at once, which is the earliest that PTX allows; so there is never one to wait for.
 pub fn copy_async(d: &mut Decoder) -> Option<()> {
     d.flag("async").then_some(())?;
-    if d.one_of(&["commit_group", "wait_group", "wait_all"]).is_some() {
+    if d.one_of(&["commit_group", "wait_group", "wait_all", "prefetch"]).is_some() {
+        d.ignore(|_| true);
         return Some(());
+    }
+    if d.flag("bulk") {
+        return copy_bulk(d);
     }
     if d.flag("mbarrier") {
         return mbarrier::arrive_after_copies(d);
@@ -131,6 +135,31 @@ pub fn copy_async(d: &mut Decoder) -> Option<()> {
         Ok(())
     });
     Some(())
+}
+
+/// The plain form of `cp.async.bulk`, with no tensor map, which Thrust uses on sm_90.
+fn copy_bulk(d: &mut Decoder) -> Option<()> {
+    take_ordering(d);
+    let (to_window, from_window) = (d.take_window(), d.take_window());
+    let (to, from, size) = (d.address(0, to_window)?, d.address(1, from_window)?, d.source(2, Type::B32)?);
+    let signals = d.one_of(&["mbarrier::complete_tx::bytes", "bulk_group"])? != "bulk_group";
+    let barrier = if signals { Some(d.address(3, Window::Shared)?) } else { None };
+    d.emit(move |context| {
+        context.accuse(|context, lane| {
+            let len = context.value(size, lane);
+            let mut ranges = [(from, len, 16), (to, len, 16)].into_iter().chain(barrier.map(|at| (at, 8, 8)));
+            ranges.find_map(|(at, len, align)| context.fault_at(context.place(&at, lane), len, align))
+        })?;
+        for lane in lanes(context.mask) {
+            // One side is in shared memory, which bounds the length.
+            let mut bytes = vec![0; context.value(size, lane) as usize];
+            context.read(lane, context.place(&from, lane), &mut bytes);
+            context.write(lane, context.place(&to, lane), &bytes);
+        }
+        Ok(())
+    });
+    barrier.into_iter().for_each(|barrier| mbarrier::deliver(d, barrier, size));
+    [to_window, from_window].contains(&Window::Shared).then_some(())
 }
 
 pub fn fence(d: &mut Decoder) -> Option<()> {

@@ -108,6 +108,12 @@ impl Context<'_> {
     }
 
     #[inline(always)]
+    pub fn note_poll(&mut self, place: Place) {
+        self.signs |= sign::POLLED;
+        self.polled = self.polled.wrapping_add(place.address.wrapping_mul(place.address | 1));
+    }
+
+    #[inline(always)]
     pub fn note_write(&mut self, space: Space) {
         self.signs |= match space {
             Space::Global => sign::WROTE | sign::PROGRESSED,
@@ -177,7 +183,7 @@ impl Context<'_> {
             u128::from_le_bytes(old)
         };
         let new = change(old) & u128::MAX >> (128 - 8 * size);
-        self.signs |= sign::POLLED;
+        self.note_poll(place);
         if new != old {
             self.note_write(place.space);
         }

@@ -69,7 +69,9 @@ impl Block {
         let mut seed = job.options.seed;
         Block {
             memory: BlockMemory { index, rank, shared, log },
-            warps: (0..count).map(|warp| Warp::new(warp, first(threads - warp * LANES as u32))).collect(),
+            warps: (0..count)
+                .map(|warp| Warp::new(warp, first(threads - warp * LANES as u32), job.program.stack_start))
+                .collect(),
             live: first(count),
             runnable: first(count),
             barriers: Default::default(),

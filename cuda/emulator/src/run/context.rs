@@ -86,6 +86,8 @@ pub mod sign {
     /// Changed global memory, or exited.
     pub const PROGRESSED: u8 = 8;
     pub const POLLED_HOST: u8 = 16;
+    /// Read the clock, or slept.
+    pub const TIMED: u8 = 32;
 }
 
 pub fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
@@ -162,6 +164,8 @@ pub struct Context<'a> {
     pub stack: u32,
     pub stack_end: u32,
     pub signs: u8,
+    /// The sum of hashes of the addresses polled since the last backward branch.
+    pub polled: u64,
     pub tally: Tally,
     /// The virtual time that has passed with no instruction running.
     pub skipped: u64,
@@ -188,6 +192,7 @@ impl<'a> Context<'a> {
             stack: 0,
             stack_end: 0,
             signs: 0,
+            polled: 0,
             tally: Tally::default(),
             skipped: 0,
             offenders: Vec::new(),

@@ -21,8 +21,9 @@ const ROUNDS_AFTER_FAULT: u64 = 256;
 /// Bounds, in nanoseconds, on one jump of the clock.
 const SMALLEST_JUMP: u64 = 1_000;
 const LARGEST_JUMP: u64 = 10_000_000;
-/// A wait this long in virtual time is probably endless, and should not burn a core.
-const ENDLESS: u64 = 600_000_000_000;
+/// The most real time that a launch spends keeping pace. A loop that merely times itself looks like a
+/// wait, and must not be held up for long.
+const MAX_SLEEP: Duration = Duration::from_secs(5);
 
 struct Grid<'a> {
     context: Context<'a>,
@@ -38,6 +39,7 @@ struct Grid<'a> {
     stuck: Option<Dim3>,
     /// Instructions that unfinished blocks have run since the launch was bound to fail.
     overtime: u64,
+    slept: Duration,
 }
 
 /// A stretch of rounds in which every block only waited.
@@ -83,6 +85,7 @@ pub fn launch(
         offender_count: 0,
         stuck: None,
         overtime: 0,
+        slept: Duration::ZERO,
     };
     let outcome = grid.run();
     if outcome == Err(Stop::Unsupported) && grid.offenders.is_empty() {
@@ -189,13 +192,21 @@ impl Grid<'_> {
 
     /// Each jump is a small part of the wait so far, so a timeout is reached soon and passed by little.
     fn jump(&mut self, lull: &mut Lull, signs: u8) {
+        let outside = signs & sign::POLLED_HOST != 0 || self.context.global.has_company();
+        if signs & sign::TIMED == 0 {
+            if outside {
+                std::thread::yield_now();
+            }
+            return;
+        }
         let jump = (lull.jumped / 32).clamp(SMALLEST_JUMP, LARGEST_JUMP);
         lull.jumped += jump;
         self.context.skipped += jump;
-        let outside = signs & sign::POLLED_HOST != 0 || self.context.global.has_company();
-        if outside || self.context.job.options.real_time || lull.jumped > ENDLESS {
+        if outside || self.context.job.options.real_time {
             let ahead = Duration::from_nanos(lull.jumped).saturating_sub(lull.began.elapsed());
-            std::thread::sleep(ahead.min(Duration::from_nanos(jump)));
+            let pause = ahead.min(Duration::from_nanos(LARGEST_JUMP)).min(MAX_SLEEP - self.slept);
+            self.slept += pause;
+            std::thread::sleep(pause);
         }
     }
 

@@ -45,8 +45,8 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(mask: u32) -> Group {
-        Group { mask, pc: 0, state: State::Ready, callers: Vec::new(), base: STAGED_ROWS, stack: 0 }
+    pub fn new(mask: u32, stack: u32) -> Group {
+        Group { mask, pc: 0, state: State::Ready, callers: Vec::new(), base: STAGED_ROWS, stack }
     }
 
     /// Moves these lanes to a group of their own.

@@ -8,10 +8,12 @@ mod group;
 mod log;
 mod overlay;
 mod parallel;
+mod spin;
 mod transfer;
 mod warp;
 
 pub use access::{Address, Place, Window};
 pub use context::{CONSTANT, Context, LANES, Row, Source, Stop, Target, lanes, sign};
 pub use grid::launch;
+pub use group::STACK_OVERFLOW;
 pub use parallel::Forecast;

@@ -6,7 +6,7 @@
 use rewarp_trace::history::Space;
 
 use super::access::{Address, Place};
-use super::context::{BITS, Context, LANES, Row, Stop, blend, lanes, sign};
+use super::context::{BITS, Context, LANES, Row, Stop, blend, lanes};
 use crate::memory::Bytes;
 
 /// Where a warp's accesses fall.
@@ -90,8 +90,12 @@ impl Context<'_> {
         strong: bool,
     ) -> Result<(), Stop> {
         let mut words = [[0; LANES]; WORDS];
-        let spread = if strong { None } else { self.spread(address, SIZE as u32) };
-        if spread.and_then(|spread| self.gather::<SIZE, WORDS>(&spread, &mut words)).is_none() {
+        // No closures here: they would be compiled without the caller's processor features.
+        let gathered = match if strong { None } else { self.spread(address, SIZE as u32) } {
+            Some(spread) => self.gather::<SIZE, WORDS>(&spread, &mut words),
+            None => None,
+        };
+        if gathered.is_none() {
             self.load_singly::<SIZE, WORDS>(address, &mut words, strong)?;
         }
         for (&row, values) in rows.iter().zip(&words) {
@@ -158,7 +162,7 @@ impl Context<'_> {
         let (places, mut bytes) = (self.locate(address, SIZE as u64)?, [0; SIZE]);
         for lane in lanes(self.mask) {
             if strong {
-                self.signs |= sign::POLLED;
+                self.note_poll(places[lane]);
                 self.communicate(places[lane])?;
             }
             self.read(lane, places[lane], &mut bytes);
@@ -176,10 +180,9 @@ impl Context<'_> {
     ) -> Result<(), Stop> {
         let mut words = [[0; LANES]; WORDS];
         words.iter_mut().zip(rows).for_each(|(values, &row)| *values = *self.row(row));
-        let spread = if strong { None } else { self.spread(address, SIZE as u32) };
-        match spread.and_then(|spread| self.scatter::<SIZE, WORDS>(&spread, &words)) {
-            Some(()) => Ok(()),
-            None => self.store_singly::<SIZE, WORDS>(address, &words, strong),
+        match if strong { None } else { self.spread(address, SIZE as u32) } {
+            Some(spread) if self.scatter::<SIZE, WORDS>(&spread, &words).is_some() => Ok(()),
+            _ => self.store_singly::<SIZE, WORDS>(address, &words, strong),
         }
     }
 

@@ -7,10 +7,9 @@ use rewarp_trace::history::{Cause, End};
 use super::context::{Context, LANES, STAGED_MEMBERS, Stop, WarpMemory, ballot, blend, lanes, sign};
 use super::group::{Group, State};
 use super::log::Log;
+use super::spin::SpinDetector;
 use crate::isa::{Barrier, Callee, Collective, Control, Op};
 
-/// Times round a loop that polls and changes nothing, after which lanes count as waiting.
-const SPINS: u32 = 8;
 /// Instructions for which some lanes may keep the warp's others from running.
 const PATIENCE: u64 = 1 << 17;
 
@@ -21,7 +20,7 @@ pub struct Warp {
     live: u32,
     /// Instructions run since the warp last had a single group ready.
     unfair: u64,
-    spins: u32,
+    spin: SpinDetector,
     /// The lanes whose predicate was true when they came to the barrier.
     votes: u32,
     arrival: Option<(u32, Option<u32>, bool)>,
@@ -44,9 +43,17 @@ pub enum Turn {
 }
 
 impl Warp {
-    pub fn new(index: u32, live: u32) -> Warp {
+    pub fn new(index: u32, live: u32, stack: u32) -> Warp {
         let memory = WarpMemory { index, ..WarpMemory::default() };
-        Warp { memory, groups: vec![Group::new(live)], live, unfair: 0, spins: 0, votes: 0, arrival: None }
+        Warp {
+            memory,
+            groups: vec![Group::new(live, stack)],
+            live,
+            unfair: 0,
+            spin: SpinDetector::default(),
+            votes: 0,
+            arrival: None,
+        }
     }
 
     /// Lends the warp's memory to the context for the time of `work`.
@@ -64,9 +71,7 @@ impl Warp {
         }
         let deadline = context.tally.steps + quantum;
         let turn = self.within(context, |warp, context| warp.run(context, deadline, seen));
-        if context.signs & sign::WROTE != 0 {
-            self.spins = 0;
-        }
+        self.spin.pause(context.signs, mem::take(&mut context.polled));
         *seen |= mem::take(&mut context.signs);
         if matches!(turn, Ok(Turn::Exited) | Err(_)) {
             // Every warp starts from zeros, so that an unset register does not depend on who ran before.
@@ -81,7 +86,7 @@ impl Warp {
         let ops = &context.job.program.ops[..];
         while context.tally.steps < deadline {
             if context.warp.wakes > context.elapsed() {
-                context.signs |= sign::LOOKED_OUT;
+                context.signs |= sign::LOOKED_OUT | sign::TIMED;
                 return Ok(Turn::Spun);
             }
             let Some(index) = self.pick(ops) else {
@@ -250,10 +255,8 @@ impl Warp {
     fn loop_back(&mut self, context: &mut Context, index: usize, seen: &mut u8) {
         let signs = mem::take(&mut context.signs);
         *seen |= signs;
-        self.spins =
-            if signs & sign::WROTE != 0 { 0 } else { self.spins + u32::from(signs & sign::POLLED != 0) };
-        if self.spins >= SPINS {
-            (self.spins, self.groups[index].state) = (0, State::Parked);
+        if self.spin.loop_back(signs, mem::take(&mut context.polled)) {
+            self.groups[index].state = State::Parked;
         }
     }
 

@@ -37,6 +37,11 @@ fn generic_pointers_to_every_space() {
 }
 
 #[test]
+fn alloca_in_repeated_calls() {
+    expect("language.cu", "stack_arrays", |rank| 20 * (0..rank % 9 + 1).sum::<i32>());
+}
+
+#[test]
 fn the_maths_library() {
     expect("language.cu", "mathematics", |rank| {
         (1000.0 * (f64::from(0.37f32.mul_add(rank as f32, 0.1)) / 16.0).exp()) as i32

@@ -23,6 +23,13 @@ fn threads_that_wait_for_each_other_make_progress() {
 }
 
 #[test]
+fn the_clock_does_not_jump_while_a_block_works() {
+    for rig in Rig::each_build("cooperation.cu") {
+        assert_eq!(rig.results("watched_scan", [2, 1], Options::default()), [1, 1, 1]);
+    }
+}
+
+#[test]
 fn the_seed_alone_decides_the_order() {
     for rig in Rig::each_build("cooperation.cu") {
         let tickets = |options| rig.results("tickets", [40, 256], options);

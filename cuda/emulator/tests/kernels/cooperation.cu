@@ -67,6 +67,18 @@ KERNEL(set_flag) {
     *(volatile int *)out = 41;
 }
 
+// Block 0 waits, with a watchdog of 1e9 ticks, for block 1 to read through much volatile memory.
+KERNEL(watched_scan) {
+    volatile int *cells = out;
+    if (blockIdx.x == 1) {
+        int sum = 1;
+        for (int i = 0; i < 100000; ++i) sum += cells[16 + i];
+        cells[0] = sum;
+    }
+    for (long long start = clock64(); cells[0] == 0 && clock64() - start < 1000000000;) {}
+    cells[1 + blockIdx.x] = cells[0];
+}
+
 KERNEL(endless) {
     for (unsigned i = 1; i != 0; i += 2 + out[1]) out[0] = i;
 }

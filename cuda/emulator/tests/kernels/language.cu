@@ -1,4 +1,5 @@
 // Each kernel takes one buffer of ints.
+#include <alloca.h>
 #include <cassert>
 #include <cmath>
 #include <cstdio>
@@ -61,6 +62,17 @@ KERNEL(spaces) {
     __syncthreads();
     const int *pointers[5] = {table + 2, second, tile + (threadIdx.x ^ 33), dynamic + 1, own + 2};
     out[RANK] = operations[RANK % 2](fetch(pointers[RANK % 5]));
+}
+
+__device__ __noinline__ int sum_below(int count) {
+    volatile int *values = static_cast<int *>(alloca(count * 4 + 900));
+    int sum = 0;
+    for (int i = 0; i < count; ++i) values[i] = i;
+    for (int i = 0; i < count; ++i) sum += values[i];
+    return sum;
+}
+KERNEL(stack_arrays) {
+    for (int i = 0; i < 20; ++i) out[RANK] += sum_below(RANK % 9 + 1);
 }
 
 KERNEL(mathematics) {
