@@ -1,8 +1,8 @@
 //! Code that belongs to no statement.
 //!
-//! The compilers add instructions where branches meet: a wait for the warp, and for a branch with no code of
-//! its own, such as a missing `else`, a block of copies. These get the line of whatever lies above them, which
-//! is just the code that was jumped over. Line stepping and breakpoints must not take them for that line.
+//! The compilers add instructions where branches meet: a wait for the warp, and for a branch with no code
+//! of its own, such as a missing `else`, a block of copies. These get the line of whatever lies above them,
+//! which is just the code that was jumped over. Line stepping and breakpoints must not take them for it.
 
 use rewarp_trace::history::Instruction;
 

@@ -108,8 +108,8 @@ impl<'a> Restorer<'a> {
         Some(self.body(number)?.0.max(*self.paragraphs.get(number as usize)?))
     }
 
-    /// Whether the paragraph follows the first label of a body. That is all that shows where the prologue of a
-    /// function on one line ends.
+    /// Whether the paragraph follows the first label of a body. That is all that shows where the prologue of
+    /// a function on one line ends.
     fn ends_prologue(&self, body: u32, paragraph: u32) -> bool {
         self.labelled.get(self.labelled.partition_point(|&line| line <= body)) == Some(&(paragraph - 1))
     }

@@ -23,6 +23,9 @@ const MAX_TYPE_DEPTH: u32 = 64;
 
 type Entry<'a> = gimli::DebuggingInformationEntry<Reader<'a>>;
 
+/// The container of an entry's code, and its offsets there.
+type Code<'a> = (&'a str, Vec<Range<u32>>);
+
 pub(super) fn read(sections: &Sections, lines: &Lines) -> Result<Scopes, Error> {
     let dwarf = gimli::Dwarf::load(|id| Ok::<_, Error>(sections.reader(id.name())))?;
     let mut scopes = Scopes::default();
@@ -119,8 +122,7 @@ impl<'a> Tree<'a> {
         names.into_iter().find_map(|name| self.text(entry, name)).unwrap_or_default()
     }
 
-    /// The container of an entry's code, and its offsets there.
-    fn code(&self, entry: usize) -> Result<Option<(&'a str, Vec<Range<u32>>)>, Error> {
+    fn code(&self, entry: usize) -> Result<Option<Code<'a>>, Error> {
         let mut pairs = Vec::new();
         if let Some(AttributeValue::Addr(low)) = self.own(entry, DW_AT_low_pc) {
             pairs.extend(match self.own(entry, DW_AT_high_pc) {
