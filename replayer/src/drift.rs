@@ -42,10 +42,9 @@ impl Drift {
 /// Memory has no types. But the low half of a double, read as a float, is absurdly large or small every
 /// other time, and real floats hardly ever are.
 fn holds_doubles(bytes: &[u8]) -> bool {
-    let low_halves = bytes.as_chunks::<8>().0.iter().map(|word| float(&word[..4], 4).1.abs());
-    let (usual, absurd): (Vec<_>, Vec<_>) = low_halves
-        .filter(|&size| size != 0.0)
-        .partition(|size| (1e-20..1e20).contains(size) || size.is_infinite());
+    let low_halves = bytes.as_chunks::<4>().0.iter().step_by(2).map(|half| f32::from_le_bytes(*half).abs());
+    let (usual, absurd): (Vec<_>, Vec<_>) =
+        low_halves.filter(|size| size.is_normal()).partition(|size| (1e-20..1e20).contains(size));
     let is_double =
         |word: &[u8; 8]| *word == [0; 8] || (1e-100..1e100).contains(&f64::from_le_bytes(*word).abs());
     3 * absurd.len() > usual.len() && bytes.as_chunks().0.iter().all(is_double)
@@ -73,7 +72,7 @@ impl fmt::Display for Drift {
             Drift { values, ulps, absolute, .. } => {
                 write!(
                     f,
-                    "Read as floats, {values} recorded values differ, by at most {ulps} ULP and {absolute:.1e}"
+                    "Read as floats, {values} values differ, by at most {ulps} ULP and {absolute:.1e}"
                 )?;
             }
         }

@@ -57,7 +57,10 @@ macro_rules! exports {
         $(export!($recorded $($twin)?, ($($argument)*));)*
         $(export!($called, $called_arguments);)*
         export_untyped!($($query)* $($unsupported)*);
-        addresses!(cuGetProcAddress cuGetProcAddress_v2 $($recorded $($twin)?)* $($called)* $($query)* $($unsupported)*);
+        addresses! {
+            cuGetProcAddress cuGetProcAddress_v2
+            $($recorded $($twin)?)* $($called)* $($query)* $($unsupported)*
+        }
     };
 }
 

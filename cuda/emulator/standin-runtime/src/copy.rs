@@ -141,7 +141,8 @@ both_forms! {
     }
 
     cudaMemcpy2D cudaMemcpy2D_ptds cudaMemcpy2DAsync cudaMemcpy2DAsync_ptsz
-    (to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64, kind: u32) |driver, stream| {
+    (to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64, kind: u32)
+    |driver, stream| {
         let [to, from] = [(to, to_pitch), (from, from_pitch)].map(|(start, pitch)| {
             End { array: Handle::NULL, position: [0; 3], memory: Pitched { start, pitch, width, height } }
         });

@@ -37,7 +37,8 @@ pub struct Attributes {
 thread_local! {
     /// What stood in `<<<…>>>`. A kernel's arguments may launch kernels too, hence a stack. It has no
     /// destructor, so that those of the program can launch.
-    static PENDING: ManuallyDrop<RefCell<Vec<Config>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static PENDING: ManuallyDrop<RefCell<Vec<Config>>> =
+        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 impl Config {
@@ -70,7 +71,8 @@ extern "C" fn __cudaPushCallConfiguration(
 }
 
 runtime! {
-    fn __cudaPopCallConfiguration(grid: *mut Dim3, block: *mut Dim3, shared: *mut usize, stream: *mut Handle) |_| {
+    fn __cudaPopCallConfiguration(grid: *mut Dim3, block: *mut Dim3, shared: *mut usize,
+        stream: *mut Handle) |_| {
         let config = PENDING.with(|pending| pending.borrow_mut().pop()).ok_or(INVALID_CONFIGURATION)?;
         put(grid, config.grid).and(put(block, config.block))?;
         put(shared, config.shared_bytes).and(put(stream, config.stream))
@@ -96,7 +98,8 @@ runtime! {
     fn cudaFuncGetAttributes(attributes: *mut Attributes, function: usize) |driver| {
         let (kernel, mut values) = (kernel(driver, function)?, [0; 16]);
         // Each field's `CUfunction_attribute`.
-        for (value, attribute) in values.iter_mut().zip([1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 14]) {
+        let sources = [1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 14];
+        for (value, attribute) in values.iter_mut().zip(sources) {
             *value = ask!(driver.cuKernelGetAttribute(attribute, kernel, 0))?;
         }
         let [shared, constant, local, numbers @ ..] = values;
@@ -119,7 +122,8 @@ runtime! {
         call!(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, threads, shared_bytes))
     }
     fn cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks: *mut i32, function: usize, threads: i32,
-        shared_bytes: usize) |_| {
-        crate::checked(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared_bytes, 0))
+        shared_bytes: usize) |driver| {
+        let kernel = kernel(driver, function)?;
+        call!(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, threads, shared_bytes))
     }
 }

@@ -17,7 +17,7 @@ macro_rules! runtime {
     };
     (@export $name:ident, $per_thread:literal, ($($arguments:tt)*), $driver:pat, $body:block) => {
         #[unsafe(no_mangle)]
-        pub(crate) extern "C" fn $name($($arguments)*) -> rewarp_driver::Status {
+        extern "C" fn $name($($arguments)*) -> rewarp_driver::Status {
             crate::state::enter($per_thread, |$driver| $body)
         }
     };

@@ -60,8 +60,9 @@ runtime! {
     fn cudaMallocManaged(address: *mut u64, size: usize, flags: u32) |_| {
         type Allocate = extern "C" fn(*mut u64, usize, u32) -> Status;
         // SAFETY: that is the function's signature.
-        let managed = unsafe { std::mem::transmute::<*mut c_void, Option<Allocate>>(symbol(c"cuMemAllocManaged")) };
-        if size == 0 { put(address, 0) } else { checked(managed.ok_or(Status::NOT_SUPPORTED)?(address, size, flags)) }
+        let managed: Option<Allocate> = unsafe { std::mem::transmute(symbol(c"cuMemAllocManaged")) };
+        let managed = managed.ok_or(Status::NOT_SUPPORTED)?;
+        if size == 0 { put(address, 0) } else { checked(managed(address, size, flags)) }
     }
     fn cudaPointerGetAttributes(attributes: *mut PointerAttributes, address: u64) |driver| {
         const IS_MANAGED: i32 = 8;

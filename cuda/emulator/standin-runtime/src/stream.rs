@@ -10,10 +10,13 @@ forward! {
     cudaStreamSynchronize | cudaStreamSynchronize_ptsz(stream: Handle) = cuStreamSynchronize;
     cudaStreamQuery | cudaStreamQuery_ptsz(stream: Handle) = cuStreamQuery;
     cudaStreamGetFlags | cudaStreamGetFlags_ptsz(stream: Handle, flags: *mut u32) = cuStreamGetFlags;
-    cudaStreamGetPriority | cudaStreamGetPriority_ptsz(stream: Handle, priority: *mut i32) = cuStreamGetPriority;
-    cudaStreamIsCapturing | cudaStreamIsCapturing_ptsz(stream: Handle, status: *mut i32) = cuStreamIsCapturing;
+    cudaStreamGetPriority | cudaStreamGetPriority_ptsz(stream: Handle, priority: *mut i32)
+        = cuStreamGetPriority;
+    cudaStreamIsCapturing | cudaStreamIsCapturing_ptsz(stream: Handle, status: *mut i32)
+        = cuStreamIsCapturing;
     cudaThreadExchangeStreamCaptureMode(mode: *mut i32) = cuThreadExchangeStreamCaptureMode;
-    cudaStreamWaitEvent | cudaStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) = cuStreamWaitEvent;
+    cudaStreamWaitEvent | cudaStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32)
+        = cuStreamWaitEvent;
     cudaLaunchHostFunc | cudaLaunchHostFunc_ptsz(stream: Handle, function: *mut c_void, data: *mut c_void)
         = cuLaunchHostFunc;
     cudaStreamAddCallback | cudaStreamAddCallback_ptsz(stream: Handle, function: *mut c_void,

@@ -9,7 +9,8 @@ use crate::transfer::{self, Side};
 
 /// Each direction with whether its ends must be memory that the driver knows.
 macro_rules! directions {
-    ($($synchronous:ident $asynchronous:ident ($to:ty = $to_known:literal, $from:ty = $from_known:literal))*) => {$(
+    ($($synchronous:ident $asynchronous:ident
+        ($to:ty = $to_known:literal, $from:ty = $from_known:literal))*) => {$(
         pub fn $synchronous(to: $to, from: $from, size: usize) -> Result {
             transfer::copy(row(to as u64, size, $to_known), row(from as u64, size, $from_known), None)
         }
@@ -89,7 +90,9 @@ macro_rules! fills {
             fill(to, pitch, value.to_le_bytes(), [width, height], None)
         }
 
-        pub fn $area_async(to: u64, pitch: usize, value: $type, width: usize, height: usize, stream: Handle) -> Result {
+        pub fn $area_async(
+            to: u64, pitch: usize, value: $type, width: usize, height: usize, stream: Handle,
+        ) -> Result {
             fill(to, pitch, value.to_le_bytes(), [width, height], Some(stream))
         }
     )*};

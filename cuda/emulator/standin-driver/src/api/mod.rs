@@ -44,8 +44,8 @@ pub fn untyped(name: &str, [first, second, _]: [usize; 3]) -> Result {
 /// NVRTC, ask for tables too and do without.
 fn refuse_private_table(id: &[u8; 16]) -> Result {
     const RUNTIME_TABLE: u128 = 0x6bd5fb6c_5bf4_e74a_8987_d93912fd9df9;
-    const REASON: &str = "this program, or a library that it uses, has the CUDA runtime linked in statically, \
-                          and that needs a GPU; for the emulator, build it with `nvcc -cudart shared`";
+    const REASON: &str = "this program, or a library that it uses, has the CUDA runtime linked in \
+        statically, and that needs a GPU; for the emulator, build it with `nvcc -cudart shared`";
     let status = Status::NOT_SUPPORTED;
     Err(if *id == RUNTIME_TABLE.to_be_bytes() { explain(status, REASON) } else { status })
 }

@@ -51,7 +51,10 @@ pub fn cuModuleLoadDataEx(
 macro_rules! library_loaders {
     ($($name:ident($source:ty) = $load:ident;)*) => {$(
         /// The options are for a compiler, and there is none.
-        pub fn $name(library: *mut Handle, source: $source, _: *mut i32, _: Values, _: u32, _: *mut i32, _: Values, _: u32) -> Result {
+        pub fn $name(
+            library: *mut Handle, source: $source,
+            _: *mut i32, _: Values, _: u32, _: *mut i32, _: Values, _: u32,
+        ) -> Result {
             $load(library, source)
         }
     )*};
