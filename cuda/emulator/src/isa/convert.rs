@@ -114,7 +114,7 @@ fn between_floats(
         if value.is_nan() && !output.saturate {
             return match (input.format, output.format) {
                 // ptxas does this one with integer instructions, which pass the bits on.
-                (_, TF32) if output.rounding == Rounding::Away => {
+                (F32, TF32) if output.rounding == Rounding::Away => {
                     let cut = bits & 0xffff_e000;
                     if finite { cut - 0x2000 } else { cut }
                 }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use rewarp_image::ptx::{self, Body, Instruction, Operand, Space};
 
+use super::registers;
 use crate::layout::PARAMETERS;
 use crate::run::Target;
 
@@ -68,14 +69,7 @@ pub fn slots<'i, 'a: 'i>(
 
 impl Frame {
     pub fn new(function: &ptx::Function, body: &Body, stack_align: u64) -> Frame {
-        let mut rows = ARENA_MARK + 1;
-        let registers = body.registers.iter().map(|register| {
-            let first = rows;
-            rows += u32::from(register.element.bits.div_ceil(32));
-            (first, register.element.bits)
-        });
-        let registers = registers.collect();
-
+        let (registers, rows) = registers::assign(body, ARENA_MARK + 1);
         let (mut homes, mut end) = (HashMap::new(), 0);
         let interface = || body.parameters.iter().chain(&body.results);
         let mut place = |operand: &Operand, home| {

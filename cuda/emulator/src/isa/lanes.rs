@@ -50,7 +50,9 @@ impl Decoder<'_> {
                 let (inputs, mut results) = (rows(context, &numbers), [0; LANES]);
                 for (lane, result) in results.iter_mut().enumerate() {
                     let mut values = [0; N];
-                    values.iter_mut().zip(inputs).for_each(|(value, row)| *value = row[lane]);
+                    for n in 0..N {
+                        values[n] = inputs[n][lane];
+                    }
                     *result = function(values);
                 }
                 context.set_row(target.low, &results);
@@ -74,10 +76,9 @@ impl Decoder<'_> {
                 let (mut low, mut high) = ([0; LANES], [0; LANES]);
                 for lane in 0..LANES {
                     let mut values = [[0; 2]; N];
-                    values
-                        .iter_mut()
-                        .enumerate()
-                        .for_each(|(n, value)| *value = [lows[n][lane], highs[n][lane]]);
+                    for n in 0..N {
+                        values[n] = [lows[n][lane], highs[n][lane]];
+                    }
                     [low[lane], high[lane]] = function(values);
                 }
                 context.set_row(target.low, &low);
@@ -99,10 +100,9 @@ impl Decoder<'_> {
             #[inline(always)]
             move |halves| {
                 let mut values = [0; N];
-                values
-                    .iter_mut()
-                    .zip(halves)
-                    .for_each(|(v, [low, high])| *v = u64::from(high) << 32 | u64::from(low));
+                for n in 0..N {
+                    values[n] = u64::from(halves[n][1]) << 32 | u64::from(halves[n][0]);
+                }
                 let result = function(values);
                 [result as u32, (result >> 32) as u32]
             },

@@ -20,6 +20,7 @@ mod lanes;
 mod matrix;
 mod mbarrier;
 mod moves;
+mod registers;
 mod special;
 mod tensor;
 mod transfer;

@@ -137,15 +137,17 @@ impl Grid<'_> {
                     }
                 }
             }
-            // Doubling keeps the cost linear when every block must begin before any can end.
-            let waiting = self.resident.len();
-            let admitted = (waiting.max(1).min(capacity - waiting) as u64).min(blocks - self.next);
-            let mut signs = (admitted == 0).then_some(0);
-            for turn in 0..waiting + admitted as usize {
-                let older = if turn < waiting { self.resident.pop_front() } else { None };
-                let block = older.unwrap_or_else(|| Block::new(job, self.next));
-                self.next += u64::from(turn >= waiting);
-                signs = signs.zip(self.slice(block)?).map(|(earlier, own)| earlier | own);
+            let (mut signs, mut waiting) = (Some(0), 0);
+            for _ in 0..self.resident.len() {
+                let own = self.resident.pop_front().map_or(Ok(None), |block| self.slice(block))?;
+                waiting += usize::from(own.is_some());
+                signs = signs.zip(own).map(|(earlier, own)| earlier | own);
+            }
+            // A block for each that waits keeps the cost linear when all must begin before any can end.
+            for _ in 0..(waiting.max(1).min(capacity - self.resident.len()) as u64).min(blocks - self.next) {
+                self.next += 1;
+                self.slice(Block::new(job, self.next - 1))?;
+                signs = None;
             }
             let Some(signs) = signs else {
                 lull = None;
