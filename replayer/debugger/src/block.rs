@@ -9,7 +9,7 @@ use rewarp_trace::history::{Capture, Code, Form, Function, Instruction, Register
 use rewarp_trace::{Launch, Variable};
 
 use crate::error::{Error, Result};
-use crate::glue;
+
 use crate::timeline::{Indices, Timeline};
 
 pub(crate) struct Block {
@@ -98,8 +98,14 @@ impl Block {
         inlined.map_or(&self.function(instruction).name, |call| &call.function)
     }
 
+    /// Whether the instruction belongs to no statement, and must not be taken for the line that it has. The
+    /// wait for the warp that ptxas adds where branches meet is one such.
     pub fn is_glue(&self, instruction: u32) -> bool {
-        *self.glue[instruction as usize].get_or_init(|| glue::is_glue(self, instruction))
+        let Instruction { text, offset, .. } = self.instruction(instruction);
+        *self.glue[instruction as usize].get_or_init(|| {
+            text.starts_with("BSYNC")
+                || self.info.is_line_inherited(&self.function(instruction).container, *offset)
+        })
     }
 
     pub fn is_before_body(&self, instruction: u32) -> bool {

@@ -16,7 +16,7 @@ mod breakpoint;
 mod error;
 mod expression;
 mod format;
-mod glue;
+
 mod inspect;
 mod memory;
 mod order;

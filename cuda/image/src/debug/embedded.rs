@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write;
 
-use super::lines::{Lines, PtxLines};
+use super::lines::{BLOCK_LABEL, EMBEDDED_TEXT, Lines, PtxLines};
 use super::sections::Sections;
 use super::{Error, Place, entries};
 
@@ -15,7 +15,7 @@ use super::{Error, Place, entries};
 /// several texts.
 pub fn embedded_ptx(cubin: &[u8]) -> Option<String> {
     let mut sections = Sections::of_cubin(cubin).ok()?;
-    let text = String::from_utf8(sections.bytes.remove(".nv_debug_ptx_txt")?).ok()?;
+    let text = String::from_utf8(sections.bytes.remove(EMBEDDED_TEXT)?).ok()?;
     let text: Vec<_> = text.split(['\0', '\n']).collect();
     if text.iter().filter(|line| line.starts_with(".version")).count() != 1 {
         return None;
@@ -70,7 +70,8 @@ impl<'a> Restorer<'a> {
     }
 
     fn restore(&mut self, sections: &mut Sections) -> Result<(), Error> {
-        let (lines, ptx_lines) = (Lines::read(sections)?, PtxLines::read(sections)?);
+        let ptx_lines = PtxLines::read(sections)?;
+        let lines = Lines::read(sections, &ptx_lines)?;
         let scopes = entries::read(sections, &lines)?;
         for (number, file) in (1..).zip(&lines.files) {
             let path = file.path.replace('\\', "\\\\").replace('"', "\\\"");
@@ -90,7 +91,7 @@ impl<'a> Restorer<'a> {
             for field in sections.anchored.remove(name).unwrap_or_default() {
                 let address = sections.field(name, field as u64, 8)?;
                 let Some((anchor, offset)) = sections.locate(address) else { continue };
-                let label = ptx_lines.0.get(anchor).and_then(|rows| self.label(rows, offset));
+                let label = ptx_lines.rows.get(anchor).and_then(|rows| self.label(rows, offset));
                 symbols.insert(field, label.unwrap_or_else(|| format!("{anchor}+{offset}")));
             }
             self.write_section(name, sections.reader(name).slice(), &symbols);
@@ -108,16 +109,19 @@ impl<'a> Restorer<'a> {
         Some(self.body(number)?.0.max(*self.paragraphs.get(number as usize)?))
     }
 
-    /// Whether the paragraph follows the first label of a body. That is all that shows where the prologue of
-    /// a function on one line ends.
-    fn ends_prologue(&self, body: u32, paragraph: u32) -> bool {
-        self.labelled.get(self.labelled.partition_point(|&line| line <= body)) == Some(&(paragraph - 1))
+    /// Whether a `-G` build had a `.loc` here that matters even if it repeats the line. The first one after a
+    /// label ends the prologue, and one after a block's label keeps the block from inheriting its line.
+    fn begins_statement(&self, body: u32, paragraph: u32) -> bool {
+        let first_label = self.labelled.get(self.labelled.partition_point(|&line| line <= body));
+        let line = self.text.get(paragraph as usize - 1);
+        first_label.is_some_and(|&label| label <= paragraph)
+            && line.is_some_and(|line| !line.starts_with(BLOCK_LABEL))
     }
 
     /// Returns `.debug_str`.
     fn restore_lines(&mut self, lines: &Lines, ptx_lines: &PtxLines) -> Vec<u8> {
         let mut votes = BTreeMap::<u32, Vec<(Vec<Place>, usize)>>::new();
-        for (container, rows) in ptx_lines.0.iter().collect::<BTreeMap<_, _>>() {
+        for (container, rows) in ptx_lines.rows.iter().collect::<BTreeMap<_, _>>() {
             for (offset, paragraph) in
                 rows.iter().filter_map(|&(offset, line)| Some((offset, self.paragraph(line)?)))
             {
@@ -139,7 +143,8 @@ impl<'a> Restorer<'a> {
             let body = self.body(number);
             if std::mem::replace(&mut previous_body, body) != body {
                 number = body.map_or(number, |(first, _)| first);
-            } else if places == previous && !body.is_some_and(|(first, _)| self.ends_prologue(first, number))
+            } else if places == previous
+                && !body.is_some_and(|(first, _)| self.begins_statement(first, number))
             {
                 continue;
             }

@@ -45,8 +45,10 @@ impl Storage {
     }
 }
 
-pub(super) fn read(sections: &Sections) -> Result<HashMap<String, HashMap<String, Vec<Home>>>, Error> {
-    let ptx_lines = PtxLines::read(sections)?;
+pub(super) fn read(
+    sections: &Sections,
+    ptx_lines: &PtxLines,
+) -> Result<HashMap<String, HashMap<String, Vec<Home>>>, Error> {
     let mut input = sections.reader(".nv_debug_info_reg_sass");
     let mut containers = HashMap::new();
     while !input.is_empty() {

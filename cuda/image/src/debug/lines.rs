@@ -1,6 +1,6 @@
 //! Line tables, with NVIDIA's extension for inlined calls.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use gimli::{AttributeValue, DebugLine, DebugLineOffset, LineInstruction, LineRow, Reader as _};
@@ -12,6 +12,9 @@ use super::{Error, InlinedCall, Place};
 const INLINED_CALL: gimli::DwLne = gimli::DwLne(0x90);
 const FUNCTION_NAME: gimli::DwLne = gimli::DwLne(0x91);
 const MAX_INLINING: usize = 256;
+pub(super) const EMBEDDED_TEXT: &str = ".nv_debug_ptx_txt";
+/// How nvcc's labels of basic blocks begin.
+pub(super) const BLOCK_LABEL: &str = "$L__BB";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceFile {
@@ -72,6 +75,8 @@ pub(super) struct Lines {
     numbering: HashMap<(usize, u64), usize>,
     sites: Vec<Site>,
     rows: HashMap<String, Vec<Row>>,
+    /// By container, the offsets from which [`super::DebugInfo::is_line_inherited`] does or does not hold.
+    pub inherited: HashMap<String, BTreeMap<u32, bool>>,
 }
 
 /// A line, and the inlined call that it is part of: the callee, and an earlier site.
@@ -89,8 +94,8 @@ pub(super) struct Row {
 }
 
 impl Lines {
-    pub fn read(sections: &Sections) -> Result<Self, Error> {
-        let mut lines = Lines::default();
+    pub fn read(sections: &Sections, ptx_lines: &PtxLines) -> Result<Self, Error> {
+        let mut lines = Lines { inherited: ptx_lines.inherited(sections), ..Lines::default() };
         for_each_program(sections.reader(".debug_line"), |program| lines.read_program(sections, program))?;
         // A function that ptxas supplies follows the kernel's last row without a row of its own.
         for (container, offset) in sections.inner_functions.iter().filter_map(|&entry| sections.locate(entry))
@@ -106,12 +111,8 @@ impl Lines {
 
     fn read_program(&mut self, sections: &Sections, program: Program) -> Result<(), Error> {
         let header = program.header().clone();
-        let text = |value| match value {
-            Some(AttributeValue::String(text)) => Reader::to_string_lossy(&text).into_owned(),
-            _ => String::new(),
-        };
         for (number, file) in (1..).zip(header.file_names()) {
-            let (folder, name) = (text(file.directory(&header)), text(Some(file.path_name())));
+            let (folder, name) = (inline_text(file.directory(&header)), inline_text(Some(file.path_name())));
             let path =
                 if folder.is_empty() || name.starts_with('/') { name } else { format!("{folder}/{name}") };
             self.declare_file(header.offset().0, number, path, Some(file.size()).filter(|&size| size > 0));
@@ -214,29 +215,84 @@ impl Lines {
     }
 }
 
-/// For each container, the offsets at which its code moves to another line of the embedded PTX.
-pub(super) struct PtxLines(pub HashMap<String, Vec<(u32, u32)>>);
+/// From machine code to the PTX that the cubin carries.
+#[derive(Default)]
+pub(super) struct PtxLines {
+    /// By container, the offsets at which its code moves to another line of the text.
+    pub rows: HashMap<String, Vec<(u32, u32)>>,
+    /// By container, the section that has its text. A linked cubin has several.
+    texts: HashMap<String, String>,
+}
 
 impl PtxLines {
     pub fn read(sections: &Sections) -> Result<Self, Error> {
-        let mut rows = HashMap::<_, Vec<_>>::new();
+        let mut all = PtxLines::default();
         for_each_program(sections.reader(".nv_debug_line_sass"), |program| {
+            let file = program.header().file_names().first().map(|file| inline_text(Some(file.path_name())));
+            let text = file.unwrap_or(EMBEDDED_TEXT.to_owned());
             for_each_event(program, |event| {
                 if let Event::Row(row) = event
                     && !row.end_sequence()
                     && let Some(((container, offset), line)) = sections.locate(row.address()).zip(row.line())
                 {
-                    rows.entry(container.to_owned()).or_default().push((offset, line.get() as u32));
+                    let rows = all.rows.entry(container.to_owned()).or_insert_with(|| {
+                        all.texts.insert(container.to_owned(), text.clone());
+                        Vec::new()
+                    });
+                    rows.push((offset, line.get() as u32));
                 }
                 Ok(())
             })
         })?;
-        Ok(PtxLines(rows))
+        Ok(all)
+    }
+
+    fn inherited(&self, sections: &Sections) -> HashMap<String, BTreeMap<u32, bool>> {
+        let mut by_text = HashMap::new();
+        let containers = self.texts.iter().filter(|_| !sections.reader(".debug_info").is_empty());
+        let changes = containers.map(|(container, text)| {
+            let flags: &Vec<_> = by_text
+                .entry(text)
+                .or_insert_with(|| inheriting_lines(&sections.reader(text).to_string_lossy()));
+            let rows = self.rows[container].iter();
+            (
+                container.clone(),
+                rows.map(|&(offset, line)| (offset, flags.get(line as usize) == Some(&true))).collect(),
+            )
+        });
+        changes.collect()
     }
 
     pub fn line(&self, container: &str, offset: u32) -> Option<u32> {
-        let rows = self.0.get(container)?;
+        let rows = self.rows.get(container)?;
         rows[..rows.partition_point(|&(start, _)| start <= offset)].last().map(|&(_, line)| line)
+    }
+}
+
+/// By line of an embedded text, from 1. Each `.loc` left a blank line, so a block's label with none after it
+/// had no `.loc`. The head of a loop has none either, but there the line above is really its own.
+fn inheriting_lines(text: &str) -> Vec<bool> {
+    let lines = || text.split(['\0', '\n']);
+    let (mut defined, mut loop_heads) = (HashSet::new(), HashSet::new());
+    for line in lines() {
+        defined.extend(line.strip_suffix(':'));
+        let target = line.strip_suffix(';').and_then(|line| line.rsplit(['\t', ' ']).next());
+        loop_heads.extend(target.filter(|target| defined.contains(target)));
+    }
+    let flags = lines().scan(false, |inherits, line| {
+        *inherits = match line.strip_suffix(':').filter(|label| label.starts_with(BLOCK_LABEL)) {
+            Some(label) => !loop_heads.contains(label),
+            None => *inherits && !line.is_empty(),
+        };
+        Some(*inherits)
+    });
+    [false].into_iter().chain(flags).collect()
+}
+
+fn inline_text(value: Option<AttributeValue<Reader>>) -> String {
+    match value {
+        Some(AttributeValue::String(text)) => text.to_string_lossy().into_owned(),
+        _ => String::new(),
     }
 }
 

@@ -26,7 +26,7 @@ pub use names::{full_name, short_name};
 pub use scopes::{ScopeId, Variable};
 pub use types::{Encoding, Enumeration, Member, Pointer, Record, RecordId, Scalar, Type, Window};
 
-use lines::Lines;
+use lines::{Lines, PtxLines};
 use scopes::Scopes;
 use sections::Sections;
 
@@ -74,9 +74,10 @@ pub struct InlinedCall {
 impl DebugInfo {
     pub fn of_cubin(cubin: &[u8]) -> Result<Self, Error> {
         let sections = Sections::of_cubin(cubin)?;
-        let lines = Lines::read(&sections)?;
+        let ptx_lines = PtxLines::read(&sections)?;
+        let lines = Lines::read(&sections, &ptx_lines)?;
         let scopes = entries::read(&sections, &lines)?;
-        Ok(DebugInfo { lines, scopes, homes: homes::read(&sections)? })
+        Ok(DebugInfo { lines, scopes, homes: homes::read(&sections, &ptx_lines)? })
     }
 
     pub fn of_ptx(text: &str) -> Result<Self, Error> {
@@ -104,6 +105,14 @@ impl DebugInfo {
             None => return from_lines,
         }
         places
+    }
+
+    /// Whether the compiler gave this code no line, so that it has that of whatever lies above it. Such code
+    /// is common where branches meet: there, the line above is one that may have been jumped over.
+    pub fn is_line_inherited(&self, container: &str, offset: u32) -> bool {
+        let change =
+            self.lines.inherited.get(container).and_then(|changes| changes.range(..=offset).next_back());
+        change.is_some_and(|(_, &inherited)| inherited)
     }
 
     /// Where the prologue of the container's own function ends, so that its parameters can be read.

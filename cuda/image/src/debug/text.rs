@@ -1,11 +1,11 @@
 //! Debug information as PTX spells it: `.file`, `.loc`, and DWARF sections that refer to labels.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::Error;
-use super::lines::Lines;
+use super::lines::{BLOCK_LABEL, Lines};
 use super::sections::Sections;
-use crate::ptx::{Body, Module};
+use crate::ptx::{Body, Module, Operand};
 
 const SECTIONS: [&str; 5] = [".debug_abbrev", ".debug_info", ".debug_loc", ".debug_ranges", ".debug_str"];
 
@@ -32,6 +32,7 @@ pub(super) fn read(module: &Module) -> Result<(Sections, Lines), Error> {
             let parameters = function.parameters.iter();
             addresses.extend(parameters.map(|parameter| (parameter.variable.name.clone(), parameter.offset)));
         }
+        lines.inherited.insert(function.name.clone(), inherited(&body, module.debug));
         read_rows(&function.name, &body, &mut lines, |label, offset| {
             sections.string(addresses.get(label)?.wrapping_add_signed(offset))
         });
@@ -45,17 +46,30 @@ pub(super) fn read(module: &Module) -> Result<(Sections, Lines), Error> {
     Ok((sections, lines))
 }
 
+/// An optimised build says `.loc` with line 0 where a block has none, and `-G` says nothing.
+fn inherited(body: &Body, is_debug: bool) -> BTreeMap<u32, bool> {
+    let blocks = body.labels.iter().filter(|label| is_debug && label.name.starts_with(BLOCK_LABEL));
+    let locations = body.locations.iter().map(|location| (location.ordinal, location.place.line == 0));
+    let loop_heads: HashSet<_> = (0..)
+        .zip(&body.instructions)
+        .filter_map(|(ordinal, instruction)| match instruction.operands[..] {
+            [Operand::Label(target)] if target <= ordinal => Some(target),
+            _ => None,
+        })
+        .collect();
+    let mut changes: BTreeMap<_, _> =
+        blocks.map(|label| (label.ordinal, !loop_heads.contains(&label.ordinal))).collect();
+    changes.extend(locations);
+    changes
+}
+
 fn read_rows(function: &str, body: &Body, lines: &mut Lines, string: impl Fn(&str, i64) -> Option<String>) {
-    let blocks: HashSet<_> =
-        body.labels.iter().filter(|label| label.name.contains("BB")).map(|label| label.ordinal).collect();
-    let (mut latest_sites, mut unclaimed) = (HashMap::new(), None);
+    let mut latest_sites = HashMap::new();
     for location in &body.locations {
         let Some(line) = lines.line(0, location.place.file.into(), location.place.line.into()) else {
-            // Code of no line at the head of a block joins the next line: the one above may not have run.
-            unclaimed = unclaimed.or(blocks.get(&location.ordinal).copied());
             continue;
         };
-        let ordinal = unclaimed.take().unwrap_or(location.ordinal);
+        let ordinal = location.ordinal;
         let caller = location.inlined_at.and_then(|call| {
             let unseen = || lines.line(0, call.file.into(), call.line.into());
             let declared = latest_sites.get(&call).copied().ok_or_else(unseen);

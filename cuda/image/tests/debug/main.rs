@@ -143,6 +143,32 @@ fn a_division_does_not_lend_its_registers_to_variables() {
 }
 
 #[test]
+fn a_missing_default_inherits_its_line_and_a_loop_head_does_not() {
+    let text = "__global__ void k(int *p, int x) {
+        switch (x) { case 2: x = 0; break;
+        case 1: x = p[1];
+        }
+        while (x > 4)
+            x -= 3;
+        p[2] = x;
+    }";
+    let build =
+        |output| fs::read(rewarp_toolkit::build_text("join.cu", text, &["-G", output, "-arch=sm_90"]));
+    let cubin = build("-cubin").unwrap();
+    let texts = [String::from_utf8(build("-ptx").unwrap()).unwrap(), embedded_ptx(&cubin).unwrap()];
+    for info in texts.map(|text| DebugInfo::of_ptx(&text)).into_iter().chain([DebugInfo::of_cubin(&cubin)]) {
+        let info = info.unwrap();
+        let inherited = |line| {
+            let offsets =
+                OFFSETS.filter(|&offset| info.places("_Z1kPii", offset)[0].line.unwrap().number == line);
+            offsets.map(|offset| info.is_line_inherited("_Z1kPii", offset)).collect::<Vec<_>>()
+        };
+        assert!(matches!(inherited(3)[..], [false, .., true]));
+        assert!(matches!(inherited(5)[..], [false, .., false]));
+    }
+}
+
+#[test]
 fn code_that_ptxas_supplies_has_no_line() {
     let info = &every_form("-lineinfo")[1];
     assert_eq!(chain(info, OFFSETS.end), [(String::new(), 0)]);
