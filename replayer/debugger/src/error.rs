@@ -11,8 +11,6 @@ pub enum Error {
     NoLaunches,
     #[error("the block's history is damaged: {0}")]
     DamagedHistory(&'static str),
-    #[error("there is no block {index}: the grid is {size}")]
-    NoSuchBlock { index: Dim3, size: Dim3 },
     #[error("there is no thread {index}: the block is {size}")]
     NoSuchThread { index: Dim3, size: Dim3 },
     #[error("thread {0} has no steps in the history: the launch ended before it began, or the log is full")]

@@ -86,9 +86,6 @@ impl Focus {
     /// At the thread's fault, or else at its first line.
     fn capture(session: &mut Session, number: u64, (block, thread): (Dim3, Dim3)) -> Result<Focus> {
         let (_, launch) = session.trace().launch(number)?.ok_or(Error::NoLaunches)?;
-        if !launch.grid.contains(block) {
-            return Err(Error::NoSuchBlock { index: block, size: launch.grid });
-        }
         if !launch.block.contains(thread) {
             return Err(Error::NoSuchThread { index: thread, size: launch.block });
         }
