@@ -259,18 +259,22 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Atomically replaces an aligned value of up to 16 bytes, and returns what it was.
-    pub fn update(&self, address: u64, len: usize, change: impl Fn(u128) -> u128) -> u128 {
+    /// Atomically replaces an aligned value of up to 16 bytes, and returns what it was and what it is.
+    #[inline(always)]
+    pub fn update(&self, address: u64, len: usize, change: impl Fn(u128) -> u128) -> (u128, u128) {
+        let mut new = 0;
+        let mut change = |old| {
+            new = change(old);
+            new
+        };
         macro_rules! exchange {
             ($atomic:ident, $bytes:ident) => {{
-                // SAFETY: `$bytes` is valid for the atomic's size, and the match below checked its alignment.
+                // SAFETY: `$bytes` is valid for the atomic's size, and the match below checks its alignment.
                 let cell = unsafe { $atomic::from_ptr($bytes.pointer.cast()) };
-                let (Ok(old) | Err(old)) = cell
-                    .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| Some(change(old.into()) as _));
-                old.into()
+                cell.update(Ordering::SeqCst, Ordering::SeqCst, |old| change(old.into()) as _).into()
             }};
         }
-        match (self.bytes(address, len as u64).filter(|b| b.pointer.addr().is_multiple_of(len)), len) {
+        let old = match (self.bytes(address, len as u64).filter(|b| b.pointer.addr() & (len - 1) == 0), len) {
             (Some(bytes), 2) => exchange!(AtomicU16, bytes),
             (Some(bytes), 4) => exchange!(AtomicU32, bytes),
             (Some(bytes), 8) => exchange!(AtomicU64, bytes),
@@ -281,7 +285,8 @@ impl<'a> View<'a> {
                 self.write(address, &change(u128::from_le_bytes(old)).to_le_bytes()[..len]);
                 u128::from_le_bytes(old)
             }
-        }
+        };
+        (old, new)
     }
 }
 

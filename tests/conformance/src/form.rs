@@ -106,9 +106,11 @@ impl Form {
     pub fn kernel(&self, name: &str) -> String {
         let mut text = format!(
             ".entry {name}(.param .u64 operands, .param .u64 results, .param .u64 scratch) {{
-            .reg .b64 %x<32>, %X<8>, %u<8>, %in, %out, %g; .reg .b32 %r<32>, %R<16>, %t<32>, %id, %s, %w, %lane;
+            .reg .b64 %x<32>, %X<8>, %u<8>, %in, %out, %g;
+            .reg .b32 %r<32>, %R<16>, %t<32>, %id, %s, %w, %lane;
             .reg .b16 %h<32>, %H<8>; .reg .pred %p<32>, %P<8>, %q; .shared .align 128 .b8 area[{}];
-            mov.u32 %t0, %tid.x; mov.u32 %t1, %ctaid.x; mad.lo.u32 %id, %t1, {BLOCK}, %t0; mov.u32 %lane, %laneid;
+            mov.u32 %t0, %tid.x; mov.u32 %t1, %ctaid.x; mad.lo.u32 %id, %t1, {BLOCK}, %t0;
+            mov.u32 %lane, %laneid;
             mov.u32 %s, area; mad.lo.u32 %s, %t0, {SCRATCH}, %s; mad.lo.s32 %w, %lane, -{SCRATCH}, %s;
             ld.param.u64 %g, [scratch]; mad.wide.u32 %g, %id, {SCRATCH}, %g;
             ld.param.u64 %in, [operands]; mad.wide.u32 %in, %id, {}, %in;

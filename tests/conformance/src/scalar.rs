@@ -115,7 +115,12 @@ fn approximate() -> Vec<(&'static str, Check)> {
 pub type Custom = (&'static str, &'static str, &'static str);
 
 const CUSTOM: &[Custom] = &[
-    ("{add,sub}.cc.u32", "u32 u32", "@ %R0, %r0, %r1; addc.u32 %R1, 0, 0; @ %R0, %r0, %r1; subc.u32 %R2, 0, 0;"),
+    (
+        "{add,sub}.cc.u32",
+        "u32 u32",
+        "@ %R0, %r0, %r1; addc.u32 %R1, 0, 0; @ %R0, %r0, %r1;
+         subc.u32 %R2, 0, 0;",
+    ),
     ("{add,sub}c.cc.u32", "u32 u32 u32", "add.cc.u32 %R0, %r2, %r2; @ %R1, %r0, %r1; addc.u32 %R2, 0, 0;"),
     ("{add,sub}c.cc.u64", "u64 u64 u64", "sub.cc.u64 %X0, %x2, %x0; @ %X1, %x0, %x1; subc.u64 %X2, 0, 0;"),
     (
@@ -123,8 +128,18 @@ const CUSTOM: &[Custom] = &[
         "u32 u32 u32",
         "add.cc.u32 %R0, %r2, %r1; @ %R1, %r0, %r1, %r2; addc.u32 %R2, 0, 0;",
     ),
-    ("madc.{lo,hi}.cc.u64", "u64 u64 u64", "add.cc.u64 %X0, %x2, %x1; @ %X1, %x0, %x1, %x2; addc.u64 %X2, 0, 0;"),
-    ("lop3.b32", "b32 b32 b32", "@ %R0, %r0, %r1, %r2, 0x96; @ %R1, %r0, %r1, %r2, 0xca; @ %R2, %r0, %r1, %r2, 0x1b;"),
+    (
+        "madc.{lo,hi}.cc.u64",
+        "u64 u64 u64",
+        "add.cc.u64 %X0, %x2, %x1; @ %X1, %x0, %x1, %x2;
+         addc.u64 %X2, 0, 0;",
+    ),
+    (
+        "lop3.b32",
+        "b32 b32 b32",
+        "@ %R0, %r0, %r1, %r2, 0x96; @ %R1, %r0, %r1, %r2, 0xca;
+         @ %R2, %r0, %r1, %r2, 0x1b;",
+    ),
     ("fns.b32", "b32 b32 s32", "and.b32 %t0, %r1, 31; rem.s32 %t1, %r2, 9; @ %R0, %r0, %t0, %t1;"),
     ("setp.lt.{and,or,xor}.{s32,f32}", "f32 f32 pred", "@ %P0|%P1, %r0, %r1, !%p2;"),
     ("setp.{lt,geu}.f16x2", "f16 f16", "@ %P0|%P1, %r0, %r1;"),
@@ -135,28 +150,43 @@ const CUSTOM: &[Custom] = &[
     // ptxas 13.0 takes the upper half of this result for zero when it is not, so it is packed instead.
     ("set.ltu.f16.f16", "f16 f16", "@ %h2, %h0, %h1; mov.b32 %R0, {%h2, %h2};"),
     ("vadd.s32.s32.u32.sat", "b32 b32", "@ %R0, %r0.b1, %r1.h1; @ %R1, %r0.h0, %r1.b3;"),
-    ("atom.add.u32 on local memory", "b32 b32",
+    (
+        "atom.add.u32 on local memory",
+        "b32 b32",
         "{ .local .align 4 .b8 own[4]; cvta.local.u64 %u0, own; selp.b64 %u0, %u0, %g, %p0;
-         st.b32 [%u0], %r0; @ %R0, [%u0], %r1; ld.b32 %R1, [%u0]; }"),
-    ("atom.global.{v2.f32.add,v2.f16x2.add.noftz,v2.bf16x2.max.noftz,v2.f16x2.min.noftz}", "f32 f32 f32",
-        "st.global.v2.b32 [%g], {%r0, %r2}; @ {%R0, %R1}, [%g], {%r1, %r0}; ld.volatile.global.b64 %X0, [%g];"),
-    ("atom.global.cas.b128", "b64 b64 b64",
-        "{ .reg .b128 old, a, b; st.global.v2.b64 [%g], {%x0, %x0}; mov.b128 a, {%x0, %x1}; mov.b128 b, {%x2, 7};
-         @ old, [%g], a, b; mov.b128 {%X0, %X1}, old; ld.volatile.global.v2.b64 {%X2, %X3}, [%g]; }"),
-    ("cp.async.bulk", "b64 b64",
+         st.b32 [%u0], %r0; @ %R0, [%u0], %r1; ld.b32 %R1, [%u0]; }",
+    ),
+    (
+        "atom.global.{v2.f32.add,v2.f16x2.add.noftz,v2.bf16x2.max.noftz,v2.f16x2.min.noftz}",
+        "f32 f32 f32",
+        "st.global.v2.b32 [%g], {%r0, %r2}; @ {%R0, %R1}, [%g], {%r1, %r0};
+         ld.volatile.global.b64 %X0, [%g];",
+    ),
+    (
+        "atom.global.cas.b128",
+        "b64 b64 b64",
+        "{ .reg .b128 old, a, b; st.global.v2.b64 [%g], {%x0, %x0}; mov.b128 a, {%x0, %x1};
+         mov.b128 b, {%x2, 7};
+         @ old, [%g], a, b; mov.b128 {%X0, %X1}, old; ld.volatile.global.v2.b64 {%X2, %X3}, [%g]; }",
+    ),
+    (
+        "cp.async.bulk",
+        "b64 b64",
         "st.global.v2.b64 [%g], {%x0, %x1}; mbarrier.init.shared.b64 [%s+32], 1; fence.proxy.async;
          mbarrier.arrive.expect_tx.shared.b64 %u0, [%s+32], 16;
          @.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%g], 16, [%s+32]; mov.b32 %t0, 0;
          wait: add.u32 %t0, %t0, 1; mbarrier.test_wait.shared.b64 %q, [%s+32], %u0;
          setp.gt.or.u32 %q, %t0, 100000, %q; ?!%q bra wait; ld.shared.b64 %X0, [%s+8];
          @.global.shared::cta.bulk_group [%g+16], [%s], 16; @.commit_group; @.wait_group 0;
-         ld.volatile.global.b64 %X1, [%g+16];"),
+         ld.volatile.global.b64 %X1, [%g+16];",
+    ),
     ("vsub4.s32.s32.s32.sat with selectors", "b32 b32 b32", "@ %R0.b31, %r0.b7130, %r1.b0426, %r2;"),
     ("ld.global.{s,u}{8,16,32}", "b64", "st.global.b64 [%g], %x0; @ %X0, [%g+4]; @ %R0, [%g];"),
     (
         "ld.shared.v4.{s,u}8",
         "b32 b32",
-        "st.shared.v4.b16 [%s], {%h0, %h1, %h1, %h0}; st.shared.v2.u8 [%s+2], {%h0, %h1}; @ {%H0, %H1, %H2, %H3}, [%s];",
+        "st.shared.v4.b16 [%s], {%h0, %h1, %h1, %h0}; st.shared.v2.u8 [%s+2], {%h0, %h1};
+         @ {%H0, %H1, %H2, %H3}, [%s];",
     ),
     (
         "cp.async.ca.shared.global",

@@ -5,7 +5,8 @@ use crate::operands::Kind;
 use crate::scalar::{Custom, customs};
 
 const TOGETHER: &[Custom] = &[
-    ("shfl.sync.{up,down,bfly,idx}.b32", "b32 b32 b32", "@ %R0|%P0, %r0, %r1, %r2, -1; @ %R1|%P1, %r0, %r1, 0x181f, -1;"),
+    ("shfl.sync.{up,down,bfly,idx}.b32", "b32 b32 b32", "@ %R0|%P0, %r0, %r1, %r2, -1;
+         @ %R1|%P1, %r0, %r1, 0x181f, -1;"),
     (
         "shfl.sync.bfly.b32 from two branches",
         "b32 b32",
@@ -35,13 +36,15 @@ const TOGETHER: &[Custom] = &[
     (
         "mov.u32 of lane masks",
         "b32",
-        "@ %R0, %lanemask_eq; @ %R1, %lanemask_lt; @ %R2, %lanemask_le; @ %R3, %lanemask_gt; @ %R4, %lanemask_ge;",
+        "@ %R0, %lanemask_eq; @ %R1, %lanemask_lt; @ %R2, %lanemask_le; @ %R3, %lanemask_gt;
+         @ %R4, %lanemask_ge;",
     ),
     (
         "mbarrier",
         "b32",
         "@.init.shared.b64 [%s], 3; @.arrive.noComplete.shared.b64 %u0, [%s], 1; @.pending_count.b64 %R0, %u0;
-         @.test_wait.shared.b64 %P0, [%s], %u0; @.arrive_drop.shared.b64 %u0, [%s]; @.arrive.shared.b64 %u1, [%s];
+         @.test_wait.shared.b64 %P0, [%s], %u0; @.arrive_drop.shared.b64 %u0, [%s];
+         @.arrive.shared.b64 %u1, [%s];
          @.test_wait.shared.b64 %P1, [%s], %u1; @.test_wait.parity.shared.b64 %P2, [%s], 1;
          @.arrive.expect_tx.shared.b64 _, [%s], 16; @.arrive.shared.b64 _, [%s];
          @.test_wait.parity.shared.b64 %P3, [%s], 1; @.complete_tx.shared.b64 [%s], 16;

@@ -9,7 +9,7 @@ use super::moves::elements;
 use super::transfer::{take_ordering, take_shape};
 use super::types::Type;
 use crate::Caveat;
-use crate::run::{Address, Context, LANES, Place, Stop, lanes};
+use crate::run::{Address, Context, LANES, Place, Stop, Target, lanes};
 
 /// From an element's old value, the operand, and whether the place is global, to the new value.
 type Change = Box<dyn Fn(u64, u64, bool) -> u64 + Send + Sync>;
@@ -50,6 +50,22 @@ impl Context<'_> {
     }
 }
 
+fn change_words(
+    context: &mut Context,
+    address: &Address,
+    [result, operand]: [u32; 2],
+    change: &Change,
+) -> Result<(), Stop> {
+    let (places, mut values) = (context.locate_atomic(address, 4)?, *context.row(operand));
+    for lane in lanes(context.mask) {
+        let (operand, global) = (values[lane].into(), places[lane].space == Space::Global);
+        values[lane] =
+            context.update(lane, places[lane], 4, |old| change(old as u64, operand, global).into()) as u32;
+    }
+    context.set_row(result, &values);
+    Ok(())
+}
+
 pub fn atomic(d: &mut Decoder) -> Option<()> {
     take_ordering(d);
     d.flag("noftz");
@@ -71,6 +87,15 @@ pub fn atomic(d: &mut Decoder) -> Option<()> {
         d.caveat(Caveat::FloatAtomics);
     }
     let act = move |d: &mut Decoder, results: &[u32]| {
+        let change = match change {
+            // The common case, without the cost of 128-bit values.
+            Some(change) if size == 4 && ty.bits == 32 => {
+                let result = results.first().copied().unwrap_or(Target::DISCARD);
+                d.emit(move |context| change_words(context, &address, [result, first[0]], &change));
+                return Some(());
+            }
+            other => other,
+        };
         let results = results.to_vec();
         d.emit(move |context| {
             let (places, mut old) = (context.locate_atomic(&address, size.into())?, [0; LANES]);

@@ -135,6 +135,9 @@ fn between_floats(
         (Some(rounding), F32, F32) if !manner.flush && !manner.saturate => {
             d.words(target, sources, move |[a]| canonical(rounding.to_integer(single(a).into()) as f32));
         }
+        (None, F32, F32) if manner.saturate && !manner.flush => {
+            d.words(target, sources, |[a]| if single(a) > 0.0 { single(a).min(1.0).to_bits() } else { 0 });
+        }
         _ if to.count == 2 => {
             d.scalar(target, sources, move |[a]| element(a >> from.bits) << to.bits | element(a))
         }

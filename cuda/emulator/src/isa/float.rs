@@ -132,9 +132,9 @@ pub fn arithmetic(d: &mut Decoder) -> Option<()> {
             return Some(());
         }
     }
-    let plain = manner.rounding == Rounding::Nearest && !manner.flush && !manner.saturate && !manner.relu;
+    let plain = manner.rounding == Rounding::Nearest && !manner.saturate && !manner.relu;
     match (manner.format, plain) {
-        (F32, true) => native_single(d, operation, target, sources),
+        (F32, true) => native_single(d, operation, manner.flush, target, sources),
         (F64, true) => native_double(d, operation, target, sources),
         (F64, false) => d.scalar(target, sources, move |values| directed(operation, manner.rounding, values)),
         (F32, false) => {
@@ -149,17 +149,47 @@ pub fn arithmetic(d: &mut Decoder) -> Option<()> {
     Some(())
 }
 
-fn native_single(d: &mut Decoder, operation: Operation, target: Target, [a, b, c]: [Source; 3]) {
+fn native_single(d: &mut Decoder, operation: Operation, flush: bool, target: Target, [a, b, c]: [Source; 3]) {
     match operation {
-        Operation::Add => d.words(target, [a, b], |[a, b]| canonical(single(a) + single(b))),
-        Operation::Subtract => d.words(target, [a, b], |[a, b]| canonical(single(a) - single(b))),
-        Operation::Multiply => d.words(target, [a, b], |[a, b]| canonical(single(a) * single(b))),
+        Operation::Add => singles(d, flush, target, [a, b], |[a, b], _| a + b),
+        Operation::Subtract => singles(d, flush, target, [a, b], |[a, b], _| a - b),
+        Operation::Multiply => singles(d, flush, target, [a, b], |[a, b], scale| a * scale * b),
         Operation::MultiplyAdd => {
-            d.words(target, [a, b, c], |[a, b, c]| canonical(single(a).mul_add(single(b), single(c))))
+            singles(d, flush, target, [a, b, c], |[a, b, c], scale| (a * scale).mul_add(b, c * scale))
         }
-        Operation::Divide => d.words(target, [a, b], |[a, b]| canonical(single(a) / single(b))),
-        Operation::Root => d.words(target, [a], |[a]| canonical(single(a).sqrt())),
+        Operation::Divide => singles(d, flush, target, [a, b], |[a, b], scale| a * scale / b),
+        Operation::Root => singles(d, flush, target, [a], |[a], _| a.sqrt()),
     }
+}
+
+/// A function whose result can be rounded up to the smallest normal number multiplies it by its second
+/// argument, before rounding. That applies the rule of [`Manner::output`] without leaving `f32`.
+fn singles<const N: usize>(
+    d: &mut Decoder,
+    flush: bool,
+    target: Target,
+    sources: [Source; N],
+    function: impl Fn([f32; N], f32) -> f32 + Send + Sync + 'static,
+) {
+    if !flush {
+        return d.words(target, sources, move |values| canonical(function(values.map(single), 1.0)));
+    }
+    d.words(
+        target,
+        sources,
+        #[inline(always)]
+        move |values| {
+            let values =
+                values.map(|bits| single(if bits >> 23 & 0xff == 0 { bits & 1 << 31 } else { bits }));
+            let (result, doubled) = (function(values, 1.0), function(values, 2.0));
+            let rounded_up = (doubled.abs() < 2.0 * f32::MIN_POSITIVE) & (doubled != result);
+            if (result.abs() < f32::MIN_POSITIVE) | rounded_up {
+                result.to_bits() & 1 << 31
+            } else {
+                canonical(result)
+            }
+        },
+    );
 }
 
 fn native_double(d: &mut Decoder, operation: Operation, target: Target, [a, b, c]: [Source; 3]) {

@@ -12,7 +12,7 @@ fn carry(d: &mut Decoder) -> (Option<Source>, Option<Target>) {
     (d.opcode().ends_with('c').then_some(Source::row(CARRY)), d.flag("cc").then_some(Target::row(CARRY)))
 }
 
-/// Adds two values and a carry. The flag is the adder's carry, so a subtraction sets it if it does *not* borrow.
+/// The flag is the adder's carry, so a subtraction sets it if it does *not* borrow.
 fn sum(ty: Type, a: u64, b: u64, carry: u64) -> [u64; 2] {
     let total = u128::from(a & ty.mask()) + u128::from(b & ty.mask()) + u128::from(carry & 1);
     [total as u64, (total >> ty.bits) as u64]
@@ -71,6 +71,14 @@ pub fn multiply(d: &mut Decoder) -> Option<()> {
         ("wide", 32) if plain => {
             d.wide(target, [a, b, c], |[a, b, c]| {
                 (u64::from(a as u32) * u64::from(b as u32)).wrapping_add(c)
+            });
+        }
+        ("hi", 32) if plain => {
+            let signed = u32::from(ty.is_signed()).wrapping_neg();
+            d.words(target, [a, b, c], move |[a, b, c]| {
+                let high = ((u64::from(a) * u64::from(b)) >> 32) as u32;
+                let excess = ((a as i32 >> 31) as u32 & b).wrapping_add((b as i32 >> 31) as u32 & a);
+                high.wrapping_sub(excess & signed).wrapping_add(c)
             });
         }
         _ => {

@@ -16,7 +16,6 @@ pub fn accelerated(action: impl Fn(&mut Context) -> Result<(), Stop> + Send + Sy
     {
         // A closure inherits the features of the function that makes it.
         #[target_feature(enable = "avx2,fma,bmi1")]
-
         fn with_features(
             action: impl Fn(&mut Context) -> Result<(), Stop> + Send + Sync + 'static,
         ) -> Action {

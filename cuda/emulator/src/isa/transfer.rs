@@ -32,16 +32,13 @@ pub fn take_shape(d: &mut Decoder, values: &[Operand]) -> Option<(Type, u32)> {
 
 /// Picks the instance of `Context::load` or `Context::store` for a size.
 macro_rules! sized {
-    ($method:ident, $size:expr, $address:expr, $rows:expr, $strong:expr) => {
-        sized!($method, $size, $address, $rows, $strong; 1 1, 2 1, 4 1, 8 2, 16 4, 32 8)
-    };
-    ($method:ident, $size:expr, $address:expr, $rows:expr, $strong:expr; $($bytes:literal $words:literal),*) => {
+    ($method:ident($size:expr, $address:expr, $rows:expr, $strong:expr); $($bytes:literal),*) => {
         match $size {
             $($bytes => {
-                let rows: [u32; $words] = $rows.try_into().ok()?;
+                let rows: [u32; usize::div_ceil($bytes, 4)] = $rows.try_into().ok()?;
                 Some(accelerated(
                     #[inline(always)]
-                    move |context| context.$method::<$bytes, $words>(&$address, &rows, $strong),
+                    move |context| context.$method::<$bytes, _>(&$address, &rows, $strong),
                 ))
             })*
             _ => None,
@@ -50,11 +47,11 @@ macro_rules! sized {
 }
 
 fn loading(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
-    sized!(load, size, address, rows, strong)
+    sized!(load(size, address, rows, strong); 1, 2, 4, 8, 16, 32)
 }
 
 fn storing(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
-    sized!(store, size, address, rows, strong)
+    sized!(store(size, address, rows, strong); 1, 2, 4, 8, 16, 32)
 }
 
 pub fn load(d: &mut Decoder) -> Option<()> {

@@ -130,7 +130,7 @@ impl Context<'_> {
     }
 
     /// A read that the history does not show.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, lane: usize, place: Place, into: &mut [u8]) {
         let start = place.address as usize;
         match place.space {
@@ -156,7 +156,7 @@ impl Context<'_> {
         self.log_access(lane, AccessKind::Store, place, from);
     }
 
-    #[inline]
+    #[inline(always)]
     fn poke(&mut self, lane: usize, place: Place, from: &[u8]) {
         let start = place.address as usize;
         match (place.space, &mut self.overlay) {
@@ -173,16 +173,18 @@ impl Context<'_> {
     }
 
     /// An atomic change. Returns what was there.
+    #[inline(always)]
     pub fn update(&mut self, lane: usize, place: Place, size: usize, change: impl Fn(u128) -> u128) -> u128 {
-        let old = if place.space == Space::Global {
-            self.global.update(place.address, size, &change)
+        let change = |old| change(old) & u128::MAX >> (128 - 8 * size);
+        let (old, new) = if place.space == Space::Global {
+            self.global.update(place.address, size, change)
         } else {
             let mut old = [0; 16];
             self.peek(lane, place, &mut old[..size]);
-            self.poke(lane, place, &change(u128::from_le_bytes(old)).to_le_bytes()[..size]);
-            u128::from_le_bytes(old)
+            let new = change(u128::from_le_bytes(old));
+            self.poke(lane, place, &new.to_le_bytes()[..size]);
+            (u128::from_le_bytes(old), new)
         };
-        let new = change(old) & u128::MAX >> (128 - 8 * size);
         self.note_poll(place);
         if new != old {
             self.note_write(place.space);

@@ -1,7 +1,7 @@
 //! Loads and stores for a whole warp.
 //!
 //! When all lanes fall in one stretch of one space, bounds and alignment are checked once. Anything
-//! else, faults and logging included, takes the path in `access.rs`.
+//! else, faults, logging and polling included, takes the path in `access.rs`.
 
 use rewarp_trace::history::Space;
 
@@ -41,8 +41,8 @@ fn pack<const SIZE: usize, const WORDS: usize>(words: &[Row; WORDS], lane: usize
 
 impl Context<'_> {
     #[inline(always)]
-    fn spread(&self, address: &Address, size: u32) -> Option<Spread> {
-        if self.block.log.is_some() {
+    fn spread(&self, address: &Address, size: u32, strong: bool) -> Option<Spread> {
+        if strong || self.block.log.is_some() {
             return None;
         }
         let (mut offsets, mut lowest, mut span, mut dense) = ([0; LANES], 0, 0, false);
@@ -91,7 +91,7 @@ impl Context<'_> {
     ) -> Result<(), Stop> {
         let mut words = [[0; LANES]; WORDS];
         // No closures here: they would be compiled without the caller's processor features.
-        let gathered = match if strong { None } else { self.spread(address, SIZE as u32) } {
+        let gathered = match self.spread(address, SIZE as u32, strong) {
             Some(spread) => self.gather::<SIZE, WORDS>(&spread, &mut words),
             None => None,
         };
@@ -180,7 +180,7 @@ impl Context<'_> {
     ) -> Result<(), Stop> {
         let mut words = [[0; LANES]; WORDS];
         words.iter_mut().zip(rows).for_each(|(values, &row)| *values = *self.row(row));
-        match if strong { None } else { self.spread(address, SIZE as u32) } {
+        match self.spread(address, SIZE as u32, strong) {
             Some(spread) if self.scatter::<SIZE, WORDS>(&spread, &words).is_some() => Ok(()),
             _ => self.store_singly::<SIZE, WORDS>(address, &words, strong),
         }

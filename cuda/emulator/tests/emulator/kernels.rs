@@ -89,8 +89,10 @@ fn wmma() {
 #[test]
 fn printf_formats_as_c_does() {
     for rig in Rig::each_build("language.cu") {
-        let expected = "block 0 thread 0\nblock 0 thread 1\n  -42|7    |+005|0xff|1099511627776|-1|z|    te|%|   9\n\
-            1.500000|-0003.14|1.234568e+04|0.0001|1e+10|1.5E-07|2|0x1.8p-1|-inf|0x10\nblock 1 thread 0\nblock 1 thread 1\n";
+        let expected = "block 0 thread 0\nblock 0 thread 1\n\
+            \x20 -42|7    |+005|0xff|1099511627776|-1|z|    te|%|   9\n\
+            1.500000|-0003.14|1.234568e+04|0.0001|1e+10|1.5E-07|2|0x1.8p-1|-inf|0x10\n\
+            block 1 thread 0\nblock 1 thread 1\n";
         assert_eq!(rig.listen("printing", [2, 32], probing(0)).1, expected);
         assert_eq!(rig.ints(OUT, 1), [10]);
     }
