@@ -78,9 +78,11 @@ KERNEL(stack_arrays) {
 KERNEL(mathematics) {
     float x = fmaf(0.37f, RANK, 0.1f);
     double y = x;
-    bool right = fabs(sinf(x) - sin(y)) < 1e-6 && fabs(logf(x) - log(y)) < 1e-6 && fabs(erff(x) - erf(y)) < 1e-6 &&
+    bool right = fabs(sinf(x) - sin(y)) < 1e-6 && fabs(logf(x) - log(y)) < 1e-6 &&
+                 fabs(erff(x) - erf(y)) < 1e-6 &&
                  fabs(powf(x, 1.5f) / pow(y, 1.5) - 1) < 1e-6 && fabs(cbrt(y * y * y) - y) < 1e-12 &&
-                 fabs(atan(tan(1e-2 * y)) - 1e-2 * y) < 1e-14 && fabs(cos(1e22) - 0.5232147853951389) < 1e-15 &&
+                 fabs(atan(tan(1e-2 * y)) - 1e-2 * y) < 1e-14 &&
+                 fabs(cos(1e22) - 0.5232147853951389) < 1e-15 &&
                  fabs(tgamma(y + 1) / tgamma(y) - y) < 1e-11 && fabs(tanhf(x) - tanh(y)) < 1e-6;
     out[RANK] = right ? int(1000 * exp(y / 16)) : -1;
 }
@@ -89,8 +91,10 @@ KERNEL(printing) {
     if (threadIdx.x > 1) return;
     printf("block %d thread %u\n", blockIdx.x, threadIdx.x);
     if (RANK != 0) return;
-    out[0] = printf("%5d|%-5d|%+.3d|%#x|%llu|%hhd|%c|%6.2s|%%|%*d\n", -42, 7, 5, 255, 1ull << 40, 511, 'z', "text", 4, 9);
-    printf("%f|%08.2f|%e|%g|%g|%G|%.0f|%a|%f|%p\n", 1.5f, -3.14159, 12345.678, 0.0001, 1e10, 1.5e-7, 2.5, 0.75, -INFINITY,
+    out[0] = printf("%5d|%-5d|%+.3d|%#x|%llu|%hhd|%c|%6.2s|%%|%*d\n",
+           -42, 7, 5, 255, 1ull << 40, 511, 'z', "text", 4, 9);
+    printf("%f|%08.2f|%e|%g|%g|%G|%.0f|%a|%f|%p\n",
+           1.5f, -3.14159, 12345.678, 0.0001, 1e10, 1.5e-7, 2.5, 0.75, -INFINITY,
            (void *)0x10);
 }
 
@@ -110,7 +114,9 @@ KERNEL(asserting) {
     out[RANK] = 1;
 }
 
-__device__ __noinline__ int bottomless(volatile int *step, int n) { return *step ? bottomless(step, n + 1) * 3 + n : 0; }
+__device__ __noinline__ int bottomless(volatile int *step, int n) {
+    return *step ? bottomless(step, n + 1) * 3 + n : 0;
+}
 KERNEL(overflowing) {
     out[0] = 1;
     out[1] = bottomless(out, 0);

@@ -79,7 +79,8 @@ KERNEL(tensor_cores) {
     using namespace nvcuda::wmma;
     __shared__ __align__(32) half a[256], b[256];
     __shared__ __align__(32) float c[256];
-    for (int i = threadIdx.x; i < 256; i += 128) a[i] = i % 7, b[i] = __bfloat162float(__int2bfloat16_rn(i % 5));
+    for (int i = threadIdx.x; i < 256; i += 128)
+        a[i] = i % 7, b[i] = __bfloat162float(__int2bfloat16_rn(i % 5));
     __syncthreads();
     if (threadIdx.x < 32) {
         fragment<matrix_a, 16, 16, 16, half, row_major> left;
