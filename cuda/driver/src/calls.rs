@@ -264,6 +264,18 @@ impl Driver {
         count.unwrap_or(0)
     }
 
+    /// The module or library of a function or kernel, and its symbol. `None` before CUDA 12.5.
+    pub fn identify(&self, handle: Handle) -> Option<(Handle, String)> {
+        let mut name = std::ptr::null();
+        let owner = match get!(self.cuFuncGetModule(handle)) {
+            Ok(module) => call!(self.cuFuncGetName(&mut name, handle)).map(|()| module),
+            Err(_) => call!(self.cuKernelGetName(&mut name, handle))
+                .and_then(|()| get!(self.cuKernelGetLibrary(handle))),
+        };
+        // SAFETY: on success the driver has given a string that lives as long as the module.
+        owner.ok().map(|owner| (owner, unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()))
+    }
+
     pub fn function(&self, module: Handle, name: &str) -> Result<Handle> {
         let name = c_string("cuModuleGetFunction", name)?;
         get!(self.cuModuleGetFunction(module, name.as_ptr()))

@@ -155,6 +155,8 @@ macro_rules! driver_functions {
                 fn cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, size: *mut usize);
                 fn cuModuleGetFunctionCount(count: *mut u32, module: Handle);
                 fn cuLibraryGetKernelCount(count: *mut u32, library: Handle);
+                fn cuFuncGetModule(module: *mut Handle, function: Handle);
+                fn cuKernelGetLibrary(library: *mut Handle, kernel: Handle);
                 fn cuFuncGetName(name: *mut *const c_char, function: Handle);
                 fn cuKernelGetName(name: *mut *const c_char, kernel: Handle);
                 fn cuLinkCreate_v2(count: u32, options: *mut i32, values: *mut *mut c_void,
@@ -221,7 +223,7 @@ macro_rules! driver_functions {
                 cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags
                 cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute cuDeviceSetMemPool
                 cuDeviceTotalMem cuDeviceUnregisterAsyncNotification cuEGLApiInit cuEventDestroy
-                cuFlushGPUDirectRDMAWrites cuFuncGetModule cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
+                cuFlushGPUDirectRDMAWrites cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
                 cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices
                 cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
                 cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddDependencies
@@ -258,7 +260,7 @@ macro_rules! driver_functions {
                 cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
                 cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
                 cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
-                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelGetLibrary cuKernelSetCacheConfig
+                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelSetCacheConfig
                 cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile
                 cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2
                 cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute

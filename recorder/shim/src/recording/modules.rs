@@ -90,17 +90,27 @@ impl Modules {
         self.kernels.insert(handle, (module, index));
     }
 
+    /// A kernel's image and its index there. The runtime has private ways to get a handle, so one that no
+    /// hook has seen is shown to the driver.
+    fn place_of(&mut self, handle: Handle) -> Option<(Handle, usize)> {
+        if !self.kernels.contains_key(&handle) && handle != Handle::NULL {
+            let (module, name) = relaxed(|| driver().identify(handle))?;
+            self.name_kernel(handle, module, name);
+        }
+        self.kernels.get(&handle).copied()
+    }
+
     pub fn alias_kernel(&mut self, function: Handle, kernel: Handle) {
-        if let Some(&place) = self.kernels.get(&kernel) {
+        if let Some(place) = self.place_of(kernel) {
             self.kernels.insert(function, place);
         }
     }
 
     pub fn set_attribute(&mut self, function: Handle, attribute: i32, value: i32) {
-        if let Some((image, index)) = self.kernels.get(&function)
-            && let Some(image) = self.images.get_mut(image)
+        if let Some((image, index)) = self.place_of(function)
+            && let Some(image) = self.images.get_mut(&image)
         {
-            let known = image.kernels[*index].attributes.entry(attribute).or_insert((value, false));
+            let known = image.kernels[index].attributes.entry(attribute).or_insert((value, false));
             *known = (value, *known == (value, true));
         }
     }
@@ -172,7 +182,7 @@ impl Recording {
     }
 
     fn logged_kernel(&mut self, function: Handle) -> Option<(KernelId, &[Range<usize>])> {
-        let &(image, index) = self.modules.kernels.get(&function)?;
+        let (image, index) = self.modules.place_of(function)?;
         let (module, handle) = self.logged_module(image)?;
         let sm = self.context.as_ref()?.sm;
         let image = self.modules.images.get_mut(&image)?;
