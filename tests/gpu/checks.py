@@ -4,7 +4,9 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 
 from harness import Check, require, require_in_order
 
@@ -16,6 +18,7 @@ BUILDS = {
     "jit": ("-O2", "-lineinfo"),
 }
 LIBRARIES = ("libraries.cu", "NATIVE", "-lcublas", "-lcufft")
+SESSIONS = 6
 IDENTICAL = "probed output is bit-identical"
 SAME_FAULT = "the probed run fails as the plain run does"
 
@@ -43,7 +46,9 @@ def require_faithful(check: Check, *command: str) -> None:
 def require_every_kernel_steps(check: Check) -> None:
     last_of = {entry["symbol"]: entry["launch"] for entry in check.report("log") if entry["kind"] == "launch"}
     visits = [[f"launch {launch}", "stepi 5", "reverse-stepi"] for launch in sorted(last_of.values())]
-    out = check.debug([command for visit in visits for command in visit])
+    shares = [visits[first::SESSIONS] for first in range(min(SESSIONS, len(visits)))]
+    with ThreadPoolExecutor(SESSIONS) as pool:
+        out = "".join(pool.map(lambda share: check.debug(list(chain(*share)), "--launch", "0"), shares))
     states = re.findall(r"State before launch .*", out)
     wrong = [state for state in states if IDENTICAL not in state or "diverged" in state]
     require(len(states) >= len(last_of) and not wrong, "\n".join(wrong))
@@ -98,7 +103,7 @@ def gemm_registers(check: Check) -> None:
     live = register_dumps(check.record(*debugger).out)
     launch = str(check.report("log", "--kernel", "gemm")[0]["launch"])
     walk = ["stepi", "info registers"] * steps + ["reverse-stepi", "info registers"] * steps
-    out = check.debug(["info registers", *walk], "--launch", launch)
+    out = check.debug(["info registers", *walk], "--launch", launch, fixture="gemm")
     require(re.search(f"(recorded|verified); {IDENTICAL}", out), out[:500])
     require(check.report("replay", "--launch", launch)["standing"] == "verified", "the plain run diverges")
     ours = register_dumps(out)
@@ -140,8 +145,14 @@ def features(check: Check, build: str) -> None:
 
 def fault(check: Check, build: str, kind: str, cause: str) -> None:
     check.record(check.build("features.cu", *BUILDS[build]), kind, status=1)
-    out = check.debug(["reverse-stepi 3", "continue"])
-    require_in_order(out, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)")
+    out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "5")
+    require_in_order(out, SAME_FAULT, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)")
+
+
+def many_offenders(check: Check, kind: str) -> None:
+    check.record(check.build("unruly.cu", *BUILDS["optimised"]), kind)
+    out = check.debug(["reverse-stepi", "cuda block 1", "continue"], "--timeout", "10")
+    require_in_order(out, SAME_FAULT, "threads offended", "block (3,0,0) thread (7,0,0)", "block (1,0,0)")
 
 
 def endings(check: Check) -> None:
@@ -190,7 +201,7 @@ def messages(check: Check) -> None:
     require_in_order(check.rewarp("debug", check.trace, "--batch", status=2, env=missing).err, "pip install")
 
 
-FAULTS = {"assert": "assert", "trap": "trap", "misaligned": "misaligned", "shared": "shared", "call": "call", "overflow": ""}
+FAULTS = {"assert": "assert", "trap": "trap", "misaligned": "misaligned", "shared": "shared", "call": "call", "overflow": "with"}
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-kernels": pytorch_kernels,
@@ -206,6 +217,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
         for kind, cause in FAULTS.items()
         for build in ("debug", "optimised")
     },
+    **{f"many-offenders-{kind}": partial(many_offenders, kind=kind) for kind in ("wild", "assert")},
     "endings": endings,
     "divergence": divergence,
     "long-threads": long_threads,

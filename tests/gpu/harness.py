@@ -73,8 +73,8 @@ class Check:
                 os.killpg(process.pid, signal.SIGKILL)
                 out, err = process.communicate()
         ended = time.monotonic()
-        print(f"$ {' '.join(words)[:2000]}  [{process.returncode}, {ended - began:.1f} s]", file=self.log)
-        print(out + err, file=self.log, flush=True)
+        heading = f"$ [{process.returncode}, {ended - began:.1f} s] {' '.join(words)[:2000]}"
+        print(f"{heading}\n{out}{err}", file=self.log, flush=True)
         require(ended < self.deadline, f"timed out in {' '.join(words)[:200]}")
         if status is not None:
             what = f"{' '.join(words)[:200]} exited with {process.returncode}"

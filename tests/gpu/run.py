@@ -22,10 +22,10 @@ from harness import Bench, Check, CheckError
 HERE = Path(__file__).resolve().parent
 
 
-def run_one(name: str, bench: Bench, timeout: float) -> bool:
+def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
     began = time.monotonic()
     with (bench.folder / "logs" / f"{name}.log").open("w") as log:
-        check = Check(name, bench, log, began + timeout)
+        check = Check(name, bench, log, min(began + timeout, deadline))
         try:
             CHECKS[name](check)
             passed, detail = True, "; ".join(check.notes)
@@ -41,6 +41,7 @@ def main() -> int:
     parser.add_argument("--rewarp", default="rewarp", help="the binary to check")
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each check")
+    parser.add_argument("--total", type=float, default=3600, help="seconds for all of them")
     parser.add_argument("--out", type=Path, help="a folder for logs.tar.gz and fixtures.tar.gz")
     arguments = parser.parse_args()
     patterns = arguments.patterns or ["*"]
@@ -61,8 +62,9 @@ def main() -> int:
         bench = Bench(rewarp, Path(folder), "sm_" + gpu.split(", ")[1].replace(".", ""))
         for part in ("logs", "fixtures"):
             (bench.folder / part).mkdir()
+        deadline = time.monotonic() + arguments.total
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            results = list(pool.map(lambda name: run_one(name, bench, arguments.timeout), names))
+            results = list(pool.map(lambda name: run_one(name, bench, arguments.timeout, deadline), names))
         for part in ("logs", "fixtures") if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
     print(f"{results.count(True)} passed, {results.count(False)} failed")

@@ -1,6 +1,8 @@
-// Makes 100 launches, and then does as its argument says: abort, kill, clock, long or spin.
+// Makes 100 launches, and then does as its argument says: abort, kill, clock, long, spin, wild or assert.
 // `clock` stores a value that no replay can repeat. `long` runs more steps than a block's log can hold.
-// `spin` exits while a kernel waits, for at most 4 s.
+// `spin` exits while a kernel waits, for at most 4 s. In `wild` and `assert`, thread 7 of each of
+// thousands of blocks fails, from block 3 on.
+#include <cassert>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -28,6 +30,12 @@ __global__ void spin(volatile unsigned *flag) {
     while (*flag == 0 && now_ns() - start < 4000000000ull) __nanosleep(100000);
 }
 
+__global__ void fail_everywhere(unsigned *counts, bool wild) {
+    if (blockIdx.x < 3 || threadIdx.x != 7) return;
+    if (wild) counts[(1ull << 38) + blockIdx.x] = 1;
+    assert(wild);
+}
+
 int main(int argc, char **argv) {
     auto asked = [&](const char *word) { return argc > 1 && !strcmp(argv[1], word); };
     unsigned *counts, last;
@@ -44,5 +52,6 @@ int main(int argc, char **argv) {
     if (asked("kill")) raise(SIGKILL);
     if (asked("long")) churn<<<1, 256>>>(counts, 30000);
     if (asked("spin")) spin<<<1, 1>>>(counts + 400);
+    if (asked("wild") || asked("assert")) fail_everywhere<<<4096, 256>>>(counts, asked("wild"));
     return 0;
 }

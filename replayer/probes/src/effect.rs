@@ -11,6 +11,7 @@ pub struct Effect {
     pub guard: Option<Condition>,
     pub flow: Flow,
     pub accesses: Vec<Access>,
+    pub names_general_register: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,8 +83,11 @@ impl Effect {
             None => (None, text),
         };
         let (mnemonic, operands) = rest.split_once(' ').unwrap_or((rest, ""));
+        let mut registers = operands.split(|c: char| !c.is_ascii_alphanumeric()).filter_map(Register::parse);
+        let names_general_register = registers.any(|it| matches!(it, Register::General(0..=254)));
         let operands: Vec<_> = operands.split(',').map(str::trim).collect();
-        let mut effect = Effect { mnemonic: mnemonic.into(), guard, ..Effect::default() };
+        let mut effect =
+            Effect { mnemonic: mnemonic.into(), guard, names_general_register, ..Effect::default() };
         effect.flow = effect.flow_of(&operands);
         effect.accesses = effect.accesses_of(&operands);
         effect

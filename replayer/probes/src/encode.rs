@@ -146,10 +146,6 @@ pub fn call_absolute() -> Op {
     op(0x943, 0x03c0_0000)
 }
 
-pub fn sleep(nanoseconds: u32) -> Op {
-    alu(0x95d, 0x0380_0000, 0, 0, nanoseconds)
-}
-
 pub fn set(to: u8, value: u32) -> Op {
     alu(0x802, 0xf00, to, 0, value)
 }
@@ -169,6 +165,11 @@ pub fn special(to: u8, register: u8) -> Op {
 /// Into `to`, which is even, and the register after it.
 pub fn clock(to: u8) -> Op {
     alu(0x805, 0x1_5000, to, 0, 0).stall(15)
+}
+
+/// Like [`clock`], but the time of day.
+pub fn nanoseconds(to: u8) -> Op {
+    alu(0x805, 0x1_5200, to, 0, 0).stall(15)
 }
 
 pub fn constant(to: u8, bank: u8, offset: u16) -> Op {
@@ -275,8 +276,9 @@ pub fn store_global(base: u8, offset: u32, from: u8) -> Op {
     alu(0x386, 0x10_0100 | width(4), 0, base, offset << 8 | u32::from(from)).signalling_read()
 }
 
+/// It sees the stores of other blocks.
 pub fn load_global_byte(to: u8, base: u8) -> Op {
-    alu(0x381, 0x1e_0100, to, base, 0).signalling_write()
+    alu(0x381, 0x1e_e100, to, base, 0).signalling_write()
 }
 
 /// Adds `amount` to a global word, and gives its old value.

@@ -13,7 +13,11 @@ use crate::{Guard, Log};
 const GRANULE_BITS: u32 = 21;
 pub const GRANULE: u64 = 1 << GRANULE_BITS;
 /// User addresses have 47 bits.
-pub const TABLE_LEN: u64 = 1 << (47 - GRANULE_BITS);
+pub const GRANULES: u32 = 1 << (47 - GRANULE_BITS);
+/// A byte for each granule, and then a flag that ends every offender's wait.
+pub const TABLE_LEN: u64 = RELEASED as u64 + 16;
+const RELEASED: u32 = GRANULES;
+const MILLISECOND_BITS: u32 = 20;
 
 /// The list is a count, then the offenders, each a log entry and a place.
 const OFFENDER_LEN: u32 = 32;
@@ -32,6 +36,7 @@ const MISALIGNED: u32 = 4;
 const BAD_CALL: u32 = 7;
 const ASSERT: u32 = 8;
 const TRAP: u32 = 9;
+const STACK_OVERFLOW: u32 = 10;
 
 /// Shared and local addresses have this many bits. Those above give a block's rank in its cluster.
 pub const WINDOW_MASK: u32 = 0xff_ffff;
@@ -51,6 +56,7 @@ pub fn cause([code, low, high]: [u32; 3]) -> Option<Cause> {
         BAD_CALL => Cause::BadCall { target: address },
         ASSERT => Cause::Assert,
         TRAP => Cause::Trap,
+        STACK_OVERFLOW => Cause::Other("a stack overflow".into()),
         _ => return None,
     })
 }
@@ -165,7 +171,7 @@ impl Probes<'_> {
             space => {
                 code.extend([
                     op::shift_wide(WORK, TARGET, GRANULE_BITS),
-                    op::test(0, TARGET + 1, Is::AtLeast, (TABLE_LEN >> (32 - GRANULE_BITS)) as u32, PT),
+                    op::test(0, TARGET + 1, Is::AtLeast, GRANULES >> (32 - GRANULE_BITS), PT),
                     op::set(WORK, 0).when(0, true),
                     op::set(WORK + 1, (guard.table >> 32) as u32),
                     op::load_global_byte(WORK, WORK),
@@ -212,6 +218,7 @@ impl Probes<'_> {
 
     fn check_flow(self, site: &Site, around: &Surroundings<'_>) -> Option<Vec<Op>> {
         let (relative, callee) = match site.effect.flow {
+            Flow::Trap if site.checks_stack => return Some(vec![op::set(CAUSE, STACK_OVERFLOW)]),
             Flow::Trap => return Some(vec![op::set(CAUSE, TRAP)]),
             Flow::Call { .. } if site.calls_assert => return Some(vec![op::set(CAUSE, ASSERT)]),
             Flow::Call { relative, through: Some(callee) } => (relative, callee),
@@ -262,12 +269,30 @@ impl Probes<'_> {
         ]);
 
         let mut code: Vec<_> = offender.into_iter().map(|op| op.when(0, true)).collect();
+        // It spins, since sleeping would let the warp's other lanes pass the point at which they wait for
+        // these. The first to stop waiting ends the wait of all, because an assert does not end the launch.
+        let now = [op::nanoseconds(TARGET), op::shift_wide(TARGET, TARGET, MILLISECOND_BITS)];
+        code.extend(now);
         code.extend([
-            op::set(WORK, if log.is_some() { guard.focus_hold_ms } else { guard.hold_ms }.max(1)),
-            op::sleep(1_000_000),
-            op::add(WORK, WORK, u32::MAX),
-            op::test(0, WORK, Is::Unequal, 0, PT),
-            self.branch_by(-3).when(0, true),
+            op::add(ENTRY, TARGET, if log.is_some() { guard.focus_hold_ms } else { guard.hold_ms }),
+            op::set(WORK + 1, (guard.table >> 32) as u32),
+        ]);
+        let mut poll = now.to_vec();
+        poll.extend([
+            op::set(WORK, RELEASED),
+            op::load_global_byte(WORK, WORK),
+            op::test(0, WORK, Is::Equal, 0, PT),
+            op::compare(0, TARGET, Is::Below, ENTRY, 0),
+        ]);
+        code.extend(&poll);
+        code.extend([
+            self.branch_by(-(poll.len() as i64)).when(0, true),
+            op::set(WORK, RELEASED),
+            op::set(ENTRY, 1),
+            op::store_global(WORK, 0, ENTRY),
+            // The enlarged stack would forgive an overflow, so it gets the fault that a plain run has.
+            op::test(0, CAUSE, Is::Equal, code_of(UNMAPPED, Space::Local), PT),
+            op::store_local(0, RZ, 1).when(0, true),
         ]);
         code
     }

@@ -35,6 +35,8 @@ pub(crate) struct Site {
     /// It calls code of the driver's, which has no probes.
     pub calls_driver: bool,
     pub calls_assert: bool,
+    /// It reads the floor of the stack, or is the trap that a `-G` function takes when it is under it.
+    pub checks_stack: bool,
     /// It lies between the two ends of a [`Flow::Collective`], or is one of them.
     pub in_collective: bool,
 }
@@ -157,6 +159,10 @@ impl<'a> Kernel<'a> {
                 // For a call, nvdisasm marks all that the callee may change; its own steps tell what it did.
                 writes.clear();
             }
+            let checks_stack = match effect.flow {
+                Flow::Trap => self.sites.iter().rev().take(3).any(|site| site.checks_stack),
+                _ => text.ends_with("SR_LMEMHIOFF"),
+            };
             in_collective |= effect.flow == Flow::Collective;
             let indices =
                 |registers: &[Register]| registers.iter().map(|register| register.index()).collect();
@@ -176,6 +182,7 @@ impl<'a> Kernel<'a> {
                 effect,
                 writes,
                 calls_driver,
+                checks_stack,
                 in_collective,
             });
             in_collective &= !ends_collective;

@@ -305,7 +305,7 @@ impl<'a> Function<'a> {
             self.emit([op::settle()]);
             // A matrix product takes a fixed time, but more than two instructions can stall for.
             self.emit(site.effect.opcode().ends_with("MMA").then(op::settle));
-            if kernel.code.instructions[first + index].text.ends_with("SR_LMEMHIOFF") {
+            if site.checks_stack && site.effect.flow == Flow::Next {
                 // The stack then overflows where it does in a plain run, and not into the probes' memory.
                 let (guard, value) = self.original[index].guard();
                 let floor = site.writes.first().map_or(op::RZ, |register| register.number());
@@ -351,15 +351,10 @@ impl<'a> Function<'a> {
 /// registers.
 fn finishing_soon(instruction: Op, site: &Site) -> Op {
     let instruction = instruction.without_reuse();
-    let is_uniform = site.effect.opcode().starts_with('U');
+    let reads_late = !site.effect.accesses.is_empty() && site.effect.names_general_register;
     match site.effect.flow {
-        Flow::Next | Flow::OwnAddress
-            if site.writes.is_empty() && (site.effect.accesses.is_empty() || is_uniform) =>
-        {
-            instruction.stall(15)
-        }
-        Flow::Next if site.writes.is_empty() => instruction.signalling_read().stall(15),
-        Flow::Next if site.is_slow => instruction.signalling_write().stall(15),
+        Flow::Next if site.writes.is_empty() && reads_late => instruction.signalling_read().stall(15),
+        Flow::Next if !site.writes.is_empty() && site.is_slow => instruction.signalling_write().stall(15),
         Flow::Next | Flow::OwnAddress => instruction.stall(15),
         _ => instruction,
     }

@@ -40,7 +40,11 @@ impl Disassembler {
     }
 
     /// The instructions of the sections that hold these symbols, by section name.
-    pub(crate) fn list(&self, cubin: &[u8], symbols: &[usize]) -> Result<HashMap<String, Vec<Listed>>, Error> {
+    pub(crate) fn list(
+        &self,
+        cubin: &[u8],
+        symbols: &[usize],
+    ) -> Result<HashMap<String, Vec<Listed>>, Error> {
         let failed = |error: std::io::Error| Error::Disassembly(error.to_string());
         let file = tempfile::NamedTempFile::new().map_err(failed)?;
         std::fs::write(&file, cubin).map_err(failed)?;
@@ -63,8 +67,10 @@ impl Disassembler {
         let (text, ranges) = (text?, ranges?);
         let ranges: HashMap<_, _> = sections(&ranges).collect();
         let listed = sections(&text).map(|(name, lines)| {
-            let writes = ranges.get(name).map(|lines| writes_by_offset(lines)).filter(|writes| !writes.is_empty());
-            let writes = writes.ok_or_else(|| Error::Disassembly(format!("it gave no register use for {name}")))?;
+            let writes =
+                ranges.get(name).map(|lines| writes_by_offset(lines)).filter(|writes| !writes.is_empty());
+            let writes =
+                writes.ok_or_else(|| Error::Disassembly(format!("it gave no register use for {name}")))?;
             Ok((name.to_owned(), instructions(lines, writes)))
         });
         listed.collect()
@@ -89,9 +95,25 @@ fn instructions(section: &str, mut writes: HashMap<usize, Vec<Register>>) -> Vec
     }
     let listed = found.into_iter().map(|(offset, text)| {
         let text = tidy(text, &labels);
-        Listed { offset, writes: writes.remove(&offset).unwrap_or_else(|| leading_registers(&text)), text }
+        let marked = writes.remove(&offset).unwrap_or_else(|| leading_registers(&text));
+        Listed { offset, writes: corrected_writes(&text).unwrap_or(marked), text }
     });
     listed.collect()
+}
+
+/// For the few instructions that nvdisasm's columns get wrong.
+fn corrected_writes(text: &str) -> Option<Vec<Register>> {
+    let mut words = text.split(' ').filter(|word| !word.starts_with('@'));
+    let predicate = match words.next()?.split('.').next()? {
+        // Its predicate is a condition, but is marked as a result.
+        "LDGSTS" => return Some(Vec::new()),
+        // These write the predicates in a mask, and none is marked.
+        "R2P" => Register::Predicate,
+        "UR2UP" => Register::UniformPredicate,
+        _ => return None,
+    };
+    let mask = words.next_back().and_then(|last| u32::from_str_radix(last.strip_prefix("0x")?, 16).ok());
+    Some((0..7).filter(|bit| mask.is_none_or(|mask| mask >> bit & 1 == 1)).map(predicate).collect())
 }
 
 /// The destinations as most instructions spell them: any predicates, and then one register.
@@ -104,10 +126,13 @@ fn leading_registers(text: &str) -> Vec<Register> {
 }
 
 fn writes_by_offset(section: &str) -> HashMap<usize, Vec<Register>> {
-    let (mut heading, mut columns, mut writes) = (Vec::new(), Vec::<(usize, Register)>::new(), HashMap::new());
+    let (mut heading, mut columns, mut writes) =
+        (Vec::new(), Vec::<(usize, Register)>::new(), HashMap::new());
     for (code, marks) in section.lines().filter_map(|line| line.split_once("// |")) {
         if let Some((offset, _)) = instruction(code) {
-            let written = columns.iter().filter(|(column, _)| matches!(marks.as_bytes().get(*column), Some(b'^' | b'x')));
+            let written = columns
+                .iter()
+                .filter(|(column, _)| matches!(marks.as_bytes().get(*column), Some(b'^' | b'x')));
             writes.insert(offset, written.map(|&(_, register)| register).collect());
         } else if columns.is_empty() && code.trim().is_empty() {
             heading.push(marks);
@@ -157,4 +182,16 @@ fn tidy(text: &str, labels: &HashMap<&str, usize>) -> String {
         tidy = before.to_owned() + &target.replacen(')', "", 1);
     }
     tidy.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_to_predicates_writes_those_in_its_mask() {
+        let writes = corrected_writes("@!P4 R2P PR, R39.B1, 0x5");
+        assert_eq!(writes, Some(vec![Register::Predicate(0), Register::Predicate(2)]));
+        assert_eq!(corrected_writes("R2P PR, R39").map(|all| all.len()), Some(7));
+    }
 }

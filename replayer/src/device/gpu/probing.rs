@@ -7,7 +7,7 @@ use rewarp_driver::abi::{
 };
 use rewarp_driver::{HostBuffer, Shape};
 use rewarp_probes::{
-    Disassembler, GRANULE, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN, TABLE_LEN,
+    Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN,
 };
 use rewarp_trace::history::{End, Offender, Windows};
 use rewarp_trace::{Dim3, History, Span};
@@ -187,7 +187,7 @@ impl Gpu {
         for span in valid
             .into_iter()
             .map(|span| span.rounded_out(GRANULE))
-            .filter(|span| span.end() <= TABLE_LEN * GRANULE)
+            .filter(|span| span.end() <= u64::from(GRANULES) * GRANULE)
         {
             self.driver.fill(GUARD_TABLE.start + span.start / GRANULE, span.len / GRANULE, 1, 1)?;
         }
