@@ -12,6 +12,8 @@ pub struct Effect {
     pub flow: Flow,
     pub accesses: Vec<Access>,
     pub names_general_register: bool,
+    /// For a call, none: the callee's own steps tell what it changes.
+    pub writes: Vec<Register>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,6 +92,9 @@ impl Effect {
             Effect { mnemonic: mnemonic.into(), guard, names_general_register, ..Effect::default() };
         effect.flow = effect.flow_of(&operands);
         effect.accesses = effect.accesses_of(&operands);
+        if matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
+            effect.writes = crate::results::of(&effect, &operands);
+        }
         effect
     }
 
@@ -135,7 +140,8 @@ impl Effect {
         }
     }
 
-    fn size(&self) -> u32 {
+    /// Of a memory access, in bytes.
+    pub fn size(&self) -> u32 {
         let sizes = self.mnemonic.split('.').skip(1).filter_map(|modifier| match modifier {
             "U8" | "S8" => Some(1),
             "U16" | "S16" => Some(2),

@@ -128,7 +128,8 @@ impl<'a> Kernel<'a> {
 
         let first = self.sites.len();
         let (mut in_collective, mut products) = (false, BTreeSet::new());
-        for (Listed { offset, text, mut writes }, effect) in listing.into_iter().zip(effects) {
+        for (Listed { offset, text }, mut effect) in listing.into_iter().zip(effects) {
+            let mut writes = std::mem::take(&mut effect.writes);
             let start = starts.get(&offset).copied().or((offset == 0).then_some(container));
             if let Some(symbol) = start {
                 // A private copy of a callee is named `$kernel$callee`.
@@ -144,9 +145,8 @@ impl<'a> Kernel<'a> {
             };
             let mut clobbers = Vec::new();
             if calls_driver {
-                let results = vec![Register::General(4), Register::General(5)];
-                writes.retain(|register| *register != Register::General(1) && !results.contains(register));
-                clobbers = std::mem::replace(&mut writes, results);
+                writes = vec![Register::General(4), Register::General(5)];
+                clobbers = caller_saved().filter(|register| !writes.contains(register)).collect();
             } else if effect.is_asynchronous_product() {
                 if writes.iter().any(|register| BORROWED.map(Register::General).contains(register)) {
                     return Err(Error::Instruction(text));
@@ -155,9 +155,6 @@ impl<'a> Kernel<'a> {
                 products.extend(clobbers.iter().copied());
             } else if text.ends_with("WARPGROUP.DEPBAR.LE gsb0, 0x0") {
                 writes = std::mem::take(&mut products).into_iter().collect();
-            } else if !matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
-                // For a call, nvdisasm marks all that the callee may change; its own steps tell what it did.
-                writes.clear();
             }
             let checks_stack = match effect.flow {
                 Flow::Trap => self.sites.iter().rev().take(3).any(|site| site.checks_stack),
@@ -190,6 +187,14 @@ impl<'a> Kernel<'a> {
         self.sections.push((section, first..self.sites.len()));
         Ok(())
     }
+}
+
+/// What a function may change without restoring it.
+fn caller_saved() -> impl Iterator<Item = Register> {
+    let general = [0, 3, 20, 21].into_iter().chain(4..16).map(Register::General);
+    let predicates =
+        (0..7).flat_map(|number| [Register::Predicate(number), Register::UniformPredicate(number)]);
+    general.chain(predicates).chain((0..36).map(Register::Uniform))
 }
 
 /// `entry`, and a symbol for each other section whose code it may run.

@@ -16,6 +16,7 @@ mod layout;
 mod listing;
 mod record;
 mod register;
+mod results;
 
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{End, Windows};

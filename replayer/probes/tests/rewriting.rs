@@ -1,6 +1,7 @@
 //! The rewriter's output, as NVIDIA's disassembler reads it, for both architectures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
@@ -173,29 +174,64 @@ fn placed_code_has_the_recorded_addresses_and_no_relocation_for_them() {
     }
 }
 
+/// The registers that nvdisasm's life ranges mark as written, by offset, for a cubin of one function. The
+/// heading names each file in its first row; under that, each register's number is written downwards.
+fn life_ranges(cubin: &Path, function: usize) -> Option<BTreeMap<u32, BTreeSet<String>>> {
+    let mut nvdisasm = Command::new(tool("nvdisasm"));
+    let output =
+        nvdisasm.args(["-c", "-lrm", "narrow", "-fun", &function.to_string()]).arg(cubin).output().unwrap();
+    let listing = String::from_utf8(output.stdout).unwrap();
+    let rows: Vec<_> = listing.lines().filter_map(|line| line.split_once("// |")).collect();
+    let heading = &rows[..=rows.iter().position(|(_, marks)| marks.contains('#'))?];
+    let name = |column: usize| {
+        let file = heading[0].1.split('|').nth(heading[0].1[..column].matches('|').count()).unwrap().trim();
+        let digits: String =
+            heading.iter().map(|row| row.1.as_bytes()[column] as char).filter(char::is_ascii_digit).collect();
+        format!("{}{}", file.replace("GPR", "R").replace("PRED", "P"), digits.parse::<u8>().unwrap())
+    };
+    let marked = rows.iter().filter_map(|(code, marks)| {
+        let offset = u32::from_str_radix(code.trim().strip_prefix("/*")?.split_once("*/")?.0, 16).ok()?;
+        Some((offset, marks.match_indices(['^', 'x']).map(|(column, _)| name(column)).collect()))
+    });
+    Some(marked.collect())
+}
+
+/// Each instruction whose logged registers are not those that nvdisasm marks, and how many were compared.
+fn disagreements(path: &Path, name: &str) -> Option<(Vec<String>, usize)> {
+    let cubin = std::fs::read(path).unwrap();
+    let marked = life_ranges(path, Cubin::parse(&cubin).unwrap().function_named(name).unwrap())?;
+    let kernel = Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+    let code = kernel.code();
+    // It marks what a callee may change, takes LDGSTS's condition for a result, and misses those of R2P.
+    // The results of a warpgroup's products are logged at the wait for them.
+    let exceptions = ["CALL", "LDGSTS", "R2P", "WARPGROUP.DEPBAR", "RET", "BRX"];
+    let own = code.instructions.iter().filter(|it| code.functions[it.function as usize].container == name);
+    let compared: Vec<_> =
+        own.filter(|it| !exceptions.iter().any(|opcode| it.text.contains(opcode))).collect();
+    let wrong = compared.iter().filter_map(|it| {
+        let logged: BTreeSet<_> = it
+            .writes
+            .iter()
+            .chain(&it.clobbers)
+            .map(|&at| code.registers[at as usize].name.clone())
+            .collect();
+        marked
+            .get(&it.offset)
+            .filter(|&marked| *marked != logged)
+            .map(|marked| format!("{}: {logged:?}, not {marked:?}", it.text))
+    });
+    Some((wrong.collect(), compared.len()))
+}
+
 #[test]
-fn wide_results_and_predicates_are_all_logged() {
-    for (sm, level, cubin) in builds() {
-        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
-        let code = kernel.code();
-        let mut checked = 0;
-        for instruction in &code.instructions {
-            let words: Vec<_> =
-                instruction.text.split([' ', ',']).filter(|word| !word.starts_with('@')).collect();
-            let count = match words[0].split('.').collect::<Vec<_>>()[..] {
-                ["LD" | "LDG" | "LDC" | "ULDC", .., "64"] | ["IMAD", "WIDE", ..] => 2,
-                ["ISETP" | "UISETP" | "S2R" | "MOV", ..] => 1,
-                _ => continue,
-            };
-            let names: Vec<_> =
-                instruction.writes.iter().map(|&index| &code.registers[index as usize].name).collect();
-            assert!(
-                names.len() >= count && names[0] == words[1],
-                "sm_{sm} {level}: {} writes {names:?}",
-                instruction.text
-            );
-            checked += 1;
+fn the_registers_logged_are_those_that_nvdisasm_marks_as_written() {
+    for (source, name) in [("features.cu", KERNEL), ("wide_results.cu", "wide_results")] {
+        for flags in
+            [["-O2", "-arch=sm_80"], ["-O2", "-arch=sm_90"], ["-G", "-arch=sm_80"], ["-G", "-arch=sm_90"]]
+        {
+            let (wrong, compared) =
+                disagreements(&build(&program(source), &["-cubin", flags[0], flags[1]]), name).unwrap();
+            assert!(wrong.is_empty() && compared > 100, "{source} {flags:?}, of {compared}: {wrong:#?}");
         }
-        assert!(checked > 20);
     }
 }
