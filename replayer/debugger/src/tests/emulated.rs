@@ -10,7 +10,7 @@ use super::*;
 use crate::breakpoint::Breakpoints;
 use crate::{Direction, Motion, Stop};
 
-const SAMPLE: &str = "cuda/image/tests/debug/sample.cu";
+const SAMPLE: &str = "cuda/image/tests/image/sample.cu";
 const OUT: u64 = 0x7000_0000;
 const THREAD: usize = 5;
 

@@ -16,7 +16,7 @@ const ARCHITECTURES: [&str; 2] = ["-arch=sm_80", "-arch=sm_90"];
 const OFFSETS: std::ops::Range<u32> = 0..0x4000;
 
 fn build(flags: &[&str]) -> Vec<u8> {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/debug/sample.cu");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/image/sample.cu");
     fs::read(rewarp_toolkit::build(&source, flags)).unwrap()
 }
 

@@ -1,0 +1,4 @@
+//! The crate on what nvcc really makes.
+
+mod container;
+mod debug;
