@@ -1,10 +1,12 @@
 //! The prompt, on histories captured on an H100. The fixtures never change, so their lines can be named.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use assert_cmd::Command;
-use rewarp_toolkit::{program, workspace};
+use rewarp_toolkit::program;
+
+use crate::fixture;
 
 const OFFENDER: &str =
     "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:34";
@@ -43,10 +45,6 @@ impl Transcript {
         assert!(self.out.contains(text), "no {text:?} in\n{}{}", self.out, self.errors);
         self
     }
-}
-
-fn fixture(name: &str) -> PathBuf {
-    workspace().join(format!("tests/fixtures/{name}.rwp"))
 }
 
 /// Commands are parted by semicolons, and must all succeed.

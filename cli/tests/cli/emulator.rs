@@ -2,29 +2,21 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 
-use rewarp_toolkit::{build, fetch_wheels, program, workspace};
+use rewarp_toolkit::{build, fetch_wheels, program};
 use rewarp_trace::{Ending, Event, Trace, Writer};
 use serde_json::Value;
+
+use crate::{Run, fixture};
 
 const DEBUG: &[&str] = &["-arch=sm_90", "-g", "-G"];
 const OPTIMISED: &[&str] = &["-arch=sm_90", "-O2", "-lineinfo"];
 const MACHINE_CODE_ONLY: &str = "-gencode=arch=compute_90,code=sm_90";
 
-/// A run of the `rewarp` command.
-#[derive(Debug)]
-struct Run {
-    status: ExitStatus,
-    out: String,
-    errors: String,
-}
-
 fn run_on_cpu(command: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Run {
     let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
-    let output = configure(rewarp.args([command, "--device", "cpu"])).output().unwrap();
-    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Run { status: output.status, out, errors }
+    Run::of(configure(rewarp.args([command, "--device", "cpu"])))
 }
 
 fn replay(trace: &Path) -> Value {
@@ -352,10 +344,6 @@ fn recorded_results_stand_in_for_machine_code() {
     let refused = run_on_cpu("replay", |rewarp| rewarp.arg(recording.as_if_on_a_gpu(&image, false)));
     assert_eq!(refused.status.code(), Some(2));
     assert_said_once(&refused, "decay comes as machine code only; a GPU is needed");
-}
-
-fn fixture(name: &str) -> PathBuf {
-    workspace().join("tests/fixtures").join(name).with_extension("rwp")
 }
 
 #[test]
