@@ -121,6 +121,7 @@ static void streams(int *values) {
     OK(cudaEventCreate(&passed));
     OK(cudaMallocHost(&pinned, 2 * sizeof(int)));
     store<<<1, 1>>>(values, 0);
+    OK(cudaDeviceSynchronize()); // Other streams do not wait for a per-thread default stream.
 
     OK(cudaEventRecord(start, held));
     OK(cudaLaunchHostFunc(held, wait_at_gate, nullptr));
