@@ -103,7 +103,7 @@ def gemm_registers(check: Check) -> None:
     live = register_dumps(check.record(*debugger).out)
     launch = str(check.report("log", "--kernel", "gemm")[0]["launch"])
     walk = ["stepi", "info registers"] * steps + ["reverse-stepi", "info registers"] * steps
-    out = check.debug(["info registers", *walk], "--launch", launch, fixture="gemm")
+    out = check.debug(["info registers", *walk], "--launch", launch)
     require(re.search(f"(recorded|verified); {IDENTICAL}", out), out[:500])
     require(check.report("replay", "--launch", launch)["standing"] == "verified", "the plain run diverges")
     ours = register_dumps(out)
@@ -122,31 +122,47 @@ def device_assert(check: Check, build: str) -> None:
     at = "launch 3 check_sorted#3 block (2,0,0) thread (5,0,0) at device_assert.cu:"
     commands = ["step", "reverse-step", "reverse-step", "cuda thread 6", "launch 2", "step"]
     out = check.debug(commands, fixture=f"device_assert-{build}")
-    require_in_order(out, SAME_FAULT, at + "14", "has ended", at, "thread (6,0,0)", IDENTICAL, "check_sorted#2")
+    require_in_order(
+        out, SAME_FAULT, at + "14", "has ended", at, "thread (6,0,0)", IDENTICAL, "check_sorted#2"
+    )
 
 
 def virtual_call(check: Check, build: str) -> None:
     check.record(check.build("virtual_call_host_vtable.cu", *BUILDS[build]), status=1)
     require(check.report("replay", "--launch", "shade_pixels#87")["standing"] == "verified", "frame 87")
     good = ["launch shade_pixels#87", "cuda block 6 thread 9", "break 49", "continue", "delete"]
-    out = check.debug([*good, *["step", "backtrace"] * 4], fixture=f"virtual_call-{build}" if "jit" not in build else None)
+    out = check.debug(
+        [*good, *["step", "backtrace"] * 4], fixture=f"virtual_call-{build}" if "jit" not in build else None
+    )
     at = "block (6,0,0) thread (9,0,0) at virtual_call_host_vtable.cu:"
-    require_in_order(out, SAME_FAULT, f"shade_pixels#137 {at}49", IDENTICAL, f"shade_pixels#87 {at}31", "Glass::shade")
+    require_in_order(
+        out, SAME_FAULT, f"shade_pixels#137 {at}49", IDENTICAL, f"shade_pixels#87 {at}31", "Glass::shade"
+    )
     require("diverged" not in out, out)
 
 
 def features(check: Check, build: str) -> None:
     flags = ("-O2", "-rdc=true", "NATIVE") if build == "separate" else BUILDS[build]
     require_faithful(check, check.build("features.cu", *flags))
-    commands = ["continue", "launch 1", "cuda block 1 thread 6", "continue", "launch 0", "launch 6", "continue"]
-    out = check.debug(commands, fixture=f"features-{build}" if build in ("debug", "optimised") else None)
+    commands = [
+        "continue",
+        "launch 1",
+        "cuda block 1 thread 6",
+        "continue",
+        "launch 0",
+        "launch 6",
+        "continue",
+    ]
+    out = check.debug(commands, fixture=f"features-{build}" if "jit" not in build else None)
     require(out.count(IDENTICAL) == out.count("State before") >= 4 and "diverged" not in out, out)
 
 
 def fault(check: Check, build: str, kind: str, cause: str) -> None:
     check.record(check.build("features.cu", *BUILDS[build]), kind, status=1)
     out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "5")
-    require_in_order(out, SAME_FAULT, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)")
+    require_in_order(
+        out, SAME_FAULT, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)"
+    )
 
 
 def many_offenders(check: Check, kind: str) -> None:
@@ -201,7 +217,14 @@ def messages(check: Check) -> None:
     require_in_order(check.rewarp("debug", check.trace, "--batch", status=2, env=missing).err, "pip install")
 
 
-FAULTS = {"assert": "assert", "trap": "trap", "misaligned": "misaligned", "shared": "shared", "call": "call", "overflow": "with"}
+FAULTS = {
+    "assert": "assert",
+    "trap": "trap",
+    "misaligned": "misaligned",
+    "shared": "shared",
+    "call": "call",
+    "overflow": "with",
+}
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-kernels": pytorch_kernels,

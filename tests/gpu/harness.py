@@ -84,7 +84,9 @@ class Check:
     def build(self, source: str, *flags: str) -> str:
         """Builds once for all checks. NATIVE among the flags stands for this GPU's -arch."""
         flags = tuple(f"-arch={self.bench.arch}" if flag == "NATIVE" else flag for flag in flags)
-        program = "./" + "".join(filter(lambda c: c.isalnum() or c in "_-", Path(source).stem + "".join(flags)))
+        program = "./" + "".join(
+            filter(lambda c: c.isalnum() or c in "_-", Path(source).stem + "".join(flags))
+        )
         with self.bench.locks.setdefault(program, threading.Lock()):
             if not (self.bench.folder / program).exists():
                 self.run("nvcc", source, *flags, "-o", program)

@@ -31,7 +31,9 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
             passed, detail = True, "; ".join(check.notes)
         except (CheckError, OSError, LookupError, TypeError, ValueError) as error:
             passed, detail = False, f"{type(error).__name__}: {error}"
-    print(f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s) {detail}", flush=True)
+    print(
+        f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s) {detail}", flush=True
+    )
     return passed
 
 

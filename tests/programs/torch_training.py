@@ -2,8 +2,6 @@
 
 import os
 
-os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-
 import torch
 from torch import nn
 
@@ -21,6 +19,7 @@ class Model(nn.Module):
 
 
 def main():
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     model = Model().cuda()
