@@ -26,14 +26,14 @@ fn replay(trace: &Path) -> Value {
     report
 }
 
-/// The stop lines and printed values of a session.
+/// The stop lines, printed values and notes of a session.
 fn debug(trace: &Path, commands: &[&str]) -> Vec<String> {
     let commands = commands.iter().flat_map(|command| ["-ex", command]);
     let run = run_on_cpu("debug", |rewarp| rewarp.arg(trace).arg("--batch").args(commands));
     assert!(run.status.success(), "{run:#?}");
     run.out
         .lines()
-        .filter(|line| line.starts_with("launch ") || line.starts_with('$'))
+        .filter(|line| ["launch ", "$", "note: "].iter().any(|start| line.starts_with(start)))
         .map(String::from)
         .collect()
 }
@@ -142,6 +142,25 @@ fn a_late_illegal_access_is_found_and_stepped_both_ways() {
     assert_answers_of_illegal_access(&debuggable.trace);
     let stops = debug(&optimised.trace, &["reverse-next", "reverse-next", "continue"]);
     assert!(stops[0] == fault_place(34) && stops[2] != stops[0] && stops[3] == stops[0], "{stops:#?}");
+}
+
+#[test]
+fn atomics_and_bools_have_their_values() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/values.cu");
+    let recording = record(&build(&source, &[&["-cudart", "shared"], DEBUG].concat()), &[]);
+    let print = |mark: &str, expression: &str| {
+        let line = include_str!("values.cu").lines().position(|line| line.ends_with(mark)).unwrap() + 1;
+        let commands = ["launch 0", &format!("break {line}"), "continue", &format!("print {expression}")];
+        debug(&recording.trace, &commands)[3..].join("; ")
+    };
+    assert_eq!(print("COUNTED", "count"), "$1 = 70");
+    assert_eq!(print("COUNTED", "hits"), "$1 = 150");
+    assert_eq!(print("ASSIGNED", "both"), "$1 = false");
+    assert_eq!(print("FLIPPED", "given"), "$1 = false");
+    assert_eq!(print("TESTED", "flag"), "$1 = true");
+    assert!(print("UNLISTED", "both").starts_with("$1 = false"));
+    let flag = print("UNLISTED", "flag");
+    assert!(flag == "$1 = false" || flag.contains("may be out of date"), "{flag}");
 }
 
 #[test]

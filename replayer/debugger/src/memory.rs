@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use rewarp_trace::Span;
-use rewarp_trace::history::{Access, AccessKind, End, Space};
+use rewarp_trace::history::{Access, AccessKind, End, Form, Space};
 
 use crate::timeline::Timeline;
 use crate::value::{Byte, Doubt, Unknown};
@@ -66,10 +66,21 @@ impl<'a> Evidence<'a> {
         }
     }
 
+    /// The next access, if it is a load that began after all earlier ones were over.
+    fn next_load(&self) -> Option<&'a Access> {
+        let follows = |load: &Access| self.latest.is_none_or(|latest| load.began >= latest.access.ended);
+        self.next.filter(|next| next.kind == AccessKind::Load && follows(next))
+    }
+
+    /// What atomics left, as the next load got it. It holds only where the history has every store.
+    fn left_by_atomics(&self, address: u64) -> Option<u8> {
+        self.latest.filter(|latest| latest.access.kind == AccessKind::Atomic)?;
+        byte_of(self.next_load()?, address).ok()
+    }
+
     fn value(&self, address: u64, initial: Byte) -> Byte {
         let value = self.latest.map_or(initial, |latest| byte_of(latest.access, address))?;
-        let follows = |load: &Access| self.latest.is_none_or(|latest| load.began >= latest.access.ended);
-        match self.next.filter(|next| next.kind == AccessKind::Load && follows(next)) {
+        match self.next_load() {
             Some(load) if byte_of(load, address).is_ok_and(|got| got != value) => {
                 Err(Unknown::ChangedOutside)
             }
@@ -78,11 +89,14 @@ impl<'a> Evidence<'a> {
     }
 
     /// Why this witness, rather than the latest, may have had the last word.
-    fn rival(&self, witness: &Witness) -> Option<Unknown> {
+    fn rival(&self, witness: &Witness, form: Form) -> Option<Unknown> {
         // The lanes of one instruction have equal ticks, even where the clock stands still meanwhile.
         let ticks = |access: &Access| (access.began, access.ended);
-        let overlaps =
-            |latest: &Access| witness.access.ended > latest.began || ticks(witness.access) == ticks(latest);
+        // In a history of PTX, the lanes of an atomic act in order, and the last of them is the latest.
+        let in_order = form == Form::Ptx && witness.access.kind == AccessKind::Atomic;
+        let overlaps = |latest: &Access| {
+            witness.access.ended > latest.began || ticks(witness.access) == ticks(latest) && !in_order
+        };
         match (witness.when, self.latest) {
             (When::Undecided, _) if witness.access.kind != AccessKind::Load => Some(Unknown::Unordered),
             (When::Past, Some(latest)) if latest.rank != witness.rank && overlaps(latest.access) => {
@@ -163,10 +177,17 @@ impl<'a> Memory<'a> {
             is_firsthand &=
                 byte.is_err() || evidence.own.is_some_and(|own| byte_of(own, address(index)) == *byte);
         }
+        let block = self.timeline.block;
+        let is_complete = space == Space::Shared && block.threads().all(|it| it.thread.end != End::LogFull);
+        let settled = |index: usize| evidence[index].left_by_atomics(address(index)).filter(|_| is_complete);
+        for (index, byte) in bytes.iter_mut().enumerate() {
+            *byte = settled(index).map_or(*byte, Ok);
+        }
         for witness in &witnesses {
             for index in witness.bytes.clone() {
-                if let Some(why) = evidence[index].rival(witness)
+                if let Some(why) = evidence[index].rival(witness, block.code().form)
                     && byte_of(witness.access, address(index)) != bytes[index]
+                    && (why == Unknown::Unordered || settled(index).is_none())
                 {
                     bytes[index] = Err(why);
                 }
@@ -206,7 +227,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    fn doubt(&mut self, doubt: Doubt) {
+    pub fn doubt(&mut self, doubt: Doubt) {
         if !self.doubts.iter().any(|known| std::mem::discriminant(known) == std::mem::discriminant(&doubt)) {
             self.doubts.push(doubt);
         }

@@ -26,11 +26,13 @@ pub enum Unknown {
     Unsupported,
 }
 
-/// Something to know about memory that went into a value.
+/// Something to know about what went into a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Doubt {
     OtherBlocks,
     UnloggedSteps,
+    /// A `bool` may have been given a value that the debug information does not tell of.
+    UnlistedAssignment,
     /// Why some of it could not be read.
     Unreadable(String),
 }
@@ -42,6 +44,9 @@ impl fmt::Display for Doubt {
             Doubt::UnloggedSteps => {
                 f.write_str("memory is shown without the stores that the log had no room for")
             }
+            Doubt::UnlistedAssignment => f.write_str(
+                "a bool may be out of date: nvcc leaves some assignments of conditions out of its debug information",
+            ),
             Doubt::Unreadable(cause) => f.write_str(cause),
         }
     }

@@ -4,7 +4,9 @@
 //! has the value that this call last wrote to it, even after the compiler has reused its register, and is
 //! "not yet set" until that first write.
 
-use rewarp_image::debug::{Home, Location, Storage, Type, Variable};
+use std::ops::Range;
+
+use rewarp_image::debug::{Encoding, Home, Location, Storage, Type, Variable};
 use rewarp_trace::history::{AccessKind, Form, Space};
 
 use crate::expression::integer;
@@ -14,40 +16,92 @@ use crate::value::{Area, Content, Unknown, Value};
 /// The bits that a step wrote.
 type Definition = (u32, Result<u128, Unknown>);
 
+/// More machine instructions than one `selp` becomes.
+const MAX_SELECT_STEPS: usize = 8;
+
+fn is_bool(ty: &Type) -> bool {
+    matches!(ty, Type::Scalar(scalar) if scalar.encoding == Encoding::Boolean)
+}
+
 impl Timeline<'_> {
     /// `step` is where the variable's frame is.
     pub fn variable(self, variable: &Variable, step: u32) -> Value {
-        let content =
-            self.location(variable, step).and_then(|location| self.content(location, &variable.ty, step));
+        let content = self
+            .location(variable, step)
+            .and_then(|(location, step)| self.content(location, &variable.ty, step));
         Value { ty: variable.ty.clone(), content: content.unwrap_or_else(Content::Unknown) }
     }
 
+    /// nvcc gives no entry to a condition that is assigned to a `bool` and first used past a branch. All that
+    /// shows of it is an instruction that makes a number of a predicate, after the variable's last known write.
+    pub fn may_be_outdated(self, variable: &Variable, step: u32) -> bool {
+        if !is_bool(&variable.ty) {
+            return false;
+        }
+        let written = match self.location(variable, step) {
+            Ok((Location::Register(name), step)) => {
+                self.definition(name, 0, step).map(|(written, _)| written)
+            }
+            Ok((Location::Constant(_), _)) | Err(Unknown::NotYetSet) => None,
+            _ => return false,
+        };
+        let earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
+        earlier.take_while(|&step| Some(step) > written).map(|step| &self.instruction(step).text).any(
+            |text| {
+                text.starts_with("selp.u16") && text.contains(", 1, 0,")
+                    || text.starts_with("SEL ") && text.contains(", RZ, 0x1,")
+            },
+        )
+    }
+
+    /// Where a condition is assigned, nvcc may begin the entry before the instruction that fills its register,
+    /// and end it just after. For such an entry, passed at `since`, this is the step at which it is filled.
+    fn filled_late(self, offsets: &Range<u32>, name: &str, since: u32) -> Option<u32> {
+        let is_filled_inside = match self.block.code().form {
+            Form::Ptx => offsets.len() == 1,
+            Form::Machine { .. } => {
+                let homes = self.block.info.homes(&self.block.function(self.index(since)).container, name);
+                homes.iter().all(|home| home.offsets.start >= offsets.start)
+            }
+        };
+        let mut soon = (since..self.len()).take(MAX_SELECT_STEPS + 1).filter(|_| is_filled_inside);
+        let after = soon.find(|&step| !offsets.contains(&self.instruction(step).offset))?;
+        self.definition(name, 0, after).filter(|&(written, _)| written >= since).map(|_| after)
+    }
+
     /// nvcc begins an entry at each assignment and ends it at the next one in order of address, whatever
-    /// the branches between them. The entry whose start was passed last is the one that holds.
-    fn location(self, variable: &Variable, step: u32) -> Result<&Location, Unknown> {
+    /// the branches between them. The entry whose start was passed last is the one that holds. It comes with
+    /// the step at which to read it.
+    fn location(self, variable: &Variable, step: u32) -> Result<(&Location, u32), Unknown> {
         let entries = &variable.locations;
         match &entries[..] {
             [] => return Err(Unknown::OptimizedOut),
-            [(offsets, location)] if *offsets == (0..u32::MAX) => return Ok(location),
+            [(offsets, location)] if *offsets == (0..u32::MAX) => return Ok((location, step)),
             _ => {}
         }
         let offset = |step| self.instruction(step).offset;
         let listed =
             entries.iter().find(|(offsets, _)| offsets.contains(&offset(step))).map(|entry| &entry.1);
         let passed = std::iter::successors(Some(step), |&step| self.previous_own(step)).find_map(|step| {
-            entries.iter().rfind(|(offsets, _)| offsets.start == offset(step)).map(|entry| (step, &entry.1))
+            entries.iter().rfind(|(offsets, _)| offsets.start == offset(step)).map(|entry| (step, entry))
         });
+        if let Some((since, (offsets, location @ Location::Register(name)))) = passed
+            && is_bool(&variable.ty)
+            && let Some(filled) = self.filled_late(offsets, name, since)
+        {
+            return Ok((location, filled));
+        }
         match (listed, passed) {
             (None, None) => Err(Unknown::NotYetSet),
             (None, Some(_)) => Err(Unknown::OptimizedOut),
-            (Some(listed), None) => Ok(listed),
+            (Some(listed), None) => Ok((listed, step)),
             // Neighbouring entries for one register are merged, so an assignment may begin none.
             (Some(listed @ Location::Register(name)), Some((since, _)))
                 if self.definition(name, 0, step).is_some_and(|(written, _)| written >= since) =>
             {
-                Ok(listed)
+                Ok((listed, step))
             }
-            (Some(_), Some((_, location))) => Ok(location),
+            (Some(_), Some((_, (_, location)))) => Ok((location, step)),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::format::{self, Format};
 use crate::memory::Memory;
 use crate::timeline::{Point, Timeline};
-use crate::value::{self, Area, Byte, Content, Number, Unknown, Value, float_type, integer_type};
+use crate::value::{self, Area, Byte, Content, Doubt, Number, Unknown, Value, float_type, integer_type};
 
 /// More than any block's shared memory. Of a larger value, only the start is shown.
 const MAX_READ: u64 = 256 << 10;
@@ -86,6 +86,9 @@ impl<'a> Evaluator<'a> {
     }
 
     pub fn variable(&mut self, variable: &Variable) -> Value {
+        if self.timeline().may_be_outdated(variable, self.frame.step) {
+            self.memory.doubt(Doubt::UnlistedAssignment);
+        }
         self.referent(self.timeline().variable(variable, self.frame.step))
     }
 

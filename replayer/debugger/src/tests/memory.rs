@@ -1,4 +1,4 @@
-use rewarp_trace::history::AccessKind::{Load, Store};
+use rewarp_trace::history::AccessKind::{Atomic, Load, Store};
 use rewarp_trace::history::Space::{Global, Local, Shared};
 
 use super::*;
@@ -67,6 +67,18 @@ fn lanes_in_lockstep_see_each_others_stores() {
     assert_eq!(seen(&one.unwrap(), Global), [Ok(7), Ok(7), Ok(9), Ok(9)]);
     let rivals = block(code(), 1, vec![(0, lane(Vec::new())), (1, store(9)), (2, store(8))]);
     assert_eq!(seen(&rivals.unwrap(), Global)[2], Err(Unknown::Contended));
+}
+
+#[test]
+fn what_atomics_left_in_shared_memory_is_taken_from_the_next_load() {
+    let after_atomics = |space, then| {
+        let atomic = Access { value: None, ..access(0, Atomic, space, 0, (1, 2)) };
+        let lane = |accesses| Thread { active_lanes: changes(&[(0, 0b11)]), ..making(accesses) };
+        let reader = lane(vec![atomic.clone(), access(2, then, space, 4, (5, 6))]);
+        seen(&block(code(), 2, vec![(0, reader), (1, lane(vec![atomic]))]).unwrap(), space)[1]
+    };
+    assert_eq!(after_atomics(Shared, Load), Ok(4));
+    assert_eq!([after_atomics(Shared, Store), after_atomics(Global, Load)], [Err(Unknown::NotLogged); 2]);
 }
 
 #[test]
