@@ -122,7 +122,7 @@ pub(super) fn find(line: &str) -> Outcome<(&'static Command, &str)> {
             let subjects = names(&mut COMMANDS.iter().filter(|command| command.name.starts_with("info ")));
             Err(format!("\"{line}\" is none of {subjects}").into())
         }
-        ([], _) => Err(format!("there is no command \"{line}\"; try \"help\"").into()),
+        ([], word) => Err(format!("there is no command \"{word}\"; try \"help\"").into()),
         (_, word) => {
             Err(format!("\"{word}\" could be any of {}", names(&mut candidates.iter().map(|found| found.0)))
                 .into())

@@ -12,7 +12,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::process::ExitCode;
 
 use rewarp_debugger::Debugger;
-use rewarp_replayer::{LaunchSpec, Session};
+use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
 
 use crate::text::{plain, tell};
 use source::Sources;
@@ -29,14 +29,17 @@ pub fn run(
     batch: bool,
 ) -> Outcome<ExitCode> {
     let sources = Sources::beside(session.trace().path());
+    let has_recorded_fault = recorded_fault(session.trace().catalog()).is_some();
     let debugger = Debugger::open(session, launch.as_ref())?;
-    let mut prompt = Prompt { debugger, sources, repeat: None, script_depth: 0, done: false };
+    let mut prompt =
+        Prompt { debugger, sources, has_recorded_fault, repeat: None, script_depth: 0, done: false };
     prompt.converse(commands, batch).map(|()| ExitCode::SUCCESS)
 }
 
 struct Prompt {
     debugger: Debugger,
     sources: Sources,
+    has_recorded_fault: bool,
     /// What an empty line stands for.
     repeat: Option<String>,
     script_depth: usize,

@@ -112,7 +112,19 @@ impl Prompt {
                     format!("{count} threads offended, this one with {}", describe_cause(&first.cause))
                 }
             };
-            say(format_args!("The launch failed with {}: {blame}.", describe_code(fault.code)))?;
+            let subject = match self.has_recorded_fault {
+                true => "The launch failed",
+                false => "The recording has no fault, but the replayed launch fails",
+            };
+            say(format_args!("{subject} with {}: {blame}.", describe_code(fault.code)))?;
+        }
+        let has_offender = self.debugger.fault().is_some_and(|fault| !fault.offenders.is_empty());
+        match self.debugger.end() {
+            Some(end @ (End::LogFull | End::TimedOut)) => say(describe_end(end))?,
+            None if has_offender => {
+                say("The thread's history ends before its fault; this is its first line.")?
+            }
+            _ => {}
         }
         self.show_stop(false)
     }

@@ -335,9 +335,20 @@ fn what_the_emulator_lacks_is_named_once() {
 
 #[test]
 fn managed_memory_works_and_leaves_a_mark() {
-    let run = record_ending("managed").run;
-    assert_eq!(run.out, "total 42\ncudaSuccess\n");
-    assert_said_once(&run, "cuMemAllocManaged");
+    let recording = record_ending("managed");
+    assert_eq!(recording.run.out, "total 42\ncudaSuccess\n");
+    assert_said_once(&recording.run, "cuMemAllocManaged");
+    assert_opens_with(&recording, "The recording has no fault, but the replayed launch fails");
+}
+
+fn assert_opens_with(recording: &Recording, words: &str) {
+    let run = run_on_cpu("debug", |rewarp| rewarp.arg(&recording.trace).arg("--batch"));
+    assert!(run.status.success() && run.out.contains(words), "{run:#?}");
+}
+
+#[test]
+fn a_first_line_is_not_passed_off_as_a_fault_beyond_the_log() {
+    assert_opens_with(&record_ending("late"), "The thread's history ends before its fault");
 }
 
 #[test]
