@@ -16,7 +16,8 @@ const SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "trace-format", "cuda", 
 fn main() {
     let variable = |name| env::var(name).expect("cargo sets this for build scripts");
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
-    let (out, profile, target) = (PathBuf::from(variable("OUT_DIR")), variable("PROFILE"), variable("TARGET"));
+    let (out, profile, target) =
+        (PathBuf::from(variable("OUT_DIR")), variable("PROFILE"), variable("TARGET"));
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. Checks, tests and builds share one folder this way.
     let folder = out.ancestors().nth(4).unwrap_or(&out).join("embedded");
 
@@ -45,7 +46,8 @@ fn main() {
 /// Makes `libcudart.so.MAJOR`, with the compiler that Rust links with.
 fn build_facade(workspace: &Path, runtime: &Path, major: u32, out: &Path) {
     let name = format!("libcudart.so.{major}");
-    std::fs::write(out.join("versions"), format!("{name} {{ global: *; }};")).expect("cannot write to OUT_DIR");
+    std::fs::write(out.join("versions"), format!("{name} {{ global: *; }};"))
+        .expect("cannot write to OUT_DIR");
     let mut cc = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
     cc.current_dir(out).args(["-shared", "-fPIC", "-nostdlib", &format!("-DMAJOR={major}"), "-o", &name]);
     cc.arg(format!("-Wl,-soname,{name},--version-script=versions,--no-as-needed"));

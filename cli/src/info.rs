@@ -30,41 +30,105 @@ fn checkpoints(catalog: &Catalog) -> u64 {
 fn as_text(trace: &Trace) -> String {
     let catalog = trace.catalog();
     let tally = |tally: Tally, noun| format!("{} ({})", count(tally.count, noun), size(tally.bytes));
-    let seen = |gap: &Gap| format!("{}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch"));
+    let seen = |gap: &Gap| {
+        format!("{}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch"))
+    };
     let mut rows = Vec::new();
-    rows.extend(catalog.program.iter().map(|it| ("program", format!("{} (process {})", it.command.join(" "), it.pid))));
+    rows.extend(
+        catalog
+            .program
+            .iter()
+            .map(|it| ("program", format!("{} (process {})", it.command.join(" "), it.pid))),
+    );
     rows.push(("ending", format!("the program {}", text::ending(catalog.ending.as_ref()))));
     rows.extend(catalog.device.iter().map(|it| {
-        ("device", format!("{} (sm_{}, CUDA {}.{})", it.name, it.sm, it.driver_version / 1000, it.driver_version % 1000 / 10))
+        (
+            "device",
+            format!(
+                "{} (sm_{}, CUDA {}.{})",
+                it.name,
+                it.sm,
+                it.driver_version / 1000,
+                it.driver_version % 1000 / 10
+            ),
+        )
     }));
-    rows.push(("trace", format!("{}, {}", size(trace.intact_bytes().len() as u64), count(catalog.end.event, "event"))));
-    let (kernels, modules) = (count(catalog.kernels.len() as u64, "kernel"), count(catalog.modules.len() as u64, "image"));
-    rows.push(("launches", format!("{} of {kernels} from {modules}, on {}", catalog.end.launch, count(catalog.streams + 1, "stream"))));
-    rows.push(("memory", [tally(catalog.allocations, "allocation"), tally(catalog.copies, "copy"), tally(catalog.fills, "memset")].join(", ")));
+    rows.push((
+        "trace",
+        format!("{}, {}", size(trace.intact_bytes().len() as u64), count(catalog.end.event, "event")),
+    ));
+    let (kernels, modules) =
+        (count(catalog.kernels.len() as u64, "kernel"), count(catalog.modules.len() as u64, "image"));
+    rows.push((
+        "launches",
+        format!(
+            "{} of {kernels} from {modules}, on {}",
+            catalog.end.launch,
+            count(catalog.streams + 1, "stream")
+        ),
+    ));
+    rows.push((
+        "memory",
+        [
+            tally(catalog.allocations, "allocation"),
+            tally(catalog.copies, "copy"),
+            tally(catalog.fills, "memset"),
+        ]
+        .join(", "),
+    ));
     let (with_bytes, all) = (checkpoints(catalog), catalog.cuts.len() as u64);
-    let last = catalog.cuts.last().map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
+    let last = catalog
+        .cuts
+        .last()
+        .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
-    rows.extend((trace.saved_captures() > 0).then(|| ("histories", format!("{} saved", trace.saved_captures()))));
-    rows.extend(catalog.errors.iter().map(|((call, code), gap)| ("error", format!("{call}: {}; {}", describe_code(*code), seen(gap)))));
-    rows.extend(catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}; {}", seen(gap)))));
+    rows.extend(
+        (trace.saved_captures() > 0).then(|| ("histories", format!("{} saved", trace.saved_captures()))),
+    );
+    rows.extend(
+        catalog
+            .errors
+            .iter()
+            .map(|((call, code), gap)| ("error", format!("{call}: {}; {}", describe_code(*code), seen(gap)))),
+    );
+    rows.extend(
+        catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}; {}", seen(gap)))),
+    );
 
     let mut by_name = BTreeMap::<_, u64>::new();
-    catalog.kernels.iter().for_each(|kernel| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
+    catalog
+        .kernels
+        .iter()
+        .for_each(|kernel| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
     let mut busiest: Vec<_> = by_name.into_iter().collect();
     busiest.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
-    rows.extend(busiest.iter().take(KERNELS_SHOWN).map(|(name, launches)| ("kernel", format!("{name}, {}", count(*launches, "launch")))));
-    rows.extend((busiest.len() > KERNELS_SHOWN).then(|| ("kernel", format!("and {} more; --json lists all", busiest.len() - KERNELS_SHOWN))));
+    rows.extend(
+        busiest
+            .iter()
+            .take(KERNELS_SHOWN)
+            .map(|(name, launches)| ("kernel", format!("{name}, {}", count(*launches, "launch")))),
+    );
+    rows.extend(
+        (busiest.len() > KERNELS_SHOWN)
+            .then(|| ("kernel", format!("and {} more; --json lists all", busiest.len() - KERNELS_SHOWN))),
+    );
     rows.iter().map(|(title, value)| format!("{title:<13} {}", plain(value))).collect::<Vec<_>>().join("\n")
 }
 
 fn as_json(trace: &Trace) -> Value {
     let catalog = trace.catalog();
     let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
-    let kernels = catalog.kernels.iter().map(|it| json!({ "name": short_name(&it.name), "symbol": it.name, "launches": it.launches }));
+    let kernels = catalog
+        .kernels
+        .iter()
+        .map(|it| json!({ "name": short_name(&it.name), "symbol": it.name, "launches": it.launches }));
     let errors = catalog.errors.iter().map(|((call, code), gap)| {
         json!({ "call": call, "code": code, "message": describe_code(*code), "count": gap.count, "launches_before": gap.first.launch })
     });
-    let unsupported = catalog.unsupported.iter().map(|(call, gap)| json!({ "call": call, "count": gap.count, "launches_before": gap.first.launch }));
+    let unsupported = catalog
+        .unsupported
+        .iter()
+        .map(|(call, gap)| json!({ "call": call, "count": gap.count, "launches_before": gap.first.launch }));
     json!({
         "program": catalog.program.as_ref().map(|it| json!({ "command": it.command, "pid": it.pid, "started": it.started })),
         "ending": match &catalog.ending {

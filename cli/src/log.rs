@@ -14,20 +14,42 @@ use crate::session::open_trace;
 use crate::text::{plain, size};
 
 enum Entry<'a> {
-    Launch { number: u64, name: &'a str, nth: u64, symbol: &'a str, launch: &'a Launch },
+    Launch {
+        number: u64,
+        name: &'a str,
+        nth: u64,
+        symbol: &'a str,
+        launch: &'a Launch,
+    },
     /// An end with no place is ordinary host memory.
-    Copy { to: Option<Rect>, from: Option<Rect>, bytes: u64, stream: StreamId },
-    Memset { to: Rect, value: u32, stream: StreamId },
-    Error { call: &'a str, code: u32 },
-    Unsupported { call: &'a str },
+    Copy {
+        to: Option<Rect>,
+        from: Option<Rect>,
+        bytes: u64,
+        stream: StreamId,
+    },
+    Memset {
+        to: Rect,
+        value: u32,
+        stream: StreamId,
+    },
+    Error {
+        call: &'a str,
+        code: u32,
+    },
+    Unsupported {
+        call: &'a str,
+    },
 }
 
 pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let trace = open_trace(path)?;
     let kernels = &trace.catalog().kernels;
-    let is_wanted = |symbol: &str| kernel.is_none_or(|text| symbol.contains(text) || full_name(symbol).contains(text));
+    let is_wanted =
+        |symbol: &str| kernel.is_none_or(|text| symbol.contains(text) || full_name(symbol).contains(text));
     let wanted: Vec<_> = kernels.iter().map(|kernel| is_wanted(&kernel.name)).collect();
-    let (mut out, mut labels, mut is_first) = (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
+    let (mut out, mut labels, mut is_first) =
+        (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
     for item in trace.events(0) {
         let (at, event) = item?;
         let entry = match event {
@@ -39,9 +61,15 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
                 Entry::Launch { number: at.launch, name, nth, symbol: &kernels[index].name, launch }
             }
             _ if kernel.is_some() => continue,
-            Event::Write { to, origin: Origin::Copy(stream), .. } => Entry::Copy { to: Some(to), from: None, bytes: to.size(), stream },
-            Event::Read { from, stream: Some(stream), .. } => Entry::Copy { to: None, from: Some(from), bytes: from.size(), stream },
-            Event::Copy { to, from, stream } => Entry::Copy { to: Some(to), from: Some(from), bytes: to.size(), stream },
+            Event::Write { to, origin: Origin::Copy(stream), .. } => {
+                Entry::Copy { to: Some(to), from: None, bytes: to.size(), stream }
+            }
+            Event::Read { from, stream: Some(stream), .. } => {
+                Entry::Copy { to: None, from: Some(from), bytes: from.size(), stream }
+            }
+            Event::Copy { to, from, stream } => {
+                Entry::Copy { to: Some(to), from: Some(from), bytes: to.size(), stream }
+            }
             Event::Fill { to, value, stream, .. } => Entry::Memset { to, value, stream },
             Event::Error { ref call, code } => Entry::Error { call, code },
             Event::Unsupported { ref call } => Entry::Unsupported { call },
@@ -68,12 +96,23 @@ impl Entry<'_> {
     fn text(&self) -> String {
         let end = |place: Option<Rect>| place.map_or("host".into(), address);
         match *self {
-            Entry::Launch { number, name, nth, launch: Launch { grid, block, shared_bytes, stream, .. }, .. } => {
-                let shared = if *shared_bytes == 0 { String::new() } else { format!(" shared {shared_bytes}") };
+            Entry::Launch {
+                number,
+                name,
+                nth,
+                launch: Launch { grid, block, shared_bytes, stream, .. },
+                ..
+            } => {
+                let shared =
+                    if *shared_bytes == 0 { String::new() } else { format!(" shared {shared_bytes}") };
                 format!("launch {number} {name}#{nth} grid {grid} block {block}{shared} stream {}", stream.0)
             }
-            Entry::Copy { to, from, bytes, stream } => format!("copy {} from {} to {} stream {}", size(bytes), end(from), end(to), stream.0),
-            Entry::Memset { to, value, stream } => format!("memset {} at {} to {value:#x} stream {}", size(to.size()), address(to), stream.0),
+            Entry::Copy { to, from, bytes, stream } => {
+                format!("copy {} from {} to {} stream {}", size(bytes), end(from), end(to), stream.0)
+            }
+            Entry::Memset { to, value, stream } => {
+                format!("memset {} at {} to {value:#x} stream {}", size(to.size()), address(to), stream.0)
+            }
             Entry::Error { call, code } => format!("error from {call}: {}", describe_code(code)),
             Entry::Unsupported { call } => format!("not recorded: {call}"),
         }
@@ -93,7 +132,9 @@ impl Entry<'_> {
             Entry::Memset { to, value, stream } => {
                 json!({ "kind": "memset", "to": address(to), "value": value, "bytes": to.size(), "stream": stream.0 })
             }
-            Entry::Error { call, code } => json!({ "kind": "error", "call": call, "code": code, "message": describe_code(code) }),
+            Entry::Error { call, code } => {
+                json!({ "kind": "error", "call": call, "code": code, "message": describe_code(code) })
+            }
             Entry::Unsupported { call } => json!({ "kind": "unsupported", "call": call }),
         }
     }

@@ -106,7 +106,9 @@ fn run(command: Command) -> Result {
         Command::Info { trace, json } => info::run(&trace, json),
         Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
-        Command::Debug { replaying, launch, batch, commands } => debug::run(replaying.open()?, launch, &commands, batch),
+        Command::Debug { replaying, launch, batch, commands } => {
+            debug::run(replaying.open()?, launch, &commands, batch)
+        }
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

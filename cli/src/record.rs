@@ -9,9 +9,9 @@ use rewarp_recorder::Staging;
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
-use crate::{Result, standin};
 use crate::session::Device;
 use crate::text::{count, size, tell};
+use crate::{Result, standin};
 
 const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));
 
@@ -53,10 +53,17 @@ fn summarize(trace: &Trace) {
         let advice = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass --device cpu to use the emulator";
         return tell(&format!("the program could not start the NVIDIA driver: {}; {advice}", Status(*code)));
     }
-    tell(&format!("recorded {} in {path} ({})", count(catalog.end.launch, "launch"), size(trace.intact_bytes().len() as u64)));
+    tell(&format!(
+        "recorded {} in {path} ({})",
+        count(catalog.end.launch, "launch"),
+        size(trace.intact_bytes().len() as u64)
+    ));
     if !catalog.unsupported.is_empty() {
         let calls: Vec<_> = catalog.unsupported.keys().map(String::as_str).collect();
-        tell(&format!("the trace lacks the effect of: {}; replay may diverge from there on", calls.join(", ")));
+        tell(&format!(
+            "the trace lacks the effect of: {}; replay may diverge from there on",
+            calls.join(", ")
+        ));
     }
     if let Some((code, _)) = recorded_fault(catalog) {
         tell(&format!("a kernel failed with {}; `rewarp debug {path}` opens at it", describe_code(code)));

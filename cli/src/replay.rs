@@ -40,7 +40,10 @@ fn as_text(session: &Session, report: &Report) -> Result<String> {
     let (word, reason) = standing(report);
     if report.verified_up_to > report.launches.start || reason.is_none() {
         let (cuts, outputs) = (count(report.cuts_checked, "set"), count(report.outputs_checked, "output"));
-        lines.push(format!("verified: {}; {cuts} of hashes and {outputs} compared", launches(report.launches.start, report.verified_up_to)));
+        lines.push(format!(
+            "verified: {}; {cuts} of hashes and {outputs} compared",
+            launches(report.launches.start, report.verified_up_to)
+        ));
     }
     match (&report.divergence, reason) {
         (Some(divergence), Some(reason)) => {
@@ -49,11 +52,15 @@ fn as_text(session: &Session, report: &Report) -> Result<String> {
                 lines.push(format!("the last to write there was {}", name(launch)?));
             }
         }
-        (None, Some(reason)) => lines.push(format!("{word}: {}; {reason}", launches(report.verified_up_to, report.launches.end))),
+        (None, Some(reason)) => {
+            lines.push(format!("{word}: {}; {reason}", launches(report.verified_up_to, report.launches.end)))
+        }
         (_, None) => {}
     }
     match report.failure {
-        Some((launch, Finish::Faulted(code))) => lines.push(format!("{} faults with {}", name(launch)?, describe_code(code))),
+        Some((launch, Finish::Faulted(code))) => {
+            lines.push(format!("{} faults with {}", name(launch)?, describe_code(code)))
+        }
         Some((launch, _)) => lines.push(format!("{} does not end", name(launch)?)),
         None => {}
     }

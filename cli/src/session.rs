@@ -39,10 +39,13 @@ impl Replaying {
         let notify = Box::new(move |notice: Notice<'_>| match notice {
             Notice::Device(name) => tell(&format!("replaying on {name}")),
             Notice::Warning(warning) => tell(warning),
-            Notice::Progress { launch, total } => bar.get_or_insert_with(|| progress_bar(total)).set_position(launch),
+            Notice::Progress { launch, total } => {
+                bar.get_or_insert_with(|| progress_bar(total)).set_position(launch)
+            }
             Notice::Done => bar.take().iter().for_each(ProgressBar::finish_and_clear),
         });
-        let device = self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
+        let device =
+            self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
         let session = Session::open(&self.trace, Options { device, timeout: self.timeout, notify })?;
         warn_of_damage(session.trace());
         Ok(session)
@@ -51,7 +54,8 @@ impl Replaying {
 
 /// It draws only on a terminal.
 fn progress_bar(launches: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("launch {pos}/{len} {wide_bar} {elapsed}").expect("the template is valid");
+    let style = ProgressStyle::with_template("launch {pos}/{len} {wide_bar} {elapsed}")
+        .expect("the template is valid");
     ProgressBar::new(launches).with_style(style)
 }
 
@@ -63,6 +67,10 @@ pub fn open_trace(path: &Path) -> Result<Trace> {
 
 fn warn_of_damage(trace: &Trace) {
     if let Some(damage) = trace.damage() {
-        tell(&format!("{}; using the part before that, and ignoring the last {}", damage.cause, size(damage.ignored_bytes)));
+        tell(&format!(
+            "{}; using the part before that, and ignoring the last {}",
+            damage.cause,
+            size(damage.ignored_bytes)
+        ));
     }
 }

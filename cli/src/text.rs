@@ -10,7 +10,11 @@ pub fn plain(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut plain = String::with_capacity(text.len());
     for c in text.chars() {
-        if (c.is_control() && c != '\t') || reorders(c) { plain.extend(c.escape_default()) } else { plain.push(c) }
+        if (c.is_control() && c != '\t') || reorders(c) {
+            plain.extend(c.escape_default())
+        } else {
+            plain.push(c)
+        }
     }
     plain
 }
