@@ -53,7 +53,7 @@ impl Timeline<'_> {
 
         let passed = self.barriers_passed(step);
         match passed.checked_sub(1).map(|last| other.barriers().get(last)) {
-            Some(Some(&barrier)) => done = done.max(barrier),
+            Some(Some(&barrier)) => done = done.max(barrier + 1),
             Some(None) if other.thread.end == End::Exited => done = other.len(),
             _ => {}
         }

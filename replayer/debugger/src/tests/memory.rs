@@ -125,3 +125,10 @@ fn lanes_correspond_again_after_diverging() {
     let there: Vec<_> = (0..6).map(|step| block.thread(0).corresponding(step, block.thread(1))).collect();
     assert_eq!(there, [0, 1, 2, 2, 2, 3]);
 }
+
+#[test]
+fn another_warp_corresponds_in_the_same_round_of_a_loop_with_a_barrier() {
+    let steps = [0, BARRIER].repeat(3);
+    let block = block(code(), 1, vec![(0, thread(&steps)), (32, thread(&steps))]).unwrap();
+    assert!((0..6).all(|step| block.thread(0).corresponding(step, block.thread(32)) == step));
+}
