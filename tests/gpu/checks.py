@@ -1,5 +1,6 @@
 """The checks that need a GPU."""
 
+import json
 import re
 import signal
 import sys
@@ -18,6 +19,7 @@ BUILDS = {
     "jit": ("-O2", "-lineinfo"),
 }
 LIBRARIES = ("libraries.cu", "NATIVE", "-lcublas", "-lcufft")
+FRAMEWORKS = ("triton", "cupy", "numba", "jax", "torch-graph")
 SESSIONS = 6
 IDENTICAL = "probed output is bit-identical"
 SAME_FAULT = "the probed run fails as the plain run does"
@@ -84,6 +86,33 @@ def pytorch(check: Check) -> None:
 def pytorch_kernels(check: Check) -> None:
     check.record(sys.executable, "torch_training.py")
     require_every_kernel_steps(check)
+
+
+def framework(check: Check, name: str) -> None:
+    require_faithful(check, sys.executable, "frameworks.py", name)
+    require_every_kernel_steps(check)
+
+
+def graphs(check: Check) -> None:
+    require_faithful(check, check.build("graphs.cu", *BUILDS["optimised"]))
+    require_every_kernel_steps(check)
+
+
+def driver_api(check: Check) -> None:
+    program = check.build("driver_api.cu", "-x", "c++", "-cudart", "none", "-lcuda")
+    for form in ("-ptx", "-cubin", "-fatbin"):
+        require_faithful(check, program, check.build("driver_api.cu", form, "NATIVE"))
+
+
+def across_devices(check: Check) -> None:
+    """A GPU's trace replays on the emulator but for rounding, and the emulator's replays on the GPU."""
+    check.record(check.build("rounding.cu", *BUILDS["optimised"]))
+    check.debug([], fixture="rounding-optimised")
+    found = json.loads(check.rewarp("replay", check.trace, "--json", "--device", "cpu", status=1).out)
+    require(found["divergence"]["drift"], f"{found}")
+    program = check.build("illegal_access_late.cu", *BUILDS["debug"], "-cudart", "shared")
+    check.rewarp("record", "--device", "cpu", "-o", check.trace, program, status=1)
+    require_in_order(check.debug(["print cell"]), "bin_particles#3136 block (10,0,0)", "= 4294967295")
 
 
 def register_dumps(text: str) -> list[dict[str, int]]:
@@ -231,6 +260,10 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "gemm-registers": gemm_registers,
     "pytorch": pytorch,
     "libraries": libraries,
+    **{f"framework-{name}": partial(framework, name=name) for name in FRAMEWORKS},
+    "graphs": graphs,
+    "driver-api": driver_api,
+    "across-devices": across_devices,
     **{f"illegal-access-{build}": partial(illegal_access, build=build) for build in BUILDS},
     **{f"assert-{build}": partial(device_assert, build=build) for build in ("debug", "optimised")},
     **{f"virtual-call-{build}": partial(virtual_call, build=build) for build in BUILDS},

@@ -176,3 +176,41 @@ impl LaunchAttribute {
         Self { id, padding: 0, value: std::array::from_fn(|i| words.get(i).copied().unwrap_or(0)) }
     }
 }
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct KernelNode {
+    pub function: Handle,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub parameters: *mut *mut std::ffi::c_void,
+    pub extra: *mut *mut std::ffi::c_void,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct KernelNodeV2 {
+    pub first: KernelNode,
+    /// It counts where `first.function` is null.
+    pub kernel: Handle,
+    pub context: Handle,
+}
+
+impl From<KernelNodeV2> for KernelNode {
+    fn from(KernelNodeV2 { first, kernel, .. }: KernelNodeV2) -> Self {
+        KernelNode { function: if first.function == Handle::NULL { kernel } else { first.function }, ..first }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemsetNode {
+    pub start: u64,
+    pub pitch: u64,
+    pub value: u32,
+    pub element_size: u32,
+    /// In elements.
+    pub width: u64,
+    pub height: u64,
+}

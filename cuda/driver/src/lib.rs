@@ -10,6 +10,7 @@
 pub mod abi;
 mod calls;
 mod functions;
+pub mod graph;
 pub mod pages;
 pub mod raw;
 mod status;

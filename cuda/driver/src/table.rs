@@ -131,6 +131,31 @@ macro_rules! driver_functions {
                 fn cuEventSynchronize(event: Handle);
                 fn cuEventQuery(event: Handle);
                 fn cuEventDestroy_v2(event: Handle);
+
+                fn cuMemAllocAsync | cuMemAllocAsync_ptsz(address: *mut u64, size: usize, stream: Handle);
+                fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(address: *mut u64, size: usize,
+                    pool: Handle, stream: Handle);
+                fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Handle);
+
+                fn cuGraphInstantiate(exec: *mut Handle, graph: Handle, culprit: *mut Handle,
+                    log: *mut c_char, log_len: usize);
+                fn cuGraphInstantiate_v2(exec: *mut Handle, graph: Handle, culprit: *mut Handle,
+                    log: *mut c_char, log_len: usize);
+                fn cuGraphInstantiateWithFlags(exec: *mut Handle, graph: Handle, flags: u64);
+                fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(exec: *mut Handle,
+                    graph: Handle, options: *mut c_void);
+                fn cuGraphExecUpdate(exec: Handle, graph: Handle, culprit: *mut Handle, result: *mut i32);
+                fn cuGraphExecUpdate_v2(exec: Handle, graph: Handle, result: *mut c_void);
+                fn cuGraphExecKernelNodeSetParams(exec: Handle, node: Handle, kernel: *const KernelNode);
+                fn cuGraphExecKernelNodeSetParams_v2(exec: Handle, node: Handle, kernel: *const KernelNodeV2);
+                fn cuGraphExecMemcpyNodeSetParams(exec: Handle, node: Handle, copy: *const Memcpy3D,
+                    context: Handle);
+                fn cuGraphExecMemsetNodeSetParams(exec: Handle, node: Handle, memset: *const MemsetNode,
+                    context: Handle);
+                fn cuGraphExecChildGraphNodeSetParams(exec: Handle, node: Handle, child: Handle);
+                fn cuGraphNodeSetEnabled(exec: Handle, node: Handle, enabled: u32);
+                fn cuGraphExecDestroy(exec: Handle);
+                fn cuGraphLaunch | cuGraphLaunch_ptsz(exec: Handle, stream: Handle);
             }
             called {
                 fn cuDriverGetVersion(version: *mut i32);
@@ -203,6 +228,17 @@ macro_rules! driver_functions {
                 fn cuEventCreate(event: *mut Handle, flags: u32);
                 fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
                 fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: Handle, end: Handle);
+                fn cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: *mut usize);
+                fn cuGraphGetEdges(graph: Handle, from: *mut Handle, to: *mut Handle, count: *mut usize);
+                fn cuGraphGetEdges_v2(graph: Handle, from: *mut Handle, to: *mut Handle, data: *mut u64,
+                    count: *mut usize);
+                fn cuGraphNodeGetType(node: Handle, kind: *mut i32);
+                fn cuGraphKernelNodeGetParams(node: Handle, kernel: *mut KernelNode);
+                fn cuGraphKernelNodeGetParams_v2(node: Handle, kernel: *mut KernelNodeV2);
+                fn cuGraphKernelNodeGetAttribute(node: Handle, id: u32, value: *mut [u32; 16]);
+                fn cuGraphMemcpyNodeGetParams(node: Handle, copy: *mut Memcpy3D);
+                fn cuGraphMemsetNodeGetParams(node: Handle, memset: *mut MemsetNode);
+                fn cuGraphChildGraphNodeGetGraph(node: Handle, child: *mut Handle);
             }
             query {
                 cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetDescriptor
@@ -232,27 +268,20 @@ macro_rules! driver_functions {
                 cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
                 cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode cuGraphAddMemFreeNode cuGraphAddMemcpyNode
                 cuGraphAddMemsetNode cuGraphAddNode cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams
-                cuGraphBatchMemOpNodeSetParams cuGraphChildGraphNodeGetGraph cuGraphClone
-                cuGraphConditionalHandleCreate cuGraphCreate cuGraphDebugDotPrint cuGraphDestroy
-                cuGraphDestroyNode cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
-                cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecBatchMemOpNodeSetParams
-                cuGraphExecChildGraphNodeSetParams cuGraphExecDestroy cuGraphExecEventRecordNodeSetEvent
+                cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate
+                cuGraphDebugDotPrint cuGraphDestroy cuGraphDestroyNode cuGraphEventRecordNodeGetEvent
+                cuGraphEventRecordNodeSetEvent cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent
+                cuGraphExecBatchMemOpNodeSetParams cuGraphExecEventRecordNodeSetEvent
                 cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
                 cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags
-                cuGraphExecHostNodeSetParams cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2
-                cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams cuGraphExecNodeSetParams
-                cuGraphExecUpdate cuGraphExecUpdate_v2 cuGraphExternalSemaphoresSignalNodeGetParams
+                cuGraphExecHostNodeSetParams cuGraphExternalSemaphoresSignalNodeGetParams
                 cuGraphExternalSemaphoresSignalNodeSetParams cuGraphExternalSemaphoresWaitNodeGetParams
-                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetEdges cuGraphGetEdges_v2 cuGraphGetNodes
-                cuGraphGetRootNodes cuGraphHostNodeGetParams cuGraphHostNodeSetParams cuGraphInstantiate
-                cuGraphInstantiateWithFlags cuGraphInstantiateWithParams cuGraphInstantiateWithParams_ptsz
-                cuGraphInstantiate_v2 cuGraphKernelNodeCopyAttributes cuGraphKernelNodeGetAttribute
-                cuGraphKernelNodeGetParams cuGraphKernelNodeGetParams_v2 cuGraphKernelNodeSetAttribute
+                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetRootNodes cuGraphHostNodeGetParams
+                cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetAttribute
                 cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemAllocNodeGetParams
-                cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeGetParams cuGraphMemcpyNodeSetParams
-                cuGraphMemsetNodeGetParams cuGraphMemsetNodeSetParams cuGraphNodeFindInClone
-                cuGraphNodeGetDependencies cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes
-                cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled cuGraphNodeGetType cuGraphNodeSetEnabled
+                cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams
+                cuGraphNodeFindInClone cuGraphNodeGetDependencies cuGraphNodeGetDependencies_v2
+                cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
                 cuGraphNodeSetParams cuGraphReleaseUserObject cuGraphRemoveDependencies
                 cuGraphRemoveDependencies_v2 cuGraphRetainUserObject cuGraphUpload cuGraphUpload_ptsz
                 cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
@@ -260,10 +289,10 @@ macro_rules! driver_functions {
                 cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
                 cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
                 cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
-                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelSetCacheConfig
-                cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile
-                cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2
-                cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
+                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile
+                cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory
+                cuLogsRegisterCallback cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2 cuMemGetAccess
+                cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
                 cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
                 cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
                 cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess cuMemPoolSetAttribute
@@ -308,19 +337,17 @@ macro_rules! driver_functions {
                 cuExternalMemoryGetMappedMipmappedArray cuGLMapBufferObject cuGLMapBufferObjectAsync
                 cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz cuGLMapBufferObject_v2
                 cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject cuGLUnmapBufferObject
-                cuGLUnmapBufferObjectAsync cuGraphLaunch cuGraphLaunch_ptsz cuGraphicsEGLRegisterImage
+                cuGLUnmapBufferObjectAsync cuGraphExecNodeSetParams cuGraphicsEGLRegisterImage
                 cuGraphicsGLRegisterBuffer cuGraphicsGLRegisterImage cuGraphicsMapResources
                 cuGraphicsMapResources_ptsz cuGraphicsUnmapResources cuGraphicsUnmapResources_ptsz
                 cuGraphicsVDPAURegisterOutputSurface cuGraphicsVDPAURegisterVideoSurface cuGreenCtxCreate
                 cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuIpcGetMemHandle
                 cuIpcOpenEventHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuLaunch
                 cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync cuLibraryGetManaged
-                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocAsync cuMemAllocAsync_ptsz
-                cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz cuMemAllocHost cuMemAllocManaged
-                cuMemAllocPitch cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz
-                cuMemDiscardAndPrefetchBatchAsync cuMemDiscardAndPrefetchBatchAsync_ptsz
-                cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz cuMemExportToShareableHandle cuMemFree
-                cuMemFreeAsync cuMemFreeAsync_ptsz cuMemHostRegister cuMemImportFromShareableHandle
+                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocHost cuMemAllocManaged cuMemAllocPitch
+                cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuMemDiscardAndPrefetchBatchAsync
+                cuMemDiscardAndPrefetchBatchAsync_ptsz cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz
+                cuMemExportToShareableHandle cuMemFree cuMemHostRegister cuMemImportFromShareableHandle
                 cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMemPoolExportPointer
                 cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle cuMemPoolImportPointer
                 cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpy3DBatchAsync

@@ -12,6 +12,8 @@ pub struct Inventory {
     /// Each with whether it is `__constant__`. The compiler may have dropped some that PTX lists.
     pub variables: Vec<(String, bool)>,
     pub address_taken_functions: BTreeSet<String>,
+    /// Some of its code calls `malloc`.
+    pub uses_heap: bool,
 }
 
 impl Code<'_> {
@@ -21,6 +23,10 @@ impl Code<'_> {
                 let cubin = Cubin::parse(bytes)?;
                 let functions = cubin.address_taken_functions().into_iter();
                 Ok(Inventory {
+                    uses_heap: cubin
+                        .symbols
+                        .iter()
+                        .any(|symbol| symbol.name == "malloc" && symbol.section.is_none()),
                     variables: cubin
                         .variables()
                         .map(|(symbol, constant)| (symbol.name.into(), constant))
@@ -67,6 +73,7 @@ fn ptx_inventory(module: &ptx::Module) -> Result<Inventory, Error> {
     }
     named.retain(|name| module.function(name).is_some_and(is_callee));
     Ok(Inventory {
+        uses_heap: module.function("malloc").is_some(),
         variables: variables
             .map(|variable| (variable.name.clone(), variable.space == Space::Const))
             .collect(),

@@ -48,7 +48,7 @@ struct State {
     checked_at: Position,
     /// The first, since `restored_at`.
     divergence: Option<Divergence>,
-    /// The first unsupported call since `restored_at`.
+    /// The first unsupported call. It outlasts checkpoints, which lack the memory that it may have made.
     gap: Option<String>,
     /// Why the device's results since `checked_at` may differ from the recorded ones.
     caveats: BTreeSet<String>,

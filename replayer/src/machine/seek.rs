@@ -61,7 +61,7 @@ impl Machine<'_> {
             self.note_saved(&event);
         }
         self.adopt(State::default())?;
-        self.adopt(State { restored_at: cut, checked_at: cut, gap: None, ..state })?;
+        self.adopt(State { restored_at: cut, checked_at: cut, ..state })?;
         let saved = std::mem::take(&mut self.saved);
         saved
             .iter()

@@ -39,7 +39,9 @@ def layer_norm(y: tl.tensor, x: tl.tensor, size: tl.int32) -> None:
 def write(function: Any, types: list[str], sm: int) -> None:
     kernel = triton.jit(function)
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(types))}
-    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=False)), attrs=aligned)
+    source = triton.compiler.ASTSource(
+        kernel, dict(zip(kernel.arg_names, types, strict=False)), attrs=aligned
+    )
     text = triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", sm, 32)).asm["ptx"]
     # Comments and debug information hold this machine's paths.
     text = re.sub(r"//.*|\.loc\s.*|\.file\s[\s\S]*", "", text)

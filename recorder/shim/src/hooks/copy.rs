@@ -1,17 +1,22 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, Memcpy2D, Memcpy3D, Side3D};
+use rewarp_driver::abi::{Handle, Memcpy2D, Memcpy3D};
 use rewarp_trace::{Rect, Span};
 
 use super::read;
 use crate::call::Call;
+use crate::recording::copies::Timing;
 
 /// With no stream the call is a synchronous one, on the default stream.
+fn timing(stream: Option<Handle>) -> Timing {
+    stream.map_or(Timing::Waited, |_| Timing::Queued)
+}
+
 fn linear(call: Call, to: u64, from: u64, size: usize, stream: Option<Handle>) -> Status {
     let rect = |start| Rect::from(Span::new(start, size as u64));
     call.perform(stream.unwrap_or_default(), |recording, id| {
-        recording.copy(&[(rect(to), rect(from))], id, stream.is_none())
+        recording.copy(&[(rect(to), rect(from))], id, timing(stream))
     })
 }
 
@@ -36,16 +41,7 @@ linear_copies! {
 
 fn strided<T: Copy + Into<Memcpy3D>>(call: Call, copy: *const T, stream: Option<Handle>) -> Status {
     call.perform(stream.unwrap_or_default(), |recording, id| {
-        let copy @ Memcpy3D { from, to, width, height, depth } = read(copy).into();
-        if from.memory_type == MEMORY_TYPE_ARRAY || to.memory_type == MEMORY_TYPE_ARRAY {
-            return recording.unsupported("a copy to or from an array");
-        }
-        let layer = |side: Side3D, z: u64| {
-            let (start, pitch) = copy.rows(side, z);
-            Rect { start, width, height, pitch }
-        };
-        let layers: Vec<_> = (0..depth).map(|z| (layer(to, z), layer(from, z))).collect();
-        recording.copy(&layers, id, stream.is_none());
+        recording.strided_copy(read(copy).into(), id, timing(stream))
     })
 }
 

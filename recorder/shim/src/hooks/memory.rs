@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::MemAccess;
+use rewarp_driver::abi::{Handle, MemAccess};
 use rewarp_trace::Span;
 
 use super::{read, slice};
@@ -24,6 +24,26 @@ pub fn cuMemAllocPitch_v2(
 
 pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
     call.after(|recording| recording.free(address))
+}
+
+pub fn cuMemAllocAsync(call: Call, address: *mut u64, size: usize, stream: Handle) -> Status {
+    call.enqueue(stream, |recording, _| {
+        recording.allocate_in_stream(Span::new(read(address), size as u64), call.stream(stream))
+    })
+}
+
+pub fn cuMemAllocFromPoolAsync(
+    call: Call,
+    address: *mut u64,
+    size: usize,
+    _pool: Handle,
+    stream: Handle,
+) -> Status {
+    cuMemAllocAsync(call, address, size, stream)
+}
+
+pub fn cuMemFreeAsync(call: Call, address: u64, stream: Handle) -> Status {
+    call.enqueue(stream, |recording, _| recording.free_in_stream(address))
 }
 
 pub fn cuMemAllocHost_v2(call: Call, address: *mut *mut c_void, size: usize) -> Status {

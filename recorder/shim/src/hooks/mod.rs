@@ -5,6 +5,7 @@
 
 mod context;
 mod copy;
+mod graph;
 mod launch;
 mod memory;
 mod module;
@@ -12,6 +13,7 @@ mod stream;
 
 pub use context::*;
 pub use copy::*;
+pub use graph::*;
 pub use launch::*;
 pub use memory::*;
 pub use module::*;

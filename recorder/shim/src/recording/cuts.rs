@@ -59,6 +59,7 @@ impl Schedule {
 impl Recording {
     /// Takes a cut if the GPU is idle and the budget allows.
     pub(super) fn offer_cut(&mut self) {
+        self.release_retired_blocks();
         if self.schedule.has_news && self.schedule.is_due() && self.context_is_current() {
             let began = self.schedule.age();
             self.cut_if_idle();
@@ -68,6 +69,7 @@ impl Recording {
 
     /// Takes a cut whatever it costs, since the context may be about to end.
     pub fn last_cut(&mut self) {
+        self.release_retired_blocks();
         let Some(context) = self.context.as_ref().filter(|_| self.schedule.has_news) else { return };
         // The thread that ends a process need not be one that used the GPU.
         let Ok(before) = driver().current_context() else { return };

@@ -1,19 +1,20 @@
-//! Which addresses are part of the recorded state, and the copies and fills among them.
+//! Which addresses are part of the recorded state.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
-use rewarp_driver::abi::{LOCATION_DEVICE, MemAccess};
+use rewarp_driver::abi::{Handle, LOCATION_DEVICE, MemAccess};
 use rewarp_driver::pages::Page;
-use rewarp_trace::{Event, MemoryKind, Origin, Rect, Span, SpanSet, StreamId, page};
+use rewarp_trace::{Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
 
-use super::Recording;
-use crate::host;
+use super::{Recording, relaxed};
 use crate::interpose::driver;
 
 /// The driver maps device memory in blocks of this size, and a kernel can use all of a block, so whole
 /// blocks are recorded: an overrun then replays as it happened.
 const BLOCK: u64 = 2 << 20;
+/// The stream may be waiting for this very thread, so the wait for it has an end.
+const PATIENCE_FOR_POOL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Memory {
@@ -21,6 +22,9 @@ pub struct Memory {
     /// For each block, how many allocations reach into it.
     block_users: HashMap<u64, u32>,
     blocks: SpanSet,
+    /// Blocks whose last allocation was freed in stream order. Their pool hands them out again as they are,
+    /// but may give them back whenever the host waits, so they are let go then, and before any cut.
+    retired: SpanSet,
     /// Pinned memory and variables, by start. Neighbours stay apart so that their pages keep their bounds.
     regions: BTreeMap<u64, (Span, MemoryKind)>,
     /// The hash of each page as it was last saved, by start. Pages never saved count as zeros.
@@ -41,7 +45,7 @@ impl Memory {
         self.region_at(address).filter(|(_, kind)| *kind == MemoryKind::Pinned).map(|(span, _)| span)
     }
 
-    fn place(&self, rect: Rect) -> Place {
+    pub fn place(&self, rect: Rect) -> Place {
         match self.region_at(rect.start) {
             Some((span, MemoryKind::Pinned)) if span.covers(rect.bounds()) => Place::Pinned,
             Some((_, MemoryKind::Pinned)) => Place::Pageable,
@@ -54,7 +58,7 @@ impl Memory {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+pub enum Place {
     Device,
     Pinned,
     Pageable,
@@ -66,24 +70,40 @@ pub fn pages_of(spans: &[Span]) -> Vec<Page> {
     page::pages_of(spans).map(|page| (page.start, page.len)).collect()
 }
 
-/// The rows of host memory, one after the other.
-pub fn gather(rect: Rect) -> Cow<'static, [u8]> {
-    match rect.contiguous() {
-        Some(span) => host::bytes(span).into(),
-        None => rect.rows().map(host::bytes).collect::<Vec<_>>().concat().into(),
-    }
-}
-
 impl Recording {
     pub fn allocate(&mut self, span: Span) {
         if span.len == 0 || !self.enter_context() {
             return;
         }
-        for block in span.rounded_out(BLOCK).pieces(BLOCK) {
+        self.release_retired_blocks();
+        let new = self.use_blocks(span);
+        self.log_contents(&new, Origin::Leftover);
+    }
+
+    /// New blocks of a pool are the program's only from this point of the stream on, so reading what they
+    /// hold has to wait for that.
+    pub fn allocate_in_stream(&mut self, span: Span, stream: Handle) {
+        let new = if span.len == 0 { Vec::new() } else { self.use_blocks(span) };
+        let deadline = Instant::now() + PATIENCE_FOR_POOL;
+        while !new.is_empty() && relaxed(|| driver().is_idle(stream)) == Ok(false) {
+            if Instant::now() > deadline {
+                return self.unsupported("the leftover bytes of a pool's block, whose stream stayed busy");
+            }
+            std::thread::yield_now();
+        }
+        self.log_contents(&new, Origin::Leftover);
+    }
+
+    /// Notes an allocation, and gives the blocks that it has added to the state.
+    fn use_blocks(&mut self, span: Span) -> Vec<Span> {
+        let blocks = span.rounded_out(BLOCK);
+        for block in blocks.pieces(BLOCK) {
             *self.memory.block_users.entry(block.start).or_default() += 1;
         }
-        self.map_blocks(span.rounded_out(BLOCK));
+        self.memory.retired.remove(blocks);
+        let new = self.map_blocks(blocks);
         self.note_allocation(span, MemoryKind::Device);
+        new
     }
 
     pub fn pin(&mut self, span: Span) {
@@ -100,23 +120,31 @@ impl Recording {
     }
 
     pub fn free(&mut self, address: u64) {
+        if self.memory.allocations.contains_key(&address) {
+            // It may be the last chance to see what the kernels left there.
+            self.offer_cut();
+            self.free_in_stream(address);
+            self.release_retired_blocks();
+        }
+    }
+
+    pub fn free_in_stream(&mut self, address: u64) {
         let Some((span, kind)) = self.memory.allocations.remove(&address) else { return };
-        // It may be the last chance to see what the kernels left there.
-        self.offer_cut();
         self.log.event(Event::Free { address });
         if kind == MemoryKind::Pinned {
             self.pinned.forget(span);
             return self.unmap(span);
         }
-        let mut unused = SpanSet::default();
         for block in span.rounded_out(BLOCK).pieces(BLOCK) {
-            let users = self.memory.block_users.remove(&block.start).unwrap_or(1) - 1;
-            match users {
-                0 => unused.insert(block),
-                _ => drop(self.memory.block_users.insert(block.start, users)),
+            match self.memory.block_users.remove(&block.start).unwrap_or(1) - 1 {
+                0 => self.memory.retired.insert(block),
+                users => drop(self.memory.block_users.insert(block.start, users)),
             }
         }
-        unused.iter().for_each(|span| self.unmap(span));
+    }
+
+    pub(super) fn release_retired_blocks(&mut self) {
+        std::mem::take(&mut self.memory.retired).iter().for_each(|span| self.unmap(span));
     }
 
     /// Mapped virtual memory is part of the state for as long as the device may read it.
@@ -129,7 +157,10 @@ impl Recording {
             .iter()
             .find(|grant| grant.location_kind == LOCATION_DEVICE && Some(grant.location) == device)
         {
-            Some(grant) if grant.flags != 0 => self.map_blocks(span),
+            Some(grant) if grant.flags != 0 => {
+                let new = self.map_blocks(span);
+                self.log_contents(&new, Origin::Leftover);
+            }
             Some(_) => self.unmap_blocks(span),
             None => {}
         }
@@ -140,13 +171,13 @@ impl Recording {
         self.unmap_blocks(span);
     }
 
-    fn map_blocks(&mut self, blocks: Span) {
+    fn map_blocks(&mut self, blocks: Span) -> Vec<Span> {
         let new = self.memory.blocks.missing(blocks);
         for &span in &new {
             self.memory.blocks.insert(span);
             self.log.event(Event::Map { span, kind: MemoryKind::Device });
         }
-        self.log_contents(&new, Origin::Leftover);
+        new
     }
 
     fn unmap_blocks(&mut self, span: Span) {
@@ -186,49 +217,5 @@ impl Recording {
         addresses.into_iter().for_each(|address| self.log.event(Event::Free { address }));
         self.memory.spans().into_iter().for_each(|span| self.unmap(span));
         self.memory = Memory::default();
-    }
-
-    /// A copy of one or more layers, each as `(to, from)`. `waited` says that the call was synchronous.
-    pub fn copy(&mut self, layers: &[(Rect, Rect)], stream: StreamId, waited: bool) {
-        let mut host_has_result = false;
-        for &(to, from) in layers.iter().filter(|(to, _)| to.size() > 0) {
-            match (self.memory.place(to), self.memory.place(from)) {
-                (Place::Unrecorded, _) | (_, Place::Unrecorded) => {
-                    self.unsupported("a copy to or from unrecorded memory")
-                }
-                (Place::Device, Place::Device) => self.log.event(Event::Copy { to, from, stream }),
-                (Place::Device, Place::Pinned) if self.pinned.is_arriving(from.bounds()) => {
-                    self.log.event(Event::Copy { to, from, stream });
-                }
-                (Place::Device, _) => {
-                    self.log.event_with(&gather(from), |data| Event::Write {
-                        to,
-                        data,
-                        origin: Origin::Copy(stream),
-                    });
-                }
-                (Place::Pinned, Place::Device) if !waited => {
-                    self.pinned.expect(to, stream);
-                    self.log.event(Event::Copy { to, from, stream });
-                }
-                // Even an asynchronous copy to pageable memory has finished when the call returns.
-                (_, Place::Device) => {
-                    self.log.event_with(&gather(to), |data| Event::Read { from, data, stream: Some(stream) });
-                    host_has_result = true;
-                }
-                _ => {}
-            }
-        }
-        if host_has_result {
-            self.host_waited(Some(stream));
-        }
-    }
-
-    pub fn fill(&mut self, to: Rect, value: u32, element_size: u8, stream: StreamId) {
-        match self.memory.place(to) {
-            _ if to.size() == 0 => {}
-            Place::Device | Place::Pinned => self.log.event(Event::Fill { to, value, element_size, stream }),
-            _ => self.unsupported("a memset of unrecorded memory"),
-        }
     }
 }

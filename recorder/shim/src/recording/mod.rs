@@ -1,7 +1,9 @@
 //! What the shim knows of the program, and the events that it makes of that. Each file below adds the
 //! methods for one subject.
 
+pub mod copies;
 mod cuts;
+pub mod graphs;
 mod log;
 mod memory;
 mod modules;
@@ -20,6 +22,7 @@ const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
 
 #[derive(Default)]
 pub struct Recording {
+    pub graphs: graphs::Graphs,
     pub modules: modules::Modules,
     pub streams: streams::Streams,
     /// Calls that other threads have made and not yet logged.

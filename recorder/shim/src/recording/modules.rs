@@ -95,7 +95,15 @@ impl Modules {
     fn place_of(&mut self, handle: Handle) -> Option<(Handle, usize)> {
         if !self.kernels.contains_key(&handle) && handle != Handle::NULL {
             let (module, name) = relaxed(|| driver().identify(handle))?;
-            self.name_kernel(handle, module, name);
+            // A library's module is nobody's alias until it is asked for, which loads it. So only the
+            // libraries that are known to have the name are asked.
+            let libraries =
+                self.images.iter().filter(|(_, image)| image.is_library && image.indices.contains_key(&name));
+            let owner = libraries.map(|(&library, _)| library).find(|&library| {
+                !self.images.contains_key(&self.image_of(module))
+                    && relaxed(|| driver().module_of_library(library)) == Ok(module)
+            });
+            self.name_kernel(handle, owner.unwrap_or(module), name);
         }
         self.kernels.get(&handle).copied()
     }
@@ -181,6 +189,11 @@ impl Recording {
         self.schedule.has_news = true;
     }
 
+    /// Where each of a kernel's parameters goes.
+    pub fn parameter_layout(&mut self, function: Handle) -> Option<&[Range<usize>]> {
+        self.enter_context().then(|| self.logged_kernel(function))?.map(|(_, layout)| layout)
+    }
+
     fn logged_kernel(&mut self, function: Handle) -> Option<(KernelId, &[Range<usize>])> {
         let (image, index) = self.modules.place_of(function)?;
         let (module, handle) = self.logged_module(image)?;
@@ -213,7 +226,10 @@ impl Recording {
         let module =
             if image.is_library { relaxed(|| driver().module_of_library(handle)).ok()? } else { handle };
         let inventory = inventory(&image.bytes, self.context.as_ref()?.sm);
-        let unreadable = inventory.as_ref().err().map(|error| format!("the variables of an image ({error})"));
+        let lacking = match &inventory {
+            Ok(inventory) => inventory.uses_heap.then(|| "the heap of device-side malloc".into()),
+            Err(error) => Some(format!("the variables of an image ({error})")),
+        };
         let (variables, functions) = relaxed(|| locate(module, inventory.unwrap_or_default()));
         let spans: Vec<_> = variables.iter().map(|variable| variable.span).collect();
 
@@ -225,7 +241,7 @@ impl Recording {
         });
         spans.iter().for_each(|&span| self.map_region(span, MemoryKind::Variable));
         self.log_contents(&spans, Origin::Initializer);
-        unreadable.inspect(|what| self.unsupported(what));
+        lacking.inspect(|what| self.unsupported(what));
         Some((id, module))
     }
 }
@@ -238,7 +254,7 @@ fn inventory(image: &[u8], sm: u32) -> Result<Inventory, rewarp_image::Error> {
     let ptx = rewarp_image::ptx_for(image, sm)?.map(rewarp_image::Code::Ptx);
     let mut inventory = ptx.map(|code| code.inventory()).transpose()?.unwrap_or_default();
     inventory.variables.push((rewarp_image::HEAP_VARIABLE.into(), false));
-    Ok(inventory)
+    Ok(Inventory { uses_heap: false, ..inventory })
 }
 
 /// Asks the driver where it put a module's variables and functions.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use rewarp_trace::{Event, Origin, Rect, Span, StreamId};
 
 use super::Recording;
-use super::memory::gather;
+use super::copies::gather;
 
 /// Older copies are forgotten, and their results go unchecked.
 const MAX_ARRIVALS: usize = 1024;

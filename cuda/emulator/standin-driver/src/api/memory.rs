@@ -174,3 +174,15 @@ pub fn cuMemUnmap(address: u64, size: usize) -> Result {
     span.pieces(BLOCK).for_each(|block| space.free(block.start));
     Ok(())
 }
+
+pub fn cuMemAllocAsync(address: *mut u64, size: usize, _: Handle) -> Result {
+    allocate(address, size, Kind::Device)
+}
+
+pub fn cuMemAllocFromPoolAsync(_: *mut u64, _: usize, _: Handle, _: Handle) -> Result {
+    lacking("memory pools")
+}
+
+pub fn cuMemFreeAsync(address: u64, _: Handle) -> Result {
+    cuMemFree_v2(address)
+}

@@ -8,6 +8,7 @@ mod copy;
 mod device;
 mod errors;
 mod function;
+mod graph;
 mod memory;
 mod module;
 mod stream;
@@ -21,6 +22,7 @@ pub use copy::*;
 pub use device::*;
 pub use errors::*;
 pub use function::*;
+pub use graph::*;
 pub use memory::*;
 pub use module::*;
 pub use stream::*;
@@ -32,8 +34,6 @@ use crate::{Result, explain, require};
 pub fn untyped(name: &str, [first, second, _]: [usize; 3]) -> Result {
     match name {
         "cuMemAllocManaged" => allocate(first as *mut u64, second, Kind::Managed),
-        "cuMemAllocAsync" | "cuMemAllocAsync_ptsz" => allocate(first as *mut u64, second, Kind::Device),
-        "cuMemFreeAsync" | "cuMemFreeAsync_ptsz" => cuMemFree_v2(first as u64),
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
         "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
         _ => lacking(name),
