@@ -37,8 +37,9 @@ pub fn is_wanted(device: Option<Device>) -> Result<bool> {
 
 fn find_gpu() -> Result<()> {
     let driver = Driver::load()?;
+    let is_hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     // Starting the driver is slow where there is a GPU, and the program does it again anyway.
-    if !Path::new("/dev/nvidiactl").exists() {
+    if is_hidden || !Path::new("/dev/nvidiactl").exists() {
         driver.init().map_err(|error| format!("the NVIDIA driver does not start: {}", error.status))?;
     }
     Ok(())
