@@ -98,6 +98,34 @@ def graphs(check: Check) -> None:
     require_every_kernel_steps(check)
 
 
+def managed(check: Check) -> None:
+    """It runs only under the recorder, and checks its own results."""
+    out = check.record(check.build("managed.cu", "NATIVE", "-DLIBRARIES", "-lcublas")).out
+    require(out == "ok\n", out)
+    require_verified(check)
+    require_every_kernel_steps(check)
+
+
+def pytorch_assert(check: Check) -> None:
+    check.record(sys.executable, "frameworks.py", "torch-assert", status=1)
+    out = check.debug(["step", "reverse-stepi 20", "backtrace"])
+    require_in_order(out, SAME_FAULT, "a failed assertion", "has ended")
+
+
+def values(check: Check) -> None:
+    check.record(check.build("values.cu", *BUILDS["debug"]))
+    lines = (check.bench.folder / "values.cu").read_text().splitlines()
+    for mark, name, value in [
+        ("ASSIGNED", "both", "false"),
+        ("FLIPPED", "given", "false"),
+        ("TESTED", "flag", "true"),
+    ]:
+        line = next(number for number, text in enumerate(lines, 1) if text.endswith(mark))
+        require_in_order(
+            check.debug([f"break {line}", "continue", f"print {name}"], "--launch", "0"), f"$1 = {value}"
+        )
+
+
 def driver_api(check: Check) -> None:
     program = check.build("driver_api.cu", "-x", "c++", "-cudart", "none", "-lcuda")
     for form in ("-ptx", "-cubin", "-fatbin"):
@@ -236,8 +264,8 @@ def endless_kernel(check: Check) -> None:
 
 def messages(check: Check) -> None:
     program = check.build("unruly.cu", *BUILDS["optimised"])
-    hidden = check.rewarp("record", "--device", "gpu", program, status=None, env={"CUDA_VISIBLE_DEVICES": ""})
-    require_in_order(hidden.err, "no CUDA device", "--device cpu")
+    hidden = check.rewarp("record", "--device", "gpu", program, status=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    require_in_order(hidden.err, "CUDA_VISIBLE_DEVICES", "--device cpu")
     require_in_order(check.record("true").err, "never used the GPU")
     require(not (check.bench.folder / check.trace).exists(), "there is a trace of a program with no CUDA")
     require_in_order(check.record("./no-such-program", status=2).err, "cannot run ./no-such-program")
@@ -261,7 +289,10 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch": pytorch,
     "libraries": libraries,
     **{f"framework-{name}": partial(framework, name=name) for name in FRAMEWORKS},
+    "pytorch-assert": pytorch_assert,
+    "managed": managed,
     "graphs": graphs,
+    "values": values,
     "driver-api": driver_api,
     "across-devices": across_devices,
     **{f"illegal-access-{build}": partial(illegal_access, build=build) for build in BUILDS},

@@ -1,5 +1,5 @@
 // After three good launches it ends as argv[1] says: assert, abort, kill, endless (it exits while a kernel
-// spins), wgmma (an instruction that only a GPU has), deadlock, graph, managed or
+// spins), wgmma (an instruction that only a GPU has), deadlock, graph or
 // late (a fault after more steps than a history holds).
 // Build with -gencode arch=compute_90a,code=compute_90a.
 #include <cassert>
@@ -33,13 +33,6 @@ int main(int, char **argv) {
     if (wanted("late")) late<<<1, 32>>>(total);
     if (wanted("wgmma")) fence<<<1, 128>>>();
     for (int i = 0; i < 2 && wanted("graph"); ++i) cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal);
-    if (wanted("managed")) {
-        cudaMallocManaged(&total, sizeof(int));
-        *total = 40;
-        count<<<1, 2>>>(total, 42);
-        cudaDeviceSynchronize();
-        printf("total %d\n", *total);
-    }
     cudaDeviceSynchronize();
     cudaError_t status = cudaGetLastError();
     puts(cudaGetErrorName(status));

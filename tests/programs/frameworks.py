@@ -76,5 +76,14 @@ def run_torch_graph():
     return x.sum().item()
 
 
+def run_torch_assert():
+    """It fails: one index is out of range."""
+    import torch
+
+    indices = torch.arange(300)
+    indices[211] = 999
+    return torch.ones(300, 4).cuda()[indices.cuda()].sum().item()
+
+
 if __name__ == "__main__":
     print(globals()["run_" + sys.argv[1].replace("-", "_")]())

@@ -172,6 +172,8 @@ pub enum MemoryKind {
     Pinned,
     /// A variable of a module, inside a block that the driver owns.
     Variable,
+    /// The host's stores to it are in the trace, so it is checked like device memory.
+    Managed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -146,10 +146,13 @@ fn a_late_illegal_access_is_found_and_stepped_both_ways() {
 
 #[test]
 fn atomics_and_bools_have_their_values() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/values.cu");
-    let recording = record(&build(&source, &[&["-cudart", "shared"], DEBUG].concat()), &[]);
+    let recording = record(&shared("values.cu", DEBUG), &[]);
     let print = |mark: &str, expression: &str| {
-        let line = include_str!("values.cu").lines().position(|line| line.ends_with(mark)).unwrap() + 1;
+        let line = include_str!("../../../tests/programs/values.cu")
+            .lines()
+            .position(|line| line.ends_with(mark))
+            .unwrap()
+            + 1;
         let commands = ["launch 0", &format!("break {line}"), "continue", &format!("print {expression}")];
         debug(&recording.trace, &commands)[3..].join("; ")
     };
@@ -334,11 +337,22 @@ fn what_the_emulator_lacks_is_named_once() {
 }
 
 #[test]
-fn managed_memory_works_and_leaves_a_mark() {
-    let recording = record_ending("managed");
-    assert_eq!(recording.run.out, "total 42\ncudaSuccess\n");
-    assert_said_once(&recording.run, "cuMemAllocManaged");
+fn the_hosts_stores_to_managed_memory_are_inputs() {
+    record(&shared("managed.cu", OPTIMISED), &[]).assert_verified("ok\n");
+}
+
+#[test]
+fn a_fault_that_only_the_replay_has_is_explained_by_what_the_trace_lacks() {
+    let mut recording = record(&shared("rounding.cu", DEBUG), &[]);
+    let path = recording.trace.with_file_name("gap.rwp");
+    rewrite(&recording.trace, &path, |event, _| match event {
+        Event::Allocate { .. } => *event = Event::Unsupported { call: "cuIpcOpenMemHandle".into() },
+        Event::Launch(launch) => launch.parameters = 0x1234_0000_u64.to_le_bytes().into(),
+        _ => {}
+    });
+    recording.trace = path;
     assert_opens_with(&recording, "The recording has no fault, but the replayed launch fails");
+    assert_opens_with(&recording, "the trace lacks the effect of cuIpcOpenMemHandle");
 }
 
 fn assert_opens_with(recording: &Recording, words: &str) {

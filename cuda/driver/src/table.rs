@@ -132,6 +132,15 @@ macro_rules! driver_functions {
                 fn cuEventQuery(event: Handle);
                 fn cuEventDestroy_v2(event: Handle);
 
+                fn cuMemAllocManaged(address: *mut u64, size: usize, flags: u32);
+                fn cuMemAdvise(address: u64, size: usize, advice: i32, device: i32);
+                fn cuMemAdvise_v2(address: u64, size: usize, advice: i32, location: u64);
+                fn cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz(address: u64, size: usize, device: i32,
+                    stream: Handle);
+                fn cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address: u64, size: usize,
+                    location: u64, flags: u32, stream: Handle);
+                fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream: Handle, address: u64,
+                    size: usize, flags: u32);
                 fn cuMemAllocAsync | cuMemAllocAsync_ptsz(address: *mut u64, size: usize, stream: Handle);
                 fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(address: *mut u64, size: usize,
                     pool: Handle, stream: Handle);
@@ -291,42 +300,40 @@ macro_rules! driver_functions {
                 cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
                 cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile
                 cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory
-                cuLogsRegisterCallback cuLogsUnregisterCallback cuMemAdvise cuMemAdvise_v2 cuMemGetAccess
-                cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
-                cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
-                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
+                cuLogsRegisterCallback cuLogsUnregisterCallback cuMemGetAccess cuMemGetAddressRange
+                cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute cuMemGetAttribute_v2
+                cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo cuMemGetMemPool
+                cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
                 cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess cuMemPoolSetAttribute
-                cuMemPoolTrimTo cuMemPrefetchAsync cuMemPrefetchAsync_ptsz cuMemPrefetchAsync_v2
-                cuMemPrefetchAsync_v2_ptsz cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz
-                cuMemRangeGetAttribute cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool
-                cuMipmappedArrayDestroy cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+                cuMemPoolTrimTo cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
+                cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool cuMipmappedArrayDestroy
+                cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
                 cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuModuleGetSurfRef
                 cuModuleGetTexRef cuMulticastAddDevice cuMulticastGetGranularity cuMulticastUnbind
                 cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
                 cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize cuParamSetSize
                 cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv cuPointerGetAttributes
                 cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
-                cuStreamAttachMemAsync cuStreamAttachMemAsync_ptsz cuStreamCopyAttributes
-                cuStreamCopyAttributes_ptsz cuStreamGetAttribute cuStreamGetAttribute_ptsz
-                cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz cuStreamGetCaptureInfo_v2
-                cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3 cuStreamGetCaptureInfo_v3_ptsz
-                cuStreamGetCtx cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz cuStreamGetDevice
-                cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz cuStreamGetGreenCtx cuStreamGetId
-                cuStreamGetId_ptsz cuStreamGetPriority_ptsz cuStreamIsCapturing_ptsz cuStreamSetAttribute
-                cuStreamSetAttribute_ptsz cuStreamUpdateCaptureDependencies
-                cuStreamUpdateCaptureDependencies_ptsz cuStreamUpdateCaptureDependencies_v2
-                cuStreamUpdateCaptureDependencies_v2_ptsz cuSurfObjectDestroy cuSurfObjectGetResourceDesc
-                cuSurfRefGetArray cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled
-                cuTensorMapReplaceAddress cuTexObjectDestroy cuTexObjectGetResourceDesc
-                cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy
-                cuTexRefGetAddress cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray
-                cuTexRefGetBorderColor cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat
-                cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias
-                cuTexRefGetMipmapLevelClamp cuTexRefGetMipmappedArray cuTexRefSetAddressMode
-                cuTexRefSetBorderColor cuTexRefSetFilterMode cuTexRefSetFlags cuTexRefSetFormat
-                cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode cuTexRefSetMipmapLevelBias
-                cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease cuUserObjectRetain
-                cuVDPAUGetDevice
+                cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
+                cuStreamGetAttribute_ptsz cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz
+                cuStreamGetCaptureInfo_v2 cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3
+                cuStreamGetCaptureInfo_v3_ptsz cuStreamGetCtx cuStreamGetCtx_ptsz cuStreamGetCtx_v2
+                cuStreamGetCtx_v2_ptsz cuStreamGetDevice cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz
+                cuStreamGetGreenCtx cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority_ptsz
+                cuStreamIsCapturing_ptsz cuStreamSetAttribute cuStreamSetAttribute_ptsz
+                cuStreamUpdateCaptureDependencies cuStreamUpdateCaptureDependencies_ptsz
+                cuStreamUpdateCaptureDependencies_v2 cuStreamUpdateCaptureDependencies_v2_ptsz
+                cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuSurfRefGetArray cuTensorMapEncodeIm2col
+                cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled cuTensorMapReplaceAddress
+                cuTexObjectDestroy cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
+                cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddress
+                cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
+                cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
+                cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
+                cuTexRefGetMipmappedArray cuTexRefSetAddressMode cuTexRefSetBorderColor cuTexRefSetFilterMode
+                cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
+                cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease
+                cuUserObjectRetain cuVDPAUGetDevice
             }
             unsupported {
                 cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2 cuCheckpointProcessRestore
@@ -344,7 +351,7 @@ macro_rules! driver_functions {
                 cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuIpcGetMemHandle
                 cuIpcOpenEventHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuLaunch
                 cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync cuLibraryGetManaged
-                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocHost cuMemAllocManaged cuMemAllocPitch
+                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocHost cuMemAllocPitch
                 cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuMemDiscardAndPrefetchBatchAsync
                 cuMemDiscardAndPrefetchBatchAsync_ptsz cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz
                 cuMemExportToShareableHandle cuMemFree cuMemHostRegister cuMemImportFromShareableHandle

@@ -27,13 +27,13 @@ pub struct Call<'a> {
     pub real: &'a dyn Fn() -> Status,
 }
 
-/// From now on every call goes straight to the driver.
+/// From now on nothing is recorded. Handlers still run, since managed memory must still be served.
 pub fn stop() {
     STOPPED.store(true, Ordering::Relaxed);
 }
 
 fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
-    if STOPPED.load(Ordering::Relaxed) || IN_HOOK.replace(true) {
+    if IN_HOOK.replace(true) {
         return None;
     }
     let result = action();
@@ -41,7 +41,7 @@ fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
     Some(result)
 }
 
-/// Runs `handler`, which makes the real call exactly once, and records its failure.
+/// Runs `handler`, which makes the real call at most once, and records its failure.
 pub fn enter(call: Call<'_>, handler: impl FnOnce(Call<'_>) -> Status) -> Status {
     let recorded = unless_nested(|| {
         let status = handler(call);
@@ -60,6 +60,10 @@ pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {
 }
 
 pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+    // In a forked child the lock may be held by a thread that is not there.
+    if STOPPED.load(Ordering::Relaxed) {
+        return None;
+    }
     let mut recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
     if STOPPED.load(Ordering::Relaxed) {
         return None;

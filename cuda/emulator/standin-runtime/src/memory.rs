@@ -1,11 +1,10 @@
 use std::ffi::c_void;
 
+use rewarp_driver::Driver;
 use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE};
-use rewarp_driver::{Driver, Status};
 
 use crate::copy::{Extent, Pitched};
-use crate::state::symbol;
-use crate::{Result, checked, put};
+use crate::{Result, put};
 
 /// The part of `cudaPointerAttributes` that CUDA 12 and 13 share.
 #[repr(C)]
@@ -57,12 +56,8 @@ runtime! {
         allocate_rows(driver, &mut start, &mut pitch, size.width as usize, rows as usize)?;
         put(result, Pitched { start, pitch: pitch as u64, width: size.width, height: size.height })
     }
-    fn cudaMallocManaged(address: *mut u64, size: usize, flags: u32) |_| {
-        type Allocate = extern "C" fn(*mut u64, usize, u32) -> Status;
-        // SAFETY: that is the function's signature.
-        let managed: Option<Allocate> = unsafe { std::mem::transmute(symbol(c"cuMemAllocManaged")) };
-        let managed = managed.ok_or(Status::NOT_SUPPORTED)?;
-        if size == 0 { put(address, 0) } else { checked(managed(address, size, flags)) }
+    fn cudaMallocManaged(address: *mut u64, size: usize, flags: u32) |driver| {
+        if size == 0 { put(address, 0) } else { call!(driver.cuMemAllocManaged(address, size, flags)) }
     }
     fn cudaPointerGetAttributes(attributes: *mut PointerAttributes, address: u64) |driver| {
         const IS_MANAGED: i32 = 8;

@@ -5,7 +5,8 @@ use rewarp_driver::abi::{Handle, MemAccess};
 use rewarp_trace::Span;
 
 use super::{read, slice};
-use crate::call::Call;
+use crate::call::{Call, with_recording};
+use crate::recording::Recording;
 
 pub fn cuMemAlloc_v2(call: Call, address: *mut u64, size: usize) -> Status {
     call.then(|recording| recording.allocate(Span::new(read(address), size as u64)))
@@ -23,7 +24,11 @@ pub fn cuMemAllocPitch_v2(
 }
 
 pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
-    call.after(|recording| recording.free(address))
+    let real = || super::managed::free(address).unwrap_or_else(call.real);
+    let status = Call { real: &real, ..call }.after(|recording| recording.free(address));
+    // Freeing waits for the device, and programs rely on that.
+    with_recording(Recording::reclaim_managed);
+    status
 }
 
 pub fn cuMemAllocAsync(call: Call, address: *mut u64, size: usize, stream: Handle) -> Status {
@@ -63,7 +68,7 @@ pub fn cuMemHostRegister_v2(call: Call, address: *mut c_void, size: usize, flags
 }
 
 pub fn cuMemFreeHost(call: Call, address: *mut c_void) -> Status {
-    cuMemFree_v2(call, address as u64)
+    call.after(|recording| recording.free(address as u64))
 }
 
 pub use cuMemFreeHost as cuMemHostUnregister;

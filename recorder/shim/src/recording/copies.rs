@@ -33,6 +33,9 @@ impl Recording {
     pub fn copy(&mut self, layers: &[(Rect, Rect)], stream: StreamId, timing: Timing) {
         let mut host_has_result = false;
         for &(to, from) in layers.iter().filter(|(to, _)| to.size() > 0) {
+            if self.managed.holds(to.start) || self.managed.holds(from.start) {
+                self.lend_managed();
+            }
             match (self.memory.place(to), self.memory.place(from)) {
                 (Place::Unrecorded, _) | (_, Place::Unrecorded) => {
                     self.unsupported("a copy to or from unrecorded memory")
@@ -62,6 +65,8 @@ impl Recording {
         }
         if host_has_result {
             self.host_waited(Some(stream));
+        } else if timing == Timing::Waited {
+            self.reclaim_managed();
         }
     }
 
@@ -79,6 +84,9 @@ impl Recording {
     }
 
     pub fn fill(&mut self, to: Rect, value: u32, element_size: u8, stream: StreamId) {
+        if self.managed.holds(to.start) {
+            self.lend_managed();
+        }
         match self.memory.place(to) {
             _ if to.size() == 0 => {}
             Place::Device | Place::Pinned => self.log.event(Event::Fill { to, value, element_size, stream }),

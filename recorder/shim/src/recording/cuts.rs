@@ -96,6 +96,7 @@ impl Recording {
     }
 
     fn cut(&mut self) -> Option<()> {
+        self.settle_managed();
         let spans = self.memory.spans();
         let pages = pages_of(&spans);
         let mut hashes = self.with_pages(|reader, _| reader.hash(&pages))?;

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use rewarp_driver::CallError;
 use rewarp_driver::abi::{Handle, LOCATION_DEVICE, MemAccess};
-use rewarp_driver::pages::Page;
+use rewarp_driver::pages::{Page, PageReader};
 use rewarp_trace::{Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
 
+use super::log::Log;
 use super::{Recording, relaxed};
 use crate::interpose::driver;
 
@@ -25,7 +27,7 @@ pub struct Memory {
     /// Blocks whose last allocation was freed in stream order. Their pool hands them out again as they are,
     /// but may give them back whenever the host waits, so they are let go then, and before any cut.
     retired: SpanSet,
-    /// Pinned memory and variables, by start. Neighbours stay apart so that their pages keep their bounds.
+    /// All but device memory, by start. Neighbours stay apart so that their pages keep their bounds.
     regions: BTreeMap<u64, (Span, MemoryKind)>,
     /// The hash of each page as it was last saved, by start. Pages never saved count as zeros.
     pub saved: BTreeMap<u64, u64>,
@@ -68,6 +70,19 @@ pub enum Place {
 
 pub fn pages_of(spans: &[Span]) -> Vec<Page> {
     page::pages_of(spans).map(|page| (page.start, page.len)).collect()
+}
+
+/// Logs what these pages hold as an input.
+pub fn log_pages(
+    reader: &mut PageReader,
+    log: &mut Log,
+    pages: &[Page],
+    origin: Origin,
+) -> Result<(), CallError> {
+    reader.read(pages, |address, bytes| {
+        let to = Span::new(address, bytes.len() as u64).into();
+        log.event_with(bytes, |data| Event::Write { to, data, origin });
+    })
 }
 
 impl Recording {
@@ -114,7 +129,7 @@ impl Recording {
         }
     }
 
-    fn note_allocation(&mut self, span: Span, kind: MemoryKind) {
+    pub(super) fn note_allocation(&mut self, span: Span, kind: MemoryKind) {
         self.memory.allocations.insert(span.start, (span, kind));
         self.log.event(Event::Allocate { span, kind });
     }
@@ -131,7 +146,7 @@ impl Recording {
     pub fn free_in_stream(&mut self, address: u64) {
         let Some((span, kind)) = self.memory.allocations.remove(&address) else { return };
         self.log.event(Event::Free { address });
-        if kind == MemoryKind::Pinned {
+        if kind != MemoryKind::Device {
             self.pinned.forget(span);
             return self.unmap(span);
         }
@@ -197,16 +212,14 @@ impl Recording {
         self.with_pages(|reader, log| {
             let mut hashes = reader.hash(&pages)?.into_iter();
             pages.retain(|_| hashes.next() != Some(page::ZERO_HASH));
-            reader.read(&pages, |address, bytes| {
-                let to = Span::new(address, bytes.len() as u64).into();
-                log.event_with(bytes, |data| Event::Write { to, data, origin });
-            })
+            log_pages(reader, log, &pages, origin)
         });
     }
 
     pub(super) fn unmap(&mut self, span: Span) {
         self.memory.blocks.remove(span);
         self.memory.regions.remove(&span.start);
+        self.managed.forget(span.start);
         self.memory.saved.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
         self.log.event(Event::Unmap { span });
     }

@@ -5,6 +5,7 @@ pub mod copies;
 mod cuts;
 pub mod graphs;
 mod log;
+mod managed;
 mod memory;
 mod modules;
 mod pinned;
@@ -29,6 +30,7 @@ pub struct Recording {
     pub unlogged_calls: u32,
     log: log::Log,
     context: Option<Context>,
+    managed: managed::Regions,
     memory: memory::Memory,
     pinned: pinned::Traffic,
     schedule: cuts::Schedule,

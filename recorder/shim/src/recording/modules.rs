@@ -164,6 +164,7 @@ impl Recording {
         let Some(stream) = self.working_stream(stream) else { return Prepared::Nothing };
         let Some((kernel, layout)) = self.logged_kernel(function) else { return Prepared::Unknown };
         let parameters = pack(layout);
+        self.lend_managed();
         self.lend_pinned_inputs(&parameters, stream);
         let dim = |[x, y, z]: [u32; 3]| Dim3 { x, y, z };
         let Shape { grid, block, shared_bytes, cooperative, cluster } = shape;

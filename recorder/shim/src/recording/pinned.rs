@@ -68,6 +68,7 @@ impl Recording {
         }
         self.pinned.lent.retain(|&(_, user)| !is_done(user));
         self.streams.finished(stream);
+        self.reclaim_managed();
         self.offer_cut();
     }
 

@@ -158,6 +158,7 @@ impl Recording {
             self.order(Order::MarkerFinished(marker));
             self.pinned.host_may_know();
             self.reclaim_idle_regions();
+            self.reclaim_managed();
             self.offer_cut();
         }
     }

@@ -186,3 +186,20 @@ pub fn cuMemAllocFromPoolAsync(_: *mut u64, _: usize, _: Handle, _: Handle) -> R
 pub fn cuMemFreeAsync(address: u64, _: Handle) -> Result {
     cuMemFree_v2(address)
 }
+
+pub fn cuMemAllocManaged(address: *mut u64, size: usize, _flags: u32) -> Result {
+    allocate(address, size, Kind::Managed)
+}
+
+/// A hint about where managed memory should be. It is in one place.
+pub fn cuMemAdvise<A, B, C, D>(_: A, _: B, _: C, _: D) -> Result {
+    Ok(())
+}
+
+pub fn cuMemPrefetchAsync_v2(_: u64, _: usize, _: u64, _: u32, _: Handle) -> Result {
+    Ok(())
+}
+
+pub use {
+    cuMemAdvise as cuMemAdvise_v2, cuMemAdvise as cuMemPrefetchAsync, cuMemAdvise as cuStreamAttachMemAsync,
+};

@@ -27,13 +27,11 @@ pub use memory::*;
 pub use module::*;
 pub use stream::*;
 
-use crate::space::Kind;
 use crate::{Result, explain, require};
 
 /// The functions that have no signature in the table.
-pub fn untyped(name: &str, [first, second, _]: [usize; 3]) -> Result {
+pub fn untyped(name: &str, [_, second, _]: [usize; 3]) -> Result {
     match name {
-        "cuMemAllocManaged" => allocate(first as *mut u64, second, Kind::Managed),
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
         "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
         _ => lacking(name),
