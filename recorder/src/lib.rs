@@ -4,6 +4,7 @@
 //! however the program ends.
 
 mod collector;
+mod names;
 mod signals;
 
 use std::ffi::OsString;
@@ -62,7 +63,7 @@ pub struct Outcome {
 }
 
 /// Runs `program` to its end with `shim` preloaded. The first process to use the GPU gets `output`; the
-/// others get its name with their process number in it. `warn` hears at once of a trace that had to stop.
+/// others, and ranks of a job, get that name with a number in it. `warn` hears at once of a trace that had to stop.
 pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) -> Result<Outcome, Error> {
     check_writable(output).map_err(|source| Error::Output { path: output.to_owned(), source })?;
     let socket = shim.with_file_name("collector");
@@ -86,7 +87,7 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
         let before = collectors.len();
         while let Ok((connection, _)) = listener.accept() {
             let pid = collector::peer_pid(&connection)?;
-            let path = unused_path(output, pid, &paths);
+            let path = names::trace_path(output, pid, &paths);
             paths.push(path.clone());
             collectors.push(thread::spawn(move || collector::collect(connection, pid, path, warn)));
         }
@@ -113,10 +114,4 @@ fn check_writable(output: &Path) -> io::Result<()> {
         return Err(io::ErrorKind::IsADirectory.into());
     }
     tempfile::tempfile_in(std::path::absolute(output)?.with_file_name("")).map(drop)
-}
-
-fn unused_path(output: &Path, pid: u32, used: &[PathBuf]) -> PathBuf {
-    let suffixes = [pid.to_string(), format!("{pid}-{}", used.len())];
-    let [numbered, unique] = suffixes.map(|suffix| output.with_extension(suffix + ".rwp"));
-    [output.to_owned(), numbered].into_iter().find(|path| !used.contains(path)).unwrap_or(unique)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rewarp_trace::history::{Capture, End, Excerpt, Fault, Outcome, Space, Standing};
+use rewarp_trace::history::{Capture, End, Excerpt, Fault, Outcome, Space, Standing, Thread};
 use rewarp_trace::{Dim3, Span, SpanSet, Trace, Writer};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -21,9 +21,9 @@ const KEPT_STEPS: usize = 24 << 20;
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
 const EXCERPT_LIMIT: u64 = 4 << 20;
-/// A wild address can fall among the worker's own, where the search does not blame it. They differ in
+/// A wild address can fall among the worker's own, where no check blames it. They differ in
 /// each new worker.
-const OFFENDER_SEARCHES: usize = 2;
+const GUARDED_RUNS: usize = 3;
 
 pub struct Options {
     /// With none, the GPU where one fits.
@@ -132,13 +132,24 @@ impl Session {
     }
 
     fn blame(&mut self, launch: u64, code: u32) -> Result<Fault, Error> {
-        let mut found = Offenders::default();
-        for _ in 0..OFFENDER_SEARCHES {
-            if found.0.is_empty() {
-                found = self.ask(&Request::Offenders(launch))?;
+        let (offenders, offender_count) =
+            self.ask_until(&Request::Offenders(launch), |(found, _): &Offenders| !found.is_empty())?;
+        Ok(Fault { launch, code, offenders, offender_count })
+    }
+
+    /// For a run that faults, and so gets a new worker each time.
+    fn ask_until<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        is_good: impl Fn(&T) -> bool,
+    ) -> Result<T, Error> {
+        for _ in 1..GUARDED_RUNS {
+            let answer = self.ask(request)?;
+            if is_good(&answer) {
+                return Ok(answer);
             }
         }
-        Ok(Fault { launch, code, offenders: found.0, offender_count: found.1 })
+        self.ask(request)
     }
 
     /// The history of a block. If the log cannot hold all its threads, `thread`'s warp gets the whole log,
@@ -196,7 +207,11 @@ impl Session {
         let fault = self.fault.iter().flatten().filter(|fault| fault.launch == launch);
         let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
         let focus = Focus { block, warp, expected: plain.finish, has_offenders };
-        let probed: Probed = self.ask(&Request::Capture(launch, focus))?;
+        // A thread whose log was full may have offended past its end.
+        let shows_offence =
+            |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull | End::TimedOut);
+        let is_good = |probed: &Probed| !has_offenders || probed.history.threads.iter().any(shows_offence);
+        let probed = self.ask_until(&Request::Capture(launch, focus), is_good)?;
         let standing = match &plain.report.standing {
             _ if probed.before != plain.before => {
                 Standing::Diverged("the launches before it give other results in each replay".into())

@@ -126,6 +126,22 @@ def values(check: Check) -> None:
         )
 
 
+def ranks(check: Check) -> None:
+    """Each rank gets a trace of its own, whether mpirun starts rewarp or rewarp starts mpirun."""
+    program = check.build("unruly.cu", *BUILDS["optimised"])
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    record = [str(check.bench.rewarp), "record", "-o"]
+    for name, command in [
+        ("inner", [*mpirun, *record, "inner.rwp"]),
+        ("outer", [*record, "outer.rwp", *mpirun]),
+    ]:
+        check.run(*command, program)
+        for rank in (0, 1):
+            require_in_order(
+                check.rewarp("replay", f"{name}.rank{rank}.rwp").out, "verified: launches 0 to 99"
+            )
+
+
 def driver_api(check: Check) -> None:
     program = check.build("driver_api.cu", "-x", "c++", "-cudart", "none", "-lcuda")
     for form in ("-ptx", "-cubin", "-fatbin"):
@@ -216,7 +232,7 @@ def features(check: Check, build: str) -> None:
 
 def fault(check: Check, build: str, kind: str, cause: str) -> None:
     check.record(check.build("features.cu", *BUILDS[build]), kind, status=1)
-    out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "5")
+    out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "20")
     require_in_order(
         out, SAME_FAULT, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)"
     )
@@ -224,7 +240,7 @@ def fault(check: Check, build: str, kind: str, cause: str) -> None:
 
 def many_offenders(check: Check, kind: str) -> None:
     check.record(check.build("unruly.cu", *BUILDS["optimised"]), kind)
-    out = check.debug(["reverse-stepi", "cuda block 1", "continue"], "--timeout", "10")
+    out = check.debug(["reverse-stepi", "cuda block 1", "continue"], "--timeout", "20")
     require_in_order(out, SAME_FAULT, "threads offended", "block (3,0,0) thread (7,0,0)", "block (1,0,0)")
 
 
@@ -265,7 +281,7 @@ def endless_kernel(check: Check) -> None:
 def messages(check: Check) -> None:
     program = check.build("unruly.cu", *BUILDS["optimised"])
     hidden = check.rewarp("record", "--device", "gpu", program, status=2, env={"CUDA_VISIBLE_DEVICES": ""})
-    require_in_order(hidden.err, "CUDA_VISIBLE_DEVICES", "--device cpu")
+    require_in_order(hidden.err, "no CUDA device", "--device cpu")
     require_in_order(check.record("true").err, "never used the GPU")
     require(not (check.bench.folder / check.trace).exists(), "there is a trace of a program with no CUDA")
     require_in_order(check.record("./no-such-program", status=2).err, "cannot run ./no-such-program")
@@ -283,6 +299,9 @@ FAULTS = {
     "overflow": "with",
 }
 
+# cuda-gdb and faults in other processes hold each other up, so these run with nothing beside them.
+ALONE = {"gemm-registers"}
+
 CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-kernels": pytorch_kernels,
     "gemm-registers": gemm_registers,
@@ -292,6 +311,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-assert": pytorch_assert,
     "managed": managed,
     "graphs": graphs,
+    "ranks": ranks,
     "values": values,
     "driver-api": driver_api,
     "across-devices": across_devices,

@@ -14,9 +14,10 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from checks import CHECKS
+from checks import ALONE, CHECKS
 from harness import Bench, Check, CheckError
 
 HERE = Path(__file__).resolve().parent
@@ -65,8 +66,10 @@ def main() -> int:
         for part in ("logs", "fixtures"):
             (bench.folder / part).mkdir()
         deadline = time.monotonic() + arguments.total
+        run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            results = list(pool.map(lambda name: run_one(name, bench, arguments.timeout, deadline), names))
+            results = list(pool.map(run, [name for name in names if name not in ALONE]))
+        results += [run(name) for name in names if name in ALONE]
         for part in ("logs", "fixtures") if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
     print(f"{results.count(True)} passed, {results.count(False)} failed")
