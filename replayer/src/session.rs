@@ -21,8 +21,8 @@ const KEPT_STEPS: usize = 24 << 20;
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
 const EXCERPT_LIMIT: u64 = 4 << 20;
-/// A wild address can fall among the worker's own, where no check blames it. They differ in
-/// each new worker.
+/// A guarded run can miss its fault by chance. A wild address may fall among the worker's own, where no check
+/// blames it; and while other processes fault on the same GPU, the driver sometimes never reports a trap.
 const GUARDED_RUNS: usize = 3;
 
 pub struct Options {
@@ -208,9 +208,11 @@ impl Session {
         let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
         let focus = Focus { block, warp, expected: plain.finish, has_offenders };
         // A thread whose log was full may have offended past its end.
-        let shows_offence =
-            |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull | End::TimedOut);
-        let is_good = |probed: &Probed| !has_offenders || probed.history.threads.iter().any(shows_offence);
+        let shows_offence = |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull);
+        let is_good = |probed: &Probed| {
+            !has_offenders
+                || (probed.finish == plain.finish && probed.history.threads.iter().any(shows_offence))
+        };
         let probed = self.ask_until(&Request::Capture(launch, focus), is_good)?;
         let standing = match &plain.report.standing {
             _ if probed.before != plain.before => {

@@ -232,7 +232,7 @@ def features(check: Check, build: str) -> None:
 
 def fault(check: Check, build: str, kind: str, cause: str) -> None:
     check.record(check.build("features.cu", *BUILDS[build]), kind, status=1)
-    out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "20")
+    out = check.debug(["reverse-stepi 3", "continue"], "--timeout", "5")
     require_in_order(
         out, SAME_FAULT, "1 thread offended", cause, "everything#11 block (1,0,0) thread (36,0,0)"
     )
@@ -240,7 +240,7 @@ def fault(check: Check, build: str, kind: str, cause: str) -> None:
 
 def many_offenders(check: Check, kind: str) -> None:
     check.record(check.build("unruly.cu", *BUILDS["optimised"]), kind)
-    out = check.debug(["reverse-stepi", "cuda block 1", "continue"], "--timeout", "20")
+    out = check.debug(["reverse-stepi", "cuda block 1", "continue"], "--timeout", "5")
     require_in_order(out, SAME_FAULT, "threads offended", "block (3,0,0) thread (7,0,0)", "block (1,0,0)")
 
 
@@ -299,6 +299,8 @@ FAULTS = {
     "overflow": "with",
 }
 
+# While several processes trap on one GPU, its driver sometimes reports none of it, so these take turns.
+TRAPPING = ("fault-*", "assert-*", "many-offenders-assert", "pytorch-assert")
 # cuda-gdb and faults in other processes hold each other up, so these run with nothing beside them.
 ALONE = {"gemm-registers"}
 

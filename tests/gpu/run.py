@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from checks import ALONE, CHECKS
+from checks import ALONE, CHECKS, TRAPPING
 from harness import Bench, Check, CheckError
 
 HERE = Path(__file__).resolve().parent
@@ -67,8 +67,10 @@ def main() -> int:
             (bench.folder / part).mkdir()
         deadline = time.monotonic() + arguments.total
         run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
+        trapping = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in TRAPPING)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            results = list(pool.map(run, [name for name in names if name not in ALONE]))
+            others = pool.map(run, [name for name in names if name not in ALONE and name not in trapping])
+            results = [*map(run, trapping), *others]
         results += [run(name) for name in names if name in ALONE]
         for part in ("logs", "fixtures") if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
