@@ -6,8 +6,8 @@ use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
 use rewarp_probes::{Disassembler, Guard, Kernel, Log, Plan};
-use rewarp_toolkit::{build, program, tool};
-use rewarp_trace::history::Windows;
+use rewarp_toolkit::{build, fetch_wheels, program, tool};
+use rewarp_trace::history::{Form, Windows};
 use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
 
 const KERNEL: &str = "everything";
@@ -233,5 +233,40 @@ fn the_registers_logged_are_those_that_nvdisasm_marks_as_written() {
                 disagreements(&build(&program(source), &["-cubin", flags[0], flags[1]]), name).unwrap();
             assert!(wrong.is_empty() && compared > 100, "{source} {flags:?}, of {compared}: {wrong:#?}");
         }
+    }
+}
+
+/// Libraries and Triton ship cubins in the format that came before CUDA 13's.
+#[test]
+fn a_cubin_from_cuda_12_is_probed_too() {
+    let ptxas =
+        fetch_wheels("ptxas12", &["nvidia-cuda-nvcc-cu12==12.4.131"]).join("nvidia/cuda_nvcc/bin/ptxas");
+    let folder = tempfile::tempdir().unwrap();
+    let (source, output) = (folder.path().join("old.ptx"), folder.path().join("old.cubin"));
+    let body = ".reg .b64 %a; ld.param.u64 %a, [out]; st.global.u64 [%a], %a; ret;";
+    let ptx = format!(
+        ".version 7.0\n.target sm_80\n.address_size 64\n.entry {KERNEL}(.param .u64 out) {{ {body} }}\n"
+    );
+    std::fs::write(&source, ptx).unwrap();
+    for sm in [80, 90] {
+        assert!(
+            Command::new(&ptxas)
+                .arg(format!("-arch=sm_{sm}"))
+                .arg(&source)
+                .arg("-o")
+                .arg(&output)
+                .status()
+                .unwrap()
+                .success()
+        );
+        let cubin = std::fs::read(&output).unwrap();
+        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        assert_eq!(kernel.code().form, Form::Machine { sm });
+        let probed = disassemble(&kernel.probe(&recorded(&cubin), &plan(true)).unwrap(), sm);
+        assert_eq!(
+            probed.values().filter(|text| text.starts_with("STG.E.64")).count(),
+            2,
+            "one in each copy"
+        );
     }
 }
