@@ -247,3 +247,13 @@ fn a_saved_trace_finds_its_source_beside_it() {
         assert_eq!(transcript.errors.matches("has changed").count(), warnings, "{transcript:?}");
     }
 }
+
+#[test]
+fn code_with_no_lines_and_no_ptx_is_stepped_by_instruction() {
+    let commands = "info registers\nstepi 40\ninfo registers R1\nreverse-stepi 40\ninfo registers\n";
+    let session = Transcript::of(&fixture("features-separate"), &["--launch", "1"], commands);
+    let places: Vec<_> = session.stops().iter().map(|stop| stop.rsplit(' ').next().unwrap()).collect();
+    assert_eq!(places, ["everything+0x0", "everything+0x280", "everything+0x0"], "{session:#?}");
+    // At the first instruction no register is set, however it was reached.
+    assert_eq!(session.out.lines().filter(|line| line.starts_with('R')).count(), 1, "{session:#?}");
+}

@@ -409,3 +409,9 @@ fn a_trace_from_an_h100_is_stepped_both_ways_without_its_histories() {
         assert_answers_of_illegal_access(bare.path());
     }
 }
+
+#[test]
+fn an_h100s_exponentials_differ_by_one_unit_in_the_last_place() {
+    let report = replay(&fixture("rounding-optimised"));
+    assert!(report["launches"] == 3 && report["divergence"]["drift"]["ulps"] == 1, "{report:#}");
+}

@@ -2,6 +2,7 @@
 
 mod debugging;
 mod emulator;
+mod interposing;
 mod messages;
 
 use std::path::PathBuf;
