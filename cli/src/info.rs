@@ -7,11 +7,12 @@ use std::process::ExitCode;
 
 use rewarp_image::debug::short_name;
 use rewarp_replayer::describe_code;
-use rewarp_trace::{Catalog, Ending, Gap, Tally, Trace};
+use rewarp_trace::{Catalog, Ending, Gap, KernelId, Tally, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::session::open_trace;
+use crate::sites;
 use crate::text::{self, count, plain, size};
 
 const KERNELS_SHOWN: usize = 20;
@@ -102,12 +103,9 @@ fn as_text(trace: &Trace) -> String {
         .for_each(|kernel| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
     let mut busiest: Vec<_> = by_name.into_iter().collect();
     busiest.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
-    rows.extend(
-        busiest
-            .iter()
-            .take(KERNELS_SHOWN)
-            .map(|(name, launches)| ("kernel", format!("{name}, {}", count(*launches, "launch")))),
-    );
+    rows.extend(busiest.iter().take(KERNELS_SHOWN).map(|(name, launches)| {
+        ("kernel", format!("{name}, {}{}", count(*launches, "launch"), sites::summary(catalog, name)))
+    }));
     rows.extend(
         (busiest.len() > KERNELS_SHOWN)
             .then(|| ("kernel", format!("and {} more; --json lists all", busiest.len() - KERNELS_SHOWN))),
@@ -118,10 +116,12 @@ fn as_text(trace: &Trace) -> String {
 fn as_json(trace: &Trace) -> Value {
     let catalog = trace.catalog();
     let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
-    let kernels = catalog
-        .kernels
-        .iter()
-        .map(|it| json!({ "name": short_name(&it.name), "symbol": it.name, "launches": it.launches }));
+    let kernels = (0..).map(KernelId).zip(&catalog.kernels).map(|(id, it)| {
+        let places = sites::busiest(catalog, [id]).into_iter();
+        let places: Value =
+            places.map(|(place, launches)| json!({ "place": place, "launches": launches })).collect();
+        json!({ "name": short_name(&it.name), "symbol": it.name, "launches": it.launches, "places": places })
+    });
     let errors = catalog.errors.iter().map(|((call, code), gap)| {
         json!({ "call": call, "code": code, "message": describe_code(*code), "count": gap.count, "launches_before": gap.first.launch })
     });

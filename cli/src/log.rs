@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::session::open_trace;
+use crate::sites::Follower;
 use crate::text::{plain, size};
 
 enum Entry<'a> {
@@ -50,6 +51,7 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let wanted: Vec<_> = kernels.iter().map(|kernel| is_wanted(&kernel.name)).collect();
     let (mut out, mut labels, mut is_first) =
         (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
+    let mut caller = Follower::new(trace.catalog());
     for item in trace.events(0) {
         let (at, event) = item?;
         let entry = match event {
@@ -59,6 +61,10 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
                     continue;
                 }
                 Entry::Launch { number: at.launch, name, nth, symbol: &kernels[index].name, launch }
+            }
+            Event::Caller(event) => {
+                caller.note(event);
+                continue;
             }
             _ if kernel.is_some() => continue,
             Event::Write { to, origin: Origin::Copy(stream), .. } => {
@@ -76,8 +82,8 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
             _ => continue,
         };
         match json {
-            true => write!(out, "{}\n{}", if is_first { '[' } else { ',' }, entry.json())?,
-            false => writeln!(out, "{}", plain(&entry.text()))?,
+            true => write!(out, "{}\n{}", if is_first { '[' } else { ',' }, entry.json(&mut caller))?,
+            false => writeln!(out, "{}", plain(&entry.text(&mut caller)))?,
         }
         is_first = false;
     }
@@ -93,19 +99,20 @@ fn address(place: Rect) -> String {
 }
 
 impl Entry<'_> {
-    fn text(&self) -> String {
+    fn text(&self, caller: &mut Follower) -> String {
         let end = |place: Option<Rect>| place.map_or("host".into(), address);
         match *self {
             Entry::Launch {
                 number,
                 name,
                 nth,
-                launch: Launch { grid, block, shared_bytes, stream, .. },
+                launch: Launch { kernel, grid, block, shared_bytes, stream, .. },
                 ..
             } => {
                 let shared =
                     if *shared_bytes == 0 { String::new() } else { format!(" shared {shared_bytes}") };
                 format!("launch {number} {name}#{nth} grid {grid} block {block}{shared} stream {}", stream.0)
+                    + &caller.text(*kernel)
             }
             Entry::Copy { to, from, bytes, stream } => {
                 format!("copy {} from {} to {} stream {}", size(bytes), end(from), end(to), stream.0)
@@ -118,14 +125,18 @@ impl Entry<'_> {
         }
     }
 
-    fn json(&self) -> Value {
+    fn json(&self, caller: &mut Follower) -> Value {
         let triple = |Dim3 { x, y, z }| [x, y, z];
         match *self {
-            Entry::Launch { number, name, nth, symbol, launch } => json!({
-                "kind": "launch", "launch": number, "kernel": name, "nth": nth, "symbol": symbol,
-                "grid": triple(launch.grid), "block": triple(launch.block),
-                "shared_bytes": launch.shared_bytes, "stream": launch.stream.0,
-            }),
+            Entry::Launch { number, name, nth, symbol, launch } => {
+                let mut json = json!({
+                    "kind": "launch", "launch": number, "kernel": name, "nth": nth, "symbol": symbol,
+                    "grid": triple(launch.grid), "block": triple(launch.block),
+                    "shared_bytes": launch.shared_bytes, "stream": launch.stream.0,
+                });
+                caller.add_to(&mut json, launch.kernel);
+                json
+            }
             Entry::Copy { to, from, bytes, stream } => {
                 json!({ "kind": "copy", "from": from.map(address), "to": to.map(address), "bytes": bytes, "stream": stream.0 })
             }

@@ -6,6 +6,7 @@ mod log;
 mod record;
 mod replay;
 mod session;
+mod sites;
 mod standin;
 mod text;
 

@@ -45,6 +45,7 @@ pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, warn: fn(&str)) 
 
 fn drain(ring: &mut Consumer, writer: &mut Writer) -> Result<(), Box<dyn Error>> {
     let (mut message, mut stored, mut flushed) = (Vec::new(), Vec::new(), Instant::now());
+    let mut namer = crate::symbols::Namer::start();
     loop {
         match ring.receive(&mut message)? {
             Received::Message(Kind::Chunk) => stored.push(writer.store_chunk(&message)?),
@@ -57,11 +58,13 @@ fn drain(ring: &mut Consumer, writer: &mut Writer) -> Result<(), Box<dyn Error>>
                     return Err(reason.into());
                 }
                 writer.append(&event)?;
+                namer.note(event);
             }
             Received::Quiet => {}
-            Received::Closed => return Ok(writer.flush()?),
+            Received::Closed => return Ok(namer.finish(writer)?),
         }
         if flushed.elapsed() >= FLUSH_EVERY {
+            namer.write_ready(writer)?;
             writer.flush()?;
             flushed = Instant::now();
         }

@@ -6,6 +6,7 @@
 mod collector;
 mod names;
 mod signals;
+mod symbols;
 
 use std::ffi::OsString;
 use std::io;
@@ -21,6 +22,9 @@ use rewarp_trace::Ending;
 use collector::Collected;
 
 pub use signals::exit_like;
+
+/// Names the one tool that gets a program's NVTX calls.
+const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -75,6 +79,9 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
         preload.extend([":".as_ref(), others.as_os_str()]);
     }
     program.env("LD_PRELOAD", preload).env(rewarp_ring::SOCKET_VARIABLE, &socket);
+    if std::env::var_os(NVTX_VARIABLE).is_none() {
+        program.env(NVTX_VARIABLE, shim);
+    }
     let mut child =
         program.spawn().map_err(|source| Error::Start { program: program.get_program().into(), source })?;
     signals::leave_to(child.id());

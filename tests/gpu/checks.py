@@ -88,6 +88,21 @@ def pytorch_kernels(check: Check) -> None:
     require_every_kernel_steps(check)
 
 
+def launch_sites(check: Check) -> None:
+    check.record(sys.executable, "torch_nvtx.py")
+    lines = (check.bench.folder / "torch_nvtx.py").read_text().splitlines()
+    place = {text.split("# ")[-1]: f"torch_nvtx.py:{number}" for number, text in enumerate(lines, 1)}
+    launches = [entry for entry in check.report("log") if entry["kind"] == "launch"]
+    seen = [(it["place"], [r["name"] for r in it["nvtx"] if r["domain"] is None]) for it in launches]
+    forward = [ranges for at, ranges in seen if at == place["FORWARD"]]
+    require(forward and all(ranges[:2] == ["step", "forward"] for ranges in forward), f"places: {seen}")
+    require(seen[-1] == (place["AFTER"], []) and all(at for at, _ in seen), f"places: {seen}")
+    backward = [str(it["host_stack"]) for it in launches if not it["python_stack"]]
+    require(backward and all("torch::autograd::Engine" in it for it in backward), f"stacks: {backward[:1]}")
+    require_in_order(check.rewarp("info", check.trace).out, f"from {place['FORWARD']}")
+    check.notes.append(f"{len(launches)} launches from {len({at for at, _ in seen})} places")
+
+
 def framework(check: Check, name: str) -> None:
     require_faithful(check, sys.executable, "frameworks.py", name)
     require_every_kernel_steps(check)
@@ -308,6 +323,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-kernels": pytorch_kernels,
     "gemm-registers": gemm_registers,
     "pytorch": pytorch,
+    "launch-sites": launch_sites,
     "libraries": libraries,
     **{f"framework-{name}": partial(framework, name=name) for name in FRAMEWORKS},
     "pytorch-assert": pytorch_assert,

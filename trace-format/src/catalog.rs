@@ -24,6 +24,7 @@ pub struct Catalog {
     pub device: Option<DeviceInfo>,
     pub modules: Vec<Module>,
     pub kernels: Vec<KernelInfo>,
+    pub sites: crate::Sites,
     pub cuts: Vec<CutInfo>,
     /// Every address that was ever mapped.
     pub addresses: SpanSet,
@@ -103,7 +104,9 @@ impl Catalog {
             Event::Launch(launch) => {
                 let kernel = self.kernels.get_mut(launch.kernel.0 as usize);
                 kernel.ok_or("a launch is of an unknown kernel")?.launches += 1;
+                self.sites.note_launch(launch.kernel);
             }
+            Event::Caller(caller) => self.sites.note(caller)?,
             Event::Write { to: rect, origin: Origin::Copy(_), .. }
             | Event::Read { from: rect, stream: Some(_), .. }
             | Event::Copy { to: rect, .. } => self.copies.add(rect),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dim3, Rect, Span};
+use crate::{Caller, Dim3, Rect, Span};
 
 macro_rules! identifiers {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -21,6 +21,10 @@ identifiers! {
     StreamId;
     /// A CUDA event (`CUevent`); numbers are not reused.
     MarkerId;
+    /// A frame of a host stack. Frames count from 0 in the order of their [`Caller::Frame`].
+    FrameId;
+    /// A host stack that launched work. Sites count from 0 in the order of their [`Caller::Site`].
+    SiteId;
 }
 
 /// The first half of the BLAKE3 hash of a chunk's bytes.
@@ -129,6 +133,7 @@ pub enum Event {
     },
     Cut(Cut),
     End(Ending),
+    Caller(Caller),
 }
 
 impl Event {

@@ -23,6 +23,7 @@ mod geometry;
 pub mod history;
 pub mod page;
 mod reader;
+mod site;
 mod writer;
 
 pub use catalog::{Catalog, CutInfo, Gap, KernelInfo, Position, Tally};
@@ -32,4 +33,5 @@ pub use frame::VERSION;
 pub use geometry::{Dim3, Rect, Span, SpanSet};
 pub use history::History;
 pub use reader::{Damage, Events, Trace};
+pub use site::{Caller, Frame, NvtxRange, Site, Sites, Source};
 pub use writer::Writer;

@@ -181,6 +181,31 @@ fn inlined(trace: &Trace) -> Vec<Result<Event, Error>> {
 }
 
 #[test]
+fn callers_keep_their_bytes_and_are_checked() {
+    use rewarp_trace::{Caller, Frame, FrameId, NvtxRange, Site, SiteId, Source};
+    let source = Source { function: Some("f".into()), file: None, line: Some(7) };
+    let events = [
+        (Caller::Frame(Frame::Native { object: "o".into(), address: 9 }), "0000016f09"),
+        (Caller::Frame(Frame::Python(source.clone())), "0001010166000107"),
+        (Caller::Site(Site { native: vec![FrameId(0)], python: vec![FrameId(1)] }), "0101000101"),
+        (Caller::At(Some(SiteId(0))), "020100"),
+        (Caller::Inside(vec![NvtxRange { domain: None, name: "r".into() }]), "0301000172"),
+        (Caller::Names { frame: FrameId(0), sources: vec![source] }, "040001010166000107"),
+    ]
+    .map(|(caller, bytes)| {
+        let event = Event::Caller(caller);
+        assert_eq!(encoded(&event), format!("15{bytes}"));
+        event
+    });
+    let is_damaged = |events: &[Event]| {
+        let file = written(|writer| events.iter().for_each(|event| writer.append(event).unwrap()));
+        Trace::open(file.path()).unwrap().damage().is_some()
+    };
+    assert!(!is_damaged(&events));
+    assert!([2, 3, 5].into_iter().all(|alone| is_damaged(&events[alone..=alone])));
+}
+
+#[test]
 fn everything_comes_back() {
     let (bytes, events) = sample();
     let trace = open(&bytes).unwrap();

@@ -4,6 +4,7 @@ mod debugging;
 mod emulator;
 mod interposing;
 mod messages;
+mod sites;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};

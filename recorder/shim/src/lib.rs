@@ -10,11 +10,13 @@
 //! - **Teardown.** Nothing depends on it: an event is safe once it is in the ring.
 //!
 //! `interpose` gets the calls, `hooks` reads their raw arguments, and `recording` holds the state.
+//! `caller` finds where a launch came from.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("the shim needs x86-64 Linux with glibc");
 
 mod call;
+mod caller;
 mod hooks;
 mod host;
 mod interpose;

@@ -155,8 +155,9 @@ pub fn cuGraphExecDestroy(call: Call, exec: Handle) -> Status {
 
 /// The work is logged first, since it may overwrite its own pinned inputs.
 pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
-    let mut made = None;
+    let (mut made, python) = (None, crate::caller::python::interpreter());
     with_recording(|recording| {
+        recording.note_caller(python);
         recording.launch_graph(exec, call.stream(stream));
         let status = *made.insert((call.real)());
         if !status.is_ok() && !status.is_fault() {

@@ -16,7 +16,7 @@ fn launch(
     parameters: Pointers,
     extra: Pointers,
 ) -> Status {
-    let mut made = None;
+    let (mut made, python) = (None, crate::caller::python::interpreter());
     with_recording(|recording| {
         // The kernel's inputs are taken first: once it is queued it may change them. So the parameters are
         // read before the driver has checked them, which it can only do by reading them too.
@@ -24,6 +24,7 @@ fn launch(
         let pack = |layout: &[_]| unsafe { raw::parameter_bytes(layout, parameters, extra) };
         let prepared = recording.prepare_launch(function, shape, call.stream(stream), pack);
         if made.insert((call.real)()).is_ok() {
+            recording.note_caller(python);
             recording.launched(prepared);
         }
     });

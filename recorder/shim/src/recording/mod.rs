@@ -9,6 +9,7 @@ mod managed;
 mod memory;
 mod modules;
 mod pinned;
+mod sites;
 mod streams;
 
 use rewarp_driver::abi::{CAPTURE_MODE_RELAXED, Handle};
@@ -34,6 +35,7 @@ pub struct Recording {
     memory: memory::Memory,
     pinned: pinned::Traffic,
     schedule: cuts::Schedule,
+    sites: sites::Sites,
 }
 
 /// The one context whose work is recorded: the first that the program used.

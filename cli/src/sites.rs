@@ -1,0 +1,178 @@
+//! Where launches came from, in words and in JSON.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rewarp_image::debug::{full_name, short_name};
+use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
+use serde_json::{Value, json};
+
+use crate::text::count;
+
+const PLACES_SHOWN: usize = 3;
+const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
+const HEADER_LIBRARIES: [&str; 4] = ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/"];
+const RUNTIME_FILES: [&str; 3] = ["libcudart.so", "libcuda.so", "librewarp_standin"];
+/// The static runtime's functions, and those that nvcc writes for `<<<…>>>`.
+const RUNTIME_FUNCTIONS: [&str; 7] = [
+    "cudaLaunch",
+    "cudaGraphLaunch",
+    "__cuda",
+    "libcudart_static",
+    "cudart::",
+    "__device_stub_",
+    "__wrapper__device_stub_",
+];
+
+/// One function of a stack. A native frame has several if some were inlined.
+struct Level<'a> {
+    /// The file and address of native code.
+    code: Option<(&'a str, u64)>,
+    source: &'a Source,
+}
+
+fn levels<'a>(sites: &'a Sites, frames: &[FrameId]) -> Vec<Level<'a>> {
+    static NAMELESS: [Source; 1] = [Source { function: None, file: None, line: None }];
+    let of_frame = |&id| {
+        let (code, sources) = match sites.frame(id) {
+            (Frame::Python(source), _) => (None, std::slice::from_ref(source)),
+            (Frame::Native { object, address }, names) => {
+                (Some((object.as_str(), *address)), if names.is_empty() { &NAMELESS } else { names })
+            }
+        };
+        sources.iter().map(move |source| Level { code, source })
+    };
+    frames.iter().flat_map(of_frame).collect()
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+impl Level<'_> {
+    fn has_line_outside(&self, folders: &[&str]) -> bool {
+        let is_outside = |file: &String| !folders.iter().any(|folder| file.contains(folder));
+        self.source.line.is_some() && self.source.file.as_ref().is_some_and(is_outside)
+    }
+
+    /// On the host, a kernel's own name belongs to a stub that launches it.
+    fn is_runtime(&self, kernel: &str) -> bool {
+        let is_runtime =
+            |name: String| name == kernel || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it));
+        self.code.is_some_and(|(object, _)| RUNTIME_FILES.iter().any(|it| file_name(object).starts_with(it)))
+            || self.source.function.as_deref().map(short_name).is_some_and(is_runtime)
+    }
+
+    fn text(&self) -> Option<String> {
+        Some(match (self.source, self.code) {
+            (Source { file: Some(file), line: Some(line), .. }, _) => format!("{}:{line}", file_name(file)),
+            (Source { function: Some(function), .. }, Some((object, _))) => {
+                format!("{} ({})", short_name(function), file_name(object))
+            }
+            (_, code) => format!("{}+{:#x}", file_name(code?.0), code?.1),
+        })
+    }
+
+    fn json(&self) -> Value {
+        let Source { function, file, line } = self.source;
+        let mut json = json!({ "function": function.as_deref().map(full_name), "file": file, "line": line });
+        if let Some((object, address)) = self.code {
+            json["object"] = object.into();
+            json["address"] = format!("{address:#x}").into();
+        }
+        json
+    }
+}
+
+/// The one frame that a user would look for: the innermost of their own, as far as paths tell.
+fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
+    let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
+    let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
+    // The static runtime's inner functions may have no names, but its entry point comes after them.
+    let first_named = native.iter().position(|level| level.source.function.is_some());
+    let inner = first_named.filter(|&index| native[index].is_runtime(&kernel)).unwrap_or(0);
+    let native = || native[inner..].iter().skip_while(|level| level.is_runtime(&kernel));
+    (python.iter().find(|level| level.has_line_outside(&PYTHON_LIBRARIES)))
+        .or_else(|| python.iter().find(|level| level.has_line_outside(&[])))
+        .or_else(|| native().find(|level| level.has_line_outside(&HEADER_LIBRARIES)))
+        .or_else(|| native().next())?
+        .text()
+}
+
+/// Follows a trace's events, and knows where the next launch comes from.
+pub struct Follower<'a> {
+    catalog: &'a Catalog,
+    site: Option<SiteId>,
+    ranges: Vec<NvtxRange>,
+    places: HashMap<(SiteId, KernelId), Option<String>>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(catalog: &'a Catalog) -> Self {
+        Follower { catalog, site: None, ranges: Vec::new(), places: HashMap::new() }
+    }
+
+    pub fn note(&mut self, event: Caller) {
+        match event {
+            Caller::At(site) => self.site = site,
+            Caller::Inside(ranges) => self.ranges = ranges,
+            _ => {}
+        }
+    }
+
+    fn place(&mut self, kernel: KernelId) -> Option<&str> {
+        let site = self.site?;
+        self.places.entry((site, kernel)).or_insert_with(|| place(self.catalog, site, kernel)).as_deref()
+    }
+
+    /// The end of a launch's line.
+    pub fn text(&mut self, kernel: KernelId) -> String {
+        let mut text = self.place(kernel).map_or(String::new(), |place| format!(" from {place}"));
+        for (index, NvtxRange { domain, name }) in self.ranges.iter().enumerate() {
+            text += if index == 0 { " in " } else { " > " };
+            text.extend(domain.iter().flat_map(|domain| [domain, ":"]));
+            text += name;
+        }
+        text
+    }
+
+    pub fn add_to(&mut self, launch: &mut Value, kernel: KernelId) {
+        launch["place"] = self.place(kernel).into();
+        launch["nvtx"] =
+            self.ranges.iter().map(|it| json!({ "domain": it.domain, "name": it.name })).collect();
+        let sites = &self.catalog.sites;
+        let stack = |frames| levels(sites, frames).iter().map(Level::json).collect();
+        let site = self.site.map(|id| sites.site(id));
+        launch["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
+        launch["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
+    }
+}
+
+/// The places that launched these kernels, busiest first.
+pub fn busiest(catalog: &Catalog, kernels: impl IntoIterator<Item = KernelId>) -> Vec<(String, u64)> {
+    let mut places = BTreeMap::<_, u64>::new();
+    for kernel in kernels {
+        for (site, launches) in catalog.sites.launches_of(kernel) {
+            if let Some(place) = place(catalog, site, kernel) {
+                *places.entry(place).or_default() += launches;
+            }
+        }
+    }
+    let mut places = Vec::from_iter(places);
+    places.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
+    places
+}
+
+/// The end of the line that `info` has for the kernels with this short name.
+pub fn summary(catalog: &Catalog, name: &str) -> String {
+    let kernels = (0..).map(KernelId).zip(&catalog.kernels).filter(|(_, it)| short_name(&it.name) == name);
+    let places = busiest(catalog, kernels.map(|(id, _)| id));
+    let mut parts: Vec<_> = places
+        .iter()
+        .take(PLACES_SHOWN)
+        .map(|(place, launches)| format!("{launches} from {place}"))
+        .collect();
+    if places.len() > PLACES_SHOWN {
+        parts.push(format!("and {}", count((places.len() - PLACES_SHOWN) as u64, "other place")));
+    }
+    if parts.is_empty() { String::new() } else { format!(": {}", parts.join(", ")) }
+}

@@ -1,0 +1,153 @@
+//! Walks the native stack. The system's unwinder interprets DWARF for every frame, every time; this does it
+//! once for each address, and keeps a [`Rule`].
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+
+use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterRule, UnwindSection, X86_64};
+use libc::{Elf64_Phdr, dl_phdr_info};
+use rewarp_trace::Frame;
+
+/// How to get from a frame to its caller's.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    /// The caller's `rsp` is `offset` above `rbp`, or else above `rsp`.
+    from_rbp: bool,
+    offset: i32,
+    /// From the caller's `rsp`.
+    saved_rbp: Option<i32>,
+}
+
+/// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule. Whatever
+/// the rules say, only the live part of the thread's own stack is read; a fiber's stack is not walked.
+#[inline(always)]
+pub fn walk(mut visit: impl FnMut(u64) -> Option<Rule>) {
+    let (mut address, mut rsp, mut rbp): (u64, u64, u64);
+    // SAFETY: it only copies registers.
+    unsafe {
+        std::arch::asm!(
+            "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+            out("rax") address, out("rcx") rsp, out("rdx") rbp, options(nomem, nostack, preserves_flags),
+        );
+    }
+    let stack = thread_stack();
+    if !stack.contains(&rsp) {
+        return;
+    }
+    let live = rsp..stack.end - 7;
+    // SAFETY: the stack is mapped from the stack pointer to its end.
+    let read = |at: u64| live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() });
+    let mut step = || {
+        let rule = visit(address)?;
+        let base = if rule.from_rbp { rbp } else { rsp };
+        rsp = base.checked_add_signed(rule.offset.into()).filter(|&above| above > rsp)?;
+        if let Some(offset) = rule.saved_rbp {
+            rbp = read(rsp.wrapping_add_signed(offset.into()))?;
+        }
+        address = read(rsp.wrapping_sub(8))?.checked_sub(1)?;
+        Some(())
+    };
+    while step().is_some() {}
+}
+
+fn thread_stack() -> Range<u64> {
+    thread_local!(static STACK: Cell<Option<(u64, u64)>> = const { Cell::new(None) });
+    let (start, end) = STACK.get().unwrap_or_else(|| {
+        let (mut start, mut len) = (std::ptr::null_mut(), 0);
+        // SAFETY: the attributes are used only if they were filled in.
+        unsafe {
+            let mut attributes = std::mem::zeroed();
+            if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
+                libc::pthread_attr_getstack(&attributes, &mut start, &mut len);
+                libc::pthread_attr_destroy(&mut attributes);
+            }
+        }
+        (start as u64, start as u64 + len as u64)
+    });
+    STACK.set(Some((start, end)));
+    start..end
+}
+
+/// The first loaded object that `accept` takes. The loader's lock for this is not the one that it holds
+/// while constructors run, so a hook may take it.
+fn find_object<F: Fn(&dl_phdr_info) -> bool>(accept: F) -> Option<dl_phdr_info> {
+    unsafe extern "C" fn each<F: Fn(&dl_phdr_info) -> bool>(
+        info: *mut dl_phdr_info,
+        _size: usize,
+        search: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader's record, and the pair below.
+        let (info, (accept, found)) = unsafe { (&*info, &mut *search.cast::<(F, Option<dl_phdr_info>)>()) };
+        *found = accept(info).then_some(*info);
+        found.is_some().into()
+    }
+    let mut search = (accept, None::<dl_phdr_info>);
+    // SAFETY: `each` gets the type that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut search).cast()) };
+    search.1
+}
+
+/// When this changes, an address may have come to mean other code.
+pub fn objects_unloaded() -> u64 {
+    find_object(|_| true).map_or(0, |object| object.dlpi_subs)
+}
+
+fn headers(object: &dl_phdr_info) -> &[Elf64_Phdr] {
+    // SAFETY: the object stays loaded, since the loader is listing it or it has a frame on this stack.
+    unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) }
+}
+
+/// From `address` to the end of the object's segment that holds it.
+fn bytes_from(object: &dl_phdr_info, address: u64) -> Option<&[u8]> {
+    let readable = |header: &&Elf64_Phdr| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_R != 0;
+    headers(object).iter().filter(readable).find_map(|header| {
+        let offset = address.checked_sub(object.dlpi_addr.wrapping_add(header.p_vaddr))?;
+        let len = header.p_memsz.checked_sub(offset).filter(|&len| len > 0)?;
+        // SAFETY: inside a readable segment of a loaded object.
+        Some(unsafe { std::slice::from_raw_parts(address as *const u8, len as usize) })
+    })
+}
+
+/// The frame to show for an address that [`walk`] gave, unless it is the shim's, and the way on from it.
+pub fn examine(address: u64) -> (Option<Frame>, Option<Rule>) {
+    let Some(object) = find_object(|object| bytes_from(object, address).is_some()) else {
+        return (None, None);
+    };
+    let is_shim = bytes_from(&object, examine as *const () as u64).is_some();
+    let frame = (!is_shim).then(|| {
+        // SAFETY: the loader gives every object a name, which is empty for the program.
+        let name = OsStr::from_bytes(unsafe { CStr::from_ptr(object.dlpi_name) }.to_bytes());
+        let path = if name.is_empty() { std::env::current_exe() } else { std::path::absolute(name) };
+        let path = super::text_of(path.unwrap_or_default().to_string_lossy().chars().map(u32::from));
+        Frame::Native { object: path, address: address.wrapping_sub(object.dlpi_addr) }
+    });
+    (frame, rule_at(&object, address))
+}
+
+/// `None` for the outermost frame, and for those, such as a signal's, that need more than a [`Rule`].
+fn rule_at(object: &dl_phdr_info, address: u64) -> Option<Rule> {
+    let header = headers(object).iter().find(|header| header.p_type == libc::PT_GNU_EH_FRAME)?;
+    let index_start = object.dlpi_addr.wrapping_add(header.p_vaddr);
+    let bases = BaseAddresses::default().set_eh_frame_hdr(index_start);
+    let index = EhFrameHdr::new(bytes_from(object, index_start)?, LittleEndian).parse(&bases, 8).ok()?;
+    let start = index.eh_frame_ptr().direct().ok()?;
+    let (section, bases) =
+        (EhFrame::new(bytes_from(object, start)?, LittleEndian), bases.set_eh_frame(start));
+    let entry = index.table()?.fde_for_address(&section, &bases, address, EhFrame::cie_from_offset).ok()?;
+    let mut context = gimli::UnwindContext::new();
+    let row = entry.unwind_info_for_address(&section, &bases, &mut context, address).ok()?;
+    let &CfaRule::RegisterAndOffset { register: base @ (X86_64::RSP | X86_64::RBP), offset } = row.cfa()
+    else {
+        return None;
+    };
+    let saved_rbp = match row.register(X86_64::RBP) {
+        None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => None,
+        Some(RegisterRule::Offset(offset)) => Some(offset.try_into().ok()?),
+        Some(_) => return None,
+    };
+    let rule = Rule { from_rbp: base == X86_64::RBP, offset: offset.try_into().ok()?, saved_rbp };
+    (row.register(X86_64::RA) == Some(RegisterRule::Offset(-8))).then_some(rule)
+}

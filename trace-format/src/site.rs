@@ -1,0 +1,110 @@
+//! Where on the host each launch came from.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{FrameId, KernelId, SiteId};
+
+/// A frame and a site are each defined once, so a launch in a loop costs at most a [`Caller::At`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Caller {
+    Frame(Frame),
+    Site(Site),
+    /// The launches that follow come from this site, or from one that is not known.
+    At(Option<SiteId>),
+    /// The launches that follow are inside these NVTX ranges, outermost first.
+    Inside(Vec<NvtxRange>),
+    /// What a native frame's file says of it: inlined functions first, then the one that holds them. It may
+    /// come long after the frame, or never.
+    Names {
+        frame: FrameId,
+        sources: Vec<Source>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Frame {
+    /// `address` is inside the call instruction, and counts as the ELF file's symbols do.
+    Native {
+        object: String,
+        address: u64,
+    },
+    Python(Source),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Source {
+    /// Mangled, if it is native.
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+/// The calling thread's stacks, innermost first. The outer end of either may be missing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site {
+    pub native: Vec<FrameId>,
+    pub python: Vec<FrameId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NvtxRange {
+    /// `None` is the default domain.
+    pub domain: Option<String>,
+    pub name: String,
+}
+
+/// A trace's sites. [`crate::Trace::open`] has checked every identifier in its events.
+#[derive(Clone, Debug, Default)]
+pub struct Sites {
+    frames: Vec<(Frame, Vec<Source>)>,
+    sites: Vec<Site>,
+    launches: BTreeMap<(KernelId, SiteId), u64>,
+    current: Option<SiteId>,
+}
+
+impl Sites {
+    pub fn site(&self, id: SiteId) -> &Site {
+        &self.sites[id.0 as usize]
+    }
+
+    /// A frame, with its [`Caller::Names`] if the trace has them.
+    pub fn frame(&self, id: FrameId) -> (&Frame, &[Source]) {
+        let (frame, sources) = &self.frames[id.0 as usize];
+        (frame, sources)
+    }
+
+    /// How often each site launched `kernel`.
+    pub fn launches_of(&self, kernel: KernelId) -> impl Iterator<Item = (SiteId, u64)> {
+        let all = (kernel, SiteId(0))..=(kernel, SiteId(u32::MAX));
+        self.launches.range(all).map(|(&(_, site), &count)| (site, count))
+    }
+
+    pub(crate) fn note_launch(&mut self, kernel: KernelId) {
+        if let Some(site) = self.current {
+            *self.launches.entry((kernel, site)).or_default() += 1;
+        }
+    }
+
+    pub(crate) fn note(&mut self, event: Caller) -> Result<(), &'static str> {
+        match event {
+            Caller::Frame(frame) => self.frames.push((frame, Vec::new())),
+            Caller::Site(site) => {
+                if site.native.iter().chain(&site.python).any(|id| id.0 as usize >= self.frames.len()) {
+                    return Err("a site has an unknown frame");
+                }
+                self.sites.push(site);
+            }
+            Caller::At(Some(id)) if id.0 as usize >= self.sites.len() => {
+                return Err("launches come from an unknown site");
+            }
+            Caller::At(site) => self.current = site,
+            Caller::Inside(_) => {}
+            Caller::Names { frame, sources } => {
+                self.frames.get_mut(frame.0 as usize).ok_or("names are for an unknown frame")?.1 = sources;
+            }
+        }
+        Ok(())
+    }
+}
