@@ -9,6 +9,9 @@
 __global__ void tick() {}
 
 __attribute__((noinline)) void descend(int depth) {
+    // Together these make GCC realign the stack, as some of cuBLAS's functions do.
+    alignas(64) char aligned[64];
+    asm volatile("" ::"r"(aligned), "r"(__builtin_alloca(1 + depth % 8)) : "memory");
     if (depth > 0) descend(depth - 1);
     else tick<<<1, 1>>>();  // DEEP
     asm volatile("");

@@ -13,12 +13,17 @@ use rewarp_trace::Frame;
 
 /// How to get from a frame to its caller's.
 #[derive(Clone, Copy)]
-pub struct Rule {
-    /// The caller's `rsp` is `offset` above `rbp`, or else above `rsp`.
-    from_rbp: bool,
-    offset: i32,
-    /// From the caller's `rsp`.
-    saved_rbp: Option<i32>,
+pub enum Rule {
+    Fixed {
+        /// The caller's `rsp` is `offset` above `rbp`, or else above `rsp`.
+        from_rbp: bool,
+        offset: i32,
+        /// From the caller's `rsp`.
+        saved_rbp: Option<i32>,
+    },
+    /// GCC's frame for an over-aligned stack: the caller's `rbp` is stored at `rbp`, and its `rsp` at this
+    /// offset from there.
+    Realigned(i32),
 }
 
 /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule. Whatever
@@ -41,12 +46,15 @@ pub fn walk(mut visit: impl FnMut(u64) -> Option<Rule>) {
     // SAFETY: the stack is mapped from the stack pointer to its end.
     let read = |at: u64| live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() });
     let mut step = || {
-        let rule = visit(address)?;
-        let base = if rule.from_rbp { rbp } else { rsp };
-        rsp = base.checked_add_signed(rule.offset.into()).filter(|&above| above > rsp)?;
-        if let Some(offset) = rule.saved_rbp {
-            rbp = read(rsp.wrapping_add_signed(offset.into()))?;
-        }
+        let (above, saved_rbp) = match visit(address)? {
+            Rule::Fixed { from_rbp, offset, saved_rbp } => {
+                let above = if from_rbp { rbp } else { rsp }.checked_add_signed(offset.into())?;
+                (above, saved_rbp.map(|offset| above.wrapping_add_signed(offset.into())))
+            }
+            Rule::Realigned(offset) => (read(rbp.wrapping_add_signed(offset.into()))?, Some(rbp)),
+        };
+        rsp = Some(above).filter(|&above| above > rsp)?;
+        rbp = saved_rbp.map_or(Some(rbp), read)?;
         address = read(rsp.wrapping_sub(8))?.checked_sub(1)?;
         Some(())
     };
@@ -139,6 +147,22 @@ fn rule_at(object: &dl_phdr_info, address: u64) -> Option<Rule> {
     let entry = index.table()?.fde_for_address(&section, &bases, address, EhFrame::cie_from_offset).ok()?;
     let mut context = gimli::UnwindContext::new();
     let row = entry.unwind_info_for_address(&section, &bases, &mut context, address).ok()?;
+    if row.register(X86_64::RA) != Some(RegisterRule::Offset(-8)) {
+        return None;
+    }
+    if let (CfaRule::Expression(frame), Some(RegisterRule::Expression(rbp))) =
+        (row.cfa(), row.register(X86_64::RBP))
+    {
+        const FROM_RBP: u8 = gimli::DW_OP_breg6.0;
+        const LOAD: u8 = gimli::DW_OP_deref.0;
+        // The offset is a signed number of seven bits.
+        return match (frame.get(&section).ok()?.0.slice(), rbp.get(&section).ok()?.0.slice()) {
+            (&[FROM_RBP, offset @ 0x40..0x80, LOAD], [FROM_RBP, 0]) => {
+                Some(Rule::Realigned(i32::from(offset) - 0x80))
+            }
+            _ => None,
+        };
+    }
     let &CfaRule::RegisterAndOffset { register: base @ (X86_64::RSP | X86_64::RBP), offset } = row.cfa()
     else {
         return None;
@@ -148,6 +172,5 @@ fn rule_at(object: &dl_phdr_info, address: u64) -> Option<Rule> {
         Some(RegisterRule::Offset(offset)) => Some(offset.try_into().ok()?),
         Some(_) => return None,
     };
-    let rule = Rule { from_rbp: base == X86_64::RBP, offset: offset.try_into().ok()?, saved_rbp };
-    (row.register(X86_64::RA) == Some(RegisterRule::Offset(-8))).then_some(rule)
+    Some(Rule::Fixed { from_rbp: base == X86_64::RBP, offset: offset.try_into().ok()?, saved_rbp })
 }
