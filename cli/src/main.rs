@@ -114,10 +114,14 @@ fn run(command: Command) -> Result {
     }
 }
 
+fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 fn main() -> ExitCode {
     run(Arguments::parse_from(arguments()).command).unwrap_or_else(|error| {
         // The reader has seen enough, as `head` does.
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if is_broken_pipe(&*error) {
             return ExitCode::SUCCESS;
         }
         text::tell(&error.to_string());

@@ -14,6 +14,7 @@ use std::process::ExitCode;
 use rewarp_debugger::Debugger;
 use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
 
+use crate::is_broken_pipe;
 use crate::text::{plain, tell};
 use source::Sources;
 
@@ -123,10 +124,6 @@ impl Prompt {
 /// One line of results.
 fn say(line: impl Display) -> Outcome {
     Ok(writeln!(io::stdout(), "{}", plain(&line.to_string()))?)
-}
-
-fn is_broken_pipe(error: &(dyn Error + 'static)) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn text_of(bytes: &[u8]) -> String {

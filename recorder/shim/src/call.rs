@@ -90,11 +90,27 @@ impl Call<'_> {
 
     /// Makes a call that does not wait, under the lock, so that the log has the driver's order.
     pub fn locked(self, record: impl FnOnce(&mut Recording)) -> Status {
+        self.locked_between(
+            |_| (),
+            |recording, (), status| {
+                if status.is_ok() {
+                    record(recording);
+                }
+            },
+        )
+    }
+
+    /// [`Call::locked`] with a step before the call. The call is made exactly once, even if the recording
+    /// has stopped or either step panics.
+    pub fn locked_between<T>(
+        self,
+        before: impl FnOnce(&mut Recording) -> T,
+        after: impl FnOnce(&mut Recording, T, Status),
+    ) -> Status {
         let mut made = None;
         with_recording(|recording| {
-            if made.insert((self.real)()).is_ok() {
-                record(recording);
-            }
+            let prepared = before(recording);
+            after(recording, prepared, *made.insert((self.real)()));
         });
         made.unwrap_or_else(self.real)
     }

@@ -5,12 +5,11 @@ use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Wind
 use rewarp_trace::{History, Span};
 
 use crate::effect::{self, Address, Flow};
-use crate::guard::{WINDOW_MASK, cause};
+use crate::guard::{WINDOW_LEN, cause};
 use crate::record::{Item, Tag};
 use crate::register::{Condition, Register};
 use crate::{Error, Kernel, Log, Plan};
 
-const WINDOW_LEN: u64 = WINDOW_MASK as u64 + 1;
 /// The shared memory of a cluster's blocks lies side by side, for at most this many.
 const MAX_CLUSTER: u64 = 16;
 

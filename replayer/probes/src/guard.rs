@@ -39,7 +39,9 @@ const TRAP: u32 = 9;
 const STACK_OVERFLOW: u32 = 10;
 
 /// Shared and local addresses have this many bits. Those above give a block's rank in its cluster.
-pub const WINDOW_MASK: u32 = 0xff_ffff;
+const WINDOW_BITS: u32 = 24;
+pub const WINDOW_LEN: u64 = 1 << WINDOW_BITS;
+const WINDOW_MASK: u32 = WINDOW_LEN as u32 - 1;
 /// The stack's floor in a plain run is only estimated, so the check leaves this much room.
 const STACK_TOLERANCE: u32 = 256;
 
@@ -181,8 +183,8 @@ impl Probes<'_> {
                 for (inner, window) in [(Space::Shared, windows.shared), (Space::Local, windows.local)] {
                     if space.is_none() {
                         code.extend([
-                            op::shift_wide(WORK, TARGET, 24),
-                            op::test(1, WORK, Is::Equal, (window.start >> 24) as u32, PT),
+                            op::shift_wide(WORK, TARGET, WINDOW_BITS),
+                            op::test(1, WORK, Is::Equal, (window.start >> WINDOW_BITS) as u32, PT),
                         ]);
                         code.extend(self.check_range(guard, inner, 1));
                     }

@@ -21,7 +21,7 @@ mod results;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{End, Windows};
 
-pub use guard::{GRANULE, GRANULES, OFFENDER_LIST_LEN, TABLE_LEN, read_offenders};
+pub use guard::{GRANULE, GRANULES, OFFENDER_LIST_LEN, TABLE_LEN, WINDOW_LEN, read_offenders};
 pub use kernel::Kernel;
 pub use layout::place;
 pub use listing::Disassembler;

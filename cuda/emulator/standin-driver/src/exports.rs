@@ -37,12 +37,12 @@ macro_rules! export {
     };
 }
 
-/// The table has no signature for these. Those that the emulator has take at most three words.
+/// The table has no signature for these. Only `cuGetExportTable` needs an argument, its second.
 macro_rules! export_untyped {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name(first: usize, second: usize, third: usize) -> Status {
-            enter(stringify!($name), false, || api::untyped(stringify!($name), [first, second, third]))
+        extern "C" fn $name(_first: usize, second: usize) -> Status {
+            enter(stringify!($name), false, || api::untyped(stringify!($name), second))
         }
     )*};
 }

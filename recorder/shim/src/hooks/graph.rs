@@ -5,7 +5,7 @@ use rewarp_driver::graph::Node;
 use rewarp_driver::{Shape, Status, raw};
 
 use super::read;
-use crate::call::{Call, with_recording};
+use crate::call::Call;
 use crate::interpose::driver;
 use crate::recording::Recording;
 use crate::recording::graphs::{Step, Work};
@@ -155,14 +155,16 @@ pub fn cuGraphExecDestroy(call: Call, exec: Handle) -> Status {
 
 /// The work is logged first, since it may overwrite its own pinned inputs.
 pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
-    let (mut made, python) = (None, crate::caller::python::interpreter());
-    with_recording(|recording| {
-        recording.note_caller(python);
-        recording.launch_graph(exec, call.stream(stream));
-        let status = *made.insert((call.real)());
-        if !status.is_ok() && !status.is_fault() {
-            recording.unsupported("a graph launch that the driver refused, whose work is in the trace");
-        }
-    });
-    made.unwrap_or_else(call.real)
+    let python = crate::caller::python::interpreter();
+    call.locked_between(
+        |recording| {
+            recording.note_caller(python);
+            recording.launch_graph(exec, call.stream(stream));
+        },
+        |recording, (), status| {
+            if !status.is_ok() && !status.is_fault() {
+                recording.unsupported("a graph launch that the driver refused, whose work is in the trace");
+            }
+        },
+    )
 }

@@ -4,7 +4,7 @@ use rewarp_driver::abi::{Handle, LaunchConfig};
 use rewarp_driver::{Shape, Status, raw};
 
 use super::slice;
-use crate::call::{Call, with_recording};
+use crate::call::Call;
 
 type Pointers = *mut *mut c_void;
 
@@ -16,19 +16,20 @@ fn launch(
     parameters: Pointers,
     extra: Pointers,
 ) -> Status {
-    let (mut made, python) = (None, crate::caller::python::interpreter());
-    with_recording(|recording| {
-        // The kernel's inputs are taken first: once it is queued it may change them. So the parameters are
-        // read before the driver has checked them, which it can only do by reading them too.
-        // SAFETY: see the parent module's header.
-        let pack = |layout: &[_]| unsafe { raw::parameter_bytes(layout, parameters, extra) };
-        let prepared = recording.prepare_launch(function, shape, call.stream(stream), pack);
-        if made.insert((call.real)()).is_ok() {
-            recording.note_caller(python);
-            recording.launched(prepared);
-        }
-    });
-    made.unwrap_or_else(call.real)
+    let python = crate::caller::python::interpreter();
+    // The kernel's inputs are taken first: once it is queued it may change them. So the parameters are read
+    // before the driver has checked them, which it can only do by reading them too.
+    // SAFETY: see the parent module's header.
+    let pack = |layout: &[_]| unsafe { raw::parameter_bytes(layout, parameters, extra) };
+    call.locked_between(
+        |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),
+        |recording, prepared, status| {
+            if status.is_ok() {
+                recording.note_caller(python);
+                recording.launched(prepared);
+            }
+        },
+    )
 }
 
 macro_rules! plain_launch {

@@ -7,7 +7,7 @@ use rewarp_driver::abi::{
 };
 use rewarp_driver::{HostBuffer, Shape};
 use rewarp_probes::{
-    Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN,
+    Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN, WINDOW_LEN,
 };
 use rewarp_trace::history::{End, Offender, Windows};
 use rewarp_trace::{Dim3, History, Span};
@@ -18,7 +18,6 @@ use super::{Gpu, run};
 use crate::Error;
 use crate::device::{Call, Finish, Focus};
 
-const WINDOW_LEN: u64 = 1 << 24;
 /// Shared memory is allotted in these units, and an access faults only past the last one.
 const SHARED_UNIT: u32 = 128;
 /// Room between the deepest known frame and the probes' memory. The driver's own functions, such as

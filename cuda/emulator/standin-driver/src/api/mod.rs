@@ -30,7 +30,7 @@ pub use stream::*;
 use crate::{Result, explain, require};
 
 /// The functions that have no signature in the table.
-pub fn untyped(name: &str, [_, second, _]: [usize; 3]) -> Result {
+pub fn untyped(name: &str, second: usize) -> Result {
     match name {
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
         "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
