@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{DeviceInfo, Ending, Event, KernelId, Module, ModuleId, Origin, Program, Rect, SpanSet};
+use crate::{Context, DeviceInfo, Ending, Event, KernelId, Module, ModuleId, Origin, Program, Rect, SpanSet};
 
 /// The place before an event: how many events, and how many launches, came earlier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +21,10 @@ impl Position {
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     pub program: Option<Program>,
+    /// Of the first context.
     pub device: Option<DeviceInfo>,
+    /// One for each context.
+    pub devices: Vec<(Context, DeviceInfo)>,
     pub modules: Vec<Module>,
     pub kernels: Vec<KernelInfo>,
     pub sites: crate::Sites,
@@ -35,6 +38,15 @@ pub struct Catalog {
     /// By call and `CUresult`.
     pub errors: BTreeMap<(String, u32), Gap>,
     pub unsupported: BTreeMap<String, Gap>,
+    /// Launches that [`Event::Exchange`] marks.
+    pub exchanges: u64,
+    /// By kernel: the first [`Event::HostPointer`]'s address, and whether the device could read it.
+    pub host_pointers: BTreeMap<KernelId, (u64, bool)>,
+    /// The latest [`Event::Context`] and [`Event::Clock`].
+    pub context: Option<Context>,
+    pub clock: Option<u64>,
+    /// The clock at the first of each of `errors`.
+    pub error_times: BTreeMap<(String, u32), u64>,
     /// `None` while the program runs, or if the recorder was killed.
     pub ending: Option<Ending>,
     pub end: Position,
@@ -90,7 +102,17 @@ impl Catalog {
         let unseen = Gap { first: at, count: 0 };
         match event {
             Event::Program(program) => self.program = Some(program),
-            Event::Device(device) => self.device = Some(device),
+            Event::Device(device) => {
+                self.devices.push((self.context.unwrap_or(Context::FIRST), device.clone()));
+                self.device.get_or_insert(device);
+            }
+            Event::Context(context) => self.context = Some(context),
+            Event::Clock(now) => self.clock = Some(now),
+            Event::Exchange => self.exchanges += 1,
+            Event::HostPointer { kernel, address, readable } => {
+                self.kernels.get(kernel.0 as usize).ok_or("a host pointer is for an unknown kernel")?;
+                self.host_pointers.entry(kernel).or_insert((address, readable));
+            }
             Event::Map { span, .. } => self.addresses.insert(span),
             Event::Allocate { span, .. } => self.allocations.add(span.into()),
             Event::Module(module) => self.modules.push(module),
@@ -112,7 +134,12 @@ impl Catalog {
             | Event::Copy { to: rect, .. } => self.copies.add(rect),
             Event::Fill { to, .. } => self.fills.add(to),
             Event::Order(crate::Order::StreamCreated { .. }) => self.streams += 1,
-            Event::Error { call, code } => self.errors.entry((call, code)).or_insert(unseen).count += 1,
+            Event::Error { call, code } => {
+                if let Some(now) = self.clock {
+                    self.error_times.entry((call.clone(), code)).or_insert(now);
+                }
+                self.errors.entry((call, code)).or_insert(unseen).count += 1;
+            }
             Event::Unsupported { call } => self.unsupported.entry(call).or_insert(unseen).count += 1,
             Event::Cut(cut) => self.cuts.push(CutInfo { at, checkpoint: cut.checkpoint }),
             Event::End(ending) => self.ending = Some(ending),

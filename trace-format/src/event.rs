@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Dim3, Rect, Span};
+use crate::{Caller, Dim3, Object, Rect, Span};
 
 macro_rules! identifiers {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -17,7 +17,7 @@ identifiers! {
     ModuleId;
     /// A kernel of a module. Kernels count from 0 in the order of their [`Event::Kernel`].
     KernelId;
-    /// A stream. 0 is the legacy default stream; numbers are not reused.
+    /// A stream. 0 is the first context's legacy default stream; numbers are not reused.
     StreamId;
     /// A CUDA event (`CUevent`); numbers are not reused.
     MarkerId;
@@ -25,6 +25,8 @@ identifiers! {
     FrameId;
     /// A host stack that launched work. Sites count from 0 in the order of their [`Caller::Site`].
     SiteId;
+    /// A context. They count from 0 in the order of their first [`Event::Context`].
+    ContextId;
 }
 
 /// The first half of the BLAKE3 hash of a chunk's bytes.
@@ -134,6 +136,27 @@ pub enum Event {
     Cut(Cut),
     End(Ending),
     Caller(Caller),
+    /// The events that follow are in this context, up to the next such event. Each context's first one is
+    /// followed by its [`Event::Device`]. A trace with none has one context.
+    Context(Context),
+    /// The time now, in microseconds since 1970.
+    Clock(u64),
+    /// Until it is freed or unmapped, this memory can change with no call of this process: another process has it too,
+    /// or it is mapped twice. A cut's hashes of it are then not a check on replay.
+    Share {
+        span: Span,
+    },
+    /// The next launch may wait for a peer, so replay does not run it. Its results come later, as writes of
+    /// [`Origin::Result`].
+    Exchange,
+    Object(Object),
+    /// A parameter of this kernel pointed into host memory that was never given to the driver.
+    HostPointer {
+        kernel: KernelId,
+        address: u64,
+        /// The device can read such memory. One that cannot faults if it tries.
+        readable: bool,
+    },
 }
 
 impl Event {
@@ -170,6 +193,20 @@ pub struct DeviceInfo {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Context {
+    pub id: ContextId,
+    /// Of its device, among those that the process sees.
+    pub ordinal: u32,
+    /// Its legacy default stream.
+    pub default_stream: StreamId,
+}
+
+impl Context {
+    /// The context of events that no [`Event::Context`] comes before.
+    pub const FIRST: Context = Context { id: ContextId(0), ordinal: 0, default_stream: StreamId(0) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemoryKind {
     Device,
     /// Host memory that the GPU can reach. The host changes it with no call, so a cut's hashes of it
@@ -179,6 +216,8 @@ pub enum MemoryKind {
     Variable,
     /// The host's stores to it are in the trace, so it is checked like device memory.
     Managed,
+    /// The elements of an [`crate::Array`], at addresses that the program never sees.
+    Array,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -236,6 +275,10 @@ pub enum Origin {
     Initializer,
     /// The host stored them in memory that the GPU can reach.
     Host,
+    /// They were found in memory that is shared ([`Event::Share`]).
+    Shared,
+    /// Launches that came earlier left them.
+    Result,
 }
 
 /// How the program ordered its work.

@@ -5,7 +5,7 @@ use twox_hash::XxHash3_64;
 use crate::{Error, codec};
 
 /// The format that this release writes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The line ending gives away a transfer that treated the file as text.
 pub(crate) const MAGIC: [u8; 8] = *b"REWARP\r\n";

@@ -238,7 +238,10 @@ fn the_bytes_of_format_1_stay_as_they_are() {
         writer.store(b"abc").unwrap();
         writer.append(&Event::End(Ending::Exited(1))).unwrap();
     });
-    lines.extend([encoded(&capture()), encoded(&fault()), hex(&fs::read(&file).unwrap())]);
+    let mut bytes = fs::read(&file).unwrap();
+    bytes[8] = 1;
+    assert_eq!(open(&bytes).unwrap().catalog().ending, Some(Ending::Exited(1)));
+    lines.extend([encoded(&capture()), encoded(&fault()), hex(&bytes)]);
     lines.push(hex(&page::hash(b"eleven byte").to_le_bytes()));
     assert_eq!(lines, include_str!("format-1.hex").lines().collect::<Vec<_>>());
 }
