@@ -5,10 +5,13 @@ pub mod cubin;
 pub mod debug;
 mod error;
 mod inventory;
+mod managed;
 mod portable;
 pub mod ptx;
+mod waiting;
 
 pub use container::{Code, all_code, code_for, image_len};
 pub use error::Error;
 pub use inventory::Inventory;
+pub use managed::ManagedVariable;
 pub use portable::{HEAP_VARIABLE, ptx_for};
