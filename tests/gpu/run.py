@@ -7,20 +7,29 @@ PyTorch or cuda-gdb, and fail without them.
 
 import argparse
 import fnmatch
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from checks import ALONE, CHECKS, TRAPPING
 from harness import Bench, Check, CheckError
 
 HERE = Path(__file__).resolve().parent
+# Each has CHECKS. It may list in ALONE those that need the GPU to themselves, and in TRAPPING patterns of
+# those that must take turns.
+GROUPS = [importlib.import_module(path.stem) for path in sorted(HERE.glob("checks*.py"))]
+CHECKS: dict[str, Callable[[Check], None]] = {
+    name: check for group in GROUPS for name, check in group.CHECKS.items()
+}
+ALONE = [name for group in GROUPS for name in getattr(group, "ALONE", ())]
+TRAPPING = [pattern for group in GROUPS for pattern in getattr(group, "TRAPPING", ())]
 
 
 def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
