@@ -43,6 +43,10 @@ pub enum Error {
     #[error("{0}; a GPU is needed for this")]
     NeedsGpu(String),
     #[error(
+        "launch {0} may wait for another process or device, so it cannot run alone; its results are in the trace"
+    )]
+    NeedsPeer(u64),
+    #[error(
         "the recorded addresses from {0:#x} are in use in every new process; is address randomisation off?"
     )]
     AddressesTaken(u64),

@@ -140,8 +140,8 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
 
 fn offenders(machine: &mut Machine, number: u64) -> Result<Offenders, Error> {
     let launch = machine.seek(number)?;
-    let found = machine.run_with(&launch, |device, call| Ok((device.offenders(call)?, Finish::Completed)));
     machine.is_spent = true;
+    let found = machine.run_with(&launch, |device, call| Ok((device.offenders(call)?, Finish::Completed)));
     found.map(|(offenders, _)| offenders)
 }
 

@@ -13,7 +13,7 @@ static int sum(long a, long b, long c, long d, long e, long f, long g, double h)
     return a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + 8 * h;
 }
 int cuFromTheFuture(long a, long b, long c, long d, long e, long f, long g, double h) { return sum(a, b, c, d, e, f, g, h); }
-int cuTexObjectCreate(long a, long b, long c, long d, long e, long f, long g, double h) { return -sum(a, b, c, d, e, f, g, h); }
+int cuGraphicsMapResources(long a, long b, long c, long d, long e, long f, long g, double h) { return -sum(a, b, c, d, e, f, g, h); }
 "#;
 
 const PROGRAM: &str = r#"
@@ -25,7 +25,7 @@ int main() {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     printf("%d ", dlsym(driver, "cuMemAlloc_v2") != NULL);
     printf("%d ", ((Function)dlsym(driver, "cuFromTheFuture"))(1, 2, 3, 4, 5, 6, 7, 0.5));
-    printf("%d\n", ((Function)dlsym(driver, "cuTexObjectCreate"))(1, 2, 3, 4, 5, 6, 7, 0.5));
+    printf("%d\n", ((Function)dlsym(driver, "cuGraphicsMapResources"))(1, 2, 3, 4, 5, 6, 7, 0.5));
 }
 "#;
 
@@ -44,7 +44,7 @@ fn unknown_and_unsupported_calls_run_unchanged_and_are_named() {
     let recorded = Run::of(rewarp("record").args(["--device", "gpu", "-o", "run.rwp"]).arg(program));
     assert_eq!(recorded.out, "0 0 144 -144\n", "{recorded:#?}");
     assert!(
-        recorded.errors.contains("lacks the effect of: cuFromTheFuture, cuTexObjectCreate"),
+        recorded.errors.contains("lacks the effect of: cuFromTheFuture, cuGraphicsMapResources"),
         "{recorded:#?}"
     );
     let info = Run::of(rewarp("info").arg("run.rwp"));

@@ -15,11 +15,14 @@ pub const STREAM_NON_BLOCKING: u32 = 1;
 pub const CAPTURE_MODE_RELAXED: i32 = 2;
 pub const HOST_REGISTER_DEVICE_MAP: u32 = 2;
 pub const LIMIT_STACK_SIZE: i32 = 0;
+pub const LIMIT_HEAP_SIZE: i32 = 2;
 pub const JIT_INPUT_PTX: i32 = 1;
 pub const LIBRARY_BINARY_IS_PRESERVED: i32 = 1;
 pub const POINTER_MEMORY_TYPE: i32 = 2;
 pub const MEMORY_TYPE_HOST: u32 = 1;
+pub const MEMORY_TYPE_DEVICE: u32 = 2;
 pub const MEMORY_TYPE_ARRAY: u32 = 3;
+pub const MEMORY_TYPE_UNIFIED: u32 = 4;
 pub const LOCATION_DEVICE: i32 = 1;
 pub const ALLOCATION_PINNED: i32 = 1;
 pub const ACCESS_READ_WRITE: i32 = 3;
@@ -27,6 +30,7 @@ pub const ACCESS_READ_WRITE: i32 = 3;
 pub const DEVICE_MULTIPROCESSORS: i32 = 16;
 pub const DEVICE_SM_MAJOR: i32 = 75;
 pub const DEVICE_SM_MINOR: i32 = 76;
+pub const DEVICE_READS_PAGEABLE_MEMORY: i32 = 88;
 pub const DEVICE_RESERVED_SHARED_BYTES: i32 = 111;
 
 pub const FUNCTION_SHARED_BYTES: i32 = 1;
@@ -90,7 +94,7 @@ pub struct Memcpy2D {
 
 /// One end of a [`Memcpy3D`].
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Side3D {
     pub x: u64,
     pub y: u64,
@@ -100,6 +104,7 @@ pub struct Side3D {
     pub host: u64,
     pub device: u64,
     pub array: Handle,
+    /// In a copy between peers, the context.
     pub reserved: u64,
     pub pitch: u64,
     pub height: u64,
@@ -113,6 +118,17 @@ pub struct Memcpy3D {
     pub width: u64,
     pub height: u64,
     pub depth: u64,
+}
+
+impl Side3D {
+    /// Rows that follow each other with no gap.
+    pub fn linear(memory_type: u32, address: u64) -> Self {
+        Side3D { memory_type, host: address, device: address, ..Side3D::default() }
+    }
+
+    pub fn in_array(array: Handle, x: u64) -> Self {
+        Side3D { memory_type: MEMORY_TYPE_ARRAY, array, x, ..Side3D::default() }
+    }
 }
 
 impl Memcpy3D {
@@ -214,3 +230,158 @@ pub struct MemsetNode {
     pub width: u64,
     pub height: u64,
 }
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AllocationNode {
+    pub pool_properties: [u64; 11],
+    pub access: *const MemAccess,
+    pub access_count: usize,
+    pub size: u64,
+    pub address: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemOpNode {
+    pub context: Handle,
+    pub count: u32,
+    pub operations: *const MemOp,
+    pub flags: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ConditionalNode {
+    pub condition: u64,
+    pub kind: u32,
+    pub body_count: u32,
+    pub bodies: *const Handle,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyNode {
+    pub flags: u64,
+    pub context: Handle,
+    pub copy: Memcpy3D,
+}
+
+/// A node of any kind. `rest` begins with that kind's own structure.
+#[repr(C)]
+pub struct NodeParameters {
+    pub kind: i32,
+    pub reserved: [i32; 3],
+    pub rest: [u64; 30],
+}
+
+/// One operation of a batch of stream memory operations.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct MemOp {
+    pub kind: u32,
+    pub address: u64,
+    /// Only its low half counts in a 32-bit operation.
+    pub value: u64,
+    pub flags: u32,
+    pub reserved: [u64; 2],
+}
+
+impl MemOp {
+    pub const WAIT_32: u32 = 1;
+    pub const WRITE_32: u32 = 2;
+    pub const FLUSH: u32 = 3;
+    pub const WAIT_64: u32 = 4;
+    pub const WRITE_64: u32 = 5;
+    pub const BARRIER: u32 = 6;
+
+    pub fn width(&self) -> usize {
+        if matches!(self.kind, Self::WAIT_32 | Self::WRITE_32) { 4 } else { 8 }
+    }
+
+    /// Whether a wait ends when its address holds `found`.
+    pub fn is_met_by(&self, found: u64) -> bool {
+        let unused = 64 - 8 * self.width();
+        let (found, wanted) = (found << unused, self.value << unused);
+        match self.flags & 3 {
+            0 => found.wrapping_sub(wanted).cast_signed() >= 0,
+            1 => found == wanted,
+            2 => found & wanted != 0,
+            _ => !(found | wanted) >> unused != 0,
+        }
+    }
+}
+
+/// Names memory or an event for another process.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u8; 64]);
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ArrayShape2D {
+    pub size: [u64; 2],
+    pub format: u32,
+    pub channels: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct ArrayShape {
+    /// In elements. A dimension that the array lacks is 0.
+    pub size: [u64; 3],
+    pub format: u32,
+    pub channels: u32,
+    pub flags: u32,
+}
+
+impl ArrayShape {
+    /// Sparse, or mapped later: parts of it may have no memory.
+    const UNBACKED: u32 = 0x40 | 0x80;
+
+    /// The bytes in a row, the rows in a layer, and the layers. `None` for video formats, which have planes,
+    /// and for arrays that cannot be read whole.
+    pub fn extent(&self) -> Option<[u64; 3]> {
+        let channels = u64::from(self.channels);
+        // Compressed formats have square blocks of elements.
+        let (block_len, block_side) = match self.format {
+            0x01 | 0x08 | 0xc0..=0xc2 | 0xc6..=0xc8 => (channels, 1),
+            0x02 | 0x09 | 0x10 | 0xc3..=0xc5 | 0xc9..=0xcb => (2 * channels, 1),
+            0x03 | 0x0a | 0x20 => (4 * channels, 1),
+            0x50 => (4, 1),
+            0x91 | 0x92 | 0x97 | 0x98 => (8, 4),
+            0x93..=0x96 | 0x99..=0x9e => (16, 4),
+            _ => return None,
+        };
+        let [width, height, depth] = self.size.map(|size| size.max(1));
+        let extent = [width.div_ceil(block_side).checked_mul(block_len)?, height.div_ceil(block_side), depth];
+        (self.flags & Self::UNBACKED == 0).then_some(extent)
+    }
+}
+
+/// What a texture or a surface reads.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Resource {
+    pub kind: u32,
+    /// An array, a mipmapped array or an address.
+    pub source: u64,
+    /// For an address: its format and size.
+    pub layout: [u64; 15],
+    pub flags: u32,
+}
+
+impl Resource {
+    pub const ARRAY: u32 = 0;
+    pub const MIPMAP: u32 = 1;
+    pub const LINEAR: u32 = 2;
+}
+
+/// How a texture is addressed and filtered.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Sampler(pub [u32; 26]);
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ResourceView(pub [u64; 14]);

@@ -29,6 +29,8 @@ macro_rules! get {
     }};
 }
 
+pub(crate) use {call, get};
+
 #[derive(Clone, Debug)]
 pub struct Description {
     pub name: String,
@@ -71,13 +73,18 @@ impl Driver {
         get!(self.cuDeviceGetAttribute(attribute, device)).map(i32::cast_unsigned)
     }
 
+    /// Compute capability as `major * 10 + minor`.
+    pub fn architecture(&self, device: i32) -> Result<u32> {
+        Ok(self.device_attribute(device, DEVICE_SM_MAJOR)? * 10
+            + self.device_attribute(device, DEVICE_SM_MINOR)?)
+    }
+
     pub fn describe(&self, device: i32) -> Result<Description> {
         let mut name = [0u8; 256];
         call!(self.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         Ok(Description {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            sm: self.device_attribute(device, DEVICE_SM_MAJOR)? * 10
-                + self.device_attribute(device, DEVICE_SM_MINOR)?,
+            sm: self.architecture(device)?,
             driver_version: get!(self.cuDriverGetVersion()).map(i32::cast_unsigned)?,
             multiprocessors: self.device_attribute(device, DEVICE_MULTIPROCESSORS)?,
         })
@@ -136,6 +143,21 @@ impl Driver {
         get!(self.cuStreamCreate(STREAM_NON_BLOCKING))
     }
 
+    pub fn context_of(&self, stream: Handle) -> Result<Handle> {
+        let mut context = Handle::NULL;
+        call!(self.cuStreamGetCtx(stream, &mut context)).map(|()| context)
+    }
+
+    /// Queues work on a stream of its own, and waits for it.
+    pub fn on_new_stream(&self, queue: impl FnOnce(Handle) -> Result<()>) -> Result<()> {
+        let stream = self.create_stream()?;
+        queue(stream).and(self.synchronize(stream)).and(call!(self.cuStreamDestroy_v2(stream)))
+    }
+
+    pub fn upload_graph(&self, exec: Handle, stream: Handle) -> Result<()> {
+        call!(self.cuGraphUpload(exec, stream))
+    }
+
     pub fn synchronize(&self, stream: Handle) -> Result<()> {
         call!(self.cuStreamSynchronize(stream))
     }
@@ -151,6 +173,12 @@ impl Driver {
     pub fn knows_address(&self, address: u64) -> bool {
         let mut kind = 0u32;
         call!(self.cuPointerGetAttribute((&raw mut kind).cast(), POINTER_MEMORY_TYPE, address)).is_ok()
+    }
+
+    /// The start and size of the allocation at `address`.
+    pub fn range_of(&self, address: u64) -> Result<(u64, u64)> {
+        let mut size = 0;
+        get!(self.cuMemGetAddressRange_v2(&mut size, address)).map(|start| (start, size as u64))
     }
 
     /// The address at which kernels see pinned host memory.
@@ -199,9 +227,9 @@ impl Driver {
 
     /// Reads a word without waiting for the default stream's work, as [`Driver::read`] does.
     pub fn read_on_new_stream(&self, address: u64) -> Result<[u8; 8]> {
-        let (stream, mut word) = (self.create_stream()?, [0; 8]);
-        let copied = call!(self.cuMemcpyDtoHAsync_v2(word.as_mut_ptr().cast(), address, word.len(), stream));
-        copied.and(self.synchronize(stream)).and(call!(self.cuStreamDestroy_v2(stream))).map(|()| word)
+        let mut word = [0u8; 8];
+        let copy = |stream| call!(self.cuMemcpyDtoHAsync_v2(word.as_mut_ptr().cast(), address, 8, stream));
+        self.on_new_stream(copy).map(|()| word)
     }
 
     pub fn copy(&self, to: u64, from: u64, size: u64) -> Result<()> {

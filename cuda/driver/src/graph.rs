@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ptr::null_mut;
 
-use crate::abi::{Handle, KernelNode, KernelNodeV2, LaunchAttribute, Memcpy3D, MemsetNode};
+use crate::abi::*;
 use crate::{CallError, Driver, Shape, Status};
 
 type Result<T> = std::result::Result<T, CallError>;
@@ -15,11 +15,17 @@ pub enum Node {
     Kernel(KernelNode, Shape),
     Copy(Memcpy3D),
     Memset(MemsetNode),
+    /// Its operations are the node's own, like a kernel's parameters.
+    MemoryOperations(MemOpNode),
     HostFunction,
     Child(Handle),
     /// It only orders other work.
     Ordering,
-    Allocation,
+    Allocation {
+        address: u64,
+        size: u64,
+    },
+    Free(u64),
     Conditional,
     Other,
 }
@@ -32,6 +38,26 @@ unsafe fn filled<T>(call: &'static str, fill: impl FnOnce(*mut T) -> Status) -> 
     // SAFETY: the caller's promise.
     let mut value = unsafe { std::mem::zeroed() };
     fill(&raw mut value).check(call).map(|()| value)
+}
+
+impl NodeParameters {
+    /// For the kinds that can change in an instantiated graph.
+    pub fn node(&self) -> Node {
+        let rest = self.rest.as_ptr();
+        // SAFETY: each structure is plain data that fits in `rest`, and is aligned like it.
+        unsafe {
+            match self.kind {
+                0 => Node::Kernel(rest.cast::<KernelNodeV2>().read().into(), Shape::default()),
+                1 => Node::Copy(rest.cast::<CopyNode>().read().copy),
+                2 => Node::Memset(rest.cast::<MemsetNode>().read()),
+                3 => Node::HostFunction,
+                4 => Node::Child(rest.cast::<Handle>().read()),
+                5..=7 => Node::Ordering,
+                12 => Node::MemoryOperations(rest.cast::<MemOpNode>().read()),
+                _ => Node::Other,
+            }
+        }
+    }
 }
 
 impl Driver {
@@ -103,7 +129,19 @@ impl Driver {
                     self.cuGraphChildGraphNodeGetGraph(node, to)
                 })?),
                 5..=7 => Node::Ordering,
-                10 | 11 => Node::Allocation,
+                10 => {
+                    let AllocationNode { address, size, .. } =
+                        filled("cuGraphMemAllocNodeGetParams", |to| {
+                            self.cuGraphMemAllocNodeGetParams(node, to)
+                        })?;
+                    Node::Allocation { address, size }
+                }
+                11 => Node::Free(filled("cuGraphMemFreeNodeGetParams", |to| {
+                    self.cuGraphMemFreeNodeGetParams(node, to)
+                })?),
+                12 => Node::MemoryOperations(filled("cuGraphBatchMemOpNodeGetParams", |to| {
+                    self.cuGraphBatchMemOpNodeGetParams(node, to)
+                })?),
                 13 => Node::Conditional,
                 _ => Node::Other,
             })

@@ -8,6 +8,7 @@
 //! ```
 
 pub mod abi;
+mod arrays;
 mod calls;
 mod functions;
 pub mod graph;

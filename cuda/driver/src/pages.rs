@@ -1,5 +1,7 @@
 //! Hashes and reads pages of GPU memory with kernels of rewarp's own, on a stream of its own.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::abi::Handle;
 use crate::{CallError, Driver, HostBuffer, Shape};
 
@@ -9,6 +11,9 @@ pub const PTX: &str = include_str!("hash.ptx");
 /// Terabytes from anywhere that the driver or the host's allocator puts memory, so that a wild pointer
 /// of the program's does not land in it.
 const BUFFER_ADDRESS: u64 = 0x2f00_0000_0000;
+/// Each context has a reader, with a buffer in a slot of its own.
+const SLOT_LEN: u64 = 16 << 20;
+const SLOTS: u64 = 1 << 16;
 const THREADS: u32 = 256;
 const ENTRY_LEN: usize = 24;
 const PAGE_LEN: usize = 64 << 10;
@@ -29,13 +34,15 @@ pub struct PageReader {
 
 impl PageReader {
     pub fn new(driver: &'static Driver) -> Result<Self, CallError> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let address = BUFFER_ADDRESS + MADE.fetch_add(1, Ordering::Relaxed) % SLOTS * SLOT_LEN;
         let module = driver.load_module(PTX.as_bytes())?;
         let mut reader = PageReader {
             driver,
             stream: driver.create_stream()?,
             hash_kernel: driver.function(module, "hash_pages")?,
             copy_kernel: driver.function(module, "copy_pages")?,
-            buffer: HostBuffer::at(driver, BUFFER_ADDRESS, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,
+            buffer: HostBuffer::at(driver, address, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,
         };
         // A first launch may wait for the whole context, so it comes before the program has work running.
         for kernel in [reader.hash_kernel, reader.copy_kernel] {

@@ -165,6 +165,92 @@ macro_rules! driver_functions {
                 fn cuGraphNodeSetEnabled(exec: Handle, node: Handle, enabled: u32);
                 fn cuGraphExecDestroy(exec: Handle);
                 fn cuGraphLaunch | cuGraphLaunch_ptsz(exec: Handle, stream: Handle);
+
+                fn cuMemcpyPeer | cuMemcpyPeer_ptds(to: u64, to_context: Handle, from: u64,
+                    from_context: Handle, size: usize);
+                fn cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(to: u64, to_context: Handle, from: u64,
+                    from_context: Handle, size: usize, stream: Handle);
+                fn cuMemcpy3DPeer | cuMemcpy3DPeer_ptds(copy: *const Memcpy3D);
+                fn cuMemcpy3DPeerAsync | cuMemcpy3DPeerAsync_ptsz(copy: *const Memcpy3D, stream: Handle);
+                fn cuMemcpyBatchAsync | cuMemcpyBatchAsync_ptsz(to: *const u64, from: *const u64,
+                    sizes: *const usize, count: usize, attributes: *const c_void, firsts: *const usize,
+                    attribute_count: usize, failed: *mut usize, stream: Handle);
+                fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(to: *const u64, from: *const u64,
+                    sizes: *const usize, count: usize, attributes: *const c_void, firsts: *const usize,
+                    attribute_count: usize, stream: Handle);
+
+                fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: u64);
+                fn cuIpcOpenMemHandle(address: *mut u64, handle: IpcHandle, flags: u32);
+                fn cuIpcOpenMemHandle_v2(address: *mut u64, handle: IpcHandle, flags: u32);
+                fn cuIpcCloseMemHandle(address: u64);
+                fn cuMemPoolExportPointer(handle: *mut IpcHandle, address: u64);
+                fn cuMemPoolImportPointer(address: *mut u64, pool: Handle, handle: *mut IpcHandle);
+                fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, flags: u64);
+                fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, flags: u64);
+                fn cuMemRelease(memory: u64);
+                fn cuMemExportToShareableHandle(handle: *mut c_void, memory: u64, kind: i32, flags: u64);
+                fn cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: i32);
+                fn cuMulticastAddDevice(group: u64, device: i32);
+                fn cuMulticastBindMem(group: u64, group_offset: usize, memory: u64, offset: usize,
+                    size: usize, flags: u64);
+                fn cuMulticastBindAddr(group: u64, group_offset: usize, address: u64, size: usize,
+                    flags: u64);
+
+                fn cuStreamWriteValue32 | cuStreamWriteValue32_ptsz(stream: Handle, address: u64,
+                    value: u32, flags: u32);
+                fn cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz(stream: Handle, address: u64,
+                    value: u32, flags: u32);
+                fn cuStreamWriteValue64 | cuStreamWriteValue64_ptsz(stream: Handle, address: u64,
+                    value: u64, flags: u32);
+                fn cuStreamWriteValue64_v2 | cuStreamWriteValue64_v2_ptsz(stream: Handle, address: u64,
+                    value: u64, flags: u32);
+                fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz(stream: Handle, address: u64,
+                    value: u32, flags: u32);
+                fn cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Handle, address: u64,
+                    value: u32, flags: u32);
+                fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz(stream: Handle, address: u64,
+                    value: u64, flags: u32);
+                fn cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz(stream: Handle, address: u64,
+                    value: u64, flags: u32);
+                fn cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz(stream: Handle, count: u32,
+                    operations: *const MemOp, flags: u32);
+                fn cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz(stream: Handle, count: u32,
+                    operations: *const MemOp, flags: u32);
+
+                fn cuArrayCreate_v2(array: *mut Handle, shape: *const ArrayShape2D);
+                fn cuArray3DCreate_v2(array: *mut Handle, shape: *const ArrayShape);
+                fn cuArrayDestroy(array: Handle);
+                fn cuMipmappedArrayCreate(mipmap: *mut Handle, shape: *const ArrayShape, levels: u32);
+                fn cuMipmappedArrayDestroy(mipmap: Handle);
+                fn cuMemcpyHtoA_v2 | cuMemcpyHtoA_v2_ptds(to: Handle, offset: usize, from: *const c_void,
+                    size: usize);
+                fn cuMemcpyHtoAAsync_v2 | cuMemcpyHtoAAsync_v2_ptsz(to: Handle, offset: usize,
+                    from: *const c_void, size: usize, stream: Handle);
+                fn cuMemcpyAtoH_v2 | cuMemcpyAtoH_v2_ptds(to: *mut c_void, from: Handle, offset: usize,
+                    size: usize);
+                fn cuMemcpyAtoHAsync_v2 | cuMemcpyAtoHAsync_v2_ptsz(to: *mut c_void, from: Handle,
+                    offset: usize, size: usize, stream: Handle);
+                fn cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds(to: Handle, offset: usize, from: u64, size: usize);
+                fn cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds(to: u64, from: Handle, offset: usize, size: usize);
+                fn cuMemcpyAtoA_v2 | cuMemcpyAtoA_v2_ptds(to: Handle, to_offset: usize, from: Handle,
+                    from_offset: usize, size: usize);
+                fn cuTexObjectCreate(texture: *mut u64, resource: *const Resource, sampler: *const Sampler,
+                    view: *const ResourceView);
+                fn cuTexObjectDestroy(texture: u64);
+                fn cuSurfObjectCreate(surface: *mut u64, resource: *const Resource);
+                fn cuSurfObjectDestroy(surface: u64);
+
+                fn cuLibraryGetManaged(address: *mut u64, size: *mut usize, library: Handle,
+                    name: *const c_char);
+                fn cuGraphAddNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
+                    parameters: *mut NodeParameters);
+                fn cuGraphAddNode_v2(node: *mut Handle, graph: Handle, after: *const Handle,
+                    edges: *const c_void, count: usize, parameters: *mut NodeParameters);
+                fn cuGraphConditionalHandleCreate(condition: *mut u64, graph: Handle, context: Handle,
+                    default: u32, flags: u32);
+                fn cuGraphDestroy(graph: Handle);
+                fn cuGraphExecNodeSetParams(exec: Handle, node: Handle, parameters: *mut NodeParameters);
+                fn cuGraphExecBatchMemOpNodeSetParams(exec: Handle, node: Handle, batch: *const MemOpNode);
             }
             called {
                 fn cuDriverGetVersion(version: *mut i32);
@@ -182,9 +268,6 @@ macro_rules! driver_functions {
                 fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, wanted: u64,
                     flags: u64);
                 fn cuMemAddressFree(address: u64, size: usize);
-                fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, flags: u64);
-                fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, flags: u64);
-                fn cuMemRelease(memory: u64);
                 fn cuFuncGetAttribute(value: *mut i32, attribute: i32, function: Handle);
                 fn cuFuncGetParamInfo(function: Handle, index: usize, offset: *mut usize, size: *mut usize);
                 fn cuModuleGetFunctionCount(count: *mut u32, module: Handle);
@@ -248,19 +331,44 @@ macro_rules! driver_functions {
                 fn cuGraphMemcpyNodeGetParams(node: Handle, copy: *mut Memcpy3D);
                 fn cuGraphMemsetNodeGetParams(node: Handle, memset: *mut MemsetNode);
                 fn cuGraphChildGraphNodeGetGraph(node: Handle, child: *mut Handle);
+                fn cuGraphMemAllocNodeGetParams(node: Handle, allocation: *mut AllocationNode);
+                fn cuGraphMemFreeNodeGetParams(node: Handle, address: *mut u64);
+                fn cuGraphBatchMemOpNodeGetParams(node: Handle, batch: *mut MemOpNode);
+                fn cuGraphUpload(exec: Handle, stream: Handle);
+                fn cuGraphCreate(graph: *mut Handle, flags: u32);
+                fn cuGraphAddKernelNode_v2(node: *mut Handle, graph: Handle, after: *const Handle,
+                    count: usize, kernel: *const KernelNodeV2);
+                fn cuGraphAddMemcpyNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
+                    copy: *const Memcpy3D, context: Handle);
+                fn cuGraphAddMemsetNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
+                    memset: *const MemsetNode, context: Handle);
+                fn cuGraphAddHostNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
+                    function_and_data: *const [usize; 2]);
+                fn cuGraphAddChildGraphNode(node: *mut Handle, graph: Handle, after: *const Handle,
+                    count: usize, child: Handle);
+                fn cuGraphAddEmptyNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize);
+                fn cuGraphAddDependencies(graph: Handle, from: *const Handle, to: *const Handle,
+                    count: usize);
+                fn cuDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32);
+                fn cuCtxEnablePeerAccess(peer: Handle, flags: u32);
+                fn cuCtxDisablePeerAccess(peer: Handle);
+                fn cuStreamGetCtx(stream: Handle, context: *mut Handle);
+                fn cuIpcGetEventHandle(handle: *mut IpcHandle, event: Handle);
+                fn cuIpcOpenEventHandle(event: *mut Handle, handle: IpcHandle);
+                fn cuMipmappedArrayGetLevel(array: *mut Handle, mipmap: Handle, level: u32);
+                fn cuArray3DGetDescriptor_v2(shape: *mut ArrayShape, array: Handle);
             }
             query {
-                cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayDestroy cuArrayGetDescriptor
-                cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
-                cuArrayGetSparseProperties cuCheckpointProcessCheckpoint cuCheckpointProcessGetRestoreThreadId
+                cuArray3DGetDescriptor cuArrayGetDescriptor cuArrayGetDescriptor_v2
+                cuArrayGetMemoryRequirements cuArrayGetPlane cuArrayGetSparseProperties
+                cuCheckpointProcessCheckpoint cuCheckpointProcessGetRestoreThreadId
                 cuCheckpointProcessGetState cuCheckpointProcessLock cuCheckpointProcessUnlock
                 cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCoredumpSetAttribute
-                cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxDisablePeerAccess cuCtxFromGreenCtx
-                cuCtxGetCacheConfig cuCtxGetDevResource cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId
-                cuCtxGetSharedMemConfig cuCtxPopCurrent cuCtxPushCurrent cuCtxRecordEvent
-                cuCtxResetPersistingL2Cache cuCtxSetFlags cuCtxSetSharedMemConfig cuCtxWaitEvent
-                cuDestroyExternalMemory cuDestroyExternalSemaphore cuDevResourceGenerateDesc
-                cuDevSmResourceSplitByCount cuDeviceCanAccessPeer cuDeviceGetByPCIBusId
+                cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxFromGreenCtx cuCtxGetCacheConfig
+                cuCtxGetDevResource cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetSharedMemConfig
+                cuCtxPopCurrent cuCtxPushCurrent cuCtxRecordEvent cuCtxResetPersistingL2Cache cuCtxSetFlags
+                cuCtxSetSharedMemConfig cuCtxWaitEvent cuDestroyExternalMemory cuDestroyExternalSemaphore
+                cuDevResourceGenerateDesc cuDevSmResourceSplitByCount cuDeviceGetByPCIBusId
                 cuDeviceGetDefaultMemPool cuDeviceGetDevResource cuDeviceGetExecAffinitySupport
                 cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid
                 cuDeviceGetMemPool cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities
@@ -271,61 +379,54 @@ macro_rules! driver_functions {
                 cuFlushGPUDirectRDMAWrites cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
                 cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices
                 cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
-                cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddChildGraphNode cuGraphAddDependencies
-                cuGraphAddDependencies_v2 cuGraphAddEmptyNode cuGraphAddEventRecordNode
+                cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddDependencies_v2 cuGraphAddEventRecordNode
                 cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
-                cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
-                cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode cuGraphAddMemFreeNode cuGraphAddMemcpyNode
-                cuGraphAddMemsetNode cuGraphAddNode cuGraphAddNode_v2 cuGraphBatchMemOpNodeGetParams
-                cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphConditionalHandleCreate cuGraphCreate
-                cuGraphDebugDotPrint cuGraphDestroy cuGraphDestroyNode cuGraphEventRecordNodeGetEvent
-                cuGraphEventRecordNodeSetEvent cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent
-                cuGraphExecBatchMemOpNodeSetParams cuGraphExecEventRecordNodeSetEvent
+                cuGraphAddExternalSemaphoresWaitNode cuGraphAddKernelNode cuGraphAddMemAllocNode
+                cuGraphAddMemFreeNode cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphDebugDotPrint
+                cuGraphDestroyNode cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
+                cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecEventRecordNodeSetEvent
                 cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
                 cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags
                 cuGraphExecHostNodeSetParams cuGraphExternalSemaphoresSignalNodeGetParams
                 cuGraphExternalSemaphoresSignalNodeSetParams cuGraphExternalSemaphoresWaitNodeGetParams
                 cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetRootNodes cuGraphHostNodeGetParams
                 cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetAttribute
-                cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemAllocNodeGetParams
-                cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams
-                cuGraphNodeFindInClone cuGraphNodeGetDependencies cuGraphNodeGetDependencies_v2
-                cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
-                cuGraphNodeSetParams cuGraphReleaseUserObject cuGraphRemoveDependencies
-                cuGraphRemoveDependencies_v2 cuGraphRetainUserObject cuGraphUpload cuGraphUpload_ptsz
+                cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams
+                cuGraphMemsetNodeSetParams cuGraphNodeFindInClone cuGraphNodeGetDependencies
+                cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2
+                cuGraphNodeGetEnabled cuGraphNodeSetParams cuGraphReleaseUserObject cuGraphRemoveDependencies
+                cuGraphRemoveDependencies_v2 cuGraphRetainUserObject cuGraphUpload_ptsz
                 cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
                 cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2
                 cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
                 cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
                 cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
-                cuIpcCloseMemHandle cuIpcGetEventHandle cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile
-                cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory
-                cuLogsRegisterCallback cuLogsUnregisterCallback cuMemGetAccess cuMemGetAddressRange
-                cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute cuMemGetAttribute_v2
-                cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo cuMemGetMemPool
-                cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
-                cuMemPoolGetAccess cuMemPoolGetAttribute cuMemPoolSetAccess cuMemPoolSetAttribute
-                cuMemPoolTrimTo cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
-                cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool cuMipmappedArrayDestroy
-                cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
-                cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuModuleGetSurfRef
-                cuModuleGetTexRef cuMulticastAddDevice cuMulticastGetGranularity cuMulticastUnbind
-                cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
-                cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize cuParamSetSize
-                cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv cuPointerGetAttributes
-                cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
-                cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
+                cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent
+                cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback
+                cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
+                cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
+                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
+                cuMemPoolExportToShareableHandle cuMemPoolGetAccess cuMemPoolGetAttribute
+                cuMemPoolImportFromShareableHandle cuMemPoolSetAccess cuMemPoolSetAttribute cuMemPoolTrimTo
+                cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
+                cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool
+                cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
+                cuModuleGetLoadingMode cuModuleGetSurfRef cuModuleGetTexRef cuMulticastCreate
+                cuMulticastGetGranularity cuMulticastUnbind cuOccupancyAvailableDynamicSMemPerBlock
+                cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSizeWithFlags
+                cuOccupancyMaxPotentialClusterSize cuParamSetSize cuParamSetTexRef cuParamSetf cuParamSeti
+                cuParamSetv cuPointerGetAttributes cuPointerSetAttribute cuProfilerInitialize cuProfilerStart
+                cuProfilerStop cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
                 cuStreamGetAttribute_ptsz cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz
                 cuStreamGetCaptureInfo_v2 cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3
-                cuStreamGetCaptureInfo_v3_ptsz cuStreamGetCtx cuStreamGetCtx_ptsz cuStreamGetCtx_v2
-                cuStreamGetCtx_v2_ptsz cuStreamGetDevice cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz
-                cuStreamGetGreenCtx cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority_ptsz
-                cuStreamIsCapturing_ptsz cuStreamSetAttribute cuStreamSetAttribute_ptsz
-                cuStreamUpdateCaptureDependencies cuStreamUpdateCaptureDependencies_ptsz
-                cuStreamUpdateCaptureDependencies_v2 cuStreamUpdateCaptureDependencies_v2_ptsz
-                cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuSurfRefGetArray cuTensorMapEncodeIm2col
-                cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled cuTensorMapReplaceAddress
-                cuTexObjectDestroy cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
+                cuStreamGetCaptureInfo_v3_ptsz cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz
+                cuStreamGetDevice cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz cuStreamGetGreenCtx
+                cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority_ptsz cuStreamIsCapturing_ptsz
+                cuStreamSetAttribute cuStreamSetAttribute_ptsz cuStreamUpdateCaptureDependencies
+                cuStreamUpdateCaptureDependencies_ptsz cuStreamUpdateCaptureDependencies_v2
+                cuStreamUpdateCaptureDependencies_v2_ptsz cuSurfObjectGetResourceDesc cuSurfRefGetArray
+                cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled
+                cuTensorMapReplaceAddress cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
                 cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddress
                 cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
                 cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
@@ -336,50 +437,33 @@ macro_rules! driver_functions {
                 cuUserObjectRetain cuVDPAUGetDevice
             }
             unsupported {
-                cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2 cuCheckpointProcessRestore
-                cuCtxDestroy cuCtxDetach cuCtxEnablePeerAccess cuEGLStreamConsumerAcquireFrame
-                cuEGLStreamConsumerConnect cuEGLStreamConsumerConnectWithFlags cuEGLStreamConsumerDisconnect
-                cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect cuEGLStreamProducerDisconnect
-                cuEGLStreamProducerPresentFrame cuEGLStreamProducerReturnFrame cuExternalMemoryGetMappedBuffer
-                cuExternalMemoryGetMappedMipmappedArray cuGLMapBufferObject cuGLMapBufferObjectAsync
-                cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz cuGLMapBufferObject_v2
-                cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject cuGLUnmapBufferObject
-                cuGLUnmapBufferObjectAsync cuGraphExecNodeSetParams cuGraphicsEGLRegisterImage
+                cuArray3DCreate cuArrayCreate cuCheckpointProcessRestore cuCtxDestroy cuCtxDetach
+                cuEGLStreamConsumerAcquireFrame cuEGLStreamConsumerConnect cuEGLStreamConsumerConnectWithFlags
+                cuEGLStreamConsumerDisconnect cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect
+                cuEGLStreamProducerDisconnect cuEGLStreamProducerPresentFrame cuEGLStreamProducerReturnFrame
+                cuExternalMemoryGetMappedBuffer cuExternalMemoryGetMappedMipmappedArray cuGLMapBufferObject
+                cuGLMapBufferObjectAsync cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz
+                cuGLMapBufferObject_v2 cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject
+                cuGLUnmapBufferObject cuGLUnmapBufferObjectAsync cuGraphicsEGLRegisterImage
                 cuGraphicsGLRegisterBuffer cuGraphicsGLRegisterImage cuGraphicsMapResources
                 cuGraphicsMapResources_ptsz cuGraphicsUnmapResources cuGraphicsUnmapResources_ptsz
                 cuGraphicsVDPAURegisterOutputSurface cuGraphicsVDPAURegisterVideoSurface cuGreenCtxCreate
-                cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuIpcGetMemHandle
-                cuIpcOpenEventHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuLaunch
-                cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync cuLibraryGetManaged
+                cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuLaunch
+                cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync
                 cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocHost cuMemAllocPitch
                 cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuMemDiscardAndPrefetchBatchAsync
                 cuMemDiscardAndPrefetchBatchAsync_ptsz cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz
-                cuMemExportToShareableHandle cuMemFree cuMemHostRegister cuMemImportFromShareableHandle
-                cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMemPoolExportPointer
-                cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle cuMemPoolImportPointer
-                cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpy3DBatchAsync
-                cuMemcpy3DBatchAsync_ptsz cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz cuMemcpy3DPeer
-                cuMemcpy3DPeerAsync cuMemcpy3DPeerAsync_ptsz cuMemcpy3DPeer_ptds cuMemcpyAtoA cuMemcpyAtoA_v2
-                cuMemcpyAtoA_v2_ptds cuMemcpyAtoD cuMemcpyAtoD_v2 cuMemcpyAtoD_v2_ptds cuMemcpyAtoH
-                cuMemcpyAtoHAsync cuMemcpyAtoHAsync_v2 cuMemcpyAtoHAsync_v2_ptsz cuMemcpyAtoH_v2
-                cuMemcpyAtoH_v2_ptds cuMemcpyBatchAsync cuMemcpyBatchAsync_ptsz cuMemcpyBatchAsync_v2
-                cuMemcpyBatchAsync_v2_ptsz cuMemcpyDtoA cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds cuMemcpyDtoD
-                cuMemcpyDtoDAsync cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoAAsync
-                cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz cuMemcpyHtoA_v2 cuMemcpyHtoA_v2_ptds
-                cuMemcpyHtoD cuMemcpyHtoDAsync cuMemcpyPeer cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz
-                cuMemcpyPeer_ptds cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8
-                cuMipmappedArrayCreate cuModuleGetGlobal cuMulticastBindAddr cuMulticastBindMem
-                cuMulticastCreate cuSignalExternalSemaphoresAsync cuSignalExternalSemaphoresAsync_ptsz
-                cuStreamBatchMemOp cuStreamBatchMemOp_ptsz cuStreamBatchMemOp_v2 cuStreamBatchMemOp_v2_ptsz
-                cuStreamDestroy cuStreamWaitValue32 cuStreamWaitValue32_ptsz cuStreamWaitValue32_v2
-                cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64 cuStreamWaitValue64_ptsz
-                cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz cuStreamWriteValue32
-                cuStreamWriteValue32_ptsz cuStreamWriteValue32_v2 cuStreamWriteValue32_v2_ptsz
-                cuStreamWriteValue64 cuStreamWriteValue64_ptsz cuStreamWriteValue64_v2
-                cuStreamWriteValue64_v2_ptsz cuSurfObjectCreate cuSurfRefSetArray cuTexObjectCreate
-                cuTexRefSetAddress cuTexRefSetAddress2D cuTexRefSetAddress2D_v2 cuTexRefSetAddress2D_v3
-                cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetMipmappedArray cuVDPAUCtxCreate
-                cuVDPAUCtxCreate_v2 cuWaitExternalSemaphoresAsync cuWaitExternalSemaphoresAsync_ptsz
+                cuMemFree cuMemHostRegister cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMemcpy2D
+                cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync cuMemcpy3DBatchAsync
+                cuMemcpy3DBatchAsync_ptsz cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz cuMemcpyAtoA
+                cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync
+                cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoAAsync cuMemcpyHtoD cuMemcpyHtoDAsync
+                cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8 cuModuleGetGlobal
+                cuSignalExternalSemaphoresAsync cuSignalExternalSemaphoresAsync_ptsz cuStreamDestroy
+                cuSurfRefSetArray cuTexRefSetAddress cuTexRefSetAddress2D cuTexRefSetAddress2D_v2
+                cuTexRefSetAddress2D_v3 cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetMipmappedArray
+                cuVDPAUCtxCreate cuVDPAUCtxCreate_v2 cuWaitExternalSemaphoresAsync
+                cuWaitExternalSemaphoresAsync_ptsz
             }
         }
     };

@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::StreamId;
 
-use crate::recording::Recording;
+use crate::recording::{Recording, exchanges};
 
 static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
 static STOPPED: AtomicBool = AtomicBool::new(false);
@@ -127,6 +128,7 @@ impl Call<'_> {
     /// [`Call::enqueue`] for work that the driver may wait for. No cut is taken while its effect is in
     /// memory but not yet in the log.
     pub fn perform(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
+        self.await_exchange(stream, None);
         with_recording(|recording| recording.unlogged_calls += 1);
         let status = (self.real)();
         with_recording(|recording| {
@@ -138,6 +140,16 @@ impl Call<'_> {
             }
         });
         status
+    }
+
+    /// Holds work back while its context waits for a peer, with the lock free: the peer may be another thread.
+    pub fn await_exchange(self, stream: Handle, function: Option<Handle>) {
+        if exchanges::UNDER_WAY.load(Ordering::Relaxed) {
+            let (stream, began) = (self.stream(stream), Instant::now());
+            while with_recording(|it| it.must_wait(stream, function, began.elapsed())) == Some(true) {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        }
     }
 
     /// The stream that `handle` means in this call.

@@ -18,6 +18,19 @@ pub fn bytes<'a>(span: Span) -> &'a [u8] {
     unsafe { std::slice::from_raw_parts(span.start as *const u8, span.len as usize) }
 }
 
+/// Whether `address` is in memory of the host's that the driver was never told of, such as `malloc`'s.
+pub fn is_plain_memory(address: u64) -> bool {
+    let mut byte = 0u8;
+    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let from = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: 1 };
+    // SAFETY: the kernel checks the address, and writes only to `byte`.
+    let is_readable = || unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } == 1;
+    // Smaller numbers are more often sizes than addresses.
+    (1 << 32..1 << 47).contains(&address)
+        && !crate::interpose::driver().knows_address(address)
+        && is_readable()
+}
+
 /// The start of the driver's own record of a function. No call tells a device function's address, but
 /// that record holds it.
 pub fn words_of(function: Handle) -> [u64; 32] {

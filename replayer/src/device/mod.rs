@@ -4,14 +4,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rewarp_trace::history::Offender;
-use rewarp_trace::{Dim3, History, Launch, Span, Trace};
+use rewarp_trace::{Array, Launch, Span, Texture, TextureId, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
 mod cpu;
 pub mod gpu;
+mod probing;
+mod stash;
+
+pub use probing::*;
+pub use stash::*;
 
 /// A launch, with all that it depends on besides memory.
 pub struct Call<'a> {
@@ -24,6 +28,13 @@ pub struct Call<'a> {
     pub timeout: Duration,
 }
 
+/// The arrays, by the start of their first level, and one context's textures and surfaces.
+#[derive(Clone, Copy)]
+pub struct Objects<'a> {
+    pub arrays: &'a BTreeMap<u64, Array>,
+    pub textures: &'a BTreeMap<TextureId, Texture>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finish {
     Completed,
@@ -32,21 +43,9 @@ pub enum Finish {
     TimedOut,
 }
 
-/// Whose history is wanted.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Focus {
-    pub block: Dim3,
-    /// Give this warp the whole log. Other threads get no steps, and end as `LogFull`.
-    pub warp: Option<u32>,
-    /// How a plain run of the launch finished.
-    pub expected: Finish,
-    /// Threads of this block are known to cause the fault.
-    pub has_offenders: bool,
-}
-
 /// Every operation has finished when it returns. Addresses are the recorded ones, and callers pass only
 /// mapped ones.
-pub trait Device {
+pub trait Device: Probing + Stash {
     /// `span` shares no byte with a mapped one. It need not be aligned, and it holds zeros afterwards.
     fn map(&mut self, span: Span) -> Result<(), Error>;
     /// `span` may be a part of what one `map` made, or the whole of several.
@@ -59,16 +58,15 @@ pub trait Device {
     /// [`rewarp_trace::page::hash`] of each page.
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error>;
 
-    /// Copies `spans` aside, in place of any earlier copy. False if there is no room.
-    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error>;
-    /// Puts the copy back, and keeps it. Its spans are all mapped.
-    fn unstash(&mut self) -> Result<(), Error>;
-
+    /// Before any run of a launch, plain or watched.
+    fn before_launch(&mut self, _objects: Objects<'_>) -> Result<(), Error> {
+        Ok(())
+    }
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error>;
-    /// Runs a launch that is known to fault. Gives the threads that cause it, and how many there were if
-    /// the list is cut short.
-    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error>;
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error>;
+    /// After any run that has completed.
+    fn after_launch(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// What the launches since the last call used that the recording device computes in another way.
     fn take_caveats(&mut self) -> BTreeSet<String> {

@@ -44,6 +44,7 @@ impl Machine<'_> {
 
     fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
         match event {
+            Event::Launch(_) if self.state.surroundings.is_exchange => {}
             Event::Launch(launch) => {
                 return Ok(self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1);
             }
@@ -171,8 +172,9 @@ impl Machine<'_> {
             "a cut lacks hashes",
         )?;
         let all = page::pages_of(&cut.spans).zip(hashes.iter().map(|hash| u64::from_le_bytes(*hash)));
+        let is_shared = |page| self.state.surroundings.shared.overlapping(page).next().is_some();
         let (pages, recorded): (Vec<_>, Vec<_>) =
-            all.filter(|(page, _)| !self.state.pinned.covers(*page)).unzip();
+            all.filter(|&(page, _)| !self.state.pinned.covers(page) && !is_shared(page)).unzip();
         let replayed = self.device.hash(&pages)?;
         self.state.cuts_checked += 1;
         match (0..pages.len()).find(|&index| recorded[index] != replayed[index]) {

@@ -5,6 +5,7 @@ mod apply;
 mod judge;
 mod seek;
 mod substitute;
+mod surroundings;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -42,6 +43,7 @@ struct State {
     allocations: BTreeMap<u64, Span>,
     attributes: HashMap<KernelId, BTreeMap<i32, i32>>,
     limits: BTreeMap<i32, u64>,
+    surroundings: surroundings::Surroundings,
     /// Where memory was last set from a checkpoint, or from nothing.
     restored_at: Position,
     /// Where all of memory was last known to be right.
@@ -79,6 +81,7 @@ impl State {
             Event::Unsupported { ref call } => drop(self.gap.get_or_insert_with(|| call.clone())),
             _ => {}
         }
+        self.surroundings.note(event);
         self.next.pass(event);
     }
 
@@ -130,6 +133,10 @@ impl<'a> Machine<'a> {
         launch: &Launch,
         run: impl FnOnce(&mut dyn Device, &Call<'_>) -> Result<(T, Finish), Error>,
     ) -> Result<(T, Finish), Error> {
+        if self.state.surroundings.is_exchange {
+            return Err(Error::NeedsPeer(self.state.next.launch));
+        }
+        self.device.before_launch(self.state.surroundings.objects())?;
         let none = BTreeMap::new();
         let attributes = self.state.attributes.get(&launch.kernel).unwrap_or(&none);
         let call =
@@ -138,6 +145,9 @@ impl<'a> Machine<'a> {
         let result = run(&mut *self.device, &call);
         self.state.caveats.append(&mut self.device.take_caveats());
         self.is_spent |= !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_)));
+        if result.is_ok() && !self.is_spent {
+            self.device.after_launch()?;
+        }
         result
     }
 }

@@ -28,7 +28,17 @@ macro_rules! export {
     ($name:ident, $handler:ident, $per_thread:literal, ($($argument:ident: $type:ty),*)) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> Status {
-            enter(stringify!($name), $per_thread, || api::$handler($($argument),*))
+            #[allow(dead_code, clippy::too_many_arguments)]
+            fn $handler($(_: $type),*) -> Result {
+                api::lacking(stringify!($handler))
+            }
+            // A handler in `api` hides the refusal above.
+            let handler = {
+                #[allow(unused_imports)]
+                use api::*;
+                $handler
+            };
+            enter(stringify!($name), $per_thread, || handler($($argument),*))
         }
     };
     ($name:ident $($twin:ident)?, $arguments:tt) => {

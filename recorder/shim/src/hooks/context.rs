@@ -11,10 +11,8 @@ pub fn cuInit(call: Call, _flags: u32) -> Status {
 
 pub fn cuCtxDestroy_v2(call: Call, context: Handle) -> Status {
     call.after(|recording| {
-        if recording.is_in_context(context) {
-            recording.last_cut();
-            recording.forget_context();
-        }
+        recording.last_cut();
+        recording.forget_context(context);
     })
 }
 
@@ -38,9 +36,5 @@ pub fn cuCtxSynchronize(call: Call) -> Status {
 }
 
 pub fn cuCtxSynchronize_v2(call: Call, context: Handle) -> Status {
-    call.then(|recording| {
-        if context == Handle::NULL || recording.is_in_context(context) {
-            recording.device_finished();
-        }
-    })
+    call.then(|recording| recording.device_finished(context))
 }

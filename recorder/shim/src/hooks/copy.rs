@@ -4,7 +4,7 @@ use rewarp_driver::Status;
 use rewarp_driver::abi::{Handle, Memcpy2D, Memcpy3D};
 use rewarp_trace::{Rect, Span};
 
-use super::read;
+use super::{read, slice};
 use crate::call::Call;
 use crate::recording::copies::Timing;
 
@@ -39,7 +39,11 @@ linear_copies! {
     cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2: *mut c_void, u64;
 }
 
-fn strided<T: Copy + Into<Memcpy3D>>(call: Call, copy: *const T, stream: Option<Handle>) -> Status {
+pub(super) fn strided<T: Copy + Into<Memcpy3D>>(
+    call: Call,
+    copy: *const T,
+    stream: Option<Handle>,
+) -> Status {
     call.perform(stream.unwrap_or_default(), |recording, id| {
         recording.strided_copy(read(copy).into(), id, timing(stream))
     })
@@ -63,6 +67,62 @@ pub fn cuMemcpy3DAsync_v2(call: Call, copy: *const Memcpy3D, stream: Handle) -> 
     strided(call, copy, Some(stream))
 }
 
+pub use cuMemcpy3D_v2 as cuMemcpy3DPeer;
+pub use cuMemcpy3DAsync_v2 as cuMemcpy3DPeerAsync;
+
+pub fn cuMemcpyPeer(call: Call, to: u64, _: Handle, from: u64, _: Handle, size: usize) -> Status {
+    linear(call, to, from, size, None)
+}
+
+pub fn cuMemcpyPeerAsync(
+    call: Call,
+    to: u64,
+    _: Handle,
+    from: u64,
+    _: Handle,
+    size: usize,
+    stream: Handle,
+) -> Status {
+    linear(call, to, from, size, Some(stream))
+}
+
+pub fn cuMemcpyBatchAsync_v2(
+    call: Call,
+    to: *const u64,
+    from: *const u64,
+    sizes: *const usize,
+    count: usize,
+    _attributes: *const c_void,
+    _firsts: *const usize,
+    _attribute_count: usize,
+    stream: Handle,
+) -> Status {
+    call.perform(stream, |recording, stream| {
+        for ((&to, &from), &size) in slice(to, count).iter().zip(slice(from, count)).zip(slice(sizes, count))
+        {
+            let rect = |start| Rect::from(Span::new(start, size as u64));
+            // Unlike a single copy, one to pageable memory has not finished when the call returns.
+            let timing = if recording.is_pageable(rect(to)) { Timing::InGraph } else { Timing::Queued };
+            recording.copy(&[(rect(to), rect(from))], stream, timing);
+        }
+    })
+}
+
+pub fn cuMemcpyBatchAsync(
+    call: Call,
+    to: *const u64,
+    from: *const u64,
+    sizes: *const usize,
+    count: usize,
+    attributes: *const c_void,
+    firsts: *const usize,
+    attribute_count: usize,
+    _failed: *mut usize,
+    stream: Handle,
+) -> Status {
+    cuMemcpyBatchAsync_v2(call, to, from, sizes, count, attributes, firsts, attribute_count, stream)
+}
+
 macro_rules! memsets {
     ($($element:ty: $row:ident, $queued_row:ident, $rows:ident, $queued_rows:ident;)*) => {$(
         pub fn $row(call: Call, to: u64, value: $element, count: usize) -> Status {
@@ -82,7 +142,7 @@ macro_rules! memsets {
         ) -> Status {
             let size = size_of::<$element>();
             let to = Rect { start: to, width: (width * size) as u64, height: height as u64, pitch: pitch as u64 };
-            call.perform(stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream))
+            call.perform(stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream, Timing::Queued))
         }
     )*};
 }

@@ -1,35 +1,41 @@
 use std::ffi::{c_char, c_void};
 
-use rewarp_driver::abi::{Handle, KernelNode, KernelNodeV2, Memcpy3D, MemsetNode};
+use rewarp_driver::abi::{Handle, KernelNode, KernelNodeV2, MemOpNode, Memcpy3D, MemsetNode, NodeParameters};
 use rewarp_driver::graph::Node;
 use rewarp_driver::{Shape, Status, raw};
+use rewarp_trace::Span;
 
-use super::read;
+use super::{read, slice};
 use crate::call::Call;
 use crate::interpose::driver;
 use crate::recording::Recording;
 use crate::recording::graphs::{Step, Work};
 
+const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
+
 /// What a graph does, as it is now. The program may change or destroy it once it is instantiated.
 fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
-    const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
     let Ok(nodes) = driver().graph_nodes(graph) else { return vec![Step::new(Handle::NULL, UNREADABLE)] };
-    let step = |node| {
-        let work = match driver().graph_node(node) {
-            Ok(Node::Kernel(kernel, attributes)) => kernel_work(recording, kernel, attributes),
-            Ok(Node::Copy(copy)) => Work::Copy(copy),
-            Ok(Node::Memset(memset)) => Work::Memset(memset),
-            Ok(Node::HostFunction) => Work::HostFunction,
-            Ok(Node::Child(child)) => Work::Child(steps(recording, child)),
-            Ok(Node::Ordering) => Work::Child(Vec::new()),
-            Ok(Node::Allocation) => Work::Unsupported("a graph's allocation node"),
-            Ok(Node::Conditional) => Work::Unsupported("a graph's conditional node"),
-            Ok(Node::Other) => Work::Unsupported("a graph's semaphore or memory-operation node"),
-            Err(_) => UNREADABLE,
-        };
-        Step::new(node, work)
-    };
+    let step = |node| Step::new(node, driver().graph_node(node).map_or(UNREADABLE, |it| work(recording, it)));
     nodes.into_iter().map(step).collect()
+}
+
+fn work(recording: &mut Recording, node: Node) -> Work {
+    match node {
+        Node::Kernel(kernel, attributes) => kernel_work(recording, kernel, attributes),
+        Node::Copy(copy) => Work::Copy(copy),
+        Node::Memset(memset) => Work::Memset(memset),
+        Node::MemoryOperations(batch) => {
+            Work::MemoryOperations(slice(batch.operations, batch.count as usize).to_vec())
+        }
+        Node::HostFunction => Work::HostFunction,
+        Node::Child(child) => Work::Child(steps(recording, child)),
+        Node::Ordering => Work::Child(Vec::new()),
+        Node::Allocation { address, size } => Work::Allocate(Span::new(address, size)),
+        Node::Free(address) => Work::Free(address),
+        Node::Conditional => Work::Unsupported("a graph's conditional node"),
+        Node::Other => Work::Unsupported("a graph's semaphore node"),
+    }
 }
 
 fn kernel_work(recording: &mut Recording, kernel: KernelNode, attributes: Shape) -> Work {
@@ -93,14 +99,68 @@ fn set_kernel<T: Copy + Into<KernelNode>>(
     node: Handle,
     kernel: *const T,
 ) -> Status {
-    set_work(call, exec, node, |recording| {
+    set_node(call, exec, node, || Node::Kernel(read(kernel).into(), Shape::default()))
+}
+
+fn set_node(call: Call, exec: Handle, node: Handle, new: impl FnOnce() -> Node) -> Status {
+    set_work(call, exec, node, |recording| match (new(), recording.graphs.step(exec, node)) {
         // The node keeps its attributes.
-        let attributes = match recording.graphs.step(exec, node) {
-            Some(Step { work: Work::Kernel { shape, .. }, .. }) => *shape,
-            _ => Shape::default(),
-        };
-        kernel_work(recording, read(kernel).into(), attributes)
+        (Node::Kernel(kernel, _), Some(&mut Step { work: Work::Kernel { shape, .. }, .. })) => {
+            kernel_work(recording, kernel, shape)
+        }
+        (new, _) => work(recording, new),
     })
+}
+
+pub fn cuGraphExecNodeSetParams(call: Call, exec: Handle, node: Handle, new: *mut NodeParameters) -> Status {
+    set_node(call, exec, node, || slice(new, 1)[0].node())
+}
+
+pub fn cuGraphExecBatchMemOpNodeSetParams(
+    call: Call,
+    exec: Handle,
+    node: Handle,
+    batch: *const MemOpNode,
+) -> Status {
+    set_node(call, exec, node, || Node::MemoryOperations(read(batch)))
+}
+
+pub fn cuGraphAddNode(
+    call: Call,
+    _: *mut Handle,
+    _: Handle,
+    _: *const Handle,
+    _: usize,
+    _: *mut NodeParameters,
+) -> Status {
+    (call.real)()
+}
+
+pub fn cuGraphAddNode_v2(
+    call: Call,
+    node: *mut Handle,
+    graph: Handle,
+    after: *const Handle,
+    _: *const c_void,
+    count: usize,
+    parameters: *mut NodeParameters,
+) -> Status {
+    cuGraphAddNode(call, node, graph, after, count, parameters)
+}
+
+pub fn cuGraphConditionalHandleCreate(
+    call: Call,
+    _: *mut u64,
+    _: Handle,
+    _: Handle,
+    _: u32,
+    _: u32,
+) -> Status {
+    (call.real)()
+}
+
+pub fn cuGraphDestroy(call: Call, _: Handle) -> Status {
+    (call.real)()
 }
 
 pub fn cuGraphExecKernelNodeSetParams(
@@ -156,12 +216,14 @@ pub fn cuGraphExecDestroy(call: Call, exec: Handle) -> Status {
 /// The work is logged first, since it may overwrite its own pinned inputs.
 pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
     let python = crate::caller::python::interpreter();
+    call.await_exchange(stream, None);
     call.locked_between(
         |recording| {
             recording.note_caller(python);
             recording.launch_graph(exec, call.stream(stream));
         },
         |recording, (), status| {
+            recording.work_queued();
             if !status.is_ok() && !status.is_fault() {
                 recording.unsupported("a graph launch that the driver refused, whose work is in the trace");
             }

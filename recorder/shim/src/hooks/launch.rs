@@ -21,6 +21,7 @@ fn launch(
     // before the driver has checked them, which it can only do by reading them too.
     // SAFETY: see the parent module's header.
     let pack = |layout: &[_]| unsafe { raw::parameter_bytes(layout, parameters, extra) };
+    call.await_exchange(stream, Some(function));
     call.locked_between(
         |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),
         |recording, prepared, status| {
@@ -28,6 +29,7 @@ fn launch(
                 recording.note_caller(python);
                 recording.launched(prepared);
             }
+            recording.work_queued();
         },
     )
 }

@@ -8,10 +8,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::Span;
+use rewarp_image::ManagedVariable;
+use rewarp_trace::{Span, Variable};
 
-use crate::call::Call;
+use crate::call::{Call, with_recording};
 use crate::interpose::driver;
+use crate::recording::modules;
 
 /// Portable, and mapped for the device.
 const FLAGS: u32 = 3;
@@ -27,18 +29,60 @@ pub fn cuMemAllocManaged(call: Call, address: *mut u64, size: usize, _flags: u32
         return (call.real)();
     }
     let allocate = || {
-        // SAFETY: `address` is the program's place for the result, and on success has `size` bytes behind it.
-        unsafe {
-            let status = driver().cuMemHostAlloc(address.cast(), size, FLAGS);
-            if status.is_ok() {
-                (*address as *mut u8).write_bytes(0, size);
-                served().insert(*address, Span::new(*address, size as u64));
-            }
-            status
-        }
+        allocate(size).map_or_else(
+            |status| status,
+            |span| {
+                super::answer(address, span.start);
+                Status::SUCCESS
+            },
+        )
     };
     Call { real: &allocate, ..call }
         .then(|recording| recording.allocate_managed(Span::new(super::read(address), size as u64)))
+}
+
+fn allocate(size: usize) -> Result<Span, Status> {
+    let mut start = std::ptr::null_mut();
+    // SAFETY: on success `start` has `size` bytes behind it.
+    unsafe {
+        driver().cuMemHostAlloc(&mut start, size, FLAGS).check("cuMemHostAlloc").map_err(|it| it.status)?;
+        start.cast::<u8>().write_bytes(0, size);
+    }
+    let span = Span::new(start as u64, size as u64);
+    served().insert(span.start, span);
+    Ok(span)
+}
+
+/// An image's code, changed to use served memory for its managed variables, and where each of them is.
+type Served = (Vec<u8>, Vec<Variable>);
+
+/// `None` if the image has no managed variables, or is one that the driver is going to refuse.
+pub(super) fn serve_variables(image: &[u8]) -> Result<Option<Served>, Box<dyn std::error::Error>> {
+    let device = driver().current_device().unwrap_or(0);
+    let (Ok(sm), Some(())) = (driver().architecture(device), with_recording(|_| ())) else { return Ok(None) };
+    let Ok(code) = modules::code(image, sm) else { return Ok(None) };
+    let mut variables = code.managed_variables().unwrap_or_default();
+    if variables.is_empty() {
+        return Ok(None);
+    }
+    // The driver too would make a context for them.
+    if driver().current_context()? == Handle::NULL {
+        driver().set_current_context(driver().retain_primary_context(device)?)?;
+    }
+    let mut placed = Vec::new();
+    for ManagedVariable { name, size, initial } in &mut variables {
+        let span = allocate((*size).max(1) as usize).map_err(|status| status.to_string())?;
+        initial.truncate(span.len as usize);
+        // SAFETY: the allocation is new, and at least this long.
+        unsafe { (span.start as *mut u8).copy_from(initial.as_ptr(), initial.len()) };
+        with_recording(|recording| {
+            recording.allocate_managed(span);
+            recording.reach_from_everywhere(span.start);
+        });
+        placed.push(Variable { name: name.clone(), span, constant: false });
+    }
+    let addresses = placed.iter().map(|variable| (&*variable.name, variable.span.start)).collect();
+    Ok(Some((code.with_managed_variables_at(&addresses)?, placed)))
 }
 
 /// `None` if the address is not that of a served allocation. One whose context is gone has been freed with

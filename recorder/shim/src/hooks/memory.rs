@@ -1,10 +1,10 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, MemAccess};
+use rewarp_driver::abi::Handle;
 use rewarp_trace::Span;
 
-use super::{read, slice};
+use super::read;
 use crate::call::{Call, with_recording};
 use crate::recording::Recording;
 
@@ -72,17 +72,3 @@ pub fn cuMemFreeHost(call: Call, address: *mut c_void) -> Status {
 }
 
 pub use cuMemFreeHost as cuMemHostUnregister;
-
-pub fn cuMemSetAccess(
-    call: Call,
-    address: u64,
-    size: usize,
-    access: *const MemAccess,
-    count: usize,
-) -> Status {
-    call.locked(|recording| recording.set_access(Span::new(address, size as u64), slice(access, count)))
-}
-
-pub fn cuMemUnmap(call: Call, address: u64, size: usize) -> Status {
-    call.after(|recording| recording.unmap_virtual(Span::new(address, size as u64)))
-}

@@ -5,15 +5,20 @@ use std::os::unix::ffi::OsStrExt;
 use rewarp_driver::abi::{FatbinWrapper, Handle, LIBRARY_BINARY_IS_PRESERVED};
 use rewarp_driver::{Driver, Status};
 
-use super::{c_str, read, slice};
-use crate::call::Call;
+use super::managed::serve_variables;
+use super::{answer, c_str, read, slice};
+use crate::call::{Call, with_recording};
 use crate::interpose::driver;
+use crate::recording::Recording;
 
 type Values = *mut *mut c_void;
 
 /// The image at `start`, out of its wrapper if it has one.
 fn image(start: *const c_void) -> &'static [u8] {
     let mut start = start.cast::<u8>();
+    if start.is_null() {
+        return &[];
+    }
     if read(start.cast::<u32>()) == FatbinWrapper::MAGIC {
         start = slice(start.cast::<FatbinWrapper>(), 1)[0].fatbin;
     }
@@ -23,11 +28,49 @@ fn image(start: *const c_void) -> &'static [u8] {
     }
 }
 
-fn load_file(call: Call, handle: *mut Handle, path: *const c_char, is_library: bool) -> Status {
-    call.then(|recording| match std::fs::read(OsStr::from_bytes(c_str(path).to_bytes())) {
-        Ok(image) => recording.modules.load(read(handle), image.into(), is_library),
-        Err(_) => recording.unsupported("an image from a file that could not be read again"),
-    })
+/// Loads an image, or else a copy whose managed variables the shim serves. `real_with` makes the program's call
+/// with another image.
+fn load(
+    call: Call,
+    handle: *mut Handle,
+    image: Cow<'static, [u8]>,
+    is_library: bool,
+    real_with: impl Fn(*const c_void) -> Status,
+) -> Status {
+    match serve_variables(&image) {
+        Ok(Some((changed, variables))) => {
+            // The driver may have been promised that the image stays.
+            let changed: &[u8] = [&changed[..], &[0]].concat().leak();
+            Call { real: &|| real_with(changed.as_ptr().cast()), ..call }.then(|recording| {
+                recording.modules.load(
+                    read(handle),
+                    changed[..changed.len() - 1].into(),
+                    is_library,
+                    variables,
+                );
+            })
+        }
+        unchanged => call.then(|recording| {
+            recording.modules.load(read(handle), image, is_library, Vec::new());
+            if let Err(cause) = unchanged {
+                recording.unsupported(&format!("the managed variables of an image ({cause})"));
+            }
+        }),
+    }
+}
+
+fn load_file(
+    call: Call,
+    handle: *mut Handle,
+    path: *const c_char,
+    is_library: bool,
+    real_with: impl Fn(*const c_void) -> Status,
+) -> Status {
+    match (!path.is_null()).then(|| std::fs::read(OsStr::from_bytes(c_str(path).to_bytes()))) {
+        Some(Ok(image)) => load(call, handle, image.into(), is_library, real_with),
+        _ => call
+            .then(|recording| recording.unsupported("an image from a file that the recorder could not read")),
+    }
 }
 
 fn name(text: *const c_char) -> String {
@@ -35,11 +78,12 @@ fn name(text: *const c_char) -> String {
 }
 
 pub fn cuModuleLoad(call: Call, module: *mut Handle, path: *const c_char) -> Status {
-    load_file(call, module, path, false)
+    // SAFETY: the arguments are the program's, with an image of the shim's.
+    load_file(call, module, path, false, |image| unsafe { driver().cuModuleLoadData(module, image) })
 }
 
 pub fn cuModuleLoadData(call: Call, module: *mut Handle, start: *const c_void) -> Status {
-    call.then(|recording| recording.modules.load(read(module), image(start).to_vec().into(), false))
+    cuModuleLoadDataEx(call, module, start, 0, std::ptr::null_mut(), std::ptr::null_mut())
 }
 
 pub use cuModuleLoadData as cuModuleLoadFatBinary;
@@ -48,30 +92,33 @@ pub fn cuModuleLoadDataEx(
     call: Call,
     module: *mut Handle,
     start: *const c_void,
-    _: u32,
-    _: *mut i32,
-    _: Values,
+    count: u32,
+    options: *mut i32,
+    values: Values,
 ) -> Status {
-    cuModuleLoadData(call, module, start)
+    // SAFETY: the arguments are the program's, with an image of the shim's.
+    let real_with = |image| unsafe { driver().cuModuleLoadDataEx(module, image, count, options, values) };
+    load(call, module, image(start).to_vec().into(), false, real_with)
 }
 
 pub fn cuLibraryLoadData(
     call: Call,
     library: *mut Handle,
     start: *const c_void,
-    _jit_options: *mut i32,
-    _jit_values: Values,
-    _jit_count: u32,
+    jit_options: *mut i32,
+    jit_values: Values,
+    jit_count: u32,
     options: *mut i32,
     values: Values,
     count: u32,
 ) -> Status {
-    call.then(|recording| {
-        let mut options = slice(options, count as usize).iter().zip(slice(values, count as usize));
-        // The program promises to keep such an image until it unloads it, which saves copying it.
-        let kept = options.any(|(&option, value)| option == LIBRARY_BINARY_IS_PRESERVED && !value.is_null());
-        let image = if kept { Cow::Borrowed(image(start)) } else { image(start).to_vec().into() };
-        recording.modules.load(read(library), image, true);
+    let mut given = slice(options, count as usize).iter().zip(slice(values, count as usize));
+    // The program promises to keep such an image until it unloads it, which saves copying it.
+    let kept = given.any(|(&option, value)| option == LIBRARY_BINARY_IS_PRESERVED && !value.is_null());
+    let image = if kept { Cow::Borrowed(image(start)) } else { image(start).to_vec().into() };
+    // SAFETY: the arguments are the program's, with an image of the shim's.
+    load(call, library, image, true, |image| unsafe {
+        driver().cuLibraryLoadData(library, image, jit_options, jit_values, jit_count, options, values, count)
     })
 }
 
@@ -79,14 +126,17 @@ pub fn cuLibraryLoadFromFile(
     call: Call,
     library: *mut Handle,
     path: *const c_char,
-    _jit_options: *mut i32,
-    _jit_values: Values,
-    _jit_count: u32,
-    _options: *mut i32,
-    _values: Values,
-    _count: u32,
+    jit_options: *mut i32,
+    jit_values: Values,
+    jit_count: u32,
+    options: *mut i32,
+    values: Values,
+    count: u32,
 ) -> Status {
-    load_file(call, library, path, true)
+    // SAFETY: the arguments are the program's, with an image of the shim's.
+    load_file(call, library, path, true, |image| unsafe {
+        driver().cuLibraryLoadData(library, image, jit_options, jit_values, jit_count, options, values, count)
+    })
 }
 
 pub fn cuModuleUnload(call: Call, module: Handle) -> Status {
@@ -144,15 +194,22 @@ pub fn cuKernelGetFunction(call: Call, function: *mut Handle, kernel: Handle) ->
 
 pub fn cuModuleGetGlobal_v2(
     call: Call,
-    _: *mut u64,
-    _: *mut usize,
+    address: *mut u64,
+    size: *mut usize,
     module: Handle,
-    _: *const c_char,
+    symbol: *const c_char,
 ) -> Status {
-    call.then(|recording| recording.variable_wanted(module))
+    let served = |recording: &mut Recording| recording.modules.served_variable(module, &name(symbol));
+    let Some(span) = (!symbol.is_null()).then(|| with_recording(served)).flatten().flatten() else {
+        return call.then(|recording| recording.variable_wanted(module));
+    };
+    answer(address, span.start);
+    answer(size, span.len as usize);
+    Status::SUCCESS
 }
 
 pub use cuModuleGetGlobal_v2 as cuLibraryGetGlobal;
+pub use cuModuleGetGlobal_v2 as cuLibraryGetManaged;
 
 pub fn cuFuncSetAttribute(call: Call, function: Handle, attribute: i32, value: i32) -> Status {
     call.then(|recording| recording.modules.set_attribute(function, attribute, value))

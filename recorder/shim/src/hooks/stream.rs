@@ -1,9 +1,9 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, STREAM_NON_BLOCKING};
+use rewarp_driver::abi::{Handle, MemOp, STREAM_NON_BLOCKING};
 
-use super::read;
+use super::{read, slice};
 use crate::call::{Call, with_recording};
 
 pub fn cuStreamCreate(call: Call, stream: *mut Handle, flags: u32) -> Status {
@@ -71,4 +71,36 @@ pub use cuEventSynchronize as cuEventQuery;
 
 pub fn cuEventDestroy_v2(call: Call, event: Handle) -> Status {
     call.after(|recording| recording.streams.forget_marker(event))
+}
+
+pub fn cuStreamBatchMemOp(
+    call: Call,
+    stream: Handle,
+    count: u32,
+    operations: *const MemOp,
+    _flags: u32,
+) -> Status {
+    call.enqueue(stream, |recording, stream| {
+        recording.memory_operations(slice(operations, count as usize), stream);
+    })
+}
+
+pub use cuStreamBatchMemOp as cuStreamBatchMemOp_v2;
+
+macro_rules! memory_operations {
+    ($($name:ident, $newer:ident: $kind:ident, $value:ty;)*) => {$(
+        pub fn $name(call: Call, stream: Handle, address: u64, value: $value, flags: u32) -> Status {
+            let operation = MemOp { kind: MemOp::$kind, address, value: value.into(), flags, ..MemOp::default() };
+            cuStreamBatchMemOp(call, stream, 1, &operation, 0)
+        }
+
+        pub use $name as $newer;
+    )*};
+}
+
+memory_operations! {
+    cuStreamWaitValue32, cuStreamWaitValue32_v2: WAIT_32, u32;
+    cuStreamWaitValue64, cuStreamWaitValue64_v2: WAIT_64, u64;
+    cuStreamWriteValue32, cuStreamWriteValue32_v2: WRITE_32, u32;
+    cuStreamWriteValue64, cuStreamWriteValue64_v2: WRITE_64, u64;
 }

@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 
-use rewarp_driver::abi::{MEMORY_TYPE_ARRAY, Memcpy3D};
-use rewarp_trace::{Event, Origin, Rect, StreamId};
+use rewarp_driver::abi::Memcpy3D;
+use rewarp_trace::{Event, Origin, Rect, Span, StreamId};
 
 use super::Recording;
 use super::memory::Place;
+use super::streams::Awaited;
 use crate::host;
 
 /// When a copy to the host has arrived.
@@ -33,63 +34,114 @@ impl Recording {
     pub fn copy(&mut self, layers: &[(Rect, Rect)], stream: StreamId, timing: Timing) {
         let mut host_has_result = false;
         for &(to, from) in layers.iter().filter(|(to, _)| to.size() > 0) {
-            if self.managed.holds(to.start) || self.managed.holds(from.start) {
-                self.lend_managed();
+            if timing != Timing::InGraph {
+                self.supply_copy(to, from, stream);
             }
+            self.before_writing(to);
             match (self.memory.place(to), self.memory.place(from)) {
                 (Place::Unrecorded, _) | (_, Place::Unrecorded) => {
                     self.unsupported("a copy to or from unrecorded memory")
                 }
-                (Place::Device, Place::Device) => self.log.event(Event::Copy { to, from, stream }),
-                (Place::Device, Place::Pinned) if self.pinned.is_arriving(from.bounds()) => {
-                    self.log.event(Event::Copy { to, from, stream });
+                (Place::Device, Place::Device) => self.work(stream, Event::Copy { to, from, stream }),
+                // The host does not have these bytes yet.
+                (Place::Device, Place::Pinned)
+                    if self.pinned.is_arriving(from.bounds()) || self.watched.is_lent(from.start) =>
+                {
+                    self.work(stream, Event::Copy { to, from, stream });
                 }
                 (Place::Device, _) => {
-                    self.log.event_with(&gather(from), |data| Event::Write {
-                        to,
-                        data,
-                        origin: Origin::Copy(stream),
-                    });
+                    let (bytes, origin) = (gather(from), Origin::Copy(stream));
+                    self.note_pointers(to.bounds(), &bytes);
+                    self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
                 }
                 (Place::Pinned, Place::Device) if timing != Timing::Waited => {
                     self.pinned.expect(to, stream);
-                    self.log.event(Event::Copy { to, from, stream });
+                    self.work(stream, Event::Copy { to, from, stream });
                 }
                 (_, Place::Device) if timing == Timing::InGraph => {}
                 (_, Place::Device) => {
-                    self.log.event_with(&gather(to), |data| Event::Read { from, data, stream: Some(stream) });
+                    self.release_held_for(stream);
+                    self.finish_exchanges();
+                    self.log_output(from, &gather(to), Some(stream));
                     host_has_result = true;
                 }
                 _ => {}
             }
         }
+        if timing != Timing::InGraph {
+            self.work_queued();
+        }
         if host_has_result {
-            self.host_waited(Some(stream));
+            self.host_waited(Awaited::Stream(stream));
         } else if timing == Timing::Waited {
             self.reclaim_managed();
         }
     }
 
-    pub fn strided_copy(&mut self, copy: Memcpy3D, stream: StreamId, timing: Timing) {
-        let Memcpy3D { from, to, width, height, depth } = copy;
-        if from.memory_type == MEMORY_TYPE_ARRAY || to.memory_type == MEMORY_TYPE_ARRAY {
-            return self.unsupported("a copy to or from an array");
-        }
-        let layer = |side, z| {
-            let (start, pitch) = copy.rows(side, z);
-            Rect { start, width, height, pitch }
-        };
-        let layers: Vec<_> = (0..depth).map(|z| (layer(to, z), layer(from, z))).collect();
-        self.copy(&layers, stream, timing);
+    pub fn is_pageable(&self, rect: Rect) -> bool {
+        self.memory.place(rect) == Place::Pageable
     }
 
-    pub fn fill(&mut self, to: Rect, value: u32, element_size: u8, stream: StreamId) {
-        if self.managed.holds(to.start) {
-            self.lend_managed();
+    /// The regions whose contents replay needs for a copy.
+    pub(super) fn add_needs_of_copy(&self, to: Rect, from: Rect, regions: &mut Vec<Span>) {
+        let lent = self.memory.pinned_at(from.start).filter(|_| self.watched.is_lent(from.start));
+        let (shared, managed) =
+            (self.watched.shared_at(from.start), [to, from].map(|it| self.managed.at(it.start)));
+        for region in [lent, shared].into_iter().chain(managed).flatten() {
+            regions.extend((!regions.contains(&region)).then_some(region));
         }
+    }
+
+    fn supply_copy(&mut self, to: Rect, from: Rect, stream: StreamId) {
+        let mut regions = Vec::new();
+        self.add_needs_of_copy(to, from, &mut regions);
+        for region in regions {
+            if self.managed.holds(region.start) {
+                self.lend_managed();
+                self.reach_managed(region);
+            } else {
+                self.lend(region, stream);
+            }
+        }
+    }
+
+    /// Replay's memory is about to change here, with no launch.
+    pub(super) fn before_writing(&mut self, to: Rect) {
+        self.watched.forget_contents_of(to.bounds());
+        self.exchanges.forget_contents_of(to.bounds());
+    }
+
+    /// Each layer as `(to, from)`. `None` if an end is in an array that is not recorded.
+    pub(super) fn layers(&mut self, mut copy: Memcpy3D) -> Option<Vec<(Rect, Rect)>> {
+        (copy.to, copy.from) =
+            (self.arrays.in_shadow(copy.to, true)?, self.arrays.in_shadow(copy.from, false)?);
+        let layer = |side, z| {
+            let (start, pitch) = copy.rows(side, z);
+            Rect { start, width: copy.width, height: copy.height, pitch }
+        };
+        Some((0..copy.depth).map(|z| (layer(copy.to, z), layer(copy.from, z))).collect())
+    }
+
+    pub fn strided_copy(&mut self, copy: Memcpy3D, stream: StreamId, timing: Timing) {
+        match self.layers(copy) {
+            Some(layers) => self.copy(&layers, stream, timing),
+            None => self.unsupported("a copy to or from an array that is not recorded"),
+        }
+    }
+
+    pub fn fill(&mut self, to: Rect, value: u32, element_size: u8, stream: StreamId, timing: Timing) {
+        if to.size() == 0 {
+            return;
+        }
+        if timing != Timing::InGraph && self.managed.holds(to.start) {
+            self.supply_copy(to, to, stream);
+            self.work_queued();
+        }
+        self.before_writing(to);
         match self.memory.place(to) {
-            _ if to.size() == 0 => {}
-            Place::Device | Place::Pinned => self.log.event(Event::Fill { to, value, element_size, stream }),
+            Place::Device | Place::Pinned => {
+                self.work(stream, Event::Fill { to, value, element_size, stream })
+            }
             _ => self.unsupported("a memset of unrecorded memory"),
         }
     }

@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use rewarp_trace::{Cut, Event, page};
+use rewarp_trace::{Cut, Event, Span, page};
 
 use super::memory::pages_of;
-use super::{Recording, relaxed};
-use crate::interpose::driver;
+use super::{Recording, within};
 
 /// Cuts may stall the program for this much, and after that for this share of its time.
 const FIRST_SECONDS: f64 = 0.2;
@@ -60,7 +59,7 @@ impl Recording {
     /// Takes a cut if the GPU is idle and the budget allows.
     pub(super) fn offer_cut(&mut self) {
         self.release_retired_blocks();
-        if self.schedule.has_news && self.schedule.is_due() && self.context_is_current() {
+        if self.schedule.has_news && self.schedule.is_due() {
             let began = self.schedule.age();
             self.cut_if_idle();
             self.schedule.seconds_spent += self.schedule.age() - began;
@@ -70,24 +69,18 @@ impl Recording {
     /// Takes a cut whatever it costs, since the context may be about to end.
     pub fn last_cut(&mut self) {
         self.release_retired_blocks();
-        let Some(context) = self.context.as_ref().filter(|_| self.schedule.has_news) else { return };
-        // The thread that ends a process need not be one that used the GPU.
-        let Ok(before) = driver().current_context() else { return };
-        if driver().set_current_context(context.handle).is_ok() {
-            let deadline = Instant::now() + PATIENCE_AT_EXIT;
-            while !self.cut_if_idle() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            let _ = driver().set_current_context(before);
+        if self.schedule.has_news {
+            within(PATIENCE_AT_EXIT, || self.cut_if_idle());
         }
+        self.release_held();
     }
 
     /// False if it is worth trying again.
     fn cut_if_idle(&mut self) -> bool {
-        if self.context.as_ref().is_none_or(|context| context.pages.is_none()) {
+        if self.contexts.all.is_empty() || self.contexts.all.iter().any(|context| context.pages.is_none()) {
             return true;
         }
-        match relaxed(|| self.streams.all_idle()) {
+        match self.all_idle() {
             Ok(true) if self.unlogged_calls == 0 => drop(self.cut()),
             Ok(_) => return false,
             Err(error) => self.own_call_failed(error),
@@ -96,10 +89,10 @@ impl Recording {
     }
 
     fn cut(&mut self) -> Option<()> {
-        self.settle_managed();
+        self.settle();
         let spans = self.memory.spans();
         let pages = pages_of(&spans);
-        let mut hashes = self.with_pages(|reader, _| reader.hash(&pages))?;
+        let mut hashes = self.hash_pages(&pages)?;
         let saved_hash = |start| self.memory.saved.get(&start).copied().unwrap_or(page::ZERO_HASH);
         let indices: Vec<_> =
             (0..pages.len()).filter(|&index| saved_hash(pages[index].0) != hashes[index]).collect();
@@ -107,18 +100,20 @@ impl Recording {
         let changed_bytes = changed.iter().map(|(_, len)| len).sum();
         let checkpoint = self.schedule.can_save(changed_bytes);
         if checkpoint {
-            let is_pinned: Vec<_> =
-                changed.iter().map(|&(start, _)| self.memory.pinned_at(start).is_some()).collect();
-            let mut places = indices.iter().zip(is_pinned);
-            self.with_pages(|reader, log| {
-                reader.read(&changed, |address, bytes| {
-                    // Another thread may have written pinned memory since it was hashed.
-                    if let Some((&index, true)) = places.next() {
-                        hashes[index] = page::hash(bytes);
-                    }
-                    log.event_with(bytes, |data| Event::Saved { address, data });
-                })
+            let is_volatile = |start| {
+                self.memory.pinned_at(start).is_some()
+                    || self.watched.touches_shared(Span::new(start, page::SIZE))
+            };
+            let is_volatile: Vec<_> = changed.iter().map(|&(start, _)| is_volatile(start)).collect();
+            let mut places = indices.iter().zip(is_volatile);
+            self.read_pages(&changed, |log, address, bytes| {
+                // Another thread or process may have written to it since it was hashed.
+                if let Some((&index, true)) = places.next() {
+                    hashes[index] = page::hash(bytes);
+                }
+                log.event_with(bytes, |data| Event::Saved { address, data });
             })?;
+            self.checkpoint_taken();
             self.memory.saved.extend(indices.iter().map(|&index| (pages[index].0, hashes[index])));
             self.schedule.bytes_saved += changed_bytes as f64;
         }

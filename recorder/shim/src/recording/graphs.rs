@@ -4,11 +4,13 @@
 use std::collections::HashMap;
 
 use rewarp_driver::Shape;
-use rewarp_driver::abi::{Handle, Memcpy3D, MemsetNode};
-use rewarp_trace::{Rect, StreamId};
+use rewarp_driver::abi::{Handle, MemOp, Memcpy3D, MemsetNode};
+use rewarp_trace::{Rect, Span, StreamId};
 
 use super::Recording;
 use super::copies::Timing;
+use super::launches::{Needs, Prepared, describe};
+use crate::interpose::driver;
 
 #[derive(Default)]
 pub struct Graphs(HashMap<Handle, Vec<Step>>);
@@ -24,6 +26,9 @@ pub enum Work {
     Kernel { function: Handle, shape: Shape, parameters: Vec<u8> },
     Copy(Memcpy3D),
     Memset(MemsetNode),
+    MemoryOperations(Vec<MemOp>),
+    Allocate(Span),
+    Free(u64),
     HostFunction,
     Child(Vec<Step>),
     Unsupported(&'static str),
@@ -90,26 +95,61 @@ impl Recording {
         let Some(steps) = self.graphs.0.remove(&exec) else {
             return self.unsupported("a launch of a graph that was not seen");
         };
-        self.log_steps(&steps, handle, stream);
+        let works = enabled(&steps);
+        // A graph's memory is mapped only when it is launched, or else uploaded.
+        if works.iter().any(|work| matches!(work, Work::Allocate(_))) {
+            let _ = driver().upload_graph(exec, handle);
+        }
+        self.supply(stream, |recording, needs| works.iter().for_each(|it| recording.add_needs_of(it, needs)));
+        works.into_iter().for_each(|work| self.log_work(work, handle, stream));
         self.graphs.instantiate(exec, steps);
     }
 
-    fn log_steps(&mut self, steps: &[Step], handle: Handle, stream: StreamId) {
-        for step in steps.iter().filter(|step| step.enabled) {
-            match step.work {
-                Work::Kernel { function, shape, ref parameters } => {
-                    let prepared = self.prepare_launch(function, shape, handle, |_| parameters.clone());
-                    self.launched(prepared);
-                }
-                Work::Copy(copy) => self.strided_copy(copy, stream, Timing::InGraph),
-                Work::Memset(MemsetNode { start, pitch, value, element_size, width, height }) => {
-                    let to = Rect { start, width: width * u64::from(element_size), height, pitch };
-                    self.fill(to, value, element_size as u8, stream);
-                }
-                Work::HostFunction => self.host_function(stream),
-                Work::Child(ref steps) => self.log_steps(steps, handle, stream),
-                Work::Unsupported(what) => self.unsupported(what),
+    fn add_needs_of(&mut self, work: &Work, needs: &mut Needs) {
+        let ends = match *work {
+            Work::Kernel { function, ref parameters, .. } => {
+                return self.add_needs(function, parameters, needs);
             }
+            Work::Copy(copy) => self.layers(copy).and_then(|layers| layers.first().copied()),
+            Work::Memset(memset) => Some((rows(memset), Span::new(0, 0).into())),
+            _ => None,
+        };
+        if let Some((to, from)) = ends {
+            self.add_needs_of_copy(to, from, &mut needs.regions);
         }
     }
+
+    fn log_work(&mut self, work: &Work, handle: Handle, stream: StreamId) {
+        match *work {
+            Work::Kernel { function, shape, ref parameters } => {
+                let launch =
+                    self.logged_kernel(function).map(|it| describe(it.id, shape, stream, parameters.clone()));
+                self.launched(launch.map_or(Prepared::Unknown, Prepared::Launch));
+            }
+            Work::Copy(copy) => self.strided_copy(copy, stream, Timing::InGraph),
+            Work::Memset(memset) => {
+                self.fill(rows(memset), memset.value, memset.element_size as u8, stream, Timing::InGraph);
+            }
+            Work::MemoryOperations(ref operations) => self.memory_operations(operations, stream),
+            Work::Allocate(span) => {
+                // A graph may free its last launch's allocations by itself.
+                self.free_in_stream(span.start);
+                self.allocate_in_stream(span, handle);
+            }
+            Work::Free(address) => self.free_in_stream(address),
+            Work::HostFunction => self.host_function(stream),
+            Work::Child(_) => {}
+            Work::Unsupported(what) => self.unsupported(what),
+        }
+    }
+}
+
+/// What one launch does, in order, with that of children in their place.
+fn enabled(steps: &[Step]) -> Vec<&Work> {
+    let works = steps.iter().filter(|step| step.enabled).map(|step| &step.work);
+    works.flat_map(|work| if let Work::Child(steps) = work { enabled(steps) } else { vec![work] }).collect()
+}
+
+fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {
+    Rect { start, width: width * u64::from(element_size), height, pitch }
 }

@@ -1,26 +1,23 @@
 //! Which addresses are part of the recorded state.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rewarp_driver::CallError;
-use rewarp_driver::abi::{Handle, LOCATION_DEVICE, MemAccess};
-use rewarp_driver::pages::{Page, PageReader};
-use rewarp_trace::{Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
+use rewarp_driver::abi::Handle;
+use rewarp_driver::pages::Page;
+use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
 
-use super::log::Log;
-use super::{Recording, relaxed};
+use super::{Recording, relaxed, within};
 use crate::interpose::driver;
 
 /// The driver maps device memory in blocks of this size, and a kernel can use all of a block, so whole
 /// blocks are recorded: an overrun then replays as it happened.
 const BLOCK: u64 = 2 << 20;
-/// The stream may be waiting for this very thread, so the wait for it has an end.
 const PATIENCE_FOR_POOL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Memory {
-    allocations: HashMap<u64, (Span, MemoryKind)>,
+    allocations: BTreeMap<u64, (Span, MemoryKind)>,
     /// For each block, how many allocations reach into it.
     block_users: HashMap<u64, u32>,
     blocks: SpanSet,
@@ -38,7 +35,16 @@ impl Memory {
         self.blocks.iter().chain(self.regions.values().map(|(span, _)| *span)).collect()
     }
 
-    fn region_at(&self, address: u64) -> Option<(Span, MemoryKind)> {
+    pub fn has_blocks(&self, span: Span) -> bool {
+        self.blocks.covers(span)
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<Span> {
+        let (_, &(span, _)) = self.allocations.range(..=address).next_back()?;
+        span.contains(address).then_some(span)
+    }
+
+    pub fn region_at(&self, address: u64) -> Option<(Span, MemoryKind)> {
         let (_, &(span, kind)) = self.regions.range(..=address).next_back()?;
         span.contains(address).then_some((span, kind))
     }
@@ -72,19 +78,6 @@ pub fn pages_of(spans: &[Span]) -> Vec<Page> {
     page::pages_of(spans).map(|page| (page.start, page.len)).collect()
 }
 
-/// Logs what these pages hold as an input.
-pub fn log_pages(
-    reader: &mut PageReader,
-    log: &mut Log,
-    pages: &[Page],
-    origin: Origin,
-) -> Result<(), CallError> {
-    reader.read(pages, |address, bytes| {
-        let to = Span::new(address, bytes.len() as u64).into();
-        log.event_with(bytes, |data| Event::Write { to, data, origin });
-    })
-}
-
 impl Recording {
     pub fn allocate(&mut self, span: Span) {
         if span.len == 0 || !self.enter_context() {
@@ -99,14 +92,19 @@ impl Recording {
     /// hold has to wait for that.
     pub fn allocate_in_stream(&mut self, span: Span, stream: Handle) {
         let new = if span.len == 0 { Vec::new() } else { self.use_blocks(span) };
-        let deadline = Instant::now() + PATIENCE_FOR_POOL;
-        while !new.is_empty() && relaxed(|| driver().is_idle(stream)) == Ok(false) {
-            if Instant::now() > deadline {
-                return self.unsupported("the leftover bytes of a pool's block, whose stream stayed busy");
-            }
-            std::thread::yield_now();
+        if new.is_empty() || within(PATIENCE_FOR_POOL, || relaxed(|| driver().is_idle(stream)) != Ok(false)) {
+            self.log_contents(&new, Origin::Leftover);
+        } else {
+            self.unsupported("the leftover bytes of a pool's block, whose stream stayed busy");
         }
-        self.log_contents(&new, Origin::Leftover);
+    }
+
+    /// Memory of another process's. Its contents are logged when work first reaches it.
+    pub(super) fn map_import(&mut self, span: Span) {
+        self.release_retired_blocks();
+        self.map_region(span, MemoryKind::Device);
+        self.note_allocation(span, MemoryKind::Device);
+        self.share(span);
     }
 
     /// Notes an allocation, and gives the blocks that it has added to the state.
@@ -145,11 +143,18 @@ impl Recording {
 
     pub fn free_in_stream(&mut self, address: u64) {
         let Some((span, kind)) = self.memory.allocations.remove(&address) else { return };
+        self.release_held();
         self.log.event(Event::Free { address });
-        if kind != MemoryKind::Device {
-            self.pinned.forget(span);
+        self.forget_import(address);
+        self.pointers.forget(span);
+        if kind != MemoryKind::Device || self.memory.regions.contains_key(&address) {
             return self.unmap(span);
         }
+        if span.len < BLOCK && self.watched.shared_at(address).is_some() {
+            // Its block may stay, with what a peer left there.
+            self.log_pages(&pages_of(&[span]), Origin::Shared);
+        }
+        self.watched.forget(span);
         for block in span.rounded_out(BLOCK).pieces(BLOCK) {
             match self.memory.block_users.remove(&block.start).unwrap_or(1) - 1 {
                 0 => self.memory.retired.insert(block),
@@ -162,40 +167,16 @@ impl Recording {
         std::mem::take(&mut self.memory.retired).iter().for_each(|span| self.unmap(span));
     }
 
-    /// Mapped virtual memory is part of the state for as long as the device may read it.
-    pub fn set_access(&mut self, span: Span, grants: &[MemAccess]) {
-        if !self.enter_context() {
-            return;
-        }
-        let device = self.context.as_ref().map(|context| context.device);
-        match grants
-            .iter()
-            .find(|grant| grant.location_kind == LOCATION_DEVICE && Some(grant.location) == device)
-        {
-            Some(grant) if grant.flags != 0 => {
-                let new = self.map_blocks(span);
-                self.log_contents(&new, Origin::Leftover);
-            }
-            Some(_) => self.unmap_blocks(span),
-            None => {}
-        }
-    }
-
-    pub fn unmap_virtual(&mut self, span: Span) {
-        self.offer_cut();
-        self.unmap_blocks(span);
-    }
-
-    fn map_blocks(&mut self, blocks: Span) -> Vec<Span> {
+    pub(super) fn map_blocks(&mut self, blocks: Span) -> Vec<Span> {
         let new = self.memory.blocks.missing(blocks);
         for &span in &new {
             self.memory.blocks.insert(span);
-            self.log.event(Event::Map { span, kind: MemoryKind::Device });
+            self.map(span, MemoryKind::Device);
         }
         new
     }
 
-    fn unmap_blocks(&mut self, span: Span) {
+    pub(super) fn unmap_blocks(&mut self, span: Span) {
         let mapped: Vec<_> =
             self.memory.blocks.overlapping(span).filter_map(|hit| hit.intersection(span)).collect();
         mapped.into_iter().for_each(|span| self.unmap(span));
@@ -203,32 +184,52 @@ impl Recording {
 
     pub(super) fn map_region(&mut self, span: Span, kind: MemoryKind) {
         self.memory.regions.insert(span.start, (span, kind));
+        self.map(span, kind);
+    }
+
+    fn map(&mut self, span: Span, kind: MemoryKind) {
+        if let Some(context) = self.contexts.active_mut() {
+            context.spans.insert(span);
+        }
         self.log.event(Event::Map { span, kind });
+    }
+
+    /// Logs what these pages hold as an input.
+    pub(super) fn log_pages(&mut self, pages: &[Page], origin: Origin) {
+        self.read_pages(pages, |log, address, bytes| {
+            let to = Span::new(address, bytes.len() as u64).into();
+            log.event_with(bytes, |data| Event::Write { to, data, origin });
+        });
     }
 
     /// Logs what newly mapped memory holds, apart from pages of zeros.
     pub(super) fn log_contents(&mut self, spans: &[Span], origin: Origin) {
         let mut pages = pages_of(spans);
-        self.with_pages(|reader, log| {
-            let mut hashes = reader.hash(&pages)?.into_iter();
-            pages.retain(|_| hashes.next() != Some(page::ZERO_HASH));
-            log_pages(reader, log, &pages, origin)
-        });
+        let mut hashes = self.hash_pages(&pages).unwrap_or_default().into_iter();
+        pages.retain(|_| hashes.next().is_some_and(|hash| hash != page::ZERO_HASH));
+        self.log_pages(&pages, origin);
     }
 
     pub(super) fn unmap(&mut self, span: Span) {
         self.memory.blocks.remove(span);
         self.memory.regions.remove(&span.start);
         self.managed.forget(span.start);
+        self.contexts.all.iter_mut().for_each(|context| context.spans.remove(span));
+        self.exchanges.forget_contents_of(span);
+        self.pinned.forget(span);
+        self.pointers.forget(span);
+        self.watched.forget(span);
         self.memory.saved.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
         self.log.event(Event::Unmap { span });
     }
 
-    pub(super) fn unmap_everything(&mut self) {
-        let mut addresses: Vec<_> = self.memory.allocations.keys().copied().collect();
-        addresses.sort_unstable();
-        addresses.into_iter().for_each(|address| self.log.event(Event::Free { address }));
-        self.memory.spans().into_iter().for_each(|span| self.unmap(span));
-        self.memory = Memory::default();
+    pub(super) fn unmap_all_of(&mut self, context: ContextId) {
+        let Some(owned) = self.contexts.get(context).map(|context| context.spans.clone()) else { return };
+        let addresses = self.memory.allocations.keys().filter(|&&it| owned.covers(Span::new(it, 1)));
+        addresses.copied().collect::<Vec<_>>().into_iter().for_each(|address| self.free_in_stream(address));
+        self.release_retired_blocks();
+        let regions = self.memory.regions.values().map(|(span, _)| *span).filter(|&span| owned.covers(span));
+        regions.collect::<Vec<_>>().into_iter().for_each(|span| self.unmap(span));
+        owned.iter().for_each(|span| self.unmap_blocks(span));
     }
 }

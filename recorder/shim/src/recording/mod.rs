@@ -1,21 +1,30 @@
 //! What the shim knows of the program, and the events that it makes of that. Each file below adds the
 //! methods for one subject.
 
+mod arrays;
+mod contexts;
 pub mod copies;
 mod cuts;
+pub mod exchanges;
 pub mod graphs;
+mod launches;
 mod log;
 mod managed;
 mod memory;
-mod modules;
+pub mod modules;
+mod peers;
 mod pinned;
+mod reach;
 mod sites;
 mod streams;
+mod waits;
+mod watched;
 
-use rewarp_driver::abi::{CAPTURE_MODE_RELAXED, Handle};
-use rewarp_driver::pages::PageReader;
+use std::time::{Duration, Instant, SystemTime};
+
+use rewarp_driver::abi::CAPTURE_MODE_RELAXED;
 use rewarp_driver::{CallError, Status};
-use rewarp_trace::{DeviceInfo, Ending, Event};
+use rewarp_trace::{Ending, Event};
 
 use crate::interpose::driver;
 
@@ -26,26 +35,26 @@ const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
 pub struct Recording {
     pub graphs: graphs::Graphs,
     pub modules: modules::Modules,
+    pub peers: peers::Peers,
     pub streams: streams::Streams,
     /// Calls that other threads have made and not yet logged.
     pub unlogged_calls: u32,
     log: log::Log,
-    context: Option<Context>,
+    arrays: arrays::Arrays,
+    contexts: contexts::Contexts,
+    exchanges: exchanges::Exchanges,
+    held: waits::Held,
     managed: managed::Regions,
     memory: memory::Memory,
     pinned: pinned::Traffic,
+    pointers: reach::StoredPointers,
     schedule: cuts::Schedule,
     sites: sites::Sites,
+    watched: watched::Regions,
 }
 
-/// The one context whose work is recorded: the first that the program used.
-struct Context {
-    handle: Handle,
-    device: i32,
-    is_primary: bool,
-    sm: u32,
-    /// `None` after a fault, when nothing more can be read.
-    pages: Option<PageReader>,
+pub fn is_emulated() -> bool {
+    std::env::var_os(EMULATED_VARIABLE).is_some()
 }
 
 impl Recording {
@@ -54,87 +63,18 @@ impl Recording {
     }
 
     pub fn error(&mut self, call: &str, status: Status) {
-        if let Some(context) = self.context.as_mut().filter(|_| status.is_fault()) {
-            context.pages = None;
+        if status.is_fault() {
+            self.release_held();
+            self.context_faulted();
         }
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
+        self.log.event(Event::Clock(now));
         self.log.event(Event::Error { call: call.into(), code: status.0 });
     }
 
     pub fn abandon(&mut self, reason: &str) {
         self.log.event(Event::End(Ending::Abandoned(reason.into())));
         crate::call::stop();
-    }
-
-    pub fn set_limit(&mut self, limit: i32, value: u64) {
-        if self.enter_context() {
-            self.log.event(Event::Limit { limit, value });
-        }
-    }
-
-    pub fn is_in_context(&self, handle: Handle) -> bool {
-        self.context.as_ref().is_some_and(|context| context.handle == handle)
-    }
-
-    pub fn primary_context_released(&mut self, device: i32) {
-        let is_ours =
-            self.context.as_ref().is_some_and(|context| context.is_primary && context.device == device);
-        if is_ours && driver().primary_context_is_active(device) != Ok(true) {
-            self.forget_context();
-        }
-    }
-
-    pub fn forget_context(&mut self) {
-        self.unmap_everything();
-        self.modules.forget_context();
-        self.streams.forget_context();
-        self.pinned = pinned::Traffic::default();
-        self.context = None;
-    }
-
-    fn context_is_current(&self) -> bool {
-        driver().current_context().is_ok_and(|current| self.is_in_context(current))
-    }
-
-    /// Whether the calling thread's work is recorded. If not, the trace gets a mark.
-    fn enter_context(&mut self) -> bool {
-        let Some(handle) = driver().current_context().ok().filter(|&handle| handle != Handle::NULL) else {
-            return false;
-        };
-        match &self.context {
-            Some(context) if context.handle == handle => return true,
-            Some(_) => self.unsupported("work in a second context or on a second device"),
-            None => match relaxed(|| self.adopt(handle)) {
-                Ok(()) => return true,
-                Err(error) => self.abandon(&error.to_string()),
-            },
-        }
-        false
-    }
-
-    fn adopt(&mut self, handle: Handle) -> Result<(), CallError> {
-        let device = driver().current_device()?;
-        let about = driver().describe(device)?;
-        let (is_primary, pages) = (driver().is_primary_context(handle, device)?, PageReader::new(driver())?);
-        self.context = Some(Context { handle, device, is_primary, sm: about.sm, pages: Some(pages) });
-        self.log.event(Event::Device(DeviceInfo {
-            name: about.name,
-            sm: about.sm,
-            driver_version: about.driver_version,
-            multiprocessors: about.multiprocessors,
-            emulated: std::env::var_os(EMULATED_VARIABLE).is_some(),
-        }));
-        Ok(())
-    }
-
-    /// Reads GPU memory. A fault of the program's can surface here first; the program still gets it from
-    /// its own next call.
-    fn with_pages<T>(
-        &mut self,
-        action: impl FnOnce(&mut PageReader, &mut log::Log) -> Result<T, CallError>,
-    ) -> Option<T> {
-        let pages = self.context.as_mut()?.pages.as_mut()?;
-        let result = relaxed(|| action(pages, &mut self.log));
-        result.inspect_err(|&error| self.own_call_failed(error)).ok()
     }
 
     fn own_call_failed(&mut self, error: CallError) {
@@ -144,6 +84,26 @@ impl Recording {
             _ => self.abandon(&error.to_string()),
         }
     }
+
+    /// Whether a cut needs the host to have waited for all work. Otherwise it may be queued among that work,
+    /// after [`Recording::copy_arrays_out`] on the same stream.
+    #[allow(dead_code)]
+    fn cut_needs_idle_gpu(&self) -> bool {
+        !(self.managed.is_empty() && self.exchanges.is_empty() && self.held.is_empty())
+    }
+
+    /// With the GPU idle: logs all that is still owed, so that the trace describes what memory holds now.
+    fn settle(&mut self) {
+        self.release_held();
+        self.finish_exchanges();
+        self.settle_managed();
+        self.settle_arrays();
+    }
+
+    /// A checkpoint gives replay its own view of memory that others write to.
+    fn checkpoint_taken(&mut self) {
+        self.watched.forget_contents();
+    }
 }
 
 /// Without this, a call of the shim's own would spoil a stream capture anywhere in the process.
@@ -152,4 +112,18 @@ fn relaxed<T>(action: impl FnOnce() -> T) -> T {
     let result = action();
     let _ = before.and_then(|mode| driver().exchange_capture_mode(mode));
     result
+}
+
+/// Whether `is_over` came true in time. The GPU may be waiting for this very thread, so every wait has an end.
+fn within(patience: Duration, mut is_over: impl FnMut() -> bool) -> bool {
+    const SPIN: Duration = Duration::from_millis(1);
+    let began = Instant::now();
+    while !is_over() {
+        match began.elapsed() {
+            waited if waited > patience => return false,
+            waited if waited > SPIN => std::thread::sleep(Duration::from_micros(100)),
+            _ => std::thread::yield_now(),
+        }
+    }
+    true
 }

@@ -2,39 +2,43 @@
 //! when one of its kernels or variables is first used.
 
 use std::borrow::Cow;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use rewarp_driver::Shape;
 use rewarp_driver::abi::Handle;
-use rewarp_image::Inventory;
+use rewarp_image::{Code, Inventory};
 use rewarp_trace::{
-    Dim3, Event, FunctionAddress, KernelId, Launch, MemoryKind, ModuleId, Origin, Span, Variable,
+    ContextId, Event, FunctionAddress, KernelId, MemoryKind, ModuleId, Origin, Span, Variable,
 };
+use rustc_hash::FxHashMap;
 
+use super::contexts::Context;
 use super::{Recording, relaxed};
 use crate::host;
 use crate::interpose::driver;
 
 #[derive(Default)]
 pub struct Modules {
-    images: HashMap<Handle, Image>,
-    /// From a library's module in the recorded context to the library.
-    aliases: HashMap<Handle, Handle>,
+    images: FxHashMap<Handle, Image>,
+    /// From a library's module in some context to the library.
+    aliases: FxHashMap<Handle, Handle>,
     /// From a function or kernel to its image and its index there.
-    kernels: HashMap<Handle, (Handle, usize)>,
+    kernels: FxHashMap<Handle, (Handle, usize)>,
     modules_logged: u32,
     kernels_logged: u32,
 }
 
 struct Image {
     bytes: Cow<'static, [u8]>,
-    /// A library outlives contexts; a module does not.
-    is_library: bool,
+    /// A module ends with its context. A library has none: it gets a module in each.
+    context: Option<Handle>,
     kernels: Vec<Kernel>,
     indices: HashMap<String, usize>,
-    logged: Option<LoggedModule>,
+    /// Its `__managed__` variables, which the shim serves.
+    served: Vec<Variable>,
+    logged: BTreeMap<ContextId, LoggedModule>,
 }
 
 struct LoggedModule {
@@ -46,27 +50,61 @@ struct LoggedModule {
 #[derive(Default)]
 struct Kernel {
     name: String,
-    /// Each with whether the trace has it.
-    attributes: BTreeMap<i32, (i32, bool)>,
-    logged: Option<(KernelId, Vec<Range<usize>>)>,
+    attributes: BTreeMap<i32, i32>,
+    may_wait: Option<bool>,
+    logged: BTreeMap<ContextId, LoggedKernel>,
 }
 
-/// What to log if the driver accepts a launch.
-pub enum Prepared {
-    Launch(Launch),
-    Unknown,
-    Nothing,
+pub struct LoggedKernel {
+    pub id: KernelId,
+    /// Where each parameter goes.
+    pub layout: Vec<Range<usize>>,
+    pub is_collective: bool,
+    pub launches: u64,
+    pub has_host_pointer: bool,
+    attributes: BTreeMap<i32, i32>,
+}
+
+/// NCCL's kernels find their peers' memory through tables, so it is their names that give them away.
+fn is_collective(kernel: &str) -> bool {
+    kernel.contains("nccl") && kernel.contains("Kernel")
 }
 
 impl Modules {
-    pub fn load(&mut self, handle: Handle, bytes: Cow<'static, [u8]>, is_library: bool) {
+    pub fn load(
+        &mut self,
+        handle: Handle,
+        bytes: Cow<'static, [u8]>,
+        is_library: bool,
+        served: Vec<Variable>,
+    ) {
         self.aliases.remove(&handle);
-        let image = Image { bytes, is_library, kernels: Vec::new(), indices: HashMap::new(), logged: None };
-        self.images.insert(handle, image);
+        let context = (!is_library).then(|| driver().current_context().unwrap_or_default());
+        let (kernels, indices, logged) = Default::default();
+        self.images.insert(handle, Image { bytes, context, kernels, indices, served, logged });
+    }
+
+    pub fn served_variable(&self, module: Handle, name: &str) -> Option<Span> {
+        let served = &self.images.get(&self.image_of(module))?.served;
+        served.iter().find(|variable| variable.name == name).map(|variable| variable.span)
+    }
+
+    /// Whether a kernel has instructions with which it could wait for another's store.
+    pub(super) fn may_wait(&mut self, function: Handle, sm: u32) -> bool {
+        let place = self.place_of(function);
+        let Some((image, index)) =
+            place.and_then(|(image, index)| Some((self.images.get_mut(&image)?, index)))
+        else {
+            return false;
+        };
+        let Kernel { name, may_wait, .. } = &mut image.kernels[index];
+        *may_wait.get_or_insert_with(|| {
+            is_collective(name) || code(&image.bytes, sm).and_then(|code| code.may_wait(name)).unwrap_or(true)
+        })
     }
 
     pub fn is_library(&self, handle: Handle) -> bool {
-        self.images.get(&handle).is_some_and(|image| image.is_library)
+        self.images.get(&handle).is_some_and(|image| image.context.is_none())
     }
 
     pub fn alias_module(&mut self, module: Handle, library: Handle) {
@@ -97,8 +135,10 @@ impl Modules {
             let (module, name) = relaxed(|| driver().identify(handle))?;
             // A library's module is nobody's alias until it is asked for, which loads it. So only the
             // libraries that are known to have the name are asked.
-            let libraries =
-                self.images.iter().filter(|(_, image)| image.is_library && image.indices.contains_key(&name));
+            let libraries = self
+                .images
+                .iter()
+                .filter(|(_, image)| image.context.is_none() && image.indices.contains_key(&name));
             let owner = libraries.map(|(&library, _)| library).find(|&library| {
                 !self.images.contains_key(&self.image_of(module))
                     && relaxed(|| driver().module_of_library(library)) == Ok(module)
@@ -118,21 +158,16 @@ impl Modules {
         if let Some((image, index)) = self.place_of(function)
             && let Some(image) = self.images.get_mut(&image)
         {
-            let known = image.kernels[index].attributes.entry(attribute).or_insert((value, false));
-            *known = (value, *known == (value, true));
+            image.kernels[index].attributes.insert(attribute, value);
         }
     }
 
-    pub(super) fn forget_context(&mut self) {
-        self.images.retain(|_, image| image.is_library);
+    pub(super) fn forget_context(&mut self, id: ContextId, handle: Handle) {
+        self.images.retain(|_, image| image.context != Some(handle));
         self.kernels.retain(|_, (image, _)| self.images.contains_key(image));
-        self.aliases.clear();
         for image in self.images.values_mut() {
-            image.logged = None;
-            for kernel in &mut image.kernels {
-                kernel.logged = None;
-                kernel.attributes.values_mut().for_each(|(_, logged)| *logged = false);
-            }
+            image.logged.remove(&id).and_then(|module| self.aliases.remove(&module.handle));
+            image.kernels.iter_mut().for_each(|kernel| drop(kernel.logged.remove(&id)));
         }
     }
 }
@@ -144,7 +179,8 @@ impl Recording {
             self.modules.kernels.retain(|_, (image, _)| *image != handle);
         }
         self.modules.aliases.retain(|_, library| *library != handle);
-        image.logged.into_iter().flat_map(|module| module.variables).for_each(|span| self.unmap(span));
+        self.release_held();
+        image.logged.into_values().flat_map(|module| module.variables).for_each(|span| self.unmap(span));
     }
 
     pub fn variable_wanted(&mut self, module: Handle) {
@@ -153,90 +189,71 @@ impl Recording {
         }
     }
 
-    /// Logs all that a launch depends on. `pack` lays out the parameter bytes, given where each one goes.
-    pub fn prepare_launch(
-        &mut self,
-        function: Handle,
-        shape: Shape,
-        stream: Handle,
-        pack: impl FnOnce(&[Range<usize>]) -> Vec<u8>,
-    ) -> Prepared {
-        let Some(stream) = self.working_stream(stream) else { return Prepared::Nothing };
-        let Some((kernel, layout)) = self.logged_kernel(function) else { return Prepared::Unknown };
-        let parameters = pack(layout);
-        self.lend_managed();
-        self.lend_pinned_inputs(&parameters, stream);
-        let dim = |[x, y, z]: [u32; 3]| Dim3 { x, y, z };
-        let Shape { grid, block, shared_bytes, cooperative, cluster } = shape;
-        let (grid, block, cluster) = (dim(grid), dim(block), cluster.map(dim));
-        Prepared::Launch(Launch {
-            kernel,
-            stream,
-            grid,
-            block,
-            shared_bytes,
-            parameters,
-            cooperative,
-            cluster,
-        })
-    }
-
-    pub fn launched(&mut self, prepared: Prepared) {
-        match prepared {
-            Prepared::Launch(launch) => self.log.event(Event::Launch(launch)),
-            Prepared::Unknown => self.unsupported("a launch of a kernel whose image was not seen"),
-            Prepared::Nothing => return,
-        }
-        self.schedule.has_news = true;
-    }
-
     /// Where each of a kernel's parameters goes.
     pub fn parameter_layout(&mut self, function: Handle) -> Option<&[Range<usize>]> {
-        self.enter_context().then(|| self.logged_kernel(function))?.map(|(_, layout)| layout)
+        self.enter_context().then(|| self.logged_kernel(function))?.map(|kernel| &kernel.layout[..])
     }
 
-    fn logged_kernel(&mut self, function: Handle) -> Option<(KernelId, &[Range<usize>])> {
+    /// Makes sure that the trace has a kernel, in the active context, with its present attributes.
+    pub(super) fn logged_kernel(&mut self, function: Handle) -> Option<&mut LoggedKernel> {
         let (image, index) = self.modules.place_of(function)?;
         let (module, handle) = self.logged_module(image)?;
-        let sm = self.context.as_ref()?.sm;
+        let context = self.contexts.active()?;
         let image = self.modules.images.get_mut(&image)?;
-        let kernel = &mut image.kernels[index];
-        if kernel.logged.is_none() {
-            let from_driver = relaxed(|| driver().parameters(driver().function(handle, &kernel.name).ok()?));
-            let from_image =
-                || rewarp_image::code_for(&image.bytes, sm).ok()?.parameters(&kernel.name).ok()?;
-            kernel.logged = Some((KernelId(self.modules.kernels_logged), from_driver.or_else(from_image)?));
-            self.modules.kernels_logged += 1;
-            self.log.event(Event::Kernel(rewarp_trace::Kernel { module, name: kernel.name.clone() }));
-        }
-        let (id, layout) = kernel.logged.as_ref()?;
-        for (&attribute, (value, logged)) in &mut kernel.attributes {
-            if !std::mem::replace(logged, true) {
-                self.log.event(Event::KernelAttribute { kernel: *id, attribute, value: *value });
+        let Kernel { name, attributes, logged, .. } = &mut image.kernels[index];
+        let logged = match logged.entry(context.id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let from_driver = Context::run(context.handle, || {
+                    driver().parameters(driver().function(handle, name).ok()?)
+                });
+                let from_image = || code(&image.bytes, context.sm).ok()?.parameters(name).ok()?;
+                let (id, layout) = (KernelId(self.modules.kernels_logged), from_driver.or_else(from_image)?);
+                self.modules.kernels_logged += 1;
+                self.log.event(Event::Kernel(rewarp_trace::Kernel { module, name: name.clone() }));
+                let (is_collective, attributes) = (is_collective(name), BTreeMap::new());
+                place.insert(LoggedKernel {
+                    id,
+                    layout,
+                    is_collective,
+                    launches: 0,
+                    has_host_pointer: false,
+                    attributes,
+                })
+            }
+        };
+        for (&attribute, &value) in &*attributes {
+            if logged.attributes.insert(attribute, value) != Some(value) {
+                self.log.event(Event::KernelAttribute { kernel: logged.id, attribute, value });
             }
         }
-        Some((*id, layout))
+        Some(logged)
     }
 
-    /// The image's number in the trace, and its module in the recorded context.
+    /// The image's number in the trace, and its module in the active context.
     fn logged_module(&mut self, handle: Handle) -> Option<(ModuleId, Handle)> {
-        let image = self.modules.images.get_mut(&handle)?;
-        if let Some(logged) = &image.logged {
+        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
+        if let Some(logged) = image.logged.get(&context.id) {
             return Some((logged.id, logged.handle));
         }
-        let module =
-            if image.is_library { relaxed(|| driver().module_of_library(handle)).ok()? } else { handle };
-        let inventory = inventory(&image.bytes, self.context.as_ref()?.sm);
+        let module = match image.context {
+            Some(_) => handle,
+            None => Context::run(context.handle, || driver().module_of_library(handle)).ok()?,
+        };
+        let inventory = inventory(&image.bytes, context.sm);
         let lacking = match &inventory {
             Ok(inventory) => inventory.uses_heap.then(|| "the heap of device-side malloc".into()),
             Err(error) => Some(format!("the variables of an image ({error})")),
         };
-        let (variables, functions) = relaxed(|| locate(module, inventory.unwrap_or_default()));
+        let (mut variables, functions) =
+            Context::run(context.handle, || locate(module, inventory.unwrap_or_default()));
+        variables.retain(|variable| image.served.iter().all(|served| served.name != variable.name));
         let spans: Vec<_> = variables.iter().map(|variable| variable.span).collect();
+        variables.extend(image.served.iter().cloned());
 
         let id = ModuleId(self.modules.modules_logged);
         self.modules.modules_logged += 1;
-        image.logged = Some(LoggedModule { id, handle: module, variables: spans.clone() });
+        image.logged.insert(context.id, LoggedModule { id, handle: module, variables: spans.clone() });
         self.log.event_with(&image.bytes, |image| {
             Event::Module(rewarp_trace::Module { image, variables, functions })
         });
@@ -247,15 +264,19 @@ impl Recording {
     }
 }
 
-/// The emulator runs PTX, whose variables are not always those of the machine code beside it.
+/// What runs of an image. The emulator runs PTX, whose variables are not always those of the machine code.
+pub fn code(image: &[u8], sm: u32) -> Result<Code<'_>, rewarp_image::Error> {
+    let ptx = if super::is_emulated() { rewarp_image::ptx_for(image, sm)? } else { None };
+    ptx.map_or_else(|| rewarp_image::code_for(image, sm), |text| Ok(Code::Ptx(text)))
+}
+
 fn inventory(image: &[u8], sm: u32) -> Result<Inventory, rewarp_image::Error> {
-    if std::env::var_os(super::EMULATED_VARIABLE).is_none() {
-        return rewarp_image::code_for(image, sm)?.inventory();
+    let mut inventory = code(image, sm)?.inventory()?;
+    if super::is_emulated() {
+        inventory.variables.push((rewarp_image::HEAP_VARIABLE.into(), false));
+        inventory.uses_heap = false;
     }
-    let ptx = rewarp_image::ptx_for(image, sm)?.map(rewarp_image::Code::Ptx);
-    let mut inventory = ptx.map(|code| code.inventory()).transpose()?.unwrap_or_default();
-    inventory.variables.push((rewarp_image::HEAP_VARIABLE.into(), false));
-    Ok(Inventory { uses_heap: false, ..inventory })
+    Ok(inventory)
 }
 
 /// Asks the driver where it put a module's variables and functions.

@@ -47,6 +47,11 @@ impl Frames {
 }
 
 impl Sites {
+    /// What the trace now says of where launches come from.
+    pub fn in_force(&self) -> Vec<Caller> {
+        vec![Caller::At(self.logged_site), Caller::Inside(self.logged_ranges.clone())]
+    }
+
     fn look(&mut self, python: Option<&Interpreter>, log: &mut Log) {
         let unloaded = unwind::objects_unloaded();
         if unloaded != self.objects_unloaded

@@ -1,29 +1,39 @@
 //! Streams and events: their numbers in the trace, and whether any still has work.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use rewarp_driver::CallError;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::{Event, MarkerId, Order, StreamId};
+use rewarp_trace::{ContextId, Event, MarkerId, Order, StreamId};
+use rustc_hash::FxHashMap;
 
-use super::Recording;
+use super::contexts::Context;
+use super::{Recording, relaxed, within};
 use crate::interpose::driver;
 
-const LEGACY: StreamId = StreamId(0);
+/// A thread that uses more contexts than this may get a new number for a stream of its own.
+const OWN_STREAMS: usize = 16;
 
 thread_local! {
-    static OWN_STREAM: Cell<Option<StreamId>> = const { Cell::new(None) };
+    // It has no destructor, so it is still there while the thread exits.
+    static OWN: [Cell<Option<(StreamId, ContextId)>>; OWN_STREAMS] =
+        const { [const { Cell::new(None) }; OWN_STREAMS] };
+}
+
+fn own_stream(context: ContextId) -> Option<StreamId> {
+    let (stream, owner) = OWN.with(|own| own[context.0 as usize % OWN_STREAMS].get())?;
+    (owner == context).then_some(stream)
 }
 
 #[derive(Default)]
 pub struct Streams {
-    ids: HashMap<Handle, StreamId>,
+    pub(super) ids: FxHashMap<Handle, (StreamId, ContextId)>,
     created: u32,
-    markers: HashMap<Handle, MarkerId>,
+    markers: FxHashMap<Handle, MarkerId>,
     markers_created: u32,
     /// Streams with work that the driver cannot be asked about: destroyed ones, and threads' own.
-    out_of_sight: HashSet<StreamId>,
+    pub(super) out_of_sight: FxHashMap<StreamId, ContextId>,
     /// Streams on which a capture began, and has not ended.
     capturing: Vec<Handle>,
 }
@@ -45,98 +55,175 @@ impl Streams {
         self.markers.remove(&event);
     }
 
-    pub(super) fn forget_context(&mut self) {
-        *self =
-            Streams { created: self.created, markers_created: self.markers_created, ..Streams::default() };
+    pub(super) fn next_id(&mut self) -> StreamId {
+        self.created += 1;
+        StreamId(self.created)
     }
 
-    pub(super) fn finished(&mut self, stream: Option<StreamId>) {
-        self.out_of_sight.retain(|&other| stream.is_some_and(|stream| stream != other));
+    pub(super) fn forget_context(&mut self, id: ContextId) {
+        self.capturing.retain(|handle| self.ids.get(handle).is_some_and(|(_, owner)| *owner != id));
+        self.ids.retain(|_, (_, owner)| *owner != id);
+        self.out_of_sight.retain(|_, owner| *owner != id);
     }
 
     /// Asking about a stream during a capture would spoil the capture.
-    fn may_ask(&self) -> bool {
+    pub(super) fn may_ask(&self) -> bool {
         self.capturing.is_empty()
-    }
-
-    pub(super) fn is_idle(&self, stream: StreamId) -> bool {
-        let handle = match stream {
-            LEGACY => Some(Handle::LEGACY_STREAM),
-            _ if OWN_STREAM.get() == Some(stream) => Some(Handle::PER_THREAD_STREAM),
-            _ => self.ids.iter().find(|(_, id)| **id == stream).map(|(handle, _)| *handle),
-        };
-        self.may_ask() && handle.is_some_and(|handle| driver().is_idle(handle) == Ok(true))
-    }
-
-    /// Whether all work has finished. It never waits.
-    pub(super) fn all_idle(&self) -> Result<bool, CallError> {
-        if !self.may_ask() || !self.out_of_sight.iter().all(|&stream| self.is_idle(stream)) {
-            return Ok(false);
-        }
-        let mut handles = self.ids.keys().chain([&Handle::LEGACY_STREAM]);
-        handles.try_fold(true, |idle, &handle| Ok(idle && driver().is_idle(handle)?))
     }
 }
 
+/// What the host has waited for.
+#[derive(Clone, Copy)]
+pub enum Awaited {
+    Stream(StreamId),
+    Context(ContextId),
+}
+
 impl Recording {
+    /// A stream's context and its handle there, if the calling thread has one for it.
+    pub(super) fn locate(&self, stream: StreamId) -> Option<(&Context, Handle)> {
+        let implicit = self.contexts.all.iter().find_map(|context| match stream {
+            _ if context.default_stream == stream => Some((context, Handle::LEGACY_STREAM)),
+            _ => (own_stream(context.id) == Some(stream)).then_some((context, Handle::PER_THREAD_STREAM)),
+        });
+        implicit.or_else(|| {
+            let (&handle, &(_, owner)) = self.streams.ids.iter().find(|(_, (id, _))| *id == stream)?;
+            Some((self.contexts.get(owner)?, handle))
+        })
+    }
+
+    /// `None` if the driver cannot be asked, or has an error to report.
+    pub(super) fn is_idle(&self, stream: StreamId) -> Option<bool> {
+        let (context, handle) = self.locate(stream).filter(|_| self.streams.may_ask())?;
+        Context::run(context.handle, || driver().is_idle(handle)).ok()
+    }
+
+    pub(super) fn falls_idle(&self, stream: StreamId, patience: Duration) -> bool {
+        within(patience, || self.is_idle(stream) != Some(false)) && self.is_idle(stream) == Some(true)
+    }
+
+    /// Whether all of a context's work has finished. It never waits.
+    pub(super) fn context_is_idle(&self, context: &Context) -> Result<bool, CallError> {
+        let mut hidden = self.streams.out_of_sight.iter().filter(|(_, owner)| **owner == context.id);
+        if !self.streams.may_ask() || !hidden.all(|(&stream, _)| self.is_idle(stream) == Some(true)) {
+            return Ok(false);
+        }
+        let created = self.streams.ids.iter().filter(|(_, (_, owner))| *owner == context.id);
+        let mut handles = created.map(|(handle, _)| handle).chain([&Handle::LEGACY_STREAM]);
+        Context::run(context.handle, || {
+            handles.try_fold(true, |idle, &handle| Ok(idle && driver().is_idle(handle)?))
+        })
+    }
+
+    pub(super) fn all_idle(&self) -> Result<bool, CallError> {
+        self.contexts.all.iter().try_fold(true, |idle, context| Ok(idle && self.context_is_idle(context)?))
+    }
+
+    pub(super) fn is_among(&self, stream: StreamId, awaited: Awaited) -> bool {
+        match awaited {
+            Awaited::Stream(other) => other == stream,
+            Awaited::Context(_) if self.contexts.all.len() == 1 => true,
+            Awaited::Context(id) => match self.locate(stream) {
+                Some((context, _)) => context.id == id,
+                None => self.streams.out_of_sight.get(&stream).is_none_or(|&owner| owner == id),
+            },
+        }
+    }
+
     pub fn create_stream(&mut self, handle: Handle, blocking: bool) {
         if self.enter_context() {
             self.new_stream(handle, blocking);
         }
     }
 
-    fn new_stream(&mut self, handle: Handle, blocking: bool) -> StreamId {
-        self.streams.created += 1;
-        let stream = StreamId(self.streams.created);
+    /// In the active context.
+    fn new_stream(&mut self, handle: Handle, blocking: bool) -> Option<StreamId> {
+        let (context, stream) = (self.contexts.active()?.id, self.streams.next_id());
         match handle {
-            Handle::PER_THREAD_STREAM => OWN_STREAM.set(Some(stream)),
-            _ => drop(self.streams.ids.insert(handle, stream)),
+            Handle::PER_THREAD_STREAM => {
+                OWN.with(|own| own[context.0 as usize % OWN_STREAMS].set(Some((stream, context))));
+            }
+            _ => drop(self.streams.ids.insert(handle, (stream, context))),
         }
-        self.order(Order::StreamCreated { stream, blocking });
-        stream
+        self.log.event(Event::Order(Order::StreamCreated { stream, blocking }));
+        Some(stream)
     }
 
-    fn known_stream(&self, handle: Handle) -> Option<StreamId> {
+    pub(super) fn known_stream(&self, handle: Handle) -> Option<(StreamId, ContextId)> {
         match handle {
-            Handle::LEGACY_STREAM => Some(LEGACY),
-            Handle::PER_THREAD_STREAM => OWN_STREAM.get(),
+            Handle::LEGACY_STREAM => self.contexts.current().map(|it| (it.default_stream, it.id)),
+            Handle::PER_THREAD_STREAM => {
+                self.contexts.current().and_then(|it| Some((own_stream(it.id)?, it.id)))
+            }
             _ => self.streams.ids.get(&handle).copied(),
         }
     }
 
-    /// The stream that is being given work, unless that work is not for the trace.
+    pub(super) fn is_capturing(&self, handle: Handle) -> bool {
+        !self.streams.capturing.is_empty() && driver().is_capturing(handle)
+    }
+
+    /// The stream that is being given work, unless that work is not for the trace. Its context becomes the
+    /// active one.
     pub fn working_stream(&mut self, handle: Handle) -> Option<StreamId> {
-        if !self.streams.capturing.is_empty() && driver().is_capturing(handle) || !self.enter_context() {
+        if self.is_capturing(handle) {
             return None;
         }
         let is_own = handle == Handle::PER_THREAD_STREAM;
-        let stream = self.known_stream(handle).unwrap_or_else(|| self.new_stream(handle, is_own));
+        let (stream, context) = self.known_stream(handle).or_else(|| {
+            let has_context = match handle {
+                Handle::LEGACY_STREAM | Handle::PER_THREAD_STREAM => self.enter_context(),
+                _ => self.enter(relaxed(|| driver().context_of(handle)).ok()?),
+            };
+            has_context.then_some(())?;
+            self.known_stream(handle)
+                .or_else(|| self.new_stream(handle, is_own).and(self.known_stream(handle)))
+        })?;
+        self.activate(context);
         if is_own {
-            self.streams.out_of_sight.insert(stream);
+            self.streams.out_of_sight.insert(stream, context);
         }
         Some(stream)
     }
 
     pub fn destroy_stream(&mut self, handle: Handle) {
-        let Some(stream) = self.streams.ids.remove(&handle) else { return };
+        let Some((stream, context)) = self.streams.ids.remove(&handle) else { return };
         if !self.streams.may_ask() || driver().is_idle(handle) != Ok(true) {
-            self.streams.out_of_sight.insert(stream);
+            self.streams.out_of_sight.insert(stream, context);
         }
-        self.order(Order::StreamDestroyed(stream));
+        self.order(stream, Order::StreamDestroyed(stream));
     }
 
     pub fn stream_finished(&mut self, handle: Handle) {
-        if let Some(stream) = self.known_stream(handle).filter(|_| self.context_is_current()) {
-            self.order(Order::StreamFinished(stream));
-            self.host_waited(Some(stream));
+        if let Some((stream, _)) = self.known_stream(handle) {
+            self.release_held_for(stream);
+            self.log.event(Event::Order(Order::StreamFinished(stream)));
+            self.host_waited(Awaited::Stream(stream));
         }
     }
 
-    pub fn device_finished(&mut self) {
-        if self.context_is_current() {
-            self.order(Order::DeviceFinished);
-            self.host_waited(None);
+    /// A null context is the calling thread's.
+    pub fn device_finished(&mut self, context: Handle) {
+        let known = self.contexts.with_handle(context).or_else(|| self.contexts.current());
+        if let Some(id) = known.filter(|it| [it.handle, Handle::NULL].contains(&context)).map(|it| it.id) {
+            self.release_held();
+            self.activate(id);
+            self.log.event(Event::Order(Order::DeviceFinished));
+            self.host_waited(Awaited::Context(id));
         }
+    }
+
+    /// The host has waited, and has not yet got control back.
+    pub(super) fn host_waited(&mut self, awaited: Awaited) {
+        self.finish_exchanges();
+        self.check_arrivals(awaited);
+        self.reclaim_pinned(|recording, stream| recording.is_among(stream, awaited));
+        self.streams.out_of_sight.retain(|&stream, &mut owner| match awaited {
+            Awaited::Stream(done) => stream != done,
+            Awaited::Context(done) => owner != done,
+        });
+        self.reclaim_managed();
+        self.offer_cut();
     }
 
     pub fn record_marker(&mut self, event: Handle, stream: StreamId) {
@@ -144,31 +231,32 @@ impl Recording {
             self.streams.markers_created += 1;
             MarkerId(self.streams.markers_created - 1)
         });
-        self.order(Order::MarkerRecorded { marker, stream });
+        self.order(stream, Order::MarkerRecorded { marker, stream });
     }
 
     pub fn wait_for_marker(&mut self, stream: StreamId, event: Handle) {
         if let Some(&marker) = self.streams.markers.get(&event) {
-            self.order(Order::StreamWaits { stream, marker });
+            self.order(stream, Order::StreamWaits { stream, marker });
         }
     }
 
     pub fn marker_finished(&mut self, event: Handle) {
         if let Some(&marker) = self.streams.markers.get(&event) {
-            self.order(Order::MarkerFinished(marker));
+            self.release_held_up_to(marker);
+            self.log.event(Event::Order(Order::MarkerFinished(marker)));
             self.pinned.host_may_know();
-            self.reclaim_idle_regions();
+            self.reclaim_pinned(|recording, stream| recording.is_idle(stream) == Some(true));
             self.reclaim_managed();
             self.offer_cut();
         }
     }
 
     pub fn host_function(&mut self, stream: StreamId) {
-        self.order(Order::HostFunction(stream));
+        self.order(stream, Order::HostFunction(stream));
         self.pinned.host_may_know();
     }
 
-    fn order(&mut self, order: Order) {
-        self.log.event(Event::Order(order));
+    fn order(&mut self, stream: StreamId, order: Order) {
+        self.work(stream, Event::Order(order));
     }
 }

@@ -1,5 +1,8 @@
 //! The emulator as a device.
 
+mod probing;
+mod stash;
+
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,18 +10,15 @@ use rewarp_driver::Status;
 use rewarp_emulator::{Ending, Memory, Module, Options, Placement, Probe, Report};
 use rewarp_image::debug::short_name;
 use rewarp_image::{HEAP_VARIABLE, ptx};
-use rewarp_trace::history::Offender;
-use rewarp_trace::{History, ModuleId, Span, SpanSet, Trace, page};
+use rewarp_trace::{ModuleId, Span, SpanSet, Trace, page};
 
-use super::{Call, Device, Finish, Focus};
+use super::{Call, Device, Finish};
 use crate::Error;
 
 pub const NAME: &str = "the emulator";
 
 /// The driver keeps variables in blocks of this size, all of which a kernel can reach.
 const BLOCK: u64 = 2 << 20;
-const LOG_BYTES: usize = 256 << 20;
-const MAX_STASHED_PAGES: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Cpu {
@@ -27,8 +27,7 @@ pub struct Cpu {
     mapped: SpanSet,
     /// `None` for machine code only.
     modules: HashMap<ModuleId, Option<Module>>,
-    /// Each page, with its bytes unless they are zeros.
-    stash: Vec<(Span, Option<Vec<u8>>)>,
+    stash: stash::Pages,
     caveats: BTreeSet<String>,
 }
 
@@ -136,45 +135,8 @@ impl Device for Cpu {
         pages.iter().map(|&span| Ok(page::hash(&self.read(span)?))).collect()
     }
 
-    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
-        self.stash.clear();
-        let mut kept = 0;
-        for span in page::pages_of(spans) {
-            let bytes =
-                Some(self.read(span)?).filter(|bytes| bytes.iter().fold(0, |any, byte| any | byte) != 0);
-            kept += usize::from(bytes.is_some());
-            if kept > MAX_STASHED_PAGES {
-                self.stash.clear();
-                return Ok(false);
-            }
-            self.stash.push((span, bytes));
-        }
-        Ok(true)
-    }
-
-    fn unstash(&mut self) -> Result<(), Error> {
-        Ok(self.stash.iter().try_for_each(|(span, bytes)| match bytes {
-            Some(bytes) => self.memory.write(span.start, bytes),
-            None => self.memory.fill(*span, &[0]),
-        })?)
-    }
-
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         Ok(finish(call, &self.run(call, None)?.ending))
-    }
-
-    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
-        Ok(match self.run(call, None)?.ending {
-            Ending::Faulted { offenders, offender_count, .. } => (offenders, offender_count),
-            _ => Default::default(),
-        })
-    }
-
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
-        let report =
-            self.run(call, Some(Probe { block: focus.block, warp: focus.warp, budget: LOG_BYTES }))?;
-        let history = report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
-        Ok((history, finish(call, &report.ending)))
     }
 
     fn take_caveats(&mut self) -> BTreeSet<String> {

@@ -3,6 +3,8 @@
 mod memory;
 mod modules;
 mod probing;
+mod stash;
+mod textures;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -12,13 +14,13 @@ use std::time::{Duration, Instant};
 use rewarp_driver::abi::Handle;
 use rewarp_driver::pages::PageReader;
 use rewarp_driver::{Driver, Shape};
-use rewarp_trace::history::Offender;
-use rewarp_trace::{Dim3, History, Span, Trace};
+use rewarp_trace::{Dim3, Span, Trace};
 
-use super::{Call, Device, Finish, Focus};
+use super::{Call, Device, Finish, Objects};
 use crate::Error;
 use memory::Memory;
 use modules::{Loaded, Modules};
+use textures::Textures;
 
 /// A launch is polled without pause for this long, since most are short.
 const SPIN: Duration = Duration::from_millis(2);
@@ -29,6 +31,7 @@ pub struct Gpu {
     memory: Memory,
     pages: PageReader,
     modules: Modules,
+    textures: Textures,
     limits: BTreeMap<i32, u64>,
 }
 
@@ -59,7 +62,18 @@ impl Gpu {
         let memory = Memory::reserve(driver, ordinal, &trace.catalog().addresses)?;
         driver.set_current_context(driver.retain_primary_context(ordinal)?)?;
         let (pages, modules) = (PageReader::new(driver)?, Modules::new(driver, about.sm));
-        Ok((Gpu { driver, ordinal, memory, pages, modules, limits: BTreeMap::new() }, about.name))
+        Ok((
+            Gpu {
+                driver,
+                ordinal,
+                memory,
+                pages,
+                modules,
+                textures: Textures::default(),
+                limits: BTreeMap::new(),
+            },
+            about.name,
+        ))
     }
 
     fn apply_limits(&mut self, call: &Call<'_>) -> Result<(), Error> {
@@ -129,24 +143,16 @@ impl Device for Gpu {
         Ok(self.pages.hash(&pages.iter().map(|page| (page.start, page.len)).collect::<Vec<_>>())?)
     }
 
-    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
-        self.memory.stash(spans)
+    fn before_launch(&mut self, objects: Objects<'_>) -> Result<(), Error> {
+        self.textures.bind(self.driver, objects)
     }
 
-    fn unstash(&mut self) -> Result<(), Error> {
-        self.memory.unstash()
+    fn after_launch(&mut self) -> Result<(), Error> {
+        self.textures.collect_surfaces(self.driver)
     }
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         self.apply_limits(call)?;
         run(self.driver, self.modules.plain(call)?, call)
-    }
-
-    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
-        self.find_offenders(call)
-    }
-
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
-        self.log_history(call, focus)
     }
 }

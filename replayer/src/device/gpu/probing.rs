@@ -16,7 +16,7 @@ use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG, OFFENDER_LIST};
 use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
-use crate::device::{Call, Finish, Focus};
+use crate::device::{Call, Finish, Focus, Probing};
 
 /// Shared memory is allotted in these units, and an access faults only past the last one.
 const SHARED_UNIT: u32 = 128;
@@ -34,8 +34,8 @@ const ROWS_PER_READ: u64 = 1024;
 /// After a launch that does not complete, freeing this could wait for ever. The worker is about to end.
 type SurvivingBuffer = ManuallyDrop<HostBuffer>;
 
-impl Gpu {
-    pub(super) fn find_offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
+impl Probing for Gpu {
+    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
         let (disassembler, cubin) = (Disassembler::find()?, self.modules.machine_code(call)?);
         let kernel = Kernel::read(&cubin, kernel_name(call), &disassembler)?;
         let mut plan = self.plan(call, &kernel)?;
@@ -46,7 +46,7 @@ impl Gpu {
         })
     }
 
-    pub(super) fn log_history(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
         let (disassembler, cubin) = (Disassembler::find()?, self.modules.machine_code(call)?);
         let kernel = Kernel::read(&cubin, kernel_name(call), &disassembler)?;
         let mut plan = self.plan(call, &kernel)?;
@@ -102,7 +102,9 @@ impl Gpu {
         }
         Ok((history, finish))
     }
+}
 
+impl Gpu {
     /// A plan with no log and no guard.
     fn plan(&mut self, call: &Call<'_>, kernel: &Kernel<'_>) -> Result<Plan, Error> {
         let [shared, local, stack_top] = self.measure_layout()?;

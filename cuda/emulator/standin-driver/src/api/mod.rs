@@ -8,7 +8,6 @@ mod copy;
 mod device;
 mod errors;
 mod function;
-mod graph;
 mod memory;
 mod module;
 mod stream;
@@ -22,7 +21,6 @@ pub use copy::*;
 pub use device::*;
 pub use errors::*;
 pub use function::*;
-pub use graph::*;
 pub use memory::*;
 pub use module::*;
 pub use stream::*;
@@ -48,7 +46,7 @@ fn refuse_private_table(id: &[u8; 16]) -> Result {
     Err(if *id == RUNTIME_TABLE.to_be_bytes() { explain(status, REASON) } else { status })
 }
 
-fn lacking(what: &str) -> Result {
+pub fn lacking(what: &str) -> Result {
     Err(explain(Status::NOT_SUPPORTED, format!("the emulator lacks {what}")))
 }
 

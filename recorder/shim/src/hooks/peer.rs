@@ -1,0 +1,107 @@
+use std::ffi::c_void;
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::{Handle, IpcHandle, MemAccess, MemProperties};
+use rewarp_trace::Span;
+
+use super::{read, slice};
+use crate::call::Call;
+
+pub fn cuIpcGetMemHandle(call: Call, _: *mut IpcHandle, address: u64) -> Status {
+    call.then(|recording| recording.export(address))
+}
+
+pub use cuIpcGetMemHandle as cuMemPoolExportPointer;
+
+pub fn cuIpcOpenMemHandle(call: Call, address: *mut u64, _: IpcHandle, _flags: u32) -> Status {
+    call.then(|recording| recording.import(read(address)))
+}
+
+pub use cuIpcOpenMemHandle as cuIpcOpenMemHandle_v2;
+
+pub fn cuMemPoolImportPointer(call: Call, address: *mut u64, _pool: Handle, _: *mut IpcHandle) -> Status {
+    call.then(|recording| recording.import(read(address)))
+}
+
+pub fn cuIpcCloseMemHandle(call: Call, address: u64) -> Status {
+    call.after(|recording| recording.close_import(address))
+}
+
+pub fn cuMemCreate(
+    call: Call,
+    memory: *mut u64,
+    _size: usize,
+    _: *const MemProperties,
+    _flags: u64,
+) -> Status {
+    call.then(|recording| recording.peers.created(read(memory), false))
+}
+
+pub fn cuMemImportFromShareableHandle(call: Call, memory: *mut u64, _: *mut c_void, _kind: i32) -> Status {
+    call.then(|recording| recording.peers.created(read(memory), true))
+}
+
+pub fn cuMemExportToShareableHandle(
+    call: Call,
+    _: *mut c_void,
+    memory: u64,
+    _kind: i32,
+    _flags: u64,
+) -> Status {
+    call.then(|recording| recording.export_handle(memory))
+}
+
+pub fn cuMemRelease(call: Call, memory: u64) -> Status {
+    call.after(|recording| recording.peers.released(memory))
+}
+
+pub fn cuMemMap(call: Call, address: u64, size: usize, _offset: usize, memory: u64, _flags: u64) -> Status {
+    call.then(|recording| recording.map_virtual(Span::new(address, size as u64), memory))
+}
+
+pub fn cuMemSetAccess(
+    call: Call,
+    address: u64,
+    size: usize,
+    access: *const MemAccess,
+    count: usize,
+) -> Status {
+    call.locked(|recording| recording.set_access(Span::new(address, size as u64), slice(access, count)))
+}
+
+pub fn cuMemUnmap(call: Call, address: u64, size: usize) -> Status {
+    call.after(|recording| recording.unmap_virtual(Span::new(address, size as u64)))
+}
+
+pub fn cuMulticastAddDevice(call: Call, group: u64, _device: i32) -> Status {
+    call.then(|recording| recording.peers.note_multicast(group))
+}
+
+pub fn cuMulticastBindMem(
+    call: Call,
+    group: u64,
+    _: usize,
+    memory: u64,
+    _: usize,
+    _: usize,
+    _flags: u64,
+) -> Status {
+    call.then(|recording| {
+        recording.peers.note_multicast(group);
+        recording.export_handle(memory);
+    })
+}
+
+pub fn cuMulticastBindAddr(
+    call: Call,
+    group: u64,
+    _: usize,
+    address: u64,
+    size: usize,
+    _flags: u64,
+) -> Status {
+    call.then(|recording| {
+        recording.peers.note_multicast(group);
+        recording.export_mapped(Span::new(address, size as u64));
+    })
+}

@@ -1,0 +1,130 @@
+//! Launches, and the inputs that are logged before them.
+
+use std::ops::Range;
+
+use rewarp_driver::Shape;
+use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
+use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
+
+use super::Recording;
+use super::reach::pointers_in;
+use crate::host;
+use crate::interpose::driver;
+
+/// What to log if the driver accepts a launch.
+pub enum Prepared {
+    Launch(Launch),
+    Unknown,
+    Nothing,
+}
+
+/// What some work can reach besides its context's own device memory.
+#[derive(Default)]
+pub struct Needs {
+    /// Pinned, managed and shared.
+    pub regions: Vec<Span>,
+    /// Allocations of other contexts.
+    foreign: Vec<Span>,
+    may_wait_for_peer: bool,
+}
+
+impl Recording {
+    /// Logs all that a launch depends on. `pack` lays out the parameter bytes, given where each one goes.
+    pub fn prepare_launch(
+        &mut self,
+        function: Handle,
+        shape: Shape,
+        stream: Handle,
+        pack: impl FnOnce(&[Range<usize>]) -> Vec<u8>,
+    ) -> Prepared {
+        let Some(stream) = self.working_stream(stream) else { return Prepared::Nothing };
+        let Some(kernel) = self.logged_kernel(function) else { return Prepared::Unknown };
+        let (id, parameters) = (kernel.id, pack(&kernel.layout));
+        self.supply(stream, |recording, needs| recording.add_needs(function, &parameters, needs));
+        Prepared::Launch(describe(id, shape, stream, parameters))
+    }
+
+    pub(super) fn add_needs(&mut self, function: Handle, parameters: &[u8], needs: &mut Needs) {
+        let Some(kernel) = self.logged_kernel(function) else { return };
+        kernel.launches += 1;
+        needs.may_wait_for_peer |= kernel.is_collective;
+        // It takes system calls, so a kernel's later launches are only sampled.
+        if kernel.launches.is_power_of_two() && !kernel.has_host_pointer {
+            self.look_for_host_pointer(function, parameters);
+        }
+        self.add_reached(pointers_in(parameters), &mut needs.regions);
+        let Some((context, sm)) = self.contexts.active().map(|it| (it.id, it.sm)) else { return };
+        if self.contexts.all.len() > 1 {
+            let is_foreign = |&it: &u64| {
+                self.memory.region_at(it).is_none()
+                    && self.contexts.owner_of(it).is_some_and(|it| it != context)
+            };
+            let allocations =
+                pointers_in(parameters).filter(is_foreign).filter_map(|it| self.memory.allocation_at(it));
+            needs.foreign.extend(allocations.map(|span| span.rounded_out(rewarp_trace::page::SIZE)));
+        }
+        let is_shared = |region: &Span| self.watched.shared_at(region.start).is_some();
+        let meets_peers = !needs.foreign.is_empty() || needs.regions.iter().any(is_shared);
+        needs.may_wait_for_peer |= meets_peers && self.modules.may_wait(function, sm)
+            || pointers_in(parameters).any(|pointer| self.peers.is_multicast(pointer));
+    }
+
+    /// Logs the inputs of work that is about to go on `stream`.
+    pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) {
+        // The host may have stored pointers in managed memory, which lead further.
+        self.lend_managed();
+        let mut needs = Needs::default();
+        find(self, &mut needs);
+        if needs.may_wait_for_peer || self.is_exchanging() {
+            return self.join_exchange(&needs.foreign);
+        }
+        let mut next = 0;
+        while let Some(&region) = needs.regions.get(next) {
+            if self.managed.holds(region.start) {
+                self.reach_managed(region);
+            } else {
+                self.lend(region, stream);
+            }
+            self.add_reached([region.start].into_iter(), &mut needs.regions);
+            next += 1;
+        }
+    }
+
+    fn is_exchanging(&self) -> bool {
+        !self.exchanges.is_empty()
+            && self.contexts.active().is_some_and(|it| self.exchanges.is_under_way(it.id))
+    }
+
+    pub fn launched(&mut self, prepared: Prepared) {
+        match prepared {
+            Prepared::Launch(launch) if self.is_exchanging() => {
+                self.log.event(Event::Exchange);
+                self.log.event(Event::Launch(launch));
+            }
+            Prepared::Launch(launch) => self.work(launch.stream, Event::Launch(launch)),
+            Prepared::Unknown => self.unsupported("a launch of a kernel whose image was not seen"),
+            Prepared::Nothing => return,
+        }
+        self.schedule.has_news = true;
+    }
+
+    /// Only whole parameters count: a structure often holds a host pointer that no kernel follows.
+    fn look_for_host_pointer(&mut self, function: Handle, parameters: &[u8]) {
+        let Some(kernel) = self.logged_kernel(function) else { return };
+        let words = kernel.layout.iter().filter(|place| place.len() == 8);
+        let words = words.filter_map(|place| parameters.get(place.clone())?.first_chunk());
+        let plain = words.map(|word| u64::from_le_bytes(*word)).find(|&it| host::is_plain_memory(it));
+        let Some(address) = plain else { return };
+        kernel.has_host_pointer = true;
+        let (kernel, device) = (kernel.id, self.contexts.active().map_or(0, |context| context.device));
+        let readable = driver().device_attribute(device, DEVICE_READS_PAGEABLE_MEMORY) == Ok(1);
+        self.log.event(Event::HostPointer { kernel, address, readable });
+    }
+}
+
+pub fn describe(kernel: KernelId, shape: Shape, stream: StreamId, parameters: Vec<u8>) -> Launch {
+    let dim = |[x, y, z]: [u32; 3]| Dim3 { x, y, z };
+    let Shape { grid, block, shared_bytes, cooperative, cluster } = shape;
+    let (grid, block, cluster) = (dim(grid), dim(block), cluster.map(dim));
+    Launch { kernel, stream, grid, block, shared_bytes, parameters, cooperative, cluster }
+}

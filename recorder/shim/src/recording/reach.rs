@@ -1,0 +1,84 @@
+//! Which memory of the host's or of a peer's a kernel can reach: what its parameters point into, and what
+//! pointers that the host has stored there lead to.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rewarp_trace::{MemoryKind, Span};
+
+use super::Recording;
+
+/// Longer inputs are taken for data, and not searched for pointers.
+const MAX_SEARCHED: usize = 64 << 10;
+const LOWEST_POINTER: u64 = 1 << 32;
+const HIGHEST_POINTER: u64 = 1 << 47;
+
+#[derive(Default)]
+pub struct StoredPointers {
+    /// By start: memory that holds pointers, and the start of what each leads to.
+    holders: BTreeMap<u64, (Span, BTreeSet<u64>)>,
+    /// What pointers in module variables lead to. Any kernel may follow them.
+    global: BTreeSet<u64>,
+}
+
+impl StoredPointers {
+    fn holder_at(&self, address: u64) -> Option<&(Span, BTreeSet<u64>)> {
+        let (_, holder) = self.holders.range(..=address).next_back()?;
+        holder.0.contains(address).then_some(holder)
+    }
+
+    pub fn forget(&mut self, span: Span) {
+        self.holders.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
+        self.global.retain(|&target| !span.contains(target));
+    }
+}
+
+pub fn pointers_in(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    let words = bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word));
+    words.filter(|word| (LOWEST_POINTER..HIGHEST_POINTER).contains(word))
+}
+
+impl Recording {
+    /// The pinned, managed or shared region at `address`.
+    fn region_of_others(&self, address: u64) -> Option<Span> {
+        match self.memory.region_at(address) {
+            Some((span, MemoryKind::Pinned | MemoryKind::Managed)) => Some(span),
+            _ => self.watched.shared_at(address),
+        }
+    }
+
+    pub fn reach_from_everywhere(&mut self, address: u64) {
+        self.pointers.global.extend(self.region_of_others(address).map(|region| region.start));
+    }
+
+    /// The host has put `bytes` at `to`.
+    pub(super) fn note_pointers(&mut self, to: Span, bytes: &[u8]) {
+        let holder = self.memory.allocation_at(to.start).unwrap_or(to);
+        let is_in_place = self.region_of_others(to.start).is_some();
+        if bytes.len() > MAX_SEARCHED || is_in_place && holder.len > MAX_SEARCHED as u64 {
+            return;
+        }
+        let aligned = bytes.get((to.start.wrapping_neg() % 8) as usize..).unwrap_or_default();
+        let leads_on = |word| self.region_of_others(word).or(self.pointers.holder_at(word).map(|it| it.0));
+        let targets: Vec<_> = pointers_in(aligned).filter_map(leads_on).map(|target| target.start).collect();
+        if matches!(self.memory.region_at(to.start), Some((_, MemoryKind::Variable))) {
+            self.pointers.global.extend(targets);
+        } else if !targets.is_empty() {
+            self.pointers.holders.entry(holder.start).or_insert((holder, BTreeSet::new())).1.extend(targets);
+        }
+    }
+
+    /// Adds the regions that these pointers lead to.
+    pub(super) fn add_reached(&self, pointers: impl Iterator<Item = u64>, regions: &mut Vec<Span>) {
+        let (mut followed, mut pending) = (Vec::new(), Vec::new());
+        let mut pointers = pointers.chain(self.pointers.global.iter().copied());
+        while let Some(pointer) = pointers.next().or_else(|| pending.pop()) {
+            regions.extend(self.region_of_others(pointer).filter(|region| !regions.contains(region)));
+            if let Some((holder, targets)) = self.pointers.holder_at(pointer)
+                && !followed.contains(holder)
+            {
+                followed.push(*holder);
+                pending.extend(targets);
+            }
+        }
+    }
+}

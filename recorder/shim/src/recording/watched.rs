@@ -1,0 +1,173 @@
+//! Memory that changes with no call: pinned memory, which the host writes to, and memory that is shared
+//! with another process. Before work that can reach such a region, the pages that replay lacks are logged.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rewarp_trace::{Event, Origin, Span, StreamId, page};
+use twox_hash::XxHash3_64;
+
+use super::Recording;
+use super::memory::pages_of;
+use crate::host;
+
+const PATIENCE_FOR_PINNED: Duration = Duration::from_secs(2);
+const PATIENCE_FOR_SHARED: Duration = Duration::from_secs(10);
+
+/// By start. A pinned region joins when work first reaches it.
+#[derive(Default)]
+pub struct Regions(BTreeMap<u64, Region>);
+
+struct Region {
+    span: Span,
+    is_shared: bool,
+    /// Of each page as replay has it, where that is known.
+    hashes: Vec<Option<u64>>,
+    /// Streams whose work may still be changing it.
+    users: Vec<StreamId>,
+    /// A wait for its users has run out, so they probably wait for the host.
+    is_polled: bool,
+}
+
+impl Region {
+    fn new(span: Span, is_shared: bool) -> Self {
+        let hashes = vec![None; span.pieces(page::SIZE).count()];
+        Region { span, is_shared, hashes, users: Vec::new(), is_polled: false }
+    }
+
+    /// The host hashes pinned memory itself: a kernel that waits for the host may fill the GPU.
+    fn hash_on_host(&self) -> impl Iterator<Item = u64> + use<> {
+        self.span.pieces(page::SIZE).map(|page| XxHash3_64::oneshot(host::bytes(page)))
+    }
+
+    /// Replay will compute what the GPU changed, and the host or a peer may then change it back.
+    fn forget_changed(&mut self, now: impl IntoIterator<Item = u64>) {
+        self.hashes.iter_mut().zip(now).for_each(|(known, now)| *known = known.filter(|&it| it == now));
+    }
+
+    /// Takes these hashes as known, and gives the pages for which they are news.
+    fn update(&mut self, now: impl IntoIterator<Item = u64>) -> Vec<Span> {
+        let pages = self.span.pieces(page::SIZE).zip(&mut self.hashes).zip(now);
+        pages.filter_map(|((page, known), now)| (known.replace(now) != Some(now)).then_some(page)).collect()
+    }
+}
+
+impl Regions {
+    fn at(&self, address: u64) -> Option<&Region> {
+        self.0.range(..=address).next_back().map(|(_, region)| region).filter(|it| it.span.contains(address))
+    }
+
+    pub fn shared_at(&self, address: u64) -> Option<Span> {
+        self.at(address).filter(|region| region.is_shared).map(|region| region.span)
+    }
+
+    pub fn touches_shared(&self, span: Span) -> bool {
+        let below = self.0.range(..span.end()).rev().map(|(_, region)| region);
+        below.take_while(|region| region.span.end() > span.start).any(|region| region.is_shared)
+    }
+
+    pub fn is_lent(&self, address: u64) -> bool {
+        self.at(address).is_some_and(|region| !region.users.is_empty())
+    }
+
+    pub fn forget(&mut self, span: Span) {
+        self.0.retain(|_, region| region.span.intersection(span).is_none());
+    }
+
+    pub fn forget_contents(&mut self) {
+        self.0.values_mut().for_each(|region| region.hashes.fill(None));
+    }
+
+    pub fn forget_contents_of(&mut self, span: Span) {
+        let below = self.0.range_mut(..span.end()).rev().map(|(_, region)| region);
+        for region in below.take_while(|region| region.span.end() > span.start) {
+            let first = region.span.start / page::SIZE;
+            let index = |address: u64| (address / page::SIZE).saturating_sub(first) as usize;
+            let end = region.hashes.len().min(index(span.end() - 1) + 1);
+            region.hashes[index(span.start).min(end)..end].fill(None);
+        }
+    }
+}
+
+impl Recording {
+    /// From now on another process can write to these mapped addresses.
+    pub(super) fn share(&mut self, span: Span) {
+        if self.watched.shared_at(span.start).is_none() {
+            self.watched.0.insert(span.start, Region::new(span, true));
+            self.log.event(Event::Share { span });
+        }
+    }
+
+    /// Before work on `stream` that can reach a pinned or shared region.
+    pub(super) fn lend(&mut self, span: Span, stream: StreamId) {
+        let mut region = self.watched.0.remove(&span.start).unwrap_or_else(|| Region::new(span, false));
+        if region.is_shared {
+            self.log_shared(&mut region, stream);
+        } else {
+            self.log_pinned(&mut region);
+        }
+        if !region.users.contains(&stream) {
+            region.users.push(stream);
+        }
+        self.watched.0.insert(span.start, region);
+    }
+
+    fn log_pinned(&mut self, region: &mut Region) {
+        let mut now: Vec<_> = region.hash_on_host().collect();
+        let is_unchanged = region.hashes.iter().zip(&now).all(|(known, &now)| *known == Some(now));
+        let users: Vec<_> = self.pinned.streams_copying_to(region.span).chain(region.users.clone()).collect();
+        if !users.is_empty() {
+            // Changes may be the GPU's, and half made. Once it has finished, all are safe to log.
+            let patience =
+                if is_unchanged || region.is_polled { Duration::ZERO } else { PATIENCE_FOR_PINNED };
+            if !self.held.is_empty() || !users.iter().all(|&user| self.falls_idle(user, patience)) {
+                region.is_polled |= !is_unchanged;
+                return;
+            }
+            region.users.clear();
+            now = region.hash_on_host().collect();
+            // A host that polls a flag can put back what a kernel changed, with no call between.
+            if region.span.len <= page::SIZE {
+                region.hashes.fill(None);
+            }
+        }
+        for page in region.update(now) {
+            let bytes = host::bytes(page);
+            self.note_pointers(page, bytes);
+            self.log.event_with(bytes, |data| Event::Write { to: page.into(), data, origin: Origin::Host });
+        }
+    }
+
+    fn log_shared(&mut self, region: &mut Region, stream: StreamId) {
+        // The stream may be waiting for the peer's event.
+        if !self.falls_idle(stream, PATIENCE_FOR_SHARED) {
+            return self.unsupported("what another process wrote before work whose stream stayed busy");
+        }
+        self.release_held_for(stream);
+        let Some(now) = self.hash_pages(&pages_of(&[region.span])) else { return };
+        self.log_pages(&pages_of(&region.update(now)), Origin::Shared);
+    }
+
+    /// Right after work was queued: a peer may be told that it has finished by the stream's very next step.
+    pub fn reclaim_shared(&mut self) {
+        let lent = self.watched.0.extract_if(.., |_, region| region.is_shared && !region.users.is_empty());
+        for (start, mut region) in lent.collect::<Vec<_>>() {
+            let has_ended = region.users.drain(..).all(|user| self.falls_idle(user, PATIENCE_FOR_SHARED));
+            match has_ended.then(|| self.hash_pages(&pages_of(&[region.span]))).flatten() {
+                Some(now) => region.forget_changed(now),
+                None => region.hashes.fill(None),
+            }
+            self.watched.0.insert(start, region);
+        }
+    }
+
+    pub(super) fn reclaim_pinned(&mut self, has_finished: impl Fn(&Self, StreamId) -> bool) {
+        let mut regions = std::mem::take(&mut self.watched);
+        for region in regions.0.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
+            region.users.retain(|&user| !has_finished(self, user));
+            region.is_polled &= !region.users.is_empty();
+            region.forget_changed(region.hash_on_host());
+        }
+        self.watched = regions;
+    }
+}

@@ -1,0 +1,146 @@
+//! Arrays, textures and surfaces. An array's true elements are plain memory at the recorded addresses. They
+//! are copied into a real array before a launch, and back out if the launch could write to it.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use rewarp_driver::Driver;
+use rewarp_driver::abi::{ArrayShape, Handle, Memcpy3D, Resource, ResourceView, Sampler};
+use rewarp_trace::{Array, Span, Texture, TextureId};
+
+use crate::Error;
+use crate::device::Objects;
+
+/// The driver has no more handles than this.
+const MAX_HANDLES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Textures {
+    /// By the start of the first level.
+    arrays: BTreeMap<u64, RealArray>,
+    textures: BTreeMap<TextureId, Texture>,
+}
+
+struct RealArray {
+    recorded: Array,
+    handle: Handle,
+    /// Each with the copy that takes its elements out.
+    levels: Vec<(Span, Handle, Memcpy3D)>,
+}
+
+impl RealArray {
+    fn new(driver: &Driver, recorded: &Array) -> Result<Self, Error> {
+        let &Array { size, format, channels, flags, mipmapped, .. } = recorded;
+        let shape = ArrayShape { size, format, channels, flags };
+        let handle = match mipmapped {
+            true => driver.create_mipmap(&shape, recorded.levels.len() as u32)?,
+            false => driver.create_array(&shape)?,
+        };
+        let level = |(index, &span): (u32, &Span)| {
+            let array = if mipmapped { driver.level_of(handle, index)? } else { handle };
+            let extent = driver.shape_of(array)?.extent().filter(|it| it.iter().product::<u64>() == span.len);
+            let extent =
+                extent.ok_or_else(|| Error::Trace("an array's shape does not fit its memory".into()))?;
+            Ok((span, array, Memcpy3D::out_of(array, extent, span.start)))
+        };
+        let levels = (0..).zip(&recorded.levels).map(level).collect::<Result<_, Error>>()?;
+        Ok(RealArray { recorded: recorded.clone(), handle, levels })
+    }
+}
+
+impl Textures {
+    /// Makes the driver's objects those of the recording, with their present elements.
+    pub fn bind(&mut self, driver: &Driver, wanted: Objects<'_>) -> Result<(), Error> {
+        let is_gone = |start: &u64, real: &RealArray| wanted.arrays.get(start) != Some(&real.recorded);
+        let lose_array = self.arrays.iter().any(|(start, real)| is_gone(start, real));
+        for (id, _) in
+            self.textures.extract_if(.., |id, it| lose_array || wanted.textures.get(id) != Some(it))
+        {
+            driver.destroy_texture(id.handle, id.is_surface)?;
+        }
+        for (_, real) in self.arrays.extract_if(.., |start, real| is_gone(start, real)) {
+            driver.destroy_array(real.handle, real.recorded.mipmapped)?;
+        }
+        let mut spares = Vec::new();
+        for texture in wanted.textures.values() {
+            if !self.textures.contains_key(&texture.id) {
+                self.create(driver, texture, wanted, &mut spares)?;
+            }
+        }
+        spares
+            .into_iter()
+            .try_for_each(|spare: TextureId| driver.destroy_texture(spare.handle, spare.is_surface))?;
+        let levels = self.arrays.values().flat_map(|real| &real.levels);
+        Ok(levels
+            .map(|(_, _, out)| out.reversed())
+            .try_for_each(|copy| driver.copy_3d(&copy, Handle::NULL))?)
+    }
+
+    /// Kernels hold the recorded handle, which no call can ask for. The driver gives out the lowest free one,
+    /// so `spares` take up those below it.
+    fn create(
+        &mut self,
+        driver: &Driver,
+        texture: &Texture,
+        wanted: Objects<'_>,
+        spares: &mut Vec<TextureId>,
+    ) -> Result<(), Error> {
+        let source = match texture.kind {
+            Resource::ARRAY | Resource::MIPMAP => self.array_for(driver, texture, wanted)?.0 as u64,
+            _ => texture.source,
+        };
+        let resource = Resource { kind: texture.kind, source, layout: texture.layout, flags: 0 };
+        let sampler = (!texture.id.is_surface).then_some(Sampler(texture.sampler));
+        while spares.len() < MAX_HANDLES {
+            let handle = driver.create_texture(
+                &resource,
+                sampler.as_ref(),
+                texture.view.map(ResourceView).as_ref(),
+            )?;
+            if handle == texture.id.handle {
+                self.textures.insert(texture.id, texture.clone());
+                return Ok(());
+            }
+            spares.push(TextureId { handle, ..texture.id });
+            if handle > texture.id.handle {
+                break;
+            }
+        }
+        Err(Error::Device(format!(
+            "the driver does not give a texture its recorded handle, {}",
+            texture.id.handle
+        )))
+    }
+
+    fn array_for(
+        &mut self,
+        driver: &Driver,
+        texture: &Texture,
+        wanted: Objects<'_>,
+    ) -> Result<Handle, Error> {
+        let level_in = |array: &Array| array.levels.iter().position(|level| level.start == texture.source);
+        let found = wanted.arrays.iter().find_map(|(&start, array)| Some((start, array, level_in(array)?)));
+        let (start, array, level) =
+            found.ok_or_else(|| Error::Trace("a texture is on an unknown array".into()))?;
+        let real = match self.arrays.entry(start) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(RealArray::new(driver, array)?),
+        };
+        match texture.kind {
+            Resource::MIPMAP if !array.mipmapped => {
+                Err(Error::Trace("a texture's array has no levels".into()))
+            }
+            Resource::MIPMAP => Ok(real.handle),
+            _ => Ok(real.levels[level].1),
+        }
+    }
+
+    /// After a launch that has completed.
+    pub fn collect_surfaces(&self, driver: &Driver) -> Result<(), Error> {
+        let is_written =
+            |span: Span| self.textures.values().any(|it| it.id.is_surface && it.source == span.start);
+        let mut written =
+            self.arrays.values().flat_map(|real| &real.levels).filter(|(span, ..)| is_written(*span));
+        Ok(written.try_for_each(|(_, _, out)| driver.copy_3d(out, Handle::NULL))?)
+    }
+}
