@@ -20,6 +20,14 @@ use super::{
 
 /// It bounds the recursion over types, here and in every user of them.
 const MAX_TYPE_DEPTH: u32 = 64;
+const NAMED_TYPES: [DwTag; 6] = [
+    DW_TAG_base_type,
+    DW_TAG_class_type,
+    DW_TAG_enumeration_type,
+    DW_TAG_structure_type,
+    DW_TAG_typedef,
+    DW_TAG_union_type,
+];
 
 type Entry<'a> = gimli::DebuggingInformationEntry<Reader<'a>>;
 
@@ -196,10 +204,17 @@ impl Unit<'_> {
                 _ => Owner::Nothing,
             };
             owners.push(inner);
+            if NAMED_TYPES.contains(&tree.tag(entry))
+                && tree.own(entry, DW_AT_declaration).is_none()
+                && let Some(name) = tree.text(entry, DW_AT_name)
+            {
+                let ty = self.type_at(entry, 0).0;
+                self.scopes.named_types.push((names::type_name(&name), ty));
+            }
         }
         while let Some((entry, id)) = self.unread.pop() {
             let members = tree.children[entry].iter().filter_map(|&child| self.member(child)).collect();
-            self.scopes.records[id.0] = Record { members };
+            self.scopes.records[id.0] = Record { members, is_union: tree.tag(entry) == DW_TAG_union_type };
         }
         Ok(())
     }
@@ -219,7 +234,8 @@ impl Unit<'_> {
             None => drop(self.scopes.functions.entry(container.to_owned()).or_insert(id)),
         }
         let (container, variables, children) = (container.to_owned(), Vec::new(), Vec::new());
-        self.scopes.all.push(Scope { container, ranges, inlined, variables, parent, children });
+        let returns = self.type_of(entry, 0).0;
+        self.scopes.all.push(Scope { container, ranges, inlined, variables, returns, parent, children });
         Ok(Some(id))
     }
 
@@ -279,9 +295,11 @@ impl Unit<'_> {
 
     /// The type that an entry refers to, and how deeply it nests.
     fn type_of(&mut self, user: usize, depth: u32) -> (Type, u32) {
-        let Some(entry) = self.tree.type_entry(user).filter(|_| depth < MAX_TYPE_DEPTH) else {
-            return (Type::Void, 0);
-        };
+        let entry = self.tree.type_entry(user).filter(|_| depth < MAX_TYPE_DEPTH);
+        entry.map_or((Type::Void, 0), |entry| self.type_at(entry, depth))
+    }
+
+    fn type_at(&mut self, entry: usize, depth: u32) -> (Type, u32) {
         if !self.types.contains_key(&entry) {
             let (ty, nesting) = self.read_type(entry, depth + 1);
             self.types.insert(entry, if nesting < MAX_TYPE_DEPTH { (ty, nesting) } else { (Type::Void, 0) });

@@ -111,11 +111,8 @@ impl Lines {
 
     fn read_program(&mut self, sections: &Sections, program: Program) -> Result<(), Error> {
         let header = program.header().clone();
-        for (number, file) in (1..).zip(header.file_names()) {
-            let (folder, name) = (inline_text(file.directory(&header)), inline_text(Some(file.path_name())));
-            let path =
-                if folder.is_empty() || name.starts_with('/') { name } else { format!("{folder}/{name}") };
-            self.declare_file(header.offset().0, number, path, Some(file.size()).filter(|&size| size > 0));
+        for (number, SourceFile { path, size }) in (1..).zip(files_of(&header)) {
+            self.declare_file(header.offset().0, number, path, size);
         }
         let names_start = names_start(sections.reader(".debug_line"), &header).unwrap_or(0);
         let (mut sequence, mut caller, mut callee) = (Vec::new(), 0, Arc::<str>::from(""));
@@ -179,6 +176,10 @@ impl Lines {
 
     pub fn all(&self) -> impl Iterator<Item = Line> {
         self.sites.iter().map(|site| site.line)
+    }
+
+    pub fn starts(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.rows.iter().flat_map(|(container, rows)| rows.iter().map(|row| (container.as_str(), row.offset)))
     }
 
     pub fn rows(&self, container: &str) -> &[Row] {
@@ -287,6 +288,24 @@ fn inheriting_lines(text: &str) -> Vec<bool> {
         Some(*inherits)
     });
     [false].into_iter().chain(flags).collect()
+}
+
+/// Those of every program in `.debug_line`.
+pub(super) fn files(section: Reader) -> Result<Vec<SourceFile>, Error> {
+    let mut files = Vec::new();
+    for_each_program(section, |program| {
+        files.extend(files_of(program.header()));
+        Ok(())
+    })?;
+    Ok(files)
+}
+
+fn files_of(header: &gimli::LineProgramHeader<Reader>) -> impl Iterator<Item = SourceFile> {
+    header.file_names().iter().map(|file| {
+        let (folder, name) = (inline_text(file.directory(header)), inline_text(Some(file.path_name())));
+        let path = if folder.is_empty() || name.starts_with('/') { name } else { format!("{folder}/{name}") };
+        SourceFile { path, size: Some(file.size()).filter(|&size| size > 0) }
+    })
 }
 
 fn inline_text(value: Option<AttributeValue<Reader>>) -> String {

@@ -18,6 +18,8 @@ mod types;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use object::{Object, ObjectSection};
+
 pub use embedded::embedded_ptx;
 pub use homes::{Home, Storage};
 pub use lines::{Line, SourceFile};
@@ -71,6 +73,22 @@ pub struct InlinedCall {
     scope: Option<ScopeId>,
 }
 
+/// The files that the code's line tables name. It costs much less than a [`DebugInfo`].
+pub fn source_files(code: &crate::Code) -> Result<Vec<SourceFile>, Error> {
+    match code {
+        crate::Code::Cubin(cubin) => {
+            let elf = object::read::elf::ElfFile64::<object::LittleEndian>::parse(cubin)?;
+            let section = elf.section_by_name(".debug_line").map(|section| section.data()).transpose()?;
+            lines::files(sections::Reader::new(section.unwrap_or_default(), gimli::LittleEndian))
+        }
+        crate::Code::Ptx(text) if !text.contains(".file") => Ok(Vec::new()),
+        crate::Code::Ptx(text) => {
+            let paths = crate::ptx::Module::parse(text)?.files.into_values();
+            Ok(paths.map(|path| SourceFile { path, size: None }).collect())
+        }
+    }
+}
+
 impl DebugInfo {
     pub fn of_cubin(cubin: &[u8]) -> Result<Self, Error> {
         let sections = Sections::of_cubin(cubin)?;
@@ -94,6 +112,11 @@ impl DebugInfo {
     /// Every line that has code or an inlined call, in no order and with repeats.
     pub fn lines(&self) -> impl Iterator<Item = Line> {
         self.lines.all().chain(self.scopes.call_lines())
+    }
+
+    /// Each container and offset at which another line may begin, in no order.
+    pub fn line_starts(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.lines.starts()
     }
 
     /// The real function first, then each call inlined in the one before. Never empty.
@@ -148,7 +171,16 @@ impl DebugInfo {
         &self.scopes.module_variables
     }
 
-    /// Those that some variable's type involves.
+    /// Of the function, real or inlined, whose outermost scope this is.
+    pub fn return_type(&self, scope: ScopeId) -> &Type {
+        &self.scopes.all[scope.0].returns
+    }
+
+    /// Every type that has a name, typedefs included, with its namespaces.
+    pub fn named_types(&self) -> &[(String, Type)] {
+        &self.scopes.named_types
+    }
+
     pub fn enumerations(&self) -> &[Arc<Enumeration>] {
         &self.scopes.enumerations
     }

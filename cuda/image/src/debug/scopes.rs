@@ -27,6 +27,7 @@ pub(super) struct Scopes {
     /// By container.
     pub functions: HashMap<String, ScopeId>,
     pub module_variables: Vec<Variable>,
+    pub named_types: Vec<(String, Type)>,
     pub records: Vec<Record>,
     pub enumerations: Vec<Arc<Enumeration>>,
     /// The offsets in `.debug_info` of the addresses of kernel parameters.
@@ -40,6 +41,7 @@ pub(super) struct Scope {
     pub ranges: Vec<Range<u32>>,
     pub inlined: Option<InlinedCall>,
     pub variables: Vec<Variable>,
+    pub returns: Type,
     pub parent: Option<ScopeId>,
     pub children: Vec<ScopeId>,
 }

@@ -69,13 +69,14 @@ pub struct RecordId(pub(super) usize);
 #[derive(Debug, Default)]
 pub struct Record {
     pub members: Vec<Member>,
+    pub is_union: bool,
 }
 
 pub(super) static UINT3: LazyLock<Record> = LazyLock::new(|| {
     let ty = Type::scalar("unsigned int", Encoding::Unsigned, 4);
     let member =
         |(name, offset): (&str, _)| Member { name: Some(name.into()), ty: ty.clone(), offset, bits: None };
-    Record { members: [("x", 0), ("y", 4), ("z", 8)].map(member).into() }
+    Record { members: [("x", 0), ("y", 4), ("z", 8)].map(member).into(), is_union: false }
 });
 
 #[derive(Debug)]
@@ -137,6 +138,13 @@ impl Type {
             Type::Array { element, count } => return element.declare(&format!("{declarator}[{count}]"), f),
         };
         f.write_str(format!("{name} {declarator}").trim_end())
+    }
+}
+
+impl Member {
+    /// As C declares it: `int cells[4]`.
+    pub fn declaration(&self) -> String {
+        fmt::from_fn(|f| self.ty.declare(self.name.as_deref().unwrap_or_default(), f)).to_string()
     }
 }
 
