@@ -157,6 +157,10 @@ pub enum Event {
         /// The device can read such memory. One that cannot faults if it tries.
         readable: bool,
     },
+    Conditional {
+        steps: Vec<crate::conditional::Step>,
+        stream: StreamId,
+    },
 }
 
 impl Event {
@@ -218,6 +222,8 @@ pub enum MemoryKind {
     Managed,
     /// The elements of an [`crate::Array`], at addresses that the program never sees.
     Array,
+    /// What device-side `malloc` hands out, with its own records.
+    Heap,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

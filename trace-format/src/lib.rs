@@ -16,6 +16,7 @@
 
 mod catalog;
 pub mod codec;
+pub mod conditional;
 mod error;
 mod event;
 mod frame;

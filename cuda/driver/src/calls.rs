@@ -370,6 +370,35 @@ impl Driver {
         let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         call!(self.cuLaunchKernelEx(&config, function, null_mut(), extra))
     }
+
+    /// A cooperative launch for drivers before CUDA 11.8. `layout` has the place of each of the kernel's
+    /// parameters.
+    pub fn launch_cooperatively(
+        &self,
+        function: Handle,
+        shape: Shape,
+        parameters: &[u8],
+        layout: &[Range<usize>],
+    ) -> Result<()> {
+        let pointers =
+            layout.iter().map(|place| Some(parameters.get(place.clone())?.as_ptr().cast_mut().cast()));
+        let mut pointers: Vec<*mut c_void> = pointers
+            .collect::<Option<_>>()
+            .ok_or(CallError { call: "cuLaunchCooperativeKernel", status: Status::INVALID_VALUE })?;
+        let Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes, .. } = shape;
+        call!(self.cuLaunchCooperativeKernel(
+            function,
+            gx,
+            gy,
+            gz,
+            bx,
+            by,
+            bz,
+            shared_bytes,
+            Handle::NULL,
+            pointers.as_mut_ptr()
+        ))
+    }
 }
 
 /// Zeroed, pinned host memory at a chosen address, where kernels see it too. It is the process's own, so

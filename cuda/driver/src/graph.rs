@@ -41,6 +41,11 @@ unsafe fn filled<T>(call: &'static str, fill: impl FnOnce(*mut T) -> Status) -> 
 }
 
 impl NodeParameters {
+    pub fn conditional(&self) -> Option<ConditionalNode> {
+        // SAFETY: it is plain data that fits in `rest`, and is aligned like it.
+        (self.kind == 13).then(|| unsafe { self.rest.as_ptr().cast::<ConditionalNode>().read() })
+    }
+
     /// For the kinds that can change in an instantiated graph.
     pub fn node(&self) -> Node {
         let rest = self.rest.as_ptr();

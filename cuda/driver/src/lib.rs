@@ -12,6 +12,7 @@ mod arrays;
 mod calls;
 mod functions;
 pub mod graph;
+pub mod heap;
 pub mod pages;
 pub mod raw;
 mod status;

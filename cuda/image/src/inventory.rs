@@ -26,7 +26,7 @@ impl Code<'_> {
                     uses_heap: cubin
                         .symbols
                         .iter()
-                        .any(|symbol| symbol.name == "malloc" && symbol.section.is_none()),
+                        .any(|symbol| symbol.name.ends_with("malloc") && symbol.section.is_none()),
                     variables: cubin
                         .variables()
                         .map(|(symbol, constant)| (symbol.name.into(), constant))

@@ -1,5 +1,6 @@
 //! What is inside a fatbin, a cubin or PTX text: code, parameters, variables, source lines.
 
+mod behaviour;
 mod container;
 pub mod cubin;
 pub mod debug;
@@ -8,7 +9,7 @@ mod inventory;
 mod managed;
 mod portable;
 pub mod ptx;
-mod waiting;
+mod resolve;
 
 pub use container::{Code, all_code, code_for, image_len};
 pub use error::Error;

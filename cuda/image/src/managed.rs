@@ -3,8 +3,7 @@
 
 use std::collections::HashMap;
 
-use crate::container::number;
-use crate::cubin::{Cubin, RelocationKind, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA};
+use crate::cubin::Cubin;
 use crate::{Code, Error, ptx};
 
 const SYMBOL_LEN: usize = 24;
@@ -64,43 +63,12 @@ fn managed_symbols<'a>(cubin: &'a Cubin<'_>) -> impl Iterator<Item = usize> + 'a
     })
 }
 
-/// Resolves their relocations and drops them. Nothing grows, so it is all done in place.
 fn in_cubin(cubin: &Cubin<'_>, addresses: &HashMap<&str, u64>) -> Result<Vec<u8>, Error> {
-    let unplaced = || Error::Cubin("a managed variable is used in a way that cannot be redirected".into());
-    let header = |section: usize| number(cubin.bytes, 40, 8) as usize + section * SECTION_HEADER_LEN;
-    let start = |section: usize| number(cubin.bytes, header(section) + 24, 8) as usize;
-    let mut bytes = cubin.bytes.to_vec();
-    let mut placed = HashMap::new();
-    for symbol in managed_symbols(cubin) {
-        let table = cubin.section_named(".symtab").ok_or_else(unplaced)?;
-        bytes[start(table) + symbol * SYMBOL_LEN + SYMBOL_OTHER] &= !OTHER_MANAGED;
-        placed.insert(symbol, *addresses.get(cubin.symbols[symbol].name).ok_or_else(unplaced)?);
-    }
-    for (index, table) in cubin.sections.iter().enumerate() {
-        let target = cubin.sections.get(table.info as usize).filter(|it| !it.name.contains("debug"));
-        let (SECTION_REL | SECTION_RELA, Some(target)) = (table.kind, target) else { continue };
-        let mut kept: Vec<u8> = Vec::new();
-        for entry in table.data.chunks_exact(if table.kind == SECTION_RELA { 24 } else { 16 }) {
-            let Some(address) = placed.get(&(number(entry, 12, 4) as usize)) else {
-                kept.extend(entry);
-                continue;
-            };
-            let address = address.wrapping_add(number(entry, 16, entry.len() - 16)).to_le_bytes();
-            let (skip, value) = match RelocationKind(number(entry, 8, 4) as u32) {
-                RelocationKind::ADDRESS | RelocationKind::GENERIC_ADDRESS => (0, &address[..]),
-                RelocationKind::LOW_HALF => (4, &address[..4]),
-                RelocationKind::HIGH_HALF => (4, &address[4..]),
-                _ => return Err(unplaced()),
-            };
-            let offset = (number(entry, 0, 8) as usize).saturating_add(skip);
-            target.data.get(offset..offset.saturating_add(value.len())).ok_or_else(unplaced)?;
-            bytes[start(table.info as usize) + offset..][..value.len()].copy_from_slice(value);
-        }
-        if kept.len() < table.data.len() {
-            bytes[start(index)..][..kept.len()].copy_from_slice(&kept);
-            bytes[header(index) + 32..][..8].copy_from_slice(&kept.len().to_le_bytes());
-        }
-    }
+    let address = |symbol: usize| Some((symbol, *addresses.get(cubin.symbols[symbol].name)?));
+    let placed: HashMap<_, _> = managed_symbols(cubin).filter_map(address).collect();
+    let mut bytes = cubin.resolve(&placed)?;
+    let table = cubin.section_named(".symtab").map_or(0, |table| cubin.offset_of(table));
+    placed.keys().for_each(|symbol| bytes[table + symbol * SYMBOL_LEN + SYMBOL_OTHER] &= !OTHER_MANAGED);
     Ok(bytes)
 }
 

@@ -35,14 +35,18 @@ impl Machine<'_> {
             self.is_spoiled = true;
             match self.apply(at, &event)? {
                 Finish::Completed => self.state.note(&event),
-                finish => return Ok(Halt::Failed { launch: at.launch, finish }),
+                finish => {
+                    // A conditional node's work is part of the launch before it.
+                    let launch = at.launch.saturating_sub(u64::from(!matches!(event, Event::Launch(_))));
+                    return Ok(Halt::Failed { launch, finish });
+                }
             }
             self.is_spoiled = false;
         }
         Ok(Halt::EndOfTrace)
     }
 
-    fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
+    pub(super) fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
         match event {
             Event::Launch(_) if self.state.surroundings.is_exchange => {}
             Event::Launch(launch) => {
@@ -89,6 +93,7 @@ impl Machine<'_> {
                 }
             }
             Event::Cut(cut) => self.check_cut(at, cut)?,
+            Event::Conditional { steps, stream } => return self.run_conditional(at, steps, *stream),
             _ => {}
         }
         self.note_saved(event);
@@ -105,7 +110,7 @@ impl Machine<'_> {
         }
     }
 
-    fn require(&self, holds: bool, otherwise: &str) -> Result<(), Error> {
+    pub(super) fn require(&self, holds: bool, otherwise: &str) -> Result<(), Error> {
         if holds {
             Ok(())
         } else {

@@ -74,7 +74,9 @@ impl Machine<'_> {
     /// Runs a launch, and then on to the next recorded hashes.
     pub fn examine(&mut self, number: u64) -> Result<Examination, Error> {
         self.seek(number)?;
-        let starts_recorded = self.state.restored_at.launch == number && self.state.gap.is_none();
+        let starts_recorded = self.state.restored_at.launch == number
+            && self.state.gap.is_none()
+            && !self.state.surroundings.ran_conditional;
         let before = self.hashes()?;
         let mut halt = self.run_until(|machine, _| machine.state.next.launch > number)?;
         let (finish, mut after) =

@@ -2,6 +2,7 @@
 //! which the program asked for them; that is a valid order for any program that synchronises its streams.
 
 mod apply;
+mod conditional;
 mod judge;
 mod seek;
 mod substitute;

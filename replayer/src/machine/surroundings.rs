@@ -12,6 +12,8 @@ pub struct Surroundings {
     pub shared: SpanSet,
     /// The next launch may wait for a peer.
     pub is_exchange: bool,
+    /// Kernels that have no numbers have run since the last checkpoint.
+    pub ran_conditional: bool,
     /// What makes up `shared`, by start.
     shares: BTreeMap<u64, Span>,
     context: Option<ContextId>,
@@ -32,6 +34,8 @@ impl Surroundings {
                 self.shares.remove(address).inspect(|&span| self.shared.remove(span));
             }
             Event::Exchange => self.is_exchange = true,
+            Event::Conditional { .. } => self.ran_conditional = true,
+            Event::Cut(cut) => self.ran_conditional &= !cut.checkpoint,
             Event::Launch(_) => self.is_exchange = false,
             Event::Unmap { span } => {
                 self.shared.remove(*span);

@@ -9,6 +9,7 @@ use super::{read, slice};
 use crate::call::Call;
 use crate::interpose::driver;
 use crate::recording::Recording;
+use crate::recording::conditionals::Conditional;
 use crate::recording::graphs::{Step, Work};
 
 const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
@@ -16,8 +17,19 @@ const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
 /// What a graph does, as it is now. The program may change or destroy it once it is instantiated.
 fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
     let Ok(nodes) = driver().graph_nodes(graph) else { return vec![Step::new(Handle::NULL, UNREADABLE)] };
-    let step = |node| Step::new(node, driver().graph_node(node).map_or(UNREADABLE, |it| work(recording, it)));
-    nodes.into_iter().map(step).collect()
+    let reset =
+        recording.conditionals.defaults(graph).map(|it| Step::new(Handle::NULL, Work::ResetConditions(it)));
+    let step = |node| match driver().graph_node(node) {
+        Ok(Node::Conditional) => Step::new(node, conditional(recording, node).unwrap_or(UNREADABLE)),
+        other => Step::new(node, other.map_or(UNREADABLE, |it| work(recording, it))),
+    };
+    reset.into_iter().chain(nodes.into_iter().map(step)).collect()
+}
+
+fn conditional(recording: &mut Recording, node: Handle) -> Option<Work> {
+    let Conditional { condition, kind, bodies } = recording.conditionals.node(node)?;
+    let bodies = bodies.into_iter().map(|body| steps(recording, body)).collect();
+    Some(Work::Conditional(Conditional { condition, kind, bodies }))
 }
 
 fn work(recording: &mut Recording, node: Node) -> Work {
@@ -33,7 +45,7 @@ fn work(recording: &mut Recording, node: Node) -> Work {
         Node::Ordering => Work::Child(Vec::new()),
         Node::Allocation { address, size } => Work::Allocate(Span::new(address, size)),
         Node::Free(address) => Work::Free(address),
-        Node::Conditional => Work::Unsupported("a graph's conditional node"),
+        Node::Conditional => UNREADABLE,
         Node::Other => Work::Unsupported("a graph's semaphore node"),
     }
 }
@@ -127,13 +139,19 @@ pub fn cuGraphExecBatchMemOpNodeSetParams(
 
 pub fn cuGraphAddNode(
     call: Call,
-    _: *mut Handle,
-    _: Handle,
+    node: *mut Handle,
+    graph: Handle,
     _: *const Handle,
     _: usize,
-    _: *mut NodeParameters,
+    parameters: *mut NodeParameters,
 ) -> Status {
-    (call.real)()
+    call.then(|recording| {
+        if let Some(it) = slice(parameters, 1)[0].conditional() {
+            let bodies = slice(it.bodies, it.body_count as usize).to_vec();
+            let conditional = Conditional { condition: it.condition, kind: it.kind, bodies };
+            recording.conditionals.add_node(read(node), graph, conditional);
+        }
+    })
 }
 
 pub fn cuGraphAddNode_v2(
@@ -150,17 +168,22 @@ pub fn cuGraphAddNode_v2(
 
 pub fn cuGraphConditionalHandleCreate(
     call: Call,
-    _: *mut u64,
-    _: Handle,
-    _: Handle,
-    _: u32,
-    _: u32,
+    condition: *mut u64,
+    graph: Handle,
+    _context: Handle,
+    default: u32,
+    flags: u32,
 ) -> Status {
-    (call.real)()
+    const ASSIGN_DEFAULT: u32 = 1;
+    call.then(|recording| {
+        if flags & ASSIGN_DEFAULT != 0 {
+            recording.conditionals.add_default(graph, read(condition), default);
+        }
+    })
 }
 
-pub fn cuGraphDestroy(call: Call, _: Handle) -> Status {
-    (call.real)()
+pub fn cuGraphDestroy(call: Call, graph: Handle) -> Status {
+    call.after(|recording| recording.conditionals.forget(graph))
 }
 
 pub fn cuGraphExecKernelNodeSetParams(

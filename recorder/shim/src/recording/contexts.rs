@@ -28,6 +28,7 @@ pub struct Context {
     pub spans: SpanSet,
     /// `None` after a fault, when nothing more can be read.
     pub pages: Option<PageReader>,
+    pub has_heap: bool,
     is_primary: bool,
 }
 
@@ -111,7 +112,17 @@ impl Recording {
         self.contexts.created += 1;
         let default_stream = if id.0 == 0 { StreamId(0) } else { self.streams.next_id() };
         let (sm, spans, pages) = (about.sm, SpanSet::default(), Some(pages));
-        self.contexts.all.push(Context { id, handle, device, default_stream, sm, spans, pages, is_primary });
+        self.contexts.all.push(Context {
+            id,
+            handle,
+            device,
+            default_stream,
+            sm,
+            spans,
+            pages,
+            has_heap: false,
+            is_primary,
+        });
         self.activate(id);
         self.log.event(Event::Device(DeviceInfo {
             name: about.name,

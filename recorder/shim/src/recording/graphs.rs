@@ -8,6 +8,7 @@ use rewarp_driver::abi::{Handle, MemOp, Memcpy3D, MemsetNode};
 use rewarp_trace::{Rect, Span, StreamId};
 
 use super::Recording;
+use super::conditionals::Conditional;
 use super::copies::Timing;
 use super::launches::{Needs, Prepared, describe};
 use crate::interpose::driver;
@@ -23,7 +24,11 @@ pub struct Step {
 }
 
 pub enum Work {
-    Kernel { function: Handle, shape: Shape, parameters: Vec<u8> },
+    Kernel {
+        function: Handle,
+        shape: Shape,
+        parameters: Vec<u8>,
+    },
     Copy(Memcpy3D),
     Memset(MemsetNode),
     MemoryOperations(Vec<MemOp>),
@@ -31,6 +36,9 @@ pub enum Work {
     Free(u64),
     HostFunction,
     Child(Vec<Step>),
+    /// It comes first in a graph that has conditional nodes.
+    ResetConditions(Vec<(u64, u32)>),
+    Conditional(Conditional<Vec<Step>>),
     Unsupported(&'static str),
 }
 
@@ -60,6 +68,7 @@ fn find(steps: &mut [Step], node: Handle) -> Option<&mut Step> {
     steps.iter_mut().find_map(|step| match step {
         Step { node: known, .. } if *known == node => Some(step),
         Step { work: Work::Child(inner), .. } => find(inner, node),
+        Step { work: Work::Conditional(it), .. } => it.bodies.iter_mut().find_map(|body| find(body, node)),
         _ => None,
     })
 }
@@ -112,6 +121,16 @@ impl Recording {
             }
             Work::Copy(copy) => self.layers(copy).and_then(|layers| layers.first().copied()),
             Work::Memset(memset) => Some((rows(memset), Span::new(0, 0).into())),
+            Work::Conditional(ref conditional) => {
+                for work in conditional.bodies.iter().flat_map(|body| enabled(body)) {
+                    self.add_needs_of(work, needs);
+                    // A body's copy runs who knows when, so replay makes it from its own pinned memory.
+                    if let Work::Copy(copy) = *work {
+                        self.add_reached([copy.rows(copy.from, 0).0].into_iter(), &mut needs.regions);
+                    }
+                }
+                None
+            }
             _ => None,
         };
         if let Some((to, from)) = ends {
@@ -138,6 +157,8 @@ impl Recording {
             }
             Work::Free(address) => self.free_in_stream(address),
             Work::HostFunction => self.host_function(stream),
+            Work::ResetConditions(ref defaults) => self.reset_conditions(defaults, stream),
+            Work::Conditional(ref conditional) => self.log_conditional(conditional, stream),
             Work::Child(_) => {}
             Work::Unsupported(what) => self.unsupported(what),
         }
@@ -145,11 +166,11 @@ impl Recording {
 }
 
 /// What one launch does, in order, with that of children in their place.
-fn enabled(steps: &[Step]) -> Vec<&Work> {
+pub(super) fn enabled(steps: &[Step]) -> Vec<&Work> {
     let works = steps.iter().filter(|step| step.enabled).map(|step| &step.work);
     works.flat_map(|work| if let Work::Child(steps) = work { enabled(steps) } else { vec![work] }).collect()
 }
 
-fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {
+pub(super) fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {
     Rect { start, width: width * u64::from(element_size), height, pitch }
 }

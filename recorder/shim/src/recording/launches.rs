@@ -48,9 +48,13 @@ impl Recording {
         let Some(kernel) = self.logged_kernel(function) else { return };
         kernel.launches += 1;
         needs.may_wait_for_peer |= kernel.is_collective;
+        let may_use_heap = std::mem::take(&mut kernel.may_use_heap);
         // It takes system calls, so a kernel's later launches are only sampled.
         if kernel.launches.is_power_of_two() && !kernel.has_host_pointer {
             self.look_for_host_pointer(function, parameters);
+        }
+        if may_use_heap {
+            self.map_heap();
         }
         self.add_reached(pointers_in(parameters), &mut needs.regions);
         let Some((context, sm)) = self.contexts.active().map(|it| (it.id, it.sm)) else { return };
@@ -90,7 +94,7 @@ impl Recording {
         }
     }
 
-    fn is_exchanging(&self) -> bool {
+    pub(super) fn is_exchanging(&self) -> bool {
         !self.exchanges.is_empty()
             && self.contexts.active().is_some_and(|it| self.exchanges.is_under_way(it.id))
     }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
+use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::pages::Page;
 use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
 
+use super::contexts::Context;
 use super::{Recording, relaxed, within};
 use crate::interpose::driver;
 
@@ -117,6 +119,27 @@ impl Recording {
         let new = self.map_blocks(blocks);
         self.note_allocation(span, MemoryKind::Device);
         new
+    }
+
+    /// Before the first kernel that may call `malloc` or `free`. Any earlier, and the program could no longer
+    /// set the heap's size.
+    pub(super) fn map_heap(&mut self) {
+        let Some(context) = self.contexts.active_mut() else { return };
+        if std::mem::replace(&mut context.has_heap, true) {
+            return;
+        }
+        let is_first = context.id.0 == 0;
+        let heap =
+            is_first.then(|| Context::run(context.handle, || Heap::find(driver()).map(|it| it.addresses)));
+        match heap {
+            Some(Ok(heap)) if DRIVER_ADDRESSES.contains(&heap.start) => {
+                let span = Span::between(heap.start, heap.end);
+                self.map_region(span, MemoryKind::Heap);
+                self.log_contents(&[span], Origin::Initializer);
+            }
+            Some(Err(error)) if error.status.is_fault() => self.own_call_failed(error),
+            _ => self.unsupported("a heap for device-side malloc that replay cannot place"),
+        }
     }
 
     pub fn pin(&mut self, span: Span) {

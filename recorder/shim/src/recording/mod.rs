@@ -2,6 +2,7 @@
 //! methods for one subject.
 
 mod arrays;
+pub mod conditionals;
 mod contexts;
 pub mod copies;
 mod cuts;
@@ -33,6 +34,7 @@ const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
 
 #[derive(Default)]
 pub struct Recording {
+    pub conditionals: conditionals::Conditionals,
     pub graphs: graphs::Graphs,
     pub modules: modules::Modules,
     pub peers: peers::Peers,

@@ -45,6 +45,7 @@ struct LoggedModule {
     id: ModuleId,
     handle: Handle,
     variables: Vec<Span>,
+    uses_heap: bool,
 }
 
 #[derive(Default)]
@@ -60,6 +61,8 @@ pub struct LoggedKernel {
     /// Where each parameter goes.
     pub layout: Vec<Range<usize>>,
     pub is_collective: bool,
+    /// Cleared once it has been acted on.
+    pub may_use_heap: bool,
     pub launches: u64,
     pub has_host_pointer: bool,
     attributes: BTreeMap<i32, i32>,
@@ -212,7 +215,12 @@ impl Recording {
                 self.modules.kernels_logged += 1;
                 self.log.event(Event::Kernel(rewarp_trace::Kernel { module, name: name.clone() }));
                 let (is_collective, attributes) = (is_collective(name), BTreeMap::new());
+                let may_use_heap = image.logged.get(&context.id).is_some_and(|module| module.uses_heap)
+                    && code(&image.bytes, context.sm)
+                        .and_then(|code| code.may_use_heap(name))
+                        .unwrap_or(true);
                 place.insert(LoggedKernel {
+                    may_use_heap,
                     id,
                     layout,
                     is_collective,
@@ -241,10 +249,8 @@ impl Recording {
             None => Context::run(context.handle, || driver().module_of_library(handle)).ok()?,
         };
         let inventory = inventory(&image.bytes, context.sm);
-        let lacking = match &inventory {
-            Ok(inventory) => inventory.uses_heap.then(|| "the heap of device-side malloc".into()),
-            Err(error) => Some(format!("the variables of an image ({error})")),
-        };
+        let lacking = inventory.as_ref().err().map(|error| format!("the variables of an image ({error})"));
+        let uses_heap = inventory.as_ref().is_ok_and(|inventory| inventory.uses_heap);
         let (mut variables, functions) =
             Context::run(context.handle, || locate(module, inventory.unwrap_or_default()));
         variables.retain(|variable| image.served.iter().all(|served| served.name != variable.name));
@@ -253,7 +259,9 @@ impl Recording {
 
         let id = ModuleId(self.modules.modules_logged);
         self.modules.modules_logged += 1;
-        image.logged.insert(context.id, LoggedModule { id, handle: module, variables: spans.clone() });
+        image
+            .logged
+            .insert(context.id, LoggedModule { id, handle: module, variables: spans.clone(), uses_heap });
         self.log.event_with(&image.bytes, |image| {
             Event::Module(rewarp_trace::Module { image, variables, functions })
         });

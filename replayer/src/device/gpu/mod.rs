@@ -1,5 +1,6 @@
 //! The GPU as a device. All work goes on the default stream, one operation at a time.
 
+mod conditions;
 mod memory;
 mod modules;
 mod probing;
@@ -11,9 +12,10 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rewarp_driver::abi::Handle;
+use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
+use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::pages::PageReader;
-use rewarp_driver::{Driver, Shape};
+use rewarp_driver::{Driver, Shape, Status};
 use rewarp_trace::{Dim3, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
@@ -32,6 +34,8 @@ pub struct Gpu {
     pages: PageReader,
     modules: Modules,
     textures: Textures,
+    /// Once the trace has mapped it.
+    heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
 }
 
@@ -59,7 +63,9 @@ impl Gpu {
         let about = driver.describe(ordinal)?;
 
         // The context takes addresses of its own, so the recorded ones are reserved first.
-        let memory = Memory::reserve(driver, ordinal, &trace.catalog().addresses)?;
+        let mut addresses = trace.catalog().addresses.clone();
+        addresses.remove(Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end));
+        let memory = Memory::reserve(driver, ordinal, &addresses)?;
         driver.set_current_context(driver.retain_primary_context(ordinal)?)?;
         let (pages, modules) = (PageReader::new(driver)?, Modules::new(driver, about.sm));
         Ok((
@@ -70,6 +76,7 @@ impl Gpu {
                 pages,
                 modules,
                 textures: Textures::default(),
+                heap: None,
                 limits: BTreeMap::new(),
             },
             about.name,
@@ -78,11 +85,33 @@ impl Gpu {
 
     fn apply_limits(&mut self, call: &Call<'_>) -> Result<(), Error> {
         for (&limit, &value) in call.limits {
-            if self.limits.insert(limit, value) != Some(value) {
+            let is_fixed = limit == LIMIT_HEAP_SIZE && self.heap.is_some();
+            if self.limits.insert(limit, value) != Some(value) && !is_fixed {
                 self.driver.set_limit(limit, value)?;
             }
         }
         Ok(())
+    }
+
+    /// The driver places the heap, and does so in the same way in every process.
+    fn map_heap(&mut self, span: Span) -> Result<(), Error> {
+        if self.heap.is_none() {
+            self.driver.set_limit(LIMIT_HEAP_SIZE, span.len)?;
+            self.heap = Some(Heap::find(self.driver)?);
+        }
+        match &mut self.heap {
+            Some(heap) if heap.addresses == (span.start..span.end()) => {
+                Ok(heap.fill(span.start, span.len, 0, 1)?)
+            }
+            _ => Err(Error::Device(format!(
+                "this driver does not put the heap of device-side malloc at {:#x}, where the recording has it",
+                span.start
+            ))),
+        }
+    }
+
+    fn heap_at(&mut self, address: u64) -> Option<&mut Heap> {
+        self.heap.as_mut().filter(|heap| heap.addresses.contains(&address))
     }
 }
 
@@ -98,7 +127,15 @@ fn run(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<Finish, 
         cooperative: launch.cooperative,
         cluster: launch.cluster.map(size),
     };
-    driver.launch(function, shape, Handle::NULL, &launch.parameters)?;
+    match driver.launch(function, shape, Handle::NULL, &launch.parameters) {
+        Err(error) if error.status == Status::NOT_SUPPORTED && launch.cooperative => {
+            let image = call.trace.bytes(&modules::recorded_module(call).1.image)?;
+            let code = rewarp_image::code_for(&image, driver.architecture(driver.current_device()?)?)?;
+            let layout = code.parameters(modules::kernel_name(call))?.ok_or(error)?;
+            driver.launch_cooperatively(function, shape, &launch.parameters, &layout)?;
+        }
+        launched => launched?,
+    }
     let began = Instant::now();
     loop {
         match (driver.is_idle(Handle::NULL), began.elapsed()) {
@@ -114,7 +151,7 @@ fn run(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<Finish, 
 
 impl Device for Gpu {
     fn map(&mut self, span: Span) -> Result<(), Error> {
-        self.memory.map(span)
+        if DRIVER_ADDRESSES.contains(&span.start) { self.map_heap(span) } else { self.memory.map(span) }
     }
 
     fn unmap(&mut self, span: Span) -> Result<(), Error> {
@@ -122,19 +159,31 @@ impl Device for Gpu {
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
-        Ok(self.driver.write(address, bytes)?)
+        Ok(match self.heap_at(address) {
+            Some(heap) => heap.write(address, bytes)?,
+            None => self.driver.write(address, bytes)?,
+        })
     }
 
     fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
-        Ok(self.driver.read(span.start, span.len)?)
+        Ok(match self.heap_at(span.start) {
+            Some(heap) => heap.read(span.start, span.len)?,
+            None => self.driver.read(span.start, span.len)?,
+        })
     }
 
     fn copy(&mut self, to: u64, from: Span) -> Result<(), Error> {
-        Ok(self.driver.copy(to, from.start, from.len)?)
+        Ok(match self.heap_at(to.min(from.start)) {
+            Some(heap) => heap.copy(to, from.start, from.len)?,
+            None => self.driver.copy(to, from.start, from.len)?,
+        })
     }
 
     fn fill(&mut self, span: Span, value: u32, element_size: u8) -> Result<(), Error> {
-        Ok(self.driver.fill(span.start, span.len, value, element_size)?)
+        Ok(match self.heap_at(span.start) {
+            Some(heap) => heap.fill(span.start, span.len, value, element_size)?,
+            None => self.driver.fill(span.start, span.len, value, element_size)?,
+        })
     }
 
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {

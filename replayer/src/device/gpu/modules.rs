@@ -7,6 +7,7 @@ use rewarp_driver::Driver;
 use rewarp_driver::abi::Handle;
 use rewarp_image::Code;
 use rewarp_image::cubin::Cubin;
+use rewarp_trace::conditional::CONDITIONS;
 use rewarp_trace::{KernelId, Module, ModuleId, Span};
 
 use crate::Error;
@@ -50,10 +51,12 @@ impl Modules {
         Ok(match self.plain.entry(id) {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(place) => {
-                let image = match module.variables.is_empty() && module.functions.is_empty() {
-                    true => call.trace.bytes(&module.image)?,
-                    false => rewarp_probes::place(&machine_code(self.driver, self.sm, call)?, module)?,
-                };
+                let has_conditions = call.trace.catalog().addresses.covers(CONDITIONS);
+                let image =
+                    match module.variables.is_empty() && module.functions.is_empty() && !has_conditions {
+                        true => call.trace.bytes(&module.image)?,
+                        false => rewarp_probes::place(&machine_code(self.driver, self.sm, call)?, module)?,
+                    };
                 place.insert(Loaded::new(self.driver, &image, module)?)
             }
         })
@@ -98,7 +101,7 @@ fn cached(ptx: &str) -> Option<Vec<u8>> {
 
 impl Loaded {
     pub fn new(driver: &'static Driver, image: &[u8], module: &Module) -> Result<Self, Error> {
-        let handle = driver.load_module(image)?;
+        let handle = driver.load_module(&super::conditions::redirect(driver, image)?)?;
         let constants = module.variables.iter().filter(|variable| variable.constant).filter_map(|variable| {
             let (bank, len) = driver.variable(handle, &variable.name).ok()?;
             Some((Span::new(variable.span.start, variable.span.len.min(len)), bank))

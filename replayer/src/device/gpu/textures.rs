@@ -61,37 +61,27 @@ impl Textures {
         for (_, real) in self.arrays.extract_if(.., |start, real| is_gone(start, real)) {
             driver.destroy_array(real.handle, real.recorded.mipmapped)?;
         }
-        let mut spares = Vec::new();
         for texture in wanted.textures.values() {
             if !self.textures.contains_key(&texture.id) {
-                self.create(driver, texture, wanted, &mut spares)?;
+                self.create(driver, texture, wanted)?;
             }
         }
-        spares
-            .into_iter()
-            .try_for_each(|spare: TextureId| driver.destroy_texture(spare.handle, spare.is_surface))?;
         let levels = self.arrays.values().flat_map(|real| &real.levels);
         Ok(levels
             .map(|(_, _, out)| out.reversed())
             .try_for_each(|copy| driver.copy_3d(&copy, Handle::NULL))?)
     }
 
-    /// Kernels hold the recorded handle, which no call can ask for. The driver gives out the lowest free one,
-    /// so `spares` take up those below it.
-    fn create(
-        &mut self,
-        driver: &Driver,
-        texture: &Texture,
-        wanted: Objects<'_>,
-        spares: &mut Vec<TextureId>,
-    ) -> Result<(), Error> {
+    /// Kernels hold the recorded handle, which no call can ask for. The driver gives them out in turn, so others
+    /// are made and destroyed until it comes round.
+    fn create(&mut self, driver: &Driver, texture: &Texture, wanted: Objects<'_>) -> Result<(), Error> {
         let source = match texture.kind {
             Resource::ARRAY | Resource::MIPMAP => self.array_for(driver, texture, wanted)?.0 as u64,
             _ => texture.source,
         };
         let resource = Resource { kind: texture.kind, source, layout: texture.layout, flags: 0 };
         let sampler = (!texture.id.is_surface).then_some(Sampler(texture.sampler));
-        while spares.len() < MAX_HANDLES {
+        for _ in 0..MAX_HANDLES {
             let handle = driver.create_texture(
                 &resource,
                 sampler.as_ref(),
@@ -101,10 +91,7 @@ impl Textures {
                 self.textures.insert(texture.id, texture.clone());
                 return Ok(());
             }
-            spares.push(TextureId { handle, ..texture.id });
-            if handle > texture.id.handle {
-                break;
-            }
+            driver.destroy_texture(handle, texture.id.is_surface)?;
         }
         Err(Error::Device(format!(
             "the driver does not give a texture its recorded handle, {}",

@@ -1,0 +1,80 @@
+//! The heap of device-side `malloc`. It holds all of the allocator's state, so it can be saved and put back
+//! like any memory. But no call tells where it is, and the driver's copies refuse its addresses.
+
+use std::ops::Range;
+
+use crate::abi::{Handle, LIMIT_HEAP_SIZE};
+use crate::{CallError, Driver, HostBuffer, Shape};
+
+/// The driver keeps these addresses for itself, and fills them in the same way in every process. A heap that
+/// is too large for them lies anywhere.
+pub const DRIVER_ADDRESSES: Range<u64> = 0x2_0000_0000..0x3_0000_0000;
+
+const PTX: &str = include_str!("heap.ptx");
+const STAGING_ADDRESS: u64 = 0x2d80_0000_0000;
+const STAGING_LEN: usize = 1 << 20;
+const BLOCK: u64 = 2 << 20;
+
+/// It belongs to the context that was current when it was made.
+pub struct Heap {
+    driver: &'static Driver,
+    copy_kernel: Handle,
+    staging: HostBuffer,
+    pub addresses: Range<u64>,
+}
+
+impl Heap {
+    /// After this the heap's size can no longer be set.
+    pub fn find(driver: &'static Driver) -> Result<Self, CallError> {
+        let module = driver.load_module(PTX.as_bytes())?;
+        let (finder, copy_kernel) =
+            (driver.function(module, "find_heap")?, driver.function(module, "copy_bytes")?);
+        let mut staging = HostBuffer::at(driver, STAGING_ADDRESS, STAGING_LEN)?;
+        let parameters = staging.address().to_le_bytes();
+        driver.on_new_stream(|stream| driver.launch(finder, Shape::linear(1, 1), stream, &parameters))?;
+        // The heap starts on a block, and is used from its end.
+        let first_block = u64::from_le_bytes(std::array::from_fn(|index| staging.bytes()[index]));
+        let len = driver.limit(LIMIT_HEAP_SIZE)?.next_multiple_of(BLOCK);
+        let end = first_block.next_multiple_of(BLOCK);
+        Ok(Heap { driver, copy_kernel, staging, addresses: end.saturating_sub(len)..end })
+    }
+
+    fn repeat(&self, to: u64, from: u64, len: u64, mask: u64) -> Result<(), CallError> {
+        let parameters = [to, from, len, mask].map(u64::to_le_bytes);
+        let blocks = len.div_ceil(1024).clamp(1, 4096) as u32;
+        self.driver.launch(
+            self.copy_kernel,
+            Shape::linear(blocks, 256),
+            Handle::NULL,
+            parameters.as_flattened(),
+        )?;
+        self.driver.synchronize(Handle::NULL)
+    }
+
+    /// Like the calls below, it takes any address that kernels can use, and runs on the default stream.
+    pub fn copy(&self, to: u64, from: u64, len: u64) -> Result<(), CallError> {
+        self.repeat(to, from, len, u64::MAX)
+    }
+
+    /// Repeats the low 1, 2 or 4 bytes of `value`.
+    pub fn fill(&mut self, to: u64, len: u64, value: u32, element_size: u8) -> Result<(), CallError> {
+        self.staging.bytes()[..4].copy_from_slice(&value.to_le_bytes());
+        self.repeat(to, STAGING_ADDRESS, len, u64::from(element_size) - 1)
+    }
+
+    pub fn write(&mut self, to: u64, bytes: &[u8]) -> Result<(), CallError> {
+        (to..).step_by(STAGING_LEN).zip(bytes.chunks(STAGING_LEN)).try_for_each(|(to, piece)| {
+            self.staging.bytes()[..piece.len()].copy_from_slice(piece);
+            self.copy(to, STAGING_ADDRESS, piece.len() as u64)
+        })
+    }
+
+    pub fn read(&mut self, from: u64, len: u64) -> Result<Vec<u8>, CallError> {
+        let mut bytes = vec![0; len as usize];
+        for (from, piece) in (from..).step_by(STAGING_LEN).zip(bytes.chunks_mut(STAGING_LEN)) {
+            self.copy(STAGING_ADDRESS, from, piece.len() as u64)?;
+            piece.copy_from_slice(&self.staging.bytes()[..piece.len()]);
+        }
+        Ok(bytes)
+    }
+}
