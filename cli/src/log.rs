@@ -4,8 +4,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use rewarp_image::debug::full_name;
+use rewarp_image::debug::{full_name, short_name};
 use rewarp_replayer::{Labels, describe_code};
+use rewarp_trace::conditional::Step;
 use rewarp_trace::{Dim3, Event, Launch, Origin, Rect, StreamId};
 use serde_json::{Value, json};
 
@@ -21,6 +22,8 @@ enum Entry<'a> {
         nth: u64,
         symbol: &'a str,
         launch: &'a Launch,
+        is_exchange: bool,
+        tainted_by: Option<&'a str>,
     },
     /// An end with no place is ordinary host memory.
     Copy {
@@ -41,6 +44,11 @@ enum Entry<'a> {
     Unsupported {
         call: &'a str,
     },
+    /// With the names of its bodies' kernels.
+    Conditional {
+        kernels: Vec<String>,
+        stream: StreamId,
+    },
 }
 
 pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
@@ -52,18 +60,33 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let (mut out, mut labels, mut is_first) =
         (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
     let mut caller = Follower::new(trace.catalog());
+    let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
     for item in trace.events(0) {
         let (at, event) = item?;
         let entry = match event {
             Event::Launch(ref launch) => {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));
+                let is_exchange = std::mem::take(&mut next_is_exchange);
+                let tainted_by = taint.filter(|(_, first)| *first <= at.launch).map(|(call, _)| call);
                 if !wanted[index] {
                     continue;
                 }
-                Entry::Launch { number: at.launch, name, nth, symbol: &kernels[index].name, launch }
+                Entry::Launch {
+                    number: at.launch,
+                    name,
+                    nth,
+                    symbol: &kernels[index].name,
+                    launch,
+                    is_exchange,
+                    tainted_by,
+                }
             }
             Event::Caller(event) => {
                 caller.note(event);
+                continue;
+            }
+            Event::Exchange => {
+                next_is_exchange = true;
                 continue;
             }
             _ if kernel.is_some() => continue,
@@ -77,6 +100,12 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
                 Entry::Copy { to: Some(to), from: Some(from), bytes: to.size(), stream }
             }
             Event::Fill { to, value, stream, .. } => Entry::Memset { to, value, stream },
+            Event::Conditional { ref steps, stream } => {
+                let launches =
+                    steps.iter().filter_map(|it| if let Step::Launch(it) = it { Some(it) } else { None });
+                let known = launches.filter_map(|launch| kernels.get(launch.kernel.0 as usize));
+                Entry::Conditional { kernels: known.map(|kernel| short_name(&kernel.name)).collect(), stream }
+            }
             Event::Error { ref call, code } => Entry::Error { call, code },
             Event::Unsupported { ref call } => Entry::Unsupported { call },
             _ => continue,
@@ -107,12 +136,16 @@ impl Entry<'_> {
                 name,
                 nth,
                 launch: Launch { kernel, grid, block, shared_bytes, stream, .. },
+                is_exchange,
+                tainted_by,
                 ..
             } => {
                 let shared =
                     if *shared_bytes == 0 { String::new() } else { format!(" shared {shared_bytes}") };
                 format!("launch {number} {name}#{nth} grid {grid} block {block}{shared} stream {}", stream.0)
                     + &caller.text(*kernel)
+                    + if is_exchange { " [may wait for a peer]" } else { "" }
+                    + &tainted_by.map_or(String::new(), |call| format!(" [tainted by {call}]"))
             }
             Entry::Copy { to, from, bytes, stream } => {
                 format!("copy {} from {} to {} stream {}", size(bytes), end(from), end(to), stream.0)
@@ -121,6 +154,9 @@ impl Entry<'_> {
                 format!("memset {} at {} to {value:#x} stream {}", size(to.size()), address(to), stream.0)
             }
             Entry::Error { call, code } => format!("error from {call}: {}", describe_code(code)),
+            Entry::Conditional { ref kernels, stream } => {
+                format!("conditional node stream {} kernels: {}", stream.0, kernels.join(", "))
+            }
             Entry::Unsupported { call } => format!("not recorded: {call}"),
         }
     }
@@ -128,11 +164,12 @@ impl Entry<'_> {
     fn json(&self, caller: &mut Follower) -> Value {
         let triple = |Dim3 { x, y, z }| [x, y, z];
         match *self {
-            Entry::Launch { number, name, nth, symbol, launch } => {
+            Entry::Launch { number, name, nth, symbol, launch, is_exchange, tainted_by } => {
                 let mut json = json!({
                     "kind": "launch", "launch": number, "kernel": name, "nth": nth, "symbol": symbol,
                     "grid": triple(launch.grid), "block": triple(launch.block),
                     "shared_bytes": launch.shared_bytes, "stream": launch.stream.0,
+                    "exchange": is_exchange, "tainted_by": tainted_by,
                 });
                 caller.add_to(&mut json, launch.kernel);
                 json
@@ -145,6 +182,9 @@ impl Entry<'_> {
             }
             Entry::Error { call, code } => {
                 json!({ "kind": "error", "call": call, "code": code, "message": describe_code(code) })
+            }
+            Entry::Conditional { ref kernels, stream } => {
+                json!({ "kind": "conditional", "kernels": kernels, "stream": stream.0 })
             }
             Entry::Unsupported { call } => json!({ "kind": "unsupported", "call": call }),
         }

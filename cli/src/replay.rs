@@ -8,7 +8,7 @@ use rewarp_trace::history::Standing;
 use serde_json::{Value, json};
 
 use crate::text::{count, plain};
-use crate::{EXIT_FINDING, Result};
+use crate::{EXIT_FINDING, Result, info};
 
 pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
     let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
@@ -32,6 +32,12 @@ fn launches(first: u64, end: u64) -> String {
         1 => format!("launch {first}"),
         _ => format!("launches {first} to {}", end - 1),
     }
+}
+
+/// The call that taints some of the launches that ran, and the first of those.
+fn taint<'a>(session: &'a Session, report: &Report) -> Option<(&'a str, u64)> {
+    let (call, first) = info::taint(session.trace().catalog())?;
+    (first < report.launches.end).then_some((call, first.max(report.launches.start)))
 }
 
 fn as_text(session: &Session, report: &Report) -> Result<String> {
@@ -64,6 +70,19 @@ fn as_text(session: &Session, report: &Report) -> Result<String> {
         Some((launch, _)) => lines.push(format!("{} does not end", name(launch)?)),
         None => {}
     }
+    let catalog = session.trace().catalog();
+    if let Some((call, first)) = taint(session, report) {
+        let tainted = launches(first, report.launches.end);
+        lines.push(format!("tainted: {tainted} may depend on {call}, which is not recorded"));
+    }
+    if report.divergence.is_some() || report.failure.is_some() {
+        let readers = info::host_readers(catalog).map(|reader| info::describe_host_reader(catalog, reader));
+        lines.extend(readers.map(|reader| format!("not recorded: {reader}")));
+    }
+    if catalog.exchanges > 0 {
+        let exchanges = count(catalog.exchanges, "launch");
+        lines.push(format!("inputs: the results of {exchanges} of this trace that may wait for a peer"));
+    }
     Ok(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
 }
 
@@ -80,6 +99,8 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
         "launches_verified": report.verified_up_to - report.launches.start,
         "cuts_checked": report.cuts_checked,
         "outputs_checked": report.outputs_checked,
+        "tainted": taint(session, report).map(|(call, first)| json!({ "call": call, "first_launch": first })),
+        "exchanges": session.trace().catalog().exchanges,
         "divergence": report.divergence.as_ref().map(|it| json!({
             "first_suspect": it.suspects.start,
             "suspects": it.suspects.end - it.suspects.start,

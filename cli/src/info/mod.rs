@@ -1,12 +1,14 @@
 //! `rewarp info`
 
+mod ranks;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use rewarp_image::debug::short_name;
-use rewarp_replayer::describe_code;
+use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::{Catalog, Ending, Gap, KernelId, Tally, Trace};
 use serde_json::{Value, json};
 
@@ -18,14 +20,48 @@ use crate::text::{self, count, plain, size};
 const KERNELS_SHOWN: usize = 20;
 
 pub fn run(path: &Path, json: bool) -> Result {
+    if path.is_dir() {
+        return ranks::run(path, json);
+    }
     let trace = open_trace(path)?;
     let text = if json { format!("{:#}", as_json(&trace)) } else { as_text(&trace) };
     writeln!(io::stdout(), "{text}")?;
     Ok(ExitCode::SUCCESS)
 }
 
+/// Kernels that may have read plain host memory, each with a pointer to it that it was given.
+pub fn host_readers(catalog: &Catalog) -> impl Iterator<Item = (KernelId, u64)> {
+    // A device that cannot read such memory has not, unless it faulted.
+    let has_fault = recorded_fault(catalog).is_some();
+    let readers = catalog.host_pointers.iter().filter(move |(_, (_, readable))| *readable || has_fault);
+    readers.map(|(&kernel, &(address, _))| (kernel, address))
+}
+
+pub fn describe_host_reader(catalog: &Catalog, (kernel, address): (KernelId, u64)) -> String {
+    let name = short_name(&catalog.kernel(kernel).name);
+    format!("plain host memory, such as malloc's, that {name} was given at {address:#x}")
+}
+
+/// All that the trace lacks.
+pub fn gaps(catalog: &Catalog) -> Vec<String> {
+    let readers = host_readers(catalog).map(|reader| describe_host_reader(catalog, reader));
+    catalog.unsupported.keys().cloned().chain(readers).collect()
+}
+
+/// The first call that is not recorded, and the first launch after it. Nothing says which memory such a call
+/// changed, so every launch from there on may depend on it.
+pub fn taint(catalog: &Catalog) -> Option<(&str, u64)> {
+    let first = catalog.unsupported.iter().min_by_key(|(_, gap)| gap.first);
+    first.map(|(call, gap)| (call.as_str(), gap.first.launch))
+}
+
 fn checkpoints(catalog: &Catalog) -> u64 {
     catalog.cuts.iter().filter(|cut| cut.checkpoint).count() as u64
+}
+
+/// With each context's default one.
+fn streams(catalog: &Catalog) -> u64 {
+    catalog.streams + catalog.devices.len().max(1) as u64
 }
 
 fn as_text(trace: &Trace) -> String {
@@ -42,15 +78,18 @@ fn as_text(trace: &Trace) -> String {
             .map(|it| ("program", format!("{} (process {})", it.command.join(" "), it.pid))),
     );
     rows.push(("ending", format!("the program {}", text::ending(catalog.ending.as_ref()))));
-    rows.extend(catalog.device.iter().map(|it| {
+    let has_several = catalog.devices.len() > 1;
+    rows.extend(catalog.devices.iter().map(|(context, it)| {
+        let place = format!("; context {} on device {}", context.id.0, context.ordinal);
         (
             "device",
             format!(
-                "{} (sm_{}, CUDA {}.{})",
+                "{} (sm_{}, CUDA {}.{}){}",
                 it.name,
                 it.sm,
                 it.driver_version / 1000,
-                it.driver_version % 1000 / 10
+                it.driver_version % 1000 / 10,
+                if has_several { &place } else { "" }
             ),
         )
     }));
@@ -65,7 +104,7 @@ fn as_text(trace: &Trace) -> String {
         format!(
             "{} of {kernels} from {modules}, on {}",
             catalog.end.launch,
-            count(catalog.streams + 1, "stream")
+            count(streams(catalog), "stream")
         ),
     ));
     rows.push((
@@ -95,6 +134,21 @@ fn as_text(trace: &Trace) -> String {
     rows.extend(
         catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}; {}", seen(gap)))),
     );
+    rows.extend(host_readers(catalog).map(|reader| ("not recorded", describe_host_reader(catalog, reader))));
+    rows.extend(
+        taint(catalog)
+            .filter(|(_, first)| *first < catalog.end.launch)
+            .map(|(call, first)| ("tainted", format!("launches from {first} on may depend on {call}"))),
+    );
+    rows.extend((catalog.exchanges > 0).then(|| {
+        (
+            "peers",
+            format!(
+                "{} may wait for a peer; replay takes their results from the trace",
+                count(catalog.exchanges, "launch")
+            ),
+        )
+    }));
 
     let mut by_name = BTreeMap::<_, u64>::new();
     catalog
@@ -146,7 +200,7 @@ fn as_json(trace: &Trace) -> Value {
         "events": catalog.end.event,
         "launches": catalog.end.launch,
         "images": catalog.modules.len(),
-        "streams": catalog.streams + 1,
+        "streams": streams(catalog),
         "allocations": tally(catalog.allocations),
         "copies": tally(catalog.copies),
         "memsets": tally(catalog.fills),
@@ -156,5 +210,13 @@ fn as_json(trace: &Trace) -> Value {
         "kernels": kernels.collect::<Value>(),
         "errors": errors.collect::<Value>(),
         "unsupported": unsupported.collect::<Value>(),
+        "tainted": taint(catalog).map(|(call, first)| json!({ "call": call, "first_launch": first })),
+        "host_pointers": host_readers(catalog).map(|(kernel, address)| {
+            json!({ "kernel": short_name(&catalog.kernel(kernel).name), "address": format!("{address:#x}") })
+        }).collect::<Value>(),
+        "exchanges": catalog.exchanges,
+        "contexts": catalog.devices.iter().map(|(context, it)| {
+            json!({ "context": context.id.0, "device": context.ordinal, "name": it.name, "sm": it.sm })
+        }).collect::<Value>(),
     })
 }
