@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 
+from fidelity import require_faithful, require_verified
 from harness import Check, require, require_in_order
 
 BUILDS = {
@@ -23,26 +24,6 @@ FRAMEWORKS = ("triton", "cupy", "numba", "jax", "torch-graph")
 SESSIONS = 6
 IDENTICAL = "probed output is bit-identical"
 SAME_FAULT = "the probed run fails as the plain run does"
-
-
-def require_verified(check: Check) -> None:
-    info, replay = check.report("info"), check.report("replay")
-    require(not info["unsupported"], f"not recorded: {info['unsupported']}")
-    require(replay["standing"] == "verified", f"replay: {replay}")
-    require(replay["launches_verified"] == info["launches"] > 0, f"replay: {replay}")
-    check.notes.append(f"{info['launches']} launches verified by {replay['cuts_checked']} cuts")
-
-
-def require_faithful(check: Check, *command: str) -> None:
-    """The program prints the same with and without the recorder, which counts what CUPTI counts."""
-    counter = check.build("count_launches.cpp", "-shared", "-Xcompiler", "-fPIC", "-lcupti")
-    count_file = check.bench.folder / f"{check.name}.count"
-    env = {"CUDA_INJECTION64_PATH": str(check.bench.folder / counter), "LAUNCH_COUNT_FILE": str(count_file)}
-    plain, recorded = check.run(*command, env=env).out, check.record(*command).out
-    require(plain and plain == recorded, f"it printed {plain!r} alone and {recorded!r} when recorded")
-    counts = check.report("info")["launches"], int(count_file.read_text())
-    require(counts[0] == counts[1], f"rewarp and CUPTI count {counts} launches")
-    require_verified(check)
 
 
 def require_every_kernel_steps(check: Check) -> None:

@@ -1,5 +1,5 @@
 // Counts a program's kernels with CUPTI. The driver loads it from CUDA_INJECTION64_PATH, and at exit it
-// writes the count to the file that LAUNCH_COUNT_FILE names.
+// adds a line with the count to the file that LAUNCH_COUNT_FILE names.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -22,7 +22,7 @@ static void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t *buffer, size_t, s
 
 static void report() {
     cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-    if (FILE *file = fopen(getenv("LAUNCH_COUNT_FILE"), "w")) fprintf(file, "%ld\n", kernels.load()), fclose(file);
+    if (FILE *file = fopen(getenv("LAUNCH_COUNT_FILE"), "a")) fprintf(file, "%ld\n", kernels.load()), fclose(file);
 }
 
 extern "C" int InitializeInjection() {

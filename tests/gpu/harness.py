@@ -52,6 +52,8 @@ class Check:
     log: TextIO
     deadline: float
     notes: list[str] = field(default_factory=list)
+    # What it measured, for the pages that are generated from a run.
+    facts: dict[str, Any] = field(default_factory=dict)
 
     def run(self, *command: str | Path, status: int | None = 0, env: Mapping[str, str] = {}) -> Result:
         """Runs a command in the shared folder. At the check's deadline, it and its children are killed."""

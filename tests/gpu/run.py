@@ -8,6 +8,7 @@ PyTorch or cuda-gdb, and fail without them.
 import argparse
 import fnmatch
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -41,6 +42,8 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
             passed, detail = True, "; ".join(check.notes)
         except (CheckError, OSError, LookupError, TypeError, ValueError) as error:
             passed, detail = False, f"{type(error).__name__}: {error}"
+    outcome = {"passed": passed, **check.facts}
+    (bench.folder / "logs" / f"{name}.json").write_text(json.dumps(outcome))
     print(
         f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - began:.0f} s) {detail}", flush=True
     )
@@ -74,6 +77,7 @@ def main() -> int:
         bench = Bench(rewarp, Path(folder), "sm_" + gpu.split(", ")[1].replace(".", ""))
         for part in ("logs", "fixtures"):
             (bench.folder / part).mkdir()
+        (bench.folder / "logs" / "gpu.txt").write_text(gpu)
         deadline = time.monotonic() + arguments.total
         run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
         trapping = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in TRAPPING)]

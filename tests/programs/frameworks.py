@@ -76,6 +76,45 @@ def run_torch_graph():
     return x.sum().item()
 
 
+def run_torch_compile():
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    import torch
+
+    # Tuning launches each candidate for a fixed time, so their number would differ from run to run.
+    step = torch.compile(lambda x: (x.sin() * 2 + x).relu(), options={"triton.autotune_pointwise": False})
+    x = torch.linspace(0, 1, 4096).cuda()
+    for _ in range(3):
+        x = step(x)
+    return x.sum().item()
+
+
+def run_torch_loader():
+    """The workers are forked after the GPU's first use, and never use it."""
+    import torch
+
+    total = torch.zeros(8).cuda()
+    rows = torch.utils.data.TensorDataset(torch.arange(512.0).reshape(64, 8))
+    for (batch,) in torch.utils.data.DataLoader(rows, batch_size=16, num_workers=2, pin_memory=True):
+        total += batch.cuda(non_blocking=True).sum(0)
+    return total.sum().item()
+
+
+def run_torch_nccl():
+    """For torchrun. Each rank claims a host of its own, so that NCCL lets them share one GPU."""
+    rank = int(os.environ["RANK"])
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    import torch
+
+    torch.distributed.init_process_group("nccl")
+    x = torch.arange(1024.0).cuda() + rank
+    for _ in range(3):
+        torch.distributed.all_reduce(x)
+        x = x.sqrt() + rank
+    total = x.sum().item()
+    torch.distributed.destroy_process_group()
+    return f"rank {rank}: {total}"
+
+
 def run_torch_assert():
     """It fails: one index is out of range."""
     import torch
@@ -86,4 +125,5 @@ def run_torch_assert():
 
 
 if __name__ == "__main__":
-    print(globals()["run_" + sys.argv[1].replace("-", "_")]())
+    # One write, since ranks share their output.
+    sys.stdout.write(f"{globals()['run_' + sys.argv[1].replace('-', '_')]()}\n")

@@ -1,5 +1,6 @@
 // Managed memory that the host writes between launches, also through read(). It checks its own results, and
-// prints "ok". Built with -DLIBRARIES and -lcublas, the memory also feeds Thrust and cuBLAS.
+// prints "ok". Built with -DLIBRARIES and -lcublas, the memory also feeds Thrust and cuBLAS. With -DPINNED it is
+// pinned memory instead, for machines where the program may run only under the recorder.
 #include <cstdio>
 #include <cstdlib>
 #include <unistd.h>
@@ -7,6 +8,11 @@
 #include <cublas_v2.h>
 #include <thrust/execution_policy.h>
 #include <thrust/reduce.h>
+#endif
+
+#ifdef PINNED
+#define cudaMallocManaged cudaMallocHost
+#define cudaMemPrefetchAsync(...) cudaSuccess
 #endif
 
 #define REQUIRE(holds) require((holds), __LINE__)

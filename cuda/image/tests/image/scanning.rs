@@ -1,0 +1,73 @@
+//! Managed variables, and kernels that may wait.
+
+use std::collections::HashMap;
+use std::process::Command;
+
+use rewarp_image::{Code, all_code};
+use rewarp_toolkit::{build, build_text, program, tool};
+
+/// As the GPU checks build `managed_variables.cu`.
+const BUILDS: [&[&str]; 3] =
+    [&["-O2", "-lineinfo", "-arch=sm_90"], &["-g", "-G", "-arch=sm_90"], &["-arch=compute_75"]];
+
+fn accepted_by(name: &str, flags: &[&str], file: &str, bytes: &[u8]) -> String {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(file);
+    std::fs::write(&path, bytes).unwrap();
+    let output = Command::new(tool(name)).args(flags).arg(path).output().unwrap();
+    assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn code_with_its_managed_variables_moved_has_none_left() {
+    let places = [("step", 0x7f12_3450_0000), ("table", 0x7f12_3451_0000), ("total", 0x7f12_3452_0000)];
+    let addresses: HashMap<_, u64> = places.into_iter().chain([("chosen", 0x7f12_3453_0000)]).collect();
+    for flags in BUILDS {
+        let fatbin =
+            std::fs::read(build(&program("managed_variables.cu"), &[flags, &["-fatbin"]].concat())).unwrap();
+        for (_, code) in all_code(&fatbin).unwrap() {
+            let variables = code.managed_variables().unwrap();
+            assert_eq!(variables.len(), addresses.len(), "{flags:?}: {variables:?}");
+            let table = variables.iter().find(|it| it.name == "table").unwrap();
+            assert_eq!((table.size, &table.initial[..9]), (1024, &[1, 0, 0, 0, 2, 0, 0, 0, 3][..]));
+
+            let moved = code.with_managed_variables_at(&addresses).unwrap();
+            assert_eq!(all_code(&moved).unwrap()[0].1.managed_variables().unwrap(), []);
+            if let Code::Ptx(_) = code {
+                let text = String::from_utf8_lossy(&moved);
+                assert!(!text.contains("(.managed)"), "{flags:?}");
+                assert!(addresses.values().all(|it| text.contains(&it.to_string())), "{flags:?}");
+                accepted_by("ptxas", &["-arch=sm_90", "-o", "/dev/null"], "moved.ptx", &moved);
+            } else {
+                let listing = accepted_by("nvdisasm", &[], "moved.cubin", &moved);
+                assert!(!listing.contains("MANAGED"), "{flags:?}");
+                let code = accepted_by("nvdisasm", &["-c"], "moved.cubin", &moved);
+                assert!(!code.contains("(table)"), "{flags:?}: {code}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_kernel_may_wait_only_if_it_can_see_another_writer() {
+    let source = r#"
+        __device__ __noinline__ int poll(volatile int *flag) { return *flag; }
+        extern "C" {
+        __global__ void plain(int *to, const int *from) { to[threadIdx.x] = from[threadIdx.x] + 1; }
+        __global__ void read_only(int *to, const int *__restrict__ from) { *to = from[threadIdx.x]; }
+        __global__ void spins(volatile int *flag) { while (!*flag) {} }
+        __global__ void swaps(int *lock) { while (atomicCAS(lock, 0, 1)) {} }
+        __global__ void calls(int *flag) { while (!poll(flag)) {} }
+        __global__ void acquires(int *flag) {
+            for (int seen = 0; !seen;) asm volatile("ld.acquire.sys.b32 %0, [%1];" : "=r"(seen) : "l"(flag));
+        }
+        }"#;
+    for flags in [&["-arch=sm_80"][..], &["-arch=sm_90"], &["-arch=sm_90", "-G"]] {
+        let fatbin = std::fs::read(build_text("waits.cu", source, &[flags, &["-fatbin"]].concat())).unwrap();
+        for (_, code) in all_code(&fatbin).unwrap() {
+            let kernels = ["plain", "read_only", "spins", "swaps", "calls", "acquires"];
+            let waiting: Vec<_> = kernels.into_iter().filter(|it| code.may_wait(it).unwrap()).collect();
+            assert_eq!(waiting, kernels[2..], "{flags:?}, PTX: {}", matches!(code, Code::Ptx(_)));
+        }
+    }
+}

@@ -1,0 +1,234 @@
+"""One small program for each kind of thing that real programs do. coverage_page.py makes a page of the results."""
+
+import ctypes
+import re
+import site
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from checks import BUILDS, IDENTICAL, register_dumps
+from driver_table import classes
+from fidelity import (
+    record_unchanged,
+    replay_each,
+    require_counted,
+    require_faithful,
+    require_verified,
+    run_counted,
+    traces_of,
+)
+from harness import Check, require, require_in_order
+
+OPTIMISED = BUILDS["optimised"]
+FLAGS = {
+    "memories.cu": OPTIMISED,
+    "textures.cu": OPTIMISED,
+    "graph_nodes.cu": (*OPTIMISED, "-DCONDITIONS"),
+    "device_side.cu": OPTIMISED,
+    "contexts.cu": (*OPTIMISED, "-lcuda"),
+    "ranks.cu": (*OPTIMISED, "-lcuda"),
+    "library_calls.cu": ("NATIVE", "-lcublasLt", "-lcufft", "-lcusparse", "-lcusolver", "-lcurand"),
+}
+MANAGED_BUILDS = {"optimised": OPTIMISED, "debug": BUILDS["debug"], "ptx": ("-arch=compute_75",)}
+MANAGED_LIBRARIES = ("managed.cu", "NATIVE", "-DLIBRARIES", "-lcublas")
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+MOST_SECONDS_ADDED = 1.0
+
+
+def program(check: Check, source: str) -> str:
+    return check.build(source, *FLAGS[source])
+
+
+def cudnn_program(check: Check) -> str:
+    """cuDNN is no part of the toolkit, so it is taken from the wheel that PyTorch needs."""
+    homes = [Path(it) / "nvidia/cudnn" for it in (*site.getsitepackages(), *sys.path)]
+    library = next((it for home in homes for it in sorted(home.glob("lib/libcudnn.so*"))), None)
+    if library is None:
+        raise FileNotFoundError("no nvidia-cudnn wheel is installed")
+    with suppress(FileExistsError):
+        (check.bench.folder / "cudnn").symlink_to(library.parents[1])
+    linking = f"-Xlinker=cudnn/lib/{library.name},-rpath,cudnn/lib"
+    return check.build("library_calls.cu", "NATIVE", "-DCUDNN", "-Icudnn/include", linking)
+
+
+def require_steps_back(check: Check, launch: str = "last", trace: str | None = None) -> None:
+    """A step back gives the registers that the thread had before, in a run that matches the plain one."""
+    commands = ["stepi 3", "info registers", "stepi", "info registers", "reverse-stepi", "info registers"]
+    flags = [word for command in commands for word in ("-ex", command)]
+    out = check.rewarp(
+        "debug", trace or check.trace, "--device", "gpu", "--batch", "--launch", launch, *flags
+    ).out
+    require(IDENTICAL in out and "diverged" not in out, out[:600])
+    before, after, back = register_dumps(out)
+    require(before == back != after, f"there and back: {before}, {after}, {back}")
+    check.facts["steps_back"] = True
+
+
+def faithful(check: Check, source: str, mode: str, excess: int = 0) -> None:
+    require_faithful(check, program(check, source), mode, excess=excess)
+    require_steps_back(check)
+
+
+def cudnn(check: Check) -> None:
+    require_faithful(check, cudnn_program(check), "cudnn")
+    require_steps_back(check)
+
+
+def children(check: Check) -> None:
+    require_faithful(check, check.build("device_side.cu", *OPTIMISED, "-rdc=true"), "children")
+    require_steps_back(check)
+
+
+def python(check: Check, mode: str) -> None:
+    require_faithful(check, sys.executable, "frameworks.py", mode)
+
+
+def managed(check: Check, build: str, mode: str) -> None:
+    """It runs only under the recorder, and checks its own results."""
+    out = check.record(check.build("managed_variables.cu", *MANAGED_BUILDS[build]), mode).out
+    require(out == "ok\n", out)
+    check.facts["output"] = "self-checked"
+    require_verified(check)
+    require_steps_back(check)
+
+
+def execs(check: Check) -> None:
+    """CUPTI reports at exit, so it misses the launch of the program that calls exec."""
+    require_faithful(check, program(check, "contexts.cu"), "exec", traces=3, excess=-1)
+
+
+def shared_memory(check: Check) -> None:
+    require_faithful(check, program(check, "contexts.cu"), "shared-memory")
+    out = check.record(program(check, "contexts.cu"), "shared-memory").out
+    require(out.split()[-2:] == ["0", "0"], f"the program and the collector use /dev/shm: {out}")
+
+
+def ranks(check: Check, *command: str) -> None:
+    """Replay begins after both ranks have gone."""
+    require_faithful(check, *command, traces=2)
+    names = [trace.name for trace in traces_of(check)]
+    require(names == [f"{check.name}.rank{rank}.rwp" for rank in (0, 1)], f"{names}")
+    for name in names:
+        require_steps_back(check, trace=name)
+
+
+def ipc(check: Check, mode: str) -> None:
+    ranks(check, *MPIRUN, program(check, "ranks.cu"), mode, f"{mode}.socket")
+    for trace in traces_of(check):
+        (check.bench.folder / "fixtures" / trace.name).write_bytes(trace.read_bytes())
+
+
+def torchrun(check: Check, mode: str) -> None:
+    ranks(check, *TORCHRUN, "--nproc-per-node=2", "frameworks.py", mode)
+
+
+def named(check: Check, source: str, mode: str, name: str, standing: str) -> None:
+    """`record` and `info` name what was not recorded, and `replay` does not vouch for what depends on it."""
+    require_in_order(record_unchanged(check, program(check, source), mode), name)
+    require_in_order(check.rewarp("info", check.trace).out, name)
+    [(_, replay)] = replay_each(check)
+    require_counted(check)
+    require(replay["standing"] == standing, f"replay: {replay}")
+    require(standing == "verified" or name in replay["reason"], f"replay: {replay}")
+
+
+def exports(check: Check) -> None:
+    ctypes.CDLL("libcuda.so.1")
+    library = next(word for word in Path("/proc/self/maps").read_text().split() if "/libcuda.so" in word)
+    symbols = set(re.findall(r" T (cu[A-Z]\w+)", check.run("nm", "-D", "--defined-only", library).out))
+    missing = symbols.difference(*classes().values(), ["cuGetProcAddress", "cuGetProcAddress_v2"])
+    check.facts["exported"] = len(symbols)
+    require(symbols and not missing, f"of {len(symbols)} functions, these have no class: {sorted(missing)}")
+
+
+def added_time(check: Check) -> None:
+    """The managed program may run only under the recorder, so its twin with pinned memory is the baseline."""
+    builders: list[Callable[[], str]] = [
+        partial(check.build, *MANAGED_LIBRARIES),
+        partial(check.build, *MANAGED_LIBRARIES, "-DPINNED"),
+        partial(cudnn_program, check),
+        partial(program, check, "library_calls.cu"),
+    ]
+    with ThreadPoolExecutor() as pool:
+        managed_one, pinned, with_cudnn, libraries = pool.map(lambda build: build(), builders)
+
+    def seconds(run: Callable[..., object], *command: str) -> float:
+        began = time.monotonic()
+        run(*command)
+        return time.monotonic() - began
+
+    times = check.facts["seconds"] = {}
+    for name, plain, recorded in [
+        ("managed", pinned, managed_one),
+        ("cudnn", with_cudnn, with_cudnn),
+        ("cufft", libraries, libraries),
+    ]:
+        pairs = [(seconds(check.run, plain, name), seconds(check.record, recorded, name)) for _ in range(3)]
+        times[name] = [statistics.median(column) for column in zip(*pairs, strict=True)]
+        check.notes.append("{} {:.2f} s, recorded {:.2f} s".format(name, *times[name]))
+        require_steps_back(check)
+    require(all(after - before <= MOST_SECONDS_ADDED for before, after in times.values()), f"{times}")
+
+
+def managed_libraries(check: Check) -> None:
+    """CUPTI counts the launches of its twin with pinned memory."""
+    run_counted(check, check.build(*MANAGED_LIBRARIES, "-DPINNED"))
+    require(check.record(check.build(*MANAGED_LIBRARIES)).out == "ok\n", "it did not print ok")
+    check.facts["output"] = "self-checked"
+    require_verified(check)
+    require_counted(check)
+
+
+MODES = {
+    "library_calls.cu": ("cublaslt", "cufft", "curand", "cusolver", "cusparse"),
+    "memories.cu": (
+        *("shaped", "batched", "stored-pointer", "large", "registered", "own-handler", "unset", "overrun"),
+    ),
+    "textures.cu": ("linear", "arrays", "mipmapped", "out-of-order", "surfaces"),
+    "graph_nodes.cu": ("freed-inside", "outliving", "host", "set-params", "if", "while"),
+    "device_side.cu": ("heap", "printf", "clusters"),
+    "contexts.cu": ("two-contexts", "memory-operations", "fork"),
+}
+
+ALONE = {"added-time"}
+
+# The slowest come first.
+CHECKS: dict[str, Callable[[Check], None]] = {
+    "cover-torch-compile": partial(python, mode="torch-compile"),
+    "cover-torch-nccl": partial(torchrun, mode="torch-nccl"),
+    "cover-torch-loader": partial(python, mode="torch-loader"),
+    "cover-managed-libraries": managed_libraries,
+    "cover-cudnn": cudnn,
+    "cover-children": children,
+    **{f"cover-ipc-{mode}": partial(ipc, mode=mode) for mode in ("host", "events", "flag", "virtual")},
+    **{
+        f"cover-managed-variables-{build}": partial(managed, build=build, mode="variables")
+        for build in MANAGED_BUILDS
+    },
+    **{
+        f"cover-{Path(source).stem.split('_')[0]}-{mode}": partial(faithful, source=source, mode=mode)
+        for source, modes in MODES.items()
+        for mode in modes
+    },
+    "cover-managed-meanwhile": partial(managed, build="optimised", mode="filled-meanwhile"),
+    "cover-exec": execs,
+    "cover-shared-memory": shared_memory,
+    "cover-pageable": partial(
+        named, source="memories.cu", mode="pageable", name="malloc", standing="verified"
+    ),
+    "cover-graphics": partial(
+        named, source="contexts.cu", mode="graphics", name="cuGraphicsGLRegisterBuffer", standing="verified"
+    ),
+    "cover-unsupported": partial(
+        named, source="contexts.cu", mode="unsupported", name="cuMemcpy3DBatchAsync", standing="diverged"
+    ),
+    "cover-exports": exports,
+    "added-time": added_time,
+}
