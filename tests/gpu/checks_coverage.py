@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from checks import BUILDS, IDENTICAL, register_dumps
 from driver_table import classes
@@ -129,14 +130,27 @@ def torchrun(check: Check, mode: str) -> None:
     ranks(check, *TORCHRUN, "--nproc-per-node=2", "frameworks.py", mode)
 
 
-def named(check: Check, source: str, mode: str, name: str, standing: str) -> None:
-    """`record` and `info` name what was not recorded, and `replay` does not vouch for what depends on it."""
+def replay_named(check: Check, source: str, mode: str, name: str) -> Any:
+    """`record` and `info` name what was not recorded."""
     require_in_order(record_unchanged(check, program(check, source), mode), name)
     require_in_order(check.rewarp("info", check.trace).out, name)
     [(_, replay)] = replay_each(check)
+    check.facts["named"] = [name]
+    return replay
+
+
+def pageable(check: Check) -> None:
+    replay = replay_named(check, "memories.cu", "pageable", "plain host memory")
+    require(not replay["divergence"], f"replay: {replay}")
+
+
+def tainted(check: Check, mode: str, name: str, standing: str) -> None:
+    """The call lies between two launches."""
+    replay = replay_named(check, "contexts.cu", mode, name)
     require_counted(check)
-    require(replay["standing"] == standing, f"replay: {replay}")
-    require(standing == "verified" or name in replay["reason"], f"replay: {replay}")
+    require(replay["standing"] == standing and replay["tainted"]["first_launch"] == 1, f"replay: {replay}")
+    marks = [entry["tainted_by"] for entry in check.report("log") if entry["kind"] == "launch"]
+    require(marks[0] is None and name in marks[1], f"log: {marks}")
 
 
 def exports(check: Check) -> None:
@@ -220,14 +234,12 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "cover-managed-meanwhile": partial(managed, build="optimised", mode="filled-meanwhile"),
     "cover-exec": execs,
     "cover-shared-memory": shared_memory,
-    "cover-pageable": partial(
-        named, source="memories.cu", mode="pageable", name="malloc", standing="verified"
-    ),
+    "cover-pageable": pageable,
     "cover-graphics": partial(
-        named, source="contexts.cu", mode="graphics", name="cuGraphicsGLRegisterBuffer", standing="verified"
+        tainted, mode="graphics", name="cuGraphicsGLRegisterBuffer", standing="verified"
     ),
     "cover-unsupported": partial(
-        named, source="contexts.cu", mode="unsupported", name="cuMemcpy3DBatchAsync", standing="diverged"
+        tainted, mode="unsupported", name="cuMemcpy3DBatchAsync", standing="diverged"
     ),
     "cover-exports": exports,
     "added-time": added_time,

@@ -145,11 +145,12 @@ static void overrun() {
 
 __global__ void peek(unsigned *to, const unsigned *from, bool reads) { to[threadIdx.x] = reads ? *from : 1; }
 
-// The kernel is given memory from malloc. With a second argument it reads it too.
+// The kernel is given memory from malloc. It reads it only on a device that cannot, and so faults.
 static void pageable() {
-    unsigned *result = zeroed();
-    peek<<<1, kCount>>>(result, (unsigned *)calloc(kCount, sizeof(unsigned)), arguments[2] != nullptr);
-    print_digest("peeked", result);
+    int is_readable;
+    CHECK(cudaDeviceGetAttribute(&is_readable, cudaDevAttrPageableMemoryAccess, 0));
+    peek<<<1, kCount>>>(zeroed(), (unsigned *)calloc(kCount, sizeof(unsigned)), !is_readable);
+    puts(cudaGetErrorName(cudaDeviceSynchronize()));
 }
 
 int main(int, char **given) {
