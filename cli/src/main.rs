@@ -73,19 +73,7 @@ enum Command {
         json: bool,
     },
     /// Step through a launch, forwards and backwards
-    Debug {
-        #[command(flatten)]
-        replaying: Replaying,
-        /// [default: the launch that faulted, or else the last]
-        #[arg(long, value_name = "L")]
-        launch: Option<LaunchSpec>,
-        /// Exit after the commands, or at the first that fails
-        #[arg(long)]
-        batch: bool,
-        /// Run a command first; also spelled -ex, as in gdb
-        #[arg(long = "ex", value_name = "COMMAND", allow_hyphen_values = true)]
-        commands: Vec<String>,
-    },
+    Debug(debug::Arguments),
     #[command(name = WORKER_ARGUMENT, hide = true)]
     Worker,
 }
@@ -107,9 +95,7 @@ fn run(command: Command) -> Result {
         Command::Info { trace, json } => info::run(&trace, json),
         Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
-        Command::Debug { replaying, launch, batch, commands } => {
-            debug::run(replaying.open()?, launch, &commands, batch)
-        }
+        Command::Debug(arguments) => debug::run(arguments),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

@@ -46,9 +46,13 @@ pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, warn: fn(&str)) 
 fn drain(ring: &mut Consumer, writer: &mut Writer) -> Result<(), Box<dyn Error>> {
     let (mut message, mut stored, mut flushed) = (Vec::new(), Vec::new(), Instant::now());
     let mut namer = crate::symbols::Namer::start();
+    let mut sources = crate::sources::Keeper::start();
     loop {
         match ring.receive(&mut message)? {
-            Received::Message(Kind::Chunk) => stored.push(writer.store_chunk(&message)?),
+            Received::Message(Kind::Chunk) => {
+                stored.push(writer.store_chunk(&message)?);
+                sources.note_chunk(&message);
+            }
             Received::Message(Kind::Event) => {
                 let mut event: Event = codec::decode(&mut &message[..])?;
                 if let Some(Data::Chunks { chunks, .. }) = event.data_mut() {
@@ -58,13 +62,15 @@ fn drain(ring: &mut Consumer, writer: &mut Writer) -> Result<(), Box<dyn Error>>
                     return Err(reason.into());
                 }
                 writer.append(&event)?;
+                sources.note(&event);
                 namer.note(event);
             }
             Received::Quiet => {}
-            Received::Closed => return Ok(namer.finish(writer)?),
+            Received::Closed => return Ok(namer.finish(writer).and_then(|()| sources.finish(writer))?),
         }
         if flushed.elapsed() >= FLUSH_EVERY {
             namer.write_ready(writer)?;
+            sources.write_ready(writer)?;
             writer.flush()?;
             flushed = Instant::now();
         }

@@ -6,6 +6,7 @@
 mod collector;
 mod names;
 mod signals;
+mod sources;
 mod symbols;
 
 use std::ffi::OsString;

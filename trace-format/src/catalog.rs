@@ -28,6 +28,8 @@ pub struct Catalog {
     pub modules: Vec<Module>,
     pub kernels: Vec<KernelInfo>,
     pub sites: crate::Sites,
+    /// The text of source files, by path.
+    pub sources: BTreeMap<String, crate::Data>,
     pub cuts: Vec<CutInfo>,
     /// Every address that was ever mapped.
     pub addresses: SpanSet,
@@ -128,6 +130,7 @@ impl Catalog {
                 kernel.ok_or("a launch is of an unknown kernel")?.launches += 1;
                 self.sites.note_launch(launch.kernel);
             }
+            Event::Source { path, text } => drop(self.sources.insert(path, text)),
             Event::Caller(caller) => self.sites.note(caller)?,
             Event::Write { to: rect, origin: Origin::Copy(_), .. }
             | Event::Read { from: rect, stream: Some(_), .. }

@@ -161,6 +161,12 @@ pub enum Event {
         steps: Vec<crate::conditional::Step>,
         stream: StreamId,
     },
+    /// A file that a module's line table names, as it was during the recording. It may come long after the
+    /// module.
+    Source {
+        path: String,
+        text: Data,
+    },
 }
 
 impl Event {
@@ -171,6 +177,7 @@ impl Event {
             | Event::Write { data, .. }
             | Event::Read { data, .. }
             | Event::Saved { data, .. }
+            | Event::Source { text: data, .. }
             | Event::Cut(Cut { hashes: data, .. }) => Some(data),
             _ => None,
         }

@@ -12,7 +12,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::process::ExitCode;
 
 use rewarp_debugger::Debugger;
-use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
+use rewarp_replayer::{LaunchSpec, recorded_fault};
 
 use crate::is_broken_pipe;
 use crate::text::{plain, tell};
@@ -22,19 +22,30 @@ const MAX_SCRIPT_DEPTH: usize = 16;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-/// Runs `commands`, and then, unless `batch` is set, those of the standard input.
-pub fn run(
-    session: Session,
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: crate::session::Replaying,
+    /// [default: the launch that faulted, or else the last]
+    #[arg(long, value_name = "L")]
     launch: Option<LaunchSpec>,
-    commands: &[String],
+    /// Exit after the commands, or at the first that fails
+    #[arg(long)]
     batch: bool,
-) -> Outcome<ExitCode> {
+    /// Run a command first; also spelled -ex, as in gdb
+    #[arg(long = "ex", value_name = "COMMAND", allow_hyphen_values = true)]
+    commands: Vec<String>,
+}
+
+/// Runs `commands`, and then, unless `batch` is set, those of the standard input.
+pub fn run(Arguments { replaying, launch, batch, commands }: Arguments) -> Outcome<ExitCode> {
+    let session = replaying.open()?;
     let sources = Sources::beside(session.trace().path());
     let has_recorded_fault = recorded_fault(session.trace().catalog()).is_some();
     let debugger = Debugger::open(session, launch.as_ref())?;
     let mut prompt =
         Prompt { debugger, sources, has_recorded_fault, repeat: None, script_depth: 0, done: false };
-    prompt.converse(commands, batch).map(|()| ExitCode::SUCCESS)
+    prompt.converse(&commands, batch).map(|()| ExitCode::SUCCESS)
 }
 
 struct Prompt {
