@@ -233,6 +233,13 @@ pub struct MemsetNode {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
+pub struct HostNode {
+    pub function: Option<unsafe extern "C" fn(*mut std::ffi::c_void)>,
+    pub data: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
 pub struct AllocationNode {
     pub pool_properties: [u64; 11],
     pub access: *const MemAccess,

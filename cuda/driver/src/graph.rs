@@ -17,7 +17,7 @@ pub enum Node {
     Memset(MemsetNode),
     /// Its operations are the node's own, like a kernel's parameters.
     MemoryOperations(MemOpNode),
-    HostFunction,
+    HostFunction(HostNode),
     Child(Handle),
     /// It only orders other work.
     Ordering,
@@ -55,7 +55,7 @@ impl NodeParameters {
                 0 => Node::Kernel(rest.cast::<KernelNodeV2>().read().into(), Shape::default()),
                 1 => Node::Copy(rest.cast::<CopyNode>().read().copy),
                 2 => Node::Memset(rest.cast::<MemsetNode>().read()),
-                3 => Node::HostFunction,
+                3 => Node::HostFunction(rest.cast::<HostNode>().read()),
                 4 => Node::Child(rest.cast::<Handle>().read()),
                 5..=7 => Node::Ordering,
                 12 => Node::MemoryOperations(rest.cast::<MemOpNode>().read()),
@@ -79,6 +79,11 @@ impl Driver {
             nodes
         };
         Ok(in_order(&nodes, &self.graph_edges(graph)?))
+    }
+
+    pub fn set_host_function(&self, exec: Handle, node: Handle, host: HostNode) -> Result<()> {
+        // SAFETY: the driver copies the structure.
+        unsafe { self.cuGraphExecHostNodeSetParams(exec, node, &host) }.check("cuGraphExecHostNodeSetParams")
     }
 
     fn graph_edges(&self, graph: Handle) -> Result<Vec<(Handle, Handle)>> {
@@ -129,7 +134,9 @@ impl Driver {
                 2 => Node::Memset(filled("cuGraphMemsetNodeGetParams", |to| {
                     self.cuGraphMemsetNodeGetParams(node, to)
                 })?),
-                3 => Node::HostFunction,
+                3 => Node::HostFunction(filled("cuGraphHostNodeGetParams", |to| {
+                    self.cuGraphHostNodeGetParams(node, to)
+                })?),
                 4 => Node::Child(filled("cuGraphChildGraphNodeGetGraph", |to| {
                     self.cuGraphChildGraphNodeGetGraph(node, to)
                 })?),

@@ -248,6 +248,7 @@ macro_rules! driver_functions {
                     edges: *const c_void, count: usize, parameters: *mut NodeParameters);
                 fn cuGraphConditionalHandleCreate(condition: *mut u64, graph: Handle, context: Handle,
                     default: u32, flags: u32);
+                fn cuGraphExecHostNodeSetParams(exec: Handle, node: Handle, host: *const HostNode);
                 fn cuGraphDestroy(graph: Handle);
                 fn cuGraphExecNodeSetParams(exec: Handle, node: Handle, parameters: *mut NodeParameters);
                 fn cuGraphExecBatchMemOpNodeSetParams(exec: Handle, node: Handle, batch: *const MemOpNode);
@@ -334,6 +335,7 @@ macro_rules! driver_functions {
                 fn cuGraphMemAllocNodeGetParams(node: Handle, allocation: *mut AllocationNode);
                 fn cuGraphMemFreeNodeGetParams(node: Handle, address: *mut u64);
                 fn cuGraphBatchMemOpNodeGetParams(node: Handle, batch: *mut MemOpNode);
+                fn cuGraphHostNodeGetParams(node: Handle, host: *mut HostNode);
                 fn cuGraphUpload(exec: Handle, stream: Handle);
                 fn cuGraphCreate(graph: *mut Handle, flags: u32);
                 fn cuGraphAddKernelNode_v2(node: *mut Handle, graph: Handle, after: *const Handle,
@@ -387,9 +389,9 @@ macro_rules! driver_functions {
                 cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecEventRecordNodeSetEvent
                 cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
                 cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags
-                cuGraphExecHostNodeSetParams cuGraphExternalSemaphoresSignalNodeGetParams
+                cuGraphExternalSemaphoresSignalNodeGetParams
                 cuGraphExternalSemaphoresSignalNodeSetParams cuGraphExternalSemaphoresWaitNodeGetParams
-                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetRootNodes cuGraphHostNodeGetParams
+                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetRootNodes
                 cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetAttribute
                 cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams
                 cuGraphMemsetNodeSetParams cuGraphNodeFindInClone cuGraphNodeGetDependencies

@@ -1,6 +1,6 @@
 //! The names in an image whose addresses a recording must note, whichever form its code has.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use crate::cubin::Cubin;
@@ -22,6 +22,10 @@ impl Code<'_> {
             Code::Cubin(bytes) => {
                 let cubin = Cubin::parse(bytes)?;
                 let functions = cubin.address_taken_functions().into_iter();
+                // Linking gives string literals of different files one name, and the driver finds only one of
+                // them. So all of those are left to it.
+                let mut uses = HashMap::<_, u32>::new();
+                cubin.variables().for_each(|(symbol, _)| *uses.entry(symbol.name).or_default() += 1);
                 Ok(Inventory {
                     uses_heap: cubin
                         .symbols
@@ -29,6 +33,7 @@ impl Code<'_> {
                         .any(|symbol| symbol.name.ends_with("malloc") && symbol.section.is_none()),
                     variables: cubin
                         .variables()
+                        .filter(|(symbol, _)| uses[symbol.name] == 1)
                         .map(|(symbol, constant)| (symbol.name.into(), constant))
                         .collect(),
                     address_taken_functions: functions

@@ -1,6 +1,8 @@
 use std::ffi::{c_char, c_void};
 
-use rewarp_driver::abi::{Handle, KernelNode, KernelNodeV2, MemOpNode, Memcpy3D, MemsetNode, NodeParameters};
+use rewarp_driver::abi::{
+    Handle, HostNode, KernelNode, KernelNodeV2, MemOpNode, Memcpy3D, MemsetNode, NodeParameters,
+};
 use rewarp_driver::graph::Node;
 use rewarp_driver::{Shape, Status, raw};
 use rewarp_trace::Span;
@@ -40,7 +42,7 @@ fn work(recording: &mut Recording, node: Node) -> Work {
         Node::MemoryOperations(batch) => {
             Work::MemoryOperations(slice(batch.operations, batch.count as usize).to_vec())
         }
-        Node::HostFunction => Work::HostFunction,
+        Node::HostFunction(function) => Work::HostFunction(function),
         Node::Child(child) => Work::Child(steps(recording, child)),
         Node::Ordering => Work::Child(Vec::new()),
         Node::Allocation { address, size } => Work::Allocate(Span::new(address, size)),
@@ -224,6 +226,10 @@ pub fn cuGraphExecMemsetNodeSetParams(
     set_work(call, exec, node, |_| Work::Memset(read(memset)))
 }
 
+pub fn cuGraphExecHostNodeSetParams(call: Call, exec: Handle, node: Handle, host: *const HostNode) -> Status {
+    set_work(call, exec, node, |_| Work::HostFunction(read(host)))
+}
+
 pub fn cuGraphExecChildGraphNodeSetParams(call: Call, exec: Handle, node: Handle, child: Handle) -> Status {
     set_work(call, exec, node, |recording| Work::Child(steps(recording, child)))
 }
@@ -236,16 +242,16 @@ pub fn cuGraphExecDestroy(call: Call, exec: Handle) -> Status {
     call.after(|recording| recording.graphs.destroy(exec))
 }
 
-/// The work is logged first, since it may overwrite its own pinned inputs.
 pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
     let python = crate::caller::python::interpreter();
     call.await_exchange(stream, None);
     call.locked_between(
         |recording| {
             recording.note_caller(python);
-            recording.launch_graph(exec, call.stream(stream));
+            recording.launch_graph(exec, call.stream(stream))
         },
-        |recording, (), status| {
+        |recording, deferred, status| {
+            deferred.into_iter().for_each(|deferred| recording.finish_graph(deferred));
             recording.work_queued();
             if !status.is_ok() && !status.is_fault() {
                 recording.unsupported("a graph launch that the driver refused, whose work is in the trace");

@@ -50,7 +50,7 @@ impl Recording {
                     self.work(stream, Event::Copy { to, from, stream });
                 }
                 (Place::Device, _) => {
-                    let (bytes, origin) = (gather(from), Origin::Copy(stream));
+                    let (bytes, origin) = (self.input(from, stream, timing), Origin::Copy(stream));
                     self.note_pointers(to.bounds(), &bytes);
                     self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
                 }
@@ -78,6 +78,22 @@ impl Recording {
         }
     }
 
+    /// What a copy takes from the host.
+    fn input(&mut self, from: Rect, stream: StreamId, timing: Timing) -> Cow<'static, [u8]> {
+        if timing == Timing::InGraph && self.host_functions.left_in(from.bounds()).is_some() {
+            return from
+                .rows()
+                .filter_map(|row| self.host_functions.left_in(row))
+                .collect::<Vec<_>>()
+                .concat()
+                .into();
+        }
+        if timing == Timing::Queued && self.memory.place(from) == Place::Pinned {
+            self.await_host_functions(stream);
+        }
+        gather(from)
+    }
+
     pub fn is_pageable(&self, rect: Rect) -> bool {
         self.memory.place(rect) == Place::Pageable
     }
@@ -95,6 +111,9 @@ impl Recording {
     fn supply_copy(&mut self, to: Rect, from: Rect, stream: StreamId) {
         let mut regions = Vec::new();
         self.add_needs_of_copy(to, from, &mut regions);
+        if !regions.is_empty() && self.await_host_functions(stream) {
+            self.managed.host_had_a_turn();
+        }
         for region in regions {
             if self.managed.holds(region.start) {
                 self.lend_managed();

@@ -2,15 +2,18 @@
 //! order that keeps its dependencies, so that nothing else needs to know about graphs.
 
 use std::collections::HashMap;
+use std::pin::Pin;
 
 use rewarp_driver::Shape;
-use rewarp_driver::abi::{Handle, MemOp, Memcpy3D, MemsetNode};
+use rewarp_driver::abi::{Handle, HostNode, MemOp, Memcpy3D, MemsetNode};
 use rewarp_trace::{Rect, Span, StreamId};
 
 use super::Recording;
 use super::conditionals::Conditional;
 use super::copies::Timing;
+use super::host_functions::Relay;
 use super::launches::{Needs, Prepared, describe};
+use super::memory::Place;
 use crate::interpose::driver;
 
 #[derive(Default)]
@@ -34,12 +37,22 @@ pub enum Work {
     MemoryOperations(Vec<MemOp>),
     Allocate(Span),
     Free(u64),
-    HostFunction,
+    HostFunction(HostNode),
     Child(Vec<Step>),
     /// It comes first in a graph that has conditional nodes.
     ResetConditions(Vec<(u64, u32)>),
     Conditional(Conditional<Vec<Step>>),
     Unsupported(&'static str),
+}
+
+/// A launch of a graph that is logged only once it has run, because its host nodes may give it inputs.
+pub struct Deferred {
+    exec: Handle,
+    handle: Handle,
+    stream: StreamId,
+    relays: Vec<Pin<Box<Relay>>>,
+    /// How many of each relay's spans are regions that kernels reach.
+    regions: usize,
 }
 
 impl Step {
@@ -99,18 +112,63 @@ impl Recording {
         }
     }
 
-    pub fn launch_graph(&mut self, exec: Handle, handle: Handle) {
-        let Some(stream) = self.working_stream(handle) else { return };
+    /// Before the driver gets the graph, which may overwrite its own pinned inputs.
+    pub fn launch_graph(&mut self, exec: Handle, handle: Handle) -> Option<Deferred> {
+        let stream = self.working_stream(handle)?;
         let Some(steps) = self.graphs.0.remove(&exec) else {
-            return self.unsupported("a launch of a graph that was not seen");
+            self.unsupported("a launch of a graph that was not seen");
+            return None;
         };
-        let works = enabled(&steps);
+        let flat = enabled_steps(&steps);
         // A graph's memory is mapped only when it is launched, or else uploaded.
-        if works.iter().any(|work| matches!(work, Work::Allocate(_))) {
+        if flat.iter().any(|step| matches!(step.work, Work::Allocate(_))) {
             let _ = driver().upload_graph(exec, handle);
         }
-        self.supply(stream, |recording, needs| works.iter().for_each(|it| recording.add_needs_of(it, needs)));
-        works.into_iter().for_each(|work| self.log_work(work, handle, stream));
+        let mut regions = self.supply(stream, |recording, needs| {
+            flat.iter().for_each(|step| recording.add_needs_of(&step.work, needs));
+        });
+        regions.retain(|region| self.watched.shared_at(region.start).is_none());
+        let relays = self.install_relays(exec, &flat, &regions);
+        if relays.is_empty() {
+            flat.into_iter().for_each(|step| self.log_work(&step.work, handle, stream));
+        }
+        self.graphs.instantiate(exec, steps);
+        (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: regions.len() })
+    }
+
+    fn install_relays(&mut self, exec: Handle, steps: &[&Step], regions: &[Span]) -> Vec<Pin<Box<Relay>>> {
+        let mut relays = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            let (Work::HostFunction(function), later) = (&step.work, &steps[index + 1..]) else { continue };
+            let copies =
+                later.iter().filter_map(|it| if let Work::Copy(copy) = it.work { Some(copy) } else { None });
+            let layers: Vec<_> = copies.filter_map(|copy| self.layers(copy)).flatten().collect();
+            let is_hosts = |from: &Rect| matches!(self.memory.place(*from), Place::Pinned | Place::Pageable);
+            let sources = layers.into_iter().map(|(_, from)| from).filter(is_hosts).map(Rect::bounds);
+            let spans: Vec<_> = regions.iter().copied().chain(sources).collect();
+            if !spans.is_empty() && !later.is_empty() && !self.is_exchanging() {
+                match Relay::install(exec, step.node, *function, spans) {
+                    Some(relay) => relays.push(relay),
+                    None => self.unsupported("what a graph's host node wrote"),
+                }
+            }
+        }
+        relays
+    }
+
+    /// After the driver has been given the graph.
+    pub fn finish_graph(&mut self, deferred: Deferred) {
+        let Deferred { exec, handle, stream, relays, regions } = deferred;
+        relays.iter().for_each(|relay| relay.uninstall(exec));
+        let mut relays = self.relayed(relays, stream);
+        let steps = self.graphs.0.remove(&exec).unwrap_or_default();
+        for step in enabled_steps(&steps) {
+            self.log_work(&step.work, handle, stream);
+            if let Some(relay) = relays.iter_mut().find(|relay| relay.is_for(step.node)) {
+                self.log_left(relay, regions, stream);
+            }
+        }
+        self.host_functions.graph_logged();
         self.graphs.instantiate(exec, steps);
     }
 
@@ -156,7 +214,7 @@ impl Recording {
                 self.allocate_in_stream(span, handle);
             }
             Work::Free(address) => self.free_in_stream(address),
-            Work::HostFunction => self.host_function(stream),
+            Work::HostFunction(_) => self.host_function(stream),
             Work::ResetConditions(ref defaults) => self.reset_conditions(defaults, stream),
             Work::Conditional(ref conditional) => self.log_conditional(conditional, stream),
             Work::Child(_) => {}
@@ -166,9 +224,15 @@ impl Recording {
 }
 
 /// What one launch does, in order, with that of children in their place.
+fn enabled_steps(steps: &[Step]) -> Vec<&Step> {
+    let steps = steps.iter().filter(|step| step.enabled);
+    steps
+        .flat_map(|it| if let Work::Child(inner) = &it.work { enabled_steps(inner) } else { vec![it] })
+        .collect()
+}
+
 pub(super) fn enabled(steps: &[Step]) -> Vec<&Work> {
-    let works = steps.iter().filter(|step| step.enabled).map(|step| &step.work);
-    works.flat_map(|work| if let Work::Child(steps) = work { enabled(steps) } else { vec![work] }).collect()
+    enabled_steps(steps).into_iter().map(|step| &step.work).collect()
 }
 
 pub(super) fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {

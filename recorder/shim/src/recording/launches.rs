@@ -73,14 +73,18 @@ impl Recording {
             || pointers_in(parameters).any(|pointer| self.peers.is_multicast(pointer));
     }
 
-    /// Logs the inputs of work that is about to go on `stream`.
-    pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) {
+    /// Logs the inputs of work that is about to go on `stream`, and gives the regions that it can reach.
+    pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) -> Vec<Span> {
         // The host may have stored pointers in managed memory, which lead further.
         self.lend_managed();
         let mut needs = Needs::default();
         find(self, &mut needs);
         if needs.may_wait_for_peer || self.is_exchanging() {
-            return self.join_exchange(&needs.foreign);
+            self.join_exchange(&needs.foreign);
+            return Vec::new();
+        }
+        if !needs.regions.is_empty() && self.await_host_functions(stream) {
+            self.managed.host_had_a_turn();
         }
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
@@ -92,6 +96,7 @@ impl Recording {
             self.add_reached([region.start].into_iter(), &mut needs.regions);
             next += 1;
         }
+        needs.regions
     }
 
     pub(super) fn is_exchanging(&self) -> bool {

@@ -56,6 +56,13 @@ impl Regions {
             .filter(|it| it.contains(address))
     }
 
+    /// A host function has run among the work, so any change may be the host's.
+    pub fn host_had_a_turn(&mut self) {
+        let reached = self.all.values_mut().filter(|region| region.turn == Turn::Reached);
+        reached.for_each(|region| region.turn = Turn::Lent);
+        self.just_lent = false;
+    }
+
     pub fn holds(&self, address: u64) -> bool {
         self.at(address).is_some()
     }

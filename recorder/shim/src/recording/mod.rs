@@ -8,6 +8,7 @@ pub mod copies;
 mod cuts;
 pub mod exchanges;
 pub mod graphs;
+mod host_functions;
 mod launches;
 mod log;
 mod managed;
@@ -46,6 +47,7 @@ pub struct Recording {
     contexts: contexts::Contexts,
     exchanges: exchanges::Exchanges,
     held: waits::Held,
+    host_functions: host_functions::HostFunctions,
     managed: managed::Regions,
     memory: memory::Memory,
     pinned: pinned::Traffic,

@@ -217,6 +217,9 @@ impl Recording {
     pub(super) fn host_waited(&mut self, awaited: Awaited) {
         self.finish_exchanges();
         self.check_arrivals(awaited);
+        if self.host_functions_ran(|recording, stream| recording.is_among(stream, awaited)) {
+            self.managed.host_had_a_turn();
+        }
         self.reclaim_pinned(|recording, stream| recording.is_among(stream, awaited));
         self.streams.out_of_sight.retain(|&stream, &mut owner| match awaited {
             Awaited::Stream(done) => stream != done,
@@ -254,6 +257,7 @@ impl Recording {
     pub fn host_function(&mut self, stream: StreamId) {
         self.order(stream, Order::HostFunction(stream));
         self.pinned.host_may_know();
+        self.host_functions.queued(stream);
     }
 
     fn order(&mut self, stream: StreamId, order: Order) {

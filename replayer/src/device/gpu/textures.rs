@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::time::{Duration, Instant};
 
 use rewarp_driver::Driver;
 use rewarp_driver::abi::{ArrayShape, Handle, Memcpy3D, Resource, ResourceView, Sampler};
@@ -13,6 +14,7 @@ use crate::device::Objects;
 
 /// The driver has no more handles than this.
 const MAX_HANDLES: usize = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Textures {
@@ -52,10 +54,17 @@ impl Textures {
     /// Makes the driver's objects those of the recording, with their present elements.
     pub fn bind(&mut self, driver: &Driver, wanted: Objects<'_>) -> Result<(), Error> {
         let is_gone = |start: &u64, real: &RealArray| wanted.arrays.get(start) != Some(&real.recorded);
-        let lose_array = self.arrays.iter().any(|(start, real)| is_gone(start, real));
-        for (id, _) in
-            self.textures.extract_if(.., |id, it| lose_array || wanted.textures.get(id) != Some(it))
-        {
+        // A handle is hard to get back, so a texture stays until its handle or its array is needed.
+        let gone: Vec<_> = self.arrays.iter().filter(|(start, real)| is_gone(start, real)).collect();
+        let loses_array = |it: &Texture| {
+            gone.iter().flat_map(|(_, real)| &real.levels).any(|level| level.0.start == it.source)
+        };
+        let is_replaced = |it: &Texture| {
+            [false, true].iter().any(|&is_surface| {
+                wanted.textures.get(&TextureId { is_surface, ..it.id }).is_some_and(|other| other != it)
+            })
+        };
+        for (id, _) in self.textures.extract_if(.., |_, it| loses_array(it) || is_replaced(it)) {
             driver.destroy_texture(id.handle, id.is_surface)?;
         }
         for (_, real) in self.arrays.extract_if(.., |start, real| is_gone(start, real)) {
@@ -81,6 +90,7 @@ impl Textures {
         };
         let resource = Resource { kind: texture.kind, source, layout: texture.layout, flags: 0 };
         let sampler = (!texture.id.is_surface).then_some(Sampler(texture.sampler));
+        let began = Instant::now();
         for _ in 0..MAX_HANDLES {
             let handle = driver.create_texture(
                 &resource,
@@ -92,6 +102,14 @@ impl Textures {
                 return Ok(());
             }
             driver.destroy_texture(handle, texture.id.is_surface)?;
+            if handle > texture.id.handle {
+                if began.elapsed() > PATIENCE {
+                    break;
+                }
+                // A handle is free again only once the driver has seen the GPU pass its destruction.
+                driver.fill(texture.source, 0, 0, 1)?;
+                driver.synchronize(Handle::NULL)?;
+            }
         }
         Err(Error::Device(format!(
             "the driver does not give a texture its recorded handle, {}",
