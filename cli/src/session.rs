@@ -23,9 +23,9 @@ pub struct Replaying {
     /// Where kernels run [default: the GPU where one fits]
     #[arg(long)]
     device: Option<Device>,
-    /// Give up on a launch that runs for longer than this
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
-    timeout: Duration,
+    /// Give up on a launch that runs for longer than this [default: 60; 1 where a killed program was stuck]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
 }
 
 fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
@@ -46,7 +46,9 @@ impl Replaying {
         });
         let device =
             self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        let session = Session::open(&self.trace, Options { device, timeout: self.timeout, notify })?;
+        let mut session =
+            Session::open(&self.trace, Options { device, timeout: Duration::from_secs(60), notify })?;
+        self.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
         warn_of_damage(session.trace());
         Ok(session)
     }

@@ -11,16 +11,18 @@ mod drift;
 mod launches;
 mod machine;
 mod session;
+mod trim;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
 pub use compare::{Difference, Divergence};
-pub use device::{DeviceKind, Finish};
+pub use device::{DeviceKind, Finish, Running};
 pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
-pub use session::{Notice, Options, Session};
+pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word};
+pub use session::{Found, Hang, Notice, Options, Part, Session, Watched, Window};
 pub use worker::{WORKER_ARGUMENT, serve};
 
 /// The session survives all of these. Causes are text because they cross from the worker.
@@ -56,6 +58,8 @@ pub enum Error {
     Probes(String),
     #[error("the replay worker failed: {0}")]
     Worker(String),
+    #[error("interrupted")]
+    Interrupted,
 }
 
 macro_rules! causes {

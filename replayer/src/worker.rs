@@ -5,22 +5,30 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use rewarp_trace::history::Offender;
-use rewarp_trace::{History, Span, Trace, codec};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rewarp_probes::{Catch, Search};
+use rewarp_trace::history::{Code, Offender};
+use rewarp_trace::{Span, Trace, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::device::{self, DeviceKind, Finish, Focus};
+use crate::device::{self, DeviceKind, Finish, Focus, Logged};
+use crate::launches::no_such_number;
 use crate::machine::Machine;
+use crate::{Error, Found};
 
 pub const WORKER_ARGUMENT: &str = "replay-worker";
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const INTERRUPT_EVERY_MS: u8 = 50;
 /// Beyond a launch's own time, the longest silence that is not taken for a hang of the driver or a tool.
 const GRACE: Duration = Duration::from_secs(300);
 /// The recorded addresses collide with a new process's own about once in seventy starts.
@@ -48,13 +56,31 @@ pub enum Request {
     Capture(u64, Focus),
     /// `ByteBuf`
     Read(u64, Span),
+    /// `Code`
+    Code(u64),
+    /// `Option<Found>`
+    Search { launch: u64, search: Search, faults: bool },
+    /// `(Census, Finish)`
+    Census(u64),
+}
+
+impl Request {
+    /// The launch that replay heads for, unless that is the trace's end.
+    pub fn launch(&self) -> Option<u64> {
+        use Request::*;
+        match *self {
+            Verify | RunTail => None,
+            Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
+            Code(launch) | Search { launch, .. } | Census(launch) => Some(launch),
+        }
+    }
 }
 
 pub type Offenders = (Vec<Offender>, u64);
 
 #[derive(Serialize, Deserialize)]
 pub struct Probed {
-    pub history: History,
+    pub logged: Option<Logged>,
     pub finish: Finish,
     pub before: Vec<(u64, u64)>,
     pub after: Vec<(u64, u64)>,
@@ -87,6 +113,14 @@ fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
 
 /// The worker's main function. It ends when the session closes the socket.
 pub fn serve() -> ExitCode {
+    // It has a process group of its own, so nothing else ends it if the session is killed during a launch.
+    std::thread::spawn(|| {
+        let stdin = io::stdin();
+        while poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::empty())], PollTimeout::NONE)
+            == Err(Errno::EINTR)
+        {}
+        let _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL);
+    });
     let _ = io::stdin().as_fd().try_clone_to_owned().and_then(|socket| answer_requests(&socket.into()));
     ExitCode::FAILURE
 }
@@ -122,7 +156,9 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
         }
     });
     loop {
-        match receive(socket)? {
+        let request;
+        (machine.timeouts, request) = receive(socket)?;
+        match request {
             Request::Verify => answer(socket, machine, |machine| machine.verify()),
             Request::RunTail => answer(socket, machine, |machine| machine.run_tail()),
             Request::Examine(launch) => answer(socket, machine, |machine| machine.examine(launch)),
@@ -133,6 +169,14 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
             Request::Read(launch, span) => answer(socket, machine, |machine| {
                 machine.seek(launch)?;
                 machine.read(span).map(serde_bytes::ByteBuf::from)
+            }),
+            Request::Code(launch) => answer(socket, machine, |machine| code(machine, &trace, launch)),
+            Request::Search { launch, search, faults } => {
+                answer(socket, machine, |machine| find(machine, launch, &search, faults))
+            }
+            Request::Census(launch) => answer(socket, machine, |machine| {
+                let launch = machine.seek(launch)?;
+                machine.run_with(&launch, |device, call| device.census(call))
             }),
         }?;
     }
@@ -148,60 +192,103 @@ fn offenders(machine: &mut Machine, number: u64) -> Result<Offenders, Error> {
 fn capture(machine: &mut Machine, number: u64, focus: Focus) -> Result<Probed, Error> {
     let launch = machine.seek(number)?;
     let before = machine.hashes()?;
-    let (history, finish) = machine.run_with(&launch, |device, call| device.capture(call, focus))?;
+    let (logged, finish) = machine.run_with(&launch, |device, call| device.capture(call, focus))?;
     let after = if finish == Finish::Completed { machine.hashes()? } else { Vec::new() };
-    Ok(Probed { history, finish, before, after })
+    Ok(Probed { logged, finish, before, after })
+}
+
+fn code(machine: &mut Machine, trace: &Trace, number: u64) -> Result<Code, Error> {
+    let (_, launch) = trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))?;
+    let (attributes, limits) = &Default::default();
+    machine.device.code(&device::Call { trace, launch: &launch, attributes, limits, timeout: Duration::ZERO })
+}
+
+fn find(machine: &mut Machine, number: u64, search: &Search, faults: bool) -> Result<Option<Found>, Error> {
+    let launch = machine.seek(number)?;
+    let (catch, finish) = machine.run_with(&launch, |device, call| device.search(call, search, faults))?;
+    Ok(catch.map(|Catch { mut hits, blocks }| {
+        hits.sort_by_key(|hit| (launch.grid.rank_of(hit.block), launch.block.rank_of(hit.thread)));
+        Found { hits, total: blocks.iter().map(|&(_, count)| u64::from(count)).sum(), blocks, finish }
+    }))
 }
 
 pub struct Worker {
     process: Child,
     socket: UnixStream,
     errors: File,
+    interrupt: Arc<AtomicBool>,
     /// It can answer no more, and should be dropped.
     pub is_spent: bool,
 }
 
 impl Worker {
-    /// Also gives the device's name. `cache` is a folder for what the driver compiles.
-    pub fn start(setup: &Setup, cache: &Path) -> Result<(Worker, String), Error> {
+    /// Also gives the device's name. `cache` is a folder for what the driver compiles and
+    /// nvdisasm lists.
+    pub fn start(
+        setup: &Setup,
+        cache: &Path,
+        interrupt: &Arc<AtomicBool>,
+    ) -> Result<(Worker, String), Error> {
         let mut starts = 0;
         loop {
             starts += 1;
-            let mut worker = Worker::spawn(setup, cache).map_err(|error| Error::Worker(error.to_string()))?;
-            match worker.ask(setup, |_| {}) {
+            let mut worker =
+                Worker::spawn(cache, interrupt.clone()).map_err(|error| Error::Worker(error.to_string()))?;
+            match worker.ask(setup, Duration::ZERO, |_| {}) {
                 Err(Error::AddressesTaken(_)) if starts < STARTS => {}
                 answer => return answer.map(|name| (worker, name)),
             }
         }
     }
 
-    fn spawn(setup: &Setup, cache: &Path) -> io::Result<Worker> {
+    fn spawn(cache: &Path, interrupt: Arc<AtomicBool>) -> io::Result<Worker> {
         let ((socket, theirs), errors) = (UnixStream::pair()?, tempfile::tempfile()?);
-        socket.set_read_timeout(Some(setup.timeout.saturating_add(GRACE)))?;
+        socket.set_read_timeout(Some(GRACE))?;
         // This names the running program even after its file has been replaced.
         let process = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())))
             .arg(WORKER_ARGUMENT)
-            .envs(device::gpu::environment(cache))
+            .envs(device::gpu::environment(&cache.join("compiled")))
+            .env(device::LISTINGS_VARIABLE, cache)
+            // Ctrl-C at a terminal is for the session to deal with.
+            .process_group(0)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?)
             .spawn()?;
-        Ok(Worker { process, socket, errors, is_spent: false })
+        Ok(Worker { process, socket, errors, interrupt, is_spent: false })
     }
 
     pub fn ask<T: DeserializeOwned>(
         &mut self,
         request: &impl Serialize,
+        launch_time: Duration,
         mut progress: impl FnMut(u64),
     ) -> Result<T, Error> {
         send(&self.socket, request).map_err(|error| self.post_mortem(&error))?;
         loop {
+            self.wait(launch_time.saturating_add(GRACE))?;
             match receive(&self.socket).map_err(|error| self.post_mortem(&error))? {
                 Message::Progress(launch) => progress(launch),
                 Message::Answer { result, is_spent } => {
                     self.is_spent = is_spent;
                     return result;
                 }
+            }
+        }
+    }
+
+    /// Until it has something to say.
+    fn wait(&mut self, patience: Duration) -> Result<(), Error> {
+        let began = Instant::now();
+        loop {
+            if self.interrupt.load(Ordering::Relaxed) {
+                self.is_spent = true;
+                return Err(Error::Interrupted);
+            }
+            match poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], INTERRUPT_EVERY_MS) {
+                Ok(0) | Err(Errno::EINTR) if began.elapsed() < patience => {}
+                Ok(0) => return Err(self.post_mortem(&io::ErrorKind::WouldBlock.into())),
+                _ => return Ok(()),
             }
         }
     }

@@ -7,6 +7,7 @@
 use std::ffi::{CStr, CString, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU32;
 
 use crate::abi::*;
 use crate::{CallError, Driver, Status};
@@ -232,6 +233,15 @@ impl Driver {
         self.on_new_stream(copy).map(|()| word)
     }
 
+    /// [`Driver::read`] while a launch that does not end holds up the default stream.
+    pub fn read_beside_launch(&self, address: u64, size: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0u8; size as usize];
+        let (to, stream) = (bytes.as_mut_ptr().cast(), self.create_stream()?);
+        // The stream is left, since destroying one may wait for the device.
+        call!(self.cuMemcpyDtoHAsync_v2(to, address, bytes.len(), stream))?;
+        self.synchronize(stream).map(|()| bytes)
+    }
+
     pub fn copy(&self, to: u64, from: u64, size: u64) -> Result<()> {
         call!(self.cuMemcpyDtoD_v2(to, from, size as usize))
     }
@@ -436,6 +446,12 @@ impl HostBuffer {
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the mapping lives as long as `self`, and every bit pattern is a valid byte.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+
+    /// For while a kernel writes to it.
+    pub fn words(&self) -> &[AtomicU32] {
+        // SAFETY: the mapping is aligned and lives as long as `self`, and `bytes` cannot be in use meanwhile.
+        unsafe { std::slice::from_raw_parts(self.address as *const AtomicU32, self.len / 4) }
     }
 }
 

@@ -5,12 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use rewarp_image::ptx;
-use rewarp_trace::history::Offender;
+use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{Dim3, History, Span};
 
 use crate::layout::MAX_SHARED;
 use crate::link::Program;
-use crate::run::{self, Forecast};
+use crate::run::{self, Follower, Forecast, Observer};
 use crate::{Error, Module};
 
 #[derive(Clone)]
@@ -66,6 +66,8 @@ pub struct Options<'a> {
     pub cancel: Option<&'a AtomicBool>,
     pub sink: Option<Sink<'a>>,
     pub probe: Option<Probe>,
+    pub follower: Option<Follower<'a>>,
+    pub observer: Option<&'a dyn Observer>,
     /// What `%globaltimer` and `%clock64` read when the launch begins. Both count nanoseconds.
     pub clock: u64,
     /// While every thread waits, keep the virtual clock from running ahead of the real one (for up to 5 s),
@@ -100,6 +102,19 @@ pub struct Report {
     pub instructions: u64,
     /// The virtual clock at the end.
     pub clock: u64,
+    /// The blocks that began and did not end, in no order; at most a few thousand.
+    pub unfinished: Vec<Unfinished>,
+    pub blocks_not_begun: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unfinished {
+    pub block: Dim3,
+    /// How many have not exited.
+    pub threads: u32,
+    /// One of them, which is not at a barrier unless all are, and its place in [`Kernel::code`].
+    pub thread: Dim3,
+    pub instruction: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -159,6 +174,11 @@ impl Kernel {
 
     pub fn static_shared_bytes(&self) -> Result<u64, Error> {
         Ok(self.program()?.static_shared_bytes)
+    }
+
+    /// The listing that its histories have.
+    pub fn code(&self) -> Result<Code, Error> {
+        Ok(self.program()?.listing(&self.module.0.ptx)?)
     }
 
     /// Whether it may call `malloc` or `free`, and so use [`Options::heap`].

@@ -52,9 +52,10 @@ mod run;
 mod runtime;
 
 pub use error::Error;
-pub use kernel::{Caveat, Ending, Kernel, Launch, Options, Output, Probe, Report, Sink};
+pub use kernel::{Caveat, Ending, Kernel, Launch, Options, Output, Probe, Report, Sink, Unfinished};
 pub use memory::Memory;
 pub use module::{Module, Placement};
+pub use run::{Follower, Observer, Phase, Sight};
 
 /// How many multiprocessors kernels see. As many blocks as fit an H100's can wait for each other.
 pub const MULTIPROCESSORS: u32 = layout::MULTIPROCESSORS;

@@ -37,6 +37,8 @@ pub struct Function {
     pub reach: u32,
     /// The first row and the width of each register.
     pub registers: Vec<(u32, u16)>,
+    /// The index of the first of them in a listing.
+    pub first_register: u32,
     /// Runs when it is called.
     pub prologue: Option<Action>,
 }
@@ -151,7 +153,18 @@ impl Program {
             rank(&mut own, entry);
             ops.append(&mut own);
             let Frame { local_bytes, reach, registers, .. } = frame;
-            functions.push(Function { index, entry, rows, local_bytes, reach, registers, prologue });
+            let first_register =
+                functions.last().map_or(0, |it: &Function| it.first_register + it.registers.len() as u32);
+            functions.push(Function {
+                index,
+                entry,
+                rows,
+                local_bytes,
+                reach,
+                registers,
+                first_register,
+                prologue,
+            });
         }
         Ok(Program {
             ops,
@@ -179,7 +192,7 @@ impl Program {
         let (mut registers, mut functions, mut instructions) = (Vec::new(), Vec::new(), Vec::new());
         for (number, function) in (0..).zip(&self.functions) {
             let declared = &ptx.functions[function.index];
-            let (body, first) = (ptx.body(declared)?, registers.len() as u32);
+            let (body, first) = (ptx.body(declared)?, function.first_register);
             let ops = self.ops[function.entry as usize..].iter().take_while(|op| op.function == number);
             for (offset, op) in (0..).zip(ops) {
                 let text = body.instructions.get(offset as usize).map_or("ret".to_owned(), |i| i.listing());

@@ -1,6 +1,10 @@
 //! Turns a log into a history. The log has only what each step wrote; addresses and stored values are
 //! worked out by following the registers.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::thread::ScopedJoinHandle;
+
 use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Windows};
 use rewarp_trace::{History, Span};
 
@@ -13,27 +17,90 @@ use crate::{Error, Kernel, Log, Plan};
 /// The shared memory of a cluster's blocks lies side by side, for at most this many.
 const MAX_CLUSTER: u64 = 16;
 
+type Entry = [u32; 4];
+
 pub fn history(kernel: &Kernel<'_>, plan: &Plan, bytes: &[u8], cut_off: &End) -> Result<History, Error> {
     let log = plan.log.as_ref().ok_or(Error::Log)?;
-    let own_shared = plan.windows.shared.start + u64::from(log.cluster_rank) * WINDOW_LEN;
-    let windows = Windows { shared: Span::new(own_shared, WINDOW_LEN), ..plan.windows };
-    let items: Vec<_> = kernel.sites.iter().map(|site| site.items_after()).collect();
     let rows = (log.limit() / log.row_len()) as usize;
     let (entries, _) = bytes[..bytes.len().min(log.limit() as usize)].as_chunks::<16>();
-
-    let threads = (0..plan.block_size.volume() as u32).map(|rank| {
-        if !log.threads.contains(&rank) {
-            return Ok(Thread { end: End::LogFull, ..Thread::default() });
-        }
+    let decode = |rank: u32| {
         let column = entries.iter().skip((rank - log.threads.start) as usize).step_by(log.threads.len());
         let words =
             column.map(|entry| std::array::from_fn(|word| u32::from_le_bytes(entry.as_chunks().0[word])));
-        let own: Vec<[u32; 4]> = words.take_while(|entry| entry[0] != 0).collect();
+        let own: Vec<Entry> = words.take_while(|entry| entry[0] != 0).collect();
         let mut decoder = Decoder::new(kernel, plan, log, rank % 32);
-        let offence = decoder.run(&own, &items)?;
-        Ok(decoder.finish(offence, if own.len() == rows { &End::LogFull } else { cut_off }))
-    });
-    Ok(History { code: kernel.code.clone(), windows, threads: threads.collect::<Result<_, Error>>()? })
+        decoder.run(&mut &own[..], &mut |_| true)?;
+        Ok(decoder.finish(if own.len() == rows { &End::LogFull } else { cut_off }))
+    };
+    let ranks: Vec<_> = log.threads.clone().collect();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = std::thread::scope(|scope| {
+        let shares = ranks.chunks(ranks.len().div_ceil(cores));
+        let running: Vec<_> = shares
+            .map(|share| scope.spawn(|| share.iter().copied().map(decode).collect::<Vec<_>>()))
+            .collect();
+        let join =
+            |it: ScopedJoinHandle<_>| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        running.into_iter().flat_map(join).collect::<Result<_, Error>>()
+    })?;
+    Ok(assemble(kernel, plan, log, threads))
+}
+
+fn assemble(kernel: &Kernel<'_>, plan: &Plan, log: &Log, logged: Vec<Thread>) -> History {
+    let own_shared = plan.windows.shared.start + u64::from(log.cluster_rank) * WINDOW_LEN;
+    let windows = Windows { shared: Span::new(own_shared, WINDOW_LEN), ..plan.windows };
+    let mut threads =
+        vec![Thread { end: End::LogFull, ..Thread::default() }; plan.block_size.volume() as usize];
+    threads.splice(log.threads.start as usize..log.threads.end as usize, logged);
+    History { code: kernel.code.clone(), windows, threads }
+}
+
+/// Decodes the ring of a [`crate::Task::Stream`] while the GPU writes it, and leaves zeros behind.
+pub struct Stream<'a> {
+    decoder: Decoder<'a>,
+    ring: &'a [[AtomicU32; 4]],
+    read: usize,
+    /// The start of a record whose end has not come yet.
+    pending: Vec<Entry>,
+}
+
+impl<'a> Stream<'a> {
+    const BATCH: usize = 1 << 16;
+    /// Entries may arrive this far out of order.
+    const MARGIN: usize = 1024;
+
+    pub fn new(kernel: &'a Kernel<'a>, plan: &'a Plan, ring: &'a [AtomicU32]) -> Result<Self, Error> {
+        let log = plan.log.as_ref().ok_or(Error::Log)?;
+        let decoder = Decoder::new(kernel, plan, log, log.threads.start % 32);
+        Ok(Stream { decoder, ring: ring.as_chunks().0, read: 0, pending: Vec::new() })
+    }
+
+    /// Decodes the entries that have come, and gives whether it has caught up. `trim` is called between
+    /// steps; it may drop earlier ones, and says whether more are wanted.
+    pub fn drain(&mut self, trim: &mut impl FnMut(&mut Thread) -> bool) -> Result<bool, Error> {
+        if self.decoder.ending.is_some() {
+            return Ok(true);
+        }
+        let (start, entry) = (self.read, |index: usize| &self.ring[index % self.ring.len()]);
+        while self.read - start < Self::BATCH && entry(self.read)[0].load(Acquire) != 0 {
+            self.pending.push(entry(self.read).each_ref().map(|word| word.load(Relaxed)));
+            entry(self.read)[0].store(0, Relaxed);
+            self.read += 1;
+        }
+        // The GPU never waits. If it has come round to what was just read, it has also filled this gap.
+        if entry(start + self.ring.len() - Self::MARGIN)[0].load(Acquire) != 0 {
+            return Err(Error::Overrun);
+        }
+        let mut rest = &self.pending[..];
+        self.decoder.run(&mut rest, trim)?;
+        self.pending = rest.to_vec();
+        Ok(self.read - start < Self::BATCH)
+    }
+
+    pub fn finish(self, cut_off: &End) -> History {
+        let Decoder { kernel, plan, log, .. } = self.decoder;
+        assemble(kernel, plan, log, vec![self.decoder.finish(cut_off)])
+    }
 }
 
 struct Decoder<'a> {
@@ -47,6 +114,8 @@ struct Decoder<'a> {
     awaiting: Option<u64>,
     /// The lengths of the values and accesses before the last step.
     before_last: (usize, usize),
+    /// Set once no more entries count.
+    ending: Option<End>,
 }
 
 impl<'a> Decoder<'a> {
@@ -61,46 +130,58 @@ impl<'a> Decoder<'a> {
             thread: Thread::default(),
             awaiting: None,
             before_last: (0, 0),
+            ending: None,
         }
     }
 
-    /// Reads up to the end, or up to the thread's first offence.
-    fn run(&mut self, mut entries: &[[u32; 4]], items: &[Vec<Item>]) -> Result<Option<End>, Error> {
-        while let Some(&[header, first, second, third]) = entries.first() {
-            let (tag, index) =
-                Tag::of_header(header).filter(|(_, index)| *index < items.len()).ok_or(Error::Log)?;
-            let site = &self.kernel.sites[index];
-            let len = if tag == Tag::After { items[index].len().div_ceil(3) } else { 1 };
+    /// Takes whole records, up to the thread's first offence.
+    fn run(
+        &mut self,
+        entries: &mut &[Entry],
+        trim: &mut impl FnMut(&mut Thread) -> bool,
+    ) -> Result<(), Error> {
+        while let Some(&[header, first, second, third]) = entries.first().filter(|_| self.ending.is_none()) {
+            let (tag, index) = Tag::of_header(header).ok_or(Error::Log)?;
+            let site = self.kernel.sites.get(index).ok_or(Error::Log)?;
+            let len = if tag == Tag::After { site.items.len().div_ceil(3) } else { 1 };
             let Some(record) = entries.split_off(..len.max(1)) else { break };
             match tag {
                 Tag::Offence => {
-                    return Ok(Some(End::Faulted(cause([first, second, third]).ok_or(Error::Log)?)));
+                    self.ending = Some(End::Faulted(cause([first, second, third]).ok_or(Error::Log)?))
                 }
                 Tag::Before => {
-                    self.begin(index, first)?;
+                    self.begin(index, first, trim)?;
                     self.awaiting =
                         site.is_logged_after().then_some(u64::from(second) | u64::from(third) << 32);
                 }
                 Tag::After if !site.is_logged_before() => {
-                    self.begin(index, first)?;
-                    self.complete(index, &items[index], record, 0);
+                    self.begin(index, first, trim)?;
+                    self.complete(index, record, 0);
                 }
                 // A jump to the place where a call returns makes the record too, with no call before it.
                 Tag::After => {
                     if let Some(began) =
                         self.awaiting.take_if(|_| self.thread.steps.last() == Some(&(index as u32)))
                     {
-                        self.complete(index, &items[index], record, began);
+                        self.complete(index, record, began);
                     }
                 }
             }
         }
-        Ok(None)
+        Ok(())
     }
 
-    fn begin(&mut self, index: usize, lanes: u32) -> Result<(), Error> {
+    fn begin(
+        &mut self,
+        index: usize,
+        lanes: u32,
+        trim: &mut impl FnMut(&mut Thread) -> bool,
+    ) -> Result<(), Error> {
         if self.awaiting.is_some() {
             return Err(Error::Log);
+        }
+        if !trim(&mut self.thread) {
+            self.ending = Some(End::LogFull);
         }
         let thread = &mut self.thread;
         let step = thread.steps.len() as u32;
@@ -125,16 +206,23 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn complete(&mut self, index: usize, items: &[Item], record: &[[u32; 4]], began: u64) {
+    fn complete(&mut self, index: usize, record: &[Entry], began: u64) {
         let site = &self.kernel.sites[index];
-        let word =
-            |wanted: Item| items.iter().position(|&item| item == wanted).map(|at| record[at / 3][1 + at % 3]);
+        let word = |wanted: Item| {
+            site.items.iter().position(|&item| item == wanted).map(|at| record[at / 3][1 + at % 3])
+        };
         let ended = word(Item::Clock)
             .map_or(began, |low| began.saturating_add(low.wrapping_sub(began as u32).into()));
         // Addresses and stored values come from the registers as they were, loaded values as they are now.
-        let accesses = site.effect.accesses.iter().filter(|_| site.is_logged_before());
-        let made: Vec<_> =
-            accesses.filter_map(|it| Some((it, self.access(it, &site.effect, began, ended)?))).collect();
+        let accesses = if site.is_logged_before() { &site.effect.accesses[..] } else { &[] };
+        let mut loaded = None;
+        for described in accesses {
+            if let Some(access) = self.access(described, &site.effect, began, ended) {
+                loaded = loaded
+                    .or((access.kind == AccessKind::Load).then_some((described, self.thread.accesses.len())));
+                self.thread.accesses.push(access);
+            }
+        }
 
         for &clobbered in &self.kernel.code.instructions[index].clobbers {
             self.registers[clobbered as usize] = None;
@@ -148,11 +236,8 @@ impl<'a> Decoder<'a> {
             self.registers[register.index() as usize] = value;
             self.thread.values.extend(value);
         }
-        for (described, mut access) in made {
-            if access.kind == AccessKind::Load {
-                access.value = self.bytes(described);
-            }
-            self.thread.accesses.push(access);
+        if let Some((described, at)) = loaded {
+            self.thread.accesses[at].value = self.bytes(described);
         }
     }
 
@@ -224,12 +309,15 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    fn finish(mut self, offence: Option<End>, cut_off: &End) -> Thread {
+    fn finish(mut self, cut_off: &End) -> Thread {
         let last = self.thread.steps.last().map(|&index| &self.kernel.sites[index as usize].effect);
-        let exits = last.is_some_and(|last| last.flow == Flow::Exit && self.holds(last.guard) != Some(false));
-        // An exit with a second condition is taken at its word only if the log had room for more.
-        self.thread.end =
-            offence.unwrap_or(if exits && *cut_off != End::LogFull { End::Exited } else { cut_off.clone() });
+        let exits = last.is_some_and(|last| {
+            last.flow == Flow::Exit
+                && [last.guard, last.exit_condition].iter().all(|&it| self.holds(it) != Some(false))
+        });
+        // An exit whose condition is not known is taken at its word only if the log had room for more.
+        let natural = if exits && *cut_off != End::LogFull { End::Exited } else { cut_off.clone() };
+        self.thread.end = self.ending.take().unwrap_or(natural);
         if self.thread.end != End::Exited {
             self.thread.values.truncate(self.before_last.0);
             self.thread.accesses.truncate(self.before_last.1);

@@ -10,6 +10,8 @@ pub struct Effect {
     pub mnemonic: String,
     pub guard: Option<Condition>,
     pub flow: Flow,
+    /// Besides the guard, this must hold for an exit to be taken.
+    pub exit_condition: Option<Condition>,
     pub accesses: Vec<Access>,
     pub names_general_register: bool,
     /// For a call, none: the callee's own steps tell what it changes.
@@ -62,6 +64,12 @@ pub struct Access {
     pub lanes: u32,
 }
 
+impl Access {
+    pub fn may_be_global(&self) -> bool {
+        matches!(self.space, None | Some(Space::Global))
+    }
+}
+
 /// `base * scale + uniform + offset`, each register with whether it is a pair.
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
@@ -91,6 +99,7 @@ impl Effect {
         let mut effect =
             Effect { mnemonic: mnemonic.into(), guard, names_general_register, ..Effect::default() };
         effect.flow = effect.flow_of(&operands);
+        effect.exit_condition = Condition::parse(operands[0]).filter(|_| effect.flow == Flow::Exit);
         effect.accesses = effect.accesses_of(&operands);
         if matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
             effect.writes = crate::results::of(&effect, &operands);

@@ -1,4 +1,4 @@
-//! The instructions that probes are made of. They are the same from sm_80 to sm_90, except where a
+//! The instructions that probes are made of. They are the same from sm_75 to sm_121, except where a
 //! function takes `sm`.
 //!
 //! The hardware does not track dependencies: each instruction states how long to stall and which
@@ -150,6 +150,10 @@ pub fn set(to: u8, value: u32) -> Op {
     alu(0x802, 0xf00, to, 0, value)
 }
 
+pub fn set_pair(to: u8, value: u64) -> [Op; 2] {
+    [set(to, value as u32), set(to + 1, (value >> 32) as u32)]
+}
+
 pub fn copy(to: u8, from: u8) -> Op {
     alu(0x202, 0xf00, to, 0, from.into())
 }
@@ -212,6 +216,7 @@ pub fn minimum(sm: u32, to: u8, a: u8, value: u32) -> Op {
 pub enum Is {
     Below = 1,
     Equal = 2,
+    Above = 4,
     Unequal = 5,
     AtLeast = 6,
 }
@@ -271,9 +276,15 @@ pub fn load_local(to: u8, registers: u8, address: u32) -> Op {
     alu(0x983, 0x10_0000 | width(registers), to, RZ, address << 8).signalling_write()
 }
 
-/// Four registers, to the address in the pair at `base`, plus `offset`.
-pub fn store_global(base: u8, offset: u32, from: u8) -> Op {
-    alu(0x386, 0x10_0100 | width(4), 0, base, offset << 8 | u32::from(from)).signalling_read()
+/// One word, from the address in `base`.
+pub fn load_local_at(to: u8, base: u8) -> Op {
+    load_local(to, 1, 0).with(FIRST_SOURCE, base.into())
+}
+
+/// To the address in the pair at `base`, plus `offset`.
+pub fn store_global(sm: u32, base: u8, offset: u32, from: u8, registers: u8) -> Op {
+    let order = if sm < 80 { 0xe000 } else { 0 };
+    alu(0x386, 0x10_0100 | order | width(registers), 0, base, offset << 8 | u32::from(from)).signalling_read()
 }
 
 /// It sees the stores of other blocks.

@@ -4,9 +4,9 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::{Cause, Offender, Space};
 
 use crate::effect::{Access, Address, Flow};
-use crate::encode::{self as op, Is, LEN, Op, PT, RZ};
+use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::kernel::Site;
-use crate::record::{ADDRESS, ENTRY, Probes, SPARE, Tag};
+use crate::record::{ADDRESS, ENTRY, HELD, Probes, Tag};
 use crate::register::{Condition, Register};
 use crate::{Guard, Log};
 
@@ -26,9 +26,9 @@ pub const OFFENDER_LIST_LEN: usize = ((MAX_OFFENDERS + 2) * OFFENDER_LEN) as usi
 
 /// An offence is built in the entry registers, in the order in which it is logged.
 const CAUSE: u8 = ENTRY + 1;
-const TARGET: u8 = ENTRY + 2;
+pub const TARGET: u8 = ENTRY + 2;
 /// The pair that is free for working.
-const WORK: u8 = ADDRESS;
+pub const WORK: u8 = ADDRESS;
 
 const SPACES: [Space; 3] = [Space::Global, Space::Shared, Space::Local];
 const UNMAPPED: u32 = 1;
@@ -115,33 +115,24 @@ impl Probes<'_> {
             .collect();
         checks.extend(self.check_flow(site, around).map(|check| (check, None)));
 
-        let predicates = self.plan.scratch + SPARE;
-        let restore = [op::load_local(WORK, 1, predicates), op::restore_predicates(WORK)];
         let mut code = Vec::new();
         for (check, condition) in checks {
-            code.extend(self.borrow());
-            code.extend([op::save_predicates(WORK), op::store_local(predicates, WORK, 1), op::set(CAUSE, 0)]);
+            code.extend(self.borrow_with_predicates());
+            code.push(op::set(CAUSE, 0));
             code.extend(check);
-            code.extend(restore);
+            code.extend(self.restore_predicates());
             for Condition { register, negated } in site.effect.guard.into_iter().chain(condition) {
                 // Only uniform instructions have uniform guards, and their accesses are not checked.
                 if let Register::Predicate(number) = register {
                     code.push(op::set(CAUSE, 0).when(number, negated));
                 }
             }
-            let report = self.report(guard, log, index);
-            // All active lanes take the same way, so the check never splits a warp.
-            code.extend([op::test(0, CAUSE, Is::Unequal, 0, PT), op::any(1, 0)]);
-            code.push(self.branch_by(report.len() as i64 + 1).when(1, false));
-            code.extend(report);
-            code.extend(restore);
+            code.push(op::test(0, CAUSE, Is::Unequal, 0, PT));
+            code.extend(self.if_any(0, self.report(guard, log, index)));
+            code.extend(self.restore_predicates());
             code.extend(self.give_back());
         }
         code
-    }
-
-    fn branch_by(self, instructions: i64) -> Op {
-        op::branch().with_target(self.sm, 0, instructions * LEN as i64)
     }
 
     fn fetch_pair(self, to: u8, (register, is_wide): (Register, bool)) -> [Op; 2] {
@@ -151,19 +142,24 @@ impl Probes<'_> {
         ]
     }
 
-    fn check_access(self, guard: &Guard, site: &Site, access: &Access, address: Address) -> Vec<Op> {
-        if site.effect.guard.is_some_and(|it| matches!(it.register, Register::UniformPredicate(_))) {
-            return Vec::new();
-        }
+    /// Into the pair at [`TARGET`]. It changes P0 and the [`WORK`] pair.
+    pub fn fetch_address(self, address: Address) -> Vec<Op> {
         let mut code = self.fetch_pair(TARGET, address.base).to_vec();
         code.push(op::multiply_add(TARGET, TARGET, address.scale, RZ));
         if let Some(uniform) = address.uniform {
             code.extend(self.fetch_pair(WORK, uniform));
             code.extend(op::add_wide(TARGET, WORK));
         }
-        code.extend([op::set(WORK, address.offset as u32), op::set(WORK + 1, (address.offset >> 32) as u32)]);
+        code.extend(op::set_pair(WORK, address.offset.cast_unsigned()));
         code.extend(op::add_wide(TARGET, WORK));
+        code
+    }
 
+    fn check_access(self, guard: &Guard, site: &Site, access: &Access, address: Address) -> Vec<Op> {
+        if site.effect.guard.is_some_and(|it| matches!(it.register, Register::UniformPredicate(_))) {
+            return Vec::new();
+        }
+        let mut code = self.fetch_address(address);
         let windows = self.plan.windows;
         match access.space {
             Some(space @ (Space::Shared | Space::Local)) => {
@@ -244,7 +240,7 @@ impl Probes<'_> {
 
     /// Lists and logs the lanes where P0 is true, and makes the warp wait.
     fn report(self, guard: &Guard, log: Option<&Log>, index: usize) -> Vec<Op> {
-        let offence = self.plan.scratch + SPARE + 16;
+        let offence = self.at(HELD);
         let mut offender =
             vec![op::set(ENTRY, Tag::Offence.header(index)), op::store_local(offence, ENTRY, 4)];
         offender.extend(log.into_iter().flat_map(|log| self.append(log)));
@@ -265,9 +261,9 @@ impl Probes<'_> {
         }
         offender.extend((ENTRY..).zip(op::SR_BLOCK).map(|(to, register)| op::special(to, register)));
         offender.extend([
-            op::store_global(ADDRESS, OFFENDER_LEN + 16, ENTRY),
+            op::store_global(self.sm, ADDRESS, OFFENDER_LEN + 16, ENTRY, 4),
             op::load_local(ENTRY, 4, offence),
-            op::store_global(ADDRESS, OFFENDER_LEN, ENTRY),
+            op::store_global(self.sm, ADDRESS, OFFENDER_LEN, ENTRY, 4),
         ]);
 
         let mut code: Vec<_> = offender.into_iter().map(|op| op.when(0, true)).collect();
@@ -291,7 +287,7 @@ impl Probes<'_> {
             self.branch_by(-(poll.len() as i64)).when(0, true),
             op::set(WORK, RELEASED),
             op::set(ENTRY, 1),
-            op::store_global(WORK, 0, ENTRY),
+            op::store_global(self.sm, WORK, 0, ENTRY, 1),
             // The enlarged stack would forgive an overflow, so it gets the fault that a plain run has.
             op::test(0, CAUSE, Is::Equal, code_of(UNMAPPED, Space::Local), PT),
             op::store_local(0, RZ, 1).when(0, true),

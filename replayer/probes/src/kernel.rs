@@ -9,9 +9,9 @@ use rewarp_trace::history::{Code, Form, Function, Instruction};
 use crate::effect::{Effect, Flow};
 use crate::encode::{LEN, Op};
 use crate::listing::Listed;
-use crate::record::BORROWED;
+use crate::record::{BORROWED, Item};
 use crate::register::Register;
-use crate::{Disassembler, Error, Plan, layout};
+use crate::{Disassembler, Error, Plan, Task, layout};
 
 const ASSERT: &str = "__assertfail";
 
@@ -29,6 +29,8 @@ pub struct Kernel<'a> {
 pub(crate) struct Site {
     pub effect: Effect,
     pub writes: Vec<Register>,
+    /// [`Site::items_after`].
+    pub items: Vec<Item>,
     pub starts_function: bool,
     /// It takes a varying time to give its result.
     pub is_slow: bool,
@@ -49,6 +51,10 @@ impl Site {
         !is_plain && !self.in_collective
     }
 
+    pub fn continues_collective(&self) -> bool {
+        self.in_collective && self.effect.opcode() != "ENDCOLLECTIVE"
+    }
+
     pub fn is_logged_after(&self) -> bool {
         !self.is_logged_before() || !self.writes.is_empty() || !self.effect.accesses.is_empty()
     }
@@ -57,7 +63,7 @@ impl Site {
 impl<'a> Kernel<'a> {
     pub fn read(cubin: &'a [u8], name: &str, disassembler: &Disassembler) -> Result<Self, Error> {
         let cubin = Cubin::parse(cubin)?;
-        if !(80..=90).contains(&cubin.sm) {
+        if !(75..=121).contains(&cubin.sm) {
             return Err(Error::Architecture(cubin.sm));
         }
         let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel(name.into()))?;
@@ -95,7 +101,11 @@ impl<'a> Kernel<'a> {
 
     /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
     pub fn probe(&self, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        layout::probe(self, module, plan)
+        self.probe_for(Task::Log, module, plan)
+    }
+
+    pub fn probe_for(&self, task: Task<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        layout::probe(self, module, plan, task)
     }
 
     pub fn code(&self) -> &Code {
@@ -172,7 +182,8 @@ impl<'a> Kernel<'a> {
                 barrier: effect.flow == Flow::Barrier,
             });
             let ends_collective = effect.opcode() == "ENDCOLLECTIVE";
-            self.sites.push(Site {
+            let site = Site {
+                items: Vec::new(),
                 is_slow: effect.has_variable_latency() || slow.contains(&effect.mnemonic),
                 starts_function: start.is_some(),
                 calls_assert: calls_driver && outside.is_some_and(|callee| callee.name == ASSERT),
@@ -181,7 +192,8 @@ impl<'a> Kernel<'a> {
                 calls_driver,
                 checks_stack,
                 in_collective,
-            });
+            };
+            self.sites.push(Site { items: site.items_after(), ..site });
             in_collective &= !ends_collective;
         }
         self.sections.push((section, first..self.sites.len()));

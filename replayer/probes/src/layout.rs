@@ -12,7 +12,7 @@ use crate::encode::{self as op, Is, LEN, Op, PT};
 use crate::guard::Surroundings;
 use crate::kernel::Site;
 use crate::record::{MIN_REGISTERS, Probes};
-use crate::{Error, Kernel, Log, Plan};
+use crate::{Error, Kernel, Log, Plan, Task};
 
 /// The instruction cache reads ahead, so code ends with at least this many instructions of padding.
 const PADDING: usize = 16;
@@ -43,29 +43,39 @@ pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
     Ok(editor.finish())
 }
 
-pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan, task: Task<'_>) -> Result<Vec<u8>, Error> {
     let cubin = &kernel.cubin;
     let second_tables =
         kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
     let placement = Placement::new(cubin, module, second_tables.collect());
-    let probes = Probes { sm: cubin.sm, plan };
+    let probes = Probes { sm: cubin.sm, plan, task };
+    let prologue = match task {
+        Task::Fill(table) => Some(probes.table_prologue(table)),
+        _ => plan.log.as_ref().map(|log| probes.prologue(log)),
+    };
     let mut editor = placement.editor_with_constants();
     for (nth, (section, sites)) in kernel.sections.iter().enumerate() {
-        let mut function = Function::new(&placement, *section, 1 + usize::from(plan.log.is_some()));
+        let mut function = Function::new(&placement, *section, 1 + usize::from(prologue.is_some()));
         let second = function.original.len();
-        let prologue = plan.log.as_ref().filter(|_| nth == 0).map(|log| {
-            let start = function.emit(probes.prologue(log));
+        let start = prologue.clone().filter(|_| nth == 0).map(|prologue| {
+            let start = function.emit(prologue);
             function.emit_branch(op::branch().when(0, false), second);
             start
         });
         function.lay_probed(0, kernel, sites.clone(), probes, plan.log.as_ref())?;
-        if let Some(prologue) = prologue {
-            function.code[0] = function.branch(op::branch(), 0, prologue);
+        if let Some(start) = start {
+            function.code[0] = function.branch(op::branch(), 0, start);
         }
-        match (&plan.log, &plan.guard) {
+        match (&prologue, &plan.guard) {
             (None, _) => {}
             (Some(_), None) => function.lay_untouched(second),
-            (Some(_), Some(_)) => function.lay_probed(second, kernel, sites.clone(), probes, None)?,
+            (Some(_), Some(_)) => function.lay_probed(
+                second,
+                kernel,
+                sites.clone(),
+                Probes { task: Task::Log, ..probes },
+                None,
+            )?,
         }
         function.store(&mut editor, MIN_REGISTERS);
     }
@@ -265,6 +275,18 @@ impl<'a> Function<'a> {
         let mut unlogged = 0;
         for (index, site) in sites.iter().enumerate() {
             stubs.push(self.code.len());
+            if let Task::Fill(results) = probes.task
+                && index == unlogged
+            {
+                // Nothing may come between the parts of a collective, so all its taps come first.
+                let len = sites[index..].iter().take_while(|it| it.continues_collective()).count();
+                for (nth, site) in (index..).zip(&sites[index..]).take(len + 1) {
+                    let loops = site.effect.flow == Flow::TableBranch
+                        || site.effect.flow == Flow::Branch
+                            && self.original[nth].target(sm, nth * LEN) <= (nth * LEN) as i64;
+                    self.emit(probes.tap_before(results, first + nth, site, loops));
+                }
+            }
             if let Some(log) = log.filter(|_| site.is_logged_before()) {
                 self.emit(probes.before(log, first + index, site));
             }
@@ -298,7 +320,7 @@ impl<'a> Function<'a> {
             if site.calls_driver || site.effect.flow == Flow::OwnAddress {
                 resumes.push((index + 1, self.code.len()));
             }
-            if site.in_collective && site.effect.opcode() != "ENDCOLLECTIVE" {
+            if site.continues_collective() {
                 continue;
             }
 
@@ -314,6 +336,9 @@ impl<'a> Function<'a> {
             for (done, site) in (first + unlogged..).zip(&sites[unlogged..=index]) {
                 if let Some(log) = log.filter(|_| site.is_logged_after()) {
                     self.emit(probes.after(log, done, site));
+                }
+                if let Task::Fill(results) = probes.task {
+                    self.emit(probes.tap_after(results, done, site));
                 }
             }
             unlogged = index + 1;

@@ -17,14 +17,19 @@ mod listing;
 mod record;
 mod register;
 mod results;
+mod search;
+mod tap;
 
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{End, Windows};
 
+pub use decode::Stream;
 pub use guard::{GRANULE, GRANULES, OFFENDER_LIST_LEN, TABLE_LEN, WINDOW_LEN, read_offenders};
 pub use kernel::Kernel;
 pub use layout::place;
 pub use listing::Disassembler;
+pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
+pub use tap::{Sighting, Table};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,7 +40,7 @@ pub enum Error {
     NoDisassembler,
     #[error("nvdisasm failed: {0}")]
     Disassembly(String),
-    #[error("probes exist for sm_80 to sm_90, and this code is for sm_{0}")]
+    #[error("probes exist for sm_75 to sm_121, and this code is for sm_{0}")]
     Architecture(u32),
     #[error("the image has no kernel named {0}")]
     NoSuchKernel(String),
@@ -43,6 +48,10 @@ pub enum Error {
     Instruction(String),
     #[error("the probes' log is inconsistent; the kernel may have written over its own stack")]
     Log,
+    #[error("the GPU logged steps faster than this machine could read them; try again when it is less busy")]
+    Overrun,
+    #[error("cannot make this search: {0}")]
+    Search(&'static str),
     #[error(transparent)]
     Image(#[from] rewarp_image::Error),
 }
@@ -61,6 +70,18 @@ pub struct Plan {
 }
 
 pub const SCRATCH_LEN: u32 = 64;
+
+/// What the probes do, besides what the plan's guard does.
+#[derive(Clone, Copy, Debug)]
+pub enum Task<'a> {
+    /// Write the plan's log, if it has one.
+    Log,
+    /// The plan's log is a ring for one thread, whose length is a power of two, to be read by a [`Stream`]
+    /// while it is written. The block's other threads write to as much memory at `unread`, a multiple of 4 GiB.
+    Stream { unread: u64 },
+    /// Make a search or a census. The plan has no log.
+    Fill(&'a Table<'a>),
+}
 
 /// Logs every step of some threads of one block. Entries are 16 bytes, and lie in rows of one entry for
 /// each thread, so that a warp's stores coalesce.
@@ -82,6 +103,11 @@ impl Log {
 
     pub fn row_len(&self) -> u32 {
         self.threads.len() as u32 * Self::ENTRY_LEN
+    }
+
+    /// The offset of a thread's last entry, which is zero unless the thread has used all its room.
+    pub fn last_entry(&self, rank: u32) -> u32 {
+        self.limit() - self.row_len() + (rank - self.threads.start) * Self::ENTRY_LEN
     }
 
     /// The rows end here. The next entry takes whatever does not fit, and nobody reads it.

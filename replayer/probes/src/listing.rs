@@ -1,12 +1,16 @@
 //! Asks nvdisasm what each instruction is.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Error;
 
-pub struct Disassembler(PathBuf);
+pub struct Disassembler {
+    program: PathBuf,
+    cache: Option<PathBuf>,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Listed {
@@ -29,11 +33,16 @@ impl Disassembler {
                     .find(|path| path.is_file())
             }),
         };
-        found.map(Disassembler).ok_or(Error::NoDisassembler)
+        found.map(|path| Disassembler::at(&path)).ok_or(Error::NoDisassembler)
     }
 
     pub fn at(path: &Path) -> Self {
-        Disassembler(path.to_owned())
+        Disassembler { program: path.to_owned(), cache: None }
+    }
+
+    /// Keeps listings in `folder`, for other processes too.
+    pub fn caching_in(self, folder: Option<PathBuf>) -> Self {
+        Disassembler { cache: folder, ..self }
     }
 
     /// The instructions of the sections that hold these symbols, by section name.
@@ -42,20 +51,37 @@ impl Disassembler {
         cubin: &[u8],
         symbols: &[usize],
     ) -> Result<HashMap<String, Vec<Listed>>, Error> {
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((cubin, symbols));
+        let kept = self.cache.as_ref().map(|folder| folder.join(format!("{key:x}.sass")));
+        let listing = match kept.iter().find_map(|path| std::fs::read_to_string(path).ok()) {
+            Some(listing) => listing,
+            None => {
+                let listing = self.run(cubin, symbols)?;
+                if let Some(path) = kept {
+                    // A listing that cannot be kept is only made again.
+                    let partial = path.with_extension("partial");
+                    let _ = std::fs::write(&partial, &listing).and_then(|()| std::fs::rename(partial, path));
+                }
+                listing
+            }
+        };
+        let sections = listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','));
+        Ok(sections.map(|(name, lines)| (name.to_owned(), instructions(lines))).collect())
+    }
+
+    fn run(&self, cubin: &[u8], symbols: &[usize]) -> Result<String, Error> {
         let run = || {
             let file = tempfile::NamedTempFile::new()?;
             std::fs::write(&file, cubin)?;
             let symbols = symbols.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
             let flags = ["--print-code", "--no-dataflow", "--cuda-function-index", &symbols];
-            Command::new(&self.0).args(flags).arg(file.path()).output()
+            Command::new(&self.program).args(flags).arg(file.path()).output()
         };
         let output = run().map_err(|error| Error::Disassembly(error.to_string()))?;
         if !output.status.success() {
             return Err(Error::Disassembly(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
         }
-        let listing = String::from_utf8_lossy(&output.stdout);
-        let sections = listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','));
-        Ok(sections.map(|(name, lines)| (name.to_owned(), instructions(lines))).collect())
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }
 

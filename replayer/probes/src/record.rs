@@ -4,10 +4,12 @@
 //! place in the log, in local memory. Each entry is a header and three words, in one store; a record with
 //! more words repeats its header.
 
-use crate::encode::{self as op, Is, Op, PT, RZ};
+use rewarp_trace::Dim3;
+
+use crate::encode::{self as op, Is, LEN, Op, PT, RZ};
 use crate::kernel::Site;
 use crate::register::Register;
-use crate::{Log, Plan};
+use crate::{Log, Plan, Task};
 
 pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
 /// The hardware keeps the last two of a thread's registers for itself, and allots them in eights.
@@ -19,7 +21,11 @@ pub const ENTRY: u8 = 4;
 
 /// Offsets into the plan's scratch memory. R2 to R7 are saved at four times their number.
 const CURSOR: u32 = 0;
-pub const SPARE: u32 = 32;
+pub const PREDICATES: u32 = 32;
+pub const BLOCK_SLOT: u32 = 36;
+pub const THREAD_RANK: u32 = 40;
+/// Four words that one probe holds for a moment.
+pub const HELD: u32 = 48;
 
 /// The top two bits of a header. The rest is the instruction's index, plus one so that it is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +79,7 @@ impl Site {
 pub struct Probes<'a> {
     pub sm: u32,
     pub plan: &'a Plan,
+    pub task: Task<'a>,
 }
 
 impl Probes<'_> {
@@ -86,12 +93,51 @@ impl Probes<'_> {
         [pair, four, op::nop().stall(1)]
     }
 
+    pub fn borrow_with_predicates(self) -> Vec<Op> {
+        let predicates = [op::save_predicates(ADDRESS), op::store_local(self.at(PREDICATES), ADDRESS, 1)];
+        self.borrow().into_iter().chain(predicates).collect()
+    }
+
+    pub fn restore_predicates(self) -> [Op; 2] {
+        [op::load_local(ADDRESS, 1, self.at(PREDICATES)), op::restore_predicates(ADDRESS)]
+    }
+
+    pub fn at(self, offset: u32) -> u32 {
+        self.plan.scratch + offset
+    }
+
     fn saved(self, register: u8) -> u32 {
-        self.plan.scratch + 4 * u32::from(register)
+        self.at(4 * u32::from(register))
+    }
+
+    pub fn branch_by(self, instructions: i64) -> Op {
+        op::branch().with_target(self.sm, 0, instructions * LEN as i64)
+    }
+
+    /// Runs `action` in all active lanes if `predicate` is true in any, so it never splits a warp. It
+    /// changes P2.
+    pub fn if_any(self, predicate: u8, action: Vec<Op>) -> Vec<Op> {
+        let skip = [op::any(2, predicate), self.branch_by(action.len() as i64 + 1).when(2, false)];
+        skip.into_iter().chain(action).collect()
+    }
+
+    /// Sets [`ENTRY`] to the rank of the index in these special registers, less `first`.
+    pub fn rank(self, index: [u8; 3], size: Dim3, first: u32) -> Vec<Op> {
+        let mut code = vec![op::set(ENTRY, first.wrapping_neg())];
+        for (register, stride) in index.into_iter().zip([1, size.x, size.x.wrapping_mul(size.y)]) {
+            code.extend([
+                op::special(ENTRY + 1, register),
+                op::multiply_add(ENTRY, ENTRY + 1, stride, ENTRY),
+            ]);
+        }
+        code
     }
 
     /// Gets the kernel's value of a general or uniform register, also of a borrowed one.
     pub fn fetch(self, to: u8, from: Register) -> Op {
+        if let Some(value) = from.constant_value() {
+            return op::set(to, value);
+        }
         match from {
             Register::General(number) if BORROWED.contains(&number) => {
                 op::load_local(to, 1, self.saved(number))
@@ -102,9 +148,9 @@ impl Probes<'_> {
     }
 
     /// Starts each thread's log, and leaves P0 true in the logged block. Threads that are not logged
-    /// start at the limit, where they stay.
+    /// start at the limit, where they stay, or else write to a ring that nobody reads.
     pub fn prologue(self, log: &Log) -> Vec<Op> {
-        let (size, [rank, part]) = (self.plan.block_size, [ENTRY, ENTRY + 1]);
+        let [rank, part] = [ENTRY, ENTRY + 1];
         let mut code = Vec::new();
         for (axis, wanted) in [log.block.x, log.block.y, log.block.z].into_iter().enumerate() {
             let so_far = if axis == 0 { PT } else { 0 };
@@ -113,31 +159,39 @@ impl Probes<'_> {
                 op::test(0, part, Is::Equal, wanted, so_far),
             ]);
         }
-        code.push(op::set(rank, log.threads.start.wrapping_neg()));
-        for (register, stride) in op::SR_THREAD.into_iter().zip([1, size.x, size.x.wrapping_mul(size.y)]) {
-            code.extend([op::special(part, register), op::multiply_add(rank, part, stride, rank)]);
+        code.extend(self.rank(op::SR_THREAD, self.plan.block_size, log.threads.start));
+        code.push(op::test(1, rank, Is::Below, log.threads.len() as u32, 0));
+        if let Task::Stream { unread } = self.task {
+            code.extend(op::set_pair(ADDRESS, unread));
+            code.push(op::set(ADDRESS + 1, (log.address >> 32) as u32).when(1, true));
+        } else {
+            code.push(op::set(ADDRESS, log.limit()));
+            code.push(op::multiply_add(ADDRESS, rank, Log::ENTRY_LEN, RZ).when(1, true));
         }
-        code.extend([
-            op::test(1, rank, Is::Below, log.threads.len() as u32, 0),
-            op::set(ADDRESS, log.limit()),
-            op::multiply_add(ADDRESS, rank, Log::ENTRY_LEN, RZ).when(1, true),
-            op::store_local(self.plan.scratch + CURSOR, ADDRESS, 1),
-        ]);
+        code.push(op::store_local(self.at(CURSOR), ADDRESS, 2));
         code
     }
 
     /// Appends the four [`ENTRY`] registers to the log. It uses the [`ADDRESS`] pair.
-    pub fn append(self, log: &Log) -> [Op; 6] {
-        let cursor = self.plan.scratch + CURSOR;
-        [
-            op::load_local(ADDRESS, 1, cursor),
-            // Bounded after it is loaded, since a wild local store of the kernel's can change it.
-            op::minimum(self.sm, ADDRESS, ADDRESS, log.limit()),
-            op::set(ADDRESS + 1, (log.address >> 32) as u32),
-            op::store_global(ADDRESS, 0, ENTRY),
+    pub fn append(self, log: &Log) -> Vec<Op> {
+        let cursor = self.at(CURSOR);
+        // It is bounded after it is loaded, since a wild local store of the kernel's can change it.
+        let mut code = match self.task {
+            Task::Stream { .. } => {
+                vec![op::load_local(ADDRESS, 2, cursor), op::and(ADDRESS, ADDRESS, log.len - Log::ENTRY_LEN)]
+            }
+            _ => vec![
+                op::load_local(ADDRESS, 1, cursor),
+                op::minimum(self.sm, ADDRESS, ADDRESS, log.limit()),
+                op::set(ADDRESS + 1, (log.address >> 32) as u32),
+            ],
+        };
+        code.extend([
+            op::store_global(self.sm, ADDRESS, 0, ENTRY, 4),
             op::add(ADDRESS, ADDRESS, log.row_len()),
             op::store_local(cursor, ADDRESS, 1),
-        ]
+        ]);
+        code
     }
 
     pub fn before(self, log: &Log, index: usize, site: &Site) -> Vec<Op> {
@@ -151,7 +205,7 @@ impl Probes<'_> {
 
     pub fn after(self, log: &Log, index: usize, site: &Site) -> Vec<Op> {
         let mut code = self.borrow().to_vec();
-        for items in site.items_after().chunks(3) {
+        for items in site.items.chunks(3) {
             for (to, &item) in (ENTRY + 1..).zip(items) {
                 match item {
                     Item::ActiveLanes => code.push(op::active_lanes(to)),

@@ -63,6 +63,12 @@ impl Register {
         FILES[..file].iter().map(|&(_, _, size)| u32::from(size)).sum::<u32>() + u32::from(number)
     }
 
+    /// The inverse of [`Register::index`].
+    pub fn at(index: u32) -> Register {
+        let mut all = FILES.iter().flat_map(|&(_, make, size)| (0..size).map(make));
+        all.nth(index as usize).expect("the index is one of the table's")
+    }
+
     pub fn table() -> Vec<rewarp_trace::history::Register> {
         let all = FILES
             .iter()

@@ -1,27 +1,97 @@
 //! Runs of a launch that are watched.
 
-use rewarp_trace::history::Offender;
+use std::time::Duration;
+
+use rewarp_probes::{Catch, Search};
+use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{Dim3, History};
 use serde::{Deserialize, Serialize};
 
 use super::{Call, Finish};
 use crate::Error;
+use crate::trim::{Seam, Wanted};
+
+/// The worker's folder for nvdisasm's listings, which outlast it.
+pub const LISTINGS_VARIABLE: &str = "REWARP_LISTINGS";
+/// For a launch that the recording never saw end, since waiting for it is how that recording ended.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How long a launch may run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timeouts {
+    pub usual: Duration,
+    /// Launches from this one on get [`SHORT_TIMEOUT`].
+    pub short_from: Option<u64>,
+}
+
+impl Timeouts {
+    pub fn of(self, launch: u64) -> Duration {
+        let is_short = self.short_from.is_some_and(|first| launch >= first);
+        if is_short { self.usual.min(SHORT_TIMEOUT) } else { self.usual }
+    }
+}
 
 /// Whose history is wanted.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Focus {
     pub block: Dim3,
-    /// Give this warp the whole log. Other threads get no steps, and end as `LogFull`.
-    pub warp: Option<u32>,
+    /// By rank.
+    pub thread: u32,
+    pub scope: Scope,
+    /// A thread with more steps than this is seen in windows.
+    pub window_steps: u32,
     /// How a plain run of the launch finished.
     pub expected: Finish,
     /// Threads of this block are known to cause the fault.
     pub has_offenders: bool,
 }
 
+/// Who shares the log. Other threads get no steps, and end as `LogFull`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Scope {
+    Block,
+    Warp,
+    Thread(Wanted),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Logged {
+    pub history: History,
+    pub seam: Seam,
+}
+
+/// A block that had begun and had not ended when a launch's time was up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Running {
+    pub block: Dim3,
+    /// How many have not exited.
+    pub threads: u32,
+    /// The thread that was last seen looping or waiting, and where, as an index into [`Code::instructions`].
+    pub thread: Dim3,
+    pub instruction: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Census {
+    pub running: Vec<Running>,
+    pub not_started: u64,
+}
+
 pub trait Probing {
+    /// The listing that the kernel's histories have.
+    fn code(&mut self, call: &Call<'_>) -> Result<Code, Error>;
     /// Runs a launch that is known to fault. Gives the threads that cause it, and how many there were if
     /// the list is cut short.
     fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error>;
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error>;
+    /// Gives no history if the scope is a block or a warp, and the thread does not fit.
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(Option<Logged>, Finish), Error>;
+    /// A launch that faults may give nothing, unless `faults` foretold it.
+    fn search(
+        &mut self,
+        call: &Call<'_>,
+        search: &Search,
+        faults: bool,
+    ) -> Result<(Option<Catch>, Finish), Error>;
+    /// Runs a launch that is known not to end in time.
+    fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error>;
 }

@@ -13,14 +13,16 @@ use std::time::Duration;
 
 use rewarp_trace::{Data, Event, KernelId, Launch, MemoryKind, Position, Span, SpanSet, Trace, page};
 
-use crate::device::{Call, Device, Finish};
+use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use judge::{Examination, Report};
 
 pub struct Machine<'a> {
     trace: &'a Trace,
-    device: Box<dyn Device>,
+    pub device: Box<dyn Device>,
+    pub timeouts: Timeouts,
+    /// Of the latest launch.
     timeout: Duration,
     /// Told the launch that has been reached, often.
     progress: Box<dyn FnMut(u64) + 'a>,
@@ -105,6 +107,7 @@ impl<'a> Machine<'a> {
         Machine {
             trace,
             device,
+            timeouts: Timeouts { usual: timeout, short_from: None },
             timeout,
             progress: Box::new(progress),
             state: State::default(),
@@ -138,6 +141,7 @@ impl<'a> Machine<'a> {
             return Err(Error::NeedsPeer(self.state.next.launch));
         }
         self.device.before_launch(self.state.surroundings.objects())?;
+        self.timeout = self.timeouts.of(self.state.next.launch);
         let none = BTreeMap::new();
         let attributes = self.state.attributes.get(&launch.kernel).unwrap_or(&none);
         let call =

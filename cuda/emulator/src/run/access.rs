@@ -1,8 +1,10 @@
 //! Memory accesses, one lane at a time: the path that finds faults and logs histories.
 
+use rewarp_trace::Span;
 use rewarp_trace::history::{AccessKind, Cause, Space};
 
 use super::context::{Context, LANES, Source, Stop, sign};
+use super::observe::Phase;
 use crate::layout::{GRID_WORKSPACE, LOCAL_WINDOW, SHARED_WINDOW};
 
 /// How an instruction's addresses are to be understood.
@@ -195,6 +197,10 @@ impl Context<'_> {
 
     #[inline(always)]
     fn log_access(&mut self, lane: usize, kind: AccessKind, place: Place, bytes: &[u8]) {
+        if let Some(instruction) = self.block.watched.filter(|_| place.space == Space::Global) {
+            let span = Span::new(place.address, bytes.len() as u64);
+            self.show(Phase::Access(kind, span), instruction, 1 << lane);
+        }
         // Like a GPU's constant bank, the launch's own region is not memory that a history follows.
         if let Some(log) = &mut self.block.log
             && place.address >> 32 != GRID_WORKSPACE >> 32

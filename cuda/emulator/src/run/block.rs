@@ -7,6 +7,7 @@ use rewarp_trace::history::{End, Offender, Thread};
 use super::context::{BlockMemory, Context, Job, LANES, Stop, lanes, sign};
 use super::log::Log;
 use super::warp::{Turn, Warp};
+use crate::Unfinished;
 
 /// Instructions in a warp's turn, with seed 0.
 const QUANTUM: u64 = 2048;
@@ -63,12 +64,13 @@ impl Block {
         let shared_bytes = job.program.dynamic_shared_start + u64::from(job.launch.shared_bytes);
         let shared = vec![0; shared_bytes.next_multiple_of(SHARED_UNIT) as usize];
         let probe = job.options.probe.filter(|probe| probe.block == index);
-        let log = probe.map(|probe| Box::new(Log::new(&probe, threads as usize)));
+        let log = probe.map(|probe| Box::new(Log::new(&probe, job.options.follower, threads as usize)));
+        let is_observed = job.options.observer.is_some_and(|observer| observer.watches_block(rank));
         let first = |count: u32| u32::MAX >> (32 - count.min(32));
         let count = threads.div_ceil(LANES as u32);
         let mut seed = job.options.seed;
         Block {
-            memory: BlockMemory { index, rank, shared, log },
+            memory: BlockMemory { index, rank, shared, log, is_observed, watched: None },
             warps: (0..count)
                 .map(|warp| Warp::new(warp, first(threads - warp * LANES as u32), job.program.stack_start))
                 .collect(),
@@ -185,6 +187,17 @@ impl Block {
             self.runnable |= waiting;
             lanes(waiting).for_each(|warp| self.warps[warp].release(context, votes));
         }
+    }
+
+    pub fn unfinished(&self, job: &Job) -> Option<Unfinished> {
+        let warp = lanes(self.runnable).chain(lanes(self.live)).next()?;
+        let (lane, instruction) = self.warps[warp].place()?;
+        Some(Unfinished {
+            block: self.memory.index,
+            threads: self.warps.iter().map(Warp::live_threads).sum(),
+            thread: job.launch.block.index_of((warp * LANES + lane) as u64),
+            instruction,
+        })
     }
 
     /// The logged threads, if this is the probed block. Those that have not ended end in this way.

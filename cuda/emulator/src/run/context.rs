@@ -132,6 +132,9 @@ pub struct BlockMemory {
     pub rank: u64,
     pub shared: Vec<u8>,
     pub log: Option<Box<Log>>,
+    pub is_observed: bool,
+    /// The instruction under way, if the observer watches it.
+    pub watched: Option<u32>,
 }
 
 /// What a stretch of a launch added up to.

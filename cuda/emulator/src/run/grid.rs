@@ -13,7 +13,7 @@ use super::parallel::Forecast;
 use crate::layout::{self, GRID_WORKSPACE, LOCAL_WINDOW, PARAMETERS, SHARED_WINDOW, WINDOW_BYTES};
 use crate::link::Program;
 use crate::memory::Region;
-use crate::{Caveat, Ending, Error, Kernel, Launch, Memory, Options, Report};
+use crate::{Caveat, Ending, Error, Kernel, Launch, Memory, Options, Report, Unfinished};
 
 const MAX_OFFENDERS: usize = 4096;
 /// After a fault, rounds in which all blocks only wait before they count as blocked.
@@ -36,7 +36,8 @@ struct Grid<'a> {
     probed: Option<Block>,
     offenders: Vec<Offender>,
     offender_count: u64,
-    stuck: Option<Dim3>,
+    /// The first blocks in which no warp can ever run again.
+    stuck: Vec<Unfinished>,
     /// Instructions that unfinished blocks have run since the launch was bound to fail.
     overtime: u64,
     slept: Duration,
@@ -83,7 +84,7 @@ pub fn launch(
         probed: None,
         offenders: Vec::new(),
         offender_count: 0,
-        stuck: None,
+        stuck: Vec::new(),
         overtime: 0,
         slept: Duration::ZERO,
     };
@@ -127,7 +128,7 @@ impl Grid<'_> {
         let probed = job.options.probe.map(|probe| job.launch.grid.rank_of(probe.block));
         let mut lull = None;
         while (self.next < blocks || !self.resident.is_empty()) && self.overtime < LONG_SLICE {
-            if self.resident.is_empty() {
+            if self.resident.is_empty() && job.options.observer.is_none() {
                 let end = probed.filter(|&rank| rank >= self.next).unwrap_or(blocks);
                 match self.forecast.run_ahead(&mut self.context, self.next..end) {
                     0 => {}
@@ -166,7 +167,7 @@ impl Grid<'_> {
     }
 
     fn is_doomed(&self) -> bool {
-        self.stuck.is_some() || !self.offenders.is_empty()
+        !self.stuck.is_empty() || !self.offenders.is_empty()
     }
 
     /// Runs a block for a while. Returns its signs if it only waited.
@@ -180,7 +181,10 @@ impl Grid<'_> {
         }
         match slice {
             Ok(Slice::Finished) => self.forecast.note_block(steps),
-            Ok(Slice::Stuck) => self.stuck = self.stuck.or(Some(block.memory.index)),
+            Ok(Slice::Stuck) => {
+                self.stuck.extend(block.unfinished(self.context.job));
+                self.stuck.truncate(MAX_OFFENDERS);
+            }
             _ if doomed || self.is_doomed() => self.overtime += steps,
             _ => {}
         }
@@ -223,7 +227,7 @@ impl Grid<'_> {
         let job = self.context.job;
         let (end, ending) = match (
             self.offenders.first().map(|first| error_code(&first.cause, &job.module.memory)),
-            self.stuck,
+            self.stuck.first().map(|first| first.block),
         ) {
             (Some(code), _) => (
                 End::Killed,
@@ -232,6 +236,8 @@ impl Grid<'_> {
             (None, Some(block)) => (End::TimedOut, Ending::Deadlocked { block }),
             (None, None) => (End::TimedOut, if in_time { Ending::Finished } else { Ending::TimedOut }),
         };
+        let mut unfinished = self.stuck;
+        unfinished.extend(self.resident.iter().filter_map(|block| block.unfinished(job)));
         let mut history = None;
         if let Some(probe) = job.options.probe {
             let unbegun = std::iter::once_with(|| Block::new(job, job.launch.grid.rank_of(probe.block)));
@@ -245,6 +251,14 @@ impl Grid<'_> {
         }
         let tally = self.context.tally;
         let caveats = Caveat::ALL.into_iter().filter(|caveat| tally.caveats & caveat.bit() != 0).collect();
-        Ok(Report { ending, history, caveats, instructions: tally.thread_steps, clock: self.context.now() })
+        Ok(Report {
+            ending,
+            history,
+            caveats,
+            instructions: tally.thread_steps,
+            clock: self.context.now(),
+            unfinished,
+            blocks_not_begun: job.launch.grid.volume() - self.next,
+        })
     }
 }

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use rewarp_trace::history::Cause;
 
 use super::context::{Context, LANES, STAGED_ROWS, Stop, ballot};
+use super::observe::Phase;
 use crate::isa::{Control, Op};
 use crate::link::Program;
 
@@ -85,13 +86,10 @@ impl Group {
     #[inline(always)]
     pub fn log(&self, context: &mut Context, finished: u32) {
         if let Some(log) = &mut context.block.log {
-            log.step(
-                context.job.program,
-                context.warp.index,
-                self,
-                finished,
-                &context.warp.registers[self.base..],
-            );
+            log.step(context.job, context.warp.index, self, finished, &context.warp.registers[self.base..]);
+        }
+        if context.block.is_observed {
+            context.show(Phase::After, self.pc, finished & context.mask);
         }
     }
 
@@ -112,6 +110,9 @@ impl Group {
                 break Ok(None);
             }
             context.tally.steps += 1;
+            if context.block.is_observed {
+                context.block.watched = context.show(Phase::Before, self.pc, self.mask).then_some(self.pc);
+            }
             context.mask =
                 op.guard.map_or(self.mask, |(row, flip)| self.mask & (ballot(context.row(row)) ^ flip));
             if context.mask != 0 {

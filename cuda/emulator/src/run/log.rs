@@ -4,10 +4,10 @@ use rewarp_trace::Span;
 use rewarp_trace::history::{Access, AccessKind, Change, End, Thread};
 
 use super::access::Place;
-use super::context::{LANES, Row, lanes};
+use super::context::{Job, LANES, Row, lanes};
 use super::group::Group;
+use super::observe::Follower;
 use crate::Probe;
-use crate::link::Program;
 
 pub struct Log {
     pub threads: Vec<Thread>,
@@ -18,14 +18,16 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(probe: &Probe, threads: usize) -> Log {
+    pub fn new(probe: &Probe, follower: Option<Follower<'_>>, threads: usize) -> Log {
         let warps = threads.div_ceil(LANES);
-        let room = |warp| match probe.warp {
-            Some(only) => (only as usize == warp).then_some(probe.budget),
-            None => Some(probe.budget / warps),
+        let room = |warp| match (follower, probe.warp) {
+            (Some(follower), _) => (follower.thread as usize / LANES == warp).then_some(usize::MAX),
+            (None, Some(only)) => (only as usize == warp).then_some(probe.budget),
+            (None, None) => Some(probe.budget / warps),
         };
         let room: Vec<_> = (0..warps).map(room).collect();
-        let open = room.iter().map(|room| if room.is_some() { !0 } else { 0 }).collect();
+        let logged = follower.map_or(!0, |follower| 1 << (follower.thread as usize % LANES));
+        let open = room.iter().map(|room| if room.is_some() { logged } else { 0 }).collect();
         Log { threads: vec![Thread { end: End::LogFull, ..Thread::default() }; threads], room, open }
     }
 
@@ -63,7 +65,8 @@ impl Log {
     }
 
     /// These lanes of the group have finished the instruction at its `pc`. `frame` holds their registers.
-    pub fn step(&mut self, program: &Program, warp: u32, group: &Group, finished: u32, frame: &[Row]) {
+    pub fn step(&mut self, job: &Job, warp: u32, group: &Group, finished: u32, frame: &[Row]) {
+        let program = job.program;
         let (index, op) = (warp as usize, &program.ops[group.pc as usize]);
         let Some(room) = self.room[index].filter(|&room| room > 0) else {
             return self.close(warp, group, finished, &End::LogFull);
@@ -78,6 +81,9 @@ impl Log {
                     .values
                     .extend(rows.iter().map(|row| row[lane] & u32::MAX >> 32u16.saturating_sub(bits)));
                 used += 4 * rows.len();
+            }
+            if job.options.follower.is_some_and(|follower| !(follower.trim)(thread)) {
+                used = room;
             }
         }
         self.room[index] = Some(room.saturating_sub(used));

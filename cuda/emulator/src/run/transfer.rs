@@ -42,7 +42,7 @@ fn pack<const SIZE: usize, const WORDS: usize>(words: &[Row; WORDS], lane: usize
 impl Context<'_> {
     #[inline(always)]
     fn spread(&self, address: &Address, size: u32, strong: bool) -> Option<Spread> {
-        if strong || self.block.log.is_some() {
+        if strong || self.block.log.is_some() || self.block.watched.is_some() {
             return None;
         }
         let (mut offsets, mut lowest, mut span, mut dense) = ([0; LANES], 0, 0, false);

@@ -359,6 +359,16 @@ impl Warp {
         });
     }
 
+    pub fn live_threads(&self) -> u32 {
+        self.live.count_ones()
+    }
+
+    /// A lane and its instruction: one that can run, if any can.
+    pub fn place(&self) -> Option<(usize, u32)> {
+        let waits = |group: &&Group| matches!(group.state, State::Meeting | State::AtBarrier);
+        self.groups.iter().min_by_key(waits).map(|group| (group.mask.trailing_zeros() as usize, group.pc))
+    }
+
     /// Ends the logs of these lanes where they stand.
     pub fn close_log(&self, log: &mut Log, ending: u32, end: &End) {
         self.groups.iter().for_each(|group| log.close(self.memory.index, group, group.mask & ending, end));

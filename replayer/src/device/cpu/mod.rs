@@ -5,9 +5,10 @@ mod stash;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use rewarp_driver::Status;
-use rewarp_emulator::{Ending, Memory, Module, Options, Placement, Probe, Report};
+use rewarp_emulator::{Ending, Kernel, Memory, Module, Options, Placement, Report};
 use rewarp_image::debug::short_name;
 use rewarp_image::{HEAP_VARIABLE, ptx};
 use rewarp_trace::{ModuleId, Span, SpanSet, Trace, page};
@@ -19,6 +20,8 @@ pub const NAME: &str = "the emulator";
 
 /// The driver keeps variables in blocks of this size, all of which a kernel can reach.
 const BLOCK: u64 = 2 << 20;
+/// Within so short a time limit, a kernel that waits for the clock takes as long as it does on a GPU.
+const PACED: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Cpu {
@@ -61,21 +64,31 @@ impl Cpu {
         Ok(vacancy.insert(module).clone())
     }
 
-    fn run(&mut self, call: &Call<'_>, probe: Option<Probe>) -> Result<Report, Error> {
-        let catalog = call.trace.catalog();
-        let recorded = catalog.kernel(call.launch.kernel);
+    fn kernel(&mut self, call: &Call<'_>) -> Result<Kernel, Error> {
+        let recorded = call.trace.catalog().kernel(call.launch.kernel);
         let needs_gpu = |why| Error::NeedsGpu(format!("{} {why}", short_name(&recorded.name)));
         let module = self.module(call.trace, recorded.module)?;
         let kernel = module.ok_or_else(|| needs_gpu("comes as machine code only"))?.kernel(&recorded.name)?;
         if call.launch.cluster.is_some_and(|size| size.volume() > 1) {
             return Err(needs_gpu("is launched in clusters"));
         }
+        Ok(kernel)
+    }
+
+    /// `watching` says how the run is watched.
+    fn run(&mut self, call: &Call<'_>, watching: Options<'_>) -> Result<Report, Error> {
+        let (kernel, catalog) = (self.kernel(call)?, call.trace.catalog());
+        let recorded = catalog.kernel(call.launch.kernel);
         let variables = catalog.modules[..=recorded.module.0 as usize].iter().flat_map(|it| &it.variables);
         let heap = || variables.rev().find(|variable| variable.name == HEAP_VARIABLE).map(|found| found.span);
         let heap = kernel.uses_heap()?.then(heap);
         // The seed and the clock keep their defaults, as they do while the emulator records.
-        let options =
-            Options { time_limit: Some(call.timeout), probe, heap: heap.flatten(), ..Options::default() };
+        let options = Options {
+            time_limit: Some(call.timeout),
+            real_time: call.timeout <= PACED,
+            heap: heap.flatten(),
+            ..watching
+        };
         let report = kernel.run(&call.launch.into(), &options)?;
         if !was_emulated(call.trace) {
             self.caveats.extend(report.caveats.iter().map(ToString::to_string));
@@ -136,7 +149,7 @@ impl Device for Cpu {
     }
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
-        Ok(finish(call, &self.run(call, None)?.ending))
+        Ok(finish(call, &self.run(call, Options::default())?.ending))
     }
 
     fn take_caveats(&mut self) -> BTreeSet<String> {

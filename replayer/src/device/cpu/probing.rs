@@ -1,27 +1,174 @@
 //! Watches a launch on the emulator.
 
-use rewarp_emulator::{Ending, Probe};
-use rewarp_trace::History;
-use rewarp_trace::history::Offender;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use rewarp_emulator::{Ending, Follower, Observer, Options, Phase, Probe, Sight};
+use rewarp_probes::{Catch, Hit, Moment, Search, Tap, Word};
+use rewarp_trace::history::{Code, End, Offender, Thread};
+use rewarp_trace::{Dim3, Launch};
 
 use super::{Cpu, finish};
 use crate::Error;
-use crate::device::{Call, Finish, Focus, Probing};
+use crate::device::{Call, Census, Finish, Focus, Logged, Probing, Running, Scope};
+use crate::trim::{Seam, Trimmer};
 
 const LOG_BYTES: usize = 256 << 20;
+/// Enough for a step with an access.
+const STEP_BYTES: usize = 96;
+const NO_PANIC: &str = "a panic ends the worker";
 
 impl Probing for Cpu {
+    fn code(&mut self, call: &Call<'_>) -> Result<Code, Error> {
+        Ok(self.kernel(call)?.code()?)
+    }
+
     fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
-        Ok(match self.run(call, None)?.ending {
+        Ok(match self.run(call, Options::default())?.ending {
             Ending::Faulted { offenders, offender_count, .. } => (offenders, offender_count),
             _ => Default::default(),
         })
     }
 
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
-        let report =
-            self.run(call, Some(Probe { block: focus.block, warp: focus.warp, budget: LOG_BYTES }))?;
-        let history = report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
-        Ok((history, finish(call, &report.ending)))
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(Option<Logged>, Finish), Error> {
+        let (code, trimmer) = match focus.scope {
+            Scope::Thread(wanted) => (Some(self.code(call)?), Some(wanted)),
+            _ => (None, None),
+        };
+        let trimmer = code
+            .as_ref()
+            .zip(trimmer)
+            .map(|(code, it)| Mutex::new(Trimmer::new(code, it, focus.window_steps)));
+        let trim = |thread: &mut Thread| trimmer.iter().all(|it| it.lock().expect(NO_PANIC).trim(thread));
+        let follower = trimmer.as_ref().map(|_| Follower { thread: focus.thread, trim: &trim });
+        let warp = matches!(focus.scope, Scope::Warp).then_some(focus.thread / 32);
+        let threads = call.launch.block.volume().next_multiple_of(32) as usize;
+        let budget = LOG_BYTES.min(threads * STEP_BYTES * focus.window_steps as usize);
+        let probe = Some(Probe { block: focus.block, warp, budget });
+
+        let report = self.run(call, Options { probe, follower, ..Options::default() })?;
+        let mut history =
+            report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
+        let thread = &mut history.threads[focus.thread as usize];
+        let seam = match trimmer {
+            Some(trimmer) => Some(trimmer.into_inner().expect(NO_PANIC).finish(thread)),
+            None => (thread.end != End::LogFull && thread.steps.len() <= focus.window_steps as usize)
+                .then(Seam::default),
+        };
+        Ok((seam.map(|seam| Logged { history, seam }), finish(call, &report.ending)))
+    }
+
+    fn search(
+        &mut self,
+        call: &Call<'_>,
+        search: &Search,
+        _: bool,
+    ) -> Result<(Option<Catch>, Finish), Error> {
+        let taps = search.taps_by_instruction(&self.code(call)?)?;
+        let searcher = Searcher { search, launch: call.launch, taps, tally: Mutex::default() };
+        let report = self.run(call, Options { observer: Some(&searcher), ..Options::default() })?;
+        let Tally { hits, counts, is_invalid } = searcher.tally.into_inner().expect(NO_PANIC);
+        if is_invalid {
+            return Err(rewarp_probes::Error::Search("it names a register of another function").into());
+        }
+        let blocks =
+            counts.into_iter().map(|(rank, count)| (call.launch.grid.index_of(rank), count)).collect();
+        Ok((Some(Catch { hits, blocks }), finish(call, &report.ending)))
+    }
+
+    fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error> {
+        let report = self.run(call, Options::default())?;
+        let running = report.unfinished.iter().map(|it| Running {
+            block: it.block,
+            threads: it.threads,
+            thread: it.thread,
+            instruction: it.instruction,
+        });
+        let census = Census { running: running.collect(), not_started: report.blocks_not_begun };
+        Ok((census, finish(call, &report.ending)))
+    }
+}
+
+struct Searcher<'a> {
+    search: &'a Search,
+    launch: &'a Launch,
+    /// By instruction.
+    taps: Vec<Vec<u32>>,
+    tally: Mutex<Tally>,
+}
+
+#[derive(Default)]
+struct Tally {
+    hits: Vec<Hit>,
+    /// By rank of block.
+    counts: BTreeMap<u64, u32>,
+    is_invalid: bool,
+}
+
+impl Searcher<'_> {
+    fn word(&self, sight: &Sight<'_>, thread: u32, word: Word) -> Option<u32> {
+        let part = |Dim3 { x, y, z }, axis: u8| [x, y, z][usize::from(axis)];
+        Some(match word {
+            Word::Register { index, word } => sight.register(thread, index, word)?,
+            Word::Local { base, offset } => {
+                sight.local_word(thread, sight.register(thread, base, 0)?.wrapping_add_signed(offset))
+            }
+            Word::ThreadIndex(axis) => part(self.launch.block.index_of(thread.into()), axis),
+            Word::BlockIndex(axis) => part(self.launch.grid.index_of(sight.block()), axis),
+        })
+    }
+
+    /// `None` if the thread lacks one of the words.
+    fn try_tap(&self, sight: &Sight<'_>, thread: u32, number: u32, tap: &Tap) -> Option<()> {
+        let word = |word| self.word(sight, thread, word);
+        for test in &tap.tests {
+            if !test.holds(u64::from(test.high.map_or(Some(0), word)?) << 32 | u64::from(word(test.low)?)) {
+                return Some(());
+            }
+        }
+        let mut tally = self.tally.lock().expect(NO_PANIC);
+        let count = tally.counts.entry(sight.block()).or_default();
+        *count = count.saturating_add(1);
+        if tally.hits.len() < self.search.limit as usize {
+            tally.hits.push(Hit {
+                tap: number,
+                instruction: sight.instruction,
+                block: self.launch.grid.index_of(sight.block()),
+                thread: self.launch.block.index_of(thread.into()),
+                words: tap.log.iter().copied().map(word).collect::<Option<_>>()?,
+                access: if let Phase::Access(kind, span) = sight.phase {
+                    Some((kind, Some(span)))
+                } else {
+                    None
+                },
+            });
+        }
+        Some(())
+    }
+}
+
+impl Observer for Searcher<'_> {
+    fn watches_block(&self, block: u64) -> bool {
+        self.search.blocks.contains(&block)
+    }
+
+    fn watches(&self, instruction: u32) -> bool {
+        !self.taps[instruction as usize].is_empty()
+    }
+
+    fn see(&self, sight: &Sight<'_>) {
+        for &number in &self.taps[sight.instruction as usize] {
+            let tap = &self.search.taps[number as usize];
+            let applies = match sight.phase {
+                Phase::Before => tap.moment == Moment::Before,
+                Phase::Access(kind, span) => {
+                    tap.moment.watched(kind).is_some_and(|it| it.intersection(span).is_some())
+                }
+                Phase::After => tap.moment == Moment::After,
+            };
+            if applies && sight.threads().any(|thread| self.try_tap(sight, thread, number, tap).is_none()) {
+                self.tally.lock().expect(NO_PANIC).is_invalid = true;
+            }
+        }
     }
 }

@@ -34,6 +34,7 @@ pub struct Gpu {
     pages: PageReader,
     modules: Modules,
     textures: Textures,
+    probes: probing::Cache,
     /// Once the trace has mapped it.
     heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
@@ -76,6 +77,7 @@ impl Gpu {
                 pages,
                 modules,
                 textures: Textures::default(),
+                probes: probing::Cache::default(),
                 heap: None,
                 limits: BTreeMap::new(),
             },

@@ -1,22 +1,29 @@
 //! Runs a launch with probes in it: gives them their memory, and reads what they leave there.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rewarp_driver::abi::{
     DEVICE_RESERVED_SHARED_BYTES, FUNCTION_LOCAL_BYTES, FUNCTION_SHARED_BYTES, Handle, LIMIT_STACK_SIZE,
 };
 use rewarp_driver::{HostBuffer, Shape};
 use rewarp_probes::{
-    Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN, WINDOW_LEN,
+    Catch, Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN, Search,
+    Stream, Table, Task, WINDOW_LEN,
 };
-use rewarp_trace::history::{End, Offender, Windows};
-use rewarp_trace::{Dim3, History, Span};
+use rewarp_trace::history::{Code, End, Offender, Windows};
+use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
 
 use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG, OFFENDER_LIST};
 use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
-use crate::device::{Call, Finish, Focus, Probing};
+use crate::device::{Call, Census, Finish, Focus, LISTINGS_VARIABLE, Logged, Probing, Running, Scope};
+use crate::trim::{Seam, Trimmer, Wanted};
 
 /// Shared memory is allotted in these units, and an access faults only past the last one.
 const SHARED_UNIT: u32 = 128;
@@ -30,89 +37,274 @@ const HOLD_MS: u32 = 150;
 const HOLD_FOR_FOCUS_MS: u32 = 2_000;
 const HOLD_FOR_FOCUS_FAULT_MS: u32 = 20_000;
 const ROWS_PER_READ: u64 = 1024;
+const KEPT_KERNELS: usize = 64;
+const PAGE: u64 = 64 << 10;
 
-/// After a launch that does not complete, freeing this could wait for ever. The worker is about to end.
-type SurvivingBuffer = ManuallyDrop<HostBuffer>;
+/// What one probed run learns for the next.
+#[derive(Default)]
+pub struct Cache {
+    /// Like the loaded modules, they stay until the worker ends.
+    cubins: HashMap<ModuleId, &'static [u8]>,
+    kernels: HashMap<KernelId, Rc<Kernel<'static>>>,
+    layout: Option<Layout>,
+}
 
-impl Probing for Gpu {
-    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
-        let (disassembler, cubin) = (Disassembler::find()?, self.modules.machine_code(call)?);
-        let kernel = Kernel::read(&cubin, kernel_name(call), &disassembler)?;
-        let mut plan = self.plan(call, &kernel)?;
-        let mut list = self.add_guard(call, &mut plan, HOLD_MS)?;
-        Ok(match self.run_probed(call, &kernel, &plan)? {
-            Finish::Completed => Default::default(),
-            _ => rewarp_probes::read_offenders(list.bytes()),
-        })
-    }
+#[derive(Clone, Copy)]
+struct Layout {
+    windows: Windows,
+    stack_top: u32,
+}
 
-    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(History, Finish), Error> {
-        let (disassembler, cubin) = (Disassembler::find()?, self.modules.machine_code(call)?);
-        let kernel = Kernel::read(&cubin, kernel_name(call), &disassembler)?;
-        let mut plan = self.plan(call, &kernel)?;
-        let count = call.launch.block.volume() as u32;
-        let threads = focus.warp.map_or(0..count, |warp| warp * 32..count.min(warp * 32 + 32));
-        let cluster = call.launch.cluster.unwrap_or(Dim3::new(1, 1, 1));
-        let Dim3 { x, y, z } = focus.block;
-        let cluster_rank =
-            cluster.rank_of(Dim3::new(x % cluster.x.max(1), y % cluster.y.max(1), z % cluster.z.max(1)))
-                as u32;
-        let log_at = |span: Span| Log {
-            block: focus.block,
-            cluster_rank,
-            threads: threads.clone(),
-            address: span.start,
-            len: span.len as u32,
-        };
+/// Pinned memory, which outlives a fault. After a launch that does not complete, freeing it could wait for
+/// ever, and the worker is about to end.
+struct Surviving(ManuallyDrop<HostBuffer>);
 
-        if focus.expected == Finish::Completed {
-            let log = plan.log.insert(log_at(DEVICE_LOG)).clone();
-            self.memory.map(DEVICE_LOG)?;
-            let finish = self.run_probed(call, &kernel, &plan)?;
-            if finish != Finish::Completed {
-                let cause = if let Finish::Faulted(code) = finish {
-                    crate::describe_code(code)
-                } else {
-                    "no end in time (see --timeout)".into()
-                };
-                return Err(Error::Probes(format!(
-                    "the launch completes without probes, but with them it has {cause}"
-                )));
-            }
-            let bytes = self.read_log(&log)?;
-            self.memory.unmap(DEVICE_LOG)?;
-            return Ok((kernel.history(&plan, &bytes, &End::Killed)?, finish));
-        }
-
-        plan.log = Some(log_at(HOST_LOG));
-        let mut log =
-            SurvivingBuffer::new(HostBuffer::at(self.driver, HOST_LOG.start, HOST_LOG.len as usize)?);
-        let hold = if focus.has_offenders { HOLD_FOR_FOCUS_FAULT_MS } else { HOLD_FOR_FOCUS_MS };
-        let list = (focus.expected != Finish::TimedOut)
-            .then(|| self.add_guard(call, &mut plan, hold))
-            .transpose()?;
-        let finish = self.run_probed(call, &kernel, &plan)?;
-        let history = kernel.history(
-            &plan,
-            log.bytes(),
-            if finish == Finish::TimedOut { &End::TimedOut } else { &End::Killed },
-        )?;
+impl Surviving {
+    fn release(self, finish: Finish) {
         if finish == Finish::Completed {
-            list.into_iter().chain([log]).for_each(|buffer| drop(ManuallyDrop::into_inner(buffer)));
+            drop(ManuallyDrop::into_inner(self.0));
         }
-        Ok((history, finish))
     }
 }
 
+fn cut_off(finish: Finish) -> End {
+    if finish == Finish::TimedOut { End::TimedOut } else { End::Killed }
+}
+
+impl Probing for Gpu {
+    fn code(&mut self, call: &Call<'_>) -> Result<Code, Error> {
+        Ok(self.kernel(call)?.code().clone())
+    }
+
+    fn offenders(&mut self, call: &Call<'_>) -> Result<(Vec<Offender>, u64), Error> {
+        let kernel = self.kernel(call)?;
+        let mut plan = self.plan(call, &kernel)?;
+        let mut list = self.add_guard(call, &mut plan, HOLD_MS)?;
+        Ok(match self.run_probed(call, &kernel, &plan, Task::Log)? {
+            Finish::Completed => Default::default(),
+            _ => rewarp_probes::read_offenders(list.0.bytes()),
+        })
+    }
+
+    fn capture(&mut self, call: &Call<'_>, focus: Focus) -> Result<(Option<Logged>, Finish), Error> {
+        let kernel = self.kernel(call)?;
+        let mut plan = self.plan(call, &kernel)?;
+        let hold = if focus.has_offenders { HOLD_FOR_FOCUS_FAULT_MS } else { HOLD_FOR_FOCUS_MS };
+        let faults = matches!(focus.expected, Finish::Faulted(_));
+        let list = faults.then(|| self.add_guard(call, &mut plan, hold)).transpose()?;
+        let log = plan.log.insert(log_for(call, focus)).clone();
+        let (logged, finish) = match focus.scope {
+            Scope::Thread(wanted) => self.follow(call, &kernel, &plan, wanted, focus)?,
+            _ => self.log_whole(call, &kernel, &plan, &log, focus)?,
+        };
+        list.into_iter().for_each(|list| list.release(finish));
+        Ok((logged, finish))
+    }
+
+    fn search(
+        &mut self,
+        call: &Call<'_>,
+        search: &Search,
+        faults: bool,
+    ) -> Result<(Option<Catch>, Finish), Error> {
+        let kernel = self.kernel(call)?;
+        let mut plan = self.plan(call, &kernel)?;
+        let address = if faults { HOST_LOG.start } else { DEVICE_LOG.start };
+        let table = Table::new(&kernel, Some(search), call.launch.grid, address, self.layout()?.stack_top)?;
+        let (bytes, finish) = if faults {
+            // Offenders wait, so that the other threads get as far as they can.
+            let list = self.add_guard(call, &mut plan, HOLD_MS)?;
+            let mut memory = self.pin(Span::new(address, table.size()))?;
+            let finish = self.run_probed(call, &kernel, &plan, Task::Fill(&table))?;
+            let used = table.used(memory.0.words()[0].load(Ordering::Relaxed));
+            let bytes = memory.0.bytes()[..used as usize].to_vec();
+            [list, memory].into_iter().for_each(|buffer| buffer.release(finish));
+            (Some(bytes), finish)
+        } else {
+            self.fill_table(call, &kernel, &plan, &table)?
+        };
+        Ok((bytes.map(|bytes| table.catch(&kernel, call.launch.block, &bytes)).transpose()?, finish))
+    }
+
+    fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error> {
+        let (kernel, launch) = (self.kernel(call)?, call.launch);
+        let plan = self.plan(call, &kernel)?;
+        let table = Table::new(&kernel, None, launch.grid, DEVICE_LOG.start, self.layout()?.stack_top)?;
+        let (bytes, finish) = self.fill_table(call, &kernel, &plan, &table)?;
+        let begun = bytes.map_or(Vec::new(), |bytes| table.sightings(&bytes));
+        let running = begun.iter().filter(|it| it.threads > 0).map(|it| Running {
+            block: it.block,
+            threads: it.threads,
+            thread: launch.block.index_of(it.thread.into()),
+            instruction: it.instruction,
+        });
+        Ok((
+            Census { running: running.collect(), not_started: launch.grid.volume() - begun.len() as u64 },
+            finish,
+        ))
+    }
+}
+
+fn log_for(call: &Call<'_>, focus: Focus) -> Log {
+    let (count, warp_start) = (call.launch.block.volume() as u32, focus.thread / 32 * 32);
+    let (threads, span) = match (focus.scope, focus.expected) {
+        (Scope::Thread(_), _) => (focus.thread..focus.thread + 1, HOST_LOG),
+        (scope, expected) => (
+            if matches!(scope, Scope::Warp) { warp_start..count.min(warp_start + 32) } else { 0..count },
+            if matches!(expected, Finish::Faulted(_)) { HOST_LOG } else { DEVICE_LOG },
+        ),
+    };
+    let cluster = call.launch.cluster.unwrap_or(Dim3::new(1, 1, 1));
+    let Dim3 { x, y, z } = focus.block;
+    let within = Dim3::new(x % cluster.x.max(1), y % cluster.y.max(1), z % cluster.z.max(1));
+    let cluster_rank = cluster.rank_of(within) as u32;
+    let mut log =
+        Log { block: focus.block, cluster_rank, threads, address: span.start, len: span.len as u32 };
+    if !matches!(focus.scope, Scope::Thread(_)) {
+        log.len = log.len.min(log.row_len().saturating_mul(focus.window_steps));
+    }
+    log
+}
+
 impl Gpu {
+    fn kernel(&mut self, call: &Call<'_>) -> Result<Rc<Kernel<'static>>, Error> {
+        if let Some(known) = self.probes.kernels.get(&call.launch.kernel) {
+            return Ok(known.clone());
+        }
+        let disassembler =
+            Disassembler::find()?.caching_in(std::env::var_os(LISTINGS_VARIABLE).map(Into::into));
+        let cubin = match self.probes.cubins.entry(recorded_module(call).0) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => place.insert(self.modules.machine_code(call)?.leak()),
+        };
+        let kernel = Rc::new(Kernel::read(cubin, kernel_name(call), &disassembler)?);
+        if self.probes.kernels.len() >= KEPT_KERNELS {
+            self.probes.kernels.clear();
+        }
+        self.probes.kernels.insert(call.launch.kernel, kernel.clone());
+        Ok(kernel)
+    }
+
+    fn pin(&self, span: Span) -> Result<Surviving, Error> {
+        let len = span.len.next_multiple_of(PAGE) as usize;
+        Ok(Surviving(ManuallyDrop::new(HostBuffer::at(self.driver, span.start, len)?)))
+    }
+
+    /// Device memory after a launch that may still be running.
+    fn read_after(&self, finish: Finish, address: u64, len: u64) -> Result<Vec<u8>, Error> {
+        Ok(match finish {
+            Finish::TimedOut => self.driver.read_beside_launch(address, len)?,
+            _ => self.driver.read(address, len)?,
+        })
+    }
+
+    /// Logs a block or a warp, and decodes the log if the thread in focus had room.
+    fn log_whole(
+        &mut self,
+        call: &Call<'_>,
+        kernel: &Kernel<'_>,
+        plan: &Plan,
+        log: &Log,
+        focus: Focus,
+    ) -> Result<(Option<Logged>, Finish), Error> {
+        let (span, last) = (Span::new(log.address, log.len.into()), log.last_entry(focus.thread));
+        let decode = |bytes: &[u8], finish| {
+            kernel
+                .history(plan, bytes, &cut_off(finish))
+                .map(|history| Logged { history, seam: Seam::default() })
+        };
+        if log.address == HOST_LOG.start {
+            let mut memory = self.pin(span)?;
+            let finish = self.run_probed(call, kernel, plan, Task::Log)?;
+            let bytes = memory.0.bytes();
+            let logged =
+                (bytes[last as usize..][..4] == [0; 4]).then(|| decode(bytes, finish)).transpose()?;
+            memory.release(finish);
+            return Ok((logged, finish));
+        }
+        self.memory.map(span)?;
+        let finish = self.run_probed(call, kernel, plan, Task::Log)?;
+        if let Finish::Faulted(code) = finish {
+            let cause = crate::describe_code(code);
+            return Err(Error::Probes(format!(
+                "the launch does not fault without probes, but with them it has {cause}"
+            )));
+        }
+        let fits = self.read_after(finish, log.address + u64::from(last), 4)? == [0; 4];
+        let logged = if fits { Some(decode(&self.read_log(log, finish)?, finish)?) } else { None };
+        if finish == Finish::Completed {
+            self.memory.unmap(span)?;
+        }
+        Ok((logged, finish))
+    }
+
+    /// Streams one thread's steps through a ring, and keeps a window of them.
+    fn follow(
+        &mut self,
+        call: &Call<'_>,
+        kernel: &Kernel<'_>,
+        plan: &Plan,
+        wanted: Wanted,
+        focus: Focus,
+    ) -> Result<(Option<Logged>, Finish), Error> {
+        let (ring, unread) = (self.pin(HOST_LOG)?, Span::new(DEVICE_LOG.start, HOST_LOG.len));
+        self.memory.map(unread)?;
+        let mut stream = Stream::new(kernel, plan, ring.0.words())?;
+        let (mut trimmer, is_over) =
+            (Trimmer::new(kernel.code(), wanted, focus.window_steps), AtomicBool::new(false));
+        let mut read = || loop {
+            let was_over = is_over.load(Ordering::Acquire);
+            match stream.drain(&mut |thread| trimmer.trim(thread))? {
+                true if was_over => return Ok::<(), Error>(()),
+                true => std::thread::sleep(Duration::from_millis(1)),
+                false => {}
+            }
+        };
+        let finish = std::thread::scope(|scope| {
+            let reader = scope.spawn(&mut read);
+            let finish = self.run_probed(call, kernel, plan, Task::Stream { unread: unread.start });
+            is_over.store(true, Ordering::Release);
+            reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(finish)
+        })?;
+        let mut history = stream.finish(&cut_off(finish));
+        let seam = trimmer.finish(&mut history.threads[focus.thread as usize]);
+        ring.release(finish);
+        if finish == Finish::Completed {
+            self.memory.unmap(unread)?;
+        }
+        Ok((Some(Logged { history, seam }), finish))
+    }
+
+    /// Gives the part of a table in device memory that is in use, unless a fault has taken it.
+    fn fill_table(
+        &mut self,
+        call: &Call<'_>,
+        kernel: &Kernel<'_>,
+        plan: &Plan,
+        table: &Table<'_>,
+    ) -> Result<(Option<Vec<u8>>, Finish), Error> {
+        let span = Span::new(DEVICE_LOG.start, table.size());
+        self.memory.map(span)?;
+        let finish = self.run_probed(call, kernel, plan, Task::Fill(table))?;
+        if let Finish::Faulted(_) = finish {
+            return Ok((None, finish));
+        }
+        let counter = u32::from_le_bytes(self.read_after(finish, span.start, 4)?.as_chunks().0[0]);
+        let bytes = self.read_after(finish, span.start, table.used(counter))?;
+        if finish == Finish::Completed {
+            self.memory.unmap(span)?;
+        }
+        Ok((Some(bytes), finish))
+    }
+
     /// A plan with no log and no guard.
     fn plan(&mut self, call: &Call<'_>, kernel: &Kernel<'_>) -> Result<Plan, Error> {
-        let [shared, local, stack_top] = self.measure_layout()?;
+        let Layout { windows, stack_top } = self.layout()?;
         let margin = if kernel.calls_driver() { STACK_MARGIN_FOR_DRIVER } else { STACK_MARGIN };
-        let scratch = (stack_top as u32).saturating_sub(self.plain_stack(call)? + margin + SCRATCH_LEN) & !15;
+        let scratch = stack_top.saturating_sub(self.plain_stack(call)? + margin + SCRATCH_LEN) & !15;
         Ok(Plan {
             block_size: call.launch.block,
-            windows: Windows { shared: Span::new(shared, WINDOW_LEN), local: Span::new(local, WINDOW_LEN) },
+            windows,
             scratch,
             extra_stack: margin + 4 * SCRATCH_LEN,
             log: None,
@@ -130,7 +322,10 @@ impl Gpu {
             .max(self.driver.limit(LIMIT_STACK_SIZE)? as u32))
     }
 
-    fn measure_layout(&mut self) -> Result<[u64; 3], Error> {
+    fn layout(&mut self) -> Result<Layout, Error> {
+        if let Some(known) = self.probes.layout {
+            return Ok(known);
+        }
         let (driver, out) = (self.driver, Span::new(DEVICE_LOG.start, 24));
         self.memory.map(out)?;
         let module = driver.load_module(include_bytes!("layout.ptx"))?;
@@ -143,16 +338,14 @@ impl Gpu {
         let bytes = driver.read(out.start, out.len)?;
         driver.unload_module(module)?;
         self.memory.unmap(out)?;
-        Ok(std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index])))
+        let [shared, local, top] =
+            std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));
+        let windows = Windows { shared: Span::new(shared, WINDOW_LEN), local: Span::new(local, WINDOW_LEN) };
+        Ok(*self.probes.layout.insert(Layout { windows, stack_top: top as u32 }))
     }
 
     /// Gives the list that the guard will fill.
-    fn add_guard(
-        &mut self,
-        call: &Call<'_>,
-        plan: &mut Plan,
-        hold_ms: u32,
-    ) -> Result<SurvivingBuffer, Error> {
+    fn add_guard(&mut self, call: &Call<'_>, plan: &mut Plan, hold_ms: u32) -> Result<Surviving, Error> {
         let driver = self.driver;
         let function = self.modules.plain(call)?.prepare(call)?;
         let used = driver
@@ -167,7 +360,7 @@ impl Gpu {
             focus_hold_ms: HOLD_MS,
             hold_ms,
         });
-        Ok(ManuallyDrop::new(HostBuffer::at(driver, OFFENDER_LIST, OFFENDER_LIST_LEN)?))
+        self.pin(Span::new(OFFENDER_LIST, OFFENDER_LIST_LEN as u64))
     }
 
     /// Marks every address that may be valid. The driver keeps the host's side of all its own GPU addresses
@@ -195,11 +388,17 @@ impl Gpu {
         Ok(())
     }
 
-    fn run_probed(&mut self, call: &Call<'_>, kernel: &Kernel<'_>, plan: &Plan) -> Result<Finish, Error> {
+    fn run_probed(
+        &mut self,
+        call: &Call<'_>,
+        kernel: &Kernel<'_>,
+        plan: &Plan,
+        task: Task<'_>,
+    ) -> Result<Finish, Error> {
         let (driver, (_, module)) = (self.driver, recorded_module(call));
         let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
         driver.set_limit(LIMIT_STACK_SIZE, (stack + plan.extra_stack).into())?;
-        let mut probed = Loaded::new(driver, &kernel.probe(module, plan)?, module)?;
+        let mut probed = Loaded::new(driver, &kernel.probe_for(task, module, plan)?, module)?;
         if plan.guard.is_some() {
             probed.prepare(call)?;
             self.fill_guard_table()?;
@@ -214,10 +413,10 @@ impl Gpu {
     }
 
     /// The rows that are in use: all up to one in which no thread has an entry.
-    fn read_log(&self, log: &Log) -> Result<Vec<u8>, Error> {
+    fn read_log(&self, log: &Log, finish: Finish) -> Result<Vec<u8>, Error> {
         let (row, mut bytes) = (u64::from(log.row_len()), Vec::new());
         for piece in Span::new(0, log.limit().into()).pieces(row * ROWS_PER_READ) {
-            bytes.extend(self.driver.read(log.address + piece.start, piece.len)?);
+            bytes.extend(self.read_after(finish, log.address + piece.start, piece.len)?);
             if bytes[bytes.len() - row as usize..].iter().all(|&byte| byte == 0) {
                 break;
             }

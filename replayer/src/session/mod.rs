@@ -1,23 +1,30 @@
 //! Questions about one trace, answered from what it has saved or else by replaying it.
 
+mod capturing;
+mod hanging;
+mod searching;
+
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rewarp_trace::history::{Capture, End, Excerpt, Fault, Outcome, Space, Standing, Thread};
-use rewarp_trace::{Dim3, Span, SpanSet, Trace, Writer};
+use rewarp_trace::history::{Capture, Code, End, Excerpt, Fault, Outcome, Space};
+use rewarp_trace::{Dim3, KernelId, Launch, Span, SpanSet, Trace, Writer};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
-use crate::device::{DeviceKind, Finish, Focus};
+use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::launches::{self, LaunchSpec, no_such_number};
 use crate::machine::{Examination, Report};
-use crate::worker::{Offenders, Probed, Request, Setup, Worker};
+use crate::worker::{Offenders, Request, Setup, Worker};
 use crate::{Error, describe_code, recorded_fault};
 
-/// A history can take hundreds of megabytes, so only the latest few are kept.
-const KEPT_CAPTURES: usize = 8;
-const KEPT_STEPS: usize = 24 << 20;
+pub use capturing::{Part, Window};
+pub use hanging::Hang;
+pub use searching::{Found, Watched};
+
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
 const EXCERPT_LIMIT: u64 = 4 << 20;
@@ -37,7 +44,7 @@ pub struct Options {
 pub enum Notice<'a> {
     /// Replay is about to use this device for the first time.
     Device(&'a str),
-    /// Replay has reached this launch.
+    /// Replay has reached this launch, on its way to `total`.
     Progress {
         launch: u64,
         total: u64,
@@ -50,32 +57,86 @@ pub enum Notice<'a> {
 pub struct Session {
     trace: Trace,
     setup: Setup,
+    timeouts: Timeouts,
+    interrupt: Arc<AtomicBool>,
     notify: Box<dyn FnMut(Notice<'_>)>,
     worker: Option<Worker>,
     /// For what the driver compiles; made with the first worker.
     cache: Option<tempfile::TempDir>,
     fault: Option<Option<Fault>>,
+    hang: Option<Option<Hang>>,
     examined: Option<(u64, Arc<Examination>)>,
     /// Oldest first.
     captures: Vec<Arc<Capture>>,
+    window_steps: u32,
+    /// The latest launch, block and thread to be probed, and how many scopes were too wide for it.
+    narrowed: Option<((u64, Dim3), u32, usize)>,
+    codes: HashMap<KernelId, Arc<Code>>,
+    /// Latest first.
+    writes: Vec<searching::Writes>,
 }
 
 impl Session {
     pub fn open(path: &Path, options: Options) -> Result<Self, Error> {
+        let trace = Trace::open(path)?;
+        let short_from = if hanging::was_stopped(&trace) { hanging::first_unfinished(&trace)? } else { None };
         Ok(Session {
-            trace: Trace::open(path)?,
+            trace,
+            timeouts: Timeouts { usual: options.timeout, short_from },
+            interrupt: Arc::default(),
             setup: Setup { trace: path.into(), device: options.device, timeout: options.timeout },
             notify: options.notify,
             worker: None,
             cache: None,
             fault: None,
             examined: None,
+            hang: None,
             captures: Vec::new(),
+            window_steps: capturing::WINDOW_STEPS,
+            narrowed: None,
+            codes: HashMap::new(),
+            writes: Vec::new(),
         })
     }
 
     pub fn trace(&self) -> &Trace {
         &self.trace
+    }
+
+    /// While it is set, every call that needs the device returns [`Error::Interrupted`], and so does one that
+    /// is under way. The session survives that. Only the caller clears it.
+    pub fn interrupt_flag(&self) -> Arc<AtomicBool> {
+        self.interrupt.clone()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeouts.usual
+    }
+
+    /// Until this is called, a launch that a killed program never saw end gets only a second.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeouts = Timeouts { usual: timeout, short_from: None };
+        (self.hang, self.narrowed) = (None, None);
+        self.examined.take_if(|(_, plain)| plain.report.failure.is_some());
+        self.captures.retain(|capture| {
+            capture.history.threads.iter().all(|thread| thread.end != End::TimedOut)
+                && capture.outcome != Outcome::Unfinished
+        });
+        self.writes.clear();
+    }
+
+    fn launch(&self, number: u64) -> Result<Launch, Error> {
+        Ok(self.trace.launch(number)?.ok_or_else(|| no_such_number(&self.trace, number))?.1)
+    }
+
+    /// From a saved history that has been opened.
+    fn saved_code(&self, kernel: KernelId) -> Result<Option<Code>, Error> {
+        for capture in self.captures.iter().filter(|_| self.trace.saved_captures() > 0) {
+            if self.launch(capture.launch)?.kernel == kernel {
+                return Ok(Some(capture.history.code.clone()));
+            }
+        }
+        Ok(None)
     }
 
     pub fn resolve(&mut self, spec: &LaunchSpec) -> Result<u64, Error> {
@@ -103,7 +164,7 @@ impl Session {
     pub fn replay(&mut self, launch: Option<u64>) -> Result<Report, Error> {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
-            None => self.ask(&Request::Verify),
+            None => self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &Request::Verify),
         }
     }
 
@@ -133,96 +194,24 @@ impl Session {
 
     fn blame(&mut self, launch: u64, code: u32) -> Result<Fault, Error> {
         let (offenders, offender_count) =
-            self.ask_until(&Request::Offenders(launch), |(found, _): &Offenders| !found.is_empty())?;
+            self.ask_until(launch, &Request::Offenders(launch), |(found, _): &Offenders| !found.is_empty())?;
         Ok(Fault { launch, code, offenders, offender_count })
     }
 
     /// For a run that faults, and so gets a new worker each time.
     fn ask_until<T: DeserializeOwned>(
         &mut self,
+        launch: u64,
         request: &Request,
         is_good: impl Fn(&T) -> bool,
     ) -> Result<T, Error> {
         for _ in 1..GUARDED_RUNS {
-            let answer = self.ask(request)?;
+            let answer = self.ask_probed(launch, request)?;
             if is_good(&answer) {
                 return Ok(answer);
             }
         }
-        self.ask(request)
-    }
-
-    /// The history of a block. If the log cannot hold all its threads, `thread`'s warp gets the whole log,
-    /// and the others have no steps until they are asked for.
-    pub fn capture(&mut self, launch: u64, block: Dim3, thread: Dim3) -> Result<Arc<Capture>, Error> {
-        let (_, shape) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
-        if !shape.grid.contains(block) {
-            return Err(Error::NoSuchBlock { block, grid: shape.grid });
-        }
-        let rank = shape.block.rank_of(thread) as usize;
-        let has_thread = |capture: &Capture| {
-            let thread = capture.history.threads.get(rank);
-            thread.is_none_or(|thread| thread.end != End::LogFull || !thread.steps.is_empty())
-        };
-        let same_block: Vec<_> =
-            self.captures.iter().filter(|it| (it.launch, it.block) == (launch, block)).collect();
-        if let Some(&kept) = same_block.iter().find(|capture| has_thread(capture)) {
-            return Ok(kept.clone());
-        }
-        let is_too_long = !same_block.is_empty();
-        let warp = Some(rank as u32 / 32);
-        let capture = match self.trace.saved_capture(launch, block)?.filter(has_thread) {
-            Some(saved) => saved,
-            None if is_too_long => self.probe(launch, block, warp)?,
-            None => {
-                let whole = self.probe(launch, block, None)?;
-                let threads = &whole.history.threads;
-                let overflows = threads.len() > 32 && threads.iter().any(|thread| thread.end == End::LogFull);
-                if overflows { self.probe(launch, block, warp)? } else { whole }
-            }
-        };
-        let capture = Arc::new(capture);
-        self.captures.push(capture.clone());
-        let steps = |all: &[Arc<Capture>]| {
-            all.iter().flat_map(|it| &it.history.threads).map(|it| it.steps.len()).sum::<usize>()
-        };
-        while self.captures.len() > KEPT_CAPTURES
-            || (self.captures.len() > 1 && steps(&self.captures) > KEPT_STEPS)
-        {
-            self.captures.remove(0);
-        }
-        Ok(capture)
-    }
-
-    fn probe(&mut self, launch: u64, block: Dim3, warp: Option<u32>) -> Result<Capture, Error> {
-        let plain = self.examine(launch)?;
-        if let Finish::Faulted(code) = plain.finish
-            && self
-                .fault
-                .as_ref()
-                .is_none_or(|known| known.as_ref().is_none_or(|fault| fault.launch != launch))
-        {
-            self.fault = Some(Some(self.blame(launch, code)?));
-        }
-        let fault = self.fault.iter().flatten().filter(|fault| fault.launch == launch);
-        let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
-        let focus = Focus { block, warp, expected: plain.finish, has_offenders };
-        // A thread whose log was full may have offended past its end.
-        let shows_offence = |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull);
-        let is_good = |probed: &Probed| {
-            !has_offenders
-                || (probed.finish == plain.finish && probed.history.threads.iter().any(shows_offence))
-        };
-        let probed = self.ask_until(&Request::Capture(launch, focus), is_good)?;
-        let standing = match &plain.report.standing {
-            _ if probed.before != plain.before => {
-                Standing::Diverged("the launches before it give other results in each replay".into())
-            }
-            Standing::Verified | Standing::Replayed(_) if plain.starts_recorded => Standing::Recorded,
-            standing => standing.clone(),
-        };
-        let outcome = outcome(&plain, &probed);
-        Ok(Capture { launch, block, history: probed.history, standing, outcome, memory: Vec::new() })
+        self.ask_probed(launch, request)
     }
 
     fn examine(&mut self, launch: u64) -> Result<Arc<Examination>, Error> {
@@ -285,12 +274,28 @@ impl Session {
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Error> {
+        self.ask_within(self.timeouts, request)
+    }
+
+    /// Probes slow a launch down, so one that is known to end gets the usual time.
+    fn ask_probed<T: DeserializeOwned>(&mut self, launch: u64, request: &Request) -> Result<T, Error> {
+        let ends =
+            self.examined.iter().any(|(known, plain)| *known == launch && plain.finish != Finish::TimedOut);
+        let short_from = self.timeouts.short_from.filter(|_| !ends);
+        self.ask_within(Timeouts { short_from, ..self.timeouts }, request)
+    }
+
+    fn ask_within<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
+        if self.interrupt.load(Ordering::Relaxed) {
+            return Err(Error::Interrupted);
+        }
         let mut worker = match self.worker.take() {
             Some(worker) => worker,
             None => self.start_worker()?,
         };
-        let total = self.trace.catalog().end.launch;
-        let answer = worker.ask(request, |launch| (self.notify)(Notice::Progress { launch, total }));
+        let total = request.launch().unwrap_or(self.trace.catalog().end.launch);
+        let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
+        let answer = worker.ask(&(timeouts, request), timeouts.usual, progress);
         (self.notify)(Notice::Done);
         self.worker = (!worker.is_spent).then_some(worker);
         answer
@@ -303,34 +308,11 @@ impl Session {
             .take()
             .map_or_else(tempfile::tempdir, Ok)
             .map_err(|error| Error::Worker(error.to_string()))?;
-        let (worker, device) = Worker::start(&self.setup, cache.path())?;
+        let (worker, device) = Worker::start(&self.setup, cache.path(), &self.interrupt)?;
         self.cache = Some(cache);
         if is_first {
             (self.notify)(Notice::Device(&device));
         }
         Ok(worker)
-    }
-}
-
-fn outcome(plain: &Examination, probed: &Probed) -> Outcome {
-    let describe = |finish| match finish {
-        Finish::Completed => "completes".into(),
-        Finish::Faulted(code) => format!("fails with {}", describe_code(code)),
-        Finish::TimedOut => "runs out of time".into(),
-    };
-    let mut differing = plain.after.iter().zip(&probed.after).filter(|(plain, probed)| plain != probed);
-    match (plain.finish, differing.next()) {
-        (finish, _) if finish != probed.finish => Outcome::Differs(format!(
-            "the plain run {} and the probed run {}",
-            describe(finish),
-            describe(probed.finish)
-        )),
-        (Finish::Faulted(_), _) => Outcome::SameFault,
-        (Finish::TimedOut, _) => Outcome::Unfinished,
-        (Finish::Completed, None) => Outcome::Identical,
-        (Finish::Completed, Some(((first, _), _))) => Outcome::Differs(format!(
-            "{} of its pages differ from the plain run's, the first at {first:#x}",
-            differing.count() + 1
-        )),
     }
 }

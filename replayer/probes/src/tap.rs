@@ -1,0 +1,356 @@
+//! The code that answers a [`Search`], or takes a census of the blocks, and the table that it fills.
+//!
+//! The table is a counter, a slot for each block, and then the hits.
+
+use std::ops::Range;
+
+use rewarp_trace::{Dim3, Span};
+
+use crate::effect::{Access, Flow};
+use crate::encode::{self as op, Is, Op, PT, RZ};
+use crate::guard::{TARGET, WINDOW_LEN, WORK};
+use crate::kernel::Site;
+use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, PREDICATES, Probes, THREAD_RANK};
+use crate::register::{Condition, Register};
+use crate::search::{Catch, Hit, Moment, Search, Tap, Test, Word};
+use crate::{Error, Kernel};
+
+const FIRST_SLOT: u32 = 16;
+/// A count, and for a census the latest sighting.
+const SLOT_LEN: u32 = 8;
+const MAX_BLOCKS: u64 = 1 << 25;
+/// A hit begins with its instruction plus one, block, thread and access, tap, and an address of two words.
+const HEAD_WORDS: usize = 6;
+const THREAD_BITS: u32 = 10;
+/// In a census, a thread adds this to its block's count when it starts, and 1 when it exits.
+const STARTED: u32 = 1 << 16;
+
+/// The register that stays nonzero while every test holds, and the predicate that it then becomes.
+const IS_HIT: u8 = ENTRY + 1;
+const HIT: u8 = 1;
+
+/// Where a search or a census runs, and leaves its results.
+#[derive(Clone, Debug)]
+pub struct Table<'a> {
+    grid: Dim3,
+    blocks: Range<u32>,
+    address: u64,
+    stack_top: u32,
+    /// With the taps of each instruction. `None` for a census.
+    search: Option<(&'a Search, Vec<Vec<u32>>)>,
+}
+
+/// A block that has begun, in a launch that has not ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    pub block: Dim3,
+    /// Those that have not exited.
+    pub threads: u32,
+    /// The rank of the thread that was last at a loop's end or a wait, and that instruction.
+    pub thread: u32,
+    pub instruction: u32,
+}
+
+impl<'a> Table<'a> {
+    /// `address` is a multiple of 4 GiB, with [`Table::size`] zeroed bytes. With no search, it is a census.
+    pub fn new(
+        kernel: &Kernel<'_>,
+        search: Option<&'a Search>,
+        grid: Dim3,
+        address: u64,
+        stack_top: u32,
+    ) -> Result<Self, Error> {
+        let end = search.map_or(u64::MAX, |it| it.blocks.end).min(grid.volume());
+        let start = search.map_or(0, |it| it.blocks.start).min(end);
+        if grid.volume() > u32::MAX.into() || end - start > MAX_BLOCKS {
+            return Err(Error::Search("it covers more than 33 million blocks"));
+        }
+        let search =
+            search.map(|it| it.taps_by_instruction(&kernel.code).map(|taps| (it, taps))).transpose()?;
+        Ok(Table { grid, blocks: start as u32..end as u32, address, stack_top, search })
+    }
+
+    fn first_hit(&self) -> u32 {
+        (FIRST_SLOT + self.blocks.len() as u32 * SLOT_LEN).next_multiple_of(16)
+    }
+
+    fn hit_len(&self) -> u32 {
+        let logs = self.search.iter().flat_map(|(search, _)| &search.taps).map(|tap| tap.log.len());
+        (4 * (HEAD_WORDS + logs.max().unwrap_or(0)) as u32).next_multiple_of(16)
+    }
+
+    fn limit(&self) -> u32 {
+        self.search.as_ref().map_or(0, |(search, _)| search.limit)
+    }
+
+    /// Under 512 MiB.
+    pub fn size(&self) -> u64 {
+        self.used(u32::MAX)
+    }
+
+    /// How much of it is in use, when its first word is `counter`.
+    pub fn used(&self, counter: u32) -> u64 {
+        (self.first_hit() + counter.min(self.limit()) * self.hit_len()).into()
+    }
+
+    fn slots(&self, bytes: &[u8]) -> impl Iterator<Item = (Dim3, u32, u32)> {
+        let slots = bytes[FIRST_SLOT as usize..].as_chunks().0.iter().map(|slot| u64::from_le_bytes(*slot));
+        let used = self.blocks.clone().zip(slots).filter(|&(_, slot)| slot != 0);
+        used.map(|(rank, slot)| (self.grid.index_of(rank.into()), slot as u32, (slot >> 32) as u32))
+    }
+
+    /// `bytes` is the part in use.
+    pub fn catch(&self, kernel: &Kernel<'_>, block_size: Dim3, bytes: &[u8]) -> Result<Catch, Error> {
+        let taps = self.search.as_ref().map_or(&[][..], |(search, _)| &search.taps);
+        let hit = |words: Vec<u32>| {
+            let &[instruction, slot, thread, number, low, high] = words.first_chunk::<HEAD_WORDS>()?;
+            let (site, tap) = (kernel.sites.get(instruction as usize - 1)?, taps.get(number as usize)?);
+            let access = site.effect.accesses.get((thread >> THREAD_BITS) as usize);
+            let address = u64::from(low) | u64::from(high) << 32;
+            Some(Hit {
+                tap: number,
+                instruction: instruction - 1,
+                block: self.grid.index_of((self.blocks.clone().nth(slot as usize)?).into()),
+                thread: block_size.index_of((thread % (1 << THREAD_BITS)).into()),
+                words: words[HEAD_WORDS..][..tap.log.len()].to_vec(),
+                access: access
+                    .filter(|_| matches!(tap.moment, Moment::Access { .. }))
+                    .map(|it| (it.kind, it.address.map(|_| Span::new(address, it.size.into())))),
+            })
+        };
+        let records = bytes[self.first_hit() as usize..].chunks_exact(self.hit_len() as usize);
+        let records =
+            records.map(|it| it.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect());
+        // A fault may have come before the first word, which is stored last.
+        let hits = records.filter(|words: &Vec<u32>| words[0] != 0).map(hit).collect::<Option<_>>();
+        let blocks = self.slots(bytes).map(|(block, count, _)| (block, count)).collect();
+        Ok(Catch { hits: hits.ok_or(Error::Log)?, blocks })
+    }
+
+    /// Of a census: each block that has begun.
+    pub fn sightings(&self, bytes: &[u8]) -> Vec<Sighting> {
+        let sighting = |(block, count, latest): (Dim3, u32, u32)| Sighting {
+            block,
+            threads: (count / STARTED).saturating_sub(count % STARTED),
+            thread: latest % (1 << THREAD_BITS),
+            instruction: latest >> THREAD_BITS,
+        };
+        self.slots(bytes).map(sighting).collect()
+    }
+}
+
+fn miss() -> Op {
+    op::set(IS_HIT, 0).when(0, true)
+}
+
+/// Misses unless the pair at [`TARGET`] is in `first..=last`, which may wrap round.
+fn require_within(first: u64, last: u64) -> Vec<Op> {
+    let width = last.wrapping_sub(first);
+    let mut code = op::set_pair(WORK, first.wrapping_neg()).to_vec();
+    code.extend(op::add_wide(WORK, TARGET));
+    code.extend([
+        op::test(0, WORK, Is::Above, width as u32, PT),
+        op::test(0, WORK + 1, Is::Equal, (width >> 32) as u32, 0),
+        miss(),
+        op::test(0, WORK + 1, Is::Above, (width >> 32) as u32, PT),
+        miss(),
+    ]);
+    code
+}
+
+impl Probes<'_> {
+    /// Notes each thread's block and rank, and leaves P0 true in the table's blocks.
+    pub fn table_prologue(self, table: &Table<'_>) -> Vec<Op> {
+        let mut code = self.rank(op::SR_THREAD, self.plan.block_size, 0);
+        code.push(op::store_local(self.at(THREAD_RANK), ENTRY, 1));
+        code.extend(self.rank(op::SR_BLOCK, table.grid, table.blocks.start));
+        code.extend([
+            op::store_local(self.at(BLOCK_SLOT), ENTRY, 1),
+            op::test(0, ENTRY, Is::Below, table.blocks.len() as u32, PT),
+        ]);
+        if table.search.is_none() {
+            code.extend(self.count(table, STARTED, 0));
+        }
+        code
+    }
+
+    fn slot_address(self, table: &Table<'_>, offset: u32) -> [Op; 4] {
+        [
+            op::load_local(ADDRESS, 1, self.at(BLOCK_SLOT)),
+            op::multiply_add(ADDRESS, ADDRESS, SLOT_LEN, RZ),
+            op::add(ADDRESS, ADDRESS, FIRST_SLOT + offset),
+            op::set(ADDRESS + 1, (table.address >> 32) as u32),
+        ]
+    }
+
+    /// Adds to the block's count where `predicate` is true.
+    fn count(self, table: &Table<'_>, amount: u32, predicate: u8) -> Vec<Op> {
+        let mut code = self.slot_address(table, 0).to_vec();
+        code.extend([op::set(ENTRY, amount), op::fetch_add(ENTRY, ADDRESS, ENTRY).when(predicate, true)]);
+        code
+    }
+
+    /// Code for before an instruction. `loops` says that it may branch backwards.
+    pub fn tap_before(self, table: &Table<'_>, index: usize, site: &Site, loops: bool) -> Vec<Op> {
+        let Some((search, taps)) = &table.search else { return self.census(table, index, site, loops) };
+        let mut code = Vec::new();
+        for &number in &taps[index] {
+            let tap = &search.taps[number as usize];
+            if tap.moment == Moment::Before {
+                code.extend(self.tap(table, tap, [index as u32, number, 0], Vec::new()));
+            }
+            for (nth, access) in (0..).zip(&site.effect.accesses).filter(|(_, it)| it.may_be_global()) {
+                if let Some(span) = tap.moment.watched(access.kind) {
+                    let check = self.require_access(site, access, span);
+                    code.extend(self.tap(table, tap, [index as u32, number, nth], check));
+                }
+            }
+        }
+        code
+    }
+
+    pub fn tap_after(self, table: &Table<'_>, index: usize, site: &Site) -> Vec<Op> {
+        let Some((search, taps)) = &table.search else { return Vec::new() };
+        let taps = taps[index].iter().map(|&number| (number, &search.taps[number as usize]));
+        // An instruction that may have overwritten its own guard is taken to have run.
+        let guard = site.effect.guard.filter(|guard| !site.writes.contains(&guard.register));
+        taps.filter(|(_, tap)| tap.moment == Moment::After)
+            .flat_map(|(number, tap)| self.tap(table, tap, [index as u32, number, 0], self.require(guard)))
+            .collect()
+    }
+
+    fn census(self, table: &Table<'_>, index: usize, site: &Site, loops: bool) -> Vec<Op> {
+        if site.effect.flow == Flow::Exit {
+            let check = self.require(site.effect.guard.into_iter().chain(site.effect.exit_condition));
+            return self.where_hit(check, self.count(table, 1, HIT));
+        }
+        if !loops && !matches!(site.effect.flow, Flow::Wait | Flow::Barrier | Flow::Collective) {
+            return Vec::new();
+        }
+        let mut code = self.borrow().to_vec();
+        code.extend(self.slot_address(table, 4));
+        code.extend([
+            op::load_local(ENTRY, 1, self.at(THREAD_RANK)),
+            op::add(ENTRY, ENTRY, (index as u32) << THREAD_BITS),
+            op::store_global(self.sm, ADDRESS, 0, ENTRY, 1),
+        ]);
+        code.extend(self.give_back());
+        code
+    }
+
+    /// Runs `check`, and then `action` if any lane has not missed. In those, predicate [`HIT`] is true.
+    fn where_hit(self, check: Vec<Op>, action: Vec<Op>) -> Vec<Op> {
+        let mut code = self.borrow_with_predicates();
+        code.push(op::set(IS_HIT, 1));
+        code.extend(check);
+        code.push(op::test(HIT, IS_HIT, Is::Unequal, 0, PT));
+        code.extend(self.if_any(HIT, action));
+        code.extend(self.restore_predicates());
+        code.extend(self.give_back());
+        code
+    }
+
+    fn tap(
+        self,
+        table: &Table<'_>,
+        tap: &Tap,
+        [index, number, access]: [u32; 3],
+        mut check: Vec<Op>,
+    ) -> Vec<Op> {
+        check.extend(tap.tests.iter().flat_map(|test| self.require_test(table, test)));
+        let mut report = self.count(table, 1, HIT);
+        report.extend(op::set_pair(ADDRESS, table.address));
+        report.extend([
+            op::set(ENTRY, 1),
+            op::fetch_add(ADDRESS, ADDRESS, ENTRY).when(HIT, true),
+            op::test(HIT, ADDRESS, Is::Below, table.limit(), HIT),
+            op::multiply_add(ADDRESS, ADDRESS, table.hit_len(), RZ),
+            op::add(ADDRESS, ADDRESS, table.first_hit()),
+        ]);
+        let fetch = |nth: usize, to: u8| match nth {
+            0 => vec![op::set(to, index + 1)],
+            1 => vec![op::load_local(to, 1, self.at(BLOCK_SLOT))],
+            2 => vec![op::load_local(to, 1, self.at(THREAD_RANK)), op::add(to, to, access << THREAD_BITS)],
+            3 => vec![op::set(to, number)],
+            4 | 5 => vec![op::load_local(to, 1, self.at(HELD + 4 * (nth as u32 - 4)))],
+            _ => tap.log.get(nth - HEAD_WORDS).map_or(Vec::new(), |&word| self.fetch_word(table, to, word)),
+        };
+        for first in (0..HEAD_WORDS + tap.log.len()).step_by(4).rev() {
+            report.extend((first..).zip(ENTRY..ENTRY + 4).flat_map(|(nth, to)| fetch(nth, to)));
+            report.push(op::store_global(self.sm, ADDRESS, 4 * first as u32, ENTRY, 4).when(HIT, true));
+        }
+        self.where_hit(check, report)
+    }
+
+    fn require(self, conditions: impl IntoIterator<Item = Condition>) -> Vec<Op> {
+        let one = |Condition { register, negated }| {
+            let miss_if_false = [op::test(0, WORK, Is::Equal, u32::from(negated), PT), miss()];
+            self.fetch_any(WORK, register).into_iter().chain(miss_if_false)
+        };
+        conditions.into_iter().flat_map(one).collect()
+    }
+
+    fn require_access(self, site: &Site, access: &Access, span: Span) -> Vec<Op> {
+        let mut code = self.require(site.effect.guard.into_iter().chain(access.condition));
+        if let Some(address) = access.address {
+            code.extend(self.fetch_address(address));
+            code.push(op::store_local(self.at(HELD), TARGET, 2));
+            code.extend(require_within(
+                span.start.saturating_sub(u64::from(access.size) - 1),
+                span.end() - 1,
+            ));
+        }
+        code
+    }
+
+    fn require_test(self, table: &Table<'_>, test: &Test) -> Vec<Op> {
+        let mut code = self.fetch_word(table, TARGET, test.low);
+        code.extend(
+            test.high.map_or(vec![op::set(TARGET + 1, 0)], |it| self.fetch_word(table, TARGET + 1, it)),
+        );
+        code.extend([
+            op::and(TARGET, TARGET, test.mask as u32),
+            op::and(TARGET + 1, TARGET + 1, (test.mask >> 32) as u32),
+        ]);
+        code.extend(require_within(test.first, test.last));
+        code
+    }
+
+    /// [`Probes::fetch`] for predicates too, once they have been borrowed. It changes P0.
+    fn fetch_any(self, to: u8, register: Register) -> Vec<Op> {
+        match register {
+            _ if register.constant_value().is_some() => vec![self.fetch(to, register)],
+            Register::Predicate(number) => vec![
+                op::load_local(to, 1, self.at(PREDICATES)),
+                op::and(to, to, 1 << number),
+                op::minimum(self.sm, to, to, 1),
+            ],
+            Register::UniformPredicate(number) => {
+                vec![op::copy_uniform_predicate(number), op::set(to, 0), op::set(to, 1).when(0, true)]
+            }
+            _ => vec![self.fetch(to, register)],
+        }
+    }
+
+    /// It changes P0.
+    fn fetch_word(self, table: &Table<'_>, to: u8, word: Word) -> Vec<Op> {
+        match word {
+            Word::Register { index, .. } => self.fetch_any(to, Register::at(index)),
+            Word::ThreadIndex(axis) => vec![op::special(to, op::SR_THREAD[usize::from(axis)])],
+            Word::BlockIndex(axis) => vec![op::special(to, op::SR_BLOCK[usize::from(axis)])],
+            // The register may hold anything, so the address is kept inside the stack.
+            Word::Local { base, offset } => {
+                let mut code = self.fetch_any(to, Register::at(base));
+                code.extend([
+                    op::add(to, to, offset.cast_unsigned()),
+                    op::and(to, to, WINDOW_LEN as u32 - 4),
+                    op::minimum(self.sm, to, to, table.stack_top - 4),
+                    op::test(0, to, Is::Below, self.plan.scratch, PT),
+                    op::set(to, self.plan.scratch).when(0, true),
+                    op::load_local_at(to, to),
+                ]);
+                code
+            }
+        }
+    }
+}

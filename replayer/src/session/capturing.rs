@@ -1,0 +1,231 @@
+//! Histories: of a block if its log has room, else of a warp, else of one thread in windows.
+
+use std::sync::Arc;
+
+use rewarp_trace::Dim3;
+use rewarp_trace::history::{Capture, End, Outcome, Standing, Thread};
+
+use super::Session;
+use crate::device::{Finish, Focus, Logged, Scope};
+use crate::machine::Examination;
+use crate::trim::{Seam, Wanted};
+use crate::worker::{Probed, Request};
+use crate::{Error, describe_code};
+
+/// A history can take hundreds of megabytes, so only the latest few are kept.
+const KEPT_CAPTURES: usize = 8;
+const KEPT_STEPS: usize = 24 << 20;
+pub(super) const WINDOW_STEPS: u32 = 1 << 21;
+
+/// Which window of a long thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    First,
+    Around(u64),
+    Last,
+}
+
+/// Consecutive steps of a thread, from one run. If more follow, the thread ends as [`End::LogFull`].
+#[derive(Clone, Debug)]
+pub struct Window {
+    pub capture: Arc<Capture>,
+    /// The thread's first `lead` steps stand for all before the window. They are those that still matter: the
+    /// last write of each register and of each place, and the calls that these are in.
+    pub lead: u32,
+    /// The number, in the whole thread, of the step after the lead.
+    pub first_step: u64,
+    /// This run branched or loaded otherwise than the run of the window that was left.
+    pub disagrees: bool,
+    seam: Seam,
+}
+
+impl Window {
+    fn new(capture: Arc<Capture>, seam: Seam) -> Window {
+        Window { capture, lead: seam.lead, first_step: seam.first_step, disagrees: false, seam }
+    }
+}
+
+impl Session {
+    /// The history of a block. If the log cannot hold all of `thread`, its warp gets the whole log, or else it
+    /// alone does; the others then have no steps until they are asked for.
+    pub fn capture(&mut self, launch: u64, block: Dim3, thread: Dim3) -> Result<Arc<Capture>, Error> {
+        Ok(self.window(launch, block, thread, Part::First, None)?.capture)
+    }
+
+    /// [`Session::capture`] for any part of a thread. One that is not too long comes whole. `from` is the
+    /// window of this thread that is being left, if any: the two runs are compared up to where they meet.
+    pub fn window(
+        &mut self,
+        launch: u64,
+        block: Dim3,
+        thread: Dim3,
+        part: Part,
+        from: Option<&Window>,
+    ) -> Result<Window, Error> {
+        let shape = self.launch(launch)?;
+        if !shape.grid.contains(block) {
+            return Err(Error::NoSuchBlock { block, grid: shape.grid });
+        }
+        let rank = if shape.block.contains(thread) { shape.block.rank_of(thread) as usize } else { 0 };
+        let (start, meeting) = match part {
+            Part::First => (0, 0),
+            Part::Around(step) => (step.saturating_sub(u64::from(self.window_steps) / 2), step),
+            Part::Last => (u64::MAX, u64::MAX),
+        };
+        let left = from.and_then(|from| {
+            let thread = from.capture.history.threads.get(rank)?;
+            let steps = from.seam.steps(thread);
+            let anchor = meeting.max(steps.start).min(steps.end.checked_sub(1)?);
+            Some((anchor, from.seam.digest_at(thread, anchor)?))
+        });
+        let wanted = Wanted { start, anchor: left.map_or(0, |(anchor, _)| anchor) };
+
+        let mut window = match self.known_capture(launch, block, rank, part, from.is_some())? {
+            Some(capture) => Window::new(capture, Seam::default()),
+            None => self.probe_widest(launch, block, rank as u32, wanted)?,
+        };
+        if let Some(((anchor, digest), thread)) = left.zip(window.capture.history.threads.get(rank)) {
+            // A window that ends before the other begins has no step in common with it to compare.
+            let is_apart = thread.end == End::LogFull && window.seam.steps(thread).end <= anchor;
+            let own = window.seam.at_anchor.or_else(|| window.seam.digest_at(thread, anchor));
+            window.disagrees = !is_apart && own != Some(digest);
+        }
+        if window.first_step == 0 {
+            self.keep(&window.capture);
+        }
+        Ok(window)
+    }
+
+    /// A thread with more steps than this is seen in windows of this many.
+    pub fn set_window_steps(&mut self, steps: u32) {
+        self.window_steps = steps.clamp(16, 1 << 24);
+        self.captures.clear();
+        self.narrowed = None;
+    }
+
+    /// One that was made or saved earlier.
+    fn known_capture(
+        &self,
+        launch: u64,
+        block: Dim3,
+        rank: usize,
+        part: Part,
+        is_moving: bool,
+    ) -> Result<Option<Arc<Capture>>, Error> {
+        let size = self.window_steps as usize;
+        let serves = |capture: &Capture, enough: usize| {
+            let thread = capture.history.threads.get(rank);
+            thread.is_none_or(|thread| thread.end != End::LogFull || thread.steps.len() >= enough)
+        };
+        let enough = if part == Part::First { size } else { usize::MAX };
+        let mut same_block = self.captures.iter().filter(|it| (it.launch, it.block) == (launch, block));
+        if let Some(kept) = same_block.find(|capture| serves(capture, enough)) {
+            return Ok(Some(kept.clone()));
+        }
+        // What was saved opens with no device, even if it is only the thread's start.
+        let enough = if is_moving { enough } else { 1 };
+        Ok(self.trace.saved_capture(launch, block)?.filter(|saved| serves(saved, enough)).map(Arc::new))
+    }
+
+    fn keep(&mut self, capture: &Arc<Capture>) {
+        self.captures.retain(|kept| !Arc::ptr_eq(kept, capture));
+        self.captures.push(capture.clone());
+        let steps = |all: &[Arc<Capture>]| {
+            all.iter().flat_map(|it| &it.history.threads).map(|it| it.steps.len()).sum::<usize>()
+        };
+        while self.captures.len() > KEPT_CAPTURES
+            || (self.captures.len() > 1 && steps(&self.captures) > KEPT_STEPS)
+        {
+            self.captures.remove(0);
+        }
+    }
+
+    fn probe_widest(
+        &mut self,
+        launch: u64,
+        block: Dim3,
+        thread: u32,
+        wanted: Wanted,
+    ) -> Result<Window, Error> {
+        let plain = self.examine(launch)?;
+        if let Finish::Faulted(code) = plain.finish
+            && self.fault.iter().flatten().all(|fault| fault.launch != launch)
+        {
+            self.fault = Some(Some(self.blame(launch, code)?));
+        }
+        let fault = self.fault.iter().flatten().filter(|fault| fault.launch == launch);
+        let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
+        let is_one_warp = self.launch(launch)?.block.volume() <= 32;
+        let scopes = [Scope::Block, Scope::Warp, Scope::Thread(wanted)];
+        let first = match self.narrowed {
+            Some((known, long_thread, scope)) if known == (launch, block) => {
+                if long_thread == thread {
+                    scope
+                } else {
+                    0
+                }
+            }
+            _ => 0,
+        };
+        for (nth, scope) in scopes.into_iter().enumerate().skip(first) {
+            if matches!(scope, Scope::Warp) && (is_one_warp || plain.finish == Finish::TimedOut) {
+                continue;
+            }
+            let (window_steps, expected) = (self.window_steps, plain.finish);
+            let focus = Focus { block, thread, scope, window_steps, expected, has_offenders };
+            if let Some(window) = self.probe(launch, focus, &plain)? {
+                self.narrowed = Some(((launch, block), thread, nth));
+                return Ok(window);
+            }
+        }
+        Err(Error::Device("the device logged no history".into()))
+    }
+
+    fn probe(&mut self, launch: u64, focus: Focus, plain: &Examination) -> Result<Option<Window>, Error> {
+        // A thread whose log was full may have offended past its end.
+        let shows_offence = |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull);
+        let is_good = |Probed { logged, finish, .. }: &Probed| {
+            !focus.has_offenders
+                || *finish == plain.finish
+                    && logged.iter().all(|it| it.history.threads.iter().any(shows_offence))
+        };
+        let probed = self.ask_until(launch, &Request::Capture(launch, focus), is_good)?;
+        let standing = match &plain.report.standing {
+            _ if probed.before != plain.before => {
+                Standing::Diverged("the launches before it give other results in each replay".into())
+            }
+            Standing::Verified | Standing::Replayed(_) if plain.starts_recorded => Standing::Recorded,
+            standing => standing.clone(),
+        };
+        let (block, outcome) = (focus.block, outcome(plain, &probed));
+        Ok(probed.logged.map(|Logged { history, seam }| {
+            Window::new(
+                Arc::new(Capture { launch, block, history, standing, outcome, memory: Vec::new() }),
+                seam,
+            )
+        }))
+    }
+}
+
+fn outcome(plain: &Examination, probed: &Probed) -> Outcome {
+    let describe = |finish| match finish {
+        Finish::Completed => "completes".into(),
+        Finish::Faulted(code) => format!("fails with {}", describe_code(code)),
+        Finish::TimedOut => "runs out of time".into(),
+    };
+    let mut differing = plain.after.iter().zip(&probed.after).filter(|(plain, probed)| plain != probed);
+    match (plain.finish, differing.next()) {
+        (finish, _) if finish != probed.finish => Outcome::Differs(format!(
+            "the plain run {} and the probed run {}",
+            describe(finish),
+            describe(probed.finish)
+        )),
+        (Finish::Faulted(_), _) => Outcome::SameFault,
+        (Finish::TimedOut, _) => Outcome::Unfinished,
+        (Finish::Completed, None) => Outcome::Identical,
+        (Finish::Completed, Some(((first, _), _))) => Outcome::Differs(format!(
+            "{} of its pages differ from the plain run's, the first at {first:#x}",
+            differing.count() + 1
+        )),
+    }
+}

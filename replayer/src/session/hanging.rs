@@ -1,0 +1,103 @@
+//! Launches that do not end.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+use rewarp_driver::Status;
+use rewarp_trace::{Ending, Event, Order, Trace};
+
+use super::Session;
+use crate::Error;
+use crate::device::{Census, Finish, Running};
+use crate::worker::Request;
+
+/// A launch whose time was up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hang {
+    pub launch: u64,
+    pub waited: Duration,
+    /// In order of block.
+    pub running: Vec<Running>,
+    /// Blocks.
+    pub finished: u64,
+    pub not_started: u64,
+}
+
+impl Session {
+    /// The launch that was still running when the recording ended, if replay cannot finish it either.
+    pub fn hang(&mut self) -> Result<Option<Hang>, Error> {
+        if self.hang.is_none() {
+            let failure = match first_unfinished(&self.trace)? {
+                Some(_) if self.trace.saved_captures() == 0 => match self.ask(&Request::RunTail) {
+                    Err(Error::NeedsGpu(_)) => None,
+                    answer => answer?,
+                },
+                _ => None,
+            };
+            let stuck = failure.filter(|&(_, finish): &(u64, Finish)| is_hang(finish));
+            self.hang = Some(stuck.map(|(launch, _)| self.census(launch)).transpose()?.flatten());
+        }
+        Ok(self.hang.clone().flatten())
+    }
+
+    /// Which blocks are still running, and where, when a launch's time is up. `None` if it ends in time.
+    pub fn running(&mut self, launch: u64) -> Result<Option<Hang>, Error> {
+        if let Some(known) = self.hang.iter().flatten().find(|hang| hang.launch == launch) {
+            return Ok(Some(known.clone()));
+        }
+        if is_hang(self.examine(launch)?.finish) { self.census(launch) } else { Ok(None) }
+    }
+
+    fn census(&mut self, launch: u64) -> Result<Option<Hang>, Error> {
+        let grid = self.launch(launch)?.grid;
+        let (Census { mut running, not_started }, finish) = self.ask(&Request::Census(launch))?;
+        running.sort_by_key(|it| grid.rank_of(it.block));
+        let finished = grid.volume() - not_started - running.len() as u64;
+        let waited = self.timeouts.of(launch);
+        Ok(is_hang(finish).then_some(Hang { launch, waited, running, finished, not_started }))
+    }
+}
+
+/// The emulator reports a deadlock as a display's watchdog reports a hang.
+fn is_hang(finish: Finish) -> bool {
+    [Finish::TimedOut, Finish::Faulted(Status::LAUNCH_TIMEOUT.0)].contains(&finish)
+}
+
+/// Whether someone may have stopped the program because it was stuck.
+pub(super) fn was_stopped(trace: &Trace) -> bool {
+    match trace.catalog().ending {
+        Some(Ending::Signalled(number)) => {
+            [SIGINT, SIGTERM, SIGKILL, SIGQUIT, SIGHUP, SIGALRM].iter().any(|&signal| signal as i32 == number)
+        }
+        None | Some(Ending::Gone) => true,
+        Some(_) => false,
+    }
+}
+
+/// The first launch that the program never saw end.
+pub(super) fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
+    // By stream: its launches that may be unfinished lie in this range.
+    let (mut pending, mut markers) = (HashMap::new(), HashMap::new());
+    for item in trace.events(trace.catalog().cuts.last().map_or(0, |cut| cut.at.event)) {
+        match item? {
+            (at, Event::Launch(launch)) => {
+                pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1
+            }
+            (at, Event::Order(Order::MarkerRecorded { marker, stream })) => {
+                markers.insert(marker, (stream, at.launch));
+            }
+            (_, Event::Order(Order::MarkerFinished(marker))) => {
+                if let Some(&(stream, next)) = markers.get(&marker) {
+                    pending.entry(stream).and_modify(|launches| launches.start = launches.start.max(next));
+                }
+            }
+            (_, Event::Order(Order::StreamFinished(stream)) | Event::Read { stream: Some(stream), .. }) => {
+                pending.remove(&stream);
+            }
+            (_, Event::Order(Order::DeviceFinished)) => pending.clear(),
+            _ => {}
+        }
+    }
+    Ok(pending.into_values().filter(|launches| !launches.is_empty()).map(|launches| launches.start).min())
+}

@@ -1,0 +1,156 @@
+//! Questions about all threads of a launch. Each is a run of its own, so in a kernel with a race its answer
+//! may differ from a history's.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rewarp_probes::{Hit, Moment, Search, Tap};
+use rewarp_trace::history::Code;
+use rewarp_trace::{Dim3, Span, SpanSet};
+use serde::{Deserialize, Serialize};
+
+use super::Session;
+use crate::Error;
+use crate::device::Finish;
+use crate::worker::Request;
+
+const KEPT_CODES: usize = 64;
+/// Stores are looked for in this much memory at once, since the next question is likely to be about it too.
+const WRITTEN_UNIT: u64 = 4096;
+const KEPT_WRITES: usize = 16;
+
+/// The answer to a [`Search`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    /// In order of block, thread and time. If `total` is greater than their number, they are any of them.
+    pub hits: Vec<Hit>,
+    pub total: u64,
+    /// Every block with hits, by rank, and how many it had.
+    pub blocks: Vec<(Dim3, u32)>,
+    pub finish: Finish,
+}
+
+/// Accesses to any byte of some global memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watched {
+    pub span: Span,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+impl From<Watched> for Search {
+    fn from(Watched { span, reads, writes }: Watched) -> Search {
+        Search::new(vec![Tap {
+            moment: Moment::Access { span, reads, writes },
+            ..Tap::before(Tap::EVERYWHERE)
+        }])
+    }
+}
+
+/// The stores of a launch to some memory.
+pub(super) struct Writes {
+    launch: u64,
+    span: Span,
+    found: Found,
+}
+
+impl Session {
+    /// The listing of a launch's kernel, which its histories have too. It takes no run of the launch.
+    pub fn code(&mut self, launch: u64) -> Result<Arc<Code>, Error> {
+        let kernel = self.launch(launch)?.kernel;
+        if let Some(code) = self.codes.get(&kernel) {
+            return Ok(code.clone());
+        }
+        let code = Arc::new(match self.saved_code(kernel)? {
+            Some(saved) => saved,
+            None => self.ask(&Request::Code(launch))?,
+        });
+        if self.codes.len() >= KEPT_CODES {
+            self.codes.clear();
+        }
+        self.codes.insert(kernel, Arc::clone(&code));
+        Ok(code)
+    }
+
+    /// One run of the whole grid. Searching the next launch afterwards costs no more than this one did.
+    pub fn search(&mut self, launch: u64, search: &Search) -> Result<Found, Error> {
+        let kernel = self.launch(launch)?.kernel;
+        if let Some(saved) = self.saved_code(kernel)?
+            && search.taps.iter().any(|tap| tap.instruction != Tap::EVERYWHERE)
+            && saved.instructions != self.ask::<Code>(&Request::Code(launch))?.instructions
+        {
+            return Err(Error::NeedsGpu("the saved history is of other code than this device runs".into()));
+        }
+        let is_known = self.fault.iter().flatten().any(|fault| fault.launch == launch);
+        for faults in [false, true].into_iter().filter(|&faults| faults || !is_known) {
+            let search = search.clone();
+            if let Some(found) = self.ask_probed(launch, &Request::Search { launch, search, faults })? {
+                return Ok(found);
+            }
+        }
+        Err(Error::Device("the search left no result".into()))
+    }
+
+    pub fn accesses(&mut self, launch: u64, watched: Watched) -> Result<Found, Error> {
+        self.search(launch, &watched.into())
+    }
+
+    /// The first of these launches, or the last, whose kernel makes such an access. Copies and memsets do
+    /// not count.
+    pub fn find_access(
+        &mut self,
+        launches: Range<u64>,
+        watched: Watched,
+        backwards: bool,
+    ) -> Result<Option<(u64, Found)>, Error> {
+        // Replay only goes forwards, so a search backwards goes through ever longer stretches.
+        let (mut end, mut len) = (launches.end, if backwards { 1 } else { u64::MAX });
+        while end > launches.start {
+            let (start, mut last) = (end.saturating_sub(len).max(launches.start), None);
+            for launch in start..end {
+                let found = self.accesses(launch, watched)?;
+                let is_over = found.finish != Finish::Completed || found.total > 0 && !backwards;
+                last = (found.total > 0).then_some((launch, found)).or(last);
+                if is_over {
+                    break;
+                }
+            }
+            if last.is_some() {
+                return Ok(last);
+            }
+            (end, len) = (start, len.saturating_mul(2));
+        }
+        Ok(None)
+    }
+
+    /// The bytes of `span` that blocks other than `block` may store to in this launch.
+    pub fn written_by_others(&mut self, launch: u64, block: Dim3, span: Span) -> Result<SpanSet, Error> {
+        for around in [span.rounded_out(WRITTEN_UNIT), span] {
+            let found = self.writes(launch, around)?;
+            if found.blocks.iter().all(|&(writer, _)| writer == block) {
+                return Ok(SpanSet::default());
+            }
+            if found.total == found.hits.len() as u64 {
+                let others = found.hits.iter().filter(|hit| hit.block != block);
+                return Ok(others
+                    .filter_map(|hit| hit.access?.1.unwrap_or(span).intersection(span))
+                    .collect());
+            }
+        }
+        Ok(SpanSet::from_iter([span]))
+    }
+
+    fn writes(&mut self, launch: u64, span: Span) -> Result<&Found, Error> {
+        let writes = match self.writes.iter().position(|it| (it.launch, it.span) == (launch, span)) {
+            Some(index) => self.writes.remove(index),
+            None => Writes {
+                launch,
+                span,
+                found: self.accesses(launch, Watched { span, reads: false, writes: true })?,
+            },
+        };
+        self.writes.truncate(KEPT_WRITES - 1);
+        self.writes.insert(0, writes);
+        Ok(&self.writes[0].found)
+    }
+}
