@@ -71,6 +71,27 @@ static void memory_operations() {
     }
 }
 
+// One piece of memory at two addresses.
+static void aliases() {
+    constexpr size_t kSize = 2 << 20;
+    unsigned *result = zeroed();
+    CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, {}, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle memory;
+    CUdeviceptr start;
+    CHECK(cuMemCreate(&memory, kSize, &properties, 0));
+    CHECK(cuMemAddressReserve(&start, 2 * kSize, 0, 0, 0));
+    for (size_t offset : {size_t(0), kSize}) CHECK(cuMemMap(start + offset, kSize, 0, memory, 0));
+    CHECK(cuMemSetAccess(start, 2 * kSize, &access, 1));
+    CHECK(cuMemsetD8(start, 1, kBytes));
+    for (int round = 0; round < 4; ++round) {
+        mix<<<1, kCount>>>((unsigned *)(start + round % 2 * kSize), result, round);
+        mix<<<1, kCount>>>(result, (unsigned *)(start + (round + 1) % 2 * kSize), round);
+    }
+    print_digest("aliased", result);
+    CHECK(cuMemUnmap(start, 2 * kSize));
+}
+
 static void work() {
     static unsigned *values = zeroed();
     mix<<<1, kCount>>>(values, values, 1);
@@ -143,7 +164,7 @@ static void unsupported() {
 
 int main(int, char **given) {
     return run_mode(given, {{"two-contexts", two_contexts}, {"devices", devices},
-                            {"memory-operations", memory_operations}, {"work", work}, {"fork", forks},
+                            {"memory-operations", memory_operations}, {"aliases", aliases}, {"work", work}, {"fork", forks},
 #if CUDA_VERSION >= 13000
                             {"unsupported", unsupported},
 #endif

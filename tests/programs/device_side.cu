@@ -1,4 +1,4 @@
-// What kernels do for themselves: allocate, print, share memory in a cluster (from sm_90 on), and, when built with
+// What kernels do for themselves: allocate, print, read a clock, share memory in a cluster (from sm_90 on), and, when built with
 // -rdc=true, launch other kernels.
 #include "modes.h"
 #include <unistd.h>
@@ -71,6 +71,17 @@ static void clusters() {
     }
 }
 
+__global__ void stamp(unsigned *values) { asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(values[7])); }
+
+// No two runs store the same.
+static void unrepeatable() {
+    unsigned *values = zeroed(), *others = zeroed();
+    mix<<<1, kCount>>>(values, values, 1);
+    stamp<<<1, 1>>>(values);
+    mix<<<1, kCount>>>(others, others, 2);
+    print_digest("others", others);
+}
+
 #ifdef __CUDACC_RDC__
 __global__ void spawn(unsigned *values, int depth) {
     values[depth] += 9;
@@ -88,7 +99,7 @@ static void children() {
 #endif
 
 int main(int, char **given) {
-    return run_mode(given, {{"heap", heap}, {"printf", print},
+    return run_mode(given, {{"heap", heap}, {"printf", print}, {"clock", unrepeatable},
 #ifdef __CUDACC_RDC__
                             {"children", children},
 #endif

@@ -1,5 +1,5 @@
 // After three good launches it ends as argv[1] says: assert, abort, kill, endless (it exits while a kernel
-// spins), wgmma (an instruction that only a GPU has), deadlock, graph or
+// spins), wgmma (an instruction that only a GPU has), deadlock, array (a call that only a GPU has) or
 // late (a fault after more steps than a history holds).
 // Build with -gencode arch=compute_90a,code=compute_90a.
 #include <cassert>
@@ -32,7 +32,7 @@ int main(int, char **argv) {
     if (wanted("deadlock")) mismatch<<<1, 64>>>();
     if (wanted("late")) late<<<1, 32>>>(total);
     if (wanted("wgmma")) fence<<<1, 128>>>();
-    for (int i = 0; i < 2 && wanted("graph"); ++i) cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal);
+    for (int i = 0; i < 2 && wanted("array"); ++i) cudaFreeArray(nullptr);
     cudaDeviceSynchronize();
     cudaError_t status = cudaGetLastError();
     puts(cudaGetErrorName(status));

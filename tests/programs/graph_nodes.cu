@@ -55,16 +55,19 @@ static void outliving() {
 }
 
 // The host function fills the source of the copy that follows it.
-static void host_node() {
+static void host_function(bool in_graph) {
     static unsigned *pinned;
     CHECK(cudaMallocHost(&pinned, kBytes));
     memset(pinned, 0, kBytes);
     unsigned *staged = zeroed();
-    launch(instantiate(captured([&] {
+    auto work = [&] {
         CHECK(cudaLaunchHostFunc(stream, [](void *) { pinned[3] += 5; }, nullptr));
         CHECK(cudaMemcpyAsync(staged, pinned, kBytes, cudaMemcpyHostToDevice, stream));
         mix<<<1, kCount, 0, stream>>>(result, staged, 1);
-    })), 3);
+    };
+    if (in_graph) return launch(instantiate(captured(work)), 3);
+    for (int round = 0; round < 3; ++round) work();
+    print_digest("launched", result);
 }
 
 static void set_params() {
@@ -81,6 +84,54 @@ static void set_params() {
     changed.kernel.gridDim = dim3(1), changed.kernel.blockDim = dim3(kCount / 2);
     CHECK(cudaGraphExecNodeSetParams(exec, node, &changed));
     launch(exec, 2);
+}
+
+static void by_hand() {
+    static int calls;
+    unsigned *a = zeroed(), *b = zeroed(), salt = 4;
+    void *values[] = {&result, &b, &salt};
+    cudaGraph_t graph;
+    cudaGraphNode_t nodes[5];
+    cudaMemsetParams fill = {a, 0, 0x0102, 2, kCount, 1};
+    cudaHostNodeParams count = {[](void *) { ++calls; }};
+    cudaKernelNodeParams kernel = {(void *)mix, dim3(1), dim3(kCount), 0, values};
+    CHECK(cudaGraphCreate(&graph, 0));
+    CHECK(cudaGraphAddMemsetNode(&nodes[0], graph, nullptr, 0, &fill));
+    CHECK(cudaGraphAddMemcpyNode1D(&nodes[1], graph, nodes, 1, b, a, kBytes, cudaMemcpyDeviceToDevice));
+    CHECK(cudaGraphAddHostNode(&nodes[2], graph, nullptr, 0, &count));
+    CHECK(cudaGraphAddEmptyNode(&nodes[3], graph, nodes + 1, 2));
+    CHECK(cudaGraphAddKernelNode(&nodes[4], graph, nodes + 3, 1, &kernel));
+    cudaGraphExec_t exec = instantiate(graph);
+    launch(exec, 1);
+    fill.value = 0x0a0b;
+    CHECK(cudaGraphExecMemsetNodeSetParams(exec, nodes[0], &fill));
+    CHECK(cudaGraphExecMemcpyNodeSetParams1D(exec, nodes[1], b + 8, a, kBytes / 4, cudaMemcpyDeviceToDevice));
+    CHECK(cudaGraphDestroy(graph));
+    launch(exec, 2);
+    CHECK(cudaGraphExecDestroy(exec));
+    printf("%d calls\n", calls);
+}
+
+// Captures that go wrong run nothing, and leave their streams usable.
+static void mistakes() {
+    auto tell = [](cudaError_t status) { puts(cudaGetErrorName(status)); };
+    cudaGraph_t graph;
+    cudaStream_t side;
+    cudaEvent_t fork;
+    CHECK(cudaStreamCreate(&side));
+    CHECK(cudaEventCreate(&fork));
+    tell(cudaStreamBeginCapture(cudaStreamLegacy, cudaStreamCaptureModeGlobal));
+    tell(cudaStreamEndCapture(stream, &graph));
+    for (bool waits : {true, false}) {
+        CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        CHECK(cudaEventRecord(fork, stream));
+        CHECK(cudaStreamWaitEvent(side, fork));
+        mix<<<1, kCount, 0, side>>>(result, result, 1);
+        if (waits) tell(cudaStreamSynchronize(stream));
+        tell(cudaStreamEndCapture(stream, &graph));
+    }
+    mix<<<1, kCount, 0, stream>>>(result, result, 2);
+    print_digest("after", result);
 }
 
 #ifdef CONDITIONS
@@ -120,10 +171,12 @@ static void conditional(cudaGraphConditionalNodeType type) {
 int main(int, char **given) {
     result = zeroed();
     CHECK(cudaStreamCreate(&stream));
-    return run_mode(given, {{"freed-inside", freed_inside}, {"outliving", outliving}, {"host", host_node},
+    return run_mode(given, {{"freed-inside", freed_inside}, {"outliving", outliving},
+                            {"host", [] { host_function(true); }},
+                            {"host-function", [] { host_function(false); }},
 #ifdef CONDITIONS
                             {"if", [] { conditional(cudaGraphCondTypeIf); }},
                             {"while", [] { conditional(cudaGraphCondTypeWhile); }},
 #endif
-                            {"set-params", set_params}});
+                            {"set-params", set_params}, {"by-hand", by_hand}, {"mistakes", mistakes}});
 }

@@ -12,6 +12,7 @@
 
 #ifdef PINNED
 #define cudaMallocManaged cudaMallocHost
+#define cudaFree cudaFreeHost
 #define cudaMemPrefetchAsync(...) cudaSuccess
 #endif
 

@@ -25,7 +25,7 @@ static void variables() {
 }
 
 __global__ void dawdle(unsigned *values) {
-    for (int i = 0; i < 200000; ++i) values[0] = values[0] * 3 + 1, __threadfence();
+    for (int i = 0; i < 50000; ++i) values[0] = values[0] * 3 + 1, __threadfence();
 }
 
 static void filled_meanwhile() {

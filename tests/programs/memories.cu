@@ -53,6 +53,31 @@ static void batched() {
 }
 #endif
 
+// A freed allocation is handed out again in its stream, with no wait, and keeps what it held.
+static void pools() {
+    cudaStream_t stream;
+    cudaMemPool_t pool;
+    cudaMemPoolProps properties = {cudaMemAllocationTypePinned, cudaMemHandleTypeNone, {cudaMemLocationTypeDevice, 0}};
+    unsigned long long kept = 1ull << 30;
+    unsigned *result = zeroed(), *first, *again;
+    CHECK(cudaStreamCreate(&stream));
+    CHECK(cudaMemPoolCreate(&pool, &properties));
+    for (int round = 0; round < 4; ++round) {
+        if (round == 2) CHECK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept));
+        CHECK(cudaMallocFromPoolAsync(&first, kBytes, pool, stream));
+        CHECK(cudaMemsetAsync(first, round, kBytes, stream));
+        mix<<<1, kCount, 0, stream>>>(first, result, 1);
+        CHECK(cudaFreeAsync(first, stream));
+        CHECK(cudaMallocFromPoolAsync(&again, kBytes, pool, stream));
+        REQUIRE(again == first);
+        mix<<<1, kCount, 0, stream>>>(result, again, 2);
+        CHECK(cudaFreeAsync(again, stream));
+        print_digest("pooled", result);
+    }
+    CHECK(cudaMemPoolTrimTo(pool, 0));
+    CHECK(cudaMemPoolDestroy(pool));
+}
+
 // The host changes `values` before each of several launches.
 template <class Launch> void feed(unsigned *values, Launch launch) {
     unsigned *result = zeroed();
@@ -154,7 +179,7 @@ static void pageable() {
 }
 
 int main(int, char **given) {
-    return run_mode(given, {{"shaped", shaped},
+    return run_mode(given, {{"shaped", shaped}, {"pools", pools},
 #if CUDART_VERSION >= 13000
                             {"batched", batched},
 #endif

@@ -135,9 +135,19 @@ static void through_flag(unsigned *shared) {
     finish();
 }
 
+// Rank 1 faults, and rank 0 then fails for want of a peer.
+static void failing() {
+    mix<<<1, kCount>>>(own, rank ? own + (1ll << 36) : own, 0);
+    barrier();
+    CHECK(cudaDeviceSynchronize());
+    char token;
+    pass(1, token);
+}
+
 int main(int, char **given) {
     return run_mode(given, {{"host", [] { meet(), through_host(share_by_ipc()); }},
                             {"events", [] { meet(), through_events(share_by_ipc()); }},
                             {"flag", [] { meet(), through_flag(share_by_ipc()); }},
+                            {"failing", [] { meet(), failing(); }},
                             {"virtual", [] { meet(), through_host(share_virtual()); }}});
 }

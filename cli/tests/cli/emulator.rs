@@ -10,16 +10,16 @@ use serde_json::Value;
 
 use crate::{Run, fixture};
 
-const DEBUG: &[&str] = &["-arch=sm_90", "-g", "-G"];
-const OPTIMISED: &[&str] = &["-arch=sm_90", "-O2", "-lineinfo"];
+pub const DEBUG: &[&str] = &["-arch=sm_90", "-g", "-G"];
+pub const OPTIMISED: &[&str] = &["-arch=sm_90", "-O2", "-lineinfo"];
 const MACHINE_CODE_ONLY: &str = "-gencode=arch=compute_90,code=sm_90";
 
-fn run_on_cpu(command: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Run {
+pub fn run_on_cpu(command: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Run {
     let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
     Run::of(configure(rewarp.args([command, "--device", "cpu"])))
 }
 
-fn replay(trace: &Path) -> Value {
+pub fn replay(trace: &Path) -> Value {
     let run = run_on_cpu("replay", |rewarp| rewarp.arg(trace).arg("--json"));
     let report: Value = serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"));
     assert_eq!(run.status.code(), Some((report["standing"] == "diverged").into()), "{run:#?}");
@@ -27,7 +27,7 @@ fn replay(trace: &Path) -> Value {
 }
 
 /// The stop lines, printed values and notes of a session.
-fn debug(trace: &Path, commands: &[&str]) -> Vec<String> {
+pub fn debug(trace: &Path, commands: &[&str]) -> Vec<String> {
     let commands = commands.iter().flat_map(|command| ["-ex", command]);
     let run = run_on_cpu("debug", |rewarp| rewarp.arg(trace).arg("--batch").args(commands));
     assert!(run.status.success(), "{run:#?}");
@@ -44,7 +44,7 @@ struct Recording {
     _folder: tempfile::TempDir,
 }
 
-fn shared(name: &str, flags: &[&str]) -> PathBuf {
+pub fn shared(name: &str, flags: &[&str]) -> PathBuf {
     build(&program(name), &[&["-cudart", "shared"], flags].concat())
 }
 
@@ -331,9 +331,9 @@ fn what_the_emulator_lacks_is_named_once() {
     assert_said_once(&instruction.run, "wgmma.fence");
     assert_said_once(&run_on_cpu("replay", |rewarp| rewarp.arg(&instruction.trace)), "a GPU is needed");
 
-    let function = record_ending("graph").run;
+    let function = record_ending("array").run;
     assert_eq!(function.out, "cudaErrorNotSupported\n");
-    assert_said_once(&function, "the emulator lacks cudaStreamBeginCapture");
+    assert_said_once(&function, "the emulator lacks cudaFreeArray");
 }
 
 #[test]

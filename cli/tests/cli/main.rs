@@ -1,5 +1,6 @@
 //! End-to-end tests of the `rewarp` command.
 
+mod coverage;
 mod debugging;
 mod emulator;
 mod interposing;

@@ -359,6 +359,15 @@ macro_rules! driver_functions {
                 fn cuIpcOpenEventHandle(event: *mut Handle, handle: IpcHandle);
                 fn cuMipmappedArrayGetLevel(array: *mut Handle, mipmap: Handle, level: u32);
                 fn cuArray3DGetDescriptor_v2(shape: *mut ArrayShape, array: Handle);
+                fn cuGraphAddKernelNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
+                    kernel: *const KernelNode);
+                fn cuDeviceGetDefaultMemPool(pool: *mut Handle, device: i32);
+                fn cuDeviceGetMemPool(pool: *mut Handle, device: i32);
+                fn cuMemPoolCreate(pool: *mut Handle, properties: *const MemProperties);
+                fn cuMemPoolDestroy(pool: Handle);
+                fn cuMemPoolSetAttribute(pool: Handle, attribute: i32, value: *mut c_void);
+                fn cuMemPoolGetAttribute(pool: Handle, attribute: i32, value: *mut c_void);
+                fn cuMemPoolTrimTo(pool: Handle, kept: usize);
             }
             query {
                 cuArray3DGetDescriptor cuArrayGetDescriptor cuArrayGetDescriptor_v2
@@ -371,9 +380,9 @@ macro_rules! driver_functions {
                 cuCtxPopCurrent cuCtxPushCurrent cuCtxRecordEvent cuCtxResetPersistingL2Cache cuCtxSetFlags
                 cuCtxSetSharedMemConfig cuCtxWaitEvent cuDestroyExternalMemory cuDestroyExternalSemaphore
                 cuDevResourceGenerateDesc cuDevSmResourceSplitByCount cuDeviceGetByPCIBusId
-                cuDeviceGetDefaultMemPool cuDeviceGetDevResource cuDeviceGetExecAffinitySupport
+                cuDeviceGetDevResource cuDeviceGetExecAffinitySupport
                 cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid
-                cuDeviceGetMemPool cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities
+                cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities
                 cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetProperties
                 cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags
                 cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute cuDeviceSetMemPool
@@ -383,7 +392,7 @@ macro_rules! driver_functions {
                 cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
                 cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddDependencies_v2 cuGraphAddEventRecordNode
                 cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
-                cuGraphAddExternalSemaphoresWaitNode cuGraphAddKernelNode cuGraphAddMemAllocNode
+                cuGraphAddExternalSemaphoresWaitNode cuGraphAddMemAllocNode
                 cuGraphAddMemFreeNode cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphDebugDotPrint
                 cuGraphDestroyNode cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
                 cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecEventRecordNodeSetEvent
@@ -407,9 +416,9 @@ macro_rules! driver_functions {
                 cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback
                 cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
                 cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
-                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolCreate cuMemPoolDestroy
-                cuMemPoolExportToShareableHandle cuMemPoolGetAccess cuMemPoolGetAttribute
-                cuMemPoolImportFromShareableHandle cuMemPoolSetAccess cuMemPoolSetAttribute cuMemPoolTrimTo
+                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags
+                cuMemPoolExportToShareableHandle cuMemPoolGetAccess
+                cuMemPoolImportFromShareableHandle cuMemPoolSetAccess
                 cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
                 cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool
                 cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties

@@ -106,6 +106,12 @@ impl Memory {
         self.insert(Region::zeroed(span)?)
     }
 
+    /// Maps all of `pages`, which may be mapped elsewhere too, and in other processes.
+    pub fn map_pages(&self, start: u64, pages: Arc<MmapRaw>) -> Result<(), Error> {
+        let span = Span::new(start, pages.len() as u64);
+        self.insert(Region { span, pointer: pages.as_mut_ptr(), owner: Some(pages) })
+    }
+
     /// Lets kernels reach the process's own memory, at the same addresses.
     ///
     /// # Safety

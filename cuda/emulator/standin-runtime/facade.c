@@ -5,3 +5,30 @@ int cudaRuntimeGetVersion(int *version) {
     *version = MAJOR * 1000;
     return 0;
 }
+
+/* CUDA 13 gave this function the arguments of its second form. */
+int cudaGraphAddDependencies_v2(void *graph, void *from, void *to, void *data, unsigned long count);
+#if MAJOR >= 13
+int cudaGraphAddDependencies(void *graph, void *from, void *to, void *data, unsigned long count) {
+    return cudaGraphAddDependencies_v2(graph, from, to, data, count);
+}
+#else
+int cudaGraphAddDependencies(void *graph, void *from, void *to, unsigned long count) {
+    return cudaGraphAddDependencies_v2(graph, from, to, 0, count);
+}
+#endif
+
+/* CUDA 13 dropped the argument that names the copy that failed. The attributes only allow more overlap. */
+#if MAJOR >= 13
+#define FAILED
+#else
+#define FAILED void *failed,
+#endif
+#define BATCH(form) \
+    int rewarpMemcpyBatchAsync##form(void *to, void *from, void *sizes, unsigned long count, void *stream); \
+    int cudaMemcpyBatchAsync##form(void *to, void *from, void *sizes, unsigned long count, void *attributes, \
+                                   void *firsts, unsigned long attribute_count, FAILED void *stream) { \
+        return rewarpMemcpyBatchAsync##form(to, from, sizes, count, stream); \
+    }
+BATCH()
+BATCH(_ptsz)

@@ -1,10 +1,11 @@
 //! A context: its streams and the order among them, its sticky fault, and what its kernels printed.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
@@ -13,9 +14,9 @@ use rewarp_trace::Span;
 use crate::exports::PER_THREAD;
 use crate::handles::{self, Handles};
 use crate::image::Instance;
-use crate::space::space;
+use crate::space::{Owner, space};
 use crate::stream::{IS_STREAM_THREAD, Stream, Ticket};
-use crate::{Result, explain, host, limits, lock, require};
+use crate::{Result, capture, explain, host, limits, lock, pool, require};
 
 /// Text is held back until the host waits, as on a GPU, but no more than this.
 const MAX_HELD_TEXT: usize = 1 << 20;
@@ -30,6 +31,9 @@ thread_local! {
 
 pub struct Context {
     pub handle: Handle,
+    pub device: i32,
+    /// The contexts whose memory it has asked to reach. Kernels reach all memory anyway.
+    pub peers: Mutex<HashSet<Handle>>,
     pub limits: Mutex<[u64; 7]>,
     /// By the handle of the module or library.
     pub instances: Mutex<HashMap<Handle, Arc<Instance>>>,
@@ -52,16 +56,37 @@ struct Streams {
 
 /// The calling thread's context, unless a kernel's fault has ended it.
 pub fn current() -> Result<Arc<Context>> {
+    named(CURRENT.get())
+}
+
+pub fn named(handle: Handle) -> Result<Arc<Context>> {
     require(!IS_STREAM_THREAD.get(), Status::NOT_PERMITTED)?;
     crate::api::initialized()?;
-    let context = CONTEXTS.get(CURRENT.get()).map_err(|_| Status::INVALID_CONTEXT)?;
+    let context = CONTEXTS.get(handle).map_err(|_| Status::INVALID_CONTEXT)?;
     context.health().map(|()| context)
 }
 
+/// The context that a stream was made in. Default streams are the current one's.
+pub fn of_stream(stream: Handle) -> Result<Arc<Context>> {
+    let mut all = (stream.0 > Handle::PER_THREAD_STREAM.0).then(|| CONTEXTS.all()).into_iter().flatten();
+    named(all.find(|it| lock(&it.streams).named.contains_key(&stream)).map_or(CURRENT.get(), |it| it.handle))
+}
+
+/// Only the current context's fault is reported.
+pub fn synchronize_all() -> Result {
+    let context = current()?;
+    for other in CONTEXTS.all() {
+        let _ = other.synchronize();
+    }
+    context.health()
+}
+
 impl Context {
-    pub fn create(handle: Handle) {
+    pub fn create(handle: Handle, device: i32) {
         let context = Context {
             handle,
+            device,
+            peers: Mutex::default(),
             limits: Mutex::new(limits::CONTEXT_DEFAULTS),
             instances: Mutex::default(),
             heap: Mutex::default(),
@@ -77,8 +102,17 @@ impl Context {
     pub fn destroy(handle: Handle) -> Result {
         let context = CONTEXTS.remove(handle).map_err(|_| Status::INVALID_CONTEXT)?;
         let _ = context.synchronize();
+        pool::forget_context(handle);
         space().free_all_of(handle);
         Ok(())
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner { device: self.device, context: self.handle, group: self.handle }
+    }
+
+    pub fn is_legacy(&self, stream: &Arc<Stream>) -> bool {
+        Arc::ptr_eq(stream, &self.legacy)
     }
 
     pub fn health(&self) -> Result {
@@ -115,7 +149,7 @@ impl Context {
 
     /// What new work on `stream` must wait for in other streams.
     fn implied(&self, stream: &Arc<Stream>, streams: &Streams) -> Vec<Ticket> {
-        if Arc::ptr_eq(stream, &self.legacy) {
+        if self.is_legacy(stream) {
             return streams.busy.iter().filter(|other| other.blocking).map(Stream::end).collect();
         }
         stream.blocking.then(|| self.legacy.end()).into_iter().collect()
@@ -129,6 +163,7 @@ impl Context {
         work: impl FnOnce(&Context, Result) -> Result + Send + 'static,
     ) -> Result<Ticket> {
         let (stream, context) = (self.stream(stream)?, self.clone());
+        capture::forbid(&stream)?;
         let guarded = move || {
             let result = catch_unwind(AssertUnwindSafe(|| work(&context, context.health())));
             let crashed = |_| Err(explain(Status::LAUNCH_FAILED, "the emulator met an internal error"));
@@ -158,13 +193,15 @@ impl Context {
     /// What a wait for `stream` waits for. The legacy stream is not done before the blocking ones are.
     pub fn ends(&self, stream: Handle) -> Result<Vec<Ticket>> {
         let stream = self.stream(stream)?;
-        let is_legacy = Arc::ptr_eq(&stream, &self.legacy);
+        capture::forbid(&stream)?;
+        let is_legacy = self.is_legacy(&stream);
         let others = if is_legacy { self.implied(&stream, &lock(&self.streams)) } else { Vec::new() };
         Ok(others.into_iter().chain([stream.end()]).collect())
     }
 
     pub fn wait(&self, tickets: &[Ticket]) -> Result {
         tickets.iter().for_each(Ticket::wait);
+        pool::host_waited_for(tickets);
         self.flush();
         self.health()
     }
@@ -176,7 +213,16 @@ impl Context {
 
     pub fn synchronize(&self) -> Result {
         let ends: Vec<_> = lock(&self.streams).busy.iter().map(Stream::end).collect();
-        self.wait(&ends)
+        let health = self.wait(&ends);
+        pool::host_waited_for_all_of(self.handle);
+        health
+    }
+
+    /// Waits for something that gives no notice, or for a fault.
+    pub fn poll(&self, has_happened: impl Fn() -> bool) {
+        while !has_happened() && !self.cancelled.load(Ordering::Relaxed) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
     }
 
     pub fn print(&self, text: &[u8]) {

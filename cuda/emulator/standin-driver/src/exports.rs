@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use rewarp_driver::Status;
 use rewarp_driver::abi::*;
 
+use crate::settings::{self, introduced};
 use crate::{Result, api, explain};
 
 thread_local! {
@@ -38,6 +39,10 @@ macro_rules! export {
                 use api::*;
                 $handler
             };
+            // To rewarp's own calls, a function that a driver lacks gives the same.
+            if settings::hides(stringify!($handler)) {
+                return Status::NOT_SUPPORTED;
+            }
             enter(stringify!($name), $per_thread, || handler($($argument),*))
         }
     };
@@ -47,12 +52,12 @@ macro_rules! export {
     };
 }
 
-/// The table has no signature for these. Only `cuGetExportTable` needs an argument, its second.
+/// The table has no signature for these. The few that are answered need no more than four arguments.
 macro_rules! export_untyped {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name(_first: usize, second: usize) -> Status {
-            enter(stringify!($name), false, || api::untyped(stringify!($name), second))
+        extern "C" fn $name(a: usize, b: usize, c: usize, d: usize) -> Status {
+            enter(stringify!($name), false, || api::untyped(stringify!($name), [a, b, c, d]))
         }
     )*};
 }
@@ -85,19 +90,9 @@ macro_rules! addresses {
 
 rewarp_driver::driver_functions!(exports);
 
-/// The CUDA versions that changed the arguments of a function that the emulator has. Of the others,
-/// callers since CUDA 11 mean the newest form.
-const INTRODUCED: [(&str, i32); 5] = [
-    ("cuCtxCreate_v3", 11040),
-    ("cuGetProcAddress_v2", 12000),
-    ("cuCtxCreate_v4", 12050),
-    ("cuCtxGetDevice_v2", 13000),
-    ("cuCtxSynchronize_v2", 13000),
-];
-
 fn resolve(name: &str, version: i32, per_thread: bool) -> Option<*mut c_void> {
     let forms = ["_v4", "_v3", "_v2", ""].map(|suffix| format!("{name}{suffix}"));
-    let is_too_new = |form: &str| INTRODUCED.iter().any(|&(new, since)| new == form && version < since);
+    let is_too_new = |form: &str| version < introduced(form) || settings::hides(form);
     let endings: &[&str] = if per_thread { &["_ptsz", "_ptds", ""] } else { &[""] };
     let mut known = forms.iter().filter(|form| !is_too_new(form));
     known.find_map(|form| endings.iter().find_map(|ending| address_of(&format!("{form}{ending}"))))

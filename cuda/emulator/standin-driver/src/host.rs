@@ -1,7 +1,11 @@
-//! The program's own memory and standard output.
+//! The program's own memory, functions and standard output.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::AtomicU64;
+
+use memmap2::MmapRaw;
 use rewarp_driver::Status;
+use rewarp_driver::abi::HostNode;
 use rewarp_trace::Span;
 
 use crate::Result;
@@ -26,6 +30,20 @@ pub fn source<'a>(span: Span) -> &'a [u8] {
 pub fn destination<'a>(span: Span) -> &'a mut [u8] {
     // SAFETY: as in `source`.
     unsafe { std::slice::from_raw_parts_mut(span.start as *mut u8, span.len as usize) }
+}
+
+pub fn call(HostNode { function, data }: HostNode) {
+    if let Some(function) = function {
+        // SAFETY: the program gave this function, to be called with this argument.
+        unsafe { function(data as *mut _) }
+    }
+}
+
+/// One of the words at the start of pages that other processes have too.
+pub fn counter(pages: &MmapRaw, index: usize) -> &AtomicU64 {
+    assert!(8 * (index + 1) <= pages.len());
+    // SAFETY: the word is inside the pages and aligned, and every process uses it through this function.
+    unsafe { AtomicU64::from_ptr(pages.as_mut_ptr().cast::<u64>().add(index)) }
 }
 
 /// Through the C library's buffer, so that the text keeps its place among the program's own.

@@ -115,7 +115,7 @@ impl Image {
             return Ok(instance.clone());
         }
         let ptx = self.ptx(wanted)?;
-        let allocate = |size, kind| Ok(Span::new(space().allocate(size, kind, context.handle)?, size));
+        let allocate = |size, kind| Ok(Span::new(space().allocate(size, kind, context.owner())?, size));
         let in_memory = ptx.variables.iter().filter(|variable| {
             matches!(variable.space, ptx::Space::Global | ptx::Space::Const)
                 && !variable.external

@@ -1,6 +1,7 @@
 //! Checks a launch as the driver does, and runs it when its stream gets there.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use rewarp_driver::abi::Handle;
 use rewarp_driver::{Shape, Status};
@@ -46,9 +47,14 @@ fn describe(shape: Shape, parameters: &[u8]) -> Launch<'_> {
     Launch { grid, block, shared_bytes: shape.shared_bytes, parameters, cooperative: shape.cooperative }
 }
 
-pub fn enqueue(function: &Function, shape: Shape, stream: Handle, parameters: Vec<u8>) -> Result {
-    let context = context::current()?;
-    let (kernel, launch) = (function.kernel(&context)?, describe(shape, &parameters));
+pub fn enqueue(
+    context: &Arc<Context>,
+    function: &Function,
+    shape: Shape,
+    stream: Handle,
+    parameters: Vec<u8>,
+) -> Result {
+    let (kernel, launch) = (function.kernel(context)?, describe(shape, &parameters));
     if shape.cluster.is_some_and(|size| size != [1; 3]) {
         let reason = format!("{} is launched in clusters, which need a GPU", short_name(&function.name));
         return Err(explain(Status::NOT_SUPPORTED, reason));

@@ -1,21 +1,28 @@
-//! `libcuda.so.1` for `rewarp record --device cpu`: one device, whose kernels run on the emulator.
+//! `libcuda.so.1` for `rewarp record --device cpu`: devices whose kernels run on the emulator.
 //!
 //! `exports` makes a symbol of each function in the driver's table, `api` reads their raw arguments, and
 //! the other modules hold the state. No lock is held while a call waits for a stream.
 
 mod api;
 mod arena;
+mod capture;
 mod context;
+mod event;
 mod exports;
+mod graph;
 mod handles;
 mod host;
 mod image;
 mod launch;
 mod limits;
 mod page_kernels;
+mod pool;
+mod settings;
+mod sharing;
 mod space;
 mod stream;
 mod transfer;
+mod work;
 
 use std::collections::BTreeSet;
 use std::io::Write;

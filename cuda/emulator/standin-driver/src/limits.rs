@@ -4,7 +4,6 @@ use rewarp_emulator::MULTIPROCESSORS;
 
 pub const NAME: &str = "rewarp emulator";
 pub const SM: u32 = 90;
-pub const DRIVER_VERSION: i32 = 13000;
 pub const MEMORY_BYTES: u64 = 80 << 30;
 
 pub const BLOCK_THREADS: u32 = 1024;
@@ -43,8 +42,9 @@ pub fn attribute(attribute: i32) -> u32 {
         106 => MULTIPROCESSOR_BLOCKS,
         111 => RESERVED_SHARED_BYTES,
         // Overlap, mapped host memory, concurrent kernels, unified addresses, priorities, L1 caches, managed
-        // memory, preemption, registered memory, cooperative launches, virtual memory.
-        15 | 19 | 31 | 41 | 78..=80 | 83 | 89..=91 | 95 | 99 | 102 => 1,
+        // memory, preemption, registered memory, cooperative launches, virtual memory and its export, pools, stream
+        // memory operations, IPC events.
+        15 | 19 | 31 | 41 | 78..=80 | 83 | 89..=91 | 95 | 99 | 102 | 103 | 115 | 122 | 123 | 125 => 1,
         _ => 0,
     }
 }

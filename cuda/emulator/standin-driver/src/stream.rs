@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use crate::lock;
 
@@ -49,16 +49,14 @@ impl Ticket {
         lock(&self.0.queue).finished >= self.1
     }
 
+    /// Whether it is this very stream's, and no earlier.
+    pub fn follows(&self, other: &Ticket) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) && self.1 >= other.1
+    }
+
     pub fn wait(&self) {
         drop(self.0.progressed.wait_while(lock(&self.0.queue), |queue| queue.finished < self.1));
     }
-}
-
-/// A `CUevent`.
-pub struct Marker {
-    pub timed: bool,
-    /// Its last record, and when the stream got there.
-    pub recorded: Mutex<Option<(Ticket, Arc<OnceLock<Instant>>)>>,
 }
 
 impl Stream {

@@ -70,30 +70,34 @@ fn inside(driver: &Driver, symbol: usize, offset: usize, size: usize) -> Result<
     if offset.saturating_add(size) <= len { Ok(start + offset as u64) } else { Err(Status::INVALID_VALUE) }
 }
 
-fn volume(driver: &Driver, stream: Option<Handle>, copy: &Volume) -> Result {
-    let Extent { width, height, depth } = copy.size;
-    if height > 1 && width > copy.to.memory.pitch.min(copy.from.memory.pitch) {
-        return Err(INVALID_PITCH);
+impl Volume {
+    /// `ends` has the start and pitch of the destination, and then of the source.
+    pub fn rows(ends: [(u64, u64); 2], width: u64, height: u64, kind: u32) -> Self {
+        let [to, from] = ends.map(|(start, pitch)| End {
+            array: Handle::NULL,
+            position: [0; 3],
+            memory: Pitched { start, pitch, width, height },
+        });
+        Volume { from, to, size: Extent { width, height, depth: 1 }, kind }
     }
-    let side = |&End { array, position: [x, y, z], memory }: &End, memory_type| {
-        let memory_type = if array == Handle::NULL { memory_type } else { MEMORY_TYPE_ARRAY };
-        let Pitched { start, pitch, height, .. } = memory;
-        Side3D {
-            x,
-            y,
-            z,
-            level: 0,
-            memory_type,
-            host: start,
-            device: start,
-            array,
-            reserved: 0,
-            pitch,
-            height,
+
+    pub fn for_driver(&self) -> Result<Memcpy3D> {
+        let Extent { width, height, depth } = self.size;
+        if height > 1 && width > self.to.memory.pitch.min(self.from.memory.pitch) {
+            return Err(INVALID_PITCH);
         }
-    };
-    let [to, from] = memory_types(copy.kind)?;
-    let copy = Memcpy3D { from: side(&copy.from, from), to: side(&copy.to, to), width, height, depth };
+        let side = |&End { array, position: [x, y, z], memory }: &End, memory_type| {
+            let memory_type = if array == Handle::NULL { memory_type } else { MEMORY_TYPE_ARRAY };
+            let Pitched { start, pitch, height, .. } = memory;
+            Side3D { x, y, z, array, pitch, height, ..Side3D::linear(memory_type, start) }
+        };
+        let [to, from] = memory_types(self.kind)?;
+        Ok(Memcpy3D { from: side(&self.from, from), to: side(&self.to, to), width, height, depth })
+    }
+}
+
+fn volume(driver: &Driver, stream: Option<Handle>, copy: &Volume) -> Result {
+    let copy = copy.for_driver()?;
     match stream {
         None => call!(driver.cuMemcpy3D_v2(&copy)),
         Some(stream) => call!(driver.cuMemcpy3DAsync_v2(&copy, stream)),
@@ -105,6 +109,14 @@ fn fill(driver: &Driver, stream: Option<Handle>, to: u64, pitch: u64, value: i32
     match stream {
         None => call!(driver.cuMemsetD2D8_v2(to, pitch, value as u8, width, height)),
         Some(stream) => call!(driver.cuMemsetD2D8Async(to, pitch, value as u8, width, height, stream)),
+    }
+}
+
+// CUDA 12's has one more argument before the stream, so the facades have the names.
+runtime! {
+    fn rewarpMemcpyBatchAsync | rewarpMemcpyBatchAsync_ptsz(to: *const u64, from: *const u64,
+        sizes: *const usize, count: usize, stream: Handle) |driver| {
+        call!(driver.cuMemcpyBatchAsync_v2(to, from, sizes, count, std::ptr::null(), std::ptr::null(), 0, stream))
     }
 }
 
@@ -143,10 +155,7 @@ both_forms! {
     cudaMemcpy2D cudaMemcpy2D_ptds cudaMemcpy2DAsync cudaMemcpy2DAsync_ptsz
     (to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64, kind: u32)
     |driver, stream| {
-        let [to, from] = [(to, to_pitch), (from, from_pitch)].map(|(start, pitch)| {
-            End { array: Handle::NULL, position: [0; 3], memory: Pitched { start, pitch, width, height } }
-        });
-        volume(driver, stream, &Volume { from, to, size: Extent { width, height, depth: 1 }, kind })
+        volume(driver, stream, &Volume::rows([(to, to_pitch), (from, from_pitch)], width, height, kind))
     }
 
     cudaMemcpy3D cudaMemcpy3D_ptds cudaMemcpy3DAsync cudaMemcpy3DAsync_ptsz

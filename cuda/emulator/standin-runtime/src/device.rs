@@ -1,9 +1,8 @@
 use std::ffi::{c_char, c_void};
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::Handle;
 
-use crate::state::{LAST_ERROR, symbol, use_primary_context};
+use crate::state::{LAST_ERROR, device, primary_context, symbol, use_primary_context};
 use crate::{Result, checked, put};
 
 forward! {
@@ -30,7 +29,7 @@ type Pointer = *mut *mut c_void;
 
 runtime! {
     fn cudaSetDevice(device: i32) |driver| {
-        ask!(driver.cuDeviceGet(device)).and_then(|_: i32| use_primary_context(driver))
+        use_primary_context(driver, device)
     }
     fn cudaInitDevice(device: i32, _device_flags: u32, _flags: u32) |driver| {
         ask!(driver.cuDeviceGet(device)).map(|_: i32| ())
@@ -38,20 +37,19 @@ runtime! {
     fn cudaChooseDevice(device: *mut i32, _wanted: *const c_void) |_| {
         put(device, 0)
     }
-    fn cudaDeviceCanAccessPeer(can: *mut i32, _device: i32, _peer: i32) |_| {
-        put(can, 0)
-    }
     fn cudaSetDeviceFlags(flags: u32) |driver| {
-        call!(driver.cuDevicePrimaryCtxSetFlags_v2(0, flags))
+        call!(driver.cuDevicePrimaryCtxSetFlags_v2(device(driver)?, flags))
     }
     fn cudaGetDeviceFlags(flags: *mut u32) |driver| {
-        call!(driver.cuDevicePrimaryCtxGetState(0, flags, &mut 0))
+        call!(driver.cuDevicePrimaryCtxGetState(device(driver)?, flags, &mut 0))
     }
     fn cudaDeviceReset() |driver| {
         LAST_ERROR.set(Status::SUCCESS);
+        let device = device(driver)?;
+        crate::registry::forget_modules(driver)?;
         // Other threads still have the context as their current one, so it must be there again.
-        call!(driver.cuDevicePrimaryCtxReset_v2(0))?;
-        ask!(driver.cuDevicePrimaryCtxRetain(0)).map(|_: Handle| ())
+        call!(driver.cuDevicePrimaryCtxReset_v2(device))?;
+        primary_context(driver, device).map(drop)
     }
     fn cudaGetDriverEntryPointByVersion | cudaGetDriverEntryPointByVersion_ptsz(name: *const c_char,
         function: Pointer, version: i32, flags: u64, found: *mut i32) |_| {

@@ -8,6 +8,7 @@ use rewarp_driver::{Driver, Status};
 
 use crate::errors::INVALID_CONFIGURATION;
 use crate::registry::kernel;
+use crate::state::{device, has_libraries};
 use crate::{Result, get, put};
 
 type Pointers = *mut *mut c_void;
@@ -55,7 +56,30 @@ impl Config {
         let shared_bytes = self.shared_bytes.try_into().map_err(|_| Status::INVALID_VALUE)?;
         let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         let kernel = kernel(driver, function)?;
-        call!(driver.cuLaunchKernelEx(&config, kernel, parameters, null_mut()))
+        if has_libraries(driver) {
+            return call!(driver.cuLaunchKernelEx(&config, kernel, parameters, null_mut()));
+        }
+        // SAFETY: see the crate's header.
+        let is_cooperative = unsafe { rewarp_driver::raw::shape(&config) }.cooperative;
+        let ([x, y, z], [width, height, depth], shared) = (grid, block, shared_bytes);
+        match is_cooperative {
+            true => call!(driver.cuLaunchCooperativeKernel(
+                kernel, x, y, z, width, height, depth, shared, stream, parameters
+            )),
+            false => call!(driver.cuLaunchKernel(
+                kernel,
+                x,
+                y,
+                z,
+                width,
+                height,
+                depth,
+                shared,
+                stream,
+                parameters,
+                null_mut()
+            )),
+        }
     }
 }
 
@@ -100,14 +124,17 @@ runtime! {
         // Each field's `CUfunction_attribute`.
         let sources = [1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 14];
         for (value, attribute) in values.iter_mut().zip(sources) {
-            *value = ask!(driver.cuKernelGetAttribute(attribute, kernel, 0))?;
+            *value = ask!(driver.cuFuncGetAttribute(attribute, kernel))?;
         }
         let [shared, constant, local, numbers @ ..] = values;
         put(attributes, Attributes { sizes: [shared, constant, local].map(|size| size as usize), numbers })
     }
     fn cudaFuncSetAttribute(function: usize, attribute: i32, value: i32) |driver| {
         let kernel = kernel(driver, function)?;
-        call!(driver.cuKernelSetAttribute(attribute, value, kernel, 0))
+        match has_libraries(driver) {
+            true => call!(driver.cuKernelSetAttribute(attribute, value, kernel, device(driver)?)),
+            false => call!(driver.cuFuncSetAttribute(kernel, attribute, value)),
+        }
     }
     fn cudaFuncSetCacheConfig(function: usize, _config: i32) |driver| {
         kernel(driver, function).map(drop)

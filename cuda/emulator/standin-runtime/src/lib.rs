@@ -51,9 +51,11 @@ macro_rules! forward {
 mod copy;
 mod device;
 mod errors;
+mod graph;
 mod lacking;
 mod launch;
 mod memory;
+mod peer;
 mod properties;
 mod registry;
 mod state;

@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Driver;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE};
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, MemProperties, POINTER_MEMORY_TYPE};
 
 use crate::copy::{Extent, Pitched};
 use crate::{Result, put};
@@ -24,6 +24,17 @@ forward! {
     cudaHostGetDevicePointer(address: *mut u64, host: *mut c_void, flags: u32) = cuMemHostGetDevicePointer_v2;
     cudaMemGetInfo(free: *mut usize, total: *mut usize) = cuMemGetInfo_v2;
     cudaFree(address: u64) = cuMemFree_v2;
+    cudaMallocAsync | cudaMallocAsync_ptsz(address: *mut u64, size: usize, stream: Handle) = cuMemAllocAsync;
+    cudaMallocFromPoolAsync | cudaMallocFromPoolAsync_ptsz(address: *mut u64, size: usize, pool: Handle,
+        stream: Handle) = cuMemAllocFromPoolAsync;
+    cudaFreeAsync | cudaFreeAsync_ptsz(address: u64, stream: Handle) = cuMemFreeAsync;
+    cudaDeviceGetDefaultMemPool(pool: *mut Handle, device: i32) = cuDeviceGetDefaultMemPool;
+    cudaDeviceGetMemPool(pool: *mut Handle, device: i32) = cuDeviceGetMemPool;
+    cudaMemPoolCreate(pool: *mut Handle, properties: *const MemProperties) = cuMemPoolCreate;
+    cudaMemPoolDestroy(pool: Handle) = cuMemPoolDestroy;
+    cudaMemPoolTrimTo(pool: Handle, kept: usize) = cuMemPoolTrimTo;
+    cudaMemPoolSetAttribute(pool: Handle, attribute: i32, value: *mut c_void) = cuMemPoolSetAttribute;
+    cudaMemPoolGetAttribute(pool: Handle, attribute: i32, value: *mut c_void) = cuMemPoolGetAttribute;
 }
 
 fn allocate(driver: &Driver, address: *mut u64, size: usize) -> Result {
@@ -41,13 +52,6 @@ runtime! {
     fn cudaMalloc(address: *mut u64, size: usize) |driver| {
         allocate(driver, address, size)
     }
-    // Memory may always be ready earlier, and freed later, than its stream needs.
-    fn cudaMallocAsync | cudaMallocAsync_ptsz(address: *mut u64, size: usize, _stream: Handle) |driver| {
-        allocate(driver, address, size)
-    }
-    fn cudaFreeAsync | cudaFreeAsync_ptsz(address: u64, _stream: Handle) |driver| {
-        call!(driver.cuMemFree_v2(address))
-    }
     fn cudaMallocPitch(address: *mut u64, pitch: *mut usize, width: usize, height: usize) |driver| {
         allocate_rows(driver, address, pitch, width, height)
     }
@@ -61,14 +65,16 @@ runtime! {
     }
     fn cudaPointerGetAttributes(attributes: *mut PointerAttributes, address: u64) |driver| {
         const IS_MANAGED: i32 = 8;
+        const DEVICE: i32 = 9;
         let ask = |attribute| {
             let mut value = 0u32;
             call!(driver.cuPointerGetAttribute((&raw mut value).cast(), attribute, address)).map(|()| value)
         };
-        let (kind, device, on_device, on_host) = match (ask(POINTER_MEMORY_TYPE), ask(IS_MANAGED)) {
-            (Err(_), _) => (0, -2, 0, address),
-            (_, Ok(1)) => (3, 0, address, address),
-            (Ok(kind), _) => (kind, 0, address, if kind == MEMORY_TYPE_HOST { address } else { 0 }),
+        let device = ask(DEVICE).map_or(-2, u32::cast_signed);
+        let (kind, on_device, on_host) = match (ask(POINTER_MEMORY_TYPE), ask(IS_MANAGED)) {
+            (Err(_), _) => (0, 0, address),
+            (_, Ok(1)) => (3, address, address),
+            (Ok(kind), _) => (kind, address, if kind == MEMORY_TYPE_HOST { address } else { 0 }),
         };
         put(attributes, PointerAttributes { kind, device, on_device, on_host })
     }

@@ -15,7 +15,7 @@ enum Fields {
 
 use Fields::*;
 
-/// From `sharedMemPerBlock` to `hostRegisterSupported`. All that follows is 0 on the emulator.
+/// From `sharedMemPerBlock` to `ipcEventSupported`. All that follows is 0 on the emulator.
 #[rustfmt::skip]
 const LAYOUT: &[Fields] = &[
     Size(8), Ints(&[12, 10]), Size(11), Ints(&[1, 2, 3, 4, 5, 6, 7]), OnlyIn12(13), Size(9), Ints(&[75, 76]),
@@ -23,6 +23,7 @@ const LAYOUT: &[Fields] = &[
     Zeros(2), OnlyIn12(69), Zeros(37), Size(30), Ints(&[31, 32, 33, 34, 50, 35, 40, 41]), OnlyIn12(36),
     Ints(&[37, 38, 108, 39, 78, 79, 80]), Size(81), Ints(&[82, 83, 84, 85, 86]), OnlyIn12(87),
     Ints(&[88, 89, 90, 91, 95]), OnlyIn12(96), Size(97), Ints(&[100, 101, 106, 109]), Size(111), Ints(&[99]),
+    Ints(&[112, 113, 114, 115, 116, 117, 118, 119, 121, 125]),
 ];
 
 fn describe(driver: &Driver, properties: *mut u8, device: i32, is_12: bool) -> Result {

@@ -2,6 +2,7 @@
 //! something of it is first used.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -12,9 +13,18 @@ use rewarp_driver::{Driver, Status};
 use crate::errors::{INVALID_FUNCTION, INVALID_SYMBOL};
 use crate::{Result, put, state};
 
+/// By the address of the fatbin's wrapper, which also serves as its handle, and by [`scope`].
+type Images = BTreeMap<(usize, usize), Loaded>;
+
+struct Loaded {
+    handle: Handle,
+    is_library: bool,
+    /// By the address that stands for it on the host.
+    kernels: BTreeMap<usize, Handle>,
+}
+
 struct Registry {
-    /// By the address of the fatbin's wrapper, which also serves as its handle.
-    libraries: BTreeMap<usize, Handle>,
+    images: Images,
     /// By the address that stands for it on the host.
     symbols: BTreeMap<usize, Symbol>,
     /// Where the program expects the addresses of its `__managed__` variables.
@@ -25,51 +35,72 @@ struct Registry {
 struct Symbol {
     image: usize,
     name: CString,
-    kernel: Option<Handle>,
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: Mutex<Registry> =
-        Mutex::new(Registry { libraries: BTreeMap::new(), symbols: BTreeMap::new(), managed: Vec::new() });
+        Mutex::new(Registry { images: BTreeMap::new(), symbols: BTreeMap::new(), managed: Vec::new() });
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn library(libraries: &mut BTreeMap<usize, Handle>, driver: &Driver, image: usize) -> Result<Handle> {
-    if let Some(&loaded) = libraries.get(&image) {
-        return Ok(loaded);
-    }
-    let start = image as *const c_void;
-    let loaded = ask!(driver.cuLibraryLoadData(start, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0))?;
-    Ok(*libraries.entry(image).or_insert(loaded))
+/// The context that a loaded image belongs to. A library belongs to none.
+fn scope(driver: &Driver) -> Result<usize> {
+    if state::has_libraries(driver) { Ok(0) } else { ask!(driver.cuCtxGetCurrent()).map(|it: Handle| it.0) }
+}
+
+fn loaded<'a>(images: &'a mut Images, driver: &Driver, image: usize) -> Result<&'a mut Loaded> {
+    let (scope, start) = (scope(driver)?, image as *const c_void);
+    let vacant = match images.entry((image, scope)) {
+        Entry::Occupied(known) => return Ok(known.into_mut()),
+        Entry::Vacant(vacant) => vacant,
+    };
+    let handle = match scope {
+        0 => ask!(driver.cuLibraryLoadData(start, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0)),
+        _ => ask!(driver.cuModuleLoadData(start)),
+    }?;
+    Ok(vacant.insert(Loaded { handle, is_library: scope == 0, kernels: BTreeMap::new() }))
+}
+
+/// Before the current context is reset.
+pub fn forget_modules(driver: &Driver) -> Result {
+    let doomed = scope(driver)?;
+    registry().images.retain(|&(_, scope), loaded| loaded.is_library || scope != doomed);
+    Ok(())
 }
 
 /// `function` is a kernel's address on the host, or already a `cudaKernel_t`.
 pub fn kernel(driver: &Driver, function: usize) -> Result<Handle> {
-    let Registry { libraries, symbols, .. } = &mut *registry();
-    let Some(symbol) = symbols.get_mut(&function) else {
-        let known = call!(driver.cuKernelGetName(&mut std::ptr::null(), Handle(function)));
+    let Registry { images, symbols, .. } = &mut *registry();
+    let Some(Symbol { image, name }) = symbols.get(&function) else {
+        let known = call!(driver.cuFuncGetModule(&mut Handle::default(), Handle(function)));
         return known.map(|()| Handle(function)).map_err(|_| INVALID_FUNCTION);
     };
-    if let Some(kernel) = symbol.kernel {
-        return Ok(kernel);
-    }
-    let library = library(libraries, driver, symbol.image)?;
-    Ok(*symbol.kernel.insert(ask!(driver.cuLibraryGetKernel(library, symbol.name.as_ptr()))?))
+    let loaded = loaded(images, driver, *image)?;
+    Ok(match loaded.kernels.entry(function) {
+        Entry::Occupied(known) => *known.get(),
+        Entry::Vacant(vacant) => *vacant.insert(match loaded.is_library {
+            true => ask!(driver.cuLibraryGetKernel(loaded.handle, name.as_ptr())),
+            false => ask!(driver.cuModuleGetFunction(loaded.handle, name.as_ptr())),
+        }?),
+    })
 }
 
 /// A variable's address on the device, and its size.
 pub fn variable(driver: &Driver, on_host: usize) -> Result<(u64, usize)> {
-    let Registry { libraries, symbols, .. } = &mut *registry();
-    let symbol = symbols.get(&on_host).ok_or(INVALID_SYMBOL)?;
-    let (library, mut size) = (library(libraries, driver, symbol.image)?, 0);
-    let address = ask!(driver.cuLibraryGetGlobal(&mut size, library, symbol.name.as_ptr()));
+    let Registry { images, symbols, .. } = &mut *registry();
+    let Symbol { image, name } = symbols.get(&on_host).ok_or(INVALID_SYMBOL)?;
+    let (loaded, mut size) = (loaded(images, driver, *image)?, 0);
+    let address = match loaded.is_library {
+        true => ask!(driver.cuLibraryGetGlobal(&mut size, loaded.handle, name.as_ptr())),
+        false => ask!(driver.cuModuleGetGlobal_v2(&mut size, loaded.handle, name.as_ptr())),
+    };
     Ok((address.map_err(|status| if status == Status::NOT_FOUND { INVALID_SYMBOL } else { status })?, size))
 }
 
 fn register(image: usize, on_host: usize, name: *const c_char) {
     // SAFETY: see the crate's header.
     let name = unsafe { CStr::from_ptr(name) }.to_owned();
-    registry().symbols.entry(on_host).or_insert(Symbol { image, name, kernel: None });
+    registry().symbols.entry(on_host).or_insert(Symbol { image, name });
 }
 
 #[unsafe(no_mangle)]
@@ -83,8 +114,8 @@ extern "C" fn __cudaRegisterFatBinaryEnd(_image: usize) {}
 /// The library stays loaded: unloading waits for the device, and a program may exit with a kernel running.
 #[unsafe(no_mangle)]
 extern "C" fn __cudaUnregisterFatBinary(image: usize) {
-    let Registry { libraries, symbols, managed } = &mut *registry();
-    libraries.remove(&image);
+    let Registry { images, symbols, managed } = &mut *registry();
+    images.retain(|&(loaded, _), _| loaded != image);
     symbols.retain(|_, symbol| symbol.image != image);
     managed.retain(|slot| symbols.contains_key(slot));
 }
@@ -130,7 +161,7 @@ runtime! {
     }
     fn cudaGetFuncBySymbol(handle: *mut Handle, function: usize) |driver| {
         let kernel = kernel(driver, function)?;
-        call!(driver.cuKernelGetFunction(handle, kernel))
+        if state::has_libraries(driver) { call!(driver.cuKernelGetFunction(handle, kernel)) } else { put(handle, kernel) }
     }
 }
 

@@ -35,13 +35,26 @@ pub fn driver(per_thread: bool) -> &'static Driver {
 fn ensure_context(driver: &Driver) -> Result {
     match ask!(driver.cuCtxGetCurrent()) {
         Ok(context) if context != Handle::NULL => Ok(()),
-        _ => call!(driver.cuInit(0)).and_then(|()| use_primary_context(driver)),
+        _ => call!(driver.cuInit(0)).and_then(|()| use_primary_context(driver, 0)),
     }
 }
 
-pub fn use_primary_context(driver: &Driver) -> Result {
-    let context = ask!(driver.cuDevicePrimaryCtxRetain(0))?;
+pub fn primary_context(driver: &Driver, device: i32) -> Result<Handle> {
+    ask!(driver.cuDevicePrimaryCtxRetain(device))
+}
+
+pub fn use_primary_context(driver: &Driver, device: i32) -> Result {
+    let context = primary_context(driver, device)?;
     call!(driver.cuCtxSetCurrent(context))
+}
+
+pub fn device(driver: &Driver) -> Result<i32> {
+    ask!(driver.cuCtxGetDevice())
+}
+
+/// Before CUDA 12 a driver has no libraries, and each context loads its own module.
+pub fn has_libraries(driver: &Driver) -> bool {
+    ask!(driver.cuDriverGetVersion()).is_ok_and(|version: i32| version >= 12000)
 }
 
 pub fn enter(per_thread: bool, body: impl FnOnce(&'static Driver) -> Result) -> Status {

@@ -39,7 +39,9 @@ runtime! {
     fn cudaEventCreate(event: *mut Handle) |driver| {
         call!(driver.cuEventCreate(event, 0))
     }
-    fn cudaStreamGetDevice | cudaStreamGetDevice_ptsz(_stream: Handle, device: *mut i32) |driver| {
-        call!(driver.cuCtxGetDevice(device))
+    fn cudaStreamGetDevice | cudaStreamGetDevice_ptsz(stream: Handle, device: *mut i32) |driver| {
+        let mut context = Handle::NULL;
+        call!(driver.cuStreamGetCtx(stream, &mut context))?;
+        call!(driver.cuCtxGetDevice_v2(device, context))
     }
 }

@@ -1,72 +1,86 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 
 use super::{check_device, initialized, offer, put};
 use crate::context::{CONTEXTS, CURRENT, Context, current};
+use crate::settings::{DEVICES, MAX_DEVICES};
 use crate::{Result, handles, limits, lock, require};
 
 /// It stays the same across resets.
-const PRIMARY: Handle = Handle(0x100);
+fn primary(device: i32) -> Handle {
+    Handle(0x100 + 0x10 * device as usize)
+}
+
+fn device_of_primary(context: Handle) -> Option<i32> {
+    (0..DEVICES.unwrap_or(0)).find(|&device| primary(device) == context)
+}
 
 struct Primary {
     retains: u32,
     flags: u32,
 }
 
-static PRIMARY_STATE: Mutex<Primary> = Mutex::new(Primary { retains: 0, flags: 0 });
+fn state(device: i32) -> Result<MutexGuard<'static, Primary>> {
+    static STATES: [Mutex<Primary>; MAX_DEVICES] =
+        [const { Mutex::new(Primary { retains: 0, flags: 0 }) }; MAX_DEVICES];
+    check_device(device).map(|()| lock(&STATES[device as usize]))
+}
 
 thread_local! {
     /// The contexts under the current one. It has no destructor, so that exit handlers can use it.
     static STACK: ManuallyDrop<RefCell<Vec<Handle>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
+fn device_of(context: Handle) -> Result<i32> {
+    let device = device_of_primary(context).or_else(|| CONTEXTS.get(context).ok().map(|it| it.device));
+    initialized().and(device.ok_or(Status::INVALID_CONTEXT))
+}
+
 fn check_context(context: Handle) -> Result {
-    initialized().and(require(context == PRIMARY || CONTEXTS.get(context).is_ok(), Status::INVALID_CONTEXT))
+    device_of(context).map(drop)
 }
 
 pub fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32) -> Result {
-    check_device(device).and_then(|()| put(context, PRIMARY))?;
-    let mut primary = lock(&PRIMARY_STATE);
-    primary.retains += 1;
-    if CONTEXTS.get(PRIMARY).is_err() {
-        Context::create(PRIMARY);
+    let mut state = state(device)?;
+    put(context, primary(device))?;
+    state.retains += 1;
+    if CONTEXTS.get(primary(device)).is_err() {
+        Context::create(primary(device), device);
     }
     Ok(())
 }
 
 pub fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Result {
-    check_device(device)?;
-    let mut primary = lock(&PRIMARY_STATE);
-    primary.retains = primary.retains.checked_sub(1).ok_or(Status::INVALID_CONTEXT)?;
-    if primary.retains == 0 { cuDevicePrimaryCtxReset_v2(device) } else { Ok(()) }
+    let mut state = state(device)?;
+    state.retains = state.retains.checked_sub(1).ok_or(Status::INVALID_CONTEXT)?;
+    if state.retains == 0 { cuDevicePrimaryCtxReset_v2(device) } else { Ok(()) }
 }
 
 pub fn cuDevicePrimaryCtxReset_v2(device: i32) -> Result {
     // Resetting a context that is not active is no error.
-    check_device(device).and_then(|()| Context::destroy(PRIMARY).or(Ok(())))
+    check_device(device).and_then(|()| Context::destroy(primary(device)).or(Ok(())))
 }
 
 pub use cuDevicePrimaryCtxRelease_v2 as cuDevicePrimaryCtxRelease;
 pub use cuDevicePrimaryCtxReset_v2 as cuDevicePrimaryCtxReset;
 
 pub fn cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, active: *mut i32) -> Result {
-    check_device(device)?;
-    put(flags, lock(&PRIMARY_STATE).flags).and(put(active, CONTEXTS.get(PRIMARY).is_ok().into()))
+    put(flags, state(device)?.flags).and(put(active, CONTEXTS.get(primary(device)).is_ok().into()))
 }
 
 pub fn cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32) -> Result {
-    check_device(device).map(|()| lock(&PRIMARY_STATE).flags = flags)
+    state(device).map(|mut state| state.flags = flags)
 }
 
 pub fn cuCtxCreate_v2(context: *mut Handle, _flags: u32, device: i32) -> Result {
     let handle = handles::fresh();
     check_device(device).and_then(|()| put(context, handle))?;
-    Context::create(handle);
+    Context::create(handle, device);
     cuCtxPushCurrent_v2(handle)
 }
 
@@ -79,7 +93,8 @@ pub fn cuCtxCreate_v4(context: *mut Handle, _: *mut c_void, flags: u32, device: 
 }
 
 pub fn cuCtxDestroy_v2(context: Handle) -> Result {
-    require(context != PRIMARY, Status::INVALID_CONTEXT).and_then(|()| Context::destroy(context))?;
+    require(device_of_primary(context).is_none(), Status::INVALID_CONTEXT)
+        .and_then(|()| Context::destroy(context))?;
     if CURRENT.get() == context { cuCtxPopCurrent_v2(std::ptr::null_mut()) } else { Ok(()) }
 }
 
@@ -113,7 +128,7 @@ fn or_current(context: Handle) -> Handle {
 }
 
 pub fn cuCtxGetDevice_v2(device: *mut i32, context: Handle) -> Result {
-    check_context(or_current(context)).and_then(|()| put(device, 0))
+    put(device, device_of(or_current(context))?)
 }
 
 pub fn cuCtxGetApiVersion(context: Handle, version: *mut u32) -> Result {

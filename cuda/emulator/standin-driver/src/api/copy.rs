@@ -1,11 +1,11 @@
 use std::ffi::c_void;
 
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, Memcpy2D, Memcpy3D, Side3D};
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_UNIFIED, Memcpy2D, Memcpy3D, Side3D};
 use rewarp_trace::{Rect, Span};
 
-use super::{get, lacking};
+use super::{get, slice};
 use crate::Result;
-use crate::transfer::{self, Side};
+use crate::transfer::{self, Side, copy_layers};
 
 /// Each direction with whether its ends must be memory that the driver knows.
 macro_rules! directions {
@@ -32,37 +32,66 @@ fn row(start: u64, size: usize, known: bool) -> Side {
     Side { rows: Span::new(start, size as u64).into(), known }
 }
 
-fn layers(copy: Memcpy3D, stream: Option<Handle>) -> Result {
-    const MEMORY_TYPE_DEVICE: u32 = 2;
-    if [copy.to, copy.from].iter().any(|side| side.memory_type == MEMORY_TYPE_ARRAY) {
-        return lacking("CUDA arrays");
-    }
-    (0..copy.depth).try_for_each(|z| {
-        let side = |side: Side3D| {
-            let (start, pitch) = copy.rows(side, z);
-            let rows = Rect { start, width: copy.width, height: copy.height, pitch };
-            Side { rows, known: side.memory_type == MEMORY_TYPE_DEVICE }
-        };
-        transfer::copy(side(copy.to), side(copy.from), stream)
+pub fn cuMemcpyBatchAsync_v2(
+    to: *const u64,
+    from: *const u64,
+    sizes: *const usize,
+    count: usize,
+    _attributes: *const c_void,
+    _firsts: *const usize,
+    _attribute_count: usize,
+    stream: Handle,
+) -> Result {
+    let mut copies = slice(to, count)?.iter().zip(slice(from, count)?).zip(slice(sizes, count)?);
+    copies.try_for_each(|((&to, &from), &size)| cuMemcpyAsync(to, from, size, stream))
+}
+
+/// `CUmemcpy3DOperand`, where it is a pointer.
+#[repr(C)]
+struct BoxEnd {
+    kind: u32,
+    start: u64,
+    pitch: u64,
+    height: u64,
+    hint: u64,
+}
+
+/// `CUDA_MEMCPY3D_BATCH_OP`.
+#[repr(C)]
+pub struct BoxCopy {
+    from: BoxEnd,
+    to: BoxEnd,
+    size: [u64; 3],
+    flags: u64,
+}
+
+pub fn copy_boxes(copies: &[BoxCopy], stream: Handle) -> Result {
+    const POINTER: u32 = 1;
+    let side = |&BoxEnd { kind, start, pitch, height, .. }| {
+        let memory_type = if kind == POINTER { MEMORY_TYPE_UNIFIED } else { MEMORY_TYPE_ARRAY };
+        Side3D { pitch, height, ..Side3D::linear(memory_type, start) }
+    };
+    copies.iter().try_for_each(|&BoxCopy { ref from, ref to, size: [width, height, depth], .. }| {
+        copy_layers(Memcpy3D { from: side(from), to: side(to), width, height, depth }, Some(stream))
     })
 }
 
 pub fn cuMemcpy2D_v2(copy: *const Memcpy2D) -> Result {
-    layers((*get(copy)?).into(), None)
+    copy_layers((*get(copy)?).into(), None)
 }
 
 pub use cuMemcpy2D_v2 as cuMemcpy2DUnaligned_v2;
 
 pub fn cuMemcpy2DAsync_v2(copy: *const Memcpy2D, stream: Handle) -> Result {
-    layers((*get(copy)?).into(), Some(stream))
+    copy_layers((*get(copy)?).into(), Some(stream))
 }
 
 pub fn cuMemcpy3D_v2(copy: *const Memcpy3D) -> Result {
-    layers(*get(copy)?, None)
+    copy_layers(*get(copy)?, None)
 }
 
 pub fn cuMemcpy3DAsync_v2(copy: *const Memcpy3D, stream: Handle) -> Result {
-    layers(*get(copy)?, Some(stream))
+    copy_layers(*get(copy)?, Some(stream))
 }
 
 fn fill<const N: usize>(
@@ -73,7 +102,7 @@ fn fill<const N: usize>(
     stream: Option<Handle>,
 ) -> Result {
     let (width, height) = (size[0].saturating_mul(N) as u64, size[1] as u64);
-    transfer::fill(Rect { start, width, height, pitch: pitch as u64 }, value, stream)
+    transfer::fill(Rect { start, width, height, pitch: pitch as u64 }, &value, stream)
 }
 
 macro_rules! fills {

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use rewarp_driver::Status;
 
 use super::{offer, put};
+use crate::settings::{DEVICES, DRIVER_VERSION};
 use crate::{Result, limits, require};
 
 /// A forked child has none of the streams' threads, so, as on a GPU, it cannot use the device.
@@ -14,25 +15,26 @@ pub fn initialized() -> Result {
 }
 
 pub(super) fn check_device(device: i32) -> Result {
-    initialized().and(require(device == 0, Status::INVALID_DEVICE))
+    initialized().and(require((0..(*DEVICES)?).contains(&device), Status::INVALID_DEVICE))
 }
 
 pub fn cuInit(flags: u32) -> Result {
     require(flags == 0, Status::INVALID_VALUE)?;
+    DEVICES.and(*DRIVER_VERSION)?;
     PROCESS.get_or_init(std::process::id);
     initialized()
 }
 
 pub fn cuDriverGetVersion(version: *mut i32) -> Result {
-    put(version, limits::DRIVER_VERSION)
+    put(version, (*DRIVER_VERSION)?)
 }
 
 pub fn cuDeviceGetCount(count: *mut i32) -> Result {
-    initialized().and_then(|()| put(count, 1))
+    initialized().and_then(|()| put(count, (*DEVICES)?))
 }
 
 pub fn cuDeviceGet(device: *mut i32, ordinal: i32) -> Result {
-    check_device(ordinal).and_then(|()| put(device, 0))
+    check_device(ordinal).and_then(|()| put(device, ordinal))
 }
 
 pub fn cuDeviceGetName(name: *mut c_char, capacity: i32, device: i32) -> Result {
@@ -52,7 +54,9 @@ pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32) -> Result {
 }
 
 pub fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: i32) -> Result {
-    check_device(device).and_then(|()| put(uuid, *b"rewarp emulator\0"))
+    let mut name = *b"rewarp emulator\0";
+    name[15] = device as u8;
+    check_device(device).and_then(|()| put(uuid, name))
 }
 
 pub use cuDeviceGetUuid as cuDeviceGetUuid_v2;

@@ -6,7 +6,8 @@ use rewarp_emulator::MULTIPROCESSORS;
 
 use super::{check_device, get, offer, put};
 use crate::image::FUNCTIONS;
-use crate::launch::{self, MAX_DYNAMIC_SHARED_BYTES};
+use crate::launch::MAX_DYNAMIC_SHARED_BYTES;
+use crate::work::{Launch, Work};
 use crate::{Result, limits, lock, require};
 
 type Pointers = *mut *mut c_void;
@@ -112,16 +113,20 @@ pub fn cuOccupancyMaxPotentialBlockSize(
     put(blocks.cast(), best.0 * MULTIPROCESSORS).and(put(threads.cast(), best.1))
 }
 
-fn enqueue(function: Handle, shape: Shape, stream: Handle, parameters: Pointers, extra: Pointers) -> Result {
-    let function = FUNCTIONS.get(function)?;
-    let declared = function.declaration()?.parameters.iter();
+pub(super) fn launch(function: Handle, shape: Shape, parameters: Pointers, extra: Pointers) -> Result<Work> {
+    let found = FUNCTIONS.get(function)?;
+    let declared = found.declaration()?.parameters.iter();
     let layout: Vec<_> =
         declared.map(|it| it.offset as usize..(it.offset + it.variable.size) as usize).collect();
     require(layout.is_empty() || parameters.is_null() != extra.is_null(), Status::INVALID_VALUE)?;
     // SAFETY: see the parent module's header.
-    launch::enqueue(&function, shape, stream, unsafe {
-        rewarp_driver::raw::parameter_bytes(&layout, parameters, extra)
-    })
+    let parameters = unsafe { rewarp_driver::raw::parameter_bytes(&layout, parameters, extra) };
+    let addresses = layout.iter().map(|range| parameters.as_ptr() as usize + range.start).collect();
+    Ok(Work::Kernel(Launch { function, shape, parameters, addresses }))
+}
+
+fn enqueue(function: Handle, shape: Shape, stream: Handle, parameters: Pointers, extra: Pointers) -> Result {
+    launch(function, shape, parameters, extra)?.submit(stream)
 }
 
 pub fn cuLaunchKernel(

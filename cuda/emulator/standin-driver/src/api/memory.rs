@@ -1,16 +1,21 @@
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::fs::File;
+use std::os::fd::IntoRawFd;
+use std::sync::Arc;
 
+use memmap2::{MmapOptions, MmapRaw};
 use rewarp_driver::Status;
 use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, MemAccess, MemProperties, POINTER_MEMORY_TYPE};
 use rewarp_trace::Span;
 
-use super::{get, lacking, offer, put};
+use super::{check_device, get, lacking, offer, put};
 use crate::arena::BLOCK;
-use crate::context::{CONTEXTS, current};
+use crate::context::{current, synchronize_all};
 use crate::handles::Handles;
 use crate::limits::MEMORY_BYTES;
-use crate::space::{Kind, space};
+use crate::sharing::SharedPages;
+use crate::space::{Kind, Owner, space};
+use crate::work::GraphMemory;
 use crate::{Result, require};
 
 const NOT_REGISTERED: Status = Status(713);
@@ -18,7 +23,7 @@ const NOT_REGISTERED: Status = Status(713);
 pub(super) fn allocate(address: *mut u64, size: usize, kind: Kind) -> Result {
     let context = current()?;
     get(address)?;
-    put(address, space().allocate(size as u64, kind, context.handle)?)
+    put(address, space().allocate(size as u64, kind, context.owner())?)
 }
 
 /// As the driver does, it waits for all work first.
@@ -27,8 +32,9 @@ fn free(address: u64, kinds: &[Kind], otherwise: Status) -> Result {
     if address == 0 {
         return Ok(());
     }
-    for other in CONTEXTS.all() {
-        let _ = other.synchronize();
+    synchronize_all()?;
+    if GraphMemory::take(address).is_some() {
+        return Ok(());
     }
     let mut space = space();
     let found = space.find(address).filter(|(span, kind)| span.start == address && kinds.contains(kind));
@@ -68,7 +74,7 @@ pub fn cuMemFreeHost(address: *mut c_void) -> Result {
 
 pub fn cuMemHostRegister_v2(address: *mut c_void, size: usize, _flags: u32) -> Result {
     let context = current()?;
-    space().adopt(Span::new(address as u64, size as u64), Kind::Registered, context.handle)
+    space().adopt(Span::new(address as u64, size as u64), None, context.owner())
 }
 
 pub fn cuMemHostUnregister(address: *mut c_void) -> Result {
@@ -97,26 +103,37 @@ pub fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64) 
 pub fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64) -> Result {
     const MEMORY_TYPE_DEVICE: u32 = 2;
     let (span, kind) = space().find(address).ok_or(Status::INVALID_VALUE)?;
+    let owner = space().owner_of(address).ok_or(Status::INVALID_VALUE)?;
     let is_managed = kind == Kind::Managed;
     match attribute {
-        1 => put(value.cast(), current()?.handle),
+        1 => put(value.cast(), owner.context),
         POINTER_MEMORY_TYPE if kind.is_on_host() && !is_managed => put(value.cast(), MEMORY_TYPE_HOST),
         POINTER_MEMORY_TYPE => put(value.cast(), MEMORY_TYPE_DEVICE),
         3 => put(value.cast(), address),
         4 => require(kind.is_on_host(), Status::INVALID_VALUE).and_then(|()| put(value.cast(), address)),
         8 => put(value.cast(), u32::from(is_managed)),
-        9 => put(value.cast(), 0i32),
+        9 => put(value.cast(), owner.device),
         11 => put(value.cast(), span.start),
         12 => put(value.cast(), span.len),
         _ => lacking(&format!("pointer attribute {attribute}")),
     }
 }
 
-/// Memory from `cuMemCreate`. Its bytes come into being where it is mapped.
+/// Memory from `cuMemCreate`.
 struct Physical {
-    size: usize,
-    was_mapped: AtomicBool,
+    device: i32,
+    pages: Arc<MmapRaw>,
+    /// If it can be exported.
+    file: Option<File>,
 }
+
+impl Physical {
+    fn shared(device: i32, SharedPages { file, pages }: SharedPages) -> Self {
+        Physical { device, pages, file: Some(file) }
+    }
+}
+
+const FILE_DESCRIPTOR: i32 = 1;
 
 static PHYSICAL: Handles<Physical> = Handles::new();
 static RESERVED: Handles<Span> = Handles::new();
@@ -133,7 +150,7 @@ pub fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, _wa
     whole_blocks(size).and(get(address))?;
     let alignment = (alignment as u64).max(BLOCK);
     let padded = (size as u64).saturating_add(alignment - BLOCK);
-    let taken = space().reservations.take(padded).ok_or(Status::OUT_OF_MEMORY)?.taken;
+    let taken = space().reservations.take(padded, Handle::NULL).ok_or(Status::OUT_OF_MEMORY)?.taken;
     let start = taken.start.next_multiple_of(alignment);
     RESERVED.set(Handle(start as usize), taken);
     put(address, start)
@@ -141,27 +158,46 @@ pub fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, _wa
 
 pub fn cuMemAddressFree(address: u64, _size: usize) -> Result {
     let taken = RESERVED.remove(Handle(address as usize)).map_err(|_| Status::INVALID_VALUE)?;
-    space().reservations.give_back(*taken);
+    space().reservations.give_back(*taken, Handle::NULL);
     Ok(())
 }
 
-pub fn cuMemCreate(memory: *mut u64, size: usize, _: *const MemProperties, _flags: u64) -> Result {
+pub fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, _flags: u64) -> Result {
     whole_blocks(size).and(require(size as u64 <= MEMORY_BYTES, Status::OUT_OF_MEMORY))?;
-    put(memory.cast(), PHYSICAL.add(Physical { size, was_mapped: AtomicBool::new(false) }))
+    let &MemProperties { location: device, handle_kinds, .. } = get(properties)?;
+    check_device(device)?;
+    let physical = if handle_kinds == 0 {
+        let pages =
+            MmapOptions::new().len(size).no_reserve_swap().map_anon().map_err(|_| Status::OUT_OF_MEMORY)?;
+        Physical { device, pages: Arc::new(pages.into()), file: None }
+    } else {
+        Physical::shared(device, SharedPages::new(size as u64)?)
+    };
+    put(memory.cast(), PHYSICAL.add(physical))
 }
 
 pub fn cuMemRelease(memory: u64) -> Result {
     PHYSICAL.remove(Handle(memory as usize)).map(drop)
 }
 
+pub fn cuMemExportToShareableHandle(handle: *mut c_void, memory: u64, kind: i32, _flags: u64) -> Result {
+    let physical = PHYSICAL.get(Handle(memory as usize))?;
+    let file = physical.file.as_ref().filter(|_| kind == FILE_DESCRIPTOR).ok_or(Status::INVALID_VALUE)?;
+    put(handle.cast(), file.try_clone().map_err(|_| Status::OUT_OF_MEMORY)?.into_raw_fd())
+}
+
+pub fn cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: i32) -> Result {
+    require(kind == FILE_DESCRIPTOR, Status::NOT_SUPPORTED)?;
+    let shared = SharedPages::open(std::process::id().into(), handle as u64)?;
+    put(memory.cast(), PHYSICAL.add(Physical::shared(current().map_or(0, |it| it.device), shared)))
+}
+
 pub fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, _flags: u64) -> Result {
     let (physical, span) = (PHYSICAL.get(Handle(memory as usize))?, Span::new(address, size as u64));
     let is_reserved = RESERVED.all().iter().any(|reserved| reserved.covers(span));
-    require(is_reserved && offset == 0 && size == physical.size, Status::INVALID_VALUE)?;
-    if physical.was_mapped.swap(true, Ordering::Relaxed) {
-        return lacking("a second cuMemMap of the same memory");
-    }
-    space().adopt(span, Kind::Virtual, Handle::NULL)
+    require(is_reserved && offset == 0 && size == physical.pages.len(), Status::INVALID_VALUE)?;
+    let owner = Owner { device: physical.device, context: Handle::NULL, group: Handle::NULL };
+    space().adopt(span, Some(physical.pages.clone()), owner)
 }
 
 pub fn cuMemSetAccess(address: u64, size: usize, _access: *const MemAccess, _count: usize) -> Result {
@@ -173,18 +209,6 @@ pub fn cuMemUnmap(address: u64, size: usize) -> Result {
     require(space.kind_of(span) == Some(Kind::Virtual), Status::INVALID_VALUE)?;
     span.pieces(BLOCK).for_each(|block| space.free(block.start));
     Ok(())
-}
-
-pub fn cuMemAllocAsync(address: *mut u64, size: usize, _: Handle) -> Result {
-    allocate(address, size, Kind::Device)
-}
-
-pub fn cuMemAllocFromPoolAsync(_: *mut u64, _: usize, _: Handle, _: Handle) -> Result {
-    lacking("memory pools")
-}
-
-pub fn cuMemFreeAsync(address: u64, _: Handle) -> Result {
-    cuMemFree_v2(address)
 }
 
 pub fn cuMemAllocManaged(address: *mut u64, size: usize, _flags: u32) -> Result {

@@ -8,30 +8,38 @@ mod copy;
 mod device;
 mod errors;
 mod function;
+mod graph;
 mod memory;
 mod module;
+mod peer;
+mod pool;
 mod stream;
 
 use std::ffi::{CStr, c_char};
 
 use rewarp_driver::Status;
+use rewarp_driver::abi::Handle;
 
 pub use context::*;
 pub use copy::*;
 pub use device::*;
 pub use errors::*;
 pub use function::*;
+pub use graph::*;
 pub use memory::*;
 pub use module::*;
+pub use peer::*;
+pub use pool::*;
 pub use stream::*;
 
 use crate::{Result, explain, require};
 
 /// The functions that have no signature in the table.
-pub fn untyped(name: &str, second: usize) -> Result {
+pub fn untyped(name: &str, [first, second, _, fourth]: [usize; 4]) -> Result {
     match name {
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
         "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
+        "cuMemcpy3DBatchAsync_v2" => copy_boxes(slice(second as *const BoxCopy, first)?, Handle(fourth)),
         _ => lacking(name),
     }
 }

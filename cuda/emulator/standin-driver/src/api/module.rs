@@ -109,29 +109,9 @@ pub use cuModuleEnumerateFunctions as cuLibraryEnumerateKernels;
 pub use cuModuleGetFunction as cuLibraryGetKernel;
 pub use cuModuleGetFunctionCount as cuLibraryGetKernelCount;
 pub use cuModuleGetGlobal_v2 as cuLibraryGetGlobal;
+pub use cuModuleGetGlobal_v2 as cuLibraryGetManaged;
 pub use cuModuleUnload as cuLibraryUnload;
 
 pub fn cuLinkCreate_v2(_: u32, _: *mut i32, _: Values, _: *mut Handle) -> Result {
     super::lacking("a linker (cuLinkCreate)")
-}
-
-pub fn cuLinkAddData_v2(
-    link: Handle,
-    _: i32,
-    _: *mut c_void,
-    _: usize,
-    _: *const c_char,
-    _: u32,
-    _: *mut i32,
-    _: Values,
-) -> Result {
-    cuLinkDestroy(link)
-}
-
-pub fn cuLinkComplete(link: Handle, _: Values, _: *mut usize) -> Result {
-    cuLinkDestroy(link)
-}
-
-pub fn cuLinkDestroy(_: Handle) -> Result {
-    Err(Status::INVALID_HANDLE)
 }

@@ -1,21 +1,21 @@
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, STREAM_NON_BLOCKING};
+use rewarp_driver::abi::{Handle, HostNode, MemOp, STREAM_NON_BLOCKING};
 
-use super::{get, lacking, offer, put};
-use crate::context::current;
+use super::{get, offer, put, slice};
+use crate::context::{current, of_stream};
+use crate::event::Event;
 use crate::handles::Handles;
-use crate::stream::{Marker, Ticket};
-use crate::{Result, lock, require};
+use crate::sharing::SharedPages;
+use crate::work::Work;
+use crate::{Result, require};
 
 /// Priorities are kept, and change nothing.
 const GREATEST_PRIORITY: i32 = -5;
 
-static MARKERS: Handles<Marker> = Handles::new();
+pub(super) static EVENTS: Handles<Event> = Handles::new();
 
 pub fn cuStreamCreate(stream: *mut Handle, flags: u32) -> Result {
     cuStreamCreateWithPriority(stream, flags, 0)
@@ -34,37 +34,41 @@ pub fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32) -> Resul
 
 pub fn cuStreamGetFlags(stream: Handle, flags: *mut u32) -> Result {
     let is_default = stream.0 <= Handle::LEGACY_STREAM.0;
-    put(flags, if current()?.stream(stream)?.blocking || is_default { 0 } else { STREAM_NON_BLOCKING })
+    put(
+        flags,
+        if of_stream(stream)?.stream(stream)?.blocking || is_default { 0 } else { STREAM_NON_BLOCKING },
+    )
 }
 
 pub fn cuStreamGetPriority(stream: Handle, priority: *mut i32) -> Result {
-    put(priority, current()?.stream(stream)?.priority)
+    put(priority, of_stream(stream)?.stream(stream)?.priority)
+}
+
+pub fn cuStreamGetCtx(stream: Handle, result: *mut Handle) -> Result {
+    let context = of_stream(stream)?;
+    context.stream(stream).and_then(|_| put(result, context.handle))
 }
 
 pub fn cuStreamDestroy_v2(stream: Handle) -> Result {
-    current()?.destroy_stream(stream)
+    of_stream(stream)?.destroy_stream(stream)
 }
 
 pub fn cuStreamSynchronize(stream: Handle) -> Result {
-    let context = current()?;
+    let context = of_stream(stream)?;
     context.wait(&context.ends(stream)?)
 }
 
 pub fn cuStreamQuery(stream: Handle) -> Result {
-    let context = current()?;
+    let context = of_stream(stream)?;
     context.query(&context.ends(stream)?)
 }
 
 pub fn cuLaunchHostFunc(stream: Handle, function: *mut c_void, data: *mut c_void) -> Result {
+    require(!function.is_null(), Status::INVALID_VALUE)?;
     // SAFETY: see the parent module's header.
-    let function = unsafe { std::mem::transmute::<*mut c_void, Option<extern "C" fn(usize)>>(function) };
-    let (function, data) = (function.ok_or(Status::INVALID_VALUE)?, data as usize);
-    let ticket = current()?.enqueue(stream, move |context| {
-        context.flush();
-        function(data);
-        Ok(())
-    });
-    ticket.map(drop)
+    let function =
+        unsafe { std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn(*mut c_void)>>(function) };
+    Work::Host(HostNode { function, data: data as usize }).submit(stream)
 }
 
 pub fn cuStreamAddCallback(stream: Handle, function: *mut c_void, data: *mut c_void, _flags: u32) -> Result {
@@ -72,7 +76,7 @@ pub fn cuStreamAddCallback(stream: Handle, function: *mut c_void, data: *mut c_v
     // SAFETY: see the parent module's header.
     let function = unsafe { std::mem::transmute::<*mut c_void, Option<Callback>>(function) };
     let (function, data) = (function.ok_or(Status::INVALID_VALUE)?, data as usize);
-    let ticket = current()?.enqueue_always(stream, None, move |context, health| {
+    let ticket = of_stream(stream)?.enqueue_always(stream, None, move |context, health| {
         context.flush();
         function(stream, health.err().unwrap_or(Status::SUCCESS), data);
         Ok(())
@@ -82,60 +86,44 @@ pub fn cuStreamAddCallback(stream: Handle, function: *mut c_void, data: *mut c_v
 
 pub fn cuEventCreate(event: *mut Handle, flags: u32) -> Result {
     const DISABLE_TIMING: u32 = 2;
+    const INTERPROCESS: u32 = 4;
     current()?;
-    put(event, MARKERS.add(Marker { timed: flags & DISABLE_TIMING == 0, recorded: Mutex::default() }))
+    let (timed, is_shared) = (flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
+    require(!(timed && is_shared), Status::INVALID_VALUE)?;
+    put(event, EVENTS.add(Event::new(timed, is_shared.then(|| SharedPages::new(16)).transpose()?)))
 }
 
 pub fn cuEventDestroy_v2(event: Handle) -> Result {
-    MARKERS.remove(event).map(drop)
+    EVENTS.remove(event).map(drop)
 }
 
 pub fn cuEventRecord(event: Handle, stream: Handle) -> Result {
-    let (marker, time) = (MARKERS.get(event)?, Arc::new(OnceLock::new()));
-    let reached = time.clone();
-    let ticket = current()?.enqueue(stream, move |_| reached.set(Instant::now()).or(Ok(())))?;
-    *lock(&marker.recorded) = Some((ticket, time));
-    Ok(())
+    EVENTS.get(event)?.record(&of_stream(stream)?, stream)
 }
 
 pub fn cuEventRecordWithFlags(event: Handle, stream: Handle, _flags: u32) -> Result {
     cuEventRecord(event, stream)
 }
 
-/// `None` for an event that was never recorded, which counts as done.
-fn ticket_of(event: Handle) -> Result<Option<Ticket>> {
-    Ok(lock(&MARKERS.get(event)?.recorded).as_ref().map(|(ticket, _)| ticket.clone()))
-}
-
 pub fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Result {
-    current()?.enqueue_always(stream, ticket_of(event)?, |_, _| Ok(())).map(drop)
+    EVENTS.get(event)?.hold(&of_stream(stream)?, stream)
 }
 
 pub fn cuEventSynchronize(event: Handle) -> Result {
-    current()?.wait(ticket_of(event)?.as_slice())
+    EVENTS.get(event)?.synchronize(&*current()?)
 }
 
 pub fn cuEventQuery(event: Handle) -> Result {
-    current()?.query(ticket_of(event)?.as_slice())
+    EVENTS.get(event)?.query(&*current()?)
 }
 
 pub fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) -> Result {
     current()?;
-    let time = |event| {
-        let marker = MARKERS.get(event)?;
-        let (_, time) =
-            lock(&marker.recorded).clone().filter(|_| marker.timed).ok_or(Status::INVALID_HANDLE)?;
-        time.get().copied().ok_or(Status::NOT_READY)
-    };
-    let (start, end) = (time(start)?, time(end)?);
+    let (start, end) = (EVENTS.get(start)?.time()?, EVENTS.get(end)?.time()?);
     put(milliseconds, 1e3 * ((end - start).as_secs_f32() - (start - end).as_secs_f32()))
 }
 
 pub use cuEventElapsedTime as cuEventElapsedTime_v2;
-
-pub fn cuStreamIsCapturing(stream: Handle, status: *mut i32) -> Result {
-    current()?.stream(stream).and_then(|_| put(status, 0))
-}
 
 pub fn cuThreadExchangeStreamCaptureMode(mode: *mut i32) -> Result {
     thread_local! {
@@ -144,25 +132,26 @@ pub fn cuThreadExchangeStreamCaptureMode(mode: *mut i32) -> Result {
     put(mode, MODE.replace(*get(mode)?))
 }
 
-pub fn cuStreamBeginCapture(_: Handle) -> Result {
-    lacking("graphs and stream capture")
+pub fn cuStreamBatchMemOp(stream: Handle, count: u32, operations: *const MemOp, _flags: u32) -> Result {
+    Work::MemoryOperations(slice(operations, count as usize)?.to_vec()).submit(stream)
 }
 
-pub fn cuStreamBeginCapture_v2(stream: Handle, _: i32) -> Result {
-    cuStreamBeginCapture(stream)
+pub use cuStreamBatchMemOp as cuStreamBatchMemOp_v2;
+
+macro_rules! memory_operations {
+    ($($name:ident $newer:ident($type:ty) = $kind:ident;)*) => {$(
+        pub fn $name(stream: Handle, address: u64, value: $type, flags: u32) -> Result {
+            let operation = MemOp { kind: MemOp::$kind, address, value: value.into(), flags, reserved: [0; 2] };
+            cuStreamBatchMemOp(stream, 1, &operation, 0)
+        }
+
+        pub use $name as $newer;
+    )*};
 }
 
-pub fn cuStreamBeginCaptureToGraph(
-    stream: Handle,
-    _: Handle,
-    _: *const Handle,
-    _: *const c_void,
-    _: usize,
-    _: i32,
-) -> Result {
-    cuStreamBeginCapture(stream)
-}
-
-pub fn cuStreamEndCapture(stream: Handle, _: *mut Handle) -> Result {
-    cuStreamBeginCapture(stream)
+memory_operations! {
+    cuStreamWaitValue32 cuStreamWaitValue32_v2(u32) = WAIT_32;
+    cuStreamWaitValue64 cuStreamWaitValue64_v2(u64) = WAIT_64;
+    cuStreamWriteValue32 cuStreamWriteValue32_v2(u32) = WRITE_32;
+    cuStreamWriteValue64 cuStreamWriteValue64_v2(u64) = WRITE_64;
 }
