@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::process::Command;
 
+use rewarp_image::cubin::Cubin;
 use rewarp_image::{Code, all_code};
 use rewarp_toolkit::{build, build_text, program, tool};
 
@@ -68,6 +69,45 @@ fn a_kernel_may_wait_only_if_it_can_see_another_writer() {
             let kernels = ["plain", "read_only", "spins", "swaps", "calls", "acquires"];
             let waiting: Vec<_> = kernels.into_iter().filter(|it| code.may_wait(it).unwrap()).collect();
             assert_eq!(waiting, kernels[2..], "{flags:?}, PTX: {}", matches!(code, Code::Ptx(_)));
+        }
+    }
+}
+
+const CALLS: &str = r#"
+    __device__ int table[4];
+    extern "C" {
+    __device__ __noinline__ void *take() { return malloc(8); }
+    __device__ __noinline__ int look(int index) { return table[index]; }
+    __global__ void direct(void **to) { *to = malloc(8); }
+    __global__ void through_a_call(void **to) { *to = take(); }
+    __global__ void gives_back(void **from) { free(*from); }
+    __global__ void looks(int *to) { *to = look(*to); }
+    }"#;
+
+#[test]
+fn a_kernel_may_use_the_heap_only_if_its_calls_lead_there() {
+    for flags in [&["-arch=sm_80"][..], &["-arch=sm_90"], &["-arch=sm_90", "-G"]] {
+        let fatbin = std::fs::read(build_text("calls.cu", CALLS, &[flags, &["-fatbin"]].concat())).unwrap();
+        for (_, code) in all_code(&fatbin).unwrap() {
+            let kernels = ["direct", "through_a_call", "gives_back", "looks"];
+            let users: Vec<_> = kernels.into_iter().filter(|it| code.may_use_heap(it).unwrap()).collect();
+            assert_eq!(users, kernels[..3], "{flags:?}, PTX: {}", matches!(code, Code::Ptx(_)));
+        }
+    }
+}
+
+#[test]
+fn resolved_calls_and_variables_disassemble_with_their_addresses() {
+    for arch in ["-arch=sm_80", "-arch=sm_90"] {
+        let bytes = std::fs::read(build_text("calls.cu", CALLS, &[arch, "-G", "-cubin"])).unwrap();
+        let cubin = Cubin::parse(&bytes).unwrap();
+        let symbol = |name| cubin.symbols.iter().position(|symbol| symbol.name == name).unwrap();
+        let addresses = [(symbol("look"), 0x7f12_3456_7a80), (symbol("table"), 0x7e55_1bcd_ef00)];
+        let resolved = cubin.resolve(&addresses.into()).unwrap();
+        let code = accepted_by("nvdisasm", &["-c"], "resolved.cubin", &resolved);
+        assert!(!code.contains("`(look)") && !code.contains("(table)"), "{arch}: {code}");
+        for expected in ["CALL.ABS.NOINC 0x7f1234567a80", ", 0x1bcdef00", ", 0x7e55"] {
+            assert!(code.contains(expected), "{arch}: no {expected} in {code}");
         }
     }
 }
