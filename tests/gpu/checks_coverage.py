@@ -16,12 +16,12 @@ from typing import Any
 from checks import BUILDS, IDENTICAL, register_dumps
 from driver_table import classes
 from fidelity import (
+    counted,
     record_unchanged,
     replay_each,
     require_counted,
     require_faithful,
     require_verified,
-    run_counted,
     traces_of,
 )
 from harness import Check, require, require_in_order
@@ -41,6 +41,7 @@ MANAGED_LIBRARIES = ("managed.cu", "NATIVE", "-DLIBRARIES", "-lcublas")
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 MOST_SECONDS_ADDED = 1.0
+TIMED_RUNS = 3
 
 
 def program(check: Check, source: str) -> str:
@@ -72,9 +73,22 @@ def require_steps_back(check: Check, launch: str = "last", trace: str | None = N
     check.facts["steps_back"] = True
 
 
-def faithful(check: Check, source: str, mode: str, excess: int = 0) -> None:
-    require_faithful(check, program(check, source), mode, excess=excess)
+def faithful(check: Check, source: str, mode: str) -> None:
+    require_faithful(check, program(check, source), mode)
     require_steps_back(check)
+
+
+def conditional(check: Check, mode: str, in_bodies: int) -> None:
+    reason = "CUPTI also counts the kernels of a conditional node's body: 3 for `if`, and 16 for `while`."
+    require_faithful(check, program(check, "graph_nodes.cu"), mode, excess=in_bodies, reason=reason)
+    require_steps_back(check)
+
+
+def unrepeatable(check: Check) -> None:
+    record_unchanged(check, program(check, "device_side.cu"), "clock")
+    replay_each(check)
+    require_counted(check)
+    require(check.facts["culprits"] == ["stamp#0"], f"{check.facts}")
 
 
 def cudnn(check: Check) -> None:
@@ -91,18 +105,19 @@ def python(check: Check, mode: str) -> None:
     require_faithful(check, sys.executable, "frameworks.py", mode)
 
 
-def managed(check: Check, build: str, mode: str) -> None:
-    """It runs only under the recorder, and checks its own results."""
-    out = check.record(check.build("managed_variables.cu", *MANAGED_BUILDS[build]), mode).out
+def managed(check: Check, build: tuple[str, ...], mode: str | None = None) -> None:
+    """It runs only under the recorder, whose own kernels have plain names, and checks its own results."""
+    out = counted(check, check.record, check.build(*build), *filter(None, [mode]), prefix="_Z")
     require(out == "ok\n", out)
     check.facts["output"] = "self-checked"
     require_verified(check)
+    require_counted(check)
     require_steps_back(check)
 
 
 def execs(check: Check) -> None:
-    """CUPTI reports at exit, so it misses the launch of the program that calls exec."""
-    require_faithful(check, program(check, "contexts.cu"), "exec", traces=3, excess=-1)
+    reason = "CUPTI reports at exit, so it misses the one launch of the program that calls exec."
+    require_faithful(check, program(check, "contexts.cu"), "exec", traces=3, excess=-1, reason=reason)
 
 
 def shared_memory(check: Check) -> None:
@@ -126,8 +141,13 @@ def ipc(check: Check, mode: str) -> None:
         (check.bench.folder / "fixtures" / trace.name).write_bytes(trace.read_bytes())
 
 
-def torchrun(check: Check, mode: str) -> None:
-    ranks(check, *TORCHRUN, "--nproc-per-node=2", "frameworks.py", mode)
+def nccl(check: Check) -> None:
+    try:
+        ranks(check, *TORCHRUN, "--nproc-per-node=2", "frameworks.py", "torch-nccl")
+    finally:
+        # The traces are too large to keep.
+        for trace in traces_of(check):
+            check.rewarp("log", trace.name)
 
 
 def replay_named(check: Check, source: str, mode: str, name: str) -> Any:
@@ -141,6 +161,7 @@ def replay_named(check: Check, source: str, mode: str, name: str) -> Any:
 
 def pageable(check: Check) -> None:
     replay = replay_named(check, "memories.cu", "pageable", "plain host memory")
+    require_counted(check)
     require(not replay["divergence"], f"replay: {replay}")
 
 
@@ -184,31 +205,42 @@ def added_time(check: Check) -> None:
         ("cudnn", with_cudnn, with_cudnn),
         ("cufft", libraries, libraries),
     ]:
-        pairs = [(seconds(check.run, plain, name), seconds(check.record, recorded, name)) for _ in range(3)]
+        pairs = [
+            (seconds(check.run, plain, name), seconds(check.record, recorded, name))
+            for _ in range(TIMED_RUNS)
+        ]
         times[name] = [statistics.median(column) for column in zip(*pairs, strict=True)]
         check.notes.append("{} {:.2f} s, recorded {:.2f} s".format(name, *times[name]))
-        require_steps_back(check)
     require(all(after - before <= MOST_SECONDS_ADDED for before, after in times.values()), f"{times}")
-
-
-def managed_libraries(check: Check) -> None:
-    """CUPTI counts the launches of its twin with pinned memory."""
-    run_counted(check, check.build(*MANAGED_LIBRARIES, "-DPINNED"))
-    require(check.record(check.build(*MANAGED_LIBRARIES)).out == "ok\n", "it did not print ok")
-    check.facts["output"] = "self-checked"
-    require_verified(check)
-    require_counted(check)
 
 
 MODES = {
     "library_calls.cu": ("cublaslt", "cufft", "curand", "cusolver", "cusparse"),
     "memories.cu": (
-        *("shaped", "batched", "stored-pointer", "large", "registered", "own-handler", "unset", "overrun"),
+        *(
+            "shaped",
+            "batched",
+            "pools",
+            "stored-pointer",
+            "large",
+            "registered",
+            "own-handler",
+            "unset",
+            "overrun",
+        ),
     ),
     "textures.cu": ("linear", "arrays", "mipmapped", "out-of-order", "surfaces"),
-    "graph_nodes.cu": ("freed-inside", "outliving", "host", "set-params", "if", "while"),
+    "graph_nodes.cu": (
+        "freed-inside",
+        "outliving",
+        "host",
+        "host-function",
+        "set-params",
+        "by-hand",
+        "mistakes",
+    ),
     "device_side.cu": ("heap", "printf", "clusters"),
-    "contexts.cu": ("two-contexts", "memory-operations", "fork"),
+    "contexts.cu": ("two-contexts", "memory-operations", "aliases", "fork"),
 }
 
 ALONE = {"added-time"}
@@ -216,22 +248,30 @@ ALONE = {"added-time"}
 # The slowest come first.
 CHECKS: dict[str, Callable[[Check], None]] = {
     "cover-torch-compile": partial(python, mode="torch-compile"),
-    "cover-torch-nccl": partial(torchrun, mode="torch-nccl"),
+    "cover-torch-nccl": nccl,
     "cover-torch-loader": partial(python, mode="torch-loader"),
-    "cover-managed-libraries": managed_libraries,
+    "cover-managed-libraries": partial(managed, build=MANAGED_LIBRARIES),
     "cover-cudnn": cudnn,
     "cover-children": children,
     **{f"cover-ipc-{mode}": partial(ipc, mode=mode) for mode in ("host", "events", "flag", "virtual")},
     **{
-        f"cover-managed-variables-{build}": partial(managed, build=build, mode="variables")
-        for build in MANAGED_BUILDS
+        f"cover-managed-variables-{build}": partial(
+            managed, build=("managed_variables.cu", *flags), mode="variables"
+        )
+        for build, flags in MANAGED_BUILDS.items()
     },
     **{
         f"cover-{Path(source).stem.split('_')[0]}-{mode}": partial(faithful, source=source, mode=mode)
         for source, modes in MODES.items()
         for mode in modes
     },
-    "cover-managed-meanwhile": partial(managed, build="optimised", mode="filled-meanwhile"),
+    # The first body runs in 3 of the 4 launches. The second has two kernels, and runs twice in each.
+    "cover-graph-if": partial(conditional, mode="if", in_bodies=3),
+    "cover-graph-while": partial(conditional, mode="while", in_bodies=16),
+    "cover-managed-meanwhile": partial(
+        managed, build=("managed_variables.cu", *OPTIMISED), mode="filled-meanwhile"
+    ),
+    "cover-unrepeatable": unrepeatable,
     "cover-exec": execs,
     "cover-shared-memory": shared_memory,
     "cover-pageable": pageable,

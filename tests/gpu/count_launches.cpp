@@ -1,8 +1,10 @@
 // Counts a program's kernels with CUPTI. The driver loads it from CUDA_INJECTION64_PATH, and at exit it
-// adds a line with the count to the file that LAUNCH_COUNT_FILE names.
+// adds a line with the count to the file that LAUNCH_COUNT_FILE names. Only symbols that start with
+// LAUNCH_COUNT_PREFIX count.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <cupti.h>
 
 static std::atomic<long> kernels;
@@ -14,9 +16,11 @@ static void CUPTIAPI give_buffer(uint8_t **buffer, size_t *size, size_t *max_rec
 }
 
 static void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
+    const char *prefix = getenv("LAUNCH_COUNT_PREFIX");
     CUpti_Activity *record = nullptr;
     while (cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS)
-        kernels += record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
+        kernels += record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL &&
+                   !strncmp(reinterpret_cast<CUpti_ActivityKernel9 *>(record)->name, prefix, strlen(prefix));
     free(buffer);
 }
 

@@ -1,10 +1,11 @@
 """Compares a recorded run with a plain one and with its replay, and notes the facts for the coverage page."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness import Check, require
+from harness import Check, Result, require
 
 
 def traces_of(check: Check) -> list[Path]:
@@ -25,6 +26,9 @@ def replay_each(check: Check) -> list[tuple[Any, Any]]:
     check.facts["launches"] = [info["launches"] for info, _ in reports]
     check.facts["standings"] = sorted({replay["standing"] for _, replay in reports})
     check.facts["named"] = sorted({it["call"] for info, _ in reports for it in info["unsupported"]})
+    check.facts["exchanges"] = sum(info["exchanges"] for info, _ in reports)
+    divergences = [replay["divergence"] for _, replay in reports if replay["divergence"]]
+    check.facts["culprits"] = [it["label"] for it in divergences if it["label"]]
     return reports
 
 
@@ -38,20 +42,20 @@ def require_verified(check: Check, traces: int = 1) -> None:
         check.notes.append(f"{info['launches']} launches verified by {replay['cuts_checked']} cuts")
 
 
-def run_counted(check: Check, *command: str) -> str:
-    """Runs it with no recorder, while CUPTI counts the launches of all its processes."""
+def counted(check: Check, run: Callable[..., Result], *command: str, prefix: str = "") -> str:
+    """Its output. CUPTI counts, in all its processes, the launches of kernels whose symbols have the prefix."""
     counter = check.build("count_launches.cpp", "-shared", "-Xcompiler", "-fPIC", "-lcupti")
     counts = check.bench.folder / f"{check.name}.count"
     counts.write_text("")
     env = {"CUDA_INJECTION64_PATH": str(check.bench.folder / counter), "LAUNCH_COUNT_FILE": str(counts)}
-    out = check.run(*command, env=env).out
+    out = run(*command, env={**env, "LAUNCH_COUNT_PREFIX": prefix}).out
     check.facts["cupti"] = sum(map(int, counts.read_text().split()))
     return out
 
 
 def record_unchanged(check: Check, *command: str, any_order: bool = False) -> str:
     """The program prints the same with and without the recorder. Returns the recorder's messages."""
-    plain, recorded = run_counted(check, *command), check.record(*command)
+    plain, recorded = counted(check, check.run, *command), check.record(*command)
     arrange = sorted if any_order else list
     same = plain and arrange(plain.splitlines()) == arrange(recorded.out.splitlines())
     check.facts["output"] = "same" if same else "differs"
@@ -59,13 +63,15 @@ def record_unchanged(check: Check, *command: str, any_order: bool = False) -> st
     return recorded.err
 
 
-def require_counted(check: Check, excess: int = 0) -> None:
-    """`excess` is how many more launches CUPTI reports, by design."""
+def require_counted(check: Check, excess: int = 0, reason: str = "") -> None:
+    """`excess` is how many more launches CUPTI reports, for that reason."""
     counts = sum(check.facts["launches"]), check.facts["cupti"]
     require(counts[0] + excess == counts[1], f"rewarp and CUPTI count {counts} launches")
+    if excess:
+        check.facts["why_counts_differ"] = reason
 
 
-def require_faithful(check: Check, *command: str, traces: int = 1, excess: int = 0) -> None:
+def require_faithful(check: Check, *command: str, traces: int = 1, excess: int = 0, reason: str = "") -> None:
     record_unchanged(check, *command, any_order=traces > 1)
     require_verified(check, traces)
-    require_counted(check, excess)
+    require_counted(check, excess, reason)

@@ -101,8 +101,10 @@ class Check:
     def trace(self) -> str:
         return f"{self.name}.rwp"
 
-    def record(self, *command: str, status: int = 0) -> Result:
-        return self.rewarp("record", "--device", "gpu", "-o", self.trace, "--", *command, status=status)
+    def record(self, *command: str, status: int = 0, env: Mapping[str, str] = {}) -> Result:
+        self.facts["command"] = [Path(word).name if word.startswith("/") else word for word in command]
+        options = ["--device", "gpu", "-o", self.trace]
+        return self.rewarp("record", *options, "--", *command, status=status, env=env)
 
     def report(self, command: str, *arguments: str, status: int = 0) -> Any:
         device = ["--device", "gpu"] if command == "replay" else []

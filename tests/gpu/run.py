@@ -20,9 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from fidelity import traces_of
 from harness import Bench, Check, CheckError
 
 HERE = Path(__file__).resolve().parent
+MOST_BYTES_OF_A_KEPT_TRACE = 1 << 20
 # Each has CHECKS. It may list in ALONE those that need the GPU to themselves, and in TRAPPING patterns of
 # those that must take turns.
 GROUPS = [importlib.import_module(path.stem) for path in sorted(HERE.glob("checks*.py"))]
@@ -42,6 +44,9 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
             passed, detail = True, "; ".join(check.notes)
         except (CheckError, OSError, LookupError, TypeError, ValueError) as error:
             passed, detail = False, f"{type(error).__name__}: {error}"
+    for trace in () if passed else traces_of(check):
+        if trace.stat().st_size < MOST_BYTES_OF_A_KEPT_TRACE:
+            shutil.copy(trace, bench.folder / "logs")
     outcome = {"passed": passed, **check.facts}
     (bench.folder / "logs" / f"{name}.json").write_text(json.dumps(outcome))
     print(
