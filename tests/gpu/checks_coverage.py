@@ -33,6 +33,7 @@ FLAGS = {
     "graph_nodes.cu": (*OPTIMISED, "-DCONDITIONS"),
     "device_side.cu": OPTIMISED,
     "contexts.cu": (*OPTIMISED, "-lcuda"),
+    "orderings.cu": (*OPTIMISED, "-lcuda"),
     "ranks.cu": (*OPTIMISED, "-lcuda"),
     "library_calls.cu": ("NATIVE", "-lcublasLt", "-lcufft", "-lcusparse", "-lcusolver", "-lcurand"),
 }
@@ -239,6 +240,8 @@ MODES = {
         "by-hand",
         "mistakes",
     ),
+    # Its modes with managed memory may run only under the recorder.
+    "orderings.cu": ("buffered-pinned", "event-pinned", "pools", "graphs", "capture"),
     "device_side.cu": ("heap", "printf", "clusters"),
     "contexts.cu": ("two-contexts", "memory-operations", "aliases", "fork"),
 }

@@ -17,7 +17,7 @@ const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
 
 /// The wheels have no `libcuda` to link with, so one is made that has the names and nothing else.
 fn program(source: &str) -> PathBuf {
-    if !["contexts.cu", "ranks.cu"].contains(&source) {
+    if !["contexts.cu", "orderings.cu", "ranks.cu"].contains(&source) {
         return shared(source, DEBUG);
     }
     let words = TABLE.split(|c: char| !c.is_alphanumeric() && c != '_');
@@ -83,6 +83,8 @@ fn assert_verified(trace: &Path) -> u64 {
     let (info, replayed) = (report("info", trace), replay(trace));
     assert!(info["unsupported"] == json!([]) && replayed["standing"] == "verified", "{info:#}\n{replayed:#}");
     assert_eq!(replayed["launches_verified"], info["launches"], "{info:#}\n{replayed:#}");
+    let last = run_on_cpu("replay", |rewarp| rewarp.arg(trace).args(["--launch", "last"]));
+    assert!(last.out.starts_with("verified"), "from the last checkpoint: {last:#?}");
     info["launches"].as_u64().unwrap()
 }
 
@@ -125,6 +127,11 @@ verified! {
     managed_variables: "managed_variables.cu" "variables" prints "ok" in 2;
     managed_memory_filled_while_a_kernel_runs: "managed_variables.cu" "filled-meanwhile" prints "ok" in 6;
     waits_queued_before_their_writes: "contexts.cu" "memory-operations" prints "fd6d79bd" in 7;
+    pinned_buffers_refilled_in_turn: "orderings.cu" "buffered-pinned" prints "143f612f" in 18;
+    pinned_memory_changed_after_an_event: "orderings.cu" "event-pinned" prints "1d64d1b5" in 9;
+    pool_memory_freed_by_another_stream: "orderings.cu" "pools" prints "f6c7ebc4" in 12;
+    graphs_that_feed_each_other_through_pinned_memory: "orderings.cu" "graphs" prints "99ec576f" in 8;
+    work_beside_another_threads_capture: "orderings.cu" "capture" prints "b2397d95" in 2;
     memory_mapped_twice: "contexts.cu" "aliases" prints "" in 8;
     forked_children_leave_no_trace: "contexts.cu" "fork" prints "70ebd879" in 2;
     nothing_goes_in_dev_shm: "contexts.cu" "shared-memory" prints "b3544ce9\n0\n0" in 1;
@@ -176,6 +183,12 @@ fn several_devices_are_one_trace() {
         job.info()["contexts"].as_array().unwrap().iter().map(|it| it["device"].clone()).collect();
     assert_eq!(devices, [0, 1, 2]);
     assert_steps_both_ways(&job.traces()[0]);
+}
+
+#[test]
+fn devices_pass_values_round_with_no_wait_on_the_host() {
+    let job = Job::of("orderings.cu", &[("REWARP_EMULATED_DEVICES", "3")], &["./program", "ring"]);
+    job.assert_verified("", &[12]);
 }
 
 #[test]

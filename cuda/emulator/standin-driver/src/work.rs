@@ -93,7 +93,13 @@ impl Work {
                 Ok(())
             }
             Work::Free(address) => match GraphMemory::take(address) {
-                Some(memory) => context.enqueue(stream, move |_| Ok(drop(memory))).map(drop),
+                Some(memory) => {
+                    let release = move |_: &context::Context| {
+                        drop(memory);
+                        Ok(())
+                    };
+                    context.enqueue(stream, release).map(drop)
+                }
                 None => crate::pool::free(&context, stream, address),
             },
             Work::MemoryOperations(ref operations) => operations.iter().try_for_each(|&operation| {
