@@ -90,31 +90,25 @@ impl Textures {
         };
         let resource = Resource { kind: texture.kind, source, layout: texture.layout, flags: 0 };
         let sampler = (!texture.id.is_surface).then_some(Sampler(texture.sampler));
-        let began = Instant::now();
-        for _ in 0..MAX_HANDLES {
-            let handle = driver.create_texture(
-                &resource,
-                sampler.as_ref(),
-                texture.view.map(ResourceView).as_ref(),
-            )?;
-            if handle == texture.id.handle {
-                self.textures.insert(texture.id, texture.clone());
-                return Ok(());
-            }
-            driver.destroy_texture(handle, texture.id.is_surface)?;
-            if handle > texture.id.handle {
-                if began.elapsed() > PATIENCE {
-                    break;
+        // A destroyed one's handle is free only once the driver has seen the GPU get that far.
+        driver.synchronize(Handle::NULL)?;
+        self.highest = self.highest.max(texture.id.handle);
+        let (view, mut others) = (texture.view.map(ResourceView), Vec::new());
+        while !self.textures.contains_key(&texture.id)
+            && (others.len() as u64) < self.highest.min(MAX_HANDLES) + SLACK
+        {
+            match driver.create_texture(&resource, sampler.as_ref(), view.as_ref())? {
+                handle if handle == texture.id.handle => {
+                    drop(self.textures.insert(texture.id, texture.clone()))
                 }
-                // A handle is free again only once the driver has seen the GPU pass its destruction.
-                driver.fill(texture.source, 0, 0, 1)?;
-                driver.synchronize(Handle::NULL)?;
+                other => others.push(other),
             }
         }
-        Err(Error::Device(format!(
-            "the driver does not give a texture its recorded handle, {}",
-            texture.id.handle
-        )))
+        self.highest = others.iter().copied().fold(self.highest, u64::max);
+        others.into_iter().try_for_each(|other| driver.destroy_texture(other, texture.id.is_surface))?;
+        let refusal =
+            || format!("the driver does not give a texture its recorded handle, {}", texture.id.handle);
+        self.textures.contains_key(&texture.id).then_some(()).ok_or_else(|| Error::Device(refusal()))
     }
 
     fn array_for(
