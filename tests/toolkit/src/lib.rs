@@ -62,10 +62,13 @@ pub fn fetch_wheels(name: &str, wheels: &[&str]) -> PathBuf {
 pub fn build(source: &Path, flags: &[&str]) -> PathBuf {
     let nvcc = tool("nvcc");
     let text = fs::read(source).unwrap_or_else(|error| panic!("{}: {error}", source.display()));
-    let key = blake3::Hasher::new()
-        .update(&text)
-        .update(format!("{nvcc:?}{source:?}{flags:?}").as_bytes())
-        .finalize();
+    let mut key = blake3::Hasher::new();
+    key.update(&text).update(format!("{nvcc:?}{source:?}{flags:?}").as_bytes());
+    for line in String::from_utf8_lossy(&text).lines() {
+        let header = line.strip_prefix("#include \"").and_then(|rest| rest.split('"').next());
+        key.update(&header.and_then(|name| fs::read(source.with_file_name(name)).ok()).unwrap_or_default());
+    }
+    let key = key.finalize();
     let stem = source.file_stem().expect("a source file has a name").to_string_lossy();
     produce(&workspace().join(format!("target/cuda/{stem}-{}", &key.to_hex()[..12])), |output| {
         run(Command::new(&nvcc).arg(source).args(flags).arg("-o").arg(output));

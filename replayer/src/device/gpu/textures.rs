@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::time::{Duration, Instant};
 
 use rewarp_driver::Driver;
 use rewarp_driver::abi::{ArrayShape, Handle, Memcpy3D, Resource, ResourceView, Sampler};
@@ -13,14 +12,17 @@ use crate::Error;
 use crate::device::Objects;
 
 /// The driver has no more handles than this.
-const MAX_HANDLES: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_HANDLES: u64 = 1 << 20;
+/// Handles that the driver may have used and freed for its own copies.
+const SLACK: u64 = 4096;
 
 #[derive(Default)]
 pub struct Textures {
     /// By the start of the first level.
     arrays: BTreeMap<u64, RealArray>,
     textures: BTreeMap<TextureId, Texture>,
+    /// Of all the handles so far. No more than this many are free.
+    highest: u64,
 }
 
 struct RealArray {
@@ -81,8 +83,8 @@ impl Textures {
             .try_for_each(|copy| driver.copy_3d(&copy, Handle::NULL))?)
     }
 
-    /// Kernels hold the recorded handle, which no call can ask for. The driver gives them out in turn, so others
-    /// are made and destroyed until it comes round.
+    /// Kernels hold the recorded handle, which no call can ask for. The driver gives out the free ones in an
+    /// order of its own, so others are made, and kept, until that one comes.
     fn create(&mut self, driver: &Driver, texture: &Texture, wanted: Objects<'_>) -> Result<(), Error> {
         let source = match texture.kind {
             Resource::ARRAY | Resource::MIPMAP => self.array_for(driver, texture, wanted)?.0 as u64,
