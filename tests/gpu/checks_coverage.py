@@ -107,8 +107,8 @@ def python(check: Check, mode: str) -> None:
 
 
 def managed(check: Check, build: tuple[str, ...], mode: str | None = None) -> None:
-    """It runs only under the recorder, whose own kernels have plain names, and checks its own results."""
-    out = counted(check, check.record, check.build(*build), *filter(None, [mode]), prefix="_Z")
+    """It runs only under the recorder, and checks its own results."""
+    out = counted(check, check.record, check.build(*build), *filter(None, [mode]))
     require(out == "ok\n", out)
     check.facts["output"] = "self-checked"
     require_verified(check)

@@ -42,13 +42,13 @@ def require_verified(check: Check, traces: int = 1) -> None:
         check.notes.append(f"{info['launches']} launches verified by {replay['cuts_checked']} cuts")
 
 
-def counted(check: Check, run: Callable[..., Result], *command: str, prefix: str = "") -> str:
-    """Its output. CUPTI counts, in all its processes, the launches of kernels whose symbols have the prefix."""
+def counted(check: Check, run: Callable[..., Result], *command: str) -> str:
+    """Its output. CUPTI counts the launches of all its processes, apart from those of the recorder."""
     counter = check.build("count_launches.cpp", "-shared", "-Xcompiler", "-fPIC", "-lcupti")
     counts = check.bench.folder / f"{check.name}.count"
     counts.write_text("")
     env = {"CUDA_INJECTION64_PATH": str(check.bench.folder / counter), "LAUNCH_COUNT_FILE": str(counts)}
-    out = run(*command, env={**env, "LAUNCH_COUNT_PREFIX": prefix}).out
+    out = run(*command, env=env).out
     check.facts["cupti"] = sum(map(int, counts.read_text().split()))
     return out
 

@@ -109,7 +109,7 @@ macro_rules! verified {
 verified! {
     pitched_and_3d_copies: "memories.cu" "shaped" prints "3a87890b" in 2;
     batched_copies: "memories.cu" "batched" prints "3d711128\nhost b3544ce9" in 2;
-    pools_reuse_freed_memory: "memories.cu" "pools" prints "" in 8;
+    pools_reuse_freed_memory: "memories.cu" "pools" prints "d96b529a" in 8;
     pinned_memory_behind_a_stored_pointer: "memories.cu" "stored-pointer" prints "4500f627" in 4;
     a_large_pinned_allocation: "memories.cu" "large" prints "85173829" in 4;
     registered_memory_filled_by_read: "memories.cu" "registered" prints "76853744" in 8;
@@ -121,8 +121,7 @@ verified! {
     a_host_node_that_fills_a_copys_source: "graph_nodes.cu" "host" prints "0c1ce970" in 3;
     a_host_function_that_fills_a_copys_source: "graph_nodes.cu" "host-function" prints "0c1ce970" in 3;
     any_node_updated: "graph_nodes.cu" "set-params" prints "024af794" in 3;
-    a_graph_built_by_hand: "graph_nodes.cu" "by-hand" prints "3 calls" in 3;
-    captures_that_go_wrong: "graph_nodes.cu" "mistakes" prints "" in 1;
+    a_graph_built_by_hand: "graph_nodes.cu" "by-hand" prints "d6c6bf15\n3 calls" in 3;
     the_device_heap: "device_side.cu" "heap" prints "640c42df" in 18;
     managed_variables: "managed_variables.cu" "variables" prints "ok" in 2;
     managed_memory_filled_while_a_kernel_runs: "managed_variables.cu" "filled-meanwhile" prints "ok" in 6;
@@ -132,9 +131,17 @@ verified! {
     pool_memory_freed_by_another_stream: "orderings.cu" "pools" prints "f6c7ebc4" in 12;
     graphs_that_feed_each_other_through_pinned_memory: "orderings.cu" "graphs" prints "99ec576f" in 8;
     work_beside_another_threads_capture: "orderings.cu" "capture" prints "b2397d95" in 2;
-    memory_mapped_twice: "contexts.cu" "aliases" prints "" in 8;
+    memory_mapped_twice: "contexts.cu" "aliases" prints "6f0f45aa" in 8;
     forked_children_leave_no_trace: "contexts.cu" "fork" prints "70ebd879" in 2;
     nothing_goes_in_dev_shm: "contexts.cu" "shared-memory" prints "b3544ce9\n0\n0" in 1;
+}
+
+#[test]
+fn captures_that_go_wrong_give_the_drivers_errors() {
+    let errors = ["StreamCaptureUnsupported", "IllegalState", "StreamCaptureUnsupported"];
+    let errors = errors.into_iter().chain(["StreamCaptureInvalidated", "StreamCaptureUnjoined"]);
+    let out = errors.map(|name| ["cudaError", name, "\n"].concat()).collect::<String>() + "after dc10bce2";
+    Job::alone("graph_nodes.cu", "mistakes").assert_verified(&out, &[1]);
 }
 
 #[test]
@@ -149,18 +156,18 @@ fn each_kernel_of_a_graph_can_be_debugged() {
 fn graphs_pools_and_threads_need_no_driver_newer_than_11_6() {
     for (settings, version) in [(&[][..], 13000), (&[OLD_DRIVER], 11060)] {
         let job = Job::of("graphs.cu", settings, &["./program"]);
-        job.assert_verified("", &[244]);
+        job.assert_verified("sum 1259399140", &[244]);
         assert_eq!(job.info()["device"]["driver_version"], version);
     }
 }
 
 #[test]
-fn variables_devices_and_ranks_need_no_driver_newer_than_11_6() {
+fn variables_graph_memory_and_devices_need_no_driver_newer_than_11_6() {
     let old =
         |source, mode| Job::of(source, &[OLD_DRIVER, ("REWARP_EMULATED_DEVICES", "2")], &["./program", mode]);
     old("managed_variables.cu", "variables").assert_verified("ok", &[2]);
     old("graph_nodes.cu", "outliving").assert_verified("c1d22b19", &[9]);
-    old("contexts.cu", "devices").assert_verified("", &[4]);
+    old("contexts.cu", "devices").assert_verified("b34a829d", &[4]);
     let refused = old("memories.cu", "batched").run;
     assert!(refused.out.ends_with("status 801\n"), "a function of CUDA 13 was not hidden: {refused:#?}");
 }
