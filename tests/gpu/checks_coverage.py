@@ -33,6 +33,7 @@ FLAGS = {
     "graph_nodes.cu": (*OPTIMISED, "-DCONDITIONS"),
     "device_side.cu": OPTIMISED,
     "contexts.cu": (*OPTIMISED, "-lcuda"),
+    "habits.cu": (*OPTIMISED, "-lcuda"),
     "orderings.cu": (*OPTIMISED, "-lcuda"),
     "ranks.cu": (*OPTIMISED, "-lcuda"),
     "library_calls.cu": ("NATIVE", "-lcublasLt", "-lcufft", "-lcusparse", "-lcusolver", "-lcurand"),
@@ -106,11 +107,11 @@ def python(check: Check, mode: str) -> None:
     require_faithful(check, sys.executable, "frameworks.py", mode)
 
 
-def managed(check: Check, build: tuple[str, ...], mode: str | None = None) -> None:
-    """It runs only under the recorder, and checks its own results."""
+def managed(check: Check, build: tuple[str, ...], mode: str | None = None, ending: str = "ok") -> None:
+    """It runs only under the recorder, so it checks its own results, or prints what it does on the emulator."""
     out = counted(check, check.record, check.build(*build), *filter(None, [mode]))
-    require(out == "ok\n", out)
-    check.facts["output"] = "self-checked"
+    require(out.endswith(f"{ending}\n"), out)
+    check.facts["output"] = "self-checked" if ending == "ok" else "as emulated"
     require_verified(check)
     require_counted(check)
     require_steps_back(check)
@@ -240,8 +241,8 @@ MODES = {
         "by-hand",
         "mistakes",
     ),
-    # Its modes with managed memory may run only under the recorder.
-    "orderings.cu": ("buffered-pinned", "event-pinned", "pools", "graphs", "capture"),
+    "orderings.cu": ("buffered-pinned", "event-pinned", "released", "pools", "graphs", "capture"),
+    "habits.cu": ("overlapped", "pinned-chunks", "polling", "resets", "context-each"),
     "device_side.cu": ("heap", "printf", "clusters"),
     "contexts.cu": ("two-contexts", "memory-operations", "aliases", "fork"),
 }
@@ -274,6 +275,15 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "cover-managed-meanwhile": partial(
         managed, build=("managed_variables.cu", *OPTIMISED), mode="filled-meanwhile"
     ),
+    **{
+        f"cover-{mode}": partial(managed, build=(source, *FLAGS[source]), mode=mode, ending=ending)
+        for source, mode, ending in [
+            ("orderings.cu", "buffered-managed", "143f612f"),
+            ("orderings.cu", "event-managed", "1d64d1b5"),
+            ("habits.cu", "managed-tasks", "67b0c58e"),
+            ("habits.cu", "managed-nested", "9d7e6dc4"),
+        ]
+    },
     "cover-unrepeatable": unrepeatable,
     "cover-exec": execs,
     "cover-shared-memory": shared_memory,

@@ -50,6 +50,8 @@ GROUPS = {
         "One thread at work while another captures": "cover-orderings-capture",
         "Captures that fail": "cover-graph-mistakes",
         "Stream memory operations": "cover-contexts-memory-operations",
+        "A wait that the host ends, after it has filled the inputs": "cover-orderings-released",
+        "Copies that overlap kernels": "cover-habits-overlapped",
         "Cluster launches": "cover-device-clusters",
         "Function pointers and variables": "features-optimised",
         "The same in relocatable code": "features-separate",
@@ -71,6 +73,10 @@ GROUPS = {
         "Surfaces, and copies between arrays": "cover-textures-surfaces",
         "Managed memory, with a prefetch and `read()`": "cover-managed-libraries",
         "Managed memory filled while a kernel runs": "cover-managed-meanwhile",
+        "Managed buffers refilled in turn": "cover-buffered-managed",
+        "Managed memory changed after an event": "cover-event-managed",
+        "Threads with managed tasks": "cover-managed-tasks",
+        "Pointers kept in managed memory": "cover-managed-nested",
         "`__managed__` variables, optimised": "cover-managed-variables-optimised",
         "`__managed__` variables, with `-G`": "cover-managed-variables-debug",
         "`__managed__` variables, in PTX only": "cover-managed-variables-ptx",
@@ -78,6 +84,8 @@ GROUPS = {
         "80 MiB of mapped memory": "cover-memories-large",
         "Mapped buffers refilled in turn": "cover-orderings-buffered-pinned",
         "Mapped memory changed after an event": "cover-orderings-event-pinned",
+        "Mapped memory filled chunk by chunk": "cover-habits-pinned-chunks",
+        "Mapped memory changed by a host that polls": "cover-habits-polling",
         "Registered memory filled by `read()`": "cover-memories-registered",
         "The program's own SIGSEGV handler": "cover-memories-own-handler",
         "Reads of memory that nothing wrote": "cover-memories-unset",
@@ -85,6 +93,8 @@ GROUPS = {
     },
     "Contexts, processes and ranks": {
         "Two contexts on one GPU": "cover-contexts-two-contexts",
+        "Threads with a context each": "cover-habits-context-each",
+        "A device used again after resets": "cover-habits-resets",
         "Forked children that use no GPU": "cover-contexts-fork",
         "Fork, then exec": "cover-exec",
         "PyTorch's data-loader workers": "cover-torch-loader",
@@ -122,7 +132,7 @@ tests/gpu/run.py --out results && tests/gpu/coverage_page.py results/logs.tar.gz
 Each program of `tests/programs` runs once under CUPTI and once under the recorder, and each of its traces is then replayed
 alone. `verified` means that every recorded hash and output is bit-identical. The last column says whether its last kernel
 was stepped forwards and back, to the same registers. Programs with managed memory run only under the recorder, where CUPTI
-counts their launches, and check their own results.
+counts their launches, and check their own results or print what they do on the emulator.
 """
 
 NOT_RUN = """\

@@ -72,13 +72,15 @@ static void up_to_an_event(unsigned *allocate()) {
 
 // A stream waits for a flag that the host sets, after it has filled the input of work that is already queued.
 static void released_by_host() {
-    unsigned *flag = pinned(), *input = pinned(), *result = on_device();
+    unsigned *flag = pinned(), *input = pinned(), *copied = pinned(), *staged = on_device(), *result = on_device();
     mix<<<1, kCount, 0, streams[0]>>>(result, result, 0);
     for (unsigned round = 1; round <= 3; ++round) {
         CHECK(cudaStreamSynchronize(streams[0]));
         CHECK(cuStreamWaitValue32(streams[0], (CUdeviceptr)flag, round, CU_STREAM_WAIT_VALUE_EQ));
         mix<<<1, kCount, 0, streams[0]>>>(result, input, round);
-        input[round] = 77 * round;
+        CHECK(cudaMemcpyAsync(staged, copied, kBytes, cudaMemcpyHostToDevice, streams[0]));
+        mix<<<1, kCount, 0, streams[0]>>>(result, staged, round);
+        input[round] = 77 * round, copied[round] = 5 * round;
         __atomic_store_n(flag, round, __ATOMIC_RELEASE);
     }
     print_digest("released", result);

@@ -17,7 +17,7 @@ const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
 
 /// The wheels have no `libcuda` to link with, so one is made that has the names and nothing else.
 fn program(source: &str) -> PathBuf {
-    if !["contexts.cu", "orderings.cu", "ranks.cu"].contains(&source) {
+    if !["contexts.cu", "habits.cu", "orderings.cu", "ranks.cu"].contains(&source) {
         return shared(source, DEBUG);
     }
     let words = TABLE.split(|c: char| !c.is_alphanumeric() && c != '_');
@@ -128,9 +128,19 @@ verified! {
     waits_queued_before_their_writes: "contexts.cu" "memory-operations" prints "fd6d79bd" in 7;
     pinned_buffers_refilled_in_turn: "orderings.cu" "buffered-pinned" prints "143f612f" in 18;
     pinned_memory_changed_after_an_event: "orderings.cu" "event-pinned" prints "1d64d1b5" in 9;
+    managed_buffers_refilled_in_turn: "orderings.cu" "buffered-managed" prints "143f612f" in 18;
+    managed_memory_changed_after_an_event: "orderings.cu" "event-managed" prints "1d64d1b5" in 9;
+    inputs_filled_before_the_host_ends_a_wait: "orderings.cu" "released" prints "f497629b" in 7;
     pool_memory_freed_by_another_stream: "orderings.cu" "pools" prints "f6c7ebc4" in 12;
     graphs_that_feed_each_other_through_pinned_memory: "orderings.cu" "graphs" prints "99ec576f" in 8;
     work_beside_another_threads_capture: "orderings.cu" "capture" prints "b2397d95" in 2;
+    copies_that_overlap_kernels: "habits.cu" "overlapped" prints "be6e834c" in 12;
+    pinned_memory_filled_chunk_by_chunk: "habits.cu" "pinned-chunks" prints "28868400" in 4;
+    threads_with_managed_tasks: "habits.cu" "managed-tasks" prints "67b0c58e" in 32;
+    a_host_that_polls: "habits.cu" "polling" prints "29e0e33e" in 6;
+    a_device_used_again_after_resets: "habits.cu" "resets" prints "b9507d5d" in 6;
+    threads_with_a_context_each: "habits.cu" "context-each" prints "9282\n9315\n9348\n9381" in 32;
+    pointers_kept_in_managed_memory: "habits.cu" "managed-nested" prints "9d7e6dc4" in 8;
     memory_mapped_twice: "contexts.cu" "aliases" prints "6f0f45aa" in 8;
     forked_children_leave_no_trace: "contexts.cu" "fork" prints "70ebd879" in 2;
     nothing_goes_in_dev_shm: "contexts.cu" "shared-memory" prints "b3544ce9\n0\n0" in 1;
@@ -142,6 +152,12 @@ fn captures_that_go_wrong_give_the_drivers_errors() {
     let errors = errors.into_iter().chain(["StreamCaptureInvalidated", "StreamCaptureUnjoined"]);
     let out = errors.map(|name| ["cudaError", name, "\n"].concat()).collect::<String>() + "after dc10bce2";
     Job::alone("graph_nodes.cu", "mistakes").assert_verified(&out, &[1]);
+}
+
+#[test]
+fn stores_to_managed_memory_that_is_in_use_are_never_passed_off_as_repeated() {
+    let replayed = replay(&Job::alone("habits.cu", "managed-chunks").traces()[0]);
+    assert!(replayed["standing"] == "diverged" && replayed["divergence"]["label"] == "mix#1", "{replayed:#}");
 }
 
 #[test]

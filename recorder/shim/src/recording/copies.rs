@@ -49,6 +49,9 @@ impl Recording {
                 {
                     self.work(stream, Event::Copy { to, from, stream });
                 }
+                (Place::Device, Place::Pinned) if timing == Timing::Queued && self.waits_for_host(stream) => {
+                    self.input_in_turn(from, to, Origin::Copy(stream), stream);
+                }
                 (Place::Device, _) => {
                     let (bytes, origin) = (self.input(from, stream, timing), Origin::Copy(stream));
                     self.note_pointers(to.bounds(), &bytes);
@@ -117,7 +120,7 @@ impl Recording {
         for region in regions {
             if self.managed.holds(region.start) {
                 self.lend_managed();
-                self.reach_managed(region);
+                self.reach_managed(region, stream);
             } else {
                 self.lend(region, stream);
             }

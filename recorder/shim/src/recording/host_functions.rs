@@ -6,13 +6,15 @@
 
 use std::ffi::c_void;
 use std::pin::Pin;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rewarp_driver::abi::{Handle, HostNode};
-use rewarp_trace::{Event, Origin, Span, StreamId};
+use rewarp_trace::{Event, Origin, Rect, Span, StreamId};
 
 use super::Recording;
+use super::contexts::Context;
+use super::copies::gather;
 use crate::host;
 use crate::interpose::driver;
 
@@ -88,7 +90,33 @@ unsafe extern "C" fn run(relay: *mut c_void) {
     relay.left.get_or_init(|| relay.spans.iter().map(|&span| host::bytes(span).to_vec()).collect());
 }
 
+/// Rows of the host's memory, which a function of the shim's reads in a stream's turn.
+pub struct Reading(Arc<(Rect, OnceLock<Vec<u8>>)>);
+
+impl Reading {
+    /// If the stream has not got there, they are read at once.
+    pub fn now(&self) -> &[u8] {
+        let (rows, bytes) = &*self.0;
+        bytes.get_or_init(|| gather(*rows).into_owned())
+    }
+}
+
+#[allow(unsafe_code)]
+unsafe extern "C" fn read(reading: *mut c_void) {
+    // SAFETY: the data is a count of a `Reading`'s that was given up for this one call.
+    Reading(unsafe { Arc::from_raw(reading.cast()) }).now();
+}
+
 impl Recording {
+    #[allow(unsafe_code)]
+    pub(super) fn read_in_turn(&self, rows: Rect, stream: StreamId) -> Option<Reading> {
+        let ((context, handle), shared) = (self.locate(stream)?, Arc::new((rows, OnceLock::new())));
+        let data = Arc::into_raw(shared.clone()).cast_mut().cast();
+        // SAFETY: `read` takes this data, and freeing pinned memory waits for the streams.
+        let queue = || unsafe { driver().cuLaunchHostFunc(handle, read as *mut c_void, data) };
+        Context::run(context.handle, queue).is_ok().then_some(Reading(shared))
+    }
+
     /// Before inputs for `stream` are read from the host's memory. True if a function may just have changed it.
     pub(super) fn await_host_functions(&mut self, stream: StreamId) -> bool {
         if self.host_functions.pending.is_empty() || self.held.holds(stream) {

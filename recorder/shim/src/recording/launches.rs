@@ -89,7 +89,7 @@ impl Recording {
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
             if self.managed.holds(region.start) {
-                self.reach_managed(region);
+                self.reach_managed(region, stream);
             } else {
                 self.lend(region, stream);
             }

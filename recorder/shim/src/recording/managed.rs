@@ -3,13 +3,16 @@
 //! Any kernel may reach any region, so all are *lent* when work is queued, and come back when the host has
 //! waited for all of it. What has changed in a region since it came back is the host's doing, and an input.
 //! So is a change in a lent region that no work was seen to have a pointer to.
+//!
+//! A region also comes back alone, when the host waits for a stream that has used it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rewarp_trace::{MemoryKind, Origin, Span, page};
+use rewarp_trace::{MemoryKind, Origin, Span, StreamId, page};
 
 use super::memory::pages_of;
+use super::streams::Awaited;
 use super::{Recording, within};
 use crate::host;
 
@@ -21,8 +24,10 @@ pub struct Regions {
     all: BTreeMap<u64, Region>,
     /// How many are not lent.
     at_home: usize,
-    /// They were lent for work that is not yet queued, so their hashes are fresh.
+    /// Some are [`Turn::JustLent`].
     just_lent: bool,
+    /// A wait for all work has run out, and that work has not been seen to end since.
+    work_goes_on: bool,
 }
 
 struct Region {
@@ -30,13 +35,42 @@ struct Region {
     turn: Turn,
     /// Of each page, as replay has it when the region is not lent.
     hashes: Vec<u64>,
+    /// The streams that have reached it, and those that have waited for one of them.
+    users: Vec<StreamId>,
+    /// A wait for its users has run out, so they probably wait for the host.
+    is_polled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Turn {
     Host,
+    /// For work that is not yet queued, so its hashes are fresh.
+    JustLent,
     Lent,
     Reached,
+}
+
+impl Region {
+    fn hash_on_host(&self) -> impl Iterator<Item = u64> + use<> {
+        self.span.pieces(page::SIZE).map(|page| page::hash(host::bytes(page)))
+    }
+
+    /// Takes these hashes as known, and gives the pages for which they are news.
+    fn update(&mut self, now: impl Iterator<Item = u64>) -> Vec<Span> {
+        let pages = self.span.pieces(page::SIZE).zip(&mut self.hashes).zip(now);
+        pages
+            .filter_map(|((page, known), now)| (std::mem::replace(known, now) != now).then_some(page))
+            .collect()
+    }
+
+    fn add_user(&mut self, stream: StreamId) {
+        self.users.extend((!self.users.contains(&stream)).then_some(stream));
+    }
+
+    fn pass_to(&mut self, turn: Turn) {
+        (self.turn, self.is_polled) = (turn, false);
+        self.users.clear();
+    }
 }
 
 impl Regions {
@@ -58,9 +92,14 @@ impl Regions {
 
     /// A host function has run among the work, so any change may be the host's.
     pub fn host_had_a_turn(&mut self) {
-        let reached = self.all.values_mut().filter(|region| region.turn == Turn::Reached);
-        reached.for_each(|region| region.turn = Turn::Lent);
-        self.just_lent = false;
+        let away = self.all.values_mut().filter(|region| region.turn != Turn::Host);
+        away.for_each(|region| region.turn = Turn::Lent);
+    }
+
+    /// Whoever waits for `follower` from now on learns of the work of `leader` too.
+    pub fn follow(&mut self, leader: StreamId, follower: StreamId) {
+        let used = self.all.values_mut().filter(|region| region.users.contains(&leader));
+        used.for_each(|region| region.add_user(follower));
     }
 
     pub fn holds(&self, address: u64) -> bool {
@@ -74,7 +113,10 @@ impl Recording {
             self.map_region(span, MemoryKind::Managed);
             self.note_allocation(span, MemoryKind::Managed);
             let hashes = vec![page::ZERO_HASH; span.pieces(page::SIZE).count()];
-            self.managed.all.insert(span.start, Region { span, turn: Turn::Host, hashes });
+            self.managed.all.insert(
+                span.start,
+                Region { span, turn: Turn::Host, hashes, users: Vec::new(), is_polled: false },
+            );
             self.managed.at_home += 1;
         }
     }
@@ -84,7 +126,7 @@ impl Recording {
         if self.managed.at_home > 0 {
             self.rehash_managed(|region| region.turn == Turn::Host, |_| true);
             let at_home = self.managed.all.values_mut().filter(|region| region.turn == Turn::Host);
-            at_home.for_each(|region| region.turn = Turn::Lent);
+            at_home.for_each(|region| region.turn = Turn::JustLent);
             self.managed.at_home = 0;
             self.managed.just_lent = true;
         }
@@ -92,25 +134,29 @@ impl Recording {
 
     /// After [`Recording::lend_managed`], for work that has a pointer into `span`. The host may have filled it
     /// while earlier work ran on other memory.
-    pub(super) fn reach_managed(&mut self, span: Span) {
+    pub(super) fn reach_managed(&mut self, span: Span, stream: StreamId) {
         let Some(region) = self.managed.all.get_mut(&span.start) else { return };
-        if std::mem::replace(&mut region.turn, Turn::Reached) == Turn::Reached || self.managed.just_lent {
+        region.add_user(stream);
+        let was_lent = std::mem::replace(&mut region.turn, Turn::Reached) == Turn::Lent;
+        if !was_lent || region.hash_on_host().eq(region.hashes.iter().copied()) {
             return;
         }
-        let mut pages = span.pieces(page::SIZE).zip(&region.hashes);
-        // That work may yet have made the changes, through a pointer that was not seen.
-        if pages.any(|(page, &known)| page::hash(host::bytes(page)) != known)
-            && self.held.is_empty()
-            && self.streams.may_ask()
-            && within(PATIENCE, || self.all_idle() != Ok(false))
-        {
-            self.rehash_managed(|region| region.span == span, |_| true);
+        // That work may yet have made the changes, through a pointer that was not seen. If it does not end, the
+        // host is by far the likelier.
+        if self.held.is_empty() && !self.managed.work_goes_on {
+            self.managed.work_goes_on = !within(PATIENCE, || !self.is_seen_busy());
         }
+        let Some(region) = self.managed.all.get_mut(&span.start) else { return };
+        let inputs = region.update(region.hash_on_host());
+        self.log_host_stores(inputs);
     }
 
     /// The work that [`Recording::lend_managed`] was for is queued.
     pub fn work_queued(&mut self) {
-        self.managed.just_lent = false;
+        if std::mem::take(&mut self.managed.just_lent) {
+            let fresh = self.managed.all.values_mut().filter(|region| region.turn == Turn::JustLent);
+            fresh.for_each(|region| region.turn = Turn::Lent);
+        }
         self.reclaim_shared();
     }
 
@@ -118,9 +164,38 @@ impl Recording {
     pub fn reclaim_managed(&mut self) {
         if self.managed.at_home < self.managed.all.len() && self.all_idle() == Ok(true) {
             self.release_held();
-            self.rehash_managed(|region| region.turn != Turn::Host, |region| region.turn == Turn::Lent);
-            self.managed.all.values_mut().for_each(|region| region.turn = Turn::Host);
-            self.managed.at_home = self.managed.all.len();
+            self.rehash_managed(|region| region.turn != Turn::Host, |region| region.turn != Turn::Reached);
+            self.managed.all.values_mut().for_each(|region| region.pass_to(Turn::Host));
+            (self.managed.at_home, self.managed.work_goes_on) = (self.managed.all.len(), false);
+        }
+    }
+
+    /// [`Recording::reclaim_managed`] where other work may still be running. The host has seen `awaited` finish,
+    /// or else only get to some point of `glimpsed`, and may now write to what that work used. Its stores can be
+    /// told from the GPU's only if the other work on such a region ends first.
+    pub(super) fn reclaim_managed_from(&mut self, awaited: Option<Awaited>, glimpsed: Option<StreamId>) {
+        let is_awaited = |this: &Self, user| awaited.is_some_and(|awaited| this.is_among(user, awaited));
+        let mut back = Vec::new();
+        for region in self.managed.all.values().filter(|region| region.turn == Turn::Reached) {
+            let is_known = region.users.iter().any(|&user| Some(user) == glimpsed || is_awaited(self, user));
+            let has_ended = |&user: &StreamId| {
+                let may_wait = is_known && !region.is_polled && !self.held.holds(user);
+                is_awaited(self, user)
+                    || self.falls_idle(user, if may_wait { PATIENCE } else { Duration::ZERO })
+            };
+            let has_ended = region.users.iter().all(has_ended);
+            back.extend((has_ended || is_known).then_some((region.span.start, has_ended)));
+        }
+        self.reclaim_managed();
+        for (start, has_ended) in back {
+            match self.managed.all.get_mut(&start).filter(|region| region.turn == Turn::Reached) {
+                Some(region) if has_ended => {
+                    region.hashes = region.hash_on_host().collect();
+                    region.pass_to(Turn::Lent);
+                }
+                Some(region) => region.is_polled = true,
+                None => {}
+            }
         }
     }
 
@@ -135,14 +210,14 @@ impl Recording {
         let Some(mut hashes) = self.hash_pages(&pages_of(&spans)).map(Vec::into_iter) else { return };
         let mut inputs = Vec::new();
         for region in self.managed.all.values_mut().filter(|region| is_chosen(region)) {
-            let has_inputs = has_inputs(region);
-            for ((page, known), now) in
-                region.span.pieces(page::SIZE).zip(&mut region.hashes).zip(&mut hashes)
-            {
-                inputs.extend((std::mem::replace(known, now) != now && has_inputs).then_some(page));
-            }
+            let changed = region.update(&mut hashes);
+            inputs.extend(changed.into_iter().filter(|_| has_inputs(region)));
         }
-        for page in inputs {
+        self.log_host_stores(inputs);
+    }
+
+    pub(super) fn log_host_stores(&mut self, pages: Vec<Span>) {
+        for page in pages {
             let (to, bytes) = (page.into(), host::bytes(page));
             self.note_pointers(page, bytes);
             self.log.event_with(bytes, |data| rewarp_trace::Event::Write { to, data, origin: Origin::Host });

@@ -30,7 +30,8 @@ fn own_stream(context: ContextId) -> Option<StreamId> {
 pub struct Streams {
     pub(super) ids: FxHashMap<Handle, (StreamId, ContextId)>,
     created: u32,
-    markers: FxHashMap<Handle, MarkerId>,
+    /// Each with the stream that it was last recorded on.
+    markers: FxHashMap<Handle, (MarkerId, StreamId)>,
     markers_created: u32,
     /// Streams with work that the driver cannot be asked about: destroyed ones, and threads' own.
     pub(super) out_of_sight: FxHashMap<StreamId, ContextId>,
@@ -117,6 +118,13 @@ impl Recording {
 
     pub(super) fn all_idle(&self) -> Result<bool, CallError> {
         self.contexts.all.iter().try_fold(true, |idle, context| Ok(idle && self.context_is_idle(context)?))
+    }
+
+    /// Whether any stream that the driver can be asked about has work.
+    pub(super) fn is_seen_busy(&self) -> bool {
+        let implicit = self.contexts.all.iter().flat_map(|it| [Some(it.default_stream), own_stream(it.id)]);
+        let mut streams = implicit.flatten().chain(self.streams.ids.values().map(|&(stream, _)| stream));
+        streams.any(|stream| self.is_idle(stream) == Some(false))
     }
 
     pub(super) fn is_among(&self, stream: StreamId, awaited: Awaited) -> bool {
@@ -225,31 +233,33 @@ impl Recording {
             Awaited::Stream(done) => stream != done,
             Awaited::Context(done) => owner != done,
         });
-        self.reclaim_managed();
+        self.reclaim_managed_from(Some(awaited), None);
         self.offer_cut();
     }
 
     pub fn record_marker(&mut self, event: Handle, stream: StreamId) {
-        let marker = *self.streams.markers.entry(event).or_insert_with(|| {
+        let &mut (marker, ref mut last) = self.streams.markers.entry(event).or_insert_with(|| {
             self.streams.markers_created += 1;
-            MarkerId(self.streams.markers_created - 1)
+            (MarkerId(self.streams.markers_created - 1), stream)
         });
+        *last = stream;
         self.order(stream, Order::MarkerRecorded { marker, stream });
     }
 
     pub fn wait_for_marker(&mut self, stream: StreamId, event: Handle) {
-        if let Some(&marker) = self.streams.markers.get(&event) {
+        if let Some(&(marker, leader)) = self.streams.markers.get(&event) {
+            self.managed.follow(leader, stream);
             self.order(stream, Order::StreamWaits { stream, marker });
         }
     }
 
     pub fn marker_finished(&mut self, event: Handle) {
-        if let Some(&marker) = self.streams.markers.get(&event) {
+        if let Some(&(marker, stream)) = self.streams.markers.get(&event) {
             self.release_held_up_to(marker);
             self.log.event(Event::Order(Order::MarkerFinished(marker)));
             self.pinned.host_may_know();
             self.reclaim_pinned(|recording, stream| recording.is_idle(stream) == Some(true));
-            self.reclaim_managed();
+            self.reclaim_managed_from(None, Some(stream));
             self.offer_cut();
         }
     }

@@ -1,13 +1,15 @@
 //! Stream memory operations. A stream can wait for a value that only a later call stores, so the order of
 //! the calls is then not one in which the work could run. The events of such a stream are held back until
-//! that value is stored, or the host has seen the stream get past it.
+//! that value is stored, or the host has seen the stream get past it. Where it is the host that ends the wait,
+//! the inputs of such work are read when the stream gets there.
 
 use std::collections::{HashMap, VecDeque};
 
 use rewarp_driver::abi::MemOp;
-use rewarp_trace::{Caller, ContextId, Data, Event, MarkerId, Order, Origin, Span, StreamId};
+use rewarp_trace::{Caller, ContextId, Data, Event, MarkerId, Order, Origin, Rect, Span, StreamId};
 
 use super::Recording;
+use super::host_functions::Reading;
 use super::memory::Place;
 
 /// Past either, all that is held is logged.
@@ -27,6 +29,7 @@ pub struct Held {
 enum Entry {
     Wait(MemOp),
     Store(MemOp),
+    Input { bytes: Reading, to: Rect, origin: Origin },
     Work { event: Box<Event>, context: Option<ContextId>, caller: Vec<Caller> },
 }
 
@@ -91,6 +94,25 @@ impl Recording {
         }
     }
 
+    /// Whether the stream is held by a wait on memory that the host can store to.
+    pub(super) fn waits_for_host(&self, stream: StreamId) -> bool {
+        let is_the_hosts = |address| self.memory.pinned_at(address).is_some() || self.managed.holds(address);
+        let mut own = self.held.entries.iter().filter(|(held, _)| *held == stream);
+        own.any(|(_, entry)| matches!(entry, Entry::Wait(wait) if is_the_hosts(wait.address)))
+    }
+
+    /// Logs a store to `to` of what the pinned memory at `from` holds when the stream gets this far.
+    pub(super) fn input_in_turn(&mut self, from: Rect, to: Rect, origin: Origin, stream: StreamId) {
+        let fits = self.held.bytes + from.size() as usize <= MAX_HELD_BYTES;
+        match fits.then(|| self.read_in_turn(from, stream)).flatten() {
+            Some(bytes) => {
+                self.held.bytes += from.size() as usize;
+                self.hold(stream, Entry::Input { bytes, to, origin });
+            }
+            None => self.unsupported("the pinned inputs of work that waits for the host"),
+        }
+    }
+
     pub fn memory_operations(&mut self, operations: &[MemOp], stream: StreamId) {
         for &operation in operations {
             match operation.kind {
@@ -131,6 +153,10 @@ impl Recording {
                 None => break,
                 Some((_, Entry::Wait(_))) => {}
                 Some((stream, Entry::Store(store))) => self.log_store(store, stream),
+                Some((_, Entry::Input { bytes, to, origin })) => {
+                    self.before_writing(to);
+                    self.log.event_with(bytes.now(), |data| Event::Write { to, data, origin });
+                }
                 Some((_, Entry::Work { event, context, caller })) => self.log_held(*event, context, caller),
             }
         }

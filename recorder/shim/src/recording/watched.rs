@@ -103,6 +103,9 @@ impl Recording {
         let mut region = self.watched.0.remove(&span.start).unwrap_or_else(|| Region::new(span, false));
         if region.is_shared {
             self.log_shared(&mut region, stream);
+        } else if self.waits_for_host(stream) && region.users.iter().all(|&user| user == stream) {
+            region.hashes.fill(None);
+            self.input_in_turn(span.into(), span.into(), Origin::Host, stream);
         } else {
             self.log_pinned(&mut region);
         }
@@ -131,11 +134,7 @@ impl Recording {
                 region.hashes.fill(None);
             }
         }
-        for page in region.update(now) {
-            let bytes = host::bytes(page);
-            self.note_pointers(page, bytes);
-            self.log.event_with(bytes, |data| Event::Write { to: page.into(), data, origin: Origin::Host });
-        }
+        self.log_host_stores(region.update(now));
     }
 
     fn log_shared(&mut self, region: &mut Region, stream: StreamId) {
