@@ -250,9 +250,9 @@ impl<'a> Decoder<'a> {
     }
 
     fn bytes(&self, access: &effect::Access) -> Option<[u8; 16]> {
-        let mut bytes = [0; 16];
+        let (mut bytes, first) = ([0; 16], access.value?);
         for (word, to) in (0..).zip(bytes[..access.size as usize].chunks_mut(4)) {
-            to.copy_from_slice(&self.value(access.value?.plus(word))?.to_le_bytes()[..to.len()]);
+            to.copy_from_slice(&self.value(first.plus(word))?.to_le_bytes()[..to.len()]);
         }
         Some(bytes)
     }
@@ -297,12 +297,14 @@ impl<'a> Decoder<'a> {
             }
             (_, Some(offset)) => Some(offset % WINDOW_LEN),
         };
-        let size = u64::from(access.size);
+        let (size, count) = (u64::from(access.size), access.count.map_or(Some(1), |it| self.value(it)));
         Some(Access {
             step: self.thread.steps.len() as u32 - 1,
             kind: access.kind,
             space,
-            span: start.map(|start| Span::new(start - start % size, size)),
+            span: start
+                .zip(count)
+                .map(|(start, count)| Span::new(start - start % size, size * u64::from(count as u16))),
             value: self.bytes(access).filter(|_| start.is_some()),
             began,
             ended,
@@ -313,7 +315,7 @@ impl<'a> Decoder<'a> {
         let last = self.thread.steps.last().map(|&index| &self.kernel.sites[index as usize].effect);
         let exits = last.is_some_and(|last| {
             last.flow == Flow::Exit
-                && [last.guard, last.exit_condition].iter().all(|&it| self.holds(it) != Some(false))
+                && [last.guard, last.second_guard].iter().all(|&it| self.holds(it) != Some(false))
         });
         // An exit whose condition is not known is taken at its word only if the log had room for more.
         let natural = if exits && *cut_off != End::LogFull { End::Exited } else { cut_off.clone() };

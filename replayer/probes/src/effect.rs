@@ -2,6 +2,7 @@
 
 use rewarp_trace::history::{AccessKind, Space};
 
+use crate::record::BORROWED;
 use crate::register::{Condition, Register};
 
 #[derive(Clone, Debug, Default)]
@@ -10,10 +11,12 @@ pub struct Effect {
     pub mnemonic: String,
     pub guard: Option<Condition>,
     pub flow: Flow,
-    /// Besides the guard, this must hold for an exit to be taken.
-    pub exit_condition: Option<Condition>,
+    /// Besides the guard, this must hold for a branch or an exit to be taken.
+    pub second_guard: Option<Condition>,
     pub accesses: Vec<Access>,
     pub names_general_register: bool,
+    /// A warpgroup's product that may go on reading or writing the registers that probes borrow.
+    pub must_not_overlap: bool,
     /// For a call, none: the callee's own steps tell what it changes.
     pub writes: Vec<Register>,
 }
@@ -56,6 +59,8 @@ pub struct Access {
     /// `None` where the operands do not tell it.
     pub address: Option<Address>,
     pub size: u32,
+    /// For a bulk copy: the low half of this register tells how many times `size` it moves.
+    pub count: Option<Register>,
     /// The first register of the value loaded or stored, where that is simply the bytes in memory.
     pub value: Option<Register>,
     /// Besides the guard, this must hold for the access to be made.
@@ -65,6 +70,12 @@ pub struct Access {
 }
 
 impl Access {
+    /// A store that may be anywhere in the space.
+    pub fn unknown(space: Space) -> Access {
+        let (kind, space) = (AccessKind::Store, Some(space));
+        Access { kind, space, address: None, size: 4, count: None, value: None, condition: None, lanes: 32 }
+    }
+
     pub fn may_be_global(&self) -> bool {
         matches!(self.space, None | Some(Space::Global))
     }
@@ -80,10 +91,10 @@ pub struct Address {
 }
 
 /// Results of these take a varying time. ptxas often lets one rely on a later one's scoreboard.
-const VARIABLE_LATENCY: [&str; 33] = [
-    "ATOM", "ATOMG", "ATOMS", "B2R", "BREV", "F2F", "F2I", "FCHK", "FLO", "FRND", "I2F", "LD", "LDC", "LDG",
-    "LDL", "LDS", "LDSM", "MATCH", "MOVM", "MUFU", "POPC", "QSPC", "REDUX", "S2R", "S2UR", "SHFL", "SUATOM",
-    "SULD", "TEX", "TLD", "TLD4", "TXD", "TXQ",
+const VARIABLE_LATENCY: [&str; 36] = [
+    "ATOM", "ATOMG", "ATOMS", "B2R", "BREV", "F2F", "F2I", "FCHK", "FLO", "FRND", "I2F", "LD", "LDC", "LDCU",
+    "LDTM", "CREDUX", "LDG", "LDL", "LDS", "LDSM", "MATCH", "MOVM", "MUFU", "POPC", "QSPC", "REDUX", "S2R",
+    "S2UR", "SHFL", "SUATOM", "SULD", "TEX", "TLD", "TLD4", "TXD", "TXQ",
 ];
 
 impl Effect {
@@ -99,11 +110,15 @@ impl Effect {
         let mut effect =
             Effect { mnemonic: mnemonic.into(), guard, names_general_register, ..Effect::default() };
         effect.flow = effect.flow_of(&operands);
-        effect.exit_condition = Condition::parse(operands[0]).filter(|_| effect.flow == Flow::Exit);
+        effect.second_guard =
+            Condition::parse(operands[0]).filter(|_| matches!(effect.flow, Flow::Exit | Flow::Branch));
         effect.accesses = effect.accesses_of(&operands);
         if matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
             effect.writes = crate::results::of(&effect, &operands);
         }
+        effect.must_not_overlap = effect.is_asynchronous_product()
+            && (operands.get(1).copied().and_then(Register::parse).is_some()
+                || effect.writes.iter().any(|it| BORROWED.map(Register::General).contains(it)));
         effect
     }
 
@@ -122,6 +137,20 @@ impl Effect {
     /// A warpgroup's matrix product, which writes its registers long after it is issued.
     pub fn is_asynchronous_product(&self) -> bool {
         self.opcode().ends_with("GMMA")
+    }
+
+    pub fn waits_for_products(&self) -> bool {
+        self.mnemonic.starts_with("WARPGROUP.DEPBAR")
+    }
+
+    /// Whether it can write to the shared memory of another block of the cluster, which then waits for it at
+    /// an mbarrier.
+    pub fn sends_to_cluster(&self) -> bool {
+        matches!(self.opcode(), "STAS" | "REDAS") || self.has("MULTICAST") || self.mnemonic.contains(".S.S")
+    }
+
+    pub fn stores_to_generic_address(&self) -> bool {
+        self.accesses.iter().any(|it| it.space.is_none() && it.kind != AccessKind::Load)
     }
 
     fn flow_of(&self, operands: &[&str]) -> Flow {
@@ -156,6 +185,7 @@ impl Effect {
             "U16" | "S16" => Some(2),
             "64" | "U64" | "S64" | "F64" | "F32x2" | "F16x4" | "BF16x4" => Some(8),
             "128" | "F32x4" | "F16x8" | "BF16x8" => Some(16),
+            "256" => Some(32),
             _ => None,
         });
         sizes.max().unwrap_or(4)
@@ -175,7 +205,9 @@ impl Effect {
                 .get(place(nth))
                 .and_then(|text| address(text, matches!(space, None | Some(Global)))),
             size: self.size(),
+            count: None,
             value: match kind {
+                _ if self.size() > 16 => None,
                 Load => register(place(nth).wrapping_sub(1)).filter(|to| to.constant_value().is_none()),
                 Store => register(place(nth) + 1),
                 Atomic => None,
@@ -183,8 +215,14 @@ impl Effect {
             condition,
             lanes: 32,
         };
-        let unknown =
-            |space| Access { address: None, value: None, condition: None, ..access(Store, Some(space), 0) };
+        let unknown = Access::unknown;
+        let bulk = |kind, space, nth| Access {
+            size: 16,
+            count: register(2),
+            value: None,
+            condition: None,
+            ..access(kind, Some(space), nth)
+        };
         let matrix_rows = |kind| {
             let lanes = if self.has("4") {
                 32
@@ -221,9 +259,13 @@ impl Effect {
             ],
             "UTMALDG" | "STAS" | "REDAS" => vec![unknown(Shared)],
             "UTMASTG" | "UTMAREDG" | "SUST" | "SURED" | "SUATOM" => vec![unknown(Global)],
-            "UBLKCP" | "UBLKRED" => {
-                vec![unknown(if self.mnemonic.contains(".G.S") { Global } else { Shared })]
+            // The destination's space is named first.
+            "UBLKCP" if self.mnemonic.contains(".S.G") => vec![bulk(Load, Global, 1), bulk(Store, Shared, 0)],
+            "UBLKCP" if self.mnemonic.contains(".G.S") => vec![bulk(Load, Shared, 1), bulk(Store, Global, 0)],
+            "UBLKRED" if self.mnemonic.contains(".G.S") => {
+                vec![bulk(Load, Shared, 1), bulk(Atomic, Global, 0)]
             }
+            "UBLKCP" | "UBLKRED" => vec![unknown(Shared)],
             _ => Vec::new(),
         }
     }
@@ -289,7 +331,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bulk_copy_is_a_store_to_an_unknown_place() {
+    fn a_tensor_copy_is_a_store_to_an_unknown_place() {
         let access = only_access("UTMALDG.2D [UR8], [UR4]");
         assert!(access.address.is_none() && access.kind == AccessKind::Store);
     }

@@ -32,6 +32,11 @@ const READ_SCOREBOARD: Field = (113, 3);
 const WAIT: Field = (116, 6);
 const REUSE: Field = (122, 4);
 
+/// Of a warpgroup's product; 7 if it leaves its group open.
+const GROUP_SCOREBOARD: Field = (84, 3);
+/// How many groups a wait for products leaves under way.
+const PENDING_GROUPS: Field = (72, 6);
+
 const BSSY: u128 = 0x945;
 const CALL_ABSOLUTE_REGISTER: u128 = 0x343;
 
@@ -79,6 +84,20 @@ impl Op {
     /// Lets a later instruction wait until this one has read its operands.
     pub fn signalling_read(self) -> Op {
         if self.get(READ_SCOREBOARD) == NO_SCOREBOARD { self.with(READ_SCOREBOARD, SCOREBOARD) } else { self }
+    }
+
+    /// Of a warpgroup's product.
+    pub fn closes_group(self) -> bool {
+        self.get(GROUP_SCOREBOARD) != NO_SCOREBOARD
+    }
+
+    pub fn closing_group(self) -> Op {
+        self.with(GROUP_SCOREBOARD, 0)
+    }
+
+    /// Of a wait for products.
+    pub fn waiting_for_all(self) -> Op {
+        self.with(PENDING_GROUPS, 0)
     }
 
     /// For `CALL.ABS Rn`, that register.
@@ -134,6 +153,15 @@ pub fn nop() -> Op {
 /// Waits until all earlier instructions, the kernel's included, have finished.
 pub fn settle() -> Op {
     nop().with(WAIT, 0x3f).stall(15)
+}
+
+/// Lets a warpgroup's next product see what its threads have written to their registers.
+pub fn fence_for_products() -> Op {
+    op(0x9c5, 0)
+}
+
+pub fn wait_for_products() -> Op {
+    op(0x8000_0000_09c5, 0x1_0000)
 }
 
 /// Its target is set with [`Op::with_target`].

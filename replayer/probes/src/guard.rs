@@ -107,7 +107,8 @@ impl Probes<'_> {
         site: &Site,
         around: &Surroundings<'_>,
     ) -> Vec<Op> {
-        let accesses = site.effect.accesses.iter().filter(|access| access.lanes == 32);
+        let accesses =
+            site.effect.accesses.iter().filter(|access| access.lanes == 32 && access.count.is_none());
         let mut checks: Vec<_> = accesses
             .filter_map(|access| {
                 Some((self.check_access(guard, site, access, access.address?), access.condition))

@@ -1,17 +1,17 @@
 //! A kernel and the functions that it may call, with what is to be logged at each instruction.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use rewarp_image::cubin::{Cubin, Relocation};
 use rewarp_trace::Module;
-use rewarp_trace::history::{Code, Form, Function, Instruction};
+use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 
-use crate::effect::{Effect, Flow};
+use crate::effect::{Access, Effect, Flow};
 use crate::encode::{LEN, Op};
 use crate::listing::Listed;
-use crate::record::{BORROWED, Item};
+use crate::record::Item;
 use crate::register::Register;
-use crate::{Disassembler, Error, Plan, Task, layout};
+use crate::{Disassembler, Error, Plan, Task, layout, products};
 
 const ASSERT: &str = "__assertfail";
 
@@ -24,6 +24,7 @@ pub struct Kernel<'a> {
     pub(crate) code: Code,
     /// Where constant bank 4 holds the address of the driver's assert handler.
     pub(crate) assert_slot: Option<u16>,
+    pub(crate) launches_kernels: bool,
 }
 
 pub(crate) struct Site {
@@ -69,6 +70,10 @@ impl<'a> Kernel<'a> {
         let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel(name.into()))?;
         let relocations = layout::relocations_by_section(&cubin);
         let functions = reachable(&cubin, &relocations, entry);
+        let launched = launched_kernels(&cubin, &relocations, &functions);
+        if launched.contains(&entry) {
+            return Err(Error::LaunchesItself(name.into()));
+        }
         let mut listings = disassembler.list(cubin.bytes, &functions)?;
 
         let bank = cubin.section_named(".nv.constant4").and_then(|section| relocations.get(&section));
@@ -83,7 +88,14 @@ impl<'a> Kernel<'a> {
         };
         let assert_slot = assert_slot.map(|entry| entry.offset as u16);
         let has_function_pointers = !cubin.address_taken_functions().is_empty();
-        let mut kernel = Kernel { cubin, sections: Vec::new(), sites: Vec::new(), code, assert_slot };
+        let mut kernel = Kernel {
+            cubin,
+            sections: Vec::new(),
+            sites: Vec::new(),
+            code,
+            assert_slot,
+            launches_kernels: !launched.is_empty(),
+        };
         for function in functions {
             let symbol = &kernel.cubin.symbols[function];
             let Some(section) = symbol.section else { continue };
@@ -96,7 +108,21 @@ impl<'a> Kernel<'a> {
             let relocations = relocations.get(&section).map_or(&[][..], Vec::as_slice);
             kernel.add_section(function, section, listing, relocations, has_function_pointers)?;
         }
+        kernel.allow_for_neighbours();
         Ok(kernel)
+    }
+
+    /// Other blocks of a cluster are not logged. Where they may have written to this one's shared memory, the
+    /// wait for them counts as a store to an unknown place.
+    fn allow_for_neighbours(&mut self) {
+        let sends = self.sites.iter().any(|site| site.effect.sends_to_cluster());
+        let stores = sends || self.sites.iter().any(|site| site.effect.stores_to_generic_address());
+        for site in &mut self.sites {
+            if stores && site.effect.opcode() == "UCGABAR_WAIT" || sends && site.effect.has("PHASECHK") {
+                site.effect.accesses.push(Access::unknown(Space::Shared));
+            }
+            site.items = site.items_after();
+        }
     }
 
     /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
@@ -137,7 +163,7 @@ impl<'a> Kernel<'a> {
         let slow: HashSet<_> = signalling.map(|(effect, _)| effect.mnemonic.clone()).collect();
 
         let first = self.sites.len();
-        let (mut in_collective, mut products) = (false, BTreeSet::new());
+        let (mut in_collective, arrivals) = (false, products::arrivals(&effects, &ops, self.cubin.sm));
         for (Listed { offset, text }, mut effect) in listing.into_iter().zip(effects) {
             let mut writes = std::mem::take(&mut effect.writes);
             let start = starts.get(&offset).copied().or((offset == 0).then_some(container));
@@ -158,14 +184,9 @@ impl<'a> Kernel<'a> {
                 writes = vec![Register::General(4), Register::General(5)];
                 clobbers = caller_saved().filter(|register| !writes.contains(register)).collect();
             } else if effect.is_asynchronous_product() {
-                if writes.iter().any(|register| BORROWED.map(Register::General).contains(register)) {
-                    return Err(Error::Instruction(text));
-                }
                 clobbers = std::mem::take(&mut writes);
-                products.extend(clobbers.iter().copied());
-            } else if text.ends_with("WARPGROUP.DEPBAR.LE gsb0, 0x0") {
-                writes = std::mem::take(&mut products).into_iter().collect();
             }
+            writes.extend(&arrivals[offset / LEN]);
             let checks_stack = match effect.flow {
                 Flow::Trap => self.sites.iter().rev().take(3).any(|site| site.checks_stack),
                 _ => text.ends_with("SR_LMEMHIOFF"),
@@ -182,7 +203,7 @@ impl<'a> Kernel<'a> {
                 barrier: effect.flow == Flow::Barrier,
             });
             let ends_collective = effect.opcode() == "ENDCOLLECTIVE";
-            let site = Site {
+            self.sites.push(Site {
                 items: Vec::new(),
                 is_slow: effect.has_variable_latency() || slow.contains(&effect.mnemonic),
                 starts_function: start.is_some(),
@@ -192,8 +213,7 @@ impl<'a> Kernel<'a> {
                 calls_driver,
                 checks_stack,
                 in_collective,
-            };
-            self.sites.push(Site { items: site.items_after(), ..site });
+            });
             in_collective &= !ends_collective;
         }
         self.sections.push((section, first..self.sites.len()));
@@ -209,6 +229,24 @@ fn caller_saved() -> impl Iterator<Item = Register> {
     general.chain(predicates).chain((0..36).map(Register::Uniform))
 }
 
+fn is_kernel(cubin: &Cubin<'_>, symbol: usize) -> bool {
+    let symbol = &cubin.symbols[symbol];
+    symbol.is_function && cubin.section_named(&format!(".nv.constant0.{}", symbol.name)).is_some()
+}
+
+/// The kernels whose descriptors these functions take, in order to launch them.
+fn launched_kernels(
+    cubin: &Cubin<'_>,
+    relocations: &HashMap<usize, Vec<Relocation>>,
+    functions: &[usize],
+) -> Vec<usize> {
+    let sections =
+        functions.iter().filter_map(|&function| relocations.get(&cubin.symbols[function].section?));
+    // With an addend, it is a return address.
+    let named = sections.flatten().filter(|it| it.addend == 0).map(|it| it.symbol);
+    named.collect::<HashSet<_>>().into_iter().filter(|&symbol| is_kernel(cubin, symbol)).collect()
+}
+
 /// `entry`, and a symbol for each other section whose code it may run.
 fn reachable(cubin: &Cubin<'_>, relocations: &HashMap<usize, Vec<Relocation>>, entry: usize) -> Vec<usize> {
     let (mut found, mut seen) = (vec![entry], HashSet::from([cubin.symbols[entry].section]));
@@ -222,7 +260,10 @@ fn reachable(cubin: &Cubin<'_>, relocations: &HashMap<usize, Vec<Relocation>>, e
         }
         found.extend(callees.into_iter().filter(|&callee| {
             let symbol = &cubin.symbols[callee];
-            symbol.is_function && symbol.section.is_some() && seen.insert(symbol.section)
+            symbol.is_function
+                && symbol.section.is_some()
+                && seen.insert(symbol.section)
+                && !is_kernel(cubin, callee)
         }));
         next += 1;
     }

@@ -29,13 +29,17 @@ pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocatio
     sections
 }
 
+fn code_sections(cubin: &Cubin<'_>) -> impl Iterator<Item = usize> {
+    (0..cubin.sections.len()).filter(|&section| cubin.sections[section].name.starts_with(".text."))
+}
+
 /// The cubin as it must be loaded to replay `module`. Its code finds variables at their recorded
 /// addresses, and function pointers have their recorded values, which each indirect call translates.
 pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
     let cubin = Cubin::parse(cubin)?;
     let placement = Placement::new(&cubin, module, HashMap::new());
     let mut editor = placement.editor_with_constants();
-    for (section, _) in cubin.sections.iter().enumerate().filter(|(_, it)| it.name.starts_with(".text.")) {
+    for section in code_sections(&cubin) {
         let mut function = Function::new(&placement, section, 1);
         function.lay_untouched(0);
         function.store(&mut editor, 0);
@@ -78,6 +82,15 @@ pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan, task: Task<'_>) 
             )?,
         }
         function.store(&mut editor, MIN_REGISTERS);
+    }
+    if kernel.launches_kernels {
+        // They are not the launch in focus, so in functions that they share with it they run the second copy.
+        for section in code_sections(cubin).filter(|section| !placement.second_tables.contains_key(section)) {
+            let mut function =
+                Function { is_outsider: prologue.is_some(), ..Function::new(&placement, section, 1) };
+            function.lay_untouched(0);
+            function.store(&mut editor, 0);
+        }
     }
     Ok(editor.finish())
 }
@@ -160,6 +173,8 @@ struct Function<'a> {
     original_relocations: HashMap<usize, Vec<Relocation>>,
     code: Vec<Op>,
     relocations: Vec<Relocation>,
+    /// It belongs to a kernel that the probed one launches.
+    is_outsider: bool,
 }
 
 impl<'a> Function<'a> {
@@ -170,7 +185,15 @@ impl<'a> Function<'a> {
             original_relocations.entry(relocation.offset as usize / LEN).or_default().push(relocation);
         }
         let code = vec![op::nop(); original.len() * copies];
-        Function { placement, section, original, original_relocations, code, relocations: Vec::new() }
+        Function {
+            placement,
+            section,
+            original,
+            original_relocations,
+            code,
+            relocations: Vec::new(),
+            is_outsider: false,
+        }
     }
 
     /// Gives the place of the first one.
@@ -193,7 +216,7 @@ impl<'a> Function<'a> {
         let symbol = &self.placement.cubin.symbols[relocation.symbol];
         let is_control = symbol.is_function && (relocation.addend != 0 || !relocation.kind.takes_address());
         let second_table = symbol.section.and_then(|section| self.placement.second_tables.get(&section));
-        if let Some(&offset) = second_table.filter(|_| is_control && table > 0) {
+        if let Some(&offset) = second_table.filter(|_| is_control && (table > 0 || self.is_outsider)) {
             relocation.addend += offset as i64;
         }
         self.relocations
@@ -299,6 +322,9 @@ impl<'a> Function<'a> {
                 self.emit_translated_call(index, register, table);
             } else if site.effect.flow == Flow::OwnAddress {
                 self.emit_branch(op::branch(), table + index);
+            } else if site.effect.must_not_overlap {
+                let product = finishing_soon(self.original[index], site).closing_group();
+                self.emit([op::fence_for_products(), product, op::wait_for_products()]);
             } else {
                 let moved = finishing_soon(self.moved(index, at, table), site);
                 let target = self.original[index].target(sm, index * LEN);
@@ -378,6 +404,7 @@ fn finishing_soon(instruction: Op, site: &Site) -> Op {
     let instruction = instruction.without_reuse();
     let reads_late = !site.effect.accesses.is_empty() && site.effect.names_general_register;
     match site.effect.flow {
+        Flow::Next if site.effect.waits_for_products() => instruction.waiting_for_all().stall(15),
         Flow::Next if site.writes.is_empty() && reads_late => instruction.signalling_read().stall(15),
         Flow::Next if !site.writes.is_empty() && site.is_slow => instruction.signalling_write().stall(15),
         Flow::Next | Flow::OwnAddress => instruction.stall(15),

@@ -14,6 +14,7 @@ mod guard;
 mod kernel;
 mod layout;
 mod listing;
+mod products;
 mod record;
 mod register;
 mod results;
@@ -50,6 +51,8 @@ pub enum Error {
     Log,
     #[error("the GPU logged steps faster than this machine could read them; try again when it is less busy")]
     Overrun,
+    #[error("{0} launches itself, and probes cannot tell the blocks of its launches apart")]
+    LaunchesItself(String),
     #[error("cannot make this search: {0}")]
     Search(&'static str),
     #[error(transparent)]

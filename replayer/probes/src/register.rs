@@ -10,16 +10,17 @@ pub enum Register {
 
 type File = (&'static str, fn(u8) -> Register, u8);
 
-/// Each file's prefix, and its size. The register after the last reads as zero or true.
+/// Each file's prefix, and its size. The register after the last reads as zero or true. Before sm_100
+/// there are only 63 uniform registers.
 const FILES: [File; 4] = [
     ("R", Register::General, 255),
     ("P", Register::Predicate, 7),
-    ("UR", Register::Uniform, 63),
+    ("UR", Register::Uniform, 80),
     ("UP", Register::UniformPredicate, 7),
 ];
 
 impl Register {
-    pub const COUNT: usize = 255 + 7 + 63 + 7;
+    pub const COUNT: usize = 255 + 7 + 80 + 7;
 
     /// `R4`, `UP0`, `RZ` or `PT`.
     pub fn parse(name: &str) -> Option<Register> {

@@ -30,6 +30,7 @@ pub fn of(effect: &Effect, operands: &[&str]) -> Vec<Register> {
         }
         "VOTE" | "VOTEU" => (1, 1),
         "TEX" | "TLD" | "TLD4" | "TXD" | "TXQ" | "TMML" => (2, 0),
+        _ if effect.size() == 32 => (2, 0),
         _ => (1, 2),
     };
     for first in named.by_ref().take(registers).collect::<Vec<_>>() {
@@ -54,9 +55,19 @@ fn width(effect: &Effect) -> u8 {
         modifiers.iter().copied().find(|it| it.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("");
     let first_float = modifiers.iter().copied().find(|it| ["F16", "BF16", "F32", "F64"].contains(it));
     match effect.opcode() {
-        "LD" | "LDG" | "LDS" | "LDL" | "LDC" | "ULDC" | "ATOM" | "ATOMG" | "ATOMS" | "SUATOM" => {
-            effect.size().div_ceil(4) as u8
+        "LD" | "LDG" | "LDS" | "LDL" | "LDC" | "ULDC" | "LDCU" | "ATOM" | "ATOMG" | "ATOMS" | "SUATOM" => {
+            effect.size().div_ceil(4).min(4) as u8
         }
+        "LDTM" => {
+            let repeats = modifiers.iter().find_map(|it| it.strip_prefix('x')?.parse().ok()).unwrap_or(1_u8);
+            repeats.saturating_mul(match shape {
+                "16dp128bit" => 2,
+                "16dp256bit" => 4,
+                _ => 1,
+            })
+        }
+        "IMNMX" | "UIMNMX" => pair_if(effect.size() == 8),
+        "FADD2" | "FMUL2" | "FFMA2" => 2,
         "LDSM" => {
             if effect.has("4") {
                 4
@@ -73,7 +84,7 @@ fn width(effect: &Effect) -> u8 {
                 effect.size().div_ceil(4) as u8
             }
         }
-        "CS2R" => pair_if(!effect.has("32")),
+        "CS2R" | "CS2UR" => pair_if(!effect.has("32")),
         // The result's type is named first.
         "F2F" | "I2F" | "FRND" => pair_if(first_float == Some("F64")),
         "F2I" => pair_if(effect.has("S64") || effect.has("U64")),
@@ -91,7 +102,7 @@ fn width(effect: &Effect) -> u8 {
                 2
             }
         }
-        "HMMA" | "QMMA" => {
+        "HMMA" | "QMMA" | "OMMA" => {
             if first_float == Some("F16") {
                 2
             } else {

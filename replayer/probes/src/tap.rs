@@ -19,8 +19,9 @@ const FIRST_SLOT: u32 = 16;
 /// A count, and for a census the latest sighting.
 const SLOT_LEN: u32 = 8;
 const MAX_BLOCKS: u64 = 1 << 25;
-/// A hit begins with its instruction plus one, block, thread and access, tap, and an address of two words.
-const HEAD_WORDS: usize = 6;
+/// A hit begins with its instruction plus one, block, thread and access, tap, an address of two words, and
+/// the length of a bulk copy.
+const HEAD_WORDS: usize = 7;
 const THREAD_BITS: u32 = 10;
 /// In a census, a thread adds this to its block's count when it starts, and 1 when it exits.
 const STARTED: u32 = 1 << 16;
@@ -103,7 +104,7 @@ impl<'a> Table<'a> {
     pub fn catch(&self, kernel: &Kernel<'_>, block_size: Dim3, bytes: &[u8]) -> Result<Catch, Error> {
         let taps = self.search.as_ref().map_or(&[][..], |(search, _)| &search.taps);
         let hit = |words: Vec<u32>| {
-            let &[instruction, slot, thread, number, low, high] = words.first_chunk::<HEAD_WORDS>()?;
+            let &[instruction, slot, thread, number, low, high, len] = words.first_chunk::<HEAD_WORDS>()?;
             let (site, tap) = (kernel.sites.get(instruction as usize - 1)?, taps.get(number as usize)?);
             let access = site.effect.accesses.get((thread >> THREAD_BITS) as usize);
             let address = u64::from(low) | u64::from(high) << 32;
@@ -113,9 +114,12 @@ impl<'a> Table<'a> {
                 block: self.grid.index_of((self.blocks.clone().nth(slot as usize)?).into()),
                 thread: block_size.index_of((thread % (1 << THREAD_BITS)).into()),
                 words: words[HEAD_WORDS..][..tap.log.len()].to_vec(),
-                access: access
-                    .filter(|_| matches!(tap.moment, Moment::Access { .. }))
-                    .map(|it| (it.kind, it.address.map(|_| Span::new(address, it.size.into())))),
+                access: access.filter(|_| matches!(tap.moment, Moment::Access { .. })).map(|it| {
+                    (
+                        it.kind,
+                        it.address.map(|_| Span::new(address, it.count.map_or(it.size, |_| len).into())),
+                    )
+                }),
             })
         };
         let records = bytes[self.first_hit() as usize..].chunks_exact(self.hit_len() as usize);
@@ -221,7 +225,7 @@ impl Probes<'_> {
 
     fn census(self, table: &Table<'_>, index: usize, site: &Site, loops: bool) -> Vec<Op> {
         if site.effect.flow == Flow::Exit {
-            let check = self.require(site.effect.guard.into_iter().chain(site.effect.exit_condition));
+            let check = self.require(site.effect.guard.into_iter().chain(site.effect.second_guard));
             return self.where_hit(check, self.count(table, 1, HIT));
         }
         if !loops && !matches!(site.effect.flow, Flow::Wait | Flow::Barrier | Flow::Collective) {
@@ -272,7 +276,7 @@ impl Probes<'_> {
             1 => vec![op::load_local(to, 1, self.at(BLOCK_SLOT))],
             2 => vec![op::load_local(to, 1, self.at(THREAD_RANK)), op::add(to, to, access << THREAD_BITS)],
             3 => vec![op::set(to, number)],
-            4 | 5 => vec![op::load_local(to, 1, self.at(HELD + 4 * (nth as u32 - 4)))],
+            4..HEAD_WORDS => vec![op::load_local(to, 1, self.at(HELD + 4 * (nth as u32 - 4)))],
             _ => tap.log.get(nth - HEAD_WORDS).map_or(Vec::new(), |&word| self.fetch_word(table, to, word)),
         };
         for first in (0..HEAD_WORDS + tap.log.len()).step_by(4).rev() {
@@ -295,10 +299,24 @@ impl Probes<'_> {
         if let Some(address) = access.address {
             code.extend(self.fetch_address(address));
             code.push(op::store_local(self.at(HELD), TARGET, 2));
-            code.extend(require_within(
-                span.start.saturating_sub(u64::from(access.size) - 1),
-                span.end() - 1,
-            ));
+            if let Some(count) = access.count {
+                // It starts before the span ends, and its last byte is not before the span starts.
+                code.extend(require_within(0, span.end() - 1));
+                code.extend([
+                    self.fetch(WORK, count),
+                    op::and(WORK, WORK, u16::MAX.into()),
+                    op::multiply_add(WORK, WORK, access.size, RZ),
+                    op::store_local(self.at(HELD + 8), WORK, 1),
+                    op::set(WORK + 1, 0),
+                ]);
+                code.extend(op::add_wide(TARGET, WORK));
+                code.extend(require_within(span.start + 1, u64::MAX));
+            } else {
+                code.extend(require_within(
+                    span.start.saturating_sub(u64::from(access.size) - 1),
+                    span.end() - 1,
+                ));
+            }
         }
         code
     }

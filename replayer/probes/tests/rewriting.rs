@@ -1,21 +1,22 @@
-//! The rewriter's output, as NVIDIA's disassembler reads it, for both architectures.
+//! The rewriter's output, as NVIDIA's disassembler reads it, for every architecture.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
-use rewarp_probes::{Disassembler, Guard, Kernel, Log, Plan};
+use rewarp_probes::{Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word};
 use rewarp_toolkit::{build, fetch_wheels, program, tool};
 use rewarp_trace::history::{Form, Windows};
 use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
 
 const KERNEL: &str = "everything";
+const ARCHITECTURES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
 const VARIABLES: u64 = 0x7abc_1234_0000;
 const FUNCTIONS: u64 = 0x7def_5678_0000;
 
 fn builds() -> impl Iterator<Item = (u32, &'static str, Vec<u8>)> {
-    [(80, "-G"), (80, "-O2"), (90, "-G"), (90, "-O2")].into_iter().map(|(sm, level)| {
+    ARCHITECTURES.into_iter().flat_map(|sm| [(sm, "-G"), (sm, "-O2")]).map(|(sm, level)| {
         let cubin = build(&program("features.cu"), &["-cubin", level, &format!("-arch=sm_{sm}")]);
         (sm, level, std::fs::read(cubin).unwrap())
     })
@@ -129,6 +130,70 @@ fn every_instruction_is_in_its_stub_and_leads_where_it_did() {
     }
 }
 
+/// What each kind of probe adds to the kernel, with numbers that depend on the kernel left out.
+fn probe_instructions(sm: u32, cubin: &[u8]) -> BTreeSet<String> {
+    let kernel = Kernel::read(cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+    let named = |name| kernel.code().registers.iter().position(|it| it.name == name).unwrap() as u32;
+    let mut log: Vec<_> =
+        ["R9", "R4", "P3", "UR5", "UP1"].map(|name| Word::Register { index: named(name), word: 0 }).into();
+    log.extend([Word::Local { base: named("R1"), offset: 8 }, Word::BlockIndex(1)]);
+    let moment = Moment::Access { span: Span::new(VARIABLES, 8), reads: true, writes: true };
+    let tests = vec![Test::within(Word::ThreadIndex(2), 3, 4)];
+    let search = Search::new(vec![
+        Tap { tests, log, ..Tap::before(1) },
+        Tap { moment, ..Tap::before(Tap::EVERYWHERE) },
+    ]);
+    let [search, census] = [Some(&search), None]
+        .map(|it| Table::new(&kernel, it, Dim3::new(9, 2, 1), 0x2a00_0000_0000, 0xff_fdc0).unwrap());
+    let unlogged = Plan { log: None, ..plan(false) };
+    let runs = [
+        (Task::Log, plan(true)),
+        (Task::Stream { unread: 0x2a00_0000_0000 }, plan(false)),
+        (Task::Fill(&search), unlogged.clone()),
+        (Task::Fill(&census), unlogged),
+    ];
+    let shape = |text: String| {
+        let words = text.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(|word| {
+            let end = word.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+            let is_register =
+                word.trim_start_matches('U').starts_with(['R', 'P']) && word.contains(char::is_numeric);
+            let is_number = word.starts_with("0x") || word.starts_with("RZ");
+            if is_number
+                || is_register && !word.contains("2R") && !word.contains("R2P") && !word.contains("LOP3")
+            {
+                format!("_{end}")
+            } else {
+                word.replace(['-', '!'], "")
+            }
+        });
+        let shape: String = words.collect();
+        shape.trim_start_matches("@_ ").replace("+_]", "]")
+    };
+    // Probes all wait for their own scoreboard, and for no other unless they wait for all.
+    let mut shapes = BTreeSet::new();
+    for (task, plan) in runs {
+        let probed = kernel.probe_for(task, &recorded(cubin), &plan).unwrap();
+        let parsed = [cubin, &probed].map(|bytes| Cubin::parse(bytes).unwrap());
+        let [own, all] = parsed.map(|it| {
+            it.sections[it.section_named(&format!(".text.{KERNEL}")).unwrap()].data.as_chunks::<16>().0
+        });
+        let own: BTreeSet<_> = own.iter().map(|op| &op[..13]).collect();
+        let is_probe =
+            |op: &[u8; 16]| u128::from_le_bytes(*op) >> 116 & 0x3f == 0x20 && !own.contains(&op[..13]);
+        let listing = disassemble(&probed, sm).into_iter().filter(|(offset, _)| is_probe(&all[offset / 16]));
+        shapes.extend(listing.map(|(_, text)| shape(text)));
+    }
+    shapes
+}
+
+#[test]
+fn probes_mean_the_same_on_every_architecture() {
+    for (sm, _, cubin) in builds().filter(|(_, level, _)| *level == "-O2") {
+        println!("{sm}: {:?}", probe_instructions(sm, &cubin));
+    }
+    panic!();
+}
+
 #[test]
 fn other_blocks_run_an_untouched_copy() {
     for (sm, _, cubin) in builds().filter(|(_, level, _)| *level == "-O2") {
@@ -226,11 +291,13 @@ fn disagreements(path: &Path, name: &str) -> Option<(Vec<String>, usize)> {
 #[test]
 fn the_registers_logged_are_those_that_nvdisasm_marks_as_written() {
     for (source, name) in [("features.cu", KERNEL), ("wide_results.cu", "wide_results")] {
+        // Its tensor-core types came with sm_80.
+        let all = ARCHITECTURES.into_iter().filter(|&sm| sm >= 80 || source == "features.cu");
         for flags in
-            [["-O2", "-arch=sm_80"], ["-O2", "-arch=sm_90"], ["-G", "-arch=sm_80"], ["-G", "-arch=sm_90"]]
+            all.flat_map(|sm| ["-O2", "-G"].map(|level| [level.to_owned(), format!("-arch=sm_{sm}")]))
         {
             let (wrong, compared) =
-                disagreements(&build(&program(source), &["-cubin", flags[0], flags[1]]), name).unwrap();
+                disagreements(&build(&program(source), &["-cubin", &flags[0], &flags[1]]), name).unwrap();
             assert!(wrong.is_empty() && compared > 100, "{source} {flags:?}, of {compared}: {wrong:#?}");
         }
     }
