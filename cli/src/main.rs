@@ -1,6 +1,7 @@
 //! The `rewarp` command.
 
 mod debug;
+mod doctor;
 mod info;
 mod log;
 mod record;
@@ -74,6 +75,8 @@ enum Command {
     },
     /// Step through a launch, forwards and backwards
     Debug(debug::Arguments),
+    /// Check that recording, replay and stepping work on this machine
+    Doctor(doctor::Arguments),
     #[command(name = WORKER_ARGUMENT, hide = true)]
     Worker,
 }
@@ -96,6 +99,7 @@ fn run(command: Command) -> Result {
         Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
         Command::Debug(arguments) => debug::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

@@ -49,6 +49,7 @@ impl Replaying {
         let mut session =
             Session::open(&self.trace, Options { device, timeout: Duration::from_secs(60), notify })?;
         self.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
+        session.before_probing_gpu(crate::doctor::prove);
         warn_of_damage(session.trace());
         Ok(session)
     }

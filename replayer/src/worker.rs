@@ -62,14 +62,23 @@ pub enum Request {
     Search { launch: u64, search: Search, faults: bool },
     /// `(Census, Finish)`
     Census(u64),
+    /// `Option<(u32, u32)>`
+    Gpu,
 }
 
 impl Request {
+    pub fn is_probed(&self) -> bool {
+        matches!(
+            self,
+            Request::Offenders(_) | Request::Capture(..) | Request::Search { .. } | Request::Census(_)
+        )
+    }
+
     /// The launch that replay heads for, unless that is the trace's end.
     pub fn launch(&self) -> Option<u64> {
         use Request::*;
         match *self {
-            Verify | RunTail => None,
+            Verify | RunTail | Gpu => None,
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
             Code(launch) | Search { launch, .. } | Census(launch) => Some(launch),
         }
@@ -170,6 +179,7 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
                 machine.seek(launch)?;
                 machine.read(span).map(serde_bytes::ByteBuf::from)
             }),
+            Request::Gpu => answer(socket, machine, |machine| machine.device.gpu()),
             Request::Code(launch) => answer(socket, machine, |machine| code(machine, &trace, launch)),
             Request::Search { launch, search, faults } => {
                 answer(socket, machine, |machine| find(machine, launch, &search, faults))

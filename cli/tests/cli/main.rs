@@ -5,6 +5,7 @@ mod debugging;
 mod emulator;
 mod interposing;
 mod messages;
+mod probing;
 mod sites;
 
 use std::path::PathBuf;

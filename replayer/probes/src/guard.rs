@@ -173,7 +173,7 @@ impl Probes<'_> {
                     op::test(0, TARGET + 1, Is::AtLeast, GRANULES >> (32 - GRANULE_BITS), PT),
                     op::set(WORK, 0).when(0, true),
                     op::set(WORK + 1, (guard.table >> 32) as u32),
-                    op::load_global_byte(WORK, WORK),
+                    op::load_global_byte(self.sm, WORK, WORK),
                     op::test(0, WORK, Is::Equal, 0, PT),
                     blame(code_of(UNMAPPED, Space::Global)),
                 ]);
@@ -249,7 +249,7 @@ impl Probes<'_> {
             op::set(ADDRESS, 0),
             op::set(ADDRESS + 1, (guard.list >> 32) as u32),
             op::set(ENTRY, 1),
-            op::fetch_add(ADDRESS, ADDRESS, ENTRY),
+            op::fetch_add(self.sm, ADDRESS, ADDRESS, ENTRY),
             op::minimum(self.sm, ADDRESS, ADDRESS, MAX_OFFENDERS),
             op::multiply_add(ADDRESS, ADDRESS, OFFENDER_LEN, RZ),
             op::set(ENTRY + 3, 0),
@@ -279,7 +279,7 @@ impl Probes<'_> {
         let mut poll = now.to_vec();
         poll.extend([
             op::set(WORK, RELEASED),
-            op::load_global_byte(WORK, WORK),
+            op::load_global_byte(self.sm, WORK, WORK),
             op::test(0, WORK, Is::Equal, 0, PT),
             op::compare(0, TARGET, Is::Below, ENTRY, 0),
         ]);

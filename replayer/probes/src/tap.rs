@@ -190,7 +190,10 @@ impl Probes<'_> {
     /// Adds to the block's count where `predicate` is true.
     fn count(self, table: &Table<'_>, amount: u32, predicate: u8) -> Vec<Op> {
         let mut code = self.slot_address(table, 0).to_vec();
-        code.extend([op::set(ENTRY, amount), op::fetch_add(ENTRY, ADDRESS, ENTRY).when(predicate, true)]);
+        code.extend([
+            op::set(ENTRY, amount),
+            op::fetch_add(self.sm, ENTRY, ADDRESS, ENTRY).when(predicate, true),
+        ]);
         code
     }
 
@@ -266,7 +269,7 @@ impl Probes<'_> {
         report.extend(op::set_pair(ADDRESS, table.address));
         report.extend([
             op::set(ENTRY, 1),
-            op::fetch_add(ADDRESS, ADDRESS, ENTRY).when(HIT, true),
+            op::fetch_add(self.sm, ADDRESS, ADDRESS, ENTRY).when(HIT, true),
             op::test(HIT, ADDRESS, Is::Below, table.limit(), HIT),
             op::multiply_add(ADDRESS, ADDRESS, table.hit_len(), RZ),
             op::add(ADDRESS, ADDRESS, table.first_hit()),

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
 use rewarp_probes::{Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word};
-use rewarp_toolkit::{build, fetch_wheels, program, tool};
+use rewarp_toolkit::{build, build_text, fetch_wheels, program, tool};
 use rewarp_trace::history::{Form, Windows};
 use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
 
@@ -130,68 +130,86 @@ fn every_instruction_is_in_its_stub_and_leads_where_it_did() {
     }
 }
 
-/// What each kind of probe adds to the kernel, with numbers that depend on the kernel left out.
-fn probe_instructions(sm: u32, cubin: &[u8]) -> BTreeSet<String> {
-    let kernel = Kernel::read(cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
-    let named = |name| kernel.code().registers.iter().position(|it| it.name == name).unwrap() as u32;
-    let mut log: Vec<_> =
-        ["R9", "R4", "P3", "UR5", "UP1"].map(|name| Word::Register { index: named(name), word: 0 }).into();
-    log.extend([Word::Local { base: named("R1"), offset: 8 }, Word::BlockIndex(1)]);
-    let moment = Moment::Access { span: Span::new(VARIABLES, 8), reads: true, writes: true };
-    let tests = vec![Test::within(Word::ThreadIndex(2), 3, 4)];
-    let search = Search::new(vec![
-        Tap { tests, log, ..Tap::before(1) },
-        Tap { moment, ..Tap::before(Tap::EVERYWHERE) },
-    ]);
-    let [search, census] = [Some(&search), None]
-        .map(|it| Table::new(&kernel, it, Dim3::new(9, 2, 1), 0x2a00_0000_0000, 0xff_fdc0).unwrap());
-    let unlogged = Plan { log: None, ..plan(false) };
-    let runs = [
-        (Task::Log, plan(true)),
-        (Task::Stream { unread: 0x2a00_0000_0000 }, plan(false)),
-        (Task::Fill(&search), unlogged.clone()),
-        (Task::Fill(&census), unlogged),
-    ];
-    let shape = |text: String| {
-        let words = text.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(|word| {
-            let end = word.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
-            let is_register =
-                word.trim_start_matches('U').starts_with(['R', 'P']) && word.contains(char::is_numeric);
-            let is_number = word.starts_with("0x") || word.starts_with("RZ");
-            if is_number
-                || is_register && !word.contains("2R") && !word.contains("R2P") && !word.contains("LOP3")
-            {
-                format!("_{end}")
-            } else {
-                word.replace(['-', '!'], "")
-            }
-        });
-        let shape: String = words.collect();
-        shape.trim_start_matches("@_ ").replace("+_]", "]")
-    };
-    // Probes all wait for their own scoreboard, and for no other unless they wait for all.
-    let mut shapes = BTreeSet::new();
-    for (task, plan) in runs {
-        let probed = kernel.probe_for(task, &recorded(cubin), &plan).unwrap();
-        let parsed = [cubin, &probed].map(|bytes| Cubin::parse(bytes).unwrap());
-        let [own, all] = parsed.map(|it| {
-            it.sections[it.section_named(&format!(".text.{KERNEL}")).unwrap()].data.as_chunks::<16>().0
-        });
-        let own: BTreeSet<_> = own.iter().map(|op| &op[..13]).collect();
-        let is_probe =
-            |op: &[u8; 16]| u128::from_le_bytes(*op) >> 116 & 0x3f == 0x20 && !own.contains(&op[..13]);
-        let listing = disassemble(&probed, sm).into_iter().filter(|(offset, _)| is_probe(&all[offset / 16]));
-        shapes.extend(listing.map(|(_, text)| shape(text)));
+#[test]
+fn every_kind_of_probe_is_valid_code() {
+    for (sm, _, cubin) in builds().filter(|(_, level, _)| *level == "-O2") {
+        let cubin = &cubin[..];
+        let kernel = Kernel::read(cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let named = |name| kernel.code().registers.iter().position(|it| it.name == name).unwrap() as u32;
+        let mut log: Vec<_> = ["R9", "R4", "P3", "UR5", "UP1"]
+            .map(|name| Word::Register { index: named(name), word: 0 })
+            .into();
+        log.extend([Word::Local { base: named("R1"), offset: 8 }, Word::BlockIndex(1)]);
+        let moment = Moment::Access { span: Span::new(VARIABLES, 8), reads: true, writes: true };
+        let tests = vec![Test::within(Word::ThreadIndex(2), 3, 4)];
+        let search = Search::new(vec![
+            Tap { tests, log, ..Tap::before(1) },
+            Tap { moment, ..Tap::before(Tap::EVERYWHERE) },
+        ]);
+        let [search, census] = [Some(&search), None]
+            .map(|it| Table::new(&kernel, it, Dim3::new(9, 2, 1), 0x2a00_0000_0000, 0xff_fdc0).unwrap());
+        let unlogged = Plan { log: None, ..plan(false) };
+        let runs = [
+            (Task::Log, plan(true)),
+            (Task::Stream { unread: 0x2a00_0000_0000 }, plan(false)),
+            (Task::Fill(&search), unlogged.clone()),
+            (Task::Fill(&census), unlogged),
+        ];
+        for (task, plan) in runs {
+            let listing = disassemble(&kernel.probe_for(task, &recorded(cubin), &plan).unwrap(), sm);
+            let branches =
+                listing.values().filter(|text| text.contains("BRA ")).filter_map(|text| split_target(text));
+            assert!(branches.clone().count() > 100, "sm_{sm}");
+            assert!(
+                branches.into_iter().all(|(_, target)| listing.contains_key(&(target as usize))),
+                "sm_{sm}"
+            );
+            assert!(
+                !listing.values().any(|text| text.contains("INVALID") || text.contains("???")),
+                "sm_{sm}"
+            );
+        }
     }
-    shapes
 }
 
 #[test]
-fn probes_mean_the_same_on_every_architecture() {
-    for (sm, _, cubin) in builds().filter(|(_, level, _)| *level == "-O2") {
-        println!("{sm}: {:?}", probe_instructions(sm, &cubin));
-    }
-    panic!();
+fn pipelined_products_are_logged_at_the_first_wait() {
+    let cubin =
+        std::fs::read(build(&program("library_features.cu"), &["-cubin", "-O2", "-arch=sm_90a"])).unwrap();
+    let kernel = Kernel::read(&cubin, "group_product", &Disassembler::at(&tool("nvdisasm"))).unwrap();
+    let instructions = &kernel.code().instructions;
+    let first = instructions.iter().position(|it| it.text.starts_with("HGMMA")).unwrap();
+    let [one, other, wait] =
+        instructions[first..].iter().filter(|it| it.text.contains("gsb0")).take(3).collect::<Vec<_>>()[..]
+    else {
+        panic!("two products and a wait")
+    };
+    assert!(one.writes.is_empty() && one.clobbers.len() == 4 && wait.text.ends_with("0x1"));
+    let products: BTreeSet<_> = one.clobbers.iter().chain(&other.clobbers).collect();
+    assert_eq!(wait.writes.iter().collect::<BTreeSet<_>>(), products);
+}
+
+#[test]
+fn kernels_that_a_kernel_launches_are_left_out() {
+    let source = "__device__ __noinline__ void both(int *p) { *p += 1; }
+        extern \"C\" __global__ void child(int *p) { both(p); }
+        extern \"C\" __global__ void parent(int *p) { both(p); child<<<1, 1>>>(p); }
+        extern \"C\" __global__ void own_child(int *p) { if (--*p) own_child<<<1, 1>>>(p); }";
+    let cubin =
+        std::fs::read(build_text("nested.cu", source, &["-cubin", "-rdc=true", "-arch=sm_90"])).unwrap();
+    let read = |name| Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm")));
+    let parent = read("parent").unwrap();
+    let names: Vec<_> = parent.code().functions.iter().map(|it| &*it.name).collect();
+    assert_eq!(names, ["parent", "_Z4bothPi"]);
+    assert!(read("own_child").is_err_and(|error| error.to_string().contains("launches itself")));
+
+    let probed = parent.probe(&recorded(&cubin), &plan(false)).unwrap();
+    let [plain, probed] = [&cubin, &probed].map(|bytes| Cubin::parse(bytes).unwrap());
+    let second_copy = plain.sections[plain.section_named(".text._Z4bothPi").unwrap()].data.len() as i64;
+    let in_child =
+        probed.relocations().filter(|(section, _)| probed.sections[*section].name == ".text.child");
+    let calls = in_child.filter(|(_, it)| probed.symbols[it.symbol].name == "_Z4bothPi");
+    assert_eq!(calls.map(|(_, it)| it.addend).collect::<Vec<_>>(), [second_copy]);
 }
 
 #[test]

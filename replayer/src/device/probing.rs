@@ -78,6 +78,10 @@ pub struct Census {
 }
 
 pub trait Probing {
+    /// Its architecture and its driver's version, if it is a GPU.
+    fn gpu(&self) -> Result<Option<(u32, u32)>, Error> {
+        Ok(None)
+    }
     /// The listing that the kernel's histories have.
     fn code(&mut self, call: &Call<'_>) -> Result<Code, Error>;
     /// Runs a launch that is known to fault. Gives the threads that cause it, and how many there were if

@@ -197,7 +197,14 @@ impl Session {
             Standing::Verified | Standing::Replayed(_) if plain.starts_recorded => Standing::Recorded,
             standing => standing.clone(),
         };
-        let (block, outcome) = (focus.block, outcome(plain, &probed));
+        let (block, mut outcome) = (focus.block, outcome(plain, &probed));
+        if let Outcome::Differs(how) = &mut outcome
+            && probed.logged.is_some()
+            && [plain.finish, probed.finish] == [Finish::Completed; 2]
+            && self.ask::<Examination>(&Request::Examine(launch))?.after != plain.after
+        {
+            how.push_str("; two plain runs differ too");
+        }
         Ok(probed.logged.map(|Logged { history, seam }| {
             Window::new(
                 Arc::new(Capture { launch, block, history, standing, outcome, memory: Vec::new() }),

@@ -61,6 +61,7 @@ pub struct Session {
     interrupt: Arc<AtomicBool>,
     notify: Box<dyn FnMut(Notice<'_>)>,
     worker: Option<Worker>,
+    before_probing_gpu: Option<Box<dyn FnOnce(u32, u32)>>,
     /// For what the driver compiles; made with the first worker.
     cache: Option<tempfile::TempDir>,
     fault: Option<Option<Fault>>,
@@ -87,6 +88,7 @@ impl Session {
             setup: Setup { trace: path.into(), device: options.device, timeout: options.timeout },
             notify: options.notify,
             worker: None,
+            before_probing_gpu: None,
             cache: None,
             fault: None,
             examined: None,
@@ -107,6 +109,12 @@ impl Session {
     /// is under way. The session survives that. Only the caller clears it.
     pub fn interrupt_flag(&self) -> Arc<AtomicBool> {
         self.interrupt.clone()
+    }
+
+    /// `hook` is called before the first run with probes in machine code, with the GPU's architecture and its
+    /// driver's version.
+    pub fn before_probing_gpu(&mut self, hook: impl FnOnce(u32, u32) + 'static) {
+        self.before_probing_gpu = Some(Box::new(hook));
     }
 
     pub fn timeout(&self) -> Duration {
@@ -288,6 +296,14 @@ impl Session {
     fn ask_within<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
         if self.interrupt.load(Ordering::Relaxed) {
             return Err(Error::Interrupted);
+        }
+        if request.is_probed() && self.before_probing_gpu.is_some() {
+            let gpu: Option<(u32, u32)> = self.ask(&Request::Gpu)?;
+            self.before_probing_gpu
+                .take()
+                .zip(gpu)
+                .into_iter()
+                .for_each(|(hook, (sm, driver))| hook(sm, driver));
         }
         let mut worker = match self.worker.take() {
             Some(worker) => worker,

@@ -1,4 +1,5 @@
 //! Searches, windows and hangs, through a [`Session`]. With `REWARP_TEST_DEVICE=gpu` they run on the GPU.
+//! Away from the checkout, `REWARP_TEST_PTX=probed` names `probed-O2.ptx` and `probed-G.ptx`, built from `probed.cu`.
 
 mod hangs;
 mod searches;
@@ -61,7 +62,9 @@ impl Rig {
     fn new(level: &str, launches: &[(&str, u32, u32, u32)], ending: Ending) -> Rig {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("probed.rwp");
-        let image = Data::Inline(std::fs::read(build(&program("probed.cu"), &["-ptx", level])).unwrap());
+        let built = std::env::var("REWARP_TEST_PTX").map(|start| format!("{start}{level}.ptx").into());
+        let ptx = built.unwrap_or_else(|_| build(&program("probed.cu"), &["-ptx", level]));
+        let image = Data::Inline(std::fs::read(ptx).unwrap());
         let mut events = vec![
             Event::Map { span: BUFFER, kind: MemoryKind::Device },
             Event::Module(Module { image, variables: Vec::new(), functions: Vec::new() }),

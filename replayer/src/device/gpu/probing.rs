@@ -72,6 +72,10 @@ fn cut_off(finish: Finish) -> End {
 }
 
 impl Probing for Gpu {
+    fn gpu(&self) -> Result<Option<(u32, u32)>, Error> {
+        Ok(self.driver.describe(self.ordinal).map(|about| Some((about.sm, about.driver_version)))?)
+    }
+
     fn code(&mut self, call: &Call<'_>) -> Result<Code, Error> {
         Ok(self.kernel(call)?.code().clone())
     }

@@ -160,8 +160,9 @@ pub fn fence_for_products() -> Op {
     op(0x9c5, 0)
 }
 
+/// It cannot wait for a scoreboard too.
 pub fn wait_for_products() -> Op {
-    op(0x8000_0000_09c5, 0x1_0000)
+    op(0x8000_0000_09c5, 0x1_0000).with(WAIT, 0)
 }
 
 /// Its target is set with [`Op::with_target`].
@@ -315,12 +316,20 @@ pub fn store_global(sm: u32, base: u8, offset: u32, from: u8, registers: u8) -> 
     alu(0x386, 0x10_0100 | order | width(registers), 0, base, offset << 8 | u32::from(from)).signalling_read()
 }
 
+/// The modifiers of a global access that is ordered with those of other blocks.
+fn coherent(sm: u32) -> u64 {
+    if sm < 80 { 0x1f_4100 } else { 0x1e_e100 }
+}
+
 /// It sees the stores of other blocks.
-pub fn load_global_byte(to: u8, base: u8) -> Op {
-    alu(0x381, 0x1e_e100, to, base, 0).signalling_write()
+pub fn load_global_byte(sm: u32, to: u8, base: u8) -> Op {
+    alu(0x381, coherent(sm), to, base, 0).signalling_write()
 }
 
 /// Adds `amount` to a global word, and gives its old value.
-pub fn fetch_add(to: u8, base: u8, amount: u8) -> Op {
-    alu(0x3a8, 0x1e_e100, to, base, amount.into()).signalling_write()
+pub fn fetch_add(sm: u32, to: u8, base: u8, amount: u8) -> Op {
+    alu(0x3a8, coherent(sm), to, base, amount.into()).signalling_write()
 }
+
+#[cfg(test)]
+mod tests;
