@@ -60,7 +60,7 @@ pub fn run(Arguments { device, json, sample }: Arguments) -> Result {
         writeln!(out, "{:#}", json!({ "ok": is_well, "checks": checks.collect::<Vec<_>>() }))?;
     }
     for Finding { name, result, took } in findings.iter().filter(|_| !json) {
-        let (verdict, (Ok(detail) | Err(detail))) = (if result.is_ok() { "ok" } else { "FAILED" }, result);
+        let (verdict, Ok(detail) | Err(detail)) = (if result.is_ok() { "ok" } else { "FAILED" }, result);
         writeln!(out, "{verdict:6} {name:7} {} ({:.1} s)", plain(detail), took.as_secs_f64())?;
     }
     Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FINDING) })

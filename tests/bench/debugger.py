@@ -15,7 +15,8 @@ SOURCE = PROGRAMS / "stepping_speed.cu"
 BREAK = next(f"{SOURCE.name}:{n}" for n, text in enumerate(SOURCE.read_text().splitlines(), 1) if "BREAK" in text)
 WANTED = 1_000_000
 STEPS = 500
-LONG_ROUNDS = 400_000
+# In a -G build a round is about 100 instructions.
+LONG_ROUNDS = 110_000
 
 GDB_STEPS = f"""
 break wide

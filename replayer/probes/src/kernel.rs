@@ -168,8 +168,9 @@ impl<'a> Kernel<'a> {
             let mut writes = std::mem::take(&mut effect.writes);
             let start = starts.get(&offset).copied().or((offset == 0).then_some(container));
             if let Some(symbol) = start {
-                // A private copy of a callee is named `$kernel$callee`.
-                let name = symbol.rsplit('$').next().unwrap_or(symbol);
+                // A private copy of a callee is named `$kernel$callee`, or `callee$1`.
+                let is_number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
+                let name = symbol.rsplit('$').find(|part| !is_number(part)).unwrap_or(symbol);
                 self.code.functions.push(Function { name: name.into(), container: container.into() });
             }
             let outside = callees.get(&offset).filter(|callee| callee.section.is_none());

@@ -196,11 +196,11 @@ fn kernels_that_a_kernel_launches_are_left_out() {
         extern \"C\" __global__ void parent(int *p) { both(p); child<<<1, 1>>>(p); }
         extern \"C\" __global__ void own_child(int *p) { if (--*p) own_child<<<1, 1>>>(p); }";
     let cubin =
-        std::fs::read(build_text("nested.cu", source, &["-cubin", "-rdc=true", "-arch=sm_90"])).unwrap();
+        std::fs::read(build_text("nested.cu", source, &["-cubin", "-G", "-rdc=true", "-arch=sm_90"])).unwrap();
     let read = |name| Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm")));
     let parent = read("parent").unwrap();
     let names: Vec<_> = parent.code().functions.iter().map(|it| &*it.name).collect();
-    assert_eq!(names, ["parent", "_Z4bothPi"]);
+    assert!(names.contains(&"_Z4bothPi") && !names.contains(&"child"), "{names:?}");
     assert!(read("own_child").is_err_and(|error| error.to_string().contains("launches itself")));
 
     let probed = parent.probe(&recorded(&cubin), &plan(false)).unwrap();
