@@ -195,8 +195,8 @@ fn kernels_that_a_kernel_launches_are_left_out() {
         extern \"C\" __global__ void child(int *p) { both(p); }
         extern \"C\" __global__ void parent(int *p) { both(p); child<<<1, 1>>>(p); }
         extern \"C\" __global__ void own_child(int *p) { if (--*p) own_child<<<1, 1>>>(p); }";
-    let cubin =
-        std::fs::read(build_text("nested.cu", source, &["-cubin", "-G", "-rdc=true", "-arch=sm_90"])).unwrap();
+    let cubin = std::fs::read(build_text("nested.cu", source, &["-cubin", "-G", "-rdc=true", "-arch=sm_90"]))
+        .unwrap();
     let read = |name| Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm")));
     let parent = read("parent").unwrap();
     let names: Vec<_> = parent.code().functions.iter().map(|it| &*it.name).collect();

@@ -1,5 +1,7 @@
 //! Runs a launch with probes in it: gives them their memory, and reads what they leave there.
 
+mod guarding;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
@@ -7,26 +9,21 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rewarp_driver::abi::{
-    DEVICE_RESERVED_SHARED_BYTES, FUNCTION_LOCAL_BYTES, FUNCTION_SHARED_BYTES, Handle, LIMIT_STACK_SIZE,
-};
+use rewarp_driver::abi::{FUNCTION_LOCAL_BYTES, Handle, LIMIT_STACK_SIZE};
 use rewarp_driver::{HostBuffer, Shape};
 use rewarp_probes::{
-    Catch, Disassembler, GRANULE, GRANULES, Guard, Kernel, Log, OFFENDER_LIST_LEN, Plan, SCRATCH_LEN, Search,
-    Stream, Table, Task, WINDOW_LEN,
+    Catch, Disassembler, Kernel, Log, Plan, SCRATCH_LEN, Search, Stream, Table, Task, WINDOW_LEN,
 };
 use rewarp_trace::history::{Code, End, Offender, Windows};
 use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
 
-use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG, OFFENDER_LIST};
+use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG};
 use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
 use crate::device::{Call, Census, Finish, Focus, LISTINGS_VARIABLE, Logged, Probing, Running, Scope};
 use crate::trim::{Seam, Trimmer, Wanted};
 
-/// Shared memory is allotted in these units, and an access faults only past the last one.
-const SHARED_UNIT: u32 = 128;
 /// Room between the deepest known frame and the probes' memory. The driver's own functions, such as
 /// `printf`, have frames that no attribute tells.
 const STACK_MARGIN: u32 = 512;
@@ -346,50 +343,6 @@ impl Gpu {
             std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));
         let windows = Windows { shared: Span::new(shared, WINDOW_LEN), local: Span::new(local, WINDOW_LEN) };
         Ok(*self.probes.layout.insert(Layout { windows, stack_top: top as u32 }))
-    }
-
-    /// Gives the list that the guard will fill.
-    fn add_guard(&mut self, call: &Call<'_>, plan: &mut Plan, hold_ms: u32) -> Result<Surviving, Error> {
-        let driver = self.driver;
-        let function = self.modules.plain(call)?.prepare(call)?;
-        let used = driver
-            .function_attribute(function, FUNCTION_SHARED_BYTES)?
-            .saturating_add(call.launch.shared_bytes);
-        let shared_limit = used.next_multiple_of(SHARED_UNIT)
-            + driver.device_attribute(self.ordinal, DEVICE_RESERVED_SHARED_BYTES)?;
-        plan.guard = Some(Guard {
-            table: GUARD_TABLE.start,
-            list: OFFENDER_LIST,
-            shared_limit,
-            focus_hold_ms: HOLD_MS,
-            hold_ms,
-        });
-        self.pin(Span::new(OFFENDER_LIST, OFFENDER_LIST_LEN as u64))
-    }
-
-    /// Marks every address that may be valid. The driver keeps the host's side of all its own GPU addresses
-    /// (heap, constant banks, windows) inaccessible or shared, so the process's map shows them.
-    fn fill_guard_table(&mut self) -> Result<(), Error> {
-        let maps =
-            std::fs::read_to_string("/proc/self/maps").map_err(|error| Error::Worker(error.to_string()))?;
-        let drivers = maps.lines().filter_map(|line| {
-            let (range, permissions) = line.split_once(' ')?;
-            let (start, end) = range.split_once('-')?;
-            let span =
-                Span::between(u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-            (permissions.starts_with("---") || permissions.get(3..4) == Some("s")).then_some(span)
-        });
-        let (reserved, backed) = self.memory.reserved_and_backed();
-        let valid: Vec<_> = drivers.flat_map(|span| reserved.missing(span)).chain(backed).collect();
-        self.memory.map(GUARD_TABLE)?;
-        for span in valid
-            .into_iter()
-            .map(|span| span.rounded_out(GRANULE))
-            .filter(|span| span.end() <= u64::from(GRANULES) * GRANULE)
-        {
-            self.driver.fill(GUARD_TABLE.start + span.start / GRANULE, span.len / GRANULE, 1, 1)?;
-        }
-        Ok(())
     }
 
     fn run_probed(
