@@ -224,6 +224,7 @@ MODES = {
             "batched",
             "pools",
             "stored-pointer",
+            "kept-pointer",
             "large",
             "registered",
             "own-handler",

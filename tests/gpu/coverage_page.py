@@ -81,6 +81,7 @@ GROUPS = {
         "`__managed__` variables, with `-G`": "cover-managed-variables-debug",
         "`__managed__` variables, in PTX only": "cover-managed-variables-ptx",
         "Mapped memory behind a stored pointer": "cover-memories-stored-pointer",
+        "The same, where a kernel stored it": "cover-memories-kept-pointer",
         "80 MiB of mapped memory": "cover-memories-large",
         "Mapped buffers refilled in turn": "cover-orderings-buffered-pinned",
         "Mapped memory changed after an event": "cover-orderings-event-pinned",

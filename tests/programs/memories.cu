@@ -4,6 +4,7 @@
 #include <csignal>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <vector>
 
 static void shaped() {
     constexpr int kSide = 16;
@@ -93,11 +94,17 @@ __global__ void follow(unsigned *to, unsigned *const *stored) {
     to[threadIdx.x] = to[threadIdx.x] * 31 + (*stored)[threadIdx.x]++;
 }
 
-static void stored_pointer() {
-    unsigned *values, **stored = zeroed<unsigned *>(1);
+__global__ void store(unsigned **stored, unsigned *values) { *stored = values; }
+
+// The pointer is the first of `count`, which the host copies. If that is 0, a kernel stores it.
+static void stored_pointer(size_t count) {
+    unsigned *values, **stored = zeroed<unsigned *>(count + 1);
     CHECK(cudaHostAlloc(&values, kBytes, cudaHostAllocMapped));
     memset(values, 0, kBytes);
-    CHECK(cudaMemcpy(stored, &values, sizeof(values), cudaMemcpyHostToDevice));
+    std::vector<unsigned *> table(count, values);
+    if (count > 0) CHECK(cudaMemcpy(stored, table.data(), count * sizeof(values), cudaMemcpyHostToDevice));
+    else store<<<1, 1>>>(stored, values);
+    CHECK(cudaDeviceSynchronize());
     feed(values, [&](unsigned *result) { follow<<<1, kCount>>>(result, stored); });
 }
 
@@ -183,7 +190,10 @@ int main(int, char **given) {
 #if CUDART_VERSION >= 13000
                             {"batched", batched},
 #endif
-                            {"stored-pointer", stored_pointer}, {"large", large}, {"registered", registered},
+                            {"stored-pointer", [] { stored_pointer(1); }},
+                            {"long-table", [] { stored_pointer(20000); }},
+                            {"kept-pointer", [] { stored_pointer(0); }},
+                            {"large", large}, {"registered", registered},
                             {"own-handler", own_handler}, {"unset", unset}, {"overrun", overrun},
                             {"pageable", pageable}});
 }

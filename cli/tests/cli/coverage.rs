@@ -111,6 +111,8 @@ verified! {
     batched_copies: "memories.cu" "batched" prints "3d711128\nhost b3544ce9" in 2;
     pools_reuse_freed_memory: "memories.cu" "pools" prints "d96b529a" in 8;
     pinned_memory_behind_a_stored_pointer: "memories.cu" "stored-pointer" prints "4500f627" in 4;
+    pinned_memory_behind_a_long_table: "memories.cu" "long-table" prints "4500f627" in 4;
+    pinned_memory_behind_a_pointer_that_a_kernel_kept: "memories.cu" "kept-pointer" prints "4500f627" in 5;
     a_large_pinned_allocation: "memories.cu" "large" prints "85173829" in 4;
     registered_memory_filled_by_read: "memories.cu" "registered" prints "76853744" in 8;
     the_programs_own_crash_handler: "memories.cu" "own-handler" prints "caught\nfed 85173829" in 4;

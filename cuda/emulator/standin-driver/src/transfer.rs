@@ -73,7 +73,9 @@ pub fn copy(to: Side, from: Side, stream: Option<Handle>) -> Result {
     let is_staged = stream.is_some() && to_kind.is_some() && from_kind.is_none() && from.size() <= MAX_STAGED;
     let staged = is_staged.then(|| from.rows().map(host::source).collect::<Vec<_>>().concat());
     let must_wait = |kind: Option<Kind>| kind.is_none_or(|kind| kind.is_on_host() && stream.is_none());
-    let waits = !is_staged && (must_wait(to_kind) || must_wait(from_kind));
+    let is_within_host =
+        [to_kind, from_kind].iter().all(|it| matches!(it, Some(Kind::Pinned | Kind::Registered)));
+    let waits = !is_staged && (must_wait(to_kind) || must_wait(from_kind) || is_within_host);
 
     let ticket = context.enqueue(stream.unwrap_or_default(), move |_| {
         let mut staged = staged.iter().flat_map(|bytes| bytes.chunks(from.width as usize));

@@ -86,6 +86,7 @@ impl Recording {
         if !needs.regions.is_empty() && self.await_host_functions(stream) {
             self.managed.host_had_a_turn();
         }
+        self.log_kept(stream, &needs.regions);
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
             if self.managed.holds(region.start) {

@@ -7,8 +7,9 @@ use rewarp_trace::{MemoryKind, Span};
 
 use super::Recording;
 
-/// Longer inputs are taken for data, and not searched for pointers.
+/// Longer inputs are most likely data, so only their start is searched for pointers.
 const MAX_SEARCHED: usize = 64 << 10;
+const SEARCHED_START: usize = 2 << 10;
 const LOWEST_POINTER: u64 = 1 << 32;
 const HIGHEST_POINTER: u64 = 1 << 47;
 
@@ -54,9 +55,11 @@ impl Recording {
     pub(super) fn note_pointers(&mut self, to: Span, bytes: &[u8]) {
         let holder = self.memory.allocation_at(to.start).unwrap_or(to);
         let is_in_place = self.region_of_others(to.start).is_some();
-        if bytes.len() > MAX_SEARCHED || is_in_place && holder.len > MAX_SEARCHED as u64 {
-            return;
-        }
+        let bytes = match bytes.len() > MAX_SEARCHED || is_in_place && holder.len > MAX_SEARCHED as u64 {
+            true if is_in_place && to.start != holder.start => return,
+            true => &bytes[..bytes.len().min(SEARCHED_START)],
+            false => bytes,
+        };
         let aligned = bytes.get((to.start.wrapping_neg() % 8) as usize..).unwrap_or_default();
         let leads_on = |word| self.region_of_others(word).or(self.pointers.holder_at(word).map(|it| it.0));
         let targets: Vec<_> = pointers_in(aligned).filter_map(leads_on).map(|target| target.start).collect();

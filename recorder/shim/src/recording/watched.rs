@@ -12,17 +12,25 @@ use super::memory::pages_of;
 use crate::host;
 
 const PATIENCE_FOR_PINNED: Duration = Duration::from_secs(2);
+const PATIENCE_FOR_KEPT: Duration = Duration::from_millis(200);
 const PATIENCE_FOR_SHARED: Duration = Duration::from_secs(10);
+/// How much pinned memory is looked at after each wait, in case a kernel has kept a pointer to it.
+const MAX_KEPT_BYTES: u64 = 256 << 10;
 
-/// By start. A pinned region joins when work first reaches it.
 #[derive(Default)]
-pub struct Regions(BTreeMap<u64, Region>);
+pub struct Regions {
+    /// By start. A pinned region joins when work first reaches it.
+    all: BTreeMap<u64, Region>,
+    host_has_waited: bool,
+}
 
 struct Region {
     span: Span,
     is_shared: bool,
     /// Of each page as replay has it, where that is known.
     hashes: Vec<Option<u64>>,
+    /// Of each page when the host last waited, if it is one that a kernel may have kept.
+    at_wait: Vec<u64>,
     /// Streams whose work may still be changing it.
     users: Vec<StreamId>,
     /// A wait for its users has run out, so they probably wait for the host.
@@ -32,7 +40,7 @@ struct Region {
 impl Region {
     fn new(span: Span, is_shared: bool) -> Self {
         let hashes = vec![None; span.pieces(page::SIZE).count()];
-        Region { span, is_shared, hashes, users: Vec::new(), is_polled: false }
+        Region { span, is_shared, hashes, at_wait: Vec::new(), users: Vec::new(), is_polled: false }
     }
 
     /// The host hashes pinned memory itself: a kernel that waits for the host may fill the GPU.
@@ -54,7 +62,18 @@ impl Region {
 
 impl Regions {
     fn at(&self, address: u64) -> Option<&Region> {
-        self.0.range(..=address).next_back().map(|(_, region)| region).filter(|it| it.span.contains(address))
+        self.all
+            .range(..=address)
+            .next_back()
+            .map(|(_, region)| region)
+            .filter(|it| it.span.contains(address))
+    }
+
+    /// Small pinned regions that work was given earlier, and that no work is known to be using.
+    fn maybe_kept(&mut self) -> impl Iterator<Item = &mut Region> {
+        let mut room = MAX_KEPT_BYTES;
+        let unused = self.all.values_mut().filter(|region| !region.is_shared && region.users.is_empty());
+        unused.filter(move |region| room.checked_sub(region.span.len).inspect(|&left| room = left).is_some())
     }
 
     pub fn shared_at(&self, address: u64) -> Option<Span> {
@@ -62,7 +81,7 @@ impl Regions {
     }
 
     pub fn touches_shared(&self, span: Span) -> bool {
-        let below = self.0.range(..span.end()).rev().map(|(_, region)| region);
+        let below = self.all.range(..span.end()).rev().map(|(_, region)| region);
         below.take_while(|region| region.span.end() > span.start).any(|region| region.is_shared)
     }
 
@@ -71,15 +90,15 @@ impl Regions {
     }
 
     pub fn forget(&mut self, span: Span) {
-        self.0.retain(|_, region| region.span.intersection(span).is_none());
+        self.all.retain(|_, region| region.span.intersection(span).is_none());
     }
 
     pub fn forget_contents(&mut self) {
-        self.0.values_mut().for_each(|region| region.hashes.fill(None));
+        self.all.values_mut().for_each(|region| region.hashes.fill(None));
     }
 
     pub fn forget_contents_of(&mut self, span: Span) {
-        let below = self.0.range_mut(..span.end()).rev().map(|(_, region)| region);
+        let below = self.all.range_mut(..span.end()).rev().map(|(_, region)| region);
         for region in below.take_while(|region| region.span.end() > span.start) {
             let first = region.span.start / page::SIZE;
             let index = |address: u64| (address / page::SIZE).saturating_sub(first) as usize;
@@ -93,14 +112,14 @@ impl Recording {
     /// From now on another process can write to these mapped addresses.
     pub(super) fn share(&mut self, span: Span) {
         if self.watched.shared_at(span.start).is_none() {
-            self.watched.0.insert(span.start, Region::new(span, true));
+            self.watched.all.insert(span.start, Region::new(span, true));
             self.log.event(Event::Share { span });
         }
     }
 
     /// Before work on `stream` that can reach a pinned or shared region.
     pub(super) fn lend(&mut self, span: Span, stream: StreamId) {
-        let mut region = self.watched.0.remove(&span.start).unwrap_or_else(|| Region::new(span, false));
+        let mut region = self.watched.all.remove(&span.start).unwrap_or_else(|| Region::new(span, false));
         if region.is_shared {
             self.log_shared(&mut region, stream);
         } else if self.waits_for_host(stream) && region.users.iter().all(|&user| user == stream) {
@@ -112,7 +131,27 @@ impl Recording {
         if !region.users.contains(&stream) {
             region.users.push(stream);
         }
-        self.watched.0.insert(span.start, region);
+        self.watched.all.insert(span.start, region);
+    }
+
+    /// Before the first launch after a wait, which may follow a pointer that an earlier kernel has stored, to
+    /// memory beyond what it is seen to reach.
+    pub(super) fn log_kept(&mut self, stream: StreamId, reached: &[Span]) {
+        if !std::mem::take(&mut self.watched.host_has_waited) || !self.held.is_empty() {
+            return;
+        }
+        let is_news = |it: &&mut Region| {
+            !reached.contains(&it.span) && !it.hash_on_host().eq(it.at_wait.iter().copied())
+        };
+        if self.watched.maybe_kept().any(|it| is_news(&it)) && self.falls_idle(stream, PATIENCE_FOR_KEPT) {
+            let inputs = self
+                .watched
+                .maybe_kept()
+                .filter(is_news)
+                .flat_map(|it| it.update(it.hash_on_host()))
+                .collect();
+            self.log_host_stores(inputs);
+        }
     }
 
     fn log_pinned(&mut self, region: &mut Region) {
@@ -149,24 +188,29 @@ impl Recording {
 
     /// Right after work was queued: a peer may be told that it has finished by the stream's very next step.
     pub fn reclaim_shared(&mut self) {
-        let lent = self.watched.0.extract_if(.., |_, region| region.is_shared && !region.users.is_empty());
+        let lent = self.watched.all.extract_if(.., |_, region| region.is_shared && !region.users.is_empty());
         for (start, mut region) in lent.collect::<Vec<_>>() {
             let has_ended = region.users.drain(..).all(|user| self.falls_idle(user, PATIENCE_FOR_SHARED));
             match has_ended.then(|| self.hash_pages(&pages_of(&[region.span]))).flatten() {
                 Some(now) => region.forget_changed(now),
                 None => region.hashes.fill(None),
             }
-            self.watched.0.insert(start, region);
+            self.watched.all.insert(start, region);
         }
     }
 
     pub(super) fn reclaim_pinned(&mut self, has_finished: impl Fn(&Self, StreamId) -> bool) {
         let mut regions = std::mem::take(&mut self.watched);
-        for region in regions.0.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
+        for region in regions.all.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
             region.users.retain(|&user| !has_finished(self, user));
             region.is_polled &= !region.users.is_empty();
             region.forget_changed(region.hash_on_host());
         }
+        for region in regions.maybe_kept() {
+            region.at_wait = region.hash_on_host().collect();
+            region.forget_changed(region.at_wait.clone());
+        }
+        regions.host_has_waited = true;
         self.watched = regions;
     }
 }
