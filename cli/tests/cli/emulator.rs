@@ -361,8 +361,8 @@ fn assert_opens_with(recording: &Recording, words: &str) {
 }
 
 #[test]
-fn a_first_line_is_not_passed_off_as_a_fault_beyond_the_log() {
-    assert_opens_with(&record_ending("late"), "The thread's history ends before its fault");
+fn a_fault_after_more_steps_than_one_history_holds_is_reached() {
+    assert_opens_with(&record_ending("late"), "st.global.u32");
 }
 
 #[test]
