@@ -12,7 +12,9 @@ from pathlib import Path
 
 PROGRAMS = Path(__file__).resolve().parent.parent / "programs"
 SOURCE = PROGRAMS / "stepping_speed.cu"
-BREAK = next(f"{SOURCE.name}:{n}" for n, text in enumerate(SOURCE.read_text().splitlines(), 1) if "BREAK" in text)
+BREAK = next(
+    f"{SOURCE.name}:{n}" for n, text in enumerate(SOURCE.read_text().splitlines(), 1) if "BREAK" in text
+)
 WANTED = 1_000_000
 STEPS = 500
 # In a -G build a round is about 100 instructions.
@@ -82,7 +84,10 @@ def time_wide(rewarp: str, trace: Path) -> None:
     report("first stop in a -G launch of 2^20 threads", f"{prompt.expect('launch 1', 'wide#0'):.2f} s")
     for command in ("stepi", "reverse-stepi", "step", "reverse-step"):
         times = [prompt.expect(command, "wide#0") * 1000 for _ in range(STEPS)]
-        report(f"{command}: median, 99th percentile", f"{statistics.median(times):.3f}, {statistics.quantiles(times, n=100)[98]:.3f} ms")
+        report(
+            f"{command}: median, 99th percentile",
+            f"{statistics.median(times):.3f}, {statistics.quantiles(times, n=100)[98]:.3f} ms",
+        )
     prompt.ask(f"break {BREAK} if i == {WANTED}")
     took = prompt.expect("continue", f"block ({WANTED // 256},0,0) thread ({WANTED % 256},0,0)")
     report("continue to a condition that holds in one of 2^20 threads", f"{took:.2f} s")
@@ -91,7 +96,9 @@ def time_wide(rewarp: str, trace: Path) -> None:
 
 def time_libraries(rewarp: str, trace: Path) -> None:
     log = subprocess.check_output([rewarp, "log", trace], text=True)
-    labels = sorted(set(re.findall(r"^ *(?:launch )?(\d+) +(\S.*#0)", log, re.MULTILINE)), key=lambda it: int(it[0]))
+    labels = sorted(
+        set(re.findall(r"^ *(?:launch )?(\d+) +(\S.*#0)", log, re.MULTILINE)), key=lambda it: int(it[0])
+    )
     prompt = Prompt(rewarp, trace, "--launch", "last")
     prompt.ask("print 0")
     times = {label: prompt.expect(f"launch {number}", "bit-identical") for number, label in labels}
@@ -126,7 +133,11 @@ def time_cuda_gdb(program: Path, patience: float) -> None:
         began = time.perf_counter()
         try:
             gdb.wait(patience)
-            figure = f"{time.perf_counter() - began:.1f} s" if "hit Breakpoint" in "".join(lines) else "it missed it"
+            figure = (
+                f"{time.perf_counter() - began:.1f} s"
+                if "hit Breakpoint" in "".join(lines)
+                else "it missed it"
+            )
         except subprocess.TimeoutExpired:
             figure = f"not hit in {patience:.0f} s"
             inferiors = Path(f"/proc/{gdb.pid}/task/{gdb.pid}/children").read_text().split()
@@ -137,7 +148,9 @@ def time_cuda_gdb(program: Path, patience: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rewarp", default="rewarp", help="the binary to time")
-    parser.add_argument("--patience", type=float, default=25, help="seconds for cuda-gdb's breakpoint; 0 leaves cuda-gdb out")
+    parser.add_argument(
+        "--patience", type=float, default=25, help="seconds for cuda-gdb's breakpoint; 0 leaves cuda-gdb out"
+    )
     arguments = parser.parse_args()
     print(subprocess.check_output(["nvidia-smi", "-L"], text=True).split(" (")[0])
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:

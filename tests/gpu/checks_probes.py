@@ -44,11 +44,15 @@ def library_features(check: Check) -> None:
     require(check.record(check.build("library_features.cu", *flags)).out == "cudaSuccess\n", "it fails alone")
 
     def visit(kernels: list[str]) -> None:
-        visits = [[f"launch {it}#0", f"cuda {FEATURES[it][0]}", "stepi 100000", "info registers"] for it in kernels]
+        visits = [
+            [f"launch {it}#0", f"cuda {FEATURES[it][0]}", "stepi 100000", "info registers"] for it in kernels
+        ]
         out = check.debug([command for visit in visits for command in visit], "--launch", "0")
         require(out.count(IDENTICAL) == out.count("State before") and "diverged" not in out, out)
         for kernel, dump in zip(kernels, re.split(r"^pc ", out, flags=re.MULTILINE)[1:], strict=True):
-            registers = {name: int(value, 16) for name, value in re.findall(r"^(U?R\d+) +(0x\w+)", dump, re.MULTILINE)}
+            registers = {
+                name: int(value, 16) for name, value in re.findall(r"^(U?R\d+) +(0x\w+)", dump, re.MULTILINE)
+            }
             _, values, used = FEATURES[kernel]
             require(values <= set(registers.values()) and used in registers, f"{kernel}: {registers}")
 
@@ -91,7 +95,13 @@ def hang(check: Check) -> None:
     folder = check.bench.folder
     source = (folder / "hang_split_k.cu").read_text()
     (folder / "hang_for_long.cu").write_text(source.replace("= 2000000000ull", "= 20000000000ull"))
-    command = [str(check.bench.rewarp), "record", "-o", check.trace, check.build("hang_for_long.cu", *BUILDS["debug"])]
+    command = [
+        str(check.bench.rewarp),
+        "record",
+        "-o",
+        check.trace,
+        check.build("hang_for_long.cu", *BUILDS["debug"]),
+    ]
     with subprocess.Popen(command, cwd=folder, start_new_session=True, stderr=check.log) as recording:
         try:
             while '"launches": 418' not in check.rewarp("info", check.trace, "--json", status=None).out:
@@ -100,7 +110,13 @@ def hang(check: Check) -> None:
             os.killpg(recording.pid, signal.SIGINT)
     require(recording.returncode == -signal.SIGINT, f"the recording ended with {recording.returncode}")
     out = check.debug(["info cuda blocks", "backtrace", "cuda block 7", "backtrace"])
-    require_in_order(out, "reduce_slices#417 block (6,0,0) thread (0,0,0)", "wait_for_turn", "block (7,0,0)", "wait_for_turn")
+    require_in_order(
+        out,
+        "reduce_slices#417 block (6,0,0) thread (0,0,0)",
+        "wait_for_turn",
+        "block (7,0,0)",
+        "wait_for_turn",
+    )
 
 
 CHECKS: dict[str, Callable[[Check], None]] = {

@@ -1,6 +1,7 @@
 //! Histories: of a block if its log has room, else of a warp, else of one thread in windows.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Outcome, Standing, Thread};
@@ -15,6 +16,7 @@ use crate::{Error, describe_code};
 /// A history can take hundreds of megabytes, so only the latest few are kept.
 const KEPT_CAPTURES: usize = 8;
 const KEPT_STEPS: usize = 24 << 20;
+const SLOW_RUN: Duration = Duration::from_secs(2);
 pub(super) const WINDOW_STEPS: u32 = 1 << 21;
 
 /// Which window of a long thread.
@@ -90,7 +92,8 @@ impl Session {
             let own = window.seam.at_anchor.or_else(|| window.seam.digest_at(thread, anchor));
             window.disagrees = !is_apart && own != Some(digest);
         }
-        if window.first_step == 0 {
+        self.is_past_first_window = window.first_step > 0;
+        if !self.is_past_first_window {
             self.keep(&window.capture);
         }
         Ok(window)
@@ -100,7 +103,7 @@ impl Session {
     pub fn set_window_steps(&mut self, steps: u32) {
         self.window_steps = steps.clamp(16, 1 << 24);
         self.captures.clear();
-        self.narrowed = None;
+        self.long_thread = None;
     }
 
     /// One that was made or saved earlier.
@@ -155,30 +158,35 @@ impl Session {
         }
         let fault = self.fault.iter().flatten().filter(|fault| fault.launch == launch);
         let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
-        let is_one_warp = self.launch(launch)?.block.volume() <= 32;
-        let scopes = [Scope::Block, Scope::Warp, Scope::Thread(wanted)];
-        let first = match self.narrowed {
-            Some((known, long_thread, scope)) if known == (launch, block) => {
-                if long_thread == thread {
-                    scope
-                } else {
-                    0
-                }
-            }
-            _ => 0,
-        };
-        for (nth, scope) in scopes.into_iter().enumerate().skip(first) {
-            if matches!(scope, Scope::Warp) && (is_one_warp || plain.finish == Finish::TimedOut) {
-                continue;
-            }
-            let (window_steps, expected) = (self.window_steps, plain.finish);
+        let (window_steps, expected) = (self.window_steps, plain.finish);
+        let has_warps = self.launch(launch)?.block.volume() > 32 && expected != Finish::TimedOut;
+        let probe = |session: &mut Session, scope| {
             let focus = Focus { block, thread, scope, window_steps, expected, has_offenders };
-            if let Some(window) = self.probe(launch, focus, &plain)? {
-                self.narrowed = Some(((launch, block), thread, nth));
-                return Ok(window);
+            session.probe(launch, focus, &plain)
+        };
+
+        let (mut warp_is_untried, began) = (false, Instant::now());
+        if self.long_thread != Some((launch, block, thread)) {
+            if let Some(whole) = probe(self, Scope::Block)? {
+                return Ok(whole);
             }
+            warp_is_untried = has_warps;
         }
-        Err(Error::Device("the device logged no history".into()))
+        // A slow run suggests a thread that is too long for its warp's log too. Either order gives the same answer.
+        if warp_is_untried && began.elapsed() < SLOW_RUN {
+            if let Some(whole) = probe(self, Scope::Warp)? {
+                return Ok(whole);
+            }
+            warp_is_untried = false;
+        }
+        let alone = probe(self, Scope::Thread(wanted))?;
+        let alone = alone.ok_or_else(|| Error::Device("the device logged no history".into()))?;
+        if alone.first_step > 0 || alone.capture.history.threads[thread as usize].end == End::LogFull {
+            self.long_thread = Some((launch, block, thread));
+        } else if warp_is_untried {
+            return Ok(probe(self, Scope::Warp)?.unwrap_or(alone));
+        }
+        Ok(alone)
     }
 
     fn probe(&mut self, launch: u64, focus: Focus, plain: &Examination) -> Result<Option<Window>, Error> {

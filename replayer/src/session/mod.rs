@@ -70,8 +70,9 @@ pub struct Session {
     /// Oldest first.
     captures: Vec<Arc<Capture>>,
     window_steps: u32,
-    /// The latest launch, block and thread to be probed, and how many scopes were too wide for it.
-    narrowed: Option<((u64, Dim3), u32, usize)>,
+    /// The launch, block and rank of the latest thread that was found to need windows.
+    long_thread: Option<(u64, Dim3, u32)>,
+    is_past_first_window: bool,
     codes: HashMap<KernelId, Arc<Code>>,
     /// Latest first.
     writes: Vec<searching::Writes>,
@@ -95,7 +96,8 @@ impl Session {
             hang: None,
             captures: Vec::new(),
             window_steps: capturing::WINDOW_STEPS,
-            narrowed: None,
+            long_thread: None,
+            is_past_first_window: false,
             codes: HashMap::new(),
             writes: Vec::new(),
         })
@@ -124,7 +126,7 @@ impl Session {
     /// Until this is called, a launch that a killed program never saw end gets only a second.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeouts = Timeouts { usual: timeout, short_from: None };
-        (self.hang, self.narrowed) = (None, None);
+        (self.hang, self.long_thread) = (None, None);
         self.examined.take_if(|(_, plain)| plain.report.failure.is_some());
         self.captures.retain(|capture| {
             capture.history.threads.iter().all(|thread| thread.end != End::TimedOut)
@@ -244,6 +246,11 @@ impl Session {
 
     /// Writes a copy of the trace with the fault and the latest histories in it. They then open with no device.
     pub fn save(&mut self, path: &Path) -> Result<(), Error> {
+        if self.is_past_first_window {
+            (self.notify)(Notice::Warning(
+                "the latest history is not saved, since only a long thread's first window can be",
+            ));
+        }
         let captures = self.captures.clone().into_iter().filter(|capture| capture.memory.is_empty());
         let captures = captures.map(|it| Ok(Capture { memory: self.excerpts(&it)?, ..Capture::clone(&it) }));
         let captures = captures.collect::<Result<Vec<_>, Error>>()?;
