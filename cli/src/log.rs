@@ -61,7 +61,8 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
         (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
     let mut caller = Follower::new(trace.catalog());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
-    for item in trace.events(0) {
+    let standing = trace.standing(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
+    for item in standing.map(|event| Ok((trace.start(), event))).chain(trace.lean_events(0)) {
         let (at, event) = item?;
         let entry = match event {
             Event::Launch(ref launch) => {

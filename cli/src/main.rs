@@ -4,10 +4,12 @@ mod debug;
 mod doctor;
 mod info;
 mod log;
+mod quantities;
 mod record;
 mod replay;
 mod session;
 mod sites;
+mod snapshot;
 mod standin;
 mod text;
 
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rewarp_replayer::{LaunchSpec, WORKER_ARGUMENT};
 
-use session::{Device, Replaying};
+use session::Replaying;
 
 type Result<T = ExitCode> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -37,17 +39,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a program and record what it does on the GPU
-    Record {
-        /// The trace to write [default: the program's name, with .rwp]
-        #[arg(short, long, value_name = "TRACE")]
-        output: Option<PathBuf>,
-        /// Where kernels run [default: the GPU if there is one]
-        #[arg(long)]
-        device: Option<Device>,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-        command: Vec<OsString>,
-    },
+    Record(record::Arguments),
+    /// Take a checkpoint of a running recording, and write a trace to debug while the program goes on
+    Snapshot(snapshot::Arguments),
     /// Show the program, how it ended, what is in its trace and what is not
     Info {
         trace: PathBuf,
@@ -94,7 +88,8 @@ fn arguments() -> Vec<OsString> {
 
 fn run(command: Command) -> Result {
     match command {
-        Command::Record { output, device, command } => record::run(output, device, &command),
+        Command::Record(arguments) => record::run(arguments),
+        Command::Snapshot(arguments) => snapshot::run(arguments),
         Command::Info { trace, json } => info::run(&trace, json),
         Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),

@@ -1,14 +1,14 @@
 //! The options of every command that replays, and what it shows while it does.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use rewarp_replayer::{DeviceKind, Notice, Options, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
-use crate::text::{size, tell};
+use crate::text::{count, size, tell};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Device {
@@ -35,14 +35,14 @@ fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
 
 impl Replaying {
     pub fn open(self) -> Result<Session> {
-        let mut bar = None;
+        let mut progress = None;
         let notify = Box::new(move |notice: Notice<'_>| match notice {
             Notice::Device(name) => tell(&format!("replaying on {name}")),
             Notice::Warning(warning) => tell(warning),
             Notice::Progress { launch, total } => {
-                bar.get_or_insert_with(|| progress_bar(total)).set_position(launch)
+                progress.get_or_insert_with(|| Progress::new(launch)).reach(launch, total);
             }
-            Notice::Done => bar.take().iter().for_each(ProgressBar::finish_and_clear),
+            Notice::Done => progress = None,
         });
         let device =
             self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
@@ -55,11 +55,52 @@ impl Replaying {
     }
 }
 
-/// It draws only on a terminal.
-fn progress_bar(launches: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("launch {pos}/{len} {wide_bar} {elapsed}")
-        .expect("the template is valid");
-    ProgressBar::new(launches).with_style(style)
+/// A bar, which is drawn only on a terminal, and one line of estimate if the way is long.
+struct Progress {
+    bar: ProgressBar,
+    /// The last time that replay was seen at its first launch, which is while it restores a checkpoint.
+    first: (u64, Instant),
+    has_estimated: bool,
+}
+
+impl Progress {
+    /// The speed is measured for this long, and an estimate is given if more than the second is left.
+    const SECONDS: (f64, f64) = (1.0, 3.0);
+
+    fn new(launch: u64) -> Self {
+        let bar = ProgressBar::no_length().with_style(bar_style("launch {msg} {wide_bar} {eta} left"));
+        Progress { bar, first: (launch, Instant::now()), has_estimated: false }
+    }
+
+    fn reach(&mut self, launch: u64, goal: u64) {
+        if launch <= self.first.0 {
+            self.first = (launch, Instant::now());
+        }
+        let (done, left) = (launch - self.first.0, goal.saturating_sub(launch));
+        self.bar.set_message(format!("{launch}/{goal}"));
+        self.bar.set_length((done + left).max(1));
+        self.bar.set_position(done);
+        let spent = self.first.1.elapsed().as_secs_f64();
+        let seconds = spent * left as f64 / done as f64;
+        if spent >= Self::SECONDS.0
+            && seconds > Self::SECONDS.1
+            && !std::mem::replace(&mut self.has_estimated, true)
+        {
+            let estimate =
+                format!("{} to replay, which will take about {seconds:.0} s", count(left, "more launch"));
+            self.bar.suspend(|| tell(&estimate));
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+pub fn bar_style(template: &'static str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid")
 }
 
 pub fn open_trace(path: &Path) -> Result<Trace> {

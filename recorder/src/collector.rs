@@ -1,17 +1,29 @@
-//! Moves one process's events from its ring to its trace.
+//! Moves one process's events and cuts from its ring to its trace.
 
-use std::error::Error;
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::socket::{getsockopt, sockopt};
-use rewarp_ring::{Consumer, Kind, Received};
-use rewarp_trace::{Data, Ending, Event, Writer, codec};
+use rewarp_ring::{Consumer, Kind, Note, Received};
+use rewarp_trace::{ChunkId, Data, Ending, Event, Writer, codec};
+
+use crate::Options;
+use crate::cuts::Cuts;
+use crate::retention::Retention;
+use crate::snapshot::Desk;
+use crate::sources::Keeper;
+use crate::symbols::Namer;
 
 /// The most that is lost if the collector itself is killed.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
+/// A lane's turn ends after this many bytes.
+const TURN_BYTES: u64 = 1 << 20;
+/// A shorter wait at the program's end is not worth a message.
+const NOTABLE_WAIT_MS: u64 = 100;
+
+pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// A trace that lacks only its ending.
 pub struct Collected {
@@ -19,6 +31,8 @@ pub struct Collected {
     path: PathBuf,
     /// `None` if the trace has ended already, or cannot be written to.
     writer: Option<Writer>,
+    /// As far as the process itself has told.
+    ending: Ending,
 }
 
 pub fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
@@ -27,53 +41,160 @@ pub fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
 
 /// Returns when the process is gone, or the recording has had to stop. The shim then finds the ring
 /// closed, and lets the program go on.
-pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, warn: fn(&str)) -> Option<Collected> {
-    let stopped = |error: &dyn Error| warn(&format!("recording of process {pid} has stopped: {error}"));
-    let mut ring = Consumer::accept(connection).inspect_err(|error| stopped(error)).ok()?;
-    let mut writer = Writer::create(&path).inspect_err(|error| stopped(error)).ok()?;
-    let mut trace = Collected { pid, path, writer: None };
-    match drain(&mut ring, &mut writer) {
-        Ok(()) => trace.writer = Some(writer),
-        Err(error) => {
-            stopped(&*error);
-            // If the disk is the trouble, this fails too, and the trace ends at its last whole frame.
-            let _ = end(&mut writer, Ending::Abandoned(error.to_string()));
-        }
+pub fn collect(
+    connection: UnixStream,
+    pid: u32,
+    path: PathBuf,
+    options: Options,
+    warn: fn(&str),
+) -> Option<Collected> {
+    let stopped =
+        |error: &dyn std::fmt::Display| warn(&format!("recording of process {pid} has stopped: {error}"));
+    let mut collector =
+        Collector::new(connection, pid, &path, options, warn).inspect_err(|it| stopped(it)).ok()?;
+    let (mut namer, mut sources) = (Namer::start(), Keeper::start());
+    let outcome = collector.run(&mut namer, &mut sources);
+    let Collector { mut writer, ending, desk, .. } = collector;
+    let outcome =
+        outcome.and_then(|()| Ok(namer.finish(&mut writer).and_then(|()| sources.finish(&mut writer))?));
+    if let Err(error) = &outcome {
+        stopped(error);
+        // If the disk is the trouble, this fails too, and the trace ends at its last whole frame.
+        let _ = end(&mut writer, Ending::Abandoned(error.to_string()));
     }
-    Some(trace)
+    drop(desk);
+    Some(Collected { pid, path, writer: outcome.is_ok().then_some(writer), ending })
 }
 
-fn drain(ring: &mut Consumer, writer: &mut Writer) -> Result<(), Box<dyn Error>> {
-    let (mut message, mut stored, mut flushed) = (Vec::new(), Vec::new(), Instant::now());
-    let mut namer = crate::symbols::Namer::start();
-    let mut sources = crate::sources::Keeper::start();
-    loop {
-        match ring.receive(&mut message)? {
-            Received::Message(Kind::Chunk) => {
-                stored.push(writer.store_chunk(&message)?);
-                sources.note_chunk(&message);
+struct Collector {
+    events: Consumer,
+    cut_lane: Consumer,
+    message: Vec<u8>,
+    /// The next event's bulk bytes.
+    chunks: Vec<ChunkId>,
+    writer: Writer,
+    unflushed_bytes: u64,
+    cuts: Cuts,
+    retention: Retention,
+    desk: Desk,
+    ending: Ending,
+    warn: fn(&str),
+}
+
+impl Collector {
+    fn new(
+        connection: UnixStream,
+        pid: u32,
+        path: &Path,
+        options: Options,
+        warn: fn(&str),
+    ) -> Fallible<Self> {
+        let mut events = Consumer::accept(connection)?;
+        let (writer, retention) = (Writer::create(path)?, Retention::new(path, options, warn));
+        events.welcome(retention.window());
+        Ok(Collector {
+            cut_lane: events.lane_of_cuts()?,
+            events,
+            message: Vec::new(),
+            chunks: Vec::new(),
+            writer,
+            unflushed_bytes: 0,
+            cuts: Cuts::default(),
+            retention,
+            desk: Desk::new(pid, std::path::absolute(path)?),
+            ending: Ending::Gone,
+            warn,
+        })
+    }
+
+    fn run(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible {
+        let (mut flushed, mut closed_at) = (Instant::now(), None);
+        while closed_at.is_none() || !self.cut_lane.is_empty() {
+            let may_take_cuts = self.retention.has_room(&self.writer) || closed_at.is_some();
+            let turn_end = self.unflushed_bytes + TURN_BYTES.min(self.retention.flush_bytes());
+            while may_take_cuts && self.unflushed_bytes < turn_end && !self.cut_lane.is_empty() {
+                self.take_from_cut_lane(namer, sources)?;
             }
-            Received::Message(Kind::Event) => {
-                let mut event: Event = codec::decode(&mut &message[..])?;
-                if let Some(Data::Chunks { chunks, .. }) = event.data_mut() {
-                    *chunks = std::mem::take(&mut stored);
-                }
-                if let Event::End(Ending::Abandoned(reason)) = event {
-                    return Err(reason.into());
-                }
-                writer.append(&event)?;
-                sources.note(&event);
-                namer.note(event);
+            let turn_end = self.unflushed_bytes + TURN_BYTES.min(self.retention.flush_bytes());
+            while self.unflushed_bytes < turn_end && !self.events.is_empty() {
+                self.take_event(namer, sources)?;
             }
-            Received::Quiet => {}
-            Received::Closed => return Ok(namer.finish(writer).and_then(|()| sources.finish(writer))?),
+            // With nothing else to do, this waits for a moment.
+            let is_idle = self.events.is_empty() && (self.cut_lane.is_empty() || !may_take_cuts);
+            if is_idle && self.take_event(namer, sources)? == Received::Closed {
+                closed_at.get_or_insert_with(SystemTime::now);
+            }
+            if flushed.elapsed() >= FLUSH_EVERY || self.unflushed_bytes >= self.retention.flush_bytes() {
+                namer.write_ready(&mut self.writer)?;
+                sources.write_ready(&mut self.writer)?;
+                self.tend(closed_at.is_some())?;
+                flushed = Instant::now();
+            }
         }
-        if flushed.elapsed() >= FLUSH_EVERY {
-            namer.write_ready(writer)?;
-            sources.write_ready(writer)?;
-            writer.flush()?;
-            flushed = Instant::now();
+        let since_1970 = closed_at.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        self.writer.append(&Event::Clock(since_1970.unwrap_or_default().as_micros() as u64))?;
+        self.tend(true)?;
+        self.retention.finish(&mut self.writer)
+    }
+
+    fn tend(&mut self, is_closed: bool) -> Fallible {
+        self.writer.flush()?;
+        self.unflushed_bytes = 0;
+        self.desk.tend(&self.events, &self.cuts);
+        let unnamed = || self.chunks.iter().copied().chain(self.cuts.chunks()).collect();
+        self.retention.tend(&mut self.writer, is_closed, unnamed)?;
+        self.retention.steer(&self.events, &self.cuts, self.writer.size());
+        Ok(())
+    }
+
+    fn take_event(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible<Received> {
+        let received = self.events.receive(&mut self.message)?;
+        let Received::Message(kind) = received else { return Ok(received) };
+        self.unflushed_bytes += self.message.len() as u64;
+        if kind == Kind::Chunk {
+            self.chunks.push(self.writer.store_chunk(&self.message)?);
+            sources.note_chunk(&self.message);
+            return Ok(received);
         }
+        let mut event: Event = codec::decode(&mut &self.message[..])?;
+        if let Some(Data::Chunks { chunks, .. }) = event.data_mut() {
+            *chunks = std::mem::take(&mut self.chunks);
+        }
+        match event {
+            Event::End(Ending::Abandoned(reason)) => return Err(reason.into()),
+            Event::Moment => self.cuts.add_moment(self.writer.position()),
+            _ => {}
+        }
+        self.writer.append(&event)?;
+        sources.note(&event);
+        namer.note(event);
+        Ok(received)
+    }
+
+    fn take_from_cut_lane(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible {
+        let Received::Message(kind) = self.cut_lane.receive(&mut self.message)? else { return Ok(()) };
+        self.unflushed_bytes += self.message.len() as u64;
+        if kind == Kind::Chunk {
+            return self.cuts.add_page(&self.message, &mut self.writer);
+        }
+        match codec::decode(&mut &self.message[..])? {
+            Note::Hashes(part) => self.cuts.add_hashes(&part),
+            Note::Cut { moment, spans, answers } => {
+                // The moment was sent first, but in the other lane.
+                while !self.cuts.has_seen(moment) && self.take_event(namer, sources)? != Received::Closed {}
+                if let Some(checkpoint) = self.cuts.add_cut(moment, &spans, answers, &mut self.writer)? {
+                    self.retention.note_checkpoint(checkpoint);
+                }
+            }
+            Note::GaveUp => self.cuts.forget_pages(),
+            Note::Waited(ms) if ms >= NOTABLE_WAIT_MS => (self.warn)(&format!(
+                "the program waited {:.1} s at its end for a checkpoint to be saved",
+                ms as f64 / 1e3
+            )),
+            Note::Waited(_) => {}
+            Note::Exiting(status) => self.ending = Ending::Exited(status),
+        }
+        Ok(())
     }
 }
 
@@ -83,8 +204,11 @@ fn end(writer: &mut Writer, ending: Ending) -> Result<(), rewarp_trace::Error> {
 }
 
 impl Collected {
-    pub fn finish(self, ending: Ending, warn: fn(&str)) -> PathBuf {
-        if let Some(Err(error)) = self.writer.map(|mut writer| end(&mut writer, ending)) {
+    /// `ending` is known only of the recorder's own child.
+    pub fn finish(self, ending: Option<Ending>, warn: fn(&str)) -> PathBuf {
+        if let Some(Err(error)) =
+            self.writer.map(|mut writer| end(&mut writer, ending.unwrap_or(self.ending)))
+        {
             warn(&error.to_string());
         }
         self.path

@@ -4,10 +4,14 @@
 //! however the program ends.
 
 mod collector;
+mod cuts;
 mod names;
+mod retention;
 mod signals;
+mod snapshot;
 mod sources;
 mod symbols;
+mod thinning;
 
 use std::ffi::OsString;
 use std::io;
@@ -22,7 +26,10 @@ use rewarp_trace::Ending;
 
 use collector::Collected;
 
+pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
+pub use rewarp_ring::Budget;
 pub use signals::exit_like;
+pub use snapshot::{Snapshot, recorded_processes};
 
 /// Names the one tool that gets a program's NVTX calls.
 const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
@@ -35,6 +42,18 @@ pub enum Error {
     Output { path: PathBuf, source: io::Error },
     #[error("cannot set up the recorder: {0}")]
     Setup(#[from] io::Error),
+    #[error("the recorder of process {pid} does not answer: {source}")]
+    Snapshot { pid: u32, source: io::Error },
+    #[error(transparent)]
+    Trace(#[from] rewarp_trace::Error),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub budget: Budget,
+    /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or half of the disk's free space, whichever is less.
+    pub max_size: Option<u64>,
+    pub keep_last: Option<KeepLast>,
 }
 
 /// A private folder for the libraries that are loaded into the program, removed on drop.
@@ -69,7 +88,18 @@ pub struct Outcome {
 
 /// Runs `program` to its end with `shim` preloaded. The first process to use the GPU gets `output`; the
 /// others, and ranks of a job, get that name with a number in it. `warn` hears at once of a trace that had to stop.
-pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) -> Result<Outcome, Error> {
+pub fn record(program: Command, shim: &Path, output: &Path, warn: fn(&str)) -> Result<Outcome, Error> {
+    record_with(program, shim, output, Options::default(), warn)
+}
+
+/// [`record`] with other than the default budgets.
+pub fn record_with(
+    mut program: Command,
+    shim: &Path,
+    output: &Path,
+    options: Options,
+    warn: fn(&str),
+) -> Result<Outcome, Error> {
     check_writable(output).map_err(|source| Error::Output { path: output.to_owned(), source })?;
     let socket = shim.with_file_name("collector");
     let listener = UnixListener::bind(&socket)?;
@@ -79,7 +109,10 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
     if let Some(others) = chosen.map(OsString::from).or_else(|| std::env::var_os("LD_PRELOAD")) {
         preload.extend([":".as_ref(), others.as_os_str()]);
     }
-    program.env("LD_PRELOAD", preload).env(rewarp_ring::SOCKET_VARIABLE, &socket);
+    program
+        .env("LD_PRELOAD", preload)
+        .env(rewarp_ring::SOCKET_VARIABLE, &socket)
+        .envs([options.budget.variable()]);
     if std::env::var_os(NVTX_VARIABLE).is_none() {
         program.env(NVTX_VARIABLE, shim);
     }
@@ -97,7 +130,7 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
             let pid = collector::peer_pid(&connection)?;
             let path = names::trace_path(output, pid, &paths);
             paths.push(path.clone());
-            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, warn)));
+            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, options, warn)));
         }
         match status {
             Some(status) if collectors.len() == before => break status,
@@ -110,9 +143,10 @@ pub fn record(mut program: Command, shim: &Path, output: &Path, warn: fn(&str)) 
     // After an exec the same process has a second trace, and only the last one saw it end.
     let last_of_child = collected.iter().rposition(|trace| trace.pid == child.id());
     let ending = status.code().map_or(Ending::Signalled(status.signal().unwrap_or(0)), Ending::Exited);
-    let traces = collected.into_iter().enumerate().map(|(index, trace)| {
-        trace.finish(if Some(index) == last_of_child { ending.clone() } else { Ending::Gone }, warn)
-    });
+    let traces = collected
+        .into_iter()
+        .enumerate()
+        .map(|(index, trace)| trace.finish((Some(index) == last_of_child).then(|| ending.clone()), warn));
     Ok(Outcome { status, traces: traces.collect() })
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use rewarp_image::debug::{full_name, short_name};
-use rewarp_trace::{Event, KernelId, Trace};
+use rewarp_trace::{Event, KernelId, Position, Trace};
 
 use crate::Error;
 
@@ -45,15 +45,24 @@ pub struct Labels {
 }
 
 impl Labels {
+    /// For the launches from the trace's start on.
     pub fn new(trace: &Trace) -> Self {
-        let (mut indices, mut groups) = (HashMap::new(), Vec::new());
+        // Opening the trace has checked the frame that this reads.
+        Self::after(trace, &trace.tally(|_, _| false).map_or(Vec::new(), |(_, launches)| launches))
+    }
+
+    /// `launches` has those of each kernel so far.
+    fn after(trace: &Trace, launches: &[u64]) -> Self {
+        let (mut indices, mut groups) = (HashMap::new(), Vec::<(String, u64)>::new());
         let group_of = trace.catalog().kernels.iter().map(|kernel| {
             *indices.entry(short_name(&kernel.name)).or_insert_with_key(|name| {
                 groups.push((name.clone(), 0));
                 groups.len() - 1
             })
         });
-        Labels { group_of: group_of.collect(), groups }
+        let group_of: Vec<_> = group_of.collect();
+        group_of.iter().zip(launches).for_each(|(&group, count)| groups[group].1 += count);
+        Labels { group_of, groups }
     }
 
     /// The name and number of the next launch. It must be told of every launch, in order.
@@ -64,8 +73,8 @@ impl Labels {
     }
 }
 
-fn launches(trace: &Trace) -> impl Iterator<Item = Result<(u64, KernelId), Error>> {
-    trace.events(0).filter_map(|item| match item {
+fn launches(trace: &Trace, from: Position) -> impl Iterator<Item = Result<(u64, KernelId), Error>> {
+    trace.lean_events(from.event).filter_map(|item| match item {
         Ok((at, Event::Launch(launch))) => Some(Ok((at.launch, launch.kernel))),
         Ok(_) => None,
         Err(error) => Some(Err(error.into())),
@@ -73,15 +82,20 @@ fn launches(trace: &Trace) -> impl Iterator<Item = Result<(u64, KernelId), Error
 }
 
 pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
-    Error::NoSuchLaunch(match trace.catalog().end.launch {
-        0 => "the trace has no launches".into(),
-        count => format!("there is no launch {number}; the trace has launches 0 to {}", count - 1),
+    Error::NoSuchLaunch(match (trace.start().launch, trace.catalog().end.launch) {
+        (_, 0) => "the trace has no launches".into(),
+        (first, end) if first == end => format!("--keep-last has dropped all {end} launches"),
+        (first, end) if number < first => {
+            format!("--keep-last has dropped launch {number}; the trace has launches {first} to {}", end - 1)
+        }
+        (first, end) => format!("there is no launch {number}; the trace has launches {first} to {}", end - 1),
     })
 }
 
 pub(crate) fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
-    let mut labels = Labels::new(trace);
-    for item in launches(trace) {
+    let (from, before) = trace.tally(|at, _| at.launch <= wanted)?;
+    let mut labels = Labels::after(trace, &before);
+    for item in launches(trace, from).take_while(|_| from.launch <= wanted) {
         let (number, kernel) = item?;
         let (name, nth) = labels.next(kernel);
         if number == wanted {
@@ -100,8 +114,16 @@ pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
         matches =
             kernels.iter().map(|kernel| short_name(&kernel.name).ends_with(&format!("::{name}"))).collect();
     }
-    let mut seen = 0;
-    for item in launches(trace) {
+    let among =
+        |launches: &[u64]| launches.iter().zip(&matches).filter(|it| *it.1).map(|it| it.0).sum::<u64>();
+    let (from, before) = trace.tally(|_, launches| among(launches) <= nth)?;
+    let mut seen = among(&before);
+    if nth < seen {
+        return Err(Error::NoSuchLaunch(format!(
+            "--keep-last has dropped {name}#{nth}, and all before {name}#{seen}"
+        )));
+    }
+    for item in launches(trace, from) {
         let (number, kernel) = item?;
         if matches[kernel.0 as usize] {
             if seen == nth {

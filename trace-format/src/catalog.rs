@@ -1,11 +1,16 @@
 //! What one pass over the events learns. Its size does not depend on the number of launches.
+//! Summaries store it, so its fields are part of the format.
 
 use std::collections::BTreeMap;
 
-use crate::{Context, DeviceInfo, Ending, Event, KernelId, Module, ModuleId, Origin, Program, Rect, SpanSet};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Context, Data, DeviceInfo, Ending, Event, KernelId, Module, ModuleId, Origin, Program, Rect, SpanSet,
+};
 
 /// The place before an event: how many events, and how many launches, came earlier.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub event: u64,
     pub launch: u64,
@@ -18,7 +23,7 @@ impl Position {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Catalog {
     pub program: Option<Program>,
     /// Of the first context.
@@ -29,7 +34,8 @@ pub struct Catalog {
     pub kernels: Vec<KernelInfo>,
     pub sites: crate::Sites,
     /// The text of source files, by path.
-    pub sources: BTreeMap<String, crate::Data>,
+    pub sources: BTreeMap<String, Data>,
+    /// In order. Those that have been thinned out are not among them.
     pub cuts: Vec<CutInfo>,
     /// Every address that was ever mapped.
     pub addresses: SpanSet,
@@ -42,6 +48,7 @@ pub struct Catalog {
     pub unsupported: BTreeMap<String, Gap>,
     /// Launches that [`Event::Exchange`] marks.
     pub exchanges: u64,
+    pub fences: u64,
     /// By kernel: the first [`Event::HostPointer`]'s address, and whether the device could read it.
     pub host_pointers: BTreeMap<KernelId, (u64, bool)>,
     /// The latest [`Event::Context`] and [`Event::Clock`].
@@ -54,20 +61,20 @@ pub struct Catalog {
     pub end: Position,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KernelInfo {
     pub module: ModuleId,
     pub name: String,
     pub launches: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CutInfo {
     pub at: Position,
     pub checkpoint: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub count: u64,
     pub bytes: u64,
@@ -81,7 +88,7 @@ impl Tally {
 }
 
 /// A call that failed or that the trace does not describe: when it first came, and how often.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Gap {
     pub first: Position,
     pub count: u64,
@@ -97,58 +104,87 @@ impl Catalog {
         &self.modules[id.0 as usize]
     }
 
-    /// Takes the next event, unless it refers to something that no earlier event declared.
-    pub(crate) fn note(&mut self, event: Event) -> Result<(), &'static str> {
-        let (at, mut next) = (self.end, self.end);
-        next.pass(&event);
-        let unseen = Gap { first: at, count: 0 };
+    /// The bulk bytes that it names.
+    pub fn data(&self) -> impl Iterator<Item = &Data> {
+        self.modules.iter().map(|module| &module.image).chain(self.sources.values())
+    }
+
+    /// For one that was read from a summary: whether all its identifiers are valid.
+    pub(crate) fn is_sound(&self) -> bool {
+        self.kernels.iter().all(|kernel| (kernel.module.0 as usize) < self.modules.len())
+            && self.host_pointers.keys().all(|kernel| (kernel.0 as usize) < self.kernels.len())
+            && self.kernels.iter().try_fold(0, |sum, it| it.launches.checked_add(sum))
+                == Some(self.end.launch)
+            && self.end.launch <= self.end.event
+            && self.end.event < 1 << 62
+            && self.cuts.iter().all(|cut| cut.at.event < self.end.event && cut.at.launch <= self.end.launch)
+            && self.sites.is_sound()
+    }
+
+    /// Fails if an event refers to something that has not been declared.
+    pub(crate) fn check(&self, event: &Event) -> Result<(), &'static str> {
+        let kernel = |id: KernelId, otherwise| self.kernels.get(id.0 as usize).map(drop).ok_or(otherwise);
         match event {
-            Event::Program(program) => self.program = Some(program),
-            Event::Device(device) => {
+            Event::Launch(launch) => kernel(launch.kernel, "a launch is of an unknown kernel"),
+            Event::KernelAttribute { kernel: id, .. } => kernel(*id, "an attribute is for an unknown kernel"),
+            Event::HostPointer { kernel: id, .. } => kernel(*id, "a host pointer is for an unknown kernel"),
+            Event::Kernel(it) if it.module.0 as usize >= self.modules.len() => {
+                Err("a kernel is in an unknown module")
+            }
+            Event::Caller(caller) => self.sites.check(caller),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes the next event, unless it fails [`Catalog::check`].
+    pub(crate) fn note(&mut self, event: &Event) -> Result<(), &'static str> {
+        self.check(event)?;
+        let at = self.end;
+        self.end.pass(event);
+        let unseen = Gap { first: at, count: 0 };
+        match *event {
+            Event::Program(ref program) => self.program = Some(program.clone()),
+            Event::Device(ref device) => {
                 self.devices.push((self.context.unwrap_or(Context::FIRST), device.clone()));
-                self.device.get_or_insert(device);
+                self.device.get_or_insert_with(|| device.clone());
             }
             Event::Context(context) => self.context = Some(context),
             Event::Clock(now) => self.clock = Some(now),
             Event::Exchange => self.exchanges += 1,
+            Event::Fence => self.fences += 1,
             Event::HostPointer { kernel, address, readable } => {
-                self.kernels.get(kernel.0 as usize).ok_or("a host pointer is for an unknown kernel")?;
                 self.host_pointers.entry(kernel).or_insert((address, readable));
             }
             Event::Map { span, .. } => self.addresses.insert(span),
             Event::Allocate { span, .. } => self.allocations.add(span.into()),
-            Event::Module(module) => self.modules.push(module),
-            Event::Kernel(kernel) => {
-                self.modules.get(kernel.module.0 as usize).ok_or("a kernel is in an unknown module")?;
-                self.kernels.push(KernelInfo { module: kernel.module, name: kernel.name, launches: 0 });
+            Event::Module(ref module) => self.modules.push(module.clone()),
+            Event::Kernel(crate::Kernel { module, ref name }) => {
+                self.kernels.push(KernelInfo { module, name: name.clone(), launches: 0 });
             }
-            Event::KernelAttribute { kernel, .. } => {
-                self.kernels.get(kernel.0 as usize).ok_or("an attribute is for an unknown kernel")?;
-            }
-            Event::Launch(launch) => {
-                let kernel = self.kernels.get_mut(launch.kernel.0 as usize);
-                kernel.ok_or("a launch is of an unknown kernel")?.launches += 1;
+            Event::Launch(ref launch) => {
+                self.kernels[launch.kernel.0 as usize].launches += 1;
                 self.sites.note_launch(launch.kernel);
             }
-            Event::Source { path, text } => drop(self.sources.insert(path, text)),
-            Event::Caller(caller) => self.sites.note(caller)?,
+            Event::Source { ref path, ref text } => drop(self.sources.insert(path.clone(), text.clone())),
+            Event::Caller(ref caller) => self.sites.note(caller),
             Event::Write { to: rect, origin: Origin::Copy(_), .. }
             | Event::Read { from: rect, stream: Some(_), .. }
             | Event::Copy { to: rect, .. } => self.copies.add(rect),
             Event::Fill { to, .. } => self.fills.add(to),
             Event::Order(crate::Order::StreamCreated { .. }) => self.streams += 1,
-            Event::Error { call, code } => {
+            Event::Error { ref call, code } => {
                 if let Some(now) = self.clock {
                     self.error_times.entry((call.clone(), code)).or_insert(now);
                 }
-                self.errors.entry((call, code)).or_insert(unseen).count += 1;
+                self.errors.entry((call.clone(), code)).or_insert(unseen).count += 1;
             }
-            Event::Unsupported { call } => self.unsupported.entry(call).or_insert(unseen).count += 1,
-            Event::Cut(cut) => self.cuts.push(CutInfo { at, checkpoint: cut.checkpoint }),
-            Event::End(ending) => self.ending = Some(ending),
+            Event::Unsupported { ref call } => {
+                self.unsupported.entry(call.clone()).or_insert(unseen).count += 1
+            }
+            Event::Cut(ref cut) => self.cuts.push(CutInfo { at, checkpoint: cut.checkpoint }),
+            Event::End(ref ending) => self.ending = Some(ending.clone()),
             _ => {}
         }
-        self.end = next;
         Ok(())
     }
 }

@@ -45,6 +45,13 @@ pub enum Data {
 }
 
 impl Data {
+    pub fn chunks(&self) -> &[ChunkId] {
+        match self {
+            Data::Inline(_) => &[],
+            Data::Chunks { chunks, .. } => chunks,
+        }
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Data::Inline(bytes) => bytes.len() as u64,
@@ -167,6 +174,11 @@ pub enum Event {
         path: String,
         text: Data,
     },
+    /// The place of a cut whose hashes were stored later, or never. Where the trace has them,
+    /// [`crate::Trace::events`] gives an [`Event::Cut`] instead.
+    Moment,
+    /// The recorder held the program until all its work had finished. It is no order of the program's own.
+    Fence,
 }
 
 impl Event {

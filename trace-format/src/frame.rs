@@ -2,7 +2,7 @@
 
 use twox_hash::XxHash3_64;
 
-use crate::{Error, codec};
+use crate::{Error, Position, codec};
 
 /// The format that this release writes.
 pub const VERSION: u32 = 2;
@@ -11,6 +11,7 @@ pub const VERSION: u32 = 2;
 pub(crate) const MAGIC: [u8; 8] = *b"REWARP\r\n";
 pub(crate) const FILE_HEADER_LEN: usize = MAGIC.len() + 4;
 pub(crate) const HEADER_LEN: usize = 40;
+const COMPRESSION_LEVEL: i32 = 1;
 
 /// Open, so that a reader can pass over kinds that later releases add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,10 @@ impl Kind {
     pub const CHUNK: Kind = Kind(2);
     pub const CAPTURE: Kind = Kind(3);
     pub const FAULT: Kind = Kind(4);
+    pub const DIRECTORY: Kind = Kind(5);
+    pub const CUT: Kind = Kind(6);
+    pub const CHECKPOINT: Kind = Kind(7);
+    pub const SUMMARY: Kind = Kind(8);
 }
 
 pub(crate) type Key = [u8; 16];
@@ -29,27 +34,40 @@ pub(crate) fn key(first: u64, second: u64) -> Key {
     (u128::from(first) | u128::from(second) << 64).to_le_bytes()
 }
 
-/// Builds a whole frame. The payload is stored as it is when compression does not shrink it.
-pub(crate) fn encode(
-    kind: Kind,
-    key: Key,
-    payload: &[u8],
-    compressor: &mut zstd::bulk::Compressor<'_>,
-) -> Result<Vec<u8>, Error> {
-    if payload.len() > codec::LIMIT {
-        return Err(Error::TooLarge(payload.len()));
+pub(crate) fn position_key(at: Position) -> Key {
+    key(at.event, at.launch)
+}
+
+pub(crate) fn halves(key: Key) -> (u64, u64) {
+    let both = u128::from_le_bytes(key);
+    (both as u64, (both >> 64) as u64)
+}
+
+pub(crate) struct Encoder {
+    compressor: zstd::bulk::Compressor<'static>,
+    compressed: Vec<u8>,
+}
+
+impl Encoder {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Encoder { compressor: zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?, compressed: Vec::new() })
     }
-    let compressed = compressor.compress(payload).ok().filter(|bytes| bytes.len() < payload.len());
-    let stored = compressed.as_deref().unwrap_or(payload);
-    let mut frame = Vec::with_capacity(HEADER_LEN + stored.len());
-    for word in [kind.0, stored.len() as u32, payload.len() as u32] {
-        frame.extend(word.to_le_bytes());
+
+    /// Appends a whole frame to `out`. The payload is stored as it is when compression does not shrink it.
+    pub fn encode(&mut self, kind: Kind, key: Key, payload: &[u8], out: &mut Vec<u8>) {
+        self.compressed.clear();
+        self.compressed.reserve(zstd::compress_bound(payload.len()));
+        let len = self.compressor.compress_to_buffer(payload, &mut self.compressed);
+        let stored = if len.is_ok_and(|len| len < payload.len()) { &self.compressed } else { payload };
+        let start = out.len();
+        for word in [kind.0, stored.len() as u32, payload.len() as u32] {
+            out.extend(word.to_le_bytes());
+        }
+        out.extend(key);
+        out.extend(XxHash3_64::oneshot(stored).to_le_bytes());
+        out.extend((XxHash3_64::oneshot(&out[start..]) as u32).to_le_bytes());
+        out.extend_from_slice(stored);
     }
-    frame.extend(key);
-    frame.extend(XxHash3_64::oneshot(stored).to_le_bytes());
-    frame.extend((XxHash3_64::oneshot(&frame) as u32).to_le_bytes());
-    frame.extend(stored);
-    Ok(frame)
 }
 
 pub(crate) struct Frame<'a> {
@@ -63,8 +81,10 @@ pub(crate) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// The frame at `offset`, with only its header checked. `None` if the file ends inside it.
-    pub fn at(file: &'a [u8], offset: usize) -> Result<Option<Self>, Error> {
-        let Some((header, rest)) = file[offset..].split_first_chunk::<HEADER_LEN>() else { return Ok(None) };
+    fn at(file: &'a [u8], offset: usize) -> Result<Option<Self>, Error> {
+        let Some((header, rest)) = file.get(offset..).and_then(<[u8]>::split_first_chunk) else {
+            return Ok(None);
+        };
         let word = |at: usize| u32::from_le_bytes(field(header, at));
         if XxHash3_64::oneshot(&header[..36]) as u32 != word(36) || word(8) as usize > codec::LIMIT {
             return Err(damaged(offset, "a frame's header fails its checksum"));
@@ -79,14 +99,33 @@ impl<'a> Frame<'a> {
         }))
     }
 
+    pub fn whole_at(file: &'a [u8], offset: usize) -> Result<Self, Error> {
+        Frame::at(file, offset)?.ok_or_else(|| damaged(offset, "the file ends inside a frame"))
+    }
+
     pub fn end(&self) -> usize {
         self.offset + HEADER_LEN + self.stored.len()
     }
 
-    pub fn payload(&self) -> Result<Vec<u8>, Error> {
-        if XxHash3_64::oneshot(self.stored) != self.checksum {
-            return Err(damaged(self.offset, "a frame fails its checksum"));
+    pub fn position(&self) -> Position {
+        let (event, launch) = halves(self.key);
+        Position { event, launch }
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        match XxHash3_64::oneshot(self.stored) == self.checksum {
+            true => Ok(()),
+            false => Err(damaged(self.offset, "a frame fails its checksum")),
         }
+    }
+
+    /// The value at the front of the payload.
+    pub fn value<T: serde::de::DeserializeOwned>(&self) -> Result<T, Error> {
+        codec::decode(&mut &self.payload()?[..]).map_err(|error| damaged(self.offset, error))
+    }
+
+    pub fn payload(&self) -> Result<Vec<u8>, Error> {
+        self.check()?;
         if self.stored.len() == self.payload_len {
             return Ok(self.stored.to_vec());
         }

@@ -128,7 +128,8 @@ impl From<Span> for Rect {
 }
 
 /// A set of addresses, kept as spans that neither touch nor overlap.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<Span>", into = "Vec<Span>")]
 pub struct SpanSet {
     ends: BTreeMap<u64, u64>,
 }
@@ -181,5 +182,17 @@ impl FromIterator<Span> for SpanSet {
         let mut set = SpanSet::default();
         spans.into_iter().for_each(|span| set.insert(span));
         set
+    }
+}
+
+impl From<Vec<Span>> for SpanSet {
+    fn from(spans: Vec<Span>) -> Self {
+        spans.into_iter().collect()
+    }
+}
+
+impl From<SpanSet> for Vec<Span> {
+    fn from(set: SpanSet) -> Self {
+        set.iter().collect()
     }
 }

@@ -14,27 +14,32 @@
 //!
 //! The order of fields and of enum variants in this crate *is* the format. New variants go last.
 
+mod batch;
 mod catalog;
 pub mod codec;
 pub mod conditional;
 mod error;
 mod event;
+mod events;
 mod frame;
 mod geometry;
 pub mod history;
+mod index;
 mod object;
 pub mod page;
 mod reader;
 mod site;
+mod summary;
 mod writer;
 
 pub use catalog::{Catalog, CutInfo, Gap, KernelInfo, Position, Tally};
 pub use error::Error;
 pub use event::*;
+pub use events::Events;
 pub use frame::VERSION;
 pub use geometry::{Dim3, Rect, Span, SpanSet};
 pub use history::History;
 pub use object::{Array, Object, Texture, TextureId};
-pub use reader::{Damage, Events, Trace};
+pub use reader::{Damage, Trace};
 pub use site::{Caller, Frame, NvtxRange, Site, Sites, Source};
 pub use writer::Writer;

@@ -1,21 +1,26 @@
 //! Reads a trace through a memory map, as far as it is intact.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use memmap2::Mmap;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::frame::{self, FILE_HEADER_LEN, Frame, Key, Kind, MAGIC, VERSION, damaged};
+use crate::events::{Events, Form};
+use crate::frame::{Frame, HEADER_LEN, MAGIC, VERSION, damaged};
 use crate::history::{Capture, Fault};
+use crate::index::{Chunks, Index, read_summary};
+use crate::summary::{Front, Standing, Summary};
 use crate::writer::capture_key;
-use crate::{Catalog, ChunkId, Data, Dim3, Error, Event, Launch, Position, codec};
+use crate::{Catalog, ChunkId, CutInfo, Data, Dim3, Error, Event, Launch, Position, Span, codec, page};
 
 pub struct Trace {
     path: PathBuf,
     file: Mmap,
     index: Index,
+    chunks: OnceLock<Chunks>,
     damage: Option<Damage>,
 }
 
@@ -26,52 +31,23 @@ pub struct Damage {
     pub cause: String,
 }
 
-/// Offsets of frames.
-#[derive(Default)]
-struct Index {
-    catalog: Catalog,
-    events: Vec<(Position, usize)>,
-    chunks: HashMap<ChunkId, usize>,
-    captures: HashMap<Key, usize>,
-    fault: Option<usize>,
-    intact_len: usize,
+/// The payload of a cut's frame.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredCut {
+    pub spans: Vec<Span>,
+    pub hashes: Data,
+    /// The key of each page whose hash is not that of zeros. Empty unless it is a checkpoint.
+    pub pages: Data,
 }
 
-impl Index {
-    fn scan(&mut self, file: &[u8]) -> Result<(), Error> {
-        while self.intact_len < file.len() {
-            let offset = self.intact_len;
-            let frame = whole_frame(file, offset)?;
-            match frame.kind {
-                Kind::EVENTS => self.scan_events(&frame, offset)?,
-                Kind::CHUNK => drop(self.chunks.insert(ChunkId(frame.key), offset)),
-                Kind::CAPTURE => drop(self.captures.insert(frame.key, offset)),
-                Kind::FAULT => self.fault = Some(offset),
-                _ => {}
-            }
-            self.intact_len = frame.end();
-        }
-        Ok(())
+impl StoredCut {
+    fn page_chunks(&self, trace: &Trace) -> Result<Vec<ChunkId>, Error> {
+        Ok(trace.bytes(&self.pages)?.as_chunks().0.iter().copied().map(ChunkId).collect())
     }
 
-    fn scan_events(&mut self, frame: &Frame<'_>, offset: usize) -> Result<(), Error> {
-        let start = self.catalog.end;
-        if frame.key != frame::key(start.event, start.launch) {
-            return Err(damaged(offset, "events are missing before this frame"));
-        }
-        let payload = frame.payload()?;
-        self.events.push((start, offset));
-        let mut rest = &payload[..];
-        while !rest.is_empty() {
-            let event = codec::decode(&mut rest).map_err(|error| damaged(offset, error))?;
-            self.catalog.note(event).map_err(|cause| damaged(offset, cause))?;
-        }
-        Ok(())
+    pub fn chunks(&self, trace: &Trace) -> Result<Vec<ChunkId>, Error> {
+        Ok([&self.page_chunks(trace)?, self.hashes.chunks(), self.pages.chunks()].concat())
     }
-}
-
-fn whole_frame(file: &[u8], offset: usize) -> Result<Frame<'_>, Error> {
-    Frame::at(file, offset)?.ok_or_else(|| damaged(offset, "the file ends inside a frame"))
 }
 
 #[allow(unsafe_code)]
@@ -86,7 +62,7 @@ fn map(path: &Path) -> std::io::Result<Option<Mmap>> {
 }
 
 impl Trace {
-    /// Costs one pass over the events. Bulk bytes are neither read nor checked until they are asked for.
+    /// Decodes the events after the last summary. Bulk bytes are neither read nor checked until they are asked for.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let not_a_trace = || Error::NotATrace(path.to_owned());
         let file = map(path)
@@ -98,20 +74,24 @@ impl Trace {
             1..=VERSION => {}
             found => return Err(Error::NewerVersion { path: path.to_owned(), found }),
         }
-        let mut index = Index { intact_len: FILE_HEADER_LEN, ..Index::default() };
-        let damage = index.scan(&file).err().map(|error| Damage {
-            ignored_bytes: (file.len() - index.intact_len) as u64,
-            cause: error.to_string(),
-        });
-        Ok(Trace { path: path.to_owned(), file, index, damage })
+        let (index, error) = Index::of(&file);
+        let ignored_bytes = (file.len() - index.intact_len) as u64;
+        let damage = error.map(|error| Damage { ignored_bytes, cause: error.to_string() });
+        Ok(Trace { path: path.to_owned(), file, index, chunks: OnceLock::new(), damage })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    /// It covers the whole run, even what came before [`Trace::start`].
     pub fn catalog(&self) -> &Catalog {
         &self.index.catalog
+    }
+
+    /// The place of the first event. If earlier ones were dropped, a checkpoint is there.
+    pub fn start(&self) -> Position {
+        self.index.start
     }
 
     pub fn damage(&self) -> Option<&Damage> {
@@ -122,53 +102,199 @@ impl Trace {
         &self.file[..self.index.intact_len]
     }
 
-    /// The events from number `first` on.
+    /// The events from number `first` on, or from the start if that is later. A checkpoint that is stored beside
+    /// the events is given as they would have it: its changed pages as [`Event::Saved`], which share its position,
+    /// and then its [`Event::Cut`].
     pub fn events(&self, first: u64) -> Events<'_> {
-        self.events_from(self.index.events.partition_point(|(start, _)| start.event <= first), first)
+        self.events_in(Form::CutAndPages(BTreeMap::new()), first)
     }
 
-    /// Launch number `number` and its place, if the trace has that many.
+    /// [`Trace::events`] without the pages of such checkpoints, which [`Trace::checkpoint`] gives. Each event has a
+    /// position of its own, and a checkpoint costs no more than any other.
+    pub fn lean_events(&self, first: u64) -> Events<'_> {
+        self.events_in(Form::Cut, first)
+    }
+
+    pub(crate) fn events_in(&self, form: Form, first: u64) -> Events<'_> {
+        let frames_begun = self.index.events.partition_point(|(start, _)| start.event <= first);
+        Events::new(self, &self.index.events[frames_begun.saturating_sub(1)..], first, form)
+    }
+
+    pub(crate) fn file(&self) -> &[u8] {
+        &self.file
+    }
+
+    /// Launch number `number` and its place, if the trace has it.
     pub fn launch(&self, number: u64) -> Result<Option<(Position, Launch)>, Error> {
-        for item in
-            self.events_from(self.index.events.partition_point(|(start, _)| start.launch <= number), 0)
-        {
+        let frames_begun = self.index.events.partition_point(|(start, _)| start.launch <= number);
+        for item in Events::new(self, &self.index.events[frames_begun.saturating_sub(1)..], 0, Form::Moment) {
             if let (at, Event::Launch(launch)) = item?
-                && at.launch == number
+                && at.launch >= number
             {
-                return Ok(Some((at, launch)));
+                return Ok((at.launch == number).then_some((at, launch)));
             }
         }
         Ok(None)
     }
 
-    fn events_from(&self, frames_begun: usize, first: u64) -> Events<'_> {
-        let frames = &self.index.events[frames_begun.saturating_sub(1)..];
-        let next = frames.first().map_or(self.catalog().end, |(start, _)| *start);
-        Events { trace: self, frames, payload: Vec::new(), consumed: 0, offset: 0, next, first }
+    /// The latest place known to pass `is_early`, with each kernel's launches before it; or else the start. The test
+    /// gets those same two, and must pass for all places up to some point and for none after it.
+    pub fn tally(&self, is_early: impl Fn(Position, &[u64]) -> bool) -> Result<(Position, Vec<u64>), Error> {
+        let tally = |&(at, offset): &(Position, usize)| {
+            let mut launches: Vec<u64> = Frame::whole_at(&self.file, offset)?.value()?;
+            if launches.iter().try_fold(0, |sum, count| count.checked_add(sum)) != Some(at.launch) {
+                return Err(damaged(offset, "a summary contradicts itself"));
+            }
+            launches.resize(self.catalog().kernels.len(), 0);
+            Ok((at, launches))
+        };
+        let early = self.index.summaries.partition_point(|it| {
+            it.0 == self.start() || tally(it).is_ok_and(|(at, launches)| is_early(at, &launches))
+        });
+        let none = || Ok((Position::default(), vec![0; self.catalog().kernels.len()]));
+        self.index.summaries[..early].last().map_or_else(none, tally)
+    }
+
+    /// A few events that set up all that is in force at `at`, but for the contents of memory and what the catalog holds.
+    pub fn standing(&self, at: Position) -> Result<Vec<Event>, Error> {
+        let (from, mut standing) = match self.summary_before(at) {
+            Some((from, offset)) => {
+                let (_, events): Front = Frame::whole_at(&self.file, offset)?.value()?;
+                let checked = events.iter().try_for_each(|event| self.catalog().check(event));
+                checked.map_err(|cause| damaged(offset, cause))?;
+                (from, events.into_iter().collect())
+            }
+            None => (Position::default(), Standing::default()),
+        };
+        self.pass(from, at, |event| {
+            standing.note(event);
+            Ok(())
+        })?;
+        Ok(standing.events())
+    }
+
+    pub(crate) fn summary_at(&self, at: Position) -> Result<Summary, Error> {
+        let mut summary = match self.summary_before(at) {
+            Some((_, offset)) => {
+                let ((_, events), catalog) = read_summary(&self.file, offset)?;
+                Summary { catalog, standing: events.into_iter().collect() }
+            }
+            None => Summary::default(),
+        };
+        self.pass(summary.catalog.end, at, |event| summary.note(event))?;
+        summary.catalog.cuts.clear();
+        Ok(summary)
+    }
+
+    fn summary_before(&self, at: Position) -> Option<(Position, usize)> {
+        let summaries = &self.index.summaries;
+        summaries[..summaries.partition_point(|(place, _)| place.event <= at.event)].last().copied()
+    }
+
+    fn pass(
+        &self,
+        mut from: Position,
+        to: Position,
+        mut take: impl FnMut(&Event) -> Result<(), &'static str>,
+    ) -> Result<(), Error> {
+        let mut events = self.events_in(Form::Moment, from.event);
+        while from.event < to.event
+            && let Some((_, event)) = events.next().transpose()?
+        {
+            take(&event).map_err(|cause| damaged(events.offset, cause))?;
+            from.pass(&event);
+        }
+        if from == to { Ok(()) } else { Err(damaged(events.offset, "a cut is not where it says")) }
+    }
+
+    /// It has its pages only if `cut` asks for them.
+    pub(crate) fn stored_cut(&self, cut: CutInfo) -> Result<Option<StoredCut>, Error> {
+        let Some(&(_, offset)) = self.index.cuts.get(&cut.at.event) else { return Ok(None) };
+        let stored: StoredCut = Frame::whole_at(&self.file, offset)?.value()?;
+        Ok(Some(if cut.checkpoint { stored } else { StoredCut { pages: Data::default(), ..stored } }))
+    }
+
+    pub(crate) fn has_stored_checkpoint(&self, at: Position) -> bool {
+        self.index.cuts.get(&at.event).is_some_and(|(cut, _)| cut.checkpoint)
+    }
+
+    /// The address and contents of each page that is not all zeros, in the checkpoint at `at`. `None` if there is
+    /// none, or if it is made of [`Event::Saved`].
+    pub fn checkpoint(&self, at: Position) -> Result<Option<Vec<(u64, Data)>>, Error> {
+        let Some(&(CutInfo { checkpoint: true, .. }, offset)) = self.index.cuts.get(&at.event) else {
+            return Ok(None);
+        };
+        let cut: StoredCut = Frame::whole_at(&self.file, offset)?.value()?;
+        let (hashes, mut chunks) = (self.bytes(&cut.hashes)?, cut.page_chunks(self)?.into_iter());
+        let pages = page::pages_of(&cut.spans).zip(hashes.as_chunks().0);
+        let filled = pages.filter(|(_, hash)| u64::from_le_bytes(**hash) != page::ZERO_HASH);
+        let data = |len, id| Data::Chunks { len, chunks: vec![id] };
+        let pages = filled.map(|(page, _)| Some((page.start, data(page.len, chunks.next()?))));
+        pages.collect::<Option<_>>().map(Some).ok_or_else(|| damaged(offset, "a checkpoint lacks pages"))
+    }
+
+    /// What [`crate::Writer::copy_cut`] would write: about how large a frame, and which chunks.
+    pub fn parts_of_cut(&self, cut: CutInfo) -> Result<(u64, Vec<ChunkId>), Error> {
+        let Some(stored) = self.stored_cut(cut)? else { return Ok((0, Vec::new())) };
+        let mut payload = Vec::new();
+        codec::encode(&stored, &mut payload);
+        Ok(((HEADER_LEN + payload.len()) as u64, stored.chunks(self)?))
+    }
+
+    /// The place of each frame of events and of each summary, with the bytes that it takes in the file.
+    pub fn event_sizes(&self) -> Result<Vec<(Position, u64)>, Error> {
+        let frames = self.index.events.iter().chain(&self.index.summaries);
+        frames
+            .map(|&(at, offset)| Ok((at, (Frame::whole_at(&self.file, offset)?.end() - offset) as u64)))
+            .collect()
+    }
+
+    /// The bytes that a chunk takes in the file.
+    pub fn chunk_size(&self, id: ChunkId) -> Result<u64, Error> {
+        Ok(self.chunk_place(id)?.1 as u64)
+    }
+
+    fn chunk_place(&self, id: ChunkId) -> Result<(usize, usize), Error> {
+        let chunks = match self.chunks.get() {
+            Some(chunks) => chunks,
+            None => {
+                let chunks = self.index.chunks(&self.file)?;
+                self.chunks.get_or_init(|| chunks)
+            }
+        };
+        chunks.get(&id).copied().ok_or(Error::MissingChunk)
+    }
+
+    pub(crate) fn chunk_frame(&self, id: ChunkId) -> Result<&[u8], Error> {
+        let (offset, len) = self.chunk_place(id)?;
+        Ok(&self.file[offset..offset + len])
+    }
+
+    fn chunk(&self, id: ChunkId) -> Result<Vec<u8>, Error> {
+        let frame = Frame::whole_at(&self.file, self.chunk_place(id)?.0)?;
+        if frame.key == id.0 { frame.payload() } else { Err(Error::MissingChunk) }
     }
 
     pub fn bytes(&self, data: &Data) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         for piece in self.pieces(data) {
             bytes.extend(piece?);
+            if bytes.len() as u64 > data.size() {
+                break;
+            }
         }
         if bytes.len() as u64 == data.size() { Ok(bytes) } else { Err(Error::MissingChunk) }
     }
 
     /// The bytes of `data`, a chunk at a time.
     pub fn pieces(&self, data: &Data) -> impl Iterator<Item = Result<Vec<u8>, Error>> {
-        let (inline, chunks) = match data {
-            Data::Inline(bytes) => (Some(Ok(bytes.clone())), &[][..]),
-            Data::Chunks { chunks, .. } => (None, &chunks[..]),
-        };
-        inline.into_iter().chain(chunks.iter().map(|id| {
-            let offset = self.index.chunks.get(id).ok_or(Error::MissingChunk)?;
-            whole_frame(&self.file, *offset)?.payload()
-        }))
+        let inline = if let Data::Inline(bytes) = data { Some(Ok(bytes.clone())) } else { None };
+        inline.into_iter().chain(data.chunks().iter().map(|&id| self.chunk(id)))
     }
 
     pub fn saved_capture(&self, launch: u64, block: Dim3) -> Result<Option<Capture>, Error> {
-        self.index.captures.get(&capture_key(launch, block)).map(|&offset| self.value_at(offset)).transpose()
+        let offset = self.index.captures.get(&capture_key(launch, block));
+        offset.map(|&offset| Frame::whole_at(&self.file, offset)?.value()).transpose()
     }
 
     pub fn saved_captures(&self) -> usize {
@@ -176,52 +302,6 @@ impl Trace {
     }
 
     pub fn saved_fault(&self) -> Result<Option<Fault>, Error> {
-        self.index.fault.map(|offset| self.value_at(offset)).transpose()
-    }
-
-    fn value_at<T: DeserializeOwned>(&self, offset: usize) -> Result<T, Error> {
-        let payload = whole_frame(&self.file, offset)?.payload()?;
-        codec::decode(&mut &payload[..]).map_err(|error| damaged(offset, error))
-    }
-}
-
-/// Events with their positions. It holds one frame at a time.
-pub struct Events<'a> {
-    trace: &'a Trace,
-    frames: &'a [(Position, usize)],
-    payload: Vec<u8>,
-    consumed: usize,
-    offset: usize,
-    next: Position,
-    first: u64,
-}
-
-impl Events<'_> {
-    fn advance(&mut self) -> Result<Option<(Position, Event)>, Error> {
-        while self.next.event < self.trace.catalog().end.event {
-            if self.consumed == self.payload.len() {
-                let Some(&(_, offset)) = self.frames.split_off_first() else { break };
-                self.payload = whole_frame(&self.trace.file, offset)?.payload()?;
-                (self.consumed, self.offset) = (0, offset);
-                continue;
-            }
-            let mut rest = &self.payload[self.consumed..];
-            let event = codec::decode(&mut rest).map_err(|error| damaged(self.offset, error))?;
-            self.consumed = self.payload.len() - rest.len();
-            let at = self.next;
-            self.next.pass(&event);
-            if at.event >= self.first {
-                return Ok(Some((at, event)));
-            }
-        }
-        Ok(None)
-    }
-}
-
-impl Iterator for Events<'_> {
-    type Item = Result<(Position, Event), Error>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.advance().transpose()
+        self.index.fault.map(|offset| Frame::whole_at(&self.file, offset)?.value()).transpose()
     }
 }

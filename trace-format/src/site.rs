@@ -56,7 +56,7 @@ pub struct NvtxRange {
 }
 
 /// A trace's sites. [`crate::Trace::open`] has checked every identifier in its events.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sites {
     frames: Vec<(Frame, Vec<Source>)>,
     sites: Vec<Site>,
@@ -87,24 +87,37 @@ impl Sites {
         }
     }
 
-    pub(crate) fn note(&mut self, event: Caller) -> Result<(), &'static str> {
+    fn has_frames(&self, site: &Site) -> bool {
+        site.native.iter().chain(&site.python).all(|id| (id.0 as usize) < self.frames.len())
+    }
+
+    pub(crate) fn is_sound(&self) -> bool {
+        let mut named = self.launches.keys().map(|&(_, site)| site).chain(self.current);
+        self.sites.iter().all(|site| self.has_frames(site))
+            && named.all(|id| (id.0 as usize) < self.sites.len())
+    }
+
+    pub(crate) fn check(&self, event: &Caller) -> Result<(), &'static str> {
         match event {
-            Caller::Frame(frame) => self.frames.push((frame, Vec::new())),
-            Caller::Site(site) => {
-                if site.native.iter().chain(&site.python).any(|id| id.0 as usize >= self.frames.len()) {
-                    return Err("a site has an unknown frame");
-                }
-                self.sites.push(site);
-            }
+            Caller::Site(site) if !self.has_frames(site) => Err("a site has an unknown frame"),
             Caller::At(Some(id)) if id.0 as usize >= self.sites.len() => {
-                return Err("launches come from an unknown site");
+                Err("launches come from an unknown site")
             }
-            Caller::At(site) => self.current = site,
-            Caller::Inside(_) => {}
-            Caller::Names { frame, sources } => {
-                self.frames.get_mut(frame.0 as usize).ok_or("names are for an unknown frame")?.1 = sources;
+            Caller::Names { frame, .. } if frame.0 as usize >= self.frames.len() => {
+                Err("names are for an unknown frame")
             }
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// After [`Sites::check`].
+    pub(crate) fn note(&mut self, event: &Caller) {
+        match event {
+            Caller::Frame(frame) => self.frames.push((frame.clone(), Vec::new())),
+            Caller::Site(site) => self.sites.push(site.clone()),
+            Caller::At(site) => self.current = *site,
+            Caller::Inside(_) => {}
+            Caller::Names { frame, sources } => self.frames[frame.0 as usize].1.clone_from(sources),
+        }
     }
 }

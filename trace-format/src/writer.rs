@@ -1,43 +1,68 @@
-//! Appends to a trace. Chunks reach the file before the events that name them, so the file is a whole
+//! Appends to a trace. Chunks reach the file before the frames that name them, so the file is a whole
 //! trace at every length.
 
 use std::collections::HashSet;
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufWriter, Write};
+use std::fs::OpenOptions;
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::batch::{Content, Output};
+use crate::events::Form;
 use crate::frame::{self, Key, Kind, MAGIC, VERSION};
 use crate::history::{Capture, Fault};
-use crate::{ChunkId, Data, Error, Event, Position, Trace, codec, page};
+use crate::reader::StoredCut;
+use crate::summary::Summary;
+use crate::{ChunkId, CutInfo, Data, Error, Event, Position, Span, Trace, codec, page};
 
 /// Events are compressed together up to this size; finding one costs decoding its frame.
 const EVENTS_PER_FRAME_BYTES: usize = 256 << 10;
+/// A summary follows this many bytes of events, and no fewer than this multiple of the last one's size.
+const EVENT_BYTES_PER_SUMMARY: usize = 2 << 20;
+const SUMMARY_RATIO: usize = 8;
 /// Past this many chunks the writer forgets what it has stored, which bounds its memory.
 const REMEMBERED_CHUNKS: usize = 1 << 21;
-const COMPRESSION_LEVEL: i32 = 1;
+/// A cut's lists stay in its frame up to this size. Longer ones are chunks, which later cuts may share.
+const INLINE_LIST_BYTES: usize = 8 << 10;
 
 pub struct Writer {
     path: PathBuf,
-    file: BufWriter<File>,
-    compressor: zstd::bulk::Compressor<'static>,
+    output: Output,
     stored: HashSet<ChunkId>,
     events: Vec<u8>,
     frame_start: Position,
     next: Position,
+    /// `None` if it would lack some event.
+    summary: Option<Summary>,
+    bytes_to_summary: usize,
 }
 
 impl Writer {
     /// Replaces `path` with an empty trace that only its owner can read.
     pub fn create(path: &Path) -> Result<Self, Error> {
-        Self::beginning_with(path, &[&MAGIC[..], &VERSION.to_le_bytes()].concat(), Position::default())
+        let header = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+        let writer = Self::beginning_with(path, &header, Position::default())?;
+        Ok(Writer { summary: Some(Summary::default()), ..writer })
     }
 
     /// Replaces `path` with the intact part of `trace`, to be added to.
     pub fn copy_of(trace: &Trace, path: &Path) -> Result<Self, Error> {
         Self::beginning_with(path, trace.intact_bytes(), trace.catalog().end)
+    }
+
+    /// Replaces `path` with a trace that begins at `start` of another, with all that was in force there. Events
+    /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint there.
+    pub fn continuing(trace: &Trace, start: Position, path: &Path) -> Result<Self, Error> {
+        let mut writer = Writer::create(path)?;
+        if start != Position::default() {
+            let summary = trace.summary_at(start)?;
+            summary.catalog.data().try_for_each(|data| writer.copy_chunks(trace, data.chunks()))?;
+            (writer.frame_start, writer.next, writer.summary) = (start, start, Some(summary));
+            writer.write_summary()?;
+        }
+        Ok(writer)
     }
 
     fn beginning_with(path: &Path, bytes: &[u8], next: Position) -> Result<Self, Error> {
@@ -51,12 +76,13 @@ impl Writer {
             file.write_all(bytes)?;
             Ok(Writer {
                 path: path.to_owned(),
-                file: BufWriter::with_capacity(1 << 20, file),
-                compressor: zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?,
+                output: Output::new(file, bytes.len() as u64)?,
                 stored: HashSet::new(),
                 events: Vec::new(),
                 frame_start: next,
                 next,
+                summary: None,
+                bytes_to_summary: EVENT_BYTES_PER_SUMMARY,
             })
         };
         open().map_err(|source| Error::Write { path: path.to_owned(), source })
@@ -72,20 +98,76 @@ impl Writer {
     pub fn store_chunk(&mut self, bytes: &[u8]) -> Result<ChunkId, Error> {
         let hash = blake3::hash(bytes);
         let id = ChunkId(std::array::from_fn(|i| hash.as_bytes()[i]));
+        if self.is_new(id) {
+            self.write(Content::Payload(Kind::CHUNK), id.0, bytes)?;
+        }
+        Ok(id)
+    }
+
+    fn is_new(&mut self, id: ChunkId) -> bool {
         if self.stored.len() == REMEMBERED_CHUNKS {
             self.stored.clear();
         }
-        if self.stored.insert(id) {
-            self.write_frame(Kind::CHUNK, id.0, bytes)?;
-        }
-        Ok(id)
+        self.stored.insert(id)
     }
 
     pub fn append(&mut self, event: &Event) -> Result<(), Error> {
         codec::encode(event, &mut self.events);
         self.next.pass(event);
+        self.summary.take_if(|summary| summary.note(event).is_err());
         if self.events.len() >= EVENTS_PER_FRAME_BYTES {
             self.end_frame()?;
+        }
+        Ok(())
+    }
+
+    /// Gives the [`Event::Moment`] at `at` its hashes. With the stored chunk of each page whose hash is not that of
+    /// zeros, it is a checkpoint. A later call for the same moment replaces this one.
+    pub fn add_cut(
+        &mut self,
+        at: Position,
+        spans: &[Span],
+        hashes: &[u8],
+        pages: Option<&[ChunkId]>,
+    ) -> Result<(), Error> {
+        let names: Vec<_> = pages.unwrap_or_default().iter().map(|id| id.0).collect();
+        let mut list = |bytes: &[u8]| match bytes.len() {
+            ..=INLINE_LIST_BYTES => Ok(Data::Inline(bytes.to_vec())),
+            _ => self.store(bytes),
+        };
+        let cut =
+            StoredCut { spans: spans.to_vec(), hashes: list(hashes)?, pages: list(names.as_flattened())? };
+        self.write_cut(CutInfo { at, checkpoint: pages.is_some() }, &cut)
+    }
+
+    fn write_cut(&mut self, CutInfo { at, checkpoint }: CutInfo, cut: &StoredCut) -> Result<(), Error> {
+        self.write_value(if checkpoint { Kind::CHECKPOINT } else { Kind::CUT }, frame::position_key(at), cut)
+    }
+
+    /// Appends the events of `trace` from this writer's position up to number `end`, with their bytes.
+    pub fn copy_events(&mut self, trace: &Trace, end: u64) -> Result<(), Error> {
+        for item in
+            trace.events_in(Form::Moment, self.next.event).take(end.saturating_sub(self.next.event) as usize)
+        {
+            let (_, mut event) = item?;
+            self.copy_chunks(trace, event.data_mut().map_or(&[], |data| data.chunks()))?;
+            self.append(&event)?;
+        }
+        Ok(())
+    }
+
+    /// Copies a cut of `trace`, with its pages if `cut` says so. One that is an event needs no copying.
+    pub fn copy_cut(&mut self, trace: &Trace, cut: CutInfo) -> Result<(), Error> {
+        let Some(stored) = trace.stored_cut(cut)? else { return Ok(()) };
+        self.copy_chunks(trace, &stored.chunks(trace)?)?;
+        self.write_cut(cut, &stored)
+    }
+
+    pub fn copy_chunks(&mut self, trace: &Trace, chunks: &[ChunkId]) -> Result<(), Error> {
+        for &id in chunks {
+            if self.is_new(id) {
+                self.write(Content::ChunkFrame, id.0, trace.chunk_frame(id)?)?;
+            }
         }
         Ok(())
     }
@@ -101,7 +183,15 @@ impl Writer {
     /// Hands everything appended so far to the operating system. Dropping a writer does not.
     pub fn flush(&mut self) -> Result<(), Error> {
         self.end_frame()?;
-        self.file.flush().map_err(|source| Error::Write { path: self.path.clone(), source })
+        self.output.flush().map_err(|source| self.failed(source))
+    }
+
+    /// Flushes, and puts the trace in the place of `path`, where it goes on growing.
+    pub fn rename(&mut self, path: &Path) -> Result<(), Error> {
+        self.flush()?;
+        std::fs::rename(&self.path, path).map_err(|source| self.failed(source))?;
+        self.path = path.to_owned();
+        Ok(())
     }
 
     /// How many events and launches the trace has.
@@ -109,24 +199,45 @@ impl Writer {
         self.next
     }
 
+    /// The file's length so far.
+    pub fn size(&self) -> u64 {
+        self.output.len()
+    }
+
     fn end_frame(&mut self) -> Result<(), Error> {
         if self.events.is_empty() {
             return Ok(());
         }
-        let (events, start) = (std::mem::take(&mut self.events), self.frame_start);
+        let (mut events, start) = (std::mem::take(&mut self.events), self.frame_start);
         self.frame_start = self.next;
-        self.write_frame(Kind::EVENTS, frame::key(start.event, start.launch), &events)
+        self.write(Content::Payload(Kind::EVENTS), frame::position_key(start), &events)?;
+        self.bytes_to_summary = self.bytes_to_summary.saturating_sub(events.len());
+        events.clear();
+        self.events = events;
+        if self.bytes_to_summary == 0 { self.write_summary() } else { Ok(()) }
+    }
+
+    fn write_summary(&mut self) -> Result<(), Error> {
+        let Some(bytes) = self.summary.as_ref().map(Summary::encode) else { return Ok(()) };
+        self.bytes_to_summary = EVENT_BYTES_PER_SUMMARY.max(SUMMARY_RATIO * bytes.len());
+        self.write(Content::Payload(Kind::SUMMARY), frame::position_key(self.next), &bytes)
     }
 
     fn write_value(&mut self, kind: Kind, key: Key, value: &impl Serialize) -> Result<(), Error> {
         let mut payload = Vec::new();
         codec::encode(value, &mut payload);
-        self.write_frame(kind, key, &payload)
+        self.write(Content::Payload(kind), key, &payload)
     }
 
-    fn write_frame(&mut self, kind: Kind, key: Key, payload: &[u8]) -> Result<(), Error> {
-        let frame = frame::encode(kind, key, payload, &mut self.compressor)?;
-        self.file.write_all(&frame).map_err(|source| Error::Write { path: self.path.clone(), source })
+    fn write(&mut self, content: Content, key: Key, bytes: &[u8]) -> Result<(), Error> {
+        if bytes.len() > codec::LIMIT {
+            return Err(Error::TooLarge(bytes.len()));
+        }
+        self.output.push(content, key, bytes).map_err(|source| self.failed(source))
+    }
+
+    fn failed(&self, source: io::Error) -> Error {
+        Error::Write { path: self.path.clone(), source }
     }
 }
 

@@ -107,6 +107,10 @@ fn as_text(trace: &Trace) -> String {
             count(streams(catalog), "stream")
         ),
     ));
+    let first = trace.start().launch;
+    rows.extend(
+        (first > 0).then(|| ("kept", format!("from launch {first} on; --keep-last dropped the rest"))),
+    );
     rows.push((
         "memory",
         [
@@ -122,6 +126,10 @@ fn as_text(trace: &Trace) -> String {
         .last()
         .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
+    let fences = count(catalog.fences, "time");
+    rows.extend(
+        (catalog.fences > 0).then(|| ("fences", format!("the program was held {fences} for a checkpoint"))),
+    );
     rows.extend(
         (trace.saved_captures() > 0).then(|| ("histories", format!("{} saved", trace.saved_captures()))),
     );
@@ -199,6 +207,9 @@ fn as_json(trace: &Trace) -> Value {
         "damage": trace.damage().map(|it| json!({ "cause": it.cause, "ignored_bytes": it.ignored_bytes })),
         "events": catalog.end.event,
         "launches": catalog.end.launch,
+        "first_launch": trace.start().launch,
+        "fences": catalog.fences,
+        "checkpoint_launches": catalog.cuts.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),
         "images": catalog.modules.len(),
         "streams": streams(catalog),
         "allocations": tally(catalog.allocations),

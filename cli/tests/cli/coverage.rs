@@ -257,7 +257,7 @@ fn a_folder_shows_which_rank_failed_first() {
     let info = report("info", job.folder.path());
     let failures: Vec<_> =
         info["traces"].as_array().unwrap().iter().map(|it| it["failure"].as_str()).collect();
-    assert!(matches!(failures[..], [_, Some(fault)] if fault.contains("illegal memory")), "{info:#}");
+    assert!(matches!(failures[..], [Some(_), Some(fault)] if fault.contains("illegal memory")), "{info:#}");
     assert_eq!(info["failed_first"]["rank"], 1, "{info:#}");
 }
 

@@ -4,6 +4,7 @@ mod coverage;
 mod debugging;
 mod emulator;
 mod interposing;
+mod long_runs;
 mod messages;
 mod probing;
 mod sites;

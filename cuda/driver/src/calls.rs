@@ -203,14 +203,10 @@ impl Driver {
 
     /// Backs reserved addresses with new device memory, which [`Driver::unmap`] frees.
     pub fn map(&self, device: i32, address: u64, size: u64) -> Result<()> {
-        let (location_kind, location, size) = (LOCATION_DEVICE, device, size as usize);
+        let (location_kind, location) = (LOCATION_DEVICE, device);
         let properties =
             MemProperties { kind: ALLOCATION_PINNED, location_kind, location, ..Default::default() };
-        let memory = get!(self.cuMemCreate(size, &properties, 0))?;
-        let mapped = call!(self.cuMemMap(address, size, 0, memory, 0));
-        call!(self.cuMemRelease(memory)).and(mapped)?;
-        let access = MemAccess { location_kind, location, flags: ACCESS_READ_WRITE };
-        call!(self.cuMemSetAccess(address, size, &access, 1))
+        self.map_with(&properties, device, address, size)
     }
 
     pub fn unmap(&self, address: u64, size: u64) -> Result<()> {

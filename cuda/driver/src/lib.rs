@@ -15,6 +15,8 @@ pub mod graph;
 pub mod heap;
 pub mod pages;
 pub mod raw;
+mod spilling;
+pub mod staging;
 mod status;
 mod table;
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::Handle;
+use crate::staging::{PageList, Staging};
 use crate::{CallError, Driver, HostBuffer, Shape};
 
 /// The kernels' source.
@@ -15,13 +16,27 @@ const BUFFER_ADDRESS: u64 = 0x2f00_0000_0000;
 const SLOT_LEN: u64 = 16 << 20;
 const SLOTS: u64 = 1 << 16;
 const THREADS: u32 = 256;
-const ENTRY_LEN: usize = 24;
-const PAGE_LEN: usize = 64 << 10;
+pub(crate) const ENTRY_LEN: usize = 24;
+pub(crate) const PAGE_LEN: usize = 64 << 10;
 const LIST_LEN: usize = 1 << 20;
 const STAGED_PAGES: usize = 128;
 
 /// A page's address and length, which is at most 64 KiB.
 pub type Page = (u64, u64);
+
+/// Fills a list for the kernels. `other` is given each page's index.
+pub(crate) fn write_entries(list: &mut [u8], pages: &[Page], other: impl Fn(usize) -> u64) {
+    let entries = list.as_chunks_mut::<8>().0.as_chunks_mut::<3>().0;
+    for (index, &(address, len)) in pages.iter().enumerate() {
+        entries[index] = [address.to_le_bytes(), len.to_le_bytes(), other(index).to_le_bytes()];
+    }
+}
+
+/// What `hash_pages` has left in a list: each page's hash, and its slot or 0.
+pub(crate) fn read_entries(list: &[u8], count: usize) -> impl Iterator<Item = (u64, u32)> {
+    let entries = &list.as_chunks::<8>().0.as_chunks::<3>().0[..count];
+    entries.iter().map(|entry| (u64::from_le_bytes(entry[2]), (u64::from_le_bytes(entry[1]) >> 32) as u32))
+}
 
 /// It belongs to the context that was current when it was made, and takes no device memory but its code.
 pub struct PageReader {
@@ -45,26 +60,51 @@ impl PageReader {
             buffer: HostBuffer::at(driver, address, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,
         };
         // A first launch may wait for the whole context, so it comes before the program has work running.
-        for kernel in [reader.hash_kernel, reader.copy_kernel] {
-            reader.run(kernel, &[(0, 0)])?;
-        }
+        reader.hash(&[(0, 0)])?;
+        reader.read(&[(0, 0)], |_, _| {})?;
         Ok(reader)
     }
 
     pub fn hash(&mut self, pages: &[Page]) -> Result<Vec<u64>, CallError> {
-        let mut hashes = Vec::with_capacity(pages.len());
+        self.hash_and_peek(pages, None, |_, _, _| {})
+    }
+
+    /// [`PageReader::hash`]. In the same pass, `take` gets the index, hash and bytes of up to a hundred or so
+    /// pages whose hashes are neither as `known` has them nor that of zeros.
+    pub fn hash_and_peek(
+        &mut self,
+        pages: &[Page],
+        known: Option<&[u64]>,
+        mut take: impl FnMut(usize, u64, &[u8]),
+    ) -> Result<Vec<u64>, CallError> {
+        let (list, mut hashes) = (self.buffer.address(), Vec::with_capacity(pages.len()));
+        let room = known.map_or(0, |_| STAGED_PAGES - 1);
         for batch in pages.chunks(LIST_LEN / ENTRY_LEN) {
-            self.run(self.hash_kernel, batch)?;
-            let (words, _) = self.buffer.bytes()[..batch.len() * ENTRY_LEN].as_chunks::<8>();
-            hashes.extend(words.chunks(3).map(|entry| u64::from_le_bytes(entry[2])));
+            let first = hashes.len();
+            write_entries(self.buffer.bytes(), batch, |index| known.map_or(0, |known| known[first + index]));
+            self.buffer.bytes()[LIST_LEN..][..4].fill(0);
+            self.launch_hashing(list, batch.len(), (list + LIST_LEN as u64, room), self.stream)?;
+            self.driver.synchronize(self.stream)?;
+            let (entries, staged) = self.buffer.bytes().split_at(LIST_LEN);
+            for (hash, slot) in read_entries(entries, batch.len()) {
+                if slot != 0 {
+                    let len = pages[hashes.len()].1 as usize;
+                    take(hashes.len(), hash, &staged[slot as usize * PAGE_LEN..][..len]);
+                }
+                hashes.push(hash);
+            }
         }
         Ok(hashes)
     }
 
     /// Calls `take` with the address and bytes of each page in turn.
     pub fn read(&mut self, pages: &[Page], mut take: impl FnMut(u64, &[u8])) -> Result<(), CallError> {
+        let list = self.buffer.address();
         for batch in pages.chunks(STAGED_PAGES) {
-            self.run(self.copy_kernel, batch)?;
+            write_entries(self.buffer.bytes(), batch, |index| list + (LIST_LEN + index * PAGE_LEN) as u64);
+            let shape = Shape::linear(batch.len() as u32, THREADS);
+            self.driver.launch(self.copy_kernel, shape, self.stream, &list.to_le_bytes())?;
+            self.driver.synchronize(self.stream)?;
             for (&(address, len), staged) in
                 batch.iter().zip(self.buffer.bytes()[LIST_LEN..].chunks(PAGE_LEN))
             {
@@ -74,21 +114,31 @@ impl PageReader {
         Ok(())
     }
 
-    fn run(&mut self, kernel: Handle, pages: &[Page]) -> Result<(), CallError> {
-        let list = self.buffer.address();
-        let entries = pages
-            .iter()
-            .enumerate()
-            .flat_map(|(index, &(address, len))| [address, len, list + (LIST_LEN + index * PAGE_LEN) as u64]);
-        for (slot, word) in self.buffer.bytes().as_chunks_mut::<8>().0.iter_mut().zip(entries) {
-            *slot = word.to_le_bytes();
-        }
-        self.driver.launch(
-            kernel,
-            Shape::linear(pages.len() as u32, THREADS),
-            self.stream,
-            &list.to_le_bytes(),
-        )?;
-        self.driver.synchronize(self.stream)
+    /// Queues the hashing of `pages`, on `stream` or else the reader's own, and does not wait. Those whose hashes are
+    /// not as known are copied to the staging memory, if that is given.
+    pub fn queue(
+        &self,
+        list: &PageList,
+        pages: &[Page],
+        staging: Option<(&Staging, &[u64])>,
+        stream: Option<Handle>,
+    ) -> Result<(), CallError> {
+        let stream = stream.unwrap_or(self.stream);
+        let room = staging.map_or((0, 0), |(staging, _)| staging.room());
+        list.run(pages, staging.map(|(_, known)| known), stream, |address| {
+            self.launch_hashing(address, pages.len(), room, stream)
+        })
+    }
+
+    fn launch_hashing(
+        &self,
+        list: u64,
+        count: usize,
+        (staging, room): (u64, usize),
+        stream: Handle,
+    ) -> Result<(), CallError> {
+        let parameters = [list, staging, room as u64].map(u64::to_le_bytes);
+        let shape = Shape::linear(count as u32, THREADS);
+        self.driver.launch(self.hash_kernel, shape, stream, &parameters.as_flattened()[..20])
     }
 }

@@ -30,6 +30,7 @@ macro_rules! driver_functions {
                 fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, height: usize,
                     element: u32);
                 fn cuMemFree_v2(address: u64);
+                fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
                 fn cuMemAllocHost_v2(address: *mut *mut c_void, size: usize);
                 fn cuMemHostAlloc(address: *mut *mut c_void, size: usize, flags: u32);
                 fn cuMemFreeHost(address: *mut c_void);
@@ -303,7 +304,6 @@ macro_rules! driver_functions {
                 fn cuCtxGetApiVersion(context: Handle, version: *mut u32);
                 fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
                 fn cuCtxSetCacheConfig(config: i32);
-                fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
                 fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64);
                 fn cuMemGetAllocationGranularity(size: *mut usize, properties: *const MemProperties,
                     kind: i32);

@@ -3,29 +3,42 @@
 //! What the [`Producer`] has sent outlives it, however it dies. The memory is an anonymous file passed
 //! over a socket, so it does not count against `/dev/shm`. After that the socket carries nothing: each
 //! side learns from its closing that the other is gone.
+//!
+//! There are two lanes, so that events never queue behind a checkpoint's gigabytes.
 #![allow(unsafe_code)]
+
+mod protocol;
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+pub use protocol::{Budget, Note};
 
 /// Names the collector's socket to the shim.
 pub const SOCKET_VARIABLE: &str = "REWARP_COLLECTOR";
 
 const CAPACITY: usize = 32 << 20;
-/// The two counters have a cache line each.
+/// The counters have a cache line each.
 const SENT: usize = 0;
 const TAKEN: usize = 64;
+const REQUESTS: usize = 128;
+const PAUSED: usize = 192;
+/// It is 0 until the collector has welcomed the producer.
+const WINDOW: usize = 256;
 const DATA: usize = 4096;
+const LANE_LEN: usize = DATA + CAPACITY;
+const WELCOME_PATIENCE_MS: u32 = 5000;
 const HEADER_LEN: usize = 4;
 pub const MAX_MESSAGE_LEN: usize = CAPACITY / 2;
 
@@ -41,18 +54,28 @@ pub enum Kind {
 /// between `TAKEN` and `SENT`, and each advances its own counter after it has finished.
 struct Ring {
     memory: MmapRaw,
-    socket: UnixStream,
+    socket: Arc<UnixStream>,
     position: u64,
+    /// Until the second lane is taken.
+    file: Option<File>,
 }
 
 impl Ring {
-    fn new(file: &File, socket: UnixStream) -> io::Result<Self> {
-        file.set_len((DATA + CAPACITY) as u64)?;
-        Ok(Ring { memory: MmapRaw::map_raw(file)?, socket, position: 0 })
+    fn new(file: File, socket: UnixStream) -> io::Result<Self> {
+        file.set_len(2 * LANE_LEN as u64)?;
+        // No launch should pay for the first touch of a page.
+        let memory = MmapOptions::new().len(LANE_LEN).populate().map_raw(&file)?;
+        Ok(Ring { memory, socket: socket.into(), position: 0, file: Some(file) })
+    }
+
+    fn second_lane(&mut self) -> io::Result<Self> {
+        let file = self.file.take().ok_or(io::ErrorKind::AlreadyExists)?;
+        let memory = MmapOptions::new().offset(LANE_LEN as u64).len(LANE_LEN).map_raw(&file)?;
+        Ok(Ring { memory, socket: self.socket.clone(), position: 0, file: None })
     }
 
     fn counter(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both offsets are aligned, inside the mapping, and only ever accessed as atomics.
+        // SAFETY: the offsets are aligned, inside the mapping, and only ever accessed as atomics.
         unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
     }
 
@@ -76,8 +99,9 @@ pub struct Producer(Ring);
 impl Producer {
     pub fn connect(socket: &Path) -> io::Result<Self> {
         let file = File::from(memfd_create(c"rewarp-ring", MFdFlags::MFD_CLOEXEC)?);
-        let ring = Ring::new(&file, UnixStream::connect(socket)?)?;
-        let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
+        let files = [file.as_raw_fd()];
+        let ring = Ring::new(file, UnixStream::connect(socket)?)?;
+        let rights = [ControlMessage::ScmRights(&files)];
         sendmsg::<()>(ring.socket.as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
         Ok(Producer(ring))
     }
@@ -87,20 +111,57 @@ impl Producer {
         self.0.socket.as_raw_fd()
     }
 
+    /// The lane of [`Note`]s and pages. It can be taken once.
+    pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
+        self.0.second_lane().map(Producer)
+    }
+
+    /// The collector reads a process's rank from its environment, so the process must not be gone too soon.
+    pub fn await_welcome(&self) {
+        let is_over = |_| self.0.counter(WINDOW).load(Ordering::Relaxed) != 0 || self.0.peer_is_gone(1);
+        (0..WELCOME_PATIENCE_MS).any(is_over);
+    }
+
+    pub fn check_collector(&self) -> io::Result<()> {
+        if self.0.peer_is_gone(0) { Err(io::Error::other("the collector is gone")) } else { Ok(()) }
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.0.position > self.0.counter(TAKEN).load(Ordering::Acquire) + CAPACITY as u64 / 2
+    }
+
+    /// How often the collector has asked for a checkpoint.
+    pub fn requests(&self) -> u64 {
+        self.0.counter(REQUESTS).load(Ordering::Relaxed)
+    }
+
+    /// Whether the collector wants no checkpoints for now, unless it asks for them.
+    pub fn is_paused(&self) -> bool {
+        self.0.counter(PAUSED).load(Ordering::Relaxed) != 0
+    }
+
     /// Waits for room if need be. It fails if the collector goes away meanwhile.
     pub fn send(&mut self, kind: Kind, message: &[u8]) -> io::Result<()> {
-        if message.len() > MAX_MESSAGE_LEN {
+        self.send_joined(kind, &[], message)
+    }
+
+    /// [`Producer::send`] for a message in two parts.
+    pub fn send_joined(&mut self, kind: Kind, first: &[u8], second: &[u8]) -> io::Result<()> {
+        let len = first.len() + second.len();
+        if len > MAX_MESSAGE_LEN {
             return Err(io::Error::other("an event is too large for the ring"));
         }
-        let end = self.0.position + (HEADER_LEN + message.len()) as u64;
-        while end > self.0.counter(TAKEN).load(Ordering::Acquire) + CAPACITY as u64 {
-            if self.0.peer_is_gone(0) {
-                return Err(io::Error::other("the collector is gone"));
-            }
+        let end = self.0.position + (HEADER_LEN + len) as u64;
+        let window = match self.0.counter(WINDOW).load(Ordering::Relaxed) {
+            0 => CAPACITY as u64,
+            window => window.min(CAPACITY as u64),
+        };
+        while end > self.0.counter(TAKEN).load(Ordering::Acquire) + window.max(end - self.0.position) {
+            self.check_collector()?;
             std::thread::sleep(Duration::from_micros(100));
         }
-        let header = (message.len() as u32) << 1 | u32::from(kind == Kind::Chunk);
-        for bytes in [&header.to_le_bytes()[..], message] {
+        let header = (len as u32) << 1 | u32::from(kind == Kind::Chunk);
+        for bytes in [&header.to_le_bytes()[..], first, second] {
             for (to, part) in self.0.advance(bytes.len()) {
                 // SAFETY: inside the mapping, and the producer's by the invariant.
                 unsafe { to.copy_from_nonoverlapping(bytes[part.clone()].as_ptr(), part.len()) };
@@ -134,7 +195,31 @@ impl Consumer {
         };
         // SAFETY: the kernel has just made this descriptor for us.
         let file = unsafe { File::from_raw_fd(files[0]) };
-        Ring::new(&file, socket).map(Consumer)
+        Ring::new(file, socket).map(Consumer)
+    }
+
+    /// See [`Producer::lane_of_cuts`].
+    pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
+        self.0.second_lane().map(Consumer)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.available() == 0
+    }
+
+    /// Asks for a checkpoint, and gives the number of such requests so far.
+    pub fn request_checkpoint(&self) -> u64 {
+        self.0.counter(REQUESTS).fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Ends [`Producer::await_welcome`], and lets the producer get only so many bytes ahead.
+    pub fn welcome(&self, window: u64) {
+        self.0.counter(WINDOW).store(window.max(1), Ordering::Relaxed);
+    }
+
+    /// See [`Producer::is_paused`].
+    pub fn set_paused(&self, is_paused: bool) {
+        self.0.counter(PAUSED).store(is_paused.into(), Ordering::Relaxed);
     }
 
     /// Puts the next message in `message`. The program can scribble on the ring, so lengths are checked.

@@ -10,7 +10,7 @@ use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::StreamId;
 
-use crate::recording::{Recording, exchanges};
+use crate::recording::{Recording, drain, exchanges};
 
 static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
 static STOPPED: AtomicBool = AtomicBool::new(false);
@@ -45,7 +45,7 @@ fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
 /// Runs `handler`, which makes the real call at most once, and records its failure.
 pub fn enter(call: Call<'_>, handler: impl FnOnce(Call<'_>) -> Status) -> Status {
     let recorded = unless_nested(|| {
-        let status = handler(call);
+        let status = handler(Call { real: &|| drain::with_room(call.real), ..call });
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
         {
@@ -70,7 +70,11 @@ pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> 
         return None;
     }
     let result = catch_unwind(AssertUnwindSafe(|| action(&mut recording)));
-    result.inspect_err(|_| recording.abandon("the shim met an internal error")).ok()
+    let result = result.inspect_err(|_| recording.abandon("the shim met an internal error")).ok();
+    if STOPPED.load(Ordering::Relaxed) {
+        let _ = catch_unwind(AssertUnwindSafe(|| recording.stop_cuts()));
+    }
+    result
 }
 
 impl Call<'_> {
@@ -112,24 +116,34 @@ impl Call<'_> {
         with_recording(|recording| {
             let prepared = before(recording);
             after(recording, prepared, *made.insert((self.real)()));
+            recording.after_call();
         });
         made.unwrap_or_else(self.real)
     }
 
     /// [`Call::locked`] for work on a stream. Work that a graph captures does not run, and is left out.
     pub fn enqueue(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
-        self.locked(|recording| {
-            if let Some(stream) = recording.working_stream(self.stream(stream)) {
-                record(recording, stream);
-            }
-        })
+        let stream = self.stream(stream);
+        self.locked_between(
+            |recording| recording.before_work(stream),
+            |recording, (), status| {
+                if status.is_ok()
+                    && let Some(stream) = recording.working_stream(stream)
+                {
+                    record(recording, stream);
+                }
+            },
+        )
     }
 
     /// [`Call::enqueue`] for work that the driver may wait for. No cut is taken while its effect is in
     /// memory but not yet in the log.
     pub fn perform(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
         self.await_exchange(stream, None);
-        with_recording(|recording| recording.unlogged_calls += 1);
+        with_recording(|recording| {
+            recording.before_work(self.stream(stream));
+            recording.unlogged_calls += 1;
+        });
         let status = (self.real)();
         with_recording(|recording| {
             recording.unlogged_calls -= 1;

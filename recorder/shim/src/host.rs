@@ -1,13 +1,18 @@
 //! The program's memory and process, as the safe part of the shim needs them.
 #![allow(unsafe_code)]
 
+use std::ffi::{c_int, c_void};
+use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
 use rewarp_trace::Span;
 
 use crate::call;
+use crate::recording::Recording;
 
 /// Host memory that the driver has pinned, or has just read or written for this very call.
 pub fn bytes<'a>(span: Span) -> &'a [u8] {
@@ -38,22 +43,46 @@ pub fn words_of(function: Handle) -> [u64; 32] {
     unsafe { (function.0 as *const [u64; 32]).read_unaligned() }
 }
 
-/// Arranges for a last cut at exit, and for forked children to let go of `socket`.
-pub fn watch_process(socket: RawFd) {
+/// Starts a thread that never takes one of the program's signals.
+pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
+    // SAFETY: the sets are locals, and this thread's mask is put back.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = std::thread::Builder::new().name("rewarp".into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
+/// Arranges for a last cut at exit, for forked children to let go of `socket`, and for the recording to be tended
+/// while the program makes no calls.
+pub fn watch_process(socket: RawFd) -> io::Result<()> {
+    const TEND_EVERY: Duration = Duration::from_millis(20);
     static SOCKET: AtomicI32 = AtomicI32::new(-1);
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
     extern "C" fn in_child() {
         call::stop();
         // SAFETY: the descriptor's owner is never used or dropped once recording has stopped.
         unsafe { libc::close(SOCKET.swap(-1, Ordering::Relaxed)) };
     }
-    extern "C" fn at_exit() {
-        call::outside_hooks(|recording| recording.last_cut());
+    extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+        call::outside_hooks(|recording| recording.exiting(status & 0xff));
     }
     SOCKET.store(socket, Ordering::Relaxed);
     // SAFETY: the shim is never unloaded. The runtime and the driver registered their exit handlers
     // earlier, so those run after this one.
     unsafe {
         libc::pthread_atfork(None, None, Some(in_child));
-        libc::atexit(at_exit);
+        on_exit(at_exit, std::ptr::null_mut());
     }
+    let tend = || {
+        while call::with_recording(Recording::tend) == Some(true) {
+            std::thread::sleep(TEND_EVERY);
+        }
+    };
+    spawn(tend).map(drop)
 }

@@ -4,9 +4,13 @@ use rewarp_trace::Span;
 
 use crate::Error;
 
+/// Each copy has a slot below this number.
+pub const STASH_SLOTS: usize = 12;
+
 pub trait Stash {
-    /// Copies `spans` aside, in place of any earlier copy. False if there is no room.
-    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error>;
-    /// Puts the copy back, and keeps it. Its spans are all mapped.
-    fn unstash(&mut self) -> Result<(), Error>;
+    /// Copies `spans` aside, in an empty slot. False if there is no room.
+    fn stash(&mut self, slot: usize, spans: &[Span]) -> Result<bool, Error>;
+    /// Puts a copy back, and keeps it. Its spans are all mapped. False if the device has needed its room since.
+    fn unstash(&mut self, slot: usize) -> Result<bool, Error>;
+    fn discard(&mut self, slot: usize) -> Result<(), Error>;
 }

@@ -26,7 +26,7 @@ impl Machine<'_> {
         &mut self,
         mut stop: impl FnMut(&mut Self, &Event) -> bool,
     ) -> Result<Halt, Error> {
-        for item in self.trace.events(self.state.next.event) {
+        for item in self.trace.lean_events(self.state.next.event) {
             let (at, event) = item?;
             if stop(self, &event) {
                 return Ok(Halt::Asked);
@@ -118,7 +118,7 @@ impl Machine<'_> {
         }
     }
 
-    fn require_mapped(&self, rect: Rect) -> Result<(), Error> {
+    pub(super) fn require_mapped(&self, rect: Rect) -> Result<(), Error> {
         let is_sound = rect.height <= 1 || (rect.pitch >= rect.width && rect.width > 0);
         self.require(is_sound && self.state.mapped.covers(rect.bounds()), "it uses memory that is not mapped")
     }
@@ -178,9 +178,16 @@ impl Machine<'_> {
         )?;
         let all = page::pages_of(&cut.spans).zip(hashes.iter().map(|hash| u64::from_le_bytes(*hash)));
         let is_shared = |page| self.state.surroundings.shared.overlapping(page).next().is_some();
+        let (pinned, rest): (Vec<_>, Vec<_>) = all.partition(|&(page, _)| self.state.pinned.covers(page));
         let (pages, recorded): (Vec<_>, Vec<_>) =
-            all.filter(|&(page, _)| !self.state.pinned.covers(page) && !is_shared(page)).unzip();
+            rest.into_iter().filter(|&(page, _)| !is_shared(page)).unzip();
         let replayed = self.device.hash(&pages)?;
+        if recorded != replayed && (cut.checkpoint || self.state.divergence.is_none()) {
+            self.load_saved(self.checkpoint_before(at))?;
+        }
+        if cut.checkpoint {
+            self.take_pinned(at, &pinned)?;
+        }
         self.state.cuts_checked += 1;
         match (0..pages.len()).find(|&index| recorded[index] != replayed[index]) {
             None if self.state.divergence.is_none() => {
@@ -196,6 +203,22 @@ impl Machine<'_> {
         if cut.checkpoint && self.is_drifting() {
             let differing = (0..pages.len()).filter(|&index| recorded[index] != replayed[index]);
             self.correct(&differing.map(|index| pages[index]).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// The host's stores to pinned memory may be seen only in a checkpoint. `pinned` has the recorded hashes.
+    fn take_pinned(&mut self, at: Position, pinned: &[(Span, u64)]) -> Result<(), Error> {
+        let replayed = self.device.hash(&pinned.iter().map(|&(page, _)| page).collect::<Vec<_>>())?;
+        let stale: Vec<_> =
+            pinned.iter().zip(replayed).filter(|((_, recorded), it)| recorded != it).collect();
+        if !stale.is_empty() && self.load_saved(at)? {
+            for (&(page, _), _) in stale {
+                match self.saved.get(&page.start).cloned() {
+                    Some(data) => self.write(page.into(), &data)?,
+                    None => self.device.fill(page, 0, 1)?,
+                }
+            }
         }
         Ok(())
     }

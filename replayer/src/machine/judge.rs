@@ -43,10 +43,18 @@ pub struct Examination {
     pub after: Vec<(u64, u64)>,
 }
 
+/// The state before the last launch that was examined and verified. A run that reaches the same need not go on to
+/// the recorded hashes again.
+pub struct Vouched {
+    at: Position,
+    hashes: Vec<(u64, u64)>,
+    report: Report,
+}
+
 impl Machine<'_> {
     /// Replays the trace up to its end or its first divergence.
     pub fn verify(&mut self) -> Result<Report, Error> {
-        self.restore(Position::default())?;
+        self.restore(self.trace.start())?;
         let (halt, skipped) = self.run_all()?;
         let mut report = self.report(halt)?;
         if let Some(Skipped { from, launches, cause }) = skipped {
@@ -57,7 +65,7 @@ impl Machine<'_> {
                 Standing::Diverged(how) => Standing::Diverged(format!("{how}; {gap}")),
                 _ => Standing::Replayed(gap),
             };
-            (report.launches.start, report.verified_up_to) = (0, from.launch);
+            (report.launches.start, report.verified_up_to) = (self.trace.start().launch, from.launch);
         }
         Ok(report)
     }
@@ -77,20 +85,40 @@ impl Machine<'_> {
         let starts_recorded = self.state.restored_at.launch == number
             && self.state.gap.is_none()
             && !self.state.surroundings.ran_conditional;
-        let before = self.hashes()?;
-        let mut halt = self.run_until(|machine, _| machine.state.next.launch > number)?;
-        let (finish, mut after) =
-            (if let Halt::Failed { finish, .. } = halt { finish } else { Finish::Completed }, Vec::new());
-        if finish == Finish::Completed {
-            after = self.hashes()?;
-            let deadline = Instant::now() + PATIENCE;
+        let (at, before) = (self.state.next, self.hashes()?);
+        let halt = self.run_until(|machine, _| machine.state.next.launch > number)?;
+        let (finish, after, report) = match halt {
+            Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
+            _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
+        };
+        if report.standing == Standing::Verified {
+            self.vouched = Some(Vouched { at, hashes: before.clone(), report: report.clone() });
+        }
+        Ok(Examination { report, starts_recorded, finish, before, after })
+    }
+
+    /// Goes on from just after a launch, until it is known whether all up to it was right.
+    fn check_onward(&mut self, number: u64) -> Result<Report, Error> {
+        let deadline = Instant::now() + PATIENCE;
+        let mut vouched =
+            self.vouched.take().filter(|it| it.report.launches.start == self.state.restored_at.launch);
+        loop {
+            let shortcut = vouched.as_ref().map(|it| it.at);
             let onward = self.run_until(|Machine { state, .. }, event| {
                 let is_late = matches!(event, Event::Launch(_)) && Instant::now() > deadline;
-                state.checked_at.launch > number || state.divergence.is_some() || is_late
+                let is_known = state.checked_at.launch > number || state.divergence.is_some();
+                is_known || is_late || Some(state.next) == shortcut
             });
-            halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
+            let halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
+            let is_open = halt == Halt::Asked
+                && self.state.checked_at.launch <= number
+                && self.state.divergence.is_none();
+            match vouched.take().filter(|it| is_open && it.at == self.state.next) {
+                Some(vouched) if vouched.hashes == self.hashes()? => return Ok(vouched.report),
+                Some(_) => {}
+                None => return self.report(halt),
+            }
         }
-        Ok(Examination { report: self.report(halt)?, starts_recorded, finish, before, after })
     }
 
     fn report(&mut self, halt: Halt) -> Result<Report, Error> {

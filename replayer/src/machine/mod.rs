@@ -27,10 +27,11 @@ pub struct Machine<'a> {
     /// Told the launch that has been reached, often.
     progress: Box<dyn FnMut(u64) + 'a>,
     state: State,
-    /// The latest saved contents of each page, by address.
+    /// The saved contents of each page, by address, as of the last checkpoint that was needed.
     saved: BTreeMap<u64, Data>,
-    /// The state whose memory the device has stashed.
-    restore_point: Option<State>,
+    /// The states whose memory the device has stashed, by slot.
+    restore_points: BTreeMap<usize, State>,
+    vouched: Option<judge::Vouched>,
     /// Memory no longer follows from `state`.
     is_spoiled: bool,
     /// A launch did not complete, so the device is of no more use.
@@ -112,7 +113,8 @@ impl<'a> Machine<'a> {
             progress: Box::new(progress),
             state: State::default(),
             saved: BTreeMap::new(),
-            restore_point: None,
+            restore_points: BTreeMap::new(),
+            vouched: None,
             is_spoiled: false,
             is_spent: false,
         }

@@ -1,73 +1,161 @@
-//! Gets to the state before a launch: from the restore point, from a checkpoint, or by going on.
+//! Gets to the state before a launch: by going on, from a restore point, or from a checkpoint.
 
-use rewarp_trace::{Event, Launch, Position, Span};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::sync_channel;
+
+use rewarp_trace::{Data, Launch, Position, Span};
 
 use super::apply::Halt;
 use super::{Machine, State};
-use crate::device::Finish;
+use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
 use crate::{Error, describe_code};
 
+/// On the way to a launch, restore points are left this many launches before it. Going back by some number of
+/// launches then replays a few times that number at most.
+const LADDER: [u64; 8] = [4096, 1024, 256, 64, 16, 4, 1, 0];
+const MAX_READING_THREADS: usize = 8;
+const PAGES_PER_WRITE: usize = 16;
+
 impl Machine<'_> {
-    /// Afterwards the launch is the next event. Coming back to it costs one copy of memory on the device,
-    /// if there was room to keep one.
+    /// Afterwards the launch is the next event. Coming back to it, or to one shortly before, costs a copy of
+    /// memory on the device, if there was room to keep one.
     pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
         let (at, launch) = self.trace.launch(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
-        if !self.is_spoiled && self.state.next == at {
-            return Ok(launch);
-        }
         let checkpoint = self.checkpoint_before(at);
         let is_on_the_way = |state: &State| state.restored_at == checkpoint && state.next <= at;
-        if let Some(point) = self.restore_point.clone().filter(is_on_the_way) {
-            self.adopt(point)?;
-            self.device.unstash()?;
-            self.is_spoiled = false;
-        } else {
-            self.restore(checkpoint)?;
-        }
-        if let Halt::Failed { launch, finish } = self.run_until(|machine, _| machine.state.next == at)? {
-            let cause = match finish {
-                Finish::Faulted(code) => {
-                    format!("launch {launch} faults first, with {}", describe_code(code))
-                }
-                _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
-            };
-            return Err(Error::Unreachable { wanted: number, cause });
-        }
-        if self.restore_point.as_ref().is_none_or(|point| point.next != at) {
-            self.restore_point = None;
-            self.restore_point = self.device.stash(&self.state.spans())?.then(|| self.state.clone());
+        self.go_back(checkpoint, is_on_the_way)?;
+        for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
+            if rung < self.state.next.launch {
+                continue;
+            }
+            let halt = self.run_until(|it, event| {
+                it.state.next.launch == rung && matches!(event, rewarp_trace::Event::Launch(_))
+            })?;
+            if let Halt::Failed { launch, finish } = halt {
+                let cause = match finish {
+                    Finish::Faulted(code) => {
+                        format!("launch {launch} faults first, with {}", describe_code(code))
+                    }
+                    _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
+                };
+                return Err(Error::Unreachable { wanted: number, cause });
+            }
+            self.keep_restore_point(is_on_the_way)?;
         }
         Ok(launch)
     }
 
+    /// To the latest state at hand that is on the way from `checkpoint`.
+    fn go_back(&mut self, checkpoint: Position, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
+        let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
+        let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
+        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next <= self.state.next);
+        if !self.is_spoiled && is_on_the_way(&self.state) && is_ahead {
+            return Ok(());
+        }
+        if let Some((slot, point)) = best {
+            self.adopt(point)?;
+            self.is_spoiled = !self.device.unstash(slot)?;
+            if !self.is_spoiled {
+                return Ok(());
+            }
+            self.restore_points.clear();
+            (0..STASH_SLOTS).try_for_each(|slot| self.device.discard(slot))?;
+        }
+        self.restore(checkpoint)
+    }
+
+    /// If room is short, it takes the place of one that is not on the way, or else of the farthest.
+    fn keep_restore_point(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
+        let here = self.state.next;
+        if self.restore_points.values().any(|point| point.next == here && is_on_the_way(point)) {
+            return Ok(());
+        }
+        loop {
+            if let Some(slot) = (0..STASH_SLOTS).find(|slot| !self.restore_points.contains_key(slot))
+                && self.device.stash(slot, &self.state.spans())?
+            {
+                self.restore_points.insert(slot, self.state.clone());
+                return Ok(());
+            }
+            let uselessness = |point: &State| (!is_on_the_way(point), point.next.event.abs_diff(here.event));
+            let worst = self.restore_points.iter().max_by_key(|(_, point)| uselessness(point));
+            let Some((&slot, _)) = worst else { return Ok(()) };
+            self.restore_points.remove(&slot);
+            self.device.discard(slot)?;
+        }
+    }
+
     /// The start of the trace, if there is none.
     pub(super) fn checkpoint_before(&self, at: Position) -> Position {
-        let mut cuts = self.trace.catalog().cuts.iter();
-        cuts.rfind(|cut| cut.checkpoint && cut.at <= at).map_or(Position::default(), |cut| cut.at)
+        let cuts = &self.trace.catalog().cuts;
+        let mut earlier = cuts[..cuts.partition_point(|cut| cut.at <= at)].iter();
+        earlier.rfind(|cut| cut.checkpoint).map_or(self.trace.start(), |cut| cut.at)
     }
 
     /// Sets memory from the checkpoint at `cut`. That cut is the next event, so it checks the result.
     pub(super) fn restore(&mut self, cut: Position) -> Result<(), Error> {
+        let mut state = State::default();
+        if self.load_saved(cut)? {
+            self.trace.standing(cut)?.iter().for_each(|event| state.note(event));
+            return self.set_memory(state, cut);
+        }
+        self.require(self.trace.start() == state.next, "it begins with no checkpoint")?;
         self.saved.clear();
-        self.restore_from(State::default(), cut)
+        self.restore_from(state, cut)
     }
 
     /// [`Machine::restore`] from an earlier state, which `saved` belongs to.
     pub(super) fn restore_from(&mut self, mut state: State, cut: Position) -> Result<(), Error> {
-        for item in self.trace.events(state.next.event).take((cut.event - state.next.event) as usize) {
-            let (_, event): (_, Event) = item?;
+        for item in self.trace.lean_events(state.next.event).take((cut.event - state.next.event) as usize) {
+            let (_, event) = item?;
             state.note(&event);
             self.note_saved(&event);
         }
+        self.load_saved(cut)?;
+        self.set_memory(state, cut)
+    }
+
+    /// Gives `saved` the pages of the checkpoint at `cut`, if that is stored beside the events.
+    pub(super) fn load_saved(&mut self, cut: Position) -> Result<bool, Error> {
+        Ok(self.trace.checkpoint(cut)?.map(|pages| self.saved = pages.into_iter().collect()).is_some())
+    }
+
+    fn set_memory(&mut self, state: State, cut: Position) -> Result<(), Error> {
         self.adopt(State::default())?;
-        self.adopt(State { restored_at: cut, checked_at: cut, ..state })?;
+        self.adopt(State { next: cut, restored_at: cut, checked_at: cut, ..state })?;
         let saved = std::mem::take(&mut self.saved);
-        saved
-            .iter()
-            .try_for_each(|(&address, data)| self.write(Span::new(address, data.size()).into(), data))?;
+        let pages: Vec<_> =
+            saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();
+        self.write_pages(&pages)?;
         (self.saved, self.is_spoiled) = (saved, false);
         Ok(())
+    }
+
+    /// Several threads decompress while this one writes.
+    fn write_pages(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
+        let runs =
+            pages.chunk_by(|(a, _), (b, _)| a.end() == b.start).flat_map(|it| it.chunks(PAGES_PER_WRITE));
+        let (trace, runs, next) = (self.trace, runs.collect::<Vec<_>>(), AtomicUsize::new(0));
+        let read = |run: &[(Span, &Data)]| -> Result<(u64, Vec<u8>), Error> {
+            let pages = run.iter().map(|(_, data)| trace.bytes(data)).collect::<Result<Vec<_>, _>>()?;
+            Ok((run[0].0.start, pages.concat()))
+        };
+        let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(MAX_READING_THREADS));
+        std::thread::scope(|scope| {
+            let (sender, receiver) = sync_channel(threads);
+            for sender in std::iter::repeat_n(sender, threads.min(runs.len())) {
+                let mine = std::iter::from_fn(|| runs.get(next.fetch_add(1, Ordering::Relaxed)));
+                scope.spawn(move || mine.into_iter().try_for_each(|run| sender.send(read(run)).ok()));
+            }
+            receiver.into_iter().try_for_each(|run| {
+                let (address, bytes) = run?;
+                self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
+                (self.progress)(self.state.next.launch);
+                self.device.write(address, &bytes)
+            })
+        })
     }
 
     /// Maps and unmaps what it takes to have `state`'s addresses.

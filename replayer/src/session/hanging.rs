@@ -79,7 +79,7 @@ pub(super) fn was_stopped(trace: &Trace) -> bool {
 pub(super) fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
     // By stream: its launches that may be unfinished lie in this range.
     let (mut pending, mut markers) = (HashMap::new(), HashMap::new());
-    for item in trace.events(trace.catalog().cuts.last().map_or(0, |cut| cut.at.event)) {
+    for item in trace.lean_events(trace.catalog().cuts.last().map_or(0, |cut| cut.at.event)) {
         match item? {
             (at, Event::Launch(launch)) => {
                 pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1

@@ -152,7 +152,7 @@ impl Session {
     pub fn resolve(&mut self, spec: &LaunchSpec) -> Result<u64, Error> {
         let count = self.trace.catalog().end.launch;
         match *spec {
-            LaunchSpec::Number(number) if number < count => Ok(number),
+            LaunchSpec::Number(number) if (self.trace.start().launch..count).contains(&number) => Ok(number),
             LaunchSpec::Number(number) => Err(no_such_number(&self.trace, number)),
             LaunchSpec::Nth { ref kernel, nth } => launches::find(&self.trace, kernel, nth),
             LaunchSpec::Last => count.checked_sub(1).ok_or_else(|| no_such_number(&self.trace, 0)),

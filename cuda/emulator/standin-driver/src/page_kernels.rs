@@ -9,8 +9,10 @@ use crate::Result;
 use crate::space::MEMORY;
 
 pub fn run(kernel: &str, launch: &Launch) -> Result {
-    let list = u64::from_le_bytes(*launch.parameters.first_chunk().ok_or(Status::INVALID_VALUE)?);
-    let mut buffer = vec![0; page::SIZE as usize];
+    let mut parameters = [[0; 8]; 3];
+    parameters.as_flattened_mut().iter_mut().zip(launch.parameters).for_each(|(to, from)| *to = *from);
+    let [list, staging, room] = parameters.map(u64::from_le_bytes);
+    let (mut buffer, mut taken) = (vec![0; page::SIZE as usize], 0);
     let mut entries = (0..launch.grid.volume()).map(|block| list + 24 * block);
     let done = entries.try_for_each(|entry| -> std::result::Result<(), Error> {
         let mut words = [[0; 8]; 3];
@@ -19,8 +21,15 @@ pub fn run(kernel: &str, launch: &Launch) -> Result {
         if kernel == "copy_pages" {
             return MEMORY.copy(other, Span::new(address, len));
         }
-        MEMORY.read(address, &mut buffer[..len as usize])?;
-        MEMORY.write(entry + 16, &page::hash(&buffer[..len as usize]).to_le_bytes())
+        let bytes = &mut buffer[..len as usize];
+        MEMORY.read(address, bytes)?;
+        let hash = page::hash(bytes);
+        if hash != other && hash != page::ZERO_HASH && taken < room {
+            taken += 1;
+            MEMORY.write(staging + taken * page::SIZE, bytes)?;
+            MEMORY.write(entry + 12, &(taken as u32).to_le_bytes())?;
+        }
+        MEMORY.write(entry + 16, &hash.to_le_bytes())
     });
     done.map_err(|_| Status::ILLEGAL_ADDRESS)
 }

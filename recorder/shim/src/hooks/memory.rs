@@ -23,6 +23,16 @@ pub fn cuMemAllocPitch_v2(
     call.then(|recording| recording.allocate(Span::new(read(address), (read(pitch) * height) as u64)))
 }
 
+/// What a checkpoint has borrowed counts as free, since the program can have it.
+pub fn cuMemGetInfo_v2(call: Call, free: *mut usize, _total: *mut usize) -> Status {
+    let (status, borrowed) = crate::recording::drain::with_borrowed(call.real);
+    // SAFETY: see the parent module's header.
+    if let Some(free) = unsafe { free.as_mut() }.filter(|_| status.is_ok()) {
+        *free += borrowed as usize;
+    }
+    status
+}
+
 pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
     let real = || super::managed::free(address).unwrap_or_else(call.real);
     let status = Call { real: &real, ..call }.after(|recording| recording.free(address));
@@ -68,7 +78,9 @@ pub fn cuMemHostRegister_v2(call: Call, address: *mut c_void, size: usize, flags
 }
 
 pub fn cuMemFreeHost(call: Call, address: *mut c_void) -> Status {
-    call.after(|recording| recording.free(address as u64))
+    let status = call.after(|recording| recording.free(address as u64));
+    with_recording(Recording::reclaim_managed);
+    status
 }
 
 pub use cuMemFreeHost as cuMemHostUnregister;

@@ -83,7 +83,7 @@ impl Recording {
         } else if !self.is_exchanging() {
             self.work(stream, Event::Conditional { steps, stream });
         }
-        self.schedule.has_news = true;
+        self.schedule.launched();
     }
 
     fn compile(

@@ -151,6 +151,8 @@ impl Recording {
 
     pub fn forget_context(&mut self, handle: Handle) {
         let Some(id) = self.contexts.with_handle(handle).map(|context| context.id) else { return };
+        self.stop_cuts();
+        self.forget_lists_of(handle);
         self.release_held();
         self.exchanges.forget(id);
         self.arrays.forget_context(id);
@@ -182,7 +184,7 @@ impl Recording {
     }
 
     /// The stretches of `pages` that have one owner.
-    fn by_owner<'a>(&self, pages: &'a [Page]) -> Option<Vec<(ContextId, &'a [Page])>> {
+    pub(super) fn by_owner<'a>(&self, pages: &'a [Page]) -> Option<Vec<(ContextId, &'a [Page])>> {
         if let [only] = &self.contexts.all[..] {
             return Some(vec![(only.id, pages)]);
         }

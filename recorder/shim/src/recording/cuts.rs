@@ -1,126 +1,326 @@
-//! Hashes and checkpoints, taken where the program has itself let the GPU fall idle.
+//! Chooses the moments for hashes and checkpoints, and takes those that find the GPU idle.
+//!
+//! | The GPU | Hashes | A checkpoint |
+//! |---|---|---|
+//! | is idle | at once | at once if it is small or there is no memory to spare; otherwise through `drain` |
+//! | has work on one stream | through `queued` | through `queued` and `drain` |
+//! | has other work | none | when it is late, after a fence: the calling thread waits for the GPU to fall idle |
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rewarp_trace::{Cut, Event, Span, page};
+use rewarp_driver::abi::Handle;
+use rewarp_ring::Note;
+use rewarp_trace::{Event, SpanSet, StreamId};
+use rustc_hash::FxHashSet;
 
+use super::contexts::Context;
+use super::drain::{self, Drain, Outcome};
+use super::log::tell;
 use super::memory::pages_of;
+use super::queued::Queue;
+use super::saving::{Layout, Saved, Saving, changed};
+use super::schedule::Schedule;
 use super::{Recording, within};
 
-/// Cuts may stall the program for this much, and after that for this share of its time.
-const FIRST_SECONDS: f64 = 0.2;
-const SHARE_OF_TIME: f64 = 0.03;
-/// Checkpoints may save this many bytes, counted before compression, and after that this many a second.
-const FIRST_BYTES: f64 = 32e6;
-const BYTES_PER_SECOND: f64 = 4e6;
-/// Cuts lie at least this share of the run's age apart, so their number grows with its logarithm.
-const SPACING: f64 = 0.001;
-/// How long the last cut waits for work that the program left running.
+/// How long the last cut waits for work that the program left running, and then for a checkpoint to drain.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
+const PATIENCE_FOR_DRAIN: Duration = Duration::from_secs(60);
+/// How long `--exact` waits for a launch, and for one whose code has a polling loop.
+const EXACT_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(200));
+/// Launches look for a moment no more often than this.
+const LOOK_EVERY: Duration = Duration::from_millis(5);
+/// Staging memory is for twice the pages that were last seen to have changed, and this many more.
+const SPARE_PAGES: usize = 1024;
 
-pub struct Schedule {
-    began: Instant,
-    seconds_spent: f64,
-    bytes_saved: f64,
-    last_cut: f64,
-    /// A kernel has run since the last cut. All else that changes memory is in the trace as it is.
-    pub has_news: bool,
-}
-
-impl Default for Schedule {
-    fn default() -> Self {
-        Schedule {
-            began: Instant::now(),
-            seconds_spent: 0.0,
-            bytes_saved: 0.0,
-            last_cut: 0.0,
-            has_news: false,
-        }
-    }
-}
-
-impl Schedule {
-    fn age(&self) -> f64 {
-        self.began.elapsed().as_secs_f64()
-    }
-
-    fn is_due(&self) -> bool {
-        let age = self.age();
-        let affordable = self.seconds_spent <= FIRST_SECONDS + SHARE_OF_TIME * age;
-        affordable && (self.seconds_spent <= FIRST_SECONDS || age - self.last_cut >= SPACING * age)
-    }
-
-    fn can_save(&self, bytes: u64) -> bool {
-        self.bytes_saved + bytes as f64 <= FIRST_BYTES + BYTES_PER_SECOND * self.age()
-    }
+#[derive(Default)]
+pub struct Cuts {
+    pub queue: Queue,
+    pub drain: Option<Drain>,
+    pub saved: Saved,
+    /// How many [`Event::Moment`]s have been logged.
+    pub moments: u64,
+    /// Since the last checkpoint, as of the last hashes.
+    pub changed_pages: Option<usize>,
+    layout: Arc<Layout>,
+    /// The checkpoint that is due has to hold the program while its pages are read.
+    lacks_room: bool,
+    /// A checkpoint was withdrawn, so the next one had better not be queued.
+    needs_fence: bool,
+    next_look: Option<Instant>,
+    /// Under `--exact`: the kernel or graph that is being launched, and those that did not end in time.
+    launching: Option<Handle>,
+    unending: FxHashSet<Handle>,
+    /// Such a launch may still be running.
+    is_stuck: bool,
+    is_exiting: bool,
 }
 
 impl Recording {
+    /// [`Recording::working_stream`] for a launch of a kernel or graph, which may get a cut before it.
+    pub(super) fn launching_stream(&mut self, handle: Handle, launched: Handle) -> Option<StreamId> {
+        self.before_work(handle);
+        let stream = self.working_stream(handle)?;
+        if self.schedule.budget.exact {
+            self.cuts.launching = Some(launched);
+        } else if self.cuts.next_look.is_none_or(|time| Instant::now() >= time) {
+            self.cut_before_launch(handle, stream);
+            self.cuts.next_look = Some(Instant::now() + LOOK_EVERY);
+        }
+        Some(stream)
+    }
+
+    fn cut_before_launch(&mut self, handle: Handle, stream: StreamId) {
+        self.follow_up();
+        if !self.can_cut() || self.unlogged_calls > 0 || !self.streams.may_ask() {
+            return;
+        }
+        let wants_checkpoint = self.prepare_checkpoint();
+        let is_staged = self.is_drain_ready() && !self.cuts.needs_fence;
+        let is_queued = (is_staged || self.wants_hashes(true))
+            && !self.cut_needs_idle_gpu()
+            && self.has_all_work(handle, stream)
+            && self.queue_cut(Some((handle, stream)), is_staged).is_some();
+        if wants_checkpoint
+            && !(is_queued && is_staged)
+            && let Some(patience) = self.schedule.fence()
+        {
+            if within(patience, || self.all_idle() != Ok(false)) {
+                self.log.event(Event::Fence);
+                self.cut_if_idle(false);
+            } else {
+                self.schedule.fence_failed();
+            }
+        }
+    }
+
+    /// Under `--exact`, waits for the launch that was just made, and saves what it changed.
+    pub fn after_call(&mut self) {
+        let Some(launched) = self.cuts.launching.take().filter(|_| self.schedule.has_news) else { return };
+        let sm = self.contexts.active().map_or(0, |context| context.sm);
+        let is_hopeless = self.cuts.is_stuck || self.cuts.unending.contains(&launched);
+        let patience = match () {
+            () if is_hopeless || !self.held.is_empty() || !self.streams.may_ask() => Duration::ZERO,
+            () if self.modules.may_wait(launched, sm) => EXACT_PATIENCE.1,
+            () => EXACT_PATIENCE.0,
+        };
+        if self.unlogged_calls > 0 {
+            return;
+        }
+        self.cuts.is_stuck = !within(patience, || self.cut_if_idle(false));
+        if self.cuts.is_stuck && !patience.is_zero() {
+            if self.cuts.unending.is_empty() {
+                tell(
+                    "--exact: a launch may be waiting for the program; states are recorded again once it has ended",
+                );
+            }
+            self.cuts.unending.insert(launched);
+        }
+    }
+
     /// Takes a cut if the GPU is idle and the budget allows.
     pub(super) fn offer_cut(&mut self) {
         self.release_retired_blocks();
-        if self.schedule.has_news && self.schedule.is_due() {
-            let began = self.schedule.age();
-            self.cut_if_idle();
-            self.schedule.seconds_spent += self.schedule.age() - began;
+        self.follow_up();
+        let is_exact = self.schedule.budget.exact && self.schedule.has_news;
+        if is_exact || self.prepare_checkpoint() || self.wants_hashes(false) {
+            self.cuts.is_stuck &= !self.cut_if_idle(false);
         }
     }
 
     /// Takes a cut whatever it costs, since the context may be about to end.
     pub fn last_cut(&mut self) {
         self.release_retired_blocks();
-        if self.schedule.has_news {
-            within(PATIENCE_AT_EXIT, || self.cut_if_idle());
+        if let Some(unused) = self.cuts.drain.as_ref().filter(|drain| !drain.has_job) {
+            drain::stop();
+            within(PATIENCE_AT_EXIT, || unused.is_finished());
         }
+        if self.schedule.has_news || self.schedule.is_requested() {
+            within(PATIENCE_AT_EXIT, || self.cut_if_idle(true));
+        }
+        self.withdraw_cuts();
+        if let Some((drain, lane)) = self.cuts.drain.as_ref().zip(self.log.cut_lane()) {
+            let began = Instant::now();
+            within(PATIENCE_FOR_DRAIN, || drain.is_finished());
+            lane.note(&Note::Waited(began.elapsed().as_millis() as u64));
+        }
+        self.stop_cuts();
         self.release_held();
     }
 
-    /// False if it is worth trying again.
-    fn cut_if_idle(&mut self) -> bool {
-        if self.contexts.all.is_empty() || self.contexts.all.iter().any(|context| context.pages.is_none()) {
-            return true;
+    pub fn exiting(&mut self, status: i32) {
+        self.last_cut();
+        self.cuts.is_exiting = true;
+        self.log.cut_lane().inspect(|lane| lane.note(&Note::Exiting(status)));
+        self.log.check_collector();
+    }
+
+    /// Afterwards nothing of the cuts' touches the program's memory, or holds any of the device's.
+    pub fn stop_cuts(&mut self) {
+        self.withdraw_cuts();
+        drain::stop();
+    }
+
+    /// From the shim's own thread, now and then. False once there is no more to do.
+    pub fn tend(&mut self) -> bool {
+        if self.cuts.is_exiting {
+            return false;
         }
-        match self.all_idle() {
-            Ok(true) if self.unlogged_calls == 0 => drop(self.cut()),
-            Ok(_) => return false,
-            Err(error) => self.own_call_failed(error),
+        self.log.check_collector();
+        self.follow_up();
+        // The program may be storing to managed memory.
+        let is_unattended = self.cuts.next_look.is_none_or(|time| time.elapsed() > 20 * LOOK_EVERY);
+        let is_wanted = self.schedule.is_requested() || self.is_drain_ready();
+        if is_wanted && is_unattended && self.managed.is_empty() && self.prepare_checkpoint() {
+            self.cut_if_idle(false);
         }
         true
     }
 
-    fn cut(&mut self) -> Option<()> {
-        self.settle();
-        let spans = self.memory.spans();
-        let pages = pages_of(&spans);
-        let mut hashes = self.hash_pages(&pages)?;
-        let saved_hash = |start| self.memory.saved.get(&start).copied().unwrap_or(page::ZERO_HASH);
-        let indices: Vec<_> =
-            (0..pages.len()).filter(|&index| saved_hash(pages[index].0) != hashes[index]).collect();
-        let changed: Vec<_> = indices.iter().map(|&index| pages[index]).collect();
-        let changed_bytes = changed.iter().map(|(_, len)| len).sum();
-        let checkpoint = self.schedule.can_save(changed_bytes);
-        if checkpoint {
-            let is_volatile = |start| {
-                self.memory.pinned_at(start).is_some()
-                    || self.watched.touches_shared(Span::new(start, page::SIZE))
-            };
-            let is_volatile: Vec<_> = changed.iter().map(|&(start, _)| is_volatile(start)).collect();
-            let mut places = indices.iter().zip(is_volatile);
-            self.read_pages(&changed, |log, address, bytes| {
-                // Another thread or process may have written to it since it was hashed.
-                if let Some((&index, true)) = places.next() {
-                    hashes[index] = page::hash(bytes);
-                }
-                log.event_with(bytes, |data| Event::Saved { address, data });
-            })?;
-            self.checkpoint_taken();
-            self.memory.saved.extend(indices.iter().map(|&index| (pages[index].0, hashes[index])));
-            self.schedule.bytes_saved += changed_bytes as f64;
+    /// Takes in what queued cuts, the drain and the collector have to tell.
+    fn follow_up(&mut self) {
+        self.schedule.hear(self.log.wishes());
+        self.collect_cuts();
+        let Some(drain) = self.cuts.drain.take_if(|drain| drain.is_finished()) else { return };
+        if drain.has_job {
+            self.cuts.needs_fence = false;
         }
-        let bytes: Vec<u8> = hashes.iter().flat_map(|hash| hash.to_le_bytes()).collect();
-        self.log.event_with(&bytes, |hashes| Event::Cut(Cut { spans, hashes, checkpoint }));
-        self.schedule.has_news = false;
-        self.schedule.last_cut = self.schedule.age();
-        Some(())
+        match drain.outcome() {
+            Outcome::Saved { saved, bytes, began, answers } => {
+                return self.saved(saved, bytes, began, answers);
+            }
+            Outcome::NoRoom => self.cuts.lacks_room = true,
+            Outcome::Overflowed(pages) => self.cuts.changed_pages = Some(pages),
+            Outcome::Withdrawn => self.cuts.needs_fence = true,
+            Outcome::GaveUp => self.schedule.put_off(self.schedule.age()),
+        }
+        self.schedule.cut_lost(true);
+    }
+
+    fn saved(&mut self, saved: Saved, bytes: u64, began: f64, answers: u64) {
+        (self.cuts.saved, self.cuts.changed_pages, self.cuts.lacks_room) = (saved, None, false);
+        self.schedule.saved(bytes, began, answers);
+    }
+
+    /// A checkpoint that is about to come brings its own.
+    fn wants_hashes(&self, is_queued: bool) -> bool {
+        self.cuts.drain.as_ref().is_none_or(|drain| drain.has_job) && self.schedule.wants_hashes(is_queued)
+    }
+
+    fn can_cut(&self) -> bool {
+        !self.contexts.all.is_empty() && self.contexts.all.iter().all(|context| context.pages.is_some())
+    }
+
+    fn is_drain_ready(&self) -> bool {
+        self.cuts.drain.as_ref().is_some_and(Drain::is_ready) && self.contexts.all.len() == 1
+    }
+
+    /// Gets memory for a checkpoint that is due. True if all that it lacks is its moment.
+    fn prepare_checkpoint(&mut self) -> bool {
+        if self.cuts.drain.is_some() || !self.can_cut() || !self.schedule.wants_checkpoint() {
+            return self.is_drain_ready();
+        }
+        if let [Context { handle, device, .. }] = self.contexts.all[..]
+            && !(self.cuts.lacks_room || self.schedule.budget.exact)
+        {
+            let (all, needed) = (self.layout().pages.len(), self.cuts.changed_pages);
+            let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
+            self.cuts.queue.prepare_list(handle, all);
+            self.cuts.drain = Drain::start(handle, device, needed.unwrap_or(0), wanted);
+        }
+        self.cuts.drain.is_none()
+    }
+
+    /// False if it is worth trying again.
+    fn cut_if_idle(&mut self, is_last: bool) -> bool {
+        if !self.can_cut() {
+            return true;
+        }
+        match self.all_idle() {
+            Ok(true) if self.unlogged_calls == 0 => {}
+            Ok(_) => return false,
+            Err(error) => {
+                self.own_call_failed(error);
+                return true;
+            }
+        }
+        self.follow_up();
+        self.settle();
+        if self.is_drain_ready() && self.queue_cut(None, true).is_some() {
+            self.await_cuts();
+        } else {
+            let began = self.schedule.age();
+            let was_due = self.cut(began, is_last) == Some(true);
+            self.schedule.spent(self.schedule.age() - began, was_due);
+        }
+        true
+    }
+
+    /// Whether it was a checkpoint that was due.
+    fn cut(&mut self, began: f64, is_last: bool) -> Option<bool> {
+        let is_free = self.cuts.drain.is_none();
+        let must_hold = self.cuts.lacks_room || self.contexts.all.len() > 1;
+        let is_due = is_free && (must_hold || is_last) && self.schedule.wants_checkpoint();
+        let is_exact = self.schedule.budget.exact;
+        self.release_retired_blocks();
+        let layout = self.layout();
+        let mut saving = self.begin_saving(layout.clone())?;
+        let hashes =
+            if is_exact { self.hash_and_send(&mut saving)? } else { self.hash_pages(&layout.pages)? };
+        let changed_pages = changed(&hashes, &saving.known).count();
+        self.cuts.changed_pages = Some(changed_pages);
+        // Finding the pages that are alike takes time too.
+        let may_be_saved = is_exact || is_due || is_free && Schedule::is_small(changed_pages as u64 * 4096);
+        let owed = if may_be_saved { saving.owed(&hashes) } else { Vec::new() };
+        let pages: Vec<_> = owed.iter().map(|&index| layout.pages[index]).collect();
+        let bytes = pages.iter().map(|(_, len)| len).sum();
+        let is_worth_holding = self.schedule.is_requested() || !is_last && self.schedule.may_hold_for(bytes);
+        let is_due_now = is_due && (Schedule::is_small(bytes) || is_worth_holding);
+        let is_checkpoint =
+            is_exact || is_due_now || may_be_saved && self.schedule.may_save_in_passing(bytes);
+        let moment = self.mark_moment(is_checkpoint);
+        if !is_checkpoint {
+            saving.lane.cut(moment, &layout.spans, &hashes, None);
+            if is_due {
+                self.cuts.lacks_room = false;
+                self.schedule.put_off_holding(bytes);
+            }
+            return Some(false);
+        }
+        let mut indices = owed.into_iter();
+        self.read_pages(&pages, |_, _, bytes| {
+            indices.next().inspect(|&index| saving.send(index, hashes[index], bytes));
+        })?;
+        let (bytes, answers) = (saving.bytes, self.schedule.requests);
+        self.saved(saving.finish(moment, hashes, answers), bytes, began, answers);
+        Some(is_due_now)
+    }
+
+    /// Hashes all pages, and sends the first of those that have changed. It saves a second trip to the GPU.
+    fn hash_and_send(&mut self, saving: &mut Saving) -> Option<Vec<u64>> {
+        let (layout, known, mut hashes) = (saving.layout.clone(), saving.known.clone(), Vec::new());
+        for (owner, run) in self.by_owner(&layout.pages)? {
+            let first = hashes.len();
+            let send = |index, hash, bytes: &[u8]| saving.send(first + index, hash, bytes);
+            hashes
+                .extend(self.with_pages(owner, |it, _| it.hash_and_peek(run, Some(&known[first..]), send))?);
+        }
+        Some(hashes)
+    }
+
+    pub(super) fn layout(&mut self) -> Arc<Layout> {
+        let spans = self.memory.lasting_spans();
+        if spans != self.cuts.layout.spans {
+            self.cuts.layout = Arc::new(Layout { pages: pages_of(&spans), spans });
+        }
+        self.cuts.layout.clone()
+    }
+
+    pub(super) fn begin_saving(&self, layout: Arc<Layout>) -> Option<Saving> {
+        let shared = layout.spans.iter().copied().filter(|&span| self.watched.touches_shared(span));
+        let shared =
+            shared.flat_map(|span| span.pieces(2 << 20)).filter(|&it| self.watched.touches_shared(it));
+        let volatile: SpanSet = self.memory.host_regions().chain(shared).collect();
+        Some(Saving::new(layout, &self.cuts.saved, volatile, self.log.cut_lane()?))
     }
 }

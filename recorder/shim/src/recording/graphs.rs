@@ -114,7 +114,7 @@ impl Recording {
 
     /// Before the driver gets the graph, which may overwrite its own pinned inputs.
     pub fn launch_graph(&mut self, exec: Handle, handle: Handle) -> Option<Deferred> {
-        let stream = self.working_stream(handle)?;
+        let stream = self.launching_stream(handle, exec)?;
         let Some(steps) = self.graphs.0.remove(&exec) else {
             self.unsupported("a launch of a graph that was not seen");
             return None;

@@ -37,7 +37,7 @@ impl Recording {
         stream: Handle,
         pack: impl FnOnce(&[Range<usize>]) -> Vec<u8>,
     ) -> Prepared {
-        let Some(stream) = self.working_stream(stream) else { return Prepared::Nothing };
+        let Some(stream) = self.launching_stream(stream, function) else { return Prepared::Nothing };
         let Some(kernel) = self.logged_kernel(function) else { return Prepared::Unknown };
         let (id, parameters) = (kernel.id, pack(&kernel.layout));
         self.supply(stream, |recording, needs| recording.add_needs(function, &parameters, needs));
@@ -115,7 +115,7 @@ impl Recording {
             Prepared::Unknown => self.unsupported("a launch of a kernel whose image was not seen"),
             Prepared::Nothing => return,
         }
-        self.schedule.has_news = true;
+        self.schedule.launched();
     }
 
     /// Only whole parameters count: a structure often holds a host pointer that no kernel follows.

@@ -3,17 +3,19 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
 
-use rewarp_ring::{Kind, Producer, SOCKET_VARIABLE};
-use rewarp_trace::{Data, Event, Program, codec, page};
+use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
+use rewarp_trace::{Data, Event, Program, Span, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
 const INLINE_LIMIT: usize = 1024;
+const HASHES_PER_NOTE: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Log {
-    ring: Option<Producer>,
+    ring: Option<(Producer, CutLane)>,
     failed: bool,
     encoded: Vec<u8>,
 }
@@ -43,15 +45,35 @@ impl Log {
         if self.failed {
             return;
         }
-        if let Err(error) = self.connected().and_then(|ring| ring.send(kind, message)) {
-            let _ = writeln!(io::stderr(), "rewarp: recording has stopped, and the program goes on: {error}");
-            self.failed = true;
+        let sent = self.connected().and_then(|ring| ring.send(kind, message));
+        self.check(sent);
+    }
+
+    fn check(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome
+            && !std::mem::replace(&mut self.failed, true)
+        {
+            tell(&format!("recording has stopped, and the program goes on: {error}"));
             crate::call::stop();
         }
     }
 
+    /// Ends the recording if the collector is gone.
+    pub fn check_collector(&mut self) {
+        self.check(self.ring.as_ref().map_or(Ok(()), |(ring, _)| ring.check_collector()));
+    }
+
+    /// How many checkpoints the collector has asked for, and whether it wants no others.
+    pub fn wishes(&self) -> (u64, bool) {
+        self.ring.as_ref().map_or((0, false), |(ring, _)| (ring.requests(), ring.is_paused()))
+    }
+
+    pub fn cut_lane(&self) -> Option<CutLane> {
+        self.ring.as_ref().map(|(_, lane)| lane.clone())
+    }
+
     fn connected(&mut self) -> io::Result<&mut Producer> {
-        let ring = match &mut self.ring {
+        let (ring, _) = match &mut self.ring {
             Some(ring) => ring,
             unconnected => unconnected.insert(connect()?),
         };
@@ -59,11 +81,61 @@ impl Log {
     }
 }
 
-fn connect() -> io::Result<Producer> {
+/// Any thread may send on it. Sending fails only if the collector is gone, which [`Log::check_collector`] notices.
+#[derive(Clone)]
+pub struct CutLane(Arc<Mutex<Producer>>);
+
+impl CutLane {
+    fn lock(&self) -> MutexGuard<'_, Producer> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn note(&self, note: &Note) {
+        send_note(&mut self.lock(), note);
+    }
+
+    pub fn cut(&self, moment: u64, spans: &[Span], hashes: &[u64], answers: Option<u64>) {
+        let mut lane = self.lock();
+        for part in hashes.chunks(HASHES_PER_NOTE) {
+            let words: Vec<_> = part.iter().map(|hash| hash.to_le_bytes()).collect();
+            send_note(&mut lane, &Note::Hashes(words.into_flattened()));
+        }
+        let spans = spans.iter().map(|span| (span.start, span.len)).collect();
+        send_note(&mut lane, &Note::Cut { moment, spans, answers });
+    }
+
+    pub fn page(&self, hash: u64, bytes: &[u8]) {
+        let _ = self.lock().send_joined(Kind::Chunk, &hash.to_le_bytes(), bytes);
+    }
+
+    /// Leaves half the lane to the program's threads, which must not wait. False if the collector is gone.
+    pub fn wait_for_room(&self, gives_up: impl Fn() -> bool) -> bool {
+        while self.lock().is_half_full() {
+            if gives_up() || self.lock().check_collector().is_err() {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        !gives_up()
+    }
+}
+
+fn send_note(lane: &mut Producer, note: &Note) {
+    let mut encoded = Vec::new();
+    codec::encode(note, &mut encoded);
+    let _ = lane.send(Kind::Event, &encoded);
+}
+
+pub fn tell(message: &str) {
+    let _ = writeln!(io::stderr(), "rewarp: {message}");
+}
+
+fn connect() -> io::Result<(Producer, CutLane)> {
     let socket = std::env::var_os(SOCKET_VARIABLE)
         .ok_or_else(|| io::Error::other(format!("{SOCKET_VARIABLE} is not set")))?;
     let mut ring = Producer::connect(Path::new(&socket))?;
-    crate::host::watch_process(ring.socket());
+    let lane = CutLane(Arc::new(Mutex::new(ring.lane_of_cuts()?)));
+    crate::host::watch_process(ring.socket())?;
     let program = Program {
         pid: std::process::id(),
         command: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
@@ -72,5 +144,6 @@ fn connect() -> io::Result<Producer> {
     let mut encoded = Vec::new();
     codec::encode(&Event::Program(program), &mut encoded);
     ring.send(Kind::Event, &encoded)?;
-    Ok(ring)
+    ring.await_welcome();
+    Ok((ring, lane))
 }

@@ -28,13 +28,28 @@ pub struct Memory {
     retired: SpanSet,
     /// All but device memory, by start. Neighbours stay apart so that their pages keep their bounds.
     regions: BTreeMap<u64, (Span, MemoryKind)>,
-    /// The hash of each page as it was last saved, by start. Pages never saved count as zeros.
-    pub saved: BTreeMap<u64, u64>,
 }
 
 impl Memory {
     pub fn spans(&self) -> Vec<Span> {
         self.blocks.iter().chain(self.regions.values().map(|(span, _)| *span)).collect()
+    }
+
+    /// Those that are sure to stay mapped until the program frees them, in order.
+    pub fn lasting_spans(&self) -> Vec<Span> {
+        let blocks = self.blocks.iter().flat_map(|span| self.retired.missing(span));
+        let mut spans: Vec<_> = blocks.chain(self.regions.values().map(|(span, _)| *span)).collect();
+        spans.sort_unstable();
+        spans
+    }
+
+    pub fn has_arrays(&self) -> bool {
+        self.regions.values().any(|(_, kind)| *kind == MemoryKind::Array)
+    }
+
+    pub fn host_regions(&self) -> impl Iterator<Item = Span> {
+        let is_on_host = |kind| matches!(kind, MemoryKind::Pinned | MemoryKind::Managed);
+        self.regions.values().filter(move |&&(_, kind)| is_on_host(kind)).map(|(span, _)| *span)
     }
 
     pub fn has_blocks(&self, span: Span) -> bool {
@@ -233,7 +248,9 @@ impl Recording {
         self.log_pages(&pages, origin);
     }
 
+    /// Before the driver lets go of `span`.
     pub(super) fn unmap(&mut self, span: Span) {
+        self.withdraw_cuts();
         self.memory.blocks.remove(span);
         self.memory.regions.remove(&span.start);
         self.managed.forget(span.start);
@@ -242,7 +259,6 @@ impl Recording {
         self.pinned.forget(span);
         self.pointers.forget(span);
         self.watched.forget(span);
-        self.memory.saved.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
         self.log.event(Event::Unmap { span });
     }
 

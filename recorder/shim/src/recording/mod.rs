@@ -6,6 +6,7 @@ pub mod conditionals;
 mod contexts;
 pub mod copies;
 mod cuts;
+pub mod drain;
 pub mod exchanges;
 pub mod graphs;
 mod host_functions;
@@ -16,7 +17,10 @@ mod memory;
 pub mod modules;
 mod peers;
 mod pinned;
+mod queued;
 mod reach;
+mod saving;
+mod schedule;
 mod sites;
 mod streams;
 mod waits;
@@ -52,7 +56,8 @@ pub struct Recording {
     memory: memory::Memory,
     pinned: pinned::Traffic,
     pointers: reach::StoredPointers,
-    schedule: cuts::Schedule,
+    cuts: cuts::Cuts,
+    schedule: schedule::Schedule,
     sites: sites::Sites,
     watched: watched::Regions,
 }
@@ -89,11 +94,11 @@ impl Recording {
         }
     }
 
-    /// Whether a cut needs the host to have waited for all work. Otherwise it may be queued among that work,
-    /// after [`Recording::copy_arrays_out`] on the same stream.
-    #[allow(dead_code)]
+    /// Whether a cut needs [`Recording::settle`], and so an idle GPU. Otherwise it may be queued among the work.
     fn cut_needs_idle_gpu(&self) -> bool {
         !(self.managed.is_empty() && self.exchanges.is_empty() && self.held.is_empty())
+            || self.memory.has_arrays()
+            || self.contexts.all.len() != 1
     }
 
     /// With the GPU idle: logs all that is still owed, so that the trace describes what memory holds now.

@@ -1,37 +1,47 @@
 //! Restore points in host memory.
 
+use std::collections::BTreeMap;
+
 use rewarp_trace::{Span, page};
 
 use super::Cpu;
 use crate::Error;
 use crate::device::{Device, Stash};
 
-const MAX_STASHED_PAGES: usize = 32 << 10;
+/// In all slots together.
+const MAX_STASHED_PAGES: usize = 16 << 10;
 
-/// Each page, with its bytes unless they are zeros.
-pub type Pages = Vec<(Span, Option<Vec<u8>>)>;
+/// By slot: each page, with its bytes unless they are zeros.
+pub type Pages = BTreeMap<usize, Vec<(Span, Option<Vec<u8>>)>>;
 
 impl Stash for Cpu {
-    fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
-        self.stash.clear();
-        let mut kept = 0;
+    fn stash(&mut self, slot: usize, spans: &[Span]) -> Result<bool, Error> {
+        let mut kept = self.stash.values().flatten().filter(|(_, bytes)| bytes.is_some()).count();
+        let mut pages = Vec::new();
         for span in page::pages_of(spans) {
             let bytes =
                 Some(self.read(span)?).filter(|bytes| bytes.iter().fold(0, |any, byte| any | byte) != 0);
             kept += usize::from(bytes.is_some());
             if kept > MAX_STASHED_PAGES {
-                self.stash.clear();
                 return Ok(false);
             }
-            self.stash.push((span, bytes));
+            pages.push((span, bytes));
         }
+        self.stash.insert(slot, pages);
         Ok(true)
     }
 
-    fn unstash(&mut self) -> Result<(), Error> {
-        Ok(self.stash.iter().try_for_each(|(span, bytes)| match bytes {
+    fn unstash(&mut self, slot: usize) -> Result<bool, Error> {
+        let Some(pages) = self.stash.get(&slot) else { return Ok(false) };
+        pages.iter().try_for_each(|(span, bytes)| match bytes {
             Some(bytes) => self.memory.write(span.start, bytes),
             None => self.memory.fill(*span, &[0]),
-        })?)
+        })?;
+        Ok(true)
+    }
+
+    fn discard(&mut self, slot: usize) -> Result<(), Error> {
+        self.stash.remove(&slot);
+        Ok(())
     }
 }

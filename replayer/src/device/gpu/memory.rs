@@ -9,14 +9,21 @@ use rewarp_probes::TABLE_LEN;
 use rewarp_trace::{Span, SpanSet};
 
 use crate::Error;
+use crate::device::STASH_SLOTS;
 
 /// The driver honours a wanted address only in these units.
 const RESERVATION_UNIT: u64 = 32 << 20;
 const MAPPING_UNIT: u64 = 2 << 20;
-/// The stash is not made unless this much stays free, for a log, a larger stack and later allocations.
+/// A piece is freed only when all of it is dead, so none is larger than this.
+const MAX_PIECE: u64 = 256 << 20;
+/// The driver needs this much for code and stacks. A trace that would take it gets host memory, up to a limit.
+const DRIVER_ROOM: u64 = 1 << 30;
+const MAX_SPILLED: u64 = 8 << 30;
+/// A stash is not made unless this much stays free, for a log, a larger stack and later allocations.
 const HEADROOM: u64 = 4 << 30;
 
-const STASH: Span = Span::new(0x2800_0000_0000, 1 << 40);
+const STASH_SLOT_LEN: u64 = 128 << 30;
+const STASH: Span = Span::new(0x2800_0000_0000, STASH_SLOTS as u64 * STASH_SLOT_LEN);
 pub const DEVICE_LOG: Span = Span::new(0x2a00_0000_0000, 512 << 20);
 pub const GUARD_TABLE: Span = Span::new(0x2b00_0000_0000, TABLE_LEN);
 /// These two are host memory, which outlives a fault.
@@ -30,7 +37,10 @@ pub struct Memory {
     live: SpanSet,
     /// What the driver has mapped, by start. A piece stays while any of it is live.
     pieces: BTreeMap<u64, Span>,
-    stashed: Vec<Span>,
+    /// The pieces that are host memory.
+    spilled: SpanSet,
+    /// By slot.
+    stashed: BTreeMap<usize, Vec<Span>>,
 }
 
 impl Memory {
@@ -48,7 +58,8 @@ impl Memory {
             reserved,
             live: SpanSet::default(),
             pieces: BTreeMap::new(),
-            stashed: Vec::new(),
+            spilled: SpanSet::default(),
+            stashed: BTreeMap::new(),
         })
     }
 
@@ -63,19 +74,42 @@ impl Memory {
     }
 
     pub fn map(&mut self, span: Span) -> Result<(), Error> {
+        self.back(span)?;
+        Ok(self.driver.fill(span.start, span.len, 0, 1)?)
+    }
+
+    fn back(&mut self, span: Span) -> Result<(), Error> {
         let whole = span.rounded_out(MAPPING_UNIT);
-        for piece in SpanSet::from_iter(self.pieces_in(whole)).missing(whole) {
-            self.driver.map(self.ordinal, piece.start, piece.len).map_err(|error| match error.status {
-                Status::OUT_OF_MEMORY => Error::Device(format!(
-                    "the GPU has no room for {} MiB more of the trace's memory",
-                    piece.len >> 20
-                )),
-                _ => error.into(),
-            })?;
+        let missing = SpanSet::from_iter(self.pieces_in(whole)).missing(whole);
+        let needed: u64 = missing.iter().map(|piece| piece.len).sum();
+        let mut free = if needed == 0 { u64::MAX } else { self.driver.free_memory()? };
+        if needed + DRIVER_ROOM > free && !self.stashed.is_empty() {
+            self.stashed.clear();
+            self.unmap(STASH)?;
+            free = self.driver.free_memory()?;
+        }
+        let no_room = || {
+            Error::Device(format!("the GPU has no room for {} MiB more of the trace's memory", needed >> 20))
+        };
+        let spilled: u64 = self.spilled.iter().map(|piece| piece.len).sum();
+        if needed + spilled > free.saturating_sub(DRIVER_ROOM).saturating_add(MAX_SPILLED) {
+            return Err(no_room());
+        }
+        for piece in missing.into_iter().flat_map(|span| span.pieces(MAX_PIECE)) {
+            let has_room = piece.len + DRIVER_ROOM <= free;
+            if !has_room && self.driver.map_from_host(self.ordinal, piece.start, piece.len).is_ok() {
+                self.spilled.insert(piece);
+            } else {
+                let mapped = self.driver.map(self.ordinal, piece.start, piece.len);
+                mapped.map_err(|error| {
+                    if error.status == Status::OUT_OF_MEMORY { no_room() } else { error.into() }
+                })?;
+                free = free.saturating_sub(piece.len);
+            }
             self.pieces.insert(piece.start, piece);
         }
         self.live.insert(span);
-        Ok(self.driver.fill(span.start, span.len, 0, 1)?)
+        Ok(())
     }
 
     pub fn unmap(&mut self, span: Span) -> Result<(), Error> {
@@ -85,30 +119,36 @@ impl Memory {
                 self.driver.synchronize(Handle::NULL)?;
                 self.driver.unmap(piece.start, piece.len)?;
                 self.pieces.remove(&piece.start);
+                self.spilled.remove(piece);
             }
         }
         Ok(())
     }
 
-    pub fn stash(&mut self, spans: &[Span]) -> Result<bool, Error> {
-        self.unmap(STASH)?;
+    /// Makes room for copies of `spans`, if the device has that to spare.
+    pub fn map_stash(&mut self, slot: usize, spans: &[Span]) -> Result<(), Error> {
         let len: u64 = spans.iter().map(|span| span.len.next_multiple_of(16)).sum();
-        let fits = len + HEADROOM <= self.driver.free_memory()?;
-        self.stashed = if fits { spans.to_vec() } else { Vec::new() };
-        if fits && len > 0 {
-            self.map(Span::new(STASH.start, len))?;
-            self.stash_places().try_for_each(|(span, copy)| self.driver.copy(copy, span.start, span.len))?;
+        if len <= STASH_SLOT_LEN && len + HEADROOM <= self.driver.free_memory()? {
+            self.back(Span::new(stash_slot(slot).start, len))?;
+            self.stashed.insert(slot, spans.to_vec());
         }
-        Ok(fits)
+        Ok(())
     }
 
-    pub fn unstash(&self) -> Result<(), Error> {
-        Ok(self.stash_places().try_for_each(|(span, copy)| self.driver.copy(span.start, copy, span.len))?)
+    pub fn unmap_stash(&mut self, slot: usize) -> Result<(), Error> {
+        self.stashed.remove(&slot);
+        self.unmap(stash_slot(slot))
     }
 
-    fn stash_places(&self) -> impl Iterator<Item = (Span, u64)> {
-        self.stashed.iter().scan(STASH.start, |next, &span| {
+    /// Each span of a slot, with the address of its copy.
+    pub fn stash_places(&self, slot: usize) -> Option<Vec<(Span, u64)>> {
+        let places = self.stashed.get(&slot)?.iter().scan(stash_slot(slot).start, |next, &span| {
             Some((span, std::mem::replace(next, *next + span.len.next_multiple_of(16))))
-        })
+        });
+        Some(places.collect())
     }
+}
+
+fn stash_slot(slot: usize) -> Span {
+    Span::new(STASH.start + slot as u64 * STASH_SLOT_LEN, STASH_SLOT_LEN)
 }

@@ -161,31 +161,35 @@ impl Device for Gpu {
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
-        Ok(match self.heap_at(address) {
-            Some(heap) => heap.write(address, bytes)?,
-            None => self.driver.write(address, bytes)?,
-        })
+        match self.heap_at(address) {
+            Some(heap) => heap.write(address, bytes),
+            None => self.driver.write(address, bytes),
+        }
+        .map_err(Error::from)
     }
 
     fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
-        Ok(match self.heap_at(span.start) {
-            Some(heap) => heap.read(span.start, span.len)?,
-            None => self.driver.read(span.start, span.len)?,
-        })
+        match self.heap_at(span.start) {
+            Some(heap) => heap.read(span.start, span.len),
+            None => self.driver.read(span.start, span.len),
+        }
+        .map_err(Error::from)
     }
 
     fn copy(&mut self, to: u64, from: Span) -> Result<(), Error> {
-        Ok(match self.heap_at(to.min(from.start)) {
-            Some(heap) => heap.copy(to, from.start, from.len)?,
-            None => self.driver.copy(to, from.start, from.len)?,
-        })
+        match self.heap_at(to.min(from.start)) {
+            Some(heap) => heap.copy(to, from.start, from.len),
+            None => self.driver.copy(to, from.start, from.len),
+        }
+        .map_err(Error::from)
     }
 
     fn fill(&mut self, span: Span, value: u32, element_size: u8) -> Result<(), Error> {
-        Ok(match self.heap_at(span.start) {
-            Some(heap) => heap.fill(span.start, span.len, value, element_size)?,
-            None => self.driver.fill(span.start, span.len, value, element_size)?,
-        })
+        match self.heap_at(span.start) {
+            Some(heap) => heap.fill(span.start, span.len, value, element_size),
+            None => self.driver.fill(span.start, span.len, value, element_size),
+        }
+        .map_err(Error::from)
     }
 
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {

@@ -1,0 +1,35 @@
+//! Host memory at a device's addresses, for when the device has none left. The safety rules are those of `calls`.
+#![allow(unsafe_code)]
+
+use crate::abi::{ACCESS_READ_WRITE, ALLOCATION_PINNED, LOCATION_DEVICE, MemAccess, MemProperties};
+use crate::calls::{call, get};
+use crate::{CallError, Driver};
+
+const LOCATION_HOST_NODE: i32 = 3;
+
+impl Driver {
+    /// [`Driver::map`] with the host's memory. It needs CUDA 12.2.
+    pub fn map_from_host(&self, device: i32, address: u64, size: u64) -> Result<(), CallError> {
+        let properties = MemProperties {
+            kind: ALLOCATION_PINNED,
+            location_kind: LOCATION_HOST_NODE,
+            ..Default::default()
+        };
+        self.map_with(&properties, device, address, size)
+    }
+
+    pub(crate) fn map_with(
+        &self,
+        properties: &MemProperties,
+        device: i32,
+        address: u64,
+        size: u64,
+    ) -> Result<(), CallError> {
+        let size = size as usize;
+        let memory = get!(self.cuMemCreate(size, properties, 0))?;
+        let mapped = call!(self.cuMemMap(address, size, 0, memory, 0));
+        call!(self.cuMemRelease(memory)).and(mapped)?;
+        let access = MemAccess { location_kind: LOCATION_DEVICE, location: device, flags: ACCESS_READ_WRITE };
+        call!(self.cuMemSetAccess(address, size, &access, 1))
+    }
+}

@@ -1,0 +1,62 @@
+//! What the shim and the collector tell each other, besides events.
+
+use serde::{Deserialize, Serialize};
+
+/// How cuts and checkpoints are spaced.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Budget {
+    /// The share of the program's time that they may take.
+    pub time_share: f64,
+    /// What checkpoints may save, counted before compression.
+    pub bytes_per_second: u64,
+    /// A checkpoint after every launch, whatever it costs.
+    pub exact: bool,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Budget { time_share: 0.02, bytes_per_second: 512 << 20, exact: false }
+    }
+}
+
+impl Budget {
+    const VARIABLE: &str = "REWARP_BUDGET";
+
+    /// The name and value of the environment variable that gives it to the shim.
+    pub fn variable(self) -> (&'static str, String) {
+        (Self::VARIABLE, format!("{} {} {}", self.time_share, self.bytes_per_second, self.exact))
+    }
+
+    pub fn from_environment() -> Option<Self> {
+        let text = std::env::var(Self::VARIABLE).ok()?;
+        let mut words = text.split(' ');
+        Some(Budget {
+            time_share: words.next()?.parse().ok()?,
+            bytes_per_second: words.next()?.parse().ok()?,
+            exact: words.next()?.parse().ok()?,
+        })
+    }
+}
+
+/// A message of [`crate::Kind::Event`] in the lane of cuts. One of [`crate::Kind::Chunk`] there is a page for the
+/// next checkpoint: its hash, and then its bytes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Note {
+    /// A part of the next cut's hashes.
+    Hashes(#[serde(with = "serde_bytes")] Vec<u8>),
+    Cut {
+        /// Which `Event::Moment` it belongs to, counting from 0.
+        moment: u64,
+        /// The start and length of each.
+        spans: Vec<(u64, u64)>,
+        /// Present if it is a checkpoint: the number of requests that came before it. Each of its pages is all zeros,
+        /// or has the hash and length of one that was sent for it, or of one in the checkpoint before.
+        answers: Option<u64>,
+    },
+    /// The pages that have been sent will not make a checkpoint.
+    GaveUp,
+    /// The program waited this many milliseconds at its end for a checkpoint to leave the GPU.
+    Waited(u64),
+    /// The program has called `exit`.
+    Exiting(i32),
+}

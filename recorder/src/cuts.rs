@@ -1,0 +1,105 @@
+//! Puts cuts together from what the shim sends: a moment among the events, and later its hashes and changed pages.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use rewarp_trace::{ChunkId, Position, Span, Writer, page};
+use rustc_hash::FxHashMap;
+
+use crate::collector::Fallible;
+
+/// More than the lane of cuts can fall behind by.
+const REMEMBERED_MOMENTS: usize = 1 << 19;
+
+/// By page hash and length.
+type Pages = FxHashMap<(u64, u64), ChunkId>;
+
+#[derive(Default)]
+pub struct Cuts {
+    /// From that of the last checkpoint on, which has the number `first_moment`.
+    moments: VecDeque<(Position, Instant)>,
+    first_moment: u64,
+    hashes: Vec<u8>,
+    /// Those of the last checkpoint, and those that have come for the next.
+    saved: Pages,
+    sent: Pages,
+    pub last_page: Option<Instant>,
+    /// The last checkpoint, with the number of requests that came before it.
+    pub answered: Option<(u64, Position)>,
+}
+
+impl Cuts {
+    pub fn add_moment(&mut self, at: Position) {
+        if self.moments.len() == REMEMBERED_MOMENTS {
+            self.moments.pop_front();
+            self.first_moment += 1;
+        }
+        self.moments.push_back((at, Instant::now()));
+    }
+
+    pub fn has_seen(&self, moment: u64) -> bool {
+        moment < self.first_moment + self.moments.len() as u64
+    }
+
+    pub fn add_hashes(&mut self, part: &[u8]) {
+        self.hashes.extend_from_slice(part);
+    }
+
+    pub fn add_page(&mut self, message: &[u8], writer: &mut Writer) -> Fallible {
+        let (hash, bytes) = message.split_first_chunk().ok_or("a page has no hash")?;
+        self.sent.insert((u64::from_le_bytes(*hash), bytes.len() as u64), writer.store_chunk(bytes)?);
+        self.last_page = Some(Instant::now());
+        Ok(())
+    }
+
+    pub fn forget_pages(&mut self) {
+        self.sent.clear();
+    }
+
+    pub fn is_draining(&self) -> bool {
+        !self.sent.is_empty()
+    }
+
+    /// Those that the next checkpoint may name.
+    pub fn chunks(&self) -> impl Iterator<Item = ChunkId> {
+        self.saved.values().chain(self.sent.values()).copied()
+    }
+
+    /// For a checkpoint, gives its place and when that was.
+    pub fn add_cut(
+        &mut self,
+        moment: u64,
+        spans: &[(u64, u64)],
+        answers: Option<u64>,
+        writer: &mut Writer,
+    ) -> Fallible<Option<(Position, Instant)>> {
+        let spans: Vec<_> = spans.iter().map(|&(start, len)| Span::new(start, len)).collect();
+        let hashes = std::mem::take(&mut self.hashes);
+        let pages = answers.map(|_| self.name_pages(&spans, &hashes)).transpose()?;
+        let index = moment.checked_sub(self.first_moment);
+        let Some(&(at, time)) = index.and_then(|index| self.moments.get(index as usize)) else {
+            return Ok(None);
+        };
+        writer.add_cut(at, &spans, &hashes, pages.as_deref())?;
+        let Some(answers) = answers else { return Ok(None) };
+        self.answered = Some((answers, at));
+        self.moments.drain(..(moment - self.first_moment) as usize);
+        self.first_moment = moment;
+        Ok(Some((at, time)))
+    }
+
+    fn name_pages(&mut self, spans: &[Span], hashes: &[u8]) -> Fallible<Vec<ChunkId>> {
+        let mut now = Pages::with_capacity_and_hasher(self.saved.len(), Default::default());
+        let all = hashes.as_chunks().0.iter().zip(page::pages_of(spans));
+        let keys = all.map(|(hash, page)| (u64::from_le_bytes(*hash), page.len));
+        let chunks = keys.filter(|&(hash, _)| hash != page::ZERO_HASH).map(|key| {
+            let id = *self.sent.get(&key).or_else(|| self.saved.get(&key))?;
+            now.insert(key, id);
+            Some(id)
+        });
+        let chunks = chunks.collect::<Option<_>>().ok_or("a checkpoint lacks a page")?;
+        self.saved = now;
+        self.sent.clear();
+        Ok(chunks)
+    }
+}
