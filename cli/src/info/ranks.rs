@@ -31,7 +31,8 @@ pub fn run(folder: &Path, json: bool) -> Result {
     let traces = paths.iter().filter(|path| path.extension().is_some_and(|it| it == "rwp"));
     let mut members: Vec<_> = traces.map(|path| Member::open(path)).collect();
     if members.is_empty() {
-        return Err(format!("{} has no traces (files that end in .rwp)", folder.display()).into());
+        let refusal = rewarp_trace::Error::NotATrace(folder.into());
+        return Err(format!("{refusal} (it is a folder with no .rwp file in it)").into());
     }
     members.sort_by(|a, b| (a.rank.is_none(), a.rank, &a.name).cmp(&(b.rank.is_none(), b.rank, &b.name)));
     let failures: Vec<_> =

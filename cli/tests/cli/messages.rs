@@ -76,7 +76,7 @@ fn an_unwritable_output_is_refused_before_the_program_runs() {
 #[test]
 fn what_is_no_trace_is_refused_by_every_command() {
     for command in ["info", "log", "replay", "debug"] {
-        for path in ["empty", "notes.txt", "."] {
+        for path in ["empty", "notes.txt", "/"] {
             assert_one_message(&[command, path], 2, &format!("{path} is not a rewarp trace; make one with"));
         }
         assert_one_message(&[command, "absent\x1b[2J"], 2, r"cannot open absent\u{1b}[2J");
