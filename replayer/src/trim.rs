@@ -47,7 +47,10 @@ impl Seam {
             let mut hasher = FxHasher::default();
             (digest, thread.steps[step as usize + 1]).hash(&mut hasher);
             while let Some(access) = accesses.next_if(|access| access.step == step) {
-                access.value.filter(|_| access.kind != AccessKind::Store).hash(&mut hasher);
+                // A thread's own memory has nothing new, and has return addresses, which differ from run to run.
+                let is_news =
+                    matches!(access.space, Space::Global | Space::Shared) && access.kind != AccessKind::Store;
+                access.value.filter(|_| is_news).hash(&mut hasher);
             }
             hasher.finish()
         }))

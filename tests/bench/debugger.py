@@ -10,8 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-PROGRAMS = Path(__file__).resolve().parent.parent / "programs"
-SOURCE = PROGRAMS / "stepping_speed.cu"
+SOURCE = Path(__file__).resolve().parent.parent / "programs/stepping_speed.cu"
 BREAK = next(
     f"{SOURCE.name}:{n}" for n, text in enumerate(SOURCE.read_text().splitlines(), 1) if "BREAK" in text
 )
@@ -94,17 +93,10 @@ def time_wide(rewarp: str, trace: Path) -> None:
     prompt.close()
 
 
-def time_libraries(rewarp: str, trace: Path) -> None:
-    log = subprocess.check_output([rewarp, "log", trace], text=True)
-    labels = sorted(
-        set(re.findall(r"^ *(?:launch )?(\d+) +(\S.*#0)", log, re.MULTILINE)), key=lambda it: int(it[0])
-    )
-    prompt = Prompt(rewarp, trace, "--launch", "last")
+def time_product(rewarp: str, trace: Path) -> None:
+    prompt = Prompt(rewarp, trace, "--launch", "0")
     prompt.ask("print 0")
-    times = {label: prompt.expect(f"launch {number}", "bit-identical") for number, label in labels}
-    slowest = max(times, key=times.__getitem__)
-    figure = f"{statistics.median(times.values()):.2f}, {times[slowest]:.2f} s ({slowest[:40]})"
-    report(f"first stop in {len(times)} library kernels: median, slowest", figure)
+    report("first stop in cuBLAS's 1024^3 SGEMM", f"{prompt.expect('launch 1', 'bit-identical'):.2f} s")
     prompt.close()
 
 
@@ -156,18 +148,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
         folder = Path(name)
 
-        def record(trace: str, source: Path, flags: list[str], *words: str) -> Path:
+        def record(trace: str, flags: list[str], *words: str) -> Path:
             program = folder / trace
-            subprocess.run(["nvcc", "-arch=native", source, *flags, "-o", program], check=True)
+            subprocess.run(["nvcc", "-arch=native", SOURCE, *flags, "-o", program], check=True)
             command = [arguments.rewarp, "record", "--device", "gpu", "-o", f"{program}.rwp", program, *words]
             subprocess.run(command, check=True, capture_output=True)
             return program.with_suffix(".rwp")
 
-        wide = pool.submit(record, "wide", SOURCE, ["-g", "-G"])
-        long = pool.submit(record, "long", SOURCE, ["-g", "-G"], str(LONG_ROUNDS))
-        libraries = pool.submit(record, "libraries", PROGRAMS / "libraries.cu", ["-lcublas", "-lcufft"])
-        traces = [recording.result() for recording in (wide, long, libraries)]
-        for measure, trace in zip((time_wide, time_long, time_libraries), traces, strict=True):
+        wide = pool.submit(record, "wide", ["-g", "-G"])
+        long = pool.submit(record, "long", ["-g", "-G"], str(LONG_ROUNDS))
+        product = pool.submit(record, "product", ["-DPRODUCT", "-lcublas"])
+        traces = [recording.result() for recording in (wide, long, product)]
+        for measure, trace in zip((time_wide, time_long, time_product), traces, strict=True):
             measure(arguments.rewarp, trace)
         if arguments.patience:
             time_cuda_gdb(folder / "wide", arguments.patience)

@@ -25,6 +25,10 @@ def floats(*values: float) -> set[int]:
     return {struct.unpack("I", struct.pack("f", value))[0] for value in values}
 
 
+def crowd(count: int) -> set[int]:
+    return {sum(value ^ sum(range(count)) for value in range(count))}
+
+
 # For each kernel of library_features.cu: a thread, values that its registers end with, and a register that it uses.
 FEATURES = {
     "warp_product": ("thread 9", floats(17, 18, 19, 20), "UR4"),
@@ -33,8 +37,8 @@ FEATURES = {
     "bulk_copy": ("thread 3", {124 + 77}, "UR4"),
     "tensor_copy": ("thread 5", {4 * 32 + 5}, "UR4"),
     "neighbours": ("block 2 thread 7", {3007}, "UR4"),
-    "specialised": ("thread 200", {sum(range(200))}, "R200"),
-    "all_registers": ("thread 1", {sum(range(300))}, "R250"),
+    "specialised": ("thread 200", crowd(200), "R200"),
+    "all_registers": ("thread 1", crowd(300), "R250"),
     "whole_grid": ("block 12 thread 1", {187}, "UR4"),
 }
 
@@ -118,6 +122,9 @@ def hang(check: Check) -> None:
         "wait_for_turn",
     )
 
+
+# Its kernel keeps the GPU busy.
+ALONE = ["hang"]
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "pytorch-wide": pytorch_wide,

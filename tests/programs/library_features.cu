@@ -109,12 +109,12 @@ KERNEL __cluster_dims__(2, 1, 1) neighbours(unsigned *out) {
 }
 
 template <int kCount> __device__ __forceinline__ unsigned crowd(const volatile unsigned *in) {
-    unsigned held[kCount], sum = 0;
+    unsigned held[kCount], sum = 0, mixed = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) held[i] = in[i];
+    for (int i = 0; i < kCount; ++i) sum += held[i] = in[i];
 #pragma unroll
-    for (int i = kCount - 1; i >= 0; --i) sum = sum * in[1] + held[i];
-    return sum;
+    for (int i = 0; i < kCount; ++i) mixed += held[i] ^ sum;
+    return mixed;
 }
 
 KERNEL __launch_bounds__(384, 1) specialised(unsigned *out, const unsigned *in) {

@@ -10,9 +10,10 @@ KERNEL bump(unsigned *out, unsigned index) {
     if (blockIdx.x == 3 && threadIdx.x == 5) atomicAdd(out + index, 1);
 }
 
+// The address is among those that the driver reserves in every process.
 KERNEL wild(unsigned *out, unsigned block) {
     out[blockIdx.x * blockDim.x + threadIdx.x] = 7;
-    if (blockIdx.x == block && threadIdx.x == 1) *(volatile unsigned *)8 = 0;
+    if (blockIdx.x == block && threadIdx.x == 1) *(volatile unsigned *)0x2c0000000 = 0;
 }
 
 __device__ __noinline__ unsigned mix(volatile unsigned *table, unsigned x, int depth) {
@@ -21,8 +22,9 @@ __device__ __noinline__ unsigned mix(volatile unsigned *table, unsigned x, int d
 }
 
 KERNEL churn(unsigned *out, unsigned rounds) {
-    unsigned table[8] = {}, x = blockIdx.x + threadIdx.x;
-    for (unsigned round = 0; round < rounds; ++round) out[threadIdx.x * 64 + round % 64] = x = mix(table, x, round % 4);
+    unsigned table[8] = {}, x = threadIdx.x;
+    out += (blockIdx.x * blockDim.x + threadIdx.x) * 64;
+    for (unsigned round = 0; round < rounds; ++round) out[round % 64] = x = mix(table, x + out[63], round % 4);
 }
 
 // Blocks after `missing` wait for a turn that never comes, for 20 s.

@@ -3,7 +3,6 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::thread::ScopedJoinHandle;
 
 use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Windows};
 use rewarp_trace::{History, Span};
@@ -12,7 +11,7 @@ use crate::effect::{self, Address, Flow};
 use crate::guard::{WINDOW_LEN, cause};
 use crate::record::{Item, Tag};
 use crate::register::{Condition, Register};
-use crate::{Error, Kernel, Log, Plan};
+use crate::{Error, Kernel, Log, Plan, on_all_cores};
 
 /// The shared memory of a cluster's blocks lies side by side, for at most this many.
 const MAX_CLUSTER: u64 = 16;
@@ -33,16 +32,7 @@ pub fn history(kernel: &Kernel<'_>, plan: &Plan, bytes: &[u8], cut_off: &End) ->
         Ok(decoder.finish(if own.len() == rows { &End::LogFull } else { cut_off }))
     };
     let ranks: Vec<_> = log.threads.clone().collect();
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = std::thread::scope(|scope| {
-        let shares = ranks.chunks(ranks.len().div_ceil(cores));
-        let running: Vec<_> = shares
-            .map(|share| scope.spawn(|| share.iter().copied().map(decode).collect::<Vec<_>>()))
-            .collect();
-        let join =
-            |it: ScopedJoinHandle<_>| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        running.into_iter().flat_map(join).collect::<Result<_, Error>>()
-    })?;
+    let threads = on_all_cores(&ranks, |&rank| decode(rank)).into_iter().collect::<Result<_, Error>>()?;
     Ok(assemble(kernel, plan, log, threads))
 }
 

@@ -1,7 +1,7 @@
 //! What a search finds is checked against histories, so that the same tests serve both devices.
 
 use rewarp_replayer::{Finish, Moment, Search, Tap, Test, Watched, Word};
-use rewarp_trace::history::{AccessKind, History, Space};
+use rewarp_trace::history::{AccessKind, Cause, End, History, Space};
 use rewarp_trace::{Ending, Span, SpanSet};
 
 use crate::{BUFFER, Rig, index};
@@ -46,6 +46,9 @@ pub fn taps_see_what_a_history_has(level: &str) {
     // A history has results for steps whose guard was false, too.
     let is_unguarded = |at: u32| !history.code.instructions[at as usize].text.starts_with('@');
     let expected: Vec<_> = results(history, 37).into_iter().filter(|&(_, at, ..)| is_unguarded(at)).collect();
+    // Each run has its code in another place.
+    let names_code = |at: u32| history.code.instructions[at as usize].text.contains("32@");
+    let addresses: Vec<_> = expected.iter().filter(|it| names_code(it.1)).map(|it| it.3).collect();
     let mut taps: Vec<Tap> = Vec::new();
     for &(_, instruction, word, _) in &expected {
         let tests = vec![Test::within(Word::ThreadIndex(0), 37, 37), Test::within(Word::BlockIndex(0), 1, 1)];
@@ -56,7 +59,10 @@ pub fn taps_see_what_a_history_has(level: &str) {
     assert!(expected.len() > 100 && found.hits.len() == expected.len());
     for (hit, (_, at, _, value)) in found.hits.iter().zip(expected) {
         let text = &history.code.instructions[at as usize].text;
-        assert_eq!((hit.instruction, &hit.words[..]), (at, &[value][..]), "{text}");
+        assert!(
+            hit.instruction == at && (hit.words == [value] || addresses.contains(&value)),
+            "{text}: {hit:?}"
+        );
     }
 }
 
@@ -147,6 +153,8 @@ pub fn a_launch_that_faults_is_searched(level: &str) {
     let session = &mut Rig::new(level, &[("wild", 6, 32, 1)], EXITED).session;
     let found = session.accesses(0, Watched { span: word_at(5 * 32), reads: false, writes: true }).unwrap();
     assert_eq!((found.finish, &found.blocks[..]), (Finish::Faulted(700), &[(index(5), 1)][..]));
+    let offender = &session.capture(0, index(1), index(1)).unwrap().history.threads[1];
+    assert_eq!(offender.end, End::Faulted(Cause::Unmapped { space: Space::Global, address: 0x2_c000_0000 }));
 }
 
 pub fn a_bad_search_is_refused(level: &str) {

@@ -75,12 +75,13 @@ pub fn a_window_shows_the_state_that_the_whole_thread_has(level: &str) {
 }
 
 pub fn runs_that_differ_are_not_joined(level: &str) {
-    let session = &mut Rig::new(level, &[("churn", 2, 40, 100)], Ending::Exited(0)).session;
+    let session =
+        &mut Rig::new(level, &[("scale", 128, 64, 1), ("churn", 2, 40, 100)], Ending::Exited(0)).session;
     session.set_window_steps(1000);
     // The same thread of another block takes the same branches, and loads other values.
-    let other = session.window(0, index(0), index(THREAD), Part::Around(2000), None).unwrap();
+    let other = session.window(1, index(0), index(THREAD), Part::Around(2000), None).unwrap();
     for part in [Part::Around(2499), Part::Last] {
-        assert!(session.window(0, index(1), index(THREAD), part, Some(&other)).unwrap().disagrees);
-        assert!(!session.window(0, index(0), index(THREAD), part, Some(&other)).unwrap().disagrees);
+        assert!(session.window(1, index(1), index(THREAD), part, Some(&other)).unwrap().disagrees);
+        assert!(!session.window(1, index(0), index(THREAD), part, Some(&other)).unwrap().disagrees);
     }
 }

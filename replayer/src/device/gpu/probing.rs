@@ -33,7 +33,6 @@ const STACK_MARGIN_FOR_DRIVER: u32 = 4096;
 const HOLD_MS: u32 = 150;
 const HOLD_FOR_FOCUS_MS: u32 = 2_000;
 const HOLD_FOR_FOCUS_FAULT_MS: u32 = 20_000;
-const ROWS_PER_READ: u64 = 1024;
 const KEPT_KERNELS: usize = 64;
 const PAGE: u64 = 64 << 10;
 
@@ -371,13 +370,14 @@ impl Gpu {
 
     /// The rows that are in use: all up to one in which no thread has an entry.
     fn read_log(&self, log: &Log, finish: Finish) -> Result<Vec<u8>, Error> {
-        let (row, mut bytes) = (u64::from(log.row_len()), Vec::new());
-        for piece in Span::new(0, log.limit().into()).pieces(row * ROWS_PER_READ) {
-            bytes.extend(self.read_after(finish, log.address + piece.start, piece.len)?);
-            if bytes[bytes.len() - row as usize..].iter().all(|&byte| byte == 0) {
-                break;
-            }
+        let row = u64::from(log.row_len());
+        let (mut used, mut empty) = (0, u64::from(log.limit()) / row);
+        while used < empty {
+            let middle = used.midpoint(empty);
+            let is_used =
+                self.read_after(finish, log.address + middle * row, row)?.iter().any(|&byte| byte != 0);
+            (used, empty) = if is_used { (middle + 1, empty) } else { (used, middle) };
         }
-        Ok(bytes)
+        self.read_after(finish, log.address, used.max(1) * row)
     }
 }

@@ -1,6 +1,7 @@
 //! What a guard needs to know, in order to tell an access that will fault.
 
-use rewarp_driver::abi::{DEVICE_RESERVED_SHARED_BYTES, FUNCTION_SHARED_BYTES};
+use rewarp_driver::abi::{DEVICE_RESERVED_SHARED_BYTES, FUNCTION_SHARED_BYTES, LIMIT_HEAP_SIZE};
+use rewarp_driver::heap::DRIVER_ADDRESSES;
 use rewarp_probes::{GRANULE, GRANULES, Guard, OFFENDER_LIST_LEN, Plan};
 use rewarp_trace::Span;
 
@@ -12,6 +13,8 @@ use crate::device::gpu::memory::{GUARD_TABLE, OFFENDER_LIST};
 
 /// Shared memory is allotted in these units, and an access faults only past the last one.
 const SHARED_UNIT: u32 = 128;
+/// What the driver may put beside its heap.
+const HEAP_MARGIN: u64 = 256 << 20;
 
 impl Gpu {
     /// Gives the list that the guard will fill.
@@ -39,16 +42,23 @@ impl Gpu {
     }
 
     /// Marks every address that may be valid. The driver keeps the host's side of all its own GPU addresses
-    /// (heap, constant banks, windows) inaccessible or shared, so the process's map shows them.
+    /// (heap, constant banks, windows) inaccessible or shared, so the process's map shows them. It also shows
+    /// reservations with nothing behind them. Most move from one process to the next, so another run gets past
+    /// them; in the one that does not, only a heap is of use to a kernel.
     pub(super) fn fill_guard_table(&mut self) -> Result<(), Error> {
         let maps =
             std::fs::read_to_string("/proc/self/maps").map_err(|error| Error::Worker(error.to_string()))?;
+        let heap_len = self.driver.limit(LIMIT_HEAP_SIZE)?;
         let drivers = maps.lines().filter_map(|line| {
             let (range, permissions) = line.split_once(' ')?;
             let (start, end) = range.split_once('-')?;
             let span =
                 Span::between(u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-            (permissions.starts_with("---") || permissions.get(3..4) == Some("s")).then_some(span)
+            match permissions.get(..4)? {
+                "---p" if DRIVER_ADDRESSES.contains(&span.start) => (span.len >= heap_len)
+                    .then(|| Span::new(span.start, span.len.min(heap_len.saturating_add(HEAP_MARGIN)))),
+                other => (other == "---p" || other.ends_with('s')).then_some(span),
+            }
         });
         let (reserved, backed) = self.memory.reserved_and_backed();
         let valid: Vec<_> = drivers.flat_map(|span| reserved.missing(span)).chain(backed).collect();
