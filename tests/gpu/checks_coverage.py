@@ -232,7 +232,7 @@ MODES = {
             "overrun",
         ),
     ),
-    "textures.cu": ("linear", "arrays", "mipmapped", "out-of-order", "surfaces"),
+    "textures.cu": ("linear", "arrays", "mipmapped", "out-of-order", "frames", "surfaces"),
     "graph_nodes.cu": (
         "freed-inside",
         "outliving",

@@ -70,6 +70,7 @@ GROUPS = {
         "Textures on 2D, 3D and layered arrays": "cover-textures-arrays",
         "Mipmapped textures": "cover-textures-mipmapped",
         "Textures made and destroyed out of order": "cover-textures-out-of-order",
+        "A new texture for each of 100 frames": "cover-textures-frames",
         "Surfaces, and copies between arrays": "cover-textures-surfaces",
         "Managed memory, with a prefetch and `read()`": "cover-managed-libraries",
         "Managed memory filled while a kernel runs": "cover-managed-meanwhile",

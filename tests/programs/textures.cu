@@ -100,6 +100,19 @@ static void out_of_order() {
     for (int i : {4, 2, 0, 5}) show(textures[i], kFlat);
 }
 
+// Textures come and go, each on a new array, as in a program that makes one for every frame.
+static void frames() {
+    for (int frame = 0; frame < 100; ++frame) {
+        cudaResourceDesc resource = filled_array(frame % 3 ? 0 : kDepth, 0, frame);
+        cudaTextureObject_t texture = texture_of(resource);
+        sample<<<1, kCount>>>(result, texture, frame % 3 ? kFlat : kSolid);
+        CHECK(cudaDeviceSynchronize());
+        CHECK(cudaDestroyTextureObject(texture));
+        CHECK(cudaFreeArray(resource.res.array.array));
+    }
+    show(texture_of(filled_array(0, 0, 1)), kFlat);
+}
+
 static void surfaces() {
     cudaResourceDesc resource = filled_array(0, cudaArraySurfaceLoadStore, 1), copy = filled_array(0, 0, 2);
     cudaSurfaceObject_t surface;
@@ -120,5 +133,5 @@ static void surfaces() {
 int main(int, char **given) {
     result = zeroed<float>();
     return run_mode(given, {{"linear", linear}, {"arrays", arrays}, {"mipmapped", mipmapped},
-                            {"out-of-order", out_of_order}, {"surfaces", surfaces}});
+                            {"out-of-order", out_of_order}, {"frames", frames}, {"surfaces", surfaces}});
 }

@@ -14,7 +14,12 @@ impl Memcpy3D {
         Memcpy3D { from: Side3D::in_array(array, 0), to, width, height, depth }
     }
 
-    pub fn reversed(self) -> Self {
+    fn to_host(array: Handle, extent: [u64; 3], rows: *const u8) -> Self {
+        let copy = Self::out_of(array, extent, rows as u64);
+        Memcpy3D { to: Side3D { memory_type: MEMORY_TYPE_HOST, ..copy.to }, ..copy }
+    }
+
+    fn reversed(self) -> Self {
         Memcpy3D { from: self.to, to: self.from, ..self }
     }
 }
@@ -43,6 +48,17 @@ impl Driver {
     /// Neither end may be in pageable memory of the host's.
     pub fn copy_3d(&self, copy: &Memcpy3D, stream: Handle) -> Result<()> {
         call!(self.cuMemcpy3DAsync_v2(copy, stream))
+    }
+
+    /// `elements` has plain rows, and the size that `extent` gives.
+    pub fn write_array(&self, array: Handle, extent: [u64; 3], elements: &[u8]) -> Result<()> {
+        assert_eq!(elements.len() as u64, extent.iter().product::<u64>());
+        call!(self.cuMemcpy3D_v2(&Memcpy3D::to_host(array, extent, elements.as_ptr()).reversed()))
+    }
+
+    pub fn read_array(&self, array: Handle, extent: [u64; 3]) -> Result<Vec<u8>> {
+        let mut elements = vec![0; extent.iter().product::<u64>() as usize];
+        call!(self.cuMemcpy3D_v2(&Memcpy3D::to_host(array, extent, elements.as_mut_ptr()))).map(|()| elements)
     }
 
     /// With no sampler it makes a surface.

@@ -199,7 +199,7 @@ impl Device for Gpu {
     }
 
     fn before_launch(&mut self, objects: Objects<'_>) -> Result<(), Error> {
-        self.textures.bind(self.driver, objects)
+        self.textures.bind(self.driver, &mut self.pages, objects)
     }
 
     fn after_launch(&mut self) -> Result<(), Error> {

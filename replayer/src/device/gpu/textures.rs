@@ -1,12 +1,16 @@
 //! Arrays, textures and surfaces. An array's true elements are plain memory at the recorded addresses. They
 //! are copied into a real array before a launch, and back out if the launch could write to it.
+//!
+//! Those copies go through the host. For one from device memory the driver takes a texture handle for itself,
+//! which may be one that the recording needs later.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use rewarp_driver::Driver;
-use rewarp_driver::abi::{ArrayShape, Handle, Memcpy3D, Resource, ResourceView, Sampler};
-use rewarp_trace::{Array, Span, Texture, TextureId};
+use rewarp_driver::abi::{ArrayShape, Handle, Resource, ResourceView, Sampler};
+use rewarp_driver::pages::PageReader;
+use rewarp_trace::{Array, Span, Texture, TextureId, page};
 
 use crate::Error;
 use crate::device::Objects;
@@ -28,8 +32,15 @@ pub struct Textures {
 struct RealArray {
     recorded: Array,
     handle: Handle,
-    /// Each with the copy that takes its elements out.
-    levels: Vec<(Span, Handle, Memcpy3D)>,
+    levels: Vec<Level>,
+}
+
+struct Level {
+    span: Span,
+    array: Handle,
+    extent: [u64; 3],
+    /// Of the pages that the array was filled from, unless a launch may have written to it since.
+    hashes: Vec<u64>,
 }
 
 impl RealArray {
@@ -45,7 +56,7 @@ impl RealArray {
             let extent = driver.shape_of(array)?.extent().filter(|it| it.iter().product::<u64>() == span.len);
             let extent =
                 extent.ok_or_else(|| Error::Trace("an array's shape does not fit its memory".into()))?;
-            Ok((span, array, Memcpy3D::out_of(array, extent, span.start)))
+            Ok(Level { span, array, extent, hashes: Vec::new() })
         };
         let levels = (0..).zip(&recorded.levels).map(level).collect::<Result<_, Error>>()?;
         Ok(RealArray { recorded: recorded.clone(), handle, levels })
@@ -54,12 +65,17 @@ impl RealArray {
 
 impl Textures {
     /// Makes the driver's objects those of the recording, with their present elements.
-    pub fn bind(&mut self, driver: &Driver, wanted: Objects<'_>) -> Result<(), Error> {
+    pub fn bind(
+        &mut self,
+        driver: &Driver,
+        reader: &mut PageReader,
+        wanted: Objects<'_>,
+    ) -> Result<(), Error> {
         let is_gone = |start: &u64, real: &RealArray| wanted.arrays.get(start) != Some(&real.recorded);
         // A handle is hard to get back, so a texture stays until its handle or its array is needed.
         let gone: Vec<_> = self.arrays.iter().filter(|(start, real)| is_gone(start, real)).collect();
         let loses_array = |it: &Texture| {
-            gone.iter().flat_map(|(_, real)| &real.levels).any(|level| level.0.start == it.source)
+            gone.iter().flat_map(|(_, real)| &real.levels).any(|level| level.span.start == it.source)
         };
         let is_replaced = |it: &Texture| {
             [false, true].iter().any(|&is_surface| {
@@ -77,10 +93,28 @@ impl Textures {
                 self.create(driver, texture, wanted)?;
             }
         }
-        let levels = self.arrays.values().flat_map(|real| &real.levels);
-        Ok(levels
-            .map(|(_, _, out)| out.reversed())
-            .try_for_each(|copy| driver.copy_3d(&copy, Handle::NULL))?)
+        if self.arrays.is_empty() { Ok(()) } else { self.fill_arrays(driver, reader) }
+    }
+
+    fn fill_arrays(&mut self, driver: &Driver, reader: &mut PageReader) -> Result<(), Error> {
+        let levels: Vec<_> = self.arrays.values_mut().flat_map(|real| &mut real.levels).collect();
+        let pages = levels.iter().flat_map(|level| level.span.pieces(page::SIZE));
+        // The reader has a stream of its own.
+        driver.synchronize(Handle::NULL)?;
+        let mut hashes =
+            reader.hash(&pages.map(|page| (page.start, page.len)).collect::<Vec<_>>())?.into_iter();
+        for level in levels {
+            let now: Vec<_> = hashes.by_ref().take(level.span.pieces(page::SIZE).count()).collect();
+            if level.hashes != now {
+                driver.write_array(
+                    level.array,
+                    level.extent,
+                    &driver.read(level.span.start, level.span.len)?,
+                )?;
+                level.hashes = now;
+            }
+        }
+        Ok(())
     }
 
     /// Kernels hold the recorded handle, which no call can ask for. The driver gives out the free ones in an
@@ -132,16 +166,20 @@ impl Textures {
                 Err(Error::Trace("a texture's array has no levels".into()))
             }
             Resource::MIPMAP => Ok(real.handle),
-            _ => Ok(real.levels[level].1),
+            _ => Ok(real.levels[level].array),
         }
     }
 
     /// After a launch that has completed.
-    pub fn collect_surfaces(&self, driver: &Driver) -> Result<(), Error> {
+    pub fn collect_surfaces(&mut self, driver: &Driver) -> Result<(), Error> {
         let is_written =
             |span: Span| self.textures.values().any(|it| it.id.is_surface && it.source == span.start);
-        let mut written =
-            self.arrays.values().flat_map(|real| &real.levels).filter(|(span, ..)| is_written(*span));
-        Ok(written.try_for_each(|(_, _, out)| driver.copy_3d(out, Handle::NULL))?)
+        for level in
+            self.arrays.values_mut().flat_map(|real| &mut real.levels).filter(|it| is_written(it.span))
+        {
+            level.hashes.clear();
+            driver.write(level.span.start, &driver.read_array(level.array, level.extent)?)?;
+        }
+        Ok(())
     }
 }
