@@ -278,4 +278,5 @@ fn an_unsupported_call_is_named_and_taints_what_follows() {
 fn a_kernel_that_reads_malloc_memory_is_named() {
     let job = Job::alone("memories.cu", "pageable");
     assert_eq!(job.info()["host_pointers"][0]["kernel"], "peek");
+    assert!(job.run.errors.contains("plain host memory"), "{:#?}", job.run);
 }
