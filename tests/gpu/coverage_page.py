@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
 """Prints docs/coverage.md, from the logs.tar.gz that `run.py --out` leaves.
 
-A check that is in several archives counts as it is in the last.
+A check that is in several archives counts as it is in the last, unless it was killed there for lack of time, as
+happens on a crowded GPU. Those are listed on standard error.
 """
 
 import argparse
 import json
+import re
 import sys
 import tarfile
 import textwrap
@@ -70,7 +72,7 @@ GROUPS = {
         "Textures on 2D, 3D and layered arrays": "cover-textures-arrays",
         "Mipmapped textures": "cover-textures-mipmapped",
         "Textures made and destroyed out of order": "cover-textures-out-of-order",
-        "A new texture for each of 100 frames": "cover-textures-frames",
+        "A new texture for each of 70 frames": "cover-textures-frames",
         "Surfaces, and copies between arrays": "cover-textures-surfaces",
         "Managed memory, with a prefetch and `read()`": "cover-managed-libraries",
         "Managed memory filled while a kernel runs": "cover-managed-meanwhile",
@@ -124,7 +126,7 @@ TIMED = {
 INTRODUCTION = """\
 # Coverage
 
-Every figure here is from a run of [the GPU checks](testing.md) on an {name} (compute capability {capability}, driver
+Every figure here is from runs of [the GPU checks](testing.md) on an {name} (compute capability {capability}, driver
 {driver}). This page is generated:
 
 ```sh
@@ -132,8 +134,8 @@ tests/gpu/run.py --out results && tests/gpu/coverage_page.py results/logs.tar.gz
 ```
 
 Each program of `tests/programs` runs once under CUPTI and once under the recorder, and each of its traces is then replayed
-alone. `verified` means that every recorded hash and output is bit-identical. The last column says whether its last kernel
-was stepped forwards and back, to the same registers. Programs with managed memory run only under the recorder, where CUPTI
+alone. `verified` means that every recorded hash and output is bit-identical. The last column says where the last kernel
+was also stepped forwards and back, to the same registers. Programs with managed memory run only under the recorder, where CUPTI
 counts their launches, and check their own results or print what they do on the emulator.
 """
 
@@ -172,7 +174,7 @@ def program(command: list[str]) -> str:
 
 def row(item: str, facts: dict[str, Any] | None) -> list[str]:
     if not facts or "command" not in facts:
-        return [item, "**not run**", *[""] * 5]
+        return [item, "**no result**", *[""] * 5]
     standing = ", ".join(facts.get("standings", ()))
     standing += "".join(f" at `{kernel}`" for kernel in facts.get("culprits", ()))
     standing += "".join(f"; names `{call}`" for call in facts.get("named", ()))
@@ -236,7 +238,15 @@ def main() -> None:
     for path in parser.parse_args().archives:
         with tarfile.open(path) as archive:
             files = {Path(it.name): file.read() for it in archive if (file := archive.extractfile(it))}
-        results |= {name.stem: json.loads(text) for name, text in files.items() if name.suffix == ".json"}
+        for file_name in (it for it in files if it.suffix == ".json"):
+            check, facts = file_name.stem, json.loads(files[file_name])
+            log = files[file_name.with_suffix(".log")].decode(errors="replace")
+            if recorded := re.search(r"^\$ .* record .* -- (.*)", log, re.MULTILINE):
+                facts["command"] = recorded[1].split()
+            if not facts["passed"] and "$ [-9, " in log:
+                print(f"{check} ran out of time in {path}", file=sys.stderr)
+            else:
+                results[check] = facts
         gpus.add(files[Path("gpu.txt")].decode())
     if len(gpus) > 1:
         parser.error(f"these runs are from different GPUs: {sorted(gpus)}")

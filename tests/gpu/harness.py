@@ -102,7 +102,6 @@ class Check:
         return f"{self.name}.rwp"
 
     def record(self, *command: str, status: int = 0, env: Mapping[str, str] = {}) -> Result:
-        self.facts["command"] = [Path(word).name if word.startswith("/") else word for word in command]
         options = ["--device", "gpu", "-o", self.trace]
         return self.rewarp("record", *options, "--", *command, status=status, env=env)
 

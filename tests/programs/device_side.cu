@@ -26,6 +26,8 @@ __global__ void pop(Link **lists, unsigned *sums) {
     }
 }
 
+__global__ void sum_firsts(Link *const *lists, unsigned *sums) { sums[threadIdx.x] += lists[threadIdx.x]->value; }
+
 // The pauses leave time for checkpoints while blocks are in use.
 static void heap() {
     Link **lists = zeroed<Link *>(8);
@@ -37,6 +39,8 @@ static void heap() {
         print_digest("lists", sums);
         usleep(30000);
     }
+    sum_firsts<<<1, 8>>>(lists, sums);
+    CHECK(cudaDeviceSynchronize());
 }
 
 __global__ void tell(unsigned *counts, const char *name) {

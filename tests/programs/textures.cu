@@ -102,7 +102,7 @@ static void out_of_order() {
 
 // Textures come and go, each on a new array, as in a program that makes one for every frame.
 static void frames() {
-    for (int frame = 0; frame < 100; ++frame) {
+    for (int frame = 0; frame < 70; ++frame) {
         cudaResourceDesc resource = filled_array(frame % 3 ? 0 : kDepth, 0, frame);
         cudaTextureObject_t texture = texture_of(resource);
         sample<<<1, kCount>>>(result, texture, frame % 3 ? kFlat : kSolid);

@@ -9,8 +9,8 @@ use std::process::Command;
 use rewarp_toolkit::build_text;
 use serde_json::{Value, json};
 
-use crate::Run;
 use crate::emulator::{DEBUG, debug, replay, run_on_cpu, shared};
+use crate::{Run, fixture};
 
 const TABLE: &str = include_str!("../../../cuda/driver/src/table.rs");
 const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
@@ -124,7 +124,7 @@ verified! {
     a_host_function_that_fills_a_copys_source: "graph_nodes.cu" "host-function" prints "0c1ce970" in 3;
     any_node_updated: "graph_nodes.cu" "set-params" prints "024af794" in 3;
     a_graph_built_by_hand: "graph_nodes.cu" "by-hand" prints "d6c6bf15\n3 calls" in 3;
-    the_device_heap: "device_side.cu" "heap" prints "640c42df" in 18;
+    the_device_heap: "device_side.cu" "heap" prints "640c42df" in 19;
     managed_variables: "managed_variables.cu" "variables" prints "ok" in 2;
     managed_memory_filled_while_a_kernel_runs: "managed_variables.cu" "filled-meanwhile" prints "ok" in 6;
     waits_queued_before_their_writes: "contexts.cu" "memory-operations" prints "fd6d79bd" in 7;
@@ -279,4 +279,11 @@ fn a_kernel_that_reads_malloc_memory_is_named() {
     let job = Job::alone("memories.cu", "pageable");
     assert_eq!(job.info()["host_pointers"][0]["kernel"], "peek");
     assert!(job.run.errors.contains("plain host memory"), "{:#?}", job.run);
+}
+
+#[test]
+fn ranks_from_an_h100_replay_alone_on_the_emulator() {
+    for (name, launches) in [("ranks-events.rank0", 7), ("ranks-events.rank1", 7), ("ranks-flag.rank1", 4)] {
+        assert_eq!(assert_verified(&fixture(name)), launches);
+    }
 }
