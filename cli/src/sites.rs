@@ -83,19 +83,50 @@ impl Level<'_> {
     }
 }
 
+fn outside_runtime<'a>(native: &'a [Level<'a>], kernel: &str) -> impl Iterator<Item = &'a Level<'a>> {
+    // The static runtime's inner functions may have no names, but its entry point comes after them.
+    let first_named = native.iter().position(|level| level.source.function.is_some());
+    let inner = first_named.filter(|&index| native[index].is_runtime(kernel)).unwrap_or(0);
+    native[inner..].iter().skip_while(move |level| level.is_runtime(kernel))
+}
+
 /// The one frame that a user would look for: the innermost of their own, as far as paths tell.
 fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
     let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
     let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
-    // The static runtime's inner functions may have no names, but its entry point comes after them.
-    let first_named = native.iter().position(|level| level.source.function.is_some());
-    let inner = first_named.filter(|&index| native[index].is_runtime(&kernel)).unwrap_or(0);
-    let native = || native[inner..].iter().skip_while(|level| level.is_runtime(&kernel));
+    let native = || outside_runtime(&native, &kernel);
     (python.iter().find(|level| level.has_line_outside(&PYTHON_LIBRARIES)))
         .or_else(|| python.iter().find(|level| level.has_line_outside(&[])))
         .or_else(|| native().find(|level| level.has_line_outside(&HEADER_LIBRARIES)))
         .or_else(|| native().next())?
         .text()
+}
+
+/// One function of the host's stack at a launch.
+pub struct HostFrame {
+    pub function: String,
+    /// `FILE:LINE`, or else the file of its code.
+    pub place: String,
+    pub line: Option<(String, u32)>,
+}
+
+/// Innermost first, from the call that launched `kernel`. Python's frames take the place of its interpreter's.
+pub fn stack(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Vec<HostFrame> {
+    let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
+    let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
+    let is_interpreter = |level: &Level| {
+        !python.is_empty()
+            && level.source.function.as_ref().is_some_and(|it| it.starts_with("_Py") || it.starts_with("Py"))
+    };
+    let outside = outside_runtime(&native, &kernel).take_while(|level| !is_interpreter(level));
+    let frames = outside.chain(&python).map(|Level { code, source }| {
+        let line = source.file.clone().zip(source.line);
+        let object = code.map(|(object, address)| format!("{}+{address:#x}", file_name(object)));
+        let place = line.as_ref().map(|(file, line)| format!("{}:{line}", file_name(file))).or(object);
+        let function = source.function.as_deref().map_or("??".to_owned(), short_name);
+        HostFrame { function, place: place.unwrap_or_default(), line }
+    });
+    frames.collect()
 }
 
 /// Follows a trace's events, and knows where the next launch comes from.

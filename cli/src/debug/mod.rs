@@ -1,57 +1,105 @@
 //! The prompt of `rewarp debug`, which follows gdb's and cuda-gdb's.
 
+mod arguments;
+mod breakpoints;
 mod commands;
+mod cuda;
 mod editor;
+mod frames;
 mod inspect;
 mod movement;
+mod output;
+mod settings;
 mod source;
 
+use std::cell::RefCell;
 use std::error::Error;
-use std::fmt::Display;
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal};
+use std::path::Path;
 use std::process::ExitCode;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
-use rewarp_debugger::Debugger;
-use rewarp_replayer::{LaunchSpec, recorded_fault};
+use rewarp_debugger::{Debugger, Direction, Position};
+use rewarp_replayer::recorded_fault;
 
 use crate::is_broken_pipe;
-use crate::text::{plain, tell};
+use crate::text::tell;
+pub use arguments::Arguments;
+use arguments::Opening;
+use output::say;
 use source::Sources;
 
 const MAX_SCRIPT_DEPTH: usize = 16;
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(flatten)]
-    replaying: crate::session::Replaying,
-    /// [default: the launch that faulted, or else the last]
-    #[arg(long, value_name = "L")]
-    launch: Option<LaunchSpec>,
-    /// Exit after the commands, or at the first that fails
-    #[arg(long)]
-    batch: bool,
-    /// Run a command first; also spelled -ex, as in gdb
-    #[arg(long = "ex", value_name = "COMMAND", allow_hyphen_values = true)]
-    commands: Vec<String>,
+/// Runs the commands and files that were given, and then, unless `batch` is set, the standard input.
+pub fn run(Arguments { replaying, launch, batch, opening }: Arguments) -> Outcome<ExitCode> {
+    let session = replaying.open()?;
+    if !batch {
+        signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupt_flag())?;
+    }
+    let mut prompt = Prompt {
+        sources: Sources::beside(session.trace().path()),
+        has_recorded_fault: recorded_fault(session.trace().catalog()).is_some(),
+        debugger: Debugger::open(session, launch.as_ref())?,
+        direction: Direction::Forward,
+        window_steps: None,
+        announced: None,
+        host_frame: None,
+        bookmarks: Vec::new(),
+        watching: inspect::Watching::default(),
+        scripts: breakpoints::Scripts::default(),
+        repeat: None,
+        script_depth: 0,
+        done: false,
+    };
+    prompt.arrive()?;
+    for item in &opening.0 {
+        let run = |prompt: &mut Prompt| match item {
+            Opening::Command(line) => prompt.execute(line),
+            Opening::File(path) => prompt.run_file(path),
+        };
+        if batch { run(&mut prompt)? } else { prompt.attempt(run)? }
+    }
+    if !batch {
+        converse(&Rc::new(RefCell::new(prompt)))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `commands`, and then, unless `batch` is set, those of the standard input.
-pub fn run(Arguments { replaying, launch, batch, commands }: Arguments) -> Outcome<ExitCode> {
-    let session = replaying.open()?;
-    let sources = Sources::beside(session.trace().path());
-    let has_recorded_fault = recorded_fault(session.trace().catalog()).is_some();
-    let debugger = Debugger::open(session, launch.as_ref())?;
-    let mut prompt =
-        Prompt { debugger, sources, has_recorded_fault, repeat: None, script_depth: 0, done: false };
-    prompt.converse(&commands, batch).map(|()| ExitCode::SUCCESS)
+/// The editor looks at the prompt for its completions, while no command runs.
+fn converse(prompt: &Rc<RefCell<Prompt>>) -> Outcome {
+    let mut editor = io::stdin().is_terminal().then(|| editor::Editor::new(prompt.clone())).transpose()?;
+    while !prompt.borrow().done {
+        let sign = if prompt.borrow().scripts.is_open() { "> " } else { "(rewarp) " };
+        let line = match &mut editor {
+            Some(editor) => editor.read_line(sign)?,
+            None => io::stdin().lock().split(b'\n').next().transpose()?.map(|line| text_of(&line)),
+        };
+        let Some(line) = line else { break };
+        let mut prompt = prompt.borrow_mut();
+        let line = prompt.repeat.clone().filter(|_| line.trim().is_empty()).unwrap_or(line);
+        prompt.attempt(|prompt| prompt.execute(&line))?;
+    }
+    Ok(())
 }
 
 struct Prompt {
     debugger: Debugger,
     sources: Sources,
     has_recorded_fault: bool,
+    /// Of the movements that do not begin with `reverse-`.
+    direction: Direction,
+    window_steps: Option<u32>,
+    /// The launch, and how far its history in use can be trusted, as last said.
+    announced: Option<(u64, String)>,
+    /// The selected frame, if it is one of the host's; counted from the innermost of those.
+    host_frame: Option<usize>,
+    bookmarks: Vec<(String, Position, String)>,
+    watching: inspect::Watching,
+    scripts: breakpoints::Scripts,
     /// What an empty line stands for.
     repeat: Option<String>,
     script_depth: usize,
@@ -59,30 +107,10 @@ struct Prompt {
 }
 
 impl Prompt {
-    fn converse(&mut self, commands: &[String], batch: bool) -> Outcome {
-        self.announce_launch()?;
-        for command in commands {
-            if batch { self.execute(command)? } else { self.attempt(command)? }
-        }
-        if batch {
-            return Ok(());
-        }
-        let mut editor = io::stdin().is_terminal().then(editor::new).transpose()?;
-        while !self.done {
-            let line = match &mut editor {
-                Some(editor) => editor::read_line(editor)?,
-                None => io::stdin().lock().split(b'\n').next().transpose()?.map(|line| text_of(&line)),
-            };
-            let Some(line) = line else { break };
-            let repeated = self.repeat.clone().filter(|_| line.trim().is_empty());
-            self.attempt(&repeated.unwrap_or(line))?;
-        }
-        Ok(())
-    }
-
-    /// A command that fails is reported, and the session goes on.
-    fn attempt(&mut self, line: &str) -> Outcome {
-        match self.execute(line) {
+    /// A command that fails or is interrupted is reported, and the session goes on.
+    fn attempt(&mut self, run: impl FnOnce(&mut Prompt) -> Outcome) -> Outcome {
+        self.debugger.session().interrupt_flag().store(false, Ordering::Relaxed);
+        match run(self) {
             Err(error) if is_broken_pipe(&*error) => return Err(error),
             Err(error) => tell(&error.to_string()),
             Ok(()) => {}
@@ -90,24 +118,39 @@ impl Prompt {
         Ok(())
     }
 
+    /// A line, and then the commands of each breakpoint that it leads to.
     fn execute(&mut self, line: &str) -> Outcome {
+        let mut outcome = self.execute_alone(line);
+        while let Some(line) = self.scripts.next_due() {
+            outcome = outcome.and_then(|()| self.execute_alone(&line));
+        }
+        outcome
+    }
+
+    fn execute_alone(&mut self, line: &str) -> Outcome {
         let line = line.trim();
-        if self.done || line.is_empty() || line.starts_with('#') {
+        if self.done || line.is_empty() || line.starts_with('#') || self.scripts.takes(line) {
             return Ok(());
+        }
+        if self.debugger.session().interrupt_flag().load(Ordering::Relaxed) {
+            return Err(rewarp_replayer::Error::Interrupted.into());
         }
         self.repeat = None;
         let (command, arguments) = commands::find(line)?;
         command.run(self, arguments)
     }
 
-    /// The first command that fails ends the script.
     fn source(&mut self, arguments: &str) -> Outcome {
-        let path = path_of(arguments)?;
+        self.run_file(&path_of(arguments)?)
+    }
+
+    /// The first command that fails ends the script.
+    fn run_file(&mut self, path: &Path) -> Outcome {
         if self.script_depth == MAX_SCRIPT_DEPTH {
             return Err(format!("scripts are nested more than {MAX_SCRIPT_DEPTH} deep").into());
         }
         let script =
-            source::read_file(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            source::read_file(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         self.script_depth += 1;
         let outcome = (1..).zip(text_of(&script).lines()).try_for_each(|(number, line)| {
             self.execute(line).map_err(|error| match error {
@@ -130,11 +173,6 @@ impl Prompt {
         self.done = true;
         Ok(())
     }
-}
-
-/// One line of results.
-fn say(line: impl Display) -> Outcome {
-    Ok(writeln!(io::stdout(), "{}", plain(&line.to_string()))?)
 }
 
 fn text_of(bytes: &[u8]) -> String {
@@ -167,4 +205,24 @@ fn number_of<T: std::str::FromStr>(arguments: &str, default: T) -> Outcome<T> {
         "" => Ok(default),
         text => text.parse().map_err(|_| format!("expected a number from 0 up, found \"{text}\"").into()),
     }
+}
+
+/// The first word, and the rest.
+fn split_word(arguments: &str) -> (&str, &str) {
+    arguments.split_once(char::is_whitespace).map_or((arguments, ""), |(word, rest)| (word, rest.trim()))
+}
+
+/// Each `N` or `FIRST-LAST` among those that exist, or all of those if there are no arguments.
+fn numbers_of(arguments: &str, existing: Vec<u32>) -> Outcome<Vec<u32>> {
+    let mut numbers = Vec::new();
+    for word in arguments.split_whitespace() {
+        match word.split_once('-').filter(|(first, last)| !first.is_empty() && !last.is_empty()) {
+            Some((first, last)) => {
+                let range = number_of(first, 0)?..=number_of(last, 0)?;
+                numbers.extend(existing.iter().copied().filter(|number| range.contains(number)));
+            }
+            None => numbers.push(number_of(word, 0)?),
+        }
+    }
+    Ok(if arguments.is_empty() { existing } else { numbers })
 }

@@ -1,10 +1,11 @@
 //! Commands that change the position, and what is said at a stop.
 
-use rewarp_debugger::{Direction, Frame, Motion, Stop};
+use rewarp_debugger::{Change, Direction, Frame, Motion, Stop};
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{self, Cause, End, Space, Standing};
 
+use super::output::{Style, note, say_in_parts};
 use super::{Outcome, Prompt, no_arguments, number_of, say};
 use crate::text::tell;
 
@@ -16,19 +17,22 @@ pub(super) fn place(frame: &Frame) -> String {
     }
 }
 
-fn describe_cause(cause: &Cause) -> String {
-    let name = |space| match space {
+pub(super) fn space_name(space: Space) -> &'static str {
+    match space {
         Space::Global => "global",
         Space::Shared => "shared",
         Space::Local => "local",
         Space::Parameter => "parameter",
-    };
+    }
+}
+
+pub(super) fn describe_cause(cause: &Cause) -> String {
     match *cause {
         Cause::Unmapped { space, address } => {
-            format!("an access to unmapped {} address {address:#x}", name(space))
+            format!("an access to unmapped {} address {address:#x}", space_name(space))
         }
         Cause::Misaligned { space, address } => {
-            format!("a misaligned access to {} address {address:#x}", name(space))
+            format!("a misaligned access to {} address {address:#x}", space_name(space))
         }
         Cause::BadCall { target } => format!("a call to {target:#x}, where there is no function"),
         Cause::Assert => "a failed assertion".to_owned(),
@@ -48,7 +52,7 @@ fn describe_end(end: &End) -> String {
 }
 
 /// `X`, `X,Y` or `X,Y,Z`, with or without parentheses.
-fn index_of(text: &str) -> Outcome<Dim3> {
+pub(super) fn index_of(text: &str) -> Outcome<Dim3> {
     let inner = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).unwrap_or(text);
     match inner.split(',').map(|part| part.trim().parse()).collect::<Result<Vec<_>, _>>().as_deref() {
         Ok(&[x]) => Ok(Dim3::new(x, 0, 0)),
@@ -59,22 +63,32 @@ fn index_of(text: &str) -> Outcome<Dim3> {
 }
 
 impl Prompt {
-    /// The stop line, then the source line, and the instruction if it is asked for or there is no line.
-    fn show_stop(&mut self, with_instruction: bool) -> Outcome {
-        let (debugger, frame) = (&self.debugger, self.debugger.selected_frame());
-        let (launch, block, thread) =
-            (debugger.capture().launch, debugger.capture().block, debugger.thread());
-        say(format_args!(
-            "launch {launch} {} block {block} thread {thread} at {}",
+    /// The stop line up to its place.
+    fn whereabouts(&self) -> String {
+        let (debugger, capture) = (&self.debugger, self.debugger.capture());
+        format!(
+            "launch {} {} block {} thread {} at ",
+            capture.launch,
             debugger.label(),
-            place(&frame)
-        ))?;
-        self.show_code(with_instruction)
+            capture.block,
+            debugger.thread()
+        )
+    }
+
+    /// The stop line, then the source line, the instruction if it is asked for or there is no line, and the displays.
+    pub(super) fn show_stop(&mut self, with_instruction: bool) -> Outcome {
+        self.host_frame = None;
+        say_in_parts(&[
+            (Style::Plain, &self.whereabouts()),
+            (Style::Place, &place(&self.debugger.selected_frame())),
+        ])?;
+        self.show_code(with_instruction)?;
+        self.show_displays()
     }
 
     pub(super) fn show_code(&mut self, with_instruction: bool) -> Outcome {
         let frame = self.debugger.selected_frame();
-        frame.line.map(|line| self.sources.show_stop(line)).transpose()?;
+        frame.line.map(|line| self.sources.show_stop(self.debugger.trace(), line)).transpose()?;
         if with_instruction || frame.line.is_none() {
             super::inspect::show_instruction(frame.instruction, true)?;
         }
@@ -82,7 +96,7 @@ impl Prompt {
     }
 
     /// How far the history in use can be trusted.
-    fn announce_capture(&self) -> Outcome {
+    fn trust(&self) -> (u64, String) {
         let capture = self.debugger.capture();
         let standing = match &capture.standing {
             Standing::Recorded => "recorded".to_owned(),
@@ -96,15 +110,23 @@ impl Prompt {
             history::Outcome::Unfinished => "neither the probed nor the plain run ended in time".to_owned(),
             history::Outcome::Differs(how) => format!("the probed run differs from the plain run ({how})"),
         };
+        (capture.launch, format!("{standing}; {outcome}"))
+    }
+
+    pub(super) fn announce_capture(&mut self) -> Outcome {
         if let Some(error) = self.debugger.debug_info_error() {
             tell(&format!("warning: there are no lines or variables, as {error}"));
         }
-        say(format_args!("State before launch {}: {standing}; {outcome}.", capture.launch))
+        let trust = self.trust();
+        let (launch, trust) = self.announced.insert(trust);
+        say(format_args!("State before launch {launch}: {trust}."))
     }
 
-    pub(super) fn announce_launch(&mut self) -> Outcome {
+    /// All that is said on coming to a launch's fault, its hang or its start.
+    pub(super) fn arrive(&mut self) -> Outcome {
         self.announce_capture()?;
-        if let Some(fault) = self.debugger.fault() {
+        self.announce_hang()?;
+        if let Some(fault) = self.debugger.fault().filter(|_| self.debugger.hang().is_none()) {
             let blame = match (fault.offenders.first(), fault.offender_count) {
                 (None, _) => "it cannot be pinned on a thread".to_owned(),
                 (Some(only), 1) => format!("1 thread offended, with {}", describe_cause(&only.cause)),
@@ -129,17 +151,69 @@ impl Prompt {
         self.show_stop(false)
     }
 
-    pub(super) fn travel(&mut self, motion: Motion, direction: Direction, arguments: &str) -> Outcome {
-        if motion == Motion::Finish {
-            no_arguments(arguments)?;
+    /// What a movement met, and where it stopped.
+    fn report(&mut self, stop: Result<Stop, rewarp_debugger::Error>, with_instruction: bool) -> Outcome {
+        self.debugger.take_notices().iter().try_for_each(note)?;
+        let stop = stop?;
+        if self.announced != Some(self.trust()) {
+            self.announce_capture()?;
         }
-        match self.debugger.travel(motion, direction, number_of(arguments, 1)?)? {
+        match stop {
             Stop::Arrived => {}
-            Stop::Breakpoint(number) => say(format_args!("Breakpoint {number}"))?,
+            Stop::Breakpoint(number) => say_in_parts(&[(Style::Event, &format!("Breakpoint {number}"))])?,
+            Stop::Watchpoint(number) => {
+                let watched = self.debugger.breakpoints().iter().find(|it| it.number == number);
+                let target = watched.map_or(String::new(), |it| format!(": {}", it.target));
+                say_in_parts(&[(Style::Event, &format!("Watchpoint {number}")), (Style::Plain, &target)])?;
+                match self.debugger.change() {
+                    Some(Change { old, new }) if old == new => say(format_args!("Value = {new}"))?,
+                    Some(Change { old, new }) => {
+                        say(format_args!("Old value = {old}"))?;
+                        say(format_args!("New value = {new}"))?
+                    }
+                    None => {}
+                }
+            }
+            Stop::LeftScope(number) => {
+                say(format_args!("The thread has left the call that watchpoint {number} belongs to."))?
+            }
             Stop::End => self.debugger.end().map_or(Ok(()), |end| say(describe_end(end)))?,
+            Stop::Start if self.debugger.position().step > 0 => say("The history begins here.")?,
             Stop::Start => say("The thread is at the start of the launch.")?,
         }
-        self.show_stop(matches!(motion, Motion::StepInstruction | Motion::NextInstruction))
+        self.show_stop(with_instruction)?;
+        if let Some(value) = self.debugger.returned_value() {
+            say(format_args!("Value returned is ${} = {}", value.number, value.text))?;
+        }
+        self.scripts.stopped(stop);
+        Ok(())
+    }
+
+    pub(super) fn travel(&mut self, motion: Motion, direction: Direction, arguments: &str) -> Outcome {
+        let stop = self.debugger.travel(motion, direction, number_of(arguments, 1)?);
+        self.report(stop, matches!(motion, Motion::StepInstruction | Motion::NextInstruction))
+    }
+
+    pub(super) fn until(&mut self, direction: Direction, location: &str) -> Outcome {
+        let stop = match location {
+            "" => self.debugger.travel(Motion::Until, direction, 1),
+            _ => self.debugger.travel_to(location, direction, false),
+        };
+        self.report(stop, false)
+    }
+
+    pub(super) fn advance(&mut self, direction: Direction, location: &str) -> Outcome {
+        let location = Some(location).filter(|it| !it.is_empty()).ok_or("a location is needed")?;
+        let stop = self.debugger.travel_to(location, direction, true);
+        self.report(stop, false)
+    }
+
+    pub(super) fn restart(&mut self, arguments: &str) -> Outcome {
+        no_arguments(arguments)?;
+        match self.debugger.restart() {
+            Ok(Stop::End) => self.arrive(),
+            stop => self.report(stop, false),
+        }
     }
 
     pub(super) fn launch(&mut self, arguments: &str) -> Outcome {
@@ -148,50 +222,62 @@ impl Prompt {
             return self.show_stop(false);
         }
         self.debugger.go_to_launch(&arguments.parse()?)?;
-        self.announce_launch()
+        self.arrive()
     }
 
-    pub(super) fn cuda(&mut self, arguments: &str) -> Outcome {
-        let (mut block, mut thread) = (self.debugger.capture().block, self.debugger.thread());
-        let mut rest = arguments;
-        while !rest.is_empty() {
-            let (index, after) = match (rest.strip_prefix("block"), rest.strip_prefix("thread")) {
-                (Some(after), _) => (&mut block, after),
-                (_, Some(after)) => (&mut thread, after),
-                _ => return Err(format!("expected \"block\" or \"thread\", found \"{rest}\"").into()),
-            };
-            let text;
-            (text, rest) = after.split_at(after.find(char::is_alphabetic).unwrap_or(after.len()));
-            if !text.trim().is_empty() {
-                *index = index_of(text.trim())?;
-            }
-        }
-        if self.debugger.go_to_thread(block, thread)? {
-            self.announce_capture()?;
-        }
-        self.show_stop(false)
-    }
-
-    pub(super) fn add_breakpoint(&mut self, arguments: &str) -> Outcome {
-        let breakpoint = self.debugger.add_breakpoint(arguments)?;
-        say(format_args!("Breakpoint {} at {}", breakpoint.number, breakpoint.target))
-    }
-
-    pub(super) fn delete_breakpoints(&mut self, arguments: &str) -> Outcome {
-        let numbers: Vec<u32> = match arguments {
-            "" => self.debugger.breakpoints().iter().map(|breakpoint| breakpoint.number).collect(),
-            _ => arguments.split_whitespace().map(|word| number_of(word, 0)).collect::<Outcome<_>>()?,
+    pub(super) fn bookmark(&mut self, name: &str) -> Outcome {
+        let is_taken = |name: &str| {
+            ["start", "begin", "end"].contains(&name) || self.bookmarks.iter().any(|it| it.0 == name)
         };
-        Ok(numbers.into_iter().try_for_each(|number| self.debugger.delete_breakpoint(number))?)
+        let highest = self.bookmarks.iter().filter_map(|it| it.0.parse::<u32>().ok()).max();
+        let name =
+            if name.is_empty() { (u64::from(highest.unwrap_or(0)) + 1).to_string() } else { name.to_owned() };
+        if is_taken(&name) {
+            return Err(format!("the name \"{name}\" is taken").into());
+        }
+        let stop = self.whereabouts() + &place(&self.debugger.selected_frame());
+        say(format_args!("Bookmark {name} at {stop}"))?;
+        self.bookmarks.push((name, self.debugger.position(), stop));
+        Ok(())
     }
 
-    pub(super) fn info_breakpoints(&mut self, arguments: &str) -> Outcome {
-        no_arguments(arguments)?;
-        match self.debugger.breakpoints() {
-            [] => say("No breakpoints."),
-            all => all.iter().try_for_each(|breakpoint| {
-                say(format_args!("{:<4} {}", breakpoint.number, breakpoint.target))
-            }),
+    fn find_bookmark(&self, name: &str) -> Outcome<usize> {
+        Ok(self
+            .bookmarks
+            .iter()
+            .position(|it| it.0 == name)
+            .ok_or_else(|| format!("there is no bookmark \"{name}\""))?)
+    }
+
+    pub(super) fn go_to_bookmark(&mut self, name: &str) -> Outcome {
+        let edge = match name {
+            "start" | "begin" => Direction::Reverse,
+            "end" => Direction::Forward,
+            _ => {
+                let index = self.find_bookmark(name)?;
+                let arrival = self.debugger.go_to(&self.bookmarks[index].1);
+                return self.report(arrival.map(|()| Stop::Arrived), false);
+            }
+        };
+        self.debugger.go_to_edge(edge)?;
+        self.arrive()
+    }
+
+    pub(super) fn delete_bookmark(&mut self, name: &str) -> Outcome {
+        match name {
+            "" => self.bookmarks.clear(),
+            _ => drop(self.bookmarks.remove(self.find_bookmark(name)?)),
         }
+        Ok(())
+    }
+
+    pub(super) fn info_bookmarks(&mut self, arguments: &str) -> Outcome {
+        no_arguments(arguments)?;
+        if self.bookmarks.is_empty() {
+            return say("No bookmarks.");
+        }
+        self.bookmarks
+            .iter()
+            .try_for_each(|(name, at, stop)| say(format_args!("{name:<4} {stop}, step {}", at.step)))
     }
 }

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use rewarp_debugger::SourceLine;
 use rewarp_image::debug::SourceFile;
+use rewarp_trace::Trace;
 
+use super::output::{Style, say_in_parts};
 use super::{Outcome, Prompt, number_of, say, text_of};
 use crate::text::tell;
 
@@ -42,10 +44,16 @@ impl Sources {
         Sources { trace_folder: trace.with_file_name(""), files: HashMap::new(), listed: None }
     }
 
-    fn lines(&mut self, file: &SourceFile) -> Option<&[String]> {
+    /// The text that the trace has kept comes before any file.
+    fn lines(&mut self, trace: &Trace, file: &SourceFile) -> Option<&[String]> {
         if !self.files.contains_key(&file.path) {
-            let places = [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()];
-            let found = places.iter().filter_map(|path: &PathBuf| Some((path, read_file(path).ok()?)));
+            let places: [PathBuf; 3] =
+                [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()];
+            let kept = trace.catalog().sources.get(&file.path).filter(|text| text.size() <= MAX_FILE_BYTES);
+            let kept = kept.and_then(|text| Some((&places[0], trace.bytes(text).ok()?)));
+            let found = kept
+                .into_iter()
+                .chain(places.iter().filter_map(|path: &PathBuf| Some((path, read_file(path).ok()?))));
             let has_changed = |bytes: &[u8]| file.size.is_some_and(|size| size != bytes.len() as u64);
             let best = found.min_by_key(|(_, bytes)| has_changed(bytes));
             match &best {
@@ -65,16 +73,28 @@ impl Sources {
     }
 
     /// Shows those of the lines that the file has.
-    fn show(&mut self, file: &SourceFile, numbers: RangeInclusive<u32>) -> Outcome {
-        let lines = (1..).zip(self.lines(file).unwrap_or_default());
-        let mut wanted =
-            lines.skip(numbers.start().saturating_sub(1) as usize).take_while(|(n, _)| numbers.contains(n));
-        wanted.try_for_each(|(number, text)| say(format!("{number:<7} {text}").trim_end()))
+    fn show(&mut self, trace: &Trace, file: &SourceFile, numbers: RangeInclusive<u32>) -> Outcome {
+        let lines = self.lines(trace, file).unwrap_or_default();
+        let mut wanted = numbers
+            .map_while(|number| Some((number, lines.get((number as usize).checked_sub(1)?)?.trim_end())));
+        wanted.try_for_each(|(number, text)| {
+            let number = if text.is_empty() { number.to_string() } else { format!("{number:<7} ") };
+            say_in_parts(&[(Style::Faint, &number), (Style::Plain, text)])
+        })
     }
 
-    pub fn show_stop(&mut self, line: SourceLine) -> Outcome {
+    pub fn show_stop(&mut self, trace: &Trace, line: SourceLine) -> Outcome {
         self.listed = None;
-        self.show(line.file, line.number..=line.number)
+        self.show(trace, line.file, line.number..=line.number)
+    }
+
+    /// `list` then goes on around it.
+    pub fn show_host_line(&mut self, trace: &Trace, (path, number): (String, u32)) -> Outcome {
+        let file = SourceFile { path, size: None };
+        self.show(trace, &file, number..=number)?;
+        let before = number.saturating_sub(LIST_LINES / 2 + 1);
+        self.listed = Some((file, before + 1..=before));
+        Ok(())
     }
 }
 
@@ -99,7 +119,7 @@ impl Prompt {
             (location, _) => around(self.debugger.find_line(location)?),
         };
         // A missing source has been warned of, and is no failure.
-        let Some(count) = self.sources.lines(&file).map(<[String]>::len) else {
+        let Some(count) = self.sources.lines(self.debugger.trace(), &file).map(<[String]>::len) else {
             return say(format_args!("{:<7} in {}", numbers.start(), file.path));
         };
         if numbers.is_empty() || *numbers.start() as usize > count {
@@ -107,7 +127,7 @@ impl Prompt {
                 format!("there is nothing there to list: {} has lines 1 to {count}", file.name()).into()
             );
         }
-        self.sources.show(&file, numbers.clone())?;
+        self.sources.show(self.debugger.trace(), &file, numbers.clone())?;
         self.sources.listed = Some((file, numbers));
         self.repeat = Some(if arguments == "-" { "list -" } else { "list" }.to_owned());
         Ok(())

@@ -8,6 +8,8 @@ use rewarp_toolkit::program;
 
 use crate::fixture;
 
+mod control;
+
 const OFFENDER: &str =
     "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:34";
 

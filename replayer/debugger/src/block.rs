@@ -1,67 +1,79 @@
-//! One block's history, checked, with what is known of its code.
+//! One block's history, checked; or a window of one long thread's.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
+use std::ops::Deref;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use rewarp_image::debug::{DebugInfo, Line, Place};
-use rewarp_trace::history::{Capture, Code, Form, Function, Instruction, Register};
-use rewarp_trace::{Launch, Variable};
+use rewarp_replayer::Window;
+use rewarp_trace::history::{Capture, End, Space};
+use rewarp_trace::{Launch, Span};
 
 use crate::error::{Error, Result};
-
+use crate::order::WARP_SIZE;
+use crate::program::Program;
+use crate::schedule::WarpOrder;
+use crate::stepping::Direction;
 use crate::timeline::{Indices, Timeline};
+use crate::value::Unknown;
+
+/// Whether a step begins a line depends on the few before it, so those must be real ones too.
+const WINDOW_MARGIN: u32 = 4;
+/// Accesses are indexed by pieces of memory of this size.
+const PIECE: u64 = 64;
+
+/// A thread's rank, and an index into its accesses.
+type AccessId = (u32, u32);
+/// Its number, or `None` for the accesses that may lie in several.
+type Piece = (Space, Option<u64>);
 
 pub(crate) struct Block {
+    pub program: Rc<Program>,
     pub capture: Arc<Capture>,
+    pub window: Option<Window>,
+    /// In a window, so many steps are a digest of all that came before it.
+    pub lead: u32,
+    /// The number, in the whole thread, of the step after those.
+    first_step: u64,
     pub launch: Launch,
-    pub module_variables: Vec<Variable>,
-    pub info: DebugInfo,
-    /// Why `info` is empty although there is an image.
-    pub info_error: Option<String>,
-    /// Registers that share a name, as those of different PTX functions do, go by the first of them.
-    pub register_numbers: HashMap<String, u32>,
-    toolkit_files: Vec<bool>,
-    /// By instruction.
-    places: Vec<OnceCell<Vec<Place>>>,
-    glue: Vec<OnceCell<bool>>,
-    /// By function.
-    body_starts: Vec<OnceCell<u32>>,
+    pub shared_addresses: RefCell<HashMap<String, Result<u64, Unknown>>>,
     /// By thread.
     indices: Vec<Indices>,
+    warps: Vec<OnceCell<WarpOrder>>,
+    accesses: OnceCell<HashMap<Piece, Vec<AccessId>>>,
+}
+
+impl Deref for Block {
+    type Target = Program;
+
+    fn deref(&self) -> &Program {
+        &self.program
+    }
 }
 
 impl Block {
-    pub fn new(capture: Arc<Capture>, launch: Launch, module_variables: Vec<Variable>) -> Result<Self> {
+    /// `program` is of the capture's code.
+    pub fn new(program: Rc<Program>, capture: Arc<Capture>, launch: Launch) -> Result<Self> {
         check(&capture, &launch).map_err(Error::DamagedHistory)?;
-        let code = &capture.history.code;
-        let info = match code.form {
-            _ if code.image.is_empty() => Ok(DebugInfo::default()),
-            Form::Machine { .. } => DebugInfo::of_cubin(&code.image),
-            Form::Ptx => DebugInfo::of_ptx(&String::from_utf8_lossy(&code.image)),
-        };
-        let info_error = info.as_ref().err().map(ToString::to_string);
-        let info = info.unwrap_or_default();
-        let numbered = code.registers.iter().enumerate().rev();
+        let threads = &capture.history.threads;
         Ok(Block {
-            register_numbers: numbered
-                .map(|(number, register)| (register.name.clone(), number as u32))
-                .collect(),
-            toolkit_files: info.files().iter().map(|file| file.is_toolkit()).collect(),
-            places: vec![OnceCell::new(); code.instructions.len()],
-            glue: vec![OnceCell::new(); code.instructions.len()],
-            body_starts: vec![OnceCell::new(); code.functions.len()],
-            indices: capture.history.threads.iter().map(|_| Indices::default()).collect(),
+            indices: threads.iter().map(|_| Indices::default()).collect(),
+            warps: threads.chunks(WARP_SIZE).map(|_| OnceCell::new()).collect(),
+            shared_addresses: RefCell::default(),
+            accesses: OnceCell::new(),
+            window: None,
+            lead: 0,
+            first_step: 0,
+            program,
             capture,
             launch,
-            module_variables,
-            info,
-            info_error,
         })
     }
 
-    pub fn code(&self) -> &Code {
-        &self.capture.history.code
+    pub fn of_window(program: Rc<Program>, window: Window, launch: Launch) -> Result<Self> {
+        let whole = Block::new(program, window.capture.clone(), launch)?;
+        Ok(Block { lead: window.lead, first_step: window.first_step, window: Some(window), ..whole })
     }
 
     pub fn thread(&self, rank: usize) -> Timeline<'_> {
@@ -77,55 +89,56 @@ impl Block {
         (0..self.indices.len()).map(|rank| self.thread(rank))
     }
 
-    pub fn instruction(&self, index: u32) -> &Instruction {
-        &self.code().instructions[index as usize]
-    }
-
-    pub fn function(&self, instruction: u32) -> &Function {
-        &self.code().functions[self.instruction(instruction).function as usize]
-    }
-
-    /// The real function, then the calls inlined in it. An index into these is a *level*.
-    pub fn places(&self, instruction: u32) -> &[Place] {
-        self.places[instruction as usize].get_or_init(|| {
-            self.info.places(&self.function(instruction).container, self.instruction(instruction).offset)
+    pub fn warp_order(&self, warp: usize) -> &WarpOrder {
+        self.warps[warp].get_or_init(|| {
+            WarpOrder::of(&self.threads().skip(warp * WARP_SIZE).take(WARP_SIZE).collect::<Vec<_>>())
         })
     }
 
-    /// The symbol of the function at this level.
-    pub fn symbol(&self, instruction: u32, level: usize) -> &str {
-        let inlined = self.places(instruction)[level].inlined.as_ref();
-        inlined.map_or(&self.function(instruction).name, |call| &call.function)
+    pub fn first_standing(&self) -> u32 {
+        if self.first_step == 0 { self.lead } else { self.lead.saturating_add(WINDOW_MARGIN) }
     }
 
-    /// Whether the instruction belongs to no statement, and must not be taken for the line that it has. The
-    /// wait for the warp that ptxas adds where branches meet is one such.
-    pub fn is_glue(&self, instruction: u32) -> bool {
-        let Instruction { text, offset, .. } = self.instruction(instruction);
-        *self.glue[instruction as usize].get_or_init(|| {
-            text.starts_with("BSYNC")
-                || self.info.is_line_inherited(&self.function(instruction).container, *offset)
-        })
+    /// How many steps the thread has made in all, when it is at this one of the window.
+    pub fn absolute(&self, step: u32) -> u64 {
+        self.first_step + u64::from(step.saturating_sub(self.lead))
     }
 
-    pub fn is_before_body(&self, instruction: u32) -> bool {
-        let (function, Instruction { function: number, offset, .. }) =
-            (self.function(instruction), self.instruction(instruction));
-        let start =
-            self.body_starts[*number as usize].get_or_init(|| self.info.body_start(&function.container));
-        offset < start
+    /// The opposite of [`Self::absolute`], if the thread can stand there in this window.
+    pub fn relative(&self, rank: usize, step: u64) -> Option<u32> {
+        let step = u32::try_from(step.checked_sub(self.first_step)?).ok()?.checked_add(self.lead)?;
+        Some(step).filter(|step| (self.thread(rank).first()..self.thread(rank).len()).contains(step))
     }
 
-    /// `r4` finds `R4`, and `rd1` finds `%rd1`.
-    pub fn find_register(&self, name: &str) -> Result<&Register> {
-        let spellings = [name.to_owned(), name.to_uppercase(), format!("%{name}")];
-        let number = spellings.iter().find_map(|spelling| self.register_numbers.get(spelling));
-        Ok(&self.code().registers[*number.ok_or_else(|| Error::NoSuchRegister(name.to_owned()))? as usize])
+    /// Whether the thread has steps that lie past this window.
+    pub fn goes_on(&self, rank: usize, direction: Direction) -> bool {
+        match direction {
+            Direction::Forward => self.thread(rank).thread.end == End::LogFull,
+            Direction::Reverse => self.first_step > 0,
+        }
     }
 
-    /// Whether the line is in the program's own source.
-    pub fn is_own(&self, line: Option<Line>) -> bool {
-        line.is_some_and(|line| !self.toolkit_files[line.file])
+    /// All that may touch these bytes and some more, by thread and then by step.
+    pub fn accesses_near(&self, space: Space, span: Span) -> Vec<AccessId> {
+        let index = self.accesses.get_or_init(|| {
+            let mut index = HashMap::<_, Vec<_>>::new();
+            for (rank, thread) in (0..).zip(&self.capture.history.threads) {
+                let all = (0..).zip(&thread.accesses);
+                for (number, access) in
+                    all.filter(|(_, it)| matches!(it.space, Space::Global | Space::Shared))
+                {
+                    let within = access.span.filter(|span| span.len <= PIECE - span.start % PIECE);
+                    let key = (access.space, within.map(|span| span.start / PIECE));
+                    index.entry(key).or_default().push((rank, number));
+                }
+            }
+            index
+        });
+        let pieces = (span.start / PIECE..span.end().div_ceil(PIECE)).map(Some).chain([None]);
+        let mut near: Vec<_> =
+            pieces.filter_map(|piece| index.get(&(space, piece))).flatten().copied().collect();
+        near.sort();
+        near
     }
 }
 
@@ -134,11 +147,6 @@ fn check(capture: &Capture, launch: &Launch) -> Result<(), &'static str> {
     let (code, threads) = (&capture.history.code, &capture.history.threads);
     let require = |holds: bool, complaint| holds.then_some(()).ok_or(complaint);
     require(threads.len() as u64 == launch.block.volume(), "it has the wrong number of threads")?;
-    for instruction in &code.instructions {
-        require((instruction.function as usize) < code.functions.len(), "an instruction is in no function")?;
-        let mut registers = instruction.writes.iter().chain(&instruction.clobbers);
-        require(registers.all(|&number| (number as usize) < code.registers.len()), "a register is unknown")?;
-    }
     for thread in threads {
         let known = thread.steps.iter().all(|&index| (index as usize) < code.instructions.len());
         require(known, "a step is at no instruction")?;

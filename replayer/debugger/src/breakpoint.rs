@@ -1,226 +1,240 @@
-//! Places in the code as the user names them, and breakpoints on them.
+//! Breakpoints and watchpoints, and what the user has said about each.
 
-use std::fmt;
+use std::collections::HashMap;
+use std::rc::Rc;
 
-use rewarp_image::debug::{Line, full_name, short_name};
+use rewarp_trace::Dim3;
 
-use crate::block::Block;
+use crate::Debugger;
 use crate::error::{Error, Result};
-use crate::expression::integer;
-use crate::stepping::Direction;
-use crate::timeline::{Point, Timeline};
+use crate::expression::{Expression, parse};
+use crate::location::{Spots, Target};
+use crate::program::Program;
+use crate::sieve::check_condition;
+use crate::watch::{Watch, WatchKind};
 
-/// It is kept by name, so that it means the same in another launch.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Target {
-    Line { path: String, number: u32 },
-    Function(String),
-    Instruction { container: String, offset: u32 },
-}
+const KEPT_PROGRAMS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Breakpoint {
     pub number: u32,
     pub target: Target,
+    pub terms: Terms,
+    /// How often a movement has met it, in either direction. Lanes that meet it together count once.
+    pub hits: u64,
 }
 
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Target::Line { path, number } => {
-                write!(f, "{}:{number}", path.rsplit(['/', '\\']).next().unwrap_or(path))
-            }
-            Target::Function(name) => f.write_str(name),
-            Target::Instruction { container, offset } => write!(f, "{}+{offset:#x}", short_name(container)),
-        }
+/// When a breakpoint stops a movement. The default is always, for every thread of every launch.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub condition: Option<String>,
+    pub block: Option<Dim3>,
+    pub thread: Option<Dim3>,
+    /// So many more hits are passed over.
+    pub ignore: u64,
+    /// It is deleted when it stops.
+    pub temporary: bool,
+    pub disabled: bool,
+}
+
+impl Terms {
+    /// Whether threads that come to the breakpoint may differ in whether they stop.
+    pub(crate) fn is_selective(&self) -> bool {
+        self.condition.is_some() || self.block.is_some() || self.thread.is_some()
     }
 }
 
-/// Whether `whole` is `tail`, or ends in it after a separator.
-pub(crate) fn ends_with_part(whole: &str, tail: &str, separator: &str) -> bool {
-    whole.strip_suffix(tail).is_some_and(|head| head.is_empty() || head.ends_with(separator))
-}
-
-fn is_called(symbol: &str, name: &str) -> bool {
-    symbol == name || ends_with_part(&short_name(symbol), name, "::") || full_name(symbol) == name
-}
-
-impl Block {
-    /// The first instruction of a function with this name, and the function's level there.
-    pub fn find_function(&self, name: &str) -> Result<(u32, usize)> {
-        let mut rejected = std::collections::HashSet::new();
-        let instructions = 0..self.code().instructions.len() as u32;
-        let mut everywhere =
-            instructions.flat_map(|at| (0..self.places(at).len()).map(move |level| (at, level)));
-        let found = everywhere.find(|&(at, level)| {
-            rejected.insert(self.symbol(at, level)) && is_called(self.symbol(at, level), name)
-        });
-        found.ok_or_else(|| Error::NoSuchFunction(name.to_owned()))
+impl Breakpoint {
+    pub fn is_watchpoint(&self) -> bool {
+        matches!(self.target, Target::Watch { .. })
     }
 
-    /// `LINE` or `FILE:LINE`; `None` if the text is neither.
-    pub fn find_line(&self, text: &str, current: Option<Line>) -> Result<Option<Line>> {
-        let (file, number) =
-            text.rsplit_once(':').map_or((None, text), |(file, number)| (Some(file), number));
-        let Ok(number) = number.trim().parse() else { return Ok(None) };
-        let file = match file.map(|name| name.trim().trim_matches(['"', '\'']).trim_start_matches("./")) {
-            None => current.ok_or(Error::NoLines)?.file,
-            Some(_) if self.info.files().is_empty() => return Err(Error::NoLines),
-            Some(name) => (self.info.files().iter().position(|file| ends_with_part(&file.path, name, "/")))
-                .ok_or_else(|| Error::NoSuchFile(name.to_owned()))?,
-        };
-        Ok(Some(Line { file, number }))
-    }
-
-    /// A bare line is in the file of `line`, and a bare offset in the function of `instruction`.
-    pub fn find_target(&self, text: &str, instruction: u32, line: Option<Line>) -> Result<Target> {
-        if let Some(address) = text.strip_prefix('*') {
-            let (function, offset) = match address.rsplit_once('+') {
-                Some((name, offset)) => (self.find_function(name.trim())?.0, integer(offset.trim())),
-                None => (instruction, integer(address.trim())),
-            };
-            let offset = offset.ok_or_else(|| Error::BadLocation(text.to_owned()))?;
-            let container = &self.function(function).container;
-            let mut candidates = 0..self.code().instructions.len() as u32;
-            if !candidates.any(|at| {
-                u64::from(self.instruction(at).offset) == offset && self.function(at).container == *container
-            }) {
-                return Err(Error::NoSuchInstruction { function: short_name(container), offset });
-            }
-            return Ok(Target::Instruction { container: container.clone(), offset: offset as u32 });
-        }
-        let Some(wanted) = self.find_line(text, line)? else {
-            return self.find_function(text).map(|_| Target::Function(text.to_owned()));
-        };
-        let file = &self.info.files()[wanted.file];
-        match self.info.lines().filter(|line| line.file == wanted.file && line.number >= wanted.number).min()
-        {
-            Some(Line { number, .. }) => Ok(Target::Line { path: file.path.clone(), number }),
-            None => Err(Error::NoSuchLine { file: file.name().to_owned(), line: wanted.number }),
-        }
+    pub(crate) fn is_once_a_launch(&self) -> bool {
+        matches!(self.target, Target::Kernel(_)) && !self.terms.is_selective()
     }
 }
+
+/// A breakpoint on code, for one program.
+pub(crate) struct Armed {
+    pub breakpoint: Breakpoint,
+    pub spots: Spots,
+    pub condition: Option<Result<Expression, String>>,
+}
+
+pub(crate) type ArmedProgram = (Rc<Program>, Rc<[Armed]>);
 
 #[derive(Default)]
 pub(crate) struct Breakpoints {
     pub all: Vec<Breakpoint>,
+    pub watches: HashMap<u32, Watch>,
     last_number: u32,
-    /// By instruction of the block in focus, in order of level. Filled in as they are met.
-    triggers: Vec<Option<Vec<Trigger>>>,
-}
-
-#[derive(Clone, Copy)]
-struct Trigger {
-    number: u32,
-    level: usize,
-    on: On,
-}
-
-#[derive(Clone, Copy)]
-enum On {
-    Line,
-    Call,
-    Instruction,
+    armed: Vec<ArmedProgram>,
+    /// It grows whenever the places that may stop a movement change.
+    pub edition: u64,
 }
 
 impl Breakpoints {
-    pub fn add(&mut self, target: Target) -> &Breakpoint {
-        self.forget_code();
+    pub fn add(&mut self, target: Target, terms: Terms) -> &Breakpoint {
+        self.changed();
         self.last_number += 1;
-        self.all.push_mut(Breakpoint { number: self.last_number, target })
+        self.all.push_mut(Breakpoint { number: self.last_number, target, terms, hits: 0 })
+    }
+
+    fn index(&self, number: u32) -> Result<usize> {
+        self.all
+            .iter()
+            .position(|breakpoint| breakpoint.number == number)
+            .ok_or(Error::NoSuchBreakpoint(number))
     }
 
     pub fn remove(&mut self, number: u32) -> Result<()> {
-        self.forget_code();
-        let index = self.all.iter().position(|breakpoint| breakpoint.number == number);
-        self.all.remove(index.ok_or(Error::NoSuchBreakpoint(number))?);
+        self.all.remove(self.index(number)?);
+        self.watches.remove(&number);
+        self.changed();
         Ok(())
     }
 
-    pub fn forget_code(&mut self) {
-        self.triggers.clear();
+    fn changed(&mut self) {
+        self.armed.clear();
+        self.edition += 1;
     }
 
-    /// The first breakpoint at this step that lies past `from`, and the frame that it is in.
-    pub fn hit(
-        &mut self,
-        timeline: Timeline,
-        step: u32,
-        direction: Direction,
-        from: Point,
-    ) -> Option<(u32, Point)> {
-        if self.all.is_empty() {
-            return None;
-        }
-        let index = timeline.index(step);
-        self.triggers.resize(timeline.block.code().instructions.len(), None);
-        let triggers =
-            self.triggers[index as usize].get_or_insert_with(|| triggers(&self.all, timeline.block, index));
-        let hits = triggers.iter().filter(|&&Trigger { level, on, .. }| {
-            let begins = match on {
-                On::Line => timeline.beginnings(step).line <= level,
-                On::Call => timeline.beginnings(step).call <= level,
-                On::Instruction => step != from.step,
-            };
-            begins && direction.is_past((step, level), (from.step, from.level))
-        });
-        direction.first(hits).map(|trigger| (trigger.number, Point { step, level: trigger.level }))
+    pub fn enabled(&self) -> impl Iterator<Item = &Breakpoint> {
+        self.all.iter().filter(|breakpoint| !breakpoint.terms.disabled)
     }
 
-    /// The nearest hit past `step` of `current` by another thread of the block, with that thread's rank.
-    pub fn hit_elsewhere(
-        &mut self,
-        current: Timeline,
-        step: u32,
-        direction: Direction,
-    ) -> Option<(usize, u32, Point)> {
-        if self.all.is_empty() {
-            return None;
+    pub fn enabled_watches(&self) -> impl Iterator<Item = &Watch> {
+        self.enabled().filter_map(|breakpoint| self.watches.get(&breakpoint.number))
+    }
+
+    /// Those that are enabled and lie in this program.
+    pub fn armed(&mut self, program: &Rc<Program>) -> Rc<[Armed]> {
+        if let Some((_, armed)) = self.armed.iter().find(|(known, _)| Rc::ptr_eq(known, program)) {
+            return armed.clone();
         }
-        // No thread counts as ahead of one that has only just started.
-        let just_started = direction == Direction::Forward && step <= current.first_line().step;
-        let now = current.moment(if just_started { 0 } else { step });
-        let others = current.block.threads().filter(|other| other.rank != current.rank && other.len() > 0);
-        let hits = others.filter_map(|other| {
-            let outside =
-                Point { step: if direction == Direction::Forward { 0 } else { other.len() }, level: 0 };
-            direction.steps(other.step_from(now).min(other.len() - 1), other.len()).find_map(|step| {
-                let (number, point) = self.hit(other, step, direction, outside)?;
-                let moment = other.moment(step);
-                let is_new = direction.is_past(moment, now) && !other.runs_with(current, step);
-                is_new.then_some((moment, (other.rank, number, point)))
-            })
+        let armed = self.enabled().filter(|it| !it.is_watchpoint()).map(|breakpoint| Armed {
+            spots: Spots::of(&breakpoint.target, program),
+            condition: (breakpoint.terms.condition.as_ref())
+                .map(|text| parse(text, &program.info).map_err(|error| error.to_string())),
+            breakpoint: breakpoint.clone(),
         });
-        let nearest = hits.reduce(|best, hit| if direction.is_past(best.0, hit.0) { hit } else { best });
-        nearest.map(|(_, hit)| hit)
+        let armed: Rc<[_]> = armed.filter(|armed| armed.spots.all.iter().any(|it| !it.is_empty())).collect();
+        self.armed.truncate(KEPT_PROGRAMS - 1);
+        self.armed.insert(0, (program.clone(), armed.clone()));
+        armed
+    }
+
+    /// Counts a hit of each of these, and returns the first that stops.
+    pub fn count_hit(&mut self, numbers: &[u32]) -> Option<u32> {
+        let mut stopping = Vec::new();
+        for breakpoint in self.all.iter_mut().filter(|it| numbers.contains(&it.number)) {
+            breakpoint.hits += 1;
+            match &mut breakpoint.terms.ignore {
+                0 => stopping.push((breakpoint.number, breakpoint.terms.temporary)),
+                left => *left -= 1,
+            }
+        }
+        for &(number, _) in stopping.iter().filter(|(_, temporary)| *temporary) {
+            self.remove(number).expect("it has just been seen");
+        }
+        stopping.first().map(|&(number, _)| number)
     }
 }
 
-fn triggers(breakpoints: &[Breakpoint], block: &Block, index: u32) -> Vec<Trigger> {
-    let (places, instruction) = (block.places(index), block.instruction(index));
-    // A function's header line is all prologue, so a breakpoint on it is one on the function.
-    let header = index.checked_sub(1).filter(|&before| {
-        block.is_before_body(before) && block.instruction(before).function == instruction.function
-    });
-    let mut triggers = Vec::new();
-    for (level, place) in places.iter().enumerate() {
-        for Breakpoint { number, target } in breakpoints {
-            let on = match target {
-                Target::Line { path, number } => {
-                    let is_it =
-                        |line: Line| line.number == *number && block.info.files()[line.file].path == *path;
-                    let on_header =
-                        level == 0 && header.and_then(|at| block.places(at)[0].line).is_some_and(is_it);
-                    place.line.is_some_and(is_it).then_some(On::Line).or(on_header.then_some(On::Call))
-                }
-                Target::Function(name) => is_called(block.symbol(index, level), name).then_some(On::Call),
-                Target::Instruction { container, offset } => {
-                    let here = *offset == instruction.offset && *container == block.function(index).container;
-                    (here && level + 1 == places.len()).then_some(On::Instruction)
-                }
-            };
-            triggers.extend(on.map(|on| Trigger { number: *number, level, on }));
+impl Debugger {
+    pub fn breakpoints(&self) -> &[Breakpoint] {
+        &self.breakpoints.all
+    }
+
+    /// `LINE`, `+N`, `FILE:LINE`, `FUNCTION`, `KERNEL`, `*OFFSET` or `*FUNCTION+OFFSET`, in the code of any launch;
+    /// if the text is empty, where the selected frame is. A line without code stands for the next that has some.
+    pub fn find_target(&mut self, location: &str) -> Result<Target> {
+        let (timeline, frame) = (self.focus.timeline(), self.focus.frame());
+        let line = timeline.place(frame).line;
+        let location = match line {
+            _ if !location.is_empty() => location.to_owned(),
+            Some(line) => line.number.to_string(),
+            None => "*$pc".to_owned(),
+        };
+        self.recording.find_target(&location, &self.focus.block, timeline.index(frame.step), line)
+    }
+
+    /// At a location as [`Self::find_target`] takes it, with the default terms.
+    pub fn add_breakpoint(&mut self, location: &str) -> Result<&Breakpoint> {
+        let target = self.find_target(location)?;
+        self.set_breakpoint(target, Terms::default())
+    }
+
+    pub fn set_breakpoint(&mut self, target: Target, terms: Terms) -> Result<&Breakpoint> {
+        if let Target::Watch { expression, kind } = &target {
+            return self.add_watchpoint(expression, *kind, false, terms);
+        }
+        self.check_terms(&target, &terms)?;
+        self.anchor = None;
+        Ok(self.breakpoints.add(target, terms))
+    }
+
+    /// Watches an expression of the selected frame. With `by_location`, it watches the memory that the expression
+    /// names now, whatever becomes of the variables in it.
+    pub fn add_watchpoint(
+        &mut self,
+        expression: &str,
+        kind: WatchKind,
+        by_location: bool,
+        terms: Terms,
+    ) -> Result<&Breakpoint> {
+        let watch = self.make_watch(expression, kind, by_location)?;
+        let target = Target::Watch { expression: expression.to_owned(), kind };
+        self.check_terms(&target, &terms)?;
+        self.anchor = None;
+        let number = self.breakpoints.add(target, terms).number;
+        self.breakpoints.watches.insert(number, watch);
+        Ok(self.breakpoints.all.last().expect("it has just been added"))
+    }
+
+    pub fn change_breakpoint(&mut self, number: u32, change: impl FnOnce(&mut Terms)) -> Result<&Breakpoint> {
+        let index = self.breakpoints.index(number)?;
+        let Breakpoint { target, terms: old, .. } = self.breakpoints.all[index].clone();
+        let mut terms = old.clone();
+        change(&mut terms);
+        if (&terms.condition, terms.block, terms.thread) != (&old.condition, old.block, old.thread) {
+            self.check_terms(&target, &terms)?;
+        }
+        self.anchor = None;
+        self.breakpoints.changed();
+        self.breakpoints.all[index].terms = terms;
+        Ok(&self.breakpoints.all[index])
+    }
+
+    pub fn delete_breakpoint(&mut self, number: u32) -> Result<()> {
+        self.breakpoints.remove(number)
+    }
+
+    /// As far as the code in focus can tell, if the target is in it.
+    fn check_terms(&mut self, target: &Target, terms: &Terms) -> Result<()> {
+        let block = self.focus.block.clone();
+        let spots = Spots::of(target, &block);
+        let is_here = spots.all.iter().any(|it| !it.is_empty());
+        match (terms.block, terms.thread) {
+            (Some(index), _) if is_here && !block.launch.grid.contains(index) => {
+                return Err(Error::NoSuchBlock { index, size: block.launch.grid });
+            }
+            (_, Some(index)) if is_here && !block.launch.block.contains(index) => {
+                return Err(Error::NoSuchThread { index, size: block.launch.block });
+            }
+            _ => {}
+        }
+        let Some(text) = &terms.condition else { return Ok(()) };
+        match parse(text, &block.info) {
+            Ok(condition) if is_here => {
+                check_condition(&condition, &spots, &block, &mut self.recording.around(&block), &self.values)
+            }
+            Ok(condition) if matches!(target, Target::Watch { .. }) => {
+                self.with_evaluator(self.focus.frame(), |evaluator| evaluator.holds(&condition).map(drop)).0
+            }
+            // It may cast to a type that only the other code has.
+            Err(error) if is_here || !text.contains(')') => Err(error),
+            _ => Ok(()),
         }
     }
-    triggers
 }

@@ -23,11 +23,11 @@ pub enum Error {
     NoSuchBreakpoint(u32),
     #[error("this code has no line information; build it with -G or -lineinfo")]
     NoLines,
-    #[error("this launch's code has no source file \"{0}\"")]
+    #[error("the launched code has no source file \"{0}\"")]
     NoSuchFile(String),
-    #[error("{file} has no code at or after line {line} in this launch's module")]
+    #[error("{file} has no code at or after line {line}")]
     NoSuchLine { file: String, line: u32 },
-    #[error("this launch's code has no function \"{0}\"")]
+    #[error("the launched code has no function \"{0}\"")]
     NoSuchFunction(String),
     #[error("{function} has no instruction at offset {offset:#x}")]
     NoSuchInstruction { function: String, offset: u64 },
@@ -49,10 +49,36 @@ pub enum Error {
     NoAddress,
     #[error("index {index} is outside {ty}")]
     OutOfBounds { index: i128, ty: String },
+    #[error("cannot repeat a value {0} times")]
+    BadCount(i128),
+    #[error("a recording cannot call functions")]
+    NoCalls,
+    #[error("this launch's code has no type {0}")]
+    NoSuchType(String),
+    #[error("the kernel has no parameter {0}")]
+    NoSuchParameter(usize),
+    #[error("\"{0}\" cannot name a convenience variable")]
+    ReservedName(String),
+    #[error("the value is <{0}>")]
+    NotKnown(crate::Unknown),
+    #[error("\"{0}\" cannot change, so there is nothing to watch")]
+    NothingToWatch(String),
+    #[error("there is no block {index}: the grid is {size}")]
+    NoSuchBlock { index: Dim3, size: Dim3 },
+    #[error("the launch ran differently this time, and the thread does not come to that place")]
+    PositionLost,
     #[error("division by zero")]
     DivisionByZero,
     #[error("syntax error: expected {expected}, found {found}")]
     Syntax { expected: &'static str, found: String },
+}
+
+impl Error {
+    pub(crate) const INTERRUPTED: Error = Error::Replay(rewarp_replayer::Error::Interrupted);
+
+    pub fn is_interruption(&self) -> bool {
+        matches!(self, Error::Replay(rewarp_replayer::Error::Interrupted))
+    }
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,24 +1,34 @@
 //! What can be seen from the present position.
 
-use rewarp_image::debug::{Line, SourceFile, short_name};
+use rewarp_image::debug::{Line, SourceFile, full_name};
 use rewarp_trace::history::Instruction;
 
 use crate::error::{Error, Result};
-use crate::expression::{self, Evaluator};
-use crate::memory::Memory;
-use crate::timeline::Point;
+use crate::expression::{self, Environment, Evaluator};
+use crate::scene::View;
+use crate::timeline::{Point, Timeline};
+use crate::value::Value;
 use crate::{Debugger, Doubt, Format, Unknown};
 
 pub struct Frame<'a> {
     /// From 0, the innermost.
     pub number: usize,
     pub function: String,
+    /// Mangled.
+    pub symbol: &'a str,
     pub inlined: bool,
     pub line: Option<SourceLine<'a>>,
     /// The one about to be executed; for a caller, its call.
     pub instruction: &'a Instruction,
     /// The function that the instruction's offset counts from.
     pub container: String,
+}
+
+impl Frame<'_> {
+    /// With template arguments and parameters.
+    pub fn signature(&self) -> String {
+        full_name(self.symbol)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -58,15 +68,16 @@ impl Debugger {
         SourceLine { file: &self.focus.block.info.files()[line.file], number: line.number }
     }
 
-    fn describe(&self, number: usize, point: Point) -> Frame<'_> {
-        let (block, index) = (&self.focus.block, self.focus.timeline().index(point.step));
+    pub(crate) fn describe(&self, timeline: Timeline, number: usize, point: Point) -> Frame<'_> {
+        let (block, index) = (&self.focus.block, timeline.index(point.step));
         Frame {
             number,
-            function: short_name(block.symbol(index, point.level)),
+            function: block.short_name(block.symbol(index, point.level)),
+            symbol: block.symbol(index, point.level),
             inlined: point.level > 0,
             line: block.places(index)[point.level].line.map(|line| self.source_line(line)),
             instruction: block.instruction(index),
-            container: short_name(&block.function(index).container),
+            container: block.short_name(&block.function(index).container),
         }
     }
 
@@ -80,11 +91,11 @@ impl Debugger {
     }
 
     pub fn frame(&self, number: usize) -> Result<Frame<'_>> {
-        Ok(self.describe(number, self.point(number)?))
+        Ok(self.describe(self.focus.timeline(), number, self.point(number)?))
     }
 
     pub fn selected_frame(&self) -> Frame<'_> {
-        self.describe(self.focus.selected, self.focus.frame())
+        self.describe(self.focus.timeline(), self.focus.selected, self.focus.frame())
     }
 
     /// `LINE`, `FILE:LINE`, or the first line of `FUNCTION`.
@@ -107,7 +118,7 @@ impl Debugger {
         let start = before.len() - before.iter().rev().take_while(inside).count();
         let range = start..before.len() + after.iter().take_while(inside).count();
         Ok(Listing {
-            function: short_name(&block.function(member).name),
+            function: block.short_name(&block.function(member).name),
             current: range.contains(&(current as usize)).then(|| current as usize - start),
             instructions: &block.code().instructions[range],
         })
@@ -132,24 +143,73 @@ impl Debugger {
     }
 
     /// Runs `work` in a frame, and returns its doubts too.
-    fn with_evaluator<T>(&mut self, frame: Point, work: impl FnOnce(&mut Evaluator) -> T) -> (T, Vec<Doubt>) {
-        let launch = self.capture().launch;
-        let before = &mut |span| self.session.read(launch, span).map_err(|error| error.to_string());
-        let memory =
-            Memory { timeline: self.focus.timeline(), step: self.focus.top.step, before, doubts: Vec::new() };
-        let mut evaluator = Evaluator { memory, frame, earlier: &self.values };
-        (work(&mut evaluator), evaluator.memory.doubts)
+    pub(crate) fn with_evaluator<T>(
+        &mut self,
+        frame: Point,
+        work: impl FnOnce(&mut Evaluator) -> T,
+    ) -> (T, Vec<Doubt>) {
+        let (block, timeline) = (&self.focus.block, self.focus.timeline());
+        let mut outside = self.recording.around(block);
+        let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
+        view.memory.marks_others = true;
+        let names = Environment {
+            program: block,
+            scopes: &timeline.place(frame).scopes,
+            values: &self.values,
+            fixed: &[],
+        };
+        (work(&mut Evaluator::new(&mut view, names)), view.memory.doubts)
+    }
+
+    fn show(&mut self, text: &str, format: Format) -> Result<((Value, String), Vec<Doubt>)> {
+        let expression = expression::parse(text, &self.focus.block.info)?;
+        let (shown, doubts) = self.with_evaluator(self.focus.frame(), |evaluator| {
+            evaluator.evaluate(&expression).map(|value| evaluator.show(value, format))
+        });
+        self.recording.check_interrupt()?;
+        Ok((shown?, doubts))
+    }
+
+    pub(crate) fn remember(&mut self, (value, text): (Value, String), doubts: Vec<Doubt>) -> Evaluation {
+        self.values.earlier.push((value, self.focus.block.program.clone()));
+        Evaluation { number: self.values.earlier.len(), text, doubts }
     }
 
     /// A C expression, in the selected frame.
     pub fn evaluate(&mut self, text: &str, format: Format) -> Result<Evaluation> {
-        let expression = expression::parse(text)?;
-        let (shown, doubts) = self.with_evaluator(self.focus.frame(), |evaluator| {
-            evaluator.evaluate(&expression).map(|value| evaluator.show(value, format))
+        let (shown, doubts) = self.show(text, format)?;
+        Ok(self.remember(shown, doubts))
+    }
+
+    /// [`Self::evaluate`], for a value that gets no number.
+    pub fn peek(&mut self, text: &str, format: Format) -> Result<(String, Vec<Doubt>)> {
+        self.show(text, format).map(|((_, text), doubts)| (text, doubts))
+    }
+
+    /// Later expressions can refer to the present value of this one as `$name`.
+    pub fn name_value(&mut self, name: &str, text: &str) -> Result<()> {
+        let is_word = name.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_')
+            && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
+        if !is_word || name == "pc" || self.focus.block.find_register(name).is_ok() {
+            return Err(Error::ReservedName(format!("${name}")));
+        }
+        let ((value, _), _) = self.show(text, Format::Natural)?;
+        self.values.named.insert(name.to_owned(), (value, self.focus.block.program.clone()));
+        self.breakpoints.edition += 1;
+        Ok(())
+    }
+
+    /// The kernel's parameters as the launch passed them, `$arg0` and so on. They need no debug information.
+    pub fn raw_arguments(&mut self) -> Variables {
+        let (values, doubts) = self.with_evaluator(self.focus.frame(), |evaluator| {
+            let parameters = evaluator.scene.outside().parameters();
+            let shown = parameters.iter().enumerate().map(|(number, parameter)| {
+                let value = expression::parameter(parameter, &evaluator.names.program.info);
+                (format!("$arg{number}"), evaluator.show(value, Format::Natural).1)
+            });
+            shown.collect()
         });
-        let (value, text) = shown?;
-        self.values.push(value);
-        Ok(Evaluation { number: self.values.len(), text, doubts })
+        Variables { values, doubts }
     }
 
     pub fn arguments(&mut self, frame: usize) -> Result<Variables> {
@@ -166,9 +226,7 @@ impl Debugger {
             return Err(Error::NoVariables);
         }
         let (values, doubts) = self.with_evaluator(frame, |evaluator| {
-            let timeline = evaluator.memory.timeline;
-            let scopes = timeline.place(frame).scopes.iter().rev();
-            let variables = scopes.flat_map(|&scope| timeline.block.info.variables(scope));
+            let variables = evaluator.names.locals();
             let shown = variables.filter(|variable| variable.parameter == parameters).map(|variable| {
                 let value = evaluator.variable(variable);
                 (variable.name.clone(), evaluator.show(value, Format::Natural).1)

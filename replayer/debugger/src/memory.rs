@@ -1,25 +1,46 @@
 //! Memory as it was when a thread was at a step.
 //!
 //! A load is as good a witness as a store: each byte has the value of the latest access that is over.
-//! A read costs one pass over the block's accesses.
+//! A read costs one pass over the block's accesses near those bytes.
 
 use std::ops::Range;
 
-use rewarp_trace::Span;
 use rewarp_trace::history::{Access, AccessKind, End, Form, Space};
+use rewarp_trace::{Span, SpanSet};
 
 use crate::timeline::Timeline;
 use crate::value::{Byte, Doubt, Unknown};
 
-/// Reads global memory as it was before the launch, or says why it cannot.
-pub(crate) type Before<'a> = dyn FnMut(Span) -> Result<Vec<u8>, String> + 'a;
+/// What a history does not hold of its launch.
+pub(crate) trait Outside {
+    /// Global memory as it was before the launch, or why it cannot be read.
+    fn before(&mut self, span: Span) -> Result<Vec<u8>, String>;
+
+    /// The bytes that other blocks store to, if that can be found out.
+    fn stored_by_others(&mut self, _span: Span) -> Option<SpanSet> {
+        None
+    }
+
+    /// Where each of the kernel's parameters lies, and its type as far as the kernel's symbol tells.
+    fn parameters(&mut self) -> Vec<(Range<usize>, Option<String>)> {
+        Vec::new()
+    }
+
+    fn check_interrupt(&self) -> crate::error::Result<()> {
+        Ok(())
+    }
+}
 
 pub(crate) struct Memory<'a> {
     pub timeline: Timeline<'a>,
     pub step: u32,
-    pub before: &'a mut Before<'a>,
+    pub outside: &'a mut dyn Outside,
+    /// Asking what other blocks store to costs a run, so searches do without.
+    pub marks_others: bool,
     /// About all that has been read so far.
     pub doubts: Vec<Doubt>,
+    /// Of that, the global bytes that another block may have changed.
+    pub marked: SpanSet,
 }
 
 /// An access to some of the bytes in question.
@@ -123,17 +144,30 @@ fn overlap(access: &Access, space: Space, span: Span) -> Option<Range<usize>> {
 }
 
 impl<'a> Memory<'a> {
+    pub fn new(timeline: Timeline<'a>, step: u32, outside: &'a mut dyn Outside) -> Self {
+        Memory {
+            timeline,
+            step,
+            outside,
+            marks_others: false,
+            doubts: Vec::new(),
+            marked: SpanSet::default(),
+        }
+    }
+
     /// What was stored before step `since` belonged to an earlier call.
     pub fn local(&self, span: Span, since: u32) -> Vec<Byte> {
-        let mut bytes = vec![Err(Unknown::NotYetSet); span.len as usize];
-        for access in
-            self.timeline.thread.accesses.iter().filter(|access| (since..self.step).contains(&access.step))
-        {
+        let (mut bytes, mut missing) = (vec![None; span.len as usize], span.len);
+        for access in self.timeline.accesses(since..self.step).iter().rev() {
             for index in overlap(access, Space::Local, span).into_iter().flatten() {
-                bytes[index] = byte_of(access, span.start + index as u64);
+                missing -= u64::from(bytes[index].is_none());
+                bytes[index].get_or_insert_with(|| byte_of(access, span.start + index as u64));
+            }
+            if missing == 0 {
+                break;
             }
         }
-        bytes
+        bytes.into_iter().map(|byte| byte.unwrap_or(Err(Unknown::NotYetSet))).collect()
     }
 
     /// Global memory that no kernel changes.
@@ -150,7 +184,7 @@ impl<'a> Memory<'a> {
             }
         }
         if bytes.iter().any(Result::is_err) {
-            match (self.before)(span) {
+            match self.outside.before(span) {
                 Ok(read) => bytes.iter_mut().zip(read).for_each(|(byte, read)| *byte = Ok(read)),
                 Err(cause) => self.doubt(Doubt::Unreadable(cause)),
             }
@@ -171,11 +205,12 @@ impl<'a> Memory<'a> {
             _ => vec![Err(Unknown::NotYetSet); evidence.len()],
         };
         let address = |index: usize| span.start.wrapping_add(index as u64);
-        let mut is_firsthand = true;
+        let mut secondhand = Vec::new();
         for (index, (byte, evidence)) in bytes.iter_mut().zip(&evidence).enumerate() {
             *byte = evidence.value(address(index), *byte);
-            is_firsthand &=
-                byte.is_err() || evidence.own.is_some_and(|own| byte_of(own, address(index)) == *byte);
+            if byte.is_ok() && evidence.own.is_none_or(|own| byte_of(own, address(index)) != *byte) {
+                secondhand.push(address(index));
+            }
         }
         let block = self.timeline.block;
         let is_complete = space == Space::Shared && block.threads().all(|it| it.thread.end != End::LogFull);
@@ -193,17 +228,21 @@ impl<'a> Memory<'a> {
                 }
             }
         }
-        if !is_firsthand || bytes.contains(&Err(Unknown::NotYetSet)) {
-            self.doubt_writers(space);
+        if !secondhand.is_empty() && space == Space::Global && block.launch.grid.volume() > 1 {
+            self.doubt_other_blocks(span, &secondhand);
+        }
+        if !secondhand.is_empty() || bytes.contains(&Err(Unknown::NotYetSet)) {
+            self.doubt_unlogged();
         }
         bytes
     }
 
     fn witnesses(&self, space: Space, span: Span) -> Vec<Witness<'a>> {
+        let near = self.timeline.block.accesses_near(space, span);
         let mut witnesses = Vec::new();
-        for other in self.timeline.block.threads() {
-            let mut undecided = None;
-            for access in &other.thread.accesses {
+        for accesses in near.chunk_by(|one, other| one.0 == other.0) {
+            let (other, mut undecided) = (self.timeline.block.thread(accesses[0].0 as usize), None);
+            for access in accesses.iter().map(|&(_, index)| &other.thread.accesses[index as usize]) {
                 let Some(bytes) = overlap(access, space, span) else { continue };
                 let when = match undecided.get_or_insert_with(|| self.timeline.undecided(self.step, other)) {
                     range if access.step < range.start => When::Past,
@@ -216,11 +255,18 @@ impl<'a> Memory<'a> {
         witnesses
     }
 
-    fn doubt_writers(&mut self, space: Space) {
-        let (timeline, step) = (self.timeline, self.step);
-        if space == Space::Global && timeline.block.launch.grid.volume() > 1 {
-            self.doubt(Doubt::OtherBlocks);
+    fn doubt_other_blocks(&mut self, span: Span, addresses: &[u64]) {
+        let Some(stored) = self.marks_others.then(|| self.outside.stored_by_others(span)).flatten() else {
+            return self.doubt(Doubt::OtherBlocks);
+        };
+        for byte in addresses.iter().map(|&address| Span::new(address, 1)).filter(|&it| stored.covers(it)) {
+            self.marked.insert(byte);
+            self.doubt(Doubt::StoredByOthers);
         }
+    }
+
+    fn doubt_unlogged(&mut self) {
+        let (timeline, step) = (self.timeline, self.step);
         let mut cut_short = timeline.block.threads().filter(|other| other.thread.end == End::LogFull);
         if cut_short.any(|other| timeline.undecided(step, other).end == other.len()) {
             self.doubt(Doubt::UnloggedSteps);

@@ -7,38 +7,17 @@ use rewarp_trace::history::End;
 
 use crate::timeline::Timeline;
 
-const WARP_SIZE: usize = 32;
-
-/// One order of all steps of a block that agrees with its barriers and roughly with its clocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment {
-    barriers: usize,
-    clock: u64,
-    step: u32,
-    warp: usize,
-}
+pub(crate) const WARP_SIZE: usize = 32;
 
 impl Timeline<'_> {
-    pub fn moment(self, step: u32) -> Moment {
-        let clock = self.clock_bounds(step).0.unwrap_or(0);
-        Moment { barriers: self.barriers_passed(step), clock, step, warp: self.rank / WARP_SIZE }
-    }
-
-    /// The first step whose moment is not before this one.
-    pub fn step_from(self, moment: Moment) -> u32 {
-        let (mut low, mut high) = (0, self.len());
-        while low < high {
-            let middle = low.midpoint(high);
-            if self.moment(middle) < moment { low = middle + 1 } else { high = middle }
-        }
-        low
-    }
-
     /// The steps of `other` that may or may not have been made when this thread is at `step`. Earlier
     /// ones have been; later ones have not.
     pub fn undecided(self, step: u32, other: Timeline) -> Range<u32> {
         if other.rank == self.rank {
             return step..step;
+        }
+        if other.len() == 0 {
+            return 0..0;
         }
         let (mut done, mut undone) = (0, other.len());
         let shared =
@@ -70,17 +49,23 @@ impl Timeline<'_> {
         done.min(undone)..done.max(undone)
     }
 
-    /// Where `other` may be when this thread is at `step`; at the same instruction, if that is possible.
+    /// Where `other` may be when this thread is at `step`. If it can, it is at the same instruction, or else
+    /// waits at its next barrier.
     pub fn corresponding(self, step: u32, other: Timeline) -> u32 {
         let (range, last) = (self.undecided(step, other), other.len() - 1);
         let same = (range.start..=range.end.min(last)).find(|&there| other.index(there) == self.index(step));
-        same.unwrap_or(range.start.min(last))
+        let waiting =
+            Some(range.end.min(last)).filter(|&it| it >= range.start && other.instruction(it).barrier);
+        same.or(waiting).unwrap_or(range.start.min(last))
     }
 
     pub fn runs_with(self, other: Timeline, step: u32) -> bool {
+        self.active_lanes(step) & self.lane_bit(other) != 0
+    }
+
+    pub fn active_lanes(self, step: u32) -> u32 {
         let lanes = &self.thread.active_lanes;
-        let current = lanes[..lanes.partition_point(|change| change.step <= step)].last();
-        current.is_some_and(|change| change.value & self.lane_bit(other) != 0)
+        lanes[..lanes.partition_point(|change| change.step <= step)].last().map_or(0, |change| change.value)
     }
 
     fn lane_bit(self, other: Timeline) -> u32 {
@@ -99,7 +84,7 @@ impl Timeline<'_> {
             .map(|(change, end)| change.step..end)
     }
 
-    fn barriers_passed(self, step: u32) -> usize {
+    pub fn barriers_passed(self, step: u32) -> usize {
         self.barriers().partition_point(|&barrier| barrier < step)
     }
 

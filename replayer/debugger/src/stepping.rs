@@ -6,7 +6,9 @@
 
 use rewarp_image::debug::Place;
 
-use crate::breakpoint::Breakpoints;
+use crate::error::Result;
+use crate::location::Spots;
+use crate::lookout::Lookout;
 use crate::timeline::{Point, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +25,8 @@ pub enum Motion {
     NextInstruction,
     Finish,
     Continue,
+    /// As `Next`, but it does not go round a loop: it stops only further on in the code, or in a caller.
+    Until,
 }
 
 /// Why a movement stopped.
@@ -34,6 +38,10 @@ pub enum Stop {
     End,
     /// The thread is at its first step.
     Start,
+    /// Forwards, the thread is just past the instruction; in reverse, it is about to execute it.
+    Watchpoint(u32),
+    /// The thread has left the call whose variables this watchpoint watches.
+    LeftScope(u32),
 }
 
 /// The outermost levels at which a step begins a line, and a call. All deeper levels begin there too.
@@ -57,11 +65,12 @@ impl Direction {
         if self == Direction::Forward { item > origin } else { item < origin }
     }
 
-    /// The steps of a thread from this one on.
-    pub(crate) fn steps(self, from: u32, len: u32) -> impl Iterator<Item = u32> {
-        let next =
-            move |&step: &u32| step.checked_add_signed(if self == Direction::Forward { 1 } else { -1 });
-        std::iter::successors(Some(from), next).take_while(move |&step| step < len)
+    pub(crate) fn along<T>(self, mut items: impl DoubleEndedIterator<Item = T>) -> impl Iterator<Item = T> {
+        std::iter::from_fn(move || self.first(&mut items))
+    }
+
+    pub fn opposite(self) -> Direction {
+        if self == Direction::Forward { Direction::Reverse } else { Direction::Forward }
     }
 }
 
@@ -70,7 +79,7 @@ fn common_calls(one: &[Place], other: &[Place]) -> usize {
     one.iter().zip(other).take_while(|(one, other)| one.inlined == other.inlined).count().max(1)
 }
 
-impl Timeline<'_> {
+impl<'a> Timeline<'a> {
     /// An optimised callee has no prologue: its first line is real work.
     fn is_prologue(self, step: u32) -> bool {
         self.block.is_before_body(self.index(step))
@@ -81,14 +90,26 @@ impl Timeline<'_> {
         self.block.is_glue(self.index(step))
     }
 
+    /// The last step of this call before this one, apart from glue.
+    fn previous_work(self, step: u32) -> Option<u32> {
+        let mut earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
+        earlier.find(|&step| !self.is_glue(step))
+    }
+
+    /// Where a line goes on after a call that was inlined in it, that call's last place. cuda-gdb stops there
+    /// in `-G` code, though not after a real call.
+    fn resumes_from(self, step: u32) -> Option<&'a Place> {
+        let now = self.places(step);
+        let is_statement = !now[0].scopes.is_empty() && !self.is_glue(step);
+        let before = self.places(self.previous_work(step).filter(|_| is_statement)?);
+        before.last().filter(|_| before.len() > now.len())
+    }
+
     pub fn beginnings(self, step: u32) -> Beginnings {
         if self.is_prologue(step) || self.is_glue(step) {
             return Beginnings::NONE;
         }
-        let mut earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
-        let Some(previous) =
-            earlier.find(|&step| !self.is_glue(step)).filter(|&step| !self.is_prologue(step))
-        else {
+        let Some(previous) = self.previous_work(step).filter(|&step| !self.is_prologue(step)) else {
             return Beginnings { line: 0, call: 0 };
         };
         let (before, now) = (self.places(previous), self.places(step));
@@ -99,128 +120,244 @@ impl Timeline<'_> {
         }
     }
 
-    /// The kernel's first statement.
+    /// The kernel's first statement, or the start of a later window.
     pub fn first_line(self) -> Point {
-        Point { step: (0..self.len()).find(|&step| !self.is_prologue(step)).unwrap_or(0), level: 0 }
+        let step = (self.first()..self.len()).find(|&step| !self.is_prologue(step));
+        Point { step: step.unwrap_or(self.first()), level: 0 }
     }
 
-    /// Moves once. `top` is the innermost frame shown, and `selected` is it or one of its callers.
-    pub fn travel(
-        self,
-        (top, selected): (Point, Point),
-        motion: Motion,
-        direction: Direction,
-        breakpoints: &mut Breakpoints,
-    ) -> (Point, Stop) {
-        let has_lines = self.stack(selected).any(|frame| self.place(frame).line.is_some());
-        let motion = match motion {
-            Motion::Step if !has_lines => Motion::StepInstruction,
-            Motion::Next if !has_lines => Motion::NextInstruction,
-            motion => motion,
-        };
-        let mut journey = Journey {
-            timeline: self,
-            direction,
-            from: if selected.step == top.step { selected } else { top },
-            selected,
-            frame: selected,
-            last_inside: selected.step,
-            in_callee: selected != top,
-            into_toolkit: self.place(selected).line.is_some()
-                && !self.block.is_own(self.place(selected).line),
-        };
-        for step in direction.steps(top.step, self.len()) {
-            let arrival = journey.arrival(motion, step);
-            match (breakpoints.hit(self, step, direction, top), arrival) {
-                (Some((_, hit)), Some(point)) if direction.is_past(hit.level, point.level) => {
-                    return (point, Stop::Arrived);
-                }
-                (Some((number, hit)), _) => return (hit, Stop::Breakpoint(number)),
-                (None, Some(point)) => return (point, Stop::Arrived),
-                (None, None) => {}
-            }
-        }
+    /// The last step in this direction.
+    pub fn edge(self, direction: Direction) -> Point {
         match direction {
-            Direction::Forward => (self.innermost(self.len() - 1), Stop::End),
-            Direction::Reverse => (Point { step: 0, level: 0 }, Stop::Start),
+            Direction::Forward => self.innermost(self.last()),
+            Direction::Reverse => Point { step: self.first(), level: 0 },
         }
+    }
+
+    /// The next step in this direction, if the window has it.
+    pub fn after(self, step: u32, direction: Direction) -> Option<u32> {
+        let next = step.checked_add_signed(if direction == Direction::Forward { 1 } else { -1 });
+        next.filter(|next| (self.first()..self.len()).contains(next))
     }
 }
 
-struct Journey<'a> {
-    timeline: Timeline<'a>,
+/// A place that ends a journey, as the return of the selected frame does too.
+pub(crate) struct Goal {
+    pub spots: Spots,
+    pub in_callees: bool,
+}
+
+/// One movement. It holds no steps of a window, so it can go on in the next.
+pub(crate) struct Journey {
+    motion: Motion,
     direction: Direction,
-    from: Point,
-    selected: Point,
-    /// The selected frame, or the innermost of its callers that has not been left yet.
-    frame: Point,
+    goal: Option<Goal>,
+    /// A step of the whole thread, and a level: of the innermost frame shown, and of where lines count from.
+    top: (u64, usize),
+    from: (u64, usize),
+    /// The depth and instruction of each real call that has not been left yet, up to the selected frame's.
+    calls: Vec<(u32, u32)>,
+    /// In the last of those: of the selected frame, or the innermost of its callers that has not been left.
+    level: usize,
+    has_left_frame: bool,
+    has_left_call: bool,
     /// The latest step of the journey that the selected frame made itself.
-    last_inside: u32,
+    last_inside: u64,
     /// Still inside a call that the selected frame was making.
     in_callee: bool,
     into_toolkit: bool,
+    is_as_cuda_gdb: bool,
 }
 
-impl Journey<'_> {
-    /// Follows the thread to this step. Returns the level of `self.frame` there; `None` in a real callee.
-    fn follow(&mut self, step: u32) -> Option<usize> {
-        let timeline = self.timeline;
-        let depth = timeline.activation(step).depth;
-        while let caller = timeline.activation(self.frame.step)
-            && caller.depth > depth
-        {
-            self.frame = timeline.innermost(caller.call()?);
+impl Journey {
+    /// `top` is the innermost frame shown, and `selected` is it or one of its callers.
+    pub fn new(
+        timeline: Timeline,
+        (top, selected): (Point, Point),
+        motion: Motion,
+        direction: Direction,
+    ) -> Self {
+        let has_lines = timeline.stack(selected).any(|frame| timeline.place(frame).line.is_some());
+        let calls = std::iter::successors(Some(selected.step), |&step| timeline.activation(step).call());
+        let mut calls: Vec<_> =
+            calls.map(|step| (timeline.activation(step).depth, timeline.index(step))).collect();
+        calls.reverse();
+        let (line, absolute) = (timeline.place(selected).line, timeline.block.absolute(top.step));
+        Journey {
+            motion: match motion {
+                Motion::Step if !has_lines => Motion::StepInstruction,
+                Motion::Next if !has_lines => Motion::NextInstruction,
+                motion => motion,
+            },
+            direction,
+            goal: None,
+            top: (absolute, top.level),
+            from: (absolute, if selected.step == top.step { selected.level } else { top.level }),
+            calls,
+            level: selected.level,
+            has_left_frame: false,
+            has_left_call: false,
+            last_inside: timeline.block.absolute(selected.step),
+            in_callee: selected != top,
+            is_as_cuda_gdb: false,
+            into_toolkit: line.is_some() && !timeline.block.is_own(line),
         }
-        if depth > timeline.activation(self.frame.step).depth {
+    }
+
+    pub fn with_goal(self, goal: Option<Goal>) -> Self {
+        Journey { goal, ..self }
+    }
+
+    /// cuda-gdb steps into the toolkit's headers, and over all that a function without lines calls.
+    pub fn like_cuda_gdb(self, is_as_cuda_gdb: bool) -> Self {
+        Journey { into_toolkit: self.into_toolkit || is_as_cuda_gdb, is_as_cuda_gdb, ..self }
+    }
+
+    /// Goes on from this step, which counts. `None` if the window ends first.
+    pub fn walk(
+        &mut self,
+        timeline: Timeline,
+        start: u32,
+        lookout: &mut Lookout,
+    ) -> Result<Option<(Point, Stop)>> {
+        let (direction, mut next) = (self.direction, Some(start));
+        let skips_callees = lookout.is_idle()
+            && self.goal.is_none()
+            && !matches!(self.motion, Motion::Step | Motion::StepInstruction);
+        while let Some(mut step) = next {
+            lookout.poll()?;
+            let absolute = timeline.block.absolute(step);
+            let made = if direction == Direction::Forward { step.wrapping_sub(1) } else { step };
+            if absolute != self.top.0
+                && let Some(stop) = lookout.stop_for_watch(timeline, made, direction)
+            {
+                return Ok(Some((timeline.innermost(step), stop)));
+            }
+            let arrival = self.arrival(timeline, step);
+            let is_on_the_way = |level: usize| {
+                direction.is_past((absolute, level), self.top)
+                    && arrival.is_none_or(|point| !direction.is_past(level, point.level))
+            };
+            if let Some(stop) = lookout.stop_for_breakpoint(timeline, step, direction, is_on_the_way) {
+                return Ok(Some(stop));
+            }
+            if let Some(point) = arrival {
+                return Ok(Some((point, Stop::Arrived)));
+            }
+            if skips_callees && timeline.activation(step).depth > self.call().0 {
+                let stretch = timeline.stretch_around(step);
+                step = if direction == Direction::Forward { stretch.end - 1 } else { stretch.start };
+            }
+            next = timeline.after(step, direction);
+        }
+        Ok(None)
+    }
+
+    fn call(&self) -> (u32, u32) {
+        *self.calls.last().expect("the kernel is never left")
+    }
+
+    /// Follows the thread to this step. Returns the level of the frame there; `None` in a real callee.
+    fn follow(&mut self, timeline: Timeline, step: u32) -> Option<usize> {
+        let (block, depth) = (timeline.block, timeline.activation(step).depth);
+        while self.call().0 > depth && self.calls.len() > 1 {
+            self.calls.pop();
+            self.level = block.places(self.call().1).len() - 1;
+            (self.has_left_frame, self.has_left_call) = (true, true);
+        }
+        if depth > self.call().0 {
             return None;
         }
         if timeline.is_glue(step) {
-            return Some(self.frame.level.min(timeline.innermost(step).level));
+            return Some(self.level.min(timeline.innermost(step).level));
         }
         let places = timeline.places(step);
-        self.frame.level = self.frame.level.min(common_calls(timeline.places(self.frame.step), places) - 1);
-        self.in_callee &= places.len() > self.frame.level + 1 && self.frame == self.selected;
-        Some(self.frame.level)
+        let common = common_calls(block.places(self.call().1), places) - 1;
+        self.has_left_frame |= common < self.level;
+        self.level = self.level.min(common);
+        self.in_callee &= places.len() > self.level + 1 && !self.has_left_frame;
+        Some(self.level)
     }
 
-    fn arrival(&mut self, motion: Motion, step: u32) -> Option<Point> {
-        let timeline = self.timeline;
-        let moved = step != self.from.step;
-        match motion {
+    fn arrival(&mut self, timeline: Timeline, step: u32) -> Option<Point> {
+        let absolute = timeline.block.absolute(step);
+        let moved = absolute != self.from.0;
+        let level = self.follow(timeline, step);
+        if let Some(goal) = &self.goal {
+            let levels = goal.spots.levels(timeline, step).filter(|&at| {
+                (goal.in_callees || level.is_some_and(|level| at <= level))
+                    && self.direction.is_past((absolute, at), self.top)
+            });
+            if let Some(level) = self.direction.first(levels) {
+                return Some(Point { step, level });
+            }
+        }
+        match self.motion {
             Motion::Continue => None,
             Motion::StepInstruction => moved.then(|| timeline.innermost(step)),
-            Motion::NextInstruction => self.follow(step).filter(|_| moved).map(|_| timeline.innermost(step)),
+            Motion::NextInstruction => level.filter(|_| moved).map(|_| timeline.innermost(step)),
             Motion::Finish => {
-                let level = self.follow(step)?;
-                if self.frame == self.selected {
-                    self.last_inside = step;
+                let level = level?;
+                if !self.has_left_frame {
+                    self.last_inside = absolute;
                     return None;
                 }
                 // An inlined call has no instruction of its own to go back to.
-                let to_entry = self.direction == Direction::Reverse && self.frame.step == self.selected.step;
-                let step = if to_entry { self.last_inside } else { step };
+                let to_entry = self.direction == Direction::Reverse && !self.has_left_call;
+                let entry = timeline.block.relative(timeline.rank, self.last_inside).filter(|_| to_entry);
+                let step = entry.unwrap_or(step);
                 Some(Point { step, level: level.min(timeline.innermost(step).level) })
             }
-            Motion::Next => {
-                let deepest = self.follow(step)?;
-                self.line_beginning(step, |level, place| level <= deepest && place.line.is_some())
+            Motion::Next | Motion::Until => {
+                let (deepest, start) = (level?, timeline.block.instruction(self.call().1).offset);
+                let is_further = self.direction.is_past(timeline.instruction(step).offset, start);
+                if self.motion == Motion::Until && !self.has_left_frame && moved && !is_further {
+                    return None;
+                }
+                if timeline.stack(timeline.innermost(step)).all(|frame| timeline.place(frame).line.is_none())
+                {
+                    return moved.then(|| timeline.innermost(step));
+                }
+                let resumes =
+                    self.has_left_frame && !self.has_left_call && self.direction == Direction::Forward;
+                self.line_beginning(
+                    timeline,
+                    step,
+                    |_| resumes,
+                    |level, place| level <= deepest && place.line.is_some(),
+                )
             }
             Motion::Step => {
-                let level = self.follow(step);
                 let deepest = if self.in_callee { level? } else { usize::MAX };
-                self.line_beginning(step, |level, place| {
-                    level <= deepest
-                        && (timeline.block.is_own(place.line) || self.into_toolkit && place.line.is_some())
+                let stack = timeline.stack(timeline.innermost(step));
+                let mut entered =
+                    stack.take_while(|frame| timeline.activation(frame.step).depth > self.call().0);
+                if self.is_as_cuda_gdb && entered.any(|frame| timeline.place(frame).line.is_none()) {
+                    return None;
+                }
+                let is_shown = |place: &Place| {
+                    timeline.block.is_own(place.line) || self.into_toolkit && place.line.is_some()
+                };
+                self.line_beginning(timeline, step, is_shown, |level, place| {
+                    level <= deepest && is_shown(place)
                 })
             }
         }
     }
 
-    fn line_beginning(&self, step: u32, wanted: impl Fn(usize, &Place) -> bool) -> Option<Point> {
-        let places = self.timeline.places(step);
-        let levels = (self.timeline.beginnings(step).line..places.len()).filter(|&level| {
-            wanted(level, &places[level])
-                && self.direction.is_past((step, level), (self.from.step, self.from.level))
+    fn line_beginning(
+        &self,
+        timeline: Timeline,
+        step: u32,
+        stops_after: impl Fn(&Place) -> bool,
+        wanted: impl Fn(usize, &Place) -> bool,
+    ) -> Option<Point> {
+        let (places, absolute) = (timeline.places(step), timeline.block.absolute(step));
+        let resumed =
+            timeline.resumes_from(step).filter(|callee| stops_after(callee)).map(|_| places.len() - 1);
+        let outermost = timeline.beginnings(step).line.min(resumed.unwrap_or(usize::MAX));
+        let levels = (outermost..places.len()).filter(|&level| {
+            wanted(level, &places[level]) && self.direction.is_past((absolute, level), self.from)
         });
         self.direction.first(levels).map(|level| Point { step, level })
     }

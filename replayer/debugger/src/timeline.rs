@@ -4,9 +4,10 @@
 //! first needed; after that a look-up is a binary search.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use rewarp_image::debug::Place;
-use rewarp_trace::history::{Form, Instruction, Thread};
+use rewarp_trace::history::{Access, Form, Instruction, Thread};
 
 use crate::block::Block;
 use crate::value::Unknown;
@@ -25,6 +26,8 @@ pub(crate) struct Indices {
     /// By register, in order of step.
     writes: OnceCell<Vec<Vec<Write>>>,
     barriers: OnceCell<Vec<u32>>,
+    /// By instruction, the steps at it.
+    visits: OnceCell<Vec<Vec<u32>>>,
 }
 
 /// One real call of a function, the kernel included.
@@ -70,6 +73,15 @@ impl<'a> Timeline<'a> {
         self.thread.steps.len() as u32
     }
 
+    /// The first step that can be stood on.
+    pub fn first(self) -> u32 {
+        self.block.first_standing().min(self.last())
+    }
+
+    pub fn last(self) -> u32 {
+        self.len().saturating_sub(1)
+    }
+
     pub fn index(self, step: u32) -> u32 {
         self.thread.steps[step as usize]
     }
@@ -98,8 +110,8 @@ impl<'a> Timeline<'a> {
         })
     }
 
-    fn stretch(self, step: u32) -> &'a Stretch {
-        let stretches = self.indices.stretches.get_or_init(|| {
+    fn stretches(self) -> &'a [Stretch] {
+        self.indices.stretches.get_or_init(|| {
             let (mut current, mut callers) = (Activation { start: 0, depth: 0 }, Vec::new());
             let mut stretches = vec![Stretch { start: 0, activation: current, resumes: None }];
             for change in self.thread.call_depth.iter().filter(|change| change.step > 0) {
@@ -117,12 +129,55 @@ impl<'a> Timeline<'a> {
                 }
             }
             stretches
-        });
+        })
+    }
+
+    fn stretch(self, step: u32) -> &'a Stretch {
+        let stretches = self.stretches();
         &stretches[stretches.partition_point(|stretch| stretch.start <= step) - 1]
     }
 
     pub fn activation(self, step: u32) -> Activation {
         self.stretch(step).activation
+    }
+
+    /// The steps around this one with no call or return between them.
+    pub fn stretch_around(self, step: u32) -> Range<u32> {
+        let stretches = self.stretches();
+        let next = stretches.partition_point(|stretch| stretch.start <= step);
+        stretches[next - 1].start..stretches.get(next).map_or(self.len(), |it| it.start.min(self.len()))
+    }
+
+    /// The first step after the activation that this one is in, unless the history ends before that.
+    pub fn return_from(self, step: u32) -> Option<u32> {
+        let depth = self.activation(step).depth;
+        let mut later = self.stretches().iter().skip_while(|stretch| stretch.start <= step);
+        later.find(|stretch| stretch.activation.depth < depth).map(|stretch| stretch.start)
+    }
+
+    /// Where the activation of this depth is, when the thread is at `step`.
+    pub fn frame_step(self, step: u32, depth: u32) -> Option<u32> {
+        let mut calls = std::iter::successors(Some(step), |&step| self.activation(step).call());
+        calls.find(|&step| self.activation(step).depth == depth)
+    }
+
+    /// The latest step up to this one at which its activation was at this offset.
+    pub fn last_visit(self, offset: u32, step: u32) -> Option<u32> {
+        let visits = self.indices.visits.get_or_init(|| {
+            let mut visits = vec![Vec::new(); self.block.code().instructions.len()];
+            (0..self.len()).for_each(|step| visits[self.index(step) as usize].push(step));
+            visits
+        });
+        let visits = &visits[self.block.at_offset(self.index(step), offset)? as usize];
+        let activation = self.activation(step);
+        let earlier = visits[..visits.partition_point(|&visit| visit <= step)].iter().rev().copied();
+        earlier.take_while(|&visit| visit >= activation.start).find(|&it| self.activation(it) == activation)
+    }
+
+    pub fn accesses(self, steps: Range<u32>) -> &'a [Access] {
+        let all = &self.thread.accesses;
+        let all = &all[..all.partition_point(|access| access.step < steps.end)];
+        &all[all.partition_point(|access| access.step < steps.start)..]
     }
 
     /// The step before this one in the same activation, passing over calls.
@@ -146,20 +201,19 @@ impl<'a> Timeline<'a> {
 
     fn index_writes(self) -> Vec<Vec<Write>> {
         let registers = &self.block.code().registers;
-        let numbers: Vec<_> =
-            registers.iter().map(|register| self.block.register_numbers[&register.name] as usize).collect();
+        let numbers = &self.block.register_aliases;
         let (mut writes, mut next_word) = (vec![Vec::new(); registers.len()], 0u32);
         for step in 0..self.len() {
             let instruction = self.instruction(step);
             for register in instruction.clobbers.iter().map(|&register| register as usize) {
-                writes[numbers[register]].push(Write {
+                writes[numbers[register] as usize].push(Write {
                     step,
                     bits: registers[register].bits,
                     first_word: u32::MAX,
                 });
             }
             for register in instruction.writes.iter().map(|&register| register as usize) {
-                writes[numbers[register]].push(Write {
+                writes[numbers[register] as usize].push(Write {
                     step,
                     bits: registers[register].bits,
                     first_word: next_word,
@@ -190,6 +244,12 @@ impl<'a> Timeline<'a> {
             Form::Machine { .. } => self.writes_before(name, step).last().copied(),
             Form::Ptx => self.own_writes(name, step).next(),
         }
+    }
+
+    /// What this step wrote to a register.
+    pub fn result(self, name: &str, step: u32) -> Result<u128, Unknown> {
+        let write = self.writes_before(name, step + 1).last().filter(|write| write.step == step);
+        self.written(*write.ok_or(Unknown::NotLogged)?)
     }
 
     pub fn written(self, write: Write) -> Result<u128, Unknown> {

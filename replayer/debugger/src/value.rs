@@ -4,6 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 use rewarp_image::debug::{Encoding, Member, Scalar, Type};
+use rewarp_trace::history::{Space, Windows};
 
 /// Why a value cannot be shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,7 +30,10 @@ pub enum Unknown {
 /// Something to know about what went into a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Doubt {
+    /// What other blocks store to is not known.
     OtherBlocks,
+    /// They store to some of its bytes.
+    StoredByOthers,
     UnloggedSteps,
     /// A `bool` may have been given a value that the debug information does not tell of.
     UnlistedAssignment,
@@ -41,6 +45,9 @@ impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Doubt::OtherBlocks => f.write_str("global memory is shown without the stores of other blocks"),
+            Doubt::StoredByOthers => f.write_str(
+                "other blocks store to this memory in this launch, so it may have differed; <?> marks what they store to",
+            ),
             Doubt::UnloggedSteps => {
                 f.write_str("memory is shown without the stores that the log had no room for")
             }
@@ -79,6 +86,8 @@ pub(crate) enum Area {
         since: u32,
     },
     Parameters,
+    /// The words that a search logs for each thread.
+    Sampled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,7 +96,37 @@ pub(crate) enum Number {
     Float(f64),
 }
 
+impl Content {
+    pub fn at_generic(windows: Windows, address: u64) -> Content {
+        match windows {
+            Windows { shared, .. } if shared.contains(address) => {
+                Content::At(Area::Shared, address - shared.start)
+            }
+            Windows { local, .. } if local.contains(address) => {
+                Content::At(Area::Local { since: 0 }, address - local.start)
+            }
+            _ => Content::At(Area::Global, address),
+        }
+    }
+}
+
+impl Area {
+    /// Of the accesses that can change it.
+    pub fn space(self) -> Option<Space> {
+        match self {
+            Area::Global => Some(Space::Global),
+            Area::Shared => Some(Space::Shared),
+            Area::Local { .. } => Some(Space::Local),
+            _ => None,
+        }
+    }
+}
+
 impl Value {
+    pub fn unknown(ty: &Type, why: Unknown) -> Value {
+        Value { ty: ty.clone(), content: Content::Unknown(why) }
+    }
+
     pub fn from_bits(ty: Type, bits: Result<u128, Unknown>) -> Value {
         let bytes = |bits: u128| bits.to_le_bytes().into_iter().take(ty.size() as usize).map(Ok).collect();
         Value { content: bits.map(bytes).map_or_else(Content::Unknown, Content::Bytes), ty }
@@ -166,9 +205,11 @@ impl Number {
         }
     }
 
-    /// As a value of an integer type, `float` or `double`.
     pub fn encode(self, scalar: &Scalar) -> u128 {
         match (self, scalar.encoding, scalar.size) {
+            (_, Encoding::BrainFloat, _) => bf16::from_f32(self.as_float() as f32).to_bits().into(),
+            (_, Encoding::Boolean, _) => (self.as_float() != 0.0).into(),
+            (_, Encoding::Float, 2) => f16::from_f32(self.as_float() as f32).to_bits().into(),
             (_, Encoding::Float, 4) => (self.as_float() as f32).to_bits().into(),
             (_, Encoding::Float, _) => self.as_float().to_bits().into(),
             (Number::Integer(integer), ..) => integer as u128,

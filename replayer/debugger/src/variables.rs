@@ -10,6 +10,7 @@ use rewarp_image::debug::{Encoding, Home, Location, Storage, Type, Variable};
 use rewarp_trace::history::{AccessKind, Form, Space};
 
 use crate::expression::integer;
+use crate::program::Program;
 use crate::timeline::Timeline;
 use crate::value::{Area, Content, Unknown, Value};
 
@@ -23,13 +24,41 @@ fn is_bool(ty: &Type) -> bool {
     matches!(ty, Type::Scalar(scalar) if scalar.encoding == Encoding::Boolean)
 }
 
+impl Program {
+    /// For a location that is the same for all threads.
+    pub fn fixed_content(&self, location: &Location, ty: &Type) -> Result<Content, Unknown> {
+        Ok(match location {
+            Location::Constant(constant) => Value::from_bits(ty.clone(), Ok(*constant as u128)).content,
+            Location::Parameter(offset) => Content::At(Area::Parameters, *offset),
+            Location::Shared { address, .. } => Content::At(Area::Shared, *address),
+            Location::Module { symbol, offset, constant } => {
+                let recorded = self.module_variables.iter().find(|variable| variable.name == *symbol);
+                let start = recorded.ok_or(Unknown::OptimizedOut)?.span.start;
+                Content::At(
+                    if *constant { Area::Constant } else { Area::Global },
+                    start.wrapping_add(*offset),
+                )
+            }
+            _ => return Err(Unknown::Unsupported),
+        })
+    }
+}
+
 impl Timeline<'_> {
     /// `step` is where the variable's frame is.
     pub fn variable(self, variable: &Variable, step: u32) -> Value {
         let content = self
             .location(variable, step)
             .and_then(|(location, step)| self.content(location, &variable.ty, step));
-        Value { ty: variable.ty.clone(), content: content.unwrap_or_else(Content::Unknown) }
+        // A digest has each register's last write only, which may be another variable's.
+        let began_in_digest = self.activation(step).start < self.block.lead;
+        let content = content.unwrap_or_else(Content::Unknown);
+        match content {
+            Content::Unknown(Unknown::NotYetSet) if began_in_digest => {
+                Value::unknown(&variable.ty, Unknown::NotLogged)
+            }
+            content => Value { ty: variable.ty.clone(), content },
+        }
     }
 
     /// nvcc gives no entry to a condition that is assigned to a `bool` and first used past a branch. All that
@@ -82,9 +111,8 @@ impl Timeline<'_> {
         let offset = |step| self.instruction(step).offset;
         let listed =
             entries.iter().find(|(offsets, _)| offsets.contains(&offset(step))).map(|entry| &entry.1);
-        let passed = std::iter::successors(Some(step), |&step| self.previous_own(step)).find_map(|step| {
-            entries.iter().rfind(|(offsets, _)| offsets.start == offset(step)).map(|entry| (step, entry))
-        });
+        let starts = entries.iter().filter_map(|entry| Some((self.last_visit(entry.0.start, step)?, entry)));
+        let passed = starts.max_by_key(|&(since, _)| since);
         if let Some((since, (offsets, location @ Location::Register(name)))) = passed
             && is_bool(&variable.ty)
             && let Some(filled) = self.filled_late(offsets, name, since)
@@ -111,7 +139,6 @@ impl Timeline<'_> {
             Location::Register(name) => {
                 Value::from_bits(ty.clone(), self.ptx_register(name, ty.size(), step)).content
             }
-            Location::Constant(constant) => Value::from_bits(ty.clone(), Ok(*constant as u128)).content,
             Location::Indirect { register, offset } => {
                 self.generic((self.ptx_register(register, 8, step)? as u64).wrapping_add_signed(*offset))
             }
@@ -123,34 +150,19 @@ impl Timeline<'_> {
                 };
                 Content::At(Area::Local { since }, start.wrapping_add(*offset))
             }
-            Location::Parameter(offset) => Content::At(Area::Parameters, *offset),
             Location::Shared { symbol, .. } if is_ptx => {
-                Content::At(Area::Shared, self.shared_address(symbol)?)
-            }
-            Location::Shared { address, .. } => Content::At(Area::Shared, *address),
-            Location::Module { symbol, offset, constant } => {
-                let recorded = self.block.module_variables.iter().find(|variable| variable.name == *symbol);
-                let start = recorded.ok_or(Unknown::OptimizedOut)?.span.start;
+                let mut known = self.block.shared_addresses.borrow_mut();
                 Content::At(
-                    if *constant { Area::Constant } else { Area::Global },
-                    start.wrapping_add(*offset),
+                    Area::Shared,
+                    (*known.entry(symbol.clone()).or_insert_with(|| self.shared_address(symbol)))?,
                 )
             }
-            Location::Unsupported => return Err(Unknown::Unsupported),
+            _ => self.block.fixed_content(location, ty)?,
         })
     }
 
-    /// What a generic address points at.
     pub fn generic(self, address: u64) -> Content {
-        match self.block.capture.history.windows {
-            windows if windows.shared.contains(address) => {
-                Content::At(Area::Shared, address - windows.shared.start)
-            }
-            windows if windows.local.contains(address) => {
-                Content::At(Area::Local { since: 0 }, address - windows.local.start)
-            }
-            _ => Content::At(Area::Global, address),
-        }
+        Content::at_generic(self.block.capture.history.windows, address)
     }
 
     /// R1 is the stack pointer. A kernel begins by loading it.
@@ -192,13 +204,11 @@ impl Timeline<'_> {
             }
             Storage::Spilled { base, offset } => {
                 let activation = self.activation(step);
-                let accesses = self.thread.accesses.iter().rev().skip_while(|access| access.step >= step);
-                let mut stores =
-                    accesses.take_while(|access| access.step >= activation.start).filter(|access| {
-                        (access.kind, access.space) == (AccessKind::Store, Space::Local)
-                            && is_at_home(access.step)
-                            && self.activation(access.step) == activation
-                    });
+                let mut stores = self.accesses(activation.start..step).iter().rev().filter(|access| {
+                    (access.kind, access.space) == (AccessKind::Store, Space::Local)
+                        && is_at_home(access.step)
+                        && self.activation(access.step) == activation
+                });
                 stores.find_map(|store| {
                     let base = base.as_ref().map_or(Ok(0), |name| self.register(name, store.step)).ok()?;
                     let address = (base as u64).wrapping_add((*offset).into());
@@ -224,16 +234,16 @@ impl Timeline<'_> {
             let (offset, instruction) = (mentions[thread.index(step) as usize]?, thread.instruction(step));
             let address = if instruction.text.starts_with("mov.") || instruction.text.starts_with("cvta.") {
                 let register = &self.block.code().registers[*instruction.writes.first()? as usize];
-                let write = thread.writes(&register.name).iter().find(|write| write.step == step)?;
-                let Content::At(_, address) = self.generic(thread.written(*write).ok()? as u64) else {
+                let Content::At(_, address) = self.generic(thread.result(&register.name, step).ok()? as u64)
+                else {
                     return None;
                 };
                 address
             } else {
-                let accesses = &thread.thread.accesses;
-                let mut here = accesses[accesses.partition_point(|access| access.step < step)..].iter();
-                here.find(|access| access.space == Space::Shared)
-                    .filter(|access| access.step == step)?
+                thread
+                    .accesses(step..step + 1)
+                    .iter()
+                    .find(|access| access.space == Space::Shared)?
                     .span?
                     .start
             };

@@ -2,28 +2,25 @@
 
 use std::collections::VecDeque;
 
-use rewarp_image::debug::{Type, Variable, Window};
-use rewarp_trace::history::Space;
-use rewarp_trace::{Dim3, Span};
+use rewarp_image::debug::{Type, Window};
+use rewarp_trace::Span;
 
 use super::arithmetic::{self, Operand};
+use super::names::{Bindings, Environment};
 use super::syntax::Expression;
-use crate::breakpoint::ends_with_part;
 use crate::error::{Error, Result};
-use crate::format::{self, Format};
-use crate::memory::Memory;
-use crate::timeline::{Point, Timeline};
-use crate::value::{self, Area, Byte, Content, Doubt, Number, Unknown, Value, float_type, integer_type};
+use crate::scene::Scene;
+use crate::value::{self, Area, Byte, Content, Number, Unknown, Value, integer_type};
 
 /// More than any block's shared memory. Of a larger value, only the start is shown.
 const MAX_READ: u64 = 256 << 10;
 const MAX_BASE_CLASSES: usize = 1000;
 
 pub(crate) struct Evaluator<'a> {
-    pub memory: Memory<'a>,
-    pub frame: Point,
-    /// `$1`, `$2` and so on.
-    pub earlier: &'a [Value],
+    pub scene: &'a mut dyn Scene,
+    pub names: Environment<'a>,
+    /// What each name has stood for so far, apart from those that were fixed.
+    pub used: Bindings,
 }
 
 fn wrong_type(action: &'static str, ty: &Type) -> Error {
@@ -31,29 +28,14 @@ fn wrong_type(action: &'static str, ty: &Type) -> Error {
 }
 
 impl<'a> Evaluator<'a> {
-    fn timeline(&self) -> Timeline<'a> {
-        self.memory.timeline
-    }
-
-    /// The value with its bytes read, so that it no longer depends on the position, and its text.
-    pub fn show(&mut self, value: Value, format: Format) -> (Value, String) {
-        let value = match value.ty {
-            Type::Array { count: 0, .. } => self.decayed(value.clone()).unwrap_or(value),
-            _ => value,
-        };
-        let bytes = self.bytes(&value);
-        let text = match value.content {
-            Content::Unknown(why) => format!("<{why}>"),
-            _ => format::render(&self.timeline().block.info, &value.ty, &bytes, format),
-        };
-        (Value { ty: value.ty, content: Content::Bytes(bytes) }, text)
+    pub fn new(scene: &'a mut dyn Scene, names: Environment<'a>) -> Self {
+        Evaluator { scene, names, used: Vec::new() }
     }
 
     pub fn evaluate(&mut self, expression: &Expression) -> Result<Value> {
         let value = match expression {
             Expression::Literal(value) => value.clone(),
-            Expression::Name(name) => self.named(name)?,
-            Expression::Dollar(name) => self.dollar(name)?,
+            Expression::Name(name) | Expression::Dollar(name) => self.look_up(name)?,
             Expression::Member(whole, name) => {
                 let whole = self.evaluate(whole)?;
                 self.member(whole, name)?
@@ -68,14 +50,32 @@ impl<'a> Evaluator<'a> {
                 (sign, value) => arithmetic::unary(sign, &self.operand(&value)?)?,
             },
             Expression::Binary(sign @ ("&&" | "||"), operands) => {
-                let mut holds = Ok(*sign == "&&");
-                for operand in operands.iter() {
-                    if holds == Ok(*sign == "&&") {
-                        let value = self.evaluate(operand)?;
-                        holds = self.operand(&value)?.is_true();
+                let decisive = Ok(*sign == "||");
+                arithmetic::truth(match self.holds(&operands[0])? {
+                    left if left == decisive => left,
+                    Ok(_) => self.holds(&operands[1])?,
+                    unknown => {
+                        self.holds(&operands[1]).ok().filter(|right| *right == decisive).unwrap_or(unknown)
                     }
+                })
+            }
+            Expression::Binary("@", operands) => {
+                let (first, count) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
+                self.repeated(first, &count)?
+            }
+            Expression::Conditional(operands) => match self.holds(&operands[0])? {
+                Ok(holds) => self.evaluate(&operands[if holds { 1 } else { 2 }])?,
+                Err(why) => {
+                    Value::unknown(&self.evaluate(&operands[1]).and(self.evaluate(&operands[2]))?.ty, why)
                 }
-                arithmetic::truth(holds)
+            },
+            Expression::Cast(ty, operand) => {
+                let value = self.evaluate(operand)?;
+                self.cast(value, ty)?
+            }
+            Expression::SizeOf(operand) => {
+                let size = self.evaluate(operand)?.ty.size();
+                Value::from_bits(Type::Scalar(integer_type(8, false)), Ok(size.into()))
             }
             Expression::Binary(sign, operands) => {
                 let (left, right) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
@@ -85,35 +85,70 @@ impl<'a> Evaluator<'a> {
         Ok(self.referent(value))
     }
 
-    pub fn variable(&mut self, variable: &Variable) -> Value {
-        if self.timeline().may_be_outdated(variable, self.frame.step) {
-            self.memory.doubt(Doubt::UnlistedAssignment);
-        }
-        self.referent(self.timeline().variable(variable, self.frame.step))
+    pub fn holds(&mut self, expression: &Expression) -> Result<Result<bool, Unknown>> {
+        let value = self.evaluate(expression)?;
+        Ok(self.operand(&self.decayed(value)?)?.is_true())
     }
 
-    fn bytes(&mut self, value: &Value) -> Vec<Byte> {
+    pub fn bytes(&mut self, value: &Value) -> Vec<Byte> {
         let len = value.ty.size().min(MAX_READ);
-        let (area, span) = match &value.content {
-            Content::Bytes(bytes) => return bytes.clone(),
-            Content::Unknown(why) => return vec![Err(*why); len as usize],
-            Content::At(area, address) => (area, Span::new(*address, len)),
-        };
-        match *area {
-            Area::Global => self.memory.common(Space::Global, span),
-            Area::Shared => self.memory.common(Space::Shared, span),
-            Area::Constant => self.memory.constant(span),
-            Area::Local { since } => self.memory.local(span, since),
-            Area::Parameters => {
-                let parameters = &self.timeline().block.launch.parameters;
-                let byte = |address| parameters.get(address as usize).copied().ok_or(Unknown::Unreadable);
-                (span.start..span.end()).map(byte).collect()
+        match &value.content {
+            Content::Bytes(bytes) => bytes.clone(),
+            Content::Unknown(why) => vec![Err(*why); len as usize],
+            Content::At(Area::Parameters, start) => {
+                let parameters = &self.scene.launch().parameters;
+                let byte = |index| parameters.get(start.checked_add(index)? as usize).copied();
+                (0..len).map(|index| byte(index).ok_or(Unknown::Unreadable)).collect()
             }
+            Content::At(_, start) if start.checked_add(len).is_none() => {
+                vec![Err(Unknown::Unreadable); len as usize]
+            }
+            Content::At(area, start) => self.scene.read(*area, Span::new(*start, len)),
         }
     }
 
-    fn bits(&mut self, value: &Value) -> Result<u128, Unknown> {
+    pub fn bits(&mut self, value: &Value) -> Result<u128, Unknown> {
         value::bits(&self.bytes(value), value.ty.size())
+    }
+
+    /// `first@count`.
+    fn repeated(&mut self, first: Value, count: &Value) -> Result<Value> {
+        if matches!(first.content, Content::Bytes(_)) {
+            return Err(Error::NoAddress);
+        }
+        let (count, content) = match self.operand(count)?.integer("count with")? {
+            Ok(count) => {
+                (u64::try_from(count).ok().filter(|&it| it > 0).ok_or(Error::BadCount(count))?, first.content)
+            }
+            Err(why) => (1, Content::Unknown(why)),
+        };
+        Ok(Value { ty: Type::Array { element: first.ty.into(), count }, content })
+    }
+
+    fn cast(&mut self, value: Value, ty: &Type) -> Result<Value> {
+        let is_reference = matches!(ty, Type::Pointer(pointer) if pointer.reference);
+        let value = match (ty, &value.ty) {
+            (Type::Pointer(pointer), _) if is_reference => return Ok(value.part(pointer.target.clone(), 0)),
+            (Type::Record { .. } | Type::Array { .. }, from)
+                if matches!(value.content, Content::At(..)) || from.size() == ty.size() =>
+            {
+                return Ok(value.part(ty.clone(), 0));
+            }
+            _ => self.decayed(value)?,
+        };
+        let scalar = value::scalar_of(ty).ok_or_else(|| wrong_type("cast to", ty))?;
+        let mut bits = self.operand(&value)?.number.map(|number| number.encode(&scalar));
+        // An address in a window is counted from that window's start.
+        if let (Type::Pointer(to), Type::Pointer(_)) = (ty, &value.ty)
+            && let Some(Value { content: Content::At(area, address), .. }) = self.target(&value, Ok(0))
+        {
+            bits = match (to.window, area) {
+                (Window::Shared, Area::Shared) | (Window::Local, Area::Local { .. }) => Ok(address.into()),
+                (Window::Generic, _) => self.generic_address(area, address).map(u128::from),
+                _ => bits,
+            };
+        }
+        Ok(Value::from_bits(ty.clone(), bits))
     }
 
     fn operand(&mut self, value: &Value) -> Result<Operand> {
@@ -121,85 +156,22 @@ impl<'a> Evaluator<'a> {
         Ok(Operand { number: self.bits(value).map(|bits| Number::decode(&scalar, bits)), scalar })
     }
 
-    fn named(&mut self, name: &str) -> Result<Value> {
-        let (timeline, block) = (self.timeline(), self.timeline().block);
-        let scopes = &timeline.place(self.frame).scopes;
-        let local = |name: &str| {
-            scopes
-                .iter()
-                .flat_map(|&scope| block.info.variables(scope))
-                .rfind(|variable| variable.name == name)
-        };
-        if let Some(variable) = local(name) {
-            return Ok(self.variable(variable));
-        }
-        if let Some(this) = local("this").map(|this| self.variable(this))
-            && let Ok(member) = self.member(this, name)
-        {
-            return Ok(member);
-        }
-        let (name, variables) = (name.trim_start_matches("::"), block.info.module_variables());
-        let in_namespace = || variables.iter().find(|variable| ends_with_part(&variable.name, name, "::"));
-        let index = match name {
-            "threadIdx" => block.launch.block.index_of(timeline.rank as u64),
-            "blockIdx" => block.capture.block,
-            "blockDim" => block.launch.block,
-            "gridDim" => block.launch.grid,
-            "warpSize" => return Ok(Value::from_bits(int(), Ok(32))),
-            "true" | "false" => return Ok(arithmetic::truth(Ok(name == "true"))),
-            _ => match variables.iter().find(|variable| variable.name == name).or_else(in_namespace) {
-                Some(variable) => return Ok(self.variable(variable)),
-                None if let Some(enumerator) = self.enumerator(name) => return Ok(enumerator),
-                None if scopes.is_empty() => return Err(Error::NoVariables),
-                None => return Err(Error::NoSuchVariable(name.to_owned())),
-            },
-        };
-        let Dim3 { x, y, z } = index;
-        Ok(Value::from_bits(Type::uint3(), Ok(u128::from(z) << 64 | u128::from(y) << 32 | u128::from(x))))
-    }
-
-    fn enumerator(&self, name: &str) -> Option<Value> {
-        self.timeline().block.info.enumerations().iter().find_map(|enumeration| {
-            let (_, value) =
-                enumeration.enumerators.iter().find(|(known, _)| ends_with_part(known, name, "::"))?;
-            Some(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(*value as u128)))
-        })
-    }
-
-    fn dollar(&mut self, name: &str) -> Result<Value> {
-        let timeline = self.timeline();
-        if let Some(number) =
-            if name.is_empty() { Some(self.earlier.len().max(1)) } else { name.parse().ok() }
-        {
-            let value = usize::checked_sub(number, 1).and_then(|index| self.earlier.get(index));
-            return value.cloned().ok_or(Error::NoSuchValue(number));
-        }
-        if name == "pc" {
-            let offset = timeline.instruction(self.frame.step).offset;
-            return Ok(Value::from_bits(Type::pointer_to(Type::Void), Ok(offset.into())));
-        }
-        let register = timeline.block.find_register(name)?;
-        let size = register.bits.div_ceil(8).clamp(1, 16) as u8;
-        // nvcc's names are the only sign of a PTX register's type that a history has.
-        let is_float = register.name.starts_with("%f") && [4, 8].contains(&size);
-        let scalar =
-            if is_float { float_type(size) } else { integer_type(if size == 1 { 4 } else { size }, true) };
-        Ok(Value::from_bits(Type::Scalar(scalar), timeline.register(&register.name, self.frame.step)))
-    }
-
     /// What a pointer points at, `index` elements on.
-    fn target(&mut self, value: &Value, index: Result<i128, Unknown>) -> Option<Value> {
+    pub fn target(&mut self, value: &Value, index: Result<i128, Unknown>) -> Option<Value> {
         let Type::Pointer(pointer) = &value.ty else { return None };
         let address = self.bits(value).and_then(|bits| Ok(advance(bits as u64, index?, &pointer.target)));
         let content = address.map_or_else(Content::Unknown, |address| match pointer.window {
-            Window::Generic => self.timeline().generic(address),
+            Window::Generic => match self.scene.windows() {
+                Some(windows) => Content::at_generic(windows, address),
+                None => Content::At(Area::Global, address),
+            },
             Window::Shared => Content::At(Area::Shared, address),
             Window::Local => Content::At(Area::Local { since: 0 }, address),
         });
         Some(Value { ty: pointer.target.clone(), content })
     }
 
-    fn referent(&mut self, value: Value) -> Value {
+    pub fn referent(&mut self, value: Value) -> Value {
         let is_reference = matches!(&value.ty, Type::Pointer(pointer) if pointer.reference);
         is_reference.then(|| self.target(&value, Ok(0))).flatten().unwrap_or(value)
     }
@@ -224,12 +196,18 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn member(&mut self, whole: Value, name: &str) -> Result<Value> {
+    pub fn member(&mut self, whole: Value, name: &str) -> Result<Value> {
         let whole = self.target(&whole, Ok(0)).unwrap_or(whole);
+        // With no debug information, a vector type is an array.
+        if let Type::Array { element, count: count @ 1..=4 } = &whole.ty
+            && let Some(index) = ["x", "y", "z", "w"][..*count as usize].iter().position(|&axis| axis == name)
+        {
+            return Ok(whole.part(Type::clone(element), index as u64 * element.size()));
+        }
         let mut records = VecDeque::from([whole.clone()]);
         for _ in 0..MAX_BASE_CLASSES {
             let Some(record @ Value { ty: Type::Record { id, .. }, .. }) = records.pop_front() else { break };
-            for member in &self.timeline().block.info.record(id).members {
+            for member in &self.names.program.info.record(id).members {
                 let part = record.part(member.ty.clone(), member.offset);
                 match (&member.name, member.bits) {
                     (None, None) => records.push_back(part),
@@ -245,20 +223,28 @@ impl<'a> Evaluator<'a> {
         Err(Error::NoSuchMember { ty: whole.ty.to_string(), name: name.to_owned() })
     }
 
+    fn generic_address(&self, area: Area, address: u64) -> Result<u64, Unknown> {
+        let windows = self.scene.windows().ok_or(Unknown::NotLogged);
+        match area {
+            Area::Shared => Ok(windows?.shared.start.wrapping_add(address)),
+            Area::Local { .. } => Ok(windows?.local.start.wrapping_add(address)),
+            _ => Ok(address),
+        }
+    }
+
     fn address_of(&self, value: Value) -> Result<Value> {
-        let windows = self.timeline().block.capture.history.windows;
         let address = match value.content {
-            Content::At(Area::Global | Area::Constant, address) => Ok(address),
-            Content::At(Area::Shared, address) => Ok(windows.shared.start.wrapping_add(address)),
-            Content::At(Area::Local { .. }, address) => Ok(windows.local.start.wrapping_add(address)),
+            Content::At(Area::Parameters | Area::Sampled, _) | Content::Bytes(_) => {
+                return Err(Error::NoAddress);
+            }
+            Content::At(area, address) => self.generic_address(area, address),
             Content::Unknown(why) => Err(why),
-            Content::At(Area::Parameters, _) | Content::Bytes(_) => return Err(Error::NoAddress),
         };
         Ok(Value::from_bits(Type::pointer_to(value.ty), address.map(u128::from)))
     }
 
     /// An array as a pointer to its first element.
-    fn decayed(&self, value: Value) -> Result<Value> {
+    pub fn decayed(&self, value: Value) -> Result<Value> {
         match &value.ty {
             Type::Array { element, .. } => self.address_of(value.part(Type::clone(element), 0)),
             _ => Ok(value),
@@ -289,7 +275,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-fn int() -> Type {
+pub(super) fn int() -> Type {
     Type::Scalar(integer_type(4, true))
 }
 

@@ -2,7 +2,12 @@
 
 mod arithmetic;
 mod evaluate;
+mod names;
+mod show;
 mod syntax;
+mod types;
 
 pub(crate) use evaluate::Evaluator;
-pub(crate) use syntax::{integer, parse};
+pub(crate) use names::{Bindings, Environment, Values, parameter};
+pub(crate) use syntax::{Expression, integer, parse};
+pub(crate) use types::{definition, parse_type};

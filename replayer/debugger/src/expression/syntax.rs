@@ -1,15 +1,16 @@
 //! Text to a tree.
 
-use rewarp_image::debug::Type;
+use rewarp_image::debug::{DebugInfo, Encoding, Type};
 
+use super::types::parse_type;
 use crate::error::{Error, Result};
-use crate::value::{Number, Value, float_type, integer_type};
+use crate::value::{Number, Unknown, Value, float_type, integer_type};
 
 /// It bounds the height of a tree, and so the recursion over it.
 const MAX_OPERATORS: usize = 200;
 
 /// Loosest first.
-const BINARY: [&[&str]; 10] = [
+const BINARY: [&[&str]; 11] = [
     &["||"],
     &["&&"],
     &["|"],
@@ -18,28 +19,33 @@ const BINARY: [&[&str]; 10] = [
     &["==", "!="],
     &["<=", ">=", "<", ">"],
     &["<<", ">>"],
+    &["@"],
     &["+", "-"],
     &["*", "/", "%"],
 ];
 const UNARY: [&str; 6] = ["-", "+", "!", "~", "*", "&"];
+const CASTS: [&str; 3] = ["static_cast", "reinterpret_cast", "const_cast"];
 const LONG_SIGNS: [&str; 9] = ["||", "&&", "==", "!=", "<=", ">=", "<<", ">>", "->"];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Expression {
     Literal(Value),
     Name(String),
-    /// What follows a `$`: a register, or the number of an earlier value.
+    /// With its `$`: a register, a parameter, an earlier value or a convenience variable.
     Dollar(String),
     /// `.` and `->` are one, as in gdb.
     Member(Box<Expression>, String),
     Index(Box<[Expression; 2]>),
     Unary(&'static str, Box<Expression>),
     Binary(&'static str, Box<[Expression; 2]>),
+    Conditional(Box<[Expression; 3]>),
+    Cast(Type, Box<Expression>),
+    SizeOf(Box<Expression>),
 }
 
-pub(crate) fn parse(text: &str) -> Result<Expression> {
-    let mut parser = Parser { rest: text.trim_start(), operators: 0 };
-    let expression = parser.binary(0)?;
+pub(crate) fn parse(text: &str, info: &DebugInfo) -> Result<Expression> {
+    let mut parser = Parser { rest: text.trim_start(), operators: 0, info };
+    let expression = parser.conditional()?;
     if parser.rest.is_empty() { Ok(expression) } else { Err(parser.expected("an operator")) }
 }
 
@@ -82,6 +88,7 @@ struct Parser<'a> {
     /// It never begins with a space.
     rest: &'a str,
     operators: usize,
+    info: &'a DebugInfo,
 }
 
 impl<'a> Parser<'a> {
@@ -100,16 +107,42 @@ impl<'a> Parser<'a> {
         let long = LONG_SIGNS.into_iter().find(|sign| self.rest.starts_with(sign));
         let next = long.or(self.rest.get(..1));
         let Some(sign) = signs.iter().copied().find(|&sign| Some(sign) == next) else { return Ok(None) };
-        self.operators += 1;
-        if self.operators > MAX_OPERATORS {
-            return Err(self.expected("a shorter expression"));
-        }
+        self.count_operator()?;
         self.take(sign.len());
         Ok(Some(sign))
     }
 
+    fn count_operator(&mut self) -> Result<()> {
+        self.operators += 1;
+        if self.operators > MAX_OPERATORS { Err(self.expected("a shorter expression")) } else { Ok(()) }
+    }
+
+    fn eat_word(&mut self, word: &str) -> Result<bool> {
+        let is_next = self.rest.strip_prefix(word).is_some_and(|rest| !rest.starts_with(is_in_name));
+        if is_next {
+            self.count_operator()?;
+            self.take(word.len());
+        }
+        Ok(is_next)
+    }
+
+    /// A type between these two signs, if that is what comes next.
+    fn enclosed_type(&mut self, open: char, close: char) -> Option<Type> {
+        let (ty, rest) = parse_type(self.rest.strip_prefix(open)?, self.info)?;
+        self.rest = rest.strip_prefix(close)?.trim_start();
+        Some(ty)
+    }
+
+    fn conditional(&mut self) -> Result<Expression> {
+        let condition = self.binary(0)?;
+        if self.eat(&["?"])?.is_none() {
+            return Ok(condition);
+        }
+        Ok(Expression::Conditional(Box::new([condition, self.enclosed(":")?, self.conditional()?])))
+    }
+
     fn enclosed(&mut self, close: &'static str) -> Result<Expression> {
-        let inner = self.binary(0)?;
+        let inner = self.conditional()?;
         self.eat(&[close])?.map(|_| inner).ok_or_else(|| self.expected(close))
     }
 
@@ -131,12 +164,29 @@ impl<'a> Parser<'a> {
         if let Some(sign) = self.eat(&UNARY)? {
             return Ok(Expression::Unary(sign, Box::new(self.unary()?)));
         }
+        if self.eat_word("sizeof")? {
+            let of_type = |ty| Ok(Expression::Literal(Value::unknown(&ty, Unknown::NotYetSet)));
+            let operand = self.enclosed_type('(', ')').map_or_else(|| self.unary(), of_type)?;
+            return Ok(Expression::SizeOf(Box::new(operand)));
+        }
+        let whole = self.rest;
+        if let Some(ty) = self.enclosed_type('(', ')') {
+            // With no operand after it, the name was that of a variable too.
+            if self.rest.starts_with(|next| is_in_name(next) || "($'-+!~*&.".contains(next)) {
+                self.count_operator()?;
+                return Ok(Expression::Cast(ty, Box::new(self.unary()?)));
+            }
+            self.rest = whole;
+        }
         let mut expression = self.primary()?;
         while let Some(sign) = self.eat(&[".", "->", "["])? {
             expression = match sign {
                 "[" => Expression::Index(Box::new([expression, self.enclosed("]")?])),
                 _ => Expression::Member(Box::new(expression), self.name("a member's name")?),
             };
+        }
+        if self.rest.starts_with('(') {
+            return Err(Error::NoCalls);
         }
         Ok(expression)
     }
@@ -145,13 +195,20 @@ impl<'a> Parser<'a> {
         if self.eat(&["("])?.is_some() {
             return self.enclosed(")");
         }
+        for cast in CASTS {
+            if self.eat_word(cast)? {
+                let ty = self.enclosed_type('<', '>').ok_or_else(|| self.expected("a type"))?;
+                return Ok(Expression::Cast(ty, Box::new(self.primary()?)));
+            }
+        }
         match self.rest.as_bytes() {
+            [b'\'', ..] => self.character(),
             [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => self.number(),
             [b'$', rest @ ..] => {
-                let percent = usize::from(rest.first() == Some(&b'%'));
+                let percent = usize::from(matches!(rest.first(), Some(b'%' | b'$')));
                 let name =
                     rest[percent..].iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_');
-                Ok(Expression::Dollar(self.take(1 + percent + name.count())[1..].to_owned()))
+                Ok(Expression::Dollar(self.take(1 + percent + name.count()).to_owned()))
             }
             _ => self.name("a value").map(Expression::Name),
         }
@@ -169,14 +226,36 @@ impl<'a> Parser<'a> {
         Ok(Expression::Literal(value))
     }
 
+    fn character(&mut self) -> Result<Expression> {
+        let (code, len) = match *self.rest.as_bytes() {
+            [_, b'\\', b'0', b'\'', ..] => (0, 4),
+            [_, b'\\', b'n', b'\'', ..] => (b'\n', 4),
+            [_, b'\\', b't', b'\'', ..] => (b'\t', 4),
+            [_, b'\\', sign @ (b'\\' | b'\'' | b'"'), b'\'', ..] => (sign, 4),
+            [_, letter, b'\'', ..] => (letter, 3),
+            _ => return Err(self.expected("a character")),
+        };
+        self.take(len);
+        Ok(Expression::Literal(Value::from_bits(Type::scalar("char", Encoding::Signed, 1), Ok(code.into()))))
+    }
+
     fn name(&mut self, what: &'static str) -> Result<String> {
-        match self
-            .rest
-            .find(|next: char| !(next.is_alphanumeric() || "_:".contains(next)))
-            .unwrap_or(self.rest.len())
-        {
+        match name_len(self.rest) {
             0 => Err(self.expected(what)),
             len => Ok(self.take(len).to_owned()),
         }
     }
+}
+
+fn is_in_name(letter: char) -> bool {
+    letter.is_alphanumeric() || letter == '_'
+}
+
+/// Of the name that the text begins with, namespaces included.
+pub(super) fn name_len(text: &str) -> usize {
+    let mut rest = text.trim_start_matches(is_in_name);
+    while let Some(inner) = rest.strip_prefix("::") {
+        rest = inner.trim_start_matches(is_in_name);
+    }
+    text.len() - rest.len()
 }

@@ -7,8 +7,6 @@ use rewarp_image::debug::embedded_ptx;
 use rewarp_image::ptx;
 
 use super::*;
-use crate::breakpoint::Breakpoints;
-use crate::{Direction, Motion, Stop};
 
 const SAMPLE: &str = "cuda/image/tests/image/sample.cu";
 const OUT: u64 = 0x7000_0000;
@@ -55,10 +53,10 @@ fn check(location: &str, hits: usize, frame: usize, cases: &[(&str, &str)]) {
     let location = marked.map_or(location.to_owned(), |index| format!("sample.cu:{}", index + 1));
     for block in both_forms() {
         let (timeline, mut breakpoints) = (block.thread(THREAD), Breakpoints::default());
-        breakpoints.add(block.find_target(&location, 0, None).unwrap());
+        breakpoints.add(block.find_target(&location, 0, None).unwrap(), Terms::default());
         let top = (0..hits).fold(Point { step: 0, level: 0 }, |point, _| {
             let (hit, stop) =
-                timeline.travel((point, point), Motion::Continue, Direction::Forward, &mut breakpoints);
+                travel(timeline, (point, point), Motion::Continue, Direction::Forward, &mut breakpoints);
             assert_eq!(stop, Stop::Breakpoint(1));
             hit
         });
@@ -82,6 +80,9 @@ fn parameters_and_module_variables_are_there_from_the_start() {
             ("body.tag + body.high + body.grid[1][2]", "315"),
             ("&out[2]", "(float *) 0x70000008"),
             ("&out[2] - out", "2"),
+            ("((Base) body).tag + sizeof(Body) - sizeof body", "9"),
+            ("out[1]@2", "{1.5, 2.5}"),
+            ("(Phase) (int) body.phase", "Phase::Liquid"),
             ("flag && body.phase == Phase::Liquid", "true"),
             ("physics::gravity", "{9.8, 1.6}"),
             ("counter", "7"),

@@ -44,6 +44,29 @@ fn arithmetic_follows_c() {
 }
 
 #[test]
+fn casts_and_the_rest_of_c_need_no_debug_information() {
+    check(&[
+        ("(unsigned char) 257", "1 '\\x01'"),
+        ("(int) -2.9 + (long long) 1", "-1"),
+        ("(bool) 0.5", "true"),
+        ("(half) 0.1", "0.099975586"),
+        ("(__nv_bfloat16) 257", "256"),
+        ("static_cast<float>(1) / 4", "0.25"),
+        ("sizeof(int [3][2]) + sizeof $R0 + sizeof(float4)", "44"),
+        ("$R0 < 0 ? 'a' : 1 / 0", "97 'a'"),
+        ("$R3 && 0", "false"),
+        ("(const uint16_t *) 0x1000 + 2", "(const uint16_t *) 0x1004"),
+        ("*(short *) 0x1000@3", "{1799, 1799, 1799}"),
+        ("((int2 *) 0x1000)[1].y", "117901063"),
+        ("(char *) (@shared int *) 8", "(char *) 0x10000000008"),
+        ("*(int *) -2", "<unreadable>"),
+        ("*(int *) 0x1000@0", "cannot repeat a value 0 times"),
+        ("1@2", "the value is not in addressable memory"),
+        ("sqrt(2)", "a recording cannot call functions"),
+    ]);
+}
+
+#[test]
 fn registers_and_indices_have_values() {
     check(&[
         ("$R0 * 2", "-4"),

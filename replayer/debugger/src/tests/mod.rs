@@ -5,17 +5,23 @@ mod expressions;
 mod memory;
 mod stepping;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rewarp_trace::history::*;
 use rewarp_trace::{Dim3, KernelId, Launch, Span, StreamId, Variable};
 
-use crate::Format;
 use crate::block::Block;
+use crate::breakpoint::Breakpoints;
 use crate::error::Result;
-use crate::expression::{Evaluator, parse};
-use crate::memory::Memory;
-use crate::timeline::Point;
+use crate::expression::{Environment, Evaluator, Values, parse};
+use crate::lookout::{Lookout, Report};
+use crate::memory::{Memory, Outside};
+use crate::program::Program;
+use crate::scene::View;
+use crate::stepping::Journey;
+use crate::timeline::{Point, Timeline};
+use crate::{Direction, Format, Motion, Stop, Terms};
 
 const WINDOWS: Windows = Windows { shared: Span::new(1 << 40, 1 << 24), local: Span::new(2 << 40, 1 << 24) };
 
@@ -71,22 +77,47 @@ fn launched(
     let (standing, outcome) = (Standing::Recorded, Outcome::Identical);
     let capture =
         Capture { launch: 0, block: Dim3::default(), history, standing, outcome, memory: vec![memory] };
-    Block::new(Arc::new(capture), launch, variables)
+    let program = Program::new(Arc::new(capture.history.code.clone()), variables)?;
+    Block::new(Rc::new(program), Arc::new(capture), launch)
 }
 
-/// Memory as a thread sees it, with no device to ask.
+struct NoDevice;
+
+impl Outside for NoDevice {
+    fn before(&mut self, _: Span) -> Result<Vec<u8>, String> {
+        Err("no device".to_owned())
+    }
+}
+
 fn with_memory<T>(block: &Block, rank: usize, step: u32, work: impl FnOnce(Memory) -> T) -> T {
-    let before = &mut |_| Err("no device".to_owned());
-    work(Memory { timeline: block.thread(rank), step, before, doubts: Vec::new() })
+    work(Memory::new(block.thread(rank), step, &mut NoDevice))
+}
+
+fn with_lookout<T>(block: &Block, set: &mut Breakpoints, work: impl FnOnce(&mut Lookout) -> T) -> T {
+    work(&mut Lookout::new(block, set, (&mut NoDevice, &Values::default()), &mut Report::default()))
+}
+
+/// One movement from the innermost frame shown and the selected one.
+fn travel(
+    timeline: Timeline,
+    from: (Point, Point),
+    motion: Motion,
+    direction: Direction,
+    set: &mut Breakpoints,
+) -> (Point, Stop) {
+    let mut journey = Journey::new(timeline, from, motion, direction);
+    let end = with_lookout(timeline.block, set, |lookout| journey.walk(timeline, from.0.step, lookout));
+    end.unwrap().unwrap_or((timeline.edge(direction), direction.running_out()))
 }
 
 /// The text of a value or of an error, in a frame of the stack whose top is at `step`.
 fn print(block: &Block, rank: usize, (step, frame): (u32, Point), text: &str, format: Format) -> String {
-    with_memory(block, rank, step, |memory| {
-        let mut evaluator = Evaluator { memory, frame, earlier: &[] };
-        let value = parse(text).and_then(|expression| evaluator.evaluate(&expression));
-        value.map_or_else(|error| error.to_string(), |value| evaluator.show(value, format).1)
-    })
+    let (timeline, values, outside) = (block.thread(rank), &Values::default(), &mut NoDevice);
+    let mut view = View::new(timeline, (step, frame.step), outside);
+    let names = Environment { program: block, scopes: &timeline.place(frame).scopes, values, fixed: &[] };
+    let mut evaluator = Evaluator::new(&mut view, names);
+    let value = parse(text, &block.info).and_then(|expression| evaluator.evaluate(&expression));
+    value.map_or_else(|error| error.to_string(), |value| evaluator.show(value, format).1)
 }
 
 #[test]

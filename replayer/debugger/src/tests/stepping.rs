@@ -1,8 +1,6 @@
 use super::*;
-use crate::Direction::{self, Forward, Reverse};
-use crate::breakpoint::Breakpoints;
-
-use crate::{Motion, Stop};
+use crate::Direction::{Forward, Reverse};
+use crate::lookout::Origin;
 
 /// `kernel` calls `twice`, has `inner` inlined in its line 12, and calls the toolkit in line 13.
 const PTX: &str = r#".version 8.0 .target sm_80
@@ -59,7 +57,7 @@ fn stops(
     direction: Direction,
     set: &mut Breakpoints,
 ) -> Vec<Point> {
-    let next = |&point: &Point| match block.thread(0).travel((point, point), motion, direction, set) {
+    let next = |&point: &Point| match travel(block.thread(0), (point, point), motion, direction, set) {
         (_, Stop::End | Stop::Start) => None,
         (point, _) => Some(point),
     };
@@ -69,7 +67,7 @@ fn stops(
 fn breakpoints(block: &Block, locations: &[&str]) -> Breakpoints {
     let mut set = Breakpoints::default();
     for location in locations {
-        set.add(block.find_target(location, 0, block.places(0)[0].line).unwrap());
+        set.add(block.find_target(location, 0, block.places(0)[0].line).unwrap(), Terms::default());
     }
     set
 }
@@ -92,7 +90,7 @@ fn movement_starts_from_the_selected_frame() {
     let block = program();
     let (in_toolkit, caller) = (at(12, 0), at(10, 0));
     let go = |selected, motion, direction| {
-        block.thread(0).travel((in_toolkit, selected), motion, direction, &mut Breakpoints::default()).0
+        travel(block.thread(0), (in_toolkit, selected), motion, direction, &mut Breakpoints::default()).0
     };
     assert_eq!(go(caller, Motion::Next, Reverse), at(9, 0));
     assert_eq!(go(caller, Motion::Step, Reverse), at(9, 0));
@@ -104,7 +102,7 @@ fn movement_starts_from_the_selected_frame() {
 fn finish_leaves_real_and_inlined_calls_both_ways() {
     let block = program();
     let finish = |from, direction| {
-        block.thread(0).travel((from, from), Motion::Finish, direction, &mut Breakpoints::default()).0
+        travel(block.thread(0), (from, from), Motion::Finish, direction, &mut Breakpoints::default()).0
     };
     assert_eq!([finish(at(3, 0), Forward), finish(at(4, 0), Reverse)], [at(5, 0), at(2, 0)]);
     assert_eq!([finish(at(6, 1), Forward), finish(at(7, 1), Reverse)], [at(8, 0), at(6, 0)]);
@@ -118,7 +116,7 @@ fn breakpoints_stop_once_a_line_and_inside_calls_that_are_passed_over() {
     assert_eq!(stops(&block, at(0, 0), Motion::Continue, Forward, set)[1..], hits);
     assert!(stops(&block, at(13, 0), Motion::Continue, Reverse, set)[1..].iter().rev().eq(&hits));
     assert_eq!(
-        block.thread(0).travel((at(1, 0), at(1, 0)), Motion::Next, Forward, set),
+        travel(block.thread(0), (at(1, 0), at(1, 0)), Motion::Next, Forward, set),
         (at(3, 0), Stop::Breakpoint(2))
     );
 }
@@ -127,8 +125,12 @@ fn breakpoints_stop_once_a_line_and_inside_calls_that_are_passed_over() {
 fn another_threads_hit_is_found_unless_it_was_made_together() {
     let block = program();
     let set = &mut breakpoints(&block, &["twice"]);
-    assert_eq!(set.hit_elsewhere(block.thread(1), 0, Forward), Some((0, 1, at(3, 0))));
-    assert_eq!(set.hit_elsewhere(block.thread(0), 3, Forward), None);
+    let mut next = |rank, step| {
+        let origin = Some(Origin { rank, step, level: 0, is_hit: false });
+        let hit = with_lookout(&block, set, |lookout| lookout.next_hit(&block, origin, Forward, 0).unwrap());
+        hit.map(|hit| (hit.rank, hit.step, hit.numbers))
+    };
+    assert_eq!([next(1, 0), next(0, 3)], [Some((0, 3, vec![1])), None]);
 }
 
 #[test]

@@ -1,0 +1,162 @@
+//! What the names in an expression stand for.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rewarp_image::debug::{DebugInfo, ScopeId, Type, Variable};
+
+use super::evaluate::int;
+use super::types::{parse_type, translate};
+use super::{Evaluator, arithmetic};
+use crate::error::{Error, Result};
+use crate::location::ends_with_part;
+use crate::program::Program;
+use crate::scene::Index;
+use crate::value::{Area, Content, Value, float_type, integer_type};
+
+pub(crate) type Bindings = Vec<(String, Value)>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Environment<'a> {
+    pub program: &'a Program,
+    /// Outermost first.
+    pub scopes: &'a [ScopeId],
+    pub values: &'a Values,
+    /// These names stand for these values, whatever the scopes say.
+    pub fixed: &'a [(String, Value)],
+}
+
+/// `$1`, `$2` and so on, and the convenience variables; each with the program that defines its type.
+#[derive(Default)]
+pub(crate) struct Values {
+    pub earlier: Vec<(Value, Rc<Program>)>,
+    pub named: HashMap<String, (Value, Rc<Program>)>,
+}
+
+/// A kernel's parameter with no debug information: of the type in the kernel's symbol if that is known,
+/// and otherwise as words.
+pub(crate) fn parameter((bytes, name): &(Range<usize>, Option<String>), info: &DebugInfo) -> Value {
+    let (name, size) = (name.as_deref().unwrap_or_default(), bytes.len() as u64);
+    let named = parse_type(name, info).filter(|(ty, rest)| rest.is_empty() && ty.size() == size);
+    let unit = if size % 4 == 0 { 4 } else { 1 };
+    let ty = match (named, size) {
+        (Some((ty, _)), _) => ty,
+        (None, 8) if name.ends_with('*') || name.is_empty() => Type::pointer_to(Type::Void),
+        (None, 1 | 2 | 4) => Type::Scalar(integer_type(size as u8, false)),
+        _ => Type::Array {
+            element: Type::Scalar(integer_type(unit, false)).into(),
+            count: size / u64::from(unit),
+        },
+    };
+    Value { ty, content: Content::At(Area::Parameters, bytes.start as u64) }
+}
+
+impl<'a> Environment<'a> {
+    /// Innermost first.
+    pub fn locals(self) -> impl Iterator<Item = &'a Variable> {
+        self.scopes.iter().rev().flat_map(move |&scope| self.program.info.variables(scope))
+    }
+}
+
+impl Evaluator<'_> {
+    pub fn variable(&mut self, variable: &Variable) -> Value {
+        let value = self.scene.variable(variable);
+        self.referent(value)
+    }
+
+    pub(super) fn look_up(&mut self, name: &str) -> Result<Value> {
+        if let Some((_, value)) = self.names.fixed.iter().chain(&self.used).find(|(known, _)| known == name) {
+            return Ok(value.clone());
+        }
+        let value = match name.strip_prefix('$') {
+            Some(name) => self.dollar(name)?,
+            None => self.named(name)?,
+        };
+        self.used.push((name.to_owned(), value.clone()));
+        Ok(value)
+    }
+
+    fn named(&mut self, name: &str) -> Result<Value> {
+        let names = self.names;
+        let local = |name: &str| {
+            let all = names.scopes.iter().flat_map(|&scope| names.program.info.variables(scope));
+            all.into_iter().rfind(|variable| variable.name == name)
+        };
+        if let Some(variable) = local(name) {
+            return Ok(self.variable(variable));
+        }
+        if let Some(this) = local("this").map(|this| self.variable(this))
+            && let Ok(member) = self.member(this, name)
+        {
+            return Ok(member);
+        }
+        let (name, variables) = (name.trim_start_matches("::"), names.program.info.module_variables());
+        let in_namespace = || variables.iter().find(|variable| ends_with_part(&variable.name, name, "::"));
+        Ok(match name {
+            "threadIdx" => self.scene.index(Index::Thread),
+            "blockIdx" => self.scene.index(Index::Block),
+            "blockDim" => Value::of_index(self.scene.launch().block),
+            "gridDim" => Value::of_index(self.scene.launch().grid),
+            "clusterDim" => {
+                Value::of_index(self.scene.launch().cluster.unwrap_or(rewarp_trace::Dim3::new(1, 1, 1)))
+            }
+            "warpSize" => Value::from_bits(int(), Ok(32)),
+            "true" | "false" => arithmetic::truth(Ok(name == "true")),
+            "nullptr" | "NULL" => Value::from_bits(Type::pointer_to(Type::Void), Ok(0)),
+            _ => match variables.iter().find(|variable| variable.name == name).or_else(in_namespace) {
+                Some(variable) => self.variable(variable),
+                None if let Some(enumerator) = self.enumerator(name) => enumerator,
+                None if names.scopes.is_empty() => return Err(Error::NoVariables),
+                None => return Err(Error::NoSuchVariable(name.to_owned())),
+            },
+        })
+    }
+
+    fn enumerator(&self, name: &str) -> Option<Value> {
+        self.names.program.info.enumerations().iter().find_map(|enumeration| {
+            let is_it = |known: &String| {
+                ends_with_part(known, name, "::")
+                    || ends_with_part(&format!("{}::{known}", enumeration.scalar.name), name, "::")
+            };
+            let (_, value) = enumeration.enumerators.iter().find(|(known, _)| is_it(known))?;
+            Some(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(*value as u128)))
+        })
+    }
+
+    fn dollar(&mut self, name: &str) -> Result<Value> {
+        let Environment { program, values, .. } = self.names;
+        let kept = |(value, origin): &(Value, Rc<Program>)| match std::ptr::eq(&**origin, program) {
+            true => Ok(value.clone()),
+            false => Ok(Value { ty: translate(&value.ty, &program.info)?, content: value.content.clone() }),
+        };
+        let back = |count: usize| values.earlier.len().max(1).saturating_sub(count);
+        let number = match name {
+            "" => Some(back(0)),
+            "$" => Some(back(1)),
+            _ => name.strip_prefix('$').map_or(name.parse().ok(), |count| count.parse().ok().map(back)),
+        };
+        if let Some(number) = number {
+            let value = usize::checked_sub(number, 1).and_then(|index| values.earlier.get(index));
+            return kept(value.ok_or(Error::NoSuchValue(number))?);
+        }
+        if let Some(value) = values.named.get(name) {
+            return kept(value);
+        }
+        if let Some(number) = name.strip_prefix("arg").and_then(|number| number.parse::<usize>().ok()) {
+            let all = self.scene.outside().parameters();
+            return Ok(parameter(all.get(number).ok_or(Error::NoSuchParameter(number))?, &program.info));
+        }
+        if name == "pc" {
+            let offset = program.instruction(self.scene.instruction()).offset;
+            return Ok(Value::from_bits(Type::pointer_to(Type::Void), Ok(offset.into())));
+        }
+        let register = program.find_register(name)?;
+        let size = register.bits.div_ceil(8).clamp(1, 16) as u8;
+        // nvcc's names are the only sign of a PTX register's type that a history has.
+        let is_float = register.name.starts_with("%f") && [4, 8].contains(&size);
+        let scalar =
+            if is_float { float_type(size) } else { integer_type(if size == 1 { 4 } else { size }, true) };
+        Ok(self.scene.register(&register.name, Type::Scalar(scalar)))
+    }
+}

@@ -1,0 +1,115 @@
+//! What the trace's images hold, for code that has no history yet. It takes no device.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+
+use rewarp_image::cubin::Cubin;
+use rewarp_image::debug::{DebugInfo, full_name, source_files};
+use rewarp_image::{Code, all_code, code_for, ptx};
+use rewarp_trace::{KernelId, ModuleId, Trace};
+
+/// An image that cannot be read has nothing; replay says what is wrong with it.
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// By path, the lines that have code.
+    pub lines: HashMap<String, BTreeSet<u32>>,
+    /// Of its functions, inlined ones too.
+    pub symbols: HashSet<String>,
+}
+
+pub(crate) type Parameters = Vec<(Range<usize>, Option<String>)>;
+
+#[derive(Default)]
+pub(crate) struct Modules {
+    contents: HashMap<ModuleId, Contents>,
+    parameters: HashMap<KernelId, Parameters>,
+}
+
+fn with_code<T>(trace: &Trace, module: ModuleId, work: impl FnOnce(Code) -> Option<T>) -> Option<T> {
+    let catalog = trace.catalog();
+    let image = trace.bytes(&catalog.module(module).image).ok()?;
+    let code = code_for(&image, catalog.device.as_ref()?.sm).ok();
+    work(code.or_else(|| Some(all_code(&image).ok()?.pop()?.1))?)
+}
+
+fn read_contents(code: Code) -> Option<Contents> {
+    let symbols = match &code {
+        Code::Cubin(cubin) => {
+            let functions = Cubin::parse(cubin).ok()?.symbols.into_iter().filter(|symbol| symbol.is_function);
+            functions.map(|symbol| symbol.name.to_owned()).collect()
+        }
+        Code::Ptx(text) => ptx::Module::parse(text).ok()?.functions.into_iter().map(|it| it.name).collect(),
+    };
+    let mut contents = Contents { lines: HashMap::new(), symbols };
+    let info = match &code {
+        _ if source_files(&code).unwrap_or_default().is_empty() => return Some(contents),
+        Code::Cubin(cubin) => DebugInfo::of_cubin(cubin).unwrap_or_default(),
+        Code::Ptx(text) => DebugInfo::of_ptx(text).unwrap_or_default(),
+    };
+    let mut lines = vec![BTreeSet::new(); info.files().len()];
+    for line in info.lines() {
+        lines[line.file].insert(line.number);
+    }
+    contents.lines = info.files().iter().map(|file| file.path.clone()).zip(lines).collect();
+    for place in info.line_starts().flat_map(|(container, offset)| info.places(container, offset)) {
+        contents.symbols.extend(place.inlined.map(|call| call.function.to_string()));
+    }
+    Some(contents)
+}
+
+/// The types between the last parentheses of a demangled name.
+fn parameter_types(signature: &str) -> Vec<String> {
+    let (mut types, mut depth, mut end) = (Vec::new(), 0, signature.len().saturating_sub(1));
+    for (at, sign) in signature.char_indices().rev().take_while(|_| signature.ends_with(')')) {
+        depth += i32::from(")>]}".contains(sign)) - i32::from("(<[{".contains(sign));
+        if depth == 0 || depth == 1 && sign == ',' {
+            types.insert(0, signature[at + 1..end].trim().to_owned());
+            end = at;
+        }
+        if depth == 0 {
+            break;
+        }
+    }
+    types
+}
+
+impl Modules {
+    pub fn contents(&mut self, trace: &Trace, module: ModuleId) -> &Contents {
+        self.contents
+            .entry(module)
+            .or_insert_with(|| with_code(trace, module, read_contents).unwrap_or_default())
+    }
+
+    /// Of every module that has a kernel that was launched.
+    pub fn launched(&mut self, trace: &Trace) -> impl Iterator<Item = &Contents> {
+        for kernel in trace.catalog().kernels.iter().filter(|kernel| kernel.launches > 0) {
+            self.contents(trace, kernel.module);
+        }
+        self.contents.values()
+    }
+
+    pub fn parameters(&mut self, trace: &Trace, kernel: KernelId) -> &Parameters {
+        self.parameters.entry(kernel).or_insert_with(|| {
+            let kernel = trace.catalog().kernel(kernel);
+            let ranges = with_code(trace, kernel.module, |code| code.parameters(&kernel.name).ok()?);
+            let (ranges, types) = (ranges.unwrap_or_default(), parameter_types(&full_name(&kernel.name)));
+            let type_of = |index: usize| (types.len() == ranges.len()).then(|| types[index].clone());
+            ranges.iter().enumerate().map(|(index, range)| (range.clone(), type_of(index))).collect()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parameters_are_split_outside_brackets_only() {
+        let signature = "void k<f(int, int)>(float const*, Pair<int, 2>, main::{lambda(int, int)#1})";
+        assert_eq!(
+            parameter_types(signature),
+            ["float const*", "Pair<int, 2>", "main::{lambda(int, int)#1}"]
+        );
+        assert!(parameter_types("ampere_sgemm").is_empty());
+    }
+}

@@ -1,0 +1,130 @@
+//! The other threads of the block at the present moment.
+
+use rewarp_trace::Dim3;
+use rewarp_trace::history::{Access, End};
+
+use crate::error::{Error, Result};
+use crate::expression::parse;
+use crate::order::WARP_SIZE;
+use crate::{Debugger, Doubt, Format, Frame};
+
+pub struct ThreadState<'a> {
+    pub index: Dim3,
+    pub warp: usize,
+    pub lane: usize,
+    pub state: State,
+    /// Its innermost frame outside the toolkit's headers, unless it has exited or is not in the history.
+    pub frame: Option<Frame<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// It executes its warp's next instruction.
+    Active,
+    /// Other lanes of its warp are running without it.
+    Divergent,
+    AtBarrier,
+    Faulted,
+    Exited,
+    NotInHistory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Among {
+    Warp,
+    Block,
+}
+
+/// One expression in many threads.
+pub struct Survey {
+    /// Each thread that is running, with the text of its value or of why it has none.
+    pub values: Vec<(Dim3, String)>,
+    pub doubts: Vec<Doubt>,
+}
+
+impl Debugger {
+    /// For each thread of the block, where [`Self::go_to_thread`] would find it.
+    pub fn threads(&self) -> Vec<ThreadState<'_>> {
+        let (block, own) = (&self.focus.block, self.focus.timeline());
+        let mut leaders = vec![None; block.capture.history.threads.len().div_ceil(WARP_SIZE)];
+        leaders[own.rank / WARP_SIZE] = Some((own, self.focus.top.step));
+        let states = block.threads().map(|other| {
+            let (rank, end) = (other.rank, &other.thread.end);
+            let place = |state, frame| ThreadState {
+                index: block.launch.block.index_of(rank as u64),
+                warp: rank / WARP_SIZE,
+                lane: rank % WARP_SIZE,
+                state,
+                frame,
+            };
+            if other.len() == 0 {
+                return place(State::NotInHistory, None);
+            }
+            let mut there = self.focus.clone();
+            if rank != own.rank {
+                there.switch(rank);
+            }
+            let step = there.top.step;
+            let is_at_end =
+                step == other.last() && !own.runs_with(other, self.focus.top.step) && rank != own.rank;
+            if *end == End::Exited
+                && is_at_end
+                && own.undecided(self.focus.top.step, other).start == other.len()
+            {
+                return place(State::Exited, None);
+            }
+            let (leader, leaders_step) = *leaders[rank / WARP_SIZE].get_or_insert((other, step));
+            let is_active = leader.rank == rank
+                || leader.runs_with(other, leaders_step) && leader.index(leaders_step) == other.index(step);
+            let state = match end {
+                End::Faulted(_) if step == other.last() => State::Faulted,
+                _ if other.instruction(step).barrier => State::AtBarrier,
+                _ if is_active => State::Active,
+                _ => State::Divergent,
+            };
+            let frames = other.stack(there.top).enumerate();
+            let shown = frames.into_iter().find(|&(_, frame)| block.is_own(other.place(frame).line));
+            let (number, point) = shown.unwrap_or((0, there.top));
+            place(state, Some(self.describe(other, number, point)))
+        });
+        states.collect()
+    }
+
+    /// An expression in each thread, in its innermost frame of the function that is selected here.
+    pub fn survey(&mut self, text: &str, format: Format, among: Among) -> Result<Survey> {
+        let (here, block) = (self.focus.clone(), self.focus.block.clone());
+        let expression = parse(text, &block.info)?;
+        self.with_evaluator(here.frame(), |evaluator| evaluator.evaluate(&expression)).0?;
+        let is_among = |thread: &ThreadState| among == Among::Block || thread.warp == here.rank / WARP_SIZE;
+        let running = self.threads().into_iter().filter(|thread| is_among(thread) && thread.frame.is_some());
+        let running: Vec<_> = running.map(|thread| thread.index).collect();
+        let symbol = block.symbol(here.timeline().index(here.frame().step), here.frame().level);
+
+        let mut survey = Survey { values: Vec::new(), doubts: Vec::new() };
+        for thread in running {
+            self.recording.check_interrupt()?;
+            let (shown, doubts) = self.glance(block.capture.block, thread, |debugger| {
+                let (focus, timeline) = (debugger.focus.clone(), block.thread(debugger.focus.rank));
+                let mut frames = [focus.frame()].into_iter().chain(timeline.stack(focus.top));
+                let frame =
+                    frames.find(|frame| block.symbol(timeline.index(frame.step), frame.level) == symbol);
+                debugger.with_evaluator(frame.unwrap_or(focus.frame()), |evaluator| {
+                    evaluator.evaluate(&expression).map(|value| evaluator.show(value, format).1)
+                })
+            })?;
+            let text = shown.unwrap_or_else(|error| match error {
+                Error::NoSuchVariable(_) | Error::NoVariables => "<not in scope>".to_owned(),
+                error => format!("<{error}>"),
+            });
+            survey.values.push((thread, text));
+            let new: Vec<_> = doubts.into_iter().filter(|doubt| !survey.doubts.contains(doubt)).collect();
+            survey.doubts.extend(new.into_iter().filter(|doubt| !matches!(doubt, Doubt::Unreadable(_))));
+        }
+        Ok(survey)
+    }
+
+    /// The last of the loads that the thread was repeating when its time was up.
+    pub fn spin(&self) -> Option<Access> {
+        self.focus.timeline().spin().cloned()
+    }
+}
