@@ -16,13 +16,13 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rewarp_probes::{Catch, Search};
 use rewarp_trace::history::{Code, Offender};
-use rewarp_trace::{Span, Trace, codec};
+use rewarp_trace::{KernelId, Position, Span, Trace, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{self, DeviceKind, Finish, Focus, Logged};
 use crate::launches::no_such_number;
-use crate::machine::Machine;
+use crate::machine::{Machine, Place, Question};
 use crate::{Error, Found};
 
 pub const WORKER_ARGUMENT: &str = "replay-worker";
@@ -62,6 +62,12 @@ pub enum Request {
     Search { launch: u64, search: Search, faults: bool },
     /// `(Census, Finish)`
     Census(u64),
+    /// `Swept`
+    Sweep(Question),
+    /// `ByteBuf`
+    ReadAt(Place, Span),
+    /// `Vec<Result<Code, Error>>`
+    Listings(Vec<KernelId>),
     /// `Option<(u32, u32)>`
     Gpu,
 }
@@ -79,6 +85,8 @@ impl Request {
         use Request::*;
         match *self {
             Verify | RunTail | Gpu => None,
+            Sweep(_) | Listings(_) => None,
+            ReadAt(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
             Code(launch) | Search { launch, .. } | Census(launch) => Some(launch),
         }
@@ -184,6 +192,17 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
             Request::Search { launch, search, faults } => {
                 answer(socket, machine, |machine| find(machine, launch, &search, faults))
             }
+            Request::Sweep(question) => answer(socket, machine, |machine| machine.sweep(question)),
+            Request::ReadAt(at, span) => answer(socket, machine, |machine| {
+                machine.seek_event(at.into())?;
+                machine.read(span).map(serde_bytes::ByteBuf::from)
+            }),
+            Request::Listings(kernels) => answer(socket, machine, |machine| {
+                machine.device.foresee(&trace, &kernels);
+                let bare =
+                    |&id| machine.device.listing(&trace, id).map(|code| Code { image: Vec::new(), ..code });
+                Ok(kernels.iter().map(bare).collect::<Vec<_>>())
+            }),
             Request::Census(launch) => answer(socket, machine, |machine| {
                 let launch = machine.seek(launch)?;
                 machine.run_with(&launch, |device, call| device.census(call))
@@ -209,14 +228,14 @@ fn capture(machine: &mut Machine, number: u64, focus: Focus) -> Result<Probed, E
 
 fn code(machine: &mut Machine, trace: &Trace, number: u64) -> Result<Code, Error> {
     let (_, launch) = trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))?;
-    let (attributes, limits) = &Default::default();
-    machine.device.code(&device::Call { trace, launch: &launch, attributes, limits, timeout: Duration::ZERO })
+    machine.device.listing(trace, launch.kernel)
 }
 
 fn find(machine: &mut Machine, number: u64, search: &Search, faults: bool) -> Result<Option<Found>, Error> {
     let launch = machine.seek(number)?;
     let (catch, finish) = machine.run_with(&launch, |device, call| device.search(call, search, faults))?;
     Ok(catch.map(|Catch { mut hits, blocks }| {
+        (0..).zip(&mut hits).for_each(|(arrival, hit)| hit.arrival = arrival);
         hits.sort_by_key(|hit| (launch.grid.rank_of(hit.block), launch.block.rank_of(hit.thread)));
         Found { hits, total: blocks.iter().map(|&(_, count)| u64::from(count)).sum(), blocks, finish }
     }))

@@ -76,6 +76,8 @@ pub struct Hit {
     pub instruction: u32,
     pub block: Dim3,
     pub thread: Dim3,
+    /// How many of the kept hits came before it. That orders accesses which the kernel itself has ordered.
+    pub arrival: u32,
     pub words: Vec<u32>,
     /// For [`Moment::Access`]. With no span, the instruction's place is not decoded: it may be anywhere.
     pub access: Option<(AccessKind, Option<Span>)>,

@@ -3,6 +3,7 @@
 //! The table is a counter, a slot for each block, and then the hits.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rewarp_trace::{Dim3, Span};
 
@@ -39,6 +40,29 @@ pub struct Table<'a> {
     stack_top: u32,
     /// With the taps of each instruction. `None` for a census.
     search: Option<(&'a Search, Vec<Vec<u32>>)>,
+    /// It is only the words of [`Flags`], and serves any grid.
+    is_flags: bool,
+}
+
+/// Which kinds of tap have applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags {
+    /// At any moment but [`Moment::After`].
+    pub before: bool,
+    pub after: bool,
+    /// At an access whose place is not decoded.
+    pub undecoded: bool,
+}
+
+impl Flags {
+    const UNDECODED_WORD: u32 = 2;
+
+    /// Reads the table of [`Table::of_flags`], and clears it.
+    pub fn take(table: &[AtomicU32]) -> Flags {
+        let [before, after, undecoded] =
+            std::array::from_fn(|word| table[word].swap(0, Ordering::Relaxed) != 0);
+        Flags { before, after, undecoded }
+    }
 }
 
 /// A block that has begun, in a launch that has not ended.
@@ -68,7 +92,20 @@ impl<'a> Table<'a> {
         }
         let search =
             search.map(|it| it.taps_by_instruction(&kernel.code).map(|taps| (it, taps))).transpose()?;
-        Ok(Table { grid, blocks: start as u32..end as u32, address, stack_top, search })
+        Ok(Table { grid, blocks: start as u32..end as u32, address, stack_top, search, is_flags: false })
+    }
+
+    /// For any launch of the kernel. `address` has three zeroed words.
+    pub fn of_flags(
+        kernel: &Kernel<'_>,
+        search: &'a Search,
+        address: u64,
+        stack_top: u32,
+    ) -> Result<Self, Error> {
+        Ok(Table {
+            is_flags: true,
+            ..Table::new(kernel, Some(search), Dim3::new(1, 1, 1), address, stack_top)?
+        })
     }
 
     fn first_hit(&self) -> u32 {
@@ -113,6 +150,7 @@ impl<'a> Table<'a> {
                 instruction: instruction - 1,
                 block: self.grid.index_of((self.blocks.clone().nth(slot as usize)?).into()),
                 thread: block_size.index_of((thread % (1 << THREAD_BITS)).into()),
+                arrival: 0,
                 words: words[HEAD_WORDS..][..tap.log.len()].to_vec(),
                 access: access.filter(|_| matches!(tap.moment, Moment::Access { .. })).map(|it| {
                     (
@@ -165,6 +203,9 @@ fn require_within(first: u64, last: u64) -> Vec<Op> {
 impl Probes<'_> {
     /// Notes each thread's block and rank, and leaves P0 true in the table's blocks.
     pub fn table_prologue(self, table: &Table<'_>) -> Vec<Op> {
+        if table.is_flags {
+            return vec![op::set(ENTRY, 0), op::test(0, ENTRY, Is::Below, 1, PT)];
+        }
         let mut code = self.rank(op::SR_THREAD, self.plan.block_size, 0);
         code.push(op::store_local(self.at(THREAD_RANK), ENTRY, 1));
         code.extend(self.rank(op::SR_BLOCK, table.grid, table.blocks.start));
@@ -209,7 +250,10 @@ impl Probes<'_> {
             for (nth, access) in (0..).zip(&site.effect.accesses).filter(|(_, it)| it.may_be_global()) {
                 if let Some(span) = tap.moment.watched(access.kind) {
                     let check = self.require_access(site, access, span);
-                    code.extend(self.tap(table, tap, [index as u32, number, nth], check));
+                    code.extend(match access.address {
+                        None if table.is_flags => self.raise(table, Flags::UNDECODED_WORD, check),
+                        _ => self.tap(table, tap, [index as u32, number, nth], check),
+                    });
                 }
             }
         }
@@ -257,6 +301,16 @@ impl Probes<'_> {
         code
     }
 
+    /// Sets a word of the flags, where `check` does not miss.
+    fn raise(self, table: &Table<'_>, word: u32, check: Vec<Op>) -> Vec<Op> {
+        let mut report = op::set_pair(ADDRESS, table.address).to_vec();
+        report.extend([
+            op::set(ENTRY, 1),
+            op::store_global(self.sm, ADDRESS, 4 * word, ENTRY, 1).when(HIT, true),
+        ]);
+        self.where_hit(check, report)
+    }
+
     fn tap(
         self,
         table: &Table<'_>,
@@ -265,6 +319,9 @@ impl Probes<'_> {
         mut check: Vec<Op>,
     ) -> Vec<Op> {
         check.extend(tap.tests.iter().flat_map(|test| self.require_test(table, test)));
+        if table.is_flags {
+            return self.raise(table, (tap.moment == Moment::After).into(), check);
+        }
         let mut report = self.count(table, 1, HIT);
         report.extend(op::set_pair(ADDRESS, table.address));
         report.extend([

@@ -13,9 +13,11 @@ mod cpu;
 pub mod gpu;
 mod probing;
 mod stash;
+mod sweeping;
 
 pub use probing::*;
 pub use stash::*;
+pub use sweeping::Sweeping;
 
 /// A launch, with all that it depends on besides memory.
 pub struct Call<'a> {

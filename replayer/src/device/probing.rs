@@ -101,7 +101,7 @@ pub struct Census {
     pub not_started: u64,
 }
 
-pub trait Probing {
+pub trait Probing: super::Sweeping {
     /// Its architecture and its driver's version, if it is a GPU.
     fn gpu(&self) -> Result<Option<(u32, u32)>, Error> {
         Ok(None)

@@ -49,6 +49,7 @@ impl Machine<'_> {
     pub(super) fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
         match event {
             Event::Launch(_) if self.state.surroundings.is_exchange => {}
+            Event::Launch(launch) if self.sweep.is_some() => return self.launch_swept(launch),
             Event::Launch(launch) => {
                 return Ok(self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1);
             }

@@ -7,6 +7,7 @@ mod judge;
 mod seek;
 mod substitute;
 mod surroundings;
+mod sweep;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use judge::{Examination, Report};
+pub use sweep::{Place, Question, Sighting, Swept, Unsure};
 
 pub struct Machine<'a> {
     trace: &'a Trace,
@@ -36,6 +38,7 @@ pub struct Machine<'a> {
     is_spoiled: bool,
     /// A launch did not complete, so the device is of no more use.
     pub is_spent: bool,
+    sweep: Option<sweep::Sweep>,
 }
 
 /// All that the events so far have set up, apart from the contents of memory.
@@ -117,6 +120,7 @@ impl<'a> Machine<'a> {
             vouched: None,
             is_spoiled: false,
             is_spent: false,
+            sweep: None,
         }
     }
 

@@ -3,6 +3,7 @@
 mod capturing;
 mod hanging;
 mod searching;
+mod sweeping;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -24,6 +25,7 @@ use crate::{Error, describe_code, recorded_fault};
 pub use capturing::{Part, Window};
 pub use hanging::Hang;
 pub use searching::{Found, Watched};
+pub use sweeping::{Touch, Touches};
 
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;

@@ -31,7 +31,7 @@ pub struct Found {
 }
 
 /// Accesses to any byte of some global memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Watched {
     pub span: Span,
     pub reads: bool,
@@ -103,22 +103,18 @@ impl Session {
         watched: Watched,
         backwards: bool,
     ) -> Result<Option<(u64, Found)>, Error> {
-        // Replay only goes forwards, so a search backwards goes through ever longer stretches.
-        let (mut end, mut len) = (launches.end, if backwards { 1 } else { u64::MAX });
-        while end > launches.start {
-            let (start, mut last) = (end.saturating_sub(len).max(launches.start), None);
-            for launch in start..end {
-                let found = self.accesses(launch, watched)?;
-                let is_over = found.finish != Finish::Completed || found.total > 0 && !backwards;
-                last = (found.total > 0).then_some((launch, found)).or(last);
-                if is_over {
-                    break;
+        let Some(last) = launches.clone().next_back() else { return Ok(None) };
+        let mut events = self.position(launches.start, false)?..self.position(last, true)?;
+        while !events.is_empty() {
+            let touches = self.touches(events, &[watched], backwards)?;
+            for touch in touches.found.iter().filter(|it| matches!(it.event, rewarp_trace::Event::Launch(_)))
+            {
+                let found = self.accesses(touch.at.launch, watched)?;
+                if found.total > 0 {
+                    return Ok(Some((touch.at.launch, found)));
                 }
             }
-            if last.is_some() {
-                return Ok(last);
-            }
-            (end, len) = (start, len.saturating_mul(2));
+            events = touches.rest;
         }
         Ok(None)
     }

@@ -32,6 +32,7 @@ pub struct Cpu {
     modules: HashMap<ModuleId, Option<Module>>,
     stash: stash::Pages,
     caveats: BTreeSet<String>,
+    armed: probing::sweeping::Armed,
 }
 
 impl From<rewarp_emulator::Error> for Error {

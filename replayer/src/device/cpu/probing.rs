@@ -1,5 +1,7 @@
 //! Watches a launch on the emulator.
 
+pub(super) mod sweeping;
+
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
@@ -135,6 +137,7 @@ impl Searcher<'_> {
                 instruction: sight.instruction,
                 block: self.launch.grid.index_of(sight.block()),
                 thread: self.launch.block.index_of(thread.into()),
+                arrival: 0,
                 words: tap.log.iter().copied().map(word).collect::<Option<_>>()?,
                 access: if let Phase::Access(kind, span) = sight.phase {
                     Some((kind, Some(span)))

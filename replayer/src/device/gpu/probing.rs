@@ -2,6 +2,8 @@
 
 mod guarding;
 
+mod sweeping;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
@@ -43,6 +45,7 @@ pub struct Cache {
     cubins: HashMap<ModuleId, &'static [u8]>,
     kernels: HashMap<KernelId, Rc<Kernel<'static>>>,
     layout: Option<Layout>,
+    sweep: sweeping::Sweep,
 }
 
 #[derive(Clone, Copy)]
@@ -173,16 +176,19 @@ impl Gpu {
         }
         let disassembler =
             Disassembler::find()?.caching_in(std::env::var_os(LISTINGS_VARIABLE).map(Into::into));
-        let cubin = match self.probes.cubins.entry(recorded_module(call).0) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(place) => place.insert(self.modules.machine_code(call)?.leak()),
-        };
-        let kernel = Rc::new(Kernel::read(cubin, kernel_name(call), &disassembler)?);
+        let kernel = Rc::new(Kernel::read(self.cubin(call)?, kernel_name(call), &disassembler)?);
         if self.probes.kernels.len() >= KEPT_KERNELS {
             self.probes.kernels.clear();
         }
         self.probes.kernels.insert(call.launch.kernel, kernel.clone());
         Ok(kernel)
+    }
+
+    fn cubin(&mut self, call: &Call<'_>) -> Result<&'static [u8], Error> {
+        Ok(match self.probes.cubins.entry(recorded_module(call).0) {
+            Entry::Occupied(known) => known.get(),
+            Entry::Vacant(place) => place.insert(self.modules.machine_code(call)?.leak()),
+        })
     }
 
     fn pin(&self, span: Span) -> Result<Surviving, Error> {

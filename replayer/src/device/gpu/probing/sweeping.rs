@@ -1,0 +1,126 @@
+//! Sweeps on the GPU. The flags are in pinned memory, so reading them takes no call, and they outlive a fault.
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rewarp_driver::abi::LIMIT_STACK_SIZE;
+use rewarp_probes::{Disassembler, Flags, Kernel, Search, Table, Task};
+use rewarp_trace::history::Code;
+use rewarp_trace::{KernelId, Span, Trace};
+
+use super::{Gpu, Loaded, PAGE, Surviving, recorded_module, run};
+use crate::Error;
+use crate::device::sweeping::with_idle_call;
+use crate::device::{Call, Device, Finish, LISTINGS_VARIABLE, Probing, Sweeping};
+
+const FLAGS: Span = Span::new(0x2d40_0000_0000, PAGE);
+const MAX_LISTING_THREADS: usize = 16;
+
+#[derive(Default)]
+pub struct Sweep {
+    armed: HashMap<KernelId, Armed>,
+    flags: Option<Surviving>,
+    /// While the stack's limit is raised for the probes: what it was, and what it is.
+    stack: Option<(u64, u64)>,
+}
+
+struct Armed {
+    search: Rc<Search>,
+    /// The probes' place on the stack depends on them.
+    limits: BTreeMap<i32, u64>,
+    /// With the stack that it needs. `None` if the kernel cannot be probed.
+    probed: Option<(Loaded, u64)>,
+}
+
+impl Sweeping for Gpu {
+    /// nvdisasm takes a large part of a second for each kernel, so several run at once.
+    fn foresee(&mut self, trace: &Trace, kernels: &[KernelId]) {
+        let Ok(disassembler) = Disassembler::find() else { return };
+        let disassembler = &disassembler.caching_in(std::env::var_os(LISTINGS_VARIABLE).map(Into::into));
+        let mut wanted = Vec::new();
+        for &id in kernels {
+            // A failure comes again when the kernel is needed, and is reported then.
+            if !self.probes.kernels.contains_key(&id) && !self.probes.sweep.armed.contains_key(&id) {
+                let cubin = with_idle_call(trace, id, |call| self.cubin(call));
+                wanted.extend(cubin.map(|cubin| (cubin, &trace.catalog().kernel(id).name)));
+            }
+        }
+        let next = AtomicUsize::new(0);
+        let list = || {
+            while let Some((cubin, name)) = wanted.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let _ = Kernel::read(cubin, name, disassembler);
+            }
+        };
+        let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(MAX_LISTING_THREADS));
+        std::thread::scope(|scope| (0..threads.min(wanted.len())).for_each(|_| drop(scope.spawn(list))));
+    }
+
+    fn launch_flagging(
+        &mut self,
+        call: &Call<'_>,
+        search: &Rc<Search>,
+    ) -> Result<(Option<Flags>, Finish), Error> {
+        if call.limits.iter().any(|(limit, value)| self.limits.get(limit) != Some(value)) {
+            self.end_sweep()?;
+            self.apply_limits(call)?;
+        }
+        let id = call.launch.kernel;
+        let known = self.probes.sweep.armed.get(&id);
+        if !known.is_some_and(|it| it.search == *search && it.limits == *call.limits) {
+            self.arm(call, search)?;
+        }
+        let (driver, Sweep { armed, flags, stack }) = (self.driver, &mut self.probes.sweep);
+        let armed = armed.get_mut(&id).expect("it has just been armed");
+        // Equal searches compare at once if they are the same one.
+        armed.search = search.clone();
+        let (Some((probed, needed)), Some(flags)) = (&mut armed.probed, flags) else {
+            return Ok((None, self.launch(call)?));
+        };
+        if stack.is_none_or(|(_, raised)| raised < *needed) {
+            let usual = stack.map_or_else(|| driver.limit(LIMIT_STACK_SIZE), |(usual, _)| Ok(usual))?;
+            driver.set_limit(LIMIT_STACK_SIZE, usual.max(*needed))?;
+            *stack = Some((usual, usual.max(*needed)));
+        }
+        let finish = run(driver, probed, call)?;
+        Ok((Some(Flags::take(flags.0.words())), finish))
+    }
+
+    fn end_sweep(&mut self) -> Result<(), Error> {
+        let usual = self.probes.sweep.stack.take().map(|(usual, _)| usual);
+        Ok(usual.map_or(Ok(()), |usual| self.driver.set_limit(LIMIT_STACK_SIZE, usual))?)
+    }
+
+    fn listing(&mut self, trace: &Trace, kernel: KernelId) -> Result<Code, Error> {
+        with_idle_call(trace, kernel, |call| self.code(call))
+    }
+}
+
+impl Gpu {
+    fn arm(&mut self, call: &Call<'_>, search: &Rc<Search>) -> Result<(), Error> {
+        // A plan counts from the usual stack.
+        self.end_sweep()?;
+        if let Some((old, _)) = self.probes.sweep.armed.remove(&call.launch.kernel).and_then(|it| it.probed) {
+            old.unload()?;
+        }
+        if self.probes.sweep.flags.is_none() {
+            self.probes.sweep.flags = Some(self.pin(FLAGS)?);
+        }
+        Disassembler::find()?;
+        let probed = match self.load_flagging(call, search) {
+            Err(Error::Probes(_)) => None,
+            loaded => Some(loaded?),
+        };
+        let armed = Armed { search: search.clone(), limits: call.limits.clone(), probed };
+        self.probes.sweep.armed.insert(call.launch.kernel, armed);
+        Ok(())
+    }
+
+    fn load_flagging(&mut self, call: &Call<'_>, search: &Search) -> Result<(Loaded, u64), Error> {
+        let (kernel, (_, module)) = (self.kernel(call)?, recorded_module(call));
+        let plan = self.plan(call, &kernel)?;
+        let table = Table::of_flags(&kernel, search, FLAGS.start, self.layout()?.stack_top)?;
+        let loaded = Loaded::new(self.driver, &kernel.probe_for(Task::Fill(&table), module, &plan)?, module)?;
+        Ok((loaded, (self.plain_stack(call)? + plan.extra_stack).into()))
+    }
+}

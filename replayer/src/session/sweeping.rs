@@ -1,0 +1,198 @@
+//! Questions about many launches and copies at once. Every launch runs with probes, since hashes and comparisons
+//! would miss a store of an unchanged value, and no rule tells which addresses a kernel cannot reach.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use rewarp_probes::Tap;
+use rewarp_trace::history::Code;
+use rewarp_trace::{Event, KernelId, Origin, Position, Span};
+use serde_bytes::ByteBuf;
+
+use super::{Session, Watched};
+use crate::Error;
+use crate::launches::no_such_number;
+use crate::machine::{Question, Sighting, Swept, Unsure};
+use crate::worker::Request;
+
+/// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
+/// ones that begin at checkpoints.
+const NEAR_STRETCHES: [u64; 3] = [3, 60, 960];
+/// Bytes of a watched span are compared and sent with each touch.
+const MAX_WATCHED: u64 = 16 << 20;
+
+/// An event that accessed watched memory, or mapped, unmapped or allocated it.
+#[derive(Clone, Debug)]
+pub struct Touch {
+    pub at: Position,
+    pub event: Event,
+    /// The bytes of each watched span. `None` if it was not mapped, or if the launch did not complete.
+    pub before: Vec<Option<Vec<u8>>>,
+    pub after: Vec<Option<Vec<u8>>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Touches {
+    /// The nearest ones, nearest first. Empty only if there is none in the whole range.
+    pub found: Vec<Touch>,
+    /// The part of the range that lies beyond them.
+    pub rest: Range<Position>,
+    /// Why there may be a nearer one.
+    pub doubts: Vec<String>,
+}
+
+impl Session {
+    /// The place of a launch, or that of the event after it.
+    pub fn position(&self, launch: u64, after: bool) -> Result<Position, Error> {
+        let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        Ok(Position { event: at.event + u64::from(after), launch: launch + u64::from(after) })
+    }
+
+    /// All events that the trace has.
+    pub fn whole_run(&self) -> Range<Position> {
+        self.trace.start()..self.trace.catalog().end
+    }
+
+    /// Global memory as it was before any event.
+    pub fn read_at(&mut self, at: Position, span: Span) -> Result<Vec<u8>, Error> {
+        self.ask(&Request::ReadAt(at.into(), span)).map(ByteBuf::into_vec)
+    }
+
+    /// The listings of these kernels, without their images.
+    pub fn listings(&mut self, kernels: &[KernelId]) -> Result<Vec<Result<Code, Error>>, Error> {
+        self.ask(&Request::Listings(kernels.to_vec()))
+    }
+
+    /// The first of these events that access watched memory, or the last. A store of an unchanged value counts.
+    /// [`Session::accesses`] tells the threads of a launch.
+    pub fn touches(
+        &mut self,
+        events: Range<Position>,
+        watched: &[Watched],
+        backwards: bool,
+    ) -> Result<Touches, Error> {
+        if watched.iter().try_fold(MAX_WATCHED, |room, it| room.checked_sub(it.span.len)).is_none() {
+            return Err(rewarp_probes::Error::Search("it watches more than 16 MiB").into());
+        }
+        let ask = |session: &mut Self, events: Range<Position>| {
+            let (start, end, watched) = (events.start.into(), events.end.event, watched.to_vec());
+            let question =
+                Question { start, end, watched, taps: BTreeMap::new(), stops_at_first: !backwards };
+            session.ask::<Swept>(&Request::Sweep(question))
+        };
+        if !backwards {
+            return Ok(forwards(ask(self, events.clone())?, events));
+        }
+        let mut touches = Touches { found: Vec::new(), rest: events, doubts: Vec::new() };
+        let far = std::iter::successors(Some(2048_u64), |len| Some(len.saturating_mul(2)));
+        for (len, is_far) in
+            NEAR_STRETCHES.map(|len| (len, false)).into_iter().chain(far.map(|len| (len, true)))
+        {
+            let Range { start: first, end } = touches.rest;
+            if first >= end || !touches.found.is_empty() {
+                break;
+            }
+            let start = self.stretch_start(first..end, len, is_far)?;
+            let swept = ask(self, start..end)?;
+            if let Some(launch) = swept.failed.filter(|&launch| launch + 1 < end.launch) {
+                let cause = format!("launch {launch} does not complete");
+                return Err(Error::Unreachable { wanted: end.launch, cause });
+            }
+            let nearest = swept.sightings.back().map_or(start, |it| it.at.into());
+            touches.doubts.extend(doubts(&swept, nearest..end));
+            touches.found = swept.sightings.into_iter().rev().map(Touch::from).collect();
+            touches.rest.end = touches.found.last().map_or(start, |touch| touch.at);
+        }
+        Ok(touches)
+    }
+
+    /// The first launch among these events in which one of its kernel's taps applies. If the kernel has taps both
+    /// [`crate::Moment::After`] and at other moments, one of each kind must apply. Taps may test registers only.
+    pub fn first_tapped(
+        &mut self,
+        events: Range<Position>,
+        taps: BTreeMap<KernelId, Vec<Tap>>,
+    ) -> Result<Touches, Error> {
+        let (start, end) = (events.start.into(), events.end.event);
+        let question = Question { start, end, watched: Vec::new(), taps, stops_at_first: true };
+        Ok(forwards(self.ask(&Request::Sweep(question))?, events))
+    }
+
+    fn stretch_start(&self, events: Range<Position>, launches: u64, is_far: bool) -> Result<Position, Error> {
+        let Some(launch) = events.end.launch.checked_sub(launches).filter(|&it| it > events.start.launch)
+        else {
+            return Ok(events.start);
+        };
+        let at = self.position(launch, false)?;
+        let checkpoint = self.trace.catalog().cuts.iter().rfind(|cut| cut.checkpoint && cut.at <= at);
+        Ok(if is_far { checkpoint.map_or(events.start, |cut| cut.at.max(events.start)) } else { at })
+    }
+}
+
+fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
+    let doubts = doubts(&swept, rest.clone());
+    let found: Vec<_> = swept.sightings.into_iter().map(Touch::from).collect();
+    match found.last().filter(|_| swept.failed.is_none()) {
+        Some(touch) => {
+            rest.start = touch.at;
+            rest.start.pass(&touch.event);
+        }
+        None => rest.start = rest.end,
+    }
+    Touches { found, rest, doubts }
+}
+
+fn doubts(swept: &Swept, within: Range<Position>) -> Vec<String> {
+    let unsure = swept.unsure.iter().map(|(&kind, &at)| (kind, Position::from(at)));
+    let unsure = unsure.filter(|(_, at)| within.contains(at)).map(|(kind, at)| match kind {
+        Unsure::Launch => format!("probes cannot see all that launch {} does, nor perhaps others like it", at.launch),
+        Unsure::Page => format!(
+            "the host or a peer changed other bytes of this page before launch {}; if it stored unchanged values too, \
+             the trace does not show that",
+            at.launch
+        ),
+    });
+    unsure
+        .chain(swept.divergence.iter().map(|how| format!("replay differs from the recording: {how}")))
+        .collect()
+}
+
+impl From<Sighting> for Touch {
+    fn from(Sighting { at, event, before, after }: Sighting) -> Touch {
+        Touch { at: at.into(), event, before, after }
+    }
+}
+
+impl fmt::Display for Touch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, span) = match self.event {
+            Event::Launch(_) => return write!(f, "launch {}", self.at.launch),
+            Event::Write { to, origin, .. } => match origin {
+                Origin::Copy(_) => ("a copy from the host to", to.bounds()),
+                Origin::Leftover => ("the leftovers in newly mapped memory,", to.bounds()),
+                Origin::Initializer => ("a variable's initial value,", to.bounds()),
+                Origin::Host => ("a store by the host within", to.bounds()),
+                Origin::Shared => ("a store by another process or device within", to.bounds()),
+                Origin::Result => ("the recorded results of earlier launches within", to.bounds()),
+            },
+            Event::Read { from, .. } => ("a copy to the host from", from.bounds()),
+            Event::Copy { to, .. } => ("a copy on the device to", to.bounds()),
+            Event::Fill { to, .. } => ("a memset of", to.bounds()),
+            Event::Map { span, .. } => ("the mapping of", span),
+            Event::Unmap { span } => ("the unmapping of", span),
+            Event::Allocate { span, .. } => ("the allocation of", span),
+            Event::Conditional { .. } => {
+                return write!(f, "a conditional graph node before launch {}", self.at.launch);
+            }
+            _ => {
+                return write!(
+                    f,
+                    "a store by the host, seen at the checkpoint before launch {}",
+                    self.at.launch
+                );
+            }
+        };
+        write!(f, "{what} {} bytes at {:#x}, before launch {}", span.len, span.start, self.at.launch)
+    }
+}
