@@ -2,8 +2,11 @@
 
 mod debug;
 mod doctor;
+mod dump;
+mod explain;
 mod info;
 mod log;
+mod origins;
 mod quantities;
 mod record;
 mod replay;
@@ -69,6 +72,10 @@ enum Command {
     },
     /// Step through a launch, forwards and backwards
     Debug(debug::Arguments),
+    /// Say what failed, where, and where the bad value came from
+    Explain(explain::Arguments),
+    /// Write the allocations before or after a launch to a file that numpy reads
+    Dump(dump::Arguments),
     /// Check that recording, replay and stepping work on this machine
     Doctor(doctor::Arguments),
     #[command(name = WORKER_ARGUMENT, hide = true)]
@@ -95,6 +102,8 @@ fn run(command: Command) -> Result {
         Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
         Command::Debug(arguments) => debug::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Explain(arguments) => explain::run(arguments),
+        Command::Dump(arguments) => dump::run(arguments),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

@@ -66,6 +66,8 @@ pub enum Request {
     Sweep(Question),
     /// `ByteBuf`
     ReadAt(Place, Span),
+    /// `Vec<Span>`: the mapped pages that start at these addresses, which are in order.
+    Pages(u64, Vec<u64>),
     /// `Vec<Result<Code, Error>>`
     Listings(Vec<KernelId>),
     /// `Option<(u32, u32)>`
@@ -85,6 +87,7 @@ impl Request {
         use Request::*;
         match *self {
             Verify | RunTail | Gpu => None,
+            Pages(launch, _) => Some(launch),
             Sweep(_) | Listings(_) => None,
             ReadAt(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
@@ -197,6 +200,9 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
                 machine.seek_event(at.into())?;
                 machine.read(span).map(serde_bytes::ByteBuf::from)
             }),
+            Request::Pages(launch, starts) => {
+                answer(socket, machine, |machine| machine.pages(launch, &starts))
+            }
             Request::Listings(kernels) => answer(socket, machine, |machine| {
                 machine.device.foresee(&trace, &kernels);
                 let bare =

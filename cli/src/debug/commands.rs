@@ -104,6 +104,10 @@ pub(super) const COMMANDS: &[Command] = table! {
     "lanes", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, Among::Warp)), "Show an expression in every lane of the warp";
     "threads", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, Among::Block)), "Show an expression in every thread of the block";
     "values", "[/FORMAT] [LOCATION]", Call(Prompt::products), "Show every value that a line produced for this thread";
+    "origin", "[-N] EXPRESSION", Call(Prompt::origin), "Show the chain that leads to a value, across launches and copies; or up to its Nth writer";
+    "link", "[N]", Call(Prompt::link), "Go to a link of the last chain";
+    "find", "nan|inf|EXPRESSION", Call(Prompt::find), "Go to the first instruction of the run that made such a value";
+    "stats", "[/TYPE] EXPRESSION", Call(Prompt::statistics), "Show the minimum, maximum and NaN count of an array, or from a pointer on";
     "list" "l", "[LOCATION|FIRST,LAST|-]", Call(Prompt::list), "Show source lines";
     "disassemble", "[FUNCTION]", Call(Prompt::disassemble), "Show a function's instructions";
     "backtrace" "bt" "where", "[full] [N]", Call(Prompt::backtrace), "Show the stack, then the host's at the launch; or the innermost N frames";
@@ -117,6 +121,8 @@ pub(super) const COMMANDS: &[Command] = table! {
     "info breakpoints", "", Call(Prompt::info_breakpoints), "Show the breakpoints and watchpoints";
     "info watchpoints", "", Call(Prompt::info_watchpoints), "Show the watchpoints";
     "info display", "", Call(Prompt::info_display), "Show the expressions that are shown at every stop";
+    "info allocations", "[ADDRESS]", Call(Prompt::info_allocations), "Show the live allocations, or the one nearest an address";
+    "info changes", "", Call(Prompt::info_changes), "Show the memory that this launch changes";
     "info bookmarks", "", Call(Prompt::info_bookmarks), "Show the bookmarks";
     "info cuda kernels", "", Call(Prompt::info_kernels), "Show the launches around this one";
     "info cuda blocks", "", Call(Prompt::info_blocks), "Show which blocks faulted or were still running, and on what";

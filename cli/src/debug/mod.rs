@@ -8,6 +8,7 @@ mod editor;
 mod frames;
 mod inspect;
 mod movement;
+mod origins;
 mod output;
 mod settings;
 mod source;
@@ -49,6 +50,7 @@ pub fn run(Arguments { replaying, launch, batch, opening }: Arguments) -> Outcom
         announced: None,
         host_frame: None,
         bookmarks: Vec::new(),
+        links: Vec::new(),
         watching: inspect::Watching::default(),
         scripts: breakpoints::Scripts::default(),
         repeat: None,
@@ -98,6 +100,8 @@ struct Prompt {
     /// The selected frame, if it is one of the host's; counted from the innermost of those.
     host_frame: Option<usize>,
     bookmarks: Vec<(String, Position, String)>,
+    /// Of the last chain.
+    links: Vec<rewarp_origin::Link>,
     watching: inspect::Watching,
     scripts: breakpoints::Scripts,
     /// What an empty line stands for.

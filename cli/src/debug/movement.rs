@@ -152,7 +152,11 @@ impl Prompt {
     }
 
     /// What a movement met, and where it stopped.
-    fn report(&mut self, stop: Result<Stop, rewarp_debugger::Error>, with_instruction: bool) -> Outcome {
+    pub(super) fn report(
+        &mut self,
+        stop: Result<Stop, rewarp_debugger::Error>,
+        with_instruction: bool,
+    ) -> Outcome {
         self.debugger.take_notices().iter().try_for_each(note)?;
         let stop = stop?;
         if self.announced != Some(self.trust()) {

@@ -6,6 +6,7 @@ mod emulator;
 mod interposing;
 mod long_runs;
 mod messages;
+mod origins;
 mod probing;
 mod sites;
 

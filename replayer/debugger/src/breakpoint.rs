@@ -103,6 +103,10 @@ impl Breakpoints {
         self.all.iter().filter(|breakpoint| !breakpoint.terms.disabled)
     }
 
+    pub fn watch(&self, number: u32) -> Option<&Watch> {
+        self.watches.get(&number)
+    }
+
     pub fn enabled_watches(&self) -> impl Iterator<Item = &Watch> {
         self.enabled().filter_map(|breakpoint| self.watches.get(&breakpoint.number))
     }

@@ -14,11 +14,13 @@
 mod block;
 mod breakpoint;
 mod error;
+mod events;
 mod examine;
 mod expression;
 mod focus;
 mod format;
 mod inspect;
+mod locate;
 mod location;
 mod lookout;
 mod memory;
@@ -54,6 +56,7 @@ pub use examine::Examination;
 pub use focus::Position;
 pub use format::Format;
 pub use inspect::{Evaluation, Frame, Listing, Register, SourceLine, Variables};
+pub use locate::{Located, Lodging};
 pub use location::Target;
 pub use products::{Pass, Products};
 pub use stepping::{Direction, Motion, Stop};
@@ -78,6 +81,7 @@ pub struct Debugger {
     last_hit: Option<(lookout::Origin, Direction)>,
     anchor: Option<sweep::Anchor>,
     sieve: Option<sieve::Sieve>,
+    events: events::Events,
     /// The block and thread that stepping began in, while it goes through launches that may lack them.
     chosen: Option<(Dim3, Dim3)>,
 }
@@ -95,6 +99,11 @@ pub enum Notice {
         "this part of the thread is from another run, which branched or loaded otherwise than the last one"
     )]
     RunsDisagree,
+    /// What a search across launches has met, or may have missed.
+    #[error("{0}")]
+    OnTheWay(String),
+    #[error("this stop is for {0}")]
+    Between(String),
 }
 
 impl Debugger {
@@ -117,6 +126,7 @@ impl Debugger {
             last_hit: None,
             anchor: None,
             sieve: None,
+            events: Default::default(),
             chosen: None,
         })
     }

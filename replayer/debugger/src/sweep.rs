@@ -7,13 +7,14 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use rewarp_replayer::{Part, Watched};
+use rewarp_replayer::Part;
 use rewarp_trace::history::End;
 use rewarp_trace::{KernelId, Launch};
 
 use crate::Debugger;
 use crate::block::Block;
 use crate::error::Result;
+use crate::events::Nearest;
 use crate::focus::{Focus, Landing};
 use crate::lookout::{EXECUTION, Hit, Lookout, Origin};
 use crate::order::WARP_SIZE;
@@ -62,10 +63,14 @@ impl Debugger {
     /// Goes to the first hit in the whole recording, or else to its end.
     pub fn restart(&mut self) -> Result<Stop> {
         (self.anchor, self.report.change, self.returned) = (None, None, None);
+        self.events = Default::default();
         let launches = self.recording.reach()?;
         let stop = match self.search_launches(launches, Direction::Forward)? {
             Some((block, hit)) => self.stop_at(block, hit, Direction::Forward)?,
-            None => return self.go_to_edge(Direction::Forward).map(|()| Stop::End),
+            None => match self.events.found.take() {
+                Some(hit) => self.stop_at_event(hit)?,
+                None => return self.go_to_edge(Direction::Forward).map(|()| Stop::End),
+            },
         };
         self.anchor = Some(Anchor { launch: u64::MAX, block: 0, thread: 0, direction: Direction::Forward });
         stop.map_or_else(|| self.run_on(Direction::Forward), Ok)
@@ -74,8 +79,14 @@ impl Debugger {
     pub(crate) fn run_on(&mut self, direction: Direction) -> Result<Stop> {
         while self.breakpoints.enabled().next().is_some() {
             self.recording.check_interrupt()?;
-            let Some((block, hit)) = self.search(direction)? else { break };
-            if let Some(stop) = self.stop_at(block, hit, direction)? {
+            self.events.found = self.event_on_the_way(direction)?;
+            let found = if self.events.found.is_none() { self.search(direction)? } else { None };
+            let stop = match (found, self.events.found.take()) {
+                (Some((block, hit)), _) => self.stop_at(block, hit, direction)?,
+                (_, Some(hit)) => self.stop_at_event(hit)?,
+                _ => break,
+            };
+            if let Some(stop) = stop {
                 return Ok(stop);
             }
         }
@@ -286,10 +297,8 @@ impl Debugger {
     }
 
     fn search_launches(&mut self, mut launches: Range<u64>, direction: Direction) -> Result<Found> {
-        let watched: Vec<Watched> =
-            self.breakpoints.enabled_watches().flat_map(|watch| watch.global()).collect();
         let (mut known, is_forward) = (HashMap::new(), direction == Direction::Forward);
-        while !launches.is_empty() {
+        loop {
             let mut next = None;
             for launch in direction.along(launches.clone()) {
                 if self.has_breakpoint(launch, &mut known)? {
@@ -297,14 +306,15 @@ impl Debugger {
                     break;
                 }
             }
-            for &watched in &watched {
-                let nearer = match next {
-                    Some(next) if is_forward => launches.start..next,
-                    Some(next) => next + 1..launches.end,
-                    None => launches.clone(),
-                };
-                next =
-                    self.recording.session.find_access(nearer, watched, !is_forward)?.map(|it| it.0).or(next);
+            let nearer = match next {
+                Some(next) if is_forward => launches.start..next,
+                Some(next) => next + 1..launches.end,
+                None => launches.clone(),
+            };
+            match self.nearest_touch(self.events_around(nearer, direction)?, direction)? {
+                Some(Nearest::Launch(launch)) => next = Some(launch),
+                Some(Nearest::Event(hit)) => (self.events.found, next) = (Some(hit), None),
+                None => {}
             }
             let Some(next) = next else { break };
             if let Some(found) = self.search_launch((next, &self.recording.launch(next)?), None, direction)? {

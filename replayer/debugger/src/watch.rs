@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use rewarp_image::debug::ScopeId;
+use rewarp_image::debug::{DebugInfo, ScopeId, Type};
 use rewarp_replayer::Watched;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{AccessKind, Space};
@@ -43,6 +43,7 @@ pub(crate) enum Sighting {
 pub(crate) struct Watch {
     kind: WatchKind,
     expression: Expression,
+    ty: Type,
     program: Rc<Program>,
     /// Launch, block and rank.
     owner: (u64, Dim3, usize),
@@ -92,6 +93,7 @@ impl Debugger {
             steps: if activation.start < block.lead { 0 } else { block.absolute(activation.start) }
                 ..timeline.return_from(frame.step).map_or(u64::MAX, |step| block.absolute(step)),
         };
+        let ty = value.ty.clone();
         let is_local = matches!(value.content, Content::At(Area::Local { .. }, _));
         let is_fixed = match value.content {
             Content::At(..) => by_location || kind != WatchKind::Change,
@@ -107,6 +109,7 @@ impl Debugger {
         let mut watch = Watch {
             kind,
             expression,
+            ty,
             program,
             owner,
             call: Some(call),
@@ -127,6 +130,11 @@ impl Debugger {
 }
 
 impl Watch {
+    /// What it takes to show its value.
+    pub fn shape(&self) -> (&DebugInfo, &Type) {
+        (&self.program.info, &self.ty)
+    }
+
     fn has(&self, space: Space) -> bool {
         self.inputs.memory.iter().any(|&(it, _)| it == space)
     }

@@ -14,20 +14,21 @@ use crate::trim::{Seam, Wanted};
 /// The worker's folder for nvdisasm's listings, which outlast it.
 pub const LISTINGS_VARIABLE: &str = "REWARP_LISTINGS";
 /// For a launch that the recording never saw end, since waiting for it is how that recording ended.
-const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long a launch may run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timeouts {
     pub usual: Duration,
-    /// Launches from this one on get [`SHORT_TIMEOUT`].
+    /// Launches from this one on get `short`.
     pub short_from: Option<u64>,
+    pub short: Duration,
 }
 
 impl Timeouts {
     pub fn of(self, launch: u64) -> Duration {
         let is_short = self.short_from.is_some_and(|first| launch >= first);
-        if is_short { self.usual.min(SHORT_TIMEOUT) } else { self.usual }
+        if is_short { self.usual.min(self.short) } else { self.usual }
     }
 }
 

@@ -111,7 +111,7 @@ impl<'a> Machine<'a> {
         Machine {
             trace,
             device,
-            timeouts: Timeouts { usual: timeout, short_from: None },
+            timeouts: Timeouts { usual: timeout, short_from: None, short: timeout },
             timeout,
             progress: Box::new(progress),
             state: State::default(),

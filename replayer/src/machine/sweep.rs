@@ -127,6 +127,15 @@ impl Machine<'_> {
         }
     }
 
+    /// `starts` is in order.
+    pub fn pages(&mut self, launch: u64, starts: &[u64]) -> Result<Vec<Span>, Error> {
+        self.seek(launch)?;
+        let spans = self.state.spans();
+        Ok(rewarp_trace::page::pages_of(&spans)
+            .filter(|page| starts.binary_search(&page.start).is_ok())
+            .collect())
+    }
+
     pub fn sweep(&mut self, question: Question) -> Result<Swept, Error> {
         let start = Position::from(question.start);
         self.seek_event(start)?;

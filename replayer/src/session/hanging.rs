@@ -12,6 +12,8 @@ use crate::Error;
 use crate::device::{Census, Finish, Running};
 use crate::worker::Request;
 
+const HURRIED: Duration = Duration::from_millis(200);
+
 /// A launch whose time was up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hang {
@@ -47,6 +49,24 @@ impl Session {
             return Ok(Some(known.clone()));
         }
         if is_hang(self.examine(launch)?.finish) { self.census(launch) } else { Ok(None) }
+    }
+
+    /// Gives later runs of a hung launch less time, if it is stuck in the same way by then.
+    pub fn hurry(&mut self, hang: &Hang) -> Result<(), Error> {
+        let patient = self.timeouts;
+        if patient.short_from.is_some_and(|first| first == hang.launch) {
+            self.timeouts.short = HURRIED;
+            let early = self.census(hang.launch);
+            let blocks = |it: &Hang| {
+                it.running.iter().map(|it| (it.block, it.threads, it.instruction)).collect::<Vec<_>>()
+            };
+            if !matches!(&early, Ok(Some(early)) if early.finished == hang.finished && blocks(early) == blocks(hang))
+            {
+                self.timeouts = patient;
+            }
+            early?;
+        }
+        Ok(())
     }
 
     fn census(&mut self, launch: u64) -> Result<Option<Hang>, Error> {

@@ -86,7 +86,7 @@ impl Session {
         let short_from = if hanging::was_stopped(&trace) { hanging::first_unfinished(&trace)? } else { None };
         Ok(Session {
             trace,
-            timeouts: Timeouts { usual: options.timeout, short_from },
+            timeouts: Timeouts { usual: options.timeout, short_from, short: crate::device::SHORT_TIMEOUT },
             interrupt: Arc::default(),
             setup: Setup { trace: path.into(), device: options.device, timeout: options.timeout },
             notify: options.notify,
@@ -127,7 +127,7 @@ impl Session {
 
     /// Until this is called, a launch that a killed program never saw end gets only a second.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.timeouts = Timeouts { usual: timeout, short_from: None };
+        self.timeouts = Timeouts { usual: timeout, short_from: None, ..self.timeouts };
         (self.hang, self.long_thread) = (None, None);
         self.examined.take_if(|(_, plain)| plain.report.failure.is_some());
         self.captures.retain(|capture| {

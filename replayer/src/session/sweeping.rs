@@ -59,6 +59,18 @@ impl Session {
         self.ask(&Request::ReadAt(at.into(), span)).map(ByteBuf::into_vec)
     }
 
+    /// The mapped pages whose hashes a launch changes.
+    pub fn changed_pages(&mut self, launch: u64) -> Result<Vec<Span>, Error> {
+        let plain = self.examine(launch)?;
+        if plain.finish != crate::Finish::Completed {
+            let cause = format!("launch {launch} does not complete");
+            return Err(Error::Unreachable { wanted: launch + 1, cause });
+        }
+        let changed = plain.before.iter().zip(&plain.after).filter(|(before, after)| before != after);
+        let starts = changed.map(|(&(start, _), _)| start).collect();
+        self.ask(&Request::Pages(launch, starts))
+    }
+
     /// The listings of these kernels, without their images.
     pub fn listings(&mut self, kernels: &[KernelId]) -> Result<Vec<Result<Code, Error>>, Error> {
         self.ask(&Request::Listings(kernels.to_vec()))
@@ -131,7 +143,11 @@ impl Session {
 }
 
 fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
-    let doubts = doubts(&swept, rest.clone());
+    let mut doubts = doubts(&swept, rest.clone());
+    let cut_short = swept.failed.filter(|_| swept.sightings.is_empty());
+    doubts.extend(
+        cut_short.map(|launch| format!("the search ends at launch {launch}, which does not complete")),
+    );
     let found: Vec<_> = swept.sightings.into_iter().map(Touch::from).collect();
     match found.last().filter(|_| swept.failed.is_none()) {
         Some(touch) => {
@@ -166,22 +182,22 @@ impl From<Sighting> for Touch {
 
 impl fmt::Display for Touch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (what, span) = match self.event {
+        let (what, rect) = match self.event {
             Event::Launch(_) => return write!(f, "launch {}", self.at.launch),
             Event::Write { to, origin, .. } => match origin {
-                Origin::Copy(_) => ("a copy from the host to", to.bounds()),
-                Origin::Leftover => ("the leftovers in newly mapped memory,", to.bounds()),
-                Origin::Initializer => ("a variable's initial value,", to.bounds()),
-                Origin::Host => ("a store by the host within", to.bounds()),
-                Origin::Shared => ("a store by another process or device within", to.bounds()),
-                Origin::Result => ("the recorded results of earlier launches within", to.bounds()),
+                Origin::Copy(_) => ("a copy from the host into", to),
+                Origin::Leftover => ("the leftovers in newly mapped memory,", to),
+                Origin::Initializer => ("a variable's initial value,", to),
+                Origin::Host => ("a store by the host within", to),
+                Origin::Shared => ("a store by another process or device within", to),
+                Origin::Result => ("the recorded results of earlier launches within", to),
             },
-            Event::Read { from, .. } => ("a copy to the host from", from.bounds()),
-            Event::Copy { to, .. } => ("a copy on the device to", to.bounds()),
-            Event::Fill { to, .. } => ("a memset of", to.bounds()),
-            Event::Map { span, .. } => ("the mapping of", span),
-            Event::Unmap { span } => ("the unmapping of", span),
-            Event::Allocate { span, .. } => ("the allocation of", span),
+            Event::Read { from, .. } => ("a copy to the host of", from),
+            Event::Copy { to, .. } => ("a copy on the device into", to),
+            Event::Fill { to, .. } => ("a memset of", to),
+            Event::Map { span, .. } => ("the mapping of", span.into()),
+            Event::Unmap { span } => ("the unmapping of", span.into()),
+            Event::Allocate { span, .. } => ("the allocation of", span.into()),
             Event::Conditional { .. } => {
                 return write!(f, "a conditional graph node before launch {}", self.at.launch);
             }
@@ -193,6 +209,9 @@ impl fmt::Display for Touch {
                 );
             }
         };
-        write!(f, "{what} {} bytes at {:#x}, before launch {}", span.len, span.start, self.at.launch)
+        let size = rect
+            .contiguous()
+            .map_or_else(|| format!("{} rows of {}", rect.height, rect.width), |it| it.len.to_string());
+        write!(f, "{what} {size} bytes at {:#x}, before launch {}", rect.start, self.at.launch)
     }
 }

@@ -1,0 +1,143 @@
+//! `rewarp dump`
+
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use rewarp_image::debug::short_name;
+use rewarp_origin::{Allocations, Element};
+use rewarp_replayer::LaunchSpec;
+use rewarp_trace::history::Standing;
+use serde_json::json;
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
+
+use crate::Result;
+use crate::origins::{allocation_json, element_named, hex};
+use crate::session::Replaying;
+use crate::text::plain;
+
+/// Memory is read this much at a time.
+const PIECE: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: Replaying,
+    #[arg(long, value_name = "L")]
+    launch: LaunchSpec,
+    /// As the launch left memory, not as it found it
+    #[arg(long)]
+    after: bool,
+    #[arg(short, long, value_name = "FILE.npz")]
+    output: PathBuf,
+    /// Only the allocations that hold these addresses
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    only: Vec<u64>,
+    /// The arrays' type, such as float32; an allocation that it does not divide stays bytes
+    #[arg(long, value_name = "TYPE", default_value = "uint8", value_parser = element_named)]
+    dtype: (Element, &'static str),
+    #[arg(long)]
+    json: bool,
+}
+
+fn address(text: &str) -> std::result::Result<u64, std::num::ParseIntError> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+}
+
+/// Begins an array of one dimension, in version 1.0 of numpy's format.
+fn begin_array(
+    file: &mut ZipWriter<impl Write + io::Seek>,
+    name: &str,
+    code: &str,
+    count: u64,
+) -> Result<()> {
+    let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+    file.start_file(format!("{name}.npy"), options.large_file(true))?;
+    let header =
+        format!("{:<117}\n", format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({count},), }}"));
+    Ok(file.write_all(
+        &[b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat(),
+    )?)
+}
+
+pub fn run(
+    Arguments { replaying, launch, after, output, only, dtype: (element, code), json }: Arguments,
+) -> Result {
+    let mut session = replaying.open()?;
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    if identity(&output) == identity(session.trace().path()) {
+        return Err(format!("{} is the trace itself", output.display()).into());
+    }
+    let cannot_write = |error: io::Error| format!("cannot write {}: {error}", output.display());
+    if output.metadata().is_ok_and(|it| !it.is_file()) {
+        return Err(cannot_write(io::Error::other("it is not a plain file")).into());
+    }
+    let number = session.resolve(&launch)?;
+    let at = session.position(number, after)?;
+    let parameters = session.trace().launch(number)?.map(|(_, launch)| launch.parameters).unwrap_or_default();
+    let allocations = Allocations::before(session.trace(), at)?;
+    if let Some(stray) = only.iter().find(|&&address| allocations.live_at(address).is_none()) {
+        return Err(format!("no allocation holds {stray:#x} at launch {number}").into());
+    }
+    let chosen = allocations
+        .live()
+        .filter(|it| only.is_empty() || only.iter().any(|&address| it.span.contains(address)));
+
+    // The file gets its name once it is whole.
+    let folder = output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let partial =
+        tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder);
+    let partial = partial.map_err(|error| cannot_write(error.kind().into()))?;
+    let (mut file, mut arrays, mut lines) =
+        (ZipWriter::new(BufWriter::new(partial.as_file())), Vec::new(), Vec::new());
+    let mut names = std::collections::HashSet::from(["parameters".to_owned()]);
+    for allocation in chosen {
+        let span = allocation.span;
+        let is_plain = |name: &String| name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
+        let name =
+            allocation.name.as_deref().map(short_name).filter(|it| is_plain(it) && names.insert(it.clone()));
+        let name = name.unwrap_or_else(|| hex(span.start));
+        let (code, size) =
+            if span.len % u64::from(element.size) == 0 { (code, element.size) } else { ("|u1", 1) };
+        begin_array(&mut file, &name, code, span.len / u64::from(size))?;
+        for piece in span.pieces(PIECE) {
+            file.write_all(&session.read_at(at, piece)?).map_err(cannot_write)?;
+        }
+        let words = (0..).step_by(8).zip(parameters.as_chunks().0);
+        let pointers: Vec<u64> =
+            words.filter(|(_, word)| span.contains(u64::from_le_bytes(**word))).map(|it| it.0).collect();
+        let pointed =
+            pointers.iter().map(|offset| format!("; the parameter at byte {offset} points into it"));
+        lines.push(format!("{name}: {allocation}{}", pointed.collect::<String>()));
+        let mut entry = allocation_json(allocation);
+        (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
+        arrays.push(entry);
+    }
+    begin_array(&mut file, "parameters", "|u1", parameters.len() as u64)?;
+    file.write_all(&parameters).map_err(cannot_write)?;
+    file.finish()?.flush().map_err(cannot_write)?;
+    partial.persist(&output).map_err(|error| cannot_write(error.error))?;
+
+    let (standing, detail) = match session.replay(Some(number)).map(|report| report.standing) {
+        Ok(Standing::Recorded) => ("recorded", None),
+        Ok(Standing::Verified) => ("verified", None),
+        Ok(Standing::Replayed(why)) => ("replayed", Some(why)),
+        Ok(Standing::Diverged(how)) => ("diverged", Some(how)),
+        Err(error) => ("replayed", Some(error.to_string())),
+    };
+    let (side, mut out) = (if after { "after" } else { "before" }, io::stdout().lock());
+    if json {
+        let report = json!({ "launch": number, "after": after, "standing": standing, "detail": detail, "arrays": arrays });
+        writeln!(out, "{report:#}")?;
+    } else {
+        let detail = detail.map_or(String::new(), |it| format!(" ({it})"));
+        lines.push(format!(
+            "State {side} launch {number}: {standing}{detail}. Written to {}.",
+            output.display()
+        ));
+        lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+    }
+    Ok(if standing == "diverged" { ExitCode::from(crate::EXIT_FINDING) } else { ExitCode::SUCCESS })
+}

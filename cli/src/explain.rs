@@ -1,0 +1,262 @@
+//! `rewarp explain`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Tracer, Wanted};
+use rewarp_replayer::{describe_code, recorded_fault};
+use rewarp_trace::history::Cause;
+use rewarp_trace::{Event, Trace};
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::origins::{
+    action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
+    link_json, place_json, place_text, space_name, spot_text,
+};
+use crate::session::Replaying;
+use crate::sites::Follower;
+use crate::text::{count, ending, plain};
+
+const BLOCKS_SHOWN: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: Replaying,
+    #[arg(long)]
+    json: bool,
+}
+
+/// The two forms of the answer, built side by side.
+struct Page<'a> {
+    trace: &'a Trace,
+    lines: Vec<String>,
+    json: Value,
+}
+
+pub fn run(Arguments { replaying, json }: Arguments) -> Result {
+    let mut session = replaying.open()?;
+    let explanation = Tracer::new(&mut session).explain()?;
+    let trace = session.trace();
+    let mut page =
+        Page { trace, lines: Vec::new(), json: json!({ "ending": ending(trace.catalog().ending.as_ref()) }) };
+    match explanation {
+        Explanation::Fault(faulted) => page.fault(&faulted)?,
+        Explanation::Hang(hung) => page.hang(&hung)?,
+        Explanation::Nan(finding) => page.nan(&finding)?,
+        Explanation::FaultNotRepeated(code) => {
+            let error = describe_code(code);
+            return Err(format!("the program met {error}, but replay does not; it may depend on timing, which `rewarp replay` can show").into());
+        }
+    }
+    let mut out = io::stdout().lock();
+    match json {
+        true => writeln!(out, "{:#}", page.json)?,
+        false => page.lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn cause_text(cause: &Cause) -> (&'static str, String) {
+    match *cause {
+        Cause::Unmapped { space, address } => {
+            ("illegal_access", format!("an illegal access to {} address {address:#x}", space_name(space)))
+        }
+        Cause::Misaligned { space, address } => (
+            "misaligned_access",
+            format!("a misaligned access to {} address {address:#x}", space_name(space)),
+        ),
+        Cause::BadCall { target } => {
+            ("bad_call", format!("a call to {target:#x}, where there is no function"))
+        }
+        Cause::Assert => ("assert", "a failed assertion".into()),
+        Cause::Trap => ("trap", "a trap".into()),
+        Cause::Other(ref what) => ("fault", what.clone()),
+    }
+}
+
+impl Page<'_> {
+    fn say(&mut self, line: impl Into<String>) {
+        self.lines.push(line.into());
+    }
+
+    fn fault(&mut self, Faulted { fault, label, place, nearest, base, chain }: &Faulted) -> Result<()> {
+        let (offender, error) = (fault.offenders.first(), describe_code(fault.code));
+        let (kind, cause) = offender.map_or(("fault", error.clone()), |it| cause_text(&it.cause));
+        self.say(format!("Launch {} {label} failed with {cause}.", fault.launch));
+        match (place, offender) {
+            (Some(place), _) => {
+                self.lines.extend([place_text(place), format!("      {}", code_text(self.trace, place))])
+            }
+            (None, Some(it)) => self.say(format!("It was block {} thread {}.", it.block, it.thread)),
+            (None, None) => self.say("It cannot be pinned on a thread."),
+        }
+        match fault.offender_count {
+            0 => {}
+            1 => self.say("No other thread failed."),
+            number => self.say(format!("{} failed too.", count(number - 1, "other thread"))),
+        }
+        let address = offender.and_then(|it| match it.cause {
+            Cause::Unmapped { address, .. }
+            | Cause::Misaligned { address, .. }
+            | Cause::BadCall { target: address } => Some(address),
+            _ => None,
+        });
+        if let Some((address, nearest)) = address.zip(nearest.as_ref()) {
+            self.say(format!("The address is {}.", against(address, nearest)));
+            if let Some(base) = base.as_ref().filter(|&base| base != nearest) {
+                let (sign, distance) =
+                    (if address < base.span.start { '-' } else { '+' }, address.abs_diff(base.span.start));
+                self.say(format!(
+                    "It was computed from a pointer into {base}: its start {sign} {distance:#x}."
+                ));
+            }
+        }
+        let reported = recorded_fault(self.trace.catalog()).map(|(_, at)| at.launch.saturating_sub(1));
+        if let Some(last) = reported {
+            self.say(format!("The program got {error} after launch {last}."));
+        }
+        self.launch(kind, fault.launch, label)?;
+        self.json["error"] = error.into();
+        self.json["reported_after_launch"] = reported.into();
+        self.json["place"] = place.as_ref().map(|place| place_json(self.trace, place)).into();
+        self.json["threads"] = fault.offender_count.into();
+        self.json["address"] = address.map(hex).into();
+        self.json["nearest_allocation"] = nearest.as_ref().map(allocation_json).into();
+        self.json["base_allocation"] = base.as_ref().map(allocation_json).into();
+        self.chain(if address.is_some() { "the address" } else { "the condition" }, chain);
+        Ok(())
+    }
+
+    fn hang(&mut self, Hung { hang, label, spinner }: &Hung) -> Result<()> {
+        self.say(format!(
+            "Launch {} {label} hung: in replay too, it had not ended after {:?}.",
+            hang.launch, hang.waited
+        ));
+        let running = hang
+            .running
+            .iter()
+            .take(BLOCKS_SHOWN)
+            .map(|it| format!("block {} thread {}", it.block, it.thread));
+        let more = if hang.running.len() > BLOCKS_SHOWN { ", …" } else { "" };
+        self.say(format!(
+            "{} finished, {} had not started, and {} still ran: {}{more}.",
+            count(hang.finished, "block"),
+            hang.not_started,
+            hang.running.len(),
+            running.collect::<Vec<_>>().join(", ")
+        ));
+        if let Some(place) = spinner.as_ref().map(|it| &it.place) {
+            self.lines.extend([place_text(place), format!("      {}", code_text(self.trace, place))]);
+            self.json["place"] = place_json(self.trace, place);
+        }
+        self.launch("hang", hang.launch, label)?;
+        let running = hang
+            .running
+            .iter()
+            .map(|it| json!({ "block": index_json(it.block), "thread": index_json(it.thread) }));
+        self.json["running"] = running.collect();
+        self.json["finished_blocks"] = hang.finished.into();
+        let Some(spinner) = spinner else { return Ok(()) };
+        self.chain("the awaited value", &spinner.chain);
+        if let Some((block, links)) = &spinner.silent {
+            self.lines.extend([
+                String::new(),
+                format!(
+                    "Block {block} is the first that ended without storing there. It left on this condition:"
+                ),
+            ]);
+            for link in links {
+                self.say(spot_text(link));
+                self.lines
+                    .extend(link.place().map(|place| format!("      {}", code_text(self.trace, place))));
+                self.say(format!("    {}", action_text(link)));
+            }
+            let links: Vec<_> = links.iter().map(|link| link_json(self.trace, link)).collect();
+            self.json["silent_block"] = json!({ "block": index_json(*block), "links": links });
+        }
+        Ok(())
+    }
+
+    fn nan(&mut self, Finding { first, notes }: &Finding) -> Result<()> {
+        match first.as_ref().and_then(|first| Some((first, first.chain.links.first()?.place()?))) {
+            Some((first, place)) => {
+                self.lines.extend(first_lines(first, Wanted::Nan));
+                self.launch("nan", place.launch, &place.label)?;
+                self.json["place"] = place_json(self.trace, place);
+                self.json["made"] = first.is_made.into();
+                self.json["threads"] = first.threads.map(|(threads, _)| threads).into();
+                let stored = first.stored.map(|(count, bounds, size)| {
+                    let argument = first.argument.map(hex);
+                    json!({ "count": count, "address": hex(bounds.start), "bytes": bounds.len, "element_bytes": size, "argument": argument })
+                });
+                self.json["stored"] = stored.into();
+                self.chain("it", &first.chain);
+            }
+            None => {
+                let ending = ending(self.trace.catalog().ending.as_ref());
+                self.say("No launch faulted or hung, and no NaN was computed and stored.");
+                self.say(format!("The program {ending}."));
+                self.json["failure"] = Value::Null;
+            }
+        }
+        self.lines.extend(notes.iter().map(|note| format!("note: {note}")));
+        self.json["notes"] = json!(notes);
+        Ok(())
+    }
+
+    fn chain(&mut self, subject: &str, chain: &Chain) {
+        if !chain.links.is_empty() {
+            self.lines.extend([String::new(), format!("Where {subject} came from:")]);
+            self.lines.extend(chain_lines(self.trace, chain));
+            self.json["origin"] = chain_json(self.trace, chain);
+        }
+    }
+
+    /// Says where on the host it came from. A thread with no Python frames, such as that of PyTorch's backward
+    /// pass, works for one that has them, so the latest launch of such a thread is named too.
+    fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
+        let (trace, start) = (self.trace, self.trace.start());
+        let (mut follower, mut site, mut scripted) = (Follower::new(trace.catalog()), None, None);
+        let earlier = if start.event > 0 { trace.standing(start)? } else { Vec::new() };
+        for item in earlier.into_iter().map(|event| Ok((start, event))).chain(trace.lean_events(start.event))
+        {
+            match item? {
+                (_, Event::Caller(caller)) => {
+                    if let rewarp_trace::Caller::At(new) = caller {
+                        site = new;
+                    }
+                    follower.note(caller);
+                }
+                (at, Event::Launch(launch)) => {
+                    if site.is_some_and(|it| !trace.catalog().sites.site(it).python.is_empty()) {
+                        scripted = Some((at.launch, site, launch.kernel));
+                    }
+                    if at.launch == number {
+                        let from = follower.text(launch.kernel);
+                        self.lines.extend((!from.is_empty()).then(|| format!("It was launched{from}.")));
+                        self.json["host"] = json!({});
+                        follower.add_to(&mut self.json["host"], launch.kernel);
+                        break;
+                    }
+                }
+                _ => {}
+            }
+        }
+        if let Some((launch, site, kernel)) = scripted.filter(|&(launch, ..)| launch != number) {
+            let mut follower = Follower::new(trace.catalog());
+            follower.note(rewarp_trace::Caller::At(site));
+            self.json["latest_python"] = json!({ "launch": launch });
+            follower.add_to(&mut self.json["latest_python"], kernel);
+            let frames = self.json["latest_python"]["python_stack"].as_array().into_iter().flatten();
+            let inside = frames.filter_map(|it| it["function"].as_str()).find(|it| it.ends_with("backward"));
+            let inside = inside.map_or(String::new(), |name| format!(", inside {name}()"));
+            let from = follower.text(kernel);
+            self.say(format!("That thread runs no Python. The latest launch of one that does was launch {launch}{from}{inside}."));
+        }
+        (self.json["failure"], self.json["launch"], self.json["label"]) =
+            (failure.into(), number.into(), label.into());
+        Ok(())
+    }
+}

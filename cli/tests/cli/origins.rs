@@ -1,0 +1,292 @@
+//! `explain`, `origin`, `find`, `dump` and their kin, on the emulator and on histories from a GPU.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rewarp_toolkit::{fetch_wheels, program};
+use serde_json::Value;
+
+use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
+use crate::{Run, fixture};
+
+const BAD_THREAD: &str = "block (2,0,0) thread (5,0,0)";
+
+struct Case {
+    trace: PathBuf,
+    /// What the program printed.
+    out: String,
+    folder: tempfile::TempDir,
+}
+
+impl Case {
+    fn of(source: &str, flags: &[&str], arguments: &[&str]) -> Case {
+        let (folder, program) = (tempfile::tempdir().unwrap(), shared(source, flags));
+        let trace = folder.path().join("run.rwp");
+        let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(program).args(arguments));
+        Case { trace, out: run.out, folder }
+    }
+
+    fn debug(&self, launch: &str, commands: &[impl AsRef<str>]) -> String {
+        let commands = commands.iter().flat_map(|command| ["-ex", command.as_ref()]);
+        succeeded(run_on_cpu("debug", |it| {
+            it.arg(&self.trace).args(["--batch", "--launch", launch]).args(commands)
+        }))
+    }
+}
+
+fn succeeded(run: Run) -> String {
+    assert!(run.status.success(), "{run:#?}");
+    run.out
+}
+
+fn explain(trace: &Path) -> String {
+    succeeded(run_on_cpu("explain", |rewarp| rewarp.arg(trace)))
+}
+
+fn explain_in_json(trace: &Path) -> Value {
+    serde_json::from_str(&succeeded(run_on_cpu("explain", |rewarp| rewarp.arg(trace).arg("--json")))).unwrap()
+}
+
+#[track_caller]
+fn assert_in_order(text: &str, parts: &[&str]) {
+    parts.iter().fold(text, |rest, part| {
+        rest.split_once(part).unwrap_or_else(|| panic!("expected {part:?} at its place in:\n{text}")).1
+    });
+}
+
+/// `FILE:LINE` of the line that ends in a comment.
+fn marked(source: &str, comment: &str) -> String {
+    let text = std::fs::read_to_string(program(source)).unwrap();
+    format!(
+        "{source}:{}",
+        1 + text.lines().position(|line| line.ends_with(&format!("// {comment}"))).unwrap()
+    )
+}
+
+#[test]
+fn a_late_fault_is_followed_to_the_store_that_caused_it() {
+    for flags in [DEBUG, OPTIMISED] {
+        assert_in_order(
+            &explain(&Case::of("illegal_access_late.cu", flags, &[]).trace),
+            &[
+                "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0)",
+                "No other thread failed",
+                "allocation of 256 bytes",
+                "+ 0x3fffffffc",
+                "after launch 6999",
+                "loaded -0.0078125",
+                "launch 6272 advect#3136 block (10,0,0) thread (181,0,0)",
+                "stored -0.0078125",
+                "(0, -0.0078125)",
+            ],
+        );
+    }
+}
+
+#[test]
+fn a_mask_is_not_blamed_for_the_nan_that_it_leads_to() {
+    for flags in [DEBUG, OPTIMISED] {
+        let place = format!(
+            "attention_softmax#1873 block (37,0,0) thread (0,0,0) at {}",
+            marked("nan_masked_softmax.cu", "CAUSE")
+        );
+        assert_in_order(
+            &explain(&Case::of("nan_masked_softmax.cu", flags, &[]).trace),
+            &[
+                &place,
+                "32 threads in 1 block",
+                "made NaN",
+                "(-inf, -inf)",
+                "mask_scores#1873",
+                "load_batch#1873 block (0,0,0) thread (37,0,0)",
+                "stored 0",
+            ],
+        );
+    }
+}
+
+#[test]
+fn a_bad_pointer_from_the_host_is_shown_with_what_it_replaced() {
+    let cases = [DEBUG, OPTIMISED].map(|flags| Case::of("virtual_call_host_vtable.cu", flags, &[]));
+    let from_gpu = ["virtual_call-debug", "virtual_call-optimised"].map(fixture);
+    for trace in cases.iter().map(|case| &case.trace).chain(&from_gpu) {
+        assert_in_order(
+            &explain(trace),
+            &[
+                "shade_pixels#137 block (6,0,0) thread (9,0,0)",
+                "a copy from the host into 16 bytes",
+                "before launch 91",
+                "Before that, launch 0 build_scene#0 block (0,0,0) thread (0,0,0)",
+            ],
+        );
+    }
+}
+
+#[test]
+fn an_assertion_in_machine_code_is_followed_to_its_input() {
+    for name in ["device_assert-debug", "device_assert-optimised"] {
+        assert_in_order(
+            &explain(&fixture(name)),
+            &["a failed assertion", "comparison", "loaded -1", "a copy from the host"],
+        );
+    }
+}
+
+#[test]
+fn an_integer_with_the_bits_of_a_nan_is_none() {
+    let case = Case::of("host_segfault_late.cu", OPTIMISED, &[]);
+    let found = case.debug("0", &["find nan", "find 2147483647"]);
+    assert_in_order(
+        &found,
+        &["No NaN was computed", "was stored in", "pick_token#2600 block (0,0,0) thread (11,0,0)"],
+    );
+    assert_in_order(&explain(&case.trace), &["No launch faulted or hung", "SIGSEGV"]);
+}
+
+#[test]
+fn the_first_nan_and_infinity_are_found_in_every_type() {
+    for flags in [DEBUG, OPTIMISED] {
+        let place = |mark| format!("#5 {BAD_THREAD} at {}", marked("first_values.cu", mark));
+        for mode in ["float", "double", "half", "bf16", "root", "input", "misaligned", "assert"] {
+            let found = explain_in_json(&Case::of("first_values.cu", flags, &[mode]).trace);
+            assert!(
+                found["place"]["text"].as_str().is_some_and(|it| it.ends_with(&place(mode))),
+                "{mode}: {found:#}"
+            );
+            let (failure, end) = match mode {
+                "misaligned" => ("misaligned_access", "parameter"),
+                "assert" => ("assert", "parameter"),
+                _ => ("nan", if mode == "input" { "host" } else { "parameter" }),
+            };
+            assert!(found["failure"] == failure && found["origin"]["end"] == end, "{mode}: {found:#}");
+            assert_eq!(found["made"] == true, failure == "nan" && mode != "input", "{mode}: {found:#}");
+        }
+        let found = Case::of("first_values.cu", flags, &["half"]).debug("0", &["find inf"]);
+        assert_in_order(&found, &["The first infinity was made in", &place("overflow")]);
+        let sound = Case::of("first_values.cu", flags, &["none"]);
+        assert!(explain_in_json(&sound.trace)["failure"].is_null());
+        assert_in_order(
+            &sound.debug("0", &["find inf", "find 384.0f"]),
+            &["No infinity", "scale#0 block (3,0,0) thread (31,0,0)"],
+        );
+    }
+    let found = Case::of("first_values.cu", OPTIMISED, &["logarithm"]).debug("0", &["find inf"]);
+    assert_in_order(&found, &["was made in", &marked("first_values.cu", "logarithm")]);
+}
+
+#[test]
+fn a_chain_leads_through_shuffles_and_shared_memory_and_its_links_can_be_visited() {
+    let case = Case::of("first_values.cu", DEBUG, &["float"]);
+    let found = case.debug(
+        "18",
+        &["origin b->out[91]", "link 0", "stats b->out", "info allocations", "launch 17", "info changes"],
+    );
+    assert_in_order(
+        &found,
+        &[
+            "b->out[91] = NaN",
+            "#0  launch 17 in_float#5 block (2,0,0) thread (27,0,0)",
+            "thread (26,0,0)",
+            "loaded NaN from shared",
+            BAD_THREAD,
+            "made NaN by the division",
+            "launch 15 feed#5",
+            "the launch's parameter 2",
+            "\nlaunch 17 in_float#5 block (2,0,0) thread (27,0,0)",
+            "128 elements",
+            "Before launch 17: min 2 at [0], max 2 at [0], mean 2, 0 zero, 0 infinite, 0 NaN",
+            "1 NaN (the first at [91])",
+            "3584  device",
+            "Launch 17 changed 4 bytes",
+            "offsets 876 to 879",
+        ],
+    );
+    let found = case.debug(
+        "17",
+        &[
+            format!("break {} block 2 thread 5", marked("first_values.cu", "float")),
+            "continue".into(),
+            "origin x".into(),
+        ],
+    );
+    assert_in_order(&found, &["x = 0", "loaded 0 from global", "launch 15 feed#5", BAD_THREAD]);
+}
+
+/// The program generates its writes from the seed, and says who made the last one to each word.
+#[test]
+fn the_reported_last_writer_is_the_true_one() {
+    let mut kinds = std::collections::BTreeSet::new();
+    for seed in 0..24 {
+        let case = Case::of("known_writers.cu", [DEBUG, OPTIMISED][seed % 2], &[&seed.to_string()]);
+        let answers: Vec<Vec<_>> = case.out.lines().map(|line| line.splitn(3, ' ').collect()).collect();
+        let commands = answers.iter().map(|answer| {
+            let ty = ["char", "short", "int", "long"][answer[1].parse::<u32>().unwrap().ilog2() as usize];
+            format!("origin -1 *({ty} *){}", answer[0])
+        });
+        let found = case.debug("last", &commands.collect::<Vec<_>>());
+        let writers: Vec<_> = found.lines().filter_map(|line| line.strip_prefix("#0  ")).collect();
+        assert_eq!(writers.len(), answers.len(), "seed {seed}:\n{}\n{found}", case.out);
+        for (answer, writer) in answers.iter().zip(writers) {
+            let (start, end) = answer[2].split_once('*').unwrap();
+            let writer =
+                writer.split(" at known_writers.cu").next().unwrap().split(" at device_").next().unwrap();
+            assert!(
+                writer.starts_with(start) && writer.ends_with(end),
+                "seed {seed}: {answer:?}, but {writer}"
+            );
+            kinds.insert(start.trim_end_matches(|it: char| !it.is_alphabetic()).to_owned());
+        }
+    }
+    assert_eq!(kinds.len(), 5, "{kinds:?}");
+}
+
+#[test]
+fn a_watchpoint_stops_on_a_copy_in_both_directions() {
+    let case = Case::of("virtual_call_host_vtable.cu", DEBUG, &[]);
+    let commands =
+        ["watch -l *(long *)material", "reverse-continue", "reverse-continue", "continue", "continue"];
+    let copy = [
+        "a copy from the host into 16 bytes",
+        "Watchpoint 1",
+        "Old value",
+        "New value",
+        "launch 91 shade_pixels#90",
+    ];
+    let store = ["Watchpoint 1", "launch 0 build_scene#0 block (0,0,0) thread (0,0,0)"];
+    assert_in_order(&case.debug("fault", &commands), &[&copy[..], &store, &store, &copy].concat());
+}
+
+#[test]
+fn numpy_reads_from_a_dump_what_the_program_copied_back() {
+    let case = Case::of("first_values.cu", OPTIMISED, &["float"]);
+    let (address, copied) = case.out.trim().split_once(' ').unwrap();
+    let file = case.folder.path().join("last state.npz");
+    let dump =
+        |options: &[&str]| run_on_cpu("dump", |it| it.arg(&case.trace).arg("-o").arg(&file).args(options));
+    let read = |expression: &str| {
+        let script =
+            format!("import numpy, sys; it = numpy.load(sys.argv[1])['{address}']; print({expression})");
+        let mut python = Command::new("python3");
+        python.env("PYTHONPATH", fetch_wheels("numpy", &["numpy==2.2.6"])).args(["-c", &script]).arg(&file);
+        succeeded(Run::of(&mut python)).trim().to_owned()
+    };
+    assert_in_order(
+        &succeeded(dump(&["--launch", "last", "--after"])),
+        &[address, "State after launch 23: verified"],
+    );
+    assert_eq!(read("it.tobytes().hex()"), copied);
+    for (side, nans) in [(&[][..], "[]"), (&["--after"], "[91]")] {
+        succeeded(dump(
+            &[&["--launch", "in_float#5", "--dtype", "float32", "--only", address], side].concat(),
+        ));
+        assert_eq!(read("numpy.flatnonzero(numpy.isnan(it[128:256]))"), nans);
+    }
+
+    let refused = dump(&["--launch", "0", "--only", "0x10"]);
+    assert!(
+        refused.status.code() == Some(2) && refused.errors.contains("no allocation holds 0x10"),
+        "{refused:#?}"
+    );
+    let refused = run_on_cpu("dump", |it| it.arg(&case.trace).args(["--launch", "0", "-o"]).arg(&case.trace));
+    assert!(refused.errors.contains("is the trace itself"), "{refused:#?}");
+}

@@ -1,0 +1,461 @@
+//! Follows a value backwards from block to block, through launches and copies.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rewarp_replayer::{Touch, Window};
+use rewarp_trace::history::Space;
+use rewarp_trace::{Event, KernelId, Origin, Position, Rect, Span};
+
+use crate::block::{At, Block};
+use crate::flow::{From, Input, Part};
+use crate::instruction::Kind;
+use crate::path::{Route, Slice, Step};
+use crate::value::{Type, Value};
+use crate::writer::{Store, Written};
+use crate::{Action, Allocations, Chain, End, Error, Link, Result, Spot, Tracer};
+
+/// A hop leads through memory to another block, launch or copy.
+const MAX_HOPS: usize = 32;
+/// These are made however long they take.
+const CERTAIN_HOPS: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(20);
+/// How many of a value's inputs are watched at once.
+const MAX_CANDIDATES: usize = 12;
+
+/// What a thread has at a step.
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Memory(Space, Span),
+    /// Indices into the history's registers, low word first, each with a step before which it held the value.
+    Registers(Vec<(u32, u32)>),
+}
+
+pub enum Cursor {
+    Step(Rc<Block>, Step),
+    Memory { before: Position, span: Span, value: Option<Value> },
+}
+
+/// Global memory that a block read and had not written.
+struct Candidate {
+    route: Route,
+    span: Span,
+}
+
+pub struct Walk {
+    pub chain: Chain,
+    /// Of where the walk began. They tell which values are good pointers.
+    pub allocations: Allocations,
+    /// The first good pointer that went into the first value.
+    pub base: Option<u64>,
+    pub max_hops: usize,
+    pub deadline: Option<Instant>,
+    /// Where the last link wrote, if it is the host's.
+    pub host_write: Option<(Position, Span, Option<Value>)>,
+    /// The loads that the chain has come through.
+    followed: HashSet<(KernelId, u32)>,
+}
+
+impl Tracer<'_> {
+    /// The chain that leads to what a thread has before a step of its window. `value` is that, if it is known.
+    /// With `writers`, it stops at that many writers of global memory, however long they take to find.
+    pub fn origin(
+        &mut self,
+        window: Window,
+        (rank, step): (u32, u32),
+        subject: Subject,
+        value: Option<Value>,
+        writers: Option<usize>,
+    ) -> Result<Chain> {
+        let (block, at) = (self.open(window)?, At { rank, step });
+        block.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
+        let mut walk = self.walk_at(self.session.position(block.window.capture.launch, false)?)?;
+        if let Some(writers) = writers {
+            (walk.max_hops, walk.deadline) = (writers, None);
+        }
+        let mut inputs = match subject {
+            Subject::Memory(_, span) if span.len > 8 => return Err(Error::TooLarge(span.len)),
+            Subject::Memory(space, span) => block.memory(at, space, span, value.map(Value::bytes).as_deref()),
+            Subject::Registers(registers) => {
+                let known = registers.into_iter().filter(|&(index, step)| {
+                    (index as usize) < block.code().registers.len() && step <= at.step
+                });
+                known
+                    .flat_map(|(index, step)| {
+                        block.registers(At { step, ..at }, vec![index], Type::Untyped, 8)
+                    })
+                    .collect()
+            }
+        };
+        // The high word tells whether a double is special, and the low word most about any other value.
+        let input =
+            if value.and_then(Value::class).is_some() { inputs.pop() } else { inputs.into_iter().next() };
+        let cursor = match input.ok_or(Error::NoSuchStep)? {
+            Input { from: From::Node(node), value: own, .. } => {
+                Some(Cursor::Step(block.clone(), block.step(node, value.or(own))))
+            }
+            input => {
+                let route = Route { path: Vec::new(), input: Input { value, ..input } };
+                walk.max_hops = walk.max_hops.saturating_sub(1);
+                self.leave(&block, vec![route], &mut walk)?
+            }
+        };
+        self.follow(cursor, &mut walk)?;
+        Ok(walk.chain)
+    }
+
+    pub(crate) fn walk_at(&self, at: Position) -> Result<Walk> {
+        Ok(Walk {
+            chain: Chain::default(),
+            allocations: Allocations::before(self.session.trace(), at)?,
+            base: None,
+            max_hops: MAX_HOPS,
+            deadline: Some(Instant::now() + PATIENCE),
+            host_write: None,
+            followed: HashSet::new(),
+        })
+    }
+
+    /// What cannot be replayed ends the chain, and what has been found so far stands.
+    pub(crate) fn follow(&mut self, mut cursor: Option<Cursor>, walk: &mut Walk) -> Result<()> {
+        let mut hops = 0;
+        while let Some(here) = cursor.take() {
+            if hops >= walk.max_hops
+                || hops >= CERTAIN_HOPS && walk.deadline.is_some_and(|it| Instant::now() > it)
+            {
+                if let Cursor::Step(block, step) = here {
+                    walk.chain.add_path(&block, &[step]);
+                }
+                walk.chain.end = End::Unfinished;
+                break;
+            }
+            let next = match here {
+                Cursor::Step(block, step) => {
+                    let routes = walk.routes(&block, step);
+                    self.leave(&block, routes, walk)
+                }
+                Cursor::Memory { before, span, value } => self
+                    .last_write(before, &[span], &mut walk.chain)
+                    .and_then(|written| self.cross(written, span, value, walk)),
+            };
+            match next {
+                Err(Error::Replay(error)) if !matches!(error, rewarp_replayer::Error::Interrupted) => {
+                    walk.chain.end = End::Unknown(error.to_string());
+                }
+                next => cursor = next?,
+            }
+            hops += 1;
+        }
+        Ok(())
+    }
+
+    /// Takes the route to the input that was written last, and goes to its writer.
+    fn leave(&mut self, block: &Rc<Block>, routes: Vec<Route>, walk: &mut Walk) -> Result<Option<Cursor>> {
+        let mut candidates = Vec::new();
+        for route in routes {
+            match route.input.from.clone() {
+                From::Outside(span) => candidates.push(Candidate { route, span }),
+                from => {
+                    walk.chain.add_path(block, &route.path);
+                    walk.chain.end = if let From::End(end) = from { end } else { End::Unfinished };
+                    return Ok(None);
+                }
+            }
+        }
+        let found = self.latest_writer(block, &candidates, &mut walk.chain);
+        let Candidate { route, span } = &candidates[found.as_ref().map_or(0, |(index, _)| *index)];
+        walk.chain.add_path(block, &route.path);
+        walk.followed.extend(route.path.last().map(|load| (block.launch.kernel, block.index(load.node.at))));
+        match found?.1 {
+            Latest::Beside(Some(store)) => Ok(Some(enter(store, route.input.value))),
+            Latest::Beside(None) => {
+                let cause = "it changed during the launch, by a store that the probes do not show";
+                walk.chain.end = End::Unknown(cause.into());
+                Ok(None)
+            }
+            Latest::Earlier(written) => self.cross(written, *span, route.input.value, walk),
+        }
+    }
+
+    fn latest_writer(
+        &mut self,
+        block: &Block,
+        candidates: &[Candidate],
+        chain: &mut Chain,
+    ) -> Result<(usize, Latest)> {
+        let capture = &block.window.capture;
+        let (launch, spans) = (capture.launch, candidates.iter().map(|it| it.span).collect::<Vec<_>>());
+        let is_other = |hit: &rewarp_replayer::Hit| hit.block != capture.block || block.is_partial();
+        for (index, Candidate { route, span }) in candidates.iter().enumerate() {
+            let Some(found) = route.input.value.filter(|it| u64::from(it.size) == span.len).map(Value::bytes)
+            else {
+                continue;
+            };
+            if self.session.read(launch, *span)? != found {
+                let mut hits = self.stores_in(launch, &[*span], chain)?;
+                hits.retain(is_other);
+                return Ok((
+                    index,
+                    Latest::Beside(self.store_among(launch, &hits, *span, Some(&found), chain)?),
+                ));
+            }
+        }
+        // A launch that does not complete costs a new worker each time that it runs.
+        let is_cheap = capture.outcome == rewarp_trace::history::Outcome::Identical;
+        let rivals = if is_cheap && block.launch.grid.volume() > 1 {
+            self.stores_in(launch, &spans, &mut Chain::default())?
+        } else {
+            Vec::new()
+        };
+        let written = self.last_write(self.session.position(launch, false)?, &spans, chain)?;
+        let index = written.as_ref().map_or(0, |it| it.index);
+        if rivals.iter().any(|hit| {
+            hit.block != capture.block
+                && hit.tap as usize == index
+                && hit.access.is_some_and(|it| it.1.is_some())
+        }) {
+            chain.note(format!(
+                "other blocks of launch {launch} also store to {:#x}; the chain follows what was there when the launch began",
+                spans[index].start
+            ));
+        }
+        Ok((index, Latest::Earlier(written)))
+    }
+
+    /// Adds the link of an event that wrote `span`, and gives the way on.
+    pub(crate) fn cross(
+        &mut self,
+        written: Option<Written>,
+        span: Span,
+        value: Option<Value>,
+        walk: &mut Walk,
+    ) -> Result<Option<Cursor>> {
+        let Some(Written { touch, store, index }) = written else {
+            walk.chain.end =
+                End::Unknown("it was written before the part of the run that the trace has".into());
+            return Ok(None);
+        };
+        let ty = value.map_or(Type::Untyped, |it| it.ty);
+        let value = touch.after[index].as_ref().map(|bytes| Value::of_bytes(bytes, ty));
+        let bounds = match (&store, &touch.event) {
+            (Some(Store { node, .. }), _) => {
+                if let Part::Stored(_, part) = node.part {
+                    part
+                } else {
+                    span
+                }
+            }
+            (_, Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. }) => {
+                row_at(*to, span)
+            }
+            _ => span,
+        };
+        let part = bounds.intersection(span).unwrap_or(span);
+        if part != span {
+            walk.chain.note(format!(
+                "{touch} wrote only {} of the {} bytes at {:#x}; the others come from elsewhere",
+                part.len, span.len, span.start
+            ));
+        }
+        let value = value.map(|it| match part == span {
+            true => it,
+            false => Value::new(it.bits >> (8 * (part.start - span.start)), part.len as u8, Type::Untyped),
+        });
+        if let Some(store) = store {
+            return Ok(Some(enter(store, value)));
+        }
+        walk.chain.push(event_link(&touch, part, value));
+        walk.chain.end = match touch.event {
+            Event::Copy { to, from, .. } => {
+                let offset = part.start.saturating_sub(to.start);
+                let row = offset.checked_div(to.pitch).filter(|_| to.height > 1).unwrap_or(0);
+                let span = Span::new(from.start + row * from.pitch + (offset - row * to.pitch), part.len);
+                return Ok(Some(Cursor::Memory { before: touch.at, span, value }));
+            }
+            Event::Allocate { .. } => {
+                End::NeverWritten { has_owner: self.add_owner(touch.at, span, ty, walk)? }
+            }
+            Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. } => {
+                End::NeverWritten { has_owner: false }
+            }
+            Event::Fill { .. } | Event::Write { origin: Origin::Initializer, .. } => End::Constant,
+            Event::Write { origin: Origin::Shared | Origin::Result, .. } => {
+                End::Unknown("work that cannot be replayed wrote it".into())
+            }
+            Event::Launch(_) | Event::Conditional { .. } | Event::Unmap { .. } => {
+                End::Unknown("the probes do not show which thread wrote it".into())
+            }
+            _ => {
+                walk.host_write =
+                    Some((touch.at, part, touch.before[index].as_ref().map(|it| Value::of_bytes(it, ty))));
+                End::Host
+            }
+        };
+        Ok(None)
+    }
+
+    /// Adds the last write before an allocation, and gives whether there was one.
+    fn add_owner(&mut self, mut before: Position, span: Span, ty: Type, walk: &mut Walk) -> Result<bool> {
+        loop {
+            let Some(written) = self.last_write(before, &[span], &mut walk.chain)? else { return Ok(false) };
+            before = written.touch.at;
+            match written.touch.event {
+                Event::Allocate { .. } => continue,
+                Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. } => return Ok(false),
+                _ => walk.chain.links.extend(link_of(written, span, ty)),
+            }
+            if let Some(owner) = Allocations::before(self.session.trace(), before)?.live_at(span.start) {
+                walk.chain.note(format!("those bytes then belonged to {owner}"));
+            }
+            return Ok(true);
+        }
+    }
+
+    /// Finds what the host's write at the end of the chain replaced, if something had put it there.
+    pub(crate) fn add_overwritten(&mut self, walk: &mut Walk) -> Result<()> {
+        let Some((before, span, Some(old))) = walk.host_write else { return Ok(()) };
+        let written = self.last_write(before, &[span], &mut walk.chain)?.filter(|it| {
+            !matches!(
+                it.touch.event,
+                Event::Allocate { .. } | Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. }
+            )
+        });
+        walk.chain.overwritten = written.and_then(|it| link_of(it, span, old.ty)).map(Box::new);
+        Ok(())
+    }
+}
+
+enum Latest {
+    /// In the same launch.
+    Beside(Option<Store>),
+    Earlier(Option<Written>),
+}
+
+fn enter(Store { block, node }: Store, value: Option<Value>) -> Cursor {
+    let step = block.step(node, value);
+    Cursor::Step(block, step)
+}
+
+/// The first row that has a byte of `span`.
+fn row_at(rect: Rect, span: Span) -> Span {
+    let row = span.start.saturating_sub(rect.start).checked_div(rect.pitch).unwrap_or(0);
+    let rows = (row..=row + 1)
+        .map(|row| Span::new(rect.start.saturating_add(row.saturating_mul(rect.pitch)), rect.width));
+    rect.contiguous().into_iter().chain(rows).find(|it| it.intersection(span).is_some()).unwrap_or(span)
+}
+
+fn event_link(touch: &Touch, span: Span, value: Option<Value>) -> Link {
+    let spot = Spot::Event { description: touch.to_string(), launch: touch.at.launch };
+    let is_write = !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. });
+    Link::new(spot, if is_write { Action::Stores(Space::Global, span) } else { Action::Takes }, value)
+}
+
+fn link_of(Written { touch, store, .. }: Written, span: Span, ty: Type) -> Option<Link> {
+    let value = touch.after[0].as_ref().map(|bytes| Value::of_bytes(bytes, ty));
+    match store {
+        Some(Store { block, node }) => block.link(&block.step(node, value), true),
+        None => Some(event_link(&touch, span, value)),
+    }
+}
+
+impl Walk {
+    /// One route that ends the chain, or else those to global memory that it may take. Never empty.
+    fn routes(&mut self, block: &Block, start: Step) -> Vec<Route> {
+        let (mut path, mut exit) = (vec![start], None);
+        if let Some(class) = start.value.and_then(Value::class) {
+            let trail = block.trail(start, class, true);
+            (path, exit) = (trail.path, trail.exit);
+        }
+        let mut routes = match exit {
+            Some(input) => vec![Route { path, input }],
+            None => self.best_routes(block, path),
+        };
+        // A constant says little; the condition that picked it may say more.
+        if let [Route { path, input: Input { from: From::End(End::Constant), .. } }] = &routes[..]
+            && let Some((_, condition)) = block.chooser(path)
+        {
+            let further = self.best_routes(block, [&path[..], &[condition]].concat());
+            if matches!(further[0].input.from, From::Outside(_) | From::End(End::Parameter { .. })) {
+                routes = further;
+            }
+        }
+        routes
+    }
+
+    /// They go on from the last step of `path`.
+    fn best_routes(&mut self, block: &Block, mut path: Vec<Step>) -> Vec<Route> {
+        let start = path.pop().expect("a path has its start");
+        let slice = block.slice(start);
+        let pointers: Vec<_> =
+            (0..slice.leaves.len()).map(|leaf| self.pointer(block, &slice, leaf)).collect();
+        if self.chain.links.is_empty() {
+            self.base = self.base.or(pointers.iter().flatten().next().copied());
+        }
+        let is_pointer = start.node.part != Part::Address
+            && start.value.is_some_and(|it| self.allocations.live_at(it.bits).is_some());
+        let is_picked = |leaf| {
+            matches!(slice.leaves[leaf], (Input { from: From::End(End::Constant), .. }, _))
+                && block.chooser(&slice.route(leaf).path).is_some()
+        };
+        let picked: Vec<_> = (0..slice.leaves.len()).map(is_picked).collect();
+        let is_again =
+            |leaf| self.followed.contains(&(block.launch.kernel, block.index(slice.user(leaf).node.at)));
+        // A good pointer explains a good pointer, and nothing else.
+        let rank = |leaf: usize| {
+            let order = match &slice.leaves[leaf].0.from {
+                From::End(End::Unset(_)) => 0,
+                From::Outside(_) if is_again(leaf) => 4,
+                From::Outside(_) => 1,
+                From::End(End::Unknown(_)) => 2,
+                From::End(End::Parameter { .. }) => 3,
+                _ if picked[leaf] => 5,
+                From::End(End::Special(_)) => 6,
+                _ => return (true, 7),
+            };
+            (pointers[leaf].is_some() != is_pointer, order)
+        };
+        let Some(best) = (0..slice.leaves.len()).map(rank).min() else {
+            path.push(start);
+            let from = From::End(End::Unknown("too many steps go into it".into()));
+            return vec![Route { path, input: Input { from, value: None, operand: 0 } }];
+        };
+        let mut routes: Vec<Route> = Vec::new();
+        for leaf in (0..slice.leaves.len()).filter(|&leaf| rank(leaf) == best) {
+            let mut route = slice.route(leaf);
+            route.path.splice(0..0, path.iter().copied());
+            let span_of =
+                |route: &Route| if let From::Outside(span) = route.input.from { Some(span) } else { None };
+            if routes.len() < MAX_CANDIDATES && routes.iter().all(|known| span_of(known) != span_of(&route)) {
+                routes.push(route);
+            }
+        }
+        if best.1 < 4 && (0..slice.leaves.len()).any(|leaf| rank(leaf).1 == 4) {
+            let launch = block.window.capture.launch;
+            self.chain.note(format!(
+                "in launch {launch} it also depends on an earlier value that was made in the same way"
+            ));
+        }
+        routes
+    }
+
+    /// If the leaf is, or is half of, a pointer into a live allocation.
+    fn pointer(&self, block: &Block, slice: &Slice, leaf: usize) -> Option<u64> {
+        let bytes = match slice.leaves[leaf].0.from {
+            From::End(End::Parameter { number: Some(_), .. }) => {
+                let value = slice.leaves[leaf].0.value?;
+                return self.allocations.live_at(value.bits).map(|_| value.bits);
+            }
+            From::End(End::Parameter { offset, .. }) => {
+                block.launch.parameters.get(offset as usize & !7..)?.get(..8)?
+            }
+            From::Outside(span) => {
+                let at = slice.user(leaf).node.at;
+                let mut loads = block.accesses(at).iter().filter(|_| block.meaning(at).kind == Kind::Load);
+                loads.find_map(|access| crate::block::bytes_of(access, span.rounded_out(8)))?
+            }
+            _ => return None,
+        };
+        Some(Value::of_bytes(bytes, Type::Untyped).bits).filter(|&it| self.allocations.live_at(it).is_some())
+    }
+}

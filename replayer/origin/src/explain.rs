@@ -1,0 +1,220 @@
+//! What went wrong in a run: a fault, a hang, or a NaN, in that order.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rewarp_replayer::{Hang, Part as Stretch, Running, recorded_fault};
+use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
+use rewarp_trace::{Dim3, Span};
+
+use crate::block::{At, Block};
+use crate::chain::{Cursor, Walk};
+use crate::flow::{Node, Part};
+use crate::instruction::Kind;
+use crate::value::{Type, Value, Wanted};
+use crate::{Allocation, Chain, Finding, Link, Place, Result, Tracer};
+
+const MAX_HOPS: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub enum Explanation {
+    Fault(Box<Faulted>),
+    /// The recording has this `CUresult`, and replay does not meet it.
+    FaultNotRepeated(u32),
+    Hang(Box<Hung>),
+    /// There is no failure of any of these kinds, if it has no first NaN either.
+    Nan(Finding),
+}
+
+#[derive(Clone, Debug)]
+pub struct Faulted {
+    pub fault: Fault,
+    pub label: String,
+    /// Of the first offender.
+    pub place: Option<Place>,
+    /// The allocation, live or freed, that is nearest to the bad address.
+    pub nearest: Option<Allocation>,
+    /// The allocation that a pointer went into the address from.
+    pub base: Option<Allocation>,
+    pub chain: Chain,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hung {
+    pub hang: Hang,
+    pub label: String,
+    /// In the first block that was still running.
+    pub spinner: Option<Spinner>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Spinner {
+    pub place: Place,
+    /// From the load that it repeats, or else from the condition of its loop.
+    pub chain: Chain,
+    /// Where other blocks store to what it reads: the first block that ended without doing so, with its last branch
+    /// and the comparison behind that.
+    pub silent: Option<(Dim3, Vec<Link>)>,
+}
+
+impl Tracer<'_> {
+    pub fn explain(&mut self) -> Result<Explanation> {
+        if let Some(fault) = self.session.fault()? {
+            // The emulator reports a deadlock as a fault.
+            let hang = if fault.offenders.is_empty() { self.session.running(fault.launch)? } else { None };
+            return match hang {
+                Some(hang) => self.explain_hang(hang),
+                None => self.explain_fault(fault),
+            };
+        }
+        if let Some(hang) = self.session.hang()? {
+            return self.explain_hang(hang);
+        }
+        match recorded_fault(self.session.trace().catalog()) {
+            Some((code, _)) => Ok(Explanation::FaultNotRepeated(code)),
+            None => self.find(Wanted::Nan).map(Explanation::Nan),
+        }
+    }
+
+    fn walk_from(
+        &mut self,
+        block: &Rc<Block>,
+        node: Node,
+        value: Option<Value>,
+        max_hops: usize,
+    ) -> Result<Walk> {
+        let mut walk = self.walk_at(self.session.position(block.window.capture.launch, false)?)?;
+        (walk.max_hops, walk.deadline) = (max_hops, Some(Instant::now() + PATIENCE));
+        self.follow(Some(Cursor::Step(block.clone(), block.step(node, value))), &mut walk)?;
+        Ok(walk)
+    }
+
+    fn explain_fault(&mut self, fault: Fault) -> Result<Explanation> {
+        let label = self.session.label(fault.launch)?;
+        let mut found =
+            Faulted { fault, label, place: None, nearest: None, base: None, chain: Chain::default() };
+        let Some(offender) = found.fault.offenders.first().cloned() else {
+            return Ok(Explanation::Fault(Box::new(found)));
+        };
+        let block = self.block(found.fault.launch, offender.block, offender.thread)?;
+        let rank = block.launch.block.rank_of(offender.thread) as u32;
+        let Some(at) = block.last_step(rank).filter(|_| matches!(block.thread(rank).end, Ending::Faulted(_)))
+        else {
+            return Ok(Explanation::Fault(Box::new(found)));
+        };
+        found.place = Some(block.place(at));
+        let (address, is_global) = match offender.cause {
+            Cause::Unmapped { space, address } | Cause::Misaligned { space, address } => {
+                (Some(address), space == Space::Global)
+            }
+            Cause::BadCall { target } => (Some(target), false),
+            _ => (None, false),
+        };
+        let node = if address.is_some() {
+            Some(Node { at, part: Part::Address })
+        } else {
+            block.last_decision(block.own_frame(at))
+        };
+        if let Some(node) = node {
+            let mut walk =
+                self.walk_from(&block, node, address.map(|it| Value::new(it, 8, Type::Untyped)), MAX_HOPS)?;
+            // A bad pointer from the host often replaced a good one.
+            if walk.host_write.is_some_and(|(_, span, _)| span.len == 8) {
+                self.add_overwritten(&mut walk)?;
+            }
+            let address = address.filter(|_| is_global);
+            found.nearest = address.and_then(|it| walk.allocations.nearest(it)).cloned();
+            found.base = address.and(walk.base).and_then(|it| walk.allocations.live_at(it)).cloned();
+            found.chain = walk.chain;
+        }
+        Ok(Explanation::Fault(Box::new(found)))
+    }
+
+    fn explain_hang(&mut self, hang: Hang) -> Result<Explanation> {
+        self.session.hurry(&hang)?;
+        let spinner = hang.running.first().map(|running| self.spinner(&hang, running)).transpose()?.flatten();
+        Ok(Explanation::Hang(Box::new(Hung { label: self.session.label(hang.launch)?, hang, spinner })))
+    }
+
+    fn spinner(&mut self, hang: &Hang, running: &Running) -> Result<Option<Spinner>> {
+        let window = self.session.window(hang.launch, running.block, running.thread, Stretch::Last, None)?;
+        let block = self.open(window)?;
+        let rank = block.launch.block.rank_of(running.thread) as u32;
+        let Some(last) = block.last_step(rank) else { return Ok(None) };
+        let polled = block.polled(rank);
+        let node = polled
+            .map(|(node, _)| node)
+            .or_else(|| block.last_decision(last).filter(|_| !block.instruction(last).barrier));
+        let Some(node) = node else {
+            return Ok(Some(Spinner { place: block.place(last), chain: Chain::default(), silent: None }));
+        };
+        // Each run of this launch takes until its time is up, so the chain stops at the first store.
+        let chain = self.walk_from(&block, node, None, 1)?.chain;
+        let span = polled.and_then(|(_, span)| span);
+        let silent = span.map(|span| self.silent_block(hang, &block, span)).transpose()?.flatten();
+        Ok(Some(Spinner { place: block.place(node.at), chain, silent }))
+    }
+
+    fn silent_block(
+        &mut self,
+        hang: &Hang,
+        spinning: &Block,
+        span: Span,
+    ) -> Result<Option<(Dim3, Vec<Link>)>> {
+        let grid = spinning.launch.grid;
+        let writers: HashSet<_> = self
+            .stores_in(hang.launch, &[span], &mut Chain::default())?
+            .iter()
+            .map(|hit| hit.block)
+            .collect();
+        let is_silent =
+            |block: &Dim3| !writers.contains(block) && hang.running.iter().all(|it| it.block != *block);
+        let silent = (0..grid.volume()).map(|rank| grid.index_of(rank)).find(is_silent);
+        let Some(index) = silent.filter(|_| !writers.is_empty() && hang.finished > writers.len() as u64)
+        else {
+            return Ok(None);
+        };
+        let block = self.block(hang.launch, index, Dim3::default())?;
+        let Some(exit) = block.last_step(0).filter(|_| block.thread(0).end == Ending::Exited) else {
+            return Ok(None);
+        };
+        let branch = block.last_decision(exit).map(|node| block.step(node, None));
+        let comparison = branch.and_then(|branch| block.comparison(branch));
+        Ok(Some((
+            index,
+            comparison.or(branch).and_then(|step| block.link(&step, true)).into_iter().collect(),
+        )))
+    }
+}
+
+impl Block {
+    /// The last load of a thread that has made it before, at the same address. It gives that if it is global.
+    fn polled(&self, rank: u32) -> Option<(Node, Option<Span>)> {
+        let all = self.thread(rank).accesses.iter().rev().take(1024);
+        let reads: Vec<_> = all
+            .filter(|it| it.kind != AccessKind::Store && matches!(it.space, Space::Global | Space::Shared))
+            .collect();
+        let at = |step| At { rank, step };
+        let last = *reads
+            .iter()
+            .enumerate()
+            .find(|&(nth, last)| {
+                let meaning = self.meaning(at(last.step));
+                matches!(meaning.kind, Kind::Load | Kind::Atomic { .. })
+                    && !meaning.has("param")
+                    && reads[nth + 1..].iter().any(|it| {
+                        it.span == last.span && self.index(at(it.step)) == self.index(at(last.step))
+                    })
+            })?
+            .1;
+        let writes = &self.instruction(at(last.step)).writes;
+        let slot = writes.iter().position(|&it| self.code().registers[it as usize].bits > 1)? as u16;
+        let node = Node {
+            at: at(last.step),
+            part: Part::Result { slot, count: (writes.len() as u16 - slot).min(2) },
+        };
+        Some((node, last.span.filter(|_| last.space == Space::Global)))
+    }
+}

@@ -1,0 +1,301 @@
+//! The first instruction of the run that made a wanted value.
+//!
+//! Correct code makes NaNs and infinities too, and throws them away: a division does so before it takes its slow
+//! path. So a value counts only if it is stored. A sweep finds launches that store its bits, and their histories
+//! tell whether floating-point arithmetic made those.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rewarp_replayer::{Found, Search, Tap};
+use rewarp_trace::history::Space;
+use rewarp_trace::{Dim3, Event, KernelId, Span};
+
+use crate::block::{At, Block};
+use crate::chain::Cursor;
+use crate::flow::{From, Node, Part};
+use crate::instruction::{Kind, meanings};
+use crate::path::Step;
+use crate::taps::{Taps, outcomes, stored_as};
+use crate::value::{Float, Type, Wanted};
+use crate::{Chain, Result, Tracer};
+
+const EXAMINED_BLOCKS: usize = 4;
+const TRAILS_FOR_EACH_STORE: usize = 64;
+/// After this many launches of a kernel have been examined in vain, the instructions that led to that are no
+/// longer watched.
+const FALSE_ALARMS: u32 = 6;
+/// Once a NaN from outside has been computed with, this many more launches are examined for one that is made.
+const ALARMS_AFTER_INHERITED: u32 = 8;
+const MAX_HOPS: usize = 6;
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Default)]
+pub struct Finding {
+    pub first: Option<First>,
+    /// Why there may be an earlier one.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct First {
+    /// Its first link is the instruction.
+    pub chain: Chain,
+    /// Otherwise no instruction made the value, and this one is the first to compute with it, or to store an integer.
+    pub is_made: bool,
+    /// How many threads did the same there, and in how many blocks, if that is known.
+    pub threads: Option<(u64, u64)>,
+    /// Where the launch stored it: how many values, between which addresses, and the size of each.
+    pub stored: Option<(u64, Span, u8)>,
+    /// The nearest pointer under those addresses among the launch's parameters.
+    pub argument: Option<u64>,
+}
+
+struct Suspect {
+    block: Rc<Block>,
+    step: Step,
+    is_made: bool,
+    /// Of the stored values.
+    size: u8,
+    stores: Found,
+}
+
+struct Watch {
+    taps: Taps,
+    /// Launches that were examined in vain. From the first on, a launch must also have a wanted result.
+    alarms: u32,
+}
+
+impl Watch {
+    fn sweeping(&self) -> Vec<Tap> {
+        match (self.alarms, &self.taps) {
+            (_, Taps { results, has_hidden_results: false, .. }) if results.is_empty() => Vec::new(),
+            (0, taps) | (..=FALSE_ALARMS, taps @ Taps { has_hidden_results: true, .. }) => {
+                taps.stores.clone()
+            }
+            (_, taps) if taps.stores.is_empty() || taps.results.is_empty() => Vec::new(),
+            (_, taps) => [&taps.stores[..], &taps.results].concat(),
+        }
+    }
+}
+
+impl Tracer<'_> {
+    /// Costs a replay of the run up to the answer.
+    pub fn find(&mut self, wanted: Wanted) -> Result<Finding> {
+        let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
+        let mut refusal = None;
+        let kernels: Vec<_> =
+            (0..self.session.trace().catalog().kernels.len() as u32).map(KernelId).collect();
+        for (&kernel, listing) in kernels.iter().zip(self.session.listings(&kernels)?) {
+            match listing {
+                Ok(code) => {
+                    drop(watches.insert(
+                        kernel,
+                        Watch { taps: Taps::new(&code, &meanings(&code), wanted), alarms: 0 },
+                    ))
+                }
+                Err(_) if self.session.trace().catalog().kernel(kernel).launches == 0 => {}
+                Err(error @ (rewarp_replayer::Error::Probes(_) | rewarp_replayer::Error::NeedsGpu(_))) => {
+                    notes.note(format!("{} is not searched: {error}", self.name(kernel)));
+                    refusal = Some(error);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let (mut events, mut best, mut patience) =
+            (self.session.whole_run(), None::<Suspect>, ALARMS_AFTER_INHERITED);
+        while !events.is_empty()
+            && !best.as_ref().is_some_and(|it| it.is_made || wanted != Wanted::Nan || patience == 0)
+        {
+            let taps: BTreeMap<_, _> =
+                watches.iter().map(|(&kernel, watch)| (kernel, watch.sweeping())).collect();
+            if taps.values().all(Vec::is_empty) {
+                break;
+            }
+            let touches = self.session.first_tapped(events, taps)?;
+            touches.doubts.into_iter().for_each(|doubt| notes.note(doubt));
+            events = touches.rest;
+            let Some(touch) = touches.found.first() else { break };
+            let Event::Launch(launch) = &touch.event else {
+                // The kernels of a conditional node have no numbers, so they have no histories.
+                let mut is_new = false;
+                for watch in watches.values_mut().filter(|watch| watch.alarms == 0) {
+                    (watch.alarms, is_new) = (1, true);
+                }
+                if is_new {
+                    events.start = touch.at;
+                    continue;
+                }
+                notes.note(format!(
+                    "the search stopped at {touch}, which may make one and cannot be examined"
+                ));
+                break;
+            };
+            let Some(watch) = watches.get_mut(&launch.kernel) else { continue };
+            let (suspect, fired) = self.examine(touch.at.launch, &watch.taps, wanted)?;
+            patience -= u32::from(best.is_some());
+            watch.alarms += 1;
+            if watch.alarms > FALSE_ALARMS
+                && !watch.taps.results.is_empty()
+                && suspect.as_ref().is_none_or(|it| !it.is_made)
+            {
+                watch.taps.results.retain(|tap| !fired.is_empty() && !fired.contains(&tap.instruction));
+                let name = self.name(launch.kernel);
+                notes.note(format!("some instructions of {name} kept having such results to no effect, and were not watched after launch {}", touch.at.launch));
+            }
+            best = better(best, suspect);
+        }
+        if let Some(error) = refusal.filter(|it| {
+            best.is_none() && (watches.is_empty() || matches!(it, rewarp_replayer::Error::NeedsGpu(_)))
+        }) {
+            return Err(error.into());
+        }
+        let first = best.map(|suspect| self.describe(suspect, wanted)).transpose()?;
+        Ok(Finding { first, notes: notes.notes })
+    }
+
+    fn name(&self, kernel: KernelId) -> String {
+        rewarp_image::debug::short_name(&self.session.trace().catalog().kernel(kernel).name)
+    }
+
+    /// Also gives the instructions that had a wanted result.
+    fn examine(
+        &mut self,
+        launch: u64,
+        taps: &Taps,
+        wanted: Wanted,
+    ) -> Result<(Option<Suspect>, BTreeSet<u32>)> {
+        let results = self.session.search(launch, &Search::new(taps.results.clone()))?;
+        let fired = results.hits.iter().map(|hit| hit.instruction).collect();
+        if results.total == 0 && !taps.has_hidden_results && wanted != Wanted::Nan {
+            return Ok((None, fired));
+        }
+        let stores = self.session.search(launch, &Search::new(taps.stores.clone()))?;
+        let computing: std::collections::HashSet<_> =
+            results.blocks.iter().map(|&(block, _)| block).collect();
+        let mut blocks: Vec<Dim3> = stores.blocks.iter().map(|&(block, _)| block).collect();
+        blocks.sort_by_key(|block| !computing.contains(block));
+        // With no result of its own, a launch can only hand on a NaN, and one block shows that.
+        let count = if computing.is_empty() && !taps.has_hidden_results { 1 } else { EXAMINED_BLOCKS };
+        let mut best = None;
+        for index in blocks.into_iter().take(count) {
+            let thread =
+                stores.hits.iter().find(|hit| hit.block == index).map(|hit| hit.thread).unwrap_or_default();
+            let block = self.block(launch, index, thread)?;
+            let found = block.stored_result(taps, wanted);
+            let found = found.map(|(step, size)| Suspect {
+                block,
+                step,
+                is_made: step.made.is_some(),
+                size,
+                stores: stores.clone(),
+            });
+            best = better(best, found);
+            if best.as_ref().is_some_and(|it: &Suspect| it.is_made || wanted != Wanted::Nan) {
+                break;
+            }
+        }
+        Ok((best, fired))
+    }
+
+    fn describe(
+        &mut self,
+        Suspect { block, step, is_made, size, stores }: Suspect,
+        wanted: Wanted,
+    ) -> Result<First> {
+        let launch = block.window.capture.launch;
+        let index = block.index(step.node.at);
+        let mut taps = Taps::new(block.code(), &block.program.meanings, wanted).results;
+        taps.retain(|tap| tap.instruction == index && block.routine(step.node).is_none());
+        let makers =
+            if taps.is_empty() { None } else { Some(self.session.search(launch, &Search::new(taps))?) };
+        let threads = makers.filter(|it| it.total == it.hits.len() as u64 && it.total > 0).map(|found| {
+            let threads: std::collections::HashSet<_> =
+                found.hits.iter().map(|hit| (hit.block, hit.thread)).collect();
+            (threads.len() as u64, found.blocks.len() as u64)
+        });
+
+        let spans = stores.hits.iter().filter_map(|hit| hit.access?.1);
+        let bounds = spans.clone().map(|it| it.start).min().zip(spans.map(Span::end).max());
+        let bounds = bounds
+            .map(|(start, end)| Span::between(start, end))
+            .filter(|_| stores.total == stores.hits.len() as u64 && wanted != Wanted::Infinity);
+        let mut walk = self.walk_at(self.session.position(launch, false)?)?;
+        let argument = bounds.and_then(|bounds| {
+            let within = walk.allocations.live_at(bounds.start).filter(|it| it.span.covers(bounds))?.span;
+            let words = block.launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            words.filter(|word| (within.start..=bounds.start).contains(word)).max()
+        });
+
+        (walk.max_hops, walk.deadline) = (MAX_HOPS, Some(Instant::now() + PATIENCE));
+        self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
+        let stored = bounds.map(|bounds| (stores.total.min(bounds.len / u64::from(size)), bounds, size));
+        Ok(First { chain: walk.chain, is_made, threads, stored, argument })
+    }
+}
+
+/// The earlier, unless only the later one made the value.
+fn better(earlier: Option<Suspect>, later: Option<Suspect>) -> Option<Suspect> {
+    if later.as_ref().is_some_and(|it| it.is_made) { later } else { earlier.or(later) }
+}
+
+impl Block {
+    /// The earliest step that made a wanted value which is then stored, or else the one that computed with such a
+    /// NaN. It also gives the size of what was stored.
+    fn stored_result(&self, taps: &Taps, wanted: Wanted) -> Option<(Step, u8)> {
+        let watched: BTreeSet<_> = taps.stores.iter().map(|tap| tap.instruction).collect();
+        let (mut trails, mut found) = (HashMap::<_, usize>::new(), Vec::new());
+        for (rank, thread) in (0..).zip(self.threads()) {
+            for step in (0..).zip(&thread.steps).filter(|(_, index)| watched.contains(index)).map(|it| it.0) {
+                let at = At { rank, step };
+                let leaves = |it: &rewarp_trace::history::Access| {
+                    it.space == Space::Global || self.meaning(at).opcode().starts_with("STS")
+                };
+                if !self.accesses(at).iter().any(leaves) && self.meaning(at).opcode() != "STSM" {
+                    continue;
+                }
+                let kinds = taps.types.iter().flat_map(|&ty| outcomes(wanted).map(move |it| (ty, it)));
+                for (start, size) in kinds.flat_map(|(ty, outcome)| self.stored_values(at, ty, outcome)) {
+                    let count = trails.entry((self.index(at), size)).or_default();
+                    *count += 1;
+                    if *count <= TRAILS_FOR_EACH_STORE {
+                        found.extend(self.source_of(start, wanted).map(|step| (step, size)));
+                    }
+                }
+            }
+        }
+        found.into_iter().min_by_key(|(step, _)| (step.made.is_none(), step.node.at))
+    }
+
+    /// The steps that gave a store's wanted values, each with its size.
+    fn stored_values(&self, at: At, ty: Type, wanted: Wanted) -> Vec<(Step, u8)> {
+        let meaning = self.meaning(at);
+        let float = if let Type::Float(float) = ty { Some(float) } else { None };
+        let mut offset = 0;
+        let values = stored_as(meaning, float.unwrap_or(Float::Single)).into_iter().filter_map(|source| {
+            let place = Span::new(self.accesses(at).first()?.span?.start + offset, source.size.into());
+            offset += place.len;
+            let value = self.operand(at, &source).map(|it| it.typed(ty)).filter(|it| it.is(wanted));
+            let node = match self.read(at, &source, 0).pop()?.from {
+                _ if float.is_none() && meaning.kind == Kind::Store => {
+                    Node { at, part: Part::Stored(Space::Global, place) }
+                }
+                From::Node(node) => node,
+                _ => return None,
+            };
+            Some((self.step(node, Some(value?)), float.map_or(source.size, Float::size)))
+        });
+        values.collect()
+    }
+
+    fn source_of(&self, start: Step, wanted: Wanted) -> Option<Step> {
+        if let Wanted::Integer(_) = wanted {
+            return Some(start);
+        }
+        let is_itself = start.value.is_none_or(|it| it.is(wanted));
+        let trail = self.trail(start, if is_itself { wanted } else { Wanted::Nan }, !is_itself);
+        let maker = trail.path.iter().find(|step| step.made == Some(wanted) && step.value.is_some());
+        maker.copied().or(trail.computed.filter(|it| wanted == Wanted::Nan && it.value.is_some()))
+    }
+}

@@ -1,0 +1,152 @@
+//! PTX, as the emulator lists it.
+
+use std::collections::HashMap;
+
+use rewarp_trace::history::{Code, Instruction};
+
+use super::{Condition, Kind, Meaning, Operand, Source, integer, split};
+use crate::value::{Float, Type};
+
+struct Reader<'a> {
+    code: &'a Code,
+    /// Inner scopes use a name again, so it stands for the register of that name that was written last.
+    registers: HashMap<&'a str, u32>,
+}
+
+pub fn meanings(code: &Code) -> Vec<Meaning> {
+    let written = |instruction: &Instruction| {
+        let all = instruction.writes.iter().chain(&instruction.clobbers);
+        all.filter_map(|&index| Some((code.registers.get(index as usize)?.name.as_str(), index)))
+            .collect::<Vec<_>>()
+    };
+    let mut meanings = Vec::new();
+    for function in code.instructions.chunk_by(|a, b| a.function == b.function) {
+        let mut reader = Reader { code, registers: function.iter().rev().flat_map(written).collect() };
+        for instruction in function {
+            meanings.push(reader.meaning(instruction));
+            reader.registers.extend(written(instruction));
+        }
+    }
+    meanings
+}
+
+/// With its size in bytes.
+fn type_of(modifier: &str) -> Option<(Type, u8)> {
+    let (ty, bits) = match modifier {
+        "pred" => return Some((Type::Predicate, 1)),
+        "f16" => (Type::Float(Float::Half), 16),
+        "f16x2" => (Type::Float(Float::Half), 32),
+        "bf16" => (Type::Float(Float::Brain), 16),
+        "bf16x2" => (Type::Float(Float::Brain), 32),
+        "f32" | "tf32" => (Type::Float(Float::Single), 32),
+        "f64" => (Type::Float(Float::Double), 64),
+        _ => match modifier.split_at_checked(1)? {
+            ("b", bits) => (Type::Untyped, bits.parse().ok()?),
+            // nvcc moves and adds signed and unsigned numbers alike.
+            ("s" | "u", bits) => (Type::Untyped, bits.parse::<u8>().ok()?),
+            _ => return None,
+        },
+    };
+    Some((ty, (bits / 8).max(1)))
+}
+
+fn kind_of(meaning: &Meaning, operands: &[&str], is_float: bool) -> Kind {
+    match meaning.opcode() {
+        "mov" if operands.iter().all(|it| !it.starts_with('{')) => Kind::Move,
+        "cvta" => Kind::Move,
+        "selp" => Kind::Select,
+        "ld" | "ldu" => Kind::Load,
+        "st" | "stmatrix" => Kind::Store,
+        "atom" | "red" => Kind::Atomic { exchanges: meaning.has("exch") },
+        "cp" => Kind::Copy,
+        "shfl" => Kind::Shuffle,
+        "bra" | "brx" | "call" | "ret" | "exit" | "trap" => Kind::Control,
+        "wmma" if meaning.has("store") => Kind::Store,
+        "mma" => Kind::Matrix,
+        "wmma" if meaning.has("mma") => Kind::Matrix,
+        "ldmatrix" | "wmma" | "movmatrix" => Kind::Opaque("a warp's load of a matrix"),
+        "tex" | "tld4" | "suld" => Kind::Opaque("a texture or surface"),
+        "vote" | "redux" | "match" | "bar" | "barrier" => Kind::Opaque("a vote or reduction of many threads"),
+        "mov" | "setp" | "set" | "testp" | "slct" => Kind::Other,
+        _ if is_float => Kind::Arithmetic,
+        _ => Kind::Other,
+    }
+}
+
+impl Reader<'_> {
+    fn meaning(&self, instruction: &Instruction) -> Meaning {
+        let (guard, name, operands) = split(&instruction.text);
+        let types: Vec<_> = name.split('.').skip(1).filter_map(type_of).collect();
+        let (result, _) = types.first().copied().unwrap_or_default();
+        let mut meaning = Meaning {
+            name: name.into(),
+            guard: guard.and_then(|it| self.condition(it)),
+            result,
+            ..Meaning::default()
+        };
+        meaning.kind = kind_of(&meaning, &operands, matches!(result, Type::Float(_)));
+        if matches!(meaning.kind, Kind::Opaque(_)) || ["setp", "testp"].contains(&meaning.opcode()) {
+            meaning.result = Type::Untyped;
+        }
+        let has_result =
+            meaning.kind != Kind::Control && operands.first().is_some_and(|it| !it.starts_with('['));
+        let mut read = operands.get(usize::from(has_result)..).unwrap_or_default();
+        if meaning.kind == Kind::Select {
+            meaning.condition = read.split_off_last().and_then(|it| self.condition(it));
+        }
+        let last = types.last().copied().unwrap_or((Type::Untyped, 4));
+        for (nth, operand) in read.iter().enumerate() {
+            if meaning.kind == Kind::Control || operand.starts_with('[') {
+                let base = operand.trim_matches(['[', ']']).split('+').next().unwrap_or_default();
+                let offset =
+                    operand.trim_matches([']']).split_once('+').and_then(|(_, it)| integer(it)).unwrap_or(0);
+                meaning.parameter =
+                    base.rsplit_once("_param_").and_then(|(_, it)| Some((it.parse().ok()?, offset as u32)));
+                let base = self.source(base.trim(), (Type::Untyped, 8));
+                meaning.address.extend(Some(base).filter(|it| !it.registers().is_empty()));
+                continue;
+            }
+            // A product names the types of its result and its three sources; one of halves names only the sums'.
+            let ty = match (meaning.kind, types.len()) {
+                (Kind::Matrix, 2) if nth < 2 => (Type::Float(Float::Half), 4),
+                (Kind::Matrix, _) => types.get(nth + 1).map_or(last, |&(ty, size)| (ty, size.max(4))),
+                _ if meaning.opcode() == "stmatrix" => (Type::Untyped, 4),
+                _ if meaning.has("wide") && nth == 2 => (last.0, 2 * last.1),
+                _ => last,
+            };
+            meaning
+                .sources
+                .extend(operand.trim_matches(['{', '}']).split(',').map(|it| self.source(it.trim(), ty)));
+        }
+        meaning
+    }
+
+    fn condition(&self, text: &str) -> Option<Condition> {
+        Some(Condition {
+            register: *self.registers.get(text.trim_start_matches('!'))?,
+            negated: text.starts_with('!'),
+        })
+    }
+
+    fn source(&self, text: &str, (ty, size): (Type, u8)) -> Source {
+        if let Some(&index) = self.registers.get(text.trim_start_matches('!')) {
+            let bits = self.code.registers[index as usize].bits;
+            let (ty, size) = if bits == 1 { (Type::Predicate, 1) } else { (ty, size.min((bits / 8) as u8)) };
+            return Source::new(Operand::Registers(vec![index]), ty, size);
+        }
+        let hex = ["0f", "0F", "0d", "0D"]
+            .iter()
+            .find_map(|it| u64::from_str_radix(text.strip_prefix(it)?, 16).ok());
+        let is_numbered = text.ends_with(|it: char| it.is_ascii_digit()) && !text.contains("clock");
+        let operand = match ty {
+            // nvcc reads registers that nothing writes where a variable is not initialised.
+            _ if text.starts_with('%') && is_numbered => Operand::Registers(Vec::new()),
+            _ if text.starts_with('%') => Operand::Special(text.into()),
+            Type::Float(float) if hex.is_none() => {
+                Operand::Immediate(text.parse().ok().map(|it| float.encode(it)))
+            }
+            _ => Operand::Immediate(hex.or_else(|| integer(text))),
+        };
+        Source::new(operand, ty, size)
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds where a value came from: the last writer of some memory, the chain of values that led to it, and the
+//! instruction that first made a NaN. Nothing here prints.
+//!
+//! ```no_run
+//! # fn example(session: &mut rewarp_replayer::Session) -> Result<(), rewarp_origin::Error> {
+//! let mut tracer = rewarp_origin::Tracer::new(session);
+//! if let Some(first) = tracer.find(rewarp_origin::Wanted::Nan)?.first {
+//!     println!("{} links lead to it", first.chain.links.len());
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod allocations;
+mod block;
+mod buffers;
+mod chain;
+mod explain;
+mod find;
+mod flow;
+mod instruction;
+mod link;
+mod path;
+mod taps;
+mod value;
+mod writer;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use rewarp_replayer::{Hit, Part, Session, Window};
+use rewarp_trace::{Dim3, KernelId, Span};
+
+pub use allocations::{Allocation, Allocations};
+pub use buffers::{Change, Element, Statistics, changes};
+pub use chain::Subject;
+pub use explain::{Explanation, Faulted, Hung, Spinner};
+pub use find::{Finding, First};
+pub use link::{Action, Chain, End, Link, Place, SourceLine, Spot};
+pub use value::{Float, Type, Value, Wanted};
+
+use block::{Block, Program};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Replay(#[from] rewarp_replayer::Error),
+    #[error(transparent)]
+    Trace(#[from] rewarp_trace::Error),
+    #[error("the saved history is damaged")]
+    DamagedHistory,
+    #[error("the thread has no such step in its history")]
+    NoSuchStep,
+    #[error("a value of {0} bytes is too large to follow; name a member or an element of at most 8 bytes")]
+    TooLarge(u64),
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Asks a session the questions that following values takes.
+pub struct Tracer<'a> {
+    session: &'a mut Session,
+    programs: HashMap<KernelId, Rc<Program>>,
+    /// The latest search for a launch's stores that saw all of them.
+    stores: Option<(u64, Vec<Span>, Vec<Hit>)>,
+}
+
+impl<'a> Tracer<'a> {
+    pub fn new(session: &'a mut Session) -> Self {
+        Tracer { session, programs: HashMap::new(), stores: None }
+    }
+
+    /// A block's history, with this thread's last steps in it.
+    fn block(&mut self, launch: u64, block: Dim3, thread: Dim3) -> Result<Rc<Block>> {
+        let window = self.session.window(launch, block, thread, Part::Last, None)?;
+        self.open(window)
+    }
+
+    fn open(&mut self, window: Window) -> Result<Rc<Block>> {
+        let number = window.capture.launch;
+        let (_, launch) = self.session.trace().launch(number)?.ok_or(Error::DamagedHistory)?;
+        let code = &window.capture.history.code;
+        // A saved history may be of other code than this device runs.
+        let known = self.programs.get(&launch.kernel).filter(|program| program.form == code.form);
+        let trace = self.session.trace();
+        let module = trace.catalog().module(trace.catalog().kernel(launch.kernel).module);
+        let program = known.cloned().unwrap_or_else(|| Rc::new(Program::new(code, trace, module)));
+        self.programs.insert(launch.kernel, program.clone());
+        Block::new(window, launch, self.session.label(number)?, program).map(Rc::new)
+    }
+}

@@ -1,0 +1,259 @@
+//! The answer to "where did this come from?", and how a path through a history becomes part of it.
+
+use rewarp_trace::history::{self, AccessKind, Space, Standing};
+use rewarp_trace::{Dim3, Span};
+
+use crate::block::{At, Block};
+use crate::flow::Part;
+use crate::instruction::Kind;
+use crate::path::Step;
+use crate::value::{Type, Value, Wanted};
+
+/// Of the links within one block, this many are kept at the start, and as many at the end.
+const KEPT_AT_EACH_END: usize = 5;
+const MAX_OPERANDS: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Chain {
+    /// Latest first. Each one's value goes into the one before it.
+    pub links: Vec<Link>,
+    pub end: End,
+    /// What the last link wrote over, if it ends at the host and that was asked for.
+    pub overwritten: Option<Box<Link>>,
+    /// Where the chain may differ from what happened, and what it leaves out.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub spot: Spot,
+    pub action: Action,
+    pub value: Option<Value>,
+    /// It made this from operands that were not.
+    pub made: Option<Wanted>,
+    /// It is the condition under which the link before it got a constant.
+    pub chooses: bool,
+    /// How many links were left out before it.
+    pub skipped: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Spot {
+    Thread(Box<Place>),
+    /// A copy, a memset or another event, in words; and the launch that comes next.
+    Event {
+        description: String,
+        launch: u64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Computes {
+        operation: String,
+        operands: Vec<Option<Value>>,
+    },
+    /// It takes a constant, a parameter or a special register.
+    Takes,
+    Loads(Space, Span),
+    Stores(Space, Span),
+    /// With an atomic.
+    Updates(Space, Span),
+    /// It uses the value as an address, or calls it.
+    Addresses,
+    Branches,
+}
+
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub launch: u64,
+    /// `KERNEL#N`
+    pub label: String,
+    pub block: Dim3,
+    pub thread: Dim3,
+    /// In the whole thread.
+    pub step: u64,
+    /// The symbol that `offset` counts from.
+    pub function: String,
+    pub offset: u32,
+    pub instruction: String,
+    pub line: Option<SourceLine>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceLine {
+    pub path: String,
+    pub number: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum End {
+    /// The last link brought it from the host.
+    Host,
+    /// So many bytes into the parameter with this number, or else into all of them.
+    Parameter {
+        number: Option<u32>,
+        offset: u32,
+    },
+    #[default]
+    Constant,
+    /// A special register, such as the thread's index.
+    Special(String),
+    /// Nothing had written to this kind of place.
+    Unset(&'static str),
+    /// Nothing has written to it since it was allocated. The links after the allocation tell whose leftovers it
+    /// holds; with none, the memory is as the driver gave it.
+    NeverWritten {
+        has_owner: bool,
+    },
+    /// It goes on from the last link.
+    Unfinished,
+    Unknown(String),
+}
+
+impl Link {
+    pub(crate) fn new(spot: Spot, action: Action, value: Option<Value>) -> Link {
+        Link { spot, action, value, made: None, chooses: false, skipped: 0 }
+    }
+
+    pub fn place(&self) -> Option<&Place> {
+        if let Spot::Thread(place) = &self.spot { Some(place) } else { None }
+    }
+
+    fn line(&self) -> Option<&SourceLine> {
+        self.place()?.line.as_ref()
+    }
+}
+
+impl Chain {
+    pub(crate) fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    /// Loads and stores of machine code have no type, so they take that of the instruction that made the value.
+    pub(crate) fn push(&mut self, link: Link) {
+        if let Some(value @ Value { ty: Type::Float(_), .. }) = link.value {
+            let later = self.links.iter_mut().rev().map_while(|it| it.value.as_mut());
+            later.take_while(|it| **it == value.typed(Type::Untyped)).for_each(|it| *it = value);
+        }
+        self.links.push(link);
+    }
+
+    /// Keeps the accesses, whatever made a NaN or an infinity, and the last operation of each source line.
+    pub(crate) fn add_path(&mut self, block: &Block, path: &[Step]) {
+        self.note_trust(block);
+        let (mut links, mut seen) = (Vec::<Link>::new(), std::collections::HashSet::new());
+        for (nth, step) in path.iter().enumerate() {
+            let is_edge = nth == 0 || step.chooses || path.get(nth + 1).is_none_or(|next| next.chooses);
+            // A loop comes by the same instructions again and again.
+            let is_new = seen.insert(block.index(step.node.at)) || is_edge || step.made.is_some();
+            let Some(link) = is_new.then(|| block.link(step, is_edge)).flatten() else { continue };
+            let is_computed =
+                |it: &Link| matches!(it.action, Action::Computes { .. }) && it.made.is_none() && !it.chooses;
+            // Machine code computes an address in halves, which say nothing.
+            let stands_for_line = |it: &Link| match it.action {
+                Action::Addresses => link.value.is_some_and(|it| it.size < 8),
+                ref action => matches!(action, Action::Computes { .. }),
+            };
+            let repeats = links
+                .last()
+                .is_some_and(|it| stands_for_line(it) && link.line().is_some() && it.line() == link.line());
+            let is_comparison = |it: &Link| matches!(&it.action, Action::Computes { operation, .. } if operation.to_lowercase().contains("setp"));
+            let is_logic =
+                |it: &Link| it.value.is_some_and(|it| it.ty == Type::Predicate) && !is_comparison(it);
+            if repeats
+                && links.last().is_some_and(|it| {
+                    is_computed(it) && (link.made.is_some() || is_logic(it) && is_comparison(&link))
+                })
+            {
+                links.pop();
+                links.push(link);
+                continue;
+            }
+            if !repeats || !is_computed(&link) {
+                links.push(link);
+            }
+        }
+        let (count, mut skipped) = (links.len(), 0);
+        for (nth, link) in links.into_iter().enumerate() {
+            if nth < KEPT_AT_EACH_END
+                || count - nth <= KEPT_AT_EACH_END
+                || link.made.is_some()
+                || link.chooses
+            {
+                self.push(Link { skipped: std::mem::take(&mut skipped), ..link });
+            } else {
+                skipped += 1;
+            }
+        }
+    }
+
+    pub(crate) fn note_trust(&mut self, block: &Block) {
+        let capture = &block.window.capture;
+        if let Standing::Diverged(how) = &capture.standing {
+            self.note(format!("replay differs from the recording around launch {}: {how}", capture.launch));
+        }
+        if let history::Outcome::Differs(how) = &capture.outcome {
+            self.note(format!(
+                "launch {} does not repeat, so its links are those of one replay: {how}",
+                capture.launch
+            ));
+        }
+    }
+}
+
+impl Block {
+    pub fn place(&self, at: At) -> Place {
+        let (capture, instruction) = (&self.window.capture, self.instruction(at));
+        let files = self.program.info.files();
+        Place {
+            launch: capture.launch,
+            label: self.label.clone(),
+            block: capture.block,
+            thread: self.launch.block.index_of(at.rank.into()),
+            step: self.window.first_step + u64::from(at.step.saturating_sub(self.window.lead)),
+            function: self.function(at).container.clone(),
+            offset: instruction.offset,
+            instruction: instruction.text.clone(),
+            line: self
+                .line(at)
+                .map(|line| SourceLine { path: files[line.file].path.clone(), number: line.number }),
+        }
+    }
+
+    /// None for a step that only moves the value within its thread, unless the path begins or ends there.
+    pub fn link(&self, step: &Step, is_edge: bool) -> Option<Link> {
+        let Step { node, value, made, chooses } = *step;
+        let (meaning, routine) = (self.meaning(node.at), self.routine(node));
+        let is_shown = |space| is_edge || matches!(space, Space::Global | Space::Shared);
+        let action = match node.part {
+            Part::Address => Action::Addresses,
+            Part::Condition => Action::Branches,
+            Part::Stored(space, _) if !is_shown(space) => return None,
+            Part::Stored(space, span) => match self.accesses(node.at).first().map(|it| it.kind) {
+                Some(AccessKind::Atomic) => Action::Updates(space, span),
+                _ => Action::Stores(space, span),
+            },
+            _ if routine.is_some()
+                || made.is_some()
+                || !self.passes_on(node)
+                || meaning.kind == Kind::Shuffle =>
+            {
+                let mut inputs = self.inputs(node, value);
+                inputs.dedup_by_key(|input| input.operand);
+                let operands = inputs.into_iter().take(MAX_OPERANDS).map(|it| it.value).collect();
+                let operation = routine.as_ref().map_or(meaning.name.as_str(), |it| it.name).to_owned();
+                Action::Computes { operation, operands }
+            }
+            _ => match self.loaded(node, value).filter(|_| !meaning.has("param")) {
+                Some((access, span)) if is_shown(access.space) => Action::Loads(access.space, span),
+                None if is_edge => Action::Takes,
+                _ => return None,
+            },
+        };
+        let at = routine.map_or(node.at, |routine| routine.call);
+        Some(Link { made, chooses, ..Link::new(Spot::Thread(Box::new(self.place(at))), action, value) })
+    }
+}

@@ -1,0 +1,269 @@
+//! Walks backwards within one block. A NaN or an infinity shows the way by itself; for other values, all inputs
+//! are gathered, and the chain then picks one.
+
+use std::collections::{HashSet, VecDeque};
+
+use crate::block::{At, Block};
+use crate::flow::{From, Input, Node, Part};
+use crate::instruction::Kind;
+use crate::value::{Type, Value, Wanted};
+
+const MAX_NODES: usize = 200_000;
+const MAX_LEAVES: usize = 256;
+/// How far a comparison is looked for behind a condition, and a value among another's inputs.
+const NEAR_NODES: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub node: Node,
+    pub value: Option<Value>,
+    pub made: Option<Wanted>,
+    pub chooses: bool,
+}
+
+/// The steps that lead to an input from outside the block's history.
+pub struct Route {
+    pub path: Vec<Step>,
+    /// It is no node.
+    pub input: Input,
+}
+
+/// All that a value depends on, nearest first.
+pub struct Slice {
+    /// Each with the index of the step that uses it.
+    steps: Vec<(Step, Option<usize>)>,
+    pub leaves: Vec<(Input, usize)>,
+}
+
+/// A walk along a wanted value.
+pub struct Trail {
+    pub path: Vec<Step>,
+    /// If it leaves the block's history. Otherwise no input of the last step shows the way.
+    pub exit: Option<Input>,
+    /// The first step of floating-point arithmetic that has the value.
+    pub computed: Option<Step>,
+}
+
+impl Slice {
+    pub fn user(&self, leaf: usize) -> Step {
+        self.steps[self.leaves[leaf].1].0
+    }
+
+    pub fn route(&self, leaf: usize) -> Route {
+        let (input, user) = self.leaves[leaf].clone();
+        let indices = std::iter::successors(Some(user), |&index| self.steps[index].1);
+        let mut path: Vec<_> = indices.map(|index| self.steps[index].0).collect();
+        path.reverse();
+        Route { path, input }
+    }
+}
+
+impl Block {
+    pub fn step(&self, node: Node, seen: Option<Value>) -> Step {
+        Step { node, value: self.value(node, seen), made: None, chooses: false }
+    }
+
+    /// With the type that the step's user gave the value, where the step only hands it on.
+    pub fn inputs_of(&self, step: &Step) -> Vec<Input> {
+        let mut inputs = self.inputs(step.node, step.value);
+        if let Some(value) = step.value.filter(|_| self.passes_on(step.node)) {
+            let is_same = |it: &Value| it.size != value.size || it.bits == value.bits;
+            inputs
+                .iter_mut()
+                .filter(|it| it.value.as_ref().is_none_or(is_same))
+                .for_each(|it| it.value = Some(value));
+        }
+        inputs
+    }
+
+    pub fn slice(&self, start: Step) -> Slice {
+        self.slice_within(start, MAX_NODES)
+    }
+
+    fn slice_within(&self, start: Step, nodes: usize) -> Slice {
+        let mut slice = Slice { steps: vec![(start, None)], leaves: Vec::new() };
+        let (mut seen, mut pending, mut constants) = (HashSet::from([start.node]), VecDeque::from([0]), 0);
+        while let Some(user) = pending.pop_front().filter(|_| slice.leaves.len() < MAX_LEAVES) {
+            for input in self.inputs_of(&slice.steps[user].0) {
+                match input.from {
+                    From::Node(node) if slice.steps.len() < nodes && seen.insert(node) => {
+                        pending.push_back(slice.steps.len());
+                        slice.steps.push((self.step(node, input.value), Some(user)));
+                    }
+                    From::Node(_) => {}
+                    From::End(crate::End::Constant) if constants >= MAX_LEAVES / 8 => {}
+                    _ => {
+                        constants += usize::from(matches!(input.from, From::End(crate::End::Constant)));
+                        slice.leaves.push((input, user));
+                    }
+                }
+            }
+        }
+        slice
+    }
+
+    /// The nearest comparison behind a condition.
+    pub fn comparison(&self, condition: Step) -> Option<Step> {
+        let compares = |step: &Step| self.meaning(step.node.at).opcode().to_lowercase().contains("setp");
+        self.slice_within(condition, 16).steps.into_iter().map(|(step, _)| step).find(compares)
+    }
+
+    fn is_arithmetic(&self, node: Node) -> bool {
+        let meaning = self.meaning(node.at);
+        match (self.routine(node), node.part) {
+            (Some(routine), _) => routine.ty != Type::Untyped,
+            (_, Part::Result { .. }) => meaning.float_result().is_some(),
+            _ => {
+                meaning.kind == Kind::Atomic { exchanges: false } && matches!(meaning.result, Type::Float(_))
+            }
+        }
+    }
+
+    /// Follows `wanted` for as long as an input has it. With `goes_on`, it then follows the infinity that a NaN
+    /// was made of, and ends with the zero or the huge number that an infinity was made of.
+    pub fn trail(&self, start: Step, mut wanted: Wanted, goes_on: bool) -> Trail {
+        let (mut trail, mut step) = (Trail { path: Vec::new(), exit: None, computed: None }, start);
+        loop {
+            let inputs = self.inputs_of(&step);
+            // Of a double, the high word tells the class.
+            let having = |test: &dyn Fn(Value) -> bool| {
+                let first = inputs.iter().position(|it| it.value.is_some_and(test))?;
+                inputs[first..].iter().take_while(|it| it.operand == inputs[first].operand).last().cloned()
+            };
+            let is_arithmetic = self.is_arithmetic(step.node);
+            let mut is_last = false;
+            let next = if is_arithmetic && step.value.is_none_or(|it| it.is(wanted)) {
+                trail.computed.get_or_insert(step);
+                having(&|it| it.is(wanted)).or_else(|| {
+                    // What an atomic found is not in the history.
+                    if inputs.iter().any(|it| it.value.is_none())
+                        && matches!(step.node.part, Part::Stored(..))
+                    {
+                        return inputs.last().map(|it| Input { value: step.value, ..it.clone() });
+                    }
+                    step.made = Some(wanted);
+                    let infinite = having(&|it| it.is(Wanted::Infinity)).filter(|_| wanted == Wanted::Nan);
+                    (wanted, is_last) = (Wanted::Infinity, infinite.is_none());
+                    infinite.or_else(|| self.extreme(step.node, &inputs)).filter(|_| goes_on)
+                })
+            } else if is_arithmetic {
+                None
+            } else if self.passes_on(step.node) {
+                inputs.last().cloned()
+            } else {
+                let is_variable = |it: &&Input| !matches!(it.from, From::End(crate::End::Constant));
+                inputs
+                    .iter()
+                    .filter(is_variable)
+                    .find(|it| it.value.is_some_and(|it| it.may_be(wanted)))
+                    .cloned()
+            };
+            trail.path.push(step);
+            let next = match next {
+                Some(Input { from: From::End(crate::End::Constant), .. }) if !is_arithmetic => self
+                    .behind_constant(&mut trail, wanted, goes_on, &mut is_last)
+                    .or(next.filter(|_| !is_last)),
+                next => next,
+            };
+            match next {
+                Some(Input { from: From::Node(node), value, .. }) if trail.path.len() < MAX_NODES => {
+                    step = self.step(node, value);
+                    if is_last {
+                        trail.path.push(step);
+                        return trail;
+                    }
+                }
+                exit => return Trail { exit: exit.filter(|it| !matches!(it.from, From::Node(_))), ..trail },
+            }
+        }
+    }
+
+    /// The operand that explains a result out of range: a divisor of zero, or else the largest.
+    fn extreme(&self, node: Node, inputs: &[Input]) -> Option<Input> {
+        let name =
+            self.routine(node).map_or_else(|| self.meaning(node.at).name.to_lowercase(), |it| it.name.into());
+        let divides = ["div", "rcp", "rsq", "lg2"].iter().any(|it| name.contains(it));
+        let size = |input: &Input| {
+            input.value.iter().flat_map(|it| it.lanes()).fold(0.0, |most, it| it.abs().max(most))
+        };
+        let variables = inputs.iter().rev().filter(|it| !matches!(it.from, From::End(crate::End::Constant)));
+        let order = |a: &&Input, b: &&Input| {
+            if divides { size(a).total_cmp(&size(b)) } else { size(b).total_cmp(&size(a)) }
+        };
+        variables.min_by(order).cloned()
+    }
+
+    /// Library code also gives a NaN or an infinity as a constant, once a comparison has found its argument to be
+    /// a NaN, or a logarithm's to be zero. That argument is then the way on.
+    fn behind_constant(
+        &self,
+        trail: &mut Trail,
+        wanted: Wanted,
+        goes_on: bool,
+        is_last: &mut bool,
+    ) -> Option<Input> {
+        let (index, condition) = self.chooser(&trail.path)?;
+        let near = self.slice_within(condition, NEAR_NODES);
+        let compares =
+            |step: &&Step| self.meaning(step.node.at).sources.iter().any(|it| it.float().is_some());
+        let comparison = near.steps.iter().map(|(step, _)| step).take(8).find(compares)?;
+        let mut compared =
+            self.inputs_of(comparison).into_iter().filter(|it| matches!(it.from, From::Node(_)));
+        if wanted == Wanted::Nan {
+            return compared.find(|it| it.value.is_some_and(|it| it.is(wanted)));
+        }
+        // A mask replaces a value that has nothing to do with what it compares.
+        let (at, argument) = (trail.path[index].node.at, compared.next()?);
+        let (meaning, From::Node(compared)) = (self.meaning(at), &argument.from) else { return None };
+        let arms = meaning
+            .sources
+            .iter()
+            .filter(|_| meaning.kind == Kind::Select)
+            .flat_map(|it| self.read(at, it, 0));
+        let mut arms = arms
+            .filter_map(|it| if let From::Node(node) = it.from { Some(self.step(node, None)) } else { None });
+        let is_function_of = |arm: Step| {
+            let steps = self.slice_within(arm, NEAR_NODES).steps;
+            steps.len() > 8 && steps.iter().any(|(it, _)| it.node.at == compared.at)
+        };
+        if wanted != Wanted::Infinity
+            || !self.meaning(comparison.node.at).tests_for_zero()
+            || !arms.any(is_function_of)
+        {
+            return None;
+        }
+        trail.path.truncate(index + 1);
+        trail.path[index].made = Some(wanted);
+        trail.computed.get_or_insert(trail.path[index]);
+        *is_last = true;
+        Some(argument).filter(|_| goes_on)
+    }
+
+    /// For a path that ends at a constant: the step that picked it, and the condition on which it did. That is a
+    /// select's, a guard, or a branch on the same source line.
+    pub fn chooser(&self, path: &[Step]) -> Option<(usize, Step)> {
+        let moves = path.iter().enumerate().rev().take_while(|(_, step)| self.passes_on(step.node));
+        let condition = |at: At| {
+            let meaning = self.meaning(at);
+            if let Some(condition) = meaning.condition.or(meaning.guard) {
+                let Input { from: From::Node(node), value, .. } = self.predicate(at, condition).pop()? else {
+                    return None;
+                };
+                return Some(self.step(node, value));
+            }
+            let branch = self.last_decision(at).filter(|it| at.step - it.at.step < NEAR_NODES as u32)?;
+            let is_beside = self.line(at).is_some_and(|line| self.line(branch.at) == Some(line));
+            let Input { from: From::Node(node), value, .. } = self.inputs(branch, None).pop()? else {
+                return None;
+            };
+            is_beside.then(|| self.step(node, value))
+        };
+        let mut moves = moves
+            .take(8)
+            .filter(|(_, step)| matches!(self.meaning(step.node.at).kind, Kind::Move | Kind::Select));
+        let (index, condition) = moves.find_map(|(index, step)| Some((index, condition(step.node.at)?)))?;
+        let is_negation = self.inputs_of(&condition).len() == 1;
+        let comparison = self.comparison(condition).filter(|_| is_negation);
+        Some((index, Step { chooses: true, ..comparison.unwrap_or(condition) }))
+    }
+}

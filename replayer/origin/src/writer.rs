@@ -1,0 +1,139 @@
+//! The last writer of global memory, across the run.
+
+use std::rc::Rc;
+
+use rewarp_replayer::{Hit, Search, Touch, Watched};
+use rewarp_trace::history::Space;
+use rewarp_trace::{Dim3, Event, Position, Span};
+
+use crate::block::{At, Block, Writer};
+use crate::flow::{Node, Part};
+use crate::{Chain, Result, Tracer};
+
+/// How many blocks are captured in search of the store whose value stayed.
+const TRIED_BLOCKS: usize = 4;
+
+/// A store in a history.
+pub struct Store {
+    pub block: Rc<Block>,
+    pub node: Node,
+}
+
+pub struct Written {
+    /// Which of the spans that were asked about.
+    pub index: usize,
+    pub touch: Touch,
+    /// If the touch is a launch, and its store has been found.
+    pub store: Option<Store>,
+}
+
+fn stores_to(span: Span) -> Watched {
+    Watched { span, reads: false, writes: true }
+}
+
+fn overlaps(hit: &Hit, span: Span) -> bool {
+    hit.access.and_then(|(_, place)| place?.intersection(span)).is_some()
+}
+
+impl Tracer<'_> {
+    /// The last event before `before` that wrote to, mapped or allocated any byte of these spans.
+    pub(crate) fn last_write(
+        &mut self,
+        before: Position,
+        spans: &[Span],
+        chain: &mut Chain,
+    ) -> Result<Option<Written>> {
+        let watched: Vec<_> = spans.iter().copied().map(stores_to).collect();
+        let touches = self.session.touches(self.session.whole_run().start..before, &watched, true)?;
+        touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
+        let Some(touch) = touches.found.into_iter().next() else { return Ok(None) };
+        let changed = (0..spans.len()).find(|&index| touch.before[index] != touch.after[index]);
+        let first_in = |bounds: Span| spans.iter().position(|span| span.intersection(bounds).is_some());
+        let (index, store) = match touch.event {
+            Event::Launch(_) => {
+                let hits = self.stores_in(touch.at.launch, spans, chain)?;
+                let stored = spans.iter().position(|&span| hits.iter().any(|hit| overlaps(hit, span)));
+                let index = stored.or(changed).unwrap_or(0);
+                let value = touch.after[index].as_deref();
+                (Some(index), self.store_among(touch.at.launch, &hits, spans[index], value, chain)?)
+            }
+            Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. } => {
+                (changed.or_else(|| first_in(to.bounds())), None)
+            }
+            Event::Map { span, .. } | Event::Unmap { span } | Event::Allocate { span, .. } => {
+                (first_in(span), None)
+            }
+            _ => (changed, None),
+        };
+        Ok(Some(Written { index: index.unwrap_or(0), touch, store }))
+    }
+
+    /// Latest first.
+    pub(crate) fn stores_in(&mut self, launch: u64, spans: &[Span], chain: &mut Chain) -> Result<Vec<Hit>> {
+        if let Some((.., hits)) = self.stores.as_ref().filter(|it| (it.0, &it.1[..]) == (launch, spans)) {
+            return Ok(hits.clone());
+        }
+        let mut search =
+            Search::new(spans.iter().flat_map(|&span| Search::from(stores_to(span)).taps).collect());
+        let mut found = self.session.search(launch, &search)?;
+        let is_whole = found.total == found.hits.len() as u64;
+        if !is_whole {
+            chain.note(format!(
+                "launch {launch} stores there {} times, too often to tell their order; one of its last blocks is shown",
+                found.total
+            ));
+            let grid = self.session.trace().launch(launch)?.map(|(_, it)| it.grid).unwrap_or_default();
+            let last = found.blocks.last().map_or(0, |&(block, _)| grid.rank_of(block));
+            search.blocks = last..last + 1;
+            found = self.session.search(launch, &search)?;
+        }
+        found.hits.sort_by_key(|hit| std::cmp::Reverse(hit.arrival));
+        self.stores = is_whole.then(|| (launch, spans.to_vec(), found.hits.clone()));
+        Ok(found.hits)
+    }
+
+    /// The latest of these stores to `span` that can have left `value` there.
+    pub(crate) fn store_among(
+        &mut self,
+        launch: u64,
+        hits: &[Hit],
+        span: Span,
+        value: Option<&[u8]>,
+        chain: &mut Chain,
+    ) -> Result<Option<Store>> {
+        let mut writers: Vec<(Dim3, Dim3)> = Vec::new();
+        for hit in hits.iter().filter(|hit| overlaps(hit, span)) {
+            if writers.len() <= TRIED_BLOCKS && writers.iter().all(|&(block, _)| block != hit.block) {
+                writers.push((hit.block, hit.thread));
+            }
+        }
+        let (mut first, mut agreeing) = (None, None);
+        for &(index, thread) in writers.iter().take(TRIED_BLOCKS) {
+            let block = self.block(launch, index, thread)?;
+            let store = |found| match block.writer(None, Space::Global, span, found) {
+                Writer::Store { rank, access, has_rival } => {
+                    let part = Part::Stored(Space::Global, access.span?.intersection(span)?);
+                    let node = Node { at: At { rank, step: access.step }, part };
+                    Some((Store { block: block.clone(), node }, has_rival))
+                }
+                Writer::None => None,
+            };
+            (first, agreeing) = (first.or_else(|| store(None)), store(value));
+            if agreeing.is_some() {
+                break;
+            }
+        }
+        let place = span.start;
+        match &agreeing {
+            Some((_, has_rival)) if *has_rival || writers.len() > 1 => chain.note(format!(
+                "several threads of launch {launch} store to {place:#x}; their order is that of a replay, which is the \
+                 recorded one only if the kernel orders them"
+            )),
+            None if first.is_some() => chain.note(format!(
+                "threads of launch {launch} race for {place:#x}; the one shown stored another value than the one that stayed"
+            )),
+            _ => {}
+        }
+        Ok(agreeing.or(first).map(|(store, _)| store))
+    }
+}

@@ -1,0 +1,176 @@
+"""Where values come from: `explain`, `origin`, `find` and `dump`."""
+
+import fnmatch
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from checks import BUILDS
+from harness import Check, require, require_in_order
+
+NAN_MODES = ["float", "double", "half", "bf16", "root"]
+BAD_THREAD = "block (2,0,0) thread (5,0,0)"
+
+
+def explain(check: Check) -> str:
+    began = time.monotonic()
+    out = check.rewarp("explain", check.trace, "--device", "gpu").out
+    check.notes.append(f"explained in {time.monotonic() - began:.1f} s")
+    return out
+
+
+def line_of(check: Check, source: str, mark: str) -> str:
+    lines = (check.bench.folder / source).read_text().splitlines()
+    return f"{source}:{next(number for number, line in enumerate(lines, 1) if line.endswith(mark))}"
+
+
+def late_fault(build: str, check: Check) -> None:
+    check.record(check.build("illegal_access_late.cu", *BUILDS[build]), status=1)
+    require_in_order(
+        explain(check),
+        "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:34",
+        "No other thread failed",
+        "allocation of 256 bytes",
+        "+ 0x3fffffffc",
+        "loaded -0.0078125",
+        "launch 6272 advect#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:27",
+        "stored -0.0078125",
+    )
+
+
+def masked_softmax(build: str, check: Check) -> None:
+    check.record(check.build("nan_masked_softmax.cu", *BUILDS[build]), status=1)
+    cause = line_of(check, "nan_masked_softmax.cu", "// CAUSE")
+    require_in_order(
+        explain(check),
+        f"attention_softmax#1873 block (37,0,0) thread (0,0,0) at {cause}",
+        "32 threads in 1 block",
+        "made NaN by",
+        "(-inf, -inf)",
+        "mask_scores#1873 block (37,0,0)",
+        "load_batch#1873 block (0,0,0) thread (37,0,0)",
+    )
+
+
+def host_vtable(build: str, check: Check) -> None:
+    check.record(check.build("virtual_call_host_vtable.cu", *BUILDS[build]), status=1)
+    require_in_order(
+        explain(check),
+        "shade_pixels#137 block (6,0,0) thread (9,0,0) at virtual_call_host_vtable.cu:49",
+        "a copy from the host into 16 bytes",
+        "before launch 91",
+        "Before that, launch 0 build_scene#0 block (0,0,0) thread (0,0,0)",
+    )
+
+
+def hang(check: Check) -> None:
+    command = [str(check.bench.rewarp), "record", "-o", check.trace]
+    command.append(check.build("hang_split_k.cu", *BUILDS["debug"]))
+    with subprocess.Popen(command, cwd=check.bench.folder, start_new_session=True, stderr=check.log) as run:
+        try:
+            while '"launches": 418' not in check.rewarp("info", check.trace, "--json", status=None).out:
+                time.sleep(0.1)
+        finally:
+            os.killpg(run.pid, signal.SIGINT)
+    require_in_order(
+        explain(check),
+        "reduce_slices#417 hung",
+        "block (6,0,0) thread (0,0,0), block (7,0,0) thread (0,0,0)",
+        "loaded 5",
+        "block (4,0,0) thread (0,0,0)",
+        "Block (5,0,0) is the first that ended without storing there",
+        line_of(check, "hang_split_k.cu", "// CAUSE"),
+        "(320, 320",
+    )
+
+
+def pytorch_backward(check: Check) -> None:
+    check.record(sys.executable, "torch_nan_backward.py", status=1)
+    require_in_order(
+        explain(check),
+        "elements 656 to 671",
+        line_of(check, "torch_nan_backward.py", "loss.backward()"),
+        "made NaN by the multiplication",
+        "made -inf by the division div(-0.03125, 0)",
+    )
+
+
+def integer_sentinel(check: Check) -> None:
+    check.record(check.build("host_segfault_late.cu", *BUILDS["optimised"]), status=-signal.SIGSEGV)
+    require_in_order(explain(check), "no NaN", "SIGSEGV")
+
+
+def first_values(build: str, check: Check) -> None:
+    program = check.build("first_values.cu", *BUILDS[build])
+
+    def explained(mode: str, status: int = 0) -> Any:
+        check.record(program, mode, status=status)
+        return json.loads(check.rewarp("explain", check.trace, "--device", "gpu", "--json").out)
+
+    for mode in NAN_MODES[build == "debug" :: 2]:
+        found = explained(mode)
+        place = f"launch 17 * {BAD_THREAD} at {line_of(check, 'first_values.cu', f'// {mode}')}"
+        require(found["failure"] == "nan" and fnmatch.fnmatch(found["place"]["text"], place), f"{found}")
+
+
+def infinities(check: Check) -> None:
+    program = check.build("first_values.cu", *BUILDS["optimised"])
+    for mode, mark in ("half", "overflow"), ("logarithm", "logarithm"):
+        check.record(program, mode)
+        place = f"{BAD_THREAD} at {line_of(check, 'first_values.cu', f'// {mark}')}"
+        require_in_order(check.debug(["find inf"]), "The first infinity was made in\nlaunch 17 ", place)
+
+
+def require_known_writers(check: Check, answers: str) -> None:
+    questions = [line.split(" ", 2) for line in answers.splitlines()]
+    types = {"1": "char", "2": "short", "4": "int", "8": "long"}
+    commands = [f"origin -1 *({types[size]} *){address}" for address, size, _ in questions]
+    began = time.monotonic()
+    found = [line[4:] for line in check.debug(commands, "--launch", "last").splitlines() if line[:3] == "#0 "]
+    check.notes.append(f"{len(found)} found in {time.monotonic() - began:.1f} s")
+    require(len(found) == len(questions) > 0, f"{found}")
+    for (address, _, writer), line in zip(questions, found, strict=True):
+        pattern = writer + (" at *" if writer.startswith("launch") else "")
+        require(fnmatch.fnmatch(line, pattern), f"{address}: expected {writer}, found {line}")
+
+
+def known_writers(argument: str, build: str, check: Check) -> None:
+    require_known_writers(check, check.record(check.build("known_writers.cu", *BUILDS[build]), argument).out)
+
+
+def dump(check: Check) -> None:
+    address, copied = check.record(check.build("first_values.cu", *BUILDS["optimised"]), "float").out.split()
+    check.rewarp("dump", check.trace, "--launch", "last", "--after", "--dtype", "float32", "-o", "last.npz")
+    script = f"import numpy; print(numpy.load('last.npz')['{address}'].tobytes().hex())"
+    require(check.run(sys.executable, "-c", script).out.strip() == copied, "the dump differs from the copy")
+
+
+# One keeps the GPU busy, and the other is timed.
+ALONE = ["explain-hang", "origin-far"]
+
+CHECKS: dict[str, Callable[[Check], None]] = {
+    "explain-pytorch": pytorch_backward,
+    **{
+        f"explain-{name}-{build}": partial(check, build)
+        for name, check in {
+            "fault": late_fault,
+            "softmax": masked_softmax,
+            "vtable": host_vtable,
+            "types": first_values,
+        }.items()
+        for build in ("optimised", "debug")
+    },
+    "explain-sentinel": integer_sentinel,
+    "explain-hang": hang,
+    "origin-infinities": infinities,
+    "origin-writers-optimised": partial(known_writers, "1", "optimised"),
+    "origin-writers-debug": partial(known_writers, "2", "debug"),
+    "origin-far": partial(known_writers, "far", "optimised"),
+    "origin-dump": dump,
+}
