@@ -102,11 +102,10 @@ def time_product(rewarp: str, trace: Path) -> None:
 
 def time_long(rewarp: str, trace: Path) -> None:
     prompt = Prompt(rewarp, trace)
-    report("open at the end of a long thread", f"{prompt.expect('print 0', 'lengthy#0'):.2f} s")
-    print(prompt.said)
+    opening = prompt.expect("bookmark\ninfo bookmarks", "lengthy#0")
+    steps = int(re.findall(r", step (\d+)", prompt.said)[0])
+    report(f"start, replay and open at the end of {steps:,} steps", f"{opening:.2f} s")
     report("reverse-step from there", f"{prompt.expect('reverse-step', 'lengthy#0') * 1000:.1f} ms")
-    prompt.ask("info record")
-    print(prompt.said)
     report("peak memory of the debugger and its worker", f"{prompt.close() / 2**30:.2f} GiB")
 
 

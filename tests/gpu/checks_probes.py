@@ -113,14 +113,12 @@ def hang(check: Check) -> None:
         finally:
             os.killpg(recording.pid, signal.SIGINT)
     require(recording.returncode == -signal.SIGINT, f"the recording ended with {recording.returncode}")
-    out = check.debug(["info cuda blocks", "backtrace", "cuda block 7", "backtrace"])
-    require_in_order(
-        out,
-        "reduce_slices#417 block (6,0,0) thread (0,0,0)",
-        "wait_for_turn",
-        "block (7,0,0)",
-        "wait_for_turn",
+    out = check.debug(["info cuda blocks", "backtrace"])
+    spins = re.findall(
+        r"^In block \((\d),0,0\), thread \(0,0,0\) is spinning .* reading (\d+) ", out, re.MULTILINE
     )
+    require(spins == [("6", "5"), ("7", "5")] and "2 blocks still running, 6 finished" in out, out)
+    require_in_order(out, "reduce_slices#417 block (6,0,0) thread (0,0,0)", "wait_for_turn", "#1")
 
 
 # Its kernel keeps the GPU busy.
