@@ -211,6 +211,10 @@ impl Drop for Staging {
 }
 
 impl Driver {
+    pub fn store_in_stream(&self, address: u64, value: u32, stream: Handle) -> Result<()> {
+        call!(self.cuStreamWriteValue32_v2(stream, address, value, 0))
+    }
+
     /// Whether work on `stream` waits for the legacy default stream.
     pub fn is_blocking(&self, stream: Handle) -> Result<bool> {
         let mut flags = 0;

@@ -56,6 +56,8 @@ struct Ring {
     memory: MmapRaw,
     socket: Arc<UnixStream>,
     position: u64,
+    /// How far the producer may write, as it last saw. Looking each time would cost a launch a cache miss.
+    limit: u64,
     /// Until the second lane is taken.
     file: Option<File>,
 }
@@ -65,13 +67,13 @@ impl Ring {
         file.set_len(2 * LANE_LEN as u64)?;
         // No launch should pay for the first touch of a page.
         let memory = MmapOptions::new().len(LANE_LEN).populate().map_raw(&file)?;
-        Ok(Ring { memory, socket: socket.into(), position: 0, file: Some(file) })
+        Ok(Ring { memory, socket: socket.into(), position: 0, limit: 0, file: Some(file) })
     }
 
     fn second_lane(&mut self) -> io::Result<Self> {
         let file = self.file.take().ok_or(io::ErrorKind::AlreadyExists)?;
         let memory = MmapOptions::new().offset(LANE_LEN as u64).len(LANE_LEN).map_raw(&file)?;
-        Ok(Ring { memory, socket: self.socket.clone(), position: 0, file: None })
+        Ok(Ring { memory, socket: self.socket.clone(), position: 0, limit: 0, file: None })
     }
 
     fn counter(&self, offset: usize) -> &AtomicU64 {
@@ -145,6 +147,21 @@ impl Producer {
         self.send_joined(kind, &[], message)
     }
 
+    fn await_room(&mut self, end: u64) -> io::Result<()> {
+        loop {
+            let window = match self.0.counter(WINDOW).load(Ordering::Relaxed) {
+                0 => CAPACITY as u64,
+                window => window.clamp(end - self.0.position, CAPACITY as u64),
+            };
+            self.0.limit = self.0.counter(TAKEN).load(Ordering::Acquire) + window;
+            if end <= self.0.limit {
+                return Ok(());
+            }
+            self.check_collector()?;
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     /// [`Producer::send`] for a message in two parts.
     pub fn send_joined(&mut self, kind: Kind, first: &[u8], second: &[u8]) -> io::Result<()> {
         let len = first.len() + second.len();
@@ -152,13 +169,8 @@ impl Producer {
             return Err(io::Error::other("an event is too large for the ring"));
         }
         let end = self.0.position + (HEADER_LEN + len) as u64;
-        let window = match self.0.counter(WINDOW).load(Ordering::Relaxed) {
-            0 => CAPACITY as u64,
-            window => window.min(CAPACITY as u64),
-        };
-        while end > self.0.counter(TAKEN).load(Ordering::Acquire) + window.max(end - self.0.position) {
-            self.check_collector()?;
-            std::thread::sleep(Duration::from_micros(100));
+        if end > self.0.limit {
+            self.await_room(end)?;
         }
         let header = (len as u32) << 1 | u32::from(kind == Kind::Chunk);
         for bytes in [&header.to_le_bytes()[..], first, second] {

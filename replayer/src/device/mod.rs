@@ -65,6 +65,15 @@ pub trait Device: Probing + Stash {
         Ok(())
     }
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error>;
+    /// Starts a launch that has no arrays or textures and does not wait for it, or else declines. Only more of the
+    /// same may come before [`Device::await_queued`].
+    fn queue(&mut self, _call: &Call<'_>) -> Result<bool, Error> {
+        Ok(false)
+    }
+    /// Gives the index of the last queued launch that ran, and how it finished. `progress` is told such indices.
+    fn await_queued(&mut self, _progress: &mut dyn FnMut(u64)) -> Result<(u64, Finish), Error> {
+        Ok((0, Finish::Completed))
+    }
     /// After any run that has completed.
     fn after_launch(&mut self) -> Result<(), Error> {
         Ok(())

@@ -22,14 +22,24 @@ pub enum Halt {
 }
 
 impl Machine<'_> {
-    pub(super) fn run_until(
-        &mut self,
-        mut stop: impl FnMut(&mut Self, &Event) -> bool,
-    ) -> Result<Halt, Error> {
+    /// Launches may still be running when `stop` is asked. Reading memory waits for them, with no timeout.
+    pub(super) fn run_until(&mut self, stop: impl FnMut(&mut Self, &Event) -> bool) -> Result<Halt, Error> {
+        let halt = self.apply_until(stop);
+        self.await_queued()?.map_or(halt, Ok)
+    }
+
+    fn apply_until(&mut self, mut stop: impl FnMut(&mut Self, &Event) -> bool) -> Result<Halt, Error> {
         for item in self.trace.lean_events(self.state.next.event) {
             let (at, event) = item?;
             if stop(self, &event) {
                 return Ok(Halt::Asked);
+            }
+            if self.try_queue(&event) {
+                self.state.note(&event);
+                continue;
+            }
+            if let Some(failure) = self.await_queued()? {
+                return Ok(failure);
             }
             (self.progress)(at.launch);
             self.is_spoiled = true;

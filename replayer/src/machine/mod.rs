@@ -4,6 +4,7 @@
 mod apply;
 mod conditional;
 mod judge;
+mod queue;
 mod seek;
 mod substitute;
 mod surroundings;
@@ -34,6 +35,8 @@ pub struct Machine<'a> {
     /// The states whose memory the device has stashed, by slot.
     restore_points: BTreeMap<usize, State>,
     vouched: Option<judge::Vouched>,
+    /// The first of the launches that the device has not been waited for.
+    first_queued: Option<u64>,
     /// Memory no longer follows from `state`.
     is_spoiled: bool,
     /// A launch did not complete, so the device is of no more use.
@@ -92,6 +95,12 @@ impl State {
         self.next.pass(event);
     }
 
+    fn call<'a>(&'a self, trace: &'a Trace, launch: &'a Launch, timeout: Duration) -> Call<'a> {
+        static NONE: BTreeMap<i32, i32> = BTreeMap::new();
+        let attributes = self.attributes.get(&launch.kernel).unwrap_or(&NONE);
+        Call { trace, launch, attributes, limits: &self.limits, timeout }
+    }
+
     fn allocation_at(&self, address: u64) -> Option<Span> {
         self.allocations.range(..=address).next_back().map(|(_, span)| *span)
     }
@@ -118,6 +127,7 @@ impl<'a> Machine<'a> {
             saved: BTreeMap::new(),
             restore_points: BTreeMap::new(),
             vouched: None,
+            first_queued: None,
             is_spoiled: false,
             is_spent: false,
             sweep: None,
@@ -148,10 +158,7 @@ impl<'a> Machine<'a> {
         }
         self.device.before_launch(self.state.surroundings.objects())?;
         self.timeout = self.timeouts.of(self.state.next.launch);
-        let none = BTreeMap::new();
-        let attributes = self.state.attributes.get(&launch.kernel).unwrap_or(&none);
-        let call =
-            Call { trace: self.trace, launch, attributes, limits: &self.state.limits, timeout: self.timeout };
+        let call = self.state.call(self.trace, launch, self.timeout);
         self.is_spoiled = true;
         let result = run(&mut *self.device, &call);
         self.state.caveats.append(&mut self.device.take_caveats());

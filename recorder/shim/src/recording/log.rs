@@ -134,6 +134,7 @@ fn connect() -> io::Result<(Producer, CutLane)> {
     let socket = std::env::var_os(SOCKET_VARIABLE)
         .ok_or_else(|| io::Error::other(format!("{SOCKET_VARIABLE} is not set")))?;
     let mut ring = Producer::connect(Path::new(&socket))?;
+    ring.await_welcome();
     let lane = CutLane(Arc::new(Mutex::new(ring.lane_of_cuts()?)));
     crate::host::watch_process(ring.socket())?;
     let program = Program {
@@ -144,6 +145,5 @@ fn connect() -> io::Result<(Producer, CutLane)> {
     let mut encoded = Vec::new();
     codec::encode(&Event::Program(program), &mut encoded);
     ring.send(Kind::Event, &encoded)?;
-    ring.await_welcome();
     Ok((ring, lane))
 }

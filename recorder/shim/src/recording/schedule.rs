@@ -22,7 +22,9 @@ const OVERDRAFT: f64 = 2.0;
 /// A checkpoint waits this long for a moment of the program's own, before the program is held for one.
 const GRACE: f64 = 0.5;
 /// That lasts at most the first of these, and doubles up to the second while the GPU does not fall idle in time.
-const FENCE_PATIENCE: (f64, f64) = (0.5, 4.0);
+const FENCE_PATIENCE: (f64, f64) = (2.0, 8.0);
+/// After one that failed, there is none for this many times as long.
+const FENCE_REST: f64 = 20.0;
 
 pub struct Schedule {
     pub budget: Budget,
@@ -160,7 +162,7 @@ impl Schedule {
     }
 
     pub fn fence_failed(&mut self) {
-        self.next_fence = self.age() + self.fence_patience / self.budget.time_share;
+        self.next_fence = self.age() + FENCE_REST * self.fence_patience;
         self.fence_patience = FENCE_PATIENCE.1.min(2.0 * self.fence_patience);
     }
 

@@ -26,9 +26,10 @@ const STASH_SLOT_LEN: u64 = 128 << 30;
 const STASH: Span = Span::new(0x2800_0000_0000, STASH_SLOTS as u64 * STASH_SLOT_LEN);
 pub const DEVICE_LOG: Span = Span::new(0x2a00_0000_0000, 512 << 20);
 pub const GUARD_TABLE: Span = Span::new(0x2b00_0000_0000, TABLE_LEN);
-/// These two are host memory, which outlives a fault.
+/// These three are host memory, which outlives a fault.
 pub const HOST_LOG: Span = Span::new(0x2c00_0000_0000, 256 << 20);
 pub const OFFENDER_LIST: u64 = 0x2d00_0000_0000;
+pub const QUEUE_COUNTER: u64 = 0x2d40_0000_0000;
 
 pub struct Memory {
     driver: &'static Driver,

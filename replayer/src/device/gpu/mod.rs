@@ -1,9 +1,10 @@
-//! The GPU as a device. All work goes on the default stream, one operation at a time.
+//! The GPU as a device. All work goes on the default stream.
 
 mod conditions;
 mod memory;
 mod modules;
 mod probing;
+mod queue;
 mod stash;
 mod textures;
 
@@ -34,6 +35,7 @@ pub struct Gpu {
     pages: PageReader,
     modules: Modules,
     textures: Textures,
+    queue: queue::Queue,
     probes: probing::Cache,
     /// Once the trace has mapped it.
     heap: Option<Heap>,
@@ -78,6 +80,7 @@ impl Gpu {
                 modules,
                 textures: Textures::default(),
                 probes: probing::Cache::default(),
+                queue: queue::Queue::default(),
                 heap: None,
                 limits: BTreeMap::new(),
             },
@@ -119,6 +122,11 @@ impl Gpu {
 
 /// Runs the call's kernel from `module`, and waits for it as long as the call allows.
 fn run(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<Finish, Error> {
+    start(driver, module, call)?;
+    wait(driver, || (0, call.timeout))
+}
+
+fn start(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<(), Error> {
     let launch = call.launch;
     let function = module.prepare(call)?;
     let size = |Dim3 { x, y, z }| [x, y, z];
@@ -138,13 +146,22 @@ fn run(driver: &Driver, module: &mut Loaded, call: &Call<'_>) -> Result<Finish, 
         }
         launched => launched?,
     }
-    let began = Instant::now();
+    Ok(())
+}
+
+/// Waits for all work. `running` tells which launch that is now, and how long it may take.
+fn wait(driver: &Driver, mut running: impl FnMut() -> (usize, Duration)) -> Result<Finish, Error> {
+    let (mut watched, mut began) = (0, Instant::now());
     loop {
+        let (launch, timeout) = running();
+        if launch != watched {
+            (watched, began) = (launch, Instant::now());
+        }
         match (driver.is_idle(Handle::NULL), began.elapsed()) {
             (Ok(true), _) => return Ok(Finish::Completed),
             (Err(error), _) if error.status.is_fault() => return Ok(Finish::Faulted(error.status.0)),
             (Err(error), _) => return Err(error.into()),
-            (Ok(false), waited) if waited > call.timeout => return Ok(Finish::TimedOut),
+            (Ok(false), waited) if waited > timeout => return Ok(Finish::TimedOut),
             (Ok(false), waited) if waited > SPIN => std::thread::sleep(Duration::from_micros(200)),
             (Ok(false), _) => {}
         }
@@ -208,6 +225,16 @@ impl Device for Gpu {
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         self.apply_limits(call)?;
-        run(self.driver, self.modules.plain(call)?, call)
+        let finish = run(self.driver, self.modules.plain(call)?, call)?;
+        self.queue.proven.insert(call.launch.kernel);
+        Ok(finish)
+    }
+
+    fn queue(&mut self, call: &Call<'_>) -> Result<bool, Error> {
+        self.try_queue(call)
+    }
+
+    fn await_queued(&mut self, progress: &mut dyn FnMut(u64)) -> Result<(u64, Finish), Error> {
+        self.finish_queue(progress)
     }
 }

@@ -1,0 +1,78 @@
+//! Launches that are not waited for one by one. After each, the stream stores its count in host memory, which
+//! outlives a fault and so tells which of them failed.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use rewarp_driver::HostBuffer;
+use rewarp_driver::abi::Handle;
+use rewarp_trace::KernelId;
+
+use super::memory::QUEUE_COUNTER;
+use super::modules::recorded_module;
+use super::{Gpu, start, wait};
+use crate::Error;
+use crate::device::{Call, Finish};
+
+/// Well below the driver's own limit, at which a launch would wait with no timeout.
+const MAX_OPERATIONS: usize = 400;
+/// The queue is kept about this short, so that a caller's deadline is not missed by more.
+const TARGET_WAIT: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Queue {
+    /// Those that have run. A first launch loads code, and for that the driver waits for the GPU.
+    pub proven: HashSet<KernelId>,
+    /// Of each launch that is queued.
+    timeouts: Vec<Duration>,
+    /// A launch is two, and one more for each constant variable.
+    operations: usize,
+    /// How many launches may follow the first.
+    depth: usize,
+    counter: Option<HostBuffer>,
+}
+
+impl Gpu {
+    pub(super) fn try_queue(&mut self, call: &Call<'_>) -> Result<bool, Error> {
+        if !self.queue.proven.contains(&call.launch.kernel) || *call.limits != self.limits {
+            return Ok(false);
+        }
+        let variables = &recorded_module(call).1.variables;
+        let operations = 2 + variables.iter().filter(|variable| variable.constant).count();
+        if self.queue.operations + operations > MAX_OPERATIONS || self.queue.timeouts.len() > self.queue.depth
+        {
+            return Ok(false);
+        }
+        self.queue.operations += operations;
+        if self.queue.counter.is_none() {
+            self.queue.counter = Some(HostBuffer::at(self.driver, QUEUE_COUNTER, 4096)?);
+        }
+        start(self.driver, self.modules.plain(call)?, call)?;
+        self.queue.timeouts.push(call.timeout);
+        // The launch is under way now, so a failure here must not have it made again. Waiting shows a fault.
+        let _ = self.driver.store_in_stream(QUEUE_COUNTER, self.queue.timeouts.len() as u32, Handle::NULL);
+        Ok(true)
+    }
+
+    pub(super) fn finish_queue(&mut self, progress: &mut dyn FnMut(u64)) -> Result<(u64, Finish), Error> {
+        let timeouts = std::mem::take(&mut self.queue.timeouts);
+        self.queue.operations = 0;
+        let Some(counter) = self.queue.counter.as_mut().filter(|_| !timeouts.is_empty()) else {
+            return Ok((0, Finish::Completed));
+        };
+        let mut completed =
+            || u32::from_le_bytes(std::array::from_fn(|index| counter.bytes()[index])) as usize;
+        let began = Instant::now();
+        let finish = wait(self.driver, || {
+            let running = completed().min(timeouts.len() - 1);
+            progress(running as u64);
+            (running, timeouts[running])
+        })?;
+        let running = completed().min(timeouts.len() - 1);
+        counter.bytes()[..4].fill(0);
+        let depth = self.queue.depth;
+        self.queue.depth =
+            if began.elapsed() < TARGET_WAIT { MAX_OPERATIONS.min(2 * depth + 1) } else { depth / 2 };
+        Ok((running as u64, finish))
+    }
+}
