@@ -151,7 +151,7 @@ static void two_streams() {
 
 __global__ void await_host(volatile unsigned *flag, unsigned *late) {
     for (unsigned naps = 0; !*flag; __nanosleep(100000)) {
-        if (++naps == 200000) return void(*late = 1);
+        if (++naps == 100000) return void(*late = 1);
     }
 }
 
@@ -160,6 +160,8 @@ static void waiting() {
     unsigned *data = random_words(), *late = zeroed(), *flag;
     CHECK(cudaMallocHost(&flag, sizeof *flag));
     cudaStream_t waiter = new_stream(), worker = new_stream();
+    // Loading a kernel waits for the GPU.
+    empty<<<1, 1>>>();
     repeat([&](unsigned step) {
         *(volatile unsigned *)flag = 0;
         await_host<<<1, 1, 0, waiter>>>(flag, late);
