@@ -141,8 +141,7 @@ impl Collector {
         self.writer.flush()?;
         self.unflushed_bytes = 0;
         self.desk.tend(&self.events, &self.cuts);
-        let unnamed = || self.chunks.iter().copied().chain(self.cuts.chunks()).collect();
-        self.retention.tend(&mut self.writer, is_closed, unnamed)?;
+        self.retention.tend(&mut self.writer, is_closed, &self.cuts, &self.chunks)?;
         self.retention.steer(&self.events, &self.cuts, self.writer.size());
         Ok(())
     }

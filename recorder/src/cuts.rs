@@ -56,8 +56,9 @@ impl Cuts {
         self.sent.clear();
     }
 
-    pub fn is_draining(&self) -> bool {
-        !self.sent.is_empty()
+    /// At most this much has been stored for a checkpoint that is not yet whole.
+    pub fn unsaved_bytes(&self) -> u64 {
+        self.sent.len() as u64 * page::SIZE
     }
 
     /// Those that the next checkpoint may name.

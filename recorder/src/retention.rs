@@ -110,17 +110,18 @@ impl Retention {
         let is_needed =
             self.keep_last.is_some() && growth > self.cap / 8 || self.period().is_some_and(is_late);
         let is_answered = self.request <= cuts.answered.map_or(0, |(answers, _)| answers);
-        if is_needed && is_answered && !cuts.is_draining() {
+        if is_needed && is_answered && cuts.unsaved_bytes() == 0 {
             self.request = ring.request_checkpoint();
         }
     }
 
-    /// After a flush. `unnamed` gives the stored chunks that later frames may name.
+    /// After a flush. `inputs` are the stored chunks of an event that is still to come.
     pub fn tend(
         &mut self,
         writer: &mut Writer,
         must_wait: bool,
-        unnamed: impl FnOnce() -> Vec<ChunkId>,
+        cuts: &Cuts,
+        inputs: &[ChunkId],
     ) -> Fallible {
         let is_stale = |period: Duration| {
             self.start_time.elapsed() > period.saturating_mul(2)
@@ -128,14 +129,17 @@ impl Retention {
         };
         if self.rewriting.is_none() && (writer.size() >= self.trigger || self.period().is_some_and(is_stale))
         {
-            self.begin()?;
+            self.begin(cuts.unsaved_bytes())?;
         }
         let must_wait = must_wait || writer.size() >= self.trigger + self.cap / 16;
         let Some(thread) = self.rewriting.take_if(|thread| must_wait || thread.is_finished()) else {
             return Ok(());
         };
         let copy = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let replaced = copy.and_then(|copy| copy.map(|copy| self.replace_with(copy, &unnamed())).transpose());
+        let unnamed = || cuts.chunks().chain(inputs.iter().copied()).collect::<Vec<_>>();
+        let replaced = copy.and_then(|copy| {
+            copy.map(|copy| self.replace_with(copy, writer.position(), &unnamed())).transpose()
+        });
         let size = writer.size();
         match replaced {
             Ok(Some(new)) => *writer = new,
@@ -166,7 +170,7 @@ impl Retention {
     /// After the last [`Retention::tend`].
     pub fn finish(&mut self, writer: &mut Writer) -> Fallible {
         self.trigger = self.cap;
-        self.tend(writer, true, Vec::new)
+        self.tend(writer, true, &Cuts::default(), &[])
     }
 
     fn warn_once(&mut self, message: &str) {
@@ -176,10 +180,11 @@ impl Retention {
     }
 
     fn new_path(&self) -> PathBuf {
-        self.path.with_added_extension("new")
+        self.path.with_added_extension("thinning")
     }
 
-    fn begin(&mut self) -> Fallible {
+    /// `unsaved` bytes of the file are pages of a checkpoint that is still arriving.
+    fn begin(&mut self, unsaved: u64) -> Fallible {
         let mut oldest_wanted = None;
         while let Some(period) = self.period()
             && let Some((at, time)) = self.checkpoints.pop_front_if(|(_, time)| time.elapsed() >= period)
@@ -195,7 +200,9 @@ impl Retention {
             } else {
                 Plan::thin(&trace, oldest_wanted, target)
             }?;
-            if oldest_wanted.is_none() && plan.size > trace.intact_bytes().len() as u64 / 8 * 7 {
+            if oldest_wanted.is_none()
+                && plan.size.saturating_add(unsaved) > trace.intact_bytes().len() as u64 / 8 * 7
+            {
                 return Ok(None);
             }
             let mut copy = Copy::new(&trace, &plan, &new_path)?;
@@ -210,10 +217,10 @@ impl Retention {
         Ok(())
     }
 
-    fn replace_with(&self, mut copy: Copy, unnamed: &[ChunkId]) -> Fallible<Writer> {
+    fn replace_with(&self, mut copy: Copy, end: Position, unnamed: &[ChunkId]) -> Fallible<Writer> {
         let trace = Trace::open(&self.path)?;
-        if let Some(damage) = trace.damage() {
-            return Err(damage.cause.clone().into());
+        if trace.damage().is_some() || trace.catalog().end != end {
+            return Err("something else has changed it".into());
         }
         copy.catch_up(&trace)?;
         copy.writer.copy_chunks(&trace, unnamed)?;

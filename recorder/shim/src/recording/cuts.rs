@@ -141,7 +141,10 @@ impl Recording {
         self.withdraw_cuts();
         if let Some((drain, lane)) = self.cuts.drain.as_ref().zip(self.log.cut_lane()) {
             let began = Instant::now();
-            within(PATIENCE_FOR_DRAIN, || drain.is_finished());
+            if !within(PATIENCE_AT_EXIT, || drain.is_finished()) {
+                tell("waiting for a checkpoint to be saved");
+                within(PATIENCE_FOR_DRAIN, || drain.is_finished());
+            }
             lane.note(&Note::Waited(began.elapsed().as_millis() as u64));
         }
         self.stop_cuts();

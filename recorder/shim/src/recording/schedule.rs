@@ -12,13 +12,15 @@ const HASH_SPACING: f64 = 0.005;
 /// Hashes that are queued among the program's work lie at least this far apart.
 const QUEUED_SPACING: f64 = 0.05;
 /// Checkpoints lie this share of the run's age apart, within these bounds.
-const CHECKPOINT_SPACING: (f64, f64, f64) = (0.01, 1.0, 60.0);
+const CHECKPOINT_SPACING: (f64, f64, f64) = (0.01, 1.0, 300.0);
 /// But any cut that finds the GPU idle is one, if it saves no more than this, and they average this rate.
 const SMALL_BYTES: f64 = 32e6;
 const SMALL_BYTES_PER_SECOND: f64 = 4e6;
 /// A checkpoint that holds the program is expected to go at this speed, and may overdraw its budget by this much.
 const HELD_BYTES_PER_SECOND: f64 = 1e9;
 const OVERDRAFT: f64 = 2.0;
+/// While that cannot be afforded, spare memory is looked for this often.
+const RETRY_STAGING: f64 = 60.0;
 /// A checkpoint waits this long for a moment of the program's own, before the program is held for one.
 const GRACE: f64 = 0.5;
 /// That lasts at most the first of these, and doubles up to the second while the GPU does not fall idle in time.
@@ -136,7 +138,7 @@ impl Schedule {
     /// Memory may become free before that time.
     pub fn put_off_holding(&mut self, bytes: u64) {
         let age = self.age();
-        self.put_off(self.time_to_hold_for(bytes).clamp(age, age + CHECKPOINT_SPACING.2));
+        self.put_off(self.time_to_hold_for(bytes).clamp(age, age + RETRY_STAGING));
     }
 
     pub fn is_small(bytes: u64) -> bool {
