@@ -62,13 +62,15 @@ impl Batch {
     }
 }
 
+/// A batch that has come back to be used again, with whether it was written.
+type Spare = (Batch, bool);
+
 pub struct Output {
     file: Arc<(File, AtomicU64)>,
     filling: Batch,
     /// The latest batch's thread. Each waits for the one before, and passes on its error.
     writing: Option<JoinHandle<io::Result<()>>>,
-    /// Batches come back to be used again, with whether they were written.
-    spare: (Sender<(Batch, bool)>, Receiver<(Batch, bool)>),
+    spare: (Sender<Spare>, Receiver<Spare>),
     unmade: usize,
     /// A frame may be torn, so nothing after it could be read.
     has_failed: bool,

@@ -27,7 +27,7 @@ use super::{Recording, within};
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
 const PATIENCE_FOR_DRAIN: Duration = Duration::from_secs(60);
 /// How long `--exact` waits for a launch, and for one whose code has a polling loop.
-const EXACT_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(200));
+const EXACT_PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(1));
 /// Launches look for a moment no more often than this.
 const LOOK_EVERY: Duration = Duration::from_millis(5);
 /// Staging memory is for twice the pages that were last seen to have changed, and this many more.
