@@ -113,6 +113,8 @@ def killed(check: Check, victims: str) -> None:
                 victims
             ]:
                 os.kill(victim, signal.SIGKILL)
+            if victims != "program":
+                recorder.wait()
             out, errors = recorder.communicate(timeout=30)
         require(victims != "collector" or "ended" in out and "program goes on" in errors, out + errors)
         info = json.loads(check.rewarp("info", trace, "--json").out)
@@ -122,7 +124,7 @@ def killed(check: Check, victims: str) -> None:
         return int(info["launches"])
 
     dice = random.Random(victims)
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(8) as pool:
         counts = list(pool.map(kill_at, range(KILLS), [dice.uniform(0, 1.3) for _ in range(KILLS)]))
     check.notes.append(f"{KILLS} traces of {min(counts)} to {max(counts)} launches")
 
@@ -144,8 +146,4 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "checkpoints-full": partial(checkpointed, mode="full", mib=256, fences=True),
 }
 # Processes take turns on a GPU, so one that keeps it busy slows all others down.
-ALONE = [
-    name
-    for name in CHECKS
-    if not name.startswith("killed-") and name not in ("checkpoints-exact", "checkpoints-capturing")
-]
+ALONE = [name for name in CHECKS if name not in ("checkpoints-exact", "checkpoints-capturing")]

@@ -128,8 +128,23 @@ impl Machine<'_> {
         let saved = std::mem::take(&mut self.saved);
         let pages: Vec<_> =
             saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();
-        self.write_pages(&pages)?;
+        let runs = pages.chunk_by(|(a, first), (b, second)| a.end() == b.start && first == second);
+        self.write_pages(&runs.clone().map(|alike| alike[0]).collect::<Vec<_>>())?;
+        for alike in runs.filter(|alike| alike.len() > 1) {
+            self.repeat(alike[0].0, Span::between(alike[0].0.start, alike[alike.len() - 1].0.end()))?;
+        }
         (self.saved, self.is_spoiled) = (saved, false);
+        Ok(())
+    }
+
+    /// Fills `whole` with copies of its `first` bytes, doubling them each time.
+    fn repeat(&mut self, mut first: Span, whole: Span) -> Result<(), Error> {
+        self.require_mapped(whole.into())?;
+        while first.len < whole.len {
+            let len = first.len.min(whole.len - first.len);
+            self.device.copy(first.end(), Span::new(first.start, len))?;
+            first.len += len;
+        }
         Ok(())
     }
 
