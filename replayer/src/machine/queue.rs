@@ -11,7 +11,7 @@ impl Machine<'_> {
     /// True if the event needs no more doing, even though earlier launches may still be running.
     pub(super) fn try_queue(&mut self, event: &Event) -> bool {
         let launch = match event {
-            Event::Launch(launch) => launch,
+            Event::Launch(launch) if self.sweep.is_none() => launch,
             other => return matches!(other, Event::Caller(_) | Event::Order(_) | Event::Moment),
         };
         let objects = self.state.surroundings.objects();
