@@ -156,6 +156,9 @@ def retrace(session: Session, walk: Walk, opening: Sequence[str] = (), seed: int
         positions.append("".join(found[0]))
         state = [stack, *(re.sub(r"^\$\d+", "", value) for value in values)]
         for key, shown in ((positions[-1], [registers]), (f"{positions[-1]} {stack.count('#')}", state)):
+            # Which variables that are no longer needed a window still has depends on where it begins.
+            if key != positions[-1] and opening and "<not in the history>" in "".join(shown):
+                continue
             require(seen.setdefault(key, shown) == shown, f"after {move}, {key}: {shown}, not {seen[key]}")
     for start in (index for index, move in enumerate(moves) if move.startswith("bookmark")):
         count = moves.index("reverse-stepi", start) - start - 1

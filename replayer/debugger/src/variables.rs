@@ -112,7 +112,7 @@ impl Timeline<'_> {
         let listed =
             entries.iter().find(|(offsets, _)| offsets.contains(&offset(step))).map(|entry| &entry.1);
         let starts = entries.iter().filter_map(|entry| Some((self.last_visit(entry.0.start, step)?, entry)));
-        let passed = starts.max_by_key(|&(since, _)| since);
+        let passed = starts.filter(|&(since, _)| since >= self.block.lead).max_by_key(|&(since, _)| since);
         if let Some((since, (offsets, location @ Location::Register(name)))) = passed
             && is_bool(&variable.ty)
             && let Some(filled) = self.filled_late(offsets, name, since)
@@ -190,9 +190,25 @@ impl Timeline<'_> {
             return Some((write.step, self.written(write).map(|bits| bits >> (32 * word))));
         }
         let homes = self.block.info.homes(&self.block.function(self.index(step)).container, name);
-        let writes =
-            homes.iter().filter(|home| home.word == word).filter_map(|home| self.write_at(home, step));
-        writes.max_by_key(|&(step, _)| step)
+        let homes = || homes.iter().filter(|home| home.word == word);
+        let latest = homes().filter_map(|home| self.write_at(home, step)).max_by_key(|&(step, _)| step);
+        let lead = self.block.lead;
+        if self.activation(step).start >= lead || latest.is_some_and(|(written, _)| written >= lead) {
+            return latest;
+        }
+        // A digest may lack the write, as when a callee has restored the register since. While the register is
+        // the value's home, it holds the value all the same.
+        let offset = self.instruction(step).offset;
+        match &homes()
+            .find(|home| home.offsets.start < offset && offset <= home.offsets.end)
+            .map(|it| &it.storage)
+        {
+            Some(Storage::Register { name, shift }) => {
+                Some((0, self.register(name, step).map(|bits| bits >> shift)))
+            }
+            Some(Storage::Spilled { .. }) => latest,
+            None => latest.filter(|_| homes().count() == 1),
+        }
     }
 
     fn write_at(self, home: &Home, step: u32) -> Option<Definition> {

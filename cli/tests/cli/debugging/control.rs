@@ -294,8 +294,13 @@ fn walk(name: &str, trace: &Path, flags: &[&str]) {
 
 #[test]
 fn histories_of_an_h100_step_as_cuda_gdb_did_and_back_again() {
-    for name in ["calls", "memory"] {
-        walk(name, &fixture(&format!("walk_{name}-debug")), &[]);
+    for name in ["calls", "classes", "memory", "numbers", "thrust"] {
+        let is_of_same_run = ["calls", "memory"].contains(&name);
+        walk(
+            name,
+            &fixture(&format!("walk_{name}-debug")),
+            if is_of_same_run { &[] } else { &["--other-run"] },
+        );
     }
 }
 

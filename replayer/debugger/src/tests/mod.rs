@@ -2,6 +2,7 @@
 
 mod emulated;
 mod expressions;
+mod machine;
 mod memory;
 mod stepping;
 
