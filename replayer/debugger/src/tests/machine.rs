@@ -37,7 +37,7 @@ fn a_search_is_asked_for_the_words_that_hold_a_variable() {
             let passes = |plan: &Plan| {
                 let (block, thread, words) =
                     (Dim3::default(), Dim3::new(5, 0, 0), plan.log.iter().map(read).collect());
-                let hit = Hit { tap: 0, instruction, block, thread, words, access: None };
+                let hit = Hit { tap: 0, instruction, block, thread, words, access: None, arrival: 0 };
                 plan.tests.iter().all(|test| (test.first..=test.last).contains(&read(&test.low).into()))
                     && plan.may_hold(site, &hit, &mut NoDevice, None)
             };
