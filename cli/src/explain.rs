@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Tracer, Wanted};
-use rewarp_replayer::{describe_code, recorded_fault};
+use rewarp_debugger::Debugger;
+use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Tracer, Wanted};
+use rewarp_replayer::{LaunchSpec, Session, describe_code, recorded_fault};
 use rewarp_trace::history::Cause;
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
@@ -19,6 +20,9 @@ use crate::sites::Follower;
 use crate::text::{count, ending, plain};
 
 const BLOCKS_SHOWN: usize = 8;
+const VARIABLES_SHOWN: usize = 16;
+/// In letters.
+const VALUE_SHOWN: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,6 +35,8 @@ pub struct Arguments {
 /// The two forms of the answer, built side by side.
 struct Page<'a> {
     trace: &'a Trace,
+    /// Of the thread that failed, each with its value.
+    variables: Vec<(String, String)>,
     lines: Vec<String>,
     json: Value,
 }
@@ -38,9 +44,24 @@ struct Page<'a> {
 pub fn run(Arguments { replaying, json }: Arguments) -> Result {
     let mut session = replaying.open()?;
     let explanation = Tracer::new(&mut session).explain()?;
-    let trace = session.trace();
-    let mut page =
-        Page { trace, lines: Vec::new(), json: json!({ "ending": ending(trace.catalog().ending.as_ref()) }) };
+    let place = match &explanation {
+        Explanation::Fault(faulted) => faulted.place.as_ref(),
+        Explanation::Nan(finding) => {
+            finding.first.iter().flat_map(|it| &it.chain.links).next().and_then(|it| it.place())
+        }
+        _ => None,
+    };
+    let trace = &Trace::open(session.trace().path())?;
+    let variables = place
+        .filter(|it| it.line.is_some())
+        .and_then(|it| variables_at(session, it).ok())
+        .unwrap_or_default();
+    let mut page = Page {
+        trace,
+        variables,
+        lines: Vec::new(),
+        json: json!({ "ending": ending(trace.catalog().ending.as_ref()) }),
+    };
     match explanation {
         Explanation::Fault(faulted) => page.fault(&faulted)?,
         Explanation::Hang(hung) => page.hang(&hung)?,
@@ -56,6 +77,14 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
         false => page.lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// It fails for code with no information on variables.
+fn variables_at(session: Session, place: &Place) -> Result<Vec<(String, String)>> {
+    let mut debugger = Debugger::open(session, Some(&LaunchSpec::Number(place.launch)))?;
+    debugger.go_to_step(place.launch, (place.block, place.thread), place.step)?;
+    let frame = debugger.selected_frame().number;
+    Ok([debugger.arguments(frame)?.values, debugger.locals(frame)?.values].concat())
 }
 
 fn cause_text(cause: &Cause) -> (&'static str, String) {
@@ -115,7 +144,7 @@ impl Page<'_> {
         }
         let reported = recorded_fault(self.trace.catalog()).map(|(_, at)| at.launch.saturating_sub(1));
         if let Some(last) = reported {
-            self.say(format!("The program got {error} after launch {last}."));
+            self.say(format!("It was reported after launch {last}, as {error}."));
         }
         self.launch(kind, fault.launch, label)?;
         self.json["error"] = error.into();
@@ -207,6 +236,13 @@ impl Page<'_> {
     }
 
     fn chain(&mut self, subject: &str, chain: &Chain) {
+        let known =
+            self.variables.iter().filter(|(_, value)| !value.starts_with('<') && value.len() <= VALUE_SHOWN);
+        let known: Vec<_> =
+            known.take(VARIABLES_SHOWN).map(|(name, value)| format!("{name} = {value}")).collect();
+        self.lines.extend((!known.is_empty()).then(|| format!("The thread had {}.", known.join(", "))));
+        self.json["variables"] =
+            self.variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
         if !chain.links.is_empty() {
             self.lines.extend([String::new(), format!("Where {subject} came from:")]);
             self.lines.extend(chain_lines(self.trace, chain));

@@ -178,7 +178,7 @@ pub fn first_lines(first: &First, wanted: Wanted) -> Vec<String> {
     let heading = match (first.is_made, wanted) {
         (true, _) => format!("The first {wanted} was made in"),
         (_, Wanted::Integer(_)) => format!("The first {wanted} was stored in"),
-        _ => format!("No instruction made a {wanted} from good inputs; the first to compute with one is in"),
+        _ => format!("No instruction was seen to make a {wanted}; the first to compute with one is in"),
     };
     let mut lines = vec![heading, spot_text(link)];
     if let Some((threads, blocks)) = first.threads {

@@ -51,7 +51,7 @@ def masked_softmax(build: str, check: Check) -> None:
         explain(check),
         f"attention_softmax#1873 block (37,0,0) thread (0,0,0) at {cause}",
         "32 threads in 1 block",
-        "made NaN by",
+        "made NaN by the subtraction",
         "(-inf, -inf)",
         "mask_scores#1873 block (37,0,0)",
         "load_batch#1873 block (0,0,0) thread (37,0,0)",
@@ -119,6 +119,11 @@ def first_values(build: str, check: Check) -> None:
         require(found["failure"] == "nan" and fnmatch.fnmatch(found["place"]["text"], place), f"{found}")
 
 
+def constant_memory(check: Check) -> None:
+    check.record(check.build("long_chains.cu", *BUILDS["optimised"]), "constant")
+    require_in_order(explain(check), "thread (3,0,0)", "made inf", "a copy from the host into 32 bytes")
+
+
 def infinities(check: Check) -> None:
     program = check.build("first_values.cu", *BUILDS["optimised"])
     for mode, mark in ("half", "overflow"), ("logarithm", "logarithm"):
@@ -166,6 +171,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
         }.items()
         for build in ("optimised", "debug")
     },
+    "explain-constant": constant_memory,
     "explain-sentinel": integer_sentinel,
     "explain-hang": hang,
     "origin-infinities": infinities,

@@ -69,6 +69,7 @@ impl Prompt {
                     end: rewarp_origin::End::Parameter { number: None, offset: offset as u32 },
                     ..Chain::default()
                 };
+                value.map_or(Ok(()), |value| say(format_args!("{expression} = {value}")))?;
                 return self.show_chain(chain);
             }
             Lodging::Nowhere => {

@@ -1,9 +1,13 @@
 //! `explain`, `origin`, `find`, `dump` and their kin, on the emulator and on histories from a GPU.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use rewarp_toolkit::{fetch_wheels, program};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use rewarp_toolkit::{build_text, fetch_wheels, program};
+use rewarp_trace::Trace;
 use serde_json::Value;
 
 use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
@@ -24,6 +28,22 @@ impl Case {
         let trace = folder.path().join("run.rwp");
         let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(program).args(arguments));
         Case { trace, out: run.out, folder }
+    }
+
+    /// Interrupts a program that hangs in the last of so many launches.
+    fn stopped(program: &Path, argument: &str, launches: u64) -> Case {
+        let folder = tempfile::tempdir().unwrap();
+        let trace = folder.path().join("run.rwp");
+        let mut record = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+        record.args(["record", "--device", "cpu", "-o"]).arg(&trace).arg(program).arg(argument);
+        let mut child = record.process_group(0).stderr(Stdio::null()).spawn().unwrap();
+        let has_all = || Trace::open(&trace).is_ok_and(|it| it.catalog().end.launch >= launches);
+        while !has_all() && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
+        child.wait().unwrap();
+        Case { trace, out: String::new(), folder }
     }
 
     fn debug(&self, launch: &str, commands: &[impl AsRef<str>]) -> String {
@@ -123,6 +143,14 @@ fn a_bad_pointer_from_the_host_is_shown_with_what_it_replaced() {
 }
 
 #[test]
+fn a_variable_of_machine_code_is_followed_from_its_register() {
+    let trace = fixture("illegal_access_late-debug");
+    let found = succeeded(run_on_cpu("debug", |it| it.arg(&trace).args(["--batch", "-ex", "origin i"])));
+    assert_in_order(&found, &["i = 2741", "IADD3(2560, 181, 0)", "It comes from SR_TID.X"]);
+    assert_in_order(&explain(&fixture("virtual_call-debug")), &["frame = 137", "pixel = 777"]);
+}
+
+#[test]
 fn an_assertion_in_machine_code_is_followed_to_its_input() {
     for name in ["device_assert-debug", "device_assert-optimised"] {
         assert_in_order(
@@ -210,6 +238,68 @@ fn a_chain_leads_through_shuffles_and_shared_memory_and_its_links_can_be_visited
         ],
     );
     assert_in_order(&found, &["x = 0", "loaded 0 from global", "launch 15 feed#5", BAD_THREAD]);
+}
+
+#[test]
+fn chains_lead_through_frees_copies_counters_and_constant_memory() {
+    let [set, constant, atomic] = ["set", "constant", "atomic"].map(|it| marked("long_chains.cu", it));
+    for (mode, parts) in [
+        (
+            "freed",
+            &["12 bytes into the device allocation of 4194304", "freed before launch 0", "parameter 0"][..],
+        ),
+        (
+            "leftovers",
+            &["the allocation of 512 bytes", "launch 0 set#0", &set, "never written since it was allocated"],
+        ),
+        (
+            "managed",
+            &[
+                "a copy on the device",
+                "count#0 block (0,0,0) thread (1,0,0)",
+                "a store by the host",
+                "from the host",
+            ],
+        ),
+        (
+            "counter",
+            &[
+                "count#2999",
+                "count#2998",
+                "count#0 ",
+                "set#0",
+                "parameter 1",
+                "leaps from launch 2999 to launch 1",
+            ],
+        ),
+        ("constant", &[&constant, "made inf", "a copy from the host into 32 bytes"]),
+        ("atomic", &["was made in", "thread (9,0,0)", &atomic]),
+    ] {
+        assert_in_order(&explain(&Case::of("long_chains.cu", OPTIMISED, &[mode]).trace), parts);
+    }
+}
+
+#[test]
+fn a_hang_is_shown_with_the_store_that_it_waits_on() {
+    let source =
+        std::fs::read_to_string(program("hang_split_k.cu")).unwrap().replace("= 2000000000ull", "= ~0ull");
+    let endless = build_text("hang_split_k.cu", &source, &[&["-cudart", "shared"], DEBUG].concat());
+    assert_in_order(
+        &explain(&Case::stopped(&endless, "none", 418).trace),
+        &[
+            "reduce_slices#417 hung",
+            "block (6,0,0) thread (0,0,0), block (7,0,0) thread (0,0,0)",
+            "loaded 5",
+            "block (4,0,0) thread (0,0,0)",
+            "Block (5,0,0) is the first that ended without storing there",
+            &marked("hang_split_k.cu", "CAUSE"),
+            "(320, 320",
+        ],
+    );
+    assert_in_order(
+        &explain(&Case::stopped(&shared("long_chains.cu", OPTIMISED), "lock", 1).trace),
+        &["#0  launch 0 hold#0 block (1,0,0)", "loaded 1", "#1  launch 0 hold#0 block (0,0,0)", "left 1"],
+    );
 }
 
 /// The program generates its writes from the seed, and says who made the last one to each word.

@@ -12,11 +12,14 @@ use rewarp_trace::{Launch, Module, Span, Trace};
 
 use crate::Error;
 use crate::instruction::{Condition, Meaning, meanings};
+use crate::value::Value;
 
 /// Stores are indexed by the units of this size that they touch.
 const UNIT: u64 = 16;
 /// A longer store is kept with those whose place is not known.
 const MAX_INDEXED: u64 = 1 << 20;
+/// One for each thread of a block.
+const MAX_RIVALS: usize = 1024;
 
 /// What all launches of a kernel share.
 pub struct Program {
@@ -72,7 +75,7 @@ pub struct At {
     pub rank: u32,
 }
 
-/// By space and unit: each store's thread, and its index among that thread's accesses.
+/// By space and unit, in order of time: each store's thread, and its index among that thread's accesses.
 type Stores = HashMap<(Space, Option<u64>), Vec<(u32, u32)>>;
 
 #[derive(Default)]
@@ -305,14 +308,38 @@ impl Block {
                     let space = storage(access.space);
                     let mut note = |unit| stores.entry((space, unit)).or_default().push((rank, nth));
                     match access.span.filter(|span| span.len <= MAX_INDEXED) {
-                        _ if space == Space::Local => {}
+                        _ if space == Space::Local || self.fails_to_swap(At { rank, step: access.step }) => {}
                         Some(span) => span.pieces(UNIT).for_each(|piece| note(Some(piece.start / UNIT))),
                         None => note(None),
                     }
                 }
             }
+            for all in stores.values_mut() {
+                all.sort_by_key(|&(rank, nth)| {
+                    let access = &self.thread(rank).accesses[nth as usize];
+                    (access.began, access.step, rank)
+                });
+            }
             stores
         })
+    }
+
+    /// A compare-and-swap that finds another value stores nothing.
+    fn fails_to_swap(&self, at: At) -> bool {
+        let meaning = self.meaning(at);
+        let expected = meaning.sources.first().filter(|_| meaning.has("cas"));
+        let expected = expected.and_then(|it| self.operand(at, it));
+        let found = expected.and_then(|_| self.result(at, self.first_data(at)?));
+        expected.zip(found).is_some_and(|(expected, found)| {
+            let size = if self.code().form == Form::Ptx { expected.size } else { expected.size.min(4) };
+            Value::new(expected.bits ^ found, size, expected.ty).bits != 0
+        })
+    }
+
+    /// Of an instruction's `writes`, the first that is no predicate.
+    pub fn first_data(&self, at: At) -> Option<u16> {
+        let mut writes = self.instruction(at).writes.iter();
+        writes.position(|&it| self.code().registers[it as usize].bits > 1).map(|slot| slot as u16)
     }
 
     /// The last store to any byte of `span` before a step, or else in the whole history. `found` is what the bytes
@@ -329,8 +356,6 @@ impl Block {
         }
         let (began, ended) = before.map_or((u64::MAX, u64::MAX), |at| self.time_of(at));
         let units = span.pieces(UNIT).map(|piece| Some(piece.start / UNIT)).chain([None]);
-        let stores = units.filter_map(|unit| self.stores().get(&(space, unit))).flatten();
-        let stores = stores.map(|&(rank, nth)| (rank, &self.thread(rank).accesses[nth as usize]));
         let is_earlier = |rank, access: &Access| match before {
             Some(at) if at.rank == rank => access.step < at.step,
             // The lanes of an atomic take turns in an order that no clock shows.
@@ -341,7 +366,13 @@ impl Block {
             }
             _ => access.began <= ended,
         };
-        let mut stores: Vec<_> = stores.filter(|&(rank, it)| overlaps(it) && is_earlier(rank, it)).collect();
+        let access = |&(rank, nth): &(u32, u32)| (rank, &self.thread(rank).accesses[nth as usize]);
+        let latest = units.filter_map(|unit| self.stores().get(&(space, unit))).flat_map(|all| {
+            let begun = all[..all.partition_point(|it| access(it).1.began <= ended)].iter().rev().map(access);
+            let earlier = begun.filter(|&(rank, it)| overlaps(it) && is_earlier(rank, it));
+            earlier.take(if found.is_some() { MAX_RIVALS } else { 2 })
+        });
+        let mut stores: Vec<_> = latest.collect();
         stores.sort_by_key(|&(rank, access)| std::cmp::Reverse((access.began, access.step, rank)));
 
         let agrees = |access: &Access| {

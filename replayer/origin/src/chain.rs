@@ -163,10 +163,13 @@ impl Tracer<'_> {
                 }
             }
         }
-        let found = self.latest_writer(block, &candidates, &mut walk.chain);
+        let load =
+            |route: &Route| route.path.last().map(|load| (block.launch.kernel, block.index(load.node.at)));
+        let is_again = matches!(&candidates[..], [only] if load(&only.route).is_some_and(|it| walk.followed.contains(&it)));
+        let found = self.latest_writer(block, &candidates, is_again, &mut walk.chain);
         let Candidate { route, span } = &candidates[found.as_ref().map_or(0, |(index, _)| *index)];
         walk.chain.add_path(block, &route.path);
-        walk.followed.extend(route.path.last().map(|load| (block.launch.kernel, block.index(load.node.at))));
+        walk.followed.extend(load(route));
         match found?.1 {
             Latest::Beside(Some(store)) => Ok(Some(enter(store, route.input.value))),
             Latest::Beside(None) => {
@@ -182,6 +185,7 @@ impl Tracer<'_> {
         &mut self,
         block: &Block,
         candidates: &[Candidate],
+        is_again: bool,
         chain: &mut Chain,
     ) -> Result<(usize, Latest)> {
         let capture = &block.window.capture;
@@ -201,6 +205,14 @@ impl Tracer<'_> {
                 ));
             }
         }
+        let start = self.session.position(launch, false)?;
+        if is_again
+            && let Some((written, later)) = self.first_update(start, spans[0], block.launch.kernel, chain)?
+        {
+            let first = written.touch.at.launch;
+            chain.note(format!("the chain leaps from launch {launch} to launch {first}, over {later} of the same kernel that store there too"));
+            return Ok((0, Latest::Earlier(Some(written))));
+        }
         // A launch that does not complete costs a new worker each time that it runs.
         let is_cheap = capture.outcome == rewarp_trace::history::Outcome::Identical;
         let rivals = if is_cheap && block.launch.grid.volume() > 1 {
@@ -208,7 +220,7 @@ impl Tracer<'_> {
         } else {
             Vec::new()
         };
-        let written = self.last_write(self.session.position(launch, false)?, &spans, chain)?;
+        let written = self.last_write(start, &spans, chain)?;
         let index = written.as_ref().map_or(0, |it| it.index);
         if rivals.iter().any(|hit| {
             hit.block != capture.block
@@ -332,7 +344,7 @@ enum Latest {
     Earlier(Option<Written>),
 }
 
-fn enter(Store { block, node }: Store, value: Option<Value>) -> Cursor {
+pub fn enter(Store { block, node }: Store, value: Option<Value>) -> Cursor {
     let step = block.step(node, value);
     Cursor::Step(block, step)
 }

@@ -1,6 +1,6 @@
 //! What went wrong in a run: a fault, a hang, or a NaN, in that order.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -9,13 +9,16 @@ use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
 
 use crate::block::{At, Block};
-use crate::chain::{Cursor, Walk};
+use crate::chain::{Cursor, Walk, enter};
 use crate::flow::{Node, Part};
 use crate::instruction::Kind;
 use crate::value::{Type, Value, Wanted};
-use crate::{Allocation, Chain, Finding, Link, Place, Result, Tracer};
+use crate::writer::stores_to;
+use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
 
 const MAX_HOPS: usize = 8;
+/// A thread that makes this many atomics on an awaited word is taken to poll it.
+const POLLS: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
@@ -150,11 +153,44 @@ impl Tracer<'_> {
         let Some(node) = node else {
             return Ok(Some(Spinner { place: block.place(last), chain: Chain::default(), silent: None }));
         };
+        if let Some((node, Some(span))) = polled.filter(|_| block.meaning(node.at).kind != Kind::Load) {
+            let chain = self.holder(&block, node, span)?;
+            return Ok(Some(Spinner { place: block.place(node.at), chain, silent: None }));
+        }
         // Each run of this launch takes until its time is up, so the chain stops at the first store.
         let chain = self.walk_from(&block, node, None, 1)?.chain;
         let span = polled.and_then(|(_, span)| span);
         let silent = span.map(|span| self.silent_block(hang, &block, span)).transpose()?.flatten();
         Ok(Some(Spinner { place: block.place(node.at), chain, silent }))
+    }
+
+    /// For a thread that polls with an atomic, as for a lock: the last store of a thread that does not poll.
+    fn holder(&mut self, block: &Rc<Block>, node: Node, span: Span) -> Result<Chain> {
+        let (launch, polling) = (block.window.capture.launch, block.step(node, None));
+        let before = self.session.position(launch, false)?;
+        let mut walk = self.walk_at(before)?;
+        walk.chain.add_path(block, &[polling]);
+        let mut hits = self.session.accesses(launch, stores_to(span))?.hits;
+        let mut counts = HashMap::<_, usize>::new();
+        hits.iter().for_each(|hit| *counts.entry((hit.block, hit.thread)).or_default() += 1);
+        hits.retain(|hit| counts[&(hit.block, hit.thread)] < POLLS);
+        hits.sort_by_key(|hit| std::cmp::Reverse(hit.arrival));
+        let found = polling.value.map(Value::bytes);
+        let cursor = match self.store_among(launch, &hits, span, found.as_deref(), &mut walk.chain)? {
+            Some(store) => enter(store, polling.value),
+            None if Some(self.session.read(launch, span)?) == found => {
+                Cursor::Memory { before, span, value: polling.value }
+            }
+            None => {
+                return Ok(Chain {
+                    end: End::Unknown("only threads that poll it are seen to store there".into()),
+                    ..walk.chain
+                });
+            }
+        };
+        walk.max_hops = usize::from(matches!(cursor, Cursor::Memory { .. }));
+        self.follow(Some(cursor), &mut walk)?;
+        Ok(walk.chain)
     }
 
     fn silent_block(
@@ -210,7 +246,7 @@ impl Block {
             })?
             .1;
         let writes = &self.instruction(at(last.step)).writes;
-        let slot = writes.iter().position(|&it| self.code().registers[it as usize].bits > 1)? as u16;
+        let slot = self.first_data(at(last.step))?;
         let node = Node {
             at: at(last.step),
             part: Part::Result { slot, count: (writes.len() as u16 - slot).min(2) },

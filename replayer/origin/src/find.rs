@@ -230,6 +230,18 @@ impl Tracer<'_> {
 
         (walk.max_hops, walk.deadline) = (MAX_HOPS, Some(Instant::now() + PATIENCE));
         self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
+        // An atomic can make the value in memory, where no tap sees it.
+        let maker = walk.chain.links.iter().position(|link| link.made == Some(wanted)).filter(|_| !is_made);
+        if let Some(index) = maker {
+            walk.chain.links.drain(..index);
+            return Ok(First {
+                chain: walk.chain,
+                is_made: true,
+                threads: None,
+                stored: None,
+                argument: None,
+            });
+        }
         let stored = bounds.map(|bounds| (stores.total.min(bounds.len / u64::from(size)), bounds, size));
         Ok(First { chain: walk.chain, is_made, threads, stored, argument })
     }

@@ -4,7 +4,7 @@ use rewarp_trace::history::{self, AccessKind, Space, Standing};
 use rewarp_trace::{Dim3, Span};
 
 use crate::block::{At, Block};
-use crate::flow::Part;
+use crate::flow::{Input, Part};
 use crate::instruction::Kind;
 use crate::path::Step;
 use crate::value::{Type, Value, Wanted};
@@ -146,12 +146,19 @@ impl Chain {
         self.note_trust(block);
         let (mut links, mut seen) = (Vec::<Link>::new(), std::collections::HashSet::new());
         for (nth, step) in path.iter().enumerate() {
-            let is_edge = nth == 0 || step.chooses || path.get(nth + 1).is_none_or(|next| next.chooses);
+            let is_start = nth == 0 && block.meaning(step.node.at).kind != Kind::Move;
+            let is_edge = is_start || step.chooses || path.get(nth + 1).is_none_or(|next| next.chooses);
             // A loop comes by the same instructions again and again.
             let is_new = seen.insert(block.index(step.node.at)) || is_edge || step.made.is_some();
             let Some(link) = is_new.then(|| block.link(step, is_edge)).flatten() else { continue };
             let is_computed =
                 |it: &Link| matches!(it.action, Action::Computes { .. }) && it.made.is_none() && !it.chooses;
+            if matches!(&link.action, Action::Computes { operands, .. } if link.made.is_some() && operands.contains(&None))
+            {
+                self.note(
+                    "an operand shown as ? is not in the history, and may have had that value already".into(),
+                );
+            }
             // Machine code computes an address in halves, which say nothing.
             let stands_for_line = |it: &Link| match it.action {
                 Action::Addresses => link.value.is_some_and(|it| it.size < 8),
@@ -223,6 +230,34 @@ impl Block {
         }
     }
 
+    fn computation(&self, step: &Step) -> Action {
+        let (meaning, routine) = (self.meaning(step.node.at), self.routine(step.node));
+        let mut inputs = self.inputs_of(step);
+        if meaning.kind == Kind::Matrix {
+            inputs.sort_by_key(|input| input.value.and_then(Value::class).is_none());
+        }
+        inputs.dedup_by_key(|input| input.operand);
+        inputs.truncate(MAX_OPERANDS);
+        let is_negated = |input: &Input| {
+            routine.is_none() && meaning.sources.get(input.operand).is_some_and(|it| it.negated)
+        };
+        // Machine code subtracts by negating an operand.
+        let subtracts = meaning.opcode().contains("ADD")
+            && inputs.len() == 2
+            && is_negated(&inputs[0]) != is_negated(&inputs[1]);
+        if subtracts {
+            inputs.sort_by_key(is_negated);
+        }
+        let operands = inputs.iter().map(|it| {
+            it.value.map(|value| if is_negated(it) && !subtracts { value.negated() } else { value })
+        });
+        let operation = routine.as_ref().map_or(meaning.name.as_str(), |it| it.name);
+        Action::Computes {
+            operands: operands.collect(),
+            operation: if subtracts { "sub" } else { operation }.to_owned(),
+        }
+    }
+
     /// None for a step that only moves the value within its thread, unless the path begins or ends there.
     pub fn link(&self, step: &Step, is_edge: bool) -> Option<Link> {
         let Step { node, value, made, chooses } = *step;
@@ -241,11 +276,7 @@ impl Block {
                 || !self.passes_on(node)
                 || meaning.kind == Kind::Shuffle =>
             {
-                let mut inputs = self.inputs(node, value);
-                inputs.dedup_by_key(|input| input.operand);
-                let operands = inputs.into_iter().take(MAX_OPERANDS).map(|it| it.value).collect();
-                let operation = routine.as_ref().map_or(meaning.name.as_str(), |it| it.name).to_owned();
-                Action::Computes { operation, operands }
+                self.computation(step)
             }
             _ => match self.loaded(node, value).filter(|_| !meaning.has("param")) {
                 Some((access, span)) if is_shown(access.space) => Action::Loads(access.space, span),

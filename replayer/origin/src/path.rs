@@ -135,11 +135,10 @@ impl Block {
             let next = if is_arithmetic && step.value.is_none_or(|it| it.is(wanted)) {
                 trail.computed.get_or_insert(step);
                 having(&|it| it.is(wanted)).or_else(|| {
-                    // What an atomic found is not in the history.
-                    if inputs.iter().any(|it| it.value.is_none())
-                        && matches!(step.node.part, Part::Stored(..))
+                    if let (Part::Stored(..), Some(found)) = (step.node.part, inputs.last())
+                        && let Some(way) = self.before_atomic(step, found, wanted)
                     {
-                        return inputs.last().map(|it| Input { value: step.value, ..it.clone() });
+                        return Some(way);
                     }
                     step.made = Some(wanted);
                     let infinite = having(&|it| it.is(Wanted::Infinity)).filter(|_| wanted == Wanted::Nan);
@@ -174,6 +173,26 @@ impl Block {
                     }
                 }
                 exit => return Trail { exit: exit.filter(|it| !matches!(it.from, From::Node(_))), ..trail },
+            }
+        }
+    }
+
+    /// The way on from an atomic whose result is wanted and whose operand is not. `None` if it made that itself.
+    fn before_atomic(&self, atomic: Step, found: &Input, wanted: Wanted) -> Option<Input> {
+        let is_logged = self.value(atomic.node, None).is_some();
+        let earlier = if let From::Node(node) = found.from { self.value(node, None) } else { None };
+        let earlier = earlier.zip(atomic.value).map(|(earlier, own)| earlier.typed(own.ty));
+        let is_extreme = |it: Value| wanted != Wanted::Nan || it.is(Wanted::Infinity);
+        let operand = self.inputs_of(&atomic).first().and_then(|it| it.value);
+        match (&found.from, earlier) {
+            (_, Some(value)) if value.is(wanted) => Some(Input { value: earlier, ..found.clone() }),
+            (_, Some(value)) if is_extreme(value) && operand.is_some_and(is_extreme) => None,
+            (From::Outside(_), _) if is_logged && !operand.is_some_and(is_extreme) => {
+                Some(Input { value: atomic.value, ..found.clone() })
+            }
+            _ => {
+                let cause = "atomics add it up, and the history does not have each sum".into();
+                Some(Input { from: From::End(crate::End::Unknown(cause)), value: None, operand: 0 })
             }
         }
     }

@@ -92,6 +92,14 @@ impl Value {
         Value { ty, ..self }
     }
 
+    pub(crate) fn negated(self) -> Value {
+        let Type::Float(float) = self.ty else {
+            return Value::new(self.bits.wrapping_neg(), self.size, self.ty);
+        };
+        let signs = (0..self.size / float.size()).map(|lane| float.encode(-0.0) << (8 * lane * float.size()));
+        Value { bits: self.bits ^ signs.sum::<u64>(), ..self }
+    }
+
     /// The numbers in it, if it is of a floating-point type.
     pub(crate) fn lanes(self) -> impl Iterator<Item = f64> {
         let float = if let Type::Float(float) = self.ty { Some(float) } else { None };

@@ -1,10 +1,11 @@
 //! The last writer of global memory, across the run.
 
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use rewarp_replayer::{Hit, Search, Touch, Watched};
-use rewarp_trace::history::Space;
-use rewarp_trace::{Dim3, Event, Position, Span};
+use rewarp_trace::history::{AccessKind, Space};
+use rewarp_trace::{Dim3, Event, KernelId, Position, Span};
 
 use crate::block::{At, Block, Writer};
 use crate::flow::{Node, Part};
@@ -12,6 +13,7 @@ use crate::{Chain, Result, Tracer};
 
 /// How many blocks are captured in search of the store whose value stayed.
 const TRIED_BLOCKS: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A store in a history.
 pub struct Store {
@@ -27,7 +29,7 @@ pub struct Written {
     pub store: Option<Store>,
 }
 
-fn stores_to(span: Span) -> Watched {
+pub fn stores_to(span: Span) -> Watched {
     Watched { span, reads: false, writes: true }
 }
 
@@ -43,10 +45,50 @@ impl Tracer<'_> {
         spans: &[Span],
         chain: &mut Chain,
     ) -> Result<Option<Written>> {
-        let watched: Vec<_> = spans.iter().copied().map(stores_to).collect();
-        let touches = self.session.touches(self.session.whole_run().start..before, &watched, true)?;
-        touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
-        let Some(touch) = touches.found.into_iter().next() else { return Ok(None) };
+        let (watched, mut events) =
+            (Vec::from_iter(spans.iter().copied().map(stores_to)), self.session.whole_run().start..before);
+        while !events.is_empty() {
+            let touches = self.session.touches(events, &watched, true)?;
+            touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
+            for touch in touches.found {
+                if let Some(written) = self.written_by(touch, spans, chain)? {
+                    return Ok(Some(written));
+                }
+            }
+            events = touches.rest;
+        }
+        Ok(None)
+    }
+
+    /// Where one kernel alone has kept updating `span`: the first of those launches that is found in time, and how
+    /// many later ones there are.
+    pub(crate) fn first_update(
+        &mut self,
+        before: Position,
+        span: Span,
+        kernel: KernelId,
+        chain: &mut Chain,
+    ) -> Result<Option<(Written, usize)>> {
+        let (mut events, mut updates, mut first) = (self.session.whole_run().start..before, 0, None);
+        let began = Instant::now();
+        while !events.is_empty() && began.elapsed() < PATIENCE {
+            let touches = self.session.last_touches(events, &[stores_to(span)])?;
+            touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
+            let own = touches
+                .found
+                .iter()
+                .take_while(|it| matches!(&it.event, Event::Launch(launch) if launch.kernel == kernel))
+                .count();
+            events = if own == touches.found.len() { touches.rest } else { before..before };
+            updates += own;
+            first = touches.found.into_iter().take(own).next_back().or(first);
+        }
+        let Some(touch) = first.filter(|_| updates > 1) else { return Ok(None) };
+        Ok(self.written_by(touch, &[span], chain)?.map(|written| (written, updates - 1)))
+    }
+
+    /// `None` if it has only compare-and-swaps there that fail.
+    fn written_by(&mut self, touch: Touch, spans: &[Span], chain: &mut Chain) -> Result<Option<Written>> {
         let changed = (0..spans.len()).find(|&index| touch.before[index] != touch.after[index]);
         let first_in = |bounds: Span| spans.iter().position(|span| span.intersection(bounds).is_some());
         let (index, store) = match touch.event {
@@ -55,7 +97,12 @@ impl Tracer<'_> {
                 let stored = spans.iter().position(|&span| hits.iter().any(|hit| overlaps(hit, span)));
                 let index = stored.or(changed).unwrap_or(0);
                 let value = touch.after[index].as_deref();
-                (Some(index), self.store_among(touch.at.launch, &hits, spans[index], value, chain)?)
+                let store = self.store_among(touch.at.launch, &hits, spans[index], value, chain)?;
+                let is_atomic = |hit: &Hit| matches!(hit.access, Some((AccessKind::Atomic, Some(_))));
+                if store.is_none() && changed.is_none() && !hits.is_empty() && hits.iter().all(is_atomic) {
+                    return Ok(None);
+                }
+                (Some(index), store)
             }
             Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. } => {
                 (changed.or_else(|| first_in(to.bounds())), None)

@@ -94,8 +94,7 @@ enum Verdict {
 fn verdict_of(search: &Search, flags: Option<Flags>) -> Option<Verdict> {
     let Some(flags) = flags else { return Some(Verdict::Perhaps(Unsure::Launch)) };
     let lacks = |is_after| search.taps.iter().all(|tap| (tap.moment == Moment::After) != is_after);
-    let counts =
-        (flags.before || flags.after) && (flags.before || lacks(false)) && (flags.after || lacks(true));
+    let counts = if flags.before { flags.after || lacks(true) } else { flags.after && lacks(false) };
     counts.then_some(Verdict::Counts).or(flags.undecoded.then_some(Verdict::Perhaps(Unsure::Launch)))
 }
 

@@ -84,23 +84,34 @@ impl Session {
         watched: &[Watched],
         backwards: bool,
     ) -> Result<Touches, Error> {
+        self.sweep_for(events, watched, backwards.then_some(&NEAR_STRETCHES))
+    }
+
+    /// [`Session::touches`] backwards, for a caller that wants many at once.
+    pub fn last_touches(&mut self, events: Range<Position>, watched: &[Watched]) -> Result<Touches, Error> {
+        self.sweep_for(events, watched, Some(&[]))
+    }
+
+    /// With `near` stretches to begin with, it goes backwards.
+    fn sweep_for(
+        &mut self,
+        events: Range<Position>,
+        watched: &[Watched],
+        near: Option<&[u64]>,
+    ) -> Result<Touches, Error> {
         if watched.iter().try_fold(MAX_WATCHED, |room, it| room.checked_sub(it.span.len)).is_none() {
             return Err(rewarp_probes::Error::Search("it watches more than 16 MiB").into());
         }
         let ask = |session: &mut Self, events: Range<Position>| {
             let (start, end, watched) = (events.start.into(), events.end.event, watched.to_vec());
             let question =
-                Question { start, end, watched, taps: BTreeMap::new(), stops_at_first: !backwards };
+                Question { start, end, watched, taps: BTreeMap::new(), stops_at_first: near.is_none() };
             session.ask::<Swept>(&Request::Sweep(question))
         };
-        if !backwards {
-            return Ok(forwards(ask(self, events.clone())?, events));
-        }
+        let Some(near) = near else { return Ok(forwards(ask(self, events.clone())?, events)) };
         let mut touches = Touches { found: Vec::new(), rest: events, doubts: Vec::new() };
         let far = std::iter::successors(Some(2048_u64), |len| Some(len.saturating_mul(2)));
-        for (len, is_far) in
-            NEAR_STRETCHES.map(|len| (len, false)).into_iter().chain(far.map(|len| (len, true)))
-        {
+        for (len, is_far) in near.iter().map(|&len| (len, false)).chain(far.map(|len| (len, true))) {
             let Range { start: first, end } = touches.rest;
             if first >= end || !touches.found.is_empty() {
                 break;
