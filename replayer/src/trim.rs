@@ -191,3 +191,40 @@ impl Backwards<'_> {
         self.0.last().map_or(0, |change| change.value)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rewarp_trace::Span;
+    use rewarp_trace::history::Instruction;
+
+    use super::*;
+
+    #[test]
+    fn stores_that_a_lead_has_no_room_for_make_their_space_unknown() {
+        let (text, writes, clobbers) = Default::default();
+        let instructions =
+            vec![Instruction { function: 0, offset: 0, text, writes, clobbers, barrier: false }];
+        let (image, registers, functions) = Default::default();
+        let code = Code { form: Form::Ptx, image, registers, functions, instructions };
+        let len = MAX_PLACES as u32 + 1000;
+        let store = |step: u32| Access {
+            step,
+            kind: AccessKind::Store,
+            space: Space::Global,
+            span: Some(Span::new(step.into(), 1)),
+            value: Some([1; 16]),
+            began: 0,
+            ended: 0,
+        };
+        let mut thread = Thread {
+            steps: vec![0; len as usize],
+            accesses: (0..len).map(store).collect(),
+            ..Thread::default()
+        };
+        let seam = Trimmer::new(&code, Wanted { start: u64::MAX, anchor: 0 }, 100).finish(&mut thread);
+
+        assert_eq!((seam.first_step, seam.lead as usize), ((len - 100).into(), MAX_PLACES + 2));
+        let starts: Vec<_> = thread.accesses[..4].iter().map(|it| it.span.map(|span| span.start)).collect();
+        assert_eq!(starts, [Some(0), None, Some(900), Some(901)]);
+    }
+}

@@ -117,7 +117,7 @@ def time_cuda_gdb(program: Path, patience: float) -> None:
         assert gdb.stdout
         lines, times = iter(gdb.stdout), []
         for line in lines:
-            if line == "continuing\n":
+            if "continuing" in line:
                 break
             times += [float(took) * 1000 for took in re.findall(r"^took (.*)", line)]
         report("cuda-gdb stepi: median", f"{statistics.median(times):.0f} ms")

@@ -45,13 +45,15 @@ fn assemble(kernel: &Kernel<'_>, plan: &Plan, log: &Log, logged: Vec<Thread>) ->
     History { code: kernel.code.clone(), windows, threads }
 }
 
-/// Decodes the ring of a [`crate::Task::Stream`] while the GPU writes it, and leaves zeros behind.
+/// Decodes the ring of a [`crate::Task::Stream`] while the GPU writes it, and leaves zeros behind. The GPU
+/// waits for those, so it must be drained until the launch is over.
 pub struct Stream<'a> {
     decoder: Decoder<'a>,
     ring: &'a [[AtomicU32; 4]],
     read: usize,
     /// The start of a record whose end has not come yet.
     pending: Vec<Entry>,
+    soundness: Result<(), Error>,
 }
 
 impl<'a> Stream<'a> {
@@ -62,34 +64,34 @@ impl<'a> Stream<'a> {
     pub fn new(kernel: &'a Kernel<'a>, plan: &'a Plan, ring: &'a [AtomicU32]) -> Result<Self, Error> {
         let log = plan.log.as_ref().ok_or(Error::Log)?;
         let decoder = Decoder::new(kernel, plan, log, log.threads.start % 32);
-        Ok(Stream { decoder, ring: ring.as_chunks().0, read: 0, pending: Vec::new() })
+        Ok(Stream { decoder, ring: ring.as_chunks().0, read: 0, pending: Vec::new(), soundness: Ok(()) })
     }
 
     /// Decodes the entries that have come, and gives whether it has caught up. `trim` is called between
     /// steps; it may drop earlier ones, and says whether more are wanted.
-    pub fn drain(&mut self, trim: &mut impl FnMut(&mut Thread) -> bool) -> Result<bool, Error> {
-        if self.decoder.ending.is_some() {
-            return Ok(true);
-        }
+    pub fn drain(&mut self, trim: &mut impl FnMut(&mut Thread) -> bool) -> bool {
         let (start, entry) = (self.read, |index: usize| &self.ring[index % self.ring.len()]);
         while self.read - start < Self::BATCH && entry(self.read)[0].load(Acquire) != 0 {
             self.pending.push(entry(self.read).each_ref().map(|word| word.load(Relaxed)));
             entry(self.read)[0].store(0, Relaxed);
             self.read += 1;
         }
-        // The GPU never waits. If it has come round to what was just read, it has also filled this gap.
-        if entry(start + self.ring.len() - Self::MARGIN)[0].load(Acquire) != 0 {
-            return Err(Error::Overrun);
-        }
         let mut rest = &self.pending[..];
-        self.decoder.run(&mut rest, trim)?;
+        if self.decoder.ending.is_some() || self.soundness.is_err() {
+            rest = &[];
+        } else if entry(start + self.ring.len() - Self::MARGIN)[0].load(Acquire) != 0 {
+            // Code with no loop and no call does not wait, and this much of it has come round.
+            self.soundness = Err(Error::Overrun);
+        } else {
+            self.soundness = self.decoder.run(&mut rest, trim);
+        }
         self.pending = rest.to_vec();
-        Ok(self.read - start < Self::BATCH)
+        self.read - start < Self::BATCH
     }
 
-    pub fn finish(self, cut_off: &End) -> History {
+    pub fn finish(self, cut_off: &End) -> Result<History, Error> {
         let Decoder { kernel, plan, log, .. } = self.decoder;
-        assemble(kernel, plan, log, vec![self.decoder.finish(cut_off)])
+        self.soundness.map(|()| assemble(kernel, plan, log, vec![self.decoder.finish(cut_off)]))
     }
 }
 

@@ -238,6 +238,12 @@ impl<'a> Function<'a> {
         moved
     }
 
+    fn may_loop(&self, index: usize, site: &Site) -> bool {
+        let (sm, at) = (self.placement.cubin.sm, index * LEN);
+        matches!(site.effect.flow, Flow::TableBranch | Flow::Jump)
+            || site.effect.flow == Flow::Branch && self.original[index].target(sm, at) <= at as i64
+    }
+
     fn translated_call_register(&self, index: usize) -> Option<u8> {
         self.original[index].absolute_call_register().filter(|_| !self.placement.functions.is_empty())
     }
@@ -304,13 +310,14 @@ impl<'a> Function<'a> {
                 // Nothing may come between the parts of a collective, so all its taps come first.
                 let len = sites[index..].iter().take_while(|it| it.continues_collective()).count();
                 for (nth, site) in (index..).zip(&sites[index..]).take(len + 1) {
-                    let loops = site.effect.flow == Flow::TableBranch
-                        || site.effect.flow == Flow::Branch
-                            && self.original[nth].target(sm, nth * LEN) <= (nth * LEN) as i64;
-                    self.emit(probes.tap_before(results, first + nth, site, loops));
+                    self.emit(probes.tap_before(results, first + nth, site, self.may_loop(nth, site)));
                 }
             }
             if let Some(log) = log.filter(|_| site.is_logged_before()) {
+                let repeats = self.may_loop(index, site) || matches!(site.effect.flow, Flow::Call { .. });
+                if repeats && matches!(probes.task, Task::Stream { .. }) {
+                    self.emit(probes.pace(log));
+                }
                 self.emit(probes.before(log, first + index, site));
             }
             if let Some(guard) = probes.plan.guard.as_ref().filter(|_| !site.in_collective) {

@@ -24,6 +24,8 @@ const CURSOR: u32 = 0;
 pub const PREDICATES: u32 = 32;
 pub const BLOCK_SLOT: u32 = 36;
 pub const THREAD_RANK: u32 = 40;
+/// The stretch of the ring in which the thread last looked for room.
+const PACED_AT: u32 = 44;
 /// Four words that one probe holds for a moment.
 pub const HELD: u32 = 48;
 
@@ -191,6 +193,38 @@ impl Probes<'_> {
             op::add(ADDRESS, ADDRESS, log.row_len()),
             op::store_local(cursor, ADDRESS, 1),
         ]);
+        code
+    }
+
+    /// For before a loop's end or a call. Once in each 256th of the ring, the logged thread waits until the
+    /// reader has cleared the entry that is half the ring ahead.
+    pub fn pace(self, log: &Log) -> Vec<Op> {
+        let [stretch, earlier, ahead] = [ENTRY, ENTRY + 1, ENTRY + 2];
+        let poll = [
+            op::set(ahead, 0),
+            op::load_host_byte(self.sm, ahead, ADDRESS).when(1, true),
+            op::test(0, ahead, Is::Unequal, 0, PT),
+            op::any(2, 0),
+        ];
+        let mut wait = vec![
+            op::store_local(self.at(PACED_AT), stretch, 1),
+            op::add(ADDRESS, ADDRESS, log.len / 2),
+            op::and(ADDRESS, ADDRESS, log.len - Log::ENTRY_LEN),
+        ];
+        wait.extend(poll);
+        wait.push(self.branch_by(-(poll.len() as i64)).when(2, true));
+
+        let mut code = self.borrow_with_predicates();
+        code.extend([
+            op::load_local(ADDRESS, 2, self.at(CURSOR)),
+            op::load_local(earlier, 1, self.at(PACED_AT)),
+            op::and(stretch, ADDRESS, log.len - log.len / 256),
+            op::test(0, ADDRESS + 1, Is::Equal, (log.address >> 32) as u32, PT),
+            op::compare(1, stretch, Is::Unequal, earlier, 0),
+        ]);
+        code.extend(self.if_any(1, wait));
+        code.extend(self.restore_predicates());
+        code.extend(self.give_back());
         code
     }
 

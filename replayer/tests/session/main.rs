@@ -34,6 +34,7 @@ fn main() -> ExitCode {
         searches::a_bad_search_is_refused,
         windows::a_window_shows_the_state_that_the_whole_thread_has,
         windows::runs_that_differ_are_not_joined,
+        windows::the_end_of_millions_of_steps_is_reached,
         hangs::a_killed_recording_shows_who_spins,
         hangs::an_interrupt_is_survived,
     ];

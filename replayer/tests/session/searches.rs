@@ -20,6 +20,12 @@ fn results(history: &History, thread: usize) -> Vec<(usize, u32, Word, u32)> {
     written.zip(&thread.values).map(|((step, at, word), &value)| (step, at, word, value)).collect()
 }
 
+/// The halves of return addresses. Each run has its code in another place.
+pub fn code_addresses(history: &History, thread: usize) -> Vec<u32> {
+    let names_code = |at: u32| history.code.instructions[at as usize].text.contains("32@");
+    results(history, thread).into_iter().filter(|it| names_code(it.1)).map(|it| it.3).collect()
+}
+
 fn word_at(number: u64) -> Span {
     Span::new(BUFFER.start + 4 * number, 4)
 }
@@ -46,9 +52,7 @@ pub fn taps_see_what_a_history_has(level: &str) {
     // A history has results for steps whose guard was false, too.
     let is_unguarded = |at: u32| !history.code.instructions[at as usize].text.starts_with('@');
     let expected: Vec<_> = results(history, 37).into_iter().filter(|&(_, at, ..)| is_unguarded(at)).collect();
-    // Each run has its code in another place.
-    let names_code = |at: u32| history.code.instructions[at as usize].text.contains("32@");
-    let addresses: Vec<_> = expected.iter().filter(|it| names_code(it.1)).map(|it| it.3).collect();
+    let addresses = code_addresses(history, 37);
     let mut taps: Vec<Tap> = Vec::new();
     for &(_, instruction, word, _) in &expected {
         let tests = vec![Test::within(Word::ThreadIndex(0), 37, 37), Test::within(Word::BlockIndex(0), 1, 1)];

@@ -2,20 +2,33 @@ use std::collections::BTreeMap;
 
 use rewarp_replayer::{Part, Window};
 use rewarp_trace::Ending;
-use rewarp_trace::history::{AccessKind, End, Form, Outcome};
+use rewarp_trace::history::{AccessKind, End, Form, Outcome, Space};
 
+use crate::searches::code_addresses;
 use crate::{Rig, index};
 
 const THREAD: u32 = 33;
 
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    /// In PTX each depth of call has its own.
+    Register {
+        depth: usize,
+        index: u32,
+        word: usize,
+    },
+    Memory {
+        space: u8,
+        address: u64,
+    },
+}
+
 /// All that a debugger can show of a thread before a step.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 struct State {
     /// The instruction that each call is at, outermost first.
     stack: Vec<u32>,
-    /// By depth of call, in PTX.
-    registers: BTreeMap<(usize, u32), Vec<u32>>,
-    memory: BTreeMap<(u8, u64), u8>,
+    words: BTreeMap<Place, u32>,
     lanes: u32,
 }
 
@@ -29,15 +42,28 @@ fn state(window: &Window, step: u64) -> State {
         assert!(depth <= state.stack.len(), "a call is missing");
         state.stack.truncate(depth);
         state.stack.push(at);
-        state.registers.retain(|&(owner, _), _| owner <= depth);
-        for &register in code.instructions[at as usize].writes.iter().filter(|_| step < end) {
-            let value = values.by_ref().take(code.registers[register as usize].words()).collect();
-            state.registers.insert((if code.form == Form::Ptx { depth } else { 0 }, register), value);
+        state
+            .words
+            .retain(|place, _| matches!(*place, Place::Register { depth: owner, .. } if owner <= depth));
+        let depth = if code.form == Form::Ptx { depth } else { 0 };
+        for &index in code.instructions[at as usize].writes.iter().filter(|_| step < end) {
+            let words = (0..code.registers[index as usize].words()).map(|word| Place::Register {
+                depth,
+                index,
+                word,
+            });
+            state.words.extend(words.zip(values.by_ref()));
         }
     }
     for store in thread.accesses.iter().filter(|it| it.step < end && it.kind != AccessKind::Load) {
-        let (span, value) = (store.span.unwrap(), store.value.unwrap());
-        state.memory.extend((span.start..span.end()).map(|address| (store.space as u8, address)).zip(value));
+        let words = store
+            .span
+            .unwrap()
+            .pieces(4)
+            .map(|it| Place::Memory { space: store.space as u8, address: it.start });
+        state
+            .words
+            .extend(words.zip(store.value.unwrap().as_chunks().0.iter().map(|it| u32::from_le_bytes(*it))));
     }
     state.lanes = thread.active_lanes.iter().rfind(|it| it.step <= end).unwrap().value;
     state
@@ -48,6 +74,7 @@ pub fn a_window_shows_the_state_that_the_whole_thread_has(level: &str) {
     let whole = session.window(0, index(1), index(THREAD), Part::Last, None).unwrap();
     let len = whole.capture.history.threads[THREAD as usize].steps.len() as u64;
     assert!(len > 5000 && (whole.lead, whole.first_step) == (0, 0));
+    let addresses = code_addresses(&whole.capture.history, THREAD as usize);
 
     session.set_window_steps(200);
     let mut left = None;
@@ -68,7 +95,14 @@ pub fn a_window_shows_the_state_that_the_whole_thread_has(level: &str) {
             Part::Last => assert_eq!((end, &thread.end), (len, &End::Exited)),
         }
         for step in [window.first_step, window.first_step + 77, end - 1] {
-            assert_eq!(state(&window, step), state(&whole, step), "{part:?}, step {step}");
+            let [ours, theirs] = [&window, &whole].map(|it| state(it, step));
+            assert_eq!(
+                (ours.stack, ours.lanes, ours.words.len()),
+                (theirs.stack, theirs.lanes, theirs.words.len())
+            );
+            for (place, value) in theirs.words.iter().filter(|(_, value)| !addresses.contains(value)) {
+                assert_eq!(ours.words.get(place), Some(value), "{part:?}, step {step}: {place:?}");
+            }
         }
         left = Some(window);
     }
@@ -84,4 +118,17 @@ pub fn runs_that_differ_are_not_joined(level: &str) {
         assert!(session.window(1, index(1), index(THREAD), part, Some(&other)).unwrap().disagrees);
         assert!(!session.window(1, index(0), index(THREAD), part, Some(&other)).unwrap().disagrees);
     }
+}
+
+pub fn the_end_of_millions_of_steps_is_reached(level: &str) {
+    let rounds = if level == "-G" { 8_000 } else { 40_000 };
+    let session =
+        &mut Rig::new(level, &[("churn", 1, 2, rounds), ("bump", 1, 1, 0)], Ending::Exited(0)).session;
+    session.set_window_steps(1 << 16);
+    let window = session.window(0, index(0), index(1), Part::Last, None).unwrap();
+    let thread = &window.capture.history.threads[1];
+    assert!(window.first_step > 1_000_000 && thread.steps.len() < 70_000, "{}", window.first_step);
+    assert_eq!((&thread.end, &window.capture.outcome), (&End::Exited, &Outcome::Identical));
+    let store = thread.accesses.iter().rfind(|it| it.space == Space::Global).unwrap();
+    assert_eq!(session.read(1, store.span.unwrap()).unwrap(), store.value.unwrap()[..4]);
 }

@@ -326,6 +326,11 @@ pub fn load_global_byte(sm: u32, to: u8, base: u8) -> Op {
     alu(0x381, coherent(sm), to, base, 0).signalling_write()
 }
 
+/// It sees the host's stores.
+pub fn load_host_byte(sm: u32, to: u8, base: u8) -> Op {
+    alu(0x381, if sm < 80 { 0x1f_6100 } else { 0x1f_4100 }, to, base, 0).signalling_write()
+}
+
 /// Adds `amount` to a global word, and gives its old value.
 pub fn fetch_add(sm: u32, to: u8, base: u8, amount: u8) -> Op {
     alu(0x3a8, coherent(sm), to, base, amount.into()).signalling_write()

@@ -58,6 +58,7 @@ fn each_means_the_same_on_every_architecture() {
             (load_local(2, 2, 0xff_e408), "LDL.64 R2, [0xffe408]"),
             (load_local_at(5, 6), "LDL R5, [R6]"),
             (load_global_byte(sm, 3, 2), "LDG.E.U8.STRONG.GPU R3, [R2]"),
+            (load_host_byte(sm, 4, 2), "LDG.E.U8.STRONG.SYS R4, [R2]"),
             (fetch_add(sm, 5, 2, 4), "ATOMG.E.ADD.STRONG.GPU PT, R5, [R2], R4"),
         ];
         let spelled = [

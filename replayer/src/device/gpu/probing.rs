@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rewarp_driver::abi::{FUNCTION_LOCAL_BYTES, Handle, LIMIT_STACK_SIZE};
@@ -35,6 +36,7 @@ const STACK_MARGIN_FOR_DRIVER: u32 = 4096;
 const HOLD_MS: u32 = 150;
 const HOLD_FOR_FOCUS_MS: u32 = 2_000;
 const HOLD_FOR_FOCUS_FAULT_MS: u32 = 20_000;
+const RING: Span = Span::new(HOST_LOG.start, 32 << 20);
 const KEPT_KERNELS: usize = 64;
 const PAGE: u64 = 64 << 10;
 
@@ -151,7 +153,7 @@ impl Probing for Gpu {
 fn log_for(call: &Call<'_>, focus: Focus) -> Log {
     let (count, warp_start) = (call.launch.block.volume() as u32, focus.thread / 32 * 32);
     let (threads, span) = match (focus.scope, focus.expected) {
-        (Scope::Thread(_), _) => (focus.thread..focus.thread + 1, HOST_LOG),
+        (Scope::Thread(_), _) => (focus.thread..focus.thread + 1, RING),
         (scope, expected) => (
             if matches!(scope, Scope::Warp) { warp_start..count.min(warp_start + 32) } else { 0..count },
             if matches!(expected, Finish::Faulted(_)) { HOST_LOG } else { DEVICE_LOG },
@@ -253,26 +255,28 @@ impl Gpu {
         wanted: Wanted,
         focus: Focus,
     ) -> Result<(Option<Logged>, Finish), Error> {
-        let (ring, unread) = (self.pin(HOST_LOG)?, Span::new(DEVICE_LOG.start, HOST_LOG.len));
+        let (ring, unread) = (self.pin(RING)?, Span::new(DEVICE_LOG.start, RING.len));
         self.memory.map(unread)?;
         let mut stream = Stream::new(kernel, plan, ring.0.words())?;
-        let (mut trimmer, is_over) =
-            (Trimmer::new(kernel.code(), wanted, focus.window_steps), AtomicBool::new(false));
-        let mut read = || loop {
-            let was_over = is_over.load(Ordering::Acquire);
-            match stream.drain(&mut |thread| trimmer.trim(thread))? {
-                true if was_over => return Ok::<(), Error>(()),
-                true => std::thread::sleep(Duration::from_millis(1)),
-                false => {}
-            }
-        };
-        let finish = std::thread::scope(|scope| {
-            let reader = scope.spawn(&mut read);
-            let finish = self.run_probed(call, kernel, plan, Task::Stream { unread: unread.start });
-            is_over.store(true, Ordering::Release);
-            reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(finish)
-        })?;
-        let mut history = stream.finish(&cut_off(finish));
+        let (mut trimmer, result) =
+            (Trimmer::new(kernel.code(), wanted, focus.window_steps), OnceLock::new());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                loop {
+                    let (known, has_caught_up) =
+                        (result.get(), stream.drain(&mut |thread| trimmer.trim(thread)));
+                    match known {
+                        Some(Ok(Finish::Completed | Finish::Faulted(_))) if !has_caught_up => {}
+                        Some(_) => break,
+                        None if has_caught_up => std::thread::sleep(Duration::from_millis(1)),
+                        None => {}
+                    }
+                }
+            });
+            result.get_or_init(|| self.run_probed(call, kernel, plan, Task::Stream { unread: unread.start }));
+        });
+        let finish = result.into_inner().expect("it was set above")?;
+        let mut history = stream.finish(&cut_off(finish))?;
         let seam = trimmer.finish(&mut history.threads[focus.thread as usize]);
         ring.release(finish);
         if finish == Finish::Completed {
