@@ -29,7 +29,7 @@ __global__ void pop(Link **lists, unsigned *sums) {
 __global__ void sum_firsts(Link *const *lists, unsigned *sums) { sums[threadIdx.x] += lists[threadIdx.x]->value; }
 
 // The pauses leave time for checkpoints while blocks are in use. The last kernel only reads blocks: one that calls the
-// allocator does not always repeat its records from a checkpoint.
+// allocator does not repeat from a checkpoint, since some of the allocator's state is not in the heap.
 static void heap() {
     Link **lists = zeroed<Link *>(8);
     unsigned *sums = zeroed();
