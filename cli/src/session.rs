@@ -60,16 +60,20 @@ struct Progress {
     bar: ProgressBar,
     /// The last time that replay was seen at its first launch, which is while it restores a checkpoint.
     first: (u64, Instant),
+    last: (u64, Instant),
     has_estimated: bool,
 }
 
 impl Progress {
     /// The speed is measured for this long, and an estimate is given if more than the second is left.
     const SECONDS: (f64, f64) = (1.0, 3.0);
+    /// Fewer than this are measured for the longer of those times.
+    const LAUNCHES: u64 = 100;
 
     fn new(launch: u64) -> Self {
         let bar = ProgressBar::no_length().with_style(bar_style("launch {msg} {wide_bar} {eta} left"));
-        Progress { bar, first: (launch, Instant::now()), has_estimated: false }
+        let first = (launch, Instant::now());
+        Progress { bar, first, last: first, has_estimated: false }
     }
 
     fn reach(&mut self, launch: u64, goal: u64) {
@@ -81,11 +85,13 @@ impl Progress {
         self.bar.set_length((done + left).max(1));
         self.bar.set_position(done);
         let spent = self.first.1.elapsed().as_secs_f64();
-        let seconds = spent * left as f64 / done as f64;
-        if spent >= Self::SECONDS.0
-            && seconds > Self::SECONDS.1
-            && !std::mem::replace(&mut self.has_estimated, true)
-        {
+        let (last, then) = std::mem::replace(&mut self.last, (launch, Instant::now()));
+        // The first launches load their code, so lately it may have gone much faster.
+        let lately = then.elapsed().as_secs_f64() / launch.saturating_sub(last) as f64;
+        let seconds = left as f64 * lately.min(spent / done as f64);
+        let is_measured =
+            spent >= Self::SECONDS.0 && done >= Self::LAUNCHES || spent >= Self::SECONDS.1 && done > 0;
+        if is_measured && seconds > Self::SECONDS.1 && !std::mem::replace(&mut self.has_estimated, true) {
             let estimate =
                 format!("{} to replay, which will take about {seconds:.0} s", count(left, "more launch"));
             self.bar.suspend(|| tell(&estimate));

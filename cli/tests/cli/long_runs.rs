@@ -84,8 +84,9 @@ fn debug(trace: &Path, launch: &str, commands: &[&str]) -> Run {
 #[test]
 fn programs_that_leave_the_gpu_no_rest_get_checkpoints() {
     // Only streams that nothing orders need a fence.
-    for (mode, has_fences) in [("stencil", Some(false)), ("two-streams", Some(true)), ("freeing", None)] {
-        let mut live = Live::start(&[], [mode, "16", "stdin"]);
+    let modes = [("stencil", "8", Some(false)), ("two-streams", "1", Some(true)), ("freeing", "1", None)];
+    for (mode, size, has_fences) in modes {
+        let mut live = Live::start(&[], [mode, size, "stdin"]);
         live.until(|trace| !checkpoints(trace.catalog()).is_empty());
         let trace = live.succeed();
         assert!(has_fences.is_none_or(|it| it == (trace.catalog().fences > 0)), "{mode}");

@@ -180,7 +180,8 @@ impl Machine<'_> {
             self.device.unmap(span)?;
             self.state.mapped.remove(span);
         }
-        for span in state.mapped.iter().flat_map(|span| self.state.mapped.missing(span)).collect::<Vec<_>>() {
+        let missing: Vec<_> = state.mapped.iter().flat_map(|span| self.state.mapped.missing(span)).collect();
+        for span in missing.into_iter().rev() {
             self.device.map(span)?;
             self.state.mapped.insert(span);
         }

@@ -32,6 +32,8 @@ const EXACT_PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration:
 const LOOK_EVERY: Duration = Duration::from_millis(5);
 /// Staging memory is for twice the pages that were last seen to have changed, and this many more.
 const SPARE_PAGES: usize = 1024;
+/// With the GPU idle, this many are saved sooner than staging memory can be had.
+const FEW_PAGES: usize = 128;
 
 #[derive(Default)]
 pub struct Cuts {
@@ -40,7 +42,7 @@ pub struct Cuts {
     pub saved: Saved,
     /// How many [`Event::Moment`]s have been logged.
     pub moments: u64,
-    /// Since the last checkpoint, as of the last hashes.
+    /// What the last hashes found to differ from the checkpoint before them.
     pub changed_pages: Option<usize>,
     layout: Arc<Layout>,
     /// The checkpoint that is due has to hold the program while its pages are read.
@@ -131,15 +133,15 @@ impl Recording {
     /// Takes a cut whatever it costs, since the context may be about to end.
     pub fn last_cut(&mut self) {
         self.release_retired_blocks();
-        if let Some(unused) = self.cuts.drain.as_ref().filter(|drain| !drain.has_job) {
+        if !self.is_draining() {
             drain::stop();
-            within(PATIENCE_AT_EXIT, || unused.is_finished());
         }
         if self.schedule.has_news || self.schedule.is_requested() {
             within(PATIENCE_AT_EXIT, || self.cut_if_idle(true));
         }
         self.withdraw_cuts();
-        if let Some((drain, lane)) = self.cuts.drain.as_ref().zip(self.log.cut_lane()) {
+        if let Some((drain, lane)) = self.cuts.drain.as_ref().filter(|it| it.has_job).zip(self.log.cut_lane())
+        {
             let began = Instant::now();
             if !within(PATIENCE_AT_EXIT, || drain.is_finished()) {
                 tell("waiting for a checkpoint to be saved");
@@ -201,13 +203,24 @@ impl Recording {
     }
 
     fn saved(&mut self, saved: Saved, bytes: u64, began: f64, answers: u64) {
-        (self.cuts.saved, self.cuts.changed_pages, self.cuts.lacks_room) = (saved, None, false);
+        (self.cuts.saved, self.cuts.lacks_room) = (saved, false);
         self.schedule.saved(bytes, began, answers);
     }
 
     /// A checkpoint that is about to come brings its own.
     fn wants_hashes(&self, is_queued: bool) -> bool {
-        self.cuts.drain.as_ref().is_none_or(|drain| drain.has_job) && self.schedule.wants_hashes(is_queued)
+        let is_about_to_come =
+            self.cuts.drain.is_some() && !self.is_draining() && self.schedule.wants_checkpoint();
+        !is_about_to_come && self.schedule.wants_hashes(is_queued, self.cuts.layout.pages.len())
+    }
+
+    /// No other checkpoint can be taken meanwhile, since it would build on this one.
+    fn is_draining(&self) -> bool {
+        self.cuts.drain.as_ref().is_some_and(|drain| drain.has_job)
+    }
+
+    fn has_few_changes(&self) -> bool {
+        self.cuts.changed_pages.is_some_and(|pages| pages <= FEW_PAGES)
     }
 
     fn can_cut(&self) -> bool {
@@ -215,23 +228,25 @@ impl Recording {
     }
 
     fn is_drain_ready(&self) -> bool {
-        self.cuts.drain.as_ref().is_some_and(Drain::is_ready) && self.contexts.all.len() == 1
+        self.cuts.drain.as_ref().is_some_and(Drain::is_ready)
+            && self.contexts.all.len() == 1
+            && self.schedule.wants_checkpoint()
     }
 
     /// Gets memory for a checkpoint that is due. True if all that it lacks is its moment.
     fn prepare_checkpoint(&mut self) -> bool {
-        if self.cuts.drain.is_some() || !self.can_cut() || !self.schedule.wants_checkpoint() {
-            return self.is_drain_ready();
+        if self.is_draining() || !self.can_cut() || !self.schedule.wants_checkpoint() {
+            return false;
         }
         if let [Context { handle, device, .. }] = self.contexts.all[..]
-            && !(self.cuts.lacks_room || self.schedule.budget.exact)
+            && !(self.cuts.drain.is_some() || self.cuts.lacks_room || self.schedule.budget.exact)
         {
             let (all, needed) = (self.layout().pages.len(), self.cuts.changed_pages);
             let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
             self.cuts.queue.prepare_list(handle, all);
             self.cuts.drain = Drain::start(handle, device, needed.unwrap_or(0), wanted);
         }
-        self.cuts.drain.is_none()
+        self.cuts.drain.is_none() || self.is_drain_ready() || self.has_few_changes()
     }
 
     /// False if it is worth trying again.
@@ -261,9 +276,7 @@ impl Recording {
 
     /// Whether it was a checkpoint that was due.
     fn cut(&mut self, began: f64, is_last: bool) -> Option<bool> {
-        let is_free = self.cuts.drain.is_none();
-        let must_hold = self.cuts.lacks_room || self.contexts.all.len() > 1;
-        let is_due = is_free && (must_hold || is_last) && self.schedule.wants_checkpoint();
+        let is_free = !self.is_draining();
         let is_exact = self.schedule.budget.exact;
         self.release_retired_blocks();
         let layout = self.layout();
@@ -272,6 +285,9 @@ impl Recording {
             if is_exact { self.hash_and_send(&mut saving)? } else { self.hash_pages(&layout.pages)? };
         let changed_pages = changed(&hashes, &saving.known).count();
         self.cuts.changed_pages = Some(changed_pages);
+        let must_hold = self.cuts.lacks_room || self.contexts.all.len() > 1;
+        let is_due =
+            is_free && (must_hold || is_last || self.has_few_changes()) && self.schedule.wants_checkpoint();
         // Finding the pages that are alike takes time too.
         let may_be_saved = is_exact || is_due || is_free && Schedule::is_small(changed_pages as u64 * 4096);
         let owed = if may_be_saved { saving.owed(&hashes) } else { Vec::new() };

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use rewarp_ring::Budget;
 
-/// Hashes may use this much of their budget in advance, so that a short run has many.
+/// Hashes may use this much of their budget in advance, so that a short run has many. Beyond this many pages it
+/// would buy only a few, and shrinks.
 const ADVANCE: f64 = 20.0;
+const ADVANCE_PAGES: f64 = 16384.0;
 /// After that they lie this share of the run's age apart, so their number grows with its logarithm.
 const HASH_SPACING: f64 = 0.005;
 /// Hashes that are queued among the program's work lie at least this far apart.
@@ -108,15 +110,15 @@ impl Schedule {
         self.requests > self.answered
     }
 
-    pub fn wants_hashes(&self, is_queued: bool) -> bool {
-        let (age, advance) = (self.age(), ADVANCE * self.share());
-        let since = age - self.last_hashes;
-        self.has_news
-            && match is_queued {
-                true => since >= QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / self.share()),
-                false if self.hash_seconds < advance => true,
-                false => self.hash_seconds < advance + self.share() * age && since >= HASH_SPACING * age,
-            }
+    /// `pages` is about how many they would be of.
+    pub fn wants_hashes(&self, is_queued: bool, pages: usize) -> bool {
+        let (age, advance) = (self.age(), ADVANCE * self.share() * (ADVANCE_PAGES / pages as f64).min(1.0));
+        let spacing = match is_queued {
+            true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / self.share()),
+            false if self.hash_seconds < advance => 0.0,
+            false => HASH_SPACING * age,
+        };
+        self.has_news && self.hash_seconds < advance + self.share() * age && age - self.last_hashes >= spacing
     }
 
     pub fn wants_checkpoint(&self) -> bool {

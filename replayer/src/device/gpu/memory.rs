@@ -96,7 +96,9 @@ impl Memory {
         if needed + spilled > free.saturating_sub(DRIVER_ROOM).saturating_add(MAX_SPILLED) {
             return Err(no_room());
         }
-        for piece in missing.into_iter().flat_map(|span| span.pieces(MAX_PIECE)) {
+        // The driver hands out addresses downwards, so what the program allocated last is what spills.
+        let pieces: Vec<_> = missing.into_iter().flat_map(|span| span.pieces(MAX_PIECE)).collect();
+        for piece in pieces.into_iter().rev() {
             let has_room = piece.len + DRIVER_ROOM <= free;
             if !has_room && self.driver.map_from_host(self.ordinal, piece.start, piece.len).is_ok() {
                 self.spilled.insert(piece);
