@@ -142,11 +142,17 @@ static cudaStream_t new_stream() {
     return stream;
 }
 
-// Both always have work, and nothing orders them.
+// Both always have work, and nothing orders them. The host stays 64 launches ahead.
 static void two_streams() {
     unsigned *data[] = {random_words(), random_words()};
     cudaStream_t streams[] = {new_stream(), new_stream()};
-    repeat([&](unsigned step) { randomise_on(streams[step % 2], data[step % 2], words, step); });
+    cudaEvent_t done[64];
+    for (cudaEvent_t &event : done) CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    repeat([&](unsigned step) {
+        CHECK(cudaEventSynchronize(done[step % 64]));
+        randomise_on(streams[step % 2], data[step % 2], words, step);
+        CHECK(cudaEventRecord(done[step % 64], streams[step % 2]));
+    });
 }
 
 __global__ void await_host(volatile unsigned *flag, unsigned *late) {

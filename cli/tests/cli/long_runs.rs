@@ -84,12 +84,11 @@ fn debug(trace: &Path, launch: &str, commands: &[&str]) -> Run {
 #[test]
 fn programs_that_leave_the_gpu_no_rest_get_checkpoints() {
     // Only streams that nothing orders need a fence.
-    let modes = [("stencil", "8", Some(false)), ("two-streams", "1", Some(true)), ("freeing", "1", None)];
-    for (mode, size, has_fences) in modes {
-        let mut live = Live::start(&[], [mode, size, "stdin"]);
-        live.until(|trace| !checkpoints(trace.catalog()).is_empty());
+    for (mode, size, fences) in [("stencil", "8", 0), ("two-streams", "32", 1), ("freeing", "1", 0)] {
+        let mut live = Live::start(&["--time-budget", "100"], [mode, size, "stdin"]);
+        live.until(|trace| !checkpoints(trace.catalog()).is_empty() && trace.catalog().fences >= fences);
         let trace = live.succeed();
-        assert!(has_fences.is_none_or(|it| it == (trace.catalog().fences > 0)), "{mode}");
+        assert!(mode != "stencil" || trace.catalog().fences == 0);
         assert_restores(&live.trace, checkpoints(trace.catalog())[0]);
     }
 }
