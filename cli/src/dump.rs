@@ -87,6 +87,7 @@ pub fn run(
 
     // The file gets its name once it is whole.
     let folder = output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    folder.read_dir().map_err(cannot_write)?;
     let partial =
         tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder);
     let partial = partial.map_err(|error| cannot_write(error.kind().into()))?;

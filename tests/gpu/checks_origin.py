@@ -69,9 +69,9 @@ def host_vtable(build: str, check: Check) -> None:
     )
 
 
-def hang(check: Check) -> None:
+def hang(build: str, check: Check) -> None:
     command = [str(check.bench.rewarp), "record", "-o", check.trace]
-    command.append(check.build("hang_split_k.cu", *BUILDS["debug"]))
+    command.append(check.build("hang_split_k.cu", *BUILDS[build]))
     with subprocess.Popen(command, cwd=check.bench.folder, start_new_session=True, stderr=check.log) as run:
         try:
             while '"launches": 418' not in check.rewarp("info", check.trace, "--json", status=None).out:
@@ -104,6 +104,7 @@ def pytorch_backward(check: Check) -> None:
 def integer_sentinel(check: Check) -> None:
     check.record(check.build("host_segfault_late.cu", *BUILDS["optimised"]), status=-signal.SIGSEGV)
     require_in_order(explain(check), "no NaN", "SIGSEGV")
+    require_in_order(check.debug(["find nan"], "--launch", "0"), "No NaN was computed")
 
 
 def first_values(build: str, check: Check) -> None:
@@ -156,8 +157,8 @@ def dump(check: Check) -> None:
     require(check.run(sys.executable, "-c", script).out.strip() == copied, "the dump differs from the copy")
 
 
-# One keeps the GPU busy, and the other is timed.
-ALONE = ["explain-hang", "origin-far"]
+# A hang keeps the GPU busy, and the far search is timed.
+ALONE = ["explain-hang-optimised", "explain-hang-debug", "origin-far"]
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "explain-pytorch": pytorch_backward,
@@ -168,12 +169,12 @@ CHECKS: dict[str, Callable[[Check], None]] = {
             "softmax": masked_softmax,
             "vtable": host_vtable,
             "types": first_values,
+            "hang": hang,
         }.items()
         for build in ("optimised", "debug")
     },
     "explain-constant": constant_memory,
     "explain-sentinel": integer_sentinel,
-    "explain-hang": hang,
     "origin-infinities": infinities,
     "origin-writers-optimised": partial(known_writers, "1", "optimised"),
     "origin-writers-debug": partial(known_writers, "2", "debug"),

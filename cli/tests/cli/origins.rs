@@ -147,6 +147,8 @@ fn a_variable_of_machine_code_is_followed_from_its_register() {
     let trace = fixture("illegal_access_late-debug");
     let found = succeeded(run_on_cpu("debug", |it| it.arg(&trace).args(["--batch", "-ex", "origin i"])));
     assert_in_order(&found, &["i = 2741", "IADD3(2560, 181, 0)", "It comes from SR_TID.X"]);
+    let refused = run_on_cpu("debug", |it| it.arg(&trace).args(["--batch", "-ex", "origin *(int *)16"]));
+    assert!(refused.errors.contains("cannot access memory at 0x10"), "{refused:#?}");
     assert_in_order(&explain(&fixture("virtual_call-debug")), &["frame = 137", "pixel = 777"]);
 }
 

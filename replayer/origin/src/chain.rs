@@ -76,6 +76,11 @@ impl Tracer<'_> {
         }
         let mut inputs = match subject {
             Subject::Memory(_, span) if span.len > 8 => return Err(Error::TooLarge(span.len)),
+            Subject::Memory(Space::Global, span)
+                if !self.session.trace().catalog().addresses.covers(span) =>
+            {
+                return Err(rewarp_replayer::Error::Unmapped(span.start).into());
+            }
             Subject::Memory(space, span) => block.memory(at, space, span, value.map(Value::bytes).as_deref()),
             Subject::Registers(registers) => {
                 let known = registers.into_iter().filter(|&(index, step)| {
@@ -244,8 +249,7 @@ impl Tracer<'_> {
         walk: &mut Walk,
     ) -> Result<Option<Cursor>> {
         let Some(Written { touch, store, index }) = written else {
-            walk.chain.end =
-                End::Unknown("it was written before the part of the run that the trace has".into());
+            walk.chain.end = End::Unknown("the trace has no write to that memory, nor its allocation".into());
             return Ok(None);
         };
         let ty = value.map_or(Type::Untyped, |it| it.ty);
@@ -295,7 +299,8 @@ impl Tracer<'_> {
             Event::Write { origin: Origin::Shared | Origin::Result, .. } => {
                 End::Unknown("work that cannot be replayed wrote it".into())
             }
-            Event::Launch(_) | Event::Conditional { .. } | Event::Unmap { .. } => {
+            Event::Unmap { .. } => End::Unknown("that memory had been given back to the driver".into()),
+            Event::Launch(_) | Event::Conditional { .. } => {
                 End::Unknown("the probes do not show which thread wrote it".into())
             }
             _ => {
@@ -359,7 +364,7 @@ fn row_at(rect: Rect, span: Span) -> Span {
 
 fn event_link(touch: &Touch, span: Span, value: Option<Value>) -> Link {
     let spot = Spot::Event { description: touch.to_string(), launch: touch.at.launch };
-    let is_write = !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. });
+    let is_write = !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. } | Event::Unmap { .. });
     Link::new(spot, if is_write { Action::Stores(Space::Global, span) } else { Action::Takes }, value)
 }
 
