@@ -94,12 +94,19 @@ __global__ void spawn(unsigned *values, int depth) {
     if (depth > 0) spawn<<<1, 1>>>(values, depth - 1);
 }
 
+__global__ void delegate(unsigned *values) {
+    values[9] += 5;
+    mix<<<1, kCount>>>(values, values, 7);
+}
+
 static void children() {
     unsigned *values = zeroed();
     for (int round = 0; round < 3; ++round) {
         spawn<<<1, 1>>>(values, 2);
         print_digest("spawned", values);
     }
+    delegate<<<1, 1>>>(values);
+    print_digest("delegated", values);
 }
 #endif
 
