@@ -185,8 +185,8 @@ def row(item: str, facts: dict[str, Any] | None) -> list[str]:
         facts.get("output", ""),
         " + ".join(f"{count:,}" for count in facts.get("launches", ())),
         f"{facts['cupti']:,}" + (" \\*" if "why_counts_differ" in facts else "") if "cupti" in facts else "",
-        standing + ("" if facts["passed"] or "refusal" in facts else " **(the check fails)**"),
-        "yes" if facts.get("steps_back") else f"**no**: {facts['refusal']}" if "refusal" in facts else "",
+        standing + ("" if facts["passed"] else " **(the check fails)**"),
+        "yes" if facts.get("steps_back") else "",
     ]
 
 
@@ -243,11 +243,6 @@ def main() -> None:
             log = files[file_name.with_suffix(".log")].decode(errors="replace")
             if recorded := re.search(r"^\$ .* record .* -- (.*)", log, re.MULTILINE):
                 facts["command"] = recorded[1].split()
-            # Stepping is a check's last part, so all that comes before it has held.
-            if refused := re.search(
-                r"^\$ \[2, .* debug .*\n(?:rewarp: .*\n)*rewarp: (.*)", log, re.MULTILINE
-            ):
-                facts["refusal"] = refused[1]
             if not facts["passed"] and "$ [-9, " in log:
                 print(f"{check} ran out of time in {path}", file=sys.stderr)
             else:

@@ -135,7 +135,7 @@ impl Textures {
         {
             match driver.create_texture(&resource, sampler.as_ref(), view.as_ref())? {
                 handle if handle == texture.id.handle => {
-                    drop(self.textures.insert(texture.id, texture.clone()))
+                    self.textures.insert(texture.id, texture.clone());
                 }
                 other => others.push(other),
             }
