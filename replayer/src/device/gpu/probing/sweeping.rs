@@ -11,10 +11,11 @@ use rewarp_trace::{KernelId, Span, Trace};
 
 use super::{Gpu, Loaded, PAGE, Surviving, recorded_module, run};
 use crate::Error;
+use crate::device::gpu::memory::SWEEP_FLAGS;
 use crate::device::sweeping::with_idle_call;
 use crate::device::{Call, Device, Finish, LISTINGS_VARIABLE, Probing, Sweeping};
 
-const FLAGS: Span = Span::new(0x2d40_0000_0000, PAGE);
+const FLAGS: Span = Span::new(SWEEP_FLAGS, PAGE);
 const MAX_LISTING_THREADS: usize = 16;
 
 #[derive(Default)]
