@@ -1,5 +1,6 @@
-//! The heap of device-side `malloc`. It holds all of the allocator's state, so it can be saved and put back
-//! like any memory. But no call tells where it is, and the driver's copies refuse its addresses.
+//! The heap of device-side `malloc`. It holds the allocator's records too, so it is saved and put back like any
+//! memory, though which block the allocator picks next may still differ. No call tells where it is, and the
+//! driver's copies refuse its addresses.
 
 use std::ops::Range;
 
