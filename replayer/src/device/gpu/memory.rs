@@ -29,7 +29,6 @@ pub const GUARD_TABLE: Span = Span::new(0x2b00_0000_0000, TABLE_LEN);
 /// These three are host memory, which outlives a fault.
 pub const HOST_LOG: Span = Span::new(0x2c00_0000_0000, 256 << 20);
 pub const OFFENDER_LIST: u64 = 0x2d00_0000_0000;
-pub const SWEEP_FLAGS: u64 = 0x2d20_0000_0000;
 pub const QUEUE_COUNTER: u64 = 0x2d40_0000_0000;
 pub const SWEEP_FLAGS: u64 = 0x2d60_0000_0000;
 
