@@ -30,7 +30,11 @@ pub fn a_killed_recording_shows_who_spins(level: &str) {
 pub fn an_interrupt_is_survived(level: &str) {
     let launches = [("bump", 4, 32, 9), ("churn", 1, 1, u32::MAX)];
     let session = &mut Rig::new(level, &launches, Ending::Exited(0)).session;
+    // The check of the first launch runs on into the second, until that is out of time.
+    let (short, long) = (std::time::Duration::from_secs(2), std::time::Duration::from_secs(60));
+    session.set_timeout(short);
     session.capture(0, index(0), index(0)).unwrap();
+    session.set_timeout(long);
     let flag = session.interrupt_flag();
     let pressed = std::thread::spawn(move || {
         std::thread::sleep(std::time::Duration::from_millis(200));
@@ -39,5 +43,6 @@ pub fn an_interrupt_is_survived(level: &str) {
     assert!(matches!(session.capture(1, index(0), index(0)), Err(Error::Interrupted)));
     pressed.join().unwrap();
     session.interrupt_flag().store(false, Ordering::Relaxed);
+    session.set_timeout(short);
     assert_eq!(session.capture(0, index(3), index(5)).unwrap().outcome, Outcome::Identical);
 }
