@@ -1,0 +1,42 @@
+//! What a trace that was cut out of another says of itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::history::Standing;
+use crate::{Error, Event, SpanSet, Trace};
+
+/// The second event of a pack; the first is the place of its checkpoint. Its cuts were made by replaying the
+/// recording, so they are worth no more than `standing`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pack {
+    /// Of the whole recording.
+    pub run_launches: u64,
+    /// The program had this memory too. Its contents are unknown, and the pack does not map it.
+    pub left_out: SpanSet,
+    /// Of the replay that gave the pack its states.
+    pub standing: Standing,
+    /// The recording had a checkpoint before the first launch.
+    pub starts_recorded: bool,
+    pub trial: Option<Trial>,
+}
+
+/// Other code has taken the place of the recorded code, so only the first state is of the past.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trial {
+    /// The name of the file that the code came from.
+    pub image: String,
+    /// The symbols of the kernels that were replaced.
+    pub kernels: Vec<String>,
+}
+
+impl Trace {
+    /// `None` for a recording.
+    pub fn pack(&self) -> Result<Option<Pack>, Error> {
+        for item in self.lean_events(0).take(if self.start().event > 0 { 2 } else { 0 }) {
+            if let (_, Event::Pack(pack)) = item? {
+                return Ok(Some(*pack));
+            }
+        }
+        Ok(None)
+    }
+}
