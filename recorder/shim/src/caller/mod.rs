@@ -2,6 +2,7 @@
 
 pub mod nvtx;
 pub mod python;
+pub mod stacks;
 pub mod unwind;
 
 /// In characters. Longer names and paths are cut.

@@ -26,39 +26,65 @@ pub enum Rule {
     Realigned(i32),
 }
 
-/// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule. Whatever
-/// the rules say, only the live part of the thread's own stack is read; a fiber's stack is not walked.
-#[inline(always)]
-pub fn walk(mut visit: impl FnMut(u64) -> Option<Rule>) {
-    let (mut address, mut rsp, mut rbp): (u64, u64, u64);
-    // SAFETY: it only copies registers.
-    unsafe {
-        std::arch::asm!(
-            "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
-            out("rax") address, out("rcx") rsp, out("rdx") rbp, options(nomem, nostack, preserves_flags),
-        );
+/// The innermost frame of the calling thread. It is valid only until the function that took it returns.
+pub struct Top {
+    address: u64,
+    pub rsp: u64,
+    pub rbp: u64,
+    /// Where a word of the stack can begin.
+    live: Range<u64>,
+}
+
+impl Top {
+    /// `None` on a fiber's stack, whose bounds are not known.
+    #[inline(always)]
+    pub fn here() -> Option<Top> {
+        let (address, rsp, rbp): (u64, u64, u64);
+        // SAFETY: it only copies registers.
+        unsafe {
+            std::arch::asm!(
+                "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+                out("rax") address, out("rcx") rsp, out("rdx") rbp, options(nomem, nostack, preserves_flags),
+            );
+        }
+        let stack = thread_stack();
+        stack.contains(&rsp).then(|| Top { address, rsp, rbp, live: rsp..stack.end - 7 })
     }
-    let stack = thread_stack();
-    if !stack.contains(&rsp) {
-        return;
+
+    /// Whatever the rules say, only the live part of the thread's own stack is read.
+    pub fn read(&self, at: u64) -> Option<u64> {
+        // SAFETY: the stack is mapped from the stack pointer to its end.
+        self.live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() })
     }
-    let live = rsp..stack.end - 7;
-    // SAFETY: the stack is mapped from the stack pointer to its end.
-    let read = |at: u64| live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() });
-    let mut step = || {
-        let (above, saved_rbp) = match visit(address)? {
-            Rule::Fixed { from_rbp, offset, saved_rbp } => {
-                let above = if from_rbp { rbp } else { rsp }.checked_add_signed(offset.into())?;
-                (above, saved_rbp.map(|offset| above.wrapping_add_signed(offset.into())))
-            }
-            Rule::Realigned(offset) => (read(rbp.wrapping_add_signed(offset.into()))?, Some(rbp)),
+
+    /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule. Returns all
+    /// that decided the way, besides `rsp`: words of the stack with their addresses, and perhaps `rbp`.
+    pub fn walk(&self, mut visit: impl FnMut(u64) -> Option<Rule>) -> (Vec<(u64, u64)>, Option<u64>) {
+        let (mut address, mut rsp, mut words, mut used_rbp) = (self.address, self.rsp, Vec::new(), None);
+        let mut read = |at| self.read(at).inspect(|&value| words.push((at, value)));
+        // Most code keeps data in `rbp`, so a saved one is read only when a rule needs it.
+        let mut rbp_is_at = None;
+        let mut step = || {
+            let rule = visit(address)?;
+            let mut rbp = || rbp_is_at.map_or_else(|| Some(*used_rbp.insert(self.rbp)), &mut read);
+            let (above, saved_rbp) = match rule {
+                Rule::Fixed { from_rbp, offset, saved_rbp } => {
+                    let above = if from_rbp { rbp()? } else { rsp }.checked_add_signed(offset.into())?;
+                    (above, saved_rbp.map(|offset| above.wrapping_add_signed(offset.into())))
+                }
+                Rule::Realigned(offset) => {
+                    let rbp = rbp()?;
+                    (read(rbp.wrapping_add_signed(offset.into()))?, Some(rbp))
+                }
+            };
+            rsp = Some(above).filter(|&above| above > rsp)?;
+            rbp_is_at = saved_rbp.or(rbp_is_at);
+            address = read(rsp.wrapping_sub(8))?.checked_sub(1)?;
+            Some(())
         };
-        rsp = Some(above).filter(|&above| above > rsp)?;
-        rbp = saved_rbp.map_or(Some(rbp), read)?;
-        address = read(rsp.wrapping_sub(8))?.checked_sub(1)?;
-        Some(())
-    };
-    while step().is_some() {}
+        while step().is_some() {}
+        (words, used_rbp)
+    }
 }
 
 fn thread_stack() -> Range<u64> {
@@ -119,7 +145,7 @@ fn bytes_from(object: &dl_phdr_info, address: u64) -> Option<&[u8]> {
     })
 }
 
-/// The frame to show for an address that [`walk`] gave, unless it is the shim's, and the way on from it.
+/// The frame to show for an address that [`Top::walk`] gave, unless it is the shim's, and the way on from it.
 pub fn examine(address: u64) -> (Option<Frame>, Option<Rule>) {
     let Some(object) = find_object(|object| bytes_from(object, address).is_some()) else {
         return (None, None);

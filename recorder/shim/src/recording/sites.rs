@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use super::Recording;
 use super::log::Log;
 use crate::caller::python::Interpreter;
+use crate::caller::stacks::Stacks;
 use crate::caller::{nvtx, unwind};
 
 // These bound the shim's memory. A launch that needs one more frame or site gets no site.
@@ -22,6 +23,7 @@ pub struct Sites {
     /// What [`unwind::examine`] said of each address, since `objects_unloaded` last changed.
     addresses: FxHashMap<u64, (Option<FrameId>, Option<unwind::Rule>)>,
     objects_unloaded: u64,
+    stacks: Stacks,
     python_frames: FxHashMap<u64, FrameId>,
     /// Kept for its buffers.
     seen: Site,
@@ -52,6 +54,8 @@ impl Sites {
         vec![Caller::At(self.logged_site), Caller::Inside(self.logged_ranges.clone())]
     }
 
+    /// There is one copy of it, so equal stack pointers mean equal innermost frames.
+    #[inline(never)]
     fn look(&mut self, python: Option<&Interpreter>, log: &mut Log) {
         let unloaded = unwind::objects_unloaded();
         if unloaded != self.objects_unloaded
@@ -60,16 +64,19 @@ impl Sites {
             self.objects_unloaded = unloaded;
             self.addresses.clear();
             self.python_frames.clear();
+            self.stacks = Stacks::default();
         }
-        self.seen.native.clear();
-        unwind::walk(|address| {
-            let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
-                let (frame, rule) = unwind::examine(address);
-                (frame.map(|frame| self.frames.number(frame, log)), rule)
-            });
-            self.seen.native.extend(frame);
-            rule.filter(|_| self.seen.native.len() < MAX_DEPTH)
-        });
+        match unwind::Top::here() {
+            Some(top) => self.stacks.find(&top, &mut self.seen.native, |address, native| {
+                let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
+                    let (frame, rule) = unwind::examine(address);
+                    (frame.map(|frame| self.frames.number(frame, log)), rule)
+                });
+                native.extend(frame);
+                rule.filter(|_| native.len() < MAX_DEPTH)
+            }),
+            None => self.seen.native.clear(),
+        }
         self.seen.python.clear();
         let Some(python) = python else { return };
         python.walk(MAX_DEPTH, |running| {
