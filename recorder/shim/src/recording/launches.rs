@@ -7,6 +7,7 @@ use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
+use super::modules::LoggedKernel;
 use super::reach::pointers_in;
 use crate::host;
 use crate::interpose::driver;
@@ -28,6 +29,26 @@ pub struct Needs {
     may_wait_for_peer: bool,
 }
 
+/// What one launch of a kernel calls for, whatever its parameters.
+#[derive(Clone, Copy)]
+struct Duties {
+    is_collective: bool,
+    maps_heap: bool,
+    looks_for_host_pointer: bool,
+}
+
+impl Duties {
+    fn of_launching(kernel: &mut LoggedKernel) -> Self {
+        kernel.launches += 1;
+        Duties {
+            is_collective: kernel.is_collective,
+            maps_heap: std::mem::take(&mut kernel.may_use_heap),
+            // It takes system calls, so a kernel's later launches are only sampled.
+            looks_for_host_pointer: kernel.launches.is_power_of_two() && !kernel.has_host_pointer,
+        }
+    }
+}
+
 impl Recording {
     /// Logs all that a launch depends on. `pack` lays out the parameter bytes, given where each one goes.
     pub fn prepare_launch(
@@ -39,21 +60,23 @@ impl Recording {
     ) -> Prepared {
         let Some(stream) = self.launching_stream(stream, function) else { return Prepared::Nothing };
         let Some(kernel) = self.logged_kernel(function) else { return Prepared::Unknown };
-        let (id, parameters) = (kernel.id, pack(&kernel.layout));
-        self.supply(stream, |recording, needs| recording.add_needs(function, &parameters, needs));
+        let (id, parameters, duties) = (kernel.id, pack(&kernel.layout), Duties::of_launching(kernel));
+        self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
         Prepared::Launch(describe(id, shape, stream, parameters))
     }
 
     pub(super) fn add_needs(&mut self, function: Handle, parameters: &[u8], needs: &mut Needs) {
-        let Some(kernel) = self.logged_kernel(function) else { return };
-        kernel.launches += 1;
-        needs.may_wait_for_peer |= kernel.is_collective;
-        let may_use_heap = std::mem::take(&mut kernel.may_use_heap);
-        // It takes system calls, so a kernel's later launches are only sampled.
-        if kernel.launches.is_power_of_two() && !kernel.has_host_pointer {
+        if let Some(duties) = self.logged_kernel(function).map(Duties::of_launching) {
+            self.meet(duties, function, parameters, needs);
+        }
+    }
+
+    fn meet(&mut self, duties: Duties, function: Handle, parameters: &[u8], needs: &mut Needs) {
+        needs.may_wait_for_peer |= duties.is_collective;
+        if duties.looks_for_host_pointer {
             self.look_for_host_pointer(function, parameters);
         }
-        if may_use_heap {
+        if duties.maps_heap {
             self.map_heap();
         }
         self.add_reached(pointers_in(parameters), &mut needs.regions);
@@ -70,7 +93,7 @@ impl Recording {
         let is_shared = |region: &Span| self.watched.shared_at(region.start).is_some();
         let meets_peers = !needs.foreign.is_empty() || needs.regions.iter().any(is_shared);
         needs.may_wait_for_peer |= meets_peers && self.modules.may_wait(function, sm)
-            || pointers_in(parameters).any(|pointer| self.peers.is_multicast(pointer));
+            || self.peers.any_is_multicast(pointers_in(parameters));
     }
 
     /// Logs the inputs of work that is about to go on `stream`, and gives the regions that it can reach.

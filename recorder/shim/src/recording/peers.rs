@@ -13,6 +13,7 @@ pub struct Peers {
     /// The driver reuses a handle once it is released, so each gets a number too.
     handles: HashMap<u64, Backing>,
     handles_seen: u64,
+    has_multicast: bool,
     /// What `cuMemMap` has mapped, by start.
     mappings: BTreeMap<u64, (Span, Backing)>,
     /// How often each imported allocation is open.
@@ -49,6 +50,7 @@ impl Peers {
 
     pub fn note_multicast(&mut self, handle: u64) {
         self.backing(handle).is_multicast = true;
+        self.has_multicast = true;
     }
 
     fn mappings_in(&self, span: Span) -> impl Iterator<Item = (Span, Backing)> {
@@ -56,8 +58,9 @@ impl Peers {
         below.take_while(move |(mapped, _)| mapped.end() > span.start)
     }
 
-    pub fn is_multicast(&self, address: u64) -> bool {
-        self.mappings_in(Span::new(address, 1)).any(|(_, backing)| backing.is_multicast)
+    pub fn any_is_multicast(&self, addresses: impl Iterator<Item = u64>) -> bool {
+        let mut mappings = addresses.flat_map(|address| self.mappings_in(Span::new(address, 1)));
+        self.has_multicast && mappings.any(|(_, backing)| backing.is_multicast)
     }
 }
 
