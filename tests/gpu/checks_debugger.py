@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from harness import Check, require_in_order
-from walks import WALKS, compare, retrace
+from walks import IN_WINDOWS, WALKS, compare, retrace
 
 DEBUG = ("-g", "-G", "NATIVE", "--extended-lambda")
 
@@ -34,9 +34,8 @@ def walk(check: Check, name: str) -> None:
         saving.result()
 
 
-def there_and_back(check: Check, name: str, window: int | None = None) -> None:
+def there_and_back(check: Check, name: str, opening: Sequence[str] = ()) -> None:
     check.record(check.build(f"walk_{name}.cu", *DEBUG))
-    opening = [f"set window {window}", "launch 0"] if window else []
     check.notes.append(retrace(partial(session, check), WALKS[name], opening))
 
 
@@ -74,7 +73,7 @@ def across_the_grid(check: Check) -> None:
 CHECKS: dict[str, Callable[[Check], None]] = {
     **{f"cuda-gdb-{name}": partial(walk, name=name) for name in WALKS},
     **{f"there-and-back-{name}": partial(there_and_back, name=name) for name in ("memory", "thrust")},
-    "there-and-back-windows": partial(there_and_back, name="calls", window=64),
+    "there-and-back-windows": partial(there_and_back, name="calls", opening=IN_WINDOWS),
     "conditions": conditions,
     "across-the-grid": across_the_grid,
 }

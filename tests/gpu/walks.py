@@ -37,12 +37,17 @@ class Walk:
     stops_in_ptx: int | None = None
 
 
+# By the launch's parameters, which every frame can name.
+OUTPUT = "*(int *) $arg0@4"
+THRUST_DATA = "*(float *) ($arg1[0] + ((unsigned long) $arg1[1] << 32))@4"
+IN_WINDOWS = ("set window 64", "launch 0")
 WALKS = {
-    "classes": Walk("walk", 15, (), "*out@4"),
-    "numbers": Walk("walk", 16, (), "out[0]"),
+    "classes": Walk("walk", 15, (), OUTPUT),
+    "numbers": Walk("walk", 16, (), OUTPUT),
     "memory": Walk("walk", 19, ("weights", "totals", "ratio", "threadIdx", "scratch[1]"), "tile"),
-    "calls": Walk("walk", 24, (), "*out@4", misplaced=1),
-    "thrust": Walk("walk_thrust.cu:22", 9, ("gain", "range"), "item", stops_in_ptx=6),
+    "calls": Walk("walk", 24, (), OUTPUT, misplaced=1),
+    "control": Walk("walk", 30, (), OUTPUT),
+    "thrust": Walk("walk_thrust.cu:22", 9, ("gain", "range"), THRUST_DATA, stops_in_ptx=6),
 }
 
 
@@ -149,17 +154,27 @@ def retrace(session: Session, walk: Walk, opening: Sequence[str] = (), seed: int
     said = answers(session, opening, [command for move in moves for command in (move, *looks)])
 
     seen: dict[str, list[str]] = {}
-    positions = []
+    variables: dict[str, str] = {}
+    positions, lacking = [], 0
     for index, move in enumerate(moves):
-        _, _, marks, _, registers, _, stack, *values = said[index * (len(looks) + 1) :][: len(looks) + 1]
+        _, _, marks, _, registers, _, stack, local, memory = said[index * (len(looks) + 1) :][
+            : len(looks) + 1
+        ]
         found = re.findall(r"^here +(launch .*) at .*(, step \d+)$", marks, re.MULTILINE)
         positions.append("".join(found[0]))
-        state = [stack, *(re.sub(r"^\$\d+", "", value) for value in values)]
-        for key, shown in ((positions[-1], [registers]), (f"{positions[-1]} {stack.count('#')}", state)):
-            # Which variables that are no longer needed a window still has depends on where it begins.
-            if key != positions[-1] and opening and "<not in the history>" in "".join(shown):
-                continue
+        require(" = " in memory, f"{walk.memory} cannot be shown after {move}")
+        # An inlined call that begins at this step may or may not have been stepped into.
+        frame = f"{positions[-1]} {stack.count('#')}"
+        state = [re.sub(r"\(.*\)", "", stack), re.sub(r"^\$\d+", "", memory)]
+        for key, shown in ((positions[-1], [registers]), (frame, state)):
             require(seen.setdefault(key, shown) == shown, f"after {move}, {key}: {shown}, not {seen[key]}")
+        for number, line in enumerate((stack + local).splitlines()):
+            # Which variables that are no longer needed a window still has depends on where it begins.
+            if opening and "<not in the history>" in line:
+                lacking += 1
+            else:
+                known = variables.setdefault(f"{frame} {number}", line)
+                require(known == line, f"after {move}, {frame}: {line}, not {known}")
     for start in (index for index, move in enumerate(moves) if move.startswith("bookmark")):
         count = moves.index("reverse-stepi", start) - start - 1
         there_and_back = positions[start : start + 2 * count + 1]
@@ -167,7 +182,8 @@ def retrace(session: Session, walk: Walk, opening: Sequence[str] = (), seed: int
         require(has_run_out or there_and_back == there_and_back[::-1], f"not undone: {there_and_back}")
     distinct = len(set(positions))
     require(distinct > 20, f"only {distinct} positions were reached")
-    return f"{len(moves)} moves through {distinct} positions"
+    outside = f"; {lacking} times a variable was outside the window" if lacking else ""
+    return f"{len(moves)} moves through {distinct} positions, with {len(variables)} variables and frames{outside}"
 
 
 def main(rewarp: str, device: str, name: str, trace: str, log: str, *flags: str) -> None:
@@ -178,6 +194,8 @@ def main(rewarp: str, device: str, name: str, trace: str, log: str, *flags: str)
 
     print(compare(session, WALKS[name], Path(log), same_run=not flags, is_ptx="--emulated" in flags))
     print(retrace(session, WALKS[name]))
+    if "--emulated" in flags:
+        print(retrace(session, WALKS[name], IN_WINDOWS))
 
 
 if __name__ == "__main__":
