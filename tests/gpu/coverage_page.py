@@ -83,6 +83,7 @@ GROUPS = {
         "`__managed__` variables, optimised": "cover-managed-variables-optimised",
         "`__managed__` variables, with `-G`": "cover-managed-variables-debug",
         "`__managed__` variables, in PTX only": "cover-managed-variables-ptx",
+        "`__managed__` variables after a reset": "cover-managed-reset",
         "Mapped memory behind a stored pointer": "cover-memories-stored-pointer",
         "The same, where a kernel stored it": "cover-memories-kept-pointer",
         "80 MiB of mapped memory": "cover-memories-large",

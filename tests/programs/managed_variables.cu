@@ -24,6 +24,19 @@ static void variables() {
     puts("ok");
 }
 
+static void reset() {
+    for (unsigned round = 1; round <= 3; ++round) {
+        CHECK(cudaFree(nullptr));
+        CHECK(cudaMemcpyToSymbol(step, &round, sizeof(round)));
+        table[2] = 3, total = 0;
+        advance<<<1, kCount>>>();
+        CHECK(cudaDeviceSynchronize());
+        REQUIRE(total == 3 + round);
+        CHECK(cudaDeviceReset());
+    }
+    puts("ok");
+}
+
 __global__ void dawdle(unsigned *values) {
     for (int i = 0; i < 50000; ++i) values[0] = values[0] * 3 + 1, __threadfence();
 }
@@ -43,5 +56,5 @@ static void filled_meanwhile() {
 }
 
 int main(int, char **given) {
-    return run_mode(given, {{"variables", variables}, {"filled-meanwhile", filled_meanwhile}});
+    return run_mode(given, {{"variables", variables}, {"reset", reset}, {"filled-meanwhile", filled_meanwhile}});
 }

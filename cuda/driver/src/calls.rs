@@ -427,11 +427,17 @@ impl HostBuffer {
             return Err(CallError { call: "mmap", status: Status::OUT_OF_MEMORY });
         }
         let buffer = HostBuffer { driver, address: mapped as u64, len };
-        call!(driver.cuMemHostRegister_v2(mapped, len, HOST_REGISTER_DEVICE_MAP))?;
-        if driver.device_address_of(buffer.address)? != address {
+        buffer.pin().map(|()| buffer)
+    }
+
+    /// Gives it to the current context. Only one whose context has gone needs that again.
+    pub fn pin(&self) -> Result<()> {
+        let driver = self.driver;
+        call!(driver.cuMemHostRegister_v2(self.address as *mut c_void, self.len, HOST_REGISTER_DEVICE_MAP))?;
+        if driver.device_address_of(self.address)? != self.address {
             return Err(CallError { call: "cuMemHostRegister_v2", status: Status::NOT_SUPPORTED });
         }
-        Ok(buffer)
+        Ok(())
     }
 
     pub fn address(&self) -> u64 {

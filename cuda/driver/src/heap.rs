@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use crate::abi::{Handle, LIMIT_HEAP_SIZE};
+use crate::addresses::HEAP_STAGING;
 use crate::{CallError, Driver, HostBuffer, Shape};
 
 /// The driver keeps these addresses for itself, and fills them in the same way in every process. A heap that
@@ -12,7 +13,6 @@ use crate::{CallError, Driver, HostBuffer, Shape};
 pub const DRIVER_ADDRESSES: Range<u64> = 0x2_0000_0000..0x3_0000_0000;
 
 const PTX: &str = include_str!("heap.ptx");
-const STAGING_ADDRESS: u64 = 0x2d80_0000_0000;
 const STAGING_LEN: usize = 1 << 20;
 const BLOCK: u64 = 2 << 20;
 
@@ -30,7 +30,7 @@ impl Heap {
         let module = driver.load_module(PTX.as_bytes())?;
         let (finder, copy_kernel) =
             (driver.function(module, "find_heap")?, driver.function(module, "copy_bytes")?);
-        let mut staging = HostBuffer::at(driver, STAGING_ADDRESS, STAGING_LEN)?;
+        let mut staging = HostBuffer::at(driver, HEAP_STAGING, STAGING_LEN)?;
         let parameters = staging.address().to_le_bytes();
         driver.on_new_stream(|stream| driver.launch(finder, Shape::linear(1, 1), stream, &parameters))?;
         // The heap starts on a block, and is used from its end.
@@ -60,20 +60,20 @@ impl Heap {
     /// Repeats the low 1, 2 or 4 bytes of `value`.
     pub fn fill(&mut self, to: u64, len: u64, value: u32, element_size: u8) -> Result<(), CallError> {
         self.staging.bytes()[..4].copy_from_slice(&value.to_le_bytes());
-        self.repeat(to, STAGING_ADDRESS, len, u64::from(element_size) - 1)
+        self.repeat(to, HEAP_STAGING, len, u64::from(element_size) - 1)
     }
 
     pub fn write(&mut self, to: u64, bytes: &[u8]) -> Result<(), CallError> {
         (to..).step_by(STAGING_LEN).zip(bytes.chunks(STAGING_LEN)).try_for_each(|(to, piece)| {
             self.staging.bytes()[..piece.len()].copy_from_slice(piece);
-            self.copy(to, STAGING_ADDRESS, piece.len() as u64)
+            self.copy(to, HEAP_STAGING, piece.len() as u64)
         })
     }
 
     pub fn read(&mut self, from: u64, len: u64) -> Result<Vec<u8>, CallError> {
         let mut bytes = vec![0; len as usize];
         for (from, piece) in (from..).step_by(STAGING_LEN).zip(bytes.chunks_mut(STAGING_LEN)) {
-            self.copy(STAGING_ADDRESS, from, piece.len() as u64)?;
+            self.copy(HEAP_STAGING, from, piece.len() as u64)?;
             piece.copy_from_slice(&self.staging.bytes()[..piece.len()]);
         }
         Ok(bytes)

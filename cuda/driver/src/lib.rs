@@ -8,6 +8,7 @@
 //! ```
 
 pub mod abi;
+pub mod addresses;
 mod arrays;
 mod calls;
 mod functions;

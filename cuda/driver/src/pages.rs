@@ -3,15 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::Handle;
+use crate::addresses::PAGE_BUFFERS;
 use crate::staging::{PageList, Staging};
 use crate::{CallError, Driver, HostBuffer, Shape};
 
 /// The kernels' source.
 pub const PTX: &str = include_str!("hash.ptx");
 
-/// Terabytes from anywhere that the driver or the host's allocator puts memory, so that a wild pointer
-/// of the program's does not land in it.
-const BUFFER_ADDRESS: u64 = 0x2f00_0000_0000;
 /// Each context has a reader, with a buffer in a slot of its own.
 const SLOT_LEN: u64 = 16 << 20;
 const SLOTS: u64 = 1 << 16;
@@ -50,7 +48,7 @@ pub struct PageReader {
 impl PageReader {
     pub fn new(driver: &'static Driver) -> Result<Self, CallError> {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        let address = BUFFER_ADDRESS + MADE.fetch_add(1, Ordering::Relaxed) % SLOTS * SLOT_LEN;
+        let address = PAGE_BUFFERS + MADE.fetch_add(1, Ordering::Relaxed) % SLOTS * SLOT_LEN;
         let module = driver.load_module(PTX.as_bytes())?;
         let mut reader = PageReader {
             driver,

@@ -7,13 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::abi::Handle;
+use crate::addresses::{CHECKPOINT_STAGING, PAGE_LISTS};
 use crate::calls::{call, get};
 use crate::pages::{ENTRY_LEN, PAGE_LEN, Page, read_entries, write_entries};
 use crate::{CallError, Driver, HostBuffer, Status};
 
-/// Like the readers' buffers, these lie far from the program's memory.
-const LISTS_ADDRESS: u64 = 0x3000_0000_0000;
-const STAGING_ADDRESS: u64 = 0x3100_0000_0000;
 const RESERVATION_UNIT: u64 = 32 << 20;
 const MAPPING_UNIT: u64 = 2 << 20;
 /// Memory is mapped a piece at a time, so that a checkpoint can be given up in between.
@@ -45,7 +43,7 @@ pub struct Hashed {
 
 impl PageList {
     pub fn new(driver: &'static Driver, pages: usize) -> Result<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(LISTS_ADDRESS);
+        static NEXT: AtomicU64 = AtomicU64::new(PAGE_LISTS);
         // Freeing pinned memory waits for the GPU, so a list that is outgrown is kept, and they grow by doubling.
         let len = (pages * ENTRY_LEN).max(PAGE_LEN).next_power_of_two();
         let buffer = HostBuffer::at(driver, NEXT.fetch_add(len as u64, Ordering::Relaxed), len)?;
@@ -161,7 +159,7 @@ impl Staging {
     pub fn reserve(driver: &'static Driver, pages: usize) -> Result<Self> {
         let len = ((pages as u64 + 1) * PAGE_LEN as u64).next_multiple_of(MAPPING_UNIT);
         let reserved = len.next_multiple_of(RESERVATION_UNIT);
-        let address = get!(driver.cuMemAddressReserve(reserved as usize, 0, STAGING_ADDRESS, 0))?;
+        let address = get!(driver.cuMemAddressReserve(reserved as usize, 0, CHECKPOINT_STAGING, 0))?;
         Ok(Staging { driver, address, reserved, len, mapped: 0 })
     }
 

@@ -4,12 +4,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
+use rewarp_driver::addresses::MANAGED_VARIABLES;
+use rewarp_driver::{HostBuffer, Status};
 use rewarp_image::ManagedVariable;
-use rewarp_trace::{Span, Variable};
+use rewarp_trace::{Span, Variable, page};
 
 use crate::call::{Call, with_recording};
 use crate::interpose::driver;
@@ -58,10 +61,11 @@ type Served = (Vec<u8>, Vec<Variable>);
 
 /// `None` if the image has no managed variables, or is one that the driver is going to refuse.
 pub(super) fn serve_variables(image: &[u8]) -> Result<Option<Served>, Box<dyn std::error::Error>> {
+    static NEXT: AtomicU64 = AtomicU64::new(MANAGED_VARIABLES);
     let device = driver().current_device().unwrap_or(0);
     let (Ok(sm), Some(())) = (driver().architecture(device), with_recording(|_| ())) else { return Ok(None) };
     let Ok(code) = modules::code(image, sm) else { return Ok(None) };
-    let mut variables = code.managed_variables().unwrap_or_default();
+    let variables = code.managed_variables().unwrap_or_default();
     if variables.is_empty() {
         return Ok(None);
     }
@@ -70,16 +74,16 @@ pub(super) fn serve_variables(image: &[u8]) -> Result<Option<Served>, Box<dyn st
         driver().set_current_context(driver().retain_primary_context(device)?)?;
     }
     let mut placed = Vec::new();
-    for ManagedVariable { name, size, initial } in &mut variables {
-        let span = allocate((*size).max(1) as usize).map_err(|status| status.to_string())?;
-        initial.truncate(span.len as usize);
-        // SAFETY: the allocation is new, and at least this long.
-        unsafe { (span.start as *mut u8).copy_from(initial.as_ptr(), initial.len()) };
-        with_recording(|recording| {
-            recording.allocate_managed(span);
-            recording.reach_from_everywhere(span.start);
-        });
-        placed.push(Variable { name: name.clone(), span, constant: false });
+    for ManagedVariable { name, size, initial } in variables {
+        let span = Span::new(NEXT.fetch_add(size.max(1).next_multiple_of(page::SIZE), Relaxed), size.max(1));
+        let mut memory =
+            HostBuffer::at(driver(), span.start, span.len.next_multiple_of(page::SIZE) as usize)?;
+        memory.bytes()[..span.len as usize].iter_mut().zip(initial).for_each(|(to, byte)| *to = byte);
+        served().insert(span.start, span);
+        // Like the changed image, it is never freed.
+        let memory = Box::leak(Box::new(memory));
+        with_recording(|recording| recording.serve_variable(span, memory));
+        placed.push(Variable { name, span, constant: false });
     }
     let addresses = placed.iter().map(|variable| (&*variable.name, variable.span.start)).collect();
     Ok(Some((code.with_managed_variables_at(&addresses)?, placed)))

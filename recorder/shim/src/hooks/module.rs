@@ -203,6 +203,7 @@ pub fn cuModuleGetGlobal_v2(
     let Some(span) = (!symbol.is_null()).then(|| with_recording(served)).flatten().flatten() else {
         return call.then(|recording| recording.variable_wanted(module));
     };
+    with_recording(|recording| recording.variable_wanted(module));
     answer(address, span.start);
     answer(size, span.len as usize);
     Status::SUCCESS

@@ -11,7 +11,7 @@ use rewarp_trace::{ContextId, Event, MemoryKind, Object, Origin, Span, Texture, 
 use super::Recording;
 use crate::interpose::driver;
 
-const SHADOWS: Span = Span::new(0x2e00_0000_0000, 1 << 40);
+const SHADOWS: Span = Span::new(rewarp_driver::addresses::ARRAY_SHADOWS, 1 << 40);
 
 #[derive(Default)]
 pub struct Arrays {

@@ -9,11 +9,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rewarp_driver::HostBuffer;
 use rewarp_trace::{MemoryKind, Origin, Span, StreamId, page};
 
 use super::memory::pages_of;
 use super::streams::Awaited;
-use super::{Recording, within};
+use super::{Recording, relaxed, within};
 use crate::host;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -28,6 +29,8 @@ pub struct Regions {
     just_lent: bool,
     /// A wait for all work has run out, and that work has not been seen to end since.
     work_goes_on: bool,
+    /// The memory of `__managed__` variables, by start. A library outlives its contexts, and so does this.
+    variables: BTreeMap<u64, &'static HostBuffer>,
 }
 
 struct Region {
@@ -118,6 +121,23 @@ impl Recording {
                 Region { span, turn: Turn::Host, hashes, users: Vec::new(), is_polled: false },
             );
             self.managed.at_home += 1;
+        }
+    }
+
+    pub fn serve_variable(&mut self, span: Span, memory: &'static HostBuffer) {
+        self.managed.variables.insert(span.start, memory);
+        self.allocate_managed(span);
+        self.reach_from_everywhere(span.start);
+    }
+
+    /// Gives a variable to the calling thread's context, if the one that had it has gone.
+    pub(super) fn revive_variable(&mut self, span: Span) {
+        let Some(&memory) = self.managed.variables.get(&span.start) else { return };
+        if !self.managed.holds(span.start) {
+            match relaxed(|| memory.pin()) {
+                Ok(()) => self.serve_variable(span, memory),
+                Err(error) => self.own_call_failed(error),
+            }
         }
     }
 

@@ -240,10 +240,12 @@ impl Recording {
 
     /// The image's number in the trace, and its module in the active context.
     fn logged_module(&mut self, handle: Handle) -> Option<(ModuleId, Handle)> {
-        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
-        if let Some(logged) = image.logged.get(&context.id) {
+        let image = self.modules.images.get(&handle)?;
+        if let Some(logged) = image.logged.get(&self.contexts.active()?.id) {
             return Some((logged.id, logged.handle));
         }
+        image.served.clone().into_iter().for_each(|variable| self.revive_variable(variable.span));
+        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
         let module = match image.context {
             Some(_) => handle,
             None => Context::run(context.handle, || driver().module_of_library(handle)).ok()?,

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 
 use rewarp_driver::abi::Handle;
+use rewarp_driver::addresses;
+pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, SWEEP_FLAGS};
 use rewarp_driver::{Driver, Status};
 use rewarp_probes::TABLE_LEN;
 use rewarp_trace::{Span, SpanSet};
@@ -23,14 +25,11 @@ const MAX_SPILLED: u64 = 8 << 30;
 const HEADROOM: u64 = 4 << 30;
 
 const STASH_SLOT_LEN: u64 = 128 << 30;
-const STASH: Span = Span::new(0x2800_0000_0000, STASH_SLOTS as u64 * STASH_SLOT_LEN);
-pub const DEVICE_LOG: Span = Span::new(0x2a00_0000_0000, 512 << 20);
-pub const GUARD_TABLE: Span = Span::new(0x2b00_0000_0000, TABLE_LEN);
-/// These three are host memory, which outlives a fault.
-pub const HOST_LOG: Span = Span::new(0x2c00_0000_0000, 256 << 20);
-pub const OFFENDER_LIST: u64 = 0x2d00_0000_0000;
-pub const QUEUE_COUNTER: u64 = 0x2d40_0000_0000;
-pub const SWEEP_FLAGS: u64 = 0x2d60_0000_0000;
+const STASH: Span = Span::new(addresses::STASH, STASH_SLOTS as u64 * STASH_SLOT_LEN);
+pub const DEVICE_LOG: Span = Span::new(addresses::DEVICE_LOG, 512 << 20);
+pub const GUARD_TABLE: Span = Span::new(addresses::GUARD_TABLE, TABLE_LEN);
+pub const HOST_LOG: Span = Span::new(addresses::HOST_LOG, 256 << 20);
+const _: () = assert!(addresses::CONDITIONS == rewarp_trace::conditional::CONDITIONS.start);
 
 pub struct Memory {
     driver: &'static Driver,

@@ -1,0 +1,36 @@
+//! Where rewarp puts memory of its own, in the recorded program and in replay. It is terabytes from the program's, so
+//! that a wild pointer still faults. Each area ends where the next begins.
+
+macro_rules! areas {
+    ($($(#[$doc:meta])* $name:ident = $start:literal;)*) => {
+        $($(#[$doc])* pub const $name: u64 = $start;)*
+        const _: () = {
+            let (starts, mut next) = ([$($start as u64),*], 1);
+            while next < starts.len() {
+                assert!(starts[next - 1] < starts[next], "the areas are listed in order");
+                next += 1;
+            }
+        };
+    };
+}
+
+areas! {
+    /// Replay's restore points.
+    STASH = 0x2800_0000_0000;
+    DEVICE_LOG = 0x2a00_0000_0000;
+    GUARD_TABLE = 0x2b00_0000_0000;
+    /// This and the three after it are host memory, which outlives a fault.
+    HOST_LOG = 0x2c00_0000_0000;
+    OFFENDER_LIST = 0x2d00_0000_0000;
+    QUEUE_COUNTER = 0x2d40_0000_0000;
+    SWEEP_FLAGS = 0x2d60_0000_0000;
+    HEAP_STAGING = 0x2d80_0000_0000;
+    /// The values of conditional graph nodes. The trace format fixes this one.
+    CONDITIONS = 0x2dc0_0000_0000;
+    /// The elements of arrays, as plain rows.
+    ARRAY_SHADOWS = 0x2e00_0000_0000;
+    PAGE_BUFFERS = 0x2f00_0000_0000;
+    PAGE_LISTS = 0x3000_0000_0000;
+    CHECKPOINT_STAGING = 0x3100_0000_0000;
+    MANAGED_VARIABLES = 0x3200_0000_0000;
+}
