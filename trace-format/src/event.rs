@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Dim3, Object, Rect, Span};
+use crate::{Caller, Concurrency, Dim3, Object, Rect, Span};
 
 macro_rules! identifiers {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -179,6 +179,10 @@ pub enum Event {
     Moment,
     /// The recorder held the program until all its work had finished. It is no order of the program's own.
     Fence,
+    Concurrency(Concurrency),
+    Dialogue(crate::dialogue::Dialogue),
+    Pack(Box<crate::Pack>),
+    Host(crate::host::Host),
 }
 
 impl Event {
@@ -190,7 +194,9 @@ impl Event {
             | Event::Read { data, .. }
             | Event::Saved { data, .. }
             | Event::Source { text: data, .. }
+            | Event::Concurrency(Concurrency::Delivered { data, .. })
             | Event::Cut(Cut { hashes: data, .. }) => Some(data),
+            Event::Dialogue(dialogue) => dialogue.data_mut(),
             _ => None,
         }
     }

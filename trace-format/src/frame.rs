@@ -5,7 +5,7 @@ use twox_hash::XxHash3_64;
 use crate::{Error, Position, codec};
 
 /// The format that this release writes.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The line ending gives away a transfer that treated the file as text.
 pub(crate) const MAGIC: [u8; 8] = *b"REWARP\r\n";
@@ -26,6 +26,7 @@ impl Kind {
     pub const CUT: Kind = Kind(6);
     pub const CHECKPOINT: Kind = Kind(7);
     pub const SUMMARY: Kind = Kind(8);
+    pub const HOST: Kind = Kind(9);
 }
 
 pub(crate) type Key = [u8; 16];

@@ -20,6 +20,7 @@ pub struct Index {
     pub cuts: BTreeMap<u64, (CutInfo, usize)>,
     pub captures: HashMap<Key, usize>,
     pub fault: Option<usize>,
+    pub hosts: Vec<(Position, usize)>,
     pub intact_len: usize,
     /// Directories, and chunks that are in none.
     holders: Vec<usize>,
@@ -79,6 +80,7 @@ impl Index {
                 }
                 Kind::CAPTURE => drop(self.captures.insert(frame.key, offset)),
                 Kind::FAULT => self.fault = Some(offset),
+                Kind::HOST => self.hosts.push((at, offset)),
                 _ => {}
             }
             self.intact_len = end;

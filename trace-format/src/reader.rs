@@ -120,6 +120,10 @@ impl Trace {
         Events::new(self, &self.index.events[frames_begun.saturating_sub(1)..], first, form)
     }
 
+    pub(crate) fn host_frames(&self) -> &[(Position, usize)] {
+        &self.index.hosts
+    }
+
     pub(crate) fn file(&self) -> &[u8] {
         &self.file
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::host::Host;
 use crate::{Caller, Catalog, Context, Event, KernelId, Object, Order, Span, StreamId, TextureId, codec};
 
 #[derive(Clone, Default)]
@@ -41,6 +42,9 @@ enum Subject {
     Site,
     Ranges,
     FirstGap,
+    Chaos,
+    HostMissed,
+    HostCrash,
 }
 
 /// The events that are still in force, apart from those that the catalog holds.
@@ -81,6 +85,9 @@ impl Standing {
             Event::Order(Order::StreamDestroyed(stream)) => drop(self.kept.remove(&Subject::Stream(stream))),
             Event::Caller(Caller::At(_)) => self.keep(Subject::Site, event),
             Event::Caller(Caller::Inside(_)) => self.keep(Subject::Ranges, event),
+            Event::Concurrency(crate::Concurrency::Chaos(_)) => self.keep(Subject::Chaos, event),
+            Event::Host(Host::Missed(_)) => self.keep(Subject::HostMissed, event),
+            Event::Host(Host::Crash(_)) => self.keep(Subject::HostCrash, event),
             Event::Unsupported { .. } if !self.kept.contains_key(&Subject::FirstGap) => {
                 self.keep(Subject::FirstGap, event);
             }
@@ -103,9 +110,13 @@ impl Standing {
             | Event::Fill { .. }
             | Event::Conditional { .. }
             | Event::Order(_)
+            | Event::Concurrency(_)
             | Event::Saved { .. }
             | Event::Cut(_)
+            | Event::Dialogue(_)
             | Event::Moment
+            | Event::Pack(_)
+            | Event::Host(_)
             | Event::Fence => {}
         }
     }

@@ -96,8 +96,7 @@ impl Writer {
 
     /// [`Writer::store`] for at most one page.
     pub fn store_chunk(&mut self, bytes: &[u8]) -> Result<ChunkId, Error> {
-        let hash = blake3::hash(bytes);
-        let id = ChunkId(std::array::from_fn(|i| hash.as_bytes()[i]));
+        let id = ChunkId::of(bytes);
         if self.is_new(id) {
             self.write(Content::Payload(Kind::CHUNK), id.0, bytes)?;
         }
@@ -223,7 +222,7 @@ impl Writer {
         self.write(Content::Payload(Kind::SUMMARY), frame::position_key(self.next), &bytes)
     }
 
-    fn write_value(&mut self, kind: Kind, key: Key, value: &impl Serialize) -> Result<(), Error> {
+    pub(crate) fn write_value(&mut self, kind: Kind, key: Key, value: &impl Serialize) -> Result<(), Error> {
         let mut payload = Vec::new();
         codec::encode(value, &mut payload);
         self.write(Content::Payload(kind), key, &payload)
