@@ -5,9 +5,19 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::conditional::Step;
+use crate::dialogue::Dialogue;
 use crate::{
-    Context, Data, DeviceInfo, Ending, Event, KernelId, Module, ModuleId, Origin, Program, Rect, SpanSet,
+    Context, Data, DeviceInfo, Ending, Event, KernelId, Launch, Module, ModuleId, Origin, Program, Rect,
+    SpanSet,
 };
+
+/// CUDA's own limits on a launch.
+const MAX_BLOCK_THREADS: u64 = 1024;
+const MAX_PARAMETER_BYTES: usize = 32 << 10;
+/// Images and sources are read whole.
+const MAX_IMAGE_BYTES: u64 = 1 << 30;
+const MAX_SOURCE_BYTES: u64 = 64 << 20;
 
 /// The place before an event: how many events, and how many launches, came earlier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -109,9 +119,17 @@ impl Catalog {
         self.modules.iter().map(|module| &module.image).chain(self.sources.values())
     }
 
-    /// For one that was read from a summary: whether all its identifiers are valid.
+    /// For one that was read from a summary: whether all its identifiers and counts are valid.
     pub(crate) fn is_sound(&self) -> bool {
-        self.kernels.iter().all(|kernel| (kernel.module.0 as usize) < self.modules.len())
+        let gaps = self.errors.values().chain(self.unsupported.values()).map(|gap| gap.count);
+        let tallies = [self.allocations, self.copies, self.fills].map(|tally| tally.count);
+        let of_sites = (0..self.kernels.len() as u32).flat_map(|id| self.sites.launches_of(KernelId(id)));
+        let others = [self.streams, self.exchanges, self.fences];
+        let mut counts = gaps.chain(tallies).chain(others).chain(of_sites.map(|(_, count)| count));
+        counts.all(|count| count <= self.end.event)
+            && self.modules.iter().all(|module| module.image.size() <= MAX_IMAGE_BYTES)
+            && self.sources.values().all(|text| text.size() <= MAX_SOURCE_BYTES)
+            && self.kernels.iter().all(|kernel| (kernel.module.0 as usize) < self.modules.len())
             && self.host_pointers.keys().all(|kernel| (kernel.0 as usize) < self.kernels.len())
             && self.kernels.iter().try_fold(0, |sum, it| it.launches.checked_add(sum))
                 == Some(self.end.launch)
@@ -121,11 +139,24 @@ impl Catalog {
             && self.sites.is_sound()
     }
 
-    /// Fails if an event refers to something that has not been declared.
+    /// Fails if an event refers to something that has not been declared, or is past a limit.
     pub(crate) fn check(&self, event: &Event) -> Result<(), &'static str> {
         let kernel = |id: KernelId, otherwise| self.kernels.get(id.0 as usize).map(drop).ok_or(otherwise);
+        let launch = |it: &Launch| match (it.block.volume(), it.parameters.len()) {
+            (..=MAX_BLOCK_THREADS, ..=MAX_PARAMETER_BYTES) => {
+                kernel(it.kernel, "a launch is of an unknown kernel")
+            }
+            _ => Err("a launch has over 1,024 threads in a block, or over 32 KiB of parameters"),
+        };
         match event {
-            Event::Launch(launch) => kernel(launch.kernel, "a launch is of an unknown kernel"),
+            Event::Launch(it) | Event::Dialogue(Dialogue::Held(it)) => launch(it),
+            Event::Conditional { steps, .. } => steps
+                .iter()
+                .try_for_each(|step| if let Step::Launch(it) = step { launch(it) } else { Ok(()) }),
+            Event::Module(it) if it.image.size() > MAX_IMAGE_BYTES => Err("an image is larger than 1 GiB"),
+            Event::Source { text, .. } if text.size() > MAX_SOURCE_BYTES => {
+                Err("a source file is larger than 64 MiB")
+            }
             Event::KernelAttribute { kernel: id, .. } => kernel(*id, "an attribute is for an unknown kernel"),
             Event::HostPointer { kernel: id, .. } => kernel(*id, "a host pointer is for an unknown kernel"),
             Event::Kernel(it) if it.module.0 as usize >= self.modules.len() => {

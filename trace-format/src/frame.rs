@@ -2,7 +2,7 @@
 
 use twox_hash::XxHash3_64;
 
-use crate::{Error, Position, codec};
+use crate::{Error, Position, codec, page};
 
 /// The format that this release writes.
 pub const VERSION: u32 = 3;
@@ -27,6 +27,16 @@ impl Kind {
     pub const CHECKPOINT: Kind = Kind(7);
     pub const SUMMARY: Kind = Kind(8);
     pub const HOST: Kind = Kind(9);
+
+    /// Of a payload.
+    pub fn limit(self) -> usize {
+        match self {
+            Kind::CHUNK => page::SIZE as usize,
+            Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT => 64 << 20,
+            Kind::CUT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,
+            _ => codec::LIMIT,
+        }
+    }
 }
 
 pub(crate) type Key = [u8; 16];
@@ -87,8 +97,15 @@ impl<'a> Frame<'a> {
             return Ok(None);
         };
         let word = |at: usize| u32::from_le_bytes(field(header, at));
-        if XxHash3_64::oneshot(&header[..36]) as u32 != word(36) || word(8) as usize > codec::LIMIT {
+        if XxHash3_64::oneshot(&header[..36]) as u32 != word(36) {
             return Err(damaged(offset, "a frame's header fails its checksum"));
+        }
+        let (len, limit) = (word(8) as usize, Kind(word(0)).limit());
+        if len > limit {
+            return Err(damaged(
+                offset,
+                format!("a frame has {len} bytes, and one of its kind at most {limit}"),
+            ));
         }
         Ok(rest.get(..word(4) as usize).map(|stored| Frame {
             kind: Kind(word(0)),

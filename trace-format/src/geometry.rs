@@ -112,7 +112,8 @@ impl Rect {
     }
 
     pub fn rows(self) -> impl Iterator<Item = Span> {
-        (0..self.height).map(move |row| Span::new(self.start.saturating_add(row * self.pitch), self.width))
+        let start = move |row: u64| self.start.saturating_add(row.saturating_mul(self.pitch));
+        (0..self.height).map(move |row| Span::new(start(row), self.width))
     }
 
     /// The same bytes as one span, if the rows have nothing between them.

@@ -281,6 +281,12 @@ impl Trace {
 
     pub fn bytes(&self, data: &Data) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
+        // One chunk can be named any number of times, so a small file can ask for more than there is.
+        let room = data.size().min(data.chunks().len() as u64 * page::SIZE) as usize;
+        bytes.try_reserve_exact(room).map_err(|_| Error::Open {
+            path: self.path.clone(),
+            source: std::io::ErrorKind::OutOfMemory.into(),
+        })?;
         for piece in self.pieces(data) {
             bytes.extend(piece?);
             if bytes.len() as u64 > data.size() {
