@@ -1,6 +1,7 @@
 //! Words and numbers for the terminal.
 
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use nix::sys::signal::Signal;
 use rewarp_trace::Ending;
@@ -19,9 +20,20 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
+type Listener = Box<dyn Fn(&str) + Send + Sync>;
+
+static LISTENER: OnceLock<Listener> = OnceLock::new();
+
+/// Editors do not show standard error, so their front end takes each line of [`tell`] too.
+pub fn repeat_to(listener: impl Fn(&str) + Send + Sync + 'static) {
+    LISTENER.get_or_init(|| Box::new(listener));
+}
+
 /// A message of rewarp's own, on standard error.
 pub fn tell(message: &str) {
-    let _ = writeln!(io::stderr(), "rewarp: {}", plain(message));
+    let line = format!("rewarp: {}\n", plain(message));
+    let _ = io::stderr().write_all(line.as_bytes());
+    LISTENER.get().into_iter().for_each(|listener| listener(&line));
 }
 
 /// `1 launch`, `2 launches`.

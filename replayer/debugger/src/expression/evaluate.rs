@@ -223,7 +223,7 @@ impl<'a> Evaluator<'a> {
         Err(Error::NoSuchMember { ty: whole.ty.to_string(), name: name.to_owned() })
     }
 
-    fn generic_address(&self, area: Area, address: u64) -> Result<u64, Unknown> {
+    pub fn generic_address(&self, area: Area, address: u64) -> Result<u64, Unknown> {
         let windows = self.scene.windows().ok_or(Unknown::NotLogged);
         match area {
             Area::Shared => Ok(windows?.shared.start.wrapping_add(address)),

@@ -1,0 +1,227 @@
+//! `rewarp dap`: the Debug Adapter Protocol, on standard input and output.
+//!
+//! It drives a [`Prompt`], so the debug console takes every command of `rewarp debug`, and shows what that would
+//! print. The protocol's threads are those of the block in focus. Requests are answered one at a time, in order.
+
+mod breakpoints;
+mod memory;
+mod moving;
+mod stack;
+mod variables;
+mod wire;
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+
+use clap::{Args, FromArgMatches};
+use rewarp_debugger::Direction::{Forward, Reverse};
+use rewarp_debugger::{Doubt, Motion};
+use serde_json::{Value, json};
+
+use super::{Arguments, Outcome, Prompt};
+use wire::{Client, Handles, Printed};
+
+type Handler = fn(&mut Adapter, &Value) -> Outcome<Value>;
+
+/// Those that need an open trace.
+const REQUESTS: &[(&str, Handler)] = &[
+    ("configurationDone", Adapter::configuration_done),
+    ("setBreakpoints", Adapter::set_line_breakpoints),
+    ("setFunctionBreakpoints", Adapter::set_function_breakpoints),
+    ("setInstructionBreakpoints", Adapter::set_instruction_breakpoints),
+    ("dataBreakpointInfo", Adapter::data_breakpoint_info),
+    ("setDataBreakpoints", Adapter::set_data_breakpoints),
+    ("setExceptionBreakpoints", |_, _| Ok(json!({}))),
+    ("continue", |it, arguments| it.travel(arguments, Motion::Continue, Forward)),
+    ("reverseContinue", |it, arguments| it.travel(arguments, Motion::Continue, Reverse)),
+    ("next", |it, arguments| it.travel(arguments, Motion::Next, Forward)),
+    ("stepBack", |it, arguments| it.travel(arguments, Motion::Next, Reverse)),
+    ("stepIn", |it, arguments| it.travel(arguments, Motion::Step, Forward)),
+    ("stepOut", |it, arguments| it.travel(arguments, Motion::Finish, Forward)),
+    ("restart", Adapter::restart),
+    // `listen` has interrupted the movement, which has reported its stop.
+    ("pause", |_, _| Ok(Value::Null)),
+    ("exceptionInfo", Adapter::exception_info),
+    ("threads", Adapter::threads),
+    ("stackTrace", Adapter::stack_trace),
+    ("source", Adapter::source_text),
+    ("scopes", Adapter::scopes),
+    ("variables", Adapter::variables),
+    ("evaluate", Adapter::evaluate),
+    ("readMemory", Adapter::read_memory),
+    ("disassemble", Adapter::disassemble),
+];
+
+const CAPABILITIES: [&str; 15] = [
+    "supportsConfigurationDoneRequest",
+    "supportsStepBack",
+    "supportsSteppingGranularity",
+    "supportsRestartRequest",
+    "supportsConditionalBreakpoints",
+    "supportsHitConditionalBreakpoints",
+    "supportsFunctionBreakpoints",
+    "supportsInstructionBreakpoints",
+    "supportsDataBreakpoints",
+    "supportsExceptionInfoRequest",
+    "supportsDelayedStackTraceLoading",
+    "supportsEvaluateForHovers",
+    "supportsValueFormattingOptions",
+    "supportsReadMemoryRequest",
+    "supportsDisassembleRequest",
+];
+
+struct Adapter {
+    prompt: Prompt,
+    client: Client,
+    printed: Printed,
+    /// The editor's number for a file's first line, and for a line's first column.
+    first: (u32, u32),
+    /// Whether it opens at the first hit of the editor's breakpoints, if there are any.
+    runs_to_breakpoint: bool,
+    /// What is to be done once the request has its response.
+    due: Option<moving::Due>,
+    breakpoints: breakpoints::Breakpoints,
+    sources: stack::Sources,
+    /// These last until the next stop.
+    frames: Handles<stack::View>,
+    holders: Handles<variables::Holder>,
+    noted: Vec<Doubt>,
+}
+
+/// Reads ahead, so that a long search can be interrupted.
+fn listen(interrupt: Arc<OnceLock<Arc<AtomicBool>>>) -> mpsc::Receiver<io::Result<Value>> {
+    let (sender, requests) = mpsc::channel();
+    std::thread::spawn(move || {
+        let stop = || interrupt.get().into_iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+        while let Some(message) = wire::read_message(&mut io::stdin().lock()).transpose() {
+            match message.as_ref().map(|it| it["command"].as_str()) {
+                Ok(Some("pause" | "disconnect")) => stop(),
+                Ok(_) => {}
+                Err(_) => return drop(sender.send(message)),
+            }
+            let _ = sender.send(message);
+        }
+        stop();
+    });
+    requests
+}
+
+pub fn serve() -> Outcome<ExitCode> {
+    let (client, printed) = wire::connect()?;
+    let console = client.clone();
+    crate::text::repeat_to(move |line| drop(console.output(line)));
+    let interrupt = Arc::new(OnceLock::new());
+    let (mut printed, mut adapter, mut first) = (Some(printed), None::<Adapter>, (1, 1));
+    for request in listen(interrupt.clone()) {
+        let request = request.map_err(|error| format!("cannot read the editor's message: {error}"))?;
+        let (Some(command), true) = (request["command"].as_str(), request["seq"].is_u64()) else {
+            return Err("the editor's message is not a request with a \"seq\" and a \"command\"".into());
+        };
+        let arguments = &request["arguments"];
+        match (command, &mut adapter) {
+            ("disconnect", _) => {
+                client.respond(&request, Ok(Value::Null))?;
+                break;
+            }
+            (_, Some(adapter)) => adapter.answer(command, &request)?,
+            ("initialize", None) => {
+                first = ["linesStartAt1", "columnsStartAt1"].map(|it| (arguments[it] != false).into()).into();
+                client.respond(&request, Ok(CAPABILITIES.into_iter().map(|name| (name, true)).collect()))?;
+            }
+            ("launch" | "attach", None) => match open(arguments) {
+                Ok((mut prompt, runs_to_breakpoint)) => {
+                    interrupt.get_or_init(|| prompt.debugger.session().interrupt_flag());
+                    let printed = printed.take().expect("only one trace is opened");
+                    adapter =
+                        Some(Adapter::new(prompt, (client.clone(), printed), first, runs_to_breakpoint));
+                    client.respond(&request, Ok(Value::Null))?;
+                    client.event("initialized", Value::Null)?;
+                }
+                Err(error) => client.respond(&request, Err(error))?,
+            },
+            _ => client.respond(&request, Err("no trace is open; send a launch request first".into()))?,
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A setting of the launch request, as it would be typed.
+fn word_of(setting: &Value) -> Option<String> {
+    match setting {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone()).filter(|text| !text.is_empty()),
+        Value::Array(parts) => Some(parts.iter().filter_map(word_of).collect::<Vec<_>>().join(",")),
+        other => Some(other.to_string()),
+    }
+}
+
+/// Also gives whether nothing but the end of the trace has decided where it opens.
+fn open(settings: &Value) -> Outcome<(Prompt, bool)> {
+    let option = |name: &str| word_of(&settings[name]).map(|word| format!("--{name}={word}"));
+    let options = ["launch", "device", "timeout"].into_iter().filter_map(option);
+    let words = options.chain(["--".to_owned(), wire::text(settings, "trace")?.to_owned()]);
+    let parser = Arguments::augment_args(clap::Command::new("dap").no_binary_name(true));
+    let matches = parser.try_get_matches_from(words).map_err(|error| {
+        error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
+    })?;
+    let Arguments { replaying, launch, .. } = Arguments::from_arg_matches(&matches)?;
+    let mut prompt = Prompt::open(replaying.open()?, launch.as_ref())?;
+
+    let index =
+        |name: &str| word_of(&settings[name]).map(|word| super::movement::index_of(&word)).transpose();
+    let (block, thread, debugger) = (index("block")?, index("thread")?, &prompt.debugger);
+    let is_chosen = launch.is_some() || block.or(thread).is_some() || settings["stopOnEntry"] == true;
+    let has_failed = debugger.fault().is_some() || debugger.hang().is_some();
+    prompt.arrive()?;
+    if block.or(thread).is_some() {
+        let block = block.unwrap_or(prompt.debugger.capture().block);
+        prompt.cuda(&format!("block {block} thread {}", thread.unwrap_or(prompt.debugger.thread())))?;
+    }
+    Ok((prompt, !is_chosen && !has_failed))
+}
+
+impl Adapter {
+    fn new(prompt: Prompt, (client, printed): (Client, Printed), first: (u32, u32), runs: bool) -> Self {
+        Adapter {
+            prompt,
+            client,
+            printed,
+            first,
+            runs_to_breakpoint: runs,
+            due: None,
+            breakpoints: Default::default(),
+            sources: Default::default(),
+            frames: Handles::default(),
+            holders: Handles::default(),
+            noted: Vec::new(),
+        }
+    }
+
+    /// Only a failure to write to the editor is an error.
+    fn answer(&mut self, command: &str, request: &Value) -> Outcome {
+        self.prompt.debugger.session().interrupt_flag().store(false, Ordering::Relaxed);
+        let answer = match REQUESTS.iter().find(|(name, _)| *name == command) {
+            Some((_, handler)) => handler(self, &request["arguments"]),
+            None => Err(format!("rewarp does not take a \"{command}\" request here").into()),
+        };
+        self.show_printed()?;
+        self.client.respond(request, answer)?;
+        self.due.take().map_or(Ok(()), |due| self.carry_out(due))
+    }
+
+    fn show_printed(&mut self) -> io::Result<()> {
+        self.client.output(&self.printed.take()?)
+    }
+
+    /// Each is said once at a stop.
+    fn note(&mut self, doubts: Vec<Doubt>) -> Outcome {
+        for doubt in doubts {
+            if !self.noted.contains(&doubt) {
+                super::output::note(self.noted.push_mut(doubt))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! The protocol's messages: JSON, each behind a header that gives its length.
+
+use std::fs::File;
+use std::io::{self, BufRead, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde_json::{Value, json};
+
+use super::Outcome;
+use crate::text::plain;
+
+const MAX_HEADER_LINE: u64 = 1 << 10;
+const MAX_MESSAGE: usize = 16 << 20;
+
+/// `None` at the end of the input.
+pub fn read_message(input: &mut impl BufRead) -> io::Result<Option<Value>> {
+    let mut length = None;
+    loop {
+        let mut line = String::new();
+        if input.take(MAX_HEADER_LINE).read_line(&mut line)? == 0 {
+            return Ok(None);
+        }
+        match (line.trim().split_once(':'), length) {
+            (Some((name, value)), _) if name.eq_ignore_ascii_case("Content-Length") => {
+                let stated = value.trim().parse().ok().filter(|&length| length <= MAX_MESSAGE);
+                let complaint = || format!("a message's length must be at most {MAX_MESSAGE}, not{value}");
+                length = Some(stated.ok_or_else(|| io::Error::other(complaint()))?);
+            }
+            (Some((name, _)), _) if !name.starts_with('{') => {}
+            (None, None) if line.trim().is_empty() => {}
+            (None, Some(length)) if line.trim().is_empty() => {
+                let mut body = vec![0; length];
+                input.read_exact(&mut body)?;
+                return Ok(Some(serde_json::from_slice(&body)?));
+            }
+            _ => return Err(io::Error::other(format!("expected Content-Length, found \"{}\"", line.trim()))),
+        }
+    }
+}
+
+/// The editor, with the number of messages that it has been sent.
+#[derive(Clone)]
+pub struct Client(Arc<Mutex<(File, u64)>>);
+
+/// What the prompt's commands print.
+pub struct Printed(File);
+
+/// Takes standard output for the protocol, and puts a file in its place.
+pub fn connect() -> Outcome<(Client, Printed)> {
+    let (own, printed) = (io::stdout().as_fd().try_clone_to_owned()?, tempfile::tempfile()?);
+    nix::unistd::dup2_stdout(&printed)?;
+    Ok((Client(Arc::new(Mutex::new((own.into(), 0)))), Printed(printed)))
+}
+
+impl Printed {
+    /// All since the last call.
+    pub fn take(&mut self) -> io::Result<String> {
+        io::stdout().flush()?;
+        self.0.rewind()?;
+        let text = io::read_to_string(&self.0)?;
+        self.0.set_len(0)?;
+        self.0.rewind().map(|()| text)
+    }
+}
+
+/// The protocol leaves out a field that has no value.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|name, field| !field.is_null() || name == "dataId");
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+impl Client {
+    fn send(&self, mut message: Value) -> io::Result<()> {
+        let (file, sent) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *sent += 1;
+        message["seq"] = json!(*sent);
+        drop_nulls(&mut message);
+        let text = message.to_string();
+        file.write_all(format!("Content-Length: {}\r\n\r\n{text}", text.len()).as_bytes())
+    }
+
+    pub fn respond(&self, request: &Value, answer: Outcome<Value>) -> io::Result<()> {
+        let message = answer.as_ref().err().map(|error| plain(&error.to_string()));
+        self.send(json!({
+            "type": "response",
+            "request_seq": request["seq"],
+            "command": request["command"],
+            "success": answer.is_ok(),
+            "message": message,
+            "body": answer.unwrap_or_else(|_| json!({})),
+        }))
+    }
+
+    pub fn event(&self, name: &str, body: Value) -> io::Result<()> {
+        self.send(json!({ "type": "event", "event": name, "body": body }))
+    }
+
+    /// Whole lines, for the debug console.
+    pub fn output(&self, text: &str) -> io::Result<()> {
+        match text {
+            "" => Ok(()),
+            _ => self.event("output", json!({ "category": "console", "output": text })),
+        }
+    }
+}
+
+pub fn text<'a>(arguments: &'a Value, name: &str) -> Outcome<&'a str> {
+    Ok(arguments[name].as_str().ok_or_else(|| format!("\"{name}\" must be given, as a string"))?)
+}
+
+pub fn number(arguments: &Value, name: &str) -> Outcome<u64> {
+    Ok(arguments[name].as_u64().ok_or_else(|| format!("\"{name}\" must be given, as a number from 0 up"))?)
+}
+
+pub fn list<'a>(arguments: &'a Value, name: &str) -> &'a [Value] {
+    arguments[name].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A memory reference, plus the request's `offset`.
+pub fn address(arguments: &Value, name: &str) -> Outcome<u64> {
+    let reference = text(arguments, name)?;
+    let base =
+        reference.strip_prefix("0x").map_or(reference.parse(), |digits| u64::from_str_radix(digits, 16));
+    let base = base.map_err(|_| format!("\"{reference}\" is not an address"))?;
+    Ok(base.wrapping_add_signed(arguments["offset"].as_i64().unwrap_or(0)))
+}
+
+/// Things that the editor knows by numbers from 1. No number is used twice, so a stale one finds nothing.
+pub struct Handles<T> {
+    forgotten: u64,
+    all: Vec<T>,
+}
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Handles { forgotten: 0, all: Vec::new() }
+    }
+}
+
+impl<T: Clone> Handles<T> {
+    pub fn add(&mut self, thing: T) -> u64 {
+        self.all.push(thing);
+        self.forgotten + self.all.len() as u64
+    }
+
+    pub fn get(&self, number: u64) -> Outcome<T> {
+        let thing = number.checked_sub(self.forgotten + 1).and_then(|index| self.all.get(index as usize));
+        Ok(thing.cloned().ok_or_else(|| format!("there is no reference {number} at this stop"))?)
+    }
+
+    pub fn forget(&mut self) {
+        self.forgotten += self.all.drain(..).len() as u64;
+    }
+}
