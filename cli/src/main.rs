@@ -17,11 +17,11 @@ mod standin;
 mod text;
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rewarp_replayer::{LaunchSpec, WORKER_ARGUMENT};
 
 use session::Replaying;
@@ -78,6 +78,10 @@ enum Command {
     Dump(dump::Arguments),
     /// Check that recording, replay and stepping work on this machine
     Doctor(doctor::Arguments),
+    /// Serve an editor over the Debug Adapter Protocol, on standard input and output
+    Dap,
+    /// Print a script that completes rewarp's arguments in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = WORKER_ARGUMENT, hide = true)]
     Worker,
 }
@@ -104,8 +108,20 @@ fn run(command: Command) -> Result {
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
+        Command::Dap => debug::dap::serve(),
+        Command::Completions { shell } => print_completions(shell),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result {
+    // The generator offers hidden commands too, and panics if it cannot write.
+    let (all, mut script) = (Arguments::command(), Vec::new());
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("rewarp").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    clap_complete::generate(shell, &mut command, "rewarp", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {

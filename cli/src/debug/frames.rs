@@ -27,7 +27,7 @@ fn show_frame_line(number: usize, function: &str, between: &str, place: &str) ->
 }
 
 impl Prompt {
-    fn host_frames(&mut self) -> Outcome<Vec<HostFrame>> {
+    pub(super) fn host_frames(&mut self) -> Outcome<Vec<HostFrame>> {
         let (site, kernel) = (self.debugger.site()?, self.debugger.launch().kernel);
         Ok(site.map_or(Vec::new(), |site| sites::stack(self.debugger.trace().catalog(), site, kernel)))
     }

@@ -4,6 +4,7 @@ mod arguments;
 mod breakpoints;
 mod commands;
 mod cuda;
+pub mod dap;
 mod editor;
 mod frames;
 mod inspect;
@@ -22,7 +23,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use rewarp_debugger::{Debugger, Direction, Position};
-use rewarp_replayer::recorded_fault;
+use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
 
 use crate::is_broken_pipe;
 use crate::text::tell;
@@ -41,22 +42,7 @@ pub fn run(Arguments { replaying, launch, batch, opening }: Arguments) -> Outcom
     if !batch {
         signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupt_flag())?;
     }
-    let mut prompt = Prompt {
-        sources: Sources::beside(session.trace().path()),
-        has_recorded_fault: recorded_fault(session.trace().catalog()).is_some(),
-        debugger: Debugger::open(session, launch.as_ref())?,
-        direction: Direction::Forward,
-        window_steps: None,
-        announced: None,
-        host_frame: None,
-        bookmarks: Vec::new(),
-        links: Vec::new(),
-        watching: inspect::Watching::default(),
-        scripts: breakpoints::Scripts::default(),
-        repeat: None,
-        script_depth: 0,
-        done: false,
-    };
+    let mut prompt = Prompt::open(session, launch.as_ref())?;
     prompt.arrive()?;
     for item in &opening.0 {
         let run = |prompt: &mut Prompt| match item {
@@ -111,6 +97,25 @@ struct Prompt {
 }
 
 impl Prompt {
+    fn open(session: Session, launch: Option<&LaunchSpec>) -> Outcome<Self> {
+        Ok(Prompt {
+            sources: Sources::beside(session.trace().path()),
+            has_recorded_fault: recorded_fault(session.trace().catalog()).is_some(),
+            debugger: Debugger::open(session, launch)?,
+            direction: Direction::Forward,
+            window_steps: None,
+            announced: None,
+            host_frame: None,
+            bookmarks: Vec::new(),
+            links: Vec::new(),
+            watching: inspect::Watching::default(),
+            scripts: breakpoints::Scripts::default(),
+            repeat: None,
+            script_depth: 0,
+            done: false,
+        })
+    }
+
     /// A command that fails or is interrupted is reported, and the session goes on.
     fn attempt(&mut self, run: impl FnOnce(&mut Prompt) -> Outcome) -> Outcome {
         self.debugger.session().interrupt_flag().store(false, Ordering::Relaxed);

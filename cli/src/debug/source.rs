@@ -44,13 +44,33 @@ impl Sources {
         Sources { trace_folder: trace.with_file_name(""), files: HashMap::new(), listed: None }
     }
 
+    fn places(&self, file: &SourceFile) -> [PathBuf; 3] {
+        [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()]
+    }
+
+    /// One of `others`, or else a file in the usual places, that has the lines which are shown.
+    pub fn local_copy(
+        &mut self,
+        trace: &Trace,
+        file: &SourceFile,
+        mut others: Vec<PathBuf>,
+    ) -> Option<PathBuf> {
+        others.extend(self.places(file));
+        let lines = self.lines(trace, file);
+        let is_copy = |text: String| match lines {
+            Some(lines) => text.lines().eq(lines),
+            None => file.size.is_none_or(|size| size == text.len() as u64),
+        };
+        others.into_iter().find(|path| read_file(path).is_ok_and(|bytes| is_copy(text_of(&bytes))))
+    }
+
     /// The text that the trace has kept comes before any file.
-    fn lines(&mut self, trace: &Trace, file: &SourceFile) -> Option<&[String]> {
+    pub fn lines(&mut self, trace: &Trace, file: &SourceFile) -> Option<&[String]> {
         if !self.files.contains_key(&file.path) {
-            let places: [PathBuf; 3] =
-                [file.path.as_str().into(), self.trace_folder.join(file.name()), file.name().into()];
+            let places = self.places(file);
             let kept = trace.catalog().sources.get(&file.path).filter(|text| text.size() <= MAX_FILE_BYTES);
-            let kept = kept.and_then(|text| Some((&places[0], trace.bytes(text).ok()?)));
+            let warn = |error: &_| tell(&format!("warning: cannot read the kept {}: {error}", file.name()));
+            let kept = kept.and_then(|text| Some((&places[0], trace.bytes(text).inspect_err(warn).ok()?)));
             let found = kept
                 .into_iter()
                 .chain(places.iter().filter_map(|path: &PathBuf| Some((path, read_file(path).ok()?))));

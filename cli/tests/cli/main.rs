@@ -2,6 +2,7 @@
 
 mod coverage;
 mod debugging;
+mod editors;
 mod emulator;
 mod interposing;
 mod long_runs;
@@ -9,6 +10,7 @@ mod messages;
 mod origins;
 mod probing;
 mod sites;
+mod untrusted;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
