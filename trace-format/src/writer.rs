@@ -229,7 +229,7 @@ impl Writer {
     }
 
     fn write(&mut self, content: Content, key: Key, bytes: &[u8]) -> Result<(), Error> {
-        if bytes.len() > codec::LIMIT {
+        if matches!(content, Content::Payload(kind) if bytes.len() > kind.limit()) {
             return Err(Error::TooLarge(bytes.len()));
         }
         self.output.push(content, key, bytes).map_err(|source| self.failed(source))
