@@ -307,6 +307,15 @@ impl Trace {
         offset.map(|&offset| Frame::whole_at(&self.file, offset)?.value()).transpose()
     }
 
+    /// The blocks of a launch that have a saved history, in the order in which they were saved.
+    pub fn saved_blocks(&self, launch: u64) -> Vec<Dim3> {
+        let all = self.index.captures.iter().map(|(&key, &offset)| (offset, crate::frame::halves(key)));
+        let mut own: Vec<_> = all.filter(|&(_, (number, _))| number == launch).collect();
+        own.sort_unstable();
+        let block = |bits: u64| Dim3::new(bits as u32, (bits >> 32) as u16 as u32, (bits >> 48) as u32);
+        own.into_iter().map(|(_, (_, bits))| block(bits)).collect()
+    }
+
     pub fn saved_captures(&self) -> usize {
         self.index.captures.len()
     }
