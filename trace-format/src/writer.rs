@@ -52,6 +52,18 @@ impl Writer {
         Self::beginning_with(path, trace.intact_bytes(), trace.catalog().end)
     }
 
+    /// Goes on at the end of a whole trace whose program has ended.
+    pub fn adding_to(path: &Path) -> Result<Self, Error> {
+        let failed = |source| Error::Write { path: path.to_owned(), source };
+        let file = OpenOptions::new().append(true).open(path).map_err(failed)?;
+        file.lock().map_err(failed)?;
+        let trace = Trace::open(path)?;
+        if trace.damage().is_some() || trace.catalog().ending.is_none() {
+            return Err(failed(io::Error::other("it is damaged, or its recording has not ended")));
+        }
+        Self::at_end_of(file, path, trace.intact_bytes().len(), trace.catalog().end).map_err(failed)
+    }
+
     /// Replaces `path` with a trace that begins at `start` of another, with all that was in force there. Events
     /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint there.
     pub fn continuing(trace: &Trace, start: Position, path: &Path) -> Result<Self, Error> {
@@ -74,18 +86,22 @@ impl Writer {
             let mut file =
                 OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?;
             file.write_all(bytes)?;
-            Ok(Writer {
-                path: path.to_owned(),
-                output: Output::new(file, bytes.len() as u64)?,
-                stored: HashSet::new(),
-                events: Vec::new(),
-                frame_start: next,
-                next,
-                summary: None,
-                bytes_to_summary: EVENT_BYTES_PER_SUMMARY,
-            })
+            Self::at_end_of(file, path, bytes.len(), next)
         };
         open().map_err(|source| Error::Write { path: path.to_owned(), source })
+    }
+
+    fn at_end_of(file: std::fs::File, path: &Path, len: usize, next: Position) -> io::Result<Self> {
+        Ok(Writer {
+            path: path.to_owned(),
+            output: Output::new(file, len as u64)?,
+            stored: HashSet::new(),
+            events: Vec::new(),
+            frame_start: next,
+            next,
+            summary: None,
+            bytes_to_summary: EVENT_BYTES_PER_SUMMARY,
+        })
     }
 
     /// Stores bytes that are not stored yet, and names them for an event.
