@@ -1,15 +1,20 @@
 //! `rewarp record`
 
+mod repeating;
+
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use rewarp_driver::Status;
-use rewarp_recorder::{Budget, KeepLast, Options, Staging};
+use rewarp_driver::timing::CHAOS_VARIABLE;
+use rewarp_recorder::{Budget, KeepLast, Options, Outcome, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
-use crate::session::Device;
+use crate::session::{Device, seconds};
 use crate::text::{count, size, tell};
 use crate::{Result, info, quantities, standin};
 
@@ -38,48 +43,108 @@ pub struct Arguments {
     /// What checkpoints may save each second, before compression [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = quantities::rate)]
     disk_rate: Option<u64>,
+    /// Run the program up to N times, and keep only the trace of the first run that fails
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    until_failure: Option<u64>,
+    /// Kill a run that takes longer than this, which counts as a failure
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Delay streams at random, to bring out races; on the emulator, reorder warps too [default seed: a new one]
+    #[arg(long, value_name = "SEED", conflicts_with = "exact")]
+    #[allow(clippy::option_option)]
+    chaos: Option<Option<u64>>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
+/// As `timeout` exits.
+const EXIT_TIMED_OUT: u8 = 124;
+
+struct Recorder {
+    command: Vec<OsString>,
+    options: Options,
+    is_emulated: bool,
+    timeout: Option<Duration>,
+    /// Of the first run.
+    seed: Option<u64>,
+}
+
+struct Run {
+    outcome: Outcome,
+    has_timed_out: bool,
+    seed: Option<u64>,
+}
+
 pub fn run(arguments: Arguments) -> Result {
-    let Arguments { output, device, exact, keep_last, max_size, time_budget, disk_rate, command } = arguments;
+    let Arguments { exact, keep_last, max_size, timeout, command, .. } = arguments;
     let budget = Budget {
-        time_share: time_budget.unwrap_or(Budget::default().time_share),
-        bytes_per_second: disk_rate.unwrap_or(Budget::default().bytes_per_second),
+        time_share: arguments.time_budget.unwrap_or(Budget::default().time_share),
+        bytes_per_second: arguments.disk_rate.unwrap_or(Budget::default().bytes_per_second),
         exact,
     };
     let name = Path::new(&command[0]).file_name().unwrap_or("trace".as_ref());
-    let output = output.unwrap_or_else(|| Path::new(name).with_added_extension("rwp"));
-    let mut program = Command::new(&command[0]);
-    program.args(&command[1..]);
-    let staging = Staging::new()?;
-    let is_emulated = standin::is_wanted(device)?;
-    if is_emulated {
-        standin::install(&staging, &mut program)?;
+    let output = arguments.output.unwrap_or_else(|| Path::new(name).with_added_extension("rwp"));
+    let seed =
+        arguments.chaos.map(|seed| seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000 + 1));
+    let (options, is_emulated) =
+        (Options { budget, max_size, keep_last }, standin::is_wanted(arguments.device)?);
+    let recorder = Recorder { command, options, is_emulated, timeout, seed };
+    if let Some(runs) = arguments.until_failure {
+        return repeating::run(&recorder, &output, runs);
+    }
+    let run = recorder.record(&output, 0)?;
+    recorder.report(&run);
+    Ok(run.exit())
+}
+
+impl Recorder {
+    fn record(&self, output: &Path, earlier_runs: u64) -> Result<Run> {
+        let mut program = Command::new(&self.command[0]);
+        program.args(&self.command[1..]);
+        let seed = self.seed.map(|seed| seed.wrapping_add(earlier_runs));
+        program.env_remove(CHAOS_VARIABLE).envs(seed.map(|seed| (CHAOS_VARIABLE, seed.to_string())));
+        let staging = Staging::new()?;
+        if self.is_emulated {
+            standin::install(&staging, &mut program)?;
+        }
+        let shim = staging.unpack("librewarp-shim.so", SHIM)?;
+        let (outcome, has_timed_out) =
+            rewarp_recorder::record_within(program, &shim, output, self.options, self.timeout, tell)?;
+        Ok(Run { outcome, has_timed_out, seed })
     }
 
-    let shim = staging.unpack("librewarp-shim.so", SHIM)?;
-    let outcome =
-        rewarp_recorder::record_with(program, &shim, &output, Options { budget, max_size, keep_last }, tell)?;
-    drop(staging);
-    if outcome.traces.is_empty() && is_emulated {
-        tell(&format!("{} ran nothing on the emulator, so there is no trace", command[0].display()));
-    } else if outcome.traces.is_empty() {
-        tell(&format!(
-            "{} never used the GPU, so there is no trace; if it should have, check that it is linked dynamically \
-             against glibc, and does not clear LD_PRELOAD for the process that uses CUDA",
-            command[0].display()
-        ));
+    fn report(&self, run: &Run) {
+        let program = self.command[0].display();
+        if let Some(timeout) = self.timeout.filter(|_| run.has_timed_out) {
+            tell(&format!("{program} was killed after {timeout:?}"));
+        }
+        if run.outcome.traces.is_empty() && self.is_emulated {
+            tell(&format!("{program} ran nothing on the emulator, so there is no trace"));
+        } else if run.outcome.traces.is_empty() {
+            tell(&format!(
+                "{program} never used the GPU, so there is no trace; if it should have, check that it is linked \
+                 dynamically against glibc, and does not clear LD_PRELOAD for the process that uses CUDA"
+            ));
+        }
+        for path in &run.outcome.traces {
+            match Trace::open(path) {
+                Ok(trace) => summarize(&trace),
+                Err(error) => tell(&error.to_string()),
+            }
+        }
+        run.seed.inspect(|seed| tell(&format!("this run had --chaos {seed}")));
     }
-    for path in &outcome.traces {
-        match Trace::open(path) {
-            Ok(trace) => summarize(&trace),
-            Err(error) => tell(&error.to_string()),
+}
+
+impl Run {
+    fn exit(&self) -> ExitCode {
+        if self.has_timed_out {
+            EXIT_TIMED_OUT.into()
+        } else {
+            rewarp_recorder::exit_like(self.outcome.status)
         }
     }
-    Ok(rewarp_recorder::exit_like(outcome.status))
 }
 
 fn summarize(trace: &Trace) {

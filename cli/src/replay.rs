@@ -1,5 +1,7 @@
 //! `rewarp replay`
 
+mod cause;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -9,13 +11,37 @@ use serde_json::{Value, json};
 
 use crate::text::{count, plain};
 use crate::{EXIT_FINDING, Result, info};
+use cause::{Cause, Onward};
 
 pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
     let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
     let report = session.replay(launch)?;
-    let text = if json { format!("{:#}", as_json(&session, &report)?) } else { as_text(&session, &report)? };
-    writeln!(io::stdout(), "{text}")?;
+    let matched: Vec<_> = session.order_searches().into_iter().filter(|search| search.has_matched).collect();
+    // The emulator's own arithmetic has been measured, and replay has gone on past it.
+    let unexplained = report.divergence.as_ref().filter(|it| it.drift.is_none());
+    let cause = unexplained.map(|divergence| Cause::of(&mut session, divergence)).transpose()?;
+    if !json {
+        let orders = matched.iter().map(|search| format!("order: {search}"));
+        say(orders.chain(as_text(&session, &report)?).chain(cause.iter().flat_map(Cause::lines)))?;
+    }
+    let onward = match unexplained.zip(cause.as_ref()).filter(|_| launch.is_none()) {
+        Some((divergence, cause)) => Onward::after(&mut session, divergence, cause)?,
+        None => None,
+    };
+    if json {
+        let mut all = as_json(&session, &report)?;
+        all["orders_found"] = matched.len().into();
+        all["cause"] = cause.as_ref().map(Cause::json).into();
+        all["onward"] = onward.as_ref().map(Onward::json).into();
+        writeln!(io::stdout(), "{all:#}")?;
+    } else {
+        say(onward.iter().flat_map(|onward| onward.lines(session.trace().catalog().end.launch)))?;
+    }
     Ok(if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+}
+
+fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
+    lines.try_for_each(|line| writeln!(io::stdout(), "{}", plain(&line)))
 }
 
 fn standing(report: &Report) -> (&'static str, Option<&str>) {
@@ -40,7 +66,7 @@ fn taint<'a>(session: &'a Session, report: &Report) -> Option<(&'a str, u64)> {
     (first < report.launches.end).then_some((call, first.max(report.launches.start)))
 }
 
-fn as_text(session: &Session, report: &Report) -> Result<String> {
+fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
     let name = |launch| session.label(launch).map(|label| format!("launch {launch} {label}"));
     let mut lines = Vec::new();
     let (word, reason) = standing(report);
@@ -83,7 +109,7 @@ fn as_text(session: &Session, report: &Report) -> Result<String> {
         let exchanges = count(catalog.exchanges, "launch");
         lines.push(format!("inputs: the results of {exchanges} of this trace that may wait for a peer"));
     }
-    Ok(lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n"))
+    Ok(lines)
 }
 
 fn as_json(session: &Session, report: &Report) -> Result<Value> {

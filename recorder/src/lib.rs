@@ -20,7 +20,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rewarp_trace::Ending;
 
@@ -28,7 +28,7 @@ use collector::Collected;
 
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
-pub use signals::exit_like;
+pub use signals::{exit_like, was_interrupted};
 pub use snapshot::{Snapshot, recorded_processes};
 
 /// Names the one tool that gets a program's NVTX calls.
@@ -94,12 +94,24 @@ pub fn record(program: Command, shim: &Path, output: &Path, warn: fn(&str)) -> R
 
 /// [`record`] with other than the default budgets.
 pub fn record_with(
-    mut program: Command,
+    program: Command,
     shim: &Path,
     output: &Path,
     options: Options,
     warn: fn(&str),
 ) -> Result<Outcome, Error> {
+    record_within(program, shim, output, options, None, warn).map(|(outcome, _)| outcome)
+}
+
+/// [`record_with`] that kills the program, and its processes that use the GPU, after `limit`. It tells if it had to.
+pub fn record_within(
+    mut program: Command,
+    shim: &Path,
+    output: &Path,
+    options: Options,
+    limit: Option<Duration>,
+    warn: fn(&str),
+) -> Result<(Outcome, bool), Error> {
     check_writable(output).map_err(|source| Error::Output { path: output.to_owned(), source })?;
     let socket = shim.with_file_name("collector");
     let listener = UnixListener::bind(&socket)?;
@@ -122,6 +134,7 @@ pub fn record_with(
 
     let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
     let mut paths: Vec<PathBuf> = Vec::new();
+    let (began, mut pids, mut has_timed_out) = (Instant::now(), Vec::new(), false);
     let status = loop {
         // Looked at before the last connections are taken, so that none made earlier is missed.
         let status = child.try_wait()?.filter(|_| collectors.iter().all(JoinHandle::is_finished));
@@ -130,7 +143,15 @@ pub fn record_with(
             let pid = collector::peer_pid(&connection)?;
             let path = names::trace_path(output, pid, &paths);
             paths.push(path.clone());
+            pids.push(pid);
             collectors.push(thread::spawn(move || collector::collect(connection, pid, path, options, warn)));
+        }
+        if limit.is_some_and(|limit| began.elapsed() > limit) {
+            // A collector may still be writing for a process that has ended in time.
+            let recorded =
+                pids.iter().zip(&collectors).filter(|(_, it)| !it.is_finished()).map(|(&pid, _)| pid);
+            let own = child.try_wait()?.is_none().then(|| child.id());
+            has_timed_out |= recorded.chain(own).filter(|&pid| signals::end(pid)).count() > 0;
         }
         match status {
             Some(status) if collectors.len() == before => break status,
@@ -147,7 +168,7 @@ pub fn record_with(
         .into_iter()
         .enumerate()
         .map(|(index, trace)| trace.finish((Some(index) == last_of_child).then(|| ending.clone()), warn));
-    Ok(Outcome { status, traces: traces.collect() })
+    Ok((Outcome { status, traces: traces.collect() }, has_timed_out))
 }
 
 /// Fails before the program runs, and leaves an older trace alone until there is a new one.

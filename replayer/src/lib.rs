@@ -22,7 +22,9 @@ pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word};
-pub use session::{Found, Hang, Notice, Options, Part, Session, Touch, Touches, Watched, Window};
+pub use session::{
+    Found, Hang, Notice, Options, OrderSearch, Part, Session, Touch, Touches, Watched, Window,
+};
 pub use worker::{WORKER_ARGUMENT, serve};
 
 /// The session survives all of these. Causes are text because they cross from the worker.

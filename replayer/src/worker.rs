@@ -45,7 +45,11 @@ pub struct Setup {
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// `Report`
-    Verify,
+    Verify(Place),
+    /// `Report`
+    Retry(Place),
+    /// `Option<u64>`
+    Varying(Place, u64),
     /// `Option<(u64, Finish)>`
     RunTail,
     /// `Examination`
@@ -86,7 +90,7 @@ impl Request {
     pub fn launch(&self) -> Option<u64> {
         use Request::*;
         match *self {
-            Verify | RunTail | Gpu => None,
+            Verify(_) | Retry(_) | Varying(..) | RunTail | Gpu => None,
             Pages(launch, _) => Some(launch),
             Sweep(_) | Listings(_) => None,
             ReadAt(at, _) => Some(Position::from(at).launch),
@@ -176,10 +180,15 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
         }
     });
     loop {
-        let request;
-        (machine.timeouts, request) = receive(socket)?;
+        let (choices, request);
+        (machine.timeouts, choices, request) = receive(socket)?;
+        machine.choose(choices);
         match request {
-            Request::Verify => answer(socket, machine, |machine| machine.verify()),
+            Request::Verify(from) => answer(socket, machine, |machine| machine.verify(from.into())),
+            Request::Retry(from) => answer(socket, machine, |machine| machine.retry(from.into())),
+            Request::Varying(from, end) => {
+                answer(socket, machine, |machine| machine.first_varying(from.into(), end))
+            }
             Request::RunTail => answer(socket, machine, |machine| machine.run_tail()),
             Request::Examine(launch) => answer(socket, machine, |machine| machine.examine(launch)),
             Request::Offenders(launch) => answer(socket, machine, |machine| offenders(machine, launch)),

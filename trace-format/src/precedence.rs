@@ -157,7 +157,8 @@ impl Precedence {
         let lane = Lane(stream, *branch);
         clock.raise(lane, step);
         let awaited = self.busy.iter().map(|it| (it, clock.of(it.lane).max(it.finished)));
-        let rivals = awaited.filter(|(it, awaited)| it.latest > *awaited).map(|(it, at)| (it.lane, at)).collect();
+        let rivals =
+            awaited.filter(|(it, awaited)| it.latest > *awaited).map(|(it, at)| (it.lane, at)).collect();
         match self.busy.iter_mut().find(|it| it.lane == lane) {
             Some(busy) => busy.latest = step,
             None => self.busy.push(Busy { lane, finished: step - 1, latest: step }),
@@ -253,7 +254,8 @@ impl Precedence {
         let mut clock = graph.entry.clone();
         after.iter().filter_map(|&node| graph.clocks.get(node as usize)).for_each(|it| clock.join(it));
         let branch_of = |node: u32| graph.branches.get(node as usize).copied();
-        let continued = after.iter().find_map(|&node| branch_of(node).filter(|&it| graph.tips[it as usize] == node));
+        let continued =
+            after.iter().find_map(|&node| branch_of(node).filter(|&it| graph.tips[it as usize] == node));
         let (branch, node) = (continued.unwrap_or(graph.tips.len() as u32), graph.branches.len() as u32);
         graph.tips.resize(graph.tips.len().max(branch as usize + 1), node);
         graph.tips[branch as usize] = node;

@@ -33,4 +33,6 @@ areas! {
     PAGE_LISTS = 0x3000_0000_0000;
     CHECKPOINT_STAGING = 0x3100_0000_0000;
     MANAGED_VARIABLES = 0x3200_0000_0000;
+    /// What asynchronous copies delivered.
+    DELIVERIES = 0x3300_0000_0000;
 }

@@ -86,7 +86,8 @@ impl Driver {
         unsafe { self.cuGraphExecHostNodeSetParams(exec, node, &host) }.check("cuGraphExecHostNodeSetParams")
     }
 
-    fn graph_edges(&self, graph: Handle) -> Result<Vec<(Handle, Handle)>> {
+    /// Each as `(from, to)`.
+    pub fn graph_edges(&self, graph: Handle) -> Result<Vec<(Handle, Handle)>> {
         // SAFETY: each call below passes null arrays, or arrays of `count` entries.
         let get = |from, to, data, count: &mut usize| match unsafe {
             self.cuGraphGetEdges_v2(graph, from, to, data, count)

@@ -20,6 +20,7 @@ mod spilling;
 pub mod staging;
 mod status;
 mod table;
+pub mod timing;
 
 pub use calls::{Description, HostBuffer, Shape};
 pub use functions::{Class, Driver, LIBRARY, LoadError, class_of};

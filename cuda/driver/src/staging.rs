@@ -10,7 +10,7 @@ use crate::abi::Handle;
 use crate::addresses::{CHECKPOINT_STAGING, PAGE_LISTS};
 use crate::calls::{call, get};
 use crate::pages::{ENTRY_LEN, PAGE_LEN, Page, read_entries, write_entries};
-use crate::{CallError, Driver, HostBuffer, Status};
+use crate::{CallError, Driver, HostBuffer};
 
 const RESERVATION_UNIT: u64 = 32 << 20;
 const MAPPING_UNIT: u64 = 2 << 20;
@@ -75,16 +75,8 @@ impl PageList {
         call!(driver.cuEventRecord(self.ended, stream))
     }
 
-    fn has_reached(&self, event: Handle) -> Result<bool> {
-        let driver = self.driver;
-        match call!(driver.cuEventQuery(event)) {
-            Err(error) if error.status == Status::NOT_READY => Ok(false),
-            other => other.map(|()| true),
-        }
-    }
-
     pub fn has_ended(&self) -> Result<bool> {
-        self.has_reached(self.ended)
+        self.driver.has_reached(self.ended)
     }
 
     pub fn is_withdrawn(&self) -> bool {
@@ -95,7 +87,7 @@ impl PageList {
     /// otherwise it is running, and ends soon.
     pub fn withdraw(&self) -> Result<bool> {
         let mut entries = self.entries();
-        if !self.has_reached(self.began)?
+        if !self.driver.has_reached(self.began)?
             && let Some(count) = entries.count.take()
         {
             entries.buffer.bytes()[..count * ENTRY_LEN]
@@ -106,7 +98,7 @@ impl PageList {
             std::sync::atomic::fence(Ordering::SeqCst);
         }
         // A run that had not begun after its lengths were cleared reads only those.
-        Ok(!self.has_reached(self.began)? || self.has_ended()?)
+        Ok(!self.driver.has_reached(self.began)? || self.has_ended()?)
     }
 
     /// Once the run has ended. `None` if it was withdrawn.

@@ -3,6 +3,7 @@
 use rewarp_trace::{Cut, Data, Event, Position, Rect, Span, page};
 
 use super::Machine;
+use super::order::Ran;
 use crate::device::Finish;
 use crate::{Difference, Divergence, Drift, Error};
 
@@ -29,8 +30,9 @@ impl Machine<'_> {
     }
 
     fn apply_until(&mut self, mut stop: impl FnMut(&mut Self, &Event) -> bool) -> Result<Halt, Error> {
-        for item in self.trace.lean_events(self.state.next.event) {
-            let (at, event) = item?;
+        let mut ran = Ran::new(self.trace, &mut self.plan, self.state.next.event)?;
+        while let Some((at, event)) = ran.next(&mut self.plan)? {
+            self.state.next = at;
             if stop(self, &event) {
                 return Ok(Halt::Asked);
             }
@@ -53,6 +55,7 @@ impl Machine<'_> {
             }
             self.is_spoiled = false;
         }
+        self.state.next.launch = self.state.reached;
         Ok(Halt::EndOfTrace)
     }
 

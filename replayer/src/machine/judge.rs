@@ -52,9 +52,9 @@ pub struct Vouched {
 }
 
 impl Machine<'_> {
-    /// Replays the trace up to its end or its first divergence.
-    pub fn verify(&mut self) -> Result<Report, Error> {
-        self.restore(self.trace.start())?;
+    /// Replays the trace from its start or a checkpoint, up to its end or the first divergence.
+    pub fn verify(&mut self, start: Position) -> Result<Report, Error> {
+        self.restore(start)?;
         let (halt, skipped) = self.run_all()?;
         let mut report = self.report(halt)?;
         if let Some(Skipped { from, launches, cause }) = skipped {
@@ -65,7 +65,7 @@ impl Machine<'_> {
                 Standing::Diverged(how) => Standing::Diverged(format!("{how}; {gap}")),
                 _ => Standing::Replayed(gap),
             };
-            (report.launches.start, report.verified_up_to) = (self.trace.start().launch, from.launch);
+            (report.launches.start, report.verified_up_to) = (start.launch, from.launch);
         }
         Ok(report)
     }
@@ -82,11 +82,11 @@ impl Machine<'_> {
     /// Runs a launch, and then on to the next recorded hashes.
     pub fn examine(&mut self, number: u64) -> Result<Examination, Error> {
         self.seek(number)?;
-        let starts_recorded = self.state.restored_at.launch == number
+        let starts_recorded = self.state.restored_at.launch == self.state.reached
             && self.state.gap.is_none()
             && !self.state.surroundings.ran_conditional;
         let (at, before) = (self.state.next, self.hashes()?);
-        let halt = self.run_until(|machine, _| machine.state.next.launch > number)?;
+        let halt = self.run_until(|machine, _| machine.state.next.event > at.event)?;
         let (finish, after, report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
             _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
@@ -122,13 +122,19 @@ impl Machine<'_> {
     }
 
     fn report(&mut self, halt: Halt) -> Result<Report, Error> {
-        let state = self.state.clone();
-        let failure = if let Halt::Failed { launch, finish } = halt { Some((launch, finish)) } else { None };
-        let reached = failure.map_or(state.next.launch, |(launch, _)| launch + 1);
-        let mut divergence = state.divergence.clone().or_else(|| self.fault_divergence(halt));
-        if let Some(divergence) = divergence.as_mut().filter(|_| !self.is_spent) {
+        let mut report = self.bare_report(halt);
+        if let Some(divergence) = report.divergence.as_mut().filter(|_| !self.is_spent) {
             divergence.launch = self.last_writer(divergence)?;
         }
+        Ok(report)
+    }
+
+    /// It does not look for the last writer.
+    pub(super) fn bare_report(&self, halt: Halt) -> Report {
+        let state = self.state.clone();
+        let failure = if let Halt::Failed { launch, finish } = halt { Some((launch, finish)) } else { None };
+        let reached = failure.map_or(state.reached, |(launch, _)| launch + 1);
+        let divergence = state.divergence.clone().or_else(|| self.fault_divergence(halt));
         let gap = state.gap.map_or(String::new(), |call| format!("; the trace lacks the effect of {call}"));
         let unchecked = match (failure, halt) {
             (Some((launch, Finish::TimedOut)), _) => {
@@ -144,7 +150,7 @@ impl Machine<'_> {
             }
             (None, _) => "the recording ends with no hashes".into(),
         };
-        Ok(Report {
+        Report {
             standing: match &divergence {
                 Some(divergence) => Standing::Diverged(format!("{divergence}{gap}")),
                 None if state.checked_at.launch == reached => Standing::Verified,
@@ -156,7 +162,7 @@ impl Machine<'_> {
             cuts_checked: state.cuts_checked,
             outputs_checked: state.outputs_checked,
             failure,
-        })
+        }
     }
 
     fn fault_divergence(&self, halt: Halt) -> Option<Divergence> {
@@ -189,16 +195,17 @@ impl Machine<'_> {
         if suspects.end - suspects.start <= 1 {
             return Ok(suspects.clone().next());
         }
-        self.seek(suspects.start)?;
+        let checked = self.trace.catalog().cuts.iter().rfind(|cut| cut.at.launch <= suspects.start);
+        self.seek_event(checked.map_or(self.trace.start(), |cut| cut.at))?;
         let (mut writer, mut watched) = (None, None);
         self.run_until(|machine, event| {
             let (at, is_launch) = (machine.state.next, matches!(event, Event::Launch(_)));
             if is_launch || watched.is_some() {
                 let bytes = machine.read(place).ok();
-                if watched.take().is_some_and(|before| before != bytes) {
-                    writer = Some(at.launch - 1);
+                if let Some((launch, _)) = watched.take().filter(|(_, before)| *before != bytes) {
+                    writer = Some(launch);
                 }
-                watched = is_launch.then_some(bytes);
+                watched = is_launch.then_some((at.launch, bytes));
             }
             at.event == divergence.event
         })?;

@@ -1,10 +1,12 @@
 //! A device with the state of one moment of a trace. Events are applied one at a time, in the order in
-//! which the program asked for them; that is a valid order for any program that synchronises its streams.
+//! which the GPU ran them.
 
 mod apply;
 mod conditional;
 mod judge;
+pub mod order;
 mod queue;
+mod retrial;
 mod seek;
 mod substitute;
 mod surroundings;
@@ -35,8 +37,9 @@ pub struct Machine<'a> {
     /// The states whose memory the device has stashed, by slot.
     restore_points: BTreeMap<usize, State>,
     vouched: Option<judge::Vouched>,
-    /// The first of the launches that the device has not been waited for.
-    first_queued: Option<u64>,
+    plan: order::Plan,
+    /// The launches that the device has not been waited for.
+    queued: Vec<u64>,
     /// Memory no longer follows from `state`.
     is_spoiled: bool,
     /// A launch did not complete, so the device is of no more use.
@@ -48,6 +51,8 @@ pub struct Machine<'a> {
 #[derive(Clone, Default)]
 struct State {
     next: Position,
+    /// One more than the highest launch that has run.
+    reached: u64,
     mapped: SpanSet,
     pinned: SpanSet,
     allocations: BTreeMap<u64, Span>,
@@ -72,6 +77,7 @@ impl State {
     /// Follows an event, without touching memory.
     fn note(&mut self, event: &Event) {
         match *event {
+            Event::Launch(_) => self.reached = self.reached.max(self.next.launch + 1),
             Event::Map { span, kind } => {
                 self.mapped.insert(span);
                 if kind == MemoryKind::Pinned {
@@ -127,7 +133,8 @@ impl<'a> Machine<'a> {
             saved: BTreeMap::new(),
             restore_points: BTreeMap::new(),
             vouched: None,
-            first_queued: None,
+            plan: order::Plan::default(),
+            queued: Vec::new(),
             is_spoiled: false,
             is_spent: false,
             sweep: None,

@@ -12,7 +12,17 @@ impl Machine<'_> {
     pub(super) fn try_queue(&mut self, event: &Event) -> bool {
         let launch = match event {
             Event::Launch(launch) if self.sweep.is_none() => launch,
-            other => return matches!(other, Event::Caller(_) | Event::Order(_) | Event::Moment),
+            other => {
+                return matches!(
+                    other,
+                    Event::Caller(_)
+                        | Event::Order(_)
+                        | Event::Concurrency(_)
+                        | Event::Host(_)
+                        | Event::Dialogue(_)
+                        | Event::Moment
+                );
+            }
         };
         let objects = self.state.surroundings.objects();
         if self.state.surroundings.is_exchange || !objects.arrays.is_empty() || !objects.textures.is_empty() {
@@ -22,20 +32,22 @@ impl Machine<'_> {
         // An error is an earlier launch's fault, which awaiting it shows; or else it comes again.
         let is_queued = self.device.queue(&call).unwrap_or(false);
         if is_queued {
-            self.first_queued.get_or_insert(self.state.next.launch);
+            self.queued.push(self.state.next.launch);
         }
         is_queued
     }
 
     /// Gives the launch that did not complete, if one did not.
     pub(super) fn await_queued(&mut self) -> Result<Option<Halt>, Error> {
-        let Some(first) = self.first_queued.take() else { return Ok(None) };
-        let outcome = self.device.await_queued(&mut |index| (self.progress)(first + index));
+        let Some(&last) = self.queued.last() else { return Ok(None) };
+        let queued = std::mem::take(&mut self.queued);
+        let number = |index: u64| queued.get(index as usize).copied().unwrap_or(last);
+        let outcome = self.device.await_queued(&mut |index| (self.progress)(number(index)));
         if !matches!(outcome, Ok((_, Finish::Completed))) {
             (self.is_spoiled, self.is_spent) = (true, true);
         }
         let (index, finish) = outcome?;
-        self.timeout = self.timeouts.of(first + index);
-        Ok((finish != Finish::Completed).then_some(Halt::Failed { launch: first + index, finish }))
+        self.timeout = self.timeouts.of(number(index));
+        Ok((finish != Finish::Completed).then_some(Halt::Failed { launch: number(index), finish }))
     }
 }

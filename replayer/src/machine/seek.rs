@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
 
-use rewarp_trace::{Data, Launch, Position, Span};
+use rewarp_trace::{Data, Event, Launch, Position, Span};
 
 use super::apply::Halt;
+use super::order::{Ran, checkpoint_before};
 use super::{Machine, State};
 use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
@@ -21,16 +22,17 @@ impl Machine<'_> {
     /// Afterwards the launch is the next event. Coming back to it, or to one shortly before, costs a copy of
     /// memory on the device, if there was room to keep one.
     pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
-        let (at, launch) = self.trace.launch(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
+        let (at, launch) = self.find(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
         let checkpoint = self.checkpoint_before(at);
-        let is_on_the_way = |state: &State| state.restored_at == checkpoint && state.next <= at;
+        let is_on_the_way = |state: &State| state.restored_at == checkpoint && state.next.event <= at.event;
         self.go_back(checkpoint, is_on_the_way)?;
         for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
-            if rung < self.state.next.launch {
+            if rung < self.state.reached && rung < number {
                 continue;
             }
-            let halt = self.run_until(|it, event| {
-                it.state.next.launch == rung && matches!(event, rewarp_trace::Event::Launch(_))
+            let halt = self.run_until(|Machine { state, .. }, event| {
+                let is_rung = rung < number && state.next.launch >= rung && matches!(event, Event::Launch(_));
+                is_rung || state.next.event == at.event
             })?;
             if let Halt::Failed { launch, finish } = halt {
                 let cause = match finish {
@@ -46,11 +48,17 @@ impl Machine<'_> {
         Ok(launch)
     }
 
+    /// A launch, and the place at which it ran.
+    pub(super) fn find(&mut self, number: u64) -> Result<Option<(Position, Launch)>, Error> {
+        let Some((called, launch)) = self.trace.launch(number)? else { return Ok(None) };
+        Ok(Some((self.plan.place_of(self.trace, called)?, launch)))
+    }
+
     /// To the latest state at hand that is on the way from `checkpoint`.
     fn go_back(&mut self, checkpoint: Position, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
         let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
         let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
-        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next <= self.state.next);
+        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.event <= self.state.next.event);
         if !self.is_spoiled && is_on_the_way(&self.state) && is_ahead {
             return Ok(());
         }
@@ -89,9 +97,7 @@ impl Machine<'_> {
 
     /// The start of the trace, if there is none.
     pub(super) fn checkpoint_before(&self, at: Position) -> Position {
-        let cuts = &self.trace.catalog().cuts;
-        let mut earlier = cuts[..cuts.partition_point(|cut| cut.at <= at)].iter();
-        earlier.rfind(|cut| cut.checkpoint).map_or(self.trace.start(), |cut| cut.at)
+        checkpoint_before(self.trace, at.event)
     }
 
     /// Sets memory from the checkpoint at `cut`. That cut is the next event, so it checks the result.
@@ -108,8 +114,10 @@ impl Machine<'_> {
 
     /// [`Machine::restore`] from an earlier state, which `saved` belongs to.
     pub(super) fn restore_from(&mut self, mut state: State, cut: Position) -> Result<(), Error> {
-        for item in self.trace.lean_events(state.next.event).take((cut.event - state.next.event) as usize) {
-            let (_, event) = item?;
+        let mut ran = Ran::new(self.trace, &mut self.plan, state.next.event)?;
+        while state.next.event < cut.event
+            && let Some((_, event)) = ran.next(&mut self.plan)?
+        {
             state.note(&event);
             self.note_saved(&event);
         }
@@ -124,7 +132,7 @@ impl Machine<'_> {
 
     fn set_memory(&mut self, state: State, cut: Position) -> Result<(), Error> {
         self.adopt(State::default())?;
-        self.adopt(State { next: cut, restored_at: cut, checked_at: cut, ..state })?;
+        self.adopt(State { next: cut, reached: cut.launch, restored_at: cut, checked_at: cut, ..state })?;
         let saved = std::mem::take(&mut self.saved);
         let pages: Vec<_> =
             saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();

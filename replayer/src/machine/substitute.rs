@@ -28,7 +28,7 @@ impl Machine<'_> {
             let mut cuts = self.trace.catalog().cuts.iter();
             let Some(cut) = cuts.find(|cut| cut.checkpoint && cut.at > at) else { return Ok((halt?, None)) };
             let first = Skipped { from: self.state.checked_at, launches: 0, cause: cause.clone() };
-            skipped.get_or_insert(first).launches += cut.at.launch - at.launch;
+            skipped.get_or_insert(first).launches += cut.at.launch.saturating_sub(at.launch);
             self.restore_from(self.state.clone(), cut.at)?;
         }
     }

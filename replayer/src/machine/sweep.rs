@@ -12,6 +12,8 @@ use super::apply::Halt;
 use crate::device::Finish;
 use crate::{Error, Watched};
 
+/// An event is sought from the latest of this many launches to have run before it, or else from a checkpoint.
+const NEAR_LAUNCHES: usize = 8;
 const KEPT_SIGHTINGS: u64 = 1024;
 const KEPT_BYTES: u64 = 16 << 20;
 
@@ -109,11 +111,17 @@ impl Machine<'_> {
     /// Afterwards `at` is the next event.
     pub fn seek_event(&mut self, at: Position) -> Result<(), Error> {
         let checkpoint = self.checkpoint_before(at);
-        if !self.is_spoiled && self.state.next == at && self.state.restored_at == checkpoint {
+        if !self.is_spoiled && self.state.next.event == at.event && self.state.restored_at == checkpoint {
             return Ok(());
         }
-        let is_launch = self.trace.launch(at.launch)?.is_some_and(|(place, _)| place == at);
-        match at.launch.checked_sub((!is_launch).into()).filter(|&launch| launch >= checkpoint.launch) {
+        let mut near = None;
+        for launch in (checkpoint.launch..=at.launch).rev().take(NEAR_LAUNCHES) {
+            if self.find(launch)?.is_some_and(|(place, _)| place.event <= at.event) {
+                near = Some(launch);
+                break;
+            }
+        }
+        match near {
             Some(launch) => drop(self.seek(launch)?),
             None => self.restore(checkpoint)?,
         }

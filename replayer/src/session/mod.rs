@@ -2,6 +2,7 @@
 
 mod capturing;
 mod hanging;
+mod ordering;
 mod searching;
 mod sweeping;
 
@@ -24,6 +25,7 @@ use crate::{Error, describe_code, recorded_fault};
 
 pub use capturing::{Part, Window};
 pub use hanging::Hang;
+pub use ordering::OrderSearch;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
 
@@ -78,6 +80,7 @@ pub struct Session {
     codes: HashMap<KernelId, Arc<Code>>,
     /// Latest first.
     writes: Vec<searching::Writes>,
+    ordering: ordering::Ordering,
 }
 
 impl Session {
@@ -102,6 +105,7 @@ impl Session {
             is_past_first_window: false,
             codes: HashMap::new(),
             writes: Vec::new(),
+            ordering: Default::default(),
         })
     }
 
@@ -176,7 +180,7 @@ impl Session {
     pub fn replay(&mut self, launch: Option<u64>) -> Result<Report, Error> {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
-            None => self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &Request::Verify),
+            None => self.replay_from(self.trace.start()),
         }
     }
 
@@ -193,7 +197,10 @@ impl Session {
 
     fn find_fault(&mut self) -> Result<Option<Fault>, Error> {
         let Some((recorded, _)) = recorded_fault(self.trace.catalog()) else { return Ok(None) };
-        match self.ask(&Request::RunTail)? {
+        let end = self.trace.catalog().end.event;
+        match self.ask_in_matching_order(&Request::RunTail, |failure: &Option<_>| {
+            failure.is_none().then_some(end)
+        })? {
             Some((launch, Finish::Faulted(code))) => self.blame(launch, code).map(Some),
             _ => {
                 let warning =
@@ -229,7 +236,10 @@ impl Session {
     fn examine(&mut self, launch: u64) -> Result<Arc<Examination>, Error> {
         let examined = match self.examined.take().filter(|(known, _)| *known == launch) {
             Some(known) => known,
-            None => (launch, Arc::new(self.ask(&Request::Examine(launch))?)),
+            None => {
+                let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
+                (launch, Arc::new(self.ask_in_matching_order(&Request::Examine(launch), diverges)?))
+            }
         };
         Ok(self.examined.insert(examined).1.clone())
     }
@@ -320,7 +330,8 @@ impl Session {
         };
         let total = request.launch().unwrap_or(self.trace.catalog().end.launch);
         let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
-        let answer = worker.ask(&(timeouts, request), timeouts.usual, progress);
+        let choices = &self.ordering.plan.get_mut().choices;
+        let answer = worker.ask(&(timeouts, choices, request), timeouts.usual, progress);
         (self.notify)(Notice::Done);
         self.worker = (!worker.is_spent).then_some(worker);
         answer

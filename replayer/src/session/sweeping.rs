@@ -43,9 +43,15 @@ pub struct Touches {
 }
 
 impl Session {
-    /// The place of a launch, or that of the event after it.
+    /// The place of a launch, or that of the event after it, in the order in which the GPU ran them. Where streams
+    /// overlapped, that is not the trace's own.
     pub fn position(&self, launch: u64, after: bool) -> Result<Position, Error> {
         let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        let at = if self.trace.catalog().streams == 0 {
+            at
+        } else {
+            self.ordering.plan.borrow_mut().place_of(&self.trace, at)?
+        };
         Ok(Position { event: at.event + u64::from(after), launch: launch + u64::from(after) })
     }
 
@@ -147,7 +153,7 @@ impl Session {
         else {
             return Ok(events.start);
         };
-        let at = self.position(launch, false)?;
+        let at = Some(self.position(launch, false)?).filter(|at| events.contains(at)).unwrap_or(events.start);
         let checkpoint = self.trace.catalog().cuts.iter().rfind(|cut| cut.checkpoint && cut.at <= at);
         Ok(if is_far { checkpoint.map_or(events.start, |cut| cut.at.max(events.start)) } else { at })
     }

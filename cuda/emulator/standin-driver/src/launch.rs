@@ -11,7 +11,7 @@ use rewarp_trace::Dim3;
 
 use crate::context::{self, Context};
 use crate::image::Function;
-use crate::{Result, explain, limits, lock, page_kernels, require};
+use crate::{Result, explain, limits, lock, page_kernels, require, settings};
 
 pub const MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
 
@@ -80,7 +80,7 @@ pub fn enqueue(
     context.enqueue(stream, work).map(drop)
 }
 
-/// The seed and the clock keep their defaults, as they do in replay, which so repeats the launch exactly.
+/// Replay has the same seed and clock, and so repeats the launch exactly.
 fn run(context: &Context, kernel: &Kernel, launch: &Launch) -> Result {
     let sink = |output, text: &[u8]| match output {
         Output::Print => context.print(text),
@@ -90,6 +90,7 @@ fn run(context: &Context, kernel: &Kernel, launch: &Launch) -> Result {
         cancel: Some(&context.cancelled),
         sink: Some(&sink),
         real_time: true,
+        seed: *settings::SEED,
         heap: lock(&context.heap).map(|(span, _)| span),
         ..Options::default()
     };

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use rewarp_driver::Status;
+use rewarp_driver::timing::CHAOS_VARIABLE;
 
 use crate::{Result, explain};
 
@@ -29,6 +30,10 @@ pub static DRIVER_VERSION: LazyLock<Result<i32>> = LazyLock::new(|| {
             .filter(|it| DRIVER_VERSIONS.contains(it))
     })
 });
+
+/// For the order of warps.
+pub static SEED: LazyLock<u64> =
+    LazyLock::new(|| std::env::var(CHAOS_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(0));
 
 /// The first CUDA version with this function, as `cudaTypedefs.h` has it, or 0 for those that every driver
 /// and caller since CUDA 11.0 knows. Only functions that have a signature in the table are listed.

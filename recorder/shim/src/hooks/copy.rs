@@ -2,10 +2,11 @@ use std::ffi::c_void;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::{Handle, Memcpy2D, Memcpy3D};
-use rewarp_trace::{Rect, Span};
+use rewarp_trace::{Rect, Span, StreamId};
 
 use super::{read, slice};
-use crate::call::Call;
+use crate::call::{Call, with_recording};
+use crate::recording::Recording;
 use crate::recording::copies::Timing;
 
 /// With no stream the call is a synchronous one, on the default stream.
@@ -13,9 +14,18 @@ fn timing(stream: Option<Handle>) -> Timing {
     stream.map_or(Timing::Waited, |_| Timing::Queued)
 }
 
+fn perform(call: Call, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
+    let owed = with_recording(|recording| recording.begin_copy(call.stream(stream))).flatten();
+    call.perform(stream, |recording, stream| {
+        recording.resume_turn(owed);
+        record(recording, stream);
+        recording.end_turn();
+    })
+}
+
 fn linear(call: Call, to: u64, from: u64, size: usize, stream: Option<Handle>) -> Status {
     let rect = |start| Rect::from(Span::new(start, size as u64));
-    call.perform(stream.unwrap_or_default(), |recording, id| {
+    perform(call, stream.unwrap_or_default(), |recording, id| {
         recording.copy(&[(rect(to), rect(from))], id, timing(stream))
     })
 }
@@ -44,7 +54,7 @@ pub(super) fn strided<T: Copy + Into<Memcpy3D>>(
     copy: *const T,
     stream: Option<Handle>,
 ) -> Status {
-    call.perform(stream.unwrap_or_default(), |recording, id| {
+    perform(call, stream.unwrap_or_default(), |recording, id| {
         recording.strided_copy(read(copy).into(), id, timing(stream))
     })
 }
@@ -97,7 +107,7 @@ pub fn cuMemcpyBatchAsync_v2(
     _attribute_count: usize,
     stream: Handle,
 ) -> Status {
-    call.perform(stream, |recording, stream| {
+    perform(call, stream, |recording, stream| {
         for ((&to, &from), &size) in slice(to, count).iter().zip(slice(from, count)).zip(slice(sizes, count))
         {
             let rect = |start| Rect::from(Span::new(start, size as u64));
@@ -142,7 +152,7 @@ macro_rules! memsets {
         ) -> Status {
             let size = size_of::<$element>();
             let to = Rect { start: to, width: (width * size) as u64, height: height as u64, pitch: pitch as u64 };
-            call.perform(stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream, Timing::Queued))
+            perform(call, stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream, Timing::Queued))
         }
     )*};
 }

@@ -12,7 +12,7 @@ use crate::call::Call;
 use crate::interpose::driver;
 use crate::recording::Recording;
 use crate::recording::conditionals::Conditional;
-use crate::recording::graphs::{Step, Work};
+use crate::recording::graphs::{Step, Work, linked};
 
 const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
 
@@ -25,7 +25,7 @@ fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
         Ok(Node::Conditional) => Step::new(node, conditional(recording, node).unwrap_or(UNREADABLE)),
         other => Step::new(node, other.map_or(UNREADABLE, |it| work(recording, it))),
     };
-    reset.into_iter().chain(nodes.into_iter().map(step)).collect()
+    linked(reset.into_iter().chain(nodes.into_iter().map(step)).collect(), graph)
 }
 
 fn conditional(recording: &mut Recording, node: Handle) -> Option<Work> {

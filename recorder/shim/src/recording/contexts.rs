@@ -100,7 +100,9 @@ impl Recording {
             && let Some(&Context { device, default_stream, .. }) = self.contexts.get(id)
         {
             let ordinal = device.cast_unsigned();
-            self.log.event(Event::Context(rewarp_trace::Context { id, ordinal, default_stream }));
+            let event = Event::Context(rewarp_trace::Context { id, ordinal, default_stream });
+            self.streams.turns.precedence.follow(&event);
+            self.log.event(event);
         }
     }
 
@@ -131,7 +133,7 @@ impl Recording {
             multiprocessors: about.multiprocessors,
             emulated: super::is_emulated(),
         }));
-        Ok(())
+        self.prepare_chaos(id)
     }
 
     pub fn set_limit(&mut self, limit: i32, value: u64) {

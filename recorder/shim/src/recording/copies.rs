@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use rewarp_driver::abi::Memcpy3D;
-use rewarp_trace::{Event, Origin, Rect, Span, StreamId};
+use rewarp_trace::{Concurrency, Event, MemoryKind, Order, Origin, Rect, Span, StreamId};
 
 use super::Recording;
 use super::memory::Place;
@@ -52,10 +52,17 @@ impl Recording {
                 (Place::Device, Place::Pinned) if timing == Timing::Queued && self.waits_for_host(stream) => {
                     self.input_in_turn(from, to, Origin::Copy(stream), stream);
                 }
-                (Place::Device, _) => {
+                (Place::Device, source) => {
                     let (bytes, origin) = (self.input(from, stream, timing), Origin::Copy(stream));
                     self.note_pointers(to.bounds(), &bytes);
+                    let pinned_source = (source == Place::Pinned).then_some(from.start);
+                    if timing != Timing::Waited && self.held.is_empty() {
+                        self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
+                    }
                     self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
+                    if timing == Timing::Queued && source == Place::Pinned && self.is_on_device(to) {
+                        self.watch_delivery(to, from, &bytes, stream);
+                    }
                 }
                 (Place::Pinned, Place::Device) if timing != Timing::Waited => {
                     self.pinned.expect(to, stream);
@@ -75,8 +82,10 @@ impl Recording {
             self.work_queued();
         }
         if host_has_result {
+            self.follow_order(Order::StreamFinished(stream));
             self.host_waited(Awaited::Stream(stream));
         } else if timing == Timing::Waited {
+            self.check_sources(None);
             self.reclaim_managed();
         }
     }
@@ -95,6 +104,11 @@ impl Recording {
             self.await_host_functions(stream);
         }
         gather(from)
+    }
+
+    /// Unlike an array's shadow, or managed memory.
+    fn is_on_device(&self, rect: Rect) -> bool {
+        self.memory.region_at(rect.start).is_none_or(|(_, kind)| kind == MemoryKind::Variable)
     }
 
     pub fn is_pageable(&self, rect: Rect) -> bool {
@@ -131,6 +145,7 @@ impl Recording {
     pub(super) fn before_writing(&mut self, to: Rect) {
         self.watched.forget_contents_of(to.bounds());
         self.exchanges.forget_contents_of(to.bounds());
+        self.streams.deliveries.forget_sources_in(to.bounds());
     }
 
     /// Each layer as `(to, from)`. `None` if an end is in an array that is not recorded.
@@ -157,7 +172,6 @@ impl Recording {
         }
         if timing != Timing::InGraph && self.managed.holds(to.start) {
             self.supply_copy(to, to, stream);
-            self.work_queued();
         }
         self.before_writing(to);
         match self.memory.place(to) {
@@ -165,6 +179,9 @@ impl Recording {
                 self.work(stream, Event::Fill { to, value, element_size, stream })
             }
             _ => self.unsupported("a memset of unrecorded memory"),
+        }
+        if timing != Timing::InGraph {
+            self.work_queued();
         }
     }
 }

@@ -151,6 +151,7 @@ impl Recording {
         }
         self.stop_cuts();
         self.release_held();
+        self.finish_marks();
     }
 
     pub fn exiting(&mut self, status: i32) {
@@ -172,6 +173,7 @@ impl Recording {
             return false;
         }
         self.log.check_collector();
+        self.collect_marks();
         self.follow_up();
         // The program may be storing to managed memory.
         let is_unattended = self.cuts.next_look.is_none_or(|time| time.elapsed() > 20 * LOOK_EVERY);

@@ -6,7 +6,7 @@ use std::pin::Pin;
 
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{Handle, HostNode, MemOp, Memcpy3D, MemsetNode};
-use rewarp_trace::{Rect, Span, StreamId};
+use rewarp_trace::{Concurrency, Event, Rect, Span, StreamId};
 
 use super::Recording;
 use super::conditionals::Conditional;
@@ -24,6 +24,8 @@ pub struct Step {
     node: Handle,
     pub enabled: bool,
     pub work: Work,
+    /// The indices of the steps that it depends on, in a graph that has branches.
+    after: Option<Vec<u32>>,
 }
 
 pub enum Work {
@@ -57,7 +59,7 @@ pub struct Deferred {
 
 impl Step {
     pub fn new(node: Handle, work: Work) -> Self {
-        Step { node, enabled: true, work }
+        Step { node, enabled: true, work, after: None }
     }
 
     pub fn replace_work(&mut self, work: Work) {
@@ -66,6 +68,23 @@ impl Step {
             (old, new) => *old = new,
         }
     }
+}
+
+/// Notes a graph's edges in its steps. One that is a chain needs none, and one whose work may be held back or has
+/// conditions counts as a chain.
+pub fn linked(mut steps: Vec<Step>, graph: Handle) -> Vec<Step> {
+    let is_plain = |work: &Work| !matches!(work, Work::MemoryOperations(_) | Work::ResetConditions(_));
+    let Ok(edges) = driver().graph_edges(graph) else { return steps };
+    let indices: HashMap<_, _> = steps.iter().map(|step| step.node).zip(0u32..).collect();
+    let mut after = vec![Vec::new(); steps.len()];
+    for (&from, &to) in edges.iter().filter_map(|(from, to)| indices.get(from).zip(indices.get(to))) {
+        after[to as usize].push(from);
+    }
+    let is_chain = after.iter().skip(1).zip(0..).all(|(after, before)| after.contains(&before));
+    if !is_chain && enabled(&steps).into_iter().all(is_plain) {
+        steps.iter_mut().zip(after).for_each(|(step, after)| step.after = Some(after));
+    }
+    steps
 }
 
 /// The driver accepts only a graph of the same shape.
@@ -129,8 +148,9 @@ impl Recording {
         });
         regions.retain(|region| self.watched.shared_at(region.start).is_none());
         let relays = self.install_relays(exec, &flat, &regions);
+        self.begin_turn(stream, &regions);
         if relays.is_empty() {
-            flat.into_iter().for_each(|step| self.log_work(&step.work, handle, stream));
+            self.log_steps(&steps, stream, |recording, step| recording.log_work(&step.work, handle, stream));
         }
         self.graphs.instantiate(exec, steps);
         (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: regions.len() })
@@ -162,14 +182,27 @@ impl Recording {
         relays.iter().for_each(|relay| relay.uninstall(exec));
         let mut relays = self.relayed(relays, stream);
         let steps = self.graphs.0.remove(&exec).unwrap_or_default();
-        for step in enabled_steps(&steps) {
-            self.log_work(&step.work, handle, stream);
+        self.log_steps(&steps, stream, |recording, step| {
+            recording.log_work(&step.work, handle, stream);
             if let Some(relay) = relays.iter_mut().find(|relay| relay.is_for(step.node)) {
-                self.log_left(relay, regions, stream);
+                recording.log_left(relay, regions, stream);
             }
-        }
+        });
         self.host_functions.graph_logged();
         self.graphs.instantiate(exec, steps);
+    }
+
+    /// A child graph's steps count as a chain within their node.
+    fn log_steps(&mut self, steps: &[Step], stream: StreamId, mut log: impl FnMut(&mut Self, &Step)) {
+        if !self.held.is_empty() || steps.iter().any(|step| step.after.is_none()) {
+            return enabled_steps(steps).into_iter().for_each(|step| log(self, step));
+        }
+        for step in steps {
+            let after = step.after.clone().unwrap_or_default();
+            self.log.event(Event::Concurrency(Concurrency::Node { stream, after }));
+            enabled_steps(std::slice::from_ref(step)).into_iter().for_each(|step| log(self, step));
+        }
+        self.log.event(Event::Concurrency(Concurrency::GraphEnd(stream)));
     }
 
     fn add_needs_of(&mut self, work: &Work, needs: &mut Needs) {

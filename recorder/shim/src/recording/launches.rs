@@ -61,7 +61,9 @@ impl Recording {
         let Some(stream) = self.launching_stream(stream, function) else { return Prepared::Nothing };
         let Some(kernel) = self.logged_kernel(function) else { return Prepared::Unknown };
         let (id, parameters, duties) = (kernel.id, pack(&kernel.layout), Duties::of_launching(kernel));
-        self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
+        let regions =
+            self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
+        self.begin_turn(stream, &regions);
         Prepared::Launch(describe(id, shape, stream, parameters))
     }
 

@@ -173,6 +173,7 @@ impl Recording {
 
     /// The work that [`Recording::lend_managed`] was for is queued.
     pub fn work_queued(&mut self) {
+        self.end_turn();
         if std::mem::take(&mut self.managed.just_lent) {
             let fresh = self.managed.all.values_mut().filter(|region| region.turn == Turn::JustLent);
             fresh.for_each(|region| region.turn = Turn::Lent);

@@ -172,6 +172,7 @@ impl Recording {
 
     pub fn free(&mut self, address: u64) {
         if self.memory.allocations.contains_key(&address) {
+            self.will_drain();
             // It may be the last chance to see what the kernels left there.
             self.offer_cut();
             self.free_in_stream(address);

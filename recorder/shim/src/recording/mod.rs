@@ -74,6 +74,7 @@ impl Recording {
     pub fn error(&mut self, call: &str, status: Status) {
         if status.is_fault() {
             self.release_held();
+            self.finish_marks();
             self.context_faulted();
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);

@@ -1,5 +1,10 @@
 //! Streams and events: their numbers in the trace, and whether any still has work.
 
+mod chaos;
+mod deliveries;
+mod marks;
+mod turns;
+
 use std::cell::Cell;
 use std::time::Duration;
 
@@ -37,6 +42,10 @@ pub struct Streams {
     pub(super) out_of_sight: FxHashMap<StreamId, ContextId>,
     /// Streams on which a capture began, and has not ended.
     capturing: Vec<Handle>,
+    pub(super) turns: turns::Turns,
+    pub(super) deliveries: deliveries::Deliveries,
+    marks: marks::Marks,
+    chaos: Option<chaos::Chaos>,
 }
 
 impl Streams {
@@ -65,6 +74,9 @@ impl Streams {
         self.capturing.retain(|handle| self.ids.get(handle).is_some_and(|(_, owner)| *owner != id));
         self.ids.retain(|_, (_, owner)| *owner != id);
         self.out_of_sight.retain(|_, owner| *owner != id);
+        if self.marks.forget_context(id) {
+            self.deliveries = Default::default();
+        }
     }
 
     /// Asking about a stream during a capture would spoil the capture.
@@ -153,7 +165,7 @@ impl Recording {
             }
             _ => drop(self.streams.ids.insert(handle, (stream, context))),
         }
-        self.log.event(Event::Order(Order::StreamCreated { stream, blocking }));
+        self.log_order(Order::StreamCreated { stream, blocking });
         Some(stream)
     }
 
@@ -195,17 +207,21 @@ impl Recording {
     }
 
     pub fn destroy_stream(&mut self, handle: Handle) {
-        let Some((stream, context)) = self.streams.ids.remove(&handle) else { return };
+        let Some(&(stream, context)) = self.streams.ids.get(&handle) else { return };
         if !self.streams.may_ask() || driver().is_idle(handle) != Ok(true) {
             self.streams.out_of_sight.insert(stream, context);
+            self.mark_if_unmarked(stream);
+        } else {
+            self.streams.turns.forget(stream);
         }
+        self.streams.ids.remove(&handle);
         self.order(stream, Order::StreamDestroyed(stream));
     }
 
     pub fn stream_finished(&mut self, handle: Handle) {
         if let Some((stream, _)) = self.known_stream(handle) {
             self.release_held_for(stream);
-            self.log.event(Event::Order(Order::StreamFinished(stream)));
+            self.log_order(Order::StreamFinished(stream));
             self.host_waited(Awaited::Stream(stream));
         }
     }
@@ -216,7 +232,7 @@ impl Recording {
         if let Some(id) = known.filter(|it| [it.handle, Handle::NULL].contains(&context)).map(|it| it.id) {
             self.release_held();
             self.activate(id);
-            self.log.event(Event::Order(Order::DeviceFinished));
+            self.log_order(Order::DeviceFinished);
             self.host_waited(Awaited::Context(id));
         }
     }
@@ -256,7 +272,7 @@ impl Recording {
     pub fn marker_finished(&mut self, event: Handle) {
         if let Some(&(marker, stream)) = self.streams.markers.get(&event) {
             self.release_held_up_to(marker);
-            self.log.event(Event::Order(Order::MarkerFinished(marker)));
+            self.log_order(Order::MarkerFinished(marker));
             self.pinned.host_may_know();
             self.reclaim_pinned(|recording, stream| recording.is_idle(stream) == Some(true));
             self.reclaim_managed_from(None, Some(stream));
@@ -267,10 +283,12 @@ impl Recording {
     pub fn host_function(&mut self, stream: StreamId) {
         self.order(stream, Order::HostFunction(stream));
         self.pinned.host_may_know();
+        self.streams.deliveries.forget_sources();
         self.host_functions.queued(stream);
     }
 
     fn order(&mut self, stream: StreamId, order: Order) {
+        self.follow_order(order);
         self.work(stream, Event::Order(order));
     }
 }

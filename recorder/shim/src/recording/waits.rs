@@ -6,7 +6,9 @@
 use std::collections::{HashMap, VecDeque};
 
 use rewarp_driver::abi::MemOp;
-use rewarp_trace::{Caller, ContextId, Data, Event, MarkerId, Order, Origin, Rect, Span, StreamId};
+use rewarp_trace::{
+    Caller, Concurrency, ContextId, Data, Event, MarkerId, Order, Origin, Rect, Span, StreamId,
+};
 
 use super::Recording;
 use super::host_functions::Reading;
@@ -114,6 +116,8 @@ impl Recording {
     }
 
     pub fn memory_operations(&mut self, operations: &[MemOp], stream: StreamId) {
+        self.streams.turns.bury(stream);
+        self.streams.deliveries.forget_sources();
         for &operation in operations {
             match operation.kind {
                 MemOp::WAIT_32 | MemOp::WAIT_64 => self.hold(stream, Entry::Wait(operation)),
@@ -151,7 +155,9 @@ impl Recording {
         while let Some(index) = self.held.first_ready().or_else(|| insists(&self.held).then_some(0)) {
             match self.held.entries.remove(index) {
                 None => break,
-                Some((_, Entry::Wait(_))) => {}
+                Some((stream, Entry::Wait(_))) => {
+                    self.log.event(Event::Concurrency(Concurrency::Joined(stream)))
+                }
                 Some((stream, Entry::Store(store))) => self.log_store(store, stream),
                 Some((_, Entry::Input { bytes, to, origin })) => {
                     self.before_writing(to);
@@ -173,6 +179,7 @@ impl Recording {
         let to = Span::new(store.address, store.width() as u64).into();
         if matches!(self.memory.place(to), Place::Device | Place::Pinned) {
             let data = Data::Inline(store.value.to_le_bytes()[..store.width()].to_vec());
+            self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source: None }));
             self.log.event(Event::Write { to, data, origin: Origin::Copy(stream) });
         } else {
             self.unsupported("a stream's store to unrecorded memory");

@@ -1,0 +1,82 @@
+//! `rewarp record --until-failure`
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use rewarp_replayer::{describe_code, recorded_fault};
+use rewarp_trace::{Ending, Trace};
+
+use super::{Recorder, Run};
+use crate::text::{count, tell};
+use crate::{EXIT_FINDING, Result};
+
+fn describe(ending: &Ending) -> Option<String> {
+    match ending {
+        Ending::Exited(0) | Ending::Gone | Ending::Abandoned(_) => None,
+        Ending::Exited(code) => Some(format!("exited with status {code}")),
+        Ending::Signalled(signal) => Some(format!("was ended by signal {signal}")),
+    }
+}
+
+/// How a run failed, if it did. A program may ignore a fault, so the traces are asked too.
+fn failure_of(run: &Run) -> Option<String> {
+    let status = run.outcome.status;
+    let ending = status.code().map_or(Ending::Signalled(status.signal().unwrap_or(0)), Ending::Exited);
+    let mut faults =
+        run.outcome.traces.iter().filter_map(|path| recorded_fault(Trace::open(path).ok()?.catalog()));
+    match (run.has_timed_out, faults.next()) {
+        (true, _) => Some("it timed out".into()),
+        (_, Some((code, _))) => Some(format!("a kernel failed with {}", describe_code(code))),
+        _ => describe(&ending).map(|how| format!("it {how}")),
+    }
+}
+
+/// Each run is recorded in a folder of its own beside `output`, so one that passes replaces nothing.
+pub fn run(recorder: &Recorder, output: &Path, runs: u64) -> Result {
+    let cannot_write = |cause: &dyn std::fmt::Display| {
+        format!("cannot write {}: {cause}; choose another place with -o", output.display())
+    };
+    let name =
+        output.file_name().filter(|_| !output.is_dir()).ok_or_else(|| cannot_write(&"it is a directory"))?;
+    let parent = std::path::absolute(output)?.with_file_name("");
+    for number in 1..=runs {
+        let folder = tempfile::Builder::new()
+            .prefix(".rewarp-")
+            .tempdir_in(&parent)
+            .map_err(|it| cannot_write(&it))?;
+        let mut run = recorder.record(&folder.path().join(name), number - 1)?;
+        let (failure, is_interrupted) = (failure_of(&run), rewarp_recorder::was_interrupted());
+        match &failure {
+            None if is_interrupted => {
+                tell(&format!("interrupted after {} with no failure", count(number, "run")));
+                return Ok(ExitCode::from(130));
+            }
+            None if run.outcome.traces.is_empty() && number == 1 => recorder.report(&run),
+            None => {}
+            // It may be a hang that the user has ended, so its trace is kept.
+            Some(_) if is_interrupted => tell(&format!("run {number} of {runs} was interrupted")),
+            Some(how) => tell(&format!("run {number} of {runs} failed: {how}")),
+        }
+        if failure.is_some() {
+            for path in &mut run.outcome.traces {
+                let kept = output.with_file_name(path.file_name().unwrap_or(name));
+                if let Err(error) = std::fs::rename(&*path, &kept) {
+                    let place = folder.keep();
+                    return Err(format!(
+                        "cannot write {}: {error}; the run is in {}",
+                        kept.display(),
+                        place.display()
+                    )
+                    .into());
+                }
+                *path = kept;
+            }
+            drop(folder);
+            recorder.report(&run);
+            return Ok(if run.outcome.status.success() { ExitCode::from(EXIT_FINDING) } else { run.exit() });
+        }
+    }
+    tell(&format!("no failure in {}, so no trace is kept", count(runs, "run")));
+    Ok(ExitCode::SUCCESS)
+}

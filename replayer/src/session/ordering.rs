@@ -1,0 +1,214 @@
+//! What to do about a divergence: try the other orders that the recording allows, look for a launch that does not
+//! repeat, and go on from the next checkpoint.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::mem::take;
+use std::time::{Duration, Instant};
+
+use rewarp_trace::Position;
+use serde::de::DeserializeOwned;
+
+use super::{Notice, Session};
+use crate::device::{Finish, Timeouts};
+use crate::launches::no_such_number;
+use crate::machine::order::{Choices, Plan, alternatives, checkpoint_before, episodes};
+use crate::worker::Request;
+use crate::{Divergence, Error, Report};
+
+/// For one stretch between two sets of hashes.
+const MAX_TRIES: u32 = 64;
+/// For all stretches together.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// In another order a kernel may wait for ever. It gets this, and four times what the whole stretch took.
+const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Ordering {
+    pub plan: RefCell<Plan>,
+    /// By the event of the cut before the stretch.
+    searches: BTreeMap<u64, OrderSearch>,
+    spent: Duration,
+    /// No search may change the order.
+    is_fixed: bool,
+}
+
+/// How the search for an order of overlapping work has gone, in one stretch between two sets of hashes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OrderSearch {
+    /// Besides the order that the marks suggest.
+    pub tried: u32,
+    pub has_matched: bool,
+    /// It ran out of tries or time.
+    pub is_cut_short: bool,
+}
+
+impl std::fmt::Display for OrderSearch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let outcome = match (self.has_matched, self.is_cut_short) {
+            (true, _) => "the last matches the recording",
+            (false, true) => "none matches the recording, and the search stopped there",
+            (false, false) => "none matches the recording",
+        };
+        write!(f, "work on different streams overlapped; of {} orders tried, {outcome}", self.tried + 1)
+    }
+}
+
+/// A difference that the emulator's arithmetic may explain is not put down to order.
+pub(super) fn divergence_of(report: &Report) -> Option<u64> {
+    report.divergence.as_ref().filter(|it| it.drift.is_none()).map(|it| it.event)
+}
+
+/// More is better.
+fn merit(report: &Report) -> (bool, u64) {
+    let is_stuck = matches!(report.failure, Some((_, Finish::TimedOut)));
+    (
+        report.divergence.is_none() && !is_stuck,
+        if is_stuck { 0 } else { report.cuts_checked + report.outputs_checked },
+    )
+}
+
+impl Session {
+    /// The searches so far, in the order of their stretches.
+    pub fn order_searches(&self) -> Vec<OrderSearch> {
+        self.ordering.searches.values().copied().filter(|it| it.tried > 0 || it.is_cut_short).collect()
+    }
+
+    /// The search that failed to mend this, if work overlapped before it.
+    pub fn order_search(&self, divergence: &Divergence) -> Option<OrderSearch> {
+        let search = self.ordering.searches.get(&self.cut_before(divergence.event).event)?;
+        Some(*search).filter(|it| it.tried > 0 || it.is_cut_short)
+    }
+
+    /// Of the event that has this place in the trace: its rank in the order in which the GPU ran them.
+    pub fn rank_of(&self, called: Position) -> Result<u64, Error> {
+        Ok(self.ordering.plan.borrow_mut().place_of(&self.trace, called)?.event)
+    }
+
+    /// Asks as if no stream had overtaken another around this launch. The answer is then not of the recorded run, so
+    /// the session keeps nothing of it.
+    pub fn in_call_order<T>(&mut self, launch: u64, ask: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
+        let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        let episodes = episodes(&self.trace, self.cut_before(at.event), at.event + 1)?;
+        let mut choices = self.ordering.plan.borrow().choices.clone();
+        choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
+        let kept =
+            (self.ordering.plan.replace(Plan::new(choices)), self.examined.take(), take(&mut self.captures));
+        self.ordering.is_fixed = true;
+        let answer = ask(self);
+        self.ordering.is_fixed = false;
+        (*self.ordering.plan.get_mut(), self.examined, self.captures) = kept;
+        self.writes.clear();
+        Ok(answer)
+    }
+
+    /// The first suspect that was seen to give two results for one input, in a few more replays.
+    pub fn first_varying(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
+        self.ask(&Request::Varying(self.cut_before(divergence.event).into(), divergence.event))
+    }
+
+    /// Replays from the first checkpoint that this has no part in, to the end or the next divergence. `None` if no
+    /// launch follows one.
+    pub fn replay_after(&mut self, divergence: &Divergence) -> Result<Option<Report>, Error> {
+        let catalog = self.trace.catalog();
+        let next = catalog.cuts.iter().find(|cut| {
+            cut.checkpoint && cut.at.event >= divergence.event && cut.at.launch > divergence.suspects.start
+        });
+        let next = next.map(|cut| cut.at).filter(|at| at.launch < catalog.end.launch);
+        next.map(|from| self.replay_from(from)).transpose()
+    }
+
+    pub(super) fn replay_from(&mut self, start: Position) -> Result<Report, Error> {
+        let (timeouts, mut from) = (Timeouts { short_from: None, ..self.timeouts }, start);
+        loop {
+            let report: Report = self.ask_within(timeouts, &Request::Verify(from.into()))?;
+            match divergence_of(&report) {
+                // What came before is not replayed again for each stretch that is mended, but once at the end.
+                Some(event) if self.mend_order(event)? => {
+                    from = checkpoint_before(&self.trace, self.cut_before(event).event).max(start);
+                }
+                _ if from == start => return Ok(report),
+                _ => from = start,
+            }
+        }
+    }
+
+    /// `diverges` gives the event at which an answer differs from the recording.
+    pub(super) fn ask_in_matching_order<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        diverges: impl Fn(&T) -> Option<u64>,
+    ) -> Result<T, Error> {
+        loop {
+            let answer = self.ask(request)?;
+            let Some(event) = diverges(&answer) else { return Ok(answer) };
+            if !self.mend_order(event)? {
+                let search = self.ordering.searches.get(&self.cut_before(event).event);
+                if let Some(search) = search.filter(|it| it.tried > 0 && !it.has_matched) {
+                    (self.notify)(Notice::Warning(&search.to_string()));
+                }
+                return Ok(answer);
+            }
+        }
+    }
+
+    fn cut_before(&self, event: u64) -> Position {
+        self.trace
+            .catalog()
+            .cuts
+            .iter()
+            .rfind(|cut| cut.at.event < event)
+            .map_or(self.trace.start(), |cut| cut.at)
+    }
+
+    /// True if the stretch that has this event now has an order in which it matches. Each is searched once.
+    fn mend_order(&mut self, event: u64) -> Result<bool, Error> {
+        let from = self.cut_before(event);
+        if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
+            return Ok(false);
+        }
+        let (began, mut best) = (Instant::now(), self.ordering.plan.borrow().choices.clone());
+        let search = self.search_orders(from, &mut best);
+        self.ordering.plan.replace(Plan::new(best));
+        self.ordering.spent += began.elapsed();
+        Ok(self.ordering.searches.entry(from.event).or_insert(search?).has_matched)
+    }
+
+    /// An order that gets past more outputs than `best` takes its place, and the search goes on from that.
+    fn search_orders(&mut self, from: Position, best: &mut Choices) -> Result<OrderSearch, Error> {
+        let catalog = self.trace.catalog();
+        let end = catalog.cuts.iter().find(|cut| cut.at.event > from.event).map_or(catalog.end, |cut| cut.at);
+        let (episodes, mut search) = (episodes(&self.trace, from, end.event)?, OrderSearch::default());
+        if alternatives(&episodes, best).next().is_none() {
+            return Ok(search);
+        }
+        let (began, request) = (Instant::now(), Request::Retry(from.into()));
+        let mut report: Report = self.ask(&request)?;
+        let usual = self.timeouts.usual.min(LEAST_TIMEOUT + 4 * began.elapsed());
+        let mut seen = HashSet::from([best.clone()]);
+        while let Some(event) = divergence_of(&report) {
+            let (known, mut better) = (episodes.partition_point(|it| it.first_event() <= event), None);
+            for choices in alternatives(&episodes[..known], best) {
+                search.is_cut_short =
+                    search.tried == MAX_TRIES || self.ordering.spent + began.elapsed() > PATIENCE;
+                if search.is_cut_short {
+                    break;
+                }
+                if seen.insert(choices.clone()) {
+                    search.tried += 1;
+                    self.ordering.plan.replace(Plan::new(choices.clone()));
+                    let tried: Report = self.ask_within(Timeouts { usual, ..self.timeouts }, &request)?;
+                    if merit(&tried) > merit(&report) {
+                        better = Some((choices, tried));
+                        break;
+                    }
+                }
+            }
+            let Some(better) = better else { return Ok(search) };
+            (*best, report) = better;
+            search.has_matched = merit(&report).0;
+        }
+        Ok(search)
+    }
+}
