@@ -10,6 +10,7 @@ mod origins;
 mod quantities;
 mod record;
 mod replay;
+mod rerun;
 mod session;
 mod sites;
 mod snapshot;
@@ -76,6 +77,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Write the allocations before or after a launch to a file that numpy reads
     Dump(dump::Arguments),
+    /// Run the program again, with its GPU work answered from a trace
+    Rerun(rerun::Arguments),
     /// Check that recording, replay and stepping work on this machine
     Doctor(doctor::Arguments),
     /// Serve an editor over the Debug Adapter Protocol, on standard input and output
@@ -89,8 +92,9 @@ enum Command {
 /// clap has no long options with one dash, and gdb's users type two such.
 fn arguments() -> Vec<OsString> {
     let mut words: Vec<_> = std::env::args_os().collect();
-    if words.get(1).is_some_and(|command| command == "debug") {
-        for word in words.iter_mut().filter(|word| *word == "-ex" || *word == "-batch") {
+    if words.get(1).is_some_and(|command| command == "debug" || command == "rerun") {
+        let own = words.iter_mut().take_while(|word| *word != "--");
+        for word in own.filter(|word| *word == "-ex" || *word == "-batch") {
             *word = OsString::from_iter(["-".as_ref(), word.as_os_str()]);
         }
     }
@@ -110,6 +114,7 @@ fn run(command: Command) -> Result {
         Command::Dump(arguments) => dump::run(arguments),
         Command::Dap => debug::dap::serve(),
         Command::Completions { shell } => print_completions(shell),
+        Command::Rerun(arguments) => rerun::run(arguments),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

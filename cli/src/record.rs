@@ -18,7 +18,7 @@ use crate::session::{Device, seconds};
 use crate::text::{count, size, tell};
 use crate::{Result, info, quantities, standin};
 
-const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));
+pub const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));
 
 #[derive(clap::Args)]
 pub struct Arguments {

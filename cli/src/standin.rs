@@ -35,7 +35,7 @@ pub fn is_wanted(device: Option<Device>) -> Result<bool> {
     Ok(true)
 }
 
-fn find_gpu() -> Result<()> {
+pub fn find_gpu() -> Result<()> {
     let driver = Driver::load()?;
     let is_hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     // Starting the driver is slow where there is a GPU, and the program does it again anyway.

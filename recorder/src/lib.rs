@@ -7,6 +7,7 @@ mod collector;
 mod cuts;
 mod names;
 mod retention;
+mod running;
 mod signals;
 mod snapshot;
 mod sources;
@@ -16,18 +17,16 @@ mod thinning;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rewarp_trace::Ending;
-
 use collector::Collected;
 
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
+pub use running::{ending_of, preload, run_to_end};
 pub use signals::{exit_like, was_interrupted};
 pub use snapshot::{Snapshot, recorded_processes};
 
@@ -116,15 +115,8 @@ pub fn record_within(
     let socket = shim.with_file_name("collector");
     let listener = UnixListener::bind(&socket)?;
     listener.set_nonblocking(true)?;
-    let mut preload = OsString::from(shim);
-    let chosen = program.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, value)| value);
-    if let Some(others) = chosen.map(OsString::from).or_else(|| std::env::var_os("LD_PRELOAD")) {
-        preload.extend([":".as_ref(), others.as_os_str()]);
-    }
-    program
-        .env("LD_PRELOAD", preload)
-        .env(rewarp_ring::SOCKET_VARIABLE, &socket)
-        .envs([options.budget.variable()]);
+    preload(&mut program, shim);
+    program.env(rewarp_ring::SOCKET_VARIABLE, &socket).envs([options.budget.variable()]);
     if std::env::var_os(NVTX_VARIABLE).is_none() {
         program.env(NVTX_VARIABLE, shim);
     }
@@ -163,7 +155,7 @@ pub fn record_within(
         collectors.into_iter().filter_map(|collector| collector.join().ok().flatten()).collect();
     // After an exec the same process has a second trace, and only the last one saw it end.
     let last_of_child = collected.iter().rposition(|trace| trace.pid == child.id());
-    let ending = status.code().map_or(Ending::Signalled(status.signal().unwrap_or(0)), Ending::Exited);
+    let ending = ending_of(status);
     let traces = collected
         .into_iter()
         .enumerate()

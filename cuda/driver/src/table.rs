@@ -131,6 +131,8 @@ macro_rules! driver_functions {
                     flags: u32);
                 fn cuEventSynchronize(event: Handle);
                 fn cuEventQuery(event: Handle);
+                fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
+                fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: Handle, end: Handle);
                 fn cuEventDestroy_v2(event: Handle);
 
                 fn cuMemAllocManaged(address: *mut u64, size: usize, flags: u32);
@@ -319,8 +321,6 @@ macro_rules! driver_functions {
                 fn cuStreamGetFlags(stream: Handle, flags: *mut u32);
                 fn cuStreamGetPriority(stream: Handle, priority: *mut i32);
                 fn cuEventCreate(event: *mut Handle, flags: u32);
-                fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
-                fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: Handle, end: Handle);
                 fn cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: *mut usize);
                 fn cuGraphGetEdges(graph: Handle, from: *mut Handle, to: *mut Handle, count: *mut usize);
                 fn cuGraphGetEdges_v2(graph: Handle, from: *mut Handle, to: *mut Handle, data: *mut u64,

@@ -9,8 +9,11 @@ use std::time::{Duration, Instant};
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::StreamId;
+use rewarp_trace::dialogue::HostThread;
 
-use crate::recording::{Recording, drain, exchanges};
+use crate::dialogue::{Asked, Role, threads};
+use crate::recording::{Recording, answers, drain, exchanges};
+use crate::rerun;
 
 static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
 static STOPPED: AtomicBool = AtomicBool::new(false);
@@ -42,10 +45,19 @@ fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
     Some(result)
 }
 
-/// Runs `handler`, which makes the real call at most once, and records its failure.
-pub fn enter(call: Call<'_>, handler: impl FnOnce(Call<'_>) -> Status) -> Status {
+/// Runs `handler`, which makes the real call at most once, and records its answer.
+pub fn enter(call: Call<'_>, asked: Asked<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
     let recorded = unless_nested(|| {
-        let status = handler(Call { real: &|| drain::with_room(call.real), ..call });
+        let make = || handler(Call { real: &|| drain::with_room(call.real), ..call });
+        let status = match asked.role {
+            _ if rerun::is_on() => return rerun::answer(call, asked, &make),
+            // Its own event says all.
+            Role::Launch => match make() {
+                Status::SUCCESS => return Status::SUCCESS,
+                failure => answers::record(call, asked, &|| failure),
+            },
+            _ => answers::record(call, asked, &make),
+        };
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
         {
@@ -54,6 +66,12 @@ pub fn enter(call: Call<'_>, handler: impl FnOnce(Call<'_>) -> Status) -> Status
         status
     });
     recorded.unwrap_or_else(call.real)
+}
+
+/// The program's thread whose call is being served.
+#[inline]
+pub fn speaker() -> HostThread {
+    if IN_HOOK.get() { threads::current() } else { HostThread::NOBODY }
 }
 
 pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {

@@ -12,6 +12,7 @@ use rewarp_driver::abi::*;
 use rewarp_driver::{Class, Driver, LIBRARY, Status, class_of};
 
 use crate::call::{self, Call};
+use crate::dialogue::{Asked, Role, Word};
 use crate::hooks;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
@@ -41,6 +42,12 @@ fn real_symbol(name: &CStr) -> *mut c_void {
         // SAFETY: a handle that is never closed, and a name that ends in NUL.
         driver => unsafe { real_dlsym()(driver, name.as_ptr()) },
     }
+}
+
+/// What the shim's export of this name hides.
+pub fn next_symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: the name ends in NUL. The result is used afterwards, so this is no tail call, and "next" counts from the shim.
+    std::hint::black_box(unsafe { real_dlsym()(libc::RTLD_NEXT, name.as_ptr()) })
 }
 
 /// The real driver, for the shim's own calls.
@@ -142,14 +149,17 @@ macro_rules! hook {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Status {
             type Real = unsafe extern "C" fn($($type),*) -> Status;
-            static REAL: OnceLock<Option<Real>> = OnceLock::new();
+            static REAL: OnceLock<(Option<Real>, Role)> = OnceLock::new();
             // SAFETY: the table has the function's signature, and the arguments are the program's, which
             // the handler reads only as the driver would.
             unsafe {
-                let real = REAL.get_or_init(|| std::mem::transmute::<*mut c_void, Option<Real>>(real_symbol(c_name!($name))));
-                let Some(real) = *real else { return Status::NOT_SUPPORTED };
+                let find = || std::mem::transmute::<*mut c_void, Option<Real>>(real_symbol(c_name!($name)));
+                let &(real, role) = REAL.get_or_init(|| (find(), Role::of(stringify!($handler))));
+                let Some(real) = real else { return Status::NOT_SUPPORTED };
                 let call = Call { name: stringify!($handler), per_thread: $per_thread, real: &|| real($($argument),*) };
-                call::enter(call, |call| hooks::$handler(call, $($argument),*))
+                let (names, words) = (&[$(stringify!($argument)),*], &[$($argument.word()),*]);
+                let asked = Asked { function: call.name, role, names, words };
+                call::enter(call, asked, |call| hooks::$handler(call, $($argument),*))
             }
         }
     };

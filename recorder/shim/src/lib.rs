@@ -11,14 +11,17 @@
 //! - **Teardown.** Nothing depends on it: an event is safe once it is in the ring.
 //!
 //! `interpose` gets the calls, `hooks` reads their raw arguments, and `recording` holds the state.
-//! `caller` finds where a launch came from.
+//! `caller` finds where a launch came from. Under `rewarp rerun`, `rerun` answers calls from a trace in place of
+//! the first of those rules; `dialogue` describes a call for both.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("the shim needs x86-64 Linux with glibc");
 
 mod call;
 mod caller;
+mod dialogue;
 mod hooks;
 mod host;
 mod interpose;
 mod recording;
+mod rerun;

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use rewarp_image::cubin::Cubin;
-use rewarp_image::debug::{DebugInfo, full_name, source_files};
+use rewarp_image::debug::{DebugInfo, full_name, parameter_types, source_files};
 use rewarp_image::{Code, all_code, code_for, ptx};
 use rewarp_trace::{KernelId, ModuleId, Trace};
 
@@ -57,22 +57,6 @@ fn read_contents(code: Code) -> Option<Contents> {
     Some(contents)
 }
 
-/// The types between the last parentheses of a demangled name.
-fn parameter_types(signature: &str) -> Vec<String> {
-    let (mut types, mut depth, mut end) = (Vec::new(), 0, signature.len().saturating_sub(1));
-    for (at, sign) in signature.char_indices().rev().take_while(|_| signature.ends_with(')')) {
-        depth += i32::from(")>]}".contains(sign)) - i32::from("(<[{".contains(sign));
-        if depth == 0 || depth == 1 && sign == ',' {
-            types.insert(0, signature[at + 1..end].trim().to_owned());
-            end = at;
-        }
-        if depth == 0 {
-            break;
-        }
-    }
-    types
-}
-
 impl Modules {
     pub fn contents(&mut self, trace: &Trace, module: ModuleId) -> &Contents {
         self.contents
@@ -96,20 +80,5 @@ impl Modules {
             let type_of = |index: usize| (types.len() == ranges.len()).then(|| types[index].clone());
             ranges.iter().enumerate().map(|(index, range)| (range.clone(), type_of(index))).collect()
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn parameters_are_split_outside_brackets_only() {
-        let signature = "void k<f(int, int)>(float const*, Pair<int, 2>, main::{lambda(int, int)#1})";
-        assert_eq!(
-            parameter_types(signature),
-            ["float const*", "Pair<int, 2>", "main::{lambda(int, int)#1}"]
-        );
-        assert!(parameter_types("ampere_sgemm").is_empty());
     }
 }

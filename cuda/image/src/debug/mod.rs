@@ -12,6 +12,7 @@ mod location;
 mod names;
 mod scopes;
 mod sections;
+mod signature;
 mod text;
 mod types;
 
@@ -26,6 +27,7 @@ pub use lines::{Line, SourceFile};
 pub use location::Location;
 pub use names::{full_name, short_name};
 pub use scopes::{ScopeId, Variable};
+pub use signature::parameter_types;
 pub use types::{Encoding, Enumeration, Member, Pointer, Record, RecordId, Scalar, Type, Window};
 
 use lines::{Lines, PtxLines};

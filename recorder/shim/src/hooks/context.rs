@@ -9,6 +9,13 @@ pub fn cuInit(call: Call, _flags: u32) -> Status {
     (call.real)()
 }
 
+/// Hooked for its answer alone, which a rerun gives again.
+pub fn cuEventElapsedTime(call: Call, _milliseconds: *mut f32, _start: Handle, _end: Handle) -> Status {
+    (call.real)()
+}
+
+pub use cuEventElapsedTime as cuEventElapsedTime_v2;
+
 pub fn cuCtxDestroy_v2(call: Call, context: Handle) -> Status {
     call.after(|recording| {
         recording.last_cut();

@@ -26,20 +26,20 @@ pub use peer::*;
 pub use stream::*;
 
 /// Reads an argument, or a result that the driver has stored.
-fn read<T: Copy>(pointer: *const T) -> T {
+pub fn read<T: Copy>(pointer: *const T) -> T {
     // SAFETY: see the module's header.
     unsafe { pointer.read_unaligned() }
 }
 
 /// Stores a result in the driver's place, if the program asked for it.
-fn answer<T>(pointer: *mut T, value: T) {
+pub fn answer<T>(pointer: *mut T, value: T) {
     if !pointer.is_null() {
         // SAFETY: see the module's header.
         unsafe { pointer.write_unaligned(value) }
     }
 }
 
-fn slice<'a, T>(first: *const T, len: usize) -> &'a [T] {
+pub fn slice<'a, T>(first: *const T, len: usize) -> &'a [T] {
     // SAFETY: see the module's header.
     if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, len) } }
 }

@@ -26,7 +26,7 @@ pub struct Context {
     pub sm: u32,
     /// The recorded memory that was mapped in it.
     pub spans: SpanSet,
-    /// `None` after a fault, when nothing more can be read.
+    /// `None` after a fault, when nothing more can be read; and in a rerun, which reads nothing.
     pub pages: Option<PageReader>,
     pub has_heap: bool,
     is_primary: bool,
@@ -109,11 +109,12 @@ impl Recording {
     fn adopt(&mut self, handle: Handle) -> Result<(), CallError> {
         let device = driver().current_device()?;
         let about = driver().describe(device)?;
-        let (is_primary, pages) = (driver().is_primary_context(handle, device)?, PageReader::new(driver())?);
+        let is_primary = driver().is_primary_context(handle, device)?;
+        let pages = (!crate::rerun::is_on()).then(|| PageReader::new(driver())).transpose()?;
         let id = ContextId(self.contexts.created);
         self.contexts.created += 1;
         let default_stream = if id.0 == 0 { StreamId(0) } else { self.streams.next_id() };
-        let (sm, spans, pages) = (about.sm, SpanSet::default(), Some(pages));
+        let (sm, spans) = (about.sm, SpanSet::default());
         self.contexts.all.push(Context {
             id,
             handle,

@@ -118,6 +118,10 @@ impl Graphs {
         self.0.remove(&exec);
     }
 
+    pub fn steps(&self, exec: Handle) -> &[Step] {
+        self.0.get(&exec).map_or(&[], |steps| steps)
+    }
+
     pub fn step(&mut self, exec: Handle, node: Handle) -> Option<&mut Step> {
         find(self.0.get_mut(&exec)?, node)
     }
@@ -268,6 +272,6 @@ pub(super) fn enabled(steps: &[Step]) -> Vec<&Work> {
     enabled_steps(steps).into_iter().map(|step| &step.work).collect()
 }
 
-pub(super) fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {
+pub fn rows(MemsetNode { start, pitch, element_size, width, height, .. }: MemsetNode) -> Rect {
     Rect { start, width: width * u64::from(element_size), height, pitch }
 }

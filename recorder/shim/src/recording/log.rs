@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
+use rewarp_trace::dialogue::{Dialogue, HostThread};
 use rewarp_trace::{Data, Event, Program, Span, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
@@ -18,10 +19,17 @@ pub struct Log {
     ring: Option<(Producer, CutLane)>,
     failed: bool,
     encoded: Vec<u8>,
+    /// Whose events the trace now says these are.
+    speaker: HostThread,
+    /// Events of earlier calls are being logged.
+    pub is_catching_up: bool,
+    /// A thread other than the first has been logged.
+    pub has_threads: bool,
 }
 
 impl Log {
     pub fn event(&mut self, event: Event) {
+        self.name_speaker();
         let mut encoded = std::mem::take(&mut self.encoded);
         encoded.clear();
         codec::encode(&event, &mut encoded);
@@ -29,11 +37,21 @@ impl Log {
         self.encoded = encoded;
     }
 
+    #[inline]
+    fn name_speaker(&mut self) {
+        let speaker = if self.is_catching_up { HostThread::NOBODY } else { crate::call::speaker() };
+        if std::mem::replace(&mut self.speaker, speaker) != speaker {
+            self.has_threads |= ![HostThread::NOBODY, HostThread::MAIN].contains(&speaker);
+            self.event(Event::Dialogue(Dialogue::Thread(speaker)));
+        }
+    }
+
     /// Logs the event that `make` builds around `bytes`.
     pub fn event_with(&mut self, bytes: &[u8], make: impl FnOnce(Data) -> Event) {
         if bytes.len() <= INLINE_LIMIT {
             return self.event(make(Data::Inline(bytes.to_vec())));
         }
+        self.name_speaker();
         for chunk in bytes.chunks(page::SIZE as usize) {
             self.send(Kind::Chunk, chunk);
         }
@@ -42,7 +60,7 @@ impl Log {
     }
 
     fn send(&mut self, kind: Kind, message: &[u8]) {
-        if self.failed {
+        if self.failed || self.ring.is_none() && crate::rerun::is_on() {
             return;
         }
         let sent = self.connected().and_then(|ring| ring.send(kind, message));

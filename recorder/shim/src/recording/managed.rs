@@ -105,6 +105,10 @@ impl Regions {
         used.for_each(|region| region.add_user(follower));
     }
 
+    pub fn is_reached(&self, start: u64) -> bool {
+        self.all.get(&start).is_some_and(|region| region.turn == Turn::Reached)
+    }
+
     pub fn holds(&self, address: u64) -> bool {
         self.at(address).is_some()
     }
@@ -157,6 +161,7 @@ impl Recording {
     pub(super) fn reach_managed(&mut self, span: Span, stream: StreamId) {
         let Some(region) = self.managed.all.get_mut(&span.start) else { return };
         region.add_user(stream);
+        self.answers.reached(span);
         let was_lent = std::mem::replace(&mut region.turn, Turn::Reached) == Turn::Lent;
         if !was_lent || region.hash_on_host().eq(region.hashes.iter().copied()) {
             return;
@@ -211,7 +216,7 @@ impl Recording {
         for (start, has_ended) in back {
             match self.managed.all.get_mut(&start).filter(|region| region.turn == Turn::Reached) {
                 Some(region) if has_ended => {
-                    region.hashes = region.hash_on_host().collect();
+                    self.answers.changed(region.update(region.hash_on_host()));
                     region.pass_to(Turn::Lent);
                 }
                 Some(region) => region.is_polled = true,
@@ -232,6 +237,10 @@ impl Recording {
         let mut inputs = Vec::new();
         for region in self.managed.all.values_mut().filter(|region| is_chosen(region)) {
             let changed = region.update(&mut hashes);
+            // A kernel may have had a pointer that was not seen. With threads, another's store is the likelier.
+            if region.turn == Turn::Reached || region.turn != Turn::Host && !self.log.has_threads {
+                self.answers.changed(changed.iter().copied());
+            }
             inputs.extend(changed.into_iter().filter(|_| has_inputs(region)));
         }
         self.log_host_stores(inputs);

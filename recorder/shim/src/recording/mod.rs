@@ -1,7 +1,9 @@
 //! What the shim knows of the program, and the events that it makes of that. Each file below adds the
 //! methods for one subject.
 
+pub mod answers;
 mod arrays;
+mod arrivals;
 pub mod conditionals;
 mod contexts;
 pub mod copies;
@@ -10,7 +12,7 @@ pub mod drain;
 pub mod exchanges;
 pub mod graphs;
 mod host_functions;
-mod launches;
+pub mod launches;
 mod log;
 mod managed;
 mod memory;
@@ -47,7 +49,9 @@ pub struct Recording {
     /// Calls that other threads have made and not yet logged.
     pub unlogged_calls: u32,
     log: log::Log,
+    answers: answers::Answers,
     arrays: arrays::Arrays,
+    arrivals: arrivals::Arrivals,
     contexts: contexts::Contexts,
     exchanges: exchanges::Exchanges,
     held: waits::Held,

@@ -197,6 +197,15 @@ impl Recording {
         self.enter_context().then(|| self.logged_kernel(function))?.map(|kernel| &kernel.layout[..])
     }
 
+    /// A kernel's number, its symbol, and where each of its parameters goes.
+    pub fn kernel_in_use(&mut self, function: Handle) -> Option<(KernelId, &str, &[Range<usize>])> {
+        self.parameter_layout(function)?;
+        let (image, index) = self.modules.place_of(function)?;
+        let kernel = &self.modules.images.get(&image)?.kernels[index];
+        let logged = kernel.logged.get(&self.contexts.active()?.id)?;
+        Some((logged.id, &kernel.name, &logged.layout))
+    }
+
     /// Makes sure that the trace has a kernel, in the active context, with its present attributes.
     pub(super) fn logged_kernel(&mut self, function: Handle) -> Option<&mut LoggedKernel> {
         let (image, index) = self.modules.place_of(function)?;

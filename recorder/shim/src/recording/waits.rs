@@ -81,6 +81,9 @@ impl Recording {
         if self.held.is_empty() {
             return self.log.event(event);
         }
+        if let Event::Launch(launch) = &event {
+            self.log.event(Event::Dialogue(rewarp_trace::dialogue::Dialogue::Held(launch.clone())));
+        }
         let caller = if matches!(event, Event::Launch(_)) { self.sites.in_force() } else { Vec::new() };
         let context = self.contexts.active().map(|context| context.id);
         self.hold(stream, Entry::Work { event: Box::new(event), context, caller });
@@ -152,6 +155,7 @@ impl Recording {
 
     /// Logs all that is ready. While `insists`, the oldest wait counts as ended, by a kernel or by the host.
     fn release_while(&mut self, insists: impl Fn(&Held) -> bool) {
+        self.log.is_catching_up = true;
         while let Some(index) = self.held.first_ready().or_else(|| insists(&self.held).then_some(0)) {
             match self.held.entries.remove(index) {
                 None => break,
@@ -166,6 +170,7 @@ impl Recording {
                 Some((_, Entry::Work { event, context, caller })) => self.log_held(*event, context, caller),
             }
         }
+        self.log.is_catching_up = false;
         if self.held.is_empty() {
             self.held.bytes = 0;
         }

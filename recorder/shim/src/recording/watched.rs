@@ -53,6 +53,12 @@ impl Region {
         self.hashes.iter_mut().zip(now).for_each(|(known, now)| *known = known.filter(|&it| it == now));
     }
 
+    /// The pages that do not have their known hashes.
+    fn news<'a>(&'a self, now: &'a [u64]) -> impl Iterator<Item = Span> {
+        let pages = self.span.pieces(page::SIZE).zip(&self.hashes).zip(now);
+        pages.filter_map(|((page, known), &now)| (*known != Some(now)).then_some(page))
+    }
+
     /// Takes these hashes as known, and gives the pages for which they are news.
     fn update(&mut self, now: impl IntoIterator<Item = u64>) -> Vec<Span> {
         let pages = self.span.pieces(page::SIZE).zip(&mut self.hashes).zip(now);
@@ -128,6 +134,7 @@ impl Recording {
         } else {
             self.log_pinned(&mut region);
         }
+        self.answers.reached(span);
         if !region.users.contains(&stream) {
             region.users.push(stream);
         }
@@ -166,8 +173,10 @@ impl Recording {
                 region.is_polled |= !is_unchanged;
                 return;
             }
-            region.users.clear();
             now = region.hash_on_host().collect();
+            if !std::mem::take(&mut region.users).is_empty() {
+                self.answers.changed(region.news(&now));
+            }
             // A host that polls a flag can put back what a kernel changed, with no call between.
             if region.span.len <= page::SIZE {
                 region.hashes.fill(None);
@@ -204,10 +213,17 @@ impl Recording {
         for region in regions.all.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
             region.users.retain(|&user| !has_finished(self, user));
             region.is_polled &= !region.users.is_empty();
-            region.forget_changed(region.hash_on_host());
+            let now: Vec<_> = region.hash_on_host().collect();
+            self.answers.changed(region.news(&now));
+            region.forget_changed(now);
         }
         for region in regions.maybe_kept() {
+            let before = std::mem::take(&mut region.at_wait);
             region.at_wait = region.hash_on_host().collect();
+            let is_known = region.hashes.iter().all(Option::is_some);
+            if !self.log.has_threads && (is_known || before != region.at_wait) {
+                self.answers.changed(region.news(&region.at_wait));
+            }
             region.forget_changed(region.at_wait.clone());
         }
         regions.host_has_waited = true;

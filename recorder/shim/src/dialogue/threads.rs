@@ -1,0 +1,94 @@
+//! Names for threads that are the same in every run. The order of their first calls is a race, but the order in
+//! which one thread starts others is not.
+#![allow(unsafe_code)]
+
+use std::arch::naked_asm;
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+
+use rewarp_trace::dialogue::HostThread;
+use twox_hash::XxHash3_64;
+
+/// Children are counted by their function, so that a library's own threads do not shift the program's.
+const COUNTERS: usize = 256;
+
+thread_local! {
+    // They have no destructors, so they are still there while the thread exits.
+    static NAME: Cell<HostThread> = const { Cell::new(HostThread::NOBODY) };
+    static CHILDREN: [Cell<u32>; COUNTERS] = const { [const { Cell::new(0) }; COUNTERS] };
+}
+
+#[inline]
+pub fn current() -> HostThread {
+    Some(NAME.get()).filter(|&name| name != HostThread::NOBODY).unwrap_or_else(name_unseen)
+}
+
+/// For the first thread, and those that glibc starts for itself.
+#[cold]
+fn name_unseen() -> HostThread {
+    // SAFETY: it takes no arguments.
+    let id = unsafe { libc::gettid() } as u32;
+    NAME.set(if id == std::process::id() { HostThread::MAIN } else { HostThread(id.into()) });
+    NAME.get()
+}
+
+#[repr(C)]
+struct Start {
+    function: usize,
+    argument: *mut c_void,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_create(
+    thread: *mut libc::pthread_t,
+    attributes: *const libc::pthread_attr_t,
+    function: usize,
+    argument: *mut c_void,
+) -> c_int {
+    type Real = unsafe extern "C" fn(
+        *mut libc::pthread_t,
+        *const libc::pthread_attr_t,
+        *const (),
+        *mut c_void,
+    ) -> c_int;
+    // Only its place in its page is the same in every run.
+    let place = function % 4096;
+    let count = CHILDREN.with(|all| {
+        let counter = &all[place / (4096 / COUNTERS)];
+        counter.replace(counter.get().wrapping_add(1))
+    });
+    let origin = [current().0, place as u64, count.into()].map(u64::to_le_bytes);
+    let name = HostThread(XxHash3_64::oneshot(origin.as_flattened()) | 1 << 63);
+    let child = Box::into_raw(Box::new((name, Start { function, argument })));
+    // SAFETY: this is glibc's signature. The new thread owns `child`, if there is one.
+    unsafe {
+        let real = std::mem::transmute::<*mut c_void, Real>(crate::interpose::next_symbol(c"pthread_create"));
+        let error = real(thread, attributes, begin as *const (), child.cast());
+        if error != 0 {
+            drop(Box::from_raw(child));
+        }
+        error
+    }
+}
+
+/// It jumps to the program's function, so it is in no backtrace, and `pthread_exit` need not unwind it.
+#[unsafe(naked)]
+unsafe extern "C" fn begin() {
+    naked_asm!(
+        ".cfi_startproc",
+        "push rax", ".cfi_adjust_cfa_offset 8",
+        "call {take_name}",
+        "pop rcx", ".cfi_adjust_cfa_offset -8",
+        "mov rdi, rdx",
+        "jmp rax",
+        ".cfi_endproc",
+        take_name = sym take_name,
+    )
+}
+
+unsafe extern "C" fn take_name(child: *mut (HostThread, Start)) -> Start {
+    // SAFETY: `pthread_create` gave the box up.
+    let (name, start) = *unsafe { Box::from_raw(child) };
+    NAME.set(name);
+    start
+}

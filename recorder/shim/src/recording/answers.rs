@@ -1,0 +1,235 @@
+//! Logs each thread's calls with their answers, and what the GPU leaves in the host's memory, for a rerun.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rewarp_driver::Status;
+use rewarp_driver::abi::Handle;
+use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue, HostThread};
+use rewarp_trace::{Event, MemoryKind, Rect, Span};
+
+use super::Recording;
+use super::graphs::{Work, enabled};
+use super::memory::Place;
+use crate::call::{Call, with_recording};
+use crate::dialogue::questions::{self, Answer};
+use crate::dialogue::{Asked, Layer, Role, layers_of, threads};
+use crate::host;
+
+/// What kernels leave in a region of up to this size is always logged, and host functions get it too.
+const SMALL_REGION: u64 = 1 << 20;
+/// For larger ones the budget is half that of checkpoints, and can be saved up for this long.
+const SAVED_SECONDS: f64 = 4.0;
+
+#[derive(Default)]
+pub struct Answers {
+    /// By start: the pinned and managed regions that work has reached, and whose work did so last.
+    owners: BTreeMap<u64, (Span, HostThread)>,
+    /// Pages of them that the GPU may have changed since they were last logged.
+    changed: BTreeSet<Span>,
+    /// Those that the budget had no room for. They go with the next of their region that it has room for.
+    withheld: BTreeSet<Span>,
+    /// The budget is used up to this age of the recording.
+    spent_until: Option<f64>,
+}
+
+impl Answers {
+    pub fn reached(&mut self, region: Span) {
+        self.owners.insert(region.start, (region, threads::current()));
+    }
+
+    pub fn changed(&mut self, pages: impl IntoIterator<Item = Span>) {
+        self.changed.extend(pages);
+    }
+}
+
+/// Makes a call through `make`, and logs it.
+pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
+    let mut deliveries = Vec::new();
+    match asked.role {
+        Role::HostFunction => {
+            with_recording(|it| deliveries = it.before_host_function(call.stream(asked.stream())));
+        }
+        Role::Free => {
+            with_recording(|recording| {
+                recording.give_up_arrivals(Some(asked.get("address")));
+                recording.answers.owners.remove(&asked.get("address"));
+            });
+        }
+        Role::Teardown => drop(with_recording(|it| it.give_up_arrivals(None))),
+        _ => {}
+    }
+    let status = make();
+    log(call, asked, status, deliveries);
+    status
+}
+
+fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) {
+    let answer = Answer { status, results: if status.is_ok() { asked.results() } else { [0; 2] } };
+    let is_repeat =
+        asked.role == Role::Question && questions::with_own(|own| own.last_answer(asked)) == Some(answer);
+    // Success may have news for the host, however often it comes.
+    let is_logged = !(asked.role == Role::Other && !status.is_fault() || is_repeat && !status.is_ok())
+        && with_recording(|recording| {
+            let stream = call.stream(asked.stream());
+            if asked.role.is_work() && recording.is_capturing(stream) {
+                return false;
+            }
+            let layers = if asked.role == Role::Copy && status.is_ok() { asked.layers() } else { Vec::new() };
+            recording.collect_arrivals();
+            match asked.role {
+                Role::Copy if asked.find("stream").is_some() => {
+                    deliveries = recording.expect_copies(&layers, stream, asked.find("sizes").is_some());
+                }
+                Role::Graph if status.is_ok() => {
+                    deliveries = recording.expect_graph(asked.handle("exec"), stream)
+                }
+                _ => {}
+            }
+            let has_news = recording.log_changed_pages();
+            if !has_news && (is_repeat || !asked.role.is_matched() && !status.is_fault()) {
+                return false;
+            }
+            let repeats = questions::with_own(|own| own.note(asked, answer));
+            if repeats > 0 {
+                recording.log.event(Event::Dialogue(Dialogue::Repeats(repeats)));
+            }
+            recording.log.event(Event::Dialogue(Dialogue::Call(dialogue::Call {
+                function: asked.function.into(),
+                request: asked.request(&layers),
+                status: status.0,
+                results: answer.results,
+                deliveries,
+            })));
+            true
+        }) == Some(true);
+    if is_repeat && !is_logged {
+        questions::with_own(|own| own.repeats += 1);
+    }
+}
+
+impl Recording {
+    pub fn captures(&self, stream: Handle) -> bool {
+        self.is_capturing(stream)
+    }
+
+    /// Whether the span is in pinned or managed memory.
+    pub fn is_shared_with_host(&self, span: Span) -> bool {
+        matches!(self.memory.region_at(span.start),
+            Some((region, MemoryKind::Pinned | MemoryKind::Managed)) if region.covers(span))
+    }
+
+    pub fn is_managed(&self, address: u64) -> bool {
+        self.managed.holds(address)
+    }
+
+    /// Whether the host can read and write this end of a copy.
+    pub fn is_on_host(&self, end: Rect) -> bool {
+        end.start != 0 && (self.is_shared_with_host(end.bounds()) || self.is_pageable(end))
+    }
+
+    /// What a launch of `exec` does, in the order in which it is logged. A conditional node stands for the copies
+    /// that it may make.
+    pub fn work_of_graph(&self, exec: Handle) -> Vec<&Work> {
+        fn add<'a>(work: &'a Work, is_sure: bool, all: &mut Vec<&'a Work>) {
+            match work {
+                Work::Conditional(it) => {
+                    it.bodies.iter().flat_map(|body| enabled(body)).for_each(|work| add(work, false, all));
+                }
+                _ if is_sure || matches!(work, Work::Copy(_)) => all.push(work),
+                _ => {}
+            }
+        }
+        let mut all = Vec::new();
+        enabled(self.graphs.steps(exec)).into_iter().for_each(|work| add(work, true, &mut all));
+        all
+    }
+
+    /// `is_late` if even a copy to pageable memory goes on after the call.
+    fn expect_copies(&mut self, layers: &[Layer], stream: Handle, is_late: bool) -> Vec<Delivery> {
+        let is_awaited = |to: Rect| match self.memory.place(to) {
+            Place::Pinned => true,
+            Place::Pageable => is_late && to.start != 0,
+            Place::Device | Place::Unrecorded => false,
+        };
+        let awaited = (0..).zip(layers).filter(|(_, layer)| layer.to.size() > 0 && is_awaited(layer.to));
+        let awaited: Vec<_> = awaited.map(|(index, layer)| (Destination::OfCopy(index), layer.to)).collect();
+        self.expect_arrivals(awaited, stream)
+    }
+
+    fn expect_graph(&mut self, exec: Handle, stream: Handle) -> Vec<Delivery> {
+        let (mut layers, mut has_host_function) = (Vec::new(), false);
+        for work in self.work_of_graph(exec) {
+            match *work {
+                Work::Copy(copy) => layers.extend(layers_of(copy)),
+                Work::HostFunction(_) => has_host_function = true,
+                _ => {}
+            }
+        }
+        let mut deliveries = self.expect_copies(&layers, stream, true);
+        if has_host_function {
+            deliveries.extend(self.before_host_function(stream));
+        }
+        deliveries
+    }
+
+    /// The function sees the results of all earlier work, and the host may never wait for them.
+    fn before_host_function(&mut self, stream: Handle) -> Vec<Delivery> {
+        if self.is_capturing(stream) {
+            return Vec::new();
+        }
+        let is_in_use = |it: &Span| self.watched.is_lent(it.start) || self.managed.is_reached(it.start);
+        let regions = self.answers.owners.values().map(|&(region, _)| region);
+        let regions =
+            regions.filter(|it| it.len <= SMALL_REGION && is_in_use(it) && self.is_shared_with_host(*it));
+        let regions = regions.map(|region| (Destination::Address(region.start), region.into())).collect();
+        let deliveries = self.expect_arrivals(regions, stream);
+        self.read_arrivals_in_turn();
+        deliveries
+    }
+
+    /// True if there were any.
+    fn log_changed_pages(&mut self) -> bool {
+        if self.answers.changed.is_empty() {
+            return false;
+        }
+        let mut by_region = BTreeMap::<Span, Vec<Span>>::new();
+        for page in std::mem::take(&mut self.answers.changed) {
+            if let Some((region, _)) =
+                self.memory.region_at(page.start).filter(|_| self.is_shared_with_host(page))
+            {
+                by_region.entry(region).or_default().push(page);
+            }
+        }
+        let has_news = !by_region.is_empty();
+        for (region, pages) in by_region {
+            if region.len > SMALL_REGION && !self.afford(pages.iter().map(|page| page.len).sum()) {
+                self.log.event(Event::Dialogue(Dialogue::Withheld(region)));
+                self.answers.withheld.extend(pages);
+                continue;
+            }
+            let owed = self
+                .answers
+                .withheld
+                .extract_if(Span::new(region.start, 0)..Span::new(region.end(), 0), |_| true);
+            let pages: BTreeSet<_> = owed.filter(|&page| region.covers(page)).chain(pages).collect();
+            let owner = self.answers.owners.get(&region.start).map_or(threads::current(), |it| it.1);
+            for page in pages {
+                let left = |data| Event::Dialogue(Dialogue::Left { address: page.start, data, owner });
+                self.log.event_with(host::bytes(page), left);
+            }
+        }
+        has_news
+    }
+
+    /// Any amount is granted while there is no debt, so that one large result is always kept.
+    fn afford(&mut self, bytes: u64) -> bool {
+        let (now, budget) = (self.schedule.age(), self.schedule.budget);
+        let spent_until = self.answers.spent_until.unwrap_or(f64::MIN).max(now - SAVED_SECONDS);
+        let is_granted = spent_until <= now || budget.exact;
+        if is_granted {
+            self.answers.spent_until =
+                Some(spent_until + 2.0 * bytes as f64 / budget.bytes_per_second as f64);
+        }
+        is_granted
+    }
+}

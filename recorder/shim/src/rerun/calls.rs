@@ -1,0 +1,371 @@
+//! What each kind of call does in a rerun.
+
+use std::time::{Duration, Instant};
+
+use rewarp_driver::abi::{Handle, HostNode};
+use rewarp_driver::{Shape, Status};
+use rewarp_trace::dialogue::{Delivery, Destination, Request};
+use rewarp_trace::{Launch, Span, StreamId};
+
+use super::compare::{Kernel, Now};
+use super::deliveries::{self, Stores, store_in_turn};
+use super::matching::{Matched, PATIENCE, TICK, expect};
+use super::process::{self, Stop};
+use super::script::Made;
+use super::{Rerun, ask, lock, memory};
+use crate::call::Call;
+use crate::dialogue::questions::{self, Answer};
+use crate::dialogue::{Asked, Layer, Role, layers_of};
+use crate::interpose::driver;
+use crate::recording::copies::gather;
+use crate::recording::graphs::Work;
+use crate::recording::launches::describe;
+
+type Result<T = Status> = std::result::Result<T, Stop>;
+
+/// `make` takes the call through its hook to the driver.
+pub fn answer(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
+    if process::is_over() {
+        return if asked.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
+    }
+    let stream = call.stream(asked.stream());
+    let answered = || match asked.role {
+        role if role.is_work() && ask(|recording| recording.captures(stream))? => Ok((call.real)()),
+        Role::Launch => {
+            launch(asked, asked.handle("function"), asked.shape(), |layout| asked.parameters(layout))
+        }
+        Role::Graph => graph(asked, stream),
+        Role::Copy => copy(asked, stream),
+        Role::Fill => work(asked, stream, |_, _| deliveries::of_fill(asked.fill())),
+        Role::MemoryOperations => {
+            work(asked, stream, |_, _| deliveries::of_operations(&asked.memory_operations()))
+        }
+        Role::HostFunction => {
+            let status = work(asked, stream, Rerun::before_host_function)?;
+            Ok(if status.is_ok() { (call.real)() } else { status })
+        }
+        Role::Allocate => allocate(asked, make),
+        Role::Wait => wait(asked, call),
+        Role::Question => question(asked, call),
+        Role::Free | Role::Teardown | Role::Other => unmatched(asked, make),
+    };
+    answered().unwrap_or_else(|stop| stop.end_program())
+}
+
+fn now<'a>(asked: Asked, layers: &[Layer]) -> Now<'a> {
+    Now { function: asked.function, request: asked.request(layers), launch: None }
+}
+
+impl Matched {
+    fn answer(&self) -> Answer {
+        let results = if let Made::Call(call) = &self.entry.made { call.results } else { [0; 2] };
+        Answer { status: self.entry.status(), results }
+    }
+
+    fn deliveries(&self) -> &[Delivery] {
+        if let Made::Call(call) = &self.entry.made { &call.deliveries } else { &[] }
+    }
+
+    fn delivery_of_copy(&self, index: usize) -> Option<Delivery> {
+        self.deliveries().iter().copied().find(|it| it.to == Destination::OfCopy(index as u32))
+    }
+}
+
+impl Rerun {
+    /// The last step of every call that is in the recording.
+    fn finish(&mut self, asked: Asked, mut matched: Matched) -> Result {
+        self.store_left(matched.thread, &mut matched.entry.before)?;
+        questions::with_own(|own| {
+            if matched.entry.function().is_some() {
+                own.note(asked, matched.answer());
+            }
+            (own.overtime, own.last_poll) = (Duration::ZERO, None);
+        });
+        Ok(matched.entry.status())
+    }
+
+    fn before_host_function(&mut self, matched: &Matched) -> Result<Stores> {
+        let mut stores = Vec::new();
+        for &delivery in matched.deliveries().iter().filter(|it| matches!(it.to, Destination::Address(_))) {
+            stores.extend(self.of_delivery(delivery, None)?);
+        }
+        Ok(stores)
+    }
+}
+
+/// Matches a call that is never left to the driver.
+fn required(now: Now) -> Result<(std::sync::MutexGuard<'static, Rerun>, Matched)> {
+    match expect(now)? {
+        (rerun, Some(matched)) => Ok((rerun, matched)),
+        (rerun, None) => Err(rerun.ended(now)),
+    }
+}
+
+fn launch(
+    asked: Asked,
+    function: Handle,
+    shape: Shape,
+    pack: impl FnOnce(&[std::ops::Range<usize>]) -> Vec<u8>,
+) -> Result {
+    let mut rerun = lock();
+    let launch: Option<Launch> = ask(|recording| {
+        let (id, symbol, layout) = recording.kernel_in_use(function)?;
+        rerun.kernels.entry(id).or_insert_with(|| Kernel::new(symbol.to_owned(), layout));
+        Some(describe(id, shape, StreamId(0), pack(layout)))
+    })?;
+    // The recorder did not know this kernel either, so it is in the trace only if it failed.
+    let thread = rerun.own_part();
+    if launch.is_none()
+        && rerun.script.peek(thread)?.is_none_or(|next| next.function() != Some(asked.function))
+    {
+        return Ok(Status::SUCCESS);
+    }
+    drop(rerun);
+    let (mut rerun, matched) =
+        required(Now { function: asked.function, request: Request::Plain, launch: launch.as_ref() })?;
+    if let (Made::Launch(_), Some(launch)) = (&matched.entry.made, launch) {
+        let number = matched.entry.at.launch;
+        if let Some(label) = rerun.stops.remove(&number) {
+            process::tell(&[format!("stopped at launch {label}")]);
+            process::trap();
+        }
+        process::launch_made(number);
+        rerun.work_given(matched.thread, &launch.parameters);
+    }
+    rerun.finish(asked, matched)
+}
+
+/// Work whose only effect for the host is what `find` gives.
+fn work(asked: Asked, stream: Handle, find: impl FnOnce(&mut Rerun, &Matched) -> Result<Stores>) -> Result {
+    let (mut rerun, matched) = required(now(asked, &[]))?;
+    let stores = if matched.entry.status().is_ok() { find(&mut rerun, &matched)? } else { Vec::new() };
+    let is_queued = rerun.has_host_functions;
+    rerun.has_host_functions |= asked.role == Role::HostFunction;
+    let status = rerun.finish(asked, matched)?;
+    drop(rerun);
+    store_in_turn(stores, stream, is_queued);
+    Ok(status)
+}
+
+fn copy(asked: Asked, stream: Handle) -> Result {
+    let layers = asked.layers();
+    let (mut rerun, matched) = required(now(asked, &layers))?;
+    let (Matched { entry, thread }, has_host_functions) = (&matched, rerun.has_host_functions);
+    let layers: Vec<_> = layers.into_iter().enumerate().filter(|(_, it)| it.to.size() > 0).collect();
+    let (before, is_waited) = (&entry.before, asked.find("stream").is_none());
+    let (mut at_once, mut in_turn, mut on_host) = (Vec::new(), Vec::new(), Vec::new());
+    for (nth, &(index, layer @ Layer { to, from })) in
+        layers.iter().enumerate().filter(|_| entry.status().is_ok())
+    {
+        let (ends, are_shared) = ask(|it| {
+            (
+                [to, from].map(|end| it.is_on_host(end)),
+                [to, from].map(|end| it.is_shared_with_host(end.bounds())),
+            )
+        })?;
+        // A host function may yet fill pinned memory.
+        if before.uploads.len() == layers.len() && ends[1] && !(has_host_functions && are_shared[1]) {
+            let (both, address) = ((&before.uploads[nth], &*gather(from)), to.start);
+            let difference = rerun.difference_in_input("the data differs", both, address, true)?;
+            rerun.judge(difference, entry, now(asked, &asked.layers()))?;
+        }
+        if let Some(delivery) = matched.delivery_of_copy(index) {
+            in_turn.extend(rerun.of_delivery(delivery, Some(to))?);
+        } else if before.downloads.len() == layers.len() && ends[0] {
+            at_once.push((to, rerun.bytes_for(to, &before.downloads[nth], entry.at.event)?));
+        } else if ends == [true; 2] {
+            on_host.push(layer);
+        } else if ends[0] && !ask(|recording| recording.is_managed(to.start))? {
+            return Err(Stop::error(format!("the trace lacks the result of this {}", asked.function)));
+        }
+    }
+    let has_waited = !at_once.is_empty() || is_waited && !on_host.is_empty();
+    if has_waited {
+        rerun.in_flight.remove(thread);
+    } else if !in_turn.is_empty()
+        || rerun.addresses.reached_on_host(&asked.get("to").to_le_bytes()).count() > 0
+    {
+        rerun.work_given(*thread, &[]);
+    }
+    drop(rerun);
+    if has_host_functions && (is_waited || has_waited || !on_host.is_empty()) {
+        let _ = driver().synchronize(stream);
+    }
+    // The source may be among the pages that come with this call.
+    let status = lock().finish(asked, matched)?;
+    at_once.extend(on_host.into_iter().map(|Layer { to, from }| (to, gather(from).into_owned())));
+    store_in_turn(at_once, stream, false);
+    store_in_turn(in_turn, stream, has_host_functions);
+    Ok(status)
+}
+
+/// A node that the host sees something of.
+enum Node {
+    Copy(Layer),
+    Stores(Stores),
+    HostFunction(HostNode),
+}
+
+fn graph(asked: Asked, stream: Handle) -> Result {
+    let all: Vec<Work> =
+        ask(|it| it.work_of_graph(asked.handle("exec")).into_iter().filter_map(plain).collect())?;
+    let mut nodes = Vec::new();
+    for work in all {
+        match work {
+            Work::Kernel { function, shape, parameters } => {
+                drop(launch(asked, function, shape, |_| parameters)?)
+            }
+            Work::Copy(copy) => nodes.extend(layers_of(copy).into_iter().map(Node::Copy)),
+            Work::Memset(fill) => nodes.push(Node::Stores(deliveries::of_fill(fill)?)),
+            Work::MemoryOperations(batch) => nodes.push(Node::Stores(deliveries::of_operations(&batch)?)),
+            Work::HostFunction(function) => nodes.push(Node::HostFunction(function)),
+            _ => {}
+        }
+    }
+    let (mut rerun, matched) = required(now(asked, &[]))?;
+    let (mut copies, mut is_queued) = (0, rerun.has_host_functions);
+    let mut seen_by_functions = rerun.before_host_function(&matched)?;
+    for node in &mut nodes {
+        rerun.has_host_functions |= matches!(node, Node::HostFunction(_));
+        if let Node::Copy(Layer { to, .. }) = *node {
+            let delivered = matched.delivery_of_copy(copies).map(|it| rerun.of_delivery(it, Some(to)));
+            (*node, copies) = (Node::Stores(delivered.transpose()?.unwrap_or_default()), copies + 1);
+        }
+    }
+    rerun.work_given(matched.thread, &[]);
+    let status = rerun.finish(asked, matched)?;
+    drop(rerun);
+    for node in nodes.into_iter().filter(|_| status.is_ok()) {
+        match node {
+            Node::Stores(stores) => store_in_turn(stores, stream, is_queued),
+            Node::HostFunction(function) => {
+                store_in_turn(std::mem::take(&mut seen_by_functions), stream, is_queued);
+                memory::queue_function(stream, function);
+                is_queued = true;
+            }
+            Node::Copy(_) => {}
+        }
+    }
+    Ok(status)
+}
+
+/// A copy of work that is matched, or that the host may see something of.
+fn plain(work: &Work) -> Option<Work> {
+    Some(match *work {
+        Work::Kernel { function, shape, ref parameters } => {
+            Work::Kernel { function, shape, parameters: parameters.clone() }
+        }
+        Work::Copy(copy) => Work::Copy(copy),
+        Work::Memset(fill) => Work::Memset(fill),
+        Work::MemoryOperations(ref batch) => Work::MemoryOperations(batch.clone()),
+        Work::HostFunction(function) => Work::HostFunction(function),
+        _ => return None,
+    })
+}
+
+fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
+    let matched = expect(now(asked, &[]))?.1;
+    let Some(matched) = matched else { return Ok(make()) };
+    if matched.entry.status().is_ok() {
+        let status = make();
+        if !status.is_ok() {
+            return Err(Stop::error(format!(
+                "{} succeeded in the recording, and now gives: {status}",
+                asked.function
+            )));
+        }
+        let ([recorded, _], [live, len]) = (matched.answer().results, asked.results());
+        let is_on_host = ask(|recording| recording.is_shared_with_host(Span::new(live, len)))?;
+        if len > 0 {
+            lock().addresses.pair(Span::new(recorded, len), live, matched.entry.at.event, is_on_host);
+        }
+    }
+    lock().finish(asked, matched)
+}
+
+/// The driver's own wait is for host functions.
+fn wait(asked: Asked, call: Call) -> Result {
+    let (mut rerun, matched) = required(now(asked, &[]))?;
+    rerun.in_flight.remove(&matched.thread);
+    drop(rerun);
+    if matched.entry.status().is_ok() {
+        let _ = (call.real)();
+    }
+    lock().finish(asked, matched)
+}
+
+fn question(asked: Asked, call: Call) -> Result {
+    let (answer, matched) = match repeat(asked)? {
+        Some(answer) => (answer, None),
+        None => match expect(now(asked, &[]))? {
+            (_, Some(matched)) => (matched.answer(), Some(matched)),
+            (rerun, None) => {
+                drop(rerun);
+                return Ok((call.real)());
+            }
+        },
+    };
+    if answer.status.is_ok() {
+        asked.store(answer.results);
+        let has_host_functions = lock().has_host_functions;
+        match asked.function {
+            "cuStreamQuery" if has_host_functions => drop(driver().synchronize(call.stream(asked.stream()))),
+            "cuEventQuery" if has_host_functions => memory::await_event(asked.handle("event")),
+            _ => {}
+        }
+    }
+    let Some(matched) = matched else { return Ok(answer.status) };
+    let mut rerun = lock();
+    if answer.status.is_ok() && asked.function.ends_with("Query") {
+        rerun.in_flight.remove(&matched.thread);
+    }
+    rerun.finish(asked, matched)
+}
+
+/// The answer, if the recording only counted this question. A program that polls until its clock says so may ask
+/// more often than it did.
+fn repeat(asked: Asked) -> Result<Option<Answer>> {
+    let mut rerun = lock();
+    let thread = rerun.own_part();
+    let next = rerun.script.peek(thread)?.filter(|next| next.function().is_some());
+    let (counted, is_next) =
+        next.map_or((0, false), |it| (it.before.repeats, it.function() == Some(asked.function)));
+    let (answer, overtime) = questions::with_own(|own| {
+        let is_counted = own.repeats < counted;
+        let answer = own.last_answer(asked).or_else(|| own.answer_to_like(asked).filter(|_| is_counted));
+        let answer = answer.filter(|_| is_counted || !is_next);
+        own.repeats += u64::from(answer.is_some());
+        if answer.is_some() && !is_counted {
+            // The clock runs on while a debugger holds the program.
+            own.overtime +=
+                own.last_poll.replace(Instant::now()).map_or(Duration::ZERO, |it| it.elapsed().min(4 * TICK));
+        }
+        (answer, own.overtime)
+    });
+    match answer {
+        Some(answer) if overtime > PATIENCE && !answer.status.is_ok() => {
+            Err(rerun.polls_in_vain(now(asked, &[])))
+        }
+        _ => Ok(answer.filter(|_| overtime <= PATIENCE)),
+    }
+}
+
+/// Such a call is in the recording only if it met a fault, or if the host got results with it.
+fn unmatched(asked: Asked, make: &dyn Fn() -> Status) -> Result {
+    let mut rerun = lock();
+    let thread = rerun.own_part();
+    let is_next = rerun.script.peek(thread)?.is_some_and(|next| next.function() == Some(asked.function));
+    let matched = is_next.then(|| rerun.script.take(thread)).flatten().map(|entry| Matched { thread, entry });
+    if asked.role == Role::Free {
+        rerun.addresses.free(Span::new(asked.get("address"), asked.find("size").unwrap_or(1)));
+    }
+    drop(rerun);
+    match matched {
+        Some(matched) if matched.entry.status().is_fault() => lock().finish(asked, matched),
+        Some(matched) => {
+            let status = make();
+            lock().finish(asked, matched).map(|_| status)
+        }
+        None => Ok(make()),
+    }
+}

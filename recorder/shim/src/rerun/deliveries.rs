@@ -1,0 +1,176 @@
+//! Gives the host what the GPU gave it. A copy's result comes as soon as its stream allows, as if the GPU took no
+//! time. What kernels left in pinned and managed memory comes at the call at which the recorder found it.
+
+use std::time::Duration;
+
+use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
+use rewarp_driver::addresses::MANAGED_VARIABLES;
+use rewarp_trace::dialogue::{Delivery, Destination, HostThread};
+use rewarp_trace::{Data, Rect, Span};
+
+use super::compare::Difference;
+use super::matching::{Matched, PATIENCE, TICK};
+use super::process::{self, Stop};
+use super::script::{Before, Left};
+use super::{Rerun, ask, lock, memory};
+use crate::host;
+use crate::recording::graphs::rows;
+
+/// Each is at the same address in every run.
+const VARIABLES: Span = Span::new(MANAGED_VARIABLES, 1 << 36);
+/// A program that makes no call for this long, with a kernel under way, may be polling memory.
+const SILENCE: Duration = Duration::from_millis(200);
+
+/// Stores to the host's memory, to be made in a stream's turn.
+pub type Stores = Vec<(Rect, Vec<u8>)>;
+
+/// With no lock held: the driver waits if its queue is full.
+pub fn store_in_turn(stores: Stores, stream: Handle, has_host_functions: bool) {
+    let is_queued = has_host_functions && !stores.is_empty();
+    let store = move || stores.iter().for_each(|(to, bytes)| memory::store(*to, bytes));
+    if is_queued { memory::queue(stream, Box::new(store)) } else { store() }
+}
+
+pub fn of_fill(fill: MemsetNode) -> Result<Stores, Stop> {
+    let (to, element) = (rows(fill), fill.value.to_le_bytes().into_iter().take(fill.element_size as usize));
+    let is_seen = ask(|it| it.is_shared_with_host(to.bounds()))?;
+    Ok(is_seen.then(|| (to, element.cycle().take(to.size() as usize).collect())).into_iter().collect())
+}
+
+/// A stream that waits for a value goes straight on.
+pub fn of_operations(operations: &[MemOp]) -> Result<Stores, Stop> {
+    let writes = operations.iter().filter(|it| [MemOp::WRITE_32, MemOp::WRITE_64].contains(&it.kind));
+    let stores = writes
+        .map(|it| (Span::new(it.address, it.width() as u64), it.value.to_le_bytes()[..it.width()].to_vec()));
+    ask(|recording| {
+        stores.filter(|it| recording.is_shared_with_host(it.0)).map(|(to, it)| (to.into(), it)).collect()
+    })
+}
+
+impl Rerun {
+    /// `data` as it belongs at `to`.
+    pub(super) fn bytes_for(&self, to: Rect, data: &Data, event: u64) -> Result<Vec<u8>, Stop> {
+        if data.size() != to.size() {
+            return Err(Stop::error("the trace has a copy's result with another size than the copy"));
+        }
+        let mut bytes = self.trace.bytes(data)?;
+        self.addresses.relocate(&mut bytes, to.start, event);
+        Ok(bytes)
+    }
+
+    /// Where these recorded bytes of pinned or managed memory are now.
+    fn live_span(&self, address: u64, data: &Data, event: u64) -> Result<Option<Span>, Stop> {
+        let start =
+            if VARIABLES.contains(address) { Some(address) } else { self.addresses.live(address, event) };
+        let span = start.map(|start| Span::new(start, data.size()));
+        ask(|recording| span.filter(|&span| recording.is_shared_with_host(span)))
+    }
+
+    /// `copy_to` is where the copy goes, if it is the delivery of one.
+    pub(super) fn of_delivery(&mut self, delivery: Delivery, copy_to: Option<Rect>) -> Result<Stores, Stop> {
+        let Some((event, data)) = self.script.arrival(delivery.ticket)? else { return Ok(Vec::new()) };
+        let to = match delivery.to {
+            Destination::OfCopy(_) => ask(|recording| copy_to.filter(|&to| recording.is_on_host(to)))?,
+            Destination::Address(address) => self.live_span(address, &data, event)?.map(Rect::from),
+        };
+        to.map(|to| Ok((to, self.bytes_for(to, &data, event)?))).into_iter().collect()
+    }
+
+    /// Compares what the host has put in pinned and managed memory, and learns the pointers there.
+    pub(super) fn difference_in_stores(&mut self, matched: &Matched) -> Result<Option<Difference>, Stop> {
+        // Otherwise the recorder may have taken the GPU's stores for the host's.
+        let is_known = !self.in_flight.contains_key(&matched.thread)
+            && !self.has_noted_withheld
+            && !self.has_host_functions;
+        let is_simple = self.trace.catalog().streams == 0 && !self.script.has_threads();
+        let mut first = None;
+        for (&address, data) in &matched.entry.before.stores {
+            let Some(span) = self.live_span(address, data, matched.entry.at.event)? else { continue };
+            // Only managed memory begins as zeros.
+            let is_sure = is_simple && ask(|recording| recording.is_managed(span.start))?;
+            let what = format!("the host's memory at {:#x} differs", span.start);
+            first =
+                first.or(self.difference_in_input(&what, (data, host::bytes(span)), span.start, is_sure)?);
+        }
+        Ok(first.filter(|_| is_known))
+    }
+
+    pub(super) fn store_left(&mut self, thread: HostThread, before: &mut Before) -> Result<(), Stop> {
+        for (address, Left { data, owner, event }) in std::mem::take(&mut before.left) {
+            // Until the owner has got this far, it is a state of its future.
+            if self.applied.get(&address).is_none_or(|&last| last < event)
+                && (owner == thread || self.script.has_passed(owner, event)?)
+            {
+                self.applied.insert(address, event);
+                self.store_page(address, &data, event)?;
+            }
+        }
+        if let Some(Span { start, len }) = before.withheld
+            && !std::mem::replace(&mut self.has_noted_withheld, true)
+        {
+            let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
+            process::tell(&[format!(
+                "note: from here on, the {len} bytes at {start:#x} may hold older results than they did: kernels changed \
+                 them faster than the recording's budget allows; record with a higher --disk-rate to keep them all"
+            )]);
+        }
+        Ok(())
+    }
+
+    fn store_page(&self, address: u64, data: &Data, event: u64) -> Result<(), Stop> {
+        if let Some(to) = self.live_span(address, data, event)?.map(Rect::from) {
+            memory::store(to, &self.bytes_for(to, data, event)?);
+        }
+        Ok(())
+    }
+
+    /// A thread has given work, whose parameters are these.
+    pub(super) fn work_given(&mut self, thread: HostThread, parameters: &[u8]) {
+        let reached = self.in_flight.entry(thread).or_default();
+        reached.extend(self.addresses.reached_on_host(parameters));
+        if !reached.is_empty() && !std::mem::replace(&mut self.is_watched, true) {
+            let _ = host::spawn(|| watch().unwrap_or_else(|stop| stop.end_program()));
+        }
+    }
+
+    /// Gives memory that kernels are using what it held at their thread's next call. False if there is no such memory.
+    fn store_early(&mut self) -> Result<bool, Stop> {
+        let in_flight: Vec<_> =
+            self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()).collect();
+        for (thread, spans) in &in_flight {
+            let Some(next) = self.script.peek(*thread)? else { continue };
+            let stores =
+                next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
+            let left = next.before.left.iter().map(|(&address, it)| (address, it.data.clone(), it.event));
+            for (address, data, event) in stores.chain(left).collect::<Vec<_>>() {
+                if self
+                    .addresses
+                    .live(address, event)
+                    .is_some_and(|it| spans.iter().any(|span| span.contains(it)))
+                {
+                    self.store_page(address, &data, event)?;
+                }
+            }
+        }
+        Ok(!in_flight.is_empty())
+    }
+}
+
+/// Looks after a program that waits for a kernel with no call.
+fn watch() -> Result<(), Stop> {
+    let (mut progress, mut silent, mut may_poll, mut has_told) = (0, Duration::ZERO, false, false);
+    while !process::is_over() {
+        std::thread::sleep(TICK);
+        let mut rerun = lock();
+        let is_silent = std::mem::replace(&mut progress, rerun.progress) == progress;
+        silent = if is_silent { silent + TICK } else { Duration::ZERO };
+        if silent == SILENCE {
+            may_poll = rerun.store_early()?;
+        } else if silent == PATIENCE && may_poll && !std::mem::replace(&mut has_told, true) {
+            process::tell(&["note: the program has made no call for a while, with a kernel under way; if it is polling \
+                             memory for a value that was gone by its next call, the trace does not have that value"
+                .into()]);
+        }
+    }
+    Ok(())
+}

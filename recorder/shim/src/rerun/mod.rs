@@ -1,0 +1,115 @@
+//! `rewarp rerun`: the program runs again, and its GPU work is answered from a trace.
+//!
+//! The real driver is underneath. It allocates, loads code, keeps streams, events and graphs, and calls host
+//! functions; it is given no kernel, copy or memset. The [`crate::recording::Recording`] follows those calls with its
+//! log muted, and so knows the program's kernels, graphs and memory.
+
+mod addresses;
+mod calls;
+mod compare;
+mod deliveries;
+mod matching;
+pub mod memory;
+mod process;
+mod script;
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::{KernelId, Span, Trace};
+
+use crate::call::with_recording;
+use crate::recording::Recording;
+pub use calls::answer;
+use process::Stop;
+
+/// Names a folder with the `trace`, the `check` to make and the launches that are `stops`. The shim leaves a
+/// `report` there.
+const FOLDER_VARIABLE: &str = "REWARP_RERUN";
+
+static FOLDER: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::var_os(FOLDER_VARIABLE).map(PathBuf::from));
+
+pub fn is_on() -> bool {
+    FOLDER.is_some()
+}
+
+fn file(name: &str) -> PathBuf {
+    FOLDER.clone().unwrap_or_default().join(name)
+}
+
+/// Which differences stop the program. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Check {
+    /// Functions, kernels, shapes and sizes.
+    Calls,
+    Values,
+    /// Even what may be padding.
+    All,
+}
+
+struct Rerun {
+    trace: &'static Trace,
+    script: script::Script,
+    addresses: addresses::Addresses,
+    kernels: HashMap<KernelId, compare::Kernel>,
+    check: Check,
+    /// Each with its label.
+    stops: HashMap<u64, String>,
+    /// How many calls have been matched.
+    progress: u64,
+    /// By recorded thread, if it has given work since it last waited: the host's memory that its kernels point into.
+    in_flight: HashMap<HostThread, HashSet<Span>>,
+    /// By recorded address: the last event whose page has been stored.
+    applied: HashMap<u64, u64>,
+    has_host_functions: bool,
+    has_noted_difference: bool,
+    has_noted_withheld: bool,
+    is_watched: bool,
+}
+
+impl Rerun {
+    fn open() -> Result<Rerun, Stop> {
+        let trace = &*Box::leak(Box::new(Trace::open(&file("trace"))?));
+        let text = |name| std::fs::read_to_string(file(name)).unwrap_or_default();
+        let recorded = trace.catalog().program.iter().flat_map(|program| program.command.iter().skip(1));
+        let given = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+        let check = match &*text("check") {
+            "calls" => Check::Calls,
+            "all" => Check::All,
+            "" if !given.eq(recorded.cloned()) => Check::All,
+            _ => Check::Values,
+        };
+        let stop = |line: &str| Some((line.split(' ').next()?.parse().ok()?, line.to_owned()));
+        process::begin();
+        Ok(Rerun {
+            trace,
+            script: script::Script::new(trace),
+            addresses: Default::default(),
+            kernels: HashMap::new(),
+            check,
+            stops: text("stops").lines().filter_map(stop).collect(),
+            progress: 0,
+            in_flight: HashMap::new(),
+            applied: HashMap::new(),
+            has_host_functions: false,
+            has_noted_difference: false,
+            has_noted_withheld: false,
+            is_watched: false,
+        })
+    }
+}
+
+/// It is taken before the recording's lock, and is never held while the driver waits.
+fn lock() -> MutexGuard<'static, Rerun> {
+    static RERUN: LazyLock<Mutex<Rerun>> =
+        LazyLock::new(|| Mutex::new(Rerun::open().unwrap_or_else(|stop| stop.end_program())));
+    RERUN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn ask<T>(question: impl FnOnce(&mut Recording) -> T) -> Result<T, Stop> {
+    with_recording(question)
+        .ok_or_else(|| Stop::error("the shim has lost track of the program's code and memory"))
+}

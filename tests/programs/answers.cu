@@ -1,0 +1,232 @@
+// Prints what the GPU and the driver tell the host, in all the ways that they can. Most of it is different in each
+// run, so a rerun prints the same only if every answer comes from the trace.
+#include <cuda_runtime.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "modes.h"
+
+__global__ void stamp(unsigned *to, unsigned salt) { to[threadIdx.x] = clock() * 31 + salt + threadIdx.x + 1; }
+
+__global__ void dawdle(int rounds) {
+    for (volatile int round = 0; round < rounds; round = round + 1) {}
+}
+
+template <class T = unsigned> static T *pinned(size_t count = kCount) {
+    T *values;
+    CHECK(cudaMallocHost(&values, count * sizeof(T)));
+    memset(values, 0, count * sizeof(T));
+    return values;
+}
+
+static cudaStream_t new_stream() {
+    cudaStream_t stream;
+    CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    return stream;
+}
+
+static void show(const char *name, const unsigned *values) {
+    REQUIRE(values[0] != 0 || values[1] != 0);
+    printf("%s %08x %08x\n", name, values[0], values[kCount - 1]);
+}
+
+static void copies() {
+    unsigned *device = zeroed(), *buffers[] = {pinned(), pinned()}, plain[kCount], rows[16][32] = {};
+    cudaStream_t stream = new_stream();
+    cudaEvent_t done[2];
+    for (cudaEvent_t &event : done) CHECK(cudaEventCreate(&event));
+    CHECK(cudaDeviceSynchronize());
+    for (int round = 0; round < 6; ++round) {
+        stamp<<<1, kCount, 0, stream>>>(device, round);
+        CHECK(cudaMemcpyAsync(buffers[round % 2], device, kBytes, cudaMemcpyDeviceToHost, stream));
+        CHECK(cudaEventRecord(done[round % 2], stream));
+        if (round == 0) continue;
+        CHECK(cudaEventSynchronize(done[1 - round % 2]));
+        show("pipelined", buffers[1 - round % 2]);
+        buffers[1 - round % 2][0] = 0;
+    }
+    CHECK(cudaMemcpyAsync(plain, device, kBytes, cudaMemcpyDefault, stream));
+    CHECK(cudaStreamSynchronize(stream));
+    show("pageable", plain);
+    CHECK(cudaMemcpy(plain, buffers[1], kBytes, cudaMemcpyDefault));
+    show("host to host", plain);
+    CHECK(cudaMemcpy2D(rows, sizeof(rows[0]), device, 64, 64, 16, cudaMemcpyDeviceToHost));
+    printf("rows %08x %08x\n", rows[15][15], rows[15][16]);
+}
+
+struct Node {
+    Node *next;
+    const std::string *name;
+    unsigned value;
+};
+
+__global__ void link(Node *nodes, Node **head) {
+    for (int i = 0; i < 4; ++i) nodes[i].next = i ? &nodes[i - 1] : nullptr, nodes[i].value = clock();
+    *head = &nodes[3];
+}
+
+__managed__ unsigned variable[kCount];
+
+__global__ void stamp_variable() { variable[threadIdx.x] += clock() + 1; }
+__global__ void same(unsigned *to) { to[threadIdx.x] = 7; }
+
+static void shared_memory() {
+    unsigned *mapped = pinned(), *managed;
+    CHECK(cudaMallocManaged(&managed, kBytes));
+    for (int round = 0; round < 3; ++round) {
+        stamp<<<1, kCount>>>(mapped, round);
+        stamp<<<1, kCount>>>(managed, round);
+        stamp_variable<<<1, kCount>>>();
+        CHECK(cudaDeviceSynchronize());
+        show("mapped", mapped), show("managed", managed), show("variable", variable);
+    }
+    for (int round = 0; round < 3; ++round) {
+        memset(mapped, 0, kBytes), memset(managed, 0, kBytes);
+        same<<<1, kCount>>>(mapped), same<<<1, kCount>>>(managed);
+        CHECK(cudaStreamSynchronize(0));
+        show("mapped again", mapped), show("managed again", managed);
+    }
+    Node *nodes, *head, **on_device = zeroed<Node *>(1);
+    CHECK(cudaMallocManaged(&nodes, 4 * sizeof(Node)));
+    for (int i = 0; i < 4; ++i) nodes[i].name = new std::string("node " + std::to_string(i));
+    link<<<1, 1>>>(nodes, on_device);
+    CHECK(cudaMemcpy(&head, on_device, sizeof(head), cudaMemcpyDeviceToHost));
+    for (Node *node = head; node; node = node->next) printf("%s %08x\n", node->name->c_str(), node->value);
+    stamp<<<1, kCount>>>(managed, 9);
+    CHECK(cudaFree(on_device));
+    show("after a free", managed);
+}
+
+__global__ void raise_flag(volatile unsigned *flag) { *flag = clock() | 1; }
+
+static void flag() {
+    volatile unsigned *flag = pinned();
+    raise_flag<<<1, 1>>>(flag);
+    while (!*flag) usleep(1000);
+    printf("flag %08x\n", *flag);
+    CHECK(cudaDeviceSynchronize());
+}
+
+static void queries() {
+    cudaStream_t idle = new_stream(), busy = new_stream();
+    cudaEvent_t began, ended;
+    CHECK(cudaEventCreate(&began));
+    CHECK(cudaEventCreate(&ended));
+    for (int round = 0; round < 3; ++round) {
+        CHECK(cudaEventRecord(began, busy));
+        dawdle<<<1, 1, 0, busy>>>(200000);
+        CHECK(cudaEventRecord(ended, busy));
+        long polls = 0;
+        while (cudaEventQuery(ended) == cudaErrorNotReady) polls += cudaStreamQuery(idle) == cudaSuccess;
+        float milliseconds;
+        CHECK(cudaEventElapsedTime(&milliseconds, began, ended));
+        printf("%ld polls, %.9g ms\n", polls, milliseconds);
+    }
+    size_t free, total;
+    CHECK(cudaMemGetInfo(&free, &total));
+    printf("%zu of %zu bytes free\n", free, total);
+}
+
+static void print_buffer(void *buffer) { show("in a host function", static_cast<unsigned *>(buffer)); }
+
+static void host_functions() {
+    unsigned *device = zeroed(), *buffer = pinned(), *mapped = pinned();
+    cudaStream_t stream = new_stream();
+    CHECK(cudaDeviceSynchronize());
+    for (int round = 0; round < 4; ++round) {
+        stamp<<<1, kCount, 0, stream>>>(device, round);
+        CHECK(cudaMemcpyAsync(buffer, device, kBytes, cudaMemcpyDeviceToHost, stream));
+        CHECK(cudaLaunchHostFunc(stream, print_buffer, buffer));
+    }
+    stamp<<<1, kCount, 0, stream>>>(mapped, 5);
+    CHECK(cudaLaunchHostFunc(stream, print_buffer, mapped));
+    CHECK(cudaStreamSynchronize(stream));
+}
+
+static void graph() {
+    unsigned *device = zeroed(), *buffer = pinned();
+    cudaStream_t stream = new_stream();
+    cudaGraph_t graph;
+    cudaGraphExec_t exec;
+    CHECK(cudaDeviceSynchronize());
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    stamp<<<1, kCount, 0, stream>>>(device, 1);
+    mix<<<1, kCount, 0, stream>>>(device, device, 2);
+    CHECK(cudaMemcpyAsync(buffer, device, kBytes, cudaMemcpyDeviceToHost, stream));
+    CHECK(cudaLaunchHostFunc(stream, print_buffer, buffer));
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    CHECK(cudaGraphInstantiate(&exec, graph, 0));
+    for (int round = 0; round < 3; ++round) {
+        CHECK(cudaGraphLaunch(exec, stream));
+        CHECK(cudaStreamSynchronize(stream));
+        show("after a graph", buffer);
+    }
+}
+
+// The workers begin alike, in an order that the environment picks.
+static void threads() {
+    std::vector<std::thread> workers;
+    unsigned sums[3] = {};
+    std::atomic<int> turn{0};
+    for (int worker = 0; worker < 3; ++worker) {
+        workers.emplace_back([&, worker] {
+            while (turn != (getenv("BACKWARDS") ? 2 - worker : worker)) usleep(100);
+            unsigned *device, *buffer = pinned();
+            CHECK(cudaMalloc(&device, kBytes));
+            ++turn;
+            cudaStream_t stream = new_stream();
+            for (int round = 0; round < 20 + (getenv("LONGER") && worker == 1); ++round) {
+                stamp<<<1, kCount, 0, stream>>>(device, worker);
+                CHECK(cudaMemcpyAsync(buffer, device, kBytes, cudaMemcpyDeviceToHost, stream));
+                CHECK(cudaStreamSynchronize(stream));
+                sums[worker] = sums[worker] * 31 + buffer[0];
+            }
+        });
+    }
+    for (std::thread &worker : workers) worker.join();
+    printf("sums %08x %08x %08x\n", sums[0], sums[1], sums[2]);
+}
+
+static void errors() {
+    void *huge;
+    printf("allocation: %s\n", cudaGetErrorName(cudaMalloc(&huge, size_t(1) << 50)));
+    cudaGetLastError();
+    unsigned *device = zeroed(), value;
+    stamp<<<1, 2000>>>(device, 0);
+    printf("shape: %s\n", cudaGetErrorName(cudaGetLastError()));
+    stamp<<<1, 1>>>(nullptr, 0);
+    printf("wait: %s\n", cudaGetErrorName(cudaDeviceSynchronize()));
+    printf("copy: %s\n", cudaGetErrorName(cudaMemcpy(&value, device, sizeof(value), cudaMemcpyDeviceToHost)));
+    printf("free: %s\n", cudaGetErrorName(cudaFree(device)));
+}
+
+struct Padded {
+    char kind;
+    const void *on_host;
+    int scale;
+};
+
+__global__ void use(unsigned *to, Padded padded, const void *) { to[threadIdx.x] += padded.scale + clock(); }
+
+// The second argument goes into a structure, and DATA into an upload.
+static void inputs() {
+    unsigned *device = zeroed(), data[kCount] = {};
+    data[100] = getenv("DATA") ? 1 : 0;
+    CHECK(cudaMemcpy(device, data, kBytes, cudaMemcpyHostToDevice));
+    Padded padded;
+    memset(&padded, getenv("PADDING") ? 0x11 : 0, sizeof(padded));
+    padded.kind = 1, padded.on_host = data, padded.scale = atoi(arguments[2]);
+    use<<<1, kCount>>>(device, padded, &padded);
+    print_digest("inputs", device);
+}
+
+int main(int, char **given) {
+    return run_mode(given, {{"copies", copies}, {"shared_memory", shared_memory}, {"flag", flag}, {"queries", queries},
+                            {"host_functions", host_functions}, {"graph", graph}, {"threads", threads},
+                            {"errors", errors}, {"inputs", inputs}});
+}
