@@ -91,6 +91,12 @@ static void shared_memory() {
         CHECK(cudaStreamSynchronize(0));
         show("mapped again", mapped), show("managed again", managed);
     }
+    unsigned *device = zeroed();
+    stamp<<<1, kCount>>>(device, 8);
+    CHECK(cudaDeviceSynchronize());
+    CHECK(cudaMemcpy(managed, device, kBytes, cudaMemcpyDefault));
+    CHECK(cudaDeviceSynchronize());
+    show("copied to managed", managed);
     Node *nodes, *head, **on_device = zeroed<Node *>(1);
     CHECK(cudaMallocManaged(&nodes, 4 * sizeof(Node)));
     for (int i = 0; i < 4; ++i) nodes[i].name = new std::string("node " + std::to_string(i));
@@ -102,13 +108,15 @@ static void shared_memory() {
     show("after a free", managed);
 }
 
-__global__ void raise_flag(volatile unsigned *flag) { *flag = clock() | 1; }
+__global__ void raise_flag(volatile unsigned *flag, unsigned round) { *flag = clock() << 8 | round; }
 
 static void flag() {
     volatile unsigned *flag = pinned();
-    raise_flag<<<1, 1>>>(flag);
-    while (!*flag) usleep(1000);
-    printf("flag %08x\n", *flag);
+    for (unsigned round = 1; round <= 20; ++round) {
+        raise_flag<<<1, 1>>>(flag, round);
+        while (*flag % 256 != round) usleep(100);
+        printf("flag %08x\n", *flag);
+    }
     CHECK(cudaDeviceSynchronize());
 }
 
@@ -119,7 +127,7 @@ static void queries() {
     CHECK(cudaEventCreate(&ended));
     for (int round = 0; round < 3; ++round) {
         CHECK(cudaEventRecord(began, busy));
-        dawdle<<<1, 1, 0, busy>>>(200000);
+        dawdle<<<1, 1, 0, busy>>>(50000);
         CHECK(cudaEventRecord(ended, busy));
         long polls = 0;
         while (cudaEventQuery(ended) == cudaErrorNotReady) polls += cudaStreamQuery(idle) == cudaSuccess;
@@ -130,6 +138,21 @@ static void queries() {
     size_t free, total;
     CHECK(cudaMemGetInfo(&free, &total));
     printf("%zu of %zu bytes free\n", free, total);
+}
+
+__global__ void wait_at(volatile unsigned *gate) {
+    for (int round = 0; round < 5000000 && !*gate; ++round) {}
+}
+
+// With UNTIL_READY set, it polls for ever where the recording went on.
+static void one_query() {
+    volatile unsigned *gate = pinned();
+    wait_at<<<1, 1>>>(gate);
+    cudaError_t status = cudaStreamQuery(0);
+    while (getenv("UNTIL_READY") && status == cudaErrorNotReady) usleep(1000), status = cudaStreamQuery(0);
+    puts(cudaGetErrorName(status));
+    *gate = 1;
+    CHECK(cudaDeviceSynchronize());
 }
 
 static void print_buffer(void *buffer) { show("in a host function", static_cast<unsigned *>(buffer)); }
@@ -228,5 +251,5 @@ static void inputs() {
 int main(int, char **given) {
     return run_mode(given, {{"copies", copies}, {"shared_memory", shared_memory}, {"flag", flag}, {"queries", queries},
                             {"host_functions", host_functions}, {"graph", graph}, {"threads", threads},
-                            {"errors", errors}, {"inputs", inputs}});
+                            {"one_query", one_query}, {"errors", errors}, {"inputs", inputs}});
 }

@@ -16,7 +16,7 @@ const TABLE: &str = include_str!("../../../cuda/driver/src/table.rs");
 const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
 
 /// The wheels have no `libcuda` to link with, so one is made that has the names and nothing else.
-fn program(source: &str) -> PathBuf {
+pub fn program(source: &str) -> PathBuf {
     if !["contexts.cu", "habits.cu", "orderings.cu", "ranks.cu"].contains(&source) {
         return shared(source, DEBUG);
     }

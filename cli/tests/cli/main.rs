@@ -9,6 +9,7 @@ mod long_runs;
 mod messages;
 mod origins;
 mod probing;
+mod rerun;
 mod sites;
 mod untrusted;
 

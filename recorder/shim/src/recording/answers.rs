@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue, HostThread};
-use rewarp_trace::{Event, MemoryKind, Rect, Span};
+use rewarp_trace::{Event, MemoryKind, Rect, Span, page};
 
 use super::Recording;
 use super::graphs::{Work, enabled};
@@ -76,6 +76,7 @@ fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) 
             }
             let layers = if asked.role == Role::Copy && status.is_ok() { asked.layers() } else { Vec::new() };
             recording.collect_arrivals();
+            layers.iter().for_each(|layer| recording.note_copy_to_managed(layer));
             match asked.role {
                 Role::Copy if asked.find("stream").is_some() => {
                     deliveries = recording.expect_copies(&layers, stream, asked.find("sizes").is_some());
@@ -142,6 +143,13 @@ impl Recording {
         let mut all = Vec::new();
         enabled(self.graphs.steps(exec)).into_iter().for_each(|work| add(work, true, &mut all));
         all
+    }
+
+    /// Managed memory is hashed after the driver has had the copy, so its result may pass for the host's own.
+    fn note_copy_to_managed(&mut self, &Layer { to, from }: &Layer) {
+        if self.is_managed(to.start) && (from.start == 0 || !self.is_pageable(from)) {
+            self.answers.changed(to.bounds().pieces(page::SIZE));
+        }
     }
 
     /// `is_late` if even a copy to pageable memory goes on after the call.

@@ -23,14 +23,18 @@ use crate::recording::launches::describe;
 
 type Result<T = Status> = std::result::Result<T, Stop>;
 
+const CAPTURE_ERRORS: std::ops::RangeInclusive<u32> = 900..=908;
+
 /// `make` takes the call through its hook to the driver.
 pub fn answer(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
     if process::is_over() {
         return if asked.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
     }
     let stream = call.stream(asked.stream());
+    if asked.role.is_work() && matches!(ask(|recording| recording.captures(stream)), Ok(true)) {
+        return (call.real)();
+    }
     let answered = || match asked.role {
-        role if role.is_work() && ask(|recording| recording.captures(stream))? => Ok((call.real)()),
         Role::Launch => {
             launch(asked, asked.handle("function"), asked.shape(), |layout| asked.parameters(layout))
         }
@@ -49,7 +53,12 @@ pub fn answer(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
         Role::Question => question(asked, call),
         Role::Free | Role::Teardown | Role::Other => unmatched(asked, make),
     };
-    answered().unwrap_or_else(|stop| stop.end_program())
+    let status = answered().unwrap_or_else(|stop| stop.end_program());
+    // The driver refuses such a call again, and so learns that a capture is spoilt.
+    if asked.role.is_matched() && CAPTURE_ERRORS.contains(&status.0) {
+        let _ = (call.real)();
+    }
+    status
 }
 
 fn now<'a>(asked: Asked, layers: &[Layer]) -> Now<'a> {
@@ -218,6 +227,14 @@ fn graph(asked: Asked, stream: Handle) -> Result {
             Work::Copy(copy) => nodes.extend(layers_of(copy).into_iter().map(Node::Copy)),
             Work::Memset(fill) => nodes.push(Node::Stores(deliveries::of_fill(fill)?)),
             Work::MemoryOperations(batch) => nodes.push(Node::Stores(deliveries::of_operations(&batch)?)),
+            Work::Allocate(span) => {
+                lock().graph_memory.insert(span.start);
+                ask(|recording| {
+                    recording.free(span.start);
+                    recording.allocate(span);
+                })?;
+            }
+            Work::Free(address) => drop(lock().graph_memory.remove(&address)),
             Work::HostFunction(function) => nodes.push(Node::HostFunction(function)),
             _ => {}
         }
@@ -259,6 +276,8 @@ fn plain(work: &Work) -> Option<Work> {
         Work::Memset(fill) => Work::Memset(fill),
         Work::MemoryOperations(ref batch) => Work::MemoryOperations(batch.clone()),
         Work::HostFunction(function) => Work::HostFunction(function),
+        Work::Allocate(span) => Work::Allocate(span),
+        Work::Free(address) => Work::Free(address),
         _ => return None,
     })
 }
@@ -356,6 +375,8 @@ fn unmatched(asked: Asked, make: &dyn Fn() -> Status) -> Result {
     let thread = rerun.own_part();
     let is_next = rerun.script.peek(thread)?.is_some_and(|next| next.function() == Some(asked.function));
     let matched = is_next.then(|| rerun.script.take(thread)).flatten().map(|entry| Matched { thread, entry });
+    let is_graphs = asked.role == Role::Free && rerun.graph_memory.remove(&asked.get("address"));
+    let make = || Some(make()).filter(|_| !is_graphs).unwrap_or(Status::SUCCESS);
     if asked.role == Role::Free {
         rerun.addresses.free(Span::new(asked.get("address"), asked.find("size").unwrap_or(1)));
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
 use rewarp_driver::addresses::MANAGED_VARIABLES;
-use rewarp_trace::dialogue::{Delivery, Destination, HostThread};
+use rewarp_trace::dialogue::{Delivery, Destination, HostThread, Request};
 use rewarp_trace::{Data, Rect, Span};
 
-use super::compare::Difference;
+use super::compare::{Difference, Now};
 use super::matching::{Matched, PATIENCE, TICK};
 use super::process::{self, Stop};
 use super::script::{Before, Left};
@@ -18,8 +18,9 @@ use crate::recording::graphs::rows;
 
 /// Each is at the same address in every run.
 const VARIABLES: Span = Span::new(MANAGED_VARIABLES, 1 << 36);
-/// A program that makes no call for this long, with a kernel under way, may be polling memory.
-const SILENCE: Duration = Duration::from_millis(200);
+/// A program that makes no call for this many ticks, with a kernel under way, may be polling memory.
+const SILENT_TICKS: u32 = 4;
+const TICK_FOR_POLLER: Duration = Duration::from_micros(500);
 
 /// Stores to the host's memory, to be made in a stream's turn.
 pub type Stores = Vec<(Rect, Vec<u8>)>;
@@ -77,9 +78,14 @@ impl Rerun {
     }
 
     /// Compares what the host has put in pinned and managed memory, and learns the pointers there.
-    pub(super) fn difference_in_stores(&mut self, matched: &Matched) -> Result<Option<Difference>, Stop> {
+    pub(super) fn difference_in_stores(&mut self, matched: &Matched, now: Now) -> Result<Option<Difference>, Stop> {
         // Otherwise the recorder may have taken the GPU's stores for the host's.
+        let writes_to_host = match now.request {
+            Request::Copy { to, .. } | Request::Fill { to, .. } => ask(|it| it.is_shared_with_host(Span::new(to, 1)))?,
+            _ => false,
+        };
         let is_known = !self.in_flight.contains_key(&matched.thread)
+            && !writes_to_host
             && !self.has_noted_withheld
             && !self.has_host_functions;
         let is_simple = self.trace.catalog().streams == 0 && !self.script.has_threads();
@@ -133,40 +139,42 @@ impl Rerun {
         }
     }
 
-    /// Gives memory that kernels are using what it held at their thread's next call. False if there is no such memory.
+    /// Gives memory that kernels are using what it held at their thread's next call. True if the trace has any.
     fn store_early(&mut self) -> Result<bool, Stop> {
-        let in_flight: Vec<_> =
-            self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()).collect();
-        for (thread, spans) in &in_flight {
-            let Some(next) = self.script.peek(*thread)? else { continue };
-            let stores =
-                next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
+        let mut has_stored = false;
+        for (thread, spans) in self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()) {
+            let Some(next) = self.script.peek(thread)? else { continue };
+            let stores = next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
             let left = next.before.left.iter().map(|(&address, it)| (address, it.data.clone(), it.event));
             for (address, data, event) in stores.chain(left).collect::<Vec<_>>() {
-                if self
-                    .addresses
-                    .live(address, event)
-                    .is_some_and(|it| spans.iter().any(|span| span.contains(it)))
-                {
+                if self.addresses.live(address, event).is_some_and(|it| spans.iter().any(|span| span.contains(it))) {
                     self.store_page(address, &data, event)?;
+                    has_stored = true;
                 }
             }
         }
-        Ok(!in_flight.is_empty())
+        Ok(has_stored)
     }
 }
 
-/// Looks after a program that waits for a kernel with no call.
+/// Looks after a program that waits for a kernel with no call. One that goes on as soon as it is given something
+/// was polling, and is not kept waiting so long again.
 fn watch() -> Result<(), Stop> {
-    let (mut progress, mut silent, mut may_poll, mut has_told) = (0, Duration::ZERO, false, false);
+    let (mut tick, mut progress, mut silent_ticks, mut has_stored, mut has_told) = (TICK, 0, 0, false, false);
     while !process::is_over() {
-        std::thread::sleep(TICK);
+        std::thread::sleep(tick);
         let mut rerun = lock();
         let is_silent = std::mem::replace(&mut progress, rerun.progress) == progress;
-        silent = if is_silent { silent + TICK } else { Duration::ZERO };
-        if silent == SILENCE {
-            may_poll = rerun.store_early()?;
-        } else if silent == PATIENCE && may_poll && !std::mem::replace(&mut has_told, true) {
+        if std::mem::take(&mut has_stored) && !is_silent {
+            tick = TICK_FOR_POLLER;
+        }
+        silent_ticks = if is_silent { silent_ticks + 1 } else { 0 };
+        if silent_ticks == SILENT_TICKS {
+            has_stored = rerun.store_early()?;
+        } else if tick * silent_ticks == PATIENCE
+            && rerun.in_flight.values().any(|spans| !spans.is_empty())
+            && !std::mem::replace(&mut has_told, true)
+        {
             process::tell(&["note: the program has made no call for a while, with a kernel under way; if it is polling \
                              memory for a value that was gone by its next call, the trace does not have that value"
                 .into()]);

@@ -4,6 +4,7 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 use rewarp_driver::Status;
+use rewarp_trace::Ending;
 use rewarp_trace::dialogue::HostThread;
 
 use super::compare::{Difference, Now, Symbols};
@@ -107,7 +108,7 @@ impl Rerun {
         self.progress += 1;
         let difference = self.difference(&matched.entry.made, now);
         self.judge(difference, &matched.entry, now)?;
-        let difference = self.difference_in_stores(matched)?;
+        let difference = self.difference_in_stores(matched, now)?;
         self.judge(difference, &matched.entry, now)
     }
 
@@ -156,9 +157,14 @@ impl Rerun {
 
     pub(super) fn ended(&self, now: Now) -> Stop {
         let whose = if self.script.has_threads() { " by this thread" } else { "" };
+        let ending = match self.trace.catalog().ending {
+            Some(Ending::Signalled(number)) => format!(" had returned when signal {number} killed the program"),
+            Some(Ending::Abandoned(_)) | None => " is in the trace, which is not whole".into(),
+            Some(_) => String::new(),
+        };
         let lines = vec![
             "the program goes on past the end of the recording".into(),
-            format!("  recorded: no further call{whose}"),
+            format!("  recorded: no further call{whose}{ending}"),
             format!("  now:      {}", self.show_now(now)),
         ];
         Stop::departure(lines, None)

@@ -64,6 +64,8 @@ struct Rerun {
     in_flight: HashMap<HostThread, HashSet<Span>>,
     /// By recorded address: the last event whose page has been stored.
     applied: HashMap<u64, u64>,
+    /// What graphs would have allocated. The driver has not run them, and refuses to free it.
+    graph_memory: HashSet<u64>,
     has_host_functions: bool,
     has_noted_difference: bool,
     has_noted_withheld: bool,
@@ -94,6 +96,7 @@ impl Rerun {
             progress: 0,
             in_flight: HashMap::new(),
             applied: HashMap::new(),
+            graph_memory: HashSet::new(),
             has_host_functions: false,
             has_noted_difference: false,
             has_noted_withheld: false,

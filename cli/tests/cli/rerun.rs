@@ -1,0 +1,195 @@
+//! `rewarp rerun` on the emulator, with and without gdb.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rewarp_trace::dialogue::Dialogue;
+use rewarp_trace::{Event, Trace, Writer};
+
+use crate::coverage::program;
+use crate::emulator::run_on_cpu;
+use crate::{Run, fixture};
+
+const SOLVER: &[&str] = &["20", "0.3", "0"];
+
+struct Recorded {
+    program: PathBuf,
+    run: Run,
+    trace: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+fn rerun(trace: &Path, options: &[&str], program: &Path) -> Command {
+    let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+    rewarp.arg("rerun").arg(trace).args(options).arg("--").arg(program).env("DEBUGINFOD_URLS", "");
+    rewarp
+}
+
+impl Recorded {
+    fn of(source: &str, arguments: &[&str]) -> Recorded {
+        let (program, _folder) = (program(source), tempfile::tempdir().unwrap());
+        let trace = _folder.path().join("a run.rwp");
+        let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(&program).args(arguments));
+        Recorded { program, run, trace, _folder }
+    }
+
+    fn rerun(&self, options: &[&str], arguments: &[&str]) -> Run {
+        Run::of(rerun(&self.trace, options, &self.program).args(arguments))
+    }
+
+    fn rerun_with(&self, variable: &str, arguments: &[&str]) -> Run {
+        Run::of(rerun(&self.trace, &[], &self.program).args(arguments).env(variable, "1"))
+    }
+
+    fn under_gdb(&self, options: &[&str], commands: &[&str], arguments: &[&str]) -> Run {
+        let commands = commands.iter().flat_map(|&command| ["-ex", command]);
+        let options = ["--gdb", "--batch"].into_iter().chain(options.iter().copied()).chain(commands);
+        self.rerun(&options.collect::<Vec<_>>(), arguments)
+    }
+
+    fn assert_same(&self, rerun: &Run) {
+        assert!(self.run.status.success() && !self.run.out.is_empty(), "{:#?}", self.run);
+        assert!(rerun.status.success() && rerun.out == self.run.out, "{:#?}\n{rerun:#?}", self.run);
+    }
+}
+
+fn assert_in_order(run: &Run, text: &str, parts: &[&str]) {
+    parts.iter().fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}: {run:#?}")).1);
+}
+
+fn assert_departs(run: &Run, parts: &[&str]) {
+    assert_eq!(run.status.code(), Some(1), "{run:#?}");
+    assert_in_order(run, &run.errors, parts);
+}
+
+macro_rules! prints_the_same {
+    ($($test:ident: $source:literal $mode:literal;)*) => {$(
+        #[test]
+        fn $test() {
+            let recorded = Recorded::of($source, &[$mode]);
+            let rerun = recorded.rerun(&[], &[$mode]);
+            recorded.assert_same(&rerun);
+            assert_eq!(rerun.errors, "");
+        }
+    )*};
+}
+
+prints_the_same! {
+    copies_of_every_kind: "answers.cu" "copies";
+    managed_and_mapped_memory_with_pointers_in_it: "answers.cu" "shared_memory";
+    a_flag_that_the_host_polls: "answers.cu" "flag";
+    host_functions_see_their_own_copies: "answers.cu" "host_functions";
+    a_graph_with_a_copy_and_a_host_node: "answers.cu" "graph";
+    errors_and_a_fault: "answers.cu" "errors";
+    batched_copies: "memories.cu" "batched";
+    a_pointer_that_a_kernel_kept: "memories.cu" "kept-pointer";
+    memory_that_a_graph_allocates: "graph_nodes.cu" "outliving";
+    captures_that_go_wrong: "graph_nodes.cu" "mistakes";
+    launches_behind_a_wait_for_a_later_store: "contexts.cu" "memory-operations";
+    managed_variables_after_a_reset: "managed_variables.cu" "reset";
+    threads_with_managed_tasks: "habits.cu" "managed-tasks";
+}
+
+#[test]
+fn polls_get_their_answers_and_are_only_counted() {
+    let recorded = Recorded::of("answers.cu", &["queries"]);
+    recorded.assert_same(&recorded.rerun(&[], &["queries"]));
+    let trace = Trace::open(&recorded.trace).unwrap();
+    let calls = trace.lean_events(0).filter(|it| matches!(it, Ok((_, Event::Dialogue(Dialogue::Call(_))))));
+    // Each of three rounds has a launch, up to three answers, and a time.
+    assert!(calls.count() <= 13, "{:#?}", recorded.run);
+}
+
+#[test]
+fn a_poll_that_the_recording_never_ends_is_stopped() {
+    let run = Recorded::of("answers.cu", &["one_query"]).rerun_with("UNTIL_READY", &["one_query"]);
+    assert_departs(&run, &["recorded: cuCtxSynchronize", "now:      cuStreamQuery, again and again"]);
+}
+
+#[test]
+fn threads_keep_their_parts_whichever_calls_first() {
+    let recorded = Recorded::of("answers.cu", &["threads"]);
+    recorded.assert_same(&recorded.rerun_with("BACKWARDS", &["threads"]));
+    let longer = recorded.rerun_with("LONGER", &["threads"]);
+    assert_departs(&longer, &["past the end", "no further call by this thread", "now:      stamp<<<"]);
+}
+
+#[test]
+fn the_first_call_that_differs_is_shown_beside_the_recorded_one() {
+    let recorded = Recorded::of("solver.cu", SOLVER);
+    let changed = recorded.rerun(&[], &["20", "0.4", "0"]);
+    let both = ["recorded: relax<<<(1,1,1), (256,1,1)>>>(", ", 0.3, 0)", "now:      relax<<<", ", 0.4, 0)"];
+    assert_departs(&changed, &[&["at launch 0"], &both[..], &["parameter 2 differs", "relax#0"]].concat());
+    assert_eq!(changed.out, "");
+    let shorter = recorded.rerun(&[], &["19", "0.3", "0"]);
+    assert_departs(&shorter, &["at launch 38", "recorded: relax", "now:      the program exits", "relax#19"]);
+    let longer = recorded.rerun(&[], &["21", "0.3", "0"]);
+    assert_departs(&longer, &["past the end", "now:      relax"]);
+    assert_eq!(longer.out, recorded.run.out);
+    let lenient = recorded.rerun(&["--check", "calls"], &["20", "0.4", "0"]);
+    assert!(lenient.status.success() && lenient.errors.contains("note: at launch 0"), "{lenient:#?}");
+    assert_departs(&Run::of(&mut rerun(&recorded.trace, &[], "true".as_ref())), &["none of the recorded calls"]);
+}
+
+#[test]
+fn data_and_members_count_but_padding_and_host_pointers_do_not() {
+    let (arguments, recorded) = (["inputs", "3"], Recorded::of("answers.cu", &["inputs", "3"]));
+    let strict = recorded.rerun(&["--check", "all"], &arguments);
+    recorded.assert_same(&strict);
+    let padded = recorded.rerun_with("PADDING", &arguments);
+    recorded.assert_same(&padded);
+    assert!(padded.errors.contains("may be padding"), "{padded:#?}");
+    assert_departs(&recorded.rerun_with("DATA", &arguments), &["cuMemcpyHtoD", "the data differs at byte 400"]);
+    assert_departs(&recorded.rerun(&[], &["inputs", "4"]), &["parameter 2 differs at byte 16: recorded 03"]);
+}
+
+#[test]
+fn gdb_stops_at_the_segfault_with_the_same_values() {
+    let recorded = Recorded::of("host_segfault_late.cu", &[]);
+    let plain = recorded.rerun(&[], &[]);
+    assert!(plain.status.signal() == Some(11) && plain.out == recorded.run.out, "{plain:#?}");
+    let commands = ["run", "frame function main", "print step", "print row", "print chosen[row]"];
+    let run = recorded.under_gdb(&[], &commands, &[]);
+    assert_in_order(&run, &run.out, &["SIGSEGV", "$1 = 2600", "$2 = 11", "$3 = 2147483647"]);
+}
+
+#[test]
+fn a_conditional_breakpoint_shows_the_recorded_values() {
+    let recorded = Recorded::of("solver.cu", SOLVER);
+    let source = std::fs::read_to_string(rewarp_toolkit::program("solver.cu")).unwrap();
+    let line = source.lines().position(|line| line.ends_with("// STEER")).unwrap() + 1;
+    let place = format!("break solver.cu:{line} if iteration == 15");
+    let show = r#"printf "at %d: residual %.9g, step %.9g\n", iteration, residual, step"#;
+    let run = recorded.under_gdb(&[], &[&place, "run", show, "print (long) rewarp_next_launch"], SOLVER);
+    let printed = recorded.run.out.lines().nth(15).unwrap().replace("iteration", "at");
+    assert_in_order(&run, &run.out, &["Breakpoint 1, main", &printed, "$1 = 32"]);
+}
+
+#[test]
+fn gdb_stops_at_launches_and_at_a_departure_in_the_programs_frame() {
+    let recorded = Recorded::of("solver.cu", SOLVER);
+    let commands = ["print iteration", "continue", "print iteration", "continue", "print iteration"];
+    let run = recorded.under_gdb(&["--launch", "relax#15", "--launch", "35"], &commands, &["21", "0.3", "0"]);
+    assert_in_order(&run, &run.errors, &["at launch 30 relax#15", "at launch 35 measure#17", "past the end"]);
+    assert_in_order(&run, &run.out, &["// RELAX", "$1 = 15", "$2 = 17", "$3 = 20"]);
+}
+
+#[test]
+fn what_cannot_be_rerun_is_refused_before_the_program_starts() {
+    let recorded = Recorded::of("solver.cu", SOLVER);
+    let (whole, tail) = (Trace::open(&recorded.trace).unwrap(), recorded.trace.with_file_name("tail.rwp"));
+    let mut writer = Writer::continuing(&whole, whole.launch(4).unwrap().unwrap().0, &tail).unwrap();
+    writer.copy_events(&whole, whole.catalog().end.event).and_then(|()| writer.flush()).unwrap();
+    for (trace, options, cause) in [
+        (&fixture("features-debug"), &[][..], "older rewarp"),
+        (&tail, &[], "without --keep-last"),
+        (&recorded.trace, &["--gdb", "--launch", "40"], "there is no launch 40"),
+        (&recorded.trace, &["--gdb", "--debugger", "no-such-gdb"], "cannot run no-such-gdb"),
+    ] {
+        let run = Run::of(rerun(trace, options, "echo".as_ref()).arg("ran"));
+        assert!(run.status.code() == Some(2) && run.out.is_empty() && run.errors.contains(cause), "{run:#?}");
+    }
+    let unnamed = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).arg("rerun").arg(&recorded.trace));
+    assert!(unnamed.status.code() == Some(2) && unnamed.out.is_empty(), "{unnamed:#?}");
+}
