@@ -1,6 +1,7 @@
 """Loaded into gdb by `rewarp rerun --gdb`: a stop inside a CUDA call selects the frame that made the call."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import gdb  # type: ignore[import-untyped,import-not-found,unused-ignore]
@@ -29,3 +30,6 @@ def select_caller(event: Any) -> None:
 
 
 gdb.events.stop.connect(select_caller)
+# cuda-gdb would warn of every question of the shim's that the driver says no to.
+with suppress(gdb.error):
+    gdb.execute("set cuda api_failures hide")
