@@ -55,7 +55,9 @@ impl Recorded {
 }
 
 fn assert_in_order(run: &Run, text: &str, parts: &[&str]) {
-    parts.iter().fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}: {run:#?}")).1);
+    parts
+        .iter()
+        .fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}: {run:#?}")).1);
 }
 
 fn assert_departs(run: &Run, parts: &[&str]) {
@@ -129,7 +131,10 @@ fn the_first_call_that_differs_is_shown_beside_the_recorded_one() {
     assert_eq!(longer.out, recorded.run.out);
     let lenient = recorded.rerun(&["--check", "calls"], &["20", "0.4", "0"]);
     assert!(lenient.status.success() && lenient.errors.contains("note: at launch 0"), "{lenient:#?}");
-    assert_departs(&Run::of(&mut rerun(&recorded.trace, &[], "true".as_ref())), &["none of the recorded calls"]);
+    assert_departs(
+        &Run::of(&mut rerun(&recorded.trace, &[], "true".as_ref())),
+        &["none of the recorded calls"],
+    );
 }
 
 #[test]
@@ -140,7 +145,10 @@ fn data_and_members_count_but_padding_and_host_pointers_do_not() {
     let padded = recorded.rerun_with("PADDING", &arguments);
     recorded.assert_same(&padded);
     assert!(padded.errors.contains("may be padding"), "{padded:#?}");
-    assert_departs(&recorded.rerun_with("DATA", &arguments), &["cuMemcpyHtoD", "the data differs at byte 400"]);
+    assert_departs(
+        &recorded.rerun_with("DATA", &arguments),
+        &["cuMemcpyHtoD", "the data differs at byte 400"],
+    );
     assert_departs(&recorded.rerun(&[], &["inputs", "4"]), &["parameter 2 differs at byte 16: recorded 03"]);
 }
 

@@ -78,10 +78,16 @@ impl Rerun {
     }
 
     /// Compares what the host has put in pinned and managed memory, and learns the pointers there.
-    pub(super) fn difference_in_stores(&mut self, matched: &Matched, now: Now) -> Result<Option<Difference>, Stop> {
+    pub(super) fn difference_in_stores(
+        &mut self,
+        matched: &Matched,
+        now: Now,
+    ) -> Result<Option<Difference>, Stop> {
         // Otherwise the recorder may have taken the GPU's stores for the host's.
         let writes_to_host = match now.request {
-            Request::Copy { to, .. } | Request::Fill { to, .. } => ask(|it| it.is_shared_with_host(Span::new(to, 1)))?,
+            Request::Copy { to, .. } | Request::Fill { to, .. } => {
+                ask(|it| it.is_shared_with_host(Span::new(to, 1)))?
+            }
             _ => false,
         };
         let is_known = !self.in_flight.contains_key(&matched.thread)
@@ -144,10 +150,15 @@ impl Rerun {
         let mut has_stored = false;
         for (thread, spans) in self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()) {
             let Some(next) = self.script.peek(thread)? else { continue };
-            let stores = next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
+            let stores =
+                next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
             let left = next.before.left.iter().map(|(&address, it)| (address, it.data.clone(), it.event));
             for (address, data, event) in stores.chain(left).collect::<Vec<_>>() {
-                if self.addresses.live(address, event).is_some_and(|it| spans.iter().any(|span| span.contains(it))) {
+                if self
+                    .addresses
+                    .live(address, event)
+                    .is_some_and(|it| spans.iter().any(|span| span.contains(it)))
+                {
                     self.store_page(address, &data, event)?;
                     has_stored = true;
                 }

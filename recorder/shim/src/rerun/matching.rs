@@ -158,7 +158,9 @@ impl Rerun {
     pub(super) fn ended(&self, now: Now) -> Stop {
         let whose = if self.script.has_threads() { " by this thread" } else { "" };
         let ending = match self.trace.catalog().ending {
-            Some(Ending::Signalled(number)) => format!(" had returned when signal {number} killed the program"),
+            Some(Ending::Signalled(number)) => {
+                format!(" had returned when signal {number} killed the program")
+            }
             Some(Ending::Abandoned(_)) | None => " is in the trace, which is not whole".into(),
             Some(_) => String::new(),
         };
