@@ -1,5 +1,6 @@
 //! The `rewarp` command.
 
+mod chaos;
 mod debug;
 mod doctor;
 mod dump;
@@ -8,6 +9,7 @@ mod info;
 mod log;
 mod origins;
 mod quantities;
+mod races;
 mod record;
 mod replay;
 mod rerun;
@@ -68,6 +70,8 @@ enum Command {
         /// Only this launch, from the checkpoint before it to the hashes after it
         #[arg(long, value_name = "L")]
         launch: Option<LaunchSpec>,
+        #[command(flatten)]
+        shaking: chaos::Shaking,
         #[arg(long)]
         json: bool,
     },
@@ -75,6 +79,8 @@ enum Command {
     Debug(debug::Arguments),
     /// Say what failed, where, and where the bad value came from
     Explain(explain::Arguments),
+    /// Find accesses that conflict and have no ordering between them
+    Races(races::Arguments),
     /// Write the allocations before or after a launch to a file that numpy reads
     Dump(dump::Arguments),
     /// Run the program again, with its GPU work answered from a trace
@@ -107,10 +113,17 @@ fn run(command: Command) -> Result {
         Command::Snapshot(arguments) => snapshot::run(arguments),
         Command::Info { trace, json } => info::run(&trace, json),
         Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
-        Command::Replay { replaying, launch, json } => replay::run(replaying.open()?, launch, json),
+        Command::Replay {
+            replaying,
+            launch: Some(launch),
+            shaking: chaos::Shaking { chaos: Some(seed) },
+            json,
+        } => chaos::run(&mut replaying.open()?, &launch, seed, json),
+        Command::Replay { replaying, launch, json, .. } => replay::run(replaying.open()?, launch, json),
         Command::Debug(arguments) => debug::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
+        Command::Races(arguments) => races::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Dap => debug::dap::serve(),
         Command::Completions { shell } => print_completions(shell),

@@ -21,9 +21,9 @@ pub use device::{DeviceKind, Finish, Running};
 pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
-pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word};
+pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{
-    Found, Hang, Notice, Options, OrderSearch, Part, Session, Touch, Touches, Watched, Window,
+    Found, Hang, Notice, Options, OrderSearch, Part, Session, Touch, Touches, Trial, Watched, Window,
 };
 pub use worker::{WORKER_ARGUMENT, serve};
 

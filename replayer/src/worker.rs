@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rewarp_probes::journal::Coverage;
 use rewarp_probes::{Catch, Search};
 use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{KernelId, Position, Span, Trace, codec};
@@ -76,13 +77,39 @@ pub enum Request {
     Listings(Vec<KernelId>),
     /// `Option<(u32, u32)>`
     Gpu,
+    /// `(Option<Journal>, Finish)`
+    Journal { launch: u64, coverage: Coverage, faults: bool },
+    /// [`Shaken`]
+    Shake { launch: u64, seed: Option<u64>, watching: Watching },
+}
+
+/// What a shaken run logs.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Watching {
+    Nothing,
+    Offenders,
+    Block(Focus),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Shaken {
+    pub finish: Finish,
+    pub pages: Vec<(u64, u64)>,
+    pub meets_recording: bool,
+    pub offenders: Vec<Offender>,
+    pub logged: Option<Logged>,
 }
 
 impl Request {
     pub fn is_probed(&self) -> bool {
         matches!(
             self,
-            Request::Offenders(_) | Request::Capture(..) | Request::Search { .. } | Request::Census(_)
+            Request::Offenders(_)
+                | Request::Capture(..)
+                | Request::Search { .. }
+                | Request::Census(_)
+                | Request::Journal { .. }
+                | Request::Shake { .. }
         )
     }
 
@@ -91,7 +118,7 @@ impl Request {
         use Request::*;
         match *self {
             Verify(_) | Retry(_) | Varying(..) | RunTail | Gpu => None,
-            Pages(launch, _) => Some(launch),
+            Pages(launch, _) | Journal { launch, .. } | Shake { launch, .. } => Some(launch),
             Sweep(_) | Listings(_) => None,
             ReadAt(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
@@ -218,6 +245,13 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
                     |&id| machine.device.listing(&trace, id).map(|code| Code { image: Vec::new(), ..code });
                 Ok(kernels.iter().map(bare).collect::<Vec<_>>())
             }),
+            Request::Journal { launch, coverage, faults } => answer(socket, machine, |machine| {
+                let launch = machine.seek(launch)?;
+                machine.run_with(&launch, |device, call| device.journal(call, coverage, faults))
+            }),
+            Request::Shake { launch, seed, watching } => {
+                answer(socket, machine, |machine| shake(machine, launch, seed, watching))
+            }
             Request::Census(launch) => answer(socket, machine, |machine| {
                 let launch = machine.seek(launch)?;
                 machine.run_with(&launch, |device, call| device.census(call))
@@ -239,6 +273,24 @@ fn capture(machine: &mut Machine, number: u64, focus: Focus) -> Result<Probed, E
     let (logged, finish) = machine.run_with(&launch, |device, call| device.capture(call, focus))?;
     let after = if finish == Finish::Completed { machine.hashes()? } else { Vec::new() };
     Ok(Probed { logged, finish, before, after })
+}
+
+fn shake(machine: &mut Machine, number: u64, seed: Option<u64>, watching: Watching) -> Result<Shaken, Error> {
+    let (launch, mut offenders, mut logged) = (machine.seek(number)?, Vec::new(), None);
+    let ((), finish) = machine.run_with(&launch, |device, call| {
+        let finish;
+        match (seed, watching) {
+            (_, Watching::Block(focus)) => (logged, finish) = device.capture(call, focus)?,
+            (Some(seed), _) => {
+                (offenders, finish) = device.shake(call, seed, matches!(watching, Watching::Offenders))?
+            }
+            (None, _) => finish = device.launch(call)?,
+        }
+        Ok(((), finish))
+    })?;
+    let pages = if finish == Finish::Completed { machine.hashes()? } else { Vec::new() };
+    let meets_recording = machine.meets_recording(number, launch, finish)?;
+    Ok(Shaken { finish, pages, meets_recording, offenders, logged })
 }
 
 fn code(machine: &mut Machine, trace: &Trace, number: u64) -> Result<Code, Error> {

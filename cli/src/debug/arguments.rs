@@ -14,6 +14,8 @@ pub struct Arguments {
     /// [default: the launch that faulted or hung, or else the last]
     #[arg(long, value_name = "L")]
     pub(super) launch: Option<LaunchSpec>,
+    #[command(flatten)]
+    pub(super) shaking: crate::chaos::Shaking,
     /// Exit after the commands, or at the first that fails
     #[arg(long)]
     pub(super) batch: bool,

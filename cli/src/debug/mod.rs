@@ -37,8 +37,11 @@ const MAX_SCRIPT_DEPTH: usize = 16;
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// Runs the commands and files that were given, and then, unless `batch` is set, the standard input.
-pub fn run(Arguments { replaying, launch, batch, opening }: Arguments) -> Outcome<ExitCode> {
-    let session = replaying.open()?;
+pub fn run(Arguments { replaying, launch, shaking, batch, opening }: Arguments) -> Outcome<ExitCode> {
+    let mut session = replaying.open()?;
+    if let Some((launch, seed)) = launch.as_ref().zip(shaking.chaos) {
+        crate::chaos::run(&mut session, launch, seed, false)?;
+    }
     if !batch {
         signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupt_flag())?;
     }

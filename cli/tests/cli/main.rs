@@ -9,6 +9,7 @@ mod long_runs;
 mod messages;
 mod origins;
 mod probing;
+mod races;
 mod rerun;
 mod sites;
 mod untrusted;

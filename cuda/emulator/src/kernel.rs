@@ -59,7 +59,8 @@ pub type Sink<'a> = &'a (dyn Fn(Output, &[u8]) + Sync);
 
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
-    /// 0 runs warps in order, in long turns. Any other value picks orders and lengths of turns.
+    /// 0 runs warps in order, in long turns. Any other value picks orders and lengths of turns, and lets
+    /// a few blocks take turns too.
     pub seed: u64,
     /// With neither this nor `cancel`, an endless kernel runs for ever, as it does on a GPU.
     pub time_limit: Option<Duration>,

@@ -21,6 +21,7 @@ mod flow;
 mod instruction;
 mod link;
 mod path;
+mod place;
 mod taps;
 mod value;
 mod writer;

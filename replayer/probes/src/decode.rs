@@ -8,13 +8,10 @@ use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Wind
 use rewarp_trace::{History, Span};
 
 use crate::effect::{self, Address, Flow};
-use crate::guard::{WINDOW_LEN, cause};
+use crate::guard::{MAX_CLUSTER, WINDOW_LEN, cause};
 use crate::record::{Item, Tag};
 use crate::register::{Condition, Register};
 use crate::{Error, Kernel, Log, Plan, on_all_cores};
-
-/// The shared memory of a cluster's blocks lies side by side, for at most this many.
-const MAX_CLUSTER: u64 = 16;
 
 type Entry = [u32; 4];
 

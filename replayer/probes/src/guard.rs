@@ -39,8 +39,10 @@ const TRAP: u32 = 9;
 const STACK_OVERFLOW: u32 = 10;
 
 /// Shared and local addresses have this many bits. Those above give a block's rank in its cluster.
-const WINDOW_BITS: u32 = 24;
+pub const WINDOW_BITS: u32 = 24;
 pub const WINDOW_LEN: u64 = 1 << WINDOW_BITS;
+/// The shared memory of a cluster's blocks lies side by side, for at most this many.
+pub const MAX_CLUSTER: u64 = 16;
 const WINDOW_MASK: u32 = WINDOW_LEN as u32 - 1;
 /// The stack's floor in a plain run is only estimated, so the check leaves this much room.
 const STACK_TOLERANCE: u32 = 256;

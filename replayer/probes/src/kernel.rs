@@ -9,9 +9,9 @@ use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 use crate::effect::{Access, Effect, Flow};
 use crate::encode::{LEN, Op};
 use crate::listing::Listed;
-use crate::record::Item;
+use crate::record::{Item, Probes};
 use crate::register::Register;
-use crate::{Disassembler, Error, Plan, Task, layout, products};
+use crate::{Addition, Disassembler, Error, Plan, Task, layout, products};
 
 const ASSERT: &str = "__assertfail";
 
@@ -131,7 +131,17 @@ impl<'a> Kernel<'a> {
     }
 
     pub fn probe_for(&self, task: Task<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        layout::probe(self, module, plan, task)
+        self.probe_with(task, Addition::None, module, plan)
+    }
+
+    pub fn probe_with(
+        &self,
+        task: Task<'_>,
+        addition: Addition<'_>,
+        module: &Module,
+        plan: &Plan,
+    ) -> Result<Vec<u8>, Error> {
+        layout::probe(self, module, Probes { sm: self.cubin.sm, plan, task, addition })
     }
 
     pub fn code(&self) -> &Code {

@@ -12,7 +12,7 @@ use crate::encode::{self as op, Is, LEN, Op, PT};
 use crate::guard::Surroundings;
 use crate::kernel::Site;
 use crate::record::{MIN_REGISTERS, Probes};
-use crate::{Error, Kernel, Log, Plan, Task};
+use crate::{Addition, Error, Kernel, Log, Task};
 
 /// The instruction cache reads ahead, so code ends with at least this many instructions of padding.
 const PADDING: usize = 16;
@@ -47,15 +47,22 @@ pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
     Ok(editor.finish())
 }
 
-pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan, task: Task<'_>) -> Result<Vec<u8>, Error> {
-    let cubin = &kernel.cubin;
+pub fn probe(kernel: &Kernel<'_>, module: &Module, probes: Probes<'_>) -> Result<Vec<u8>, Error> {
+    let (cubin, plan) = (&kernel.cubin, probes.plan);
     let second_tables =
         kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
     let placement = Placement::new(cubin, module, second_tables.collect());
-    let probes = Probes { sm: cubin.sm, plan, task };
-    let prologue = match task {
-        Task::Fill(table) => Some(probes.table_prologue(table)),
+    let choosing = match (probes.task, probes.addition) {
+        (Task::Fill(table), _) => Some(probes.table_prologue(table)),
+        (_, Addition::Journal(keeper)) => Some(probes.journal_prologue(keeper)),
         _ => plan.log.as_ref().map(|log| probes.prologue(log)),
+    };
+    let (prologue, others) = match probes.addition {
+        Addition::Delays(delays) => {
+            // With no log the two copies are alike, so it does not matter which one P0 picks.
+            (Some([probes.delay_prologue(delays), choosing.unwrap_or_default()].concat()), probes.addition)
+        }
+        _ => (choosing, Addition::None),
     };
     let mut editor = placement.editor_with_constants();
     for (nth, (section, sites)) in kernel.sections.iter().enumerate() {
@@ -70,14 +77,14 @@ pub fn probe(kernel: &Kernel<'_>, module: &Module, plan: &Plan, task: Task<'_>) 
         if let Some(start) = start {
             function.code[0] = function.branch(op::branch(), 0, start);
         }
-        match (&prologue, &plan.guard) {
-            (None, _) => {}
-            (Some(_), None) => function.lay_untouched(second),
-            (Some(_), Some(_)) => function.lay_probed(
+        match (&prologue, &plan.guard, others) {
+            (None, ..) => {}
+            (_, None, Addition::None) => function.lay_untouched(second),
+            _ => function.lay_probed(
                 second,
                 kernel,
                 sites.clone(),
-                Probes { task: Task::Log, ..probes },
+                Probes { task: Task::Log, addition: others, ..probes },
                 None,
             )?,
         }
@@ -304,13 +311,18 @@ impl<'a> Function<'a> {
         let mut unlogged = 0;
         for (index, site) in sites.iter().enumerate() {
             stubs.push(self.code.len());
-            if let Task::Fill(results) = probes.task
-                && index == unlogged
-            {
+            if index == unlogged {
                 // Nothing may come between the parts of a collective, so all its taps come first.
                 let len = sites[index..].iter().take_while(|it| it.continues_collective()).count();
                 for (nth, site) in (index..).zip(&sites[index..]).take(len + 1) {
-                    self.emit(probes.tap_before(results, first + nth, site, self.may_loop(nth, site)));
+                    self.emit(match (probes.task, probes.addition) {
+                        (Task::Fill(results), _) => {
+                            probes.tap_before(results, first + nth, site, self.may_loop(nth, site))
+                        }
+                        (_, Addition::Journal(keeper)) => probes.journal_before(keeper, first + nth, site),
+                        (_, Addition::Delays(delays)) => probes.delay(delays, first + nth, site),
+                        (_, Addition::None) => Vec::new(),
+                    });
                 }
             }
             if let Some(log) = log.filter(|_| site.is_logged_before()) {
@@ -372,6 +384,9 @@ impl<'a> Function<'a> {
                 }
                 if let Task::Fill(results) = probes.task {
                     self.emit(probes.tap_after(results, done, site));
+                }
+                if let Addition::Journal(keeper) = probes.addition {
+                    self.emit(probes.journal_after(keeper, done, site));
                 }
             }
             unlogged = index + 1;

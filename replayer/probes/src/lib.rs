@@ -7,10 +7,12 @@
 //! focus run a second copy, which has no logging.
 
 mod decode;
+mod delay;
 mod effect;
 mod elf;
 mod encode;
 mod guard;
+pub mod journal;
 mod kernel;
 mod layout;
 mod listing;
@@ -25,6 +27,7 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::{End, Windows};
 
 pub use decode::Stream;
+pub use delay::Delays;
 pub use guard::{GRANULE, GRANULES, OFFENDER_LIST_LEN, TABLE_LEN, WINDOW_LEN, read_offenders};
 pub use kernel::Kernel;
 pub use layout::place;
@@ -84,6 +87,16 @@ pub enum Task<'a> {
     Stream { unread: u64 },
     /// Make a search or a census. The plan has no log.
     Fill(&'a Table<'a>),
+}
+
+/// What probes do besides their task.
+#[derive(Clone, Copy)]
+pub enum Addition<'a> {
+    None,
+    /// The task is [`Task::Log`], and the plan has no log.
+    Journal(&'a journal::Keeper),
+    /// In every block. The task is [`Task::Log`].
+    Delays(Delays),
 }
 
 /// Logs every step of some threads of one block. Entries are 16 bytes, and lie in rows of one entry for

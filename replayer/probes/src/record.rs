@@ -9,7 +9,7 @@ use rewarp_trace::Dim3;
 use crate::encode::{self as op, Is, LEN, Op, PT, RZ};
 use crate::kernel::Site;
 use crate::register::Register;
-use crate::{Log, Plan, Task};
+use crate::{Addition, Log, Plan, Task};
 
 pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
 /// The hardware keeps the last two of a thread's registers for itself, and allots them in eights.
@@ -82,6 +82,7 @@ pub struct Probes<'a> {
     pub sm: u32,
     pub plan: &'a Plan,
     pub task: Task<'a>,
+    pub addition: Addition<'a>,
 }
 
 impl Probes<'_> {

@@ -28,8 +28,8 @@ const THREAD_BITS: u32 = 10;
 const STARTED: u32 = 1 << 16;
 
 /// The register that stays nonzero while every test holds, and the predicate that it then becomes.
-const IS_HIT: u8 = ENTRY + 1;
-const HIT: u8 = 1;
+pub const IS_HIT: u8 = ENTRY + 1;
+pub const HIT: u8 = 1;
 
 /// Where a search or a census runs, and leaves its results.
 #[derive(Clone, Debug)]
@@ -181,7 +181,7 @@ impl<'a> Table<'a> {
     }
 }
 
-fn miss() -> Op {
+pub fn miss() -> Op {
     op::set(IS_HIT, 0).when(0, true)
 }
 
@@ -290,7 +290,7 @@ impl Probes<'_> {
     }
 
     /// Runs `check`, and then `action` if any lane has not missed. In those, predicate [`HIT`] is true.
-    fn where_hit(self, check: Vec<Op>, action: Vec<Op>) -> Vec<Op> {
+    pub(crate) fn where_hit(self, check: Vec<Op>, action: Vec<Op>) -> Vec<Op> {
         let mut code = self.borrow_with_predicates();
         code.push(op::set(IS_HIT, 1));
         code.extend(check);
@@ -346,7 +346,7 @@ impl Probes<'_> {
         self.where_hit(check, report)
     }
 
-    fn require(self, conditions: impl IntoIterator<Item = Condition>) -> Vec<Op> {
+    pub(crate) fn require(self, conditions: impl IntoIterator<Item = Condition>) -> Vec<Op> {
         let one = |Condition { register, negated }| {
             let miss_if_false = [op::test(0, WORK, Is::Equal, u32::from(negated), PT), miss()];
             self.fetch_any(WORK, register).into_iter().chain(miss_if_false)

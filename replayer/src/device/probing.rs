@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{Catch, Search};
 use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{Dim3, History};
@@ -45,6 +46,8 @@ pub struct Focus {
     pub expected: Finish,
     /// Threads of this block are known to cause the fault.
     pub has_offenders: bool,
+    /// Of a shaken run, whose history is given even if it is not whole.
+    pub seed: Option<u64>,
 }
 
 /// Who shares the log. Other threads get no steps, and end as `LogFull`.
@@ -121,6 +124,15 @@ pub trait Probing: super::Sweeping {
         search: &Search,
         faults: bool,
     ) -> Result<(Option<Catch>, Finish), Error>;
+    /// A launch that faults may give nothing, unless `faults` foretold it.
+    fn journal(
+        &mut self,
+        call: &Call<'_>,
+        coverage: Coverage,
+        faults: bool,
+    ) -> Result<(Option<Journal>, Finish), Error>;
+    /// Runs a launch with its warps delayed or scheduled by a seed. Offenders may be missing unless `blames` is set.
+    fn shake(&mut self, call: &Call<'_>, seed: u64, blames: bool) -> Result<(Vec<Offender>, Finish), Error>;
     /// Runs a launch that is known not to end in time.
     fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error>;
 }

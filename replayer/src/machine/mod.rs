@@ -8,6 +8,7 @@ pub mod order;
 mod queue;
 mod retrial;
 mod seek;
+mod shaken;
 mod substitute;
 mod surroundings;
 mod sweep;

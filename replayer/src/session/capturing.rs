@@ -121,13 +121,18 @@ impl Session {
             thread.is_none_or(|thread| thread.end != End::LogFull || thread.steps.len() >= enough)
         };
         let enough = if part == Part::First { size } else { usize::MAX };
+        // What was saved or shaken opens with no device, even if it is only the thread's start.
+        let least = if is_moving { enough } else { 1 };
+        if let Some(shaken) =
+            self.shaken.as_ref().filter(|it| (it.launch, it.block) == (launch, block) && serves(it, least))
+        {
+            return Ok(Some(shaken.clone()));
+        }
         let mut same_block = self.captures.iter().filter(|it| (it.launch, it.block) == (launch, block));
         if let Some(kept) = same_block.find(|capture| serves(capture, enough)) {
             return Ok(Some(kept.clone()));
         }
-        // What was saved opens with no device, even if it is only the thread's start.
-        let enough = if is_moving { enough } else { 1 };
-        Ok(self.trace.saved_capture(launch, block)?.filter(|saved| serves(saved, enough)).map(Arc::new))
+        Ok(self.trace.saved_capture(launch, block)?.filter(|saved| serves(saved, least)).map(Arc::new))
     }
 
     fn keep(&mut self, capture: &Arc<Capture>) {
@@ -161,7 +166,7 @@ impl Session {
         let (window_steps, expected) = (self.window_steps, plain.finish);
         let has_warps = self.launch(launch)?.block.volume() > 32 && expected != Finish::TimedOut;
         let probe = |session: &mut Session, scope| {
-            let focus = Focus { block, thread, scope, window_steps, expected, has_offenders };
+            let focus = Focus { block, thread, scope, window_steps, expected, has_offenders, seed: None };
             session.probe(launch, focus, &plain)
         };
 
@@ -198,12 +203,9 @@ impl Session {
                     && logged.iter().all(|it| it.history.threads.iter().any(shows_offence))
         };
         let probed = self.ask_until(launch, &Request::Capture(launch, focus), is_good)?;
-        let standing = match &plain.report.standing {
-            _ if probed.before != plain.before => {
-                Standing::Diverged("the launches before it give other results in each replay".into())
-            }
-            Standing::Verified | Standing::Replayed(_) if plain.starts_recorded => Standing::Recorded,
-            standing => standing.clone(),
+        let standing = match probed.before == plain.before {
+            true => plain.standing_before(),
+            false => Standing::Diverged("the launches before it give other results in each replay".into()),
         };
         let (block, mut outcome) = (focus.block, outcome(plain, &probed));
         if let Outcome::Differs(how) = &mut outcome
@@ -219,6 +221,15 @@ impl Session {
                 seam,
             )
         }))
+    }
+}
+
+impl Examination {
+    pub(super) fn standing_before(&self) -> Standing {
+        match &self.report.standing {
+            Standing::Verified | Standing::Replayed(_) if self.starts_recorded => Standing::Recorded,
+            standing => standing.clone(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod capturing;
 mod hanging;
 mod ordering;
+mod racing;
 mod searching;
 mod sweeping;
 
@@ -26,6 +27,7 @@ use crate::{Error, describe_code, recorded_fault};
 pub use capturing::{Part, Window};
 pub use hanging::Hang;
 pub use ordering::OrderSearch;
+pub use racing::Trial;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
 
@@ -73,6 +75,8 @@ pub struct Session {
     examined: Option<(u64, Arc<Examination>)>,
     /// Oldest first.
     captures: Vec<Arc<Capture>>,
+    /// It stands for its block, whole or not.
+    shaken: Option<Arc<Capture>>,
     window_steps: u32,
     /// The launch, block and rank of the latest thread that was found to need windows.
     long_thread: Option<(u64, Dim3, u32)>,
@@ -100,6 +104,7 @@ impl Session {
             examined: None,
             hang: None,
             captures: Vec::new(),
+            shaken: None,
             window_steps: capturing::WINDOW_STEPS,
             long_thread: None,
             is_past_first_window: false,
@@ -267,6 +272,7 @@ impl Session {
         let captures = captures.map(|it| Ok(Capture { memory: self.excerpts(&it)?, ..Capture::clone(&it) }));
         let captures = captures.collect::<Result<Vec<_>, Error>>()?;
         let mut writer = Writer::copy_of(&self.trace, path)?;
+        self.shaken.iter().try_for_each(|capture| writer.save_capture(capture))?;
         self.fault.iter().flatten().try_for_each(|fault| writer.save_fault(fault))?;
         captures.iter().try_for_each(|capture| writer.save_capture(capture))?;
         Ok(writer.flush()?)

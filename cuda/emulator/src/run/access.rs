@@ -197,9 +197,14 @@ impl Context<'_> {
 
     #[inline(always)]
     fn log_access(&mut self, lane: usize, kind: AccessKind, place: Place, bytes: &[u8]) {
-        if let Some(instruction) = self.block.watched.filter(|_| place.space == Space::Global) {
-            let span = Span::new(place.address, bytes.len() as u64);
-            self.show(Phase::Access(kind, span), instruction, 1 << lane);
+        if self.block.watched.is_some() && matches!(place.space, Space::Global | Space::Shared) {
+            let phase = Phase::Access(kind, Span::new(place.address, bytes.len() as u64));
+            self.show_with(phase, 1 << lane, |observer, sight| {
+                if place.space == Space::Global {
+                    observer.see(sight);
+                }
+                observer.see_bytes(sight, place.space, bytes);
+            });
         }
         // Like a GPU's constant bank, the launch's own region is not memory that a history follows.
         if let Some(log) = &mut self.block.log

@@ -116,6 +116,11 @@ impl Block {
                     Slice::Busy
                 });
             }
+            // One that may be waiting runs on until that is known, since only then do further blocks begin.
+            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0;
+            if may_yield && self.random.as_mut().is_some_and(|state| next_random(state).is_multiple_of(2)) {
+                return Ok(Slice::Busy);
+            }
         }
         Ok(if self.live == 0 { Slice::Finished } else { Slice::Stuck })
     }

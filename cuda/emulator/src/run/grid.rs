@@ -18,6 +18,8 @@ use crate::{Caveat, Ending, Error, Kernel, Launch, Memory, Options, Report, Unfi
 const MAX_OFFENDERS: usize = 4096;
 /// After a fault, rounds in which all blocks only wait before they count as blocked.
 const ROUNDS_AFTER_FAULT: u64 = 256;
+/// With a seed, this many blocks take turns even if none waits.
+const SEEDED_BLOCKS: usize = 4;
 /// Bounds, in nanoseconds, on one jump of the clock.
 const SMALLEST_JUMP: u64 = 1_000;
 const LARGEST_JUMP: u64 = 10_000_000;
@@ -126,9 +128,9 @@ impl Grid<'_> {
         let per_multiprocessor = (64 / job.launch.block.volume().div_ceil(32)).min(32);
         let capacity = (per_multiprocessor * u64::from(layout::MULTIPROCESSORS)) as usize;
         let probed = job.options.probe.map(|probe| job.launch.grid.rank_of(probe.block));
-        let mut lull = None;
+        let (mut lull, mut unbroken) = (None, 0);
         while (self.next < blocks || !self.resident.is_empty()) && self.overtime < LONG_SLICE {
-            if self.resident.is_empty() && job.options.observer.is_none() {
+            if self.resident.is_empty() && job.options.observer.is_none() && job.options.seed == 0 {
                 let end = probed.filter(|&rank| rank >= self.next).unwrap_or(blocks);
                 match self.forecast.run_ahead(&mut self.context, self.next..end) {
                     0 => {}
@@ -138,17 +140,23 @@ impl Grid<'_> {
                     }
                 }
             }
-            let (mut signs, mut waiting) = (Some(0), 0);
+            let (mut signs, mut waiting, began) = (Some(0), 0, self.context.tally.steps);
             for _ in 0..self.resident.len() {
                 let own = self.resident.pop_front().map_or(Ok(None), |block| self.slice(block))?;
                 waiting += usize::from(own.is_some());
                 signs = signs.zip(own).map(|(earlier, own)| earlier | own);
             }
             // A block for each that waits keeps the cost linear when all must begin before any can end.
-            for _ in 0..(waiting.max(1).min(capacity - self.resident.len()) as u64).min(blocks - self.next) {
+            // Blocks that only took short turns make no room for another.
+            unbroken += self.context.tally.steps - began;
+            let is_crowded =
+                job.options.seed != 0 && self.resident.len() >= SEEDED_BLOCKS && unbroken < LONG_SLICE;
+            for _ in 0..(waiting.max((!is_crowded).into()).min(capacity - self.resident.len()) as u64)
+                .min(blocks - self.next)
+            {
                 self.next += 1;
                 self.slice(Block::new(job, self.next - 1))?;
-                signs = None;
+                (signs, unbroken) = (None, 0);
             }
             let Some(signs) = signs else {
                 lull = None;

@@ -1,7 +1,7 @@
 //! Shows a launch to an [`Observer`] while it runs.
 
 use rewarp_trace::Span;
-use rewarp_trace::history::{AccessKind, Thread};
+use rewarp_trace::history::{AccessKind, Space, Thread};
 
 use super::context::Context;
 
@@ -12,6 +12,10 @@ pub trait Observer: Sync {
     /// By index in [`crate::Kernel::code`].
     fn watches(&self, instruction: u32) -> bool;
     fn see(&self, sight: &Sight<'_>);
+    /// A [`Phase::Access`] of global or shared memory, with the bytes that it got or left.
+    fn see_bytes(&self, _sight: &Sight<'_>, _space: Space, _bytes: &[u8]) {}
+    /// The lanes whose guard holds have come to this barrier.
+    fn see_arrival(&self, _sight: &Sight<'_>, _barrier: u32) {}
 }
 
 /// Narrows a probe to one thread, whose log then has no budget.
@@ -47,6 +51,11 @@ impl Sight<'_> {
         self.context.block.rank
     }
 
+    /// As a mask.
+    pub fn lanes(&self) -> u32 {
+        self.lanes
+    }
+
     /// By rank.
     pub fn threads(&self) -> impl Iterator<Item = u32> {
         super::lanes(self.lanes).map(|lane| self.context.warp.index * 32 + lane as u32)
@@ -74,5 +83,13 @@ impl Context<'_> {
     pub(super) fn show(&self, phase: Phase, instruction: u32, lanes: u32) -> bool {
         let observer = self.job.options.observer.filter(|it| lanes != 0 && it.watches(instruction));
         observer.inspect(|it| it.see(&Sight { phase, instruction, lanes, context: self })).is_some()
+    }
+
+    /// Shows something of the instruction under way, if the observer watches that.
+    #[cold]
+    pub(super) fn show_with(&self, phase: Phase, lanes: u32, show: impl FnOnce(&dyn Observer, &Sight<'_>)) {
+        if let Some((observer, instruction)) = self.job.options.observer.zip(self.block.watched) {
+            show(observer, &Sight { phase, instruction, lanes, context: self });
+        }
     }
 }

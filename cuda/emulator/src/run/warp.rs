@@ -7,6 +7,7 @@ use rewarp_trace::history::{Cause, End};
 use super::context::{Context, LANES, STAGED_MEMBERS, Stop, WarpMemory, ballot, blend, lanes, sign};
 use super::group::{Group, State};
 use super::log::Log;
+use super::observe::Phase;
 use super::spin::SpinDetector;
 use crate::isa::{Barrier, Callee, Collective, Control, Op};
 
@@ -312,6 +313,11 @@ impl Warp {
             context.accuse(|_, _| {
                 Some(Cause::Other("a barrier's thread count is not a multiple of 32".into()))
             })?;
+        }
+        if context.block.watched.is_some() {
+            context.show_with(Phase::Before, context.mask, |observer, sight| {
+                observer.see_arrival(sight, number)
+            });
         }
         self.arrival = Some((number, threads, barrier.waits));
         self.votes |= ballot(context.row(barrier.vote.low)) & context.mask;

@@ -11,6 +11,9 @@ pub const PT: u8 = 7;
 const SCOREBOARD: u128 = 5;
 const NO_SCOREBOARD: u128 = 7;
 
+pub const SR_LANE: u8 = 0;
+/// A mask.
+pub const SR_LOWER_LANES: u8 = 0x39;
 pub const SR_THREAD: [u8; 3] = [0x21, 0x22, 0x23];
 pub const SR_BLOCK: [u8; 3] = [0x25, 0x26, 0x27];
 /// The lowest address of the thread's stack.
@@ -230,6 +233,24 @@ pub fn and(to: u8, a: u8, mask: u32) -> Op {
     alu(0x812, 0x078e_c0ff, to, a, mask)
 }
 
+pub fn and_register(to: u8, a: u8, b: u8) -> Op {
+    alu(0x212, 0x078e_c0ff, to, a, b.into())
+}
+
+pub fn count_ones(to: u8, from: u8) -> Op {
+    alu(0x309, 0, to, 0, from.into()).signalling_write()
+}
+
+/// The number of the highest bit that is set.
+pub fn highest_one(to: u8, from: u8) -> Op {
+    alu(0x300, 0x0e_0000, to, 0, from.into()).signalling_write()
+}
+
+/// Gets `from` of the active lane whose number is in `lane`.
+pub fn shuffle(to: u8, from: u8, lane: u8) -> Op {
+    alu(0x589, 0x0e_0000, to, from, 0x1f00 | u32::from(lane)).signalling_write()
+}
+
 /// The low word of the pair at `a`, shifted right by less than 32.
 pub fn shift_wide(to: u8, a: u8, bits: u32) -> Op {
     alu(0x819, 0x1200 | u64::from(a + 1), to, a, bits)
@@ -270,7 +291,12 @@ pub fn compare(to: u8, a: u8, test: Is, b: u8, also: u8) -> Op {
 }
 
 pub fn active_lanes(to: u8) -> Op {
-    alu(0x806, 0x038e_0100, to, 0, 0).stall(14)
+    ballot(to, PT)
+}
+
+/// The active lanes in which a predicate is true.
+pub fn ballot(to: u8, predicate: u8) -> Op {
+    alu(0x806, 0x0e_0100 | u64::from(predicate) << 23, to, 0, 0).stall(14)
 }
 
 /// Sets predicate `to` in all active lanes if `from` is true in any.

@@ -33,6 +33,8 @@ pub struct Cpu {
     stash: stash::Pages,
     caveats: BTreeSet<String>,
     armed: probing::sweeping::Armed,
+    /// The seed of every recorded launch, once it has been looked up.
+    seed: Option<u64>,
 }
 
 impl From<rewarp_emulator::Error> for Error {
@@ -83,8 +85,13 @@ impl Cpu {
         let variables = catalog.modules[..=recorded.module.0 as usize].iter().flat_map(|it| &it.variables);
         let heap = || variables.rev().find(|variable| variable.name == HEAP_VARIABLE).map(|found| found.span);
         let heap = kernel.uses_heap()?.then(heap);
-        // The seed and the clock keep their defaults, as they do while the emulator records.
+        let recorded_seed = match self.seed {
+            Some(known) => known,
+            None => *self.seed.insert(call.trace.chaos()?.filter(|_| was_emulated(call.trace)).unwrap_or(0)),
+        };
+        // The clock keeps its default, as it does while the emulator records.
         let options = Options {
+            seed: if watching.seed == 0 { recorded_seed } else { watching.seed },
             time_limit: Some(call.timeout),
             real_time: call.timeout <= PACED,
             heap: heap.flatten(),

@@ -1,11 +1,13 @@
 //! Watches a launch on the emulator.
 
+mod journal;
 pub(super) mod sweeping;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use rewarp_emulator::{Ending, Follower, Observer, Options, Phase, Probe, Sight};
+use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{Catch, Hit, Moment, Search, Tap, Word};
 use rewarp_trace::history::{Code, End, Offender, Thread};
 use rewarp_trace::{Dim3, Launch};
@@ -19,6 +21,11 @@ const LOG_BYTES: usize = 256 << 20;
 /// Enough for a step with an access.
 const STEP_BYTES: usize = 96;
 const NO_PANIC: &str = "a panic ends the worker";
+
+/// The emulator's seed for a shaken run. Its 0 is no shaking.
+fn schedule(seed: u64) -> u64 {
+    if seed == 0 { u64::MAX } else { seed }
+}
 
 impl Probing for Cpu {
     fn code(&mut self, call: &Call<'_>) -> Result<Code, Error> {
@@ -48,12 +55,16 @@ impl Probing for Cpu {
         let budget = LOG_BYTES.min(threads * STEP_BYTES * focus.window_steps as usize);
         let probe = Some(Probe { block: focus.block, warp, budget });
 
-        let report = self.run(call, Options { probe, follower, ..Options::default() })?;
+        let report = self.run(
+            call,
+            Options { probe, follower, seed: focus.seed.map_or(0, schedule), ..Options::default() },
+        )?;
         let mut history =
             report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
         let thread = &mut history.threads[focus.thread as usize];
         let seam = match trimmer {
             Some(trimmer) => Some(trimmer.into_inner().expect(NO_PANIC).finish(thread)),
+            None if focus.seed.is_some() => Some(Seam::default()),
             None => (thread.end != End::LogFull && thread.steps.len() <= focus.window_steps as usize)
                 .then(Seam::default),
         };
@@ -76,6 +87,21 @@ impl Probing for Cpu {
         let blocks =
             counts.into_iter().map(|(rank, count)| (call.launch.grid.index_of(rank), count)).collect();
         Ok((Some(Catch { hits, blocks }), finish(call, &report.ending)))
+    }
+
+    fn journal(
+        &mut self,
+        call: &Call<'_>,
+        coverage: Coverage,
+        _: bool,
+    ) -> Result<(Option<Journal>, Finish), Error> {
+        journal::keep(self, call, coverage).map(|(journal, finish)| (Some(journal), finish))
+    }
+
+    fn shake(&mut self, call: &Call<'_>, seed: u64, _: bool) -> Result<(Vec<Offender>, Finish), Error> {
+        let ending = self.run(call, Options { seed: schedule(seed), ..Options::default() })?.ending;
+        let finish = finish(call, &ending);
+        Ok((if let Ending::Faulted { offenders, .. } = ending { offenders } else { Vec::new() }, finish))
     }
 
     fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error> {

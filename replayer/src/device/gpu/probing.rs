@@ -1,7 +1,7 @@
 //! Runs a launch with probes in it: gives them their memory, and reads what they leave there.
 
 mod guarding;
-
+mod journal;
 mod sweeping;
 
 use std::collections::HashMap;
@@ -14,8 +14,10 @@ use std::time::Duration;
 
 use rewarp_driver::abi::{FUNCTION_LOCAL_BYTES, Handle, LIMIT_STACK_SIZE};
 use rewarp_driver::{HostBuffer, Shape};
+use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{
-    Catch, Disassembler, Kernel, Log, Plan, SCRATCH_LEN, Search, Stream, Table, Task, WINDOW_LEN,
+    Addition, Catch, Delays, Disassembler, Kernel, Log, Plan, SCRATCH_LEN, Search, Stream, Table, Task,
+    WINDOW_LEN,
 };
 use rewarp_trace::history::{Code, End, Offender, Windows};
 use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
@@ -131,6 +133,26 @@ impl Probing for Gpu {
         Ok((bytes.map(|bytes| table.catch(&kernel, call.launch.block, &bytes)).transpose()?, finish))
     }
 
+    fn journal(
+        &mut self,
+        call: &Call<'_>,
+        coverage: Coverage,
+        faults: bool,
+    ) -> Result<(Option<Journal>, Finish), Error> {
+        self.keep_journal(call, coverage, faults)
+    }
+
+    fn shake(&mut self, call: &Call<'_>, seed: u64, blames: bool) -> Result<(Vec<Offender>, Finish), Error> {
+        let kernel = self.kernel(call)?;
+        let mut plan = self.plan(call, &kernel)?;
+        let mut list = blames.then(|| self.add_guard(call, &mut plan, HOLD_MS)).transpose()?;
+        let finish = self.run_with(call, &kernel, &plan, Task::Log, delays(call, Some(seed)))?;
+        let offenders =
+            list.as_mut().map_or(Vec::new(), |list| rewarp_probes::read_offenders(list.0.bytes()).0);
+        list.into_iter().for_each(|list| list.release(finish));
+        Ok((offenders, finish))
+    }
+
     fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error> {
         let (kernel, launch) = (self.kernel(call)?, call.launch);
         let plan = self.plan(call, &kernel)?;
@@ -148,6 +170,10 @@ impl Probing for Gpu {
             finish,
         ))
     }
+}
+
+fn delays(call: &Call<'_>, seed: Option<u64>) -> Addition<'static> {
+    seed.map_or(Addition::None, |seed| Addition::Delays(Delays { seed, grid: call.launch.grid }))
 }
 
 fn log_for(call: &Call<'_>, focus: Focus) -> Log {
@@ -216,6 +242,7 @@ impl Gpu {
         focus: Focus,
     ) -> Result<(Option<Logged>, Finish), Error> {
         let (span, last) = (Span::new(log.address, log.len.into()), log.last_entry(focus.thread));
+        let is_shaken = focus.seed.is_some();
         let decode = |bytes: &[u8], finish| {
             kernel
                 .history(plan, bytes, &cut_off(finish))
@@ -223,22 +250,26 @@ impl Gpu {
         };
         if log.address == HOST_LOG.start {
             let mut memory = self.pin(span)?;
-            let finish = self.run_probed(call, kernel, plan, Task::Log)?;
+            let finish = self.run_with(call, kernel, plan, Task::Log, delays(call, focus.seed))?;
             let bytes = memory.0.bytes();
-            let logged =
-                (bytes[last as usize..][..4] == [0; 4]).then(|| decode(bytes, finish)).transpose()?;
+            let logged = (is_shaken || bytes[last as usize..][..4] == [0; 4])
+                .then(|| decode(bytes, finish))
+                .transpose()?;
             memory.release(finish);
             return Ok((logged, finish));
         }
         self.memory.map(span)?;
-        let finish = self.run_probed(call, kernel, plan, Task::Log)?;
+        let finish = self.run_with(call, kernel, plan, Task::Log, delays(call, focus.seed))?;
         if let Finish::Faulted(code) = finish {
+            if is_shaken {
+                return Ok((None, finish));
+            }
             let cause = crate::describe_code(code);
             return Err(Error::Probes(format!(
                 "the launch does not fault without probes, but with them it has {cause}"
             )));
         }
-        let fits = self.read_after(finish, log.address + u64::from(last), 4)? == [0; 4];
+        let fits = is_shaken || self.read_after(finish, log.address + u64::from(last), 4)? == [0; 4];
         let logged = if fits { Some(decode(&self.read_log(log, finish)?, finish)?) } else { None };
         if finish == Finish::Completed {
             self.memory.unmap(span)?;
@@ -361,10 +392,21 @@ impl Gpu {
         plan: &Plan,
         task: Task<'_>,
     ) -> Result<Finish, Error> {
+        self.run_with(call, kernel, plan, task, Addition::None)
+    }
+
+    fn run_with(
+        &mut self,
+        call: &Call<'_>,
+        kernel: &Kernel<'_>,
+        plan: &Plan,
+        task: Task<'_>,
+        addition: Addition<'_>,
+    ) -> Result<Finish, Error> {
         let (driver, (_, module)) = (self.driver, recorded_module(call));
         let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
         driver.set_limit(LIMIT_STACK_SIZE, (stack + plan.extra_stack).into())?;
-        let mut probed = Loaded::new(driver, &kernel.probe_for(task, module, plan)?, module)?;
+        let mut probed = Loaded::new(driver, &kernel.probe_with(task, addition, module, plan)?, module)?;
         if plan.guard.is_some() {
             probed.prepare(call)?;
             self.fill_guard_table()?;

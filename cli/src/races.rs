@@ -1,0 +1,174 @@
+//! `rewarp races`
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use rewarp_origin::Spot;
+use rewarp_races::{Between, Extent, Race, Report, Side};
+use rewarp_replayer::{LaunchSpec, Session};
+use rewarp_trace::Trace;
+use rewarp_trace::history::AccessKind;
+use serde_json::{Value, json};
+
+use crate::origins::{code_text, hex, place_json, place_text, space_name};
+use crate::session::Replaying;
+use crate::text::{count, plain};
+use crate::{EXIT_FINDING, Result};
+
+const RACES_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: Replaying,
+    /// Only this launch, and more of it [default: each kernel in each of its shapes, and some more launches]
+    #[arg(long, value_name = "L")]
+    launch: Option<LaunchSpec>,
+    /// Every launch
+    #[arg(long, conflicts_with = "launch")]
+    all: bool,
+    /// Stop after about this long, and say what is left
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    time: u32,
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Result {
+    let mut session = replaying.open()?;
+    let extent = match launch {
+        Some(spec) => Extent::Launch(session.resolve(&spec)?),
+        None if all => Extent::All,
+        None => Extent::Sample,
+    };
+    let report = rewarp_races::find(&mut session, extent, Duration::from_secs(time.into()))?;
+    if json {
+        writeln!(io::stdout(), "{:#}", report_json(&session, &report)?)?;
+    } else {
+        let mut lines = races_lines(session.trace(), &report.races);
+        let found = if report.races.is_empty() {
+            "No race".to_owned()
+        } else {
+            count(report.races.len() as u64, "race")
+        };
+        lines.push(format!(
+            "{found} found; {} examined inside.",
+            count(report.examined.len() as u64, "launch")
+        ));
+        lines.extend(gaps(&session, &report)?.into_iter().map(|gap| format!("not examined: {gap}")));
+        print(&lines)?;
+    }
+    Ok(if report.races.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FINDING) })
+}
+
+pub fn print(lines: &[String]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))
+}
+
+/// Its name in JSON, and in words.
+fn between_names(between: Between) -> (&'static str, &'static str) {
+    match between {
+        Between::Lanes => ("lanes", "lanes of a warp"),
+        Between::Warps => ("warps", "warps of a block"),
+        Between::Copy => ("copy", "an asynchronous copy and a thread"),
+        Between::Blocks => ("blocks", "blocks"),
+        Between::Streams => ("streams", "streams"),
+        Between::Host => ("host", "the host and a copy"),
+    }
+}
+
+fn kind_name(kind: AccessKind) -> &'static str {
+    match kind {
+        AccessKind::Load => "load",
+        AccessKind::Store => "store",
+        AccessKind::Atomic => "atomic",
+    }
+}
+
+/// An empty line follows each.
+pub fn races_lines(trace: &Trace, races: &[Race]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for race in races.iter().take(RACES_SHOWN) {
+        let (between, space) = (between_names(race.between).1, space_name(race.space));
+        lines.push(format!(
+            "Race between {between}, on {} at {space} {:#x}:",
+            count(race.span.len, "byte"),
+            race.span.start
+        ));
+        for Side { kind, spot } in [&race.first, &race.second] {
+            match spot {
+                Spot::Thread(place) => lines.extend([
+                    format!("  {:<6} {}", kind_name(*kind), place_text(place)),
+                    format!("           {}", code_text(trace, place)),
+                ]),
+                Spot::Event { description, .. } => {
+                    lines.push(format!("  {:<6} {description}", kind_name(*kind)))
+                }
+            }
+        }
+        lines.extend(race.note.iter().map(|note| format!("  {note}")).chain([String::new()]));
+    }
+    if races.len() > RACES_SHOWN {
+        lines.push(format!("`rewarp races --json` lists {} more.", races.len() - RACES_SHOWN));
+    }
+    lines
+}
+
+pub fn races_json(trace: &Trace, races: &[Race]) -> Value {
+    let side = |Side { kind, spot }: &Side| match spot {
+        Spot::Thread(place) => {
+            let mut side = place_json(trace, place);
+            // A journal does not count steps.
+            side.as_object_mut().map(|fields| fields.remove("step"));
+            side["access"] = kind_name(*kind).into();
+            side
+        }
+        Spot::Event { description, launch } => {
+            json!({ "access": kind_name(*kind), "text": description, "next_launch": launch })
+        }
+    };
+    let race = |race: &Race| {
+        json!({
+            "between": between_names(race.between).0,
+            "space": space_name(race.space),
+            "address": hex(race.span.start),
+            "bytes": race.span.len,
+            "first": side(&race.first),
+            "second": side(&race.second),
+            "note": race.note,
+        })
+    };
+    races.iter().map(race).collect()
+}
+
+fn report_json(session: &Session, report: &Report) -> Result<Value> {
+    let trace = session.trace();
+    let partly: BTreeSet<_> =
+        report.limits.values().flatten().filter(|it| report.examined.contains(it)).collect();
+    Ok(json!({
+        "races": races_json(trace, &report.races),
+        "launches": trace.catalog().end.launch - trace.start().launch,
+        "examined": report.examined,
+        "examined_in_part": partly,
+        "unexamined": gaps(session, report)?,
+    }))
+}
+
+/// All that was not examined, in sentences.
+fn gaps(session: &Session, report: &Report) -> Result<Vec<String>> {
+    let mut gaps = report.unexamined.clone();
+    for (what, launches) in &report.limits {
+        let Some(&first) = launches.first() else { continue };
+        let others =
+            (launches.len() > 1).then(|| format!(" and {}", count(launches.len() as u64 - 1, "other")));
+        gaps.push(format!(
+            "In launch {first} {}{}, {what}.",
+            session.label(first)?,
+            others.unwrap_or_default()
+        ));
+    }
+    Ok(gaps)
+}

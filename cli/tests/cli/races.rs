@@ -1,0 +1,163 @@
+//! `races` inside a launch, and `--chaos` at replay, on the emulator.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use rewarp_toolkit::{build_text, program};
+use serde_json::Value;
+
+use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
+
+const SMALL: [&str; 2] = ["-DKEYS=128", "-DTRIALS=2"];
+
+struct Case {
+    trace: PathBuf,
+    /// What the program printed.
+    out: String,
+    _folder: tempfile::TempDir,
+}
+
+impl Case {
+    fn of(options: &[&str], program: &Path, arguments: &[&str]) -> Case {
+        let _folder = tempfile::tempdir().unwrap();
+        let trace = _folder.path().join("a run.rwp");
+        let run =
+            run_on_cpu("record", |it| it.args(options).arg("-o").arg(&trace).arg(program).args(arguments));
+        Case { trace, out: run.out, _folder }
+    }
+
+    #[track_caller]
+    fn text(&self, command: &str, arguments: &[&str], status: i32) -> String {
+        let run = run_on_cpu(command, |rewarp| rewarp.arg(&self.trace).args(arguments));
+        assert_eq!(run.status.code(), Some(status), "{run:#?}");
+        run.out
+    }
+
+    #[track_caller]
+    fn json(&self, command: &str, arguments: &[&str], status: i32) -> Value {
+        serde_json::from_str(&self.text(command, &[arguments, &["--json"]].concat(), status)).unwrap()
+    }
+
+    fn debug(&self, opening: &[&str], commands: &[&str]) -> String {
+        let commands = commands.iter().flat_map(|&command| ["-ex", command]);
+        self.text("debug", &opening.iter().copied().chain(["--batch"]).chain(commands).collect::<Vec<_>>(), 0)
+    }
+}
+
+fn source(name: &str) -> String {
+    std::fs::read_to_string(program(name)).unwrap()
+}
+
+fn lines_with(name: &str, ending: &str) -> BTreeSet<u64> {
+    (1..).zip(source(name).lines()).filter(|(_, text)| text.ends_with(ending)).map(|(line, _)| line).collect()
+}
+
+fn line_with(name: &str, ending: &str) -> u64 {
+    lines_with(name, ending).pop_first().unwrap()
+}
+
+fn lines_of(race: &Value) -> BTreeSet<u64> {
+    ["first", "second"].map(|side| race[side]["line"].as_u64().unwrap()).into()
+}
+
+/// The program tries tiles up to the number of its keys.
+fn ranking(name: &str, flags: &[&str]) -> PathBuf {
+    let text = source(name).replace("tile <= kMaxTile", "tile <= kKeys");
+    build_text(name, &text, &[&["-cudart", "shared"], flags, &SMALL].concat())
+}
+
+#[test]
+fn each_kind_of_race_is_found_and_each_kind_of_ordering_is_honoured() {
+    let text = source("races.cu");
+    let names = text.split("KERNEL ").filter_map(|rest| rest.split_once('(')).map(|(name, _)| name);
+    let racy = names.filter(|name| name.starts_with("racy_"));
+    let marked: BTreeSet<_> = racy.map(|name| (format!("{name}#0"), lines_with("races.cu", name))).collect();
+    assert_eq!(marked.len(), 9);
+    for (flags, options) in [(DEBUG, &[][..]), (OPTIMISED, &[]), (OPTIMISED, &["--chaos=5"])] {
+        let case = Case::of(options, &shared("races.cu", flags), &[]);
+        assert_eq!(case.out, "cudaSuccess\n");
+        let report = case.json("races", &[], 1);
+        let races = report["races"].as_array().unwrap().iter();
+        let found = races.map(|race| (race["first"]["label"].as_str().unwrap().to_owned(), lines_of(race)));
+        assert_eq!(found.collect::<BTreeSet<_>>(), marked, "{flags:?} {options:?}");
+        assert_eq!(report["unexamined"], serde_json::json!([]), "{flags:?} {options:?}");
+    }
+}
+
+#[test]
+fn a_missing_barrier_is_named_and_its_interleaving_is_kept() {
+    let name = "missing_syncthreads.cu";
+    let (store, load) = (line_with(name, "// CAUSE"), line_with(name, "< mine;"));
+    let case = Case::of(&["--chaos=3"], &ranking(name, DEBUG), &[]);
+    assert!(case.out.starts_with("FAIL"), "{}", case.out);
+    let out = case.text("races", &[], 1);
+    let named = |kind: &str, line: u64| {
+        out.lines().any(|it| {
+            it.starts_with(&format!("  {kind:<6} launch ")) && it.ends_with(&format!("{name}:{line}"))
+        })
+    };
+    assert!(out.starts_with("Race between warps") && named("store", store) && named("load", load), "{out}");
+    assert!(out.contains("1 race found"), "{out}");
+    assert_eq!(case.json("explain", &[], 0)["failure"], "race");
+
+    let caught = &case.json("replay", &["--launch", "last", "--chaos"], 1)["caught"];
+    assert_eq!((&caught["saved"], &caught["is_recorded_outcome"]), (&true.into(), &false.into()), "{caught}");
+    let [reader, writer] = ["place", "store"].map(|side| caught[side]["thread"][0].as_u64().unwrap());
+    assert_ne!(reader / 32, writer / 32);
+    let commands = ["print slot", "watch -l tile[slot]", "reverse-continue", "print base > 0"];
+    let out = case.debug(&["--launch", "last"], &commands);
+    let stops: Vec<_> =
+        out.lines().filter_map(|line| line.strip_prefix("launch ")?.split_once(" thread ")).collect();
+    let expected =
+        [(reader, load), (writer, store)].map(|(thread, line)| format!("({thread},0,0) at {name}:{line}"));
+    assert_eq!(stops.iter().map(|(_, rest)| *rest).collect::<Vec<_>>(), expected, "{out}");
+    assert!(out.contains(&format!("$1 = {writer}\n")) && out.contains("not the recorded outcome"), "{out}");
+    assert_eq!(out, case.debug(&["--launch", "last"], &commands));
+    assert_eq!(case.json("replay", &[], 0)["standing"], "verified");
+
+    let case = Case::of(&["--chaos=3"], &ranking(name, &[OPTIMISED, &["-DMENDED"]].concat()), &[]);
+    assert_eq!(case.out, "ok\n");
+    assert_eq!(case.text("races", &[], 0), "No race found; 6 launches examined inside.\n");
+}
+
+#[test]
+fn chaos_loses_races_that_a_plain_run_wins() {
+    let name = "narrow_races.cu";
+    let case = Case::of(&[], &shared(name, DEBUG), &["3"]);
+    assert_eq!(case.out, "ok\n");
+    assert_eq!(case.json("races", &[], 1)["races"].as_array().unwrap().len(), 3);
+    assert_eq!(case.json("races", &["--launch", "steady#0"], 0)["examined"], serde_json::json!([3]));
+    for (launch, mark) in [("0", "// LOAD"), ("1", "// FAULT"), ("2", "// OTHER BLOCK")] {
+        let caught = &case.json("replay", &["--launch", launch, "--chaos", "0"], 1)["caught"];
+        assert_eq!(caught["place"]["line"], line_with(name, mark), "{caught}");
+        assert_eq!(caught["fault"].is_null(), launch != "1", "{caught}");
+    }
+    let out = case.debug(&["--launch", "0"], &["print handed", "launch 1", "print index"]);
+    assert!(out.contains("$1 = 0\n") && out.contains(&format!("$2 = {}\n", 1_u64 << 36)), "{out}");
+    let out = case.debug(&["--launch", "3", "--chaos"], &[]);
+    assert!(out.contains("ended as a plain run does in each of 200 shaken runs"), "{out}");
+    assert_eq!(case.text("replay", &["--chaos"], 2), "");
+}
+
+#[test]
+fn cub_has_no_race() {
+    let case = Case::of(&[], &shared("cub_sort_scan.cu", OPTIMISED), &["12000"]);
+    assert_eq!(case.out, "ok\n");
+    let report = case.json("races", &[], 0);
+    assert_eq!(report["examined"].as_array().unwrap().len(), report["launches"], "{report:#}");
+}
+
+#[test]
+fn a_grid_that_is_too_large_is_sampled_and_said_to_be() {
+    let text = "
+        __global__ void edge(int *out) {
+            __shared__ volatile int own[64];
+            for (int i = 0; i < 400; ++i) own[threadIdx.x] = i;
+            if (blockIdx.x == gridDim.x - 1) out[0] = threadIdx.x / 32;
+        }
+        int main() { int *out; cudaMalloc(&out, 4); edge<<<100, 64>>>(out); return cudaDeviceSynchronize(); }";
+    let case =
+        Case::of(&[], &build_text("edge.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat()), &[]);
+    let out = case.text("races", &[], 1);
+    assert!(out.contains("block (99,0,0)") && out.contains("only the first and last few blocks"), "{out}");
+}

@@ -1,0 +1,73 @@
+//! Names the places that other searches find.
+
+use std::rc::Rc;
+
+use rewarp_replayer::Part;
+use rewarp_trace::{Dim3, Span};
+
+use crate::block::{At, Program};
+use crate::{Error, Place, Result, SourceLine, Tracer};
+
+impl Tracer<'_> {
+    /// The place of a thread's step, in its history's first window.
+    pub fn place_of_step(&mut self, launch: u64, (block, thread): (Dim3, Dim3), step: u32) -> Result<Place> {
+        let window = self.session.window(launch, block, thread, Part::First, None)?;
+        let history = self.open(window)?;
+        let rank = history.launch.block.rank_of(thread) as u32;
+        history.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
+        Ok(history.place(history.own_frame(At { rank, step })))
+    }
+
+    /// The place at which a thread accesses `span` with an instruction of [`rewarp_replayer::Session::code`]. Only if
+    /// that is in a called function of the toolkit's does it cost a history, to find the caller; otherwise the
+    /// place's `step` is 0.
+    pub fn place_of_access(
+        &mut self,
+        launch: u64,
+        (block, thread): (Dim3, Dim3),
+        instruction: u32,
+        span: Span,
+    ) -> Result<Place> {
+        let (code, trace) = (self.session.code(launch)?, self.session.trace());
+        let kernel = trace.launch(launch)?.ok_or(Error::DamagedHistory)?.1.kernel;
+        let module = trace.catalog().module(trace.catalog().kernel(kernel).module);
+        let program =
+            self.programs.entry(kernel).or_insert_with(|| Rc::new(Program::new(&code, trace, module)));
+        let listed = code.instructions.get(instruction as usize).ok_or(Error::DamagedHistory)?;
+        let function = &code.functions.get(listed.function as usize).ok_or(Error::DamagedHistory)?.container;
+
+        let places = program.info.places(function, listed.offset);
+        let lines: Vec<_> = places
+            .iter()
+            .rev()
+            .filter_map(|it| it.line)
+            .map(|it| (&program.info.files()[it.file], it))
+            .collect();
+        let own = lines.iter().find(|(file, _)| !file.is_toolkit());
+        let needs_caller = own.is_none() && !code.image.is_empty() && listed.function != 0;
+        let line = own
+            .or(lines.first())
+            .map(|(file, line)| SourceLine { path: file.path.clone(), number: line.number });
+        let place = Place {
+            launch,
+            label: self.session.label(launch)?,
+            block,
+            thread,
+            step: 0,
+            function: function.clone(),
+            offset: listed.offset,
+            instruction: listed.text.clone(),
+            line,
+        };
+        if !needs_caller {
+            return Ok(place);
+        }
+        let window = self.session.window(launch, block, thread, Part::First, None)?;
+        let history = self.open(window)?;
+        let rank = history.launch.block.rank_of(thread) as u32;
+        let accesses = history.threads().get(rank as usize).into_iter().flat_map(|it| &it.accesses);
+        let mut there = accesses.filter(|it| it.span.is_some_and(|it| it.intersection(span).is_some()));
+        let found = there.find(|it| history.index(At { rank, step: it.step }) == instruction);
+        Ok(found.map_or(place, |access| history.place(At { rank, step: access.step })))
+    }
+}

@@ -1,0 +1,248 @@
+//! A journal: what the warps of many blocks did to memory and to each other, in one run and in one order. It is the
+//! same for machine code and for PTX.
+//!
+//! What may let another warp go on is entered before it happens, and what may wait for another warp is entered
+//! after. So whatever the kernel ordered is in that order here, and any start of a journal is a journal too.
+
+mod machine;
+mod ptx;
+mod writing;
+
+use rewarp_trace::Dim3;
+use rewarp_trace::history::{AccessKind, Space};
+use serde::{Deserialize, Serialize};
+
+use crate::guard::{MAX_CLUSTER, WINDOW_LEN};
+pub use ptx::ptx_deeds;
+pub use writing::Keeper;
+
+const SLOT_LEN: usize = 16;
+const WARP_BITS: u32 = 8;
+
+/// What a journal is to hold.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Coverage {
+    /// The blocks whose ranks are under `head`, or at least `tail`.
+    pub head: u32,
+    pub tail: u32,
+    /// Loads and stores of shared memory too.
+    pub shared: bool,
+    /// It ends after this many. A deed takes one, and one more for each lane's address.
+    pub slots: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Deed {
+    /// With no space, the addresses are generic.
+    Access {
+        kind: AccessKind,
+        space: Option<Space>,
+        manner: Manner,
+    },
+    /// An atomic has given its result.
+    Answer {
+        space: Option<Space>,
+    },
+    /// An arrival at an mbarrier, which may be another block's.
+    Signal {
+        is_own: bool,
+    },
+    /// A wait for an mbarrier has succeeded.
+    Await,
+    /// For the whole device, or else for the block.
+    Fence {
+        is_wide: bool,
+    },
+    /// At the barrier that [`Record::barrier`] names.
+    Arrive {
+        waits: bool,
+        is_whole: bool,
+    },
+    Depart,
+    ClusterArrive,
+    ClusterDepart,
+    /// Lanes come to a warp-level instruction, and leave it.
+    Gather,
+    Part,
+    /// Both at once.
+    Meet,
+    /// Closes a group of `cp.async` copies.
+    Commit,
+    /// Waits for all but so many such groups.
+    Drain(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Manner {
+    Plain,
+    /// Volatile, atomic, or with a memory order.
+    Strong,
+    /// Atomic only among the threads of a block.
+    Narrow,
+    /// A compare-and-swap.
+    Swap,
+    /// A store that goes on until its thread's [`Deed::Drain`].
+    Copy,
+    /// A store that goes on until the mbarrier at [`Entry::value`] says otherwise.
+    Bulk,
+}
+
+impl Deed {
+    #[inline]
+    pub fn has_entries(self) -> bool {
+        matches!(self, Deed::Access { .. } | Deed::Answer { .. } | Deed::Signal { .. } | Deed::Await)
+    }
+
+    /// Whether a journal with no loads and stores of shared memory leaves it out.
+    pub fn is_of_shared(self) -> bool {
+        match self {
+            Deed::Access { kind, space, .. } => space == Some(Space::Shared) && kind != AccessKind::Atomic,
+            _ => matches!(self, Deed::Commit | Deed::Drain(_)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Act {
+    /// Index into [`rewarp_trace::history::Code::instructions`].
+    pub instruction: u32,
+    pub deed: Deed,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Journal {
+    pub acts: Vec<Act>,
+    /// The generic address of shared memory.
+    pub shared_window: u64,
+    /// The size of a cluster, if the kernel itself states one.
+    pub cluster: Option<Dim3>,
+    /// Machine code marks no access of shared memory as volatile.
+    pub is_machine_code: bool,
+    /// The kinds of instruction in the kernel whose accesses are not here.
+    pub omissions: Vec<String>,
+    pub is_cut_short: bool,
+    #[serde(with = "serde_bytes")]
+    slots: Vec<u8>,
+}
+
+/// A deed of some lanes of a warp.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    /// Index into [`Journal::acts`].
+    pub act: u32,
+    pub deed: Deed,
+    pub lanes: u32,
+    /// By rank.
+    pub block: u32,
+    pub warp: u32,
+    pub barrier: u32,
+    entries: &'a [[u8; SLOT_LEN]],
+}
+
+/// One lane's part in a deed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub address: u64,
+    /// Equal for stores of equal bytes.
+    pub value: u32,
+    pub len: u32,
+}
+
+/// Where an entry's address leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    Global(u64),
+    /// With the rank in the cluster of the block that owns it, if the access can reach another's.
+    Shared {
+        offset: u32,
+        owner: Option<u32>,
+    },
+}
+
+impl Whereabouts {
+    /// Within its space.
+    #[inline]
+    pub fn address(self) -> u64 {
+        match self {
+            Whereabouts::Global(address) => address,
+            Whereabouts::Shared { offset, .. } => offset.into(),
+        }
+    }
+
+    #[inline]
+    pub fn shared(address: u32, is_own: bool) -> Self {
+        let owner = (!is_own).then_some(address / WINDOW_LEN as u32);
+        Whereabouts::Shared { offset: address % WINDOW_LEN as u32, owner }
+    }
+}
+
+#[inline]
+fn words(slot: &[u8; SLOT_LEN]) -> [u32; 4] {
+    let all = u128::from_le_bytes(*slot);
+    [all as u32, (all >> 32) as u32, (all >> 64) as u32, (all >> 96) as u32]
+}
+
+impl Record<'_> {
+    /// Each with its lane.
+    #[inline]
+    pub fn entries(&self) -> impl Iterator<Item = (u32, Entry)> {
+        let mut rest = self.lanes;
+        self.entries.iter().map(move |slot| {
+            let (lane, [low, high, value, len]) = (rest.trailing_zeros(), words(slot));
+            rest &= rest.wrapping_sub(1);
+            (lane, Entry { address: u64::from(high) << 32 | u64::from(low), value, len })
+        })
+    }
+}
+
+impl Journal {
+    /// An empty one, for [`Journal::push`].
+    pub fn of_ptx(acts: Vec<Act>, shared_window: u64) -> Journal {
+        Journal { acts, shared_window, ..Journal::default() }
+    }
+
+    pub fn slots(&self) -> u32 {
+        (self.slots.len() / SLOT_LEN) as u32
+    }
+
+    /// `entries` has one for each of the lanes, if the deed has any.
+    #[inline]
+    pub fn push(&mut self, act: u32, [block, warp, lanes]: [u32; 3], barrier: u32, entries: &[Entry]) {
+        let entries =
+            entries.iter().map(|it| [it.address as u32, (it.address >> 32) as u32, it.value, it.len]);
+        for slot in [[act + 1, lanes, block, warp | barrier << WARP_BITS]].into_iter().chain(entries) {
+            self.slots.extend_from_slice(slot.map(u32::to_le_bytes).as_flattened());
+        }
+    }
+
+    /// Up to the first that a fault has left unwritten.
+    #[inline]
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        let mut rest = self.slots.as_chunks().0;
+        std::iter::from_fn(move || {
+            let [act, lanes, block, warp] = words(rest.split_off_first()?);
+            let act = act.checked_sub(1)?;
+            let deed = self.acts.get(act as usize)?.deed;
+            let entries =
+                rest.split_off(..if deed.has_entries() { lanes.count_ones() as usize } else { 0 })?;
+            Some(Record {
+                act,
+                deed,
+                lanes,
+                block,
+                warp: warp % 32,
+                barrier: (warp >> WARP_BITS) % 16,
+                entries,
+            })
+        })
+    }
+
+    #[inline]
+    pub fn whereabouts(&self, space: Option<Space>, address: u64) -> Whereabouts {
+        match (space, address.wrapping_sub(self.shared_window)) {
+            (Some(Space::Shared), _) => Whereabouts::shared(address as u32, true),
+            (None, within) if within < MAX_CLUSTER * WINDOW_LEN => Whereabouts::shared(within as u32, false),
+            _ => Whereabouts::Global(address),
+        }
+    }
+}

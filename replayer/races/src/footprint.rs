@@ -1,0 +1,78 @@
+//! The global memory that a launch reads and writes, to the byte.
+
+use rewarp_origin::{Spot, Tracer};
+use rewarp_replayer::journal::{Coverage, Deed, Manner, Whereabouts};
+use rewarp_replayer::{Finish, Search, Session, Watched};
+use rewarp_trace::history::AccessKind;
+use rewarp_trace::{Span, SpanSet};
+
+use crate::survey::LAUNCH_SLOTS;
+use crate::{Result, Side};
+
+#[derive(Clone, Debug, Default)]
+pub struct Footprint {
+    pub launch: u64,
+    /// Plain accesses.
+    pub loads: SpanSet,
+    pub stores: SpanSet,
+    /// Atomics, and volatile or releasing stores.
+    pub atomics: SpanSet,
+    /// Volatile or acquiring loads.
+    pub polls: SpanSet,
+    /// The launch ended, all its accesses are decoded, and all fitted the journal.
+    pub is_complete: bool,
+}
+
+/// It costs one run of the launch.
+pub fn footprint(session: &mut Session, launch: u64) -> Result<Footprint> {
+    let (journal, finish) =
+        session.journal(launch, Coverage { head: 0, tail: 0, shared: false, slots: LAUNCH_SLOTS })?;
+    let mut lists: [Vec<Span>; 4] = Default::default();
+    for record in journal.records() {
+        let Deed::Access { kind, space, manner } = record.deed else { continue };
+        let list =
+            &mut lists[2 * usize::from(manner != Manner::Plain) + usize::from(kind != AccessKind::Load)];
+        for (_, entry) in record.entries() {
+            if let Whereabouts::Global(address) = journal.whereabouts(space, entry.address) {
+                let mut span = Span::new(address, u64::from(entry.len).min(u64::MAX - address));
+                if !list.last_mut().is_some_and(|last| absorb(&mut span, last)) {
+                    list.push(span);
+                }
+            }
+        }
+    }
+    let [loads, stores, polls, atomics] = lists.map(|mut list| {
+        list.sort_unstable_by_key(|span| span.start);
+        list.dedup_by(absorb);
+        SpanSet::from_iter(list)
+    });
+    let is_complete = finish == Finish::Completed && !journal.is_cut_short && journal.omissions.is_empty();
+    Ok(Footprint { launch, loads, stores, atomics, polls, is_complete })
+}
+
+/// Extends `last` over `next`, if that starts in it or at its end.
+fn absorb(next: &mut Span, last: &mut Span) -> bool {
+    let joins = (last.start..=last.end()).contains(&next.start);
+    if joins {
+        *last = Span::between(last.start, last.end().max(next.end()));
+    }
+    joins
+}
+
+impl Footprint {
+    /// A thread that writes, or else reads, some of `span`. It costs another run.
+    pub fn side(&self, session: &mut Session, span: Span, writes: bool) -> Result<Option<Side>> {
+        let search = Search { limit: 1 << 10, ..Watched { span, reads: !writes, writes }.into() };
+        let hits = session.search(self.launch, &search)?.hits;
+        let decoded =
+            hits.iter().find_map(|hit| hit.access.and_then(|(kind, span)| Some((hit, kind, span?))));
+        let Some((hit, kind, span)) = decoded else { return Ok(None) };
+        let place = Tracer::new(session).place_of_access(
+            self.launch,
+            (hit.block, hit.thread),
+            hit.instruction,
+            span,
+        )?;
+        Ok(Some(Side { kind, spot: Spot::Thread(Box::new(place)) }))
+    }
+}

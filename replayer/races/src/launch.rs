@@ -1,0 +1,149 @@
+//! Examines one launch, in as few runs as its size allows.
+
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use rewarp_image::HEAP_VARIABLE;
+use rewarp_origin::{Spot, Tracer};
+use rewarp_replayer::journal::Coverage;
+use rewarp_replayer::{Finish, Session};
+use rewarp_trace::Launch;
+use rewarp_trace::history::Space;
+use rustc_hash::FxHashSet;
+
+use crate::conflicts::{self, Conflict, Verdict};
+use crate::{Between, Race, Report, Result, Side, launch_of};
+
+/// At each end of a grid that does not fit a journal.
+const SAMPLED_BLOCKS: u32 = 4;
+
+/// A launch whose runs have been made. Their journals are gone through on other threads, while the device goes on.
+pub struct Inquiry {
+    number: u64,
+    launch: Launch,
+    slots: u32,
+    deadline: Instant,
+    verdicts: Vec<(Coverage, JoinHandle<Verdict>)>,
+    limits: Vec<String>,
+    /// The size of all its journals.
+    pub used_slots: u64,
+}
+
+/// What a run tells of the next.
+struct Run {
+    slots: u32,
+    is_whole: bool,
+    hangs: bool,
+}
+
+impl Inquiry {
+    /// Each run's journal has up to `slots`.
+    pub fn begin(session: &mut Session, number: u64, slots: u32, deadline: Instant) -> Result<Self> {
+        let (launch, verdicts, limits) = (launch_of(session, number)?, Vec::new(), Vec::new());
+        let mut inquiry = Inquiry { number, launch, slots, deadline, verdicts, limits, used_slots: 0 };
+        inquiry.run_enough(session).map(|()| inquiry)
+    }
+
+    /// The first block tells whether all fit a journal. If not, a few get one to themselves, and all share one with
+    /// only global memory in it.
+    fn run_enough(&mut self, session: &mut Session) -> Result<()> {
+        let blocks = u32::try_from(self.launch.grid.volume()).unwrap_or(u32::MAX);
+        let first = self.run(session, 1, blocks, true)?;
+        let fitting = if first.is_whole { self.slots / first.slots.max(1) } else { 0 };
+        if first.is_whole && (blocks <= 1 || fitting >= blocks && self.run(session, 0, 0, true)?.is_whole) {
+            return Ok(());
+        }
+        let sampled = (fitting / 2).min(SAMPLED_BLOCKS).min(blocks / 2);
+        if !first.is_whole {
+            self.limit("only the start of the first block was examined for races within a block");
+        } else if sampled > 0 && !first.hangs && self.run(session, sampled, blocks - sampled, true)?.is_whole
+        {
+            self.limit("only the first and last few blocks were examined for races within a block");
+        } else {
+            self.limit("only the first block was examined whole for races within a block");
+        }
+        if blocks > 1 && (first.hangs || !self.run(session, 0, 0, false)?.is_whole) {
+            self.limit("only the start of the launch was examined for races between blocks");
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, session: &mut Session, head: u32, tail: u32, shared: bool) -> Result<Run> {
+        let coverage = Coverage { head, tail, shared, slots: self.slots };
+        let (journal, finish) = session.journal(self.number, coverage)?;
+        self.used_slots += u64::from(journal.slots());
+        journal.omissions.iter().for_each(|what| self.limit(&format!("{what} were not examined")));
+        match finish {
+            Finish::Completed => {}
+            Finish::Faulted(_) => self.limit("only what comes before its fault was examined"),
+            Finish::TimedOut => self.limit("only what comes before its timeout was examined"),
+        }
+        let run = Run {
+            slots: journal.slots(),
+            is_whole: !journal.is_cut_short,
+            hangs: finish == Finish::TimedOut,
+        };
+        let (launch, deadline) = (self.launch.clone(), self.deadline);
+        self.verdicts
+            .push((coverage, std::thread::spawn(move || conflicts::examine(&journal, &launch, deadline))));
+        Ok(run)
+    }
+
+    fn limit(&mut self, what: &str) {
+        self.limits.push(what.into());
+    }
+
+    /// Adds the launch's races to the report, and gives each pair of instructions.
+    pub fn conclude(mut self, session: &mut Session, report: &mut Report) -> Result<Vec<Conflict>> {
+        let mut conflicts = Vec::new();
+        for (coverage, verdict) in std::mem::take(&mut self.verdicts) {
+            let verdict = verdict.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            // What was left out of the journal may have been the ordering.
+            let is_sure = |conflict: &&Conflict| match conflict.between {
+                Between::Blocks => {
+                    coverage.head >= coverage.tail || !verdict.communicates && conflict.space == Space::Global
+                }
+                _ => coverage.shared,
+            };
+            conflicts.extend(verdict.conflicts.iter().filter(is_sure));
+            if verdict.is_partial {
+                self.limit("time or memory ran out before all that was logged had been examined");
+            }
+        }
+        let variables = session.trace().catalog().modules.iter().flat_map(|module| &module.variables);
+        let heaps: Vec<_> = variables.filter(|it| it.name == HEAP_VARIABLE).map(|it| it.span).collect();
+        let in_heap =
+            |it: &mut Conflict| it.space == Space::Global && heaps.iter().any(|heap| heap.covers(it.span));
+        if conflicts.extract_if(.., in_heap).count() > 0 {
+            self.limit("memory from device-side malloc was not examined, since threads reuse it unseen");
+        }
+
+        let (mut tracer, mut named) = (Tracer::new(session), FxHashSet::default());
+        for conflict in
+            conflicts.iter().filter(|it| named.insert((it.between, it.parties.map(|it| it.instruction))))
+        {
+            report.add(self.race(&mut tracer, conflict)?);
+        }
+        self.limits.into_iter().for_each(|what| report.limit(self.number, what));
+        report.examined.insert(self.number);
+        Ok(conflicts)
+    }
+
+    fn race(&self, tracer: &mut Tracer<'_>, conflict: &Conflict) -> Result<Race> {
+        let &Conflict { between, space, span, parties, is_narrow } = conflict;
+        let [first, second] = parties.map(|party| -> Result<Side> {
+            let block = self.launch.grid.index_of(party.block.into());
+            let thread = self.launch.block.index_of(party.thread.into());
+            let place = tracer.place_of_access(self.number, (block, thread), party.instruction, span)?;
+            Ok(Side { kind: party.kind, spot: Spot::Thread(Box::new(place)) })
+        });
+        let note = match between {
+            Between::Lanes => "No __syncwarp() or barrier comes between them.",
+            Between::Warps => "No barrier, and no fence with a flag, comes between them.",
+            Between::Copy => "Nothing waits for the copy before the second access.",
+            _ if is_narrow => "An atomic of block scope is not atomic for other blocks.",
+            _ => "No fence with a flag, and no release and acquire, comes between them.",
+        };
+        Ok(Race { between, space, span, first: first?, second: second?, note: Some(note.into()) })
+    }
+}

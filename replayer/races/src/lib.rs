@@ -1,0 +1,39 @@
+//! Finds conflicting accesses with no ordering between them, and shakes a launch until they go wrong. Nothing here
+//! prints. `docs/races.md` says what counts as ordering.
+//!
+//! ```no_run
+//! # fn example(session: &mut rewarp_replayer::Session) -> Result<(), rewarp_races::Error> {
+//! for race in rewarp_races::within_launch(session, 3)?.races {
+//!     println!("{:?} race at {:#x}", race.between, race.span.start);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod chaos;
+mod clock;
+mod conflicts;
+mod contested;
+mod finding;
+mod footprint;
+mod guesses;
+mod launch;
+mod ordering;
+mod overtaking;
+mod shadow;
+mod survey;
+
+pub use chaos::{Caught, Chaos, shake};
+pub use finding::{Between, Race, Report, Side};
+pub use footprint::{Footprint, footprint};
+pub use overtaking::Overtaking;
+pub use rewarp_origin::Error;
+pub use survey::{Extent, find, within_launch};
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A launch that the session has resolved.
+fn launch_of(session: &rewarp_replayer::Session, number: u64) -> Result<rewarp_trace::Launch> {
+    let missing = || rewarp_replayer::Error::NoSuchLaunch(format!("there is no launch {number}"));
+    Ok(session.trace().launch(number)?.ok_or_else(missing)?.1)
+}

@@ -1,0 +1,166 @@
+//! Chooses the launches of a trace to examine.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use rewarp_replayer::{Error as Replay, Session};
+use rewarp_trace::{Event, KernelId};
+
+use crate::launch::Inquiry;
+use crate::{Error, Report, Result};
+
+/// Of a journal: 32 MiB for each of many launches, 128 MiB for one alone.
+const SURVEY_SLOTS: u32 = 1 << 21;
+pub const LAUNCH_SLOTS: u32 = 1 << 23;
+const SHAPES_A_KERNEL: usize = 8;
+/// Beyond the first of each shape, launches are examined up to this number, or until their journals have this size.
+const EXTRA_LAUNCHES: u64 = 100;
+const EXTRA_SLOTS: u64 = 1 << 23;
+/// The journals of so many launches are gone through at once.
+const OPEN_INQUIRIES: usize = 4;
+/// Kernels are disassembled this many at a time.
+const LISTED_TOGETHER: usize = 48;
+pub const USUAL_TIME: Duration = Duration::from_secs(120);
+
+/// Which launches to examine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Each kernel in each of its shapes, and some more launches from all over the trace.
+    Sample,
+    All,
+    Launch(u64),
+}
+
+/// The races inside one launch.
+pub fn within_launch(session: &mut Session, launch: u64) -> Result<Report> {
+    let mut report = Report::default();
+    Inquiry::begin(session, launch, LAUNCH_SLOTS, Instant::now() + USUAL_TIME)?
+        .conclude(session, &mut report)?;
+    Ok(report)
+}
+
+/// The races inside launches and between streams. No run begins once `time` is up.
+pub fn find(session: &mut Session, extent: Extent, time: Duration) -> Result<Report> {
+    let (mut report, deadline) = (Report::default(), Instant::now() + time.min(Duration::from_secs(1 << 30)));
+    match extent {
+        Extent::Launch(launch) => {
+            drop(Inquiry::begin(session, launch, LAUNCH_SLOTS, deadline)?.conclude(session, &mut report)?)
+        }
+        _ => Survey { session, report: &mut report, deadline, failure: None, end: u64::MAX }.make(extent)?,
+    }
+    Ok(report)
+}
+
+struct Survey<'a> {
+    session: &'a mut Session,
+    report: &'a mut Report,
+    deadline: Instant,
+    /// Why the first launch that could not be examined could not.
+    failure: Option<Replay>,
+    /// Replay cannot reach this launch.
+    end: u64,
+}
+
+impl Survey<'_> {
+    fn make(mut self, extent: Extent) -> Result<()> {
+        let all = self.session.trace().start().launch..self.session.trace().catalog().end.launch;
+        let (firsts, lasts) = self.landmarks()?;
+        for batch in firsts.chunks(LISTED_TOGETHER) {
+            let kernels: BTreeSet<_> = batch.iter().map(|&(_, kernel)| kernel.0).collect();
+            if self.has_time() {
+                self.session.listings(&kernels.into_iter().map(KernelId).collect::<Vec<_>>())?;
+            }
+            self.examine(batch.iter().map(|&(launch, _)| launch), u64::MAX)?;
+        }
+        let fault = self.session.fault()?.map(|fault| fault.launch);
+        self.examine(fault, u64::MAX)?;
+        let count = all.end - all.start;
+        if extent == Extent::All {
+            self.examine(all, u64::MAX)?;
+        } else {
+            let spread = all.step_by(count.div_ceil(EXTRA_LAUNCHES).max(1) as usize);
+            self.examine(lasts.into_iter().chain(spread).take(EXTRA_LAUNCHES as usize), EXTRA_SLOTS)?;
+        }
+
+        let examined = self.report.examined.len() as u64;
+        if let Some(failure) = self.failure.take().filter(|_| examined == 0) {
+            return Err(failure.into());
+        }
+        let missed = firsts.iter().filter(|(launch, _)| !self.report.examined.contains(launch)).count();
+        if examined < count {
+            let why = match (missed, self.has_time()) {
+                (0, true) => {
+                    "; each kernel was. --all examines every launch, and --launch any one".to_owned()
+                }
+                (_, true) => String::new(),
+                (0, false) => ", as time ran out; each kernel was. See --time".to_owned(),
+                (_, false) => format!(
+                    ", as time ran out; {missed} of them are the first of their kernel and shape. See --time"
+                ),
+            };
+            self.report
+                .unexamined
+                .push(format!("{} of the {count} launches were not examined inside{why}.", count - examined));
+        }
+        Ok(())
+    }
+
+    fn has_time(&self) -> bool {
+        Instant::now() < self.deadline
+    }
+
+    /// Each kernel's first launch in each of its first shapes, and its last launch.
+    fn landmarks(&self) -> Result<(Vec<(u64, KernelId)>, BTreeSet<u64>)> {
+        let (trace, mut firsts) = (self.session.trace(), Vec::new());
+        let mut kernels = HashMap::<_, (Vec<_>, u64)>::new();
+        for item in trace.lean_events(trace.start().event) {
+            let (at, Event::Launch(launch)) = item? else { continue };
+            let (shapes, last) = kernels.entry(launch.kernel).or_default();
+            let shape = (launch.grid, launch.block, launch.shared_bytes);
+            if shapes.len() < SHAPES_A_KERNEL && !shapes.contains(&shape) {
+                shapes.push(shape);
+                firsts.push((at.launch, launch.kernel));
+            }
+            *last = at.launch;
+        }
+        Ok((firsts, kernels.into_values().map(|(_, last)| last).collect()))
+    }
+
+    /// Until their journals have `room` slots in all.
+    fn examine(&mut self, launches: impl IntoIterator<Item = u64>, mut room: u64) -> Result<()> {
+        let (mut open, mut begun) = (VecDeque::<Inquiry>::new(), self.report.examined.clone());
+        for launch in launches {
+            if room == 0 || !self.has_time() {
+                break;
+            }
+            if launch >= self.end || !begun.insert(launch) {
+                continue;
+            }
+            if open.len() == OPEN_INQUIRIES {
+                open.pop_front().map(|oldest| oldest.conclude(self.session, self.report)).transpose()?;
+            }
+            match Inquiry::begin(self.session, launch, SURVEY_SLOTS, self.deadline) {
+                Ok(inquiry) => {
+                    room = room.saturating_sub(inquiry.used_slots);
+                    open.push_back(inquiry);
+                }
+                Err(Error::Replay(Replay::Unreachable { cause, .. })) => {
+                    self.end = launch;
+                    self.report.limit(launch, format!("it and later ones are out of reach: {cause}"));
+                }
+                Err(Error::Replay(
+                    error @ (Replay::NeedsGpu(_) | Replay::NeedsPeer(_) | Replay::Probes(_)),
+                )) => {
+                    let cause = match error {
+                        Replay::NeedsPeer(_) => "it may wait for another process or device".to_owned(),
+                        _ => error.to_string(),
+                    };
+                    self.report.limit(launch, format!("nothing was examined: {cause}"));
+                    self.failure.get_or_insert(error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        open.into_iter().try_for_each(|inquiry| inquiry.conclude(self.session, self.report).map(drop))
+    }
+}

@@ -1,0 +1,171 @@
+//! Keeps a journal on the emulator.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rewarp_emulator::{Observer, Options, Phase, Sight};
+use rewarp_probes::journal::{Act, Coverage, Deed, Entry, Journal, Manner, ptx_deeds};
+use rewarp_trace::history::{AccessKind, Code, Space};
+
+use super::{Cpu, NO_PANIC, finish};
+use crate::Error;
+use crate::device::{Call, Finish, Probing};
+
+/// Above all global addresses.
+const SHARED_WINDOW: u64 = 1 << 62;
+
+struct Keeper<'a> {
+    code: &'a Code,
+    coverage: Coverage,
+    /// By instruction, each with the number of its act.
+    deeds: Vec<Vec<(u32, Deed)>>,
+    pages: Mutex<Pages>,
+    is_full: AtomicBool,
+}
+
+struct Pages {
+    journal: Journal,
+    /// The accesses of the instruction under way, each with its lane.
+    pending: Vec<(AccessKind, u32, Entry)>,
+    /// Those of the latest instruction that was entered, with it and its warp. A poll that finds the same is not.
+    latest: ([u32; 3], Vec<(AccessKind, u32, Entry)>),
+}
+
+pub fn keep(cpu: &mut Cpu, call: &Call<'_>, coverage: Coverage) -> Result<(Journal, Finish), Error> {
+    let (code, mut acts) = (&cpu.code(call)?, Vec::new());
+    let mut deeds = Vec::new();
+    for (instruction, listed) in (0..).zip(&code.instructions) {
+        let own = ptx_deeds(&listed.text).into_iter().filter(|deed| coverage.shared || !deed.is_of_shared());
+        let own: Vec<_> = (acts.len() as u32..).zip(own).collect();
+        acts.extend(own.iter().map(|&(_, deed)| Act { instruction, deed }));
+        deeds.push(own);
+    }
+    let pages = Mutex::new(Pages {
+        journal: Journal::of_ptx(acts, SHARED_WINDOW),
+        pending: Vec::new(),
+        latest: Default::default(),
+    });
+    let keeper = Keeper { code, coverage, deeds, pages, is_full: AtomicBool::new(false) };
+    let options = Options { observer: Some(&keeper), cancel: Some(&keeper.is_full), ..Options::default() };
+    let ending = cpu.run(call, options)?.ending;
+    let mut journal = keeper.pages.into_inner().expect(NO_PANIC).journal;
+    journal.is_cut_short = keeper.is_full.into_inner();
+    // A run that was cancelled leaves the device fit for use.
+    let finish = if journal.is_cut_short { Finish::Completed } else { finish(call, &ending) };
+    Ok((journal, finish))
+}
+
+impl Keeper<'_> {
+    fn enter(
+        &self,
+        journal: &mut Journal,
+        sight: &Sight<'_>,
+        act: u32,
+        lanes: u32,
+        barrier: u32,
+        entries: &[Entry],
+    ) {
+        let Some(thread) = sight.threads().next().filter(|_| lanes != 0) else { return };
+        if journal.slots() >= self.coverage.slots {
+            return self.is_full.store(true, Ordering::Relaxed);
+        }
+        journal.push(act, [sight.block() as u32, thread / 32, lanes], barrier, entries);
+    }
+
+    /// A lane may make several accesses in one instruction, and has one entry in each record.
+    fn enter_accesses(&self, pages: &mut Pages, sight: &Sight<'_>, act: u32, deed: Deed) {
+        let (wanted, is_bulk) = match deed {
+            Deed::Access { kind, manner, .. } => (kind, manner == Manner::Bulk),
+            _ => (AccessKind::Atomic, false),
+        };
+        let first_thread = sight.threads().next().unwrap_or(0) / 32 * 32;
+        let result = self.code.instructions[sight.instruction as usize].writes.first();
+        let has_failed =
+            |lane| result.is_some_and(|&it| sight.register(first_thread + lane, it, 0) == Some(0));
+        let mut rounds: Vec<(u32, Vec<Entry>)> = Vec::new();
+        for &(kind, lane, mut entry) in &pages.pending {
+            if kind != wanted || deed == Deed::Await && has_failed(lane) {
+                continue;
+            }
+            if is_bulk {
+                let signal = pages.pending.iter().find(|it| (it.0, it.1) == (AccessKind::Atomic, lane));
+                entry.value = signal.map_or(0, |it| it.2.address as u32);
+            }
+            match rounds.iter_mut().find(|(lanes, _)| *lanes >> lane == 0) {
+                Some((lanes, entries)) => {
+                    *lanes |= 1 << lane;
+                    entries.push(entry);
+                }
+                None => rounds.push((1 << lane, vec![entry])),
+            }
+        }
+        for (lanes, entries) in rounds {
+            self.enter(&mut pages.journal, sight, act, lanes, 0, &entries);
+        }
+    }
+}
+
+impl Observer for Keeper<'_> {
+    fn watches_block(&self, block: u64) -> bool {
+        block < self.coverage.head.into() || block >= self.coverage.tail.into()
+    }
+
+    fn watches(&self, instruction: u32) -> bool {
+        !self.deeds[instruction as usize].is_empty()
+    }
+
+    fn see(&self, sight: &Sight<'_>) {
+        if let Phase::Access(..) = sight.phase {
+            return;
+        }
+        let pages = &mut *self.pages.lock().expect(NO_PANIC);
+        if sight.phase == Phase::After {
+            let who = [sight.instruction, sight.block() as u32, sight.threads().next().unwrap_or(0)];
+            let may_poll = pages.pending.iter().all(|it| it.0 != AccessKind::Store);
+            if may_poll
+                && !pages.pending.is_empty()
+                && (who, &pages.pending) == (pages.latest.0, &pages.latest.1)
+            {
+                return;
+            }
+            pages.latest.0 = who;
+            pages.latest.1.clone_from(&pages.pending);
+        }
+        for &(act, deed) in &self.deeds[sight.instruction as usize] {
+            match (sight.phase, deed) {
+                (_, Deed::Arrive { .. }) | (Phase::After, Deed::Gather) => {}
+                (Phase::After, _) if deed.has_entries() => self.enter_accesses(pages, sight, act, deed),
+                (Phase::After, _) | (_, Deed::Gather) => {
+                    self.enter(&mut pages.journal, sight, act, sight.lanes(), 0, &[])
+                }
+                _ => {}
+            }
+        }
+        pages.pending.clear();
+    }
+
+    fn see_bytes(&self, sight: &Sight<'_>, space: Space, bytes: &[u8]) {
+        let Phase::Access(kind, span) = sight.phase else { return };
+        if span.len == 0 || space == Space::Shared && kind != AccessKind::Atomic && !self.coverage.shared {
+            return;
+        }
+        let address = span.start + if space == Space::Shared { SHARED_WINDOW } else { 0 };
+        let value =
+            bytes.iter().fold(0_u32, |digest, &byte| (digest ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        let entry = Entry { address, value, len: span.len as u32 };
+        self.pages.lock().expect(NO_PANIC).pending.push((kind, sight.lanes().trailing_zeros(), entry));
+    }
+
+    fn see_arrival(&self, sight: &Sight<'_>, barrier: u32) {
+        if let Some(&(act, _)) = self.deeds[sight.instruction as usize].first() {
+            self.enter(
+                &mut self.pages.lock().expect(NO_PANIC).journal,
+                sight,
+                act,
+                sight.lanes(),
+                barrier,
+                &[],
+            );
+        }
+    }
+}

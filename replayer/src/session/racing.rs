@@ -1,0 +1,138 @@
+//! Runs that look for races in one launch: with a journal, or shaken by a seed.
+
+use std::sync::Arc;
+
+use rewarp_probes::journal::{Coverage, Journal};
+use rewarp_trace::history::{Capture, Offender, Outcome, Standing};
+use rewarp_trace::{Dim3, Writer};
+
+use super::Session;
+use crate::Error;
+use crate::device::{Finish, Focus, Scope};
+use crate::worker::{Request, Shaken, Watching};
+
+/// How the outcome of a shaken run's history begins. The seed follows.
+const SHAKEN: &str = "chaos with seed ";
+/// How it ends, if one step shows the effect best: a thread's rank follows the first, and its step the second.
+const SIGHT: [&str; 2] = ["; see thread ", " at step "];
+
+/// How one run of a launch ended.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// `None` for a plain run.
+    pub seed: Option<u64>,
+    pub finish: Finish,
+    /// Each page with its hash, if it completed.
+    pub pages: Vec<(u64, u64)>,
+    /// Replay from there on meets the recorded outputs and hashes, or it has the recorded fault.
+    pub meets_recording: bool,
+}
+
+impl Session {
+    /// One run of the whole grid.
+    pub fn journal(&mut self, launch: u64, coverage: Coverage) -> Result<(Journal, Finish), Error> {
+        for faults in [false, true] {
+            if let (Some(journal), finish) =
+                self.ask_probed(launch, &Request::Journal { launch, coverage, faults })?
+            {
+                return Ok((journal, finish));
+            }
+        }
+        Err(Error::Device("the run left no journal".into()))
+    }
+
+    /// With a seed, the GPU delays warps by it and the emulator schedules them by it.
+    pub fn trial(&mut self, launch: u64, seed: Option<u64>) -> Result<Trial, Error> {
+        Ok(self.shake(launch, seed, Watching::Nothing)?.0)
+    }
+
+    /// The threads that fault with this seed, if the launch faults again.
+    pub fn shaken_offenders(&mut self, launch: u64, seed: u64) -> Result<Vec<Offender>, Error> {
+        Ok(self.shake(launch, Some(seed), Watching::Offenders)?.1.offenders)
+    }
+
+    /// A shaken run with as much of a block's history as its log holds. A fault must be `expected`, or it takes the
+    /// history with it. The capture is not kept, and its outcome is the caller's to say: see [`Session::keep_shaken`].
+    pub fn shaken_capture(
+        &mut self,
+        launch: u64,
+        block: Dim3,
+        seed: u64,
+        expected: Finish,
+    ) -> Result<(Trial, Option<Capture>), Error> {
+        let plain = self.examine(launch)?;
+        let (scope, window_steps) = (Scope::Block, self.window_steps);
+        let focus =
+            Focus { block, thread: 0, scope, window_steps, expected, has_offenders: false, seed: Some(seed) };
+        let (trial, shaken) = self.shake(launch, Some(seed), Watching::Block(focus))?;
+        let standing = match plain.standing_before() {
+            Standing::Diverged(_) if trial.meets_recording && trial.finish == Finish::Completed => {
+                Standing::Verified
+            }
+            standing => standing,
+        };
+        let outcome = Outcome::Differs(String::new());
+        let capture = |history| Capture { launch, block, history, standing, outcome, memory: Vec::new() };
+        Ok((trial, shaken.logged.map(|it| capture(it.history))))
+    }
+
+    fn shake(
+        &mut self,
+        launch: u64,
+        seed: Option<u64>,
+        watching: Watching,
+    ) -> Result<(Trial, Shaken), Error> {
+        let mut shaken: Shaken = self.ask_probed(launch, &Request::Shake { launch, seed, watching })?;
+        let Shaken { finish, meets_recording, .. } = shaken;
+        Ok((Trial { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
+    }
+
+    /// Makes this the history of its block, and gives it an outcome with the seed and with `effect`. `sight` is the
+    /// rank of the thread to open it in, and the step.
+    pub fn keep_shaken(
+        &mut self,
+        mut capture: Capture,
+        seed: u64,
+        effect: &str,
+        sight: Option<(u32, u32)>,
+    ) -> Result<(), Error> {
+        let sight =
+            sight.map_or(String::new(), |(rank, step)| format!("{}{rank}{}{step}", SIGHT[0], SIGHT[1]));
+        capture.outcome = Outcome::Differs(format!("{SHAKEN}{seed}: {effect}{sight}"));
+        capture.memory = self.excerpts(&capture)?;
+        self.captures.retain(|kept| (kept.launch, kept.block) != (capture.launch, capture.block));
+        self.shaken = Some(Arc::new(capture));
+        Ok(())
+    }
+
+    /// Adds the history that [`Session::keep_shaken`] was given to the trace's own file.
+    pub fn save_shaken(&mut self) -> Result<(), Error> {
+        let Some(capture) = &self.shaken else { return Ok(()) };
+        let mut writer = Writer::adding_to(self.trace.path())?;
+        writer.save_capture(capture)?;
+        Ok(writer.flush()?)
+    }
+
+    /// Where to open the latest history of a shaken run of this launch, from this session or an earlier one: its block,
+    /// a thread, and perhaps that thread's step.
+    pub fn shaken(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
+        if self.shaken.as_ref().is_none_or(|kept| kept.launch != launch) {
+            for block in self.trace.saved_blocks(launch).into_iter().rev() {
+                let saved = self.trace.saved_capture(launch, block)?;
+                let is_shaken =
+                    |it: &Capture| matches!(&it.outcome, Outcome::Differs(how) if how.starts_with(SHAKEN));
+                if let Some(saved) = saved.filter(is_shaken) {
+                    self.shaken = Some(Arc::new(saved));
+                    break;
+                }
+            }
+        }
+        let Some(kept) = self.shaken.as_ref().filter(|kept| kept.launch == launch) else { return Ok(None) };
+        let sight = |how: &str| {
+            let (rank, step) = how.rsplit_once(SIGHT[0])?.1.split_once(SIGHT[1])?;
+            rank.parse().ok().zip(step.parse().ok())
+        };
+        let (rank, step) = if let Outcome::Differs(how) = &kept.outcome { sight(how) } else { None }.unzip();
+        Ok(Some((kept.block, self.launch(launch)?.block.index_of(rank.unwrap_or(0)), step)))
+    }
+}
