@@ -1,22 +1,23 @@
 //! `rewarp dump`
 
-use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocations, Element};
 use rewarp_replayer::LaunchSpec;
+use rewarp_trace::Span;
 use rewarp_trace::history::Standing;
 use serde_json::json;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use crate::Result;
+use crate::destination::Destination;
 use crate::origins::{allocation_json, element_named, hex};
 use crate::session::Replaying;
-use crate::text::plain;
+use crate::text::{self, plain};
 
 /// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
@@ -42,7 +43,7 @@ pub struct Arguments {
     json: bool,
 }
 
-fn address(text: &str) -> std::result::Result<u64, std::num::ParseIntError> {
+pub fn address(text: &str) -> std::result::Result<u64, std::num::ParseIntError> {
     text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
 }
 
@@ -66,36 +67,28 @@ pub fn run(
     Arguments { replaying, launch, after, output, only, dtype: (element, code), json }: Arguments,
 ) -> Result {
     let mut session = replaying.open()?;
-    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-    if identity(&output) == identity(session.trace().path()) {
-        return Err(format!("{} is the trace itself", output.display()).into());
-    }
-    let cannot_write = |error: io::Error| format!("cannot write {}: {error}", output.display());
-    if output.metadata().is_ok_and(|it| !it.is_file()) {
-        return Err(cannot_write(io::Error::other("it is not a plain file")).into());
-    }
+    let destination = Destination::new(&output, session.trace().path())?;
+    let cannot_write = |error| destination.failed(error);
     let number = session.resolve(&launch)?;
     let at = session.position(number, after)?;
     let parameters = session.trace().launch(number)?.map(|(_, launch)| launch.parameters).unwrap_or_default();
+    let left_out = session.trace().pack()?.map(|pack| pack.left_out).unwrap_or_default();
     let allocations = Allocations::before(session.trace(), at)?;
     if let Some(stray) = only.iter().find(|&&address| allocations.live_at(address).is_none()) {
         return Err(format!("no allocation holds {stray:#x} at launch {number}").into());
+    }
+    if let Some(&unknown) = only.iter().find(|&&address| left_out.covers(Span::new(address, 1))) {
+        return Err(rewarp_replayer::Error::LeftOut(unknown).into());
     }
     let chosen = allocations
         .live()
         .filter(|it| only.is_empty() || only.iter().any(|&address| it.span.contains(address)));
 
-    // The file gets its name once it is whole.
-    let folder = output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    folder.read_dir().map_err(cannot_write)?;
-    let partial =
-        tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder);
-    let partial = partial.map_err(|error| cannot_write(error.kind().into()))?;
-    let (mut file, mut arrays, mut lines) =
-        (ZipWriter::new(BufWriter::new(partial.as_file())), Vec::new(), Vec::new());
+    let (mut file, mut arrays, mut lines) = (ZipWriter::new(destination.create()?), Vec::new(), Vec::new());
     let mut names = std::collections::HashSet::from(["parameters".to_owned()]);
-    for allocation in chosen {
-        let span = allocation.span;
+    // Of an allocation that a pack has in part, each part is an array.
+    let parts = chosen.flat_map(|it| left_out.missing(it.span).into_iter().map(move |span| (it, span)));
+    for (allocation, span) in parts {
         let is_plain = |name: &String| name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
         let name =
             allocation.name.as_deref().map(short_name).filter(|it| is_plain(it) && names.insert(it.clone()));
@@ -111,23 +104,22 @@ pub fn run(
             words.filter(|(_, word)| span.contains(u64::from_le_bytes(**word))).map(|it| it.0).collect();
         let pointed =
             pointers.iter().map(|offset| format!("; the parameter at byte {offset} points into it"));
-        lines.push(format!("{name}: {allocation}{}", pointed.collect::<String>()));
+        let part = if span == allocation.span { String::new() } else { format!("{} bytes of ", span.len) };
+        lines.push(format!("{name}: {part}{allocation}{}", pointed.collect::<String>()));
         let mut entry = allocation_json(allocation);
+        (entry["array_address"], entry["array_bytes"]) = (hex(span.start).into(), span.len.into());
         (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
         arrays.push(entry);
     }
     begin_array(&mut file, "parameters", "|u1", parameters.len() as u64)?;
     file.write_all(&parameters).map_err(cannot_write)?;
     file.finish()?.flush().map_err(cannot_write)?;
-    partial.persist(&output).map_err(|error| cannot_write(error.error))?;
+    destination.finish()?;
 
-    let (standing, detail) = match session.replay(Some(number)).map(|report| report.standing) {
-        Ok(Standing::Recorded) => ("recorded", None),
-        Ok(Standing::Verified) => ("verified", None),
-        Ok(Standing::Replayed(why)) => ("replayed", Some(why)),
-        Ok(Standing::Diverged(how)) => ("diverged", Some(how)),
-        Err(error) => ("replayed", Some(error.to_string())),
-    };
+    let standing = session
+        .replay(Some(number))
+        .map_or_else(|error| Standing::Replayed(error.to_string()), |it| it.standing);
+    let (standing, detail) = text::standing(&standing);
     let (side, mut out) = (if after { "after" } else { "before" }, io::stdout().lock());
     if json {
         let report = json!({ "launch": number, "after": after, "standing": standing, "detail": detail, "arrays": arrays });

@@ -42,7 +42,17 @@ struct Page<'a> {
 }
 
 pub fn run(Arguments { replaying, json }: Arguments) -> Result {
-    let mut session = replaying.open()?;
+    let (lines, report) = explanation(replaying.open()?)?;
+    let mut out = io::stdout().lock();
+    match json {
+        true => writeln!(out, "{report:#}")?,
+        false => lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// In words and in JSON.
+pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     let explanation = Tracer::new(&mut session).explain()?;
     let place = match &explanation {
         Explanation::Fault(faulted) => faulted.place.as_ref(),
@@ -71,12 +81,7 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
             return Err(format!("the program met {error}, but replay does not; it may depend on timing, which `rewarp replay` can show").into());
         }
     }
-    let mut out = io::stdout().lock();
-    match json {
-        true => writeln!(out, "{:#}", page.json)?,
-        false => page.lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok((page.lines, page.json))
 }
 
 /// It fails for code with no information on variables.
@@ -142,7 +147,9 @@ impl Page<'_> {
                 ));
             }
         }
-        let reported = recorded_fault(self.trace.catalog()).map(|(_, at)| at.launch.saturating_sub(1));
+        let reported = recorded_fault(self.trace.catalog()).map(|(_, at)| at.launch);
+        let reported = self.trace.pack()?.map_or(reported, |pack| pack.launches_before_error);
+        let reported = reported.map(|launches| launches.saturating_sub(1));
         if let Some(last) = reported {
             self.say(format!("It was reported after launch {last}, as {error}."));
         }

@@ -2,22 +2,28 @@
 
 mod chaos;
 mod debug;
+mod destination;
 mod doctor;
 mod dump;
 mod explain;
 mod info;
 mod log;
 mod origins;
+mod pack;
 mod quantities;
 mod races;
 mod record;
 mod replay;
+mod report;
 mod rerun;
 mod session;
 mod sites;
 mod snapshot;
 mod standin;
 mod text;
+mod timeline;
+mod trial;
+mod under_tool;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -25,7 +31,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use rewarp_replayer::{LaunchSpec, WORKER_ARGUMENT};
+use rewarp_replayer::WORKER_ARGUMENT;
 
 use session::Replaying;
 
@@ -60,6 +66,9 @@ enum Command {
         /// Only launches of kernels with this in their name
         #[arg(long, value_name = "TEXT")]
         kernel: Option<String>,
+        /// Write them to a file that Perfetto opens, by stream
+        #[arg(long, value_name = "FILE.json", conflicts_with = "json")]
+        timeline: Option<PathBuf>,
         #[arg(long)]
         json: bool,
     },
@@ -67,9 +76,13 @@ enum Command {
     Replay {
         #[command(flatten)]
         replaying: Replaying,
-        /// Only this launch, from the checkpoint before it to the hashes after it
+        /// Only this launch, from the checkpoint before it to the hashes after it; L..L with --image or under
+        /// cuda-gdb, compute-sanitizer or ncu
         #[arg(long, value_name = "L")]
-        launch: Option<LaunchSpec>,
+        launch: Option<pack::Launches>,
+        /// Try the kernels of this cubin, fatbin, PTX or program on the recorded inputs, and show what changes
+        #[arg(long, value_name = "FILE", conflicts_with = "chaos")]
+        image: Option<PathBuf>,
         #[command(flatten)]
         shaking: chaos::Shaking,
         #[arg(long)]
@@ -83,6 +96,10 @@ enum Command {
     Races(races::Arguments),
     /// Write the allocations before or after a launch to a file that numpy reads
     Dump(dump::Arguments),
+    /// Write one small file that replays some launches, and steps through them with no GPU
+    Pack(pack::Arguments),
+    /// Write one HTML page for a bug report: the explanation, a timeline, and plots of buffers
+    Report(report::Arguments),
     /// Run the program again, with its GPU work answered from a trace
     Rerun(rerun::Arguments),
     /// Check that recording, replay and stepping work on this machine
@@ -112,14 +129,26 @@ fn run(command: Command) -> Result {
         Command::Record(arguments) => record::run(arguments),
         Command::Snapshot(arguments) => snapshot::run(arguments),
         Command::Info { trace, json } => info::run(&trace, json),
-        Command::Log { trace, kernel, json } => log::run(&trace, kernel.as_deref(), json),
+        Command::Log { trace, kernel, timeline: Some(file), .. } => {
+            timeline::run(&trace, kernel.as_deref(), &file)
+        }
+        Command::Log { trace, kernel, json, .. } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay {
             replaying,
             launch: Some(launch),
             shaking: chaos::Shaking { chaos: Some(seed) },
             json,
-        } => chaos::run(&mut replaying.open()?, &launch, seed, json),
-        Command::Replay { replaying, launch, json, .. } => replay::run(replaying.open()?, launch, json),
+            ..
+        } => chaos::run(&mut replaying.open()?, &launch.single()?, seed, json),
+        Command::Replay { replaying, launch, image, json, .. } => match (replaying.tool(), image) {
+            (Some(tool), image) => under_tool::run(tool, &replaying, launch, image.as_deref(), json),
+            (None, Some(image)) => trial::run(&replaying, launch, &image, json),
+            (None, None) => {
+                replay::run(replaying.open()?, launch.map(pack::Launches::single).transpose()?, json)
+            }
+        },
+        Command::Report(arguments) => report::run(arguments),
+        Command::Pack(arguments) => pack::run(arguments),
         Command::Debug(arguments) => debug::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),

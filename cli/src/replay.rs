@@ -37,7 +37,20 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
     } else {
         say(onward.iter().flat_map(|onward| onward.lines(session.trace().catalog().end.launch)))?;
     }
-    Ok(if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(status(&report))
+}
+
+/// The report alone, with no further runs.
+pub fn show(session: &Session, report: &Report, json: bool) -> Result {
+    match json {
+        true => writeln!(io::stdout(), "{:#}", as_json(session, report)?)?,
+        false => say(as_text(session, report)?.into_iter())?,
+    }
+    Ok(status(report))
+}
+
+fn status(report: &Report) -> ExitCode {
+    if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS }
 }
 
 fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {

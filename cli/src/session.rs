@@ -34,10 +34,26 @@ pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
 }
 
 impl Replaying {
-    pub fn open(self) -> Result<Session> {
+    pub fn open(&self) -> Result<Session> {
+        self.open_at(&self.trace, true)
+    }
+
+    /// A trace that was made from this one, whose device has been named already.
+    pub fn open_derived(&self, path: &Path) -> Result<Session> {
+        self.open_at(path, false)
+    }
+
+    /// The NVIDIA tool that this process runs under, unless the emulator is wanted.
+    pub fn tool(&self) -> Option<&'static str> {
+        rewarp_replayer::tool().filter(|_| self.device != Some(Device::Cpu))
+    }
+
+    fn open_at(&self, path: &Path, names_device: bool) -> Result<Session> {
         let mut progress = None;
         let notify = Box::new(move |notice: Notice<'_>| match notice {
-            Notice::Device(name) => tell(&format!("replaying on {name}")),
+            Notice::Device(name) => {
+                format!("replaying on {name}").lines().filter(|_| names_device).for_each(tell)
+            }
             Notice::Warning(warning) => tell(warning),
             Notice::Progress { launch, total } => {
                 progress.get_or_insert_with(|| Progress::new(launch)).reach(launch, total);
@@ -46,8 +62,7 @@ impl Replaying {
         });
         let device =
             self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        let mut session =
-            Session::open(&self.trace, Options { device, timeout: Duration::from_secs(60), notify })?;
+        let mut session = Session::open(path, Options { device, timeout: Duration::from_secs(60), notify })?;
         self.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
         session.before_probing_gpu(crate::doctor::prove);
         warn_of_damage(session.trace());

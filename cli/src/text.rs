@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use nix::sys::signal::Signal;
 use rewarp_trace::Ending;
+use rewarp_trace::history::Standing;
 
 /// Text from a trace or a user, with nothing in it that a terminal would act on.
 pub fn plain(text: &str) -> String {
@@ -43,6 +44,25 @@ pub fn count(number: u64, noun: &str) -> String {
         (_, Some(stem)) => format!("{number} {stem}ies"),
         _ if noun.ends_with('h') => format!("{number} {noun}es"),
         _ => format!("{number} {noun}s"),
+    }
+}
+
+/// `launch 7`, `launches 7 to 9`.
+pub fn launches(range: std::ops::Range<u64>) -> String {
+    match range.end.saturating_sub(range.start) {
+        0 => "no launches".into(),
+        1 => format!("launch {}", range.start),
+        _ => format!("launches {} to {}", range.start, range.end - 1),
+    }
+}
+
+/// Its word, and its reason.
+pub fn standing(standing: &Standing) -> (&'static str, Option<&str>) {
+    match standing {
+        Standing::Recorded => ("recorded", None),
+        Standing::Verified => ("verified", None),
+        Standing::Replayed(why) => ("replayed", Some(why)),
+        Standing::Diverged(how) => ("diverged", Some(how)),
     }
 }
 

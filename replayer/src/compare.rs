@@ -53,6 +53,11 @@ impl Difference {
         })
     }
 
+    /// In hexadecimal, and as a float if it looks like one.
+    pub fn word(bytes: &[u8]) -> String {
+        word(bytes)
+    }
+
     pub fn place(&self) -> Option<Span> {
         match self {
             Difference::Bytes { place, .. } | Difference::Page { place, .. } => Some(*place),

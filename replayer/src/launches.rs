@@ -84,6 +84,9 @@ fn launches(trace: &Trace, from: Position) -> impl Iterator<Item = Result<(u64, 
 pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
     Error::NoSuchLaunch(match (trace.start().launch, trace.catalog().end.launch) {
         (_, 0) => "the trace has no launches".into(),
+        (first, end) if matches!(trace.pack(), Ok(Some(_))) => {
+            format!("launch {number} is not in this pack, which has launches {first} to {}", end - 1)
+        }
         (first, end) if first == end => format!("--keep-last has dropped all {end} launches"),
         (first, end) if number < first => {
             format!("--keep-last has dropped launch {number}; the trace has launches {first} to {}", end - 1)
@@ -119,8 +122,9 @@ pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
     let (from, before) = trace.tally(|_, launches| among(launches) <= nth)?;
     let mut seen = among(&before);
     if nth < seen {
+        let cause = if trace.pack()?.is_some() { "packing" } else { "--keep-last" };
         return Err(Error::NoSuchLaunch(format!(
-            "--keep-last has dropped {name}#{nth}, and all before {name}#{seen}"
+            "{cause} has dropped {name}#{nth}, and all before {name}#{seen}"
         )));
     }
     for item in launches(trace, from) {

@@ -5,6 +5,7 @@
 //! endless kernel costs; the session starts another. The program that opens a session must run [`serve`]
 //! when it is started with [`WORKER_ARGUMENT`].
 
+mod alone;
 mod compare;
 mod device;
 mod drift;
@@ -16,12 +17,14 @@ mod worker;
 
 use serde::{Deserialize, Serialize};
 
+pub use alone::tool;
 pub use compare::{Difference, Divergence};
 pub use device::{DeviceKind, Finish, Running};
 pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
+pub use session::{Extent, Packed, Packing, Tried};
 pub use session::{
     Found, Hang, Notice, Options, OrderSearch, Part, Session, Touch, Touches, Trial, Watched, Window,
 };
@@ -62,6 +65,11 @@ pub enum Error {
     Worker(String),
     #[error("interrupted")]
     Interrupted,
+    #[error("the memory at {0:#x} is unknown: it was left out of this pack")]
+    LeftOut(u64),
+    /// About the file of a trial.
+    #[error("{0}")]
+    Image(String),
 }
 
 macro_rules! causes {

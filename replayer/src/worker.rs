@@ -17,7 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rewarp_probes::journal::Coverage;
 use rewarp_probes::{Catch, Search};
 use rewarp_trace::history::{Code, Offender};
-use rewarp_trace::{KernelId, Position, Span, Trace, codec};
+use rewarp_trace::{KernelId, Position, Span, SpanSet, Trace, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +77,8 @@ pub enum Request {
     Listings(Vec<KernelId>),
     /// `Option<(u32, u32)>`
     Gpu,
+    /// `Option<Footprint>`
+    Footprint { launch: u64, within: SpanSet, faults: bool },
     /// `(Option<Journal>, Finish)`
     Journal { launch: u64, coverage: Coverage, faults: bool },
     /// [`Shaken`]
@@ -110,6 +112,7 @@ impl Request {
                 | Request::Census(_)
                 | Request::Journal { .. }
                 | Request::Shake { .. }
+                | Request::Footprint { .. }
         )
     }
 
@@ -119,6 +122,7 @@ impl Request {
         match *self {
             Verify(_) | Retry(_) | Varying(..) | RunTail | Gpu => None,
             Pages(launch, _) | Journal { launch, .. } | Shake { launch, .. } => Some(launch),
+            Footprint { launch, .. } => Some(launch),
             Sweep(_) | Listings(_) => None,
             ReadAt(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
@@ -252,6 +256,10 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
             Request::Shake { launch, seed, watching } => {
                 answer(socket, machine, |machine| shake(machine, launch, seed, watching))
             }
+            Request::Footprint { launch, within, faults } => answer(socket, machine, |machine| {
+                let launch = machine.seek(launch)?;
+                Ok(machine.run_with(&launch, |device, call| device.footprint(call, &within, faults))?.0)
+            }),
             Request::Census(launch) => answer(socket, machine, |machine| {
                 let launch = machine.seek(launch)?;
                 machine.run_with(&launch, |device, call| device.census(call))
@@ -341,7 +349,10 @@ impl Worker {
         let ((socket, theirs), errors) = (UnixStream::pair()?, tempfile::tempfile()?);
         socket.set_read_timeout(Some(GRACE))?;
         // This names the running program even after its file has been replaced.
-        let process = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())))
+        let mut command = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())));
+        let process = crate::alone::variables_of_tool()
+            .iter()
+            .fold(&mut command, Command::env_remove)
             .arg(WORKER_ARGUMENT)
             .envs(device::gpu::environment(&cache.join("compiled")))
             .env(device::LISTINGS_VARIABLE, cache)

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::history::Standing;
-use crate::{Error, Event, SpanSet, Trace};
+use crate::{Catalog, Error, Event, KernelId, KernelInfo, SpanSet, Trace};
 
 /// The second event of a pack; the first is the place of its checkpoint. Its cuts were made by replaying the
 /// recording, so they are worth no more than `standing`.
@@ -17,6 +17,8 @@ pub struct Pack {
     pub standing: Standing,
     /// The recording had a checkpoint before the first launch.
     pub starts_recorded: bool,
+    /// How many launches the program had made when it was told of the fault, if the pack has that.
+    pub launches_before_error: Option<u64>,
     pub trial: Option<Trial>,
 }
 
@@ -27,6 +29,22 @@ pub struct Trial {
     pub image: String,
     /// The symbols of the kernels that were replaced.
     pub kernels: Vec<String>,
+}
+
+impl Trial {
+    pub fn label(&self) -> String {
+        format!("a trial of {}, not the recorded run", self.image)
+    }
+}
+
+impl Catalog {
+    /// The kernels that have an image. A pack has others too, which only count earlier launches.
+    pub fn kernels_at_hand(&self) -> impl Iterator<Item = (KernelId, &KernelInfo)> {
+        (0..)
+            .map(KernelId)
+            .zip(&self.kernels)
+            .filter(|(_, kernel)| self.module(kernel.module).image.size() > 0)
+    }
 }
 
 impl Trace {

@@ -77,6 +77,17 @@ impl Writer {
         Ok(writer)
     }
 
+    /// Makes a trace that has no events yet begin at `start`, with what `setup` puts in force. `launches` has each
+    /// kernel's launches before that place. It needs a checkpoint there.
+    pub fn begin_at(&mut self, start: Position, setup: &[Event], launches: &[u64]) -> Result<(), Error> {
+        let mut summary = Summary::default();
+        setup.iter().try_for_each(|event| summary.note(event)).map_err(|cause| frame::damaged(0, cause))?;
+        summary.catalog.kernels.iter_mut().zip(launches).for_each(|(kernel, &count)| kernel.launches = count);
+        (summary.catalog.end, self.frame_start, self.next) = (start, start, start);
+        self.summary = Some(summary);
+        self.write_summary()
+    }
+
     fn beginning_with(path: &Path, bytes: &[u8], next: Position) -> Result<Self, Error> {
         let open = || -> io::Result<Self> {
             // A reader may have the old file mapped; truncating it would pull its pages away.

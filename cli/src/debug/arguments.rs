@@ -16,6 +16,9 @@ pub struct Arguments {
     pub(super) launch: Option<LaunchSpec>,
     #[command(flatten)]
     pub(super) shaking: crate::chaos::Shaking,
+    /// Step through a trial of the kernels in this cubin, fatbin, PTX or program, on the recorded inputs
+    #[arg(long, value_name = "FILE")]
+    pub(super) image: Option<PathBuf>,
     /// Exit after the commands, or at the first that fails
     #[arg(long)]
     pub(super) batch: bool,

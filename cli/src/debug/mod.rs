@@ -37,8 +37,16 @@ const MAX_SCRIPT_DEPTH: usize = 16;
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// Runs the commands and files that were given, and then, unless `batch` is set, the standard input.
-pub fn run(Arguments { replaying, launch, shaking, batch, opening }: Arguments) -> Outcome<ExitCode> {
-    let mut session = replaying.open()?;
+pub fn run(Arguments { replaying, launch, shaking, image, batch, opening }: Arguments) -> Outcome<ExitCode> {
+    let (mut session, launch, _trial_folder) = match image {
+        Some(image) => {
+            let trial = crate::trial::Trial::to_debug(&replaying, launch.as_ref(), &image)?;
+            // In the trial, `fault` may name another launch or none.
+            let launch = launch.map(|_| rewarp_replayer::LaunchSpec::Number(trial.tried.launches.start));
+            (trial.session, launch, Some(trial.folder))
+        }
+        None => (replaying.open()?, launch, None),
+    };
     if let Some((launch, seed)) = launch.as_ref().zip(shaking.chaos) {
         crate::chaos::run(&mut session, launch, seed, false)?;
     }

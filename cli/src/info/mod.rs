@@ -1,5 +1,6 @@
 //! `rewarp info`
 
+pub mod disclosure;
 mod ranks;
 
 use std::collections::BTreeMap;
@@ -24,7 +25,14 @@ pub fn run(path: &Path, json: bool) -> Result {
         return ranks::run(path, json);
     }
     let trace = open_trace(path)?;
-    let text = if json { format!("{:#}", as_json(&trace)) } else { as_text(&trace) };
+    let disclosure = disclosure::of(&trace)?;
+    let text = if json {
+        let mut report = as_json(&trace);
+        report["pack"] = disclosure.map(|it| it.json).into();
+        format!("{report:#}")
+    } else {
+        table(&[rows(&trace)?, disclosure.map(|it| it.rows).unwrap_or_default()].concat())
+    };
     writeln!(io::stdout(), "{text}")?;
     Ok(ExitCode::SUCCESS)
 }
@@ -59,16 +67,29 @@ fn checkpoints(catalog: &Catalog) -> u64 {
     catalog.cuts.iter().filter(|cut| cut.checkpoint).count() as u64
 }
 
+fn images(catalog: &Catalog) -> u64 {
+    catalog.modules.iter().filter(|module| module.image.size() > 0).count() as u64
+}
+
 /// With each context's default one.
 fn streams(catalog: &Catalog) -> u64 {
     catalog.streams + catalog.devices.len().max(1) as u64
 }
 
-fn as_text(trace: &Trace) -> String {
+pub fn table(rows: &[(&str, String)]) -> String {
+    rows.iter().map(|(title, value)| format!("{title:<13} {}", plain(value))).collect::<Vec<_>>().join("\n")
+}
+
+/// What `info` says, by title.
+pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
     let catalog = trace.catalog();
     let tally = |tally: Tally, noun| format!("{} ({})", count(tally.count, noun), size(tally.bytes));
-    let seen = |gap: &Gap| {
-        format!("{}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch"))
+    let (first, pack) = (trace.start().launch, trace.pack()?);
+    // A pack has neither the places nor the counts of the run's calls.
+    let is_pack = pack.is_some();
+    let seen = |gap: &Gap| match is_pack {
+        true => String::new(),
+        false => format!("; {}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch")),
     };
     let mut rows = Vec::new();
     rows.extend(
@@ -98,19 +119,21 @@ fn as_text(trace: &Trace) -> String {
         format!("{}, {}", size(trace.intact_bytes().len() as u64), count(catalog.end.event, "event")),
     ));
     let (kernels, modules) =
-        (count(catalog.kernels.len() as u64, "kernel"), count(catalog.modules.len() as u64, "image"));
+        (count(catalog.kernels_at_hand().count() as u64, "kernel"), count(images(catalog), "image"));
+    let launches = catalog.end.launch - if is_pack { first } else { 0 };
     rows.push((
         "launches",
-        format!(
-            "{} of {kernels} from {modules}, on {}",
-            catalog.end.launch,
-            count(streams(catalog), "stream")
-        ),
+        format!("{launches} of {kernels} from {modules}, on {}", count(streams(catalog), "stream")),
     ));
-    let first = trace.start().launch;
-    rows.extend(
-        (first > 0).then(|| ("kept", format!("from launch {first} on; --keep-last dropped the rest"))),
-    );
+    rows.extend(match pack {
+        Some(pack) => Some((
+            "pack",
+            format!("{}, of the run's {}", text::launches(first..catalog.end.launch), pack.run_launches),
+        )),
+        None => {
+            (first > 0).then(|| ("kept", format!("from launch {first} on; --keep-last dropped the rest")))
+        }
+    });
     rows.push((
         "memory",
         [
@@ -137,10 +160,10 @@ fn as_text(trace: &Trace) -> String {
         catalog
             .errors
             .iter()
-            .map(|((call, code), gap)| ("error", format!("{call}: {}; {}", describe_code(*code), seen(gap)))),
+            .map(|((call, code), gap)| ("error", format!("{call}: {}{}", describe_code(*code), seen(gap)))),
     );
     rows.extend(
-        catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}; {}", seen(gap)))),
+        catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}{}", seen(gap)))),
     );
     rows.extend(host_readers(catalog).map(|reader| ("not recorded", describe_host_reader(catalog, reader))));
     rows.extend(
@@ -160,9 +183,8 @@ fn as_text(trace: &Trace) -> String {
 
     let mut by_name = BTreeMap::<_, u64>::new();
     catalog
-        .kernels
-        .iter()
-        .for_each(|kernel| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
+        .kernels_at_hand()
+        .for_each(|(_, kernel)| *by_name.entry(short_name(&kernel.name)).or_default() += kernel.launches);
     let mut busiest: Vec<_> = by_name.into_iter().collect();
     busiest.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
     rows.extend(busiest.iter().take(KERNELS_SHOWN).map(|(name, launches)| {
@@ -172,13 +194,13 @@ fn as_text(trace: &Trace) -> String {
         (busiest.len() > KERNELS_SHOWN)
             .then(|| ("kernel", format!("and {} more; --json lists all", busiest.len() - KERNELS_SHOWN))),
     );
-    rows.iter().map(|(title, value)| format!("{title:<13} {}", plain(value))).collect::<Vec<_>>().join("\n")
+    Ok(rows)
 }
 
 fn as_json(trace: &Trace) -> Value {
     let catalog = trace.catalog();
     let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
-    let kernels = (0..).map(KernelId).zip(&catalog.kernels).map(|(id, it)| {
+    let kernels = catalog.kernels_at_hand().map(|(id, it)| {
         let places = sites::busiest(catalog, [id]).into_iter();
         let places: Value =
             places.map(|(place, launches)| json!({ "place": place, "launches": launches })).collect();
@@ -210,7 +232,7 @@ fn as_json(trace: &Trace) -> Value {
         "first_launch": trace.start().launch,
         "fences": catalog.fences,
         "checkpoint_launches": catalog.cuts.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),
-        "images": catalog.modules.len(),
+        "images": images(catalog),
         "streams": streams(catalog),
         "allocations": tally(catalog.allocations),
         "copies": tally(catalog.copies),

@@ -1,5 +1,7 @@
 //! The forms in which the driver takes code, and which of a fatbin's entries it runs.
 
+pub mod parts;
+
 use std::borrow::Cow;
 
 use crate::Error;
@@ -70,6 +72,8 @@ struct Entry<'a> {
     is_cubin: bool,
     sm: u32,
     flags: u64,
+    /// With its header.
+    whole: &'a [u8],
     stored: &'a [u8],
     unpacked_len: usize,
 }
@@ -125,7 +129,8 @@ fn entries(fatbin: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
         }
         if matches!(kind, KIND_PTX | KIND_CUBIN) {
             let (sm, unpacked_len) = (number(header, 28, 4) as u32, unpacked_len as usize);
-            entries.push(Entry { is_cubin: kind == KIND_CUBIN, sm, flags, stored, unpacked_len });
+            let whole = &rest[..rest.len() - after.len()];
+            entries.push(Entry { is_cubin: kind == KIND_CUBIN, sm, flags, whole, stored, unpacked_len });
         }
         rest = after;
     }

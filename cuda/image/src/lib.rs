@@ -11,6 +11,7 @@ mod portable;
 pub mod ptx;
 mod resolve;
 
+pub use container::parts::{images_in, narrowed};
 pub use container::{Code, all_code, code_for, image_len};
 pub use error::Error;
 pub use inventory::Inventory;

@@ -79,7 +79,7 @@ impl Tracer<'_> {
             Subject::Memory(Space::Global, span)
                 if !self.session.trace().catalog().addresses.covers(span) =>
             {
-                return Err(rewarp_replayer::Error::Unmapped(span.start).into());
+                return Err(rewarp_replayer::Error::not_mapped(self.session.trace(), span).into());
             }
             Subject::Memory(space, span) => block.memory(at, space, span, value.map(Value::bytes).as_deref()),
             Subject::Registers(registers) => {
@@ -249,7 +249,12 @@ impl Tracer<'_> {
         walk: &mut Walk,
     ) -> Result<Option<Cursor>> {
         let Some(Written { touch, store, index }) = written else {
-            walk.chain.end = End::Unknown("the trace has no write to that memory, nor its allocation".into());
+            walk.chain.end = End::Unknown(match self.session.trace().start() {
+                start if start.event > 0 => {
+                    format!("it was set before launch {}, where the trace begins", start.launch)
+                }
+                _ => "the trace has no write to that memory, nor its allocation".into(),
+            });
             return Ok(None);
         };
         let ty = value.map_or(Type::Untyped, |it| it.ty);

@@ -85,8 +85,7 @@ impl Tracer<'_> {
     pub fn find(&mut self, wanted: Wanted) -> Result<Finding> {
         let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
         let mut refusal = None;
-        let kernels: Vec<_> =
-            (0..self.session.trace().catalog().kernels.len() as u32).map(KernelId).collect();
+        let kernels: Vec<_> = self.session.trace().catalog().kernels_at_hand().map(|(id, _)| id).collect();
         for (&kernel, listing) in kernels.iter().zip(self.session.listings(&kernels)?) {
             match listing {
                 Ok(code) => {

@@ -33,7 +33,7 @@ pub use kernel::Kernel;
 pub use layout::place;
 pub use listing::Disassembler;
 pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
-pub use tap::{Flags, Sighting, Table};
+pub use tap::{Flags, Marks, Sighting, Table, Unmarked};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

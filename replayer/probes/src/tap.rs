@@ -2,6 +2,8 @@
 //!
 //! The table is a counter, a slot for each block, and then the hits.
 
+mod marking;
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -15,6 +17,8 @@ use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, PREDICATES, Probes, THREAD
 use crate::register::{Condition, Register};
 use crate::search::{Catch, Hit, Moment, Search, Tap, Test, Word};
 use crate::{Error, Kernel};
+
+pub use marking::{Marks, Unmarked};
 
 const FIRST_SLOT: u32 = 16;
 /// A count, and for a census the latest sighting.
@@ -42,6 +46,8 @@ pub struct Table<'a> {
     search: Option<(&'a Search, Vec<Vec<u32>>)>,
     /// It is only the words of [`Flags`], and serves any grid.
     is_flags: bool,
+    /// After those words come [`Marks`].
+    is_marks: bool,
 }
 
 /// Which kinds of tap have applied.
@@ -92,7 +98,15 @@ impl<'a> Table<'a> {
         }
         let search =
             search.map(|it| it.taps_by_instruction(&kernel.code).map(|taps| (it, taps))).transpose()?;
-        Ok(Table { grid, blocks: start as u32..end as u32, address, stack_top, search, is_flags: false })
+        Ok(Table {
+            grid,
+            blocks: start as u32..end as u32,
+            address,
+            stack_top,
+            search,
+            is_flags: false,
+            is_marks: false,
+        })
     }
 
     /// For any launch of the kernel. `address` has three zeroed words.
@@ -319,6 +333,9 @@ impl Probes<'_> {
         mut check: Vec<Op>,
     ) -> Vec<Op> {
         check.extend(tap.tests.iter().flat_map(|test| self.require_test(table, test)));
+        if table.is_marks {
+            return self.mark(table, number, check);
+        }
         if table.is_flags {
             return self.raise(table, (tap.moment == Moment::After).into(), check);
         }

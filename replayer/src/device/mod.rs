@@ -4,19 +4,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rewarp_trace::{Array, Launch, Span, Texture, TextureId, Trace};
+use rewarp_trace::{Array, DeviceInfo, Launch, Span, Texture, TextureId, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
 mod cpu;
+mod forecast;
 pub mod gpu;
 mod probing;
 mod stash;
+mod surveying;
 mod sweeping;
 
 pub use probing::*;
 pub use stash::*;
+pub use surveying::*;
 pub use sweeping::Sweeping;
 
 /// A launch, with all that it depends on besides memory.
@@ -47,7 +50,7 @@ pub enum Finish {
 
 /// Every operation has finished when it returns. Addresses are the recorded ones, and callers pass only
 /// mapped ones.
-pub trait Device: Probing + Stash {
+pub trait Device: Probing + Stash + Surveying {
     /// `span` shares no byte with a mapped one. It need not be aligned, and it holds zeros afterwards.
     fn map(&mut self, span: Span) -> Result<(), Error>;
     /// `span` may be a part of what one `map` made, or the whole of several.
@@ -91,14 +94,22 @@ pub enum DeviceKind {
     Cpu,
 }
 
-/// A device for `trace`, and its name.
+/// A device for `trace`, and its name. Further lines after the name say what will hold on it.
 pub fn open(trace: &Trace, kind: Option<DeviceKind>) -> Result<(Box<dyn Device>, String), Error> {
-    let emulator = |name| Ok((Box::<cpu::Cpu>::default() as Box<dyn Device>, name));
-    if kind.map_or(cpu::was_emulated(trace), |kind| kind == DeviceKind::Cpu) {
-        return emulator(cpu::NAME.into());
-    }
-    match gpu::Gpu::open(trace) {
-        Err(Error::NoGpu(cause)) if kind.is_none() => emulator(format!("{}, since {cause}", cpu::NAME)),
-        opened => opened.map(|(gpu, name)| (Box::new(gpu) as Box<dyn Device>, name)),
-    }
+    let emulator = |name| {
+        let about = DeviceInfo { name, sm: 0, driver_version: 0, multiprocessors: 0, emulated: true };
+        (Box::<cpu::Cpu>::default() as Box<dyn Device>, about)
+    };
+    let (device, about) = if kind.map_or(cpu::was_emulated(trace), |kind| kind == DeviceKind::Cpu) {
+        emulator(cpu::NAME.into())
+    } else {
+        match gpu::Gpu::open(trace, true) {
+            Err(Error::NoGpu(cause)) if kind.is_none() => emulator(format!("{}, since {cause}", cpu::NAME)),
+            opened => opened.map(|(gpu, about)| (Box::new(gpu) as Box<dyn Device>, about))?,
+        }
+    };
+    // The emulator names each kernel that it cannot run when it gets there, and a long run has many images to read.
+    let foretells = !about.emulated || trace.pack()?.is_some();
+    let lines = if foretells { forecast::forecast(trace, &about) } else { Vec::new() };
+    Ok((device, [vec![about.name], lines].concat().join("\n")))
 }

@@ -144,7 +144,7 @@ impl<'a> Machine<'a> {
 
     pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
         match self.state.mapped.missing(span).first() {
-            Some(hole) => Err(Error::Unmapped(hole.start)),
+            Some(hole) => Err(Error::not_mapped(self.trace, *hole)),
             None => self.device.read(span),
         }
     }

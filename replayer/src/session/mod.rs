@@ -3,6 +3,7 @@
 mod capturing;
 mod hanging;
 mod ordering;
+mod packing;
 mod racing;
 mod searching;
 mod sweeping;
@@ -27,6 +28,7 @@ use crate::{Error, describe_code, recorded_fault};
 pub use capturing::{Part, Window};
 pub use hanging::Hang;
 pub use ordering::OrderSearch;
+pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::Trial;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
@@ -185,7 +187,7 @@ impl Session {
     pub fn replay(&mut self, launch: Option<u64>) -> Result<Report, Error> {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
-            None => self.replay_from(self.trace.start()),
+            None => self.replay_from(self.trace.start()).and_then(|report| self.qualify(report)),
         }
     }
 
@@ -243,7 +245,8 @@ impl Session {
             Some(known) => known,
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
-                (launch, Arc::new(self.ask_in_matching_order(&Request::Examine(launch), diverges)?))
+                let plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                (launch, Arc::new(self.qualify_examination(plain)?))
             }
         };
         Ok(self.examined.insert(examined).1.clone())
@@ -256,7 +259,7 @@ impl Session {
             Some(excerpt) => {
                 Ok(excerpt.bytes[(span.start - excerpt.address) as usize..][..span.len as usize].to_vec())
             }
-            None if !self.trace.catalog().addresses.covers(span) => Err(Error::Unmapped(span.start)),
+            None if !self.trace.catalog().addresses.covers(span) => Err(Error::not_mapped(&self.trace, span)),
             None => self.ask(&Request::Read(launch, span)).map(ByteBuf::into_vec),
         }
     }

@@ -2,6 +2,7 @@
 
 mod probing;
 mod stash;
+mod surveying;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};

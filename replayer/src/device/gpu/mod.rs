@@ -1,6 +1,7 @@
 //! The GPU as a device. All work goes on the default stream.
 
 mod conditions;
+mod hashing;
 mod memory;
 mod modules;
 mod probing;
@@ -15,12 +16,12 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
-use rewarp_driver::pages::PageReader;
-use rewarp_driver::{Driver, Shape, Status};
-use rewarp_trace::{Dim3, Span, Trace};
+use rewarp_driver::{Description, Driver, Shape, Status};
+use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
 use crate::Error;
+use hashing::Hasher;
 use memory::Memory;
 use modules::{Loaded, Modules};
 use textures::Textures;
@@ -32,7 +33,7 @@ pub struct Gpu {
     driver: &'static Driver,
     ordinal: i32,
     memory: Memory,
-    pages: PageReader,
+    pages: Hasher,
     modules: Modules,
     textures: Textures,
     queue: queue::Queue,
@@ -54,8 +55,9 @@ pub fn environment(cache: &Path) -> [(&'static str, OsString); 4] {
 }
 
 impl Gpu {
-    /// Takes the first GPU of the recorded architecture, or else the first one.
-    pub fn open(trace: &Trace) -> Result<(Gpu, String), Error> {
+    /// Takes the first GPU of the recorded architecture, or else the first one. Unless it may run `own_kernels`,
+    /// memory is hashed on the host.
+    pub fn open(trace: &Trace, own_kernels: bool) -> Result<(Gpu, DeviceInfo), Error> {
         let driver = &*Box::leak(Box::new(Driver::load().map_err(|error| Error::NoGpu(error.to_string()))?));
         driver
             .init()
@@ -70,7 +72,8 @@ impl Gpu {
         addresses.remove(Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end));
         let memory = Memory::reserve(driver, ordinal, &addresses)?;
         driver.set_current_context(driver.retain_primary_context(ordinal)?)?;
-        let (pages, modules) = (PageReader::new(driver)?, Modules::new(driver, about.sm));
+        let (pages, modules) = (Hasher::new(driver, own_kernels)?, Modules::new(driver, about.sm));
+        let Description { name, sm, driver_version, multiprocessors } = about;
         Ok((
             Gpu {
                 driver,
@@ -84,7 +87,7 @@ impl Gpu {
                 heap: None,
                 limits: BTreeMap::new(),
             },
-            about.name,
+            DeviceInfo { name, sm, driver_version, multiprocessors, emulated: false },
         ))
     }
 
@@ -210,9 +213,7 @@ impl Device for Gpu {
     }
 
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {
-        // Copies and fills may still be running, and the reader has a stream of its own.
-        self.driver.synchronize(Handle::NULL)?;
-        Ok(self.pages.hash(&pages.iter().map(|page| (page.start, page.len)).collect::<Vec<_>>())?)
+        self.pages.hash(pages, self.heap.as_mut())
     }
 
     fn before_launch(&mut self, objects: Objects<'_>) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 mod guarding;
 mod journal;
+mod surveying;
 mod sweeping;
 
 use std::collections::HashMap;

@@ -9,9 +9,9 @@ use std::collections::btree_map::Entry;
 
 use rewarp_driver::Driver;
 use rewarp_driver::abi::{ArrayShape, Handle, Resource, ResourceView, Sampler};
-use rewarp_driver::pages::PageReader;
 use rewarp_trace::{Array, Span, Texture, TextureId, page};
 
+use super::hashing::Hasher;
 use crate::Error;
 use crate::device::Objects;
 
@@ -65,12 +65,7 @@ impl RealArray {
 
 impl Textures {
     /// Makes the driver's objects those of the recording, with their present elements.
-    pub fn bind(
-        &mut self,
-        driver: &Driver,
-        reader: &mut PageReader,
-        wanted: Objects<'_>,
-    ) -> Result<(), Error> {
+    pub fn bind(&mut self, driver: &Driver, hasher: &mut Hasher, wanted: Objects<'_>) -> Result<(), Error> {
         let is_gone = |start: &u64, real: &RealArray| wanted.arrays.get(start) != Some(&real.recorded);
         // A handle is hard to get back, so a texture stays until its handle or its array is needed.
         let gone: Vec<_> = self.arrays.iter().filter(|(start, real)| is_gone(start, real)).collect();
@@ -93,16 +88,13 @@ impl Textures {
                 self.create(driver, texture, wanted)?;
             }
         }
-        if self.arrays.is_empty() { Ok(()) } else { self.fill_arrays(driver, reader) }
+        if self.arrays.is_empty() { Ok(()) } else { self.fill_arrays(driver, hasher) }
     }
 
-    fn fill_arrays(&mut self, driver: &Driver, reader: &mut PageReader) -> Result<(), Error> {
+    fn fill_arrays(&mut self, driver: &Driver, hasher: &mut Hasher) -> Result<(), Error> {
         let levels: Vec<_> = self.arrays.values_mut().flat_map(|real| &mut real.levels).collect();
         let pages = levels.iter().flat_map(|level| level.span.pieces(page::SIZE));
-        // The reader has a stream of its own.
-        driver.synchronize(Handle::NULL)?;
-        let mut hashes =
-            reader.hash(&pages.map(|page| (page.start, page.len)).collect::<Vec<_>>())?.into_iter();
+        let mut hashes = hasher.hash(&pages.collect::<Vec<_>>(), None)?.into_iter();
         for level in levels {
             let now: Vec<_> = hashes.by_ref().take(level.span.pieces(page::SIZE).count()).collect();
             if level.hashes != now {

@@ -1,0 +1,145 @@
+//! What a pack tells whoever gets it. The list is read from the file, so `info` gives the receiver the same.
+
+use std::collections::BTreeSet;
+
+use rewarp_image::debug::{short_name, source_files};
+use rewarp_image::{Code, all_code, ptx_for};
+use rewarp_trace::host::Host;
+use rewarp_trace::{Caller, Event, Frame, MemoryKind, SpanSet, Trace};
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::text::{count, size, standing};
+
+pub struct Disclosure {
+    pub rows: Vec<(&'static str, String)>,
+    pub json: Value,
+}
+
+/// What the events hold.
+#[derive(Default)]
+struct Contents {
+    pinned: SpanSet,
+    allocations: u64,
+    output_bytes: u64,
+    /// The files that frames of the host's stacks are in.
+    host_files: BTreeSet<String>,
+    ranges: BTreeSet<String>,
+}
+
+fn contents(trace: &Trace) -> Result<Contents> {
+    let (mut all, sites) = (Contents::default(), &trace.catalog().sites);
+    let standing = trace.standing(trace.start())?.into_iter().map(Ok);
+    for event in standing.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
+        match event? {
+            Event::Map { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => all.pinned.insert(span),
+            Event::Allocate { .. } => all.allocations += 1,
+            Event::Host(Host::Output { bytes, .. }) => all.output_bytes += bytes.len() as u64,
+            Event::Caller(Caller::Inside(ranges)) => all.ranges.extend(ranges.into_iter().map(|it| it.name)),
+            Event::Caller(Caller::At(Some(site))) => {
+                for &frame in sites.site(site).native.iter().chain(&sites.site(site).python) {
+                    let (frame, sources) = sites.frame(frame);
+                    all.host_files.extend(sources.iter().filter_map(|source| source.file.clone()));
+                    all.host_files.extend(match frame {
+                        Frame::Native { object, .. } => Some(object.clone()),
+                        Frame::Python(source) => source.file.clone(),
+                    });
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(all)
+}
+
+fn total(set: &SpanSet) -> u64 {
+    set.iter().map(|span| span.len).fold(0, u64::saturating_add)
+}
+
+/// `None` for a trace that is no pack.
+pub fn of(trace: &Trace) -> Result<Option<Disclosure>> {
+    let Some(pack) = trace.pack()? else { return Ok(None) };
+    let (catalog, contents) = (trace.catalog(), contents(trace)?);
+    let (memory, pinned, left_out) =
+        (total(&catalog.addresses), total(&contents.pinned), total(&pack.left_out));
+    let mut told = vec![format!(
+        "{} of GPU memory{}, the launches' parameters, and the addresses and sizes of {}",
+        size(memory),
+        if pinned > 0 { format!(" ({} of it pinned or managed)", size(pinned)) } else { String::new() },
+        count(contents.allocations, "allocation")
+    )];
+
+    let mut images = Vec::new();
+    for (id, module) in (0..).zip(&catalog.modules).filter(|(_, module)| module.image.size() > 0) {
+        let image = trace.bytes(&module.image)?;
+        let code = all_code(&image).unwrap_or_default();
+        let has_lines = code.iter().any(|(_, code)| source_files(code).is_ok_and(|files| !files.is_empty()));
+        let machine = code.iter().filter(|(_, code)| matches!(code, Code::Cubin(_)));
+        let mut forms: Vec<_> = machine.map(|(sm, _)| format!("sm_{sm} code")).collect();
+        forms.extend(matches!(ptx_for(&image, u32::MAX), Ok(Some(_))).then(|| "PTX".to_owned()));
+        forms.extend(has_lines.then(|| "debug information, with source paths".to_owned()));
+        let kernels = catalog.kernels.iter().filter(|kernel| kernel.module.0 == id);
+        let kernels = Vec::from_iter(kernels.map(|kernel| short_name(&kernel.name)).collect::<BTreeSet<_>>());
+        let bytes = image.len() as u64;
+        told.push(format!(
+            "all kernels in the image of {} ({}): {}",
+            kernels.join(", "),
+            size(bytes),
+            forms.join(", ")
+        ));
+        images.push(json!({ "bytes": bytes, "kernels": kernels, "forms": forms }));
+    }
+    told.extend(
+        catalog.sources.iter().map(|(path, text)| format!("the source {path} ({})", size(text.size()))),
+    );
+    if !contents.host_files.is_empty() {
+        let files = count(contents.host_files.len() as u64, "file");
+        told.push(format!("the host's stacks at the launches: function names, and the paths of {files}"));
+    }
+    if !contents.ranges.is_empty() {
+        told.push(format!("the NVTX ranges {}", Vec::from_iter(contents.ranges.clone()).join(", ")));
+    }
+    let command = catalog.program.as_ref().map_or(&[][..], |program| &program.command);
+    told.push(format!(
+        "the command `{}`, when it began and how it ended, and the GPU's model",
+        command.join(" ")
+    ));
+
+    let mut withheld = vec![format!("{} of GPU memory, which reads as unknown", size(left_out))];
+    let has_host_memory = !trace.host_checkpoints().is_empty();
+    match has_host_memory {
+        true => told.push("the memory of the host's process, with its environment".into()),
+        false => withheld.push("host memory; the environment".into()),
+    }
+    match contents.output_bytes {
+        0 => withheld.push("the program's output".into()),
+        bytes => told.push(format!("{} of the program's output", size(bytes))),
+    }
+
+    let (word, detail) = standing(&pack.standing);
+    let mut rows =
+        vec![("states", format!("{word}{}", detail.map_or(String::new(), |it| format!(" ({it})"))))];
+    rows.extend(pack.trial.iter().map(|trial| ("trial", format!("this is {}", trial.label()))));
+    rows.extend(told.into_iter().map(|it| ("discloses", it)));
+    rows.push(("leaves out", withheld.join("; ")));
+    let json = json!({
+        "run_launches": pack.run_launches,
+        "standing": word,
+        "detail": detail,
+        "trial": pack.trial.map(|trial| trial.image),
+        "left_out_bytes": left_out,
+        "discloses": {
+            "memory_bytes": memory,
+            "pinned_bytes": pinned,
+            "allocations": contents.allocations,
+            "images": images,
+            "sources": Vec::from_iter(catalog.sources.keys()),
+            "host_files": contents.host_files,
+            "nvtx": contents.ranges,
+            "command": command,
+            "host_memory": has_host_memory,
+            "output_bytes": contents.output_bytes,
+        },
+    });
+    Ok(Some(Disclosure { rows, json }))
+}

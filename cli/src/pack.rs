@@ -1,0 +1,177 @@
+//! `rewarp pack`
+
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use rewarp_replayer::{Extent, LaunchSpec, Packing, Session};
+use rewarp_trace::{Dim3, Trace};
+use serde_json::json;
+
+use crate::destination::Destination;
+use crate::info::{disclosure, table};
+use crate::origins::index_json;
+use crate::session::Replaying;
+use crate::text::{launches, size};
+use crate::{EXIT_FINDING, Result};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: Replaying,
+    /// One launch, or the first and the last of several
+    #[arg(long, value_name = "L[..L]")]
+    launch: Launches,
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Save this block's history, of launch L or else the last [default: the block that failed, or else the first]
+    #[arg(long, value_name = "[L:]X[,Y[,Z]]")]
+    block: Vec<Block>,
+    /// Save no history: stepping will take a device
+    #[arg(long, conflicts_with = "block")]
+    no_history: bool,
+    /// Which device memory to keep
+    #[arg(long, default_value = "touched")]
+    memory: Memory,
+    /// Also keep these
+    #[arg(long, value_name = "PART", value_delimiter = ',')]
+    with: Vec<Part>,
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Memory {
+    /// What the launches access, and small allocations whole
+    Touched,
+    /// Each allocation that they access or are given
+    Allocations,
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    /// The latest checkpoint of the host's process, for `rewarp core`. It holds the environment too.
+    HostMemory,
+    /// The program's path and arguments
+    Environment,
+    /// What the program printed
+    Output,
+    /// Code for other GPUs than the recorded one
+    Architectures,
+}
+
+/// `L` or `L..L`, with both ends.
+#[derive(Clone)]
+pub struct Launches(LaunchSpec, Option<LaunchSpec>);
+
+impl FromStr for Launches {
+    type Err = rewarp_replayer::Error;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        // A kernel's whole signature may have `...` in it.
+        let mut splits = text.match_indices("..").map(|(at, _)| (&text[..at], &text[at + 2..]));
+        let range =
+            splits.find_map(|(first, last)| Some(Launches(first.parse().ok()?, Some(last.parse().ok()?))));
+        range.map_or_else(|| Ok(Launches(text.parse()?, None)), Ok)
+    }
+}
+
+impl Launches {
+    /// With none given, all that the trace has.
+    pub fn or_all(given: Option<&Launches>, session: &mut Session) -> Result<RangeInclusive<u64>> {
+        let all = Launches(LaunchSpec::Number(session.trace().start().launch), Some(LaunchSpec::Last));
+        let Launches(first, last) = given.unwrap_or(&all);
+        Ok(session.resolve(first)?..=session.resolve(last.as_ref().unwrap_or(first))?)
+    }
+
+    pub fn single(self) -> Result<LaunchSpec> {
+        match self {
+            Launches(only, None) => Ok(only),
+            _ => Err(
+                "a range of launches is for --image and NVIDIA's tools; name one launch, or pack the range"
+                    .into(),
+            ),
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Block(Option<LaunchSpec>, Dim3);
+
+impl FromStr for Block {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let (launch, index) =
+            text.rsplit_once(':').map_or((None, text), |(launch, index)| (Some(launch), index));
+        let launch = launch.map(LaunchSpec::from_str).transpose().map_err(|error| error.to_string())?;
+        let numbers: Option<Vec<u32>> =
+            index.trim_matches(['(', ')']).split(',').map(|it| it.trim().parse().ok()).collect();
+        let numbers = numbers.filter(|it| it.len() <= 3).ok_or("a block is X, X,Y or X,Y,Z")?;
+        let axis = |index: usize| numbers.get(index).copied().unwrap_or(0);
+        Ok(Block(launch, Dim3::new(axis(0), axis(1), axis(2))))
+    }
+}
+
+pub fn run(
+    Arguments { replaying, launch, output, block, no_history, memory, with, json }: Arguments,
+) -> Result {
+    let mut session = replaying.open()?;
+    let destination = Destination::new(&output, session.trace().path())?;
+    let range = Launches::or_all(Some(&launch), &mut session)?;
+    let mut histories = Vec::new();
+    for Block(launch, index) in &block {
+        let history = (launch.as_ref().map_or(Ok(*range.end()), |it| session.resolve(it))?, *index);
+        histories.extend((!histories.contains(&history)).then_some(history));
+    }
+    let mut packing = Packing::default();
+    packing.histories = (no_history || !block.is_empty()).then_some(histories);
+    packing.memory = match memory {
+        Memory::Touched => Extent::Touched,
+        Memory::Allocations => Extent::Allocations,
+        Memory::All => Extent::All,
+    };
+    [packing.host_memory, packing.environment, packing.output, packing.all_architectures] =
+        [Part::HostMemory, Part::Environment, Part::Output, Part::Architectures]
+            .map(|part| with.contains(&part));
+    let packed = session.pack(range, &packing, &destination.partial())?;
+    destination.finish()?;
+
+    let pack = Trace::open(&output)?;
+    let (first, end, bytes) =
+        (pack.start().launch, pack.catalog().end.launch, pack.intact_bytes().len() as u64);
+    let disclosure = disclosure::of(&pack)?.ok_or("the pack has been replaced")?;
+    let mut out = io::stdout().lock();
+    if json {
+        let histories = packed
+            .histories
+            .iter()
+            .map(|&(launch, block)| json!({ "launch": launch, "block": index_json(block) }));
+        let mut report = disclosure.json;
+        (report["bytes"], report["first_launch"], report["launches"]) =
+            (bytes.into(), first.into(), (end - first).into());
+        (report["histories"], report["mismatch"]) = (histories.collect(), packed.mismatch.clone().into());
+        writeln!(out, "{report:#}")?;
+    } else {
+        let mut rows =
+            vec![("packed", format!("{} in {}, {}", launches(first..end), output.display(), size(bytes)))];
+        rows.extend(
+            packed
+                .histories
+                .iter()
+                .map(|(launch, block)| ("history", format!("launch {launch} block {block}"))),
+        );
+        if packed.memory != packing.memory {
+            rows.push(("memory", "whole allocations, since the pack did not replay with less".into()));
+        }
+        rows.extend(packed.mismatch.iter().map(|how| {
+            ("diverged", format!("the pack does not replay as the trace does: {how}; if its kernels repeat, try --memory all"))
+        }));
+        rows.extend(disclosure.rows);
+        writeln!(out, "{}", table(&rows))?;
+    }
+    Ok(if packed.mismatch.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+}

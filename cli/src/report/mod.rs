@@ -1,0 +1,179 @@
+//! `rewarp report`: one page, with no script and nothing to fetch.
+
+mod buffers;
+mod charts;
+mod elements;
+mod lanes;
+mod markup;
+mod story;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use rewarp_image::debug::full_name;
+use rewarp_replayer::{LaunchSpec, Session};
+use rewarp_trace::Dim3;
+use rewarp_trace::history::Standing;
+use serde_json::{Value, json};
+
+use crate::destination::Destination;
+use crate::session::Replaying;
+use crate::text::{plain, size, standing};
+use crate::{Result, explain, info};
+use buffers::{Buffer, Chosen};
+use markup::{Markup, markup};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    replaying: Replaying,
+    #[arg(short, long, value_name = "FILE.html")]
+    output: PathBuf,
+    /// Plot the buffers of this launch [default: the one that failed, or else the last]
+    #[arg(long, value_name = "L")]
+    launch: Option<LaunchSpec>,
+    /// Plot this memory instead, such as 0x7f0000000000:4096:float16 [default: the rest of its allocation; a guessed type]
+    #[arg(long, value_name = "ADDRESS[:BYTES][:TYPE]")]
+    buffer: Vec<Chosen>,
+    #[arg(long)]
+    json: bool,
+}
+
+/// The launch that the page is about.
+struct Subject {
+    launch: u64,
+    /// It is the one that the explanation blames.
+    has_failed: bool,
+    /// It faults or hangs, in this block and thread if that is known.
+    unfinished: Option<Option<(Dim3, Dim3)>>,
+    /// The addresses that the bad value went through, nearest first.
+    addresses: Vec<u64>,
+    /// The nearest earlier launch that it went through.
+    source: Option<u64>,
+}
+
+impl Subject {
+    fn of(session: &mut Session, chosen: Option<&LaunchSpec>, explained: &Value) -> Result<Option<Subject>> {
+        let trace = session.trace();
+        let fault = trace.saved_fault()?.map(|fault| fault.launch);
+        let blamed = explained["launch"].as_u64().or(fault);
+        let last = (trace.start().launch..trace.catalog().end.launch).next_back();
+        let Some(launch) = chosen.map(|it| session.resolve(it)).transpose()?.or(blamed).or(last) else {
+            return Ok(None);
+        };
+        let has_failed = blamed == Some(launch);
+        let links = explained["origin"]["links"].as_array().into_iter().flatten();
+        let global = links.clone().map(|link| &link["memory"]).filter(|memory| memory["space"] == "global");
+        let addresses = global
+            .chain([&explained["stored"]])
+            .filter_map(|it| crate::dump::address(it["address"].as_str()?).ok());
+        let index = |value: &Value| {
+            let [x, y, z] = serde_json::from_value(value.clone()).ok()?;
+            Some(Dim3::new(x, y, z))
+        };
+        // Only a failure with a count of threads, or of running blocks, keeps a launch from ending.
+        let ends = fault.is_none() && explained["error"].is_null() && explained["running"].is_null();
+        let place = &explained["place"];
+        Ok(Some(Subject {
+            launch,
+            has_failed,
+            unfinished: (has_failed && !ends).then(|| index(&place["block"]).zip(index(&place["thread"]))),
+            addresses: addresses.collect(),
+            source: links
+                .filter_map(|link| link["place"]["launch"].as_u64())
+                .find(|&it| has_failed && it < launch),
+        }))
+    }
+
+    /// The launch, as the page's heading has it.
+    fn facts(&self, session: &mut Session) -> Result<Markup> {
+        let state = session
+            .replay(Some(self.launch))
+            .map_or_else(|it| Standing::Replayed(it.to_string()), |it| it.standing);
+        let ((word, detail), trace) = (standing(&state), session.trace());
+        let (_, launch) = trace.launch(self.launch)?.ok_or("the launch is not in the trace")?;
+        Ok(markup!(
+            "<p class=signature>{}</p><ul class=facts><li>launch {} {}<li>grid {}<li>block {}<li>stream {}\
+             <li class=\"{}\">state: {}{}</ul>",
+            full_name(&trace.catalog().kernel(launch.kernel).name),
+            self.launch,
+            session.label(self.launch)?,
+            launch.grid.to_string(),
+            launch.block.to_string(),
+            u64::from(launch.stream.0),
+            word,
+            word,
+            detail.map_or(String::new(), |it| format!(" ({it})")),
+        ))
+    }
+}
+
+fn section(title: &str, body: Markup) -> Markup {
+    markup!("<section><h2>{}</h2>{}</section>\n", title, body)
+}
+
+pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> Result {
+    let mut session = replaying.open()?;
+    let path = session.trace().path().to_owned();
+    let destination = Destination::new(&output, &path)?;
+    // A mistake in the arguments is told before the long part.
+    launch.iter().filter(|it| **it != LaunchSpec::Fault).try_for_each(|it| session.resolve(it).map(drop))?;
+    let (lines, explained) = explain::explanation(session)
+        .unwrap_or_else(|error| (vec!["No explanation was found.".into(), error.to_string()], Value::Null));
+
+    let mut session = replaying.open_derived(&path)?;
+    let subject = Subject::of(&mut session, launch.as_ref(), &explained)?;
+    let (buffers, notes) = subject
+        .as_ref()
+        .map(|it| buffers::gather(&mut session, it, &buffer))
+        .transpose()?
+        .unwrap_or_default();
+    let facts = subject.as_ref().map(|it| it.facts(&mut session)).transpose()?.unwrap_or_default();
+    let trace = session.trace();
+    let (headline, story) = story::tell(trace, &lines, &explained);
+    let mut body = section("What happened", story);
+    body.push(section("Timeline", lanes::draw(trace, subject.as_ref())?));
+    if let Some(subject) = &subject {
+        let notes = notes.iter().map(|note| markup!("<p class=note>{}</p>", note));
+        body.push(section(
+            "Buffers",
+            notes.chain(buffers.iter().map(|it| charts::draw(it, subject))).collect(),
+        ));
+    }
+    let rows = info::rows(trace)?.into_iter().map(|(title, value)| markup!("<tr><th>{}<td>{}", title, value));
+    body.push(section("The recording", markup!("<table>{}</table>", rows.collect::<Markup>())));
+    let page = markup!(
+        "<!doctype html>\n<html lang=en><meta charset=utf-8>\
+         <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
+         <meta name=viewport content=\"width=device-width, initial-scale=1\"><title>{}</title>\n<style>{}</style>\n\
+         <main><header><p class=eyebrow>rewarp report · {}</p><h1>{}</h1>{}</header>\n{}<footer>Made by rewarp {}</footer></main></html>\n",
+        headline,
+        Markup::trusted(include_str!("style.css").into()),
+        path.file_name().unwrap_or_default().to_string_lossy(),
+        headline,
+        facts,
+        body,
+        env!("CARGO_PKG_VERSION"),
+    );
+    let (page, mut file) = (page.to_string(), destination.create()?);
+    file.write_all(page.as_bytes()).and_then(|()| file.flush()).map_err(|error| destination.failed(error))?;
+    destination.finish()?;
+
+    let mut out = io::stdout().lock();
+    if json {
+        let buffers: Value = buffers.iter().map(Buffer::json).collect();
+        let launch = subject.map(|it| it.launch);
+        let report = json!({ "bytes": page.len(), "launch": launch, "explanation": explained, "buffers": buffers, "notes": notes });
+        writeln!(out, "{report:#}")?;
+    } else {
+        let written = format!("Written to {} ({}).", output.display(), size(page.len() as u64));
+        writeln!(
+            out,
+            "{}\n{} It shows the command line, source lines, and values from memory.",
+            plain(&headline),
+            plain(&written)
+        )?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,75 @@
+//! The explanation, beside the source that it names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rewarp_trace::Trace;
+use serde_json::Value;
+
+use super::markup::{Markup, markup};
+
+/// Lines around each one that is named.
+const CONTEXT: u64 = 3;
+const MAX_SOURCE_BYTES: u64 = 16 << 20;
+/// In letters.
+const MAX_LINE: usize = 400;
+
+/// Gives the headline too. `lines` are those of `rewarp explain`, whose indentation tells their kind.
+pub fn tell(trace: &Trace, lines: &[String], explained: &Value) -> (String, Markup) {
+    let taken = if lines.first().is_some_and(|it| it.ends_with('.')) { 1 } else { lines.len().min(2) };
+    let paragraphs = lines[taken..].iter().filter(|line| !line.is_empty()).map(|line| {
+        let link = line.strip_prefix('#').and_then(|it| it.split_once(' '));
+        match (link, line.len() - line.trim_start().len()) {
+            (Some((number, place)), _) => markup!("<p class=link><b>{}</b>{}</p>", number, place.trim()),
+            (_, 6..) => markup!("<p class=code>{}</p>", line.trim()),
+            (_, 1..) => markup!("<p class=action>{}</p>", line.trim()),
+            _ if line.ends_with(':') => markup!("<h3>{}</h3>", line.trim_end_matches(':')),
+            _ if line.starts_with("launch ") => markup!("<p class=place>{}</p>", line),
+            _ => markup!("<p>{}</p>", line),
+        }
+    });
+    let body = markup!(
+        "<div class=story><div>{}</div>{}</div>",
+        paragraphs.collect::<Markup>(),
+        sources(trace, explained)
+    );
+    (lines[..taken].join(" "), body)
+}
+
+/// Only the text that the trace has kept is shown: a path in it may name any file of this machine.
+fn sources(trace: &Trace, explained: &Value) -> Markup {
+    fn line_of(place: &Value) -> Option<(&str, u64)> {
+        place["file"].as_str().zip(place["line"].as_u64())
+    }
+    let links = explained["origin"]["links"].as_array().into_iter().flatten();
+    let (failing, mut named) = (line_of(&explained["place"]), BTreeMap::<_, BTreeSet<_>>::new());
+    for (path, line) in links.filter_map(|link| line_of(&link["place"])).chain(failing) {
+        named.entry(path).or_default().insert(line);
+    }
+    let listings = named.iter().filter_map(|(&path, numbers)| {
+        let kept = trace.catalog().sources.get(path).filter(|text| text.size() <= MAX_SOURCE_BYTES)?;
+        let bytes = trace.bytes(kept).ok()?;
+        let (text, mut last, mut rows) = (String::from_utf8_lossy(&bytes), None, Markup::default());
+        let is_near =
+            |number: u64| numbers.range(number.saturating_sub(CONTEXT)..=number + CONTEXT).next().is_some();
+        for (number, line) in (1_u64..).zip(text.lines()).filter(|&(number, _)| is_near(number)) {
+            if last.replace(number).is_some_and(|last| last + 1 < number) {
+                rows.push(markup!("<div class=gap><i>⋮</i></div>"));
+            }
+            let kind = match numbers.contains(&number) {
+                _ if failing == Some((path, number)) => "failing",
+                true => "named",
+                false => "",
+            };
+            let line: String = line.chars().take(MAX_LINE).collect();
+            rows.push(markup!("<div class=\"{}\"><i>{}</i><span>{}</span></div>", kind, number, line));
+        }
+        let name = path.rsplit('/').next().unwrap_or(path);
+        Some(markup!("<figure class=source><figcaption>{}</figcaption>{}</figure>", name, rows))
+    });
+    let listings: Vec<_> = listings.collect();
+    if listings.is_empty() {
+        Markup::default()
+    } else {
+        markup!("<div>{}</div>", Markup::from_iter(listings))
+    }
+}

@@ -1,0 +1,25 @@
+//! Runs of a launch that tell which memory it accesses.
+
+use rewarp_probes::Unmarked;
+use rewarp_trace::SpanSet;
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Finish};
+use crate::Error;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Footprint {
+    /// In pieces of [`rewarp_probes::Marks::PIECE`]. An access that faults counts.
+    pub touched: SpanSet,
+    pub unmarked: Unmarked,
+}
+
+pub trait Surveying {
+    /// It may leave out what is not `within`. A launch that faults may give nothing, unless `faults` foretold it.
+    fn footprint(
+        &mut self,
+        call: &Call<'_>,
+        within: &SpanSet,
+        faults: bool,
+    ) -> Result<(Option<Footprint>, Finish), Error>;
+}

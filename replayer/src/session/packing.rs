@@ -1,0 +1,308 @@
+//! Cuts a few launches out of a trace, as a small trace that stands alone.
+
+mod cutting;
+mod naming;
+mod needs;
+mod trial;
+
+use std::ops::{Range, RangeInclusive};
+use std::path::Path;
+
+use rewarp_trace::history::{Capture, Fault, Standing};
+use rewarp_trace::{Dim3, Event, Position, Span, Trace, Writer};
+
+use super::{Options, Session};
+use crate::machine::{Examination, Report};
+use crate::worker::Request;
+use crate::{Error, Finish, Notice, recorded_fault};
+
+pub use trial::Tried;
+
+/// How much device memory a pack has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extent {
+    /// What the launches access, in pieces of 4 KiB, and small allocations whole.
+    #[default]
+    Touched,
+    /// Each allocation that they access or are given a pointer into.
+    Allocations,
+    All,
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Packing {
+    pub memory: Extent,
+    /// The launch and block of each history. By default, the block that failed, or else the last launch's first.
+    pub histories: Option<Vec<(u64, Dim3)>>,
+    /// Images keep their code for other GPUs than the recorded one.
+    pub all_architectures: bool,
+    pub host_memory: bool,
+    /// With the program's arguments.
+    pub environment: bool,
+    pub output: bool,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Packed {
+    /// More than was asked for, if the pack did not replay with less.
+    pub memory: Extent,
+    pub histories: Vec<(u64, Dim3)>,
+    /// How the pack's own replay differs from the results that it expects.
+    pub mismatch: Option<String>,
+}
+
+/// The part of a trace that is packed.
+struct Stretch {
+    events: Range<Position>,
+    standing: Standing,
+    starts_recorded: bool,
+    /// Of the last launch.
+    finish: Finish,
+    fault: Option<Fault>,
+}
+
+impl Stretch {
+    fn launches(&self) -> Range<u64> {
+        self.events.start.launch..self.events.end.launch
+    }
+
+    fn last(&self) -> u64 {
+        self.events.end.launch - 1
+    }
+
+    fn failure(&self) -> Option<(u64, Finish)> {
+        (self.finish != Finish::Completed).then_some((self.last(), self.finish))
+    }
+
+    /// What is in force at its start, and then its events.
+    fn events<'a>(
+        &self,
+        trace: &'a Trace,
+    ) -> Result<impl Iterator<Item = Result<(Option<Position>, Event), Error>> + use<'a>, Error> {
+        let Range { start, end } = self.events;
+        let own = trace.lean_events(start.event).take((end.event - start.event) as usize);
+        let own = own.map(|item| Ok(item.map(|(at, event)| (Some(at), event))?));
+        Ok(trace.standing(start)?.into_iter().map(|event| Ok((None, event))).chain(own))
+    }
+}
+
+fn weaker(one: Standing, other: Standing) -> Standing {
+    let doubt = |standing: &Standing| match standing {
+        Standing::Recorded => 0,
+        Standing::Verified => 1,
+        Standing::Replayed(_) => 2,
+        Standing::Diverged(_) => 3,
+    };
+    if doubt(&other) > doubt(&one) { other } else { one }
+}
+
+impl Session {
+    /// Replaces `path`. Launches after one that faults are left out. Launches keep their numbers and labels.
+    pub fn pack(
+        &mut self,
+        launches: RangeInclusive<u64>,
+        packing: &Packing,
+        path: &Path,
+    ) -> Result<Packed, Error> {
+        let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launches)?);
+        let threads = self.threads_to_save(&stretch, packing)?;
+        let histories: Vec<_> = threads.iter().map(|&(launch, block, _)| (launch, block)).collect();
+        let needs = self.needs(&source, &stretch, packing.memory)?;
+        let mut packed = Packed { memory: packing.memory, histories, mismatch: None };
+        loop {
+            let kept = needs.kept(packed.memory);
+            let plan =
+                cutting::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
+            self.cut(&source, &plan, path)?;
+            let mut pack = self.open_alike(path)?;
+            if packed.memory != Extent::All {
+                let only = (stretch.launches().start == stretch.last()).then_some(stretch.last());
+                packed.mismatch = mismatch(&pack.replay(only)?, &stretch);
+            }
+            if packed.mismatch.is_some() && packed.memory == Extent::Touched && self.repeats(&stretch)? {
+                packed.memory = Extent::Allocations;
+                continue;
+            }
+            pack.save_histories(&threads, path)?;
+            return Ok(packed);
+        }
+    }
+
+    /// [`Session::replay`] of all launches, on the GPU and in this process, which then runs no other kernels. That is
+    /// what cuda-gdb, compute-sanitizer and ncu need. A process can do it once, and there is no timeout.
+    pub fn replay_here(&mut self) -> Result<Report, Error> {
+        self.qualify(crate::alone::replay_here(&self.trace)?)
+    }
+
+    fn stretch(&mut self, launches: RangeInclusive<u64>) -> Result<Stretch, Error> {
+        let (first, mut last) = launches.into_inner();
+        let (start, _) = (self.position(first, false)?, self.position(last, false)?);
+        if first > last {
+            return Err(Error::NoSuchLaunch(format!("launch {first} comes after launch {last}")));
+        }
+        // A cut shows that all work before it succeeded.
+        let succeeded = self.trace.catalog().cuts.last().is_some_and(|cut| cut.at.launch > last);
+        let mut fault = if succeeded { None } else { self.fault()?.filter(|it| it.launch <= last) };
+        if let Some(faulty) = fault.as_ref().map(|it| it.launch).filter(|&launch| launch < last) {
+            if faulty < first {
+                let cause = format!("launch {faulty} faults first");
+                return Err(Error::Unreachable { wanted: first, cause });
+            }
+            (self.notify)(Notice::Warning(&format!("launch {faulty} faults, so none after it ran")));
+            last = faulty;
+        }
+        let events = start..self.end_of(last)?;
+        // Nothing need run, so a pack is cut again where its kernels cannot.
+        if let Some(pack) = self.trace.pack()?.filter(|_| succeeded || fault.is_some()) {
+            let finish = fault.as_ref().map_or(Finish::Completed, |it| Finish::Faulted(it.code));
+            let starts_recorded = pack.starts_recorded && first == self.trace.start().launch;
+            return Ok(Stretch { events, standing: pack.standing, starts_recorded, finish, fault });
+        }
+
+        // Replay starts again at each checkpoint, so each part is judged by its last launch.
+        let checkpoints =
+            self.trace.catalog().cuts.iter().filter(|cut| cut.checkpoint).map(|cut| cut.at.launch);
+        let ends: Vec<_> = checkpoints.filter(|next| (first + 1..=last).contains(next)).collect();
+        let mut standing = Standing::Verified;
+        for next in ends {
+            standing = weaker(standing, self.examine(next - 1)?.report.standing.clone());
+        }
+        let plain = self.examine(last)?;
+        let failure = plain.report.failure.filter(|&(launch, _)| launch == last);
+        if let (Finish::Faulted(code), None) = (plain.finish, &fault) {
+            fault = Some(self.blame(last, code)?);
+        }
+        Ok(Stretch {
+            events,
+            standing: weaker(standing, plain.report.standing.clone()),
+            starts_recorded: plain.starts_recorded && first == last,
+            finish: failure.map_or(Finish::Completed, |(_, finish)| finish),
+            fault,
+        })
+    }
+
+    /// The place after a launch, and after the conditional nodes that count as part of it.
+    fn end_of(&self, launch: u64) -> Result<Position, Error> {
+        let mut end = self.position(launch, true)?;
+        for item in self.trace.lean_events(end.event) {
+            match item? {
+                (_, Event::Launch(_)) => break,
+                (at, Event::Conditional { .. }) => end.event = at.event + 1,
+                _ => {}
+            }
+        }
+        Ok(end)
+    }
+
+    /// For each history, the thread that must be in it if the block does not fit.
+    fn threads_to_save(
+        &mut self,
+        stretch: &Stretch,
+        packing: &Packing,
+    ) -> Result<Vec<(u64, Dim3, Dim3)>, Error> {
+        let offenders = stretch.fault.iter().flat_map(|fault| &fault.offenders);
+        let mut culprits: Vec<_> = offenders.map(|it| (stretch.last(), it.block, it.thread)).collect();
+        let Some(chosen) = &packing.histories else {
+            if stretch.finish == Finish::TimedOut {
+                let running = self.running(stretch.last())?.into_iter().flat_map(|hang| hang.running);
+                culprits.extend(running.map(|it| (stretch.last(), it.block, it.thread)));
+            }
+            culprits.truncate(1);
+            // With no fault to go to, the debugger opens in the first block.
+            if stretch.fault.as_ref().is_none_or(|it| it.offenders.is_empty())
+                && culprits.iter().all(|it| it.1 != Dim3::default())
+            {
+                culprits.push((stretch.last(), Dim3::default(), Dim3::default()));
+            }
+            return Ok(culprits);
+        };
+        let thread = |&(launch, block): &(u64, Dim3)| {
+            if !stretch.launches().contains(&launch) {
+                return Err(Error::NoSuchLaunch(format!(
+                    "launch {launch} is not among those that are packed"
+                )));
+            }
+            let grid = self.launch(launch)?.grid;
+            let culprit = culprits.iter().find(|it| (it.0, it.1) == (launch, block)).copied();
+            let thread = grid.contains(block).then(|| culprit.unwrap_or((launch, block, Dim3::default())));
+            thread.ok_or(Error::NoSuchBlock { block, grid })
+        };
+        chosen.iter().map(thread).collect()
+    }
+
+    /// Whether the last launch gives the same results twice, so that a pack can be held to them.
+    fn repeats(&mut self, stretch: &Stretch) -> Result<bool, Error> {
+        let (once, again) =
+            (self.examine(stretch.last())?, self.ask::<Examination>(&Request::Examine(stretch.last()))?);
+        Ok(!matches!(stretch.standing, Standing::Diverged(_)) && once.after == again.after)
+    }
+
+    /// Another trace, on the same device and with the same time limits.
+    fn open_alike(&self, path: &Path) -> Result<Session, Error> {
+        let options =
+            Options { device: self.setup.device, timeout: self.timeouts.usual, notify: Box::new(|_| {}) };
+        let mut other = Session::open(path, options)?;
+        (other.timeouts, other.interrupt) = (self.timeouts, self.interrupt.clone());
+        Ok(other)
+    }
+
+    fn save_histories(&mut self, threads: &[(u64, Dim3, Dim3)], path: &Path) -> Result<(), Error> {
+        // Workers go on reading the trace as it is, so the copy takes its place only at the end.
+        let partial = path.with_added_extension("histories");
+        let mut writer = Writer::copy_of(&self.trace, &partial)?;
+        for &(launch, block, thread) in threads {
+            let capture = self.capture(launch, block, thread)?;
+            writer.save_capture(&Capture { memory: self.excerpts(&capture)?, ..Capture::clone(&capture) })?;
+        }
+        Ok(writer.rename(path)?)
+    }
+
+    /// A pack's cuts came from replay, so matching them shows no more than that replay did.
+    pub(super) fn qualify(&self, mut report: Report) -> Result<Report, Error> {
+        let Some(pack) = self.trace.pack()? else { return Ok(report) };
+        let packed = match pack.standing {
+            Standing::Diverged(how) => Standing::Diverged(format!("when it was packed, {how}")),
+            standing => standing,
+        };
+        if !matches!(packed, Standing::Recorded | Standing::Verified) {
+            report.verified_up_to = report.launches.start;
+        }
+        report.standing = match (pack.trial, weaker(packed, report.standing)) {
+            (None, standing) => standing,
+            (Some(trial), Standing::Diverged(how)) => Standing::Diverged(format!("{}; {how}", trial.label())),
+            (Some(trial), _) => Standing::Replayed(trial.label()),
+        };
+        Ok(report)
+    }
+
+    pub(super) fn qualify_examination(&self, plain: Examination) -> Result<Examination, Error> {
+        let is_first = plain.report.launches.start == self.trace.start().launch;
+        let is_stored =
+            self.trace.pack()?.is_none_or(|it| it.starts_recorded && is_first && it.trial.is_none());
+        let starts_recorded = plain.starts_recorded && is_stored;
+        Ok(Examination { starts_recorded, report: self.qualify(plain.report)?, ..plain })
+    }
+}
+
+impl Error {
+    /// For memory that a trace does not map.
+    pub fn not_mapped(trace: &Trace, span: Span) -> Error {
+        let left_out = trace.pack().ok().flatten().and_then(|pack| pack.left_out.overlapping(span).last());
+        left_out.map_or(Error::Unmapped(span.start), |gap| Error::LeftOut(gap.start.max(span.start)))
+    }
+}
+
+fn mismatch(report: &Report, stretch: &Stretch) -> Option<String> {
+    let ends_otherwise = report.failure != stretch.failure();
+    let divergence = report.divergence.as_ref().map(ToString::to_string);
+    divergence.or_else(|| ends_otherwise.then(|| "its launches end otherwise than the trace's".into()))
+}
+
+/// The error that the program got for the fault, if it lived to get one.
+fn reported_error(trace: &Trace) -> Option<Event> {
+    let (catalog, (code, at)) = (trace.catalog(), recorded_fault(trace.catalog())?);
+    let ((call, _), _) = catalog.errors.iter().find(|(_, gap)| gap.first == at)?;
+    Some(Event::Error { call: call.clone(), code })
+}

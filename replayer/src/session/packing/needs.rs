@@ -1,0 +1,267 @@
+//! Which memory some launches need. Probes show most of it; the rest is estimated from their parameters.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rewarp_image::{HEAP_VARIABLE, code_for};
+use rewarp_probes::Unmarked;
+use rewarp_trace::conditional::{CONDITIONS, Step};
+use rewarp_trace::{Event, KernelId, Launch, MemoryKind, Object, Rect, Span, SpanSet, Trace};
+
+use super::{Extent, Session, Stretch};
+use crate::device::Footprint;
+use crate::worker::Request;
+use crate::{Error, Finish, Notice};
+
+/// An allocation of this size is kept whole, so that a fix or a question finds its neighbourhood.
+const SMALL: u64 = 256 << 10;
+/// A bulk copy has shared memory at one end, and no GPU has more than this.
+const LONGEST_BULK_COPY: u64 = 256 << 10;
+const EVERYTHING: Span = Span::new(0, u64::MAX);
+
+#[derive(Default)]
+pub struct Needs {
+    touched: SpanSet,
+    /// Those that are touched or pointed into, whole.
+    allocations: SpanSet,
+    /// The destination and source of each copy on the device.
+    copies: Vec<(Rect, Rect)>,
+}
+
+/// What the events so far have set up.
+#[derive(Default)]
+struct Ledger {
+    /// By start.
+    allocations: BTreeMap<u64, Span>,
+    /// The elements of arrays and textures.
+    objects: SpanSet,
+    /// Memory that is of no use in part, such as the heap of device-side `malloc`.
+    heap: SpanSet,
+}
+
+impl Ledger {
+    fn note(&mut self, event: &Event) {
+        match *event {
+            Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
+                self.allocations.insert(span.start, span);
+            }
+            Event::Free { address } => drop(self.allocations.remove(&address)),
+            Event::Map { span, kind: MemoryKind::Heap } => self.heap.insert(span),
+            Event::Object(Object::Array(ref array)) => {
+                array.levels.iter().for_each(|&it| self.objects.insert(it))
+            }
+            Event::Object(Object::Texture(ref texture)) => {
+                self.rest_from(texture.source).into_iter().for_each(|it| self.objects.insert(it));
+            }
+            _ => {}
+        }
+    }
+
+    fn allocations_in(&self, span: Span) -> impl Iterator<Item = Span> {
+        let below = self.allocations.range(..span.end()).rev().map(|(_, it)| *it);
+        below.take_while(move |it| it.intersection(span).is_some())
+    }
+
+    /// From an address to the end of its allocation.
+    fn rest_from(&self, address: u64) -> Option<Span> {
+        self.allocations_in(Span::new(address, 1)).next().map(|it| Span::between(address, it.end()))
+    }
+
+    /// The tensors that the `CUtensorMap`s among some parameters describe.
+    fn tensors(&self, parameters: &[u8]) -> Vec<Span> {
+        let maps = (0..parameters.len()).step_by(16).filter_map(|at| parameters[at..].first_chunk());
+        let fits = |tensor: &Span| self.rest_from(tensor.start).is_some_and(|rest| rest.covers(*tensor));
+        maps.filter_map(tensor_of).filter(fits).collect()
+    }
+}
+
+/// The layout is not documented. As the driver encodes it for sm_90, the words are: the address, flags with the rank,
+/// four strides in units of 16 bytes, their high bits, and five sizes less one.
+fn tensor_of(map: &[u8; 128]) -> Option<Span> {
+    let word = |index: usize| u64::from(u32::from_le_bytes(map.as_chunks().0[index]));
+    let outer_ranks = (word(2) >> 4 & 7) as usize;
+    let stride = |rank: usize| (word(3 + rank) | (word(7) >> (4 * rank) & 15) << 32) << 4;
+    let is_plausible = outer_ranks <= 4 && (outer_ranks..4).all(|rank| word(9 + rank) == 0) && word(8) > 0;
+    // An element has at most 8 bytes, and rows seldom overlap.
+    let strides = (0..outer_ranks.min(4)).map(stride).filter(|&stride| stride > word(8));
+    let row = strides.fold(8 * (word(8) + 1), u64::min);
+    let mut outer = (0..outer_ranks.min(4)).map(|rank| word(9 + rank).checked_mul(stride(rank)));
+    let len = outer.try_fold(row, |len, part| len.checked_add(part?))?;
+    is_plausible.then(|| Span::new(word(0) | word(1) << 32, len))
+}
+
+/// Any of them may be a pointer.
+fn words(launch: &Launch) -> impl Iterator<Item = u64> {
+    launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
+impl Needs {
+    fn add(&mut self, ledger: &Ledger, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
+        let reach = if unmarked.bulk_copies { LONGEST_BULK_COPY } else { 0 };
+        let mut spans: Vec<_> =
+            touched.iter().map(|it| Span::new(it.start, it.len.saturating_add(reach))).collect();
+        let tensors = if unmarked.tensor_maps { ledger.tensors(&launch.parameters) } else { Vec::new() };
+        if unmarked.anything || unmarked.tensor_maps && tensors.is_empty() {
+            spans.extend(words(launch).filter_map(|word| ledger.rest_from(word)));
+        }
+        spans.extend(tensors);
+        spans.extend(ledger.objects.iter().filter(|_| unmarked.textures || unmarked.anything));
+        let pointed = words(launch).map(|word| Span::new(word, 1));
+        for allocation in spans.iter().copied().chain(pointed).flat_map(|it| ledger.allocations_in(it)) {
+            self.allocations.insert(allocation);
+            if allocation.len <= SMALL {
+                self.touched.insert(allocation);
+            }
+        }
+        for span in spans {
+            ledger.heap.overlapping(span).chain([span]).for_each(|it| self.touched.insert(it));
+        }
+    }
+
+    /// What the driver's own code may use for a kernel: constants, the strings of `printf` and `assert`, and the heap.
+    fn add_module(&mut self, trace: &Trace, ledger: &Ledger, kernel: KernelId) -> Result<(), Error> {
+        let (catalog, kernel) = (trace.catalog(), trace.catalog().kernel(kernel));
+        let (module, sm) = (catalog.module(kernel.module), catalog.device.as_ref().map_or(0, |it| it.sm));
+        let emulated_heap = module.variables.iter().filter(|it| it.name == HEAP_VARIABLE).map(|it| it.span);
+        let heap: Vec<_> = ledger.heap.iter().chain(emulated_heap).collect();
+        if !heap.is_empty() {
+            let image = trace.bytes(&module.image)?;
+            let uses_heap =
+                code_for(&image, sm).and_then(|code| code.may_use_heap(&kernel.name)).unwrap_or(true);
+            heap.into_iter().filter(|_| uses_heap).for_each(|it| self.touched.insert(it));
+        }
+        let variables = module.variables.iter().filter(|it| it.constant || it.span.len <= SMALL);
+        variables.for_each(|it| self.touched.insert(it.span));
+        Ok(())
+    }
+
+    pub fn kept(&self, extent: Extent) -> SpanSet {
+        let mut kept: SpanSet = match extent {
+            Extent::Touched => self.touched.clone(),
+            Extent::Allocations => self.touched.iter().chain(self.allocations.iter()).collect(),
+            Extent::All => return SpanSet::from_iter([EVERYTHING]),
+        };
+        // A copy into kept memory needs its source, which may be where another copy goes.
+        loop {
+            let pairs = self.copies.iter().flat_map(|&(to, from)| kept_parts(to, from, &kept));
+            let lacking: Vec<_> = pairs.map(|(_, from)| from).filter(|&from| !kept.covers(from)).collect();
+            if lacking.is_empty() {
+                return kept;
+            }
+            lacking.into_iter().for_each(|span| kept.insert(span));
+        }
+    }
+}
+
+/// Each stretch of `to` that is kept, with the same stretch of `from`, which has the same shape.
+pub fn kept_parts(to: Rect, from: Rect, kept: &SpanSet) -> impl Iterator<Item = (Span, Span)> {
+    let (to, from) = to.contiguous().zip(from.contiguous()).map_or((to, from), |(a, b)| (a.into(), b.into()));
+    let is_met = kept.overlapping(to.bounds()).next().is_some();
+    to.rows().zip(from.rows()).take_while(move |_| is_met).flat_map(|(row, source)| {
+        let parts = within(row, kept).into_iter();
+        parts
+            .map(move |part| (part, Span::new(source.start.saturating_add(part.start - row.start), part.len)))
+    })
+}
+
+/// The parts of `span` that are in `set`, lowest first.
+pub fn within(span: Span, set: &SpanSet) -> Vec<Span> {
+    let mut parts: Vec<_> = set.overlapping(span).filter_map(|it| it.intersection(span)).collect();
+    parts.reverse();
+    parts
+}
+
+impl Session {
+    /// `source` is this session's trace, opened again.
+    pub(super) fn needs(
+        &mut self,
+        source: &Trace,
+        stretch: &Stretch,
+        extent: Extent,
+    ) -> Result<Needs, Error> {
+        let (mut needs, mut ledger) = (Needs::default(), Ledger::default());
+        let (mut kernels, mut unprobed) = (BTreeSet::new(), BTreeSet::new());
+        let unseen = || Footprint {
+            unmarked: Unmarked { anything: true, ..Unmarked::default() },
+            ..Footprint::default()
+        };
+        for item in stretch.events(source)?.take_while(|_| extent != Extent::All) {
+            match item? {
+                (Some(at), Event::Launch(launch)) => {
+                    let faults =
+                        matches!(stretch.failure(), Some((last, Finish::Faulted(_))) if last == at.launch);
+                    let footprint = match self.footprint(at.launch, faults) {
+                        Err(Error::NeedsPeer(_)) => unseen(),
+                        Err(Error::Probes(cause)) => {
+                            if unprobed.insert(launch.kernel) {
+                                let warning = format!(
+                                    "{cause}; so launch {} is taken to need all that its parameters point to",
+                                    at.launch
+                                );
+                                (self.notify)(Notice::Warning(&warning));
+                            }
+                            unseen()
+                        }
+                        other => other?,
+                    };
+                    needs.add(&ledger, &launch, footprint);
+                    kernels.insert(launch.kernel);
+                }
+                (_, Event::Copy { to, from, .. }) => needs.copies.push((to, from)),
+                (_, Event::Conditional { steps, .. }) => {
+                    needs.touched.insert(CONDITIONS);
+                    for step in steps {
+                        match step {
+                            Step::Launch(launch) => {
+                                needs.add(&ledger, &launch, unseen());
+                                let is_known = (launch.kernel.0 as usize) < source.catalog().kernels.len();
+                                kernels.extend(is_known.then_some(launch.kernel));
+                            }
+                            Step::Copy { to, from } => {
+                                [to, from].iter().for_each(|it| needs.touched.insert(it.bounds()))
+                            }
+                            Step::Fill { to, .. } => needs.touched.insert(to.bounds()),
+                            Step::Jump(_) | Step::JumpIf { .. } => {}
+                        }
+                    }
+                }
+                (_, event) => ledger.note(&event),
+            }
+        }
+        kernels.into_iter().try_for_each(|kernel| needs.add_module(source, &ledger, kernel))?;
+        Ok(needs)
+    }
+
+    /// With memory that a pack has left out.
+    pub(super) fn footprint(&mut self, launch: u64, faults: bool) -> Result<Footprint, Error> {
+        let left_out = self.trace.pack()?.map(|pack| pack.left_out).unwrap_or_default();
+        let within: SpanSet = self.trace.catalog().addresses.iter().chain(left_out.iter()).collect();
+        for faults in [faults, true] {
+            let request = Request::Footprint { launch, within: within.clone(), faults };
+            if let Some(footprint) = self.ask_probed(launch, &request)? {
+                return Ok(footprint);
+            }
+        }
+        Err(Error::Device("the probes left no marks".into()))
+    }
+
+    /// The memory that a pack of this launch would have.
+    pub fn touched(&mut self, launch: u64) -> Result<SpanSet, Error> {
+        let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launch..=launch)?);
+        Ok(self.needs(&source, &stretch, Extent::Touched)?.touched)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sources_of_copies_into_kept_memory_are_kept_however_far_back() {
+        let rows = |start| Rect { start, width: 10, height: 3, pitch: 100 };
+        let copies =
+            vec![(rows(2000), rows(3000)), (Span::new(1000, 500).into(), Span::new(2000, 500).into())];
+        let needs = Needs { touched: SpanSet::from_iter([Span::new(1105, 50)]), copies, ..Needs::default() };
+        let kept = Vec::from(needs.kept(Extent::Touched));
+        assert_eq!(kept, [Span::new(1105, 50), Span::new(2105, 50), Span::new(3105, 5)]);
+    }
+}
