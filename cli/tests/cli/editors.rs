@@ -56,8 +56,8 @@ impl Editor {
         let message: Value = serde_json::from_slice(&body).unwrap();
         match message["event"].as_str() {
             Some("output") => self.console += message["body"]["output"].as_str().unwrap(),
+            None | Some("continued" | "thread") => {}
             Some(_) => self.events.push_back(message.clone()),
-            None => {}
         }
         message
     }
@@ -143,8 +143,9 @@ impl Editor {
 }
 
 fn validate(wire: &str) -> String {
+    let wheels: Vec<_> = include_str!("../../../tests/editors/requirements.txt").lines().collect();
     let mut python = assert_cmd::Command::new("python3");
-    python.env("PYTHONPATH", fetch_wheels("dap", &["debugpy==1.8.22", "jsonschema==4.25.1"]));
+    python.env("PYTHONPATH", fetch_wheels("dap", &wheels));
     let output =
         python.arg(workspace().join("tests/editors/validate.py")).write_stdin(wire).output().unwrap();
     String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
@@ -291,6 +292,7 @@ fn the_launch_block_and_thread_are_chosen() {
 
     assert!(editor.evaluate("launch fault")["result"].as_str().unwrap().contains("launch 138 "));
     assert!(editor.stop().starts_with("exception"));
+    assert_eq!(editor.wire.iter().filter(|it| it.contains(r#""event":"continued""#)).count(), 1);
     editor.finish();
 }
 

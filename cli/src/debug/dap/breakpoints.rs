@@ -63,7 +63,9 @@ impl Adapter {
                 Some(index) => old.swap_remove(index).1,
                 None => match terms_of(wanted).and_then(|terms| set(self, wanted, terms)) {
                     Ok(number) => json!({ "id": number, "verified": true, "line": self.line_of(number) }),
-                    Err(error) => json!({ "verified": false, "message": plain(&error.to_string()) }),
+                    Err(error) => {
+                        json!({ "verified": false, "line": wanted["line"], "message": plain(&error.to_string()) })
+                    }
                 },
             };
             new.push((wanted.clone(), answer));

@@ -82,6 +82,8 @@ struct Adapter {
     runs_to_breakpoint: bool,
     /// What is to be done once the request has its response.
     due: Option<moving::Due>,
+    /// The shape of the block at the last stop.
+    listed_block: Option<rewarp_trace::Dim3>,
     breakpoints: breakpoints::Breakpoints,
     sources: stack::Sources,
     /// These last until the next stop.
@@ -191,6 +193,7 @@ impl Adapter {
             first,
             runs_to_breakpoint: runs,
             due: None,
+            listed_block: None,
             breakpoints: Default::default(),
             sources: Default::default(),
             frames: Handles::default(),

@@ -98,6 +98,10 @@ impl Adapter {
 
     /// The editor shows a running program until it hears of a stop, so even a movement that fails ends with one.
     pub(super) fn carry_out(&mut self, due: Due) -> Outcome {
+        // An editor that thinks one thread is stopped would resume another that stops.
+        if !matches!(due, Due::Travel(..)) && self.listed_block.is_some() {
+            self.client.event("continued", json!({ "threadId": 1, "allThreadsContinued": true }))?;
+        }
         let stop = match due {
             Due::Announce(reason) => return self.announce(reason, None),
             Due::Travel(motion, direction) => self.prompt.debugger.travel(motion, direction, 1),
@@ -132,10 +136,16 @@ impl Adapter {
         self.noted.clear();
         let debugger = &self.prompt.debugger;
         let failure = failure(debugger).filter(|_| hit.is_none());
+        let shape = debugger.launch().block;
+        let id = shape.rank_of(debugger.thread()) + 1;
+        // An editor asks for the threads again when one that it does not know stops.
+        if self.listed_block.replace(shape).is_some_and(|listed| listed != shape) {
+            self.client.event("thread", json!({ "reason": "exited", "threadId": id }))?;
+        }
         let body = json!({
             "reason": if failure.is_some() { "exception" } else { reason },
             "text": failure,
-            "threadId": debugger.launch().block.rank_of(debugger.thread()) + 1,
+            "threadId": id,
             "allThreadsStopped": true,
             "hitBreakpointIds": hit.map(|number| [number]),
         });

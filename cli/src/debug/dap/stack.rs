@@ -44,12 +44,13 @@ struct Level {
     hint: &'static str,
 }
 
-/// Those further in than the selected one are in the toolkit's headers.
+/// Those further in than the selected one are in the toolkit's headers. They get no source, since an editor opens
+/// the first frame that has one.
 fn device_levels(debugger: &mut Debugger) -> Vec<Level> {
     let selected = debugger.selected_frame().number;
     let frames = (0..debugger.frame_count()).filter_map(|number| debugger.frame(number).ok());
     let level = |frame: rewarp_debugger::Frame| Level {
-        line: frame.line.map(owned),
+        line: frame.line.filter(|_| frame.number >= selected).map(owned),
         frame: Some(frame.number),
         address: address_of(debugger, frame.instruction),
         hint: if frame.number < selected { "subtle" } else { "normal" },
@@ -83,10 +84,7 @@ impl Adapter {
         let (total, start) = (levels.len(), arguments["startFrame"].as_u64().unwrap_or(0) as usize);
         let count = arguments["levels"].as_u64().filter(|&count| count > 0).map_or(total, |it| it as usize);
         let frames = levels.into_iter().skip(start).take(count).map(|level| {
-            let mut source = level.line.as_ref().map(|(file, _)| self.describe_source(file));
-            if let (Some(source), "subtle") = (&mut source, level.hint) {
-                source["presentationHint"] = "deemphasize".into();
-            }
+            let source = level.line.as_ref().map(|(file, _)| self.describe_source(file));
             json!({
                 "id": self.frames.add(View { thread, frame: level.frame }),
                 "name": plain(&level.name),
