@@ -155,7 +155,9 @@ impl Adapter {
             .referenced
             .get(reference.or_else(|_| wire::number(arguments, "sourceReference"))?)?;
         let lines = self.prompt.sources.lines(self.prompt.debugger.trace(), &file);
-        let lines = lines.ok_or_else(|| format!("cannot find {}; put a copy beside the trace", file.path))?;
+        // After an error here, VS Code would show no variables for that file's frames.
+        let advice = [format!("// Cannot find {}. Put a copy beside the trace, and start again.", file.path)];
+        let lines = lines.unwrap_or(&advice);
         Ok(json!({ "content": lines.iter().map(|line| plain(line) + "\n").collect::<String>() }))
     }
 }
