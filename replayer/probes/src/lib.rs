@@ -22,6 +22,7 @@ mod register;
 mod results;
 mod search;
 mod tap;
+mod wheel;
 
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{End, Windows};

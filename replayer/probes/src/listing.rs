@@ -20,11 +20,13 @@ pub(crate) struct Listed {
 }
 
 impl Disassembler {
-    /// The program that `REWARP_NVDISASM` names; or else the one on `PATH`, or in the CUDA toolkit.
+    /// The program that `REWARP_NVDISASM` names; or else the one that came with rewarp's wheel, the one on `PATH`,
+    /// or the one in the CUDA toolkit.
     pub fn find() -> Result<Self, Error> {
+        let own = || crate::wheel::nvdisasm_beside(&std::env::current_exe().ok()?);
         let found = match std::env::var_os("REWARP_NVDISASM") {
             Some(named) => which::which(named).ok(),
-            None => which::which("nvdisasm").ok().or_else(|| {
+            None => own().or_else(|| which::which("nvdisasm").ok()).or_else(|| {
                 let homes =
                     ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
                 homes
@@ -38,6 +40,10 @@ impl Disassembler {
 
     pub fn at(path: &Path) -> Self {
         Disassembler { program: path.to_owned(), cache: None }
+    }
+
+    pub fn program(&self) -> &Path {
+        &self.program
     }
 
     /// Keeps listings in `folder`, for other processes too.
