@@ -101,7 +101,7 @@ impl Value {
     }
 
     /// The numbers in it, if it is of a floating-point type.
-    pub(crate) fn lanes(self) -> impl Iterator<Item = f64> {
+    pub fn lanes(self) -> impl Iterator<Item = f64> {
         let float = if let Type::Float(float) = self.ty { Some(float) } else { None };
         float.into_iter().flat_map(move |float| {
             (0..self.size / float.size())
@@ -135,7 +135,7 @@ impl Value {
         [Wanted::Nan, Wanted::Infinity].into_iter().find(|&class| self.is(class))
     }
 
-    pub(crate) fn signed(self) -> i64 {
+    pub fn signed(self) -> i64 {
         let spare = 64 - 8 * u32::from(self.size);
         (self.bits << spare).cast_signed() >> spare
     }
