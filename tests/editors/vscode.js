@@ -13,7 +13,7 @@ async function debug(page, address) {
     await page.locator(".quick-input-list .monaco-list-row").filter({ hasText: title }).first().click();
   };
   const stopsAt = async (line, name, value) => {
-    await shows(".debug-call-stack .selected .line-number", `${line}:1`);
+    await shows(".statusbar", `Ln ${line},`);
     await shows(".debug-variables .expression", new RegExp(`^${name} =\\s*${value}`));
     console.log(`stopped at line ${line}, with ${name} = ${value}`);
   };
