@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::Handle;
 use rewarp_driver::{Driver, Shape};
+use rewarp_probes::Disassembler;
 use rewarp_recorder::Staging;
 use rewarp_replayer::{DeviceKind, Options, Part, Session, Watched};
 use rewarp_trace::history::{AccessKind, Capture, End, Outcome, Space, Standing};
@@ -52,12 +53,19 @@ pub fn run(Arguments { device, json, sample }: Arguments) -> Result {
     }
     let findings = examine(device, 0)?;
     let (is_well, mut out) = (findings.iter().all(|finding| finding.result.is_ok()), io::stdout());
+    let nvdisasm = Disassembler::find().ok().map(|found| found.program().to_string_lossy().into_owned());
     if json {
         let checks = findings.iter().map(|Finding { name, result, took }| {
             let (Ok(detail) | Err(detail)) = result;
             json!({ "name": name, "ok": result.is_ok(), "detail": detail, "seconds": took.as_secs_f64() })
         });
-        writeln!(out, "{:#}", json!({ "ok": is_well, "checks": checks.collect::<Vec<_>>() }))?;
+        writeln!(
+            out,
+            "{:#}",
+            json!({ "ok": is_well, "checks": checks.collect::<Vec<_>>(), "nvdisasm": nvdisasm })
+        )?;
+    } else if let Some(path) = nvdisasm {
+        tell(&format!("nvdisasm is {path}"));
     }
     for Finding { name, result, took } in findings.iter().filter(|_| !json) {
         let (verdict, Ok(detail) | Err(detail)) = (if result.is_ok() { "ok" } else { "FAILED" }, result);
