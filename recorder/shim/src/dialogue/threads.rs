@@ -27,7 +27,7 @@ pub fn current() -> HostThread {
 #[cold]
 fn name_unseen() -> HostThread {
     // SAFETY: it takes no arguments.
-    let id = unsafe { libc::gettid() } as u32;
+    let id = unsafe { libc::syscall(libc::SYS_gettid) } as u32;
     NAME.set(if id == std::process::id() { HostThread::MAIN } else { HostThread(id.into()) });
     NAME.get()
 }
