@@ -55,7 +55,7 @@ enum Memory {
 enum Part {
     /// The latest checkpoint of the host's process, for `rewarp core`. It holds the environment too.
     HostMemory,
-    /// The program's path and arguments
+    /// The program's path and arguments. Its variables are only in host memory.
     Environment,
     /// What the program printed
     Output,

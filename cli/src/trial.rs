@@ -1,10 +1,12 @@
 //! `--image`: rebuilt kernels on recorded inputs, and what they change.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::ExitCode;
 
+use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocation, Allocations};
 use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried, describe_code};
 use rewarp_trace::{Event, Position, Span, SpanSet, Trace};
@@ -55,6 +57,13 @@ impl Trial {
         let (name, path) =
             (image.file_name().unwrap_or_default().to_string_lossy(), folder.path().join("trial.rwp"));
         let tried = source.try_image(range, (&name, &file), &path)?;
+        if let Some((launch, Span { start, .. })) = tried.stray {
+            return Err(format!(
+                "with {name}, launch {launch} accesses memory near {start:#x} that was left out of this pack, so its \
+                 results are unknown; pack again with --memory allocations or --memory all"
+            )
+            .into());
+        }
         Ok(Trial { session: replaying.open_derived(&path)?, tried, folder })
     }
 
@@ -76,28 +85,23 @@ impl Trial {
     fn kernels(&self) -> Result<(String, Vec<String>)> {
         let trial =
             self.session.trace().pack()?.and_then(|pack| pack.trial).ok_or("the trial has been replaced")?;
-        Ok((trial.image, trial.kernels.iter().map(|it| rewarp_image::debug::short_name(it)).collect()))
+        let names: BTreeSet<_> = trial.kernels.iter().map(|it| short_name(it)).collect();
+        Ok((trial.image, Vec::from_iter(names)))
     }
 
     pub fn heading(&self) -> Result<Vec<String>> {
         let ((image, kernels), (word, detail)) = (self.kernels()?, standing(&self.tried.standing));
         let range = launches(self.tried.launches.clone());
-        let mut lines = vec![
+        let lines = vec![
             format!("trial: {range} with {} from {image}; this is not the recorded run", kernels.join(", ")),
             format!("inputs: {word}{}", detail.map_or(String::new(), |it| format!(" ({it})"))),
         ];
-        lines.extend(self.tried.stray.map(|(launch, place)| {
-            format!(
-                "unknown: launch {launch} now accesses memory near {:#x} that was left out of this pack, so what follows \
-                 means nothing; pack again with --memory allocations or --memory all",
-                place.start
-            )
-        }));
         Ok(lines)
     }
 }
 
-fn mapped_at(trace: &Trace, at: Position) -> Result<SpanSet> {
+fn mapped_at(trace: &Trace, launch: u64) -> Result<SpanSet> {
+    let (at, _) = trace.launch(launch)?.ok_or("the trial has been replaced")?;
     let maps = trace.standing(at)?.into_iter();
     Ok(maps.filter_map(|event| if let Event::Map { span, .. } = event { Some(span) } else { None }).collect())
 }
@@ -105,7 +109,7 @@ fn mapped_at(trace: &Trace, at: Position) -> Result<SpanSet> {
 /// Between the source's memory at one place and the trial's at another.
 fn changes(source: (&mut Session, Position), trial: (&mut Session, Position)) -> Result<Vec<Change>> {
     let (allocations, mut changes) = (Allocations::before(source.0.trace(), source.1)?, Vec::<Change>::new());
-    let mapped = mapped_at(trial.0.trace(), trial.1)?;
+    let mapped = mapped_at(trial.0.trace(), trial.1.launch - 1)?;
     for piece in mapped.iter().flat_map(|span| span.pieces(PIECE)) {
         let (old, new) = (source.0.read_at(source.1, piece)?, trial.0.read_at(trial.1, piece)?);
         if old == new {
@@ -174,7 +178,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
     let mut source = replaying.open()?;
     let range = Launches::or_all(launch.as_ref(), &mut source)?;
     let mut trial = Trial::of(replaying, &mut source, range, image)?;
-    let Tried { ref launches, recorded_failure, failure, stray, ref fault, .. } = trial.tried.clone();
+    let Tried { ref launches, recorded_failure, failure, ref fault, .. } = trial.tried.clone();
     let mut lines = trial.heading()?;
     let ((then, then_json), (now, mut now_json)) =
         (outcome(&source, recorded_failure)?, outcome(&trial.session, failure)?);
@@ -194,7 +198,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
         .map(|(launch, _)| launch)
         .fold(launches.end, u64::min);
     let (mut compared, mut found) = (Value::Null, Vec::new());
-    if stray.is_none() && (end > launches.start || failure.is_none_or(|(launch, _)| launch > end)) {
+    if end > launches.start || failure.is_none_or(|(launch, _)| launch > end) {
         let (launch, has_completed) = (end.max(launches.start + 1) - 1, end > launches.start);
         let places = (source.position(launch, has_completed)?, trial.session.position(launch, true)?);
         found = changes((&mut source, places.0), (&mut trial.session, places.1))?;
@@ -221,7 +225,6 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
             "inputs": standing(&trial.tried.standing).0,
             "recorded_failure": then_json,
             "failure": now_json,
-            "left_out": stray.map(|(launch, place)| json!({ "launch": launch, "address": hex(place.start) })),
             "compared": compared,
             "changes": found.iter().map(Change::json).collect::<Value>(),
         });
@@ -229,5 +232,5 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
     } else {
         lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
     }
-    Ok(if failure.is_some() || stray.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(if failure.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
 }

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use rewarp_trace::Trace;
 use rewarp_trace::history::Standing;
+use rewarp_trace::{Event, SpanSet, Trace};
 
 use crate::device::gpu::Gpu;
 use crate::machine::Machine;
@@ -12,15 +12,20 @@ use crate::{Difference, Divergence, Error, Report};
 
 /// A breakpoint or a profile may hold a launch for any time.
 const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const SANITIZER: &str = "compute-sanitizer";
 /// How the variables begin that tell each tool's presence.
-const TOOLS: [(&str, &str); 3] = [
-    ("NV_SANITIZER_", "compute-sanitizer"),
-    ("NV_COMPUTE_PROFILER_", "ncu"),
-    ("CUDA_INJECTION", "a CUDA tool"),
-];
+const TOOLS: [(&str, &str); 3] =
+    [("NV_SANITIZER_", SANITIZER), ("NV_COMPUTE_PROFILER_", "ncu"), ("CUDA_INJECTION", "a CUDA tool")];
 /// And those with which tools get into a process.
-const INJECTING: [&str; 5] =
-    ["NV_TPS_", "NV_NSIGHT_", "NV_CUDA_START_SUSPENDED", "NVTX_INJECTION", "LD_PRELOAD"];
+const INJECTING: [&str; 7] = [
+    "NVIDIA-PROCESS-",
+    "NVIDIA_PROCESS_INJECTION",
+    "NV_TPS_",
+    "NV_NSIGHT_",
+    "NV_CUDA_START_SUSPENDED",
+    "NVTX_INJECTION",
+    "LD_PRELOAD",
+];
 
 fn debugger() -> Option<&'static str> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
@@ -44,9 +49,23 @@ pub(crate) fn variables_of_tool() -> Vec<OsString> {
     names.filter(|name| starts.clone().any(|start| name.to_string_lossy().starts_with(start))).collect()
 }
 
+/// All that the program had at any time in the trace.
+fn allocations(trace: &Trace) -> Result<SpanSet, Error> {
+    let (mut all, standing) = (SpanSet::default(), trace.standing(trace.start())?.into_iter().map(Ok));
+    for event in standing.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
+        if let Event::Allocate { span, .. } = event? {
+            all.insert(span);
+        }
+    }
+    Ok(all)
+}
+
 /// Replays all of a trace on the GPU, in this process. That can be done once.
 pub(crate) fn replay_here(trace: &Trace) -> Result<Report, Error> {
-    let (gpu, _) = Gpu::open(trace, false)?;
+    let (mut gpu, _) = Gpu::open(trace, false)?;
+    if tool() == Some(SANITIZER) {
+        gpu.tell_tool_of(allocations(trace)?);
+    }
     let mut machine = Machine::new(trace, Box::new(gpu), NO_TIMEOUT, |_| {});
     let report = machine.verify(trace.start()).map(|mut report| {
         // compute-sanitizer ends a launch before its bad access, with an error of its own.

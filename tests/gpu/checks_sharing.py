@@ -49,7 +49,7 @@ def pack_pytorch(check: Check) -> None:
     require(packed["left_out_bytes"] > 1 << 30 and len(packed["discloses"]["images"]) == 1, f"{packed}")
     require(not packed["discloses"]["sources"], "a library kernel has no sources")
     out = step_with_no_gpu(check, "torch-pack.rwp")
-    require(f"launch {packed['first_launch']} " in out and "index_elementwise_kernel#" in out, out[:1500])
+    require(f"launch {packed['first_launch']} " in out and "at::native::" in out, out[:1500])
     check.notes.append(f"{resident >> 20} MiB resident, a pack of {packed['bytes'] >> 10} KiB")
 
     # cuBLAS reads its operands through tensor maps, which probes do not follow.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::history::Standing;
-use crate::{Catalog, Error, Event, KernelId, KernelInfo, SpanSet, Trace};
+use crate::{Catalog, Error, Event, KernelId, KernelInfo, Position, SpanSet, Trace};
 
 /// The second event of a pack; the first is the place of its checkpoint. Its cuts were made by replaying the
 /// recording, so they are worth no more than `standing`.
@@ -48,6 +48,15 @@ impl Catalog {
 }
 
 impl Trace {
+    /// [`Trace::standing`], after some further events.
+    pub fn standing_after(
+        &self,
+        at: Position,
+        later: impl Iterator<Item = Event>,
+    ) -> Result<Vec<Event>, Error> {
+        Ok(crate::summary::Standing::from_iter(self.standing(at)?.into_iter().chain(later)).events())
+    }
+
     /// `None` for a recording.
     pub fn pack(&self) -> Result<Option<Pack>, Error> {
         for item in self.lean_events(0).take(if self.start().event > 0 { 2 } else { 0 }) {

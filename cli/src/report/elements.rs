@@ -1,6 +1,6 @@
 //! What a buffer's bytes are, as numbers. A trace does not say, so it is guessed from how they look.
 
-use rewarp_origin::{Element, Value};
+use rewarp_origin::{Element, Type, Value};
 
 /// In bytes.
 const SAMPLE: usize = 1 << 18;
@@ -10,7 +10,8 @@ pub fn numbers(bytes: &[u8], element: Element) -> impl Iterator<Item = f64> {
 }
 
 pub fn number(value: Value) -> f64 {
-    value.to_string().split(' ').next().and_then(|it| it.parse().ok()).unwrap_or(f64::NAN)
+    let integer = || if value.ty == Type::Signed { value.signed() as f64 } else { value.bits as f64 };
+    value.lanes().next().unwrap_or_else(integer)
 }
 
 /// Whether nine in ten of the words that are not zero pass; `None` if all are zero.

@@ -72,7 +72,7 @@ impl Subject {
             let [x, y, z] = serde_json::from_value(value.clone()).ok()?;
             Some(Dim3::new(x, y, z))
         };
-        // Only a failure with a count of threads, or of running blocks, keeps a launch from ending.
+        // Only a fault has an error, and only a hang has blocks that are running.
         let ends = fault.is_none() && explained["error"].is_null() && explained["running"].is_null();
         let place = &explained["place"];
         Ok(Some(Subject {

@@ -16,23 +16,42 @@ const MAX_LINE: usize = 400;
 /// Gives the headline too. `lines` are those of `rewarp explain`, whose indentation tells their kind.
 pub fn tell(trace: &Trace, lines: &[String], explained: &Value) -> (String, Markup) {
     let taken = if lines.first().is_some_and(|it| it.ends_with('.')) { 1 } else { lines.len().min(2) };
-    let paragraphs = lines[taken..].iter().filter(|line| !line.is_empty()).map(|line| {
-        let link = line.strip_prefix('#').and_then(|it| it.split_once(' '));
-        match (link, line.len() - line.trim_start().len()) {
-            (Some((number, place)), _) => markup!("<p class=link><b>{}</b>{}</p>", number, place.trim()),
-            (_, 6..) => markup!("<p class=code>{}</p>", line.trim()),
-            (_, 1..) => markup!("<p class=action>{}</p>", line.trim()),
-            _ if line.ends_with(':') => markup!("<h3>{}</h3>", line.trim_end_matches(':')),
-            _ if line.starts_with("launch ") => markup!("<p class=place>{}</p>", line),
-            _ => markup!("<p>{}</p>", line),
-        }
-    });
+    let (headline, rest) = lines.split_at(taken);
+    let (summary, chains) = rest.split_at(rest.iter().position(String::is_empty).unwrap_or(rest.len()));
     let body = markup!(
-        "<div class=story><div>{}</div>{}</div>",
-        paragraphs.collect::<Markup>(),
-        sources(trace, explained)
+        "<div class=story><div>{}</div>{}</div>{}",
+        paragraphs(summary),
+        sources(trace, explained),
+        paragraphs(chains)
     );
-    (lines[..taken].join(" "), body)
+    (headline.join(" "), body)
+}
+
+/// Each is a line, with the indented ones after it.
+fn paragraphs(lines: &[String]) -> Markup {
+    let paragraph = |lines: &[String]| {
+        let (first, inner) = (&lines[0], &lines[1..]);
+        let (code, actions): (Vec<_>, Vec<_>) = inner.iter().partition(|line| line.starts_with("      "));
+        let [code, actions]: [Markup; 2] =
+            [code, actions].map(|lines| lines.iter().map(|line| markup!("<p>{}</p>", line.trim())).collect());
+        match first.strip_prefix('#').and_then(|it| it.split_once(' ')) {
+            Some((number, place)) => markup!(
+                "<div class=link><b>{}</b><div>{}<p class=place>{}</p></div><div class=code>{}</div></div>",
+                number,
+                actions,
+                place.trim(),
+                code
+            ),
+            None if first.ends_with(':') && inner.is_empty() => {
+                markup!("<h3>{}</h3>", first.trim_end_matches(':'))
+            }
+            None => {
+                let kind = if first.starts_with("launch ") { "place" } else { "" };
+                markup!("<p class=\"{}\">{}</p><div class=code>{}</div>{}", kind, first, code, actions)
+            }
+        }
+    };
+    lines.chunk_by(|_, next| next.starts_with(' ')).filter(|lines| lines != &[""]).map(paragraph).collect()
 }
 
 /// Only the text that the trace has kept is shown: a path in it may name any file of this machine.

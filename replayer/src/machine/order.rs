@@ -75,7 +75,7 @@ impl Plan {
         Ok(Position { event: rank.unwrap_or(called.event), ..called })
     }
 
-    fn delivered(&self, event: u64) -> Option<&Data> {
+    pub fn delivered(&self, event: u64) -> Option<&Data> {
         self.scan.as_ref()?.1.delivered.get(&event)
     }
 }

@@ -3,19 +3,21 @@
 mod cutting;
 mod naming;
 mod needs;
+mod stretch;
 mod trial;
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
-use rewarp_trace::history::{Capture, Fault, Standing};
-use rewarp_trace::{Dim3, Event, Position, Span, Trace, Writer};
+use rewarp_trace::history::{Capture, Standing};
+use rewarp_trace::{Dim3, Event, Span, Trace, Writer};
 
 use super::{Options, Session};
 use crate::machine::{Examination, Report};
 use crate::worker::Request;
-use crate::{Error, Finish, Notice, recorded_fault};
+use crate::{Error, Finish, recorded_fault};
 
+use stretch::Stretch;
 pub use trial::Tried;
 
 /// How much device memory a pack has.
@@ -53,41 +55,6 @@ pub struct Packed {
     pub mismatch: Option<String>,
 }
 
-/// The part of a trace that is packed.
-struct Stretch {
-    events: Range<Position>,
-    standing: Standing,
-    starts_recorded: bool,
-    /// Of the last launch.
-    finish: Finish,
-    fault: Option<Fault>,
-}
-
-impl Stretch {
-    fn launches(&self) -> Range<u64> {
-        self.events.start.launch..self.events.end.launch
-    }
-
-    fn last(&self) -> u64 {
-        self.events.end.launch - 1
-    }
-
-    fn failure(&self) -> Option<(u64, Finish)> {
-        (self.finish != Finish::Completed).then_some((self.last(), self.finish))
-    }
-
-    /// What is in force at its start, and then its events.
-    fn events<'a>(
-        &self,
-        trace: &'a Trace,
-    ) -> Result<impl Iterator<Item = Result<(Option<Position>, Event), Error>> + use<'a>, Error> {
-        let Range { start, end } = self.events;
-        let own = trace.lean_events(start.event).take((end.event - start.event) as usize);
-        let own = own.map(|item| Ok(item.map(|(at, event)| (Some(at), event))?));
-        Ok(trace.standing(start)?.into_iter().map(|event| Ok((None, event))).chain(own))
-    }
-}
-
 fn weaker(one: Standing, other: Standing) -> Standing {
     let doubt = |standing: &Standing| match standing {
         Standing::Recorded => 0,
@@ -118,7 +85,7 @@ impl Session {
             self.cut(&source, &plan, path)?;
             let mut pack = self.open_alike(path)?;
             if packed.memory != Extent::All {
-                let only = (stretch.launches().start == stretch.last()).then_some(stretch.last());
+                let only = (stretch.launches.end - stretch.launches.start == 1).then_some(stretch.last);
                 packed.mismatch = mismatch(&pack.replay(only)?, &stretch);
             }
             if packed.mismatch.is_some() && packed.memory == Extent::Touched && self.repeats(&stretch)? {
@@ -136,66 +103,6 @@ impl Session {
         self.qualify(crate::alone::replay_here(&self.trace)?)
     }
 
-    fn stretch(&mut self, launches: RangeInclusive<u64>) -> Result<Stretch, Error> {
-        let (first, mut last) = launches.into_inner();
-        let (start, _) = (self.position(first, false)?, self.position(last, false)?);
-        if first > last {
-            return Err(Error::NoSuchLaunch(format!("launch {first} comes after launch {last}")));
-        }
-        // A cut shows that all work before it succeeded.
-        let succeeded = self.trace.catalog().cuts.last().is_some_and(|cut| cut.at.launch > last);
-        let mut fault = if succeeded { None } else { self.fault()?.filter(|it| it.launch <= last) };
-        if let Some(faulty) = fault.as_ref().map(|it| it.launch).filter(|&launch| launch < last) {
-            if faulty < first {
-                let cause = format!("launch {faulty} faults first");
-                return Err(Error::Unreachable { wanted: first, cause });
-            }
-            (self.notify)(Notice::Warning(&format!("launch {faulty} faults, so none after it ran")));
-            last = faulty;
-        }
-        let events = start..self.end_of(last)?;
-        // Nothing need run, so a pack is cut again where its kernels cannot.
-        if let Some(pack) = self.trace.pack()?.filter(|_| succeeded || fault.is_some()) {
-            let finish = fault.as_ref().map_or(Finish::Completed, |it| Finish::Faulted(it.code));
-            let starts_recorded = pack.starts_recorded && first == self.trace.start().launch;
-            return Ok(Stretch { events, standing: pack.standing, starts_recorded, finish, fault });
-        }
-
-        // Replay starts again at each checkpoint, so each part is judged by its last launch.
-        let checkpoints =
-            self.trace.catalog().cuts.iter().filter(|cut| cut.checkpoint).map(|cut| cut.at.launch);
-        let ends: Vec<_> = checkpoints.filter(|next| (first + 1..=last).contains(next)).collect();
-        let mut standing = Standing::Verified;
-        for next in ends {
-            standing = weaker(standing, self.examine(next - 1)?.report.standing.clone());
-        }
-        let plain = self.examine(last)?;
-        let failure = plain.report.failure.filter(|&(launch, _)| launch == last);
-        if let (Finish::Faulted(code), None) = (plain.finish, &fault) {
-            fault = Some(self.blame(last, code)?);
-        }
-        Ok(Stretch {
-            events,
-            standing: weaker(standing, plain.report.standing.clone()),
-            starts_recorded: plain.starts_recorded && first == last,
-            finish: failure.map_or(Finish::Completed, |(_, finish)| finish),
-            fault,
-        })
-    }
-
-    /// The place after a launch, and after the conditional nodes that count as part of it.
-    fn end_of(&self, launch: u64) -> Result<Position, Error> {
-        let mut end = self.position(launch, true)?;
-        for item in self.trace.lean_events(end.event) {
-            match item? {
-                (_, Event::Launch(_)) => break,
-                (at, Event::Conditional { .. }) => end.event = at.event + 1,
-                _ => {}
-            }
-        }
-        Ok(end)
-    }
-
     /// For each history, the thread that must be in it if the block does not fit.
     fn threads_to_save(
         &mut self,
@@ -203,23 +110,23 @@ impl Session {
         packing: &Packing,
     ) -> Result<Vec<(u64, Dim3, Dim3)>, Error> {
         let offenders = stretch.fault.iter().flat_map(|fault| &fault.offenders);
-        let mut culprits: Vec<_> = offenders.map(|it| (stretch.last(), it.block, it.thread)).collect();
+        let mut culprits: Vec<_> = offenders.map(|it| (stretch.last, it.block, it.thread)).collect();
         let Some(chosen) = &packing.histories else {
             if stretch.finish == Finish::TimedOut {
-                let running = self.running(stretch.last())?.into_iter().flat_map(|hang| hang.running);
-                culprits.extend(running.map(|it| (stretch.last(), it.block, it.thread)));
+                let running = self.running(stretch.last)?.into_iter().flat_map(|hang| hang.running);
+                culprits.extend(running.map(|it| (stretch.last, it.block, it.thread)));
             }
             culprits.truncate(1);
             // With no fault to go to, the debugger opens in the first block.
             if stretch.fault.as_ref().is_none_or(|it| it.offenders.is_empty())
                 && culprits.iter().all(|it| it.1 != Dim3::default())
             {
-                culprits.push((stretch.last(), Dim3::default(), Dim3::default()));
+                culprits.push((stretch.last, Dim3::default(), Dim3::default()));
             }
             return Ok(culprits);
         };
         let thread = |&(launch, block): &(u64, Dim3)| {
-            if !stretch.launches().contains(&launch) {
+            if !stretch.launches.contains(&launch) {
                 return Err(Error::NoSuchLaunch(format!(
                     "launch {launch} is not among those that are packed"
                 )));
@@ -235,7 +142,7 @@ impl Session {
     /// Whether the last launch gives the same results twice, so that a pack can be held to them.
     fn repeats(&mut self, stretch: &Stretch) -> Result<bool, Error> {
         let (once, again) =
-            (self.examine(stretch.last())?, self.ask::<Examination>(&Request::Examine(stretch.last()))?);
+            (self.examine(stretch.last)?, self.ask::<Examination>(&Request::Examine(stretch.last))?);
         Ok(!matches!(stretch.standing, Standing::Diverged(_)) && once.after == again.after)
     }
 

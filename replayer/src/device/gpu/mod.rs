@@ -1,5 +1,6 @@
 //! The GPU as a device. All work goes on the default stream.
 
+mod bounds;
 mod conditions;
 mod hashing;
 mod memory;
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::{Description, Driver, Shape, Status};
-use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
+use rewarp_trace::{DeviceInfo, Dim3, Span, SpanSet, Trace};
 
 use super::{Call, Device, Finish, Objects};
 use crate::Error;
@@ -41,6 +42,7 @@ pub struct Gpu {
     /// Once the trace has mapped it.
     heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
+    bounds: Option<bounds::Bounds>,
 }
 
 /// The worker's settings for the driver. `cache` is where [`Modules`] finds the code that the driver compiles.
@@ -86,9 +88,15 @@ impl Gpu {
                 queue: queue::Queue::default(),
                 heap: None,
                 limits: BTreeMap::new(),
+                bounds: None,
             },
             DeviceInfo { name, sm, driver_version, multiprocessors, emulated: false },
         ))
+    }
+
+    /// From now on, compute-sanitizer reports a launch's accesses beside these.
+    pub fn tell_tool_of(&mut self, allocations: SpanSet) {
+        self.bounds = bounds::Bounds::of(allocations);
     }
 
     fn apply_limits(&mut self, call: &Call<'_>) -> Result<(), Error> {
@@ -226,8 +234,15 @@ impl Device for Gpu {
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         self.apply_limits(call)?;
-        let finish = run(self.driver, self.modules.plain(call)?, call)?;
-        self.queue.proven.insert(call.launch.kernel);
+        let module = self.modules.plain(call)?;
+        let Some(bounds) = &mut self.bounds else {
+            let finish = run(self.driver, module, call)?;
+            self.queue.proven.insert(call.launch.kernel);
+            return Ok(finish);
+        };
+        bounds.impose(self.memory.reserved_and_backed().1, memory::MAPPING_UNIT);
+        let finish = run(self.driver, module, call)?;
+        bounds.lift();
         Ok(finish)
     }
 

@@ -6,8 +6,8 @@ use std::path::Path;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::host::Host;
 use rewarp_trace::{
-    Caller, Concurrency, Data, Dim3, Event, Launch, Object, Pack, Position, Program, Rect, Span, SpanSet,
-    Trace, Writer, page,
+    Caller, Concurrency, Data, Dim3, Event, Launch, Object, Order, Origin, Pack, Position, Program, Rect,
+    Span, SpanSet, Trace, Writer, page,
 };
 
 use super::naming::Names;
@@ -34,6 +34,8 @@ struct Cutter<'a> {
     writer: Writer,
     /// In the pack, so far.
     mapped: SpanSet,
+    /// What was said of the next copy from the host.
+    queued: Option<Event>,
 }
 
 impl Session {
@@ -41,36 +43,41 @@ impl Session {
     pub(super) fn cut(&mut self, source: &Trace, plan: &Plan<'_>, path: &Path) -> Result<(), Error> {
         let (stretch, mut writer) = (plan.stretch, Writer::create(path)?);
         let names = Names::of(source, plan, &mut writer)?;
-        let mut cutter = Cutter { source, plan, names, writer, mapped: SpanSet::default() };
+        let mut cutter = Cutter { source, plan, names, writer, mapped: SpanSet::default(), queued: None };
         let mut setup = cutter.introduction();
-        for event in source.standing(stretch.events.start)? {
+        for event in stretch.setup.iter().cloned() {
             setup.extend(cutter.cut(event)?);
         }
-        cutter.writer.begin_at(stretch.events.start, &setup, &cutter.names.earlier_launches)?;
-        cutter.checkpoint(self, stretch.events.start)?;
+        let first = stretch.launches.start;
+        let start = Position { event: stretch.places.start.event.max(first), launch: first };
+        cutter.writer.begin_at(start, &setup, &cutter.names.earlier_launches)?;
+        cutter.checkpoint(self, stretch.places.start)?;
         let pack = cutter.description()?;
         let expects = plan.trial.is_none();
         cutter.writer.append(&Event::Pack(Box::new(pack)))?;
 
         cutter.add_host_memory()?;
-        cutter.add_output(0..stretch.events.start.event)?;
-        for item in stretch.events(source)? {
-            let (Some(at), event) = item? else { continue };
+        cutter.add_output(0..stretch.places.start.event)?;
+        stretch.earlier_nodes.iter().try_for_each(|node| cutter.writer.append(node))?;
+        for item in stretch.events(source) {
+            let (at, event) = item?;
             // With a checkpoint before it, a history's memory is read where no kernel can run.
             let is_stop = match &event {
-                Event::Launch(_) => plan.histories.iter().any(|&(launch, _)| launch == at.launch),
+                Event::Launch(_) => {
+                    !stretch.is_reordered && plan.histories.iter().any(|it| it.0 == at.launch)
+                }
                 Event::Cut(cut) => cut.checkpoint,
                 _ => false,
             };
-            if is_stop && expects && at != stretch.events.start {
+            if is_stop && expects && at != stretch.places.start {
                 cutter.checkpoint(self, at)?;
             }
-            cutter.cut(event)?.iter().try_for_each(|event| cutter.writer.append(event))?;
+            cutter.add(at, event)?;
         }
         if expects && stretch.finish == Finish::Completed {
-            cutter.checkpoint(self, stretch.events.end)?;
+            cutter.checkpoint(self, stretch.places.end)?;
         }
-        cutter.add_output(stretch.events.end.event..u64::MAX)?;
+        cutter.add_output(stretch.places.end.event..u64::MAX)?;
         let mut writer = cutter.writer;
         if plan.trial.is_none() && matches!(stretch.finish, Finish::Faulted(_)) {
             reported_error(source).iter().try_for_each(|error| writer.append(error))?;
@@ -105,7 +112,7 @@ impl Cutter<'_> {
     fn description(&self) -> Result<Pack, Error> {
         let (stretch, earlier) = (self.plan.stretch, self.source.pack()?);
         let mut left_out = earlier.as_ref().map(|pack| pack.left_out.clone()).unwrap_or_default();
-        for item in stretch.events(self.source)? {
+        for item in stretch.all_events(self.source) {
             if let (_, Event::Map { span, .. }) = item? {
                 self.plan.kept.missing(span).into_iter().for_each(|gap| left_out.insert(gap));
             }
@@ -144,10 +151,41 @@ impl Cutter<'_> {
         Ok(self.writer.add_cut(here, &spans, &hashes, Some(&chunks))?)
     }
 
+    fn add(&mut self, at: Position, event: Event) -> Result<(), Error> {
+        let (stream, queued) = match event {
+            Event::Concurrency(Concurrency::Queued { .. }) => {
+                self.queued = Some(event);
+                return Ok(());
+            }
+            Event::Write { origin: Origin::Copy(stream), .. } => (Some(stream), self.queued.take()),
+            Event::Launch(Launch { stream, .. })
+            | Event::Copy { stream, .. }
+            | Event::Fill { stream, .. }
+            | Event::Conditional { stream, .. } => (Some(stream), None),
+            Event::Read { stream, .. } => (stream, None),
+            _ => (None, None),
+        };
+        let is_awaited = matches!(event, Event::Write { .. } | Event::Read { .. }) && queued.is_none();
+        let parts = self.cut(event)?;
+        if let Some(stream) = stream.filter(|_| is_awaited && parts.is_empty()) {
+            self.writer.append(&Event::Order(Order::StreamFinished(stream)))?;
+        }
+        for part in &parts {
+            queued.iter().chain([part]).try_for_each(|event| self.writer.append(event))?;
+            // Its place stands in for its time, which gives replay the order that was found for the trace.
+            if let Some(stream) = stream.filter(|_| self.plan.stretch.is_reordered) {
+                let reached = Concurrency::Reached(vec![(0, Some(at.event.cast_signed()))]);
+                self.writer.append(&Event::Concurrency(Concurrency::Mark { stream, is_start: false }))?;
+                self.writer.append(&Event::Concurrency(reached))?;
+            }
+        }
+        Ok(())
+    }
+
     fn add_host_memory(&mut self) -> Result<(), Error> {
         let places = self.source.host_checkpoints().into_iter().enumerate();
         let earlier = places.filter(|(_, at)| {
-            self.plan.packing.host_memory && at.event <= self.plan.stretch.events.start.event
+            self.plan.packing.host_memory && at.event <= self.plan.stretch.places.start.event
         });
         let latest = earlier.max_by_key(|&(_, at)| at);
         Ok(latest.map_or(Ok(()), |(index, _)| self.writer.copy_host_checkpoint(self.source, index))?)
@@ -238,7 +276,14 @@ impl Cutter<'_> {
             | Event::Context(_)
             | Event::Share { .. }
             | Event::Exchange
-            | Event::Concurrency(Concurrency::Chaos(_))
+            | Event::Concurrency(
+                Concurrency::Chaos(_)
+                | Concurrency::Clear(_)
+                | Concurrency::Joined(_)
+                | Concurrency::Drained
+                | Concurrency::Node { .. }
+                | Concurrency::GraphEnd(_),
+            )
             | Event::Fence => vec![event],
             _ => Vec::new(),
         })

@@ -64,9 +64,9 @@ fn launches_before(source: &Trace, launch: u64) -> Result<Vec<u64>, Error> {
 impl Names {
     /// It stores the images and the sources.
     pub fn of(source: &Trace, plan: &Plan<'_>, writer: &mut Writer) -> Result<Names, Error> {
-        let (kernels, sites) = used(source, plan.stretch.events(source)?)?;
+        let (kernels, sites) = used(source, plan.stretch.all_events(source))?;
         let (catalog, mut names) = (source.catalog(), Names::default());
-        let earlier = launches_before(source, plan.stretch.launches().start)?;
+        let earlier = launches_before(source, plan.stretch.launches.start)?;
         let (mut modules, mut paths) = (HashMap::new(), BTreeSet::new());
         for &id in &kernels {
             let kernel = catalog.kernel(id);

@@ -184,13 +184,15 @@ impl Session {
             unmarked: Unmarked { anything: true, ..Unmarked::default() },
             ..Footprint::default()
         };
-        for item in stretch.events(source)?.take_while(|_| extent != Extent::All) {
+        for item in stretch.all_events(source).take_while(|_| extent != Extent::All) {
             match item? {
                 (Some(at), Event::Launch(launch)) => {
                     let faults =
                         matches!(stretch.failure(), Some((last, Finish::Faulted(_))) if last == at.launch);
                     let footprint = match self.footprint(at.launch, faults) {
                         Err(Error::NeedsPeer(_)) => unseen(),
+                        // It was called before the launch that fails, and had not run by then.
+                        Err(Error::Unreachable { .. }) if stretch.is_reordered => Footprint::default(),
                         Err(Error::Probes(cause)) => {
                             if unprobed.insert(launch.kernel) {
                                 let warning = format!(

@@ -100,7 +100,8 @@ impl Session {
     ) -> Result<Tried, Error> {
         let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launches)?);
         let replacement = self.replacement(&stretch, name, file)?;
-        let takes_all = source.pack()?.is_some() || stretch.launches().count() as u64 > MAX_SURVEYED;
+        let takes_all =
+            source.pack()?.is_some() || stretch.launches.end - stretch.launches.start > MAX_SURVEYED;
         let mut extent = if takes_all { Extent::All } else { Extent::Allocations };
         let packing = &Packing { all_architectures: true, environment: true, ..Packing::default() };
         let (mut trial, failure, stray) = loop {
@@ -130,7 +131,7 @@ impl Session {
             writer.save_fault(fault.insert(found))?;
             writer.flush()?;
         }
-        let (launches, recorded_failure) = (stretch.launches(), stretch.failure());
+        let (launches, recorded_failure) = (stretch.launches.clone(), stretch.failure());
         Ok(Tried { launches, standing: stretch.standing, recorded_failure, failure, fault, stray })
     }
 
@@ -169,7 +170,7 @@ impl Session {
             images_in(file).map_err(unreadable)?.into_iter().filter_map(|it| Candidate::read(it).transpose());
         let candidates = candidates.collect::<Result<Vec<_>, _>>().map_err(unreadable)?;
         let (catalog, (used, _)) =
-            (self.trace.catalog(), naming::used(&self.trace, stretch.events(&self.trace)?)?);
+            (self.trace.catalog(), naming::used(&self.trace, stretch.all_events(&self.trace))?);
         let mut kernels = BTreeMap::new();
         for &id in &used {
             let (kernel, signature) = (catalog.kernel(id), full_name(&catalog.kernel(id).name));
