@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ def pack_pytorch(check: Check) -> None:
     require(packed["bytes"] < 10 << 20, f"the pack has {packed['bytes']} bytes")
     require(packed["left_out_bytes"] > 1 << 30 and len(packed["discloses"]["images"]) == 1, f"{packed}")
     require(not packed["discloses"]["sources"], "a library kernel has no sources")
+    shutil.copy(check.bench.folder / "torch-pack.rwp", check.bench.folder / "logs")
     out = step_with_no_gpu(check, "torch-pack.rwp")
     require(f"launch {packed['first_launch']} " in out and "at::native::" in out, out[:1500])
     check.notes.append(f"{resident >> 20} MiB resident, a pack of {packed['bytes'] >> 10} KiB")
@@ -70,40 +72,74 @@ def pack_and_mend(check: Check) -> None:
     shutil.copy(check.bench.folder / name, check.bench.folder / "late.rwp")
     require(STOP in step_with_no_gpu(check, "late.rwp"), "it does not open at the fault")
 
+    with ThreadPoolExecutor() as pool:
+        for job in [pool.submit(part, check, name) for part in (mend, get_variables, sanitize)]:
+            job.result()
+    check.notes.append(f"a pack of {packed['bytes'] >> 10} KiB")
+
+
+def mend(check: Check, name: str) -> None:
     tried = json.loads(check.rewarp("replay", name, "--device", "gpu", "--image", mended(check), "--json").out)
     require(tried["failure"] is None and tried["recorded_failure"]["launch"] == 6273, f"{tried}")
     (change,) = tried["changes"]
     offset = int(change["address"], 16) - int(change["allocation"]["address"], 16)
     require((offset, change["recorded"], change["trial"]) == (4 * 2741, "0xbc000000", "0x427ff800"), f"{change}")
 
+
+def get_variables(check: Check, name: str) -> None:
     image = check.build(SOURCE, "-cubin", "-G", "NATIVE")
     session = check.rewarp("debug", name, "--image", image, "--batch", "-ex", "print cell").out
     require_in_order(session, "not the recorded run", STOP, "$1 = 4294967295")
-    check.notes.append(f"a pack of {packed['bytes'] >> 10} KiB")
 
 
-def under_tools(check: Check) -> None:
-    check.record(check.build(SOURCE, *OPTIMISED), status=1)
-    pack(check, "tools.rwp", "--launch", "6272..6273")
-    saved = check.rewarp("debug", "tools.rwp", "--batch").out
-    replay = [check.bench.rewarp, "replay"]
-
-    out = check.run("compute-sanitizer", *replay, "tools.rwp", "--launch", "6273", status=None).out
+def sanitize(check: Check, name: str) -> None:
+    saved, out = check.rewarp("debug", name, "--batch").out, under_sanitizer(check, name, "6273")
     require_in_order(out, "Invalid __global__ atomic of size 4", "bin_particles", f"{SOURCE}:34")
     require_in_order(out, "by thread (181,0,0) in block (10,0,0)", "is out of bounds")
-    (address,) = re.findall(r"(?:Address|Access to) (0x[0-9a-f]+) is out of bounds", out)
+    (address,) = re.findall(r"(0x[0-9a-f]+) is out of bounds", out)
     require(address in saved and out.count("Invalid __global__") == 1, f"{address} is not in:\n{saved}")
 
-    out = check.run("ncu", "--metrics", "launch__grid_size", *replay, check.trace, "--launch", "6272").out
-    profiled = re.findall(r'==PROF== Profiling "(\w+)', out)
-    require(profiled == ["advect"], f"ncu saw {profiled}")
 
+def under_sanitizer(check: Check, trace: str, launch: str) -> str:
+    return check.run("compute-sanitizer", check.bench.rewarp, "replay", trace, "--launch", launch, status=None).out
+
+
+def sanitizer_sees_overruns(check: Check) -> None:
+    check.record(check.build("overrun.cu", *OPTIMISED))
+    with ThreadPoolExecutor() as pool:
+        sound, bad = pool.map(lambda launch: under_sanitizer(check, check.trace, launch), "01")
+    require_in_order(sound, "verified: launch 0", "ERROR SUMMARY: 0 errors")
+    require_in_order(bad, "Invalid __global__ write of size 4", "overrun.cu:4", "by thread (25,0,0)")
+
+
+def one_launch_under_tools(check: Check) -> None:
+    check.record(check.build(SOURCE, *OPTIMISED), status=1)
+    replay: list[str | Path] = [check.bench.rewarp, "replay", check.trace, "--launch"]
     commands = ["set cuda break_on_launch application", "run", "continue"]
     flags = [word for command in commands for word in ("-ex", command)]
-    out = check.run("cuda-gdb", "-batch", *flags, "--args", *replay, check.trace, "--launch", "6273", status=None).out
+    with ThreadPoolExecutor() as pool:
+        profile = pool.submit(check.run, "ncu", "--metrics", "launch__grid_size", *replay, "6272")
+        out = check.run("cuda-gdb", "-batch", *flags, "--args", *replay, "6273", status=None).out
+    profiled = re.findall(r'==PROF== Profiling "(\w+)', profile.result().out)
+    require(profiled == ["advect"], f"ncu saw {profiled}")
     require_in_order(out, "bin_particles", "CUDA Exception: Warp Illegal Address", "block (10,0,0)")
     require("advect" not in out, "cuda-gdb saw another launch")
 
 
-CHECKS = {"pack-pytorch": pack_pytorch, "pack-and-mend": pack_and_mend, "replay-under-tools": under_tools}
-TRAPPING = ("pack-pytorch",)
+def pack_overtaking(check: Check) -> None:
+    """The reply ran before the encoding that was launched first, and so read a stale value."""
+    check.record(check.build("missing_stream_wait.cu", *OPTIMISED), "4", status=1)
+    name = "fixtures/missing_stream_wait-pack.rwp"
+    packed = pack(check, name, "--launch", "encode_request#96..build_reply#97", "--no-history")
+    require(packed["standing"] == "verified" and packed["mismatch"] is None, f"{packed}")
+    replayed = json.loads(check.rewarp("replay", name, "--device", "gpu", "--json").out)
+    require((replayed["standing"], replayed["launches"]) == ("verified", 4), f"{replayed}")
+
+
+CHECKS = {
+    "pack-pytorch": pack_pytorch,
+    "pack-and-mend": pack_and_mend,
+    "pack-overtaking": pack_overtaking,
+    "tools-overrun": sanitizer_sees_overruns,
+    "tools-one-launch": one_launch_under_tools,
+}

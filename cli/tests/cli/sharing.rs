@@ -32,7 +32,7 @@ impl Desk {
 
     /// With `run.rwp`.
     fn recording(source: &str, argument: &str) -> Desk {
-        let (desk, program) = (Desk::with(&[]), shared(source, DEBUG));
+        let (desk, program) = (Desk::with(&[]), crate::coverage::program(source));
         let run =
             run_on_cpu("record", |it| it.arg("-o").arg(desk.path("run.rwp")).arg(program).arg(argument));
         assert!(run.status.success(), "{run:#?}");
