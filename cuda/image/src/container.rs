@@ -64,6 +64,10 @@ pub fn all_code(image: &[u8]) -> Result<Vec<(u32, Code<'_>)>, Error> {
         return Ok(vec![(0, Code::Ptx(text(image)))]);
     }
     let mut entries = entries(image)?;
+    let packed = entries.iter().filter(|entry| entry.flags & (FLAG_LZ4 | FLAG_ZSTD) != 0);
+    if packed.map(|entry| entry.unpacked_len).sum::<usize>() > MAX_ENTRY_LEN {
+        return Err(Error::Fatbin("its entries are larger than 1 GiB together"));
+    }
     entries.sort_by_key(|entry| entry.sm);
     entries.iter().map(|entry| Ok((entry.sm, entry.code()?))).collect()
 }
