@@ -4,12 +4,10 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use rewarp_hostile::{TARGETS, Target};
+use rewarp_hostile::{Target, target};
 
-static TARGET: LazyLock<&Target> = LazyLock::new(|| {
-    let name = std::env::var("FUZZ_TARGET").expect("fuzz/run sets FUZZ_TARGET");
-    TARGETS.iter().find(|target| target.name == name).expect("there is no such target")
-});
+static TARGET: LazyLock<&Target> =
+    LazyLock::new(|| target(&std::env::var("FUZZ_TARGET").expect("fuzz/run sets FUZZ_TARGET")));
 
 fn write_seeds() {
     let corpus = std::env::var_os("FUZZ_CORPUS").expect("fuzz/run sets FUZZ_CORPUS");

@@ -54,7 +54,17 @@ fn forge(
 
 /// Half are cut short, and half have from one to three bits flipped.
 fn try_damaged_copies(name: &str, (launch, block): (u64, Dim3), copies: usize) {
-    let commands: [&[&str]; 5] = [&["info"], &["log"], &["replay"], STEPPING, &["log", "--json"]];
+    let commands: [&[&str]; 9] = [
+        &["info"],
+        &["log"],
+        &["log", "--json"],
+        &["replay"],
+        STEPPING,
+        &["explain"],
+        &["dump", "--launch", "0", "-o", "out.npz"],
+        &["pack", "--launch", "0", "-o", "out.rwp"],
+        &["report", "-o", "out.html"],
+    ];
     let folder = tempfile::tempdir().unwrap();
     let (path, bytes) = (folder.path().join("copy.rwp"), fs::read(fixture(name)).unwrap());
     fs::write(&path, &bytes).unwrap();
@@ -88,9 +98,12 @@ fn try_damaged_copies(name: &str, (launch, block): (u64, Dim3), copies: usize) {
             assert!(saved.is_none() || saved == capture, "copy {number}");
         }
 
-        let (run, expected) = (capped(commands[number % 5], &path), &expected[number % 5]);
-        let tells_why =
-            ["damaged", "not a rewarp trace", "trace format"].iter().any(|it| run.errors.contains(it));
+        let (run, expected) =
+            (capped(commands[number % commands.len()], &path), &expected[number % commands.len()]);
+        let page = folder.path().join("out.html");
+        let said = [&*run.errors, &run.out, &fs::read_to_string(&page).unwrap_or_default()].concat();
+        fs::write(page, "").unwrap();
+        let tells_why = ["damaged", "not a rewarp trace", "trace format"].iter().any(|it| said.contains(it));
         assert!(
             matches!(run.status.code(), Some(0 | 2)) && !run.errors.contains("panic"),
             "copy {number}: {run:?}"
@@ -176,7 +189,9 @@ fn text_from_a_trace_stays_text() {
         capture.history.code.instructions.iter_mut().for_each(|it| it.text += SPITE);
     });
     let listing = ["debug", "--batch", "-ex", "list", "-ex", "info cuda kernels"];
-    for command in [&["info"], &["log"], &["replay"], &["explain"], STEPPING, &listing[..]] {
+    let packing = ["pack", "--launch", "fault", "-o", "out.rwp"];
+    for command in [&["info"], &["log"], &["replay"], &["explain"], &["races"], STEPPING, &listing, &packing]
+    {
         let run = capped(command, &path);
         let all = run.out + &run.errors;
         assert!(all.contains("spite\\u{7}"), "{command:?}: {all}");
@@ -221,7 +236,13 @@ fn odd_paths_and_windows_line_ends_work_and_traces_are_private() {
     let run = rewarp(&["debug", "ein Lauf é.rwp", "--device", "cpu", "--batch", "-x", "étapes 1.gdb"]);
     assert!(run.status.success() && run.out.contains("$1 = 2\n"), "{run:?}");
     assert!(rewarp(&["info", "kept ß.rwp"]).out.contains("né ü"));
-    for name in ["ein Lauf é.rwp", "kept ß.rwp"] {
+    let outputs = [("pack", "p ø.rwp"), ("dump", "d ø.npz"), ("report", "r ø.html")];
+    for (command, name) in outputs {
+        let launch: &[_] = if command == "report" { &[] } else { &["--launch", "0"] };
+        let run = rewarp(&[&[command, "ein Lauf é.rwp", "--device", "cpu", "-o", name], launch].concat());
+        assert!(run.status.success(), "{run:?}");
+    }
+    for name in outputs.map(|(_, name)| name).into_iter().chain(["ein Lauf é.rwp", "kept ß.rwp"]) {
         assert_eq!(fs::metadata(folder.join(name)).unwrap().permissions().mode() & 0o777, 0o600);
     }
 }

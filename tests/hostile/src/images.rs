@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{self, DebugInfo, Type};
-use rewarp_image::{Code, all_code, code_for, ptx_for};
+use rewarp_image::{Code, all_code, code_for, images_in, narrowed, ptx_for};
 use rewarp_trace::Trace;
 
 use crate::fixture;
@@ -22,7 +22,7 @@ const FIXTURES: [&str; 7] = [
 const SAMPLES: usize = 64;
 
 pub fn fatbin(input: &[u8]) -> bool {
-    let _ = (code_for(input, 90), ptx_for(input, 80));
+    let _ = (code_for(input, 90), ptx_for(input, 80), narrowed(input, 90), images_in(input));
     all_code(input).is_ok()
 }
 

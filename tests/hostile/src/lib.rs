@@ -16,13 +16,17 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 5] = [
+static TARGETS: [Target; 5] = [
     Target { name: "trace", run: traces::run, seeds: traces::seeds },
     Target { name: "fatbin", run: images::fatbin, seeds: images::fatbin_seeds },
     Target { name: "cubin", run: images::cubin, seeds: images::cubin_seeds },
     Target { name: "ptx", run: images::ptx, seeds: images::ptx_seeds },
     Target { name: "expression", run: debugging::expression, seeds: debugging::expression_seeds },
 ];
+
+pub fn target(name: &str) -> &'static Target {
+    TARGETS.iter().find(|target| target.name == name).expect("there is no such target")
+}
 
 fn fixture(name: &str) -> PathBuf {
     rewarp_toolkit::workspace().join(format!("tests/fixtures/{name}.rwp"))

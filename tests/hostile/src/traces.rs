@@ -30,7 +30,7 @@ fn read_events(trace: &Trace) -> Result<(), Error> {
         let (_, mut event) = item?;
         precedence.follow(&event);
         match &event {
-            Event::Launch(launch) => drop(trace.catalog().kernel(launch.kernel)),
+            Event::Launch(launch) => _ = trace.catalog().kernel(launch.kernel),
             Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. } => {
                 let _ = (to.bounds(), to.contiguous(), to.rows().take(QUESTIONS).last());
             }
@@ -55,7 +55,9 @@ fn read_catalog(trace: &Trace) {
         rewarp_image::debug::short_name(&kernel.name);
         for (site, _) in catalog.sites.launches_of(id) {
             let site = catalog.sites.site(site);
-            site.native.iter().chain(&site.python).for_each(|&frame| drop(catalog.sites.frame(frame)));
+            for &frame in site.native.iter().chain(&site.python) {
+                catalog.sites.frame(frame);
+            }
         }
     }
 }
@@ -135,18 +137,20 @@ fn tail(trace: &Trace, path: &Path) -> Result<Writer, Error> {
     Ok(writer)
 }
 
-/// The golden encodings, which have each kind of event, one to a line.
+/// The golden encodings, which have each kind of event and a checkpoint of the host, one to a line.
 fn every_event(path: &Path) -> Result<Writer, Error> {
     let mut writer = Writer::create(path)?;
     for version in 1..=rewarp_trace::VERSION {
         let golden = rewarp_toolkit::workspace().join(format!("trace-format/tests/format-{version}.hex"));
-        for line in std::fs::read_to_string(golden).unwrap_or_default().lines() {
+        for line in std::fs::read_to_string(golden).unwrap().lines() {
             let byte = |at| u8::from_str_radix(line.get(at..at + 2)?, 16).ok();
             let bytes: Vec<_> = (0..).step_by(2).map_while(byte).collect();
             let mut rest = &bytes[..];
             if let (Ok(mut event), []) = (rewarp_trace::codec::decode::<Event>(&mut rest), rest) {
                 event.data_mut().into_iter().for_each(|data| *data = rewarp_trace::Data::Inline(vec![7; 8]));
                 writer.append(&event)?;
+            } else if let Ok(checkpoint) = rewarp_trace::codec::decode(&mut &bytes[..]) {
+                writer.add_host_checkpoint(writer.position(), &checkpoint)?;
             }
         }
     }

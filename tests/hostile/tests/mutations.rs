@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use rewarp_hostile::TARGETS;
+use rewarp_hostile::target;
 
 const CASES: u32 = 400;
 /// Lengths and counts that are too large, in binary and in text.
@@ -55,7 +55,7 @@ fn apply(bytes: &mut Vec<u8>, place: Index, change: Change) {
 }
 
 fn survives(name: &str) {
-    let target = TARGETS.iter().find(|target| target.name == name).unwrap();
+    let target = target(name);
     let seeds = (target.seeds)();
     assert!(seeds.iter().filter(|seed| (target.run)(seed)).count() > seeds.len() / 2);
 
@@ -74,13 +74,52 @@ fn survives(name: &str) {
     assert!((5..CASES).contains(&accepted.get()), "{} of {CASES} were accepted", accepted.get());
 }
 
+/// The command parses on its main thread, which has more stack than a test's.
+fn with_main_stack(test: fn()) {
+    std::thread::Builder::new().stack_size(8 << 20).spawn(test).unwrap().join().unwrap();
+}
+
 macro_rules! targets {
     ($($name:ident),*) => {$(
         #[test]
         fn $name() {
-            survives(stringify!($name));
+            with_main_stack(|| survives(stringify!($name)));
         }
     )*};
 }
 
 targets!(trace, fatbin, cubin, ptx, expression);
+
+/// Random changes are too short to overflow a stack, or to make a slow parser matter.
+#[test]
+fn deep_nesting_and_huge_counts() {
+    with_main_stack(nest_deeply);
+}
+
+fn nest_deeply() {
+    let deep =
+        |open: &str, core: &str, close: &str| [&open.repeat(50_000), core, &close.repeat(50_000)].concat();
+    let in_kernel = |body: String| format!(".entry k() {{ .reg .b32 r; {body} }}");
+    let refused = [
+        format!(".global .b32 x = {};", deep("(", "1", ")")),
+        format!(".global .b32 x = {};", deep("-", "1", "")),
+        format!(".global .b32 x = {};", deep("1 ? 1 : ", "1", "")),
+        format!(".global .b32 x{} = {};", deep("[1]", "", ""), deep("{", "1", "}")),
+        ".global .b8 x[2][1 << 40] = {{1}, {2}};".to_owned(),
+    ];
+    let others = [
+        in_kernel(deep("{", "ret;", "}")),
+        in_kernel(format!("mov.b32 r, {};", deep("{", "r", "}"))),
+        in_kernel(format!("ld.b32 r, {};", deep("[", "r", "]"))),
+        in_kernel(format!("call {};", deep("(", "r", ")"))),
+        in_kernel(".reg .b32 q<4000000000>; mov.b32 r, q3999999999;".to_owned()),
+        format!(".entry _Z1k{}() {{ ret; }}", deep("P", "i", "")),
+    ];
+    let ptx = |text: &String| (target("ptx").run)(format!(".version 8.0 .target sm_80 {text}").as_bytes());
+    assert_eq!(refused.iter().position(ptx), None);
+    assert!(others.iter().filter(|text| ptx(text)).count() > 0);
+
+    let casts = [format!("(int{})0", deep("*", "", "")), format!("(a{})0", deep("<a", "", ">"))];
+    let expressions = [deep("(", "1", ")"), deep("-", "1", ""), deep("(int)", "1", ""), deep("", "1", "+1")];
+    assert!(!expressions.iter().chain(&casts).any(|text| (target("expression").run)(text.as_bytes())));
+}
