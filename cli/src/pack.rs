@@ -38,6 +38,9 @@ pub struct Arguments {
     /// Also keep these
     #[arg(long, value_name = "PART", value_delimiter = ',')]
     with: Vec<Part>,
+    /// Leave these out too
+    #[arg(long, value_name = "PART", value_delimiter = ',')]
+    without: Vec<Usual>,
     #[arg(long)]
     json: bool,
 }
@@ -61,6 +64,13 @@ enum Part {
     Output,
     /// Code for other GPUs than the recorded one
     Architectures,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Usual {
+    Sources,
+    /// The host's stacks at the launches, and NVTX ranges
+    Stacks,
 }
 
 /// `L` or `L..L`, with both ends.
@@ -117,7 +127,7 @@ impl FromStr for Block {
 }
 
 pub fn run(
-    Arguments { replaying, launch, output, block, no_history, memory, with, json }: Arguments,
+    Arguments { replaying, launch, output, block, no_history, memory, with, without, json }: Arguments,
 ) -> Result {
     let mut session = replaying.open()?;
     let destination = Destination::new(&output, session.trace().path())?;
@@ -137,6 +147,8 @@ pub fn run(
     [packing.host_memory, packing.environment, packing.output, packing.all_architectures] =
         [Part::HostMemory, Part::Environment, Part::Output, Part::Architectures]
             .map(|part| with.contains(&part));
+    [packing.without_sources, packing.without_sites] =
+        [Usual::Sources, Usual::Stacks].map(|part| without.contains(&part));
     let packed = session.pack(range, &packing, &destination.partial())?;
     destination.finish()?;
 
@@ -144,6 +156,7 @@ pub fn run(
     let (first, end, bytes) =
         (pack.start().launch, pack.catalog().end.launch, pack.intact_bytes().len() as u64);
     let disclosure = disclosure::of(&pack)?.ok_or("the pack has been replaced")?;
+    let has_diverged = disclosure.json["standing"] == "diverged";
     let mut out = io::stdout().lock();
     if json {
         let histories = packed
@@ -173,5 +186,5 @@ pub fn run(
         rows.extend(disclosure.rows);
         writeln!(out, "{}", table(&rows))?;
     }
-    Ok(if packed.mismatch.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(if packed.mismatch.is_some() || has_diverged { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
 }

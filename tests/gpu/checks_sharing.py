@@ -45,11 +45,11 @@ def pack_pytorch(check: Check) -> None:
     printed = check.record("python3", "torch_bad_index.py", status=1).out
     resident = int(re.findall(r"(\d+) bytes resident", printed)[-1])
     require(resident > 1 << 30, f"only {resident} bytes were resident")
-    packed = pack(check, "torch-pack.rwp", "--launch", "fault")
+    packed = pack(check, "torch-pack.rwp", "--launch", "fault", "--without", "stacks")
     require(packed["bytes"] < 10 << 20, f"the pack has {packed['bytes']} bytes")
     require(packed["left_out_bytes"] > 1 << 30 and len(packed["discloses"]["images"]) == 1, f"{packed}")
     require(not packed["discloses"]["sources"], "a library kernel has no sources")
-    shutil.copy(check.bench.folder / "torch-pack.rwp", check.bench.folder / "logs")
+    shutil.copy(check.bench.folder / "torch-pack.rwp", check.bench.folder / "fixtures/torch_bad_index-pack.rwp")
     out = step_with_no_gpu(check, "torch-pack.rwp")
     require(f"launch {packed['first_launch']} " in out and "at::native::" in out, out[:1500])
     check.notes.append(f"{resident >> 20} MiB resident, a pack of {packed['bytes'] >> 10} KiB")
@@ -67,7 +67,7 @@ def pack_pytorch(check: Check) -> None:
 def pack_and_mend(check: Check) -> None:
     check.record(check.build(SOURCE, *OPTIMISED), status=1)
     name = "fixtures/illegal_access_late-pack.rwp"
-    packed = pack(check, name, "--launch", "6272..6273")
+    packed = pack(check, name, "--launch", "6272..6273", "--without", "stacks")
     require(packed["bytes"] < 200 << 10, f"the pack has {packed['bytes']} bytes")
     shutil.copy(check.bench.folder / name, check.bench.folder / "late.rwp")
     require(STOP in step_with_no_gpu(check, "late.rwp"), "it does not open at the fault")
@@ -130,7 +130,7 @@ def pack_overtaking(check: Check) -> None:
     """The reply ran before the encoding that was launched first, and so read a stale value."""
     check.record(check.build("missing_stream_wait.cu", *OPTIMISED), "4", status=1)
     name = "fixtures/missing_stream_wait-pack.rwp"
-    packed = pack(check, name, "--launch", "encode_request#96..build_reply#97", "--no-history")
+    packed = pack(check, name, "--launch", "encode_request#96..build_reply#97", "--without", "stacks")
     require(packed["standing"] == "verified" and packed["mismatch"] is None, f"{packed}")
     replayed = json.loads(check.rewarp("replay", name, "--device", "gpu", "--json").out)
     require((replayed["standing"], replayed["launches"]) == ("verified", 4), f"{replayed}")

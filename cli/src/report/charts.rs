@@ -239,7 +239,7 @@ fn heat_maps(buffer: &Buffer) -> Markup {
     let per_cell = elements.div_ceil(MAX_COLUMNS * MAX_ROWS).next_power_of_two();
     let cells = elements.div_ceil(per_cell);
     // Rows of a power of two line up with most arrays' rows.
-    let columns = (cells * 4).isqrt().next_power_of_two().min(128);
+    let columns = (cells * 2).isqrt().next_power_of_two().min(128);
     let scale =
         bounds(buffer.states.iter().flat_map(|it| numbers(&it.bytes, buffer.element))).unwrap_or_default();
     let grid = Grid { per_cell, columns, rows: cells.div_ceil(columns), scale };

@@ -284,7 +284,7 @@ pub fn draw(trace: &Trace, subject: Option<&Subject>) -> Result<Markup> {
     let legend: Markup =
         entries.iter().map(|(kind, text)| markup!("<li><i class=k{}></i>{}", kind, text)).collect();
     Ok(markup!(
-        "{}<ul class=legend>{}<li><b>▼</b> checkpoint<li>The axis counts launches, not time.</ul>{}",
+        "{}<ul class=legend>{}<li><b>▼</b> checkpoint</ul>{}",
         lanes.overview(trace, subject)?,
         legend,
         subject.map(|it| lanes.close_up(it)).unwrap_or_default()

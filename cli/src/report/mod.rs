@@ -65,8 +65,8 @@ impl Subject {
         let has_failed = blamed == Some(launch);
         let links = explained["origin"]["links"].as_array().into_iter().flatten();
         let global = links.clone().map(|link| &link["memory"]).filter(|memory| memory["space"] == "global");
-        let addresses = global
-            .chain([&explained["stored"]])
+        let addresses = std::iter::once(&explained["stored"])
+            .chain(global)
             .filter_map(|it| crate::dump::address(it["address"].as_str()?).ok());
         let index = |value: &Value| {
             let [x, y, z] = serde_json::from_value(value.clone()).ok()?;
@@ -133,7 +133,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     let trace = session.trace();
     let (headline, story) = story::tell(trace, &lines, &explained);
     let mut body = section("What happened", story);
-    body.push(section("Timeline", lanes::draw(trace, subject.as_ref())?));
+    body.push(section("Timeline, by launch", lanes::draw(trace, subject.as_ref())?));
     if let Some(subject) = &subject {
         let notes = notes.iter().map(|note| markup!("<p class=note>{}</p>", note));
         body.push(section(

@@ -18,12 +18,8 @@ pub fn tell(trace: &Trace, lines: &[String], explained: &Value) -> (String, Mark
     let taken = if lines.first().is_some_and(|it| it.ends_with('.')) { 1 } else { lines.len().min(2) };
     let (headline, rest) = lines.split_at(taken);
     let (summary, chains) = rest.split_at(rest.iter().position(String::is_empty).unwrap_or(rest.len()));
-    let body = markup!(
-        "<div class=story><div>{}</div>{}</div>{}",
-        paragraphs(summary),
-        sources(trace, explained),
-        paragraphs(chains)
-    );
+    let (summary, chains, sources) = (paragraphs(summary), paragraphs(chains), sources(trace, explained));
+    let body = markup!("{}<div class=story><div>{}</div>{}</div>", summary, chains, sources);
     (headline.join(" "), body)
 }
 
@@ -36,7 +32,7 @@ fn paragraphs(lines: &[String]) -> Markup {
             [code, actions].map(|lines| lines.iter().map(|line| markup!("<p>{}</p>", line.trim())).collect());
         match first.strip_prefix('#').and_then(|it| it.split_once(' ')) {
             Some((number, place)) => markup!(
-                "<div class=link><b>{}</b><div>{}<p class=place>{}</p></div><div class=code>{}</div></div>",
+                "<div class=link><b>{}</b><div>{}<p class=place>{}</p><div class=code>{}</div></div></div>",
                 number,
                 actions,
                 place.trim(),

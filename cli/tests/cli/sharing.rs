@@ -169,7 +169,9 @@ fn a_pack_has_what_its_launches_need_and_nothing_else() {
     let dumped = desk.json("dump small.rwp --launch 3 --after -o after.npz", 0);
     assert!(dumped["arrays"].as_array().unwrap().iter().all(|it| it["array_bytes"].as_u64() <= Some(4096)));
 
-    desk.run("pack small.rwp --launch step#2 -o smaller.rwp", 0);
+    let told =
+        &desk.json("pack small.rwp --launch step#2 --without sources,stacks -o smaller.rwp", 0)["discloses"];
+    assert_eq!((&told["sources"], &told["host_files"]), (&json!([]), &json!([])));
     assert_has(&desk.run("log smaller.rwp", 0).out, &["launch 3 step#2 "]);
     assert_has(&desk.run("replay smaller.rwp --launch 2", 2).errors, &["launch 2 is not in this pack"]);
 }

@@ -43,6 +43,9 @@ pub struct Packing {
     /// With the program's arguments.
     pub environment: bool,
     pub output: bool,
+    pub without_sources: bool,
+    /// Where on the host the launches came from, and their NVTX ranges.
+    pub without_sites: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -51,7 +54,7 @@ pub struct Packed {
     /// More than was asked for, if the pack did not replay with less.
     pub memory: Extent,
     pub histories: Vec<(u64, Dim3)>,
-    /// How the pack's own replay differs from the results that it expects.
+    /// How the pack's own replay differs from the results that it expects. A diverged trace's pack is not tried.
     pub mismatch: Option<String>,
 }
 
@@ -84,7 +87,7 @@ impl Session {
                 cutting::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
             self.cut(&source, &plan, path)?;
             let mut pack = self.open_alike(path)?;
-            if packed.memory != Extent::All {
+            if packed.memory != Extent::All && !matches!(stretch.standing, Standing::Diverged(_)) {
                 let only = (stretch.launches.end - stretch.launches.start == 1).then_some(stretch.last);
                 packed.mismatch = mismatch(&pack.replay(only)?, &stretch);
             }
@@ -143,7 +146,7 @@ impl Session {
     fn repeats(&mut self, stretch: &Stretch) -> Result<bool, Error> {
         let (once, again) =
             (self.examine(stretch.last)?, self.ask::<Examination>(&Request::Examine(stretch.last))?);
-        Ok(!matches!(stretch.standing, Standing::Diverged(_)) && once.after == again.after)
+        Ok(once.after == again.after)
     }
 
     /// Another trace, on the same device and with the same time limits.

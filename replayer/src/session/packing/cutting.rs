@@ -234,6 +234,7 @@ impl Cutter<'_> {
                 let kernel = self.names.kernels.get(&kernel);
                 Vec::from_iter(kernel.map(|&kernel| Event::KernelAttribute { kernel, attribute, value }))
             }
+            Event::Caller(_) if self.plan.packing.without_sites => Vec::new(),
             Event::Caller(Caller::At(site)) => {
                 vec![Event::Caller(Caller::At(site.and_then(|site| self.names.sites.get(&site).copied())))]
             }

@@ -90,11 +90,15 @@ impl Names {
             names.kernels.insert(id, new);
         }
         names.add_absent_kernels(source, &earlier);
-        for (path, text) in catalog.sources.iter().filter(|(path, _)| paths.contains(*path)) {
+        for (path, text) in
+            catalog.sources.iter().filter(|(path, _)| paths.contains(*path) && !plan.packing.without_sources)
+        {
             writer.copy_chunks(source, text.chunks())?;
             names.declarations.push(Event::Source { path: path.clone(), text: text.clone() });
         }
-        names.add_sites(source, sites);
+        if !plan.packing.without_sites {
+            names.add_sites(source, sites);
+        }
         Ok(names)
     }
 
