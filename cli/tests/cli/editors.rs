@@ -314,6 +314,21 @@ fn a_trace_with_no_fault_opens_at_the_first_breakpoint_with_its_own_source() {
 }
 
 #[test]
+fn a_long_search_is_paused_and_the_session_goes_on() {
+    let mut editor = Editor::launch(&format!("{PARTICLES}-debug"), json!({ "launch": 0, "device": "cpu" }));
+    let path = format!("/elsewhere/{PARTICLES}.cu");
+    editor.break_at(&path, json!([{ "line": 27, "condition": "x > 1000" }]));
+    assert_eq!(editor.go("configurationDone"), "entry 24");
+    editor.ask("continue", json!({ "threadId": 1 }));
+    assert!(editor.go("pause").starts_with("pause"));
+
+    editor.break_at(&path, json!([{ "line": 27, "condition": "i == 700", "hitCondition": "2" }]));
+    assert_eq!(editor.go("restart"), "breakpoint 27");
+    named(&json!(editor.stack(editor.thread.clone())), "launch 2 advect#1 block (2,0,0)");
+    editor.finish();
+}
+
+#[test]
 fn mistakes_are_answered_and_the_session_goes_on() {
     let mut editor = Editor::start();
     assert!(editor.refusal("threads", json!({})).contains("launch"));
