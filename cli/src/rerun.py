@@ -8,6 +8,7 @@ import gdb  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
 # The toolkit's wrappers, and what nvcc generates around a launch.
 TOOLKIT = re.compile(r"(__wrapper)?__device_stub_|(__)?cuda[A-Z]|cu[A-Z]")
+TRAP = b"\xcc"
 
 
 def is_the_programs(frame: Any) -> bool:
@@ -18,10 +19,10 @@ def is_the_programs(frame: Any) -> bool:
     return frame.find_sal().symtab is not None and not is_kernel and not TOOLKIT.match(name)
 
 
-def select_caller(event: Any) -> None:
+def select_caller(_event: Any) -> None:
     frame = gdb.newest_frame()
     is_in_shim = (gdb.solib_name(frame.pc()) or "").endswith("/librewarp-shim.so")
-    if is_in_shim and getattr(event, "stop_signal", None) == "SIGTRAP":
+    if is_in_shim and bytes(gdb.selected_inferior().read_memory(frame.pc() - 1, 1)) == TRAP:
         while frame is not None and not is_the_programs(frame):
             frame = frame.older()
         if frame is not None:
