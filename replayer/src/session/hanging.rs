@@ -30,11 +30,15 @@ impl Session {
     /// The launch that was still running when the recording ended, if replay cannot finish it either.
     pub fn hang(&mut self) -> Result<Option<Hang>, Error> {
         if self.hang.is_none() {
+            // A fault or a history that was saved is seen with no device; but a pack of a hang has nothing else to show.
+            let is_pack_of_hang = self.trace.pack()?.is_some() && self.trace.saved_fault()?.is_none();
             let failure = match first_unfinished(&self.trace)? {
-                Some(_) if self.trace.saved_captures() == 0 => match self.ask(&Request::RunTail) {
-                    Err(Error::NeedsGpu(_)) => None,
-                    answer => answer?,
-                },
+                Some(_) if self.trace.saved_captures() == 0 || is_pack_of_hang => {
+                    match self.ask(&Request::RunTail) {
+                        Err(Error::NeedsGpu(_)) => None,
+                        answer => answer?,
+                    }
+                }
                 _ => None,
             };
             let stuck = failure.filter(|&(_, finish): &(u64, Finish)| is_hang(finish));
