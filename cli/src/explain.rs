@@ -1,5 +1,7 @@
 //! `rewarp explain`
 
+mod racing;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -17,7 +19,7 @@ use crate::origins::{
 };
 use crate::session::Replaying;
 use crate::sites::Follower;
-use crate::text::{count, ending, plain};
+use crate::text::{count, ending, plain, tell};
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
@@ -61,6 +63,15 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         }
         _ => None,
     };
+    let suspicion = match &explanation {
+        Explanation::FaultNotRepeated(_) | Explanation::Nan(Finding { first: None, .. }) => {
+            racing::Suspicion::of(&mut session)
+        }
+        _ => Ok(None),
+    };
+    let suspicion = suspicion
+        .inspect_err(|error| tell(&format!("races were not looked for: {error}")))
+        .unwrap_or_default();
     let trace = &Trace::open(session.trace().path())?;
     let variables = place
         .filter(|it| it.line.is_some())
@@ -76,11 +87,18 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         Explanation::Fault(faulted) => page.fault(&faulted)?,
         Explanation::Hang(hung) => page.hang(&hung)?,
         Explanation::Nan(finding) => page.nan(&finding)?,
+        Explanation::FaultNotRepeated(code)
+            if suspicion.as_ref().is_some_and(racing::Suspicion::has_races) =>
+        {
+            page.say(format!("The program met {}, but replay does not.", describe_code(code)));
+            page.json["error"] = describe_code(code).into();
+        }
         Explanation::FaultNotRepeated(code) => {
             let error = describe_code(code);
             return Err(format!("the program met {error}, but replay does not; it may depend on timing, which `rewarp replay` can show").into());
         }
     }
+    suspicion.iter().for_each(|suspicion| page.races(suspicion));
     Ok((page.lines, page.json))
 }
 
