@@ -94,8 +94,8 @@ def narrow(check: Check) -> None:
         caught = report["caught"]
         require(caught["saved"] and not caught["is_recorded_outcome"], f"{caught}")
         require({caught["place"]["line"]} == lines_with(check, source, mark), f"{caught}")
-    out = check.debug(["print handed", "launch 1", "print index"], "--launch", "0")
-    require_in_order(out, "not the recorded outcome", "= 0", "illegal", f"= {1 << 36}")
+    out = check.debug(["print handed", "launch 1", "print rounds"], "--launch", "0")
+    require_in_order(out, "not the recorded outcome", "= 0", "illegal", "// FAULT", "= 300")
     check.notes.append(f"caught in {', '.join(str(report['runs']) for report in shaken)} runs")
 
 

@@ -132,8 +132,13 @@ fn chaos_loses_races_that_a_plain_run_wins() {
         assert_eq!(caught["place"]["line"], line_with(name, mark), "{caught}");
         assert_eq!(caught["fault"].is_null(), launch != "1", "{caught}");
     }
-    let out = case.debug(&["--launch", "0"], &["print handed", "launch 1", "print index"]);
-    assert!(out.contains("$1 = 0\n") && out.contains(&format!("$2 = {}\n", 1_u64 << 36)), "{out}");
+    let out = case.debug(&["--launch", "0"], &["print handed", "launch 1", "print rounds"]);
+    assert!(
+        out.contains("$1 = 0\n")
+            && out.contains("illegal memory access")
+            && out.contains("// FAULT\n$2 = 3\n"),
+        "{out}"
+    );
     let out = case.debug(&["--launch", "3", "--chaos"], &[]);
     assert!(out.contains("ended as a plain run does in each of 200 shaken runs"), "{out}");
     assert_eq!(case.text("replay", &["--chaos"], 2), "");

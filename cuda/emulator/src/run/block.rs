@@ -37,6 +37,11 @@ pub struct Block {
     barriers: [Barrier; 16],
     /// `None` with seed 0.
     random: Option<u64>,
+    /// With a seed: the warps that run an instruction a turn while others can run, and the slices that it lets pass.
+    slow: u32,
+    naps: u32,
+    /// It has waited for something outside. It then yields only to wait, so that the grid can tell when all do.
+    has_waited: bool,
 }
 
 /// How a block's time on the core ended.
@@ -69,7 +74,7 @@ impl Block {
         let first = |count: u32| u32::MAX >> (32 - count.min(32));
         let count = threads.div_ceil(LANES as u32);
         let mut seed = job.options.seed;
-        Block {
+        let mut block = Block {
             memory: BlockMemory { index, rank, shared, log, is_observed, watched: None },
             warps: (0..count)
                 .map(|warp| Warp::new(warp, first(threads - warp * LANES as u32), job.program.stack_start))
@@ -78,29 +83,48 @@ impl Block {
             runnable: first(count),
             barriers: Default::default(),
             random: (seed != 0).then(|| next_random(&mut seed) ^ rank.wrapping_mul(0xd134_2543_de82_ef95)),
-        }
+            slow: 0,
+            naps: 0,
+            has_waited: false,
+        };
+        block.change_pace();
+        block
+    }
+
+    /// Short turns alone would keep all warps and blocks about level.
+    fn change_pace(&mut self) {
+        let Some(bits) = self.random.as_mut().map(next_random) else { return };
+        self.slow = if bits & 1 == 0 { (bits >> 32) as u32 } else { 0 };
+        self.naps = if bits & 2 == 0 { 1 << ((bits >> 2) % 9) } else { 0 };
     }
 
     /// Runs until the block ends or should let another run. A warp that would fault is held for good.
     pub fn run(&mut self, context: &mut Context, offenders: &mut Vec<Offender>) -> Result<Slice, Stop> {
+        if self.naps > 0 {
+            self.naps -= 1;
+            return Ok(Slice::Busy);
+        }
         mem::swap(&mut self.memory, &mut context.block);
         let slice = self.rounds(context, offenders);
+        self.has_waited |= matches!(slice, Ok(Slice::Waiting(_)));
         mem::swap(&mut self.memory, &mut context.block);
         slice
     }
 
     fn rounds(&mut self, context: &mut Context, offenders: &mut Vec<Offender>) -> Result<Slice, Stop> {
-        let (began, mut signs, mut idle_rounds) = (context.tally.steps, 0, 0);
+        let (began, mut signs, mut idle_rounds, mut spun) = (context.tally.steps, 0, 0, 0);
         while self.runnable != 0 {
             let (mut seen, mut all_spun) = (0, true);
             let (order, count) = self.order();
             for &warp in &order[..count] {
                 context.check_time(false)?;
+                let is_slow = self.slow >> warp & 1 != 0 && self.runnable & !self.slow & !spun != 0;
                 let quantum = self.random.as_mut().map_or(QUANTUM, |state| {
                     let bits = next_random(state);
-                    1 + (bits >> 8) % (4 << (bits % 10))
+                    if is_slow { 1 } else { 1 + (bits >> 8) % (4 << (bits % 10)) }
                 });
-                all_spun &= self.turn(context, warp.into(), quantum, &mut seen, offenders)?;
+                let has_spun = self.turn(context, warp.into(), quantum, &mut seen, offenders)?;
+                (all_spun, spun) = (all_spun && has_spun, spun | u32::from(has_spun) << warp);
             }
             if context.overlay.as_ref().is_some_and(|overlay| overlay.is_full()) {
                 return Err(Stop::OutOfTurn);
@@ -117,8 +141,13 @@ impl Block {
                 });
             }
             // One that may be waiting runs on until that is known, since only then do further blocks begin.
-            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0;
-            if may_yield && self.random.as_mut().is_some_and(|state| next_random(state).is_multiple_of(2)) {
+            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0 && !self.has_waited;
+            if let Some(bits) = self.random.as_mut().filter(|_| may_yield).map(next_random)
+                && bits.is_multiple_of(2)
+            {
+                if bits.is_multiple_of(64) {
+                    self.change_pace();
+                }
                 return Ok(Slice::Busy);
             }
         }

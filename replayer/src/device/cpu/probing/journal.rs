@@ -13,6 +13,11 @@ use crate::device::{Call, Finish, Probing};
 
 /// Above all global addresses.
 const SHARED_WINDOW: u64 = 1 << 62;
+/// A loop may have been unrolled.
+const KEPT_POLLS: usize = 16;
+
+/// Each with its lane.
+type Accesses = Vec<(AccessKind, u32, Entry)>;
 
 struct Keeper<'a> {
     code: &'a Code,
@@ -25,10 +30,30 @@ struct Keeper<'a> {
 
 struct Pages {
     journal: Journal,
-    /// The accesses of the instruction under way, each with its lane.
-    pending: Vec<(AccessKind, u32, Entry)>,
-    /// Those of the latest instruction that was entered, with it and its warp. A poll that finds the same is not.
-    latest: ([u32; 3], Vec<(AccessKind, u32, Entry)>),
+    /// Of the instruction under way.
+    pending: Accesses,
+    /// The block and first thread that were last entered, and their latest instructions that may be polls. One that
+    /// finds the same again, with nothing else in between, is not entered.
+    poller: (u64, Option<u32>),
+    polls: Vec<(u32, Accesses)>,
+}
+
+impl Pages {
+    fn is_repeat(&mut self, sight: &Sight<'_>) -> bool {
+        let poller = (sight.block(), sight.threads().next());
+        let may_poll = !self.pending.is_empty() && self.pending.iter().all(|it| it.0 != AccessKind::Store);
+        if std::mem::replace(&mut self.poller, poller) != poller
+            || !may_poll
+            || self.polls.len() == KEPT_POLLS
+        {
+            self.polls.clear();
+        }
+        let is_known = self.polls.iter().any(|poll| (poll.0, &poll.1) == (sight.instruction, &self.pending));
+        if may_poll && !is_known {
+            self.polls.push((sight.instruction, self.pending.clone()));
+        }
+        is_known
+    }
 }
 
 pub fn keep(cpu: &mut Cpu, call: &Call<'_>, coverage: Coverage) -> Result<(Journal, Finish), Error> {
@@ -43,7 +68,8 @@ pub fn keep(cpu: &mut Cpu, call: &Call<'_>, coverage: Coverage) -> Result<(Journ
     let pages = Mutex::new(Pages {
         journal: Journal::of_ptx(acts, SHARED_WINDOW),
         pending: Vec::new(),
-        latest: Default::default(),
+        poller: (0, None),
+        polls: Vec::new(),
     });
     let keeper = Keeper { code, coverage, deeds, pages, is_full: AtomicBool::new(false) };
     let options = Options { observer: Some(&keeper), cancel: Some(&keeper.is_full), ..Options::default() };
@@ -119,17 +145,8 @@ impl Observer for Keeper<'_> {
             return;
         }
         let pages = &mut *self.pages.lock().expect(NO_PANIC);
-        if sight.phase == Phase::After {
-            let who = [sight.instruction, sight.block() as u32, sight.threads().next().unwrap_or(0)];
-            let may_poll = pages.pending.iter().all(|it| it.0 != AccessKind::Store);
-            if may_poll
-                && !pages.pending.is_empty()
-                && (who, &pages.pending) == (pages.latest.0, &pages.latest.1)
-            {
-                return;
-            }
-            pages.latest.0 = who;
-            pages.latest.1.clone_from(&pages.pending);
+        if sight.phase == Phase::After && sight.lanes() != 0 && pages.is_repeat(sight) {
+            return;
         }
         for &(act, deed) in &self.deeds[sight.instruction as usize] {
             match (sight.phase, deed) {
