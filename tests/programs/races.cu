@@ -23,6 +23,12 @@ KERNEL racy_lanes(int *out) {
     out[threadIdx.x] = tile[threadIdx.x ^ 1];  // racy_lanes
 }
 
+KERNEL racy_volatile(int *out) {
+    __shared__ volatile int tile[64];
+    tile[threadIdx.x] = threadIdx.x;            // racy_volatile
+    out[threadIdx.x] = tile[63 - threadIdx.x];  // racy_volatile
+}
+
 KERNEL sound_lanes(int *out) {
     __shared__ int tile[32];
     tile[threadIdx.x] = threadIdx.x;
@@ -223,7 +229,8 @@ int main() {
         {sound_named_barrier, 1, 96}, {racy_named_barrier, 1, 96}, {sound_atomics, 3, 64}, {racy_atomic, 2, 32},
         {racy_scope, 2, 1}, {sound_last_block, 12, 64}, {racy_no_fence, 2, 1}, {sound_polling, 10, 64},
         {sound_acquire, 10, 1}, {sound_lock, 3, 34}, {sound_shared_flag, 1, 64}, {sound_grid, 10, 64},
-        {sound_copy, 1, 64}, {racy_copy, 1, 64}, {sound_mbarrier, 1, 64}, {racy_bulk, 1, 64}, {racy_sum, 1, 64}};
+        {sound_copy, 1, 64}, {racy_copy, 1, 64}, {sound_mbarrier, 1, 64}, {racy_bulk, 1, 64}, {racy_sum, 1, 64},
+        {racy_volatile, 1, 64}};
     int *out;
     cudaMalloc(&out, 8192);
     void *arguments[] = {&out};

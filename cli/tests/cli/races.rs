@@ -72,7 +72,7 @@ fn each_kind_of_race_is_found_and_each_kind_of_ordering_is_honoured() {
     let names = text.split("KERNEL ").filter_map(|rest| rest.split_once('(')).map(|(name, _)| name);
     let racy = names.filter(|name| name.starts_with("racy_"));
     let marked: BTreeSet<_> = racy.map(|name| (format!("{name}#0"), lines_with("races.cu", name))).collect();
-    assert_eq!(marked.len(), 9);
+    assert_eq!(marked.len(), 10);
     for (flags, options) in [(DEBUG, &[][..]), (OPTIMISED, &[]), (OPTIMISED, &["--chaos=5"])] {
         let case = Case::of(options, &shared("races.cu", flags), &[]);
         assert_eq!(case.out, "cudaSuccess\n");

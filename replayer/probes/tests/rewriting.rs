@@ -5,9 +5,12 @@ use std::path::Path;
 use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
-use rewarp_probes::{Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word};
+use rewarp_probes::journal::{Coverage, Deed, Keeper, Manner};
+use rewarp_probes::{
+    Addition, Delays, Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word,
+};
 use rewarp_toolkit::{build, build_text, fetch_wheels, program, tool};
-use rewarp_trace::history::{Form, Windows};
+use rewarp_trace::history::{AccessKind, Form, Windows};
 use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
 
 const KERNEL: &str = "everything";
@@ -353,5 +356,52 @@ fn a_cubin_from_cuda_12_is_probed_too() {
             2,
             "one in each copy"
         );
+    }
+}
+
+const EVERY_BLOCK: Coverage = Coverage { head: 0, tail: 0, shared: true, slots: 1 << 10 };
+
+#[test]
+fn journals_and_delays_are_valid_code() {
+    for (sm, _, cubin) in builds() {
+        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let (grid, plan) = (Dim3::new(3, 2, 1), Plan { log: None, ..plan(false) });
+        let keeper = Keeper::new(&kernel, EVERY_BLOCK, grid, 0x2a00_0000_0000).unwrap();
+        let additions = [
+            (Addition::Journal(&keeper), "POPC"),
+            (Addition::Delays(Delays { seed: 1, grid }), "SR_CLOCKLO"),
+        ];
+        for (addition, mark) in additions {
+            let probed = kernel.probe_with(Task::Log, addition, &recorded(&cubin), &plan).unwrap();
+            assert!(disassemble(&probed, sm).values().any(|text| text.contains(mark)), "sm_{sm}: {mark}");
+        }
+    }
+}
+
+#[test]
+fn the_ordering_in_machine_code_is_recognised() {
+    let cubin = std::fs::read(build(&program("races.cu"), &["-cubin", "-O2", "-arch=sm_90"])).unwrap();
+    let access = |kind, space, manner| Deed::Access { kind, space: Some(space), manner };
+    let (shared, global) = (rewarp_trace::history::Space::Shared, rewarp_trace::history::Space::Global);
+    let expected = [
+        ("sound_lanes", vec![Deed::Meet, Deed::Gather, Deed::Part]),
+        ("sound_named_barrier", [false, true].map(|waits| Deed::Arrive { waits, is_whole: false }).into()),
+        (
+            "sound_polling",
+            vec![Deed::Fence { is_wide: true }, access(AccessKind::Load, global, Manner::Volatile)],
+        ),
+        (
+            "sound_shared_flag",
+            vec![Deed::Fence { is_wide: false }, Deed::Arrive { waits: true, is_whole: true }],
+        ),
+        ("sound_copy", vec![access(AccessKind::Store, shared, Manner::Copy), Deed::Commit, Deed::Drain(1)]),
+        ("sound_mbarrier", vec![access(AccessKind::Store, shared, Manner::Bulk), Deed::Await]),
+        ("racy_scope", vec![access(AccessKind::Atomic, global, Manner::Narrow)]),
+    ];
+    for (name, deeds) in expected {
+        let kernel = Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let keeper = Keeper::new(&kernel, EVERY_BLOCK, Dim3::new(1, 1, 1), 0).unwrap();
+        let acts = keeper.finish(0, |_, len| Ok::<_, ()>(vec![0; len as usize])).unwrap().acts;
+        assert!(deeds.iter().all(|&deed| acts.iter().any(|act| act.deed == deed)), "{name}: {acts:?}");
     }
 }

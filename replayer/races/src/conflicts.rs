@@ -172,7 +172,8 @@ impl Examiner<'_> {
 
     fn access(&mut self, warp: u32, record: &Record<'_>, now: u32, how: (AccessKind, Option<Space>, Manner)) {
         let ((kind, space, manner), journal) = (how, self.journal);
-        let is_strong = matches!(manner, Manner::Strong | Manner::Narrow | Manner::Swap);
+        let is_strong = matches!(manner, Manner::Volatile | Manner::Strong | Manner::Narrow | Manner::Swap);
+        let is_guess = self.guesses.contains(&record.act);
         // Machine code does not say which shared accesses are volatile. The first store after a fence is taken for
         // one, and so is any load of what that stored.
         let follows_fence = kind != AccessKind::Load
@@ -190,7 +191,7 @@ impl Examiner<'_> {
             value: 0,
             bytes: 0,
             kind,
-            manner: if self.guesses.contains(&record.act) { Manner::Strong } else { manner },
+            manner,
             is_flag: false,
             is_agreed: false,
         };
@@ -200,6 +201,15 @@ impl Examiner<'_> {
                 _ => self.locate(record.block, journal.whereabouts(space, entry.address)),
             };
             touch.is_flag = follows_fence && owner.is_some() && !touch.is_copy();
+            // In shared memory, volatile marks data as often as flags. A flag comes after a fence.
+            let is_data = kind == AccessKind::Store
+                && owner.is_some()
+                && !self.ordering.warps[warp as usize].has_fenced();
+            touch.manner = match manner {
+                Manner::Volatile if is_data => Manner::Plain,
+                _ if is_guess || manner == Manner::Volatile => Manner::Strong,
+                _ => manner,
+            };
             (touch.lanes, touch.value) = (1 << lane, entry.value);
             for (word, bytes) in words_of(address, entry.len) {
                 if owner.is_some() || self.contested.has(word) {

@@ -102,6 +102,10 @@ impl Warp {
         self.drains.get(self.drains.partition_point(|&(closed, _)| closed < time)).map(|&(_, at)| at)
     }
 
+    pub fn has_fenced(&self) -> bool {
+        self.fence.is_some()
+    }
+
     pub fn has_seen(&self, block: u32, agent: usize, time: u32) -> bool {
         self.knowledge.seen.time(block, agent) >= time
     }

@@ -18,6 +18,7 @@ const EXTRA_LAUNCHES: u64 = 100;
 const EXTRA_SLOTS: u64 = 1 << 23;
 /// The journals of so many launches are gone through at once.
 const OPEN_INQUIRIES: usize = 4;
+const EVENTS_BETWEEN_CLOCKS: u64 = 1 << 16;
 /// Kernels are disassembled this many at a time.
 const LISTED_TOGETHER: usize = 48;
 pub const USUAL_TIME: Duration = Duration::from_secs(120);
@@ -72,7 +73,8 @@ impl Survey<'_> {
             }
             self.examine(batch.iter().map(|&(launch, _)| launch), u64::MAX)?;
         }
-        let fault = self.session.fault()?.map(|fault| fault.launch);
+        // If the fault is out of reach, its kernel's other launches have said why.
+        let fault = self.session.fault().unwrap_or_default().map(|fault| fault.launch);
         self.examine(fault, u64::MAX)?;
         let count = all.end - all.start;
         if extent == Extent::All {
@@ -110,11 +112,22 @@ impl Survey<'_> {
     }
 
     /// Each kernel's first launch in each of its first shapes, and its last launch.
-    fn landmarks(&self) -> Result<(Vec<(u64, KernelId)>, BTreeSet<u64>)> {
+    fn landmarks(&mut self) -> Result<(Vec<(u64, KernelId)>, BTreeSet<u64>)> {
+        let halfway = Instant::now() + self.deadline.saturating_duration_since(Instant::now()) / 2;
         let (trace, mut firsts) = (self.session.trace(), Vec::new());
         let mut kernels = HashMap::<_, (Vec<_>, u64)>::new();
+        let mut has_conditionals = false;
         for item in trace.lean_events(trace.start().event) {
-            let (at, Event::Launch(launch)) = item? else { continue };
+            let (at, event) = item?;
+            if at.event.is_multiple_of(EVENTS_BETWEEN_CLOCKS) && Instant::now() > halfway {
+                self.report.unexamined.push(format!(
+                    "Time ran out before the trace was read past launch {}. See --time.",
+                    at.launch
+                ));
+                break;
+            }
+            has_conditionals |= matches!(event, Event::Conditional { .. });
+            let Event::Launch(launch) = event else { continue };
             let (shapes, last) = kernels.entry(launch.kernel).or_default();
             let shape = (launch.grid, launch.block, launch.shared_bytes);
             if shapes.len() < SHAPES_A_KERNEL && !shapes.contains(&shape) {
@@ -123,6 +136,9 @@ impl Survey<'_> {
             }
             *last = at.launch;
         }
+        self.report.unexamined.extend(
+            has_conditionals.then(|| "Kernels in the conditional nodes of graphs were not examined.".into()),
+        );
         Ok((firsts, kernels.into_values().map(|(_, last)| last).collect()))
     }
 
@@ -149,7 +165,10 @@ impl Survey<'_> {
                     self.report.limit(launch, format!("it and later ones are out of reach: {cause}"));
                 }
                 Err(Error::Replay(
-                    error @ (Replay::NeedsGpu(_) | Replay::NeedsPeer(_) | Replay::Probes(_)),
+                    error @ (Replay::NeedsGpu(_)
+                    | Replay::NeedsPeer(_)
+                    | Replay::Probes(_)
+                    | Replay::Device(_)),
                 )) => {
                     let cause = match error {
                         Replay::NeedsPeer(_) => "it may wait for another process or device".to_owned(),

@@ -113,10 +113,11 @@ fn of_access(effect: &Effect, access: &Access) -> Vec<Duty> {
         AccessKind::Atomic if effect.has("SM") || effect.has("CTA") => Manner::Narrow,
         AccessKind::Atomic if effect.has("CAS") || effect.has("CAST") => Manner::Swap,
         AccessKind::Atomic => Manner::Strong,
+        _ if !is_copy && effect.has("STRONG") && effect.has("SYS") => Manner::Volatile,
         _ if !is_copy && (effect.has("STRONG") || effect.has("MMIO")) => Manner::Strong,
         _ => Manner::Plain,
     };
-    let may_poll = !is_copy && (manner == Manner::Strong || space != Some(Space::Global));
+    let may_poll = !is_copy && (manner != Manner::Plain || space != Some(Space::Global));
     let own = Duty {
         is_late: kind == AccessKind::Load && may_poll,
         access: Some(access.clone()),

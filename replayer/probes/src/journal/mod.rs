@@ -75,7 +75,8 @@ pub enum Deed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Manner {
     Plain,
-    /// Volatile, atomic, or with a memory order.
+    Volatile,
+    /// Atomic, with a memory order, or past the cache.
     Strong,
     /// Atomic only among the threads of a block.
     Narrow,

@@ -6,7 +6,7 @@ use rewarp_trace::history::Space;
 use super::{Deed, Manner};
 
 /// Modifiers that ptxas turns into a strong access.
-const STRONG: [&str; 9] = ["volatile", "relaxed", "acquire", "release", "acq_rel", "cg", "ca", "cv", "wt"];
+const STRONG: [&str; 8] = ["relaxed", "acquire", "release", "acq_rel", "cg", "ca", "cv", "wt"];
 
 /// What an instruction does, in order. All addresses count as generic.
 pub fn ptx_deeds(text: &str) -> Vec<Deed> {
@@ -16,7 +16,11 @@ pub fn ptx_deeds(text: &str) -> Vec<Deed> {
     let has = |modifier: &str| parts.contains(&Some(modifier));
     let operands: Vec<_> = operands.trim_end_matches(';').split(',').map(str::trim).collect();
     let access = |kind, manner| Deed::Access { kind, space: None, manner };
-    let manner = if STRONG.into_iter().any(has) { Manner::Strong } else { Manner::Plain };
+    let manner = match (has("volatile"), STRONG.into_iter().any(has)) {
+        (true, _) => Manner::Volatile,
+        (_, true) => Manner::Strong,
+        _ => Manner::Plain,
+    };
     let fence = Deed::Fence { is_wide: !has("cta") };
     let released = |deeds: &[Deed]| {
         (has("release") || has("acq_rel")).then_some(fence).iter().chain(deeds).copied().collect()

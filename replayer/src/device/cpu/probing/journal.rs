@@ -14,7 +14,7 @@ use crate::device::{Call, Finish, Probing};
 /// Above all global addresses.
 const SHARED_WINDOW: u64 = 1 << 62;
 /// A loop may have been unrolled.
-const KEPT_POLLS: usize = 16;
+const KEPT_POLLS: usize = 128;
 
 /// Each with its lane.
 type Accesses = Vec<(AccessKind, u32, Entry)>;
