@@ -51,7 +51,9 @@ def missing_barrier(check: Check) -> None:
     commands = ["print slot", "print base", "watch -l tile[slot]", "reverse-continue", "print base"]
     out, again = (check.debug(commands, "--launch", launch) for _ in range(2))
     require(out == again, f"the second session differs:\n{out}\n{again}")
-    (reader, first), (writer, second) = re.findall(r"^launch .* thread \((\d+),0,0\) at .*:(\d+)", out, re.MULTILINE)
+    (reader, first), (writer, second) = re.findall(
+        r"^launch .* thread \((\d+),0,0\) at .*:(\d+)", out, re.MULTILINE
+    )
     slot, base, next_base = map(int, re.findall(r"^\$\d = (\d+)", out, re.MULTILINE))
     require((int(first), int(second), int(writer), next_base) == (load, store, slot, base + int(tile)), out)
     require(int(reader) // 32 != int(writer) // 32, out)
@@ -65,7 +67,9 @@ def require_none(check: Check, *command: str) -> None:
     kernels, examined = set(last_of.values()), {last_of[launch] for launch in report["examined"]}
     require(kernels == examined and not report["races"], f"{report['unexamined']}")
     launches, partly = len(report["examined"]), len(report["examined_in_part"])
-    check.notes.append(f"{len(kernels)} kernels, {launches} of {report['launches']} launches, {partly} in part")
+    check.notes.append(
+        f"{len(kernels)} kernels, {launches} of {report['launches']} launches, {partly} in part"
+    )
 
 
 def mended(check: Check, program: str) -> None:
