@@ -37,6 +37,17 @@ def kinds(check: Check, build: str) -> None:
     check.notes.append(f"{len(found)} races in {report['launches']} kernels")
 
 
+def large(check: Check) -> None:
+    source = "large_races.cu"
+    check.record(check.build(source, *BUILDS["optimised"]))
+    report = races(check, status=1)
+    marked = [lines_with(check, source, mark) for mark in ("// edge", "// total")]
+    require([lines_of(race) for race in report["races"]] == marked, f"{report}")
+    require(
+        len(report["unexamined"]) == 1 and "first and last few blocks" in report["unexamined"][0], f"{report}"
+    )
+
+
 def missing_barrier(check: Check) -> None:
     source = "missing_syncthreads.cu"
     failure = check.record(check.build(source, *BUILDS["debug"]), status=1).out
@@ -111,6 +122,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "races-cub": cub,
     "races-missing-barrier": missing_barrier,
     "races-narrow": narrow,
+    "races-large": large,
     **{f"races-kinds-{build}": partial(kinds, build=build) for build in ("debug", "optimised")},
     **{f"races-mended-{program}": partial(mended, program=program) for program in MENDED},
 }

@@ -154,15 +154,10 @@ fn cub_has_no_race() {
 
 #[test]
 fn a_grid_that_is_too_large_is_sampled_and_said_to_be() {
-    let text = "
-        __global__ void edge(int *out) {
-            __shared__ volatile int own[64];
-            for (int i = 0; i < 400; ++i) own[threadIdx.x] = i;
-            if (blockIdx.x == gridDim.x - 1) out[0] = threadIdx.x / 32;
-        }
-        int main() { int *out; cudaMalloc(&out, 4); edge<<<100, 64>>>(out); return cudaDeviceSynchronize(); }";
-    let case =
-        Case::of(&[], &build_text("edge.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat()), &[]);
-    let out = case.text("races", &[], 1);
-    assert!(out.contains("block (99,0,0)") && out.contains("only the first and last few blocks"), "{out}");
+    let name = "large_races.cu";
+    let report = Case::of(&[], &shared(name, OPTIMISED), &[]).json("races", &[], 1);
+    let found: Vec<_> = report["races"].as_array().unwrap().iter().map(lines_of).collect();
+    assert_eq!(found, ["// edge", "// total"].map(|mark| lines_with(name, mark)), "{report:#}");
+    let sampled = "In launch 0 edge#0 and 1 other, only the first and last few blocks were examined for races within a block.";
+    assert_eq!(report["unexamined"], serde_json::json!([sampled]));
 }

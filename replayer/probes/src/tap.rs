@@ -200,7 +200,7 @@ pub fn miss() -> Op {
 }
 
 /// Misses unless the pair at [`TARGET`] is in `first..=last`, which may wrap round.
-fn require_within(first: u64, last: u64) -> Vec<Op> {
+pub fn require_within(first: u64, last: u64) -> Vec<Op> {
     let width = last.wrapping_sub(first);
     let mut code = op::set_pair(WORK, first.wrapping_neg()).to_vec();
     code.extend(op::add_wide(WORK, TARGET));

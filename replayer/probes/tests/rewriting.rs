@@ -359,14 +359,12 @@ fn a_cubin_from_cuda_12_is_probed_too() {
     }
 }
 
-const EVERY_BLOCK: Coverage = Coverage { head: 0, tail: 0, shared: true, slots: 1 << 10 };
-
 #[test]
 fn journals_and_delays_are_valid_code() {
     for (sm, _, cubin) in builds() {
         let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
         let (grid, plan) = (Dim3::new(3, 2, 1), Plan { log: None, ..plan(false) });
-        let keeper = Keeper::new(&kernel, EVERY_BLOCK, grid, 0x2a00_0000_0000).unwrap();
+        let keeper = Keeper::new(&kernel, Coverage::whole(1024), grid, 0x2a00_0000_0000).unwrap();
         let additions = [
             (Addition::Journal(&keeper), "POPC"),
             (Addition::Delays(Delays { seed: 1, grid }), "SR_CLOCKLO"),
@@ -400,7 +398,7 @@ fn the_ordering_in_machine_code_is_recognised() {
     ];
     for (name, deeds) in expected {
         let kernel = Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
-        let keeper = Keeper::new(&kernel, EVERY_BLOCK, Dim3::new(1, 1, 1), 0).unwrap();
+        let keeper = Keeper::new(&kernel, Coverage::whole(1024), Dim3::new(1, 1, 1), 0).unwrap();
         let acts = keeper.finish(0, |_, len| Ok::<_, ()>(vec![0; len as usize])).unwrap().acts;
         assert!(deeds.iter().all(|&deed| acts.iter().any(|act| act.deed == deed)), "{name}: {acts:?}");
     }

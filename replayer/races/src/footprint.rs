@@ -1,7 +1,7 @@
 //! The global memory that a launch reads and writes, to the byte.
 
 use rewarp_origin::{Spot, Tracer};
-use rewarp_replayer::journal::{Coverage, Deed, Manner, Whereabouts};
+use rewarp_replayer::journal::{Coverage, Deed, Journal, Manner, Whereabouts};
 use rewarp_replayer::{Finish, Search, Session, Watched};
 use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Span, SpanSet};
@@ -26,7 +26,14 @@ pub struct Footprint {
 /// It costs one run of the launch.
 pub fn footprint(session: &mut Session, launch: u64) -> Result<Footprint> {
     let (journal, finish) =
-        session.journal(launch, Coverage { head: 0, tail: 0, shared: false, slots: LAUNCH_SLOTS })?;
+        session.journal(launch, Coverage { shared: false, ..Coverage::whole(LAUNCH_SLOTS) })?;
+    let [loads, stores, polls, atomics] = touched(&journal).map(SpanSet::from_iter);
+    let is_complete = finish == Finish::Completed && !journal.is_cut_short && journal.omissions.is_empty();
+    Ok(Footprint { launch, loads, stores, atomics, polls, is_complete })
+}
+
+/// The global memory of plain loads, plain stores, other loads and other stores, each in order of address.
+pub(crate) fn touched(journal: &Journal) -> [Vec<Span>; 4] {
     let mut lists: [Vec<Span>; 4] = Default::default();
     for record in journal.records() {
         let Deed::Access { kind, space, manner } = record.deed else { continue };
@@ -41,13 +48,11 @@ pub fn footprint(session: &mut Session, launch: u64) -> Result<Footprint> {
             }
         }
     }
-    let [loads, stores, polls, atomics] = lists.map(|mut list| {
+    lists.map(|mut list| {
         list.sort_unstable_by_key(|span| span.start);
         list.dedup_by(absorb);
-        SpanSet::from_iter(list)
-    });
-    let is_complete = finish == Finish::Completed && !journal.is_cut_short && journal.omissions.is_empty();
-    Ok(Footprint { launch, loads, stores, atomics, polls, is_complete })
+        list
+    })
 }
 
 /// Extends `last` over `next`, if that starts in it or at its end.

@@ -1,21 +1,25 @@
 //! Examines one launch, in as few runs as its size allows.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
 use rewarp_image::HEAP_VARIABLE;
 use rewarp_origin::{Spot, Tracer};
-use rewarp_replayer::journal::Coverage;
+use rewarp_replayer::journal::{Coverage, Journal};
 use rewarp_replayer::{Finish, Session};
-use rewarp_trace::Launch;
 use rewarp_trace::history::Space;
+use rewarp_trace::{Launch, Span, SpanSet};
 use rustc_hash::FxHashSet;
 
 use crate::conflicts::{self, Conflict, Verdict};
-use crate::{Between, Race, Report, Result, Side, launch_of};
+use crate::{Between, Race, Report, Result, Side, footprint, launch_of};
 
 /// At each end of a grid that does not fit a journal.
 const SAMPLED_BLOCKS: u32 = 4;
+/// In bytes, but for bulk copies.
+const LONGEST_LOAD: u64 = 32;
 
 /// A launch whose runs have been made. Their journals are gone through on other threads, while the device goes on.
 pub struct Inquiry {
@@ -31,7 +35,7 @@ pub struct Inquiry {
 
 /// What a run tells of the next.
 struct Run {
-    slots: u32,
+    journal: Arc<Journal>,
     is_whole: bool,
     hangs: bool,
 }
@@ -48,28 +52,53 @@ impl Inquiry {
     /// only global memory in it.
     fn run_enough(&mut self, session: &mut Session) -> Result<()> {
         let blocks = u32::try_from(self.launch.grid.volume()).unwrap_or(u32::MAX);
-        let first = self.run(session, 1, blocks, true)?;
-        let fitting = if first.is_whole { self.slots / first.slots.max(1) } else { 0 };
-        if first.is_whole && (blocks <= 1 || fitting >= blocks && self.run(session, 0, 0, true)?.is_whole) {
+        let whole = Coverage::whole(self.slots);
+        let first = self.run(session, Coverage { head: 1, tail: blocks, ..whole })?;
+        let fitting = if first.is_whole { self.slots / first.journal.slots().max(1) } else { 0 };
+        if first.is_whole && (blocks <= 1 || fitting >= blocks && self.run(session, whole)?.is_whole) {
             return Ok(());
         }
-        let sampled = (fitting / 2).min(SAMPLED_BLOCKS).min(blocks / 2);
+        let head = (fitting / 2).min(SAMPLED_BLOCKS).min(blocks / 2);
         if !first.is_whole {
             self.limit("only the start of the first block was examined for races within a block");
-        } else if sampled > 0 && !first.hangs && self.run(session, sampled, blocks - sampled, true)?.is_whole
+        } else if head > 0
+            && !first.hangs
+            && self.run(session, Coverage { head, tail: blocks - head, ..whole })?.is_whole
         {
             self.limit("only the first and last few blocks were examined for races within a block");
         } else {
             self.limit("only the first block was examined whole for races within a block");
         }
-        if blocks > 1 && (first.hangs || !self.run(session, 0, 0, false)?.is_whole) {
+        if blocks > 1 && (first.hangs || !self.run_between_blocks(session)?) {
             self.limit("only the start of the launch was examined for races between blocks");
         }
         Ok(())
     }
 
-    fn run(&mut self, session: &mut Session, head: u32, tail: u32, shared: bool) -> Result<Run> {
-        let coverage = Coverage { head, tail, shared, slots: self.slots };
+    /// Gives whether it reached the end. Loads of what nobody stores to cannot race, so where loads are what fills the
+    /// journal, a run without them finds those that matter.
+    fn run_between_blocks(&mut self, session: &mut Session) -> Result<bool> {
+        let mut coverage = Coverage { shared: false, ..Coverage::whole(self.slots) };
+        let all = self.run(session, coverage)?;
+        coverage.unread[0] = Span::new(0, u64::MAX);
+        let loads = all.journal.records().filter(|record| coverage.gaps_for(record.deed).next().is_some());
+        if all.is_whole || loads.map(|record| record.lanes.count_ones()).sum::<u32>() < self.slots / 4 * 3 {
+            return Ok(all.is_whole);
+        }
+        let (stores, _) = session.journal(self.number, coverage)?;
+        if stores.is_cut_short {
+            return Ok(false);
+        }
+        let [_, plain, _, others] = footprint::touched(&stores);
+        let mut gaps = SpanSet::from_iter(plain.into_iter().chain(others)).missing(coverage.unread[0]);
+        gaps.sort_unstable_by_key(|gap| Reverse(gap.len));
+        // A load may begin in a gap and end after it.
+        let shortened = gaps.iter().map(|gap| Span::new(gap.start, gap.len.saturating_sub(LONGEST_LOAD)));
+        coverage.unread.iter_mut().zip(shortened).for_each(|(unread, gap)| *unread = gap);
+        Ok(self.run(session, coverage)?.is_whole)
+    }
+
+    fn run(&mut self, session: &mut Session, coverage: Coverage) -> Result<Run> {
         let (journal, finish) = session.journal(self.number, coverage)?;
         self.used_slots += u64::from(journal.slots());
         journal.omissions.iter().for_each(|what| self.limit(&format!("{what} were not examined")));
@@ -78,8 +107,9 @@ impl Inquiry {
             Finish::Faulted(_) => self.limit("only what comes before its fault was examined"),
             Finish::TimedOut => self.limit("only what comes before its timeout was examined"),
         }
+        let journal = Arc::new(journal);
         let run = Run {
-            slots: journal.slots(),
+            journal: journal.clone(),
             is_whole: !journal.is_cut_short,
             hangs: finish == Finish::TimedOut,
         };

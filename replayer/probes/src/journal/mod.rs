@@ -8,8 +8,8 @@ mod machine;
 mod ptx;
 mod writing;
 
-use rewarp_trace::Dim3;
 use rewarp_trace::history::{AccessKind, Space};
+use rewarp_trace::{Dim3, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN};
@@ -29,6 +29,21 @@ pub struct Coverage {
     pub shared: bool,
     /// It ends after this many. A deed takes one, and one more for each lane's address.
     pub slots: u32,
+    /// Plain loads that begin in these are left out. Only for a journal with no shared memory.
+    pub unread: [Span; 5],
+}
+
+impl Coverage {
+    /// All blocks, and all that they do.
+    pub fn whole(slots: u32) -> Coverage {
+        Coverage { head: 0, tail: 0, shared: true, slots, unread: [Span::new(0, 0); 5] }
+    }
+
+    /// The spans in which this deed is left out.
+    pub fn gaps_for(&self, deed: Deed) -> impl Iterator<Item = Span> {
+        let applies = matches!(deed, Deed::Access { kind: AccessKind::Load, manner: Manner::Plain, .. });
+        self.unread.into_iter().filter(move |span| applies && span.len > 0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

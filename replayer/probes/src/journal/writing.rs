@@ -14,7 +14,7 @@ use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::guard::{MAX_CLUSTER, TARGET, WINDOW_BITS, WORK};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, Probes, THREAD_RANK};
-use crate::tap::{HIT, IS_HIT, miss};
+use crate::tap::{HIT, IS_HIT, miss, require_within};
 use crate::{Error, Kernel};
 
 /// The most that one deed takes.
@@ -182,6 +182,13 @@ impl Probes<'_> {
         code.extend(fetch_address(access));
         // The low bits of a copy's address count the bytes that it fills with zeros.
         code.extend([op::and(TARGET, TARGET, !(access.size - 1)), op::store_local(self.at(HELD), TARGET, 2)]);
+
+        code.extend(
+            keeper
+                .coverage
+                .gaps_for(deed)
+                .flat_map(|gap| require_within(gap.end(), gap.start.wrapping_sub(1))),
+        );
 
         let skips_shared = !keeper.coverage.shared && access.kind != AccessKind::Atomic;
         for (space, window, count) in [

@@ -110,7 +110,8 @@ impl Keeper<'_> {
             |lane| result.is_some_and(|&it| sight.register(first_thread + lane, it, 0) == Some(0));
         let mut rounds: Vec<(u32, Vec<Entry>)> = Vec::new();
         for &(kind, lane, mut entry) in &pages.pending {
-            if kind != wanted || deed == Deed::Await && has_failed(lane) {
+            let is_left_out = self.coverage.gaps_for(deed).any(|gap| gap.contains(entry.address));
+            if kind != wanted || is_left_out || deed == Deed::Await && has_failed(lane) {
                 continue;
             }
             if is_bulk {
