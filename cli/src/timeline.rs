@@ -1,5 +1,5 @@
 //! A trace's work by stream, and its export in the Trace Event format, which Perfetto opens. The recorder does not
-//! time every launch, so each piece of work takes one microsecond, in the order of the calls.
+//! time every launch, so each piece of work gets the same time, in the order of the calls.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -21,6 +21,8 @@ use crate::text::{count, tell};
 /// Streams are tracks from this number on.
 const FIRST_STREAM_TRACK: u64 = 2;
 const RANGE_TRACK: u64 = 1;
+/// In microseconds. The last is a gap, which keeps an arrow's end from falling on two pieces of work.
+const SLOT: u64 = 10;
 
 /// Work other than a launch.
 pub struct Transfer {
@@ -90,7 +92,7 @@ impl<W: Write> Export<W> {
             "X",
             track(stream),
             self.now,
-            json!({ "name": name, "cat": category, "dur": 1, "args": arguments }),
+            json!({ "name": name, "cat": category, "dur": SLOT - 1, "args": arguments }),
         )?;
         for (other, then) in self.awaited.remove(&stream).unwrap_or_default() {
             self.arrows += 1;
@@ -99,8 +101,7 @@ impl<W: Write> Export<W> {
             self.emit("f", track(stream), self.now, arrow)?;
         }
         self.latest.insert(stream, self.now);
-        // The gap keeps an arrow's end from falling on two pieces.
-        self.now += 2;
+        self.now += SLOT;
         Ok(())
     }
 
@@ -190,6 +191,6 @@ pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
         .and_then(|()| export.out.flush())
         .map_err(failed)?;
     destination.finish()?;
-    tell(&format!("wrote {} of work to {}", count(export.now / 2, "piece"), output.display()));
+    tell(&format!("wrote {} of work to {}", count(export.now / SLOT, "piece"), output.display()));
     Ok(ExitCode::SUCCESS)
 }

@@ -27,7 +27,15 @@ def step_with_no_gpu(check: Check, name: str) -> str:
     commands = ["stepi 5", "print $pc", "reverse-stepi 5", "print $pc", "stepi 5", "print $pc"]
     flags = [word for command in [*commands, "info registers"] for word in ("-ex", command)]
     shell = f'cd "{folder}" && exec "$@"'
-    words = [check.bench.rewarp, "debug", name, "--batch", "-ex", "reverse-stepi 10", *flags]
+    words: list[str | Path] = [
+        check.bench.rewarp,
+        "debug",
+        name,
+        "--batch",
+        "-ex",
+        "reverse-stepi 10",
+        *flags,
+    ]
     out = check.run("/bin/sh", "-c", shell, "sh", *words, env=NO_GPU).out
     there, back, again = re.findall(r"^\$\d = (.*)$", out, re.MULTILINE)
     require(there == again != back, f"the steps do not retrace each other:\n{out[-1500:]}")
@@ -49,7 +57,9 @@ def pack_pytorch(check: Check) -> None:
     require(packed["bytes"] < 10 << 20, f"the pack has {packed['bytes']} bytes")
     require(packed["left_out_bytes"] > 1 << 30 and len(packed["discloses"]["images"]) == 1, f"{packed}")
     require(not packed["discloses"]["sources"], "a library kernel has no sources")
-    shutil.copy(check.bench.folder / "torch-pack.rwp", check.bench.folder / "fixtures/torch_bad_index-pack.rwp")
+    shutil.copy(
+        check.bench.folder / "torch-pack.rwp", check.bench.folder / "fixtures/torch_bad_index-pack.rwp"
+    )
     out = step_with_no_gpu(check, "torch-pack.rwp")
     require(f"launch {packed['first_launch']} " in out and "at::native::" in out, out[:1500])
     check.notes.append(f"{resident >> 20} MiB resident, a pack of {packed['bytes'] >> 10} KiB")
@@ -79,11 +89,15 @@ def pack_and_mend(check: Check) -> None:
 
 
 def mend(check: Check, name: str) -> None:
-    tried = json.loads(check.rewarp("replay", name, "--device", "gpu", "--image", mended(check), "--json").out)
+    tried = json.loads(
+        check.rewarp("replay", name, "--device", "gpu", "--image", mended(check), "--json").out
+    )
     require(tried["failure"] is None and tried["recorded_failure"]["launch"] == 6273, f"{tried}")
     (change,) = tried["changes"]
     offset = int(change["address"], 16) - int(change["allocation"]["address"], 16)
-    require((offset, change["recorded"], change["trial"]) == (4 * 2741, "0xbc000000", "0x427ff800"), f"{change}")
+    require(
+        (offset, change["recorded"], change["trial"]) == (4 * 2741, "0xbc000000", "0x427ff800"), f"{change}"
+    )
 
 
 def get_variables(check: Check, name: str) -> None:
@@ -101,7 +115,9 @@ def sanitize(check: Check, name: str) -> None:
 
 
 def under_sanitizer(check: Check, trace: str, launch: str) -> str:
-    return check.run("compute-sanitizer", check.bench.rewarp, "replay", trace, "--launch", launch, status=None).out
+    return check.run(
+        "compute-sanitizer", check.bench.rewarp, "replay", trace, "--launch", launch, status=None
+    ).out
 
 
 def sanitizer_sees_overruns(check: Check) -> None:

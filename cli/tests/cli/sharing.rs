@@ -238,6 +238,7 @@ fn a_report_keeps_markup_as_text_in_a_browser() {
         "--disable-background-networking",
         "--dump-dom",
     ]);
+    chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND");
     chromium.arg(format!("--user-data-dir={}", desk.path("profile").display()));
     let page = Run::of(chromium.arg(format!("file://{}", desk.path("page.html").display()))).out;
     assert_has(
