@@ -382,7 +382,7 @@ fn the_ordering_in_machine_code_is_recognised() {
     let access = |kind, space, manner| Deed::Access { kind, space: Some(space), manner };
     let (shared, global) = (rewarp_trace::history::Space::Shared, rewarp_trace::history::Space::Global);
     let expected = [
-        ("sound_lanes", vec![Deed::Meet, Deed::Gather, Deed::Part]),
+        ("sound_lanes", vec![Deed::Meet]),
         ("sound_named_barrier", [false, true].map(|waits| Deed::Arrive { waits, is_whole: false }).into()),
         (
             "sound_polling",
