@@ -11,7 +11,7 @@ use rewarp_trace::{Ending, Event, Trace};
 
 use crate::session::open_trace;
 use crate::text::{ending, plain, tell};
-use crate::{EXIT_FINDING, Result, record, standin};
+use crate::{EXIT_FINDING, Result, info, record, standin};
 
 /// Names the folder in which the shim finds `trace`, `check` and `stops`, and leaves its `report`.
 const FOLDER_VARIABLE: &str = "REWARP_RERUN";
@@ -58,6 +58,13 @@ pub fn run(arguments: Arguments) -> Result {
     refuse_unfit(&open_trace(&arguments.trace)?)?;
     let options = Options { device: None, timeout: Duration::from_secs(60), notify: Box::new(|_| {}) };
     let mut session = Session::open(&arguments.trace, options)?;
+    let gaps = info::gaps(session.trace().catalog());
+    if !gaps.is_empty() {
+        tell(&format!(
+            "the trace lacks the effect of: {}; the program may get other results there",
+            gaps.join(", ")
+        ));
+    }
     let mut stops = String::new();
     for spec in &arguments.launch {
         let number = session.resolve(spec)?;

@@ -40,6 +40,14 @@ def answers(check: Check, mode: str) -> None:
     prints_the_same(check, check.build("answers.cu", *BUILDS["optimised"]), mode)
 
 
+def past_the_budget(check: Check) -> None:
+    command = [check.build("answers.cu", *BUILDS["optimised"]), "large"]
+    options = ["--device", "gpu", "--disk-rate", "1K", "-o", check.trace]
+    recorded, again = check.rewarp("record", *options, "--", *command).out, rerun(check, *command)
+    require(recorded and again.out == recorded, f"recorded:\n{recorded}\nrerun:\n{again.out}")
+    require_in_order(again.err, "holds older results")
+
+
 def segfault(check: Check) -> None:
     program = check.build("host_segfault_late.cu", *BUILDS["debug"])
     check.record(program, status=-signal.SIGSEGV)
@@ -95,5 +103,6 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "rerun-gdb-segfault": segfault,
     "rerun-gdb-solver": solver,
     **{f"rerun-answers-{mode}": partial(answers, mode=mode) for mode in MODES},
+    "rerun-past-the-budget": past_the_budget,
     "rerun-speed": speed,
 }

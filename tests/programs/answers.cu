@@ -108,6 +108,18 @@ static void shared_memory() {
     show("after a free", managed);
 }
 
+// Only the last of its results is read.
+static void large() {
+    unsigned *managed;
+    CHECK(cudaMallocManaged(&managed, 2 << 20));
+    for (int round = 0; round < 4; ++round) {
+        for (int page = 0; page < 32; ++page) stamp<<<1, kCount>>>(managed + (page << 14), round);
+        CHECK(cudaDeviceSynchronize());
+    }
+    show("large", managed + (31 << 14));
+    if (arguments[2]) CHECK(cudaFree(managed));
+}
+
 __global__ void raise_flag(volatile unsigned *flag, unsigned round) { *flag = clock() << 8 | round; }
 
 static void flag() {
@@ -117,6 +129,14 @@ static void flag() {
         while (*flag % 256 != round) usleep(100);
         printf("flag %08x\n", *flag);
     }
+    CHECK(cudaDeviceSynchronize());
+}
+
+static void reset_flag() {
+    volatile unsigned *flag = pinned();
+    raise_flag<<<1, 1>>>(flag, 1);
+    while (!*flag) usleep(100);
+    *flag = 0;
     CHECK(cudaDeviceSynchronize());
 }
 
@@ -249,7 +269,8 @@ static void inputs() {
 }
 
 int main(int, char **given) {
-    return run_mode(given, {{"copies", copies}, {"shared_memory", shared_memory}, {"flag", flag}, {"queries", queries},
-                            {"host_functions", host_functions}, {"graph", graph}, {"threads", threads},
-                            {"one_query", one_query}, {"errors", errors}, {"inputs", inputs}});
+    return run_mode(given, {{"copies", copies}, {"shared_memory", shared_memory}, {"large", large},
+                            {"flag", flag}, {"reset_flag", reset_flag}, {"queries", queries},
+                            {"one_query", one_query}, {"host_functions", host_functions}, {"graph", graph},
+                            {"threads", threads}, {"errors", errors}, {"inputs", inputs}});
 }

@@ -28,9 +28,15 @@ fn rerun(trace: &Path, options: &[&str], program: &Path) -> Command {
 
 impl Recorded {
     fn of(source: &str, arguments: &[&str]) -> Recorded {
+        Recorded::with(&[], source, arguments)
+    }
+
+    fn with(options: &[&str], source: &str, arguments: &[&str]) -> Recorded {
         let (program, _folder) = (program(source), tempfile::tempdir().unwrap());
         let trace = _folder.path().join("a run.rwp");
-        let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(&program).args(arguments));
+        let run = run_on_cpu("record", |rewarp| {
+            rewarp.args(options).arg("-o").arg(&trace).arg(&program).args(arguments)
+        });
         Recorded { program, run, trace, _folder }
     }
 
@@ -104,9 +110,25 @@ fn polls_get_their_answers_and_are_only_counted() {
 }
 
 #[test]
+fn past_the_budget_managed_memory_is_said_to_be_stale_and_keeps_its_last_result() {
+    for arguments in [&["large"][..], &["large", "freed"]] {
+        let recorded = Recorded::with(&["--disk-rate", "1K"], "answers.cu", arguments);
+        let rerun = recorded.rerun(&[], arguments);
+        recorded.assert_same(&rerun);
+        assert!(rerun.errors.contains("holds older results"), "{rerun:#?}");
+    }
+}
+
+#[test]
 fn a_poll_that_the_recording_never_ends_is_stopped() {
     let run = Recorded::of("answers.cu", &["one_query"]).rerun_with("UNTIL_READY", &["one_query"]);
     assert_departs(&run, &["recorded: cuCtxSynchronize", "now:      cuStreamQuery, again and again"]);
+}
+
+#[test]
+fn a_wait_for_a_flag_that_the_trace_lacks_is_stopped() {
+    let run = Recorded::of("answers.cu", &["reset_flag"]).rerun(&[], &["reset_flag"]);
+    assert_departs(&run, &["has made no call", "polling memory"]);
 }
 
 #[test]

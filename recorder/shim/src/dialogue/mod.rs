@@ -64,6 +64,11 @@ impl Role {
         !matches!(self, Role::Free | Role::Teardown | Role::Other)
     }
 
+    /// Whether its deliveries to addresses are for host functions. Those of other calls are for the caller.
+    pub fn has_host_functions(self) -> bool {
+        matches!(self, Role::Graph | Role::HostFunction)
+    }
+
     /// Whether it is work for a stream, which a graph may capture.
     pub fn is_work(self) -> bool {
         use Role::*;

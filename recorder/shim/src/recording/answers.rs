@@ -1,10 +1,10 @@
-//! Logs each thread's calls with their answers, and what the GPU leaves in the host's memory, for a rerun.
+//! Logs each thread's calls with their answers, for a rerun.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod left;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue, HostThread};
+use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue};
 use rewarp_trace::{Event, MemoryKind, Rect, Span, page};
 
 use super::Recording;
@@ -12,35 +12,8 @@ use super::graphs::{Work, enabled};
 use super::memory::Place;
 use crate::call::{Call, with_recording};
 use crate::dialogue::questions::{self, Answer};
-use crate::dialogue::{Asked, Layer, Role, layers_of, threads};
-use crate::host;
-
-/// What kernels leave in a region of up to this size is always logged, and host functions get it too.
-const SMALL_REGION: u64 = 1 << 20;
-/// For larger ones the budget is half that of checkpoints, and can be saved up for this long.
-const SAVED_SECONDS: f64 = 4.0;
-
-#[derive(Default)]
-pub struct Answers {
-    /// By start: the pinned and managed regions that work has reached, and whose work did so last.
-    owners: BTreeMap<u64, (Span, HostThread)>,
-    /// Pages of them that the GPU may have changed since they were last logged.
-    changed: BTreeSet<Span>,
-    /// Those that the budget had no room for. They go with the next of their region that it has room for.
-    withheld: BTreeSet<Span>,
-    /// The budget is used up to this age of the recording.
-    spent_until: Option<f64>,
-}
-
-impl Answers {
-    pub fn reached(&mut self, region: Span) {
-        self.owners.insert(region.start, (region, threads::current()));
-    }
-
-    pub fn changed(&mut self, pages: impl IntoIterator<Item = Span>) {
-        self.changed.extend(pages);
-    }
-}
+use crate::dialogue::{Asked, Layer, Role, layers_of};
+pub use left::Answers;
 
 /// Makes a call through `make`, and logs it.
 pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
@@ -49,13 +22,7 @@ pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
         Role::HostFunction => {
             with_recording(|it| deliveries = it.before_host_function(call.stream(asked.stream())));
         }
-        Role::Free => {
-            with_recording(|recording| {
-                recording.give_up_arrivals(Some(asked.get("address")));
-                recording.answers.owners.remove(&asked.get("address"));
-            });
-        }
-        Role::Teardown => drop(with_recording(|it| it.give_up_arrivals(None))),
+        Role::Free | Role::Teardown => drop(with_recording(|it| it.before_release(asked.find("address")))),
         _ => {}
     }
     let status = make();
@@ -86,7 +53,8 @@ fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) 
                 }
                 _ => {}
             }
-            let has_news = recording.log_changed_pages();
+            let has_news =
+                recording.log_changed_pages((!asked.role.has_host_functions()).then_some(&mut deliveries));
             if !has_news && (is_repeat || !asked.role.is_matched() && !status.is_fault()) {
                 return false;
             }
@@ -185,59 +153,10 @@ impl Recording {
         if self.is_capturing(stream) {
             return Vec::new();
         }
-        let is_in_use = |it: &Span| self.watched.is_lent(it.start) || self.managed.is_reached(it.start);
-        let regions = self.answers.owners.values().map(|&(region, _)| region);
         let regions =
-            regions.filter(|it| it.len <= SMALL_REGION && is_in_use(it) && self.is_shared_with_host(*it));
-        let regions = regions.map(|region| (Destination::Address(region.start), region.into())).collect();
+            self.small_regions_in_use().map(|it| (Destination::Address(it.start), it.into())).collect();
         let deliveries = self.expect_arrivals(regions, stream);
         self.read_arrivals_in_turn();
         deliveries
-    }
-
-    /// True if there were any.
-    fn log_changed_pages(&mut self) -> bool {
-        if self.answers.changed.is_empty() {
-            return false;
-        }
-        let mut by_region = BTreeMap::<Span, Vec<Span>>::new();
-        for page in std::mem::take(&mut self.answers.changed) {
-            if let Some((region, _)) =
-                self.memory.region_at(page.start).filter(|_| self.is_shared_with_host(page))
-            {
-                by_region.entry(region).or_default().push(page);
-            }
-        }
-        let has_news = !by_region.is_empty();
-        for (region, pages) in by_region {
-            if region.len > SMALL_REGION && !self.afford(pages.iter().map(|page| page.len).sum()) {
-                self.log.event(Event::Dialogue(Dialogue::Withheld(region)));
-                self.answers.withheld.extend(pages);
-                continue;
-            }
-            let owed = self
-                .answers
-                .withheld
-                .extract_if(Span::new(region.start, 0)..Span::new(region.end(), 0), |_| true);
-            let pages: BTreeSet<_> = owed.filter(|&page| region.covers(page)).chain(pages).collect();
-            let owner = self.answers.owners.get(&region.start).map_or(threads::current(), |it| it.1);
-            for page in pages {
-                let left = |data| Event::Dialogue(Dialogue::Left { address: page.start, data, owner });
-                self.log.event_with(host::bytes(page), left);
-            }
-        }
-        has_news
-    }
-
-    /// Any amount is granted while there is no debt, so that one large result is always kept.
-    fn afford(&mut self, bytes: u64) -> bool {
-        let (now, budget) = (self.schedule.age(), self.schedule.budget);
-        let spent_until = self.answers.spent_until.unwrap_or(f64::MIN).max(now - SAVED_SECONDS);
-        let is_granted = spent_until <= now || budget.exact;
-        if is_granted {
-            self.answers.spent_until =
-                Some(spent_until + 2.0 * bytes as f64 / budget.bytes_per_second as f64);
-        }
-        is_granted
     }
 }

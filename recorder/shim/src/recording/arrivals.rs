@@ -27,6 +27,13 @@ pub struct Arrivals {
     tickets: u64,
 }
 
+impl Arrivals {
+    pub fn new_ticket(&mut self) -> u64 {
+        self.tickets += 1;
+        self.tickets - 1
+    }
+}
+
 /// Those of one call.
 struct Pending {
     stream: StreamId,

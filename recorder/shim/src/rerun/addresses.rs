@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rewarp_trace::Span;
+use rewarp_trace::{MemoryKind, Span};
 use rustc_hash::FxHashMap;
 
 use super::memory::is_mapped;
@@ -16,6 +16,7 @@ const UPPER_HALVES: Range<u64> = 0x5500..0x8000;
 const MAX_LEARNED: usize = 1 << 20;
 /// Recorded allocations overlap only while one thread is ahead of another.
 const MAX_OVERLAPPING: usize = 4;
+const MAX_NEIGHBOURS: usize = 1024;
 /// Two integers can look like a pointer. It is one if at least one in this many words near it looks so too.
 const POINTER_DENSITY: usize = 64;
 
@@ -25,14 +26,14 @@ struct Pair {
     live: u64,
     /// The number of the event that made it.
     since: u64,
-    is_on_host: bool,
+    kind: MemoryKind,
 }
 
 #[derive(Default)]
 pub struct Addresses {
     by_live: BTreeMap<u64, Pair>,
     by_recorded: BTreeMap<(u64, u64), Pair>,
-    /// Device allocations lie in another order than they did, so an allocator of the program's may choose other blocks.
+    /// Allocations lie in another order than they did, so an allocator of the program's may choose other blocks.
     is_reordered: bool,
     /// Pointers that the program has given to the GPU, by their recorded values.
     learned: FxHashMap<u64, u64>,
@@ -50,14 +51,14 @@ fn word(bytes: &[u8]) -> u64 {
 }
 
 impl Addresses {
-    pub fn pair(&mut self, recorded: Span, live: u64, since: u64, is_on_host: bool) {
+    pub fn pair(&mut self, recorded: Span, live: u64, since: u64, kind: MemoryKind) {
         self.free(Span::new(live, recorded.len));
-        let on_device = |(_, pair): (&u64, &Pair)| (!pair.is_on_host).then_some(pair.recorded.start);
-        let below = self.by_live.range(..live).rev().find_map(on_device);
-        let above = self.by_live.range(live..).find_map(on_device);
-        self.is_reordered |= !is_on_host
+        let alike = |(_, pair): (&u64, &Pair)| (pair.kind == kind).then_some(pair.recorded.start);
+        let below = self.by_live.range(..live).rev().take(MAX_NEIGHBOURS).find_map(alike);
+        let above = self.by_live.range(live..).take(MAX_NEIGHBOURS).find_map(alike);
+        self.is_reordered |= kind != MemoryKind::Pinned
             && (below.is_some_and(|it| it > recorded.start) || above.is_some_and(|it| it < recorded.start));
-        let pair = Pair { recorded, live, since, is_on_host };
+        let pair = Pair { recorded, live, since, kind };
         self.by_live.insert(live, pair);
         self.by_recorded.insert((recorded.start, since), pair);
     }
@@ -86,7 +87,9 @@ impl Addresses {
     /// The pinned and managed allocations that `bytes` point into.
     pub fn reached_on_host(&self, bytes: &[u8]) -> impl Iterator<Item = Span> {
         let pairs = bytes.chunks_exact(8).filter_map(|bytes| self.pair_at(word(bytes)));
-        pairs.filter(|pair| pair.is_on_host).map(|pair| Span::new(pair.live, pair.recorded.len))
+        pairs
+            .filter(|pair| pair.kind != MemoryKind::Device)
+            .map(|pair| Span::new(pair.live, pair.recorded.len))
     }
 
     /// For values that are known to be addresses.
@@ -111,7 +114,7 @@ impl Addresses {
         match self.pair_at(live) {
             // Which pinned buffer is free depends on how threads interleave.
             Some(pair) => {
-                (self.is_reordered || pair.is_on_host)
+                (self.is_reordered || pair.kind == MemoryKind::Pinned)
                     && (are_addresses || self.live(recorded, u64::MAX).is_some())
             }
             None => are_addresses && is_mapped(Span::new(live, 1)),

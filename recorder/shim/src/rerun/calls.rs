@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rewarp_driver::abi::{Handle, HostNode};
 use rewarp_driver::{Shape, Status};
 use rewarp_trace::dialogue::{Delivery, Destination, Request};
-use rewarp_trace::{Launch, Span, StreamId};
+use rewarp_trace::{Launch, MemoryKind, Span, StreamId};
 
 use super::compare::{Kernel, Now};
 use super::deliveries::{self, Stores, store_in_turn};
@@ -84,6 +84,9 @@ impl Rerun {
     /// The last step of every call that is in the recording.
     fn finish(&mut self, asked: Asked, mut matched: Matched) -> Result {
         self.store_left(matched.thread, &mut matched.entry.before)?;
+        if !asked.role.has_host_functions() {
+            matched.deliveries().iter().try_for_each(|&delivery| self.store_late(delivery))?;
+        }
         questions::with_own(|own| {
             if matched.entry.function().is_some() {
                 own.note(asked, matched.answer());
@@ -119,7 +122,7 @@ fn launch(
     let mut rerun = lock();
     let launch: Option<Launch> = ask(|recording| {
         let (id, symbol, layout) = recording.kernel_in_use(function)?;
-        rerun.kernels.entry(id).or_insert_with(|| Kernel::new(symbol.to_owned(), layout));
+        rerun.kernels.entry(id).or_insert_with(|| Kernel::new(symbol, layout));
         Some(describe(id, shape, StreamId(0), pack(layout)))
     })?;
     // The recorder did not know this kernel either, so it is in the trace only if it failed.
@@ -294,9 +297,13 @@ fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
             )));
         }
         let ([recorded, _], [live, len]) = (matched.answer().results, asked.results());
-        let is_on_host = ask(|recording| recording.is_shared_with_host(Span::new(live, len)))?;
+        let kind = ask(|recording| match recording.is_shared_with_host(Span::new(live, len)) {
+            true if recording.is_managed(live) => MemoryKind::Managed,
+            true => MemoryKind::Pinned,
+            false => MemoryKind::Device,
+        })?;
         if len > 0 {
-            lock().addresses.pair(Span::new(recorded, len), live, matched.entry.at.event, is_on_host);
+            lock().addresses.pair(Span::new(recorded, len), live, matched.entry.at.event, kind);
         }
     }
     lock().finish(asked, matched)
@@ -306,8 +313,9 @@ fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
 fn wait(asked: Asked, call: Call) -> Result {
     let (mut rerun, matched) = required(now(asked, &[]))?;
     rerun.in_flight.remove(&matched.thread);
+    let has_host_functions = rerun.has_host_functions;
     drop(rerun);
-    if matched.entry.status().is_ok() {
+    if has_host_functions && matched.entry.status().is_ok() {
         let _ = (call.real)();
     }
     lock().finish(asked, matched)

@@ -1,6 +1,7 @@
 //! Whether a call says the same as the recorded one, and how both read.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rewarp_driver::Status;
 use rewarp_image::debug::{full_name, parameter_types, short_name};
@@ -18,7 +19,7 @@ const MAX_STRUCTURE: usize = 4096;
 const MAX_COMPARED_PARAMETER: usize = 256;
 
 pub struct Kernel {
-    pub symbol: String,
+    pub symbol: Arc<str>,
     parameters: Vec<(Range<usize>, Kind)>,
 }
 
@@ -59,8 +60,8 @@ impl Kind {
 }
 
 impl Kernel {
-    pub fn new(symbol: String, layout: &[Range<usize>]) -> Self {
-        let types = parameter_types(&full_name(&symbol));
+    pub fn new(symbol: &str, layout: &[Range<usize>]) -> Self {
+        let types = parameter_types(&full_name(symbol));
         let kind = |index: usize, len| match len {
             _ if types.len() == layout.len() => Kind::of(&types[index]),
             4 | 8 if !symbol.starts_with("_Z") => Kind::Number,
@@ -68,7 +69,7 @@ impl Kernel {
         };
         let parameters =
             layout.iter().enumerate().map(|(index, it)| (it.clone(), kind(index, it.len()))).collect();
-        Kernel { symbol, parameters }
+        Kernel { symbol: symbol.into(), parameters }
     }
 }
 
@@ -235,7 +236,7 @@ impl Rerun {
         let shared =
             if launch.shared_bytes > 0 { format!(", {}", launch.shared_bytes) } else { String::new() };
         let cluster = launch.cluster.map_or(String::new(), |size| format!(", cluster {}", dim(size)));
-        let known = self.kernels.values().find(|kernel| kernel.symbol == symbol);
+        let known = self.kernels.values().find(|kernel| *kernel.symbol == *symbol);
         let values = known.map_or("...".into(), |kernel| {
             let show = |(place, kind): &(Range<usize>, Kind)| {
                 kind.show(launch.parameters.get(place.clone()).unwrap_or_default())

@@ -1,26 +1,21 @@
 //! Gives the host what the GPU gave it. A copy's result comes as soon as its stream allows, as if the GPU took no
 //! time. What kernels left in pinned and managed memory comes at the call at which the recorder found it.
 
-use std::time::Duration;
-
 use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
 use rewarp_driver::addresses::MANAGED_VARIABLES;
 use rewarp_trace::dialogue::{Delivery, Destination, HostThread, Request};
 use rewarp_trace::{Data, Rect, Span};
 
 use super::compare::{Difference, Now};
-use super::matching::{Matched, PATIENCE, TICK};
+use super::matching::Matched;
 use super::process::{self, Stop};
 use super::script::{Before, Left};
-use super::{Rerun, ask, lock, memory};
+use super::{Rerun, ask, memory};
 use crate::host;
 use crate::recording::graphs::rows;
 
 /// Each is at the same address in every run.
 const VARIABLES: Span = Span::new(MANAGED_VARIABLES, 1 << 36);
-/// A program that makes no call for this many ticks, with a kernel under way, may be polling memory.
-const SILENT_TICKS: u32 = 4;
-const TICK_FOR_POLLER: Duration = Duration::from_micros(500);
 
 /// Stores to the host's memory, to be made in a stream's turn.
 pub type Stores = Vec<(Rect, Vec<u8>)>;
@@ -83,18 +78,19 @@ impl Rerun {
         matched: &Matched,
         now: Now,
     ) -> Result<Option<Difference>, Stop> {
-        // Otherwise the recorder may have taken the GPU's stores for the host's.
         let writes_to_host = match now.request {
             Request::Copy { to, .. } | Request::Fill { to, .. } => {
                 ask(|it| it.is_shared_with_host(Span::new(to, 1)))?
             }
             _ => false,
         };
+        // Otherwise the recorder may have taken the GPU's stores, or another thread's, for this one's.
         let is_known = !self.in_flight.contains_key(&matched.thread)
             && !writes_to_host
+            && !self.script.has_threads()
             && !self.has_noted_withheld
             && !self.has_host_functions;
-        let is_simple = self.trace.catalog().streams == 0 && !self.script.has_threads();
+        let is_simple = self.trace.catalog().streams == 0;
         let mut first = None;
         for (&address, data) in &matched.entry.before.stores {
             let Some(span) = self.live_span(address, data, matched.entry.at.event)? else { continue };
@@ -117,79 +113,35 @@ impl Rerun {
                 self.store_page(address, &data, event)?;
             }
         }
-        if let Some(Span { start, len }) = before.withheld
-            && !std::mem::replace(&mut self.has_noted_withheld, true)
-        {
-            let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
-            process::tell(&[format!(
-                "note: from here on, the {len} bytes at {start:#x} may hold older results than they did: kernels changed \
-                 them faster than the recording's budget allows; record with a higher --disk-rate to keep them all"
-            )]);
+        before.withheld.inspect(|region| self.note_withheld(region.start));
+        Ok(())
+    }
+
+    /// For a region that the recorder had no room for at this call.
+    pub(super) fn store_late(&mut self, delivery: Delivery) -> Result<(), Stop> {
+        if let Destination::Address(start) = delivery.to {
+            match self.of_delivery(delivery, None)?.pop() {
+                Some((to, bytes)) => memory::store(to, &bytes),
+                None => self.note_withheld(start),
+            }
         }
         Ok(())
     }
 
-    fn store_page(&self, address: u64, data: &Data, event: u64) -> Result<(), Stop> {
+    fn note_withheld(&mut self, start: u64) {
+        if !std::mem::replace(&mut self.has_noted_withheld, true) {
+            let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
+            process::tell(&[format!(
+                "note: after this wait and some later ones, the allocation at {start:#x} holds older results than it \
+                 did; kernels changed it faster than the recording's budget allows, which --disk-rate raises"
+            )]);
+        }
+    }
+
+    pub(super) fn store_page(&self, address: u64, data: &Data, event: u64) -> Result<(), Stop> {
         if let Some(to) = self.live_span(address, data, event)?.map(Rect::from) {
             memory::store(to, &self.bytes_for(to, data, event)?);
         }
         Ok(())
     }
-
-    /// A thread has given work, whose parameters are these.
-    pub(super) fn work_given(&mut self, thread: HostThread, parameters: &[u8]) {
-        let reached = self.in_flight.entry(thread).or_default();
-        reached.extend(self.addresses.reached_on_host(parameters));
-        if !reached.is_empty() && !std::mem::replace(&mut self.is_watched, true) {
-            let _ = host::spawn(|| watch().unwrap_or_else(|stop| stop.end_program()));
-        }
-    }
-
-    /// Gives memory that kernels are using what it held at their thread's next call. True if the trace has any.
-    fn store_early(&mut self) -> Result<bool, Stop> {
-        let mut has_stored = false;
-        for (thread, spans) in self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()) {
-            let Some(next) = self.script.peek(thread)? else { continue };
-            let stores =
-                next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
-            let left = next.before.left.iter().map(|(&address, it)| (address, it.data.clone(), it.event));
-            for (address, data, event) in stores.chain(left).collect::<Vec<_>>() {
-                if self
-                    .addresses
-                    .live(address, event)
-                    .is_some_and(|it| spans.iter().any(|span| span.contains(it)))
-                {
-                    self.store_page(address, &data, event)?;
-                    has_stored = true;
-                }
-            }
-        }
-        Ok(has_stored)
-    }
-}
-
-/// Looks after a program that waits for a kernel with no call. One that goes on as soon as it is given something
-/// was polling, and is not kept waiting so long again.
-fn watch() -> Result<(), Stop> {
-    let (mut tick, mut progress, mut silent_ticks, mut has_stored, mut has_told) = (TICK, 0, 0, false, false);
-    while !process::is_over() {
-        std::thread::sleep(tick);
-        let mut rerun = lock();
-        let is_silent = std::mem::replace(&mut progress, rerun.progress) == progress;
-        if std::mem::take(&mut has_stored) && !is_silent {
-            tick = TICK_FOR_POLLER;
-        }
-        silent_ticks = if is_silent { silent_ticks + 1 } else { 0 };
-        if silent_ticks == SILENT_TICKS {
-            has_stored = rerun.store_early()?;
-        } else if tick * silent_ticks == PATIENCE
-            && rerun.in_flight.values().any(|spans| !spans.is_empty())
-            && !std::mem::replace(&mut has_told, true)
-        {
-            process::tell(&["note: the program has made no call for a while, with a kernel under way; if it is polling \
-                             memory for a value that was gone by its next call, the trace does not have that value"
-                .into()]);
-        }
-    }
-    Ok(())
 }

@@ -10,6 +10,7 @@ mod compare;
 mod deliveries;
 mod matching;
 pub mod memory;
+mod polling;
 mod process;
 mod script;
 

@@ -4,6 +4,8 @@
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use rewarp_trace::dialogue::HostThread;
+
 const EXIT_DEPARTED: i32 = 1;
 const EXIT_ERROR: i32 = 2;
 
@@ -19,7 +21,9 @@ static IS_OVER: AtomicBool = AtomicBool::new(false);
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
-        if HAS_BEGUN.load(Ordering::Relaxed) && !IS_OVER.swap(true, Ordering::Relaxed) {
+        // A signal's handler may call `exit` while this very thread is in a hook, and holds the lock.
+        let is_free = crate::call::speaker() == HostThread::NOBODY;
+        if is_free && HAS_BEGUN.load(Ordering::Relaxed) && !IS_OVER.swap(true, Ordering::Relaxed) {
             let outcome = super::lock().exiting();
             outcome.unwrap_or_else(|stop| stop.end_program());
         }
@@ -71,10 +75,14 @@ pub fn tell(lines: &[String]) {
     }
 }
 
+pub fn is_debugged() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().filter_map(|line| line.strip_prefix("TracerPid:")).any(|pid| pid.trim() != "0")
+}
+
 /// Stops in the debugger, if there is one.
 pub fn trap() {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    if status.lines().filter_map(|line| line.strip_prefix("TracerPid:")).any(|pid| pid.trim() != "0") {
+    if is_debugged() {
         // SAFETY: it changes no register or memory, and a debugger does not pass its signal on.
         unsafe { std::arch::asm!("int3", "nop", options(nomem, nostack)) };
     }
