@@ -55,7 +55,12 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
 
 /// In words and in JSON.
 pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
-    let explanation = Tracer::new(&mut session).explain()?;
+    let crashed = crate::host::crash::find(session.trace())?;
+    let explanation = match &crashed {
+        Some(crashed) if !crashed.is_own_choice => Explanation::Nan(Finding::default()),
+        _ => Tracer::new(&mut session).explain()?,
+    };
+    let crash = crashed.map(|crashed| crashed.explain(&mut session)).transpose()?;
     let place = match &explanation {
         Explanation::Fault(faulted) => faulted.place.as_ref(),
         Explanation::Nan(finding) => {
@@ -64,6 +69,7 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         _ => None,
     };
     let suspicion = match &explanation {
+        _ if crash.is_some() => Ok(None),
         Explanation::FaultNotRepeated(_) | Explanation::Nan(Finding { first: None, .. }) => {
             racing::Suspicion::of(&mut session)
         }
@@ -86,6 +92,9 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     match explanation {
         Explanation::Fault(faulted) => page.fault(&faulted)?,
         Explanation::Hang(hung) => page.hang(&hung)?,
+        Explanation::Nan(Finding { first: None, .. }) if crash.is_some() => {
+            page.json["failure"] = "host_crash".into()
+        }
         Explanation::Nan(finding) => page.nan(&finding)?,
         Explanation::FaultNotRepeated(code)
             if suspicion.as_ref().is_some_and(racing::Suspicion::has_races) =>
@@ -99,6 +108,11 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         }
     }
     suspicion.iter().for_each(|suspicion| page.races(suspicion));
+    if let Some((lines, json)) = crash {
+        let gap = (!page.lines.is_empty()).then(String::new);
+        page.lines.extend(gap.into_iter().chain(lines));
+        page.json["host_crash"] = json;
+    }
     Ok((page.lines, page.json))
 }
 

@@ -11,6 +11,7 @@ use rewarp_trace::{Dim3, Event, Launch, Origin, Rect, StreamId};
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::host::printed::Printed;
 use crate::session::open_trace;
 use crate::sites::Follower;
 use crate::text::{plain, size};
@@ -57,8 +58,9 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let is_wanted =
         |symbol: &str| kernel.is_none_or(|text| symbol.contains(text) || full_name(symbol).contains(text));
     let wanted: Vec<_> = kernels.iter().map(|kernel| is_wanted(&kernel.name)).collect();
-    let (mut out, mut labels, mut is_first) =
-        (BufWriter::new(io::stdout().lock()), Labels::new(&trace), true);
+    let (mut out, mut labels) = (BufWriter::new(io::stdout().lock()), Labels::new(&trace));
+    // In JSON an entry waits for what is printed after it. So the array has only the kinds that it always had.
+    let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
     let standing = trace.standing(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
@@ -107,21 +109,43 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
                 let known = launches.filter_map(|launch| kernels.get(launch.kernel.0 as usize));
                 Entry::Conditional { kernels: known.map(|kernel| short_name(&kernel.name)).collect(), stream }
             }
+            Event::Host(event) => {
+                printed.note(event);
+                continue;
+            }
             Event::Error { ref call, code } => Entry::Error { call, code },
             Event::Unsupported { ref call } => Entry::Unsupported { call },
             _ => continue,
         };
-        match json {
-            true => write!(out, "{}\n{}", if is_first { '[' } else { ',' }, entry.json(&mut caller))?,
-            false => writeln!(out, "{}", plain(&entry.text(&mut caller)))?,
+        if !json {
+            write_lines(&mut out, &mut printed)?;
+            writeln!(out, "{}", plain(&entry.text(&mut caller)))?;
+            continue;
         }
-        is_first = false;
+        let next = entry.json(&mut caller);
+        waiting = Some(match waiting {
+            Some(earlier) => writeln!(out, "{},", with(earlier, "output", &mut printed)).map(|()| next)?,
+            None => writeln!(out, "[").map(|()| with(next, "earlier_output", &mut printed))?,
+        });
     }
-    if json {
-        writeln!(out, "{}]", if is_first { '[' } else { '\n' })?;
+    match waiting {
+        Some(last) => writeln!(out, "{}\n]", with(last, "output", &mut printed))?,
+        None if json => writeln!(out, "[]")?,
+        None => write_lines(&mut out, &mut printed)?,
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn write_lines(out: &mut impl Write, printed: &mut Printed) -> io::Result<()> {
+    printed.take_lines().iter().try_for_each(|line| writeln!(out, "{}", plain(line)))
+}
+
+fn with(mut entry: Value, field: &str, printed: &mut Printed) -> Value {
+    if !printed.is_empty() {
+        entry[field] = printed.take_json();
+    }
+    entry
 }
 
 fn address(place: Rect) -> String {

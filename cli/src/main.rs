@@ -6,6 +6,7 @@ mod destination;
 mod doctor;
 mod dump;
 mod explain;
+mod host;
 mod info;
 mod log;
 mod origins;
@@ -60,7 +61,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// List launches and copies
+    /// List launches, copies and what the program printed
     Log {
         trace: PathBuf,
         /// Only launches of kernels with this in their name
@@ -102,6 +103,8 @@ enum Command {
     Report(report::Arguments),
     /// Run the program again, with its GPU work answered from a trace
     Rerun(rerun::Arguments),
+    /// Write a checkpoint of the host process as a core file that gdb opens
+    Core(host::core::Arguments),
     /// Check that recording, replay and stepping work on this machine
     Doctor(doctor::Arguments),
     /// Serve an editor over the Debug Adapter Protocol, on standard input and output
@@ -150,6 +153,7 @@ fn run(command: Command) -> Result {
         Command::Report(arguments) => report::run(arguments),
         Command::Pack(arguments) => pack::run(arguments),
         Command::Debug(arguments) => debug::run(arguments),
+        Command::Core(arguments) => host::core::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
         Command::Races(arguments) => races::run(arguments),

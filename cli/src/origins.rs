@@ -52,7 +52,7 @@ pub fn place_text(place: &Place) -> String {
     format!("launch {launch} {label} block {block} thread {thread} at {code}")
 }
 
-fn source_text(trace: &Trace, line: &SourceLine) -> Option<String> {
+pub fn source_text(trace: &Trace, line: &SourceLine) -> Option<String> {
     let bytes = trace.bytes(trace.catalog().sources.get(&line.path)?).ok()?;
     Some(String::from_utf8_lossy(&bytes).lines().nth(line.number.checked_sub(1)? as usize)?.trim().to_owned())
 }

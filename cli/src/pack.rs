@@ -186,5 +186,9 @@ pub fn run(
         rows.extend(disclosure.rows);
         writeln!(out, "{}", table(&rows))?;
     }
-    Ok(if packed.mismatch.is_some() || has_diverged { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(if packed.mismatch.is_some() || has_diverged {
+        ExitCode::from(EXIT_FINDING)
+    } else {
+        ExitCode::SUCCESS
+    })
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_driver::timing::CHAOS_VARIABLE;
-use rewarp_recorder::{Budget, KeepLast, Options, Outcome, Staging};
+use rewarp_recorder::{Budget, HostSide, KeepLast, Options, Outcome, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
@@ -43,6 +43,9 @@ pub struct Arguments {
     /// What checkpoints may save each second, before compression [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = quantities::rate)]
     disk_rate: Option<u64>,
+    /// Take no checkpoints of the host process, whose memory may hold secrets
+    #[arg(long)]
+    no_host_memory: bool,
     /// Run the program up to N times, and keep only the trace of the first run that fails
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
@@ -64,6 +67,7 @@ const EXIT_TIMED_OUT: u8 = 124;
 struct Recorder {
     command: Vec<OsString>,
     options: Options,
+    host: HostSide,
     is_emulated: bool,
     timeout: Option<Duration>,
     /// Of the first run.
@@ -89,7 +93,8 @@ pub fn run(arguments: Arguments) -> Result {
         arguments.chaos.map(|seed| seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000 + 1));
     let (options, is_emulated) =
         (Options { budget, max_size, keep_last }, standin::is_wanted(arguments.device)?);
-    let recorder = Recorder { command, options, is_emulated, timeout, seed };
+    let host = if arguments.no_host_memory { HostSide::Output } else { HostSide::Memory };
+    let recorder = Recorder { command, options, host, is_emulated, timeout, seed };
     if let Some(runs) = arguments.until_failure {
         return repeating::run(&recorder, &output, runs);
     }
@@ -109,8 +114,15 @@ impl Recorder {
             standin::install(&staging, &mut program)?;
         }
         let shim = staging.unpack("librewarp-shim.so", SHIM)?;
-        let (outcome, has_timed_out) =
-            rewarp_recorder::record_within(program, &shim, output, self.options, self.timeout, tell)?;
+        let (outcome, has_timed_out) = rewarp_recorder::record_within(
+            program,
+            &shim,
+            output,
+            self.options,
+            self.host,
+            self.timeout,
+            tell,
+        )?;
         Ok(Run { outcome, has_timed_out, seed })
     }
 

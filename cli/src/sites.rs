@@ -31,17 +31,18 @@ struct Level<'a> {
 }
 
 fn levels<'a>(sites: &'a Sites, frames: &[FrameId]) -> Vec<Level<'a>> {
+    frames.iter().flat_map(|&id| levels_of(sites.frame(id))).collect()
+}
+
+fn levels_of<'a>((frame, names): (&'a Frame, &'a [Source])) -> impl Iterator<Item = Level<'a>> {
     static NAMELESS: [Source; 1] = [Source { function: None, file: None, line: None }];
-    let of_frame = |&id| {
-        let (code, sources) = match sites.frame(id) {
-            (Frame::Python(source), _) => (None, std::slice::from_ref(source)),
-            (Frame::Native { object, address }, names) => {
-                (Some((object.as_str(), *address)), if names.is_empty() { &NAMELESS } else { names })
-            }
-        };
-        sources.iter().map(move |source| Level { code, source })
+    let (code, sources) = match frame {
+        Frame::Python(source) => (None, std::slice::from_ref(source)),
+        Frame::Native { object, address } => {
+            (Some((object.as_str(), *address)), if names.is_empty() { &NAMELESS } else { names })
+        }
     };
-    frames.iter().flat_map(of_frame).collect()
+    sources.iter().map(move |source| Level { code, source })
 }
 
 fn file_name(path: &str) -> &str {
@@ -119,14 +120,23 @@ pub fn stack(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Vec<HostFrame
             && level.source.function.as_ref().is_some_and(|it| it.starts_with("_Py") || it.starts_with("Py"))
     };
     let outside = outside_runtime(&native, &kernel).take_while(|level| !is_interpreter(level));
-    let frames = outside.chain(&python).map(|Level { code, source }| {
+    outside.chain(&python).map(HostFrame::of).collect()
+}
+
+impl HostFrame {
+    fn of(Level { code, source }: &Level) -> Self {
         let line = source.file.clone().zip(source.line);
         let object = code.map(|(object, address)| format!("{}+{address:#x}", file_name(object)));
         let place = line.as_ref().map(|(file, line)| format!("{}:{line}", file_name(file))).or(object);
         let function = source.function.as_deref().map_or("??".to_owned(), short_name);
         HostFrame { function, place: place.unwrap_or_default(), line }
-    });
-    frames.collect()
+    }
+}
+
+/// Innermost first, and the same in JSON.
+pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
+    let levels: Vec<_> = stack.iter().flat_map(|(frame, names)| levels_of((frame, names))).collect();
+    (levels.iter().map(HostFrame::of).collect(), levels.iter().map(Level::json).collect())
 }
 
 /// Follows a trace's events, and knows where the next launch comes from.

@@ -11,6 +11,7 @@ use rewarp_trace::{ChunkId, Data, Ending, Event, Writer, codec};
 
 use crate::Options;
 use crate::cuts::Cuts;
+use crate::host::{Attendant, HostSide};
 use crate::retention::Retention;
 use crate::snapshot::Desk;
 use crate::sources::Keeper;
@@ -22,6 +23,17 @@ const FLUSH_EVERY: Duration = Duration::from_millis(200);
 const TURN_BYTES: u64 = 1 << 20;
 /// A shorter wait at the program's end is not worth a message.
 const NOTABLE_WAIT_MS: u64 = 100;
+const NOTABLE_SAVING: Duration = Duration::from_secs(3);
+
+/// What all collectors of one recording are told.
+#[derive(Clone)]
+pub struct Orders {
+    pub options: Options,
+    pub host: HostSide,
+    /// The one that connections come over.
+    pub socket: PathBuf,
+    pub warn: fn(&str),
+}
 
 pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -41,17 +53,11 @@ pub fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
 
 /// Returns when the process is gone, or the recording has had to stop. The shim then finds the ring
 /// closed, and lets the program go on.
-pub fn collect(
-    connection: UnixStream,
-    pid: u32,
-    path: PathBuf,
-    options: Options,
-    warn: fn(&str),
-) -> Option<Collected> {
+pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, orders: &Orders) -> Option<Collected> {
+    let warn = orders.warn;
     let stopped =
         |error: &dyn std::fmt::Display| warn(&format!("recording of process {pid} has stopped: {error}"));
-    let mut collector =
-        Collector::new(connection, pid, &path, options, warn).inspect_err(|it| stopped(it)).ok()?;
+    let mut collector = Collector::new(connection, pid, &path, orders).inspect_err(|it| stopped(it)).ok()?;
     let (mut namer, mut sources) = (Namer::start(), Keeper::start());
     let outcome = collector.run(&mut namer, &mut sources);
     let Collector { mut writer, ending, desk, .. } = collector;
@@ -75,6 +81,7 @@ struct Collector {
     writer: Writer,
     unflushed_bytes: u64,
     cuts: Cuts,
+    host: Attendant,
     retention: Retention,
     desk: Desk,
     ending: Ending,
@@ -82,15 +89,11 @@ struct Collector {
 }
 
 impl Collector {
-    fn new(
-        connection: UnixStream,
-        pid: u32,
-        path: &Path,
-        options: Options,
-        warn: fn(&str),
-    ) -> Fallible<Self> {
+    fn new(connection: UnixStream, pid: u32, path: &Path, orders: &Orders) -> Fallible<Self> {
+        let &Orders { options, host, ref socket, warn } = orders;
         let mut events = Consumer::accept(connection)?;
         let (writer, retention) = (Writer::create(path)?, Retention::new(path, options, warn));
+        let host = Attendant::new(&mut events, pid, socket, host, options.budget, retention.cap)?;
         events.welcome(retention.window());
         Ok(Collector {
             cut_lane: events.lane_of_cuts()?,
@@ -100,6 +103,7 @@ impl Collector {
             writer,
             unflushed_bytes: 0,
             cuts: Cuts::default(),
+            host,
             retention,
             desk: Desk::new(pid, std::path::absolute(path)?),
             ending: Ending::Gone,
@@ -108,8 +112,8 @@ impl Collector {
     }
 
     fn run(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible {
-        let (mut flushed, mut closed_at) = (Instant::now(), None);
-        while closed_at.is_none() || !self.cut_lane.is_empty() {
+        let (mut flushed, mut closed_at, mut has_told) = (Instant::now(), None::<SystemTime>, false);
+        while closed_at.is_none() || !self.cut_lane.is_empty() || self.host.is_busy() {
             let may_take_cuts = self.retention.has_room(&self.writer) || closed_at.is_some();
             let turn_end = self.unflushed_bytes + TURN_BYTES.min(self.retention.flush_bytes());
             while may_take_cuts && self.unflushed_bytes < turn_end && !self.cut_lane.is_empty() {
@@ -119,8 +123,10 @@ impl Collector {
             while self.unflushed_bytes < turn_end && !self.events.is_empty() {
                 self.take_event(namer, sources)?;
             }
+            let has_host_news = may_take_cuts && self.take_from_host(closed_at.is_some())?;
             // With nothing else to do, this waits for a moment.
-            let is_idle = self.events.is_empty() && (self.cut_lane.is_empty() || !may_take_cuts);
+            let is_idle =
+                !has_host_news && self.events.is_empty() && (self.cut_lane.is_empty() || !may_take_cuts);
             if is_idle && self.take_event(namer, sources)? == Received::Closed {
                 closed_at.get_or_insert_with(SystemTime::now);
             }
@@ -128,9 +134,17 @@ impl Collector {
                 namer.write_ready(&mut self.writer)?;
                 sources.write_ready(&mut self.writer)?;
                 self.tend(closed_at.is_some())?;
+                let is_late =
+                    closed_at.is_some_and(|time| time.elapsed().is_ok_and(|it| it > NOTABLE_SAVING));
+                if is_late && self.host.is_busy() && !std::mem::replace(&mut has_told, true) {
+                    (self.warn)(
+                        "the program has ended, and a checkpoint of its process is still being saved",
+                    );
+                }
                 flushed = Instant::now();
             }
         }
+        self.host.reach(u64::MAX, &mut self.writer)?;
         let since_1970 = closed_at.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         self.writer.append(&Event::Clock(since_1970.unwrap_or_default().as_micros() as u64))?;
         self.tend(true)?;
@@ -138,16 +152,35 @@ impl Collector {
     }
 
     fn tend(&mut self, is_closed: bool) -> Fallible {
+        self.host.tend(self.retention.is_rewriting(), &mut self.writer)?;
         self.writer.flush()?;
         self.unflushed_bytes = 0;
-        self.desk.tend(&self.events, &self.cuts);
-        self.retention.tend(&mut self.writer, is_closed, &self.cuts, &self.chunks)?;
+        self.desk.tend(&self.events, &self.cuts, &mut self.host);
+        let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes();
+        let unnamed =
+            || self.cuts.chunks().chain(self.chunks.iter().copied()).chain(self.host.chunks()).collect();
+        self.retention.tend(&mut self.writer, is_closed, unsaved, &unnamed)?;
         self.retention.steer(&self.events, &self.cuts, self.writer.size());
         Ok(())
     }
 
+    /// Whether anything came. Once the ring has closed, this is what waits.
+    fn take_from_host(&mut self, is_closed: bool) -> Fallible<bool> {
+        let (start, patience) = (self.unflushed_bytes, Duration::from_millis(is_closed.into()));
+        while self.unflushed_bytes < start + TURN_BYTES.min(self.retention.flush_bytes())
+            && let Some(bytes) = self.host.take(patience, &mut self.writer)?
+        {
+            self.unflushed_bytes += bytes;
+        }
+        Ok(self.unflushed_bytes > start)
+    }
+
     fn take_event(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible<Received> {
+        let mark = self.events.position();
         let received = self.events.receive(&mut self.message)?;
+        // What its thread printed before an event is sure to be there only once the event is.
+        let mark = if received == Received::Closed { u64::MAX } else { mark };
+        self.unflushed_bytes += self.host.reach(mark, &mut self.writer)?;
         let Received::Message(kind) = received else { return Ok(received) };
         self.unflushed_bytes += self.message.len() as u64;
         if kind == Kind::Chunk {
@@ -165,6 +198,7 @@ impl Collector {
             _ => {}
         }
         self.writer.append(&event)?;
+        self.host.note(&event);
         sources.note(&event);
         namer.note(event);
         Ok(received)

@@ -5,6 +5,7 @@
 
 mod collector;
 mod cuts;
+mod host;
 mod names;
 mod retention;
 mod running;
@@ -22,8 +23,9 @@ use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use collector::Collected;
+use collector::{Collected, Orders};
 
+pub use host::HostSide;
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
 pub use running::{ending_of, preload, run_to_end};
@@ -99,15 +101,17 @@ pub fn record_with(
     options: Options,
     warn: fn(&str),
 ) -> Result<Outcome, Error> {
-    record_within(program, shim, output, options, None, warn).map(|(outcome, _)| outcome)
+    record_within(program, shim, output, options, HostSide::Nothing, None, warn).map(|(outcome, _)| outcome)
 }
 
-/// [`record_with`] that kills the program, and its processes that use the GPU, after `limit`. It tells if it had to.
+/// [`record_with`] that keeps the host's side too, and kills the program and its processes that use the GPU after
+/// `limit`. It tells if it had to.
 pub fn record_within(
     mut program: Command,
     shim: &Path,
     output: &Path,
     options: Options,
+    host: HostSide,
     limit: Option<Duration>,
     warn: fn(&str),
 ) -> Result<(Outcome, bool), Error> {
@@ -120,6 +124,16 @@ pub fn record_within(
     if std::env::var_os(NVTX_VARIABLE).is_none() {
         program.env(NVTX_VARIABLE, shim);
     }
+    let adopts = host == HostSide::Memory;
+    if adopts {
+        // The forks that checkpoints are read from are orphans.
+        nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
+    }
+    match host {
+        HostSide::Nothing => program.env_remove(rewarp_ring::host::VARIABLE),
+        HostSide::Output => program.env(rewarp_ring::host::VARIABLE, "output"),
+        HostSide::Memory => program.env(rewarp_ring::host::VARIABLE, rewarp_ring::host::WITH_MEMORY),
+    };
     let mut child =
         program.spawn().map_err(|source| Error::Start { program: program.get_program().into(), source })?;
     signals::leave_to(child.id());
@@ -127,22 +141,25 @@ pub fn record_within(
     let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
     let mut paths: Vec<PathBuf> = Vec::new();
     let (began, mut pids, mut has_timed_out) = (Instant::now(), Vec::new(), false);
+    let (orders, mut ended) = (Orders { options, host, socket, warn }, None);
     let status = loop {
+        ended = ended.or(signals::reap(&mut child, adopts)?);
         // Looked at before the last connections are taken, so that none made earlier is missed.
-        let status = child.try_wait()?.filter(|_| collectors.iter().all(JoinHandle::is_finished));
+        let status = ended.filter(|_| collectors.iter().all(JoinHandle::is_finished));
         let before = collectors.len();
         while let Ok((connection, _)) = listener.accept() {
             let pid = collector::peer_pid(&connection)?;
             let path = names::trace_path(output, pid, &paths);
             paths.push(path.clone());
             pids.push(pid);
-            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, options, warn)));
+            let orders = orders.clone();
+            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, &orders)));
         }
         if limit.is_some_and(|limit| began.elapsed() > limit) {
             // A collector may still be writing for a process that has ended in time.
             let recorded =
                 pids.iter().zip(&collectors).filter(|(_, it)| !it.is_finished()).map(|(&pid, _)| pid);
-            let own = child.try_wait()?.is_none().then(|| child.id());
+            let own = ended.is_none().then(|| child.id());
             has_timed_out |= recorded.chain(own).filter(|&pid| signals::end(pid)).count() > 0;
         }
         match status {

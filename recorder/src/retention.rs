@@ -32,7 +32,7 @@ pub enum KeepLast {
 pub struct Retention {
     path: PathBuf,
     keep_last: Option<KeepLast>,
-    cap: u64,
+    pub cap: u64,
     trigger: u64,
     /// For [`KeepLast::Time`]: some checkpoints that are after the trace's start, oldest first.
     checkpoints: VecDeque<(Position, Instant)>,
@@ -84,6 +84,10 @@ impl Retention {
         if self.keep_last.is_some() { (self.cap / 16).max(128 << 10) } else { u64::MAX }
     }
 
+    pub fn is_rewriting(&self) -> bool {
+        self.rewriting.is_some()
+    }
+
     /// Whether checkpoints may go on arriving.
     pub fn has_room(&self, writer: &Writer) -> bool {
         self.rewriting.is_none() || writer.size() < self.trigger + self.cap / 32
@@ -104,7 +108,7 @@ impl Retention {
 
     /// Events can be dropped only up to a checkpoint, so this asks for one when the budgets give too few.
     pub fn steer(&mut self, ring: &Consumer, cuts: &Cuts, size: u64) {
-        ring.set_paused(self.rewriting.is_some());
+        ring.set_paused(self.is_rewriting());
         let growth = size.saturating_sub(*self.size_at_checkpoint.get_or_insert(size));
         let is_late = |period: Duration| growth > 0 && self.last_checkpoint.elapsed() > period / 2;
         let is_needed =
@@ -115,13 +119,14 @@ impl Retention {
         }
     }
 
-    /// After a flush. `inputs` are the stored chunks of an event that is still to come.
+    /// After a flush. `unnamed` gives the stored chunks that frames still to come may name, and `unsaved` is as for
+    /// [`Retention::begin`].
     pub fn tend(
         &mut self,
         writer: &mut Writer,
         must_wait: bool,
-        cuts: &Cuts,
-        inputs: &[ChunkId],
+        unsaved: u64,
+        unnamed: &dyn Fn() -> Vec<ChunkId>,
     ) -> Fallible {
         let is_stale = |period: Duration| {
             self.start_time.elapsed() > period.saturating_mul(2)
@@ -129,14 +134,13 @@ impl Retention {
         };
         if self.rewriting.is_none() && (writer.size() >= self.trigger || self.period().is_some_and(is_stale))
         {
-            self.begin(cuts.unsaved_bytes())?;
+            self.begin(unsaved)?;
         }
         let must_wait = must_wait || writer.size() >= self.trigger + self.cap / 16;
         let Some(thread) = self.rewriting.take_if(|thread| must_wait || thread.is_finished()) else {
             return Ok(());
         };
         let copy = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let unnamed = || cuts.chunks().chain(inputs.iter().copied()).collect::<Vec<_>>();
         let replaced = copy.and_then(|copy| {
             copy.map(|copy| self.replace_with(copy, writer.position(), &unnamed())).transpose()
         });
@@ -170,7 +174,7 @@ impl Retention {
     /// After the last [`Retention::tend`].
     pub fn finish(&mut self, writer: &mut Writer) -> Fallible {
         self.trigger = self.cap;
-        self.tend(writer, true, &Cuts::default(), &[])
+        self.tend(writer, true, 0, &Vec::new)
     }
 
     fn warn_once(&mut self, message: &str) {

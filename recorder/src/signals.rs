@@ -2,8 +2,9 @@
 //! program did.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::{Child, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use nix::libc::{SI_KERNEL, SIGUSR1, SIGUSR2, c_int, c_void, siginfo_t};
@@ -47,6 +48,33 @@ pub fn was_interrupted() -> bool {
 /// False if there was no such process.
 pub fn end(process: u32) -> bool {
     kill(Pid::from_raw(process.cast_signed()), Signal::SIGKILL).is_ok()
+}
+
+/// The status of `child`, at least once, when it has ended. With `adopted`, this process's other children that have ended are reaped.
+///
+/// `Child::try_wait` alone would take a checkpoint's stopping of the child for its end.
+pub fn reap(child: &mut Child, adopted: bool) -> io::Result<Option<ExitStatus>> {
+    use nix::libc::{
+        CLD_DUMPED, CLD_EXITED, CLD_KILLED, P_ALL, P_PID, WEXITED, WNOHANG, WNOWAIT, waitid, waitpid,
+    };
+    let (among, id) = if adopted { (P_ALL, 0) } else { (P_PID, child.id()) };
+    loop {
+        // SAFETY: zeros are a record, which the call fills in if a child has news.
+        let (code, process) = unsafe {
+            let mut info: siginfo_t = std::mem::zeroed();
+            if waitid(among, id, &mut info, WEXITED | WNOHANG | WNOWAIT) != 0 {
+                return child.try_wait();
+            }
+            (info.si_code, info.si_pid())
+        };
+        if ![CLD_EXITED, CLD_KILLED, CLD_DUMPED].contains(&code) {
+            return Ok(None);
+        } else if process.cast_unsigned() == child.id() {
+            return child.try_wait();
+        }
+        // SAFETY: it is given no memory.
+        unsafe { waitpid(process, std::ptr::null_mut(), WNOHANG) };
+    }
 }
 
 /// The program's exit code. If a signal ended the program, the same signal ends this process.

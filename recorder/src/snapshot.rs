@@ -11,13 +11,17 @@ use std::time::{Duration, Instant};
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::Consumer;
+use rewarp_ring::host::Wish;
 use rewarp_trace::{Position, Trace, Writer, codec};
 
 use crate::Error;
 use crate::cuts::Cuts;
+use crate::host::Attendant;
 
 /// For a checkpoint to begin, or to go on. The GPU may be waiting for something that never comes.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// For a checkpoint of the host to begin. It comes first, so that it is inside the snapshot.
+const PATIENCE_FOR_HOST: Duration = Duration::from_secs(2);
 /// For the collector, which answers by itself unless it has been stopped.
 const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(600);
 const EVENTS_PER_STEP: u64 = 1 << 14;
@@ -41,28 +45,32 @@ pub(crate) struct Desk {
     pid: u32,
     trace: PathBuf,
     listener: Option<UnixListener>,
+    /// Each with the number of the host's checkpoint that it waits for, and the time.
+    early: Vec<(UnixStream, u64, Instant)>,
     /// Each with the number and time of its request.
     waiting: Vec<(UnixStream, u64, Instant)>,
 }
 
 impl Desk {
     pub fn new(pid: u32, trace: PathBuf) -> Self {
-        Desk { pid, trace, listener: listen(pid).ok(), waiting: Vec::new() }
+        Desk { pid, trace, listener: listen(pid).ok(), early: Vec::new(), waiting: Vec::new() }
     }
 
     /// After a flush.
-    pub fn tend(&mut self, ring: &Consumer, cuts: &Cuts) {
+    pub fn tend(&mut self, ring: &Consumer, cuts: &Cuts, host: &mut Attendant) {
         // After an exec, the collector of the process's earlier program may still have had the name.
         self.listener = self.listener.take().or_else(|| listen(self.pid).ok());
         while let Some(Ok((asker, _))) = self.listener.as_ref().map(UnixListener::accept) {
             if check_user(&asker).is_ok() {
-                self.waiting.push((asker, ring.request_checkpoint(), Instant::now()));
+                self.early.push((asker, host.placed + u64::from(host.wish(Wish::Now)), Instant::now()));
             }
         }
+        let ready = self.early.extract_if(.., |it| host.placed >= it.1 || it.2.elapsed() > PATIENCE_FOR_HOST);
+        self.waiting.extend(ready.map(|(asker, ..)| (asker, ring.request_checkpoint(), Instant::now())));
         self.waiting.retain(|(asker, request, asked)| {
             let checkpoint = cuts.answered.filter(|(answers, _)| answers >= request).map(|(_, at)| at.event);
-            let is_waiting =
-                checkpoint.is_none() && cuts.last_page.unwrap_or(*asked).max(*asked).elapsed() < PATIENCE;
+            let is_waiting = host.is_busy()
+                || checkpoint.is_none() && cuts.last_page.unwrap_or(*asked).max(*asked).elapsed() < PATIENCE;
             if !is_waiting {
                 answer(asker, checkpoint, &self.trace);
             }
@@ -73,7 +81,7 @@ impl Desk {
 
 impl Drop for Desk {
     fn drop(&mut self) {
-        self.waiting.iter().for_each(|(asker, ..)| answer(asker, None, &self.trace));
+        self.early.iter().chain(&self.waiting).for_each(|(asker, ..)| answer(asker, None, &self.trace));
     }
 }
 
@@ -155,6 +163,10 @@ impl Snapshot {
                 progress(writer.size());
             }
             writer.copy_events(trace, step_end)?;
+            progress(writer.size());
+        }
+        for (index, _) in trace.host_checkpoints().iter().enumerate().filter(|(_, at)| at.event <= end) {
+            writer.copy_host_checkpoint(trace, index)?;
             progress(writer.size());
         }
         Ok(writer.flush()?)

@@ -90,7 +90,7 @@ impl Keeper {
     }
 }
 
-fn write(writer: &mut Writer, (path, text): (String, Vec<u8>)) -> Result<(), Error> {
+pub fn write(writer: &mut Writer, (path, text): (String, Vec<u8>)) -> Result<(), Error> {
     let text = writer.store(&text)?;
     writer.append(&Event::Source { path, text })
 }
@@ -104,7 +104,7 @@ fn own_files(image: &[u8], sm: u32) -> Vec<String> {
     files.into_iter().filter(|file| !file.is_toolkit()).map(|file| file.path).collect()
 }
 
-fn read_text(path: &str) -> Option<Vec<u8>> {
+pub fn read_text(path: &str) -> Option<Vec<u8>> {
     // Opening a pipe would wait for a writer.
     let metadata = std::fs::metadata(path).ok().filter(|it| it.is_file() && it.len() <= MAX_FILE_BYTES)?;
     let mut text = Vec::new();

@@ -29,10 +29,9 @@ impl Namer {
     pub fn start() -> Self {
         let ((questions, asked), (answer, answers)) = (channel::<(FrameId, String, u64)>(), channel());
         std::thread::spawn(move || {
-            let mut binaries = HashMap::new();
+            let mut binaries = Binaries::default();
             for (frame, path, address) in asked {
-                let binary = binaries.entry(path).or_insert_with_key(|path| Binary::open(Path::new(path)));
-                let sources = binary.as_ref().map_or(Vec::new(), |binary| binary.sources(address));
+                let sources = binaries.sources(path, address);
                 if !sources.is_empty()
                     && answer.send(Event::Caller(Caller::Names { frame, sources })).is_err()
                 {
@@ -64,6 +63,28 @@ impl Namer {
             writer.append(&event)?;
         }
         writer.flush()
+    }
+}
+
+/// Each frame with its functions and lines.
+pub fn name_stack(stack: Vec<Frame>) -> Vec<(Frame, Vec<Source>)> {
+    let mut binaries = Binaries::default();
+    let named = |frame| {
+        let Frame::Native { ref object, address } = frame else { return (frame, Vec::new()) };
+        let sources = binaries.sources(object.clone(), address);
+        (frame, sources)
+    };
+    stack.into_iter().map(named).collect()
+}
+
+/// By path.
+#[derive(Default)]
+struct Binaries(HashMap<String, Option<Binary>>);
+
+impl Binaries {
+    fn sources(&mut self, path: String, address: u64) -> Vec<Source> {
+        let binary = self.0.entry(path).or_insert_with_key(|path| Binary::open(Path::new(path)));
+        binary.as_ref().map_or(Vec::new(), |binary| binary.sources(address))
     }
 }
 

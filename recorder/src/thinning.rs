@@ -6,9 +6,14 @@ use std::path::Path;
 use rewarp_trace::{Catalog, ChunkId, CutInfo, Error, Position, Trace, Writer};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+/// Of the target, for checkpoints of the host. The newest is kept whatever it takes.
+const HOST_SHARE: u64 = 4;
+
 pub struct Plan {
     start: Position,
     cuts: Vec<CutInfo>,
+    /// Indices into [`Trace::host_checkpoints`], in order.
+    hosts: Vec<usize>,
     /// About what the copy takes.
     pub size: u64,
 }
@@ -60,6 +65,30 @@ impl<'a> Scales<'a> {
     fn add_cut(&mut self, cut: CutInfo) -> Result<(), Error> {
         self.trace.parts_of_cut(cut).and_then(|(size, chunks)| self.add(size, &chunks))
     }
+
+    /// Adds checkpoints of the host, the older the fewer, and gives them.
+    fn add_hosts(&mut self, target: u64) -> Result<Vec<usize>, Error> {
+        let mut all: Vec<_> = self.trace.host_checkpoints().into_iter().zip(0..).collect();
+        all.sort_unstable();
+        // Several may be at one place.
+        let places = (0..).zip(&all).map(|(rank, (at, _))| Position { event: rank, launch: at.launch });
+        let (limit, mut chosen) = (self.total + target / HOST_SHARE, Vec::new());
+        for index in by_worth(places.collect()).map(|place| all[place.event as usize].1) {
+            let (before, mut chunks) = (self.total, self.trace.host_checkpoint(index)?.chunks());
+            chunks.retain(|id| !self.counted.contains(id));
+            self.add(self.trace.host_checkpoint_size(index)?, &chunks)?;
+            if !chosen.is_empty() && self.total > limit {
+                for id in &chunks {
+                    self.counted.remove(id);
+                }
+                self.total = before;
+                break;
+            }
+            chosen.push(index);
+        }
+        chosen.sort_unstable();
+        Ok(chosen)
+    }
 }
 
 impl Plan {
@@ -67,7 +96,7 @@ impl Plan {
     /// before the end, so the one before it may take twice that; and some launch is kept whatever it takes.
     pub fn last(trace: &Trace, target: u64) -> Result<Self, Error> {
         let (mut scales, Catalog { cuts, end, .. }) = (Scales::new(trace)?, trace.catalog());
-        let (mut chosen, mut limit) = (None, u64::MAX);
+        let (hosts, mut chosen, mut limit) = (scales.add_hosts(target)?, None, u64::MAX);
         for (index, &cut) in cuts.iter().enumerate().rev() {
             scales.add_events_from(cut.at)?;
             scales.add_cut(cut)?;
@@ -79,8 +108,8 @@ impl Plan {
             }
         }
         Ok(match chosen {
-            Some((index, size)) => Plan { start: cuts[index].at, cuts: cuts[index..].to_vec(), size },
-            None => Plan { start: trace.start(), cuts: cuts.clone(), size: u64::MAX },
+            Some((index, size)) => Plan { start: cuts[index].at, cuts: cuts[index..].to_vec(), hosts, size },
+            None => Plan { start: trace.start(), cuts: cuts.clone(), hosts, size: u64::MAX },
         })
     }
 
@@ -92,6 +121,7 @@ impl Plan {
         let start = first.map_or(trace.start(), |cut| cut.at);
         let all = &all[all.partition_point(|cut| cut.at < start)..];
         scales.add_events_from(start)?;
+        let hosts = scales.add_hosts(target)?;
         let mut cuts: Vec<_> = all.first().filter(|cut| cut.at == start).copied().into_iter().collect();
         cuts.iter().try_for_each(|&cut| scales.add_cut(cut))?;
         let (mut size, mut limit) = (scales.total, target / 8 * 7);
@@ -110,7 +140,7 @@ impl Plan {
             (scales.total, limit) = (size, target.max(size + target / 8));
         }
         cuts.sort_by_key(|cut| cut.at);
-        Ok(Plan { start, cuts, size })
+        Ok(Plan { start, cuts, hosts, size })
     }
 }
 
@@ -141,6 +171,7 @@ pub struct Copy {
     start: Position,
     /// The cuts that have been copied or passed over: each one's event, and whether it was a checkpoint.
     decided: FxHashSet<(u64, bool)>,
+    decided_hosts: usize,
 }
 
 impl Copy {
@@ -150,8 +181,14 @@ impl Copy {
             writer.copy_cut(trace, cut)?;
         }
         writer.copy_events(trace, trace.catalog().end.event)?;
+        // One from before the start is of use only if it is the last such.
+        let places = trace.host_checkpoints();
+        let oldest = plan.hosts.iter().map(|&index| places[index]).filter(|&at| at <= plan.start).max();
+        for &index in plan.hosts.iter().filter(|&&index| Some(places[index]) >= oldest) {
+            writer.copy_host_checkpoint(trace, index)?;
+        }
         let decided = trace.catalog().cuts.iter().map(|cut| (cut.at.event, cut.checkpoint)).collect();
-        Ok(Copy { writer, start: plan.start, decided })
+        Ok(Copy { writer, start: plan.start, decided, decided_hosts: places.len() })
     }
 
     /// Copies all that is new, and gives the number of its events.
@@ -162,6 +199,10 @@ impl Copy {
             if self.decided.insert((cut.at.event, cut.checkpoint)) {
                 self.writer.copy_cut(trace, cut)?;
             }
+        }
+        let hosts = trace.host_checkpoints().len();
+        for index in std::mem::replace(&mut self.decided_hosts, hosts)..hosts {
+            self.writer.copy_host_checkpoint(trace, index)?;
         }
         Ok(self.writer.position().event - before)
     }

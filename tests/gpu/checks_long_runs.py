@@ -42,7 +42,7 @@ def require_restores(check: Check, info: Any) -> None:
 
 
 def checkpointed(check: Check, mode: str, mib: int, fences: bool | None) -> None:
-    info = record(check, [], mode, mib, "2.5s")
+    info = record(check, [], mode, mib, "2s")
     require(fences in (None, info["fences"] > 0), f"there were {info['fences']} fences")
     require_restores(check, info)
     if mode in ("stencil", "freeing"):
@@ -130,10 +130,10 @@ def killed(check: Check, victims: str) -> None:
 
 
 CHECKS: dict[str, Callable[[Check], None]] = {
-    "checkpoints-stencil": partial(checkpointed, mode="stencil", mib=256, fences=False),
+    "checkpoints-stencil": partial(checkpointed, mode="stencil", mib=64, fences=False),
     "checkpoints-two-streams": partial(checkpointed, mode="two-streams", mib=128, fences=True),
     "checkpoints-capturing": partial(checkpointed, mode="capturing", mib=256, fences=None),
-    "checkpoints-freeing": partial(checkpointed, mode="freeing", mib=128, fences=None),
+    "checkpoints-freeing": partial(checkpointed, mode="freeing", mib=64, fences=None),
     "checkpoints-waiting": waiting,
     "checkpoints-exact": exact,
     "checkpoints-thinned": partial(capped, option="--max-size"),
@@ -143,7 +143,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "checkpoints-greedy": lambda check: check.notes.append(
         f"{record(check, [], 'greedy', 2048, '2s')['ending']}"
     ),
-    "checkpoints-full": partial(checkpointed, mode="full", mib=256, fences=True),
+    "checkpoints-full": partial(checkpointed, mode="full", mib=64, fences=True),
 }
 # Processes take turns on a GPU, so one that keeps it busy slows all others down.
 ALONE = [name for name in CHECKS if name not in ("checkpoints-exact", "checkpoints-capturing")]

@@ -101,8 +101,11 @@ class Check:
     def trace(self) -> str:
         return f"{self.name}.rwp"
 
-    def record(self, *command: str, status: int = 0, env: Mapping[str, str] = {}) -> Result:
-        options = ["--device", "gpu", "-o", self.trace]
+    def record(
+        self, *command: str, status: int = 0, env: Mapping[str, str] = {}, host: bool = False
+    ) -> Result:
+        """A trace may become a fixture, so it has host memory only with `host`."""
+        options = ["--device", "gpu", "-o", self.trace, *([] if host else ["--no-host-memory"])]
         return self.rewarp("record", *options, "--", *command, status=status, env=env)
 
     def report(self, command: str, *arguments: str, status: int = 0) -> Any:

@@ -79,6 +79,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "reverse-continue" "rc", "[N]", Move(Motion::Continue, Reverse), "Go back to a hit in any thread or launch, or else to the thread's start";
     "run" "r", "", Call(Prompt::restart), "Go to the first hit in the whole recording, or else to its end";
     "launch", "[L]", Call(Prompt::launch), "Go to a launch: N, KERNEL#N, last or fault";
+    "printed", "[#N] TEXT", Call(Prompt::printed), "Go to the last launch before the program first printed a text, or did so for the Nth time";
     "cuda", "[kernel L] [block B] [thread T] [warp W] [lane N]", Call(Prompt::cuda), "Change or show the focus; B and T are X or (X,Y,Z)";
     "bookmark", "[NAME]", Call(Prompt::bookmark), "Remember this position";
     "goto-bookmark", "NAME|start|end", Call(Prompt::go_to_bookmark), "Go to a bookmark, or to an end of the recording";

@@ -11,6 +11,7 @@ mod inspect;
 mod movement;
 mod origins;
 mod output;
+mod printed;
 mod settings;
 mod source;
 

@@ -149,6 +149,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         .last()
         .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
+    rows.extend(crate::host::summary(trace).0.map(|text| ("host", text)));
     let fences = count(catalog.fences, "time");
     rows.extend(
         (catalog.fences > 0).then(|| ("fences", format!("the program was held {fences} for a checkpoint"))),
@@ -239,6 +240,7 @@ fn as_json(trace: &Trace) -> Value {
         "memsets": tally(catalog.fills),
         "checkpoints": checkpoints(catalog),
         "cuts": catalog.cuts.len(),
+        "host": crate::host::summary(trace).1,
         "histories": trace.saved_captures(),
         "kernels": kernels.collect::<Value>(),
         "errors": errors.collect::<Value>(),

@@ -13,25 +13,30 @@ use serde_json::Value;
 use crate::Run;
 use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
 
-fn rewarp() -> Command {
+pub fn rewarp() -> Command {
     Command::new(env!("CARGO_BIN_EXE_rewarp"))
 }
 
 /// A recording of `long_runs.cu`. With the length `stdin`, the program runs until [`Live::finish`].
-struct Live {
-    recorder: Child,
+pub struct Live {
+    pub recorder: Child,
     out: BufReader<ChildStdout>,
-    program: Pid,
-    trace: PathBuf,
+    pub program: Pid,
+    pub trace: PathBuf,
     _folder: tempfile::TempDir,
 }
 
 impl Live {
-    fn start(options: &[&str], arguments: [&str; 3]) -> Live {
+    pub fn start(options: &[&str], arguments: [&str; 3]) -> Live {
+        Live::of(options, &shared("long_runs.cu", DEBUG), &arguments)
+    }
+
+    /// For another program that prints `started` and its id.
+    pub fn of(options: &[&str], program: &Path, arguments: &[&str]) -> Live {
         let (mut command, _folder) = (rewarp(), tempfile::tempdir().unwrap());
         let trace = _folder.path().join("a run.rwp");
         command.args(["record", "--device", "cpu", "-o"]).arg(&trace).args(options);
-        command.arg(shared("long_runs.cu", DEBUG)).args(arguments);
+        command.arg(program).args(arguments);
         let mut recorder =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (mut out, mut line) = (BufReader::new(recorder.stdout.take().unwrap()), String::new());
@@ -41,7 +46,7 @@ impl Live {
     }
 
     /// Lets the program run until its trace is as wanted.
-    fn until(&self, is_as_wanted: impl Fn(&Trace) -> bool) {
+    pub fn until(&self, is_as_wanted: impl Fn(&Trace) -> bool) {
         let holds = |_| {
             std::thread::sleep(Duration::from_millis(50));
             Trace::open(&self.trace).is_ok_and(|trace| is_as_wanted(&trace))
@@ -57,7 +62,7 @@ impl Live {
         Run { status: self.recorder.wait().unwrap(), out, errors }
     }
 
-    fn succeed(&mut self) -> Trace {
+    pub fn succeed(&mut self) -> Trace {
         let run = self.finish();
         assert!(run.status.success() && !run.errors.contains("has stopped"), "{run:#?}");
         Trace::open(&self.trace).unwrap()

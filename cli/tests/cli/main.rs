@@ -4,6 +4,7 @@ mod coverage;
 mod debugging;
 mod editors;
 mod emulator;
+mod host;
 mod interposing;
 mod long_runs;
 mod messages;

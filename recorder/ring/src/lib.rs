@@ -4,9 +4,11 @@
 //! over a socket, so it does not count against `/dev/shm`. After that the socket carries nothing: each
 //! side learns from its closing that the other is gone.
 //!
-//! There are two lanes, so that events never queue behind a checkpoint's gigabytes.
+//! There are three lanes, so that events never queue behind a checkpoint's gigabytes, and the program can print
+//! whatever lock it holds.
 #![allow(unsafe_code)]
 
+pub mod host;
 mod protocol;
 
 use std::fs::File;
@@ -36,6 +38,7 @@ const REQUESTS: usize = 128;
 const PAUSED: usize = 192;
 /// It is 0 until the collector has welcomed the producer.
 const WINDOW: usize = 256;
+const LANES: u64 = 3;
 const DATA: usize = 4096;
 const LANE_LEN: usize = DATA + CAPACITY;
 const WELCOME_PATIENCE_MS: u32 = 5000;
@@ -53,32 +56,39 @@ pub enum Kind {
 /// Invariant: the producer writes only between `SENT` and `TAKEN + CAPACITY`, the consumer reads only
 /// between `TAKEN` and `SENT`, and each advances its own counter after it has finished.
 struct Ring {
-    memory: MmapRaw,
+    memory: Arc<MmapRaw>,
     socket: Arc<UnixStream>,
     position: u64,
     /// How far the producer may write, as it last saw. Looking each time would cost a launch a cache miss.
     limit: u64,
-    /// Until the second lane is taken.
-    file: Option<File>,
+    /// Until they are taken.
+    cuts: Option<MmapRaw>,
+    output: Option<MmapRaw>,
+}
+
+fn counter(memory: &MmapRaw, offset: usize) -> &AtomicU64 {
+    // SAFETY: the offsets are aligned, inside the mapping, and only ever accessed as atomics.
+    unsafe { AtomicU64::from_ptr(memory.as_mut_ptr().add(offset).cast()) }
 }
 
 impl Ring {
-    fn new(file: File, socket: UnixStream) -> io::Result<Self> {
-        file.set_len(2 * LANE_LEN as u64)?;
+    fn new(file: &File, socket: UnixStream) -> io::Result<Self> {
+        file.set_len(LANES * LANE_LEN as u64)?;
+        let lane =
+            |index: u64| MmapOptions::new().offset(index * LANE_LEN as u64).len(LANE_LEN).map_raw(file);
         // No launch should pay for the first touch of a page.
-        let memory = MmapOptions::new().len(LANE_LEN).populate().map_raw(&file)?;
-        Ok(Ring { memory, socket: socket.into(), position: 0, limit: 0, file: Some(file) })
+        let events = MmapOptions::new().len(LANE_LEN).populate().map_raw(file)?;
+        let ring = Ring::lane(Some(events), socket.into())?;
+        Ok(Ring { cuts: Some(lane(1)?), output: Some(lane(2)?), ..ring })
     }
 
-    fn second_lane(&mut self) -> io::Result<Self> {
-        let file = self.file.take().ok_or(io::ErrorKind::AlreadyExists)?;
-        let memory = MmapOptions::new().offset(LANE_LEN as u64).len(LANE_LEN).map_raw(&file)?;
-        Ok(Ring { memory, socket: self.socket.clone(), position: 0, limit: 0, file: None })
+    fn lane(memory: Option<MmapRaw>, socket: Arc<UnixStream>) -> io::Result<Self> {
+        let memory = memory.ok_or(io::ErrorKind::AlreadyExists)?.into();
+        Ok(Ring { memory, socket, position: 0, limit: 0, cuts: None, output: None })
     }
 
     fn counter(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the offsets are aligned, inside the mapping, and only ever accessed as atomics.
-        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
+        counter(&self.memory, offset)
     }
 
     /// The next `len` bytes, as the parts before and after the wrap: each an address and a range of `len`.
@@ -102,7 +112,7 @@ impl Producer {
     pub fn connect(socket: &Path) -> io::Result<Self> {
         let file = File::from(memfd_create(c"rewarp-ring", MFdFlags::MFD_CLOEXEC)?);
         let files = [file.as_raw_fd()];
-        let ring = Ring::new(file, UnixStream::connect(socket)?)?;
+        let ring = Ring::new(&file, UnixStream::connect(socket)?)?;
         let rights = [ControlMessage::ScmRights(&files)];
         sendmsg::<()>(ring.socket.as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
         Ok(Producer(ring))
@@ -115,7 +125,16 @@ impl Producer {
 
     /// The lane of [`Note`]s and pages. It can be taken once.
     pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        self.0.second_lane().map(Producer)
+        Ring::lane(self.0.cuts.take(), self.0.socket.clone()).map(Producer)
+    }
+
+    /// The lane of what the program prints, each message a [`host::Printed`]. It can be taken once.
+    pub fn lane_of_output(&mut self) -> io::Result<Self> {
+        Ring::lane(self.0.output.take(), self.0.socket.clone()).map(Producer)
+    }
+
+    pub fn panel(&self) -> host::Panel {
+        host::Panel(self.0.memory.clone())
     }
 
     /// The collector reads a process's rank from its environment, so the process must not be gone too soon.
@@ -207,12 +226,31 @@ impl Consumer {
         };
         // SAFETY: the kernel has just made this descriptor for us.
         let file = unsafe { File::from_raw_fd(files[0]) };
-        Ring::new(file, socket).map(Consumer)
+        Ring::new(&file, socket).map(Consumer)
     }
 
     /// See [`Producer::lane_of_cuts`].
     pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        self.0.second_lane().map(Consumer)
+        Ring::lane(self.0.cuts.take(), self.0.socket.clone()).map(Consumer)
+    }
+
+    /// See [`Producer::lane_of_output`].
+    pub fn lane_of_output(&mut self) -> io::Result<Self> {
+        Ring::lane(self.0.output.take(), self.0.socket.clone()).map(Consumer)
+    }
+
+    pub fn panel(&self) -> host::Panel {
+        host::Panel(self.0.memory.clone())
+    }
+
+    /// How many bytes have been sent.
+    pub fn sent(&self) -> u64 {
+        self.0.counter(SENT).load(Ordering::Acquire)
+    }
+
+    /// How many bytes have been received, as [`host::Panel::mark`] counts them.
+    pub fn position(&self) -> u64 {
+        self.0.position
     }
 
     pub fn is_empty(&self) -> bool {
@@ -257,7 +295,7 @@ impl Consumer {
     }
 
     fn available(&self) -> u64 {
-        self.0.counter(SENT).load(Ordering::Acquire).wrapping_sub(self.0.position)
+        self.sent().wrapping_sub(self.0.position)
     }
 
     fn take(&mut self, bytes: &mut [u8]) {

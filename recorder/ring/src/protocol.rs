@@ -22,6 +22,11 @@ impl Default for Budget {
 impl Budget {
     const VARIABLE: &str = "REWARP_BUDGET";
 
+    /// The part of `time_share` that is for checkpoints of the host.
+    pub fn host_time_share(self) -> f64 {
+        self.time_share / 4.0
+    }
+
     /// The name and value of the environment variable that gives it to the shim.
     pub fn variable(self) -> (&'static str, String) {
         (Self::VARIABLE, format!("{} {} {}", self.time_share, self.bytes_per_second, self.exact))

@@ -1,14 +1,22 @@
 //! The program's memory and process, as the safe part of the shim needs them.
 #![allow(unsafe_code)]
 
+pub mod checkpoint;
+mod libc_calls;
+pub mod output;
+pub mod signals;
+
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::RawFd;
+use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
+use rewarp_ring::Producer;
+use rewarp_ring::host::{VARIABLE, WITH_MEMORY};
 use rewarp_trace::Span;
 
 use crate::call;
@@ -45,15 +53,41 @@ pub fn words_of(function: Handle) -> [u64; 32] {
 
 /// Starts a thread that never takes one of the program's signals.
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
-    // SAFETY: the sets are locals, and this thread's mask is put back.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name("rewarp".into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
+    libc_calls::without_signals(|| std::thread::Builder::new().name("rewarp".into()).spawn(work))
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+/// A program prints before it uses the GPU.
+extern "C" fn at_load() {
+    extern "C" fn in_child() {
+        output::after_fork();
+        signals::after_fork();
     }
+    output::prepare();
+    signals::prepare();
+    if std::env::var_os(VARIABLE).is_some() {
+        output::begin();
+        // SAFETY: the shim is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+}
+
+/// From now on the collector gets the process's output and crashes, if it wants them. `socket` is the collector's.
+pub fn connect(ring: &mut Producer, socket: &Path) -> io::Result<()> {
+    if std::env::var_os(VARIABLE).is_none() {
+        return Ok(());
+    }
+    output::connect(ring.lane_of_output()?, ring.panel());
+    checkpoint::use_door(ring.panel(), socket);
+    signals::watch();
+    Ok(())
+}
+
+pub fn keeps_memory() -> bool {
+    std::env::var_os(VARIABLE).is_some_and(|value| value == WITH_MEMORY)
 }
 
 /// Arranges for a last cut at exit, for forked children to let go of `socket`, and for the recording to be tended
@@ -71,6 +105,7 @@ pub fn watch_process(socket: RawFd) -> io::Result<()> {
     }
     extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         call::outside_hooks(|recording| recording.exiting(status & 0xff));
+        signals::give_way();
     }
     SOCKET.store(socket, Ordering::Relaxed);
     // SAFETY: the shim is never unloaded. The runtime and the driver registered their exit handlers

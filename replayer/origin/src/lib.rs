@@ -22,6 +22,7 @@ mod instruction;
 mod link;
 mod path;
 mod place;
+mod returned;
 mod taps;
 mod value;
 mod writer;

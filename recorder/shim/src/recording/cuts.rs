@@ -22,6 +22,7 @@ use super::queued::Queue;
 use super::saving::{Layout, Saved, Saving, changed};
 use super::schedule::Schedule;
 use super::{Recording, within};
+use crate::host::checkpoint;
 
 /// How long the last cut waits for work that the program left running, and then for a checkpoint to drain.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -64,8 +65,10 @@ impl Recording {
         self.before_work(handle);
         let stream = self.working_stream(handle)?;
         if self.schedule.budget.exact {
+            checkpoint::offer_at_launch();
             self.cuts.launching = Some(launched);
         } else if self.cuts.next_look.is_none_or(|time| Instant::now() >= time) {
+            checkpoint::offer_at_launch();
             self.cut_before_launch(handle, stream);
             self.cuts.next_look = Some(Instant::now() + LOOK_EVERY);
         }
@@ -177,6 +180,9 @@ impl Recording {
         self.follow_up();
         // The program may be storing to managed memory.
         let is_unattended = self.cuts.next_look.is_none_or(|time| time.elapsed() > 20 * LOOK_EVERY);
+        if is_unattended {
+            checkpoint::offer_unattended();
+        }
         let is_wanted = self.schedule.is_requested() || self.is_drain_ready();
         if is_wanted && is_unattended && self.managed.is_empty() && self.prepare_checkpoint() {
             self.cut_if_idle(false);
@@ -187,6 +193,7 @@ impl Recording {
     /// Takes in what queued cuts, the drain and the collector have to tell.
     fn follow_up(&mut self) {
         self.schedule.hear(self.log.wishes());
+        self.schedule.saved_of_host(checkpoint::newly_saved());
         self.collect_cuts();
         let Some(drain) = self.cuts.drain.take_if(|drain| drain.is_finished()) else { return };
         if drain.has_job {

@@ -1,7 +1,7 @@
 //! Sends events to the collector. It connects with the first one, so a process that never uses the GPU
 //! leaves no trace.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -29,6 +29,7 @@ pub struct Log {
 
 impl Log {
     pub fn event(&mut self, event: Event) {
+        crate::host::output::catch_up();
         self.name_speaker();
         let mut encoded = std::mem::take(&mut self.encoded);
         encoded.clear();
@@ -145,7 +146,7 @@ fn send_note(lane: &mut Producer, note: &Note) {
 }
 
 pub fn tell(message: &str) {
-    let _ = writeln!(io::stderr(), "rewarp: {message}");
+    crate::host::output::tell(&format!("rewarp: {message}\n"));
 }
 
 fn connect() -> io::Result<(Producer, CutLane)> {
@@ -163,5 +164,6 @@ fn connect() -> io::Result<(Producer, CutLane)> {
     let mut encoded = Vec::new();
     codec::encode(&Event::Program(program), &mut encoded);
     ring.send(Kind::Event, &encoded)?;
+    crate::host::connect(&mut ring, Path::new(&socket))?;
     Ok((ring, lane))
 }

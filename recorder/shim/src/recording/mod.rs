@@ -84,6 +84,9 @@ impl Recording {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
         self.log.event(Event::Clock(now));
         self.log.event(Event::Error { call: call.into(), code: status.0 });
+        if status.is_fault() && call.starts_with("cu") {
+            crate::host::checkpoint::take_at_fault();
+        }
     }
 
     pub fn abandon(&mut self, reason: &str) {

@@ -1,5 +1,5 @@
 //! When cuts and checkpoints are due. Times are in seconds since the recording began. Half of the time budget is
-//! for hashes, and half for checkpoints.
+//! for hashes, and half for checkpoints. The collector spaces those of the host, which take half of that half.
 
 use std::time::{Duration, Instant};
 
@@ -32,6 +32,7 @@ const FENCE_REST: f64 = 20.0;
 
 pub struct Schedule {
     pub budget: Budget,
+    checkpoint_share: f64,
     began: Instant,
     /// A kernel has run since the last cut. All else that changes memory is in the trace as it is.
     pub has_news: bool,
@@ -59,8 +60,11 @@ pub struct Schedule {
 
 impl Default for Schedule {
     fn default() -> Self {
+        let budget = Budget::from_environment().unwrap_or_default();
+        let of_host = if crate::host::keeps_memory() { budget.host_time_share() } else { 0.0 };
         Schedule {
-            budget: Budget::from_environment().unwrap_or_default(),
+            budget,
+            checkpoint_share: budget.time_share / 2.0 - of_host,
             began: Instant::now(),
             has_news: false,
             is_saved: true,
@@ -87,7 +91,7 @@ impl Schedule {
         self.began.elapsed().as_secs_f64()
     }
 
-    fn share(&self) -> f64 {
+    fn hash_share(&self) -> f64 {
         self.budget.time_share / 2.0
     }
 
@@ -112,25 +116,28 @@ impl Schedule {
 
     /// `pages` is about how many they would be of.
     pub fn wants_hashes(&self, is_queued: bool, pages: usize) -> bool {
-        let (age, advance) = (self.age(), ADVANCE * self.share() * (ADVANCE_PAGES / pages as f64).min(1.0));
+        let (age, advance) =
+            (self.age(), ADVANCE * self.hash_share() * (ADVANCE_PAGES / pages as f64).min(1.0));
         let spacing = match is_queued {
-            true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / self.share()),
+            true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / self.hash_share()),
             false if self.hash_seconds < advance => 0.0,
             false => HASH_SPACING * age,
         };
-        self.has_news && self.hash_seconds < advance + self.share() * age && age - self.last_hashes >= spacing
+        self.has_news
+            && self.hash_seconds < advance + self.hash_share() * age
+            && age - self.last_hashes >= spacing
     }
 
     pub fn wants_checkpoint(&self) -> bool {
         let age = self.age();
-        let is_affordable = age >= self.disk_paid && self.checkpoint_seconds <= self.share() * age;
+        let is_affordable = age >= self.disk_paid && self.checkpoint_seconds <= self.checkpoint_share * age;
         self.is_requested()
             || !self.is_saved && !self.is_paused && age >= self.next_checkpoint && is_affordable
     }
 
     /// When the program may be held while this many bytes are saved.
     fn time_to_hold_for(&self, bytes: u64) -> f64 {
-        (self.checkpoint_seconds + bytes as f64 / HELD_BYTES_PER_SECOND - OVERDRAFT) / self.share()
+        (self.checkpoint_seconds + bytes as f64 / HELD_BYTES_PER_SECOND - OVERDRAFT) / self.checkpoint_share
     }
 
     pub fn may_hold_for(&self, bytes: u64) -> bool {
@@ -198,6 +205,12 @@ impl Schedule {
         }
         self.answered = answers;
         self.put_off(began);
+    }
+
+    pub fn saved_of_host(&mut self, bytes: u64) {
+        if bytes > 0 {
+            self.disk_paid = self.disk_paid.max(self.age()) + bytes as f64 / self.disk_rate();
+        }
     }
 
     /// The next checkpoint is no sooner than if one had been taken at `time`.

@@ -1,0 +1,33 @@
+//! The host's side of a trace: cores, crashes and what the program printed.
+
+pub mod core;
+pub mod crash;
+mod elf;
+pub mod printed;
+mod returned;
+
+use nix::sys::signal::Signal;
+use rewarp_trace::Trace;
+use serde_json::{Value, json};
+
+use crate::text::count;
+
+fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
+}
+
+/// For `info`: the row about checkpoints of the host, if there is anything to say, and the same in JSON.
+pub fn summary(trace: &Trace) -> (Option<String>, Value) {
+    let mut launches: Vec<_> = trace.host_checkpoints().iter().map(|at| at.launch).collect();
+    launches.sort_unstable();
+    let missed = trace.host_news().ok().and_then(|(missed, _)| missed);
+    let taken = launches.last().map(|&last| {
+        format!("{}, the last after {}", count(launches.len() as u64, "checkpoint"), count(last, "launch"))
+    });
+    let parts: Vec<_> =
+        taken.into_iter().chain(missed.iter().map(|why| format!("a checkpoint was missed: {why}"))).collect();
+    (
+        (!parts.is_empty()).then(|| parts.join("; ")),
+        json!({ "checkpoint_launches": launches, "missed": missed }),
+    )
+}

@@ -1,0 +1,130 @@
+//! The last data that the program got from the device before some place.
+
+use rewarp_origin::{Float, Type, Value};
+use rewarp_trace::{Data, Event, Position, Rect, Trace};
+
+use crate::Result;
+
+const MOST_COPIES: usize = 3;
+/// Of each copy.
+const CHUNKS_LOOKED_AT: usize = 64;
+/// A value stands out if it is this many times as large as most.
+const OUTLIER: f64 = 1000.0;
+
+pub struct Returned {
+    pub at: Position,
+    pub from: Rect,
+    /// The trace does not have their type, so it is the one that the bytes look like.
+    pub values: Vec<Value>,
+    /// The index of the one that is least like the others, if one stands out.
+    pub odd: Option<usize>,
+}
+
+impl Returned {
+    pub fn address_of(&self, index: usize) -> u64 {
+        let (offset, width) = (index as u64 * u64::from(self.values[index].size), self.from.width.max(1));
+        self.from
+            .start
+            .wrapping_add((offset / width).wrapping_mul(self.from.pitch))
+            .wrapping_add(offset % width)
+    }
+}
+
+/// The last copy before `end`, and those just before it with no launch between. Latest first.
+pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
+    let (mut reads, mut window) = (Vec::<(Position, Rect, Data)>::new(), 1 << 10);
+    loop {
+        let first = end.event.saturating_sub(window);
+        for item in trace.lean_events(first) {
+            match item? {
+                (at, _) if at.event >= end.event => break,
+                (at, Event::Read { from, data, .. }) if data.size() > 0 => {
+                    reads.truncate(MOST_COPIES - 1);
+                    reads.retain(|(earlier, ..)| earlier.launch == at.launch);
+                    reads.insert(0, (at, from, data));
+                }
+                _ => {}
+            }
+        }
+        if !reads.is_empty() || first <= trace.start().event {
+            break;
+        }
+        window *= 8;
+    }
+    let read = |(at, from, data): (Position, Rect, Data)| {
+        let bytes =
+            trace.pieces(&data).take(CHUNKS_LOOKED_AT).collect::<std::result::Result<Vec<_>, _>>()?.concat();
+        let values = values(&bytes);
+        Ok(Returned { at, from, odd: odd_one(&values), values })
+    };
+    reads.into_iter().map(read).collect()
+}
+
+fn number(value: Value) -> f64 {
+    match (value.ty, 64 - 8 * u32::from(value.size)) {
+        (Type::Float(float), _) => float.decode(value.bits),
+        (_, unused) => ((value.bits << unused).cast_signed() >> unused) as f64,
+    }
+}
+
+fn values(bytes: &[u8]) -> Vec<Value> {
+    let all = |size: usize, ty| bytes.chunks(size).map(|it| Value::of_bytes(it, ty)).collect::<Vec<_>>();
+    if !bytes.len().is_multiple_of(4) {
+        return all(1, Type::Unsigned);
+    }
+    let is_ordinary = |values: &[Value]| {
+        let sizes = || values.iter().filter(|it| it.bits != 0).map(|&it| number(it).abs());
+        4 * sizes().filter(|it| (1e-15..1e15).contains(it)).count() > 3 * sizes().count()
+    };
+    let (singles, integers) = (all(4, Type::Float(Float::Single)), all(4, Type::Signed));
+    let is_wide = bytes.len().is_multiple_of(8);
+    let doubles = if is_wide { all(8, Type::Float(Float::Double)) } else { Vec::new() };
+    // Round doubles have nothing in their low words, and small long integers nothing in their high ones.
+    let are_zeros = |first| is_wide && integers.iter().skip(first).step_by(2).all(|it| it.bits == 0);
+    match () {
+        () if is_ordinary(&doubles) && (are_zeros(0) || !is_ordinary(&singles)) => doubles,
+        () if is_ordinary(&singles) => singles,
+        () if are_zeros(1) && integers.len() > 2 => all(8, Type::Signed),
+        () => integers,
+    }
+}
+
+fn odd_one(values: &[Value]) -> Option<usize> {
+    let mut sizes: Vec<_> = values.iter().map(|&value| number(value).abs()).zip(0..).collect();
+    sizes.sort_by(|one, other| one.0.total_cmp(&other.0).then(other.1.cmp(&one.1)));
+    let (&(largest, index), (usual, _)) = (sizes.last()?, sizes[(sizes.len() - 1) / 2]);
+    let mut negatives =
+        (0..values.len()).filter(|&it| values[it].ty == Type::Signed && number(values[it]) < 0.0);
+    let negative = negatives.next().filter(|_| 4 * (negatives.count() + 1) <= values.len());
+    (!largest.is_finite() || largest > OUTLIER * usual.max(1.0) && values.len() > 1)
+        .then_some(index)
+        .or(negative)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn types_and_odd_values_are_told_from_the_bytes() {
+        let told = |bytes: &[u8]| {
+            let values = values(bytes);
+            (values[0].size, values[0].ty, odd_one(&values))
+        };
+        assert_eq!(
+            told([3, 7, i32::MAX, 9].map(i32::to_le_bytes).as_flattened()),
+            (4, Type::Signed, Some(2))
+        );
+        assert_eq!(told([3, -1, 5, 9].map(i32::to_le_bytes).as_flattened()), (4, Type::Signed, Some(1)));
+        assert_eq!(told([3, 4, 5].map(i64::to_le_bytes).as_flattened()), (8, Type::Signed, None));
+        let floats = [0.1, 0.7, 2.5, f32::NAN, 1.1, 3.0];
+        assert_eq!(
+            told(floats.map(f32::to_le_bytes).as_flattened()),
+            (4, Type::Float(Float::Single), Some(3))
+        );
+        assert_eq!(
+            told([1.0, 2.5].map(f64::to_le_bytes).as_flattened()),
+            (8, Type::Float(Float::Double), None)
+        );
+    }
+}

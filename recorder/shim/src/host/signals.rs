@@ -1,0 +1,241 @@
+//! Takes a checkpoint at a signal that ends the program. The kernel has a handler of the shim's, which then does what
+//! the program asked for; and the program is only ever shown what it asked for.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, ucontext_t};
+use rewarp_ring::host::{Knock, register};
+
+use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
+use super::{checkpoint, output};
+
+type Action = libc::sigaction;
+
+next_functions! {
+    fn sigaction(number: c_int, new: *const Action, old: *mut Action) -> c_int;
+    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+}
+
+/// A handler for one of the first [`CRASHES`] usually reports it and ends the program, so the checkpoint comes before
+/// the handler. The others count only if the program has none.
+const WATCHED: [c_int; 12] = {
+    use libc::{
+        SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGSYS, SIGTERM, SIGTRAP, SIGXCPU,
+    };
+    [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS, SIGQUIT, SIGXCPU, SIGTERM, SIGINT, SIGHUP]
+};
+const CRASHES: usize = 5;
+/// Some runtimes take such signals all the time, and live.
+const HANDLED_CHECKPOINTS: u32 = 3;
+const SPARE_STACK_BYTES: usize = 1 << 20;
+
+// SAFETY: zeros are the default action.
+static ASKED: Lock<[Action; WATCHED.len()]> = Lock::new(unsafe { std::mem::zeroed() });
+static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+static HANDLED: AtomicU32 = AtomicU32::new(0);
+/// The thread whose crash has had its checkpoint, and that may yet die of it.
+static CRASHED: AtomicU64 = AtomicU64::new(0);
+static DYING: Lock<bool> = Lock::new(false);
+
+pub fn prepare() {
+    next::find_all();
+}
+
+pub fn after_fork() {
+    ASKED.free_after_fork();
+    DYING.free_after_fork();
+}
+
+pub fn watch() {
+    IS_WATCHING.store(true, Relaxed);
+    WATCHED.into_iter().for_each(|number| as_asked(number, || ()));
+    still_alive();
+}
+
+/// From threads that launch, now and then. It gives them a stack on which to report that theirs has overflowed.
+pub fn still_alive() {
+    thread_local!(static SPARE: SpareStack = SpareStack::install());
+    CRASHED.store(0, Relaxed);
+    let _ = SPARE.try_with(|_| ());
+}
+
+/// At `exit`. If a fatal signal has come, it would have ended the process by now but for its checkpoint.
+pub fn give_way() {
+    if DYING.with(|is_dying| *is_dying) == Some(true) && checkpoint::is_recorded() {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+}
+
+struct SpareStack(*mut c_void);
+
+impl SpareStack {
+    fn current() -> libc::stack_t {
+        let mut stack = libc::stack_t { ss_sp: null_mut(), ss_flags: 0, ss_size: 0 };
+        // SAFETY: it only fills in the local.
+        unsafe { libc::sigaltstack(null(), &mut stack) };
+        stack
+    }
+
+    fn install() -> Self {
+        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the memory is new, and is taken from the kernel before it is unmapped.
+        unsafe {
+            let start = libc::mmap(null_mut(), SPARE_STACK_BYTES, access, kind, -1, 0);
+            if start != libc::MAP_FAILED && Self::current().ss_flags == libc::SS_DISABLE {
+                libc::sigaltstack(
+                    &libc::stack_t { ss_sp: start, ss_flags: 0, ss_size: SPARE_STACK_BYTES },
+                    null_mut(),
+                );
+            }
+            SpareStack(start)
+        }
+    }
+}
+
+impl Drop for SpareStack {
+    fn drop(&mut self) {
+        let none = libc::stack_t { ss_flags: libc::SS_DISABLE, ..Self::current() };
+        // SAFETY: the kernel refuses to let go of a stack that is in use, as when a handler calls `exit`.
+        unsafe {
+            if none.ss_sp != self.0 || libc::sigaltstack(&none, null_mut()) == 0 {
+                libc::munmap(self.0, SPARE_STACK_BYTES);
+            }
+        }
+    }
+}
+
+/// Gives the kernel's action before.
+fn exchange(number: c_int, new: Option<&Action>) -> Action {
+    // SAFETY: zeros are an action, and any new one is the program's own or has `on_signal`.
+    unsafe {
+        let mut old = std::mem::zeroed();
+        next::sigaction()(number, new.map_or(null(), std::ptr::from_ref), &mut old);
+        old
+    }
+}
+
+fn index_of(number: c_int) -> Option<usize> {
+    WATCHED.iter().position(|&watched| watched == number)
+}
+
+/// Makes a call while the kernel has the action that the program asked for, and takes what it leaves as the new one.
+fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
+    let Some(index) = index_of(number).filter(|_| IS_WATCHING.load(Relaxed)) else { return call() };
+    let ours = on_signal as *const () as sighandler_t;
+    let locked = |asked: &mut [Action; WATCHED.len()]| {
+        if exchange(number, None).sa_sigaction == ours {
+            exchange(number, Some(&asked[index]));
+        }
+        let (result, new) = (call(), exchange(number, None));
+        let is_default = new.sa_sigaction == SIG_DFL;
+        let is_handler = ![SIG_DFL, SIG_IGN, ours].contains(&new.sa_sigaction);
+        // A child of `vfork` shares the table, but not the actions.
+        if (is_default || is_handler && index < CRASHES) && checkpoint::is_recorded() {
+            asked[index] = new;
+            let flags =
+                if is_default { libc::SA_ONSTACK | libc::SA_RESTART } else { new.sa_flags & !SA_RESETHAND };
+            exchange(number, Some(&Action { sa_sigaction: ours, sa_flags: flags | SA_SIGINFO, ..new }));
+        }
+        result
+    };
+    without_signals(|| ASKED.with(locked)).unwrap_or_else(call)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(number: c_int, new: *const Action, old: *mut Action) -> c_int {
+    // SAFETY: the program's own call.
+    as_asked(number, || unsafe { next::sigaction()(number, new, old) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: the program's own call.
+    as_asked(number, || unsafe { next::signal()(number, handler) })
+}
+
+/// What `signal` means in strict ISO C.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: the program's own call.
+    as_asked(number, || unsafe { next::__sysv_signal()(number, handler) })
+}
+
+/// The program's handler may throw, or jump out.
+unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
+    type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
+    let asked = || {
+        let of_signal = |all: &mut [Action; WATCHED.len()]| {
+            index_of(number).map(|it| (all[it].sa_sigaction, all[it].sa_flags))
+        };
+        keeping_errno(|| without_signals(|| ASKED.with(of_signal))).flatten().unwrap_or((SIG_DFL, 0))
+    };
+    let (handler, flags) = asked();
+    // SAFETY: the kernel's records are valid throughout. A handler that takes one argument ignores the others.
+    unsafe {
+        if handler == SIG_DFL {
+            return die(number, &*info, &mut *context);
+        }
+        if CRASHED.load(Relaxed) != this_thread()
+            && HANDLED
+                .try_update(Relaxed, Relaxed, |count| (count < HANDLED_CHECKPOINTS).then_some(count + 1))
+                .is_ok()
+        {
+            take_checkpoint(Knock::HANDLED_SIGNAL, number, &*info, &*context);
+            CRASHED.store(this_thread(), Relaxed);
+        }
+        if flags & SA_RESETHAND != 0 {
+            signal(number, SIG_DFL);
+        }
+        std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context);
+    }
+    // `abort` ends the program whatever its handler does.
+    if number != libc::SIGABRT && asked().0 != SIG_DFL {
+        let _ = CRASHED.compare_exchange(this_thread(), 0, Relaxed, Relaxed);
+    }
+}
+
+/// The signal comes again when the handler returns, so a debugger or a core file shows what it would have.
+fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
+    let has_checkpoint = CRASHED.load(Relaxed) == this_thread();
+    DYING.with(|is_dying| {
+        if !std::mem::replace(is_dying, true) && !has_checkpoint {
+            take_checkpoint(Knock::FATAL_SIGNAL, number, info, context);
+        }
+    });
+    // SAFETY: the sets are locals, and the kernel restores the thread's own mask when the handler returns.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, null_mut());
+        exchange(number, Some(&std::mem::zeroed()));
+        let (process, thread) = (libc::getpid(), libc::syscall(libc::SYS_gettid));
+        libc::syscall(libc::SYS_rt_tgsigqueueinfo, process, thread, number, std::ptr::from_ref(info));
+        // A signal that came during `sigsuspend` or `ppoll` is blocked again on return.
+        libc::sigdelset(&mut context.uc_sigmask, number);
+    }
+}
+
+fn take_checkpoint(occasion: u64, number: c_int, info: &siginfo_t, context: &ucontext_t) {
+    use register::*;
+    /// In the order of `mcontext_t`.
+    const SAVED: [usize; 18] =
+        [R8, R9, R10, R11, R12, R13, R14, R15, RDI, RSI, RBP, RBX, RDX, RAX, RCX, RSP, RIP, EFLAGS];
+    let mut knock = Knock {
+        occasion,
+        signal: number.into(),
+        code: info.si_code.into(),
+        // SAFETY: any record has this field's bytes.
+        address: if info.si_code > 0 { (unsafe { info.si_addr() }) as u64 } else { 0 },
+        float_registers: context.uc_mcontext.fpregs as u64,
+        ..Knock::default()
+    };
+    SAVED
+        .iter()
+        .zip(&context.uc_mcontext.gregs)
+        .for_each(|(&index, &value)| knock.registers[index] = value as u64);
+    output::catch_up();
+    checkpoint::take_as(&mut knock);
+}
