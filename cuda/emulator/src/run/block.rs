@@ -40,8 +40,7 @@ pub struct Block {
     /// With a seed: the warps that run an instruction a turn while others can run, and the slices that it lets pass.
     slow: u32,
     naps: u32,
-    /// It has waited for something outside. It then yields only to wait, so that the grid can tell when all do.
-    has_waited: bool,
+    is_hurried: bool,
 }
 
 /// How a block's time on the core ended.
@@ -85,10 +84,15 @@ impl Block {
             random: (seed != 0).then(|| next_random(&mut seed) ^ rank.wrapping_mul(0xd134_2543_de82_ef95)),
             slow: 0,
             naps: 0,
-            has_waited: false,
+            is_hurried: false,
         };
         block.change_pace();
         block
+    }
+
+    /// From now on it yields only to wait. Some block waits, perhaps for this one, and each of its slices is costly.
+    pub fn hurry(&mut self) {
+        (self.naps, self.is_hurried) = (0, true);
     }
 
     /// Short turns alone would keep all warps and blocks about level.
@@ -106,7 +110,6 @@ impl Block {
         }
         mem::swap(&mut self.memory, &mut context.block);
         let slice = self.rounds(context, offenders);
-        self.has_waited |= matches!(slice, Ok(Slice::Waiting(_)));
         mem::swap(&mut self.memory, &mut context.block);
         slice
     }
@@ -141,7 +144,7 @@ impl Block {
                 });
             }
             // One that may be waiting runs on until that is known, since only then do further blocks begin.
-            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0 && !self.has_waited;
+            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0 && !self.is_hurried;
             if let Some(bits) = self.random.as_mut().filter(|_| may_yield).map(next_random)
                 && bits.is_multiple_of(2)
             {

@@ -146,6 +146,9 @@ impl Grid<'_> {
                 waiting += usize::from(own.is_some());
                 signs = signs.zip(own).map(|(earlier, own)| earlier | own);
             }
+            if waiting > 0 {
+                self.resident.iter_mut().for_each(Block::hurry);
+            }
             // A block for each that waits keeps the cost linear when all must begin before any can end.
             // Blocks that only took short turns make no room for another.
             unbroken += self.context.tally.steps - began;
