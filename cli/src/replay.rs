@@ -5,11 +5,11 @@ mod cause;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rewarp_replayer::{Finish, LaunchSpec, Report, Session, describe_code};
+use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code};
 use rewarp_trace::history::Standing;
 use serde_json::{Value, json};
 
-use crate::text::{count, plain};
+use crate::text::{count, plain, tell};
 use crate::{EXIT_FINDING, Result, info};
 use cause::{Cause, Onward};
 
@@ -19,18 +19,24 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
     let matched: Vec<_> = session.order_searches().into_iter().filter(|search| search.has_matched).collect();
     // The emulator's own arithmetic has been measured, and replay has gone on past it.
     let unexplained = report.divergence.as_ref().filter(|it| it.drift.is_none());
-    let cause = unexplained.map(|divergence| Cause::of(&mut session, divergence)).transpose()?;
+    let cause = unexplained.and_then(|it| unless_failed(Cause::of(&mut session, it), "look for the cause"));
+    let overtakers = session.overtakers(report.launches.clone())?;
     if !json {
-        let orders = matched.iter().map(|search| format!("order: {search}"));
-        say(orders.chain(as_text(&session, &report)?).chain(cause.iter().flat_map(Cause::lines)))?;
+        let orders = matched.iter().map(ToString::to_string).chain(describe(&session, overtakers)?);
+        let orders = orders.map(|line| format!("order: {line}"));
+        say(as_text(&session, &report)?
+            .into_iter()
+            .chain(orders)
+            .chain(cause.iter().flat_map(Cause::lines)))?;
     }
-    let onward = match unexplained.zip(cause.as_ref()).filter(|_| launch.is_none()) {
-        Some((divergence, cause)) => Onward::after(&mut session, divergence, cause)?,
-        None => None,
-    };
+    let onward =
+        unexplained.zip(cause.as_ref()).filter(|_| launch.is_none()).and_then(|(divergence, cause)| {
+            unless_failed(Onward::after(&mut session, divergence, cause), "go on").flatten()
+        });
     if json {
         let mut all = as_json(&session, &report)?;
         all["orders_found"] = matched.len().into();
+        all["launches_out_of_order"] = overtakers.count.into();
         all["cause"] = cause.as_ref().map(Cause::json).into();
         all["onward"] = onward.as_ref().map(Onward::json).into();
         writeln!(io::stdout(), "{all:#}")?;
@@ -38,6 +44,19 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
         say(onward.iter().flat_map(|onward| onward.lines(session.trace().catalog().end.launch)))?;
     }
     Ok(status(&report))
+}
+
+/// The divergence is still reported if the runs that follow it fail.
+fn unless_failed<T>(result: Result<T>, task: &str) -> Option<T> {
+    result.inspect_err(|error| tell(&format!("cannot {task} after the divergence: {error}"))).ok()
+}
+
+fn describe_failure(session: &Session, (launch, finish): (u64, Finish)) -> Result<String> {
+    let label = session.label(launch)?;
+    Ok(match finish {
+        Finish::Faulted(code) => format!("launch {launch} {label} faults with {}", describe_code(code)),
+        _ => format!("launch {launch} {label} does not end"),
+    })
 }
 
 /// The report alone, with no further runs.
@@ -51,6 +70,17 @@ pub fn show(session: &Session, report: &Report, json: bool) -> Result {
 
 fn status(report: &Report) -> ExitCode {
     if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS }
+}
+
+fn describe(session: &Session, overtakers: Overtakers) -> Result<Option<String>> {
+    let Some((early, late)) = overtakers.latest else { return Ok(None) };
+    let (early_label, late_label) = (session.label(early)?, session.label(late)?);
+    let others = (overtakers.count > 1)
+        .then(|| format!("; {} in all ran ahead of their calls' order", overtakers.count));
+    Ok(Some(format!(
+        "launch {early} {early_label} ran before launch {late} {late_label}, which was called first{}",
+        others.unwrap_or_default()
+    )))
 }
 
 fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
@@ -102,13 +132,7 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
         }
         (_, None) => {}
     }
-    match report.failure {
-        Some((launch, Finish::Faulted(code))) => {
-            lines.push(format!("{} faults with {}", name(launch)?, describe_code(code)))
-        }
-        Some((launch, _)) => lines.push(format!("{} does not end", name(launch)?)),
-        None => {}
-    }
+    lines.extend(report.failure.map(|failure| describe_failure(session, failure)).transpose()?);
     let catalog = session.trace().catalog();
     if let Some((call, first)) = taint(session, report) {
         let tainted = launches(first, report.launches.end);

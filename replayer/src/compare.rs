@@ -108,6 +108,13 @@ impl fmt::Display for Difference {
     }
 }
 
+impl Divergence {
+    /// Its event, unless the emulator's arithmetic may explain it.
+    pub(crate) fn unexplained_at(&self) -> Option<u64> {
+        self.drift.is_none().then_some(self.event)
+    }
+}
+
 impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.suspects.end.saturating_sub(self.suspects.start) {

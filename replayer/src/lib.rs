@@ -23,10 +23,12 @@ pub use device::{DeviceKind, Finish, Running};
 pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
+pub use machine::order::addresses_given;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{Extent, Packed, Packing, Tried};
 pub use session::{
-    Found, Hang, Notice, Options, OrderSearch, Part, Session, Touch, Touches, Trial, Watched, Window,
+    Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, Session, Touch, Touches, Trial, Watched,
+    Window,
 };
 pub use worker::{WORKER_ARGUMENT, serve};
 

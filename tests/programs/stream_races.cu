@@ -85,6 +85,17 @@ static void rare() {
     exit(failures > 0);
 }
 
+// The same race between two kernels' first launches.
+static void cold() {
+    cudaStream_t a = new_stream(), b = new_stream();
+    unsigned *data = zeroed(), *seen = zeroed();
+    CHECK(cudaDeviceSynchronize());
+    produce<<<1, kLanes, 0, a>>>(data, 2, 100);
+    nap(500);
+    consume<<<1, kLanes, 0, b>>>(seen, data, 0);
+    exit(first_of(seen) != 2);
+}
+
 // The consumer reads too early and yet ends last, so the order of the ends is not the one that matters.
 static void straddle() {
     Rig it;
@@ -179,6 +190,28 @@ static void refill() {
     printf("saw %u\n", first_of(it.seen));
 }
 
+// The buffer is filled again while the graph that copies it is still behind other work.
+static void regraph() {
+    Rig it;
+    unsigned *staging;
+    cudaGraph_t graph;
+    cudaGraphExec_t exec;
+    CHECK(cudaMallocHost(&staging, 2 * kBytes));
+    CHECK(cudaStreamBeginCapture(it.a, cudaStreamCaptureModeGlobal));
+    CHECK(cudaMemcpyAsync(it.data, staging + 1, kBytes, cudaMemcpyHostToDevice, it.a));
+    consume<<<1, kLanes, 0, it.a>>>(it.seen, it.data, 0);
+    CHECK(cudaStreamEndCapture(it.a, &graph));
+    CHECK(cudaGraphInstantiate(&exec, graph));
+    for (int rounds : {0, 10 * SLOW}) {
+        CHECK(cudaDeviceSynchronize());
+        staging[1] = 2;
+        produce<<<1, kLanes, 0, it.a>>>(it.other, 2, rounds);
+        CHECK(cudaGraphLaunch(exec, it.a));
+    }
+    staging[1] = 3;
+    printf("saw %u\n", first_of(it.seen));
+}
+
 // No race.
 static void ordered() {
     Rig it;
@@ -241,5 +274,6 @@ static void atomics() {
 int main(int, char **given) {
     return run_mode(given, {{"rare", rare}, {"straddle", straddle}, {"backlog", backlog}, {"copy", copy}, {"fault", fault},
                             {"interleaved", interleaved}, {"graph", graph}, {"refill", refill}, {"ordered", ordered},
-                            {"atomics", atomics}, {"ignored", ignored}});
+                            {"atomics", atomics}, {"ignored", ignored}, {"cold", cold},
+                            {"regraph", regraph}});
 }

@@ -8,16 +8,8 @@ use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::{Ending, Trace};
 
 use super::{Recorder, Run};
-use crate::text::{count, tell};
+use crate::text::{self, count, tell};
 use crate::{EXIT_FINDING, Result};
-
-fn describe(ending: &Ending) -> Option<String> {
-    match ending {
-        Ending::Exited(0) | Ending::Gone | Ending::Abandoned(_) => None,
-        Ending::Exited(code) => Some(format!("exited with status {code}")),
-        Ending::Signalled(signal) => Some(format!("was ended by signal {signal}")),
-    }
-}
 
 /// How a run failed, if it did. A program may ignore a fault, so the traces are asked too.
 fn failure_of(run: &Run) -> Option<String> {
@@ -28,7 +20,7 @@ fn failure_of(run: &Run) -> Option<String> {
     match (run.has_timed_out, faults.next()) {
         (true, _) => Some("it timed out".into()),
         (_, Some((code, _))) => Some(format!("a kernel failed with {}", describe_code(code))),
-        _ => describe(&ending).map(|how| format!("it {how}")),
+        _ => (!status.success()).then(|| format!("it {}", text::ending(Some(&ending)))),
     }
 }
 

@@ -6,7 +6,7 @@ use rewarp_replayer::{Divergence, OrderSearch, Report, Session};
 use rewarp_trace::{Event, KernelId};
 use serde_json::{Value, json};
 
-use super::launches;
+use super::{describe_failure, launches};
 use crate::Result;
 use crate::text::count;
 
@@ -57,8 +57,9 @@ impl Cause {
         let code = kernel.and_then(|kernel| session.listings(&[kernel]).ok()?.pop()?.ok());
         let has_atomics =
             code.is_some_and(|it| it.instructions.iter().any(|it| adds_floats_atomically(&it.text)));
+        let inside = suspect.and_then(|launch| rewarp_races::within_launch(session, launch).ok());
         let kind = match () {
-            () if suspect.is_some_and(|_| false) => Kind::RaceInLaunch,
+            () if inside.is_some_and(|it| !it.races.is_empty()) => Kind::RaceInLaunch,
             () if has_atomics && (varying.is_some() || search.is_none()) => Kind::FloatAtomics,
             () if varying.is_some() => Kind::Varies,
             () if search.is_some() => Kind::Streams,
@@ -123,6 +124,8 @@ pub struct Onward {
     divergences: u64,
     /// Those that a kernel which has already been named does not account for.
     others: Vec<(Divergence, Cause)>,
+    /// The launch that did not complete, in words.
+    failure: Option<String>,
 }
 
 impl Onward {
@@ -131,10 +134,12 @@ impl Onward {
         let Some(first_launch) = report.as_ref().map(|it| it.launches.start) else { return Ok(None) };
         let (mut onward, mut named) = (Onward { first_launch, ..Onward::default() }, HashSet::new());
         named.extend(cause.kernel(session)?);
-        while let Some(Report { divergence, launches, verified_up_to, .. }) = report.take() {
+        while let Some(Report { divergence, launches, verified_up_to, failure, .. }) = report.take() {
             onward.launches_verified += verified_up_to - launches.start;
-            let Some(divergence) = divergence else { break };
-            onward.divergences += 1;
+            onward.failure = failure.map(|failure| describe_failure(session, failure)).transpose()?;
+            onward.divergences += u64::from(divergence.is_some());
+            // Replay has gone on by itself past the emulator's arithmetic.
+            let Some(divergence) = divergence.filter(|it| it.drift.is_none()) else { break };
             if onward.others.len() < MAX_DIAGNOSES && !suspects_any(session, &divergence, &named)? {
                 let cause = Cause::of(session, &divergence)?;
                 named.extend(cause.kernel(session)?);
@@ -156,7 +161,7 @@ impl Onward {
             self.launches_verified,
             count(self.divergences, "more divergence")
         );
-        [summary].into_iter().chain(others).collect()
+        [summary].into_iter().chain(others).chain(self.failure.clone()).collect()
     }
 
     pub fn json(&self) -> Value {
@@ -165,6 +170,7 @@ impl Onward {
             "first_launch": self.first_launch,
             "launches_verified": self.launches_verified,
             "divergences": self.divergences,
+            "failure": self.failure,
             "others": self.others.iter().map(other).collect::<Vec<_>>(),
         })
     }

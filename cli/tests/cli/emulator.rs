@@ -94,7 +94,7 @@ impl Recording {
 }
 
 /// Copies a trace's events, and leaves out its saved histories.
-fn rewrite(from: &Path, to: &Path, edit: impl Fn(&mut Event, &mut Writer)) {
+pub fn rewrite(from: &Path, to: &Path, edit: impl Fn(&mut Event, &mut Writer)) {
     let (trace, mut writer) = (Trace::open(from).unwrap(), Writer::create(to).unwrap());
     for (_, mut event) in trace.events(0).map(Result::unwrap) {
         if let Some(data) = event.data_mut() {
@@ -212,23 +212,6 @@ fn a_race_inside_a_block_replays_as_it_was_recorded() {
             recording.run
         );
         recording.assert_verified(&recording.run.out);
-    }
-}
-
-/// Whether these runs fail depends on the host's timing. Replay keeps the order of the calls, in which they
-/// do not, so it must own up to a difference whenever they did.
-#[test]
-fn a_race_with_the_host_or_between_streams_is_never_passed_off_as_repeated() {
-    let streams = in_both_builds("missing_stream_wait.cu", &["-DLONG_ROUNDS=50000"], &["4"]);
-    for recording in
-        streams.into_iter().chain(in_both_builds("pinned_buffer_reuse.cu", &["-DCHUNKS=24"], &[]))
-    {
-        let (out, report) = (&recording.run.out, replay(&recording.trace));
-        assert!(report["launches"].as_u64() > Some(0) && report["failure"].is_null(), "{report:#}");
-        assert!(
-            out == "ok\n" || out.starts_with("FAIL: ") && report["standing"] == "diverged",
-            "{out}{report:#}"
-        );
     }
 }
 

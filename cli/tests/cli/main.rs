@@ -8,6 +8,7 @@ mod host;
 mod interposing;
 mod long_runs;
 mod messages;
+mod order;
 mod origins;
 mod probing;
 mod races;

@@ -128,6 +128,28 @@ impl PageReader {
         })
     }
 
+    /// The bytes of a list of so many pages.
+    pub fn list_len(pages: usize) -> usize {
+        pages * ENTRY_LEN
+    }
+
+    /// Queues a copy of adjoining pages to offset `to` of `buffer`, which is aligned as they are to 16 bytes. Their list
+    /// goes at offset `list`. Unlike the driver's copies between host memory, it does not wait.
+    pub fn queue_copy(
+        &self,
+        pages: &[Page],
+        buffer: &mut HostBuffer,
+        list: usize,
+        to: usize,
+        stream: Handle,
+    ) -> Result<(), CallError> {
+        let (address, shape) = (buffer.address(), Shape::linear(pages.len() as u32, THREADS));
+        write_entries(&mut buffer.bytes()[list..], pages, |index| {
+            address + to as u64 + pages[index].0 - pages[0].0
+        });
+        self.driver.launch(self.copy_kernel, shape, stream, &(address + list as u64).to_le_bytes())
+    }
+
     fn launch_hashing(
         &self,
         list: u64,

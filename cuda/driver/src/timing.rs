@@ -55,6 +55,17 @@ impl Driver {
         }
     }
 
+    /// Loads a module's kernels now, if it has at most so many. Loading one at its first launch waits for the GPU.
+    pub fn load_kernels(&self, module: Handle, most: u32) -> Result<()> {
+        let count = Some(self.kernel_count(module, false)).filter(|&count| count <= most).unwrap_or(0);
+        let mut functions = vec![Handle::NULL; count as usize];
+        if count > 0 {
+            call!(self.cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module))?;
+        }
+        let mut names = functions.into_iter().filter_map(|function| self.identify(function));
+        names.try_for_each(|(_, name)| self.function(module, &name).map(drop))
+    }
+
     /// Queues a copy to a part of `to`. Dropping the buffer waits for it.
     pub fn download(&self, to: &mut HostBuffer, part: Range<usize>, from: u64, stream: Handle) -> Result<()> {
         let bytes = &mut to.bytes()[part];

@@ -21,6 +21,7 @@ mod launch;
 mod ordering;
 mod overtaking;
 mod shadow;
+mod streams;
 mod survey;
 
 pub use chaos::{Caught, Chaos, shake};

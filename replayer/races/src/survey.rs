@@ -42,7 +42,11 @@ pub fn within_launch(session: &mut Session, launch: u64) -> Result<Report> {
 
 /// The races inside launches and between streams. No run begins once `time` is up.
 pub fn find(session: &mut Session, extent: Extent, time: Duration) -> Result<Report> {
-    let (mut report, deadline) = (Report::default(), Instant::now() + time.min(Duration::from_secs(1 << 30)));
+    let (mut report, began, time) =
+        (Report::default(), Instant::now(), time.min(Duration::from_secs(1 << 30)));
+    let (only, deadline) =
+        (if let Extent::Launch(launch) = extent { Some(launch) } else { None }, began + time);
+    crate::streams::examine(session, only, began + time / 3, &mut report)?;
     match extent {
         Extent::Launch(launch) => {
             drop(Inquiry::begin(session, launch, LAUNCH_SLOTS, deadline)?.conclude(session, &mut report)?)

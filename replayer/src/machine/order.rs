@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rewarp_trace::{Data, Event, Events, Position, Trace};
 
 use crate::Error;
-pub use episode::{Episode, alternatives};
+pub use episode::{Episode, addresses_given, alternatives};
 use scan::Scan;
 
 /// Orders that take the place of those that the marks suggest: by an episode's first event, the indices of its work.
@@ -75,6 +75,7 @@ impl Plan {
         Ok(Position { event: rank.unwrap_or(called.event), ..called })
     }
 
+    /// The bytes of a copy that has been reached, if they are not those of its call.
     pub fn delivered(&self, event: u64) -> Option<&Data> {
         self.scan.as_ref()?.1.delivered.get(&event)
     }

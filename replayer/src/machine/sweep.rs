@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Machine;
 use super::apply::Halt;
 use crate::device::Finish;
-use crate::{Error, Watched};
+use crate::{Divergence, Error, Watched};
 
 /// An event is sought from the latest of this many launches to have run before it, or else from a checkpoint.
 const NEAR_LAUNCHES: usize = 8;
@@ -65,6 +65,8 @@ pub struct Swept {
     pub unsure: BTreeMap<Unsure, Place>,
     /// How replay first differed from the recording.
     pub divergence: Option<String>,
+    /// The event at which it did, unless arithmetic may be the cause.
+    pub diverges_at: Option<u64>,
     /// A launch that did not complete ended the sweep.
     pub failed: Option<u64>,
 }
@@ -192,8 +194,10 @@ impl Machine<'_> {
                 correction.is_some()
             })?;
             follower.judge_latest(self);
-            let Swept { divergence, failed, .. } = &mut follower.swept;
+            let Swept { divergence, diverges_at, failed, .. } = &mut follower.swept;
             *divergence = divergence.take().or(self.state.divergence.as_ref().map(ToString::to_string));
+            *diverges_at =
+                diverges_at.or(self.state.divergence.as_ref().and_then(Divergence::unexplained_at));
             if let Halt::Failed { launch, .. } = halt {
                 *failed = Some(launch);
             }

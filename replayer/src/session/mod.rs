@@ -27,7 +27,7 @@ use crate::{Error, describe_code, recorded_fault};
 
 pub use capturing::{Part, Window};
 pub use hanging::Hang;
-pub use ordering::OrderSearch;
+pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::Trial;
 pub use searching::{Found, Watched};

@@ -2,17 +2,18 @@
 //! repeat, and go on from the next checkpoint.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::mem::take;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use rewarp_trace::Position;
+use rewarp_trace::{Event, Position};
 use serde::de::DeserializeOwned;
 
 use super::{Notice, Session};
 use crate::device::{Finish, Timeouts};
 use crate::launches::no_such_number;
-use crate::machine::order::{Choices, Plan, alternatives, checkpoint_before, episodes};
+use crate::machine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::worker::Request;
 use crate::{Divergence, Error, Report};
 
@@ -44,6 +45,14 @@ pub struct OrderSearch {
     pub is_cut_short: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Overtakers {
+    pub count: u64,
+    /// The last of them, and the first launch that it ran before.
+    pub latest: Option<(u64, u64)>,
+}
+
 impl std::fmt::Display for OrderSearch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let outcome = match (self.has_matched, self.is_cut_short) {
@@ -55,9 +64,8 @@ impl std::fmt::Display for OrderSearch {
     }
 }
 
-/// A difference that the emulator's arithmetic may explain is not put down to order.
 pub(super) fn divergence_of(report: &Report) -> Option<u64> {
-    report.divergence.as_ref().filter(|it| it.drift.is_none()).map(|it| it.event)
+    report.divergence.as_ref().and_then(Divergence::unexplained_at)
 }
 
 /// More is better.
@@ -84,6 +92,32 @@ impl Session {
     /// Of the event that has this place in the trace: its rank in the order in which the GPU ran them.
     pub fn rank_of(&self, called: Position) -> Result<u64, Error> {
         Ok(self.ordering.plan.borrow_mut().place_of(&self.trace, called)?.event)
+    }
+
+    /// Among these launches, those that ran before one that was called earlier.
+    pub fn overtakers(&self, launches: Range<u64>) -> Result<Overtakers, Error> {
+        let mut found = Overtakers::default();
+        let first = self.trace.launch(launches.start)?.filter(|_| self.trace.catalog().streams > 0);
+        let Some((first, _)) = first else { return Ok(found) };
+        let plan = &mut *self.ordering.plan.borrow_mut();
+        let mut ran = Ran::new(&self.trace, plan, checkpoint_before(&self.trace, first.event).event)?;
+        // The first that has not run, and the later ones that have.
+        let (mut awaited, mut ahead) = (launches.start, BTreeSet::new());
+        while awaited < launches.end
+            && let Some((at, event)) = ran.next(plan)?
+        {
+            if !matches!(event, Event::Launch(_)) || !launches.contains(&at.launch) {
+                continue;
+            }
+            if at.launch > awaited {
+                (found.count, found.latest) = (found.count + 1, Some((at.launch, awaited)));
+            }
+            ahead.insert(at.launch);
+            while ahead.remove(&awaited) {
+                awaited += 1;
+            }
+        }
+        Ok(found)
     }
 
     /// Asks as if no stream had overtaken another around this launch. The answer is then not of the recorded run, so
@@ -143,11 +177,14 @@ impl Session {
         loop {
             let answer = self.ask(request)?;
             let Some(event) = diverges(&answer) else { return Ok(answer) };
-            if !self.mend_order(event)? {
-                let search = self.ordering.searches.get(&self.cut_before(event).event);
-                if let Some(search) = search.filter(|it| it.tried > 0 && !it.has_matched) {
-                    (self.notify)(Notice::Warning(&search.to_string()));
-                }
+            let (from, searched) = (self.cut_before(event).event, self.ordering.searches.len());
+            let is_better = self.mend_order(event)?;
+            let search =
+                self.ordering.searches.get(&from).filter(|_| self.ordering.searches.len() > searched);
+            if let Some(search) = search.filter(|it| it.tried > 0 && !it.has_matched) {
+                (self.notify)(Notice::Warning(&search.to_string()));
+            }
+            if !is_better {
                 return Ok(answer);
             }
         }
@@ -162,17 +199,20 @@ impl Session {
             .map_or(self.trace.start(), |cut| cut.at)
     }
 
-    /// True if the stretch that has this event now has an order in which it matches. Each is searched once.
+    /// True if the stretch that has this event now has an order in which more of it matches. Each is searched once.
     fn mend_order(&mut self, event: u64) -> Result<bool, Error> {
         let from = self.cut_before(event);
         if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
             return Ok(false);
         }
-        let (began, mut best) = (Instant::now(), self.ordering.plan.borrow().choices.clone());
+        let (began, before) = (Instant::now(), self.ordering.plan.borrow().choices.clone());
+        let mut best = before.clone();
         let search = self.search_orders(from, &mut best);
+        let is_better = best != before;
         self.ordering.plan.replace(Plan::new(best));
         self.ordering.spent += began.elapsed();
-        Ok(self.ordering.searches.entry(from.event).or_insert(search?).has_matched)
+        self.ordering.searches.insert(from.event, search?);
+        Ok(is_better)
     }
 
     /// An order that gets past more outputs than `best` takes its place, and the search goes on from that.
@@ -188,6 +228,10 @@ impl Session {
         let usual = self.timeouts.usual.min(LEAST_TIMEOUT + 4 * began.elapsed());
         let mut seen = HashSet::from([best.clone()]);
         while let Some(event) = divergence_of(&report) {
+            // No order can match if one order gives two results.
+            if self.ask::<Report>(&request)?.divergence != report.divergence {
+                break;
+            }
             let (known, mut better) = (episodes.partition_point(|it| it.first_event() <= event), None);
             for choices in alternatives(&episodes[..known], best) {
                 search.is_cut_short =

@@ -112,7 +112,7 @@ impl Session {
             let (start, end, watched) = (events.start.into(), events.end.event, watched.to_vec());
             let question =
                 Question { start, end, watched, taps: BTreeMap::new(), stops_at_first: near.is_none() };
-            session.ask::<Swept>(&Request::Sweep(question))
+            session.ask_in_matching_order(&Request::Sweep(question), |swept: &Swept| swept.diverges_at)
         };
         let Some(near) = near else { return Ok(forwards(ask(self, events.clone())?, events)) };
         let mut touches = Touches { found: Vec::new(), rest: events, doubts: Vec::new() };
@@ -145,7 +145,10 @@ impl Session {
     ) -> Result<Touches, Error> {
         let (start, end) = (events.start.into(), events.end.event);
         let question = Question { start, end, watched: Vec::new(), taps, stops_at_first: true };
-        Ok(forwards(self.ask(&Request::Sweep(question))?, events))
+        Ok(forwards(
+            self.ask_in_matching_order(&Request::Sweep(question), |swept: &Swept| swept.diverges_at)?,
+            events,
+        ))
     }
 
     fn stretch_start(&self, events: Range<Position>, launches: u64, is_far: bool) -> Result<Position, Error> {

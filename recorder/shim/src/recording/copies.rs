@@ -60,7 +60,9 @@ impl Recording {
                         self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
                     }
                     self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
-                    if timing == Timing::Queued && source == Place::Pinned && self.is_on_device(to) {
+                    let can_watch =
+                        timing == Timing::Queued && self.is_on_device(to) || self.graphs.is_about_to_launch;
+                    if source == Place::Pinned && can_watch {
                         self.watch_delivery(to, from, &bytes, stream);
                     }
                 }

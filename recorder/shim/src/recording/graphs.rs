@@ -17,7 +17,11 @@ use super::memory::Place;
 use crate::interpose::driver;
 
 #[derive(Default)]
-pub struct Graphs(HashMap<Handle, Vec<Step>>);
+pub struct Graphs {
+    all: HashMap<Handle, Vec<Step>>,
+    /// A launch is being logged, and the driver gets it next.
+    pub(super) is_about_to_launch: bool,
+}
 
 pub struct Step {
     /// In the graph that was instantiated. Updates name it, whatever has become of that graph.
@@ -107,23 +111,23 @@ fn find(steps: &mut [Step], node: Handle) -> Option<&mut Step> {
 
 impl Graphs {
     pub fn instantiate(&mut self, exec: Handle, steps: Vec<Step>) {
-        self.0.insert(exec, steps);
+        self.all.insert(exec, steps);
     }
 
     pub fn update(&mut self, exec: Handle, steps: Vec<Step>) {
-        update(self.0.entry(exec).or_default(), steps);
+        update(self.all.entry(exec).or_default(), steps);
     }
 
     pub fn destroy(&mut self, exec: Handle) {
-        self.0.remove(&exec);
+        self.all.remove(&exec);
     }
 
     pub fn steps(&self, exec: Handle) -> &[Step] {
-        self.0.get(&exec).map_or(&[], |steps| steps)
+        self.all.get(&exec).map_or(&[], |steps| steps)
     }
 
     pub fn step(&mut self, exec: Handle, node: Handle) -> Option<&mut Step> {
-        find(self.0.get_mut(&exec)?, node)
+        find(self.all.get_mut(&exec)?, node)
     }
 }
 
@@ -138,7 +142,7 @@ impl Recording {
     /// Before the driver gets the graph, which may overwrite its own pinned inputs.
     pub fn launch_graph(&mut self, exec: Handle, handle: Handle) -> Option<Deferred> {
         let stream = self.launching_stream(handle, exec)?;
-        let Some(steps) = self.graphs.0.remove(&exec) else {
+        let Some(steps) = self.graphs.all.remove(&exec) else {
             self.unsupported("a launch of a graph that was not seen");
             return None;
         };
@@ -154,7 +158,9 @@ impl Recording {
         let relays = self.install_relays(exec, &flat, &regions);
         self.begin_turn(stream, &regions);
         if relays.is_empty() {
+            self.graphs.is_about_to_launch = true;
             self.log_steps(&steps, stream, |recording, step| recording.log_work(&step.work, handle, stream));
+            self.graphs.is_about_to_launch = false;
         }
         self.graphs.instantiate(exec, steps);
         (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: regions.len() })
@@ -185,7 +191,7 @@ impl Recording {
         let Deferred { exec, handle, stream, relays, regions } = deferred;
         relays.iter().for_each(|relay| relay.uninstall(exec));
         let mut relays = self.relayed(relays, stream);
-        let steps = self.graphs.0.remove(&exec).unwrap_or_default();
+        let steps = self.graphs.all.remove(&exec).unwrap_or_default();
         self.log_steps(&steps, stream, |recording, step| {
             recording.log_work(&step.work, handle, stream);
             if let Some(relay) = relays.iter_mut().find(|relay| relay.is_for(step.node)) {

@@ -279,6 +279,7 @@ impl Recording {
         spans.iter().for_each(|&span| self.map_region(span, MemoryKind::Variable));
         self.log_contents(&spans, Origin::Initializer);
         lacking.inspect(|what| self.unsupported(what));
+        self.load_for_chaos(module);
         Some((id, module))
     }
 }

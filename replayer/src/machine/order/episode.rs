@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use rewarp_trace::precedence::{Lane, Stamp};
-use rewarp_trace::{Event, KernelId};
+use rewarp_trace::{Event, KernelId, Span, Trace};
 
 use super::Choices;
 
@@ -31,20 +31,25 @@ pub(super) struct Work {
     pointers: Vec<u64>,
 }
 
+/// The addresses that a launch, a copy or a memset is given. Any parameter that looks like one counts.
+pub fn addresses_given(trace: &Trace, event: &Event) -> Vec<u64> {
+    match event {
+        Event::Launch(launch) => {
+            let words = launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            words
+                .filter(|&word| word < u64::MAX && trace.catalog().addresses.covers(Span::new(word, 1)))
+                .collect()
+        }
+        Event::Copy { to, from, .. } => vec![to.start, from.start],
+        Event::Write { to: rect, .. } | Event::Fill { to: rect, .. } | Event::Read { from: rect, .. } => {
+            vec![rect.start]
+        }
+        _ => Vec::new(),
+    }
+}
+
 impl Work {
-    pub fn new(number: u64, event: &Event, stamp: Stamp, mark: Option<u64>, notes_pointers: bool) -> Self {
-        let pointers = match event {
-            _ if !notes_pointers => Vec::new(),
-            Event::Launch(launch) => {
-                let words = launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-                words.filter(|word| (1 << 32..1 << 47).contains(word)).collect()
-            }
-            Event::Copy { to, from, .. } => vec![to.start, from.start],
-            Event::Write { to: rect, .. } | Event::Fill { to: rect, .. } | Event::Read { from: rect, .. } => {
-                vec![rect.start]
-            }
-            _ => Vec::new(),
-        };
+    pub fn new(number: u64, event: &Event, stamp: Stamp, mark: Option<u64>, pointers: Vec<u64>) -> Self {
         let kernel = if let Event::Launch(launch) = event { Some(launch.kernel) } else { None };
         Work {
             event: number,
@@ -179,7 +184,8 @@ pub fn alternatives<'a>(episodes: &'a [Episode], choices: &'a Choices) -> impl I
         choices.clone().into_iter().chain(changed.map(|(it, order)| (it.first_event(), order))).collect()
     };
     let mut pairs = overlapping(episodes, choices);
-    pairs.sort_by_key(|pair| (Reverse(pair.shares_pointer), pair.distance));
+    // The latest episode is the nearest to the divergence.
+    pairs.sort_by_key(|pair| (Reverse(pair.shares_pointer), pair.distance + episodes.len() - pair.episode));
     // A loop repeats its race, so all pairs of two kernels are first turned round together.
     let mut groups: Vec<Vec<Pair>> = Vec::new();
     for alike in pairs.chunk_by(|a, b| a.shares_pointer == b.shares_pointer) {

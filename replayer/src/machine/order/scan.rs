@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use rewarp_trace::precedence::{Precedence, Stamp};
 use rewarp_trace::{Concurrency, Data, Event, Order, Origin, Position, StreamId, Trace};
 
-use super::episode::{Episode, Work};
+use super::episode::{Episode, Work, addresses_given};
 use crate::Error;
 
 /// Work on the two sides of this bound keeps the order of its calls.
 const MAX_EPISODE: usize = 1 << 15;
-/// A mark whose time has not come this many events later has none.
+/// A mark whose time has not come this many events later has none. No episode is longer.
 const MAX_LOOKAHEAD: u64 = 1 << 20;
 /// Going on costs decoding a frame again, so it goes at least this far, or to a checkpoint.
 const STRIDE: u64 = 1 << 14;
@@ -95,7 +95,7 @@ impl Scan {
         // Replay meets any damage itself, when it gets there.
         for (at, next) in trace.lean_events(self.next).map_while(Result::ok) {
             self.next = at.event + 1;
-            self.follow(at, &next, is_exchange);
+            self.follow(trace, at, &next, is_exchange);
             is_exchange = next == Event::Exchange || is_exchange && !matches!(next, Event::Launch(_));
             self.hand_over(&mut take);
             let may_rest = self.next >= stride_end || matches!(next, Event::Cut(ref cut) if cut.checkpoint);
@@ -108,15 +108,18 @@ impl Scan {
         self.hand_over(&mut take);
     }
 
-    fn follow(&mut self, at: Position, event: &Event, is_exchange: bool) {
+    fn follow(&mut self, trace: &Trace, at: Position, event: &Event, is_exchange: bool) {
         let was_idle = self.precedence.is_idle();
         match (self.precedence.follow(event), event) {
             (Some(_), _) if is_exchange => {}
             (Some(stamp), _) => {
-                if was_idle || self.open.episode.work.len() == MAX_EPISODE {
+                let episode = &self.open.episode;
+                let is_full =
+                    episode.work.len() == MAX_EPISODE || at.event - episode.first_event() > MAX_LOOKAHEAD;
+                if was_idle || is_full {
                     self.close();
                 }
-                self.add(at.event, event, stamp);
+                self.add(trace, at.event, event, stamp);
             }
             (None, Event::Concurrency(news)) => self.learn(at.event, news),
             (None, Event::Cut(_)) => {
@@ -129,11 +132,12 @@ impl Scan {
         }
     }
 
-    fn add(&mut self, number: u64, event: &Event, stamp: Stamp) {
+    fn add(&mut self, trace: &Trace, number: u64, event: &Event, stamp: Stamp) {
         let Open { episode, streams } = &mut self.open;
         let (mark, since) = streams.entry(stamp.lane.0).or_default();
         since.push(episode.work.len());
-        episode.work.push(Work::new(number, event, stamp, *mark, self.notes_pointers));
+        let pointers = if self.notes_pointers { addresses_given(trace, event) } else { Vec::new() };
+        episode.work.push(Work::new(number, event, stamp, *mark, pointers));
     }
 
     fn learn(&mut self, event: u64, news: &Concurrency) {

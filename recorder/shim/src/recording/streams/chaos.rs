@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use rewarp_driver::abi::Handle;
 use rewarp_driver::timing::{CHAOS_VARIABLE, Delayer};
 use rewarp_trace::{Concurrency, ContextId, Event, StreamId};
 use twox_hash::XxHash3_64;
@@ -20,6 +21,8 @@ const SHORTEST: Duration = Duration::from_millis(2);
 const DOUBLINGS: f64 = 4.0;
 /// All delays together take this long at most, and half of the run's age.
 const ADVANCE: Duration = Duration::from_secs(1);
+/// A library's module can have thousands, which take seconds to load.
+const MAX_LOADED_KERNELS: u32 = 256;
 
 pub struct Chaos {
     seed: u64,
@@ -65,6 +68,15 @@ impl Recording {
         let delayer = if is_emulated() { Delayer::HostFunction } else { Delayer::kernel(driver())? };
         chaos.delayers.push((context, delayer));
         Ok(())
+    }
+
+    /// For a module of the active context's that is new. Loading a kernel later would wait for delayed work, and so
+    /// hide a race with that kernel's first launch.
+    pub fn load_for_chaos(&self, module: Handle) {
+        if let Some(context) = self.contexts.active().filter(|_| self.streams.chaos.is_some()) {
+            // A kernel that cannot be loaded fails the program's own launch of it.
+            let _ = Context::run(context.handle, || driver().load_kernels(module, MAX_LOADED_KERNELS));
+        }
     }
 
     /// True if the stream's next work is delayed.

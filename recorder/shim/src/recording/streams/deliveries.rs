@@ -1,11 +1,13 @@
 //! What an asynchronous copy from pinned memory really delivered. The trace gets the source as it was at the call.
 //! The stream then copies the destination back to the shim, which logs it too if it turns out to differ.
+//! Nothing can be queued inside a graph, so there a kernel takes the source just before the graph begins.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use rewarp_driver::HostBuffer;
 use rewarp_driver::addresses::DELIVERIES;
+use rewarp_driver::pages::PageReader;
 use rewarp_trace::{Concurrency, Event, Rect, Span, StreamId, page};
 use twox_hash::XxHash3_64;
 
@@ -14,10 +16,12 @@ use crate::interpose::driver;
 use crate::recording::Recording;
 use crate::recording::contexts::Context;
 use crate::recording::copies::gather;
+use crate::recording::memory::pages_of;
 
 const FIRST_BUFFER_BYTES: usize = 1 << 20;
 /// Copies that find no room within this are not checked.
 const MAX_PINNED_BYTES: usize = 1 << 30;
+const ALIGNMENT: usize = 64;
 const MAX_SOURCES: usize = 256;
 /// Where a copy back ends, until it has run. After a fault the driver no longer tells whether it has.
 const UNWRITTEN: [u8; 8] = 0xd6e8_feb8_6659_fd93_u64.to_le_bytes();
@@ -41,7 +45,8 @@ struct Buffer {
 struct Delivery {
     buffer: usize,
     part: Range<usize>,
-    to: Rect,
+    /// What was copied there.
+    rows: Rect,
     from: Rect,
     /// Of the bytes at the call.
     hash: u64,
@@ -86,28 +91,39 @@ fn end_of(bytes: &mut [u8]) -> &mut [u8] {
 }
 
 impl Recording {
-    /// Right after such a copy was queued and logged with `bytes`. It gives the copy a mark, if it can.
+    /// Right after such a copy was logged with `bytes`. It has been queued, unless it is in a graph that is about to be.
+    /// It gives the copy a mark, if it can.
     pub fn watch_delivery(&mut self, to: Rect, from: Rect, bytes: &[u8], stream: StreamId) -> Option<()> {
         self.check_sources(Some(from.bounds()));
-        let ((context, handle), len) = (self.markable(stream)?, to.bounds().len as usize);
-        if self.streams.deliveries.with_room(len).is_none() {
+        let ((context, handle), is_in_graph) = (self.markable(stream)?, self.graphs.is_about_to_launch);
+        let rows = if is_in_graph { from } else { to };
+        let pages = if is_in_graph { pages_of(&[rows.bounds()]) } else { Vec::new() };
+        let list_len = PageReader::list_len(pages.len()).next_multiple_of(ALIGNMENT);
+        // The kernel copies whole words where the source allows, so the copy is aligned like the source.
+        let (offset, len) = (list_len + rows.start as usize % ALIGNMENT, rows.bounds().len as usize);
+        if self.streams.deliveries.with_room(offset + len).is_none() {
             self.collect_marks();
         }
-        let deliveries = &mut self.streams.deliveries;
+        let (deliveries, reader) =
+            (&mut self.streams.deliveries, self.contexts.with_handle(context)?.pages.as_ref()?);
         let (buffer, part) = Context::run(context, || {
-            let index = deliveries.with_room(len).or_else(|| deliveries.grow(len))?;
-            let buffer = &mut deliveries.buffers[index];
-            let part = buffer.filled..buffer.filled + len;
-            let end = end_of(&mut buffer.memory.bytes()[part.clone()]);
+            let index = deliveries.with_room(offset + len).or_else(|| deliveries.grow(offset + len))?;
+            let Buffer { memory, filled, users } = &mut deliveries.buffers[index];
+            let part = *filled + offset..*filled + offset + len;
+            let end = end_of(&mut memory.bytes()[part.clone()]);
             end.copy_from_slice(&UNWRITTEN[..end.len()]);
-            driver().download(&mut buffer.memory, part.clone(), to.start, handle).ok()?;
-            (buffer.filled, buffer.users) = (part.end.next_multiple_of(64), buffer.users + 1);
+            match is_in_graph {
+                true => reader.queue_copy(&pages, memory, *filled, part.start, handle).ok()?,
+                false => driver().download(memory, part.clone(), to.start, handle).ok()?,
+            }
+            (*filled, *users) = (part.end.next_multiple_of(ALIGNMENT), *users + 1);
             Some((index, part))
         })?;
-        let (is_beside, mark) = (self.streams.turns.is_crowded(), self.mark_end(stream)?);
+        let is_beside = !is_in_graph && self.streams.turns.is_crowded();
+        let mark = if is_in_graph { self.mark(stream, false) } else { self.mark_end(stream) }?;
         let Deliveries { expected, sources, .. } = &mut self.streams.deliveries;
         expected
-            .insert(mark, Delivery { buffer, part, to, from, hash: XxHash3_64::oneshot(bytes), is_beside });
+            .insert(mark, Delivery { buffer, part, rows, from, hash: XxHash3_64::oneshot(bytes), is_beside });
         if sources.len() == MAX_SOURCES {
             sources.pop_front();
         }
@@ -119,13 +135,13 @@ impl Recording {
     /// The mark has been reached, or else is given up.
     pub(super) fn check_delivery(&mut self, mark: u64, is_reached: bool) {
         let Some(delivery) = self.streams.deliveries.expected.remove(&mark) else { return };
-        let Delivery { buffer, part, to, from, hash, is_beside } = delivery;
+        let Delivery { buffer, part, rows, from, hash, is_beside } = delivery;
         let buffer = &mut self.streams.deliveries.buffers[buffer];
         if !is_reached && UNWRITTEN.starts_with(end_of(&mut buffer.memory.bytes()[part.clone()])) {
             // It may still run, so its room is never used again.
             return;
         }
-        let delivered = gather(Rect { start: buffer.memory.address() + part.start as u64, ..to });
+        let delivered = gather(Rect { start: buffer.memory.address() + part.start as u64, ..rows });
         let is_as_called = |bytes: &[u8]| XxHash3_64::oneshot(bytes) == hash;
         let is_anothers_doing = || {
             is_beside

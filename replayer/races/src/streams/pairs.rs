@@ -1,0 +1,140 @@
+//! Finds the pairs of work that nothing orders. A loop makes the same pairs again and again, so they are sorted into
+//! kinds, and a few of each are kept.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::mem::discriminant;
+use std::rc::Rc;
+
+use rewarp_replayer::addresses_given;
+use rewarp_trace::precedence::{Lane, Precedence, Stamp};
+use rewarp_trace::{Concurrency, Event, Order, Position, Trace};
+use rustc_hash::FxHashMap;
+
+use crate::Result;
+
+/// Work is paired with this much of each other stream's, the latest. Repeats of one piece count once.
+const MAX_RIVALS: usize = 256;
+const MAX_KINDS: usize = 1 << 18;
+/// Of each kind, these many are kept, and then ever fewer.
+const FIRST_SAMPLES: u64 = 16;
+
+pub struct Work {
+    pub at: Position,
+    pub event: Event,
+    pub stamp: Stamp,
+    /// A hash of the kernel, its shape and its parameters, or of a copy's ends.
+    pub identity: u64,
+    /// The same without the parameters that are no pointers.
+    family: u64,
+    pointers: Vec<u64>,
+}
+
+/// In the order of the calls.
+pub type Pair = (Rc<Work>, Rc<Work>);
+
+#[derive(Default)]
+pub struct Kind {
+    /// The first is the latest that really overlapped, if any did.
+    pub samples: VecDeque<Pair>,
+    pub count: u64,
+    has_overlapped: bool,
+}
+
+pub struct Unordered {
+    /// Those that are given the same pointer come first.
+    pub kinds: Vec<Kind>,
+    pub count: u64,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+impl Work {
+    fn new(trace: &Trace, at: Position, event: Event, stamp: Stamp) -> Self {
+        let pointers = addresses_given(trace, &event);
+        let (shape, parameters) = match event {
+            Event::Launch(ref launch) => {
+                (hash((launch.kernel, launch.grid, launch.block)), &launch.parameters[..])
+            }
+            Event::Copy { to: rect, .. }
+            | Event::Write { to: rect, .. }
+            | Event::Fill { to: rect, .. }
+            | Event::Read { from: rect, .. } => {
+                (hash((discriminant(&event), rect.width, rect.height, rect.pitch)), &[][..])
+            }
+            _ => (0, &[][..]),
+        };
+        let family = hash((shape, &pointers));
+        Work { at, identity: hash((family, parameters)), event, stamp, family, pointers }
+    }
+
+    fn is_launch(&self, number: u64) -> bool {
+        matches!(self.event, Event::Launch(_)) && self.at.launch == number
+    }
+}
+
+impl Kind {
+    fn add(&mut self, pair: impl FnOnce() -> Pair, has_overlapped: bool) {
+        self.count += 1;
+        if has_overlapped {
+            if std::mem::replace(&mut self.has_overlapped, true) && self.count > FIRST_SAMPLES {
+                self.samples.pop_front();
+            }
+            self.samples.push_front(pair());
+        } else if self.count <= FIRST_SAMPLES || self.count.is_power_of_two() {
+            self.samples.push_back(pair());
+        }
+    }
+}
+
+pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
+    let mut precedence = Precedence::default();
+    trace.standing(trace.start())?.iter().for_each(|event| drop(precedence.follow(event)));
+    let (mut kinds, mut count) = (FxHashMap::<(u64, u64), Kind>::default(), 0);
+    let (mut lanes, mut beside) = (HashMap::<Lane, VecDeque<Rc<Work>>>::new(), None);
+    for item in trace.lean_events(0) {
+        let (at, event) = item?;
+        let stamp = precedence.follow(&event);
+        match event {
+            // The function may tell the host that the stream has got there.
+            Event::Order(Order::HostFunction(stream)) => precedence.order(Order::StreamFinished(stream)),
+            Event::Concurrency(Concurrency::Mark { stream, is_start: true }) => beside = Some(stream),
+            _ => {}
+        }
+        let Some(stamp) = stamp else { continue };
+        let work = Rc::new(Work::new(trace, at, event, stamp));
+        let has_overlapped = beside.take() == Some(work.stamp.lane.0);
+        for (lane, awaited) in &work.stamp.rivals {
+            let unordered =
+                lanes.get(lane).into_iter().flatten().rev().take_while(|it| it.stamp.step > *awaited);
+            for rival in
+                unordered.filter(|it| only.is_none_or(|only| it.is_launch(only) || work.is_launch(only)))
+            {
+                let key = (rival.family, work.family);
+                count += 1;
+                if kinds.len() < MAX_KINDS || kinds.contains_key(&key) {
+                    kinds.entry(key).or_default().add(|| (rival.clone(), work.clone()), has_overlapped);
+                }
+            }
+        }
+        if !lanes.contains_key(&work.stamp.lane) {
+            lanes.retain(|&lane, all| all.back().is_some_and(|it| it.stamp.step > precedence.finished(lane)));
+        }
+        let (finished, own) =
+            (precedence.finished(work.stamp.lane), lanes.entry(work.stamp.lane).or_default());
+        let is_wanted = |it: &Work| only.is_some_and(|only| it.is_launch(only));
+        own.retain(|it| it.stamp.step > finished && (it.identity != work.identity || is_wanted(it)));
+        if own.len() == MAX_RIVALS {
+            own.remove(usize::from(is_wanted(&own[0])));
+        }
+        own.push_back(work);
+    }
+    let mut kinds: Vec<_> = kinds.into_values().collect();
+    kinds.sort_by_cached_key(|kind| {
+        let (first, second) = &kind.samples[0];
+        (!first.pointers.iter().any(|it| second.pointers.contains(it)), second.at, first.at)
+    });
+    Ok(Unordered { kinds, count })
+}
