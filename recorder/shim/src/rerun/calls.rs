@@ -31,7 +31,11 @@ pub fn answer(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
         return if asked.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
     }
     let stream = call.stream(asked.stream());
-    if asked.role.is_work() && matches!(ask(|recording| recording.captures(stream)), Ok(true)) {
+    let is_captured = |recording: &mut crate::recording::Recording| {
+        recording.before_work(stream);
+        recording.captures(stream)
+    };
+    if asked.role.is_work() && matches!(ask(is_captured), Ok(true)) {
         return (call.real)();
     }
     let answered = || match asked.role {
