@@ -26,6 +26,8 @@ fn main() {
     cargo.args(LIBRARIES.iter().flat_map(|(package, _)| ["--package", package]));
     cargo.args((profile == "release").then_some("--release"));
     cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_PROFILE_DEV_STRIP", "true");
+    // A launch under a framework finds the caches cold, so the shim's code had better lie close together.
+    cargo.env("CARGO_PROFILE_RELEASE_LTO", "fat").env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
     // Under clippy this would lint, and so rebuild, the libraries each time.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     assert!(cargo.status().expect("cannot run cargo").success(), "the embedded libraries do not build");
