@@ -25,6 +25,10 @@ def loops(check: Check) -> str:
 def record(check: Check, options: list[str], mode: str, mib: int, length: str) -> Any:
     command = [loops(check), mode, str(mib << 10), length]
     check.rewarp("record", "--device", "gpu", "-o", check.trace, *options, "--", *command)
+    return described(check)
+
+
+def described(check: Check) -> Any:
     info = check.report("info")
     check.notes.append(
         f"{info['launches']} launches, {info['checkpoints']} checkpoints, {info['cuts']} cuts, "
@@ -62,21 +66,17 @@ def exact(check: Check) -> None:
     require("recorded" in check.debug([], "--launch", "mix#49"), "the state after them is not `recorded`")
 
 
-def capped(check: Check, option: str) -> None:
-    info = record(check, [option, "128M"], "stencil", 32, "4.5s")
-    require(info["bytes"] <= 128 << 20, "the trace is over its cap")
-    require((info["first_launch"] > 0) == (option == "--keep-last"), f"it starts at {info['first_launch']}")
-    require_restores(check, info)
-
-
 @contextmanager
-def endless(check: Check, trace: str, mode: str, mib: int) -> Iterator[tuple["subprocess.Popen[str]", int]]:
+def endless(
+    check: Check, trace: str, mode: str, mib: int, *options: str
+) -> Iterator[tuple["subprocess.Popen[str]", int]]:
     """The recorder, and the program's process. That goes on until the recorder's standard input is closed."""
     command = [
         str(check.bench.rewarp),
         "record",
         "-o",
         trace,
+        *options,
         "--",
         loops(check),
         mode,
@@ -93,6 +93,22 @@ def endless(check: Check, trace: str, mode: str, mib: int) -> Iterator[tuple["su
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(recorder.pid, signal.SIGKILL)
+
+
+def capped(check: Check, option: str) -> None:
+    """The program runs until its trace has been replaced by a smaller one."""
+    with endless(check, check.trace, "stencil", 16, option, "48M") as (recorder, _):
+        with (check.bench.folder / check.trace).open("rb") as first:
+            while os.fstat(first.fileno()).st_nlink > 0:
+                require(time.monotonic() < check.deadline, "the trace was never thinned")
+                time.sleep(0.05)
+        _, errors = recorder.communicate(timeout=30)
+        require(recorder.returncode == 0, errors)
+    info = described(check)
+    require(info["bytes"] <= 48 << 20, "the trace is over its cap")
+    require((info["first_launch"] > 0) == (option == "--keep-last"), f"it starts at {info['first_launch']}")
+    require_restores(check, info)
+    check.report("core", "-o", f"{check.name}.core")
 
 
 def snapshot(check: Check) -> None:
