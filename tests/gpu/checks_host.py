@@ -15,6 +15,8 @@ def in_gdb(check: Check, commands: list[str], *options: str) -> tuple[Any, str]:
     """What `core` reports, and what the debugger then prints."""
     report = check.report("core", "-o", f"{check.name}.core", *options)
     flags = [word for command in commands for word in ("-ex", command)]
+    # Reading all of PyTorch's symbols is slow.
+    flags = ["-iex", "set auto-solib-add off", "-ex", "sharedlibrary libc[.]so|libcuda[.]|libstdc|ffi|ctypes", *flags]
     return report, check.run("cuda-gdb", "-nx", "-batch", *flags, report["program"], report["core"]).out
 
 

@@ -49,14 +49,11 @@ pub fn was_just_held() -> bool {
         .is_some_and(|door| (door.found.elapsed().as_millis() as u64) < HELD_UNTIL.load(Ordering::Relaxed))
 }
 
-/// Now and then, just before a launch.
-pub fn offer_at_launch() {
-    if let Some(door) = DOOR.get() {
-        super::signals::still_alive();
-        if door.panel.take_wish(Wish::AtLaunch) {
-            take(Knock::LAUNCH);
-        }
-    }
+/// Now and then, just before a launch. True if the program was held for one.
+pub fn offer_at_launch() -> bool {
+    let Some(door) = DOOR.get() else { return false };
+    super::signals::still_alive();
+    door.panel.take_wish(Wish::AtLaunch).then(|| take(Knock::LAUNCH)).is_some()
 }
 
 /// From the shim's own thread, while no launches come.

@@ -68,7 +68,9 @@ impl Recording {
             checkpoint::offer_at_launch();
             self.cuts.launching = Some(launched);
         } else if self.cuts.next_look.is_none_or(|time| Instant::now() >= time) {
-            checkpoint::offer_at_launch();
+            if checkpoint::offer_at_launch() {
+                self.schedule.rest();
+            }
             self.cut_before_launch(handle, stream);
             self.cuts.next_look = Some(Instant::now() + LOOK_EVERY);
         }

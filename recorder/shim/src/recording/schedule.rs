@@ -29,6 +29,8 @@ const GRACE: f64 = 0.5;
 const FENCE_PATIENCE: (f64, f64) = (2.0, 8.0);
 /// After one that failed, there is none for this many times as long.
 const FENCE_REST: f64 = 20.0;
+/// After a checkpoint of the host no cut is due for this long, so that one step does not have both stalls.
+const HOST_REST: f64 = 0.01;
 
 pub struct Schedule {
     pub budget: Budget,
@@ -50,6 +52,7 @@ pub struct Schedule {
     small_paid: f64,
     /// Since when a checkpoint has been looking for its moment.
     wanted_since: Option<f64>,
+    rest_end: f64,
     next_fence: f64,
     fence_patience: f64,
     /// The collector's requests, and how many of them have had a checkpoint.
@@ -77,6 +80,7 @@ impl Default for Schedule {
             disk_paid: 0.0,
             small_paid: 0.0,
             wanted_since: None,
+            rest_end: 0.0,
             next_fence: 0.0,
             fence_patience: FENCE_PATIENCE.0,
             requests: 0,
@@ -103,6 +107,13 @@ impl Schedule {
         }
     }
 
+    /// The host has had a checkpoint. A short run needs its first cuts.
+    pub fn rest(&mut self) {
+        if self.first_launch.is_some() {
+            self.rest_end = self.age() + HOST_REST;
+        }
+    }
+
     pub fn hear(&mut self, (requests, is_paused): (u64, bool)) {
         if requests > self.requests {
             (self.next_fence, self.fence_patience) = (0.0, FENCE_PATIENCE.1);
@@ -125,14 +136,17 @@ impl Schedule {
         };
         self.has_news
             && self.hash_seconds < advance + self.hash_share() * age
-            && age - self.last_hashes >= spacing
+            && age >= self.rest_end.max(self.last_hashes + spacing)
     }
 
     pub fn wants_checkpoint(&self) -> bool {
         let age = self.age();
         let is_affordable = age >= self.disk_paid && self.checkpoint_seconds <= self.checkpoint_share * age;
         self.is_requested()
-            || !self.is_saved && !self.is_paused && age >= self.next_checkpoint && is_affordable
+            || !self.is_saved
+                && !self.is_paused
+                && age >= self.next_checkpoint.max(self.rest_end)
+                && is_affordable
     }
 
     /// When the program may be held while this many bytes are saved.
