@@ -150,6 +150,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
     rows.extend(crate::host::summary(trace).0.map(|text| ("host", text)));
+    rows.extend(trace.chaos()?.map(|seed| ("chaos", format!("streams were delayed, with seed {seed}"))));
     let fences = count(catalog.fences, "time");
     rows.extend(
         (catalog.fences > 0).then(|| ("fences", format!("the program was held {fences} for a checkpoint"))),
@@ -232,6 +233,7 @@ fn as_json(trace: &Trace) -> Value {
         "launches": catalog.end.launch,
         "first_launch": trace.start().launch,
         "fences": catalog.fences,
+        "chaos": trace.chaos().ok().flatten(),
         "checkpoint_launches": catalog.cuts.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),
         "images": images(catalog),
         "streams": streams(catalog),
