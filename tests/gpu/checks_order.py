@@ -161,5 +161,11 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "overtaking-interleaved": partial(unrepeatable, mode="interleaved", kind="overlap"),
 }
 # Another process's time on the GPU makes any launch late.
-ALONE = ["order-stale-value", "order-passing-run", "order-until-failure", "order-chaos-rates"]
+ALONE = [
+    "order-stale-value",
+    "order-passing-run",
+    "order-until-failure",
+    "order-pinned-reuse",
+    "order-chaos-rates",
+]
 TRAPPING = ["overtaking-fault"]

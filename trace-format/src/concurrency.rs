@@ -5,9 +5,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Data, Error, Event, StreamId, Trace};
 
-/// The seed is logged as soon as the first context is.
-const EVENTS_BEFORE_SEED: usize = 16;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Concurrency {
     /// The recorder delayed streams by this seed. On the emulator, it is also the seed of every launch.
@@ -39,15 +36,16 @@ pub enum Concurrency {
 }
 
 impl Trace {
-    /// The seed of `record --chaos`.
+    /// The seed of `record --chaos`. It is logged with the first context, before any memory or work.
     pub fn chaos(&self) -> Result<Option<u64>, Error> {
-        let mut first = self.standing(self.start())?;
-        for item in self.lean_events(0).take(EVENTS_BEFORE_SEED) {
-            first.push(item?.1);
+        let standing = self.standing(self.start())?.into_iter().map(|event| Ok((true, event)));
+        for item in standing.chain(self.lean_events(0).map(|item| item.map(|(_, event)| (false, event)))) {
+            match item? {
+                (_, Event::Concurrency(Concurrency::Chaos(seed))) => return Ok(Some(seed)),
+                (false, Event::Map { .. } | Event::Launch(_)) => break,
+                _ => {}
+            }
         }
-        Ok(first.into_iter().find_map(|event| match event {
-            Event::Concurrency(Concurrency::Chaos(seed)) => Some(seed),
-            _ => None,
-        }))
+        Ok(None)
     }
 }
