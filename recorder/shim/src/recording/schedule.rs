@@ -129,13 +129,15 @@ impl Schedule {
     pub fn wants_hashes(&self, is_queued: bool, pages: usize) -> bool {
         let (age, advance) =
             (self.age(), ADVANCE * self.hash_share() * (ADVANCE_PAGES / pages as f64).min(1.0));
+        // Hashes of a large state are slow, and are felt over a whole run.
+        let share = self.hash_share() / if pages as f64 > ADVANCE_PAGES { 2.0 } else { 1.0 };
         let spacing = match is_queued {
-            true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / self.hash_share()),
+            true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / share),
             false if self.hash_seconds < advance => 0.0,
             false => HASH_SPACING * age,
         };
         self.has_news
-            && self.hash_seconds < advance + self.hash_share() * age
+            && self.hash_seconds < advance + share * age
             && age >= self.rest_end.max(self.last_hashes + spacing)
     }
 
