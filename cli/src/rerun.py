@@ -33,4 +33,4 @@ def select_caller(_event: Any) -> None:
 gdb.events.stop.connect(select_caller)
 # cuda-gdb would warn of every question of the shim's that the driver says no to.
 with suppress(gdb.error):
-    gdb.execute("set cuda api_failures hide")
+    gdb.execute("set cuda driver_logs off")

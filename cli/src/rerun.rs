@@ -24,7 +24,9 @@ enum Check {
     Calls,
     /// Also numbers and pointers among a kernel's parameters, and the data of copies
     Values,
-    /// Also structures, whose padding may differ between any two runs
+    /// Also structures, whose padding may differ between runs
+    Structures,
+    /// Also the structures of libraries, parts of which are often never set
     All,
 }
 
@@ -46,7 +48,7 @@ pub struct Arguments {
     /// Leave gdb after the commands
     #[arg(long, requires = "gdb")]
     batch: bool,
-    /// Which differences from the recording stop the program [default: values; all if its arguments differ]
+    /// Which differences from the recording stop the program [default: values; structures if its arguments differ]
     #[arg(long)]
     check: Option<Check>,
     /// The program and its arguments

@@ -40,6 +40,10 @@ def answers(check: Check, mode: str) -> None:
     prints_the_same(check, check.build("answers.cu", *BUILDS["optimised"]), mode)
 
 
+def textures(check: Check) -> None:
+    prints_the_same(check, check.build("textures.cu", *BUILDS["optimised"]), "surfaces")
+
+
 def past_the_budget(check: Check) -> None:
     command = [check.build("answers.cu", *BUILDS["optimised"]), "large"]
     options = ["--device", "gpu", "--disk-rate", "1K", "-o", check.trace]
@@ -103,6 +107,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "rerun-gdb-segfault": segfault,
     "rerun-gdb-solver": solver,
     **{f"rerun-answers-{mode}": partial(answers, mode=mode) for mode in MODES},
+    "rerun-textures": textures,
     "rerun-past-the-budget": past_the_budget,
     "rerun-speed": speed,
 }

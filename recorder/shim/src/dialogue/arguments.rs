@@ -171,7 +171,7 @@ impl Asked<'_> {
     /// `layers` are those of a copy.
     pub fn request(self, layers: &[Layer]) -> Request {
         match (self.role, layers) {
-            (Role::Allocate, _) => Request::Allocate {
+            (Role::Allocate, _) if self.find("address").is_some() => Request::Allocate {
                 size: self.find("size").unwrap_or(self.get("width").saturating_mul(self.get("height"))),
             },
             (Role::Copy, [Layer { to, from }, ..]) => {
@@ -187,7 +187,7 @@ impl Asked<'_> {
         }
     }
 
-    /// After the call has succeeded. For an allocation they are its start and length.
+    /// After the call has succeeded. For an allocation they are its start and length; a handle has no length.
     pub fn results(self) -> [u64; 2] {
         let stored = |name| self.list::<u64>(name, 1).first().copied();
         match (self.role, self.find("milliseconds")) {
@@ -195,7 +195,7 @@ impl Asked<'_> {
                 [self.get("address"), self.get("size")]
             }
             (Role::Allocate, _) => [
-                stored("address").unwrap_or(0),
+                ["address", "texture", "surface", "condition"].into_iter().find_map(stored).unwrap_or(0),
                 stored("pitch").map_or(self.get("size"), |pitch| pitch * self.get("height")),
             ],
             (Role::Question, Some(time)) => [read(time as *const u32).into(), 0],

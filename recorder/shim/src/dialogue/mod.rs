@@ -16,6 +16,7 @@ pub enum Role {
     Copy,
     Fill,
     MemoryOperations,
+    /// Memory, or a handle that kernels are given.
     Allocate,
     Wait,
     Question,
@@ -43,6 +44,9 @@ impl Role {
             ("cuMemHostAlloc", Role::Allocate),
             ("cuMemHostRegister", Role::Allocate),
             ("cuMemMap", Role::Allocate),
+            ("cuTexObjectCreate", Role::Allocate),
+            ("cuSurfObjectCreate", Role::Allocate),
+            ("cuGraphConditionalHandleCreate", Role::Allocate),
             ("cuCtxSynchronize", Role::Wait),
             ("cuStreamSynchronize", Role::Wait),
             ("cuEventSynchronize", Role::Wait),

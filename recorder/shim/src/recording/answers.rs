@@ -91,6 +91,14 @@ impl Recording {
         self.managed.holds(address)
     }
 
+    pub fn is_known_device_memory(&self, end: Rect) -> bool {
+        let is_other_region = self
+            .memory
+            .region_at(end.start)
+            .is_some_and(|(_, kind)| ![MemoryKind::Pinned, MemoryKind::Managed].contains(&kind));
+        end.start == 0 || is_other_region || self.memory.has_blocks(Span::new(end.start, 1))
+    }
+
     /// Whether the host can read and write this end of a copy.
     pub fn is_on_host(&self, end: Rect) -> bool {
         end.start != 0 && (self.is_shared_with_host(end.bounds()) || self.is_pageable(end))

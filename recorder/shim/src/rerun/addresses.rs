@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rewarp_trace::{MemoryKind, Span};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::is_mapped;
 
@@ -37,6 +37,8 @@ pub struct Addresses {
     is_reordered: bool,
     /// Pointers that the program has given to the GPU, by their recorded values.
     learned: FxHashMap<u64, u64>,
+    /// Of textures, surfaces and conditions, as recorded and now. When the driver uses one again depends on timing.
+    handles: FxHashSet<(u64, u64)>,
 }
 
 /// How bytes differ from the recorded ones.
@@ -61,6 +63,13 @@ impl Addresses {
         let pair = Pair { recorded, live, since, kind };
         self.by_live.insert(live, pair);
         self.by_recorded.insert((recorded.start, since), pair);
+    }
+
+    pub fn pair_handle(&mut self, recorded: u64, live: u64) {
+        if self.handles.len() == MAX_LEARNED {
+            self.handles.clear();
+        }
+        self.handles.insert((recorded, live));
     }
 
     /// Forgets those that start in `live`.
@@ -99,7 +108,7 @@ impl Addresses {
     }
 
     fn is_same_word(&self, recorded: u64, live: u64) -> bool {
-        if recorded == live {
+        if recorded == live || self.handles.contains(&(recorded, live)) {
             return true;
         }
         // A pointer may be past the end of its allocation, or before the start.

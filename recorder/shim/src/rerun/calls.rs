@@ -173,21 +173,24 @@ fn copy(asked: Asked, stream: Handle) -> Result {
     for (nth, &(index, layer @ Layer { to, from })) in
         layers.iter().enumerate().filter(|_| entry.status().is_ok())
     {
-        let (ends, are_shared) = ask(|it| {
-            (
-                [to, from].map(|end| it.is_on_host(end)),
-                [to, from].map(|end| it.is_shared_with_host(end.bounds())),
-            )
+        let (is_upload, is_download) =
+            (before.uploads.len() == layers.len(), before.downloads.len() == layers.len());
+        let (ends, is_from_shared) = ask(|it| {
+            // Where the trace has said which end is the host's, the driver need not be asked.
+            let is_on_host = |end| {
+                if is_upload || is_download { !it.is_known_device_memory(end) } else { it.is_on_host(end) }
+            };
+            ([to, from].map(is_on_host), it.is_shared_with_host(from.bounds()))
         })?;
         // A host function may yet fill pinned memory.
-        if before.uploads.len() == layers.len() && ends[1] && !(has_host_functions && are_shared[1]) {
+        if is_upload && ends[1] && !(has_host_functions && is_from_shared) {
             let (both, address) = ((&before.uploads[nth], &*gather(from)), to.start);
             let difference = rerun.difference_in_input("the data differs", both, address, true)?;
             rerun.judge(difference, entry, now(asked, &asked.layers()))?;
         }
         if let Some(delivery) = matched.delivery_of_copy(index) {
             in_turn.extend(rerun.of_delivery(delivery, Some(to))?);
-        } else if before.downloads.len() == layers.len() && ends[0] {
+        } else if is_download && ends[0] {
             at_once.push((to, rerun.bytes_for(to, &before.downloads[nth], entry.at.event)?));
         } else if ends == [true; 2] {
             on_host.push(layer);
@@ -308,6 +311,8 @@ fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
         })?;
         if len > 0 {
             lock().addresses.pair(Span::new(recorded, len), live, matched.entry.at.event, kind);
+        } else {
+            lock().addresses.pair_handle(recorded, live);
         }
     }
     lock().finish(asked, matched)

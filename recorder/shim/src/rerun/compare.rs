@@ -15,8 +15,6 @@ use super::{Check, Rerun};
 
 /// Longer uploads are taken for data, in which every byte counts.
 const MAX_STRUCTURE: usize = 4096;
-/// Libraries pass longer ones with whole arrays unset, so that any two runs differ.
-const MAX_COMPARED_PARAMETER: usize = 256;
 
 pub struct Kernel {
     pub symbol: Arc<str>,
@@ -33,6 +31,9 @@ enum Kind {
     Number,
     /// Its bytes may be padding, or members that nothing has set.
     Structure,
+    /// A structure of a library's kind: from a template in a namespace, or of a type that is not named. Such often
+    /// have whole arrays unset, so that any two runs differ.
+    Opaque,
 }
 
 impl Kind {
@@ -42,6 +43,7 @@ impl Kind {
             "float" | "double" => Kind::Float,
             "char" | "signed char" | "short" | "int" | "long" | "long long" => Kind::Signed,
             _ if name == "bool" || name.starts_with("unsigned ") => Kind::Unsigned,
+            _ if name.contains('<') && name.contains("::") => Kind::Opaque,
             _ => Kind::Structure,
         }
     }
@@ -49,7 +51,7 @@ impl Kind {
     fn show(self, bytes: &[u8]) -> String {
         let word = bytes.iter().rev().fold(0, |word: u64, &byte| word << 8 | u64::from(byte));
         match (self, bytes.len()) {
-            (Kind::Structure, len) | (_, len @ (0 | 9..)) => format!("{{{len} bytes}}"),
+            (Kind::Structure | Kind::Opaque, len) | (_, len @ (0 | 9..)) => format!("{{{len} bytes}}"),
             (Kind::Float, 4) => format!("{:?}", f32::from_bits(word as u32)),
             (Kind::Float, _) => format!("{:?}", f64::from_bits(word)),
             (Kind::Signed, len) => ((word << (64 - 8 * len)).cast_signed() >> (64 - 8 * len)).to_string(),
@@ -65,7 +67,7 @@ impl Kernel {
         let kind = |index: usize, len| match len {
             _ if types.len() == layout.len() => Kind::of(&types[index]),
             4 | 8 if !symbol.starts_with("_Z") => Kind::Number,
-            _ => Kind::Structure,
+            _ => Kind::Opaque,
         };
         let parameters =
             layout.iter().enumerate().map(|(index, it)| (it.clone(), kind(index, it.len()))).collect();
@@ -83,12 +85,12 @@ pub struct Now<'a> {
 
 pub struct Difference {
     pub what: String,
-    /// The least strict check that it fails. With none, it is only ever noted.
-    pub fails: Option<Check>,
+    /// The least strict check that it fails.
+    pub fails: Check,
 }
 
 impl Difference {
-    fn in_bytes(what: &str, mismatch: Mismatch, both: [&[u8]; 2], base: usize, fails: Option<Check>) -> Self {
+    fn in_bytes(what: &str, mismatch: Mismatch, both: [&[u8]; 2], base: usize, fails: Check) -> Self {
         let [recorded, now] = both.map(|bytes| {
             let word = bytes.iter().skip(mismatch.offset).take(8);
             word.map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(" ")
@@ -157,7 +159,7 @@ fn show_request(function: &str, request: Request) -> String {
 impl Rerun {
     /// The first of the worst, for a call that [`Now::fits`].
     pub(super) fn difference(&mut self, recorded: &Made, now: Now) -> Option<Difference> {
-        let firm = |what: &str| Some(Difference { what: what.into(), fails: Some(Check::Values) });
+        let firm = |what: &str| Some(Difference { what: what.into(), fails: Check::Values });
         let is_same = |recorded, now| self.addresses.is_same_place(recorded, now);
         match (recorded, now.launch) {
             (Made::Launch(recorded), Some(now)) => self.difference_in_parameters(recorded, now),
@@ -192,16 +194,17 @@ impl Rerun {
                         .then_some(Mismatch { offset: 0, may_be_padding: false })
                 }
                 // A class with no members takes one byte.
-                (Kind::Structure, _) if place.len() == 1 => None,
+                (Kind::Structure | Kind::Opaque, _) if place.len() == 1 => None,
                 _ => self.addresses.compare(both[0], both[1], place.start as u64),
             };
             let Some(mismatch) = mismatch else { continue };
             let what = format!("parameter {} differs", index + 1);
-            if *kind != Kind::Structure {
-                return Some(Difference { what, fails: Some(Check::Values) });
-            }
-            let fails = (place.len() <= MAX_COMPARED_PARAMETER).then_some(Check::All);
-            if worst.as_ref().is_none_or(|worst| worst.fails < fails) {
+            let fails = match kind {
+                Kind::Structure => Check::Structures,
+                Kind::Opaque => Check::All,
+                _ => return Some(Difference { what, fails: Check::Values }),
+            };
+            if worst.as_ref().is_none_or(|worst| fails < worst.fails) {
                 worst = Some(Difference::in_bytes(&what, mismatch, both, 0, fails));
             }
         }
@@ -222,7 +225,7 @@ impl Rerun {
             let Some(part) = now.get(done..done + piece.len()) else { break };
             if let Some(mismatch) = self.addresses.compare(&piece, part, address.wrapping_add(done as u64)) {
                 let is_sure = is_sure && !(mismatch.may_be_padding && now.len() <= MAX_STRUCTURE);
-                let fails = Some(if is_sure { Check::Values } else { Check::All });
+                let fails = if is_sure { Check::Values } else { Check::Structures };
                 first
                     .get_or_insert_with(|| Difference::in_bytes(what, mismatch, [&piece, part], done, fails));
             }

@@ -119,8 +119,8 @@ impl Rerun {
         now: Now,
     ) -> Result<(), Stop> {
         let Some(Difference { what, fails }) = difference else { return Ok(()) };
-        let may_be_nothing = fails != Some(Check::Values);
-        if fails.is_some_and(|fails| fails <= self.check) {
+        let may_be_nothing = fails != Check::Values;
+        if fails <= self.check {
             let advice = match may_be_nothing {
                 true => "if those bytes are padding or were never set, `--check values` goes on",
                 false => "`--check calls` goes on with the recorded results",

@@ -47,7 +47,8 @@ enum Check {
     /// Functions, kernels, shapes and sizes.
     Calls,
     Values,
-    /// Even what may be padding.
+    /// What may be padding, but seldom is.
+    Structures,
     All,
 }
 
@@ -81,8 +82,9 @@ impl Rerun {
         let given = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
         let check = match &*text("check") {
             "calls" => Check::Calls,
+            "structures" => Check::Structures,
             "all" => Check::All,
-            "" if !given.eq(recorded.cloned()) => Check::All,
+            "" if !given.eq(recorded.cloned()) => Check::Structures,
             _ => Check::Values,
         };
         let stop = |line: &str| Some((line.split(' ').next()?.parse().ok()?, line.to_owned()));
