@@ -49,6 +49,9 @@ pub fn run(
     drop(source);
     let range = launches(session.trace().start().launch..session.trace().catalog().end.launch);
     tell(&format!("running {range} in this process, for {tool}"));
+    if tool == "compute-sanitizer" {
+        tell("memory is mapped in blocks of 2 MiB, so memcheck misses an overrun that stays inside one");
+    }
     let starts = std::env::var(STARTS_VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(1);
     match session.replay_here() {
         Err(Error::AddressesTaken(_)) if starts < STARTS => {

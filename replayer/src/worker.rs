@@ -349,10 +349,7 @@ impl Worker {
         let ((socket, theirs), errors) = (UnixStream::pair()?, tempfile::tempfile()?);
         socket.set_read_timeout(Some(GRACE))?;
         // This names the running program even after its file has been replaced.
-        let mut command = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())));
-        let process = crate::alone::variables_of_tool()
-            .iter()
-            .fold(&mut command, Command::env_remove)
+        let process = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())))
             .arg(WORKER_ARGUMENT)
             .envs(device::gpu::environment(&cache.join("compiled")))
             .env(device::LISTINGS_VARIABLE, cache)

@@ -107,25 +107,14 @@ def get_variables(check: Check, name: str) -> None:
 
 
 def sanitize(check: Check, name: str) -> None:
-    saved, out = check.rewarp("debug", name, "--batch").out, under_sanitizer(check, name, "6273")
-    require_in_order(out, "Invalid __global__ atomic of size 4", "bin_particles", f"{SOURCE}:34")
-    require_in_order(out, "by thread (181,0,0) in block (10,0,0)", "is out of bounds")
+    saved = check.rewarp("debug", name, "--batch").out
+    out = check.run(
+        "compute-sanitizer", check.bench.rewarp, "replay", name, "--launch", "6273", status=None
+    ).out
+    require_in_order(out, "Invalid __global__ atomic of size 4", "by thread (181,0,0) in block (10,0,0)")
+    require_in_order(out, "is out of bounds", "bin_particles", f"{SOURCE}:34")
     (address,) = re.findall(r"(0x[0-9a-f]+) is out of bounds", out)
     require(address in saved and out.count("Invalid __global__") == 1, f"{address} is not in:\n{saved}")
-
-
-def under_sanitizer(check: Check, trace: str, launch: str) -> str:
-    return check.run(
-        "compute-sanitizer", check.bench.rewarp, "replay", trace, "--launch", launch, status=None
-    ).out
-
-
-def sanitizer_sees_overruns(check: Check) -> None:
-    check.record(check.build("overrun.cu", *OPTIMISED))
-    with ThreadPoolExecutor() as pool:
-        sound, bad = pool.map(lambda launch: under_sanitizer(check, check.trace, launch), "01")
-    require_in_order(sound, "verified: launch 0", "ERROR SUMMARY: 0 errors")
-    require_in_order(bad, "Invalid __global__ write of size 4", "overrun.cu:4", "by thread (25,0,0)")
 
 
 def one_launch_under_tools(check: Check) -> None:
@@ -146,7 +135,9 @@ def pack_overtaking(check: Check) -> None:
     """The reply ran before the encoding that was launched first, and so read a stale value."""
     check.record(check.build("missing_stream_wait.cu", *OPTIMISED), "4", status=1)
     name = "fixtures/missing_stream_wait-pack.rwp"
-    packed = pack(check, name, "--launch", "encode_request#96..build_reply#97", "--without", "stacks")
+    packed = pack(
+        check, name, "--launch", "encode_request#96..build_reply#97", "--no-history", "--without", "stacks"
+    )
     require(packed["standing"] == "verified" and packed["mismatch"] is None, f"{packed}")
     replayed = json.loads(check.rewarp("replay", name, "--device", "gpu", "--json").out)
     require((replayed["standing"], replayed["launches"]) == ("verified", 4), f"{replayed}")
@@ -156,6 +147,7 @@ CHECKS = {
     "pack-pytorch": pack_pytorch,
     "pack-and-mend": pack_and_mend,
     "pack-overtaking": pack_overtaking,
-    "tools-overrun": sanitizer_sees_overruns,
     "tools-one-launch": one_launch_under_tools,
 }
+# ncu holds the GPU while it profiles.
+ALONE = ("tools-one-launch",)

@@ -58,6 +58,20 @@ impl Desk {
         serde_json::from_str(&self.run(&format!("{line} --json"), status).out).unwrap()
     }
 
+    /// Steps back from the fault and forwards again, which must take no device.
+    fn retrace(&self, trace: &str) -> String {
+        let commands = "-ex print+$pc -ex reverse-stepi+9 -ex print+$pc -ex stepi+9 -ex print+$pc";
+        let run = self.run(&format!("debug {trace} --batch {commands}"), 0);
+        let values: Vec<_> =
+            run.out.lines().filter_map(|line| Some(line.strip_prefix('$')?.split_once(" = ")?.1)).collect();
+        assert!(
+            matches!(values[..], [fault, earlier, again] if fault == again && fault != earlier),
+            "{run:#?}"
+        );
+        assert_eq!(run.errors, "");
+        run.out
+    }
+
     fn add(&self, name: &str, file: &Path) {
         fs::copy(file, self.path(name)).unwrap();
     }
@@ -89,9 +103,7 @@ fn holds(bytes: &[u8], part: &[u8]) -> bool {
 fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
     let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
     assert!(desk.path("late.rwp").metadata().unwrap().len() < 200 << 10);
-    let run = desk.run("debug late.rwp --batch -ex reverse-next -ex next -ex info+registers+pc", 0);
-    assert_has(&run.out, &[STOP, "illegal_access_late.cu:33", "atomicAdd(&d->occupancy[cell], 1u);"]);
-    assert_eq!(run.errors, "", "no device is needed");
+    assert_has(&desk.retrace("late.rwp"), &[STOP, "atomicAdd(&d->occupancy[cell], 1u);"]);
 
     let explained = desk.run("explain late.rwp", 0);
     assert_has(&explained.out, &["reported after launch 6999", "launch 6272 advect#3136 block (10,0,0)"]);
@@ -109,18 +121,20 @@ fn a_library_kernel_is_stepped_with_no_device() {
         pack["left_out_bytes"].as_u64() > Some(1 << 30) && pack["discloses"]["sources"] == json!([]),
         "{pack:#}"
     );
-    let run = desk.run(
-        "debug torch.rwp --batch -ex print+$pc -ex reverse-stepi+9 -ex print+$pc -ex stepi+9 -ex print+$pc",
-        0,
-    );
-    let values: Vec<_> =
-        run.out.lines().filter_map(|line| Some(line.strip_prefix('$')?.split_once(" = ")?.1)).collect();
-    assert!(matches!(values[..], [fault, earlier, again] if fault == again && fault != earlier), "{run:#?}");
-    assert_has(&run.out, &["device-side assert", "block (700,0,0)"]);
+    assert_has(&desk.retrace("torch.rwp"), &["device-side assert", "block (700,0,0)"]);
     assert_has(
         &desk.run("replay torch.rwp", 2).errors,
         &["there is no code that runs here", "a GPU is needed"],
     );
+}
+
+#[test]
+fn a_pack_keeps_the_order_in_which_streams_ran() {
+    let desk = Desk::with(&[("streams", "missing_stream_wait-pack")]);
+    // build_reply#97 was launched second and ran first, so any other order gives other memory.
+    let report = replay(&desk.path("streams.rwp"));
+    assert_eq!((&report["standing"], &report["launches"]), (&json!("verified"), &json!(4)), "{report:#}");
+    assert_eq!(report["orders_found"], 0, "the order is in the pack, and takes no search");
 }
 
 #[test]

@@ -124,7 +124,8 @@ impl Session {
             if stretch.fault.as_ref().is_none_or(|it| it.offenders.is_empty())
                 && culprits.iter().all(|it| it.1 != Dim3::default())
             {
-                culprits.push((stretch.last, Dim3::default(), Dim3::default()));
+                let last = stretch.failure().map_or(stretch.launches.end - 1, |(launch, _)| launch);
+                culprits.push((last, Dim3::default(), Dim3::default()));
             }
             return Ok(culprits);
         };

@@ -15,7 +15,7 @@ use crate::device::STASH_SLOTS;
 
 /// The driver honours a wanted address only in these units.
 const RESERVATION_UNIT: u64 = 32 << 20;
-pub const MAPPING_UNIT: u64 = 2 << 20;
+const MAPPING_UNIT: u64 = 2 << 20;
 /// A piece is freed only when all of it is dead, so none is larger than this.
 const MAX_PIECE: u64 = 256 << 20;
 /// The driver needs this much for code and stacks. A trace that would take it gets host memory, up to a limit.

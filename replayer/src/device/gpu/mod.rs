@@ -1,6 +1,5 @@
 //! The GPU as a device. All work goes on the default stream.
 
-mod bounds;
 mod conditions;
 mod hashing;
 mod memory;
@@ -18,7 +17,7 @@ use std::time::{Duration, Instant};
 use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::{Description, Driver, Shape, Status};
-use rewarp_trace::{DeviceInfo, Dim3, Span, SpanSet, Trace};
+use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
 use crate::Error;
@@ -42,17 +41,19 @@ pub struct Gpu {
     /// Once the trace has mapped it.
     heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
-    bounds: Option<bounds::Bounds>,
 }
 
 /// The worker's settings for the driver. `cache` is where [`Modules`] finds the code that the driver compiles.
-pub fn environment(cache: &Path) -> [(&'static str, OsString); 4] {
+pub fn environment(cache: &Path) -> [(&'static str, OsString); 5] {
     [
         (modules::CACHE_VARIABLE, cache.into()),
         ("CUDA_CACHE_DISABLE", "0".into()),
         ("CUDA_CACHE_MAXSIZE", "4294967296".into()),
         // It would make a launch return only when it ends, so that an endless one could not be timed out.
         ("CUDA_LAUNCH_BLOCKING", "0".into()),
+        // compute-sanitizer and ncu follow children, and hand their `--target-processes-filter` down in this. The
+        // worker's launches are not the user's; it is started as `/proc/PID/exe`.
+        ("NVIDIA-PROCESS-TRACKING-FILTER", "exclude-tree:exe".into()),
     ]
 }
 
@@ -88,15 +89,9 @@ impl Gpu {
                 queue: queue::Queue::default(),
                 heap: None,
                 limits: BTreeMap::new(),
-                bounds: None,
             },
             DeviceInfo { name, sm, driver_version, multiprocessors, emulated: false },
         ))
-    }
-
-    /// From now on, compute-sanitizer reports a launch's accesses beside these.
-    pub fn tell_tool_of(&mut self, allocations: SpanSet) {
-        self.bounds = bounds::Bounds::of(allocations);
     }
 
     fn apply_limits(&mut self, call: &Call<'_>) -> Result<(), Error> {
@@ -234,15 +229,8 @@ impl Device for Gpu {
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         self.apply_limits(call)?;
-        let module = self.modules.plain(call)?;
-        let Some(bounds) = &mut self.bounds else {
-            let finish = run(self.driver, module, call)?;
-            self.queue.proven.insert(call.launch.kernel);
-            return Ok(finish);
-        };
-        bounds.impose(self.memory.reserved_and_backed().1, memory::MAPPING_UNIT);
-        let finish = run(self.driver, module, call)?;
-        bounds.lift();
+        let finish = run(self.driver, self.modules.plain(call)?, call)?;
+        self.queue.proven.insert(call.launch.kernel);
         Ok(finish)
     }
 
