@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use rewarp_image::debug::{Encoding, Home, Location, Storage, Type, Variable};
+use rewarp_image::debug::{Encoding, Home, Location, Place, Storage, Type, Variable};
 use rewarp_trace::history::{AccessKind, Form, Space};
 
 use crate::expression::integer;
@@ -19,6 +19,8 @@ type Definition = (u32, Result<u128, Unknown>);
 
 /// More machine instructions than one `selp` becomes.
 const MAX_SELECT_STEPS: usize = 8;
+/// How far back the start of an inlined call is looked for.
+const MAX_STEPS_TO_CALL: usize = 10_000;
 
 fn is_bool(ty: &Type) -> bool {
     matches!(ty, Type::Scalar(scalar) if scalar.encoding == Encoding::Boolean)
@@ -49,7 +51,10 @@ impl Timeline<'_> {
     pub fn variable(self, variable: &Variable, step: u32) -> Value {
         let content = self
             .location(variable, step)
-            .and_then(|(location, step)| self.content(location, &variable.ty, step));
+            .and_then(|(location, step)| match self.is_of_earlier_call(variable, location, step) {
+                true => Err(Unknown::NotYetSet),
+                false => self.content(location, &variable.ty, step),
+            });
         // A digest has each register's last write only, which may be another variable's.
         let began_in_digest = self.activation(step).start < self.block.lead;
         let content = content.unwrap_or_else(Content::Unknown);
@@ -59,6 +64,26 @@ impl Timeline<'_> {
             }
             content => Value { ty: variable.ty.clone(), content },
         }
+    }
+
+    /// An inlined function in a loop begins each time with what it left in its registers the time before.
+    fn is_of_earlier_call(self, variable: &Variable, location: &Location, step: u32) -> bool {
+        let owns = |place: &&Place| {
+            let mut variables = place.scopes.iter().flat_map(|&scope| self.block.info.variables(scope));
+            variables.any(|it| std::ptr::eq(it, variable))
+        };
+        let call = self.places(step).iter().find(owns).map(|place| &place.inlined);
+        let (Location::Register(name), Some(call @ Some(_)), false) = (location, call, variable.parameter) else {
+            return false;
+        };
+        let starts = || variable.locations.iter().map(|(offsets, _)| offsets.start);
+        let passed = starts().filter_map(|start| self.last_visit(start, step));
+        let set = passed.chain(self.definition(name, 0, step).map(|(written, _)| written)).max();
+        let Some((set, first)) = set.zip(starts().min()) else { return false };
+        let earlier = std::iter::successors(Some(step), |&step| self.previous_own(step));
+        let mut since = earlier.take(MAX_STEPS_TO_CALL).take_while(|&it| it > set.max(self.block.lead));
+        // Its code may be scattered among its callers', but it is entered before its first assignment.
+        since.any(|it| self.instruction(it).offset < first && self.places(it).iter().all(|it| it.inlined != *call))
     }
 
     /// nvcc gives no entry to a condition that is assigned to a `bool` and first used past a branch. All that
