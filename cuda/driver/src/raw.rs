@@ -17,7 +17,24 @@ pub unsafe fn parameter_bytes(
     parameters: *mut *mut c_void,
     extra: *mut *mut c_void,
 ) -> Vec<u8> {
-    let mut packed = vec![0; layout.last().map_or(0, |last| last.end)];
+    let mut packed = Vec::new();
+    // SAFETY: the same contract.
+    unsafe { pack_parameters(layout, parameters, extra, &mut packed) };
+    packed
+}
+
+/// [`parameter_bytes`] into a buffer that is at hand.
+///
+/// # Safety
+/// The same as for that.
+pub unsafe fn pack_parameters(
+    layout: &[Range<usize>],
+    parameters: *mut *mut c_void,
+    extra: *mut *mut c_void,
+    packed: &mut Vec<u8>,
+) {
+    packed.clear();
+    packed.resize(layout.last().map_or(0, |last| last.end), 0);
     // SAFETY: the caller's promise.
     unsafe {
         if !parameters.is_null() {
@@ -34,7 +51,6 @@ pub unsafe fn parameter_bytes(
             }
         }
     }
-    packed
 }
 
 /// # Safety

@@ -23,6 +23,8 @@ struct Layout {
     line_table: usize,
     /// Where the characters of an ASCII string begin, and those of another.
     characters: [usize; 2],
+    /// `co_version`, which numbers the code objects. It is 0 once the numbers have run out.
+    version: Option<usize>,
 }
 
 enum Progress {
@@ -36,22 +38,27 @@ enum Progress {
 static LAYOUTS: [(&str, Layout); 5] = [
     ("3.9.", Layout {
         innermost: &[24], previous: 24, code: 32, file: 104, first_line: 40, line_table: 120, characters: [48, 72],
+        version: None,
         progress: Progress::Index { at: 104, unit: 1 },
     }),
     ("3.10.", Layout {
         innermost: &[24], previous: 24, code: 32, file: 104, first_line: 40, line_table: 120, characters: [48, 72],
+        version: None,
         progress: Progress::Index { at: 96, unit: 2 },
     }),
     ("3.11.", Layout {
         innermost: &[56, 8], previous: 48, code: 32, file: 112, first_line: 72, line_table: 136, characters: [48, 72],
+        version: None,
         progress: Progress::Pointer { at: 56, owner: 69, instructions: 184, first_traceable: 168 },
     }),
     ("3.12.", Layout {
         innermost: &[56, 0], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
+        version: Some(92),
         progress: Progress::Pointer { at: 56, owner: 70, instructions: 192, first_traceable: 176 },
     }),
     ("3.13.", Layout {
         innermost: &[72], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
+        version: Some(92),
         progress: Progress::Pointer { at: 56, owner: 70, instructions: 200, first_traceable: 184 },
     }),
 ];
@@ -205,6 +212,15 @@ impl Running<'_> {
 
     /// Stands for [`Running::source`] in a cache. The code's address is not enough, since it is reused.
     pub fn fingerprint(&self) -> u64 {
+        // SAFETY: the code is alive.
+        match self.interpreter.layout.version.map_or(0, |at| unsafe { field::<u32>(self.code, at) }) {
+            0 => self.fingerprint_of_text(),
+            version => FxBuildHasher.hash_one((self.code, self.offset, version)),
+        }
+    }
+
+    #[inline(never)]
+    fn fingerprint_of_text(&self) -> u64 {
         let layout = self.interpreter.layout;
         // SAFETY: the code is alive, and its line table is a `bytes`.
         let lines = unsafe {

@@ -1,55 +1,59 @@
 //! Recognises a native stack that has been walked before. A framework's is a hundred frames deep, and a walk looks
 //! up each in turn, in tables that have left the cache since the last launch.
 
-use rewarp_trace::FrameId;
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
 
-use super::unwind::{Rule, Top};
+use rewarp_trace::FrameId;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::unwind::{Top, Way};
 
 /// These bound the shim's memory, and the time spent on stacks that turn out to differ.
 const MAX_STACKS: usize = 4096;
-const MAX_AT_ONE_DEPTH: usize = 16;
+const MAX_AT_ONE_DEPTH: usize = 32;
 
 #[derive(Default)]
 pub struct Stacks {
     /// By stack pointer, oldest first.
-    known: FxHashMap<u64, Vec<Known>>,
+    known: FxHashMap<u64, Vec<Stack>>,
     count: usize,
 }
 
-struct Known {
-    /// The address and value of every word that the walk depended on, innermost first.
-    words: Box<[(u64, u64)]>,
+pub struct Stack {
+    /// Every word that the walk depended on, innermost first: its distance above the stack pointer, and its low half.
+    words: Box<[(u32, u32)]>,
     rbp: Option<u64>,
-    frames: Box<[FrameId]>,
+    pub frames: Box<[FrameId]>,
+    /// Of the frames.
+    pub hash: u64,
 }
 
 impl Stacks {
-    /// Replaces `frames` with those above `top`. `visit` adds an address's frame, and gives the way on from it.
-    pub fn find(
-        &mut self,
-        top: &Top,
-        frames: &mut Vec<FrameId>,
-        mut visit: impl FnMut(u64, &mut Vec<FrameId>) -> Option<Rule>,
-    ) {
-        frames.clear();
+    pub fn recall(&self, top: &Top) -> Option<&Stack> {
+        let is_there = |&(distance, low): &(u32, u32)| {
+            top.read(top.rsp + u64::from(distance)).is_some_and(|word| word as u32 == low)
+        };
+        let mut candidates = self.known.get(&top.rsp)?.iter();
+        candidates
+            .find(|stack| stack.rbp.is_none_or(|rbp| rbp == top.rbp) && stack.words.iter().all(is_there))
+    }
+
+    pub fn learn(&mut self, top: &Top, Way { words, rbp }: Way, frames: Vec<FrameId>) -> &Stack {
         if self.count == MAX_STACKS {
             *self = Stacks::default();
         }
         let candidates = self.known.entry(top.rsp).or_default();
-        let is_same = |known: &&Known| {
-            known.rbp.is_none_or(|rbp| rbp == top.rbp)
-                && known.words.iter().all(|&(address, value)| top.read(address) == Some(value))
-        };
-        if let Some(known) = candidates.iter().find(is_same) {
-            return frames.extend_from_slice(&known.frames);
-        }
-        let (words, rbp) = top.walk(|address| visit(address, frames));
         if candidates.len() == MAX_AT_ONE_DEPTH {
             candidates.remove(0);
         } else {
             self.count += 1;
         }
-        candidates.push(Known { words: words.into(), rbp, frames: frames[..].into() });
+        let words = words.iter().map(|&(address, word)| ((address - top.rsp) as u32, word as u32)).collect();
+        candidates.push_mut(Stack {
+            words,
+            rbp,
+            hash: FxBuildHasher.hash_one(&frames),
+            frames: frames.into(),
+        })
     }
 }

@@ -35,6 +35,13 @@ pub struct Top {
     live: Range<u64>,
 }
 
+/// All that decided a walk, besides the stack pointer.
+pub struct Way {
+    /// Words of the stack, each after its address.
+    pub words: Vec<(u64, u64)>,
+    pub rbp: Option<u64>,
+}
+
 impl Top {
     /// `None` on a fiber's stack, whose bounds are not known.
     #[inline(always)]
@@ -57,9 +64,8 @@ impl Top {
         self.live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() })
     }
 
-    /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule. Returns all
-    /// that decided the way, besides `rsp`: words of the stack with their addresses, and perhaps `rbp`.
-    pub fn walk(&self, mut visit: impl FnMut(u64) -> Option<Rule>) -> (Vec<(u64, u64)>, Option<u64>) {
+    /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule.
+    pub fn walk(&self, mut visit: impl FnMut(u64) -> Option<Rule>) -> Way {
         let (mut address, mut rsp, mut words, mut used_rbp) = (self.address, self.rsp, Vec::new(), None);
         let mut read = |at| self.read(at).inspect(|&value| words.push((at, value)));
         // Most code keeps data in `rbp`, so a saved one is read only when a rule needs it.
@@ -83,7 +89,7 @@ impl Top {
             Some(())
         };
         while step().is_some() {}
-        (words, used_rbp)
+        Way { words, rbp: used_rbp }
     }
 }
 

@@ -20,7 +20,8 @@ fn launch(
     // The kernel's inputs are taken first: once it is queued it may change them. So the parameters are read
     // before the driver has checked them, which it can only do by reading them too.
     // SAFETY: see the parent module's header.
-    let pack = |layout: &[_]| unsafe { raw::parameter_bytes(layout, parameters, extra) };
+    let pack =
+        |layout: &[_], packed: &mut _| unsafe { raw::pack_parameters(layout, parameters, extra, packed) };
     call.await_exchange(stream, Some(function));
     call.locked_between(
         |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),

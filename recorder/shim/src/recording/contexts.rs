@@ -61,6 +61,10 @@ impl Contexts {
         self.with_handle(driver().current_context().ok()?)
     }
 
+    pub fn active_id(&self) -> Option<ContextId> {
+        self.active
+    }
+
     pub fn active(&self) -> Option<&Context> {
         self.get(self.active?)
     }

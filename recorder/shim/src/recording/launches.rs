@@ -7,7 +7,7 @@ use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
-use super::modules::LoggedKernel;
+use super::modules::{Familiar, LoggedKernel};
 use super::reach::pointers_in;
 use crate::host;
 use crate::interpose::driver;
@@ -30,7 +30,7 @@ pub struct Needs {
 }
 
 /// What one launch of a kernel calls for, whatever its parameters.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Duties {
     is_collective: bool,
     maps_heap: bool,
@@ -56,15 +56,42 @@ impl Recording {
         function: Handle,
         shape: Shape,
         stream: Handle,
-        pack: impl FnOnce(&[Range<usize>]) -> Vec<u8>,
+        pack: impl FnOnce(&[Range<usize>], &mut Vec<u8>),
     ) -> Prepared {
         let Some(stream) = self.launching_stream(stream, function) else { return Prepared::Nothing };
-        let Some(kernel) = self.logged_kernel(function) else { return Prepared::Unknown };
-        let (id, parameters, duties) = (kernel.id, pack(&kernel.layout), Duties::of_launching(kernel));
+        let (context, mut parameters) =
+            (self.contexts.active_id(), std::mem::take(&mut self.spare_parameters));
+        let familiar = self.modules.familiar.get_mut(&function).filter(|it| Some(it.context) == context);
+        let (id, duties) = match familiar {
+            Some(kernel) if !(kernel.launches + 1).is_power_of_two() => {
+                kernel.launches += 1;
+                pack(&kernel.layout, &mut parameters);
+                (kernel.id, Duties::default())
+            }
+            _ => {
+                let Some((kernel, duties)) = self.get_to_know(function) else { return Prepared::Unknown };
+                pack(&kernel.layout, &mut parameters);
+                (kernel.id, duties)
+            }
+        };
         let regions =
             self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
         self.begin_turn(stream, &regions);
         Prepared::Launch(describe(id, shape, stream, parameters))
+    }
+
+    #[cold]
+    fn get_to_know(&mut self, function: Handle) -> Option<(&mut LoggedKernel, Duties)> {
+        let launches = self.modules.familiar.remove(&function).map_or(0, |it| it.launches);
+        let (context, kernel) = (self.contexts.active_id()?, self.logged_kernel(function)?);
+        kernel.launches = kernel.launches.max(launches);
+        let duties = Duties::of_launching(kernel);
+        let familiar =
+            Familiar { context, id: kernel.id, layout: kernel.layout[..].into(), launches: kernel.launches };
+        if !duties.is_collective {
+            self.modules.familiar.insert(function, familiar);
+        }
+        Some((self.logged_kernel(function)?, duties))
     }
 
     pub(super) fn add_needs(&mut self, function: Handle, parameters: &[u8], needs: &mut Needs) {
@@ -136,7 +163,10 @@ impl Recording {
                 self.log.event(Event::Exchange);
                 self.log.event(Event::Launch(launch));
             }
-            Prepared::Launch(launch) => self.work(launch.stream, Event::Launch(launch)),
+            Prepared::Launch(launch) if !self.held.is_empty() => {
+                self.work(launch.stream, Event::Launch(launch))
+            }
+            Prepared::Launch(launch) => self.spare_parameters = self.log.launch(launch),
             Prepared::Unknown => self.unsupported("a launch of a kernel whose image was not seen"),
             Prepared::Nothing => return,
         }
@@ -144,6 +174,7 @@ impl Recording {
     }
 
     /// Only whole parameters count: a structure often holds a host pointer that no kernel follows.
+    #[cold]
     fn look_for_host_pointer(&mut self, function: Handle, parameters: &[u8]) {
         let Some(kernel) = self.logged_kernel(function) else { return };
         let words = kernel.layout.iter().filter(|place| place.len() == 8);

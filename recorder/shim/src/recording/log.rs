@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
 use rewarp_trace::dialogue::{Dialogue, HostThread};
-use rewarp_trace::{Data, Event, Program, Span, codec, page};
+use rewarp_trace::{Data, Event, Launch, Program, Span, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
 const INLINE_LIMIT: usize = 1024;
@@ -29,11 +29,22 @@ pub struct Log {
 
 impl Log {
     pub fn event(&mut self, event: Event) {
+        self.copy(&event);
+    }
+
+    /// Gives back its parameters.
+    pub fn launch(&mut self, launch: Launch) -> Vec<u8> {
+        let event = Event::Launch(launch);
+        self.copy(&event);
+        if let Event::Launch(launch) = event { launch.parameters } else { Vec::new() }
+    }
+
+    fn copy(&mut self, event: &Event) {
         crate::host::output::catch_up();
         self.name_speaker();
         let mut encoded = std::mem::take(&mut self.encoded);
         encoded.clear();
-        codec::encode(&event, &mut encoded);
+        codec::encode(event, &mut encoded);
         self.send(Kind::Event, &encoded);
         self.encoded = encoded;
     }

@@ -31,6 +31,7 @@ pub struct Regions {
     work_goes_on: bool,
     /// The memory of `__managed__` variables, by start. A library outlives its contexts, and so does this.
     variables: BTreeMap<u64, &'static HostBuffer>,
+    pub has_orphans: bool,
 }
 
 struct Region {
@@ -82,6 +83,7 @@ impl Regions {
     }
 
     pub fn forget(&mut self, start: u64) {
+        self.has_orphans |= self.variables.contains_key(&start);
         self.at_home -= usize::from(self.all.remove(&start).is_some_and(|it| it.turn == Turn::Host));
     }
 
@@ -134,13 +136,18 @@ impl Recording {
         self.reach_from_everywhere(span.start);
     }
 
-    /// Gives a variable to the calling thread's context, if the one that had it has gone.
-    pub(super) fn revive_variable(&mut self, span: Span) {
-        let Some(&memory) = self.managed.variables.get(&span.start) else { return };
-        if !self.managed.holds(span.start) {
-            match relaxed(|| memory.pin()) {
-                Ok(()) => self.serve_variable(span, memory),
-                Err(error) => self.own_call_failed(error),
+    /// Gives the calling thread's context the variables whose own has gone.
+    #[cold]
+    pub(super) fn adopt_variables(&mut self) {
+        self.managed.has_orphans = !self.enter_context();
+        for span in self.modules.served() {
+            if let Some(&memory) = self.managed.variables.get(&span.start)
+                && !(self.managed.has_orphans || self.managed.holds(span.start))
+            {
+                match relaxed(|| memory.pin()) {
+                    Ok(()) => self.serve_variable(span, memory),
+                    Err(error) => self.own_call_failed(error),
+                }
             }
         }
     }

@@ -223,6 +223,9 @@ impl Recording {
 
     pub(super) fn map_region(&mut self, span: Span, kind: MemoryKind) {
         self.memory.regions.insert(span.start, (span, kind));
+        if matches!(kind, MemoryKind::Pinned | MemoryKind::Managed) {
+            self.pointers.of_note.add(span);
+        }
         self.map(span, kind);
     }
 

@@ -63,6 +63,8 @@ pub struct Recording {
     cuts: cuts::Cuts,
     schedule: schedule::Schedule,
     sites: sites::Sites,
+    /// The last launch's, to save the next an allocation.
+    spare_parameters: Vec<u8>,
     watched: watched::Regions,
 }
 

@@ -26,6 +26,9 @@ pub struct Modules {
     aliases: FxHashMap<Handle, Handle>,
     /// From a function or kernel to its image and its index there.
     kernels: FxHashMap<Handle, (Handle, usize)>,
+    /// By function or kernel. A framework empties the processor's caches between launches, so each table on the way to
+    /// a [`LoggedKernel`] would cost a miss. It is cleared when one of them changes.
+    pub(super) familiar: FxHashMap<Handle, Familiar>,
     modules_logged: u32,
     kernels_logged: u32,
 }
@@ -68,6 +71,14 @@ pub struct LoggedKernel {
     attributes: BTreeMap<i32, i32>,
 }
 
+/// A kernel whose next launches call for nothing but themselves.
+pub(super) struct Familiar {
+    pub context: ContextId,
+    pub id: KernelId,
+    pub layout: Box<[Range<usize>]>,
+    pub launches: u64,
+}
+
 /// NCCL's kernels find their peers' memory through tables, so it is their names that give them away.
 fn is_collective(kernel: &str) -> bool {
     kernel.contains("nccl") && kernel.contains("Kernel")
@@ -85,6 +96,10 @@ impl Modules {
         let context = (!is_library).then(|| driver().current_context().unwrap_or_default());
         let (kernels, indices, logged) = Default::default();
         self.images.insert(handle, Image { bytes, context, kernels, indices, served, logged });
+    }
+
+    pub(super) fn served(&self) -> Vec<Span> {
+        self.images.values().flat_map(|image| &image.served).map(|variable| variable.span).collect()
     }
 
     pub fn served_variable(&self, module: Handle, name: &str) -> Option<Span> {
@@ -122,13 +137,20 @@ impl Modules {
         let module = self.image_of(module);
         let Some(image) = self.images.get_mut(&module) else {
             self.kernels.remove(&handle);
+            self.familiar.remove(&handle);
             return;
         };
         let index = *image.indices.entry(name.clone()).or_insert(image.kernels.len());
         if index == image.kernels.len() {
             image.kernels.push(Kernel { name, ..Kernel::default() });
         }
-        self.kernels.insert(handle, (module, index));
+        self.place(handle, (module, index));
+    }
+
+    fn place(&mut self, handle: Handle, place: (Handle, usize)) {
+        if self.kernels.insert(handle, place) != Some(place) {
+            self.familiar.remove(&handle);
+        }
     }
 
     /// A kernel's image and its index there. The runtime has private ways to get a handle, so one that no
@@ -153,19 +175,21 @@ impl Modules {
 
     pub fn alias_kernel(&mut self, function: Handle, kernel: Handle) {
         if let Some(place) = self.place_of(kernel) {
-            self.kernels.insert(function, place);
+            self.place(function, place);
         }
     }
 
     pub fn set_attribute(&mut self, function: Handle, attribute: i32, value: i32) {
         if let Some((image, index)) = self.place_of(function)
             && let Some(image) = self.images.get_mut(&image)
+            && image.kernels[index].attributes.insert(attribute, value) != Some(value)
         {
-            image.kernels[index].attributes.insert(attribute, value);
+            self.familiar.clear();
         }
     }
 
     pub(super) fn forget_context(&mut self, id: ContextId, handle: Handle) {
+        self.familiar.clear();
         self.images.retain(|_, image| image.context != Some(handle));
         self.kernels.retain(|_, (image, _)| self.images.contains_key(image));
         for image in self.images.values_mut() {
@@ -179,6 +203,7 @@ impl Recording {
     pub fn unload(&mut self, handle: Handle) {
         let Some(image) = self.modules.images.remove(&handle) else { return };
         if !image.kernels.is_empty() {
+            self.modules.familiar.clear();
             self.modules.kernels.retain(|_, (image, _)| *image != handle);
         }
         self.modules.aliases.retain(|_, library| *library != handle);
@@ -249,12 +274,10 @@ impl Recording {
 
     /// The image's number in the trace, and its module in the active context.
     fn logged_module(&mut self, handle: Handle) -> Option<(ModuleId, Handle)> {
-        let image = self.modules.images.get(&handle)?;
-        if let Some(logged) = image.logged.get(&self.contexts.active()?.id) {
+        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
+        if let Some(logged) = image.logged.get(&context.id) {
             return Some((logged.id, logged.handle));
         }
-        image.served.clone().into_iter().for_each(|variable| self.revive_variable(variable.span));
-        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
         let module = match image.context {
             Some(_) => handle,
             None => Context::run(context.handle, || driver().module_of_library(handle)).ok()?,

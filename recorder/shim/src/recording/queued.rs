@@ -67,6 +67,9 @@ impl Queue {
 impl Recording {
     /// Before anything is given to a stream.
     pub fn before_work(&mut self, handle: Handle) {
+        if self.managed.has_orphans {
+            self.adopt_variables();
+        }
         if !self.cuts.queue.cuts.is_empty()
             && self.known_stream(handle).map(|(stream, _)| stream) != self.cuts.queue.stream
             && !self.is_capturing(handle)

@@ -19,6 +19,31 @@ pub struct StoredPointers {
     holders: BTreeMap<u64, (Span, BTreeSet<u64>)>,
     /// What pointers in module variables lead to. Any kernel may follow them.
     global: BTreeSet<u64>,
+    /// Has every holder and every region of others, even if it is gone.
+    pub of_note: Sieve,
+}
+
+/// A set of addresses that errs towards holding one. It rules most parameters out in one cache line.
+#[derive(Default)]
+pub struct Sieve([u64; 32]);
+
+impl Sieve {
+    const GRANULE: u64 = 2 << 20;
+    const BITS: u64 = 32 * 64;
+
+    fn bit_of(granule: u64) -> (usize, u64) {
+        ((granule % Self::BITS / 64) as usize, 1 << (granule % 64))
+    }
+
+    pub fn add(&mut self, span: Span) {
+        let granules = span.start / Self::GRANULE..span.end().div_ceil(Self::GRANULE);
+        granules.take(Self::BITS as usize).map(Self::bit_of).for_each(|(word, bit)| self.0[word] |= bit);
+    }
+
+    fn may_hold(&self, address: u64) -> bool {
+        let (word, bit) = Self::bit_of(address / Self::GRANULE);
+        self.0[word] & bit != 0
+    }
 }
 
 impl StoredPointers {
@@ -66,14 +91,22 @@ impl Recording {
         if matches!(self.memory.region_at(to.start), Some((_, MemoryKind::Variable))) {
             self.pointers.global.extend(targets);
         } else if !targets.is_empty() {
+            self.pointers.of_note.add(holder);
             self.pointers.holders.entry(holder.start).or_insert((holder, BTreeSet::new())).1.extend(targets);
         }
     }
 
     /// Adds the regions that these pointers lead to.
     pub(super) fn add_reached(&self, pointers: impl Iterator<Item = u64>, regions: &mut Vec<Span>) {
+        let mut pointers = pointers.filter(|&pointer| self.pointers.of_note.may_hold(pointer)).peekable();
+        if pointers.peek().is_some() || !self.pointers.global.is_empty() {
+            self.follow(&mut pointers.chain(self.pointers.global.iter().copied()), regions);
+        }
+    }
+
+    #[inline(never)]
+    fn follow(&self, pointers: &mut dyn Iterator<Item = u64>, regions: &mut Vec<Span>) {
         let (mut followed, mut pending) = (Vec::new(), Vec::new());
-        let mut pointers = pointers.chain(self.pointers.global.iter().copied());
         while let Some(pointer) = pointers.next().or_else(|| pending.pop()) {
             regions.extend(self.region_of_others(pointer).filter(|region| !regions.contains(region)));
             if let Some((holder, targets)) = self.pointers.holder_at(pointer)

@@ -1,12 +1,15 @@
 //! Numbers the places that launches come from, and logs each change of place.
 
+use std::hash::Hasher;
+
 use rewarp_trace::{Caller, Event, Frame, FrameId, NvtxRange, Site, SiteId};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHasher};
 
 use super::Recording;
 use super::log::Log;
 use crate::caller::python::Interpreter;
-use crate::caller::stacks::Stacks;
+use crate::caller::stacks::{Stack, Stacks};
+use crate::caller::unwind::Top;
 use crate::caller::{nvtx, unwind};
 
 // These bound the shim's memory. A launch that needs one more frame or site gets no site.
@@ -25,8 +28,8 @@ pub struct Sites {
     objects_unloaded: u64,
     stacks: Stacks,
     python_frames: FxHashMap<u64, FrameId>,
-    /// Kept for its buffers.
-    seen: Site,
+    /// By [`fingerprint`].
+    recognised: FxHashMap<u64, Option<SiteId>>,
     logged_site: Option<SiteId>,
     logged_ranges: Vec<NvtxRange>,
     logged_revision: u64,
@@ -56,56 +59,83 @@ impl Sites {
 
     /// There is one copy of it, so equal stack pointers mean equal innermost frames.
     #[inline(never)]
-    fn look(&mut self, python: Option<&Interpreter>, log: &mut Log) {
-        let unloaded = unwind::objects_unloaded();
-        if unloaded != self.objects_unloaded
-            || self.addresses.len() + self.python_frames.len() > 2 * MAX_FRAMES
-        {
-            self.objects_unloaded = unloaded;
-            self.addresses.clear();
-            self.python_frames.clear();
-            self.stacks = Stacks::default();
+    fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+        let top = Top::here();
+        let native = top.as_ref().map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
+        match native.and_then(|native| self.recognised.get(&fingerprint(native, python))) {
+            Some(&site) => site,
+            None => self.look(top.as_ref(), python, log),
         }
-        match unwind::Top::here() {
-            Some(top) => self.stacks.find(&top, &mut self.seen.native, |address, native| {
-                let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
-                    let (frame, rule) = unwind::examine(address);
-                    (frame.map(|frame| self.frames.number(frame, log)), rule)
-                });
-                native.extend(frame);
-                rule.filter(|_| native.len() < MAX_DEPTH)
-            }),
-            None => self.seen.native.clear(),
-        }
-        self.seen.python.clear();
-        let Some(python) = python else { return };
-        python.walk(MAX_DEPTH, |running| {
-            let number = || self.frames.number(Frame::Python(running.source()), log);
-            self.seen.python.push(*self.python_frames.entry(running.fingerprint()).or_insert_with(number));
-        });
     }
 
-    fn number_seen(&mut self, log: &mut Log) -> Option<SiteId> {
-        if let Some(&known) = self.numbers.get(&self.seen) {
+    #[cold]
+    fn look(&mut self, top: Option<&Top>, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+        let unloaded = unwind::objects_unloaded();
+        if unloaded != self.objects_unloaded
+            || self.addresses.len() + self.python_frames.len() + self.recognised.len() > 2 * MAX_FRAMES
+        {
+            self.objects_unloaded = unloaded;
+            (self.addresses, self.python_frames, self.recognised, self.stacks) = Default::default();
+        }
+        let (mut site, mut native) = (Site::default(), 0);
+        if let Some(top) = top {
+            let stack = match self.stacks.recall(top) {
+                Some(stack) => stack,
+                None => self.walk(top, log),
+            };
+            (site.native, native) = (stack.frames.to_vec(), stack.hash);
+        }
+        if let Some(python) = python {
+            python.walk(MAX_DEPTH, |running| {
+                let number = || self.frames.number(Frame::Python(running.source()), log);
+                site.python.push(*self.python_frames.entry(running.fingerprint()).or_insert_with(number));
+            });
+        }
+        let number = self.number(site, log);
+        self.recognised.insert(fingerprint(native, python), number);
+        number
+    }
+
+    fn walk(&mut self, top: &Top, log: &mut Log) -> &Stack {
+        let mut frames = Vec::new();
+        let way = top.walk(|address| {
+            let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
+                let (frame, rule) = unwind::examine(address);
+                (frame.map(|frame| self.frames.number(frame, log)), rule)
+            });
+            frames.extend(frame);
+            rule.filter(|_| frames.len() < MAX_DEPTH)
+        });
+        self.stacks.learn(top, way, frames)
+    }
+
+    fn number(&mut self, site: Site, log: &mut Log) -> Option<SiteId> {
+        if let Some(&known) = self.numbers.get(&site) {
             return Some(known);
         }
-        let Site { native, python } = &self.seen;
+        let Site { native, python } = &site;
         if self.numbers.len() == MAX_SITES || native.contains(&UNNUMBERED) || python.contains(&UNNUMBERED) {
             return None;
         }
         let next = SiteId(self.numbers.len() as u32);
-        self.numbers.insert(self.seen.clone(), next);
-        log.event(Event::Caller(Caller::Site(self.seen.clone())));
+        self.numbers.insert(site.clone(), next);
+        log.event(Event::Caller(Caller::Site(site)));
         Some(next)
     }
+}
+
+/// Stands for the calling thread's stacks, given the hash of the native one.
+fn fingerprint(native: u64, python: Option<&Interpreter>) -> u64 {
+    let mut hasher = FxHasher::with_seed(native as usize);
+    python.inspect(|python| python.walk(MAX_DEPTH, |running| hasher.write_u64(running.fingerprint())));
+    hasher.finish()
 }
 
 impl Recording {
     /// Says that the launches that follow come from where the calling thread is.
     pub fn note_caller(&mut self, python: Option<&Interpreter>) {
         let Recording { sites, log, .. } = self;
-        sites.look(python, log);
-        let site = sites.number_seen(log);
+        let site = sites.of_caller(python, log);
         if std::mem::replace(&mut sites.logged_site, site) != site {
             log.event(Event::Caller(Caller::At(site)));
         }

@@ -22,6 +22,7 @@ pub struct Regions {
     /// By start. A pinned region joins when work first reaches it.
     all: BTreeMap<u64, Region>,
     host_has_waited: bool,
+    has_shared: bool,
 }
 
 struct Region {
@@ -119,6 +120,8 @@ impl Recording {
     pub(super) fn share(&mut self, span: Span) {
         if self.watched.shared_at(span.start).is_none() {
             self.watched.all.insert(span.start, Region::new(span, true));
+            self.watched.has_shared = true;
+            self.pointers.of_note.add(span);
             self.log.event(Event::Share { span });
         }
     }
@@ -197,6 +200,9 @@ impl Recording {
 
     /// Right after work was queued: a peer may be told that it has finished by the stream's very next step.
     pub fn reclaim_shared(&mut self) {
+        if !self.watched.has_shared {
+            return;
+        }
         let lent = self.watched.all.extract_if(.., |_, region| region.is_shared && !region.users.is_empty());
         for (start, mut region) in lent.collect::<Vec<_>>() {
             let has_ended = region.users.drain(..).all(|user| self.falls_idle(user, PATIENCE_FOR_SHARED));
