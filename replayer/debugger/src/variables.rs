@@ -49,12 +49,12 @@ impl Program {
 impl Timeline<'_> {
     /// `step` is where the variable's frame is.
     pub fn variable(self, variable: &Variable, step: u32) -> Value {
-        let content = self
-            .location(variable, step)
-            .and_then(|(location, step)| match self.is_of_earlier_call(variable, location, step) {
+        let content = self.location(variable, step).and_then(|(location, step)| {
+            match self.is_of_earlier_call(variable, location, step) {
                 true => Err(Unknown::NotYetSet),
                 false => self.content(location, &variable.ty, step),
-            });
+            }
+        });
         // A digest has each register's last write only, which may be another variable's.
         let began_in_digest = self.activation(step).start < self.block.lead;
         let content = content.unwrap_or_else(Content::Unknown);
@@ -73,17 +73,22 @@ impl Timeline<'_> {
             variables.any(|it| std::ptr::eq(it, variable))
         };
         let call = self.places(step).iter().find(owns).map(|place| &place.inlined);
-        let (Location::Register(name), Some(call @ Some(_)), false) = (location, call, variable.parameter) else {
+        let (Location::Register(name), Some(call @ Some(_)), false) = (location, call, variable.parameter)
+        else {
             return false;
         };
-        let starts = || variable.locations.iter().map(|(offsets, _)| offsets.start);
-        let passed = starts().filter_map(|start| self.last_visit(start, step));
-        let set = passed.chain(self.definition(name, 0, step).map(|(written, _)| written)).max();
-        let Some((set, first)) = set.zip(starts().min()) else { return false };
+        let passed =
+            variable.locations.iter().filter_map(|(offsets, _)| self.last_visit(offsets.start, step));
+        let Some(set) = passed.chain(self.definition(name, 0, step).map(|(written, _)| written)).max() else {
+            return false;
+        };
+        let assignment = self.instruction(set).offset;
         let earlier = std::iter::successors(Some(step), |&step| self.previous_own(step));
         let mut since = earlier.take(MAX_STEPS_TO_CALL).take_while(|&it| it > set.max(self.block.lead));
-        // Its code may be scattered among its callers', but it is entered before its first assignment.
-        since.any(|it| self.instruction(it).offset < first && self.places(it).iter().all(|it| it.inlined != *call))
+        // Its code may be scattered among its callers', but it is entered before its assignments.
+        since.any(|it| {
+            self.instruction(it).offset < assignment && self.places(it).iter().all(|it| it.inlined != *call)
+        })
     }
 
     /// nvcc gives no entry to a condition that is assigned to a `bool` and first used past a branch. All that

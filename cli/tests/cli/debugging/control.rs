@@ -294,8 +294,8 @@ fn walk(name: &str, trace: &Path, flags: &[&str]) {
 
 #[test]
 fn histories_of_an_h100_step_as_cuda_gdb_did_and_back_again() {
-    for name in ["calls", "classes", "memory", "numbers", "thrust"] {
-        let is_of_same_run = ["calls", "memory"].contains(&name);
+    for name in ["calls", "classes", "control", "memory", "numbers", "thrust"] {
+        let is_of_same_run = ["calls", "control", "memory"].contains(&name);
         walk(
             name,
             &fixture(&format!("walk_{name}-debug")),
@@ -306,7 +306,7 @@ fn histories_of_an_h100_step_as_cuda_gdb_did_and_back_again() {
 
 #[test]
 fn the_emulator_steps_as_cuda_gdb_did_and_back_again() {
-    for name in ["calls", "classes", "memory", "numbers", "thrust"] {
+    for name in ["calls", "classes", "control", "memory", "numbers", "thrust"] {
         walk(name, &Recording::of(&program(&format!("walk_{name}.cu")), DEBUG).trace, &["--emulated"]);
     }
 }
