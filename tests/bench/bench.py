@@ -247,7 +247,7 @@ ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "pytorch": (pytorch, "PyTorch transformer", True),
     "checkpoint": (checkpoint, "Checkpoint of 8 GiB", True),
     "driver-checkpoint": (driver_checkpoint, "The driver's checkpoint of 8 GiB", False),
-    "ten-million": (ten_million, "10 million empty launches", False),
+    "ten-million": (ten_million, "10 million empty launches", True),
     "exact": (exact, "`--exact`, 14 MiB of state", True),
 }
 

@@ -7,6 +7,7 @@ mod emulator;
 mod host;
 mod interposing;
 mod long_runs;
+mod manual;
 mod messages;
 mod order;
 mod origins;
