@@ -126,6 +126,13 @@ KERNEL sound_polling(int *out) {
     if (threadIdx.x == 0) __threadfence(), *turn = blockIdx.x + 1;
 }
 
+KERNEL sound_plain_flag(int *out) {
+    for (int tries = 0; *(volatile int *)out != blockIdx.x && tries < kPatience; ++tries) {}
+    out[1] += 1;
+    __threadfence();
+    *out = blockIdx.x + 1;
+}
+
 KERNEL sound_acquire(int *out) {
     cuda::atomic_ref<int, cuda::thread_scope_device> turn(out[0]);
     for (int tries = 0; turn.load(cuda::memory_order_acquire) != blockIdx.x && tries < kPatience; ++tries) {}
@@ -230,7 +237,7 @@ int main() {
         {racy_scope, 2, 1}, {sound_last_block, 12, 64}, {racy_no_fence, 2, 1}, {sound_polling, 10, 64},
         {sound_acquire, 10, 1}, {sound_lock, 3, 34}, {sound_shared_flag, 1, 64}, {sound_grid, 10, 64},
         {sound_copy, 1, 64}, {racy_copy, 1, 64}, {sound_mbarrier, 1, 64}, {racy_bulk, 1, 64}, {racy_sum, 1, 64},
-        {racy_volatile, 1, 64}};
+        {racy_volatile, 1, 64}, {sound_plain_flag, 3, 1}};
     int *out;
     cudaMalloc(&out, 8192);
     void *arguments[] = {&out};

@@ -14,10 +14,12 @@ use crate::survey::USUAL_TIME;
 use crate::{Between, Report, Result, launch_of};
 
 const SLOTS: u32 = 1 << 21;
+/// With more accesses than this, a block's history may not reach its race, so only the warps that race are logged.
+const LONG_BLOCK_SLOTS: u32 = 1 << 18;
 /// Each of the two searches, without a history and with one, ends after so many runs or so much time.
 const RUNS: u64 = 200;
 const TIME: Duration = Duration::from_secs(30);
-/// Once a run will do, so many more are made in search of a better one.
+/// Once a run shows the race, so many more are made in search of the recorded outcome.
 const FURTHER_RUNS: u64 = 8;
 const FURTHER_TIME: Duration = Duration::from_secs(3);
 
@@ -53,6 +55,7 @@ struct Shaker<'a> {
     launch: Launch,
     plain: Trial,
     conflicts: Vec<Conflict>,
+    is_long: bool,
     runs: u64,
     /// A run that gives the recorded outcome is worth most: the plain run does not, and there is hope of one.
     seeks_recorded: bool,
@@ -61,11 +64,20 @@ struct Shaker<'a> {
 /// Tries `seed` and the seeds after it. The session keeps the history; [`Session::save_shaken`] saves it.
 pub fn shake(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
     let mut report = Report::default();
-    let conflicts = Inquiry::begin(session, number, SLOTS, Instant::now() + USUAL_TIME)?
-        .conclude(session, &mut report)?;
+    let inquiry = Inquiry::begin(session, number, SLOTS, Instant::now() + USUAL_TIME)?;
+    let (is_long, conflicts) =
+        (inquiry.block_slots > LONG_BLOCK_SLOTS, inquiry.conclude(session, &mut report)?);
     let (launch, plain) = (launch_of(session, number)?, session.trial(number, None)?);
-    let mut shaker =
-        Shaker { session, number, launch, seeks_recorded: !plain.meets_recording, plain, conflicts, runs: 0 };
+    let mut shaker = Shaker {
+        session,
+        number,
+        launch,
+        seeks_recorded: !plain.meets_recording,
+        plain,
+        conflicts,
+        is_long,
+        runs: 0,
+    };
     let found = shaker
         .search(seed, |shaker, seed| Ok((shaker.session.trial(number, Some(seed))?, Some(((), true)))))?;
     let caught = found.map(|(trial, ())| shaker.capture(&trial)).transpose()?;
@@ -88,10 +100,10 @@ impl Shaker<'_> {
             let (trial, logged) = run(self, first.wrapping_add(nth))?;
             let differs = (trial.finish, &trial.pages) != (self.plain.finish, &self.plain.pages);
             let Some((logged, shows)) = logged.filter(|_| differs) else { continue };
-            if best.is_none() {
+            if shows && best.as_ref().is_none_or(|((shown, _), _): &((bool, bool), _)| !shown) {
                 (end, deadline) = (nth + 1 + FURTHER_RUNS, Instant::now() + FURTHER_TIME);
             }
-            let worth = (!self.seeks_recorded || trial.meets_recording, shows);
+            let worth = (shows, !self.seeks_recorded || trial.meets_recording);
             if best.as_ref().is_none_or(|(known, _)| worth > *known) {
                 best = Some((worth, (trial, logged)));
             }
@@ -103,13 +115,13 @@ impl Shaker<'_> {
     }
 
     /// A thread that races, in the block that is most likely to show it.
-    fn suspect(&self) -> Option<(Between, Party)> {
+    fn suspect(&self) -> Option<(Conflict, Party)> {
         let rank = |it: &&Conflict| {
             [Between::Warps, Between::Blocks].iter().position(|&kind| kind == it.between).unwrap_or(2)
         };
-        let conflict = self.conflicts.iter().min_by_key(rank)?;
+        let conflict = self.conflicts.iter().min_by_key(|it| (rank(it), it.warps().count()))?;
         let load = conflict.parties.into_iter().rfind(|party| party.kind == AccessKind::Load);
-        Some((conflict.between, load.unwrap_or(conflict.parties[1])))
+        Some((*conflict, load.unwrap_or(conflict.parties[1])))
     }
 
     /// Logging slows the block down, so the run that is captured has to be found anew.
@@ -122,13 +134,27 @@ impl Shaker<'_> {
         let block = offenders.first().map_or(suspected, |offender| offender.block);
         let racing = self.conflicts.iter().flat_map(|it| it.parties).map(|party| party.instruction).collect();
 
+        let warps = match suspect {
+            Some((conflict, _)) if self.is_long && !faults && conflict.between == Between::Warps => {
+                conflict.warps()
+            }
+            _ => 0..=u32::MAX,
+        };
+        // Not every race between warps looks like overtaking.
+        let patience = self.runs + FURTHER_RUNS;
+
         let captured = self.search(seed, |shaker, seed| {
-            let (trial, capture) = shaker.session.shaken_capture(number, block, seed, found.finish)?;
+            let (trial, capture) =
+                shaker.session.shaken_capture(number, block, warps.clone(), seed, found.finish)?;
             let logged = capture.map(|capture| {
                 let overtaking = overtaking::first(&capture.history, &racing);
                 let shows = match suspect {
                     _ if faults => offender(&capture).is_some(),
-                    Some((Between::Warps, _)) => overtaking.is_some(),
+                    Some((conflict, party))
+                        if conflict.between == Between::Warps && party.kind == AccessKind::Load =>
+                    {
+                        overtaking.is_some() || shaker.runs > patience
+                    }
                     _ => true,
                 };
                 ((capture, overtaking), shows)

@@ -1,6 +1,7 @@
 //! Goes through one journal, and lists the pairs of instructions that race in it.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use rewarp_replayer::journal::{Deed, Journal, Manner, Record, Whereabouts};
@@ -37,8 +38,16 @@ pub struct Conflict {
     pub is_narrow: bool,
 }
 
+impl Conflict {
+    /// From one party's warp to the other's.
+    pub fn warps(&self) -> RangeInclusive<u32> {
+        let [a, b] = self.parties.map(|party| party.thread / 32);
+        a.min(b)..=a.max(b)
+    }
+}
+
 pub struct Verdict {
-    /// The first for each pair of instructions and each kind of race, in order of time.
+    /// One for each pair of instructions and each kind of race, in order of time: the first of the nearest warps.
     pub conflicts: Vec<Conflict>,
     /// Time or room ran out.
     pub is_partial: bool,
@@ -172,13 +181,13 @@ impl Examiner<'_> {
 
     fn access(&mut self, warp: u32, record: &Record<'_>, now: u32, how: (AccessKind, Option<Space>, Manner)) {
         let ((kind, space, manner), journal) = (how, self.journal);
-        let is_strong = matches!(manner, Manner::Volatile | Manner::Strong | Manner::Narrow | Manner::Swap);
         let is_guess = self.guesses.contains(&record.act);
-        // Machine code does not say which shared accesses are volatile. The first store after a fence is taken for
-        // one, and so is any load of what that stored.
+        // The first store after a fence is taken for a flag, though often only its readers say volatile. Machine code
+        // does not mark even them in shared memory, so there any load may poll it.
         let follows_fence = kind != AccessKind::Load
-            && std::mem::take(&mut self.ordering.warps[warp as usize].has_just_fenced)
-            && journal.is_machine_code;
+            && std::mem::take(&mut self.ordering.warps[warp as usize].has_just_fenced);
+        let manner = if follows_fence && manner == Manner::Plain { Manner::Strong } else { manner };
+        let is_strong = matches!(manner, Manner::Volatile | Manner::Strong | Manner::Narrow | Manner::Swap);
         let may_poll = journal.is_machine_code && self.flagged_blocks.contains(&record.block);
         if space == Some(Space::Global) && !is_strong && self.contested.is_empty() {
             return;
@@ -200,7 +209,7 @@ impl Examiner<'_> {
                 Manner::Bulk => self.locate(record.block, Whereabouts::shared(entry.address as u32, false)),
                 _ => self.locate(record.block, journal.whereabouts(space, entry.address)),
             };
-            touch.is_flag = follows_fence && owner.is_some() && !touch.is_copy();
+            touch.is_flag = follows_fence && journal.is_machine_code && owner.is_some() && !touch.is_copy();
             // In shared memory, volatile marks data as often as flags. A flag comes after a fence.
             let is_data = kind == AccessKind::Store
                 && owner.is_some()
@@ -215,7 +224,7 @@ impl Examiner<'_> {
                 if owner.is_some() || self.contested.has(word) {
                     self.touch(owner, word, Touch { bytes, ..touch });
                 }
-                let releases = kind != AccessKind::Load && (is_strong || touch.is_flag);
+                let releases = kind != AccessKind::Load && is_strong;
                 if releases && self.ordering.publish(warp, channel(owner, word)) {
                     self.flagged_blocks.extend(owner);
                 }
@@ -250,7 +259,12 @@ impl Examiner<'_> {
                 kind: touch.kind,
             };
             let (bytes, pair) = (old.bytes & new.bytes, [old.act.min(new.act), old.act.max(new.act)]);
-            self.conflicts.entry((pair, between)).or_insert_with(|| {
+            let known = self.conflicts.get(&(pair, between));
+            let is_nearer = |known: &Conflict| {
+                between == Between::Warps
+                    && earlier.index.abs_diff(later.index) < known.warps().count() as u32 - 1
+            };
+            if known.is_none_or(|(_, known)| is_nearer(known)) {
                 let conflict = Conflict {
                     between,
                     space: if owner.is_some() { Space::Shared } else { Space::Global },
@@ -258,8 +272,8 @@ impl Examiner<'_> {
                     parties: [party(old, earlier, lane), party(&new, later, new.lanes.trailing_zeros())],
                     is_narrow: [old.manner, new.manner].contains(&Manner::Narrow),
                 };
-                (new.time, conflict)
-            });
+                self.conflicts.insert((pair, between), (known.map_or(new.time, |it| it.0), conflict));
+            }
         });
     }
 }

@@ -31,6 +31,8 @@ pub struct Inquiry {
     limits: Vec<String>,
     /// The size of all its journals.
     pub used_slots: u64,
+    /// That of its first block's.
+    pub block_slots: u32,
 }
 
 /// What a run tells of the next.
@@ -44,7 +46,8 @@ impl Inquiry {
     /// Each run's journal has up to `slots`.
     pub fn begin(session: &mut Session, number: u64, slots: u32, deadline: Instant) -> Result<Self> {
         let (launch, verdicts, limits) = (launch_of(session, number)?, Vec::new(), Vec::new());
-        let mut inquiry = Inquiry { number, launch, slots, deadline, verdicts, limits, used_slots: 0 };
+        let mut inquiry =
+            Inquiry { number, launch, slots, deadline, verdicts, limits, used_slots: 0, block_slots: 0 };
         inquiry.run_enough(session).map(|()| inquiry)
     }
 
@@ -54,6 +57,7 @@ impl Inquiry {
         let blocks = u32::try_from(self.launch.grid.volume()).unwrap_or(u32::MAX);
         let whole = Coverage::whole(self.slots);
         let first = self.run(session, Coverage { head: 1, tail: blocks, ..whole })?;
+        self.block_slots = first.journal.slots();
         let fitting = if first.is_whole { self.slots / first.journal.slots().max(1) } else { 0 };
         if first.is_whole && (blocks <= 1 || fitting >= blocks && self.run(session, whole)?.is_whole) {
             return Ok(());

@@ -55,6 +55,8 @@ pub struct Focus {
 pub enum Scope {
     Block,
     Warp,
+    /// From the first of these to the second. Only for a shaken run.
+    Warps(u32, u32),
     Thread(Wanted),
 }
 

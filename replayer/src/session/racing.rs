@@ -1,5 +1,6 @@
 //! Runs that look for races in one launch: with a journal, or shaken by a seed.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rewarp_probes::journal::{Coverage, Journal};
@@ -51,19 +52,29 @@ impl Session {
         Ok(self.shake(launch, Some(seed), Watching::Offenders)?.1.offenders)
     }
 
-    /// A shaken run with as much of a block's history as its log holds. A fault must be `expected`, or it takes the
+    /// A shaken run with as much of the history of a block's warps as its log holds. A fault must be `expected`, or it takes the
     /// history with it. The capture is not kept, and its outcome is the caller's to say: see [`Session::keep_shaken`].
     pub fn shaken_capture(
         &mut self,
         launch: u64,
         block: Dim3,
+        warps: RangeInclusive<u32>,
         seed: u64,
         expected: Finish,
     ) -> Result<(Trial, Option<Capture>), Error> {
         let plain = self.examine(launch)?;
-        let (scope, window_steps) = (Scope::Block, self.window_steps);
-        let focus =
-            Focus { block, thread: 0, scope, window_steps, expected, has_offenders: false, seed: Some(seed) };
+        let last = (*warps.end()).min((self.launch(launch)?.block.volume().max(1) as u32 - 1) / 32);
+        let first = last.min(*warps.start());
+        let (scope, window_steps) = (Scope::Warps(first, last), self.window_steps);
+        let focus = Focus {
+            block,
+            thread: 32 * first,
+            scope,
+            window_steps,
+            expected,
+            has_offenders: false,
+            seed: Some(seed),
+        };
         let (trial, shaken) = self.shake(launch, Some(seed), Watching::Block(focus))?;
         let standing = match plain.standing_before() {
             Standing::Diverged(_) if trial.meets_recording && trial.finish == Finish::Completed => {

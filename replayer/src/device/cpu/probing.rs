@@ -61,6 +61,11 @@ impl Probing for Cpu {
         )?;
         let mut history =
             report.history.ok_or_else(|| Error::Device("the emulator logged no history".into()))?;
+        if let Scope::Warps(first, last) = focus.scope {
+            let others =
+                (0..).zip(&mut history.threads).filter(|(rank, _)| !(first..=last).contains(&(rank / 32)));
+            others.for_each(|(_, thread)| *thread = Thread { end: End::LogFull, ..Thread::default() });
+        }
         let thread = &mut history.threads[focus.thread as usize];
         let seam = match trimmer {
             Some(trimmer) => Some(trimmer.into_inner().expect(NO_PANIC).finish(thread)),

@@ -182,7 +182,11 @@ fn log_for(call: &Call<'_>, focus: Focus) -> Log {
     let (threads, span) = match (focus.scope, focus.expected) {
         (Scope::Thread(_), _) => (focus.thread..focus.thread + 1, RING),
         (scope, expected) => (
-            if matches!(scope, Scope::Warp) { warp_start..count.min(warp_start + 32) } else { 0..count },
+            match scope {
+                Scope::Warp => warp_start..count.min(warp_start + 32),
+                Scope::Warps(first, last) => 32 * first..count.min(32 * last + 32),
+                _ => 0..count,
+            },
             if matches!(expected, Finish::Faulted(_)) { HOST_LOG } else { DEVICE_LOG },
         ),
     };
