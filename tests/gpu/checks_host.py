@@ -14,9 +14,10 @@ from harness import Check, require, require_in_order
 def in_gdb(check: Check, commands: list[str], *options: str) -> tuple[Any, str]:
     """What `core` reports, and what the debugger then prints."""
     report = check.report("core", "-o", f"{check.name}.core", *options)
-    flags = [word for command in commands for word in ("-ex", command)]
     # Reading all of PyTorch's symbols is slow.
-    flags = ["-iex", "set auto-solib-add off", "-ex", "sharedlibrary libc[.]so|libcuda[.]|libstdc|ffi|ctypes", *flags]
+    loading = [f"sharedlibrary {name}" for name in ("libc.so", "libcuda.so", "libstdc", "libffi", "_ctypes")]
+    flags = [word for command in loading + commands for word in ("-ex", command)]
+    flags = ["-iex", "set auto-solib-add off", *flags]
     return report, check.run("cuda-gdb", "-nx", "-batch", *flags, report["program"], report["core"]).out
 
 
