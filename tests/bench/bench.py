@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what recording and seeking cost, beside native runs and NVIDIA's tools, and prints a Markdown table.
 
-It needs a rewarp binary, the CUDA toolkit and an idle GPU; the row `pytorch` needs PyTorch. Rows run one at a time.
+It needs a rewarp binary, the CUDA toolkit and an idle GPU; two rows need PyTorch. Rows run one at a time.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -175,8 +176,9 @@ def stencil(bench: Bench) -> Figures:
     }
 
 
-def pytorch(bench: Bench) -> Figures:
-    return bench.slowdown(sys.executable, str(PROGRAMS / "torch_transformer.py"), f"{bench.seconds}s")
+def pytorch(bench: Bench, length: int) -> Figures:
+    script = str(PROGRAMS / "torch_transformer.py")
+    return bench.slowdown(sys.executable, script, f"{bench.seconds}s", str(length))
 
 
 def checkpoint(bench: Bench) -> Figures:
@@ -244,7 +246,8 @@ ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "launches": (launches, "1 million empty launches", True),
     "peers": (peers, "10,000 empty launches", False),
     "stencil": (stencil, "1 GiB stencil", True),
-    "pytorch": (pytorch, "PyTorch transformer", True),
+    "pytorch": (partial(pytorch, length=1024), "PyTorch transformer", True),
+    "pytorch-short": (partial(pytorch, length=512), "The same, where the host sets the pace", True),
     "checkpoint": (checkpoint, "Checkpoint of 8 GiB", True),
     "driver-checkpoint": (driver_checkpoint, "The driver's checkpoint of 8 GiB", False),
     "ten-million": (ten_million, "10 million empty launches", True),

@@ -1,4 +1,7 @@
-"""Trains a transformer of 124 million parameters in bf16 for the given seconds, and prints as long_runs.cu does."""
+"""Trains a transformer of 124 million parameters in bf16, and prints as long_runs.cu does.
+
+Arguments: the seconds, and the length of a sequence.
+"""
 
 import sys
 import time
@@ -6,7 +9,8 @@ import time
 import torch
 from torch import nn
 
-WORDS, WIDTH, LAYERS, HEADS, BATCH, LENGTH = 50304, 768, 12, 12, 16, 512
+WORDS, WIDTH, LAYERS, HEADS, BATCH = 50304, 768, 12, 12, 16
+LENGTH = int(sys.argv[2])
 
 
 class Model(nn.Module):
