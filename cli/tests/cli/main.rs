@@ -14,6 +14,7 @@ mod origins;
 mod probing;
 mod races;
 mod rerun;
+mod sharing;
 mod sites;
 mod untrusted;
 

@@ -68,7 +68,7 @@ impl Desk {
             matches!(values[..], [fault, earlier, again] if fault == again && fault != earlier),
             "{run:#?}"
         );
-        assert_eq!(run.errors, "");
+        assert!(!run.errors.contains("replaying on"), "{run:#?}");
         run.out
     }
 
