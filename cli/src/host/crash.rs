@@ -76,7 +76,7 @@ impl Crashed {
         }
         match frames.len() {
             0 => lines.push("The trace does not have its stack.".into()),
-            ..=FRAMES_SHOWN => {}
+            1..=FRAMES_SHOWN => {}
             all => lines.push(format!("    … {} …", count((all - FRAMES_SHOWN) as u64, "more frame"))),
         }
         if trace.host_checkpoints().contains(&at) {

@@ -66,6 +66,9 @@ struct Survey<'a> {
     end: u64,
 }
 
+/// Launches, each with its kernel.
+type Firsts = Vec<(u64, KernelId)>;
+
 impl Survey<'_> {
     fn make(mut self, extent: Extent) -> Result<()> {
         let all = self.session.trace().start().launch..self.session.trace().catalog().end.launch;
@@ -116,7 +119,7 @@ impl Survey<'_> {
     }
 
     /// Each kernel's first launch in each of its first shapes, and its last launch.
-    fn landmarks(&mut self) -> Result<(Vec<(u64, KernelId)>, BTreeSet<u64>)> {
+    fn landmarks(&mut self) -> Result<(Firsts, BTreeSet<u64>)> {
         let halfway = Instant::now() + self.deadline.saturating_duration_since(Instant::now()) / 2;
         let (trace, mut firsts) = (self.session.trace(), Vec::new());
         let mut kernels = HashMap::<_, (Vec<_>, u64)>::new();

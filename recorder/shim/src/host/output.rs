@@ -246,3 +246,14 @@ unsafe extern "C-unwind" fn send(file: c_int, bytes: *const u8, len: usize, flag
     // SAFETY: the program's own call.
     whole(len, |done| unsafe { next::send()(file, bytes.add(done), len - done, flags) })
 }
+
+/// Lets what the program has printed come before a message, unless it is printing now.
+pub fn flush() {
+    // SAFETY: it is glibc's own stream, and a `Stream` is the front of a `FILE`.
+    unsafe {
+        if ftrylockfile(&_IO_2_1_stdout_) == 0 {
+            libc::fflush((&raw const _IO_2_1_stdout_).cast_mut().cast());
+            funlockfile(&_IO_2_1_stdout_);
+        }
+    }
+}

@@ -35,7 +35,8 @@ fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) 
     let is_repeat =
         asked.role == Role::Question && questions::with_own(|own| own.last_answer(asked)) == Some(answer);
     // Success may have news for the host, however often it comes.
-    let is_logged = !(asked.role == Role::Other && !status.is_fault() || is_repeat && !status.is_ok())
+    let is_logged = (status.is_ok() || !is_repeat)
+        && (status.is_fault() || asked.role != Role::Other)
         && with_recording(|recording| {
             let stream = call.stream(asked.stream());
             if asked.role.is_work() && recording.is_capturing(stream) {

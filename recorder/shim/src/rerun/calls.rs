@@ -232,7 +232,7 @@ fn graph(asked: Asked, stream: Handle) -> Result {
     for work in all {
         match work {
             Work::Kernel { function, shape, parameters } => {
-                drop(launch(asked, function, shape, |_| parameters)?)
+                let _ = launch(asked, function, shape, |_| parameters)?;
             }
             Work::Copy(copy) => nodes.extend(layers_of(copy).into_iter().map(Node::Copy)),
             Work::Memset(fill) => nodes.push(Node::Stores(deliveries::of_fill(fill)?)),

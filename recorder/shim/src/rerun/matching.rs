@@ -25,7 +25,7 @@ pub struct Matched {
 }
 
 enum Found {
-    Call(Matched),
+    Call(Box<Matched>),
     /// The driver has to answer.
     Extra,
     End,
@@ -58,7 +58,7 @@ pub fn expect(now: Now) -> Result<(MutexGuard<'static, Rerun>, Option<Matched>),
     loop {
         let mut rerun = lock();
         match rerun.find(now)? {
-            Found::Call(matched) => return Ok((rerun, Some(matched))),
+            Found::Call(matched) => return Ok((rerun, Some(*matched))),
             Found::Extra => return Ok((rerun, None)),
             Found::End if !rerun.script.has_threads() || waited >= PATIENCE => return Err(rerun.ended(now)),
             // Ticks are counted, since the clock runs on while a debugger holds the program.
@@ -95,7 +95,7 @@ impl Rerun {
             if fits {
                 let mut matched = Matched { thread, entry };
                 self.accept(&mut matched, now)?;
-                return Ok(Found::Call(matched));
+                return Ok(Found::Call(matched.into()));
             } else if !may_be_left_out {
                 let details = self.show_signatures(&entry.made, now);
                 return Err(self.departed(&entry, &self.show_now(now), details));

@@ -56,18 +56,7 @@ pub fn launch_made(number: u64) {
 
 /// Names come from the trace, so nothing in them may reach the terminal as a command.
 pub fn tell(lines: &[String]) {
-    unsafe extern "C" {
-        static stdout: *mut libc::FILE;
-        fn ftrylockfile(file: *mut libc::FILE) -> i32;
-        fn funlockfile(file: *mut libc::FILE);
-    }
-    // SAFETY: it is glibc's own stream. What the program has printed comes first, unless it is printing now.
-    unsafe {
-        if ftrylockfile(stdout) == 0 {
-            libc::fflush(stdout);
-            funlockfile(stdout);
-        }
-    }
+    crate::host::output::flush();
     let plain = |c: char| if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() { c } else { '?' };
     for line in lines {
         let _ = io::stderr()

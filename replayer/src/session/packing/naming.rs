@@ -1,5 +1,6 @@
 //! Gives a pack the images, kernels, sources and launch sites that its launches use, and no others.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rewarp_image::debug::{short_name, source_files};
@@ -72,7 +73,7 @@ impl Names {
             let kernel = catalog.kernel(id);
             let rebuilt = plan.trial.and_then(|trial| trial.kernels.get(&id));
             let key = (kernel.module, rebuilt.map(|it| it.image.as_ptr()));
-            if !modules.contains_key(&key) {
+            if let Entry::Vacant(place) = modules.entry(key) {
                 let recorded = catalog.module(kernel.module);
                 let (image, variables) = match rebuilt {
                     Some(it) => (it.image.to_vec(), it.variables.clone()),
@@ -83,7 +84,7 @@ impl Names {
                     }
                 };
                 let module = Module { image: writer.store(&image)?, variables, ..recorded.clone() };
-                modules.insert(key, names.add_module(module));
+                place.insert(names.add_module(module));
             }
             let name = rebuilt.map_or(&kernel.name, |it| &it.symbol).clone();
             let new = names.add_kernel(Kernel { module: modules[&key], name }, earlier[id.0 as usize]);
