@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Outcome, Standing, Thread};
 
-use super::Session;
+use super::{Notice, Session};
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::machine::Examination;
 use crate::trim::{Seam, Wanted};
@@ -194,15 +194,24 @@ impl Session {
         Ok(alone)
     }
 
+    pub(super) fn warn_of_clock(&mut self, logged: Option<&Logged>) {
+        if logged.is_some_and(|it| !it.has_steady_clock()) {
+            (self.notify)(Notice::Warning(
+                "the GPU's clock ran backwards in this history, so shared and global memory may be shown wrongly; try again when no other program uses the GPU",
+            ));
+        }
+    }
+
     fn probe(&mut self, launch: u64, focus: Focus, plain: &Examination) -> Result<Option<Window>, Error> {
         // A thread whose log was full may have offended past its end.
         let shows_offence = |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull);
         let is_good = |Probed { logged, finish, .. }: &Probed| {
-            !focus.has_offenders
-                || *finish == plain.finish
-                    && logged.iter().all(|it| it.history.threads.iter().any(shows_offence))
+            let has_offence = *finish == plain.finish
+                && logged.iter().all(|it| it.history.threads.iter().any(shows_offence));
+            (has_offence || !focus.has_offenders) && logged.iter().all(Logged::has_steady_clock)
         };
         let probed = self.ask_until(launch, &Request::Capture(launch, focus), is_good)?;
+        self.warn_of_clock(probed.logged.as_ref());
         let standing = match probed.before == plain.before {
             true => plain.standing_before(),
             false => Standing::Diverged("the launches before it give other results in each replay".into()),
@@ -221,6 +230,15 @@ impl Session {
                 seam,
             )
         }))
+    }
+}
+
+impl Logged {
+    /// The order of warps rests on the multiprocessor's clock, which nothing keeps from jumping back while the GPU
+    /// serves another process. Such a run is made again.
+    pub(super) fn has_steady_clock(&self) -> bool {
+        let mut pairs = self.history.threads.iter().flat_map(|thread| thread.accesses.array_windows());
+        pairs.all(|[earlier, later]| earlier.step == later.step || earlier.ended <= later.began)
     }
 }
 

@@ -9,7 +9,7 @@ use rewarp_trace::{Dim3, Writer};
 
 use super::Session;
 use crate::Error;
-use crate::device::{Finish, Focus, Scope};
+use crate::device::{Finish, Focus, Logged, Scope};
 use crate::worker::{Request, Shaken, Watching};
 
 /// How the outcome of a shaken run's history begins. The seed follows.
@@ -93,7 +93,9 @@ impl Session {
         seed: Option<u64>,
         watching: Watching,
     ) -> Result<(Trial, Shaken), Error> {
-        let mut shaken: Shaken = self.ask_probed(launch, &Request::Shake { launch, seed, watching })?;
+        let is_good = |shaken: &Shaken| shaken.logged.iter().all(Logged::has_steady_clock);
+        let mut shaken = self.ask_until(launch, &Request::Shake { launch, seed, watching }, is_good)?;
+        self.warn_of_clock(shaken.logged.as_ref());
         let Shaken { finish, meets_recording, .. } = shaken;
         Ok((Trial { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
     }
