@@ -224,9 +224,8 @@ impl Schedule {
     }
 
     pub fn saved_of_host(&mut self, bytes: u64) {
-        if bytes > 0 {
-            self.disk_paid = self.disk_paid.max(self.age()) + bytes as f64 / self.disk_rate();
-        }
+        // Not from now on: a checkpoint that is still draining pays from the time at which it began.
+        self.disk_paid += bytes as f64 / self.disk_rate();
     }
 
     /// The next checkpoint is no sooner than if one had been taken at `time`.
