@@ -149,5 +149,5 @@ CHECKS = {
     "pack-overtaking": pack_overtaking,
     "tools-one-launch": one_launch_under_tools,
 }
-# ncu holds the GPU while it profiles.
-ALONE = ("tools-one-launch",)
+# ncu holds the GPU while it profiles, and beside other processes streams overtake each other elsewhere.
+ALONE = ("tools-one-launch", "pack-overtaking")

@@ -170,7 +170,7 @@ fn an_integer_with_the_bits_of_a_nan_is_none() {
         &found,
         &["No NaN was computed", "was stored in", "pick_token#2600 block (0,0,0) thread (11,0,0)"],
     );
-    assert_in_order(&explain(&case.trace), &["No launch faulted or hung", "SIGSEGV"]);
+    assert_in_order(&explain(&case.trace), &["crashed on the host with SIGSEGV", "Element 11"]);
 }
 
 #[test]
