@@ -26,7 +26,7 @@ def walk(check: Check, name: str) -> None:
     request = {"start": plan.start, "steps": plan.steps, "expressions": plan.expressions, "log": log.name}
     program = check.build(f"walk_{name}.cu", *DEBUG)
     debugger = ["cuda-gdb", "-batch", "-x", "walk.gdb", program]
-    check.rewarp("record", "-o", check.trace, "--", *debugger, env={"WALK": json.dumps(request)})
+    check.record(*debugger, env={"WALK": json.dumps(request)})
     shutil.copy(log, check.bench.folder / "fixtures" / f"walk_{name}-cuda-gdb.jsonl")
     with ThreadPoolExecutor() as pool:
         saving = pool.submit(check.debug, [], "--launch", "0", fixture=f"walk_{name}-debug")

@@ -137,8 +137,7 @@ tests/gpu/run.py --out results && tests/gpu/coverage_page.py results/logs.tar.gz
 Each program of `tests/programs` runs once under CUPTI and once under the recorder, and each of its traces is then replayed
 alone. `verified` means that every recorded hash and output is bit-identical. The last column says where the last kernel
 was also stepped forwards and back, to the same registers. Programs with managed memory run only under the recorder, where CUPTI
-counts their launches, and check their own results or print what they do on the emulator. All are recorded with
-`--no-host-memory`, so these runs have no checkpoints of the host.
+counts their launches, and check their own results or print what they do on the emulator.
 """
 
 NOT_RUN = """\

@@ -42,6 +42,8 @@ class Bench:
     rewarp: Path
     folder: Path
     arch: str
+    # Host memory has this machine's paths and environment, and is large, so a fixture is recorded without.
+    makes_fixtures: bool
     locks: dict[str, threading.Lock] = field(default_factory=dict)
 
 
@@ -104,8 +106,9 @@ class Check:
     def record(
         self, *command: str, status: int = 0, env: Mapping[str, str] = {}, host: bool = False
     ) -> Result:
-        """A trace may become a fixture, so it has host memory only with `host`."""
-        options = ["--device", "gpu", "-o", self.trace, *([] if host else ["--no-host-memory"])]
+        """With `record`'s defaults. While fixtures are made, a trace has host memory only with `host`."""
+        is_bare = self.bench.makes_fixtures and not host
+        options = ["--device", "gpu", "-o", self.trace, *(["--no-host-memory"] if is_bare else [])]
         return self.rewarp("record", *options, "--", *command, status=status, env=env)
 
     def report(self, command: str, *arguments: str, status: int = 0) -> Any:

@@ -62,7 +62,10 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each check")
     parser.add_argument("--total", type=float, default=3600, help="seconds for all of them")
-    parser.add_argument("--out", type=Path, help="a folder for logs.tar.gz and fixtures.tar.gz")
+    parser.add_argument("--out", type=Path, help="a folder for logs.tar.gz")
+    parser.add_argument(
+        "--fixtures", action="store_true", help="record no host memory, and leave fixtures.tar.gz there too"
+    )
     arguments = parser.parse_args()
     patterns = arguments.patterns or ["*"]
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(CHECKS, pattern)]:
@@ -79,7 +82,8 @@ def main() -> int:
         for sources in (HERE, HERE.parent / "programs"):
             shutil.copytree(sources, folder, dirs_exist_ok=True)
         rewarp = Path(shutil.which(arguments.rewarp) or "").resolve()
-        bench = Bench(rewarp, Path(folder), "sm_" + gpu.split(", ")[1].replace(".", ""))
+        arch = "sm_" + gpu.split(", ")[1].replace(".", "")
+        bench = Bench(rewarp, Path(folder), arch, arguments.fixtures)
         for part in ("logs", "fixtures"):
             (bench.folder / part).mkdir()
         (bench.folder / "logs" / "gpu.txt").write_text(gpu)
@@ -90,7 +94,8 @@ def main() -> int:
             others = pool.map(run, [name for name in names if name not in ALONE and name not in trapping])
             results = [*map(run, trapping), *others]
         results += [run(name) for name in names if name in ALONE]
-        for part in ("logs", "fixtures") if arguments.out else ():
+        kept = ("logs", "fixtures") if arguments.fixtures else ("logs",)
+        for part in kept if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
     print(f"{results.count(True)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
