@@ -1,6 +1,6 @@
 //! Commands that change the position, and what is said at a stop.
 
-use rewarp_debugger::{Change, Direction, Frame, Motion, Stop};
+use rewarp_debugger::{Change, Debugger, Direction, Error, Frame, Motion, Stop};
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{self, Cause, End, Space, Standing};
@@ -152,11 +152,7 @@ impl Prompt {
     }
 
     /// What a movement met, and where it stopped.
-    pub(super) fn report(
-        &mut self,
-        stop: Result<Stop, rewarp_debugger::Error>,
-        with_instruction: bool,
-    ) -> Outcome {
+    pub(super) fn report(&mut self, stop: Result<Stop, Error>, with_instruction: bool) -> Outcome {
         self.debugger.take_notices().iter().try_for_each(note)?;
         let stop = stop?;
         if self.announced != Some(self.trust()) {
@@ -216,6 +212,10 @@ impl Prompt {
         no_arguments(arguments)?;
         match self.debugger.restart() {
             Ok(Stop::End) => self.arrive(),
+            Err(error) if !error.is_interruption() => {
+                let stop = first_hit_at_hand(&mut self.debugger, &error);
+                self.report(stop, false)
+            }
             stop => self.report(stop, false),
         }
     }
@@ -284,4 +284,13 @@ impl Prompt {
             .iter()
             .try_for_each(|(name, at, stop)| say(format_args!("{name:<4} {stop}, step {}", at.step)))
     }
+}
+
+/// Stands in for the first hit in the whole recording, whose search has failed with `error`. A saved history can be
+/// searched on any machine.
+pub(super) fn first_hit_at_hand(debugger: &mut Debugger, error: &Error) -> Result<Stop, Error> {
+    tell(&format!("going to the first hit in this block, as the search for earlier ones fails: {error}"));
+    let at = debugger.position();
+    debugger.go_to_step(at.launch, (at.block, Default::default()), 0)?;
+    debugger.travel(Motion::Continue, Direction::Forward, 1)
 }

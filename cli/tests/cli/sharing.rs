@@ -114,6 +114,16 @@ fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
 }
 
 #[test]
+fn run_finds_a_hit_in_the_saved_history_when_no_gpu_can_search() {
+    let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
+    let run =
+        desk.run(&format!("debug late.rwp --batch -ex break+{LATE}.cu:32+if+threadIdx.x==140 -ex run"), 0);
+    assert!(run.errors.contains("going to the first hit in this block"), "{run:#?}");
+    let stop = "Breakpoint 1\nlaunch 6273 bin_particles#3136 block (10,0,0) thread (140,0,0)";
+    assert!(run.out.contains(stop), "{run:#?}");
+}
+
+#[test]
 fn a_library_kernel_is_stepped_with_no_device() {
     let desk = Desk::with(&[("torch", "torch_bad_index-pack")]);
     let pack = &desk.json("info torch.rwp", 0)["pack"];

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
-use crate::debug::movement::describe_cause;
+use crate::debug::movement::{describe_cause, first_hit_at_hand};
 use crate::text::{plain, tell};
 
 /// The protocol wants a movement's response before it has begun.
@@ -30,14 +30,7 @@ fn failure(debugger: &Debugger) -> Option<String> {
 /// In the whole recording; or, where that cannot be searched here, in the history at hand.
 fn first_hit(debugger: &mut Debugger) -> Result<Stop, Error> {
     match debugger.restart() {
-        Err(error) if !error.is_interruption() => {
-            tell(&format!(
-                "going to the first hit in this block, as the search for earlier ones fails: {error}"
-            ));
-            let at = debugger.position();
-            debugger.go_to_step(at.launch, (at.block, Default::default()), 0)?;
-            debugger.travel(Motion::Continue, Direction::Forward, 1)
-        }
+        Err(error) if !error.is_interruption() => first_hit_at_hand(debugger, &error),
         stop => stop,
     }
 }
