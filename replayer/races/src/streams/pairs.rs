@@ -42,7 +42,8 @@ pub struct Kind {
 }
 
 pub struct Unordered {
-    /// Those that are given the same pointer come first.
+    /// Those whose pointers lie closest together come first. Most others are harmless, and there can be thousands:
+    /// cuDNN clears a buffer on a stream that nothing ever waits for.
     pub kinds: Vec<Kind>,
     pub count: u64,
 }
@@ -68,6 +69,13 @@ impl Work {
         };
         let family = hash((shape, &pointers));
         Work { at, identity: hash((family, parameters)), event, stamp, family, pointers }
+    }
+
+    /// The number of bits in the least distance between their pointers.
+    fn remoteness_from(&self, other: &Work) -> u32 {
+        let distances =
+            self.pointers.iter().flat_map(|own| other.pointers.iter().map(|it| own.abs_diff(*it)));
+        u64::BITS - distances.min().unwrap_or(u64::MAX).leading_zeros()
     }
 
     fn is_launch(&self, number: u64) -> bool {
@@ -134,7 +142,7 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
     let mut kinds: Vec<_> = kinds.into_values().collect();
     kinds.sort_by_cached_key(|kind| {
         let (first, second) = &kind.samples[0];
-        (!first.pointers.iter().any(|it| second.pointers.contains(it)), second.at, first.at)
+        (first.remoteness_from(second), second.at, first.at)
     });
     Ok(Unordered { kinds, count })
 }
