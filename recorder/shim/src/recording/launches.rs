@@ -68,11 +68,10 @@ impl Recording {
                 pack(&kernel.layout, &mut parameters);
                 (kernel.id, Duties::default())
             }
-            _ => {
-                let Some((kernel, duties)) = self.get_to_know(function) else { return Prepared::Unknown };
-                pack(&kernel.layout, &mut parameters);
-                (kernel.id, duties)
-            }
+            _ => match self.get_to_know(function, |layout| pack(layout, &mut parameters)) {
+                Some(known) => known,
+                None => return Prepared::Unknown,
+            },
         };
         let regions =
             self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
@@ -81,17 +80,22 @@ impl Recording {
     }
 
     #[cold]
-    fn get_to_know(&mut self, function: Handle) -> Option<(&mut LoggedKernel, Duties)> {
+    fn get_to_know(
+        &mut self,
+        function: Handle,
+        pack: impl FnOnce(&[Range<usize>]),
+    ) -> Option<(KernelId, Duties)> {
         let launches = self.modules.familiar.remove(&function).map_or(0, |it| it.launches);
         let (context, kernel) = (self.contexts.active_id()?, self.logged_kernel(function)?);
         kernel.launches = kernel.launches.max(launches);
         let duties = Duties::of_launching(kernel);
-        let familiar =
-            Familiar { context, id: kernel.id, layout: kernel.layout[..].into(), launches: kernel.launches };
+        pack(&kernel.layout);
+        let id = kernel.id;
+        let familiar = Familiar { context, id, layout: kernel.layout[..].into(), launches: kernel.launches };
         if !duties.is_collective {
             self.modules.familiar.insert(function, familiar);
         }
-        Some((self.logged_kernel(function)?, duties))
+        Some((id, duties))
     }
 
     pub(super) fn add_needs(&mut self, function: Handle, parameters: &[u8], needs: &mut Needs) {

@@ -76,6 +76,7 @@ pub(super) struct Familiar {
     pub context: ContextId,
     pub id: KernelId,
     pub layout: Box<[Range<usize>]>,
+    /// It runs ahead of the [`LoggedKernel`]'s count, which a familiar launch must not spend a cache miss on.
     pub launches: u64,
 }
 

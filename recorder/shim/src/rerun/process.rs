@@ -1,7 +1,6 @@
 //! What a rerun does to the process: it speaks, stops it for the debugger, and ends it.
 #![allow(unsafe_code)]
 
-use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rewarp_trace::dialogue::HostThread;
@@ -59,8 +58,7 @@ pub fn tell(lines: &[String]) {
     crate::host::output::flush();
     let plain = |c: char| if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() { c } else { '?' };
     for line in lines {
-        let _ = io::stderr()
-            .write_all(format!("rewarp: {}\n", line.chars().map(plain).collect::<String>()).as_bytes());
+        crate::host::output::tell(&format!("rewarp: {}\n", line.chars().map(plain).collect::<String>()));
     }
 }
 
