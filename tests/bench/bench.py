@@ -233,12 +233,14 @@ def ten_million(bench: Bench) -> Figures:
 
 
 def exact(bench: Bench) -> Figures:
-    count = int(20000 * bench.scale)
-    run = bench.record(LOOPS, "small-steps", str(14 << 10), str(count), options=["--exact"])
-    info = bench.info()
-    if info["checkpoints"] < count:
-        raise RuntimeError(f"only {info['checkpoints']} of {count} launches have a checkpoint")
-    return {"µs a launch": run.step * 1e6, "trace, KiB a launch": info["bytes"] / count / 1024}
+    count, figures = int(20000 * bench.scale), {}
+    for mode, change in (("idle-steps", "nothing"), ("small-steps", "a page")):
+        run = bench.record(LOOPS, mode, str(14 << 10), str(count), options=["--exact"])
+        info = bench.info()
+        if info["checkpoints"] < count:
+            raise RuntimeError(f"only {info['checkpoints']} of {count} launches have a checkpoint")
+        figures[f"µs a launch that changes {change}"] = run.step * 1e6
+    return {**figures, "trace, KiB a launch that changes a page": info["bytes"] / count / 1024}
 
 
 # Each with its title, and whether it is repeated.

@@ -111,6 +111,11 @@ static void small_steps() {
     print_digest("digest", data);
 }
 
+static void idle_steps() {
+    random_words();
+    launches();
+}
+
 // Each launch has an input that is unlike any other, and an output.
 static void inputs() {
     unsigned *sum = zeroed(), *data = zeroed(words);
@@ -254,5 +259,5 @@ int main(int count, char **given) {
     return run_mode(given, {{"launches", launches}, {"stencil", stencil}, {"sparse", sparse},
                             {"small-steps", small_steps}, {"inputs", inputs}, {"unrepeatable", unrepeatable},
                             {"two-streams", two_streams}, {"waiting", waiting}, {"capturing", capturing},
-                            {"freeing", freeing}, {"greedy", greedy}, {"full", full}});
+                            {"freeing", freeing}, {"greedy", greedy}, {"full", full}, {"idle-steps", idle_steps}});
 }
