@@ -12,16 +12,11 @@ const PLACES_SHOWN: usize = 3;
 const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 const HEADER_LIBRARIES: [&str; 4] = ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/"];
 const RUNTIME_FILES: [&str; 3] = ["libcudart.so", "libcuda.so", "librewarp_standin"];
-/// The static runtime's functions, and those that nvcc writes for `<<<…>>>`.
-const RUNTIME_FUNCTIONS: [&str; 7] = [
-    "cudaLaunch",
-    "cudaGraphLaunch",
-    "__cuda",
-    "libcudart_static",
-    "cudart::",
-    "__device_stub_",
-    "__wrapper__device_stub_",
-];
+/// The static runtime's.
+const RUNTIME_FUNCTIONS: [&str; 5] =
+    ["cudaLaunch", "cudaGraphLaunch", "__cuda", "libcudart_static", "cudart::"];
+/// In the names of the functions that nvcc writes for `<<<…>>>`, which may be in the kernel's namespace.
+const STUB: &str = "__device_stub_";
 
 /// One function of a stack. A native frame has several if some were inlined.
 struct Level<'a> {
@@ -57,8 +52,9 @@ impl Level<'_> {
 
     /// On the host, a kernel's own name belongs to a stub that launches it.
     fn is_runtime(&self, kernel: &str) -> bool {
-        let is_runtime =
-            |name: String| name == kernel || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it));
+        let is_runtime = |name: String| {
+            name == kernel || name.contains(STUB) || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it))
+        };
         self.code.is_some_and(|(object, _)| RUNTIME_FILES.iter().any(|it| file_name(object).starts_with(it)))
             || self.source.function.as_deref().map(short_name).is_some_and(is_runtime)
     }

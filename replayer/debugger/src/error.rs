@@ -71,6 +71,8 @@ pub enum Error {
     DivisionByZero,
     #[error("syntax error: expected {expected}, found {found}")]
     Syntax { expected: &'static str, found: String },
+    #[error("\"{name}\" may be any of {}", .meanings.join(", "))]
+    Ambiguous { name: String, meanings: Vec<String> },
 }
 
 impl Error {

@@ -11,10 +11,17 @@ use rewarp_trace::{Span, SpanSet};
 use crate::timeline::Timeline;
 use crate::value::{Byte, Doubt, Unknown};
 
+/// Why not all of some memory could be read.
+pub(crate) struct Gap {
+    /// The bytes before it.
+    pub read: Vec<u8>,
+    pub cause: String,
+}
+
 /// What a history does not hold of its launch.
 pub(crate) trait Outside {
     /// Global memory as it was before the launch, or why it cannot be read.
-    fn before(&mut self, span: Span) -> Result<Vec<u8>, String>;
+    fn before(&mut self, span: Span) -> Result<Vec<u8>, Gap>;
 
     /// The bytes that other blocks store to, if that can be found out.
     fn stored_by_others(&mut self, _span: Span) -> Option<SpanSet> {
@@ -184,10 +191,11 @@ impl<'a> Memory<'a> {
             }
         }
         if bytes.iter().any(Result::is_err) {
-            match self.outside.before(span) {
-                Ok(read) => bytes.iter_mut().zip(read).for_each(|(byte, read)| *byte = Ok(read)),
-                Err(cause) => self.doubt(Doubt::Unreadable(cause)),
-            }
+            let read = self.outside.before(span).unwrap_or_else(|Gap { read, cause }| {
+                self.doubt(Doubt::Unreadable(cause));
+                read
+            });
+            bytes.iter_mut().zip(read).for_each(|(byte, read)| *byte = Ok(read));
         }
         bytes
     }

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rewarp_replayer::{Hang, Part, Session};
+use rewarp_replayer::{Error as Replay, Hang, Part, Session};
 use rewarp_trace::history::Code;
 use rewarp_trace::{Caller, Dim3, Event, KernelId, Launch, SiteId, Span, SpanSet};
 
 use crate::block::Block;
 use crate::error::{Error, Result};
-use crate::memory::Outside;
+use crate::memory::{Gap, Outside};
 use crate::modules::{Modules, Parameters};
 use crate::program::Program;
 use crate::stepping::Direction;
@@ -171,7 +171,7 @@ impl Recording {
 }
 
 impl Outside for Surroundings<'_> {
-    fn before(&mut self, span: Span) -> Result<Vec<u8>, String> {
+    fn before(&mut self, span: Span) -> Result<Vec<u8>, Gap> {
         let Recording { session, pages, .. } = &mut *self.recording;
         let page = Span::new(span.start - span.start % PAGE, PAGE);
         let is_saved = session.trace().saved_captures() > 0 && self.block.is_none();
@@ -189,7 +189,15 @@ impl Outside for Surroundings<'_> {
                 return Ok(bytes.to_vec());
             }
         }
-        session.read(self.launch, span).map_err(|error| error.to_string())
+        session.read(self.launch, span).map_err(|error| {
+            let read = match error {
+                Replay::Unmapped(end) | Replay::LeftOut(end) if end > span.start => {
+                    session.read(self.launch, Span::between(span.start, end)).unwrap_or_default()
+                }
+                _ => Vec::new(),
+            };
+            Gap { read, cause: error.to_string() }
+        })
     }
 
     fn stored_by_others(&mut self, span: Span) -> Option<SpanSet> {

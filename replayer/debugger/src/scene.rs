@@ -24,6 +24,11 @@ pub(crate) trait Scene {
     fn register(&mut self, name: &str, ty: Type) -> Value;
     fn read(&mut self, area: Area, span: Span) -> Vec<Byte>;
 
+    /// [`Scene::read`], where it does not matter if what follows a zero cannot be read.
+    fn read_text(&mut self, area: Area, span: Span) -> Vec<Byte> {
+        self.read(area, span)
+    }
+
     /// Whether these global bytes, which have been read, may have been changed by another block.
     fn is_marked(&self, _span: Span) -> bool {
         false
@@ -173,6 +178,14 @@ impl Scene for View<'_> {
             Area::Local { since } => self.memory.local(span, since),
             Area::Parameters | Area::Sampled => vec![Err(Unknown::Unreadable); span.len as usize],
         }
+    }
+
+    fn read_text(&mut self, area: Area, span: Span) -> Vec<Byte> {
+        let (earlier, bytes) = (self.memory.doubts.len(), self.read(area, span));
+        if bytes.iter().map_while(|byte| byte.ok()).any(|byte| byte == 0) {
+            self.memory.doubts.extract_if(earlier.., |it| matches!(it, Doubt::Unreadable(_))).for_each(drop);
+        }
+        bytes
     }
 
     fn is_marked(&self, span: Span) -> bool {

@@ -26,6 +26,9 @@ impl Debugger {
         let mut stop = Stop::Arrived;
         for done in 0..count {
             self.recording.check_interrupt()?;
+            if done > 0 && motion == Motion::Finish && self.is_in_outermost_frame() {
+                break;
+            }
             (self.report.change, self.returned) = (None, None);
             let may_cross = done == 0 && motion != Motion::Finish && self.focus.is_at_edge(direction);
             stop = match motion {
@@ -87,12 +90,16 @@ impl Debugger {
         Ok(next)
     }
 
+    fn is_in_outermost_frame(&self) -> bool {
+        self.focus.timeline().stack(self.focus.frame()).nth(1).is_none()
+    }
+
     fn journey(&mut self, motion: Motion, direction: Direction, goal: Option<Goal>) -> Result<Stop> {
         let (mut block, rank, top, frame) =
             (self.focus.block.clone(), self.focus.rank, self.focus.top, self.focus.frame());
         let timeline = block.thread(rank);
         let is_finish = motion == Motion::Finish && goal.is_none();
-        if is_finish && timeline.stack(frame).nth(1).is_none() {
+        if is_finish && self.is_in_outermost_frame() {
             return Err(Error::OutermostFrame);
         }
         let scope = timeline.place(frame).scopes.first();

@@ -132,7 +132,10 @@ impl Session {
         if let Some(kept) = same_block.find(|capture| serves(capture, enough)) {
             return Ok(Some(kept.clone()));
         }
-        Ok(self.trace.saved_capture(launch, block)?.filter(|saved| serves(saved, least)).map(Arc::new))
+        let is_wanted = |saved: &Capture| {
+            serves(saved, least) && !(self.ignores_shaken && super::racing::is_shaken(saved))
+        };
+        Ok(self.trace.saved_capture(launch, block)?.filter(is_wanted).map(Arc::new))
     }
 
     fn keep(&mut self, capture: &Arc<Capture>) {

@@ -79,6 +79,7 @@ pub struct Session {
     captures: Vec<Arc<Capture>>,
     /// It stands for its block, whole or not.
     shaken: Option<Arc<Capture>>,
+    ignores_shaken: bool,
     window_steps: u32,
     /// The launch, block and rank of the latest thread that was found to need windows.
     long_thread: Option<(u64, Dim3, u32)>,
@@ -107,6 +108,7 @@ impl Session {
             hang: None,
             captures: Vec::new(),
             shaken: None,
+            ignores_shaken: false,
             window_steps: capturing::WINDOW_STEPS,
             long_thread: None,
             is_past_first_window: false,
@@ -259,7 +261,9 @@ impl Session {
             Some(excerpt) => {
                 Ok(excerpt.bytes[(span.start - excerpt.address) as usize..][..span.len as usize].to_vec())
             }
-            None if !self.trace.catalog().addresses.covers(span) => Err(Error::not_mapped(&self.trace, span)),
+            None if let Some(&hole) = self.trace.catalog().addresses.missing(span).first() => {
+                Err(Error::not_mapped(&self.trace, hole))
+            }
             None => self.ask(&Request::Read(launch, span)).map(ByteBuf::into_vec),
         }
     }

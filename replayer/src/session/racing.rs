@@ -29,6 +29,10 @@ pub struct Trial {
     pub meets_recording: bool,
 }
 
+pub(super) fn is_shaken(capture: &Capture) -> bool {
+    matches!(&capture.outcome, Outcome::Differs(how) if how.starts_with(SHAKEN))
+}
+
 impl Session {
     /// One run of the whole grid.
     pub fn journal(&mut self, launch: u64, coverage: Coverage) -> Result<(Journal, Finish), Error> {
@@ -126,14 +130,17 @@ impl Session {
         Ok(writer.flush()?)
     }
 
+    /// From now on histories are of plain runs, whatever shaken ones the trace has.
+    pub fn ignore_shaken(&mut self) {
+        (self.shaken, self.ignores_shaken) = (None, true);
+    }
+
     /// Where to open the latest history of a shaken run of this launch, from this session or an earlier one: its block,
     /// a thread, and perhaps that thread's step.
     pub fn shaken(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
-        if self.shaken.as_ref().is_none_or(|kept| kept.launch != launch) {
+        if !self.ignores_shaken && self.shaken.as_ref().is_none_or(|kept| kept.launch != launch) {
             for block in self.trace.saved_blocks(launch).into_iter().rev() {
                 let saved = self.trace.saved_capture(launch, block)?;
-                let is_shaken =
-                    |it: &Capture| matches!(&it.outcome, Outcome::Differs(how) if how.starts_with(SHAKEN));
                 if let Some(saved) = saved.filter(is_shaken) {
                     self.shaken = Some(Arc::new(saved));
                     break;

@@ -310,3 +310,52 @@ fn the_emulator_steps_as_cuda_gdb_did_and_back_again() {
         walk(name, &Recording::of(&program(&format!("walk_{name}.cu")), DEBUG).trace, &["--emulated"]);
     }
 }
+
+#[test]
+fn a_name_means_what_it_does_in_the_frames_function() {
+    let recording = Recording::of(&program("scopes.cu"), DEBUG);
+    let ask = "print step; print rate; print +kOrder; print ::rate";
+    let commands =
+        format!("break @FINE; break @SECOND; break @COARSE; c; {ask}; c; print slot; info locals; c; {ask}");
+    let transcript = recording.expect("0", &commands, &["\nslot = 22\n"]);
+    assert_eq!(transcript.values(), ["2", "3", "4", "1", "22", "5", "1", "6", "1"]);
+    let outside = Transcript::of(&recording.trace, &["--launch", "0"], "print step\nprint coarse::step\n");
+    assert!(outside.errors.contains("\"step\" may be any of fine::step, coarse::step"), "{outside:?}");
+    assert_eq!(outside.values(), ["5"]);
+    let log = Run::of(Command::new(REWARP).arg("log").arg(&recording.trace));
+    assert!(log.out.contains(&recording.expand("from scopes.cu:@LAUNCH")), "{log:#?}");
+}
+
+#[test]
+fn casts_move_between_a_class_and_its_bases_and_text_may_end_with_its_variable() {
+    let recording = Recording::of(&program("scopes.cu"), DEBUG);
+    let cases = [
+        ("((Charge *) whole)->charge", "8"),
+        ("(Charge) ion", "{charge = 8}"),
+        ("((Charge &) ion).charge", "8"),
+        ("static_cast<Ion *>(part)->state", "9"),
+        ("reinterpret_cast<Charge *>(whole)->charge", "7"),
+        ("part == whole && whole == part", "true"),
+        ("(long) (Charge *) (Ion *) 0", "0"),
+    ];
+    let commands = cases.map(|(expression, _)| format!("print {expression}")).join(";");
+    let transcript = recording.expect("0", &format!("advance @BEGIN;{commands}"), &[]);
+    assert_eq!(transcript.values(), cases.map(|(_, value)| value));
+    let text = recording.expect("0", "advance @BEGIN; print word; x/s tag", &["\"short\"", "\"hello\""]);
+    assert!(!format!("{text:?}").contains("nothing mapped"), "{text:?}");
+    recording.expect("0", "tbreak @SECOND; continue; finish 9", &["scopes.cu:@SECOND", "scopes.cu:@BEGIN"]);
+}
+
+#[test]
+fn sources_with_letters_beyond_ascii_in_their_paths_are_kept() {
+    let text = fs::read_to_string(program("scopes.cu")).unwrap();
+    for name in ["josé/项目/plain.cu", "größe.cu"] {
+        let built = rewarp_toolkit::build_text(name, &text, &[DEBUG, &["-cudart", "shared"]].concat());
+        let folder = tempfile::tempdir().unwrap();
+        let trace = folder.path().join("run.rwp");
+        Run::of(Command::new(REWARP).args(["record", "--device", "cpu", "-o"]).arg(&trace).arg(built));
+        let trace = rewarp_trace::Trace::open(&trace).unwrap();
+        let kept = trace.catalog().sources.iter().find(|(path, _)| path.ends_with(name));
+        assert_eq!(trace.bytes(kept.expect(name).1).unwrap(), text.as_bytes());
+    }
+}

@@ -179,7 +179,7 @@ impl Unit<'_> {
             Nothing,
         }
         let tree = self.tree;
-        let mut owners = Vec::with_capacity(tree.entries.len());
+        let (mut owners, mut statics) = (Vec::with_capacity(tree.entries.len()), Vec::new());
         for entry in 0..tree.entries.len() {
             let outer = tree.parents[entry].map_or(Owner::Module, |parent| owners[parent]);
             let inner = match (tree.tag(entry), outer) {
@@ -192,7 +192,13 @@ impl Unit<'_> {
                     self.scope(entry, Some(parent))?.map_or(Owner::Nothing, Owner::Scope)
                 }
                 (DW_TAG_variable, Owner::Module) => {
-                    let variable = self.variable(entry)?;
+                    let (mut variable, symbol) = (self.variable(entry)?, tree.symbol(entry));
+                    if let Some(variable) = &mut variable
+                        && let Some(function) = names::function_around(&symbol, &variable.name)
+                    {
+                        statics.push((function, variable.clone()));
+                        variable.name = short_name(&symbol);
+                    }
                     self.scopes.module_variables.extend(variable);
                     Owner::Nothing
                 }
@@ -210,6 +216,12 @@ impl Unit<'_> {
             {
                 let ty = self.type_at(entry, 0).0;
                 self.scopes.named_types.push((names::type_name(&name), ty));
+            }
+        }
+        // nvcc puts the static and `__shared__` variables of a function that it does not inline outside it.
+        for (function, variable) in statics {
+            if let Some(scope) = self.scopes.function(&function) {
+                self.scopes.all[scope.0].variables.push(variable);
             }
         }
         while let Some((entry, id)) = self.unread.pop() {
@@ -235,7 +247,17 @@ impl Unit<'_> {
         }
         let (container, variables, children) = (container.to_owned(), Vec::new(), Vec::new());
         let returns = self.type_of(entry, 0).0;
-        self.scopes.all.push(Scope { container, ranges, inlined, variables, returns, parent, children });
+        let function = (tree.tag(entry) != DW_TAG_lexical_block).then(|| tree.symbol(entry));
+        self.scopes.all.push(Scope {
+            container,
+            function,
+            ranges,
+            inlined,
+            variables,
+            returns,
+            parent,
+            children,
+        });
         Ok(Some(id))
     }
 

@@ -303,9 +303,26 @@ pub(super) fn files(section: Reader) -> Result<Vec<SourceFile>, Error> {
 fn files_of(header: &gimli::LineProgramHeader<Reader>) -> impl Iterator<Item = SourceFile> {
     header.file_names().iter().map(|file| {
         let (folder, name) = (inline_text(file.directory(header)), inline_text(Some(file.path_name())));
-        let path = if folder.is_empty() || name.starts_with('/') { name } else { format!("{folder}/{name}") };
-        SourceFile { path, size: Some(file.size()).filter(|&size| size > 0) }
+        SourceFile { path: path_of(&folder, &name), size: Some(file.size()).filter(|&size| size > 0) }
     })
+}
+
+/// ptxas keeps the escapes that PTX has for bytes beyond ASCII, and takes their backslashes for separators. So a
+/// name with such a letter is split inside its last one.
+fn path_of(folder: &str, name: &str) -> String {
+    let joined = |separator: &str| {
+        let text =
+            if folder.is_empty() || name.starts_with('/') { name } else { &[folder, name].join(separator) };
+        let (mut rest, mut bytes) = (text.as_bytes(), Vec::new());
+        while let Some(&first) = rest.first() {
+            let (byte, len) = crate::ptx::escape(rest).unwrap_or((first, 1));
+            bytes.push(byte);
+            rest = &rest[len..];
+        }
+        String::from_utf8(bytes)
+    };
+    let path = joined("/").or_else(|error| joined("\\").or(Err(error)));
+    path.unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 fn inline_text(value: Option<AttributeValue<Reader>>) -> String {

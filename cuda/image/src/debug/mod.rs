@@ -178,6 +178,11 @@ impl DebugInfo {
         &self.scopes.all[scope.0].returns
     }
 
+    /// The [`short_name`] of the function, real or inlined, whose outermost scope this is.
+    pub fn function_name(&self, scope: ScopeId) -> Option<String> {
+        self.scopes.all[scope.0].function.as_deref().map(short_name)
+    }
+
     /// Every type that has a name, typedefs included, with its namespaces.
     pub fn named_types(&self) -> &[(String, Type)] {
         &self.scopes.named_types

@@ -15,6 +15,12 @@ pub fn short_name(symbol: &str) -> String {
     }
 }
 
+/// The symbol of the function that declares the static variable with this symbol and name.
+pub(super) fn function_around(symbol: &str, name: &str) -> Option<String> {
+    let (function, _) = symbol.strip_prefix("_ZZ")?.rsplit_once(&format!("E{}{name}", name.len()))?;
+    Some(format!("_Z{function}"))
+}
+
 /// nvcc gives some types a mangled name.
 pub(super) fn type_name(name: &str) -> String {
     if name.is_empty() { "{...}".to_owned() } else { full_name(name) }

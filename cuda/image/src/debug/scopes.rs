@@ -37,6 +37,8 @@ pub(super) struct Scopes {
 #[derive(Debug)]
 pub(super) struct Scope {
     pub container: String,
+    /// The symbol of the function, real or inlined, whose outermost scope this is.
+    pub function: Option<String>,
     /// Never empty.
     pub ranges: Vec<Range<u32>>,
     pub inlined: Option<InlinedCall>,

@@ -137,11 +137,7 @@ impl<'a> Cursor<'a> {
             let (byte, len) = match inside[at..] {
                 [] => return Err(self.error("a string does not end")),
                 [b'"', ..] => break,
-                [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
-                    ((a & 7) << 6 | (b & 7) << 3 | (c & 7), 4)
-                }
-                [b'\\', byte @ (b'\\' | b'"'), ..] => (byte, 2),
-                [byte, ..] => (byte, 1),
+                [byte, ..] => escape(&inside[at..]).unwrap_or((byte, 1)),
             };
             bytes.push(byte);
             at += len;
@@ -204,5 +200,16 @@ impl<'a> Cursor<'a> {
             items.push(item(self)?);
         }
         Ok(items)
+    }
+}
+
+/// The byte that an escape at the start of `text` stands for, and the escape's length.
+pub(crate) fn escape(text: &[u8]) -> Option<(u8, usize)> {
+    match *text {
+        [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
+            Some(((a & 7) << 6 | (b & 7) << 3 | (c & 7), 4))
+        }
+        [b'\\', byte @ (b'\\' | b'"'), ..] => Some((byte, 2)),
+        _ => None,
     }
 }

@@ -24,6 +24,7 @@ mod operand;
 mod tests;
 
 pub use body::{Body, Instruction, Label, Location, Place, Register};
+pub(crate) use cursor::escape;
 pub use data::{Data, Reference};
 pub use declaration::{Kind, Space, Type, Variable};
 pub use module::{Function, Module, Parameter};

@@ -128,7 +128,12 @@ impl<'a> Evaluator<'a> {
     fn cast(&mut self, value: Value, ty: &Type) -> Result<Value> {
         let is_reference = matches!(ty, Type::Pointer(pointer) if pointer.reference);
         let value = match (ty, &value.ty) {
-            (Type::Pointer(pointer), _) if is_reference => return Ok(value.part(pointer.target.clone(), 0)),
+            (Type::Pointer(pointer), from) if is_reference => {
+                return Ok(value.part(pointer.target.clone(), self.shift(from, &pointer.target)));
+            }
+            (Type::Record { .. }, from) if let Some(offset) = self.base_offset(from, ty) => {
+                return Ok(value.part(ty.clone(), offset));
+            }
             (Type::Record { .. } | Type::Array { .. }, from)
                 if matches!(value.content, Content::At(..)) || from.size() == ty.size() =>
             {
@@ -148,7 +153,33 @@ impl<'a> Evaluator<'a> {
                 _ => bits,
             };
         }
+        if let (Type::Pointer(to), Type::Pointer(from)) = (ty, &value.ty)
+            && (from.window != Window::Generic || self.bits(&value) != Ok(0))
+        {
+            let shift = self.shift(&from.target, &to.target);
+            bits = bits.map(|address| (address as u64).wrapping_add(shift).into());
+        }
         Ok(Value::from_bits(ty.clone(), bits))
+    }
+
+    /// Where a base class lies in a class that derives from it, at any remove.
+    fn base_offset(&self, derived: &Type, base: &Type) -> Option<u64> {
+        let Type::Record { name: wanted, .. } = base else { return None };
+        let mut records = VecDeque::from([(derived, 0u64)]);
+        for _ in 0..MAX_BASE_CLASSES {
+            let (Type::Record { id, name, .. }, offset) = records.pop_front()? else { continue };
+            if name == wanted {
+                return Some(offset);
+            }
+            let bases = self.names.program.info.record(*id).members.iter().filter(|it| it.name.is_none());
+            records.extend(bases.map(|it| (&it.ty, offset.wrapping_add(it.offset))));
+        }
+        None
+    }
+
+    /// What a cast from one class to another adds to an address, modulo 2⁶⁴.
+    fn shift(&self, from: &Type, to: &Type) -> u64 {
+        self.base_offset(from, to).or_else(|| self.base_offset(to, from).map(u64::wrapping_neg)).unwrap_or(0)
     }
 
     fn operand(&mut self, value: &Value) -> Result<Operand> {
@@ -251,7 +282,12 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn binary(&mut self, sign: &str, left: Value, right: Value) -> Result<Value> {
+    fn binary(&mut self, sign: &str, mut left: Value, right: Value) -> Result<Value> {
+        if let (Type::Pointer(from), Type::Pointer(to)) = (&left.ty, &right.ty)
+            && self.shift(&from.target, &to.target) != 0
+        {
+            left = self.cast(left, &right.ty)?;
+        }
         let (first, second) = (self.operand(&left)?, self.operand(&right)?);
         let action = "add to a pointer";
         match (sign, &left.ty, &right.ty) {

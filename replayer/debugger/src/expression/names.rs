@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use rewarp_image::debug::{DebugInfo, ScopeId, Type, Variable};
+use rewarp_image::debug::{DebugInfo, Enumeration, ScopeId, Type, Variable};
 
 use super::evaluate::int;
 use super::types::{parse_type, translate};
@@ -14,6 +15,8 @@ use crate::location::ends_with_part;
 use crate::program::Program;
 use crate::scene::Index;
 use crate::value::{Area, Content, Value, float_type, integer_type};
+
+const MEANINGS_SHOWN: usize = 8;
 
 pub(crate) type Bindings = Vec<(String, Value)>;
 
@@ -50,6 +53,50 @@ pub(crate) fn parameter((bytes, name): &(Range<usize>, Option<String>), info: &D
         },
     };
     Value { ty, content: Content::At(Area::Parameters, bytes.start as u64) }
+}
+
+#[derive(Clone, Copy)]
+enum Global<'a> {
+    Variable(&'a Variable),
+    Enumerator(&'a Arc<Enumeration>, i128),
+}
+
+impl Global<'_> {
+    /// Each unit of a linked image describes what it uses, so one thing may be listed many times.
+    fn is_like(self, other: Self) -> bool {
+        match (self, other) {
+            (Global::Variable(one), Global::Variable(other)) => one.locations == other.locations,
+            (Global::Enumerator(_, one), Global::Enumerator(_, other)) => one == other,
+            _ => false,
+        }
+    }
+}
+
+/// What `name` means in `function`: as in C++, the one in the innermost namespace around it. Failing that, the only
+/// one in any namespace, since `using` leaves no trace.
+fn nearest<'a>(
+    name: &str,
+    function: &str,
+    known: impl Iterator<Item = (String, Global<'a>)>,
+) -> Result<Option<Global<'a>>> {
+    let (name, function) = name.strip_prefix("::").map_or((name, function), |rest| (rest, ""));
+    let visible = |path: &str| path.replace("(anonymous namespace)::", "");
+    let around = visible(&format!("{function}::"));
+    let rank = |(known, meaning): &(String, Global)| {
+        let namespaces = visible(&known[..known.len() - name.len()]);
+        let is_declaration = matches!(meaning, Global::Variable(it) if it.locations.is_empty());
+        (around.starts_with(&namespaces).then_some(namespaces.len()), !is_declaration)
+    };
+    let mut found: Vec<_> = known.filter(|(known, _)| ends_with_part(known, name, "::")).collect();
+    let best = found.iter().map(rank).max();
+    found.retain(|it| Some(rank(it)) == best);
+    match found.first() {
+        Some(&(_, first)) if !found.iter().all(|(_, other)| first.is_like(*other)) => {
+            let meanings = found.into_iter().map(|(known, _)| known).take(MEANINGS_SHOWN).collect();
+            Err(Error::Ambiguous { name: name.to_owned(), meanings })
+        }
+        first => Ok(first.map(|&(_, meaning)| meaning)),
+    }
 }
 
 impl<'a> Environment<'a> {
@@ -91,9 +138,7 @@ impl Evaluator<'_> {
         {
             return Ok(member);
         }
-        let (name, variables) = (name.trim_start_matches("::"), names.program.info.module_variables());
-        let in_namespace = || variables.iter().find(|variable| ends_with_part(&variable.name, name, "::"));
-        Ok(match name {
+        Ok(match name.trim_start_matches("::") {
             "threadIdx" => self.scene.index(Index::Thread),
             "blockIdx" => self.scene.index(Index::Block),
             "blockDim" => Value::of_index(self.scene.launch().block),
@@ -104,24 +149,31 @@ impl Evaluator<'_> {
             "warpSize" => Value::from_bits(int(), Ok(32)),
             "true" | "false" => arithmetic::truth(Ok(name == "true")),
             "nullptr" | "NULL" => Value::from_bits(Type::pointer_to(Type::Void), Ok(0)),
-            _ => match variables.iter().find(|variable| variable.name == name).or_else(in_namespace) {
-                Some(variable) => self.variable(variable),
-                None if let Some(enumerator) = self.enumerator(name) => enumerator,
-                None if names.scopes.is_empty() => return Err(Error::NoVariables),
-                None => return Err(Error::NoSuchVariable(name.to_owned())),
-            },
+            _ => self.global(name)?,
         })
     }
 
-    fn enumerator(&self, name: &str) -> Option<Value> {
-        self.names.program.info.enumerations().iter().find_map(|enumeration| {
-            let is_it = |known: &String| {
-                ends_with_part(known, name, "::")
-                    || ends_with_part(&format!("{}::{known}", enumeration.scalar.name), name, "::")
-            };
-            let (_, value) = enumeration.enumerators.iter().find(|(known, _)| is_it(known))?;
-            Some(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(*value as u128)))
-        })
+    /// A variable or an enumerator from outside the function.
+    fn global(&mut self, name: &str) -> Result<Value> {
+        let Environment { program, scopes, .. } = self.names;
+        let function =
+            scopes.first().and_then(|&scope| program.info.function_name(scope)).unwrap_or_default();
+        let variables =
+            program.info.module_variables().iter().map(|it| (it.name.clone(), Global::Variable(it)));
+        let enumerators = program.info.enumerations().iter().flat_map(|enumeration| {
+            enumeration.enumerators.iter().flat_map(move |(known, value)| {
+                let in_full = format!("{}::{known}", enumeration.scalar.name);
+                [known.clone(), in_full].map(|name| (name, Global::Enumerator(enumeration, *value)))
+            })
+        });
+        match nearest(name, &function, variables.chain(enumerators))? {
+            Some(Global::Variable(variable)) => Ok(self.variable(variable)),
+            Some(Global::Enumerator(enumeration, value)) => {
+                Ok(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(value as u128)))
+            }
+            None if scopes.is_empty() => Err(Error::NoVariables),
+            None => Err(Error::NoSuchVariable(name.trim_start_matches("::").to_owned())),
+        }
     }
 
     fn dollar(&mut self, name: &str) -> Result<Value> {

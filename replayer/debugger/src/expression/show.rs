@@ -34,12 +34,17 @@ impl Evaluator<'_> {
 
     /// The bytes from this value's place up to a zero, or one more than are shown.
     pub fn text_at(&mut self, first: &Value) -> Vec<Byte> {
-        let Content::At(_, start) = first.content else { return self.bytes(first) };
+        let Content::At(area, start) = first.content else { return self.bytes(first) };
         let mut text: Vec<Byte> = Vec::new();
         while text.len() <= MAX_ELEMENTS && text.iter().all(|byte| byte.is_ok_and(|byte| byte != 0)) {
             let (offset, element) = (text.len() as u64, Type::scalar("char", Encoding::Signed, 1).into());
             let count = TEXT_PIECE - start.wrapping_add(offset) % TEXT_PIECE;
-            text.extend(self.bytes(&first.part(Type::Array { element, count }, offset)));
+            text.extend(match (area, start.checked_add(offset + count)) {
+                (Area::Global | Area::Constant, Some(end)) => {
+                    self.scene.read_text(area, Span::new(end - count, count))
+                }
+                _ => self.bytes(&first.part(Type::Array { element, count }, offset)),
+            });
         }
         text
     }

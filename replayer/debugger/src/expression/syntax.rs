@@ -198,7 +198,12 @@ impl<'a> Parser<'a> {
         for cast in CASTS {
             if self.eat_word(cast)? {
                 let ty = self.enclosed_type('<', '>').ok_or_else(|| self.expected("a type"))?;
-                return Ok(Expression::Cast(ty, Box::new(self.primary()?)));
+                let mut operand = Box::new(self.primary()?);
+                // That way it does not move to a base class.
+                if cast == "reinterpret_cast" && matches!(&ty, Type::Pointer(it) if !it.reference) {
+                    operand = Box::new(Expression::Cast(Type::pointer_to(Type::Void), operand));
+                }
+                return Ok(Expression::Cast(ty, operand));
             }
         }
         match self.rest.as_bytes() {

@@ -85,8 +85,8 @@ fn launched(
 struct NoDevice;
 
 impl Outside for NoDevice {
-    fn before(&mut self, _: Span) -> Result<Vec<u8>, String> {
-        Err("no device".to_owned())
+    fn before(&mut self, _: Span) -> Result<Vec<u8>, crate::memory::Gap> {
+        Err(crate::memory::Gap { read: Vec::new(), cause: "no device".to_owned() })
     }
 }
 
