@@ -235,6 +235,26 @@ static void threads() {
     printf("sums %08x %08x %08x\n", sums[0], sums[1], sums[2]);
 }
 
+// The threads are given the same addresses in turn.
+static void short_lived() {
+    std::vector<std::thread> workers;
+    unsigned sums[3] = {};
+    for (int worker = 0; worker < 3; ++worker) {
+        workers.emplace_back([&, worker] {
+            cudaStream_t stream = new_stream();
+            for (int round = 0; round < 30; ++round) {
+                unsigned *buffer = pinned();
+                stamp<<<1, kCount, 0, stream>>>(buffer, worker + 3 * round + 1);
+                CHECK(cudaStreamSynchronize(stream));
+                sums[worker] = sums[worker] * 31 + buffer[0];
+                CHECK(cudaFreeHost(buffer));
+            }
+        });
+    }
+    for (std::thread &worker : workers) worker.join();
+    printf("sums %08x %08x %08x\n", sums[0], sums[1], sums[2]);
+}
+
 static void errors() {
     void *huge;
     printf("allocation: %s\n", cudaGetErrorName(cudaMalloc(&huge, size_t(1) << 50)));
@@ -272,5 +292,6 @@ int main(int, char **given) {
     return run_mode(given, {{"copies", copies}, {"shared_memory", shared_memory}, {"large", large},
                             {"flag", flag}, {"reset_flag", reset_flag}, {"queries", queries},
                             {"one_query", one_query}, {"host_functions", host_functions}, {"graph", graph},
-                            {"threads", threads}, {"errors", errors}, {"inputs", inputs}});
+                            {"threads", threads}, {"errors", errors}, {"inputs", inputs},
+                            {"short_lived", short_lived}});
 }

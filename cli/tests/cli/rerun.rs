@@ -96,6 +96,7 @@ prints_the_same! {
     captures_that_go_wrong: "graph_nodes.cu" "mistakes";
     launches_behind_a_wait_for_a_later_store: "contexts.cu" "memory-operations";
     managed_variables_after_a_reset: "managed_variables.cu" "reset";
+    threads_that_are_given_the_same_addresses_in_turn: "answers.cu" "short_lived";
     threads_with_managed_tasks: "habits.cu" "managed-tasks";
 }
 

@@ -8,6 +8,7 @@ use rewarp_trace::{MemoryKind, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::memory::is_mapped;
+use super::script::Left;
 
 /// Where the loader and the driver put things. Smaller numbers are taken for numbers, unless they are in an allocation.
 const RANDOM_ADDRESSES: Range<u64> = 1 << 44..1 << 47;
@@ -81,11 +82,22 @@ impl Addresses {
 
     /// Where what was at `recorded` at the time of event number `event` is now.
     pub fn live(&self, recorded: u64, event: u64) -> Option<u64> {
+        self.holder(recorded, event).map(|pair| pair.live + (recorded - pair.recorded.start))
+    }
+
+    fn holder(&self, recorded: u64, event: u64) -> Option<&Pair> {
         let near = self.by_recorded.range(..=(recorded, event)).rev().take(MAX_OVERLAPPING).map(|it| it.1);
-        let pair = near
-            .filter(|it| it.recorded.contains(recorded) && it.since <= event)
-            .max_by_key(|it| it.since)?;
-        Some(pair.live + (recorded - pair.recorded.start))
+        near.filter(|it| it.recorded.contains(recorded) && it.since <= event).max_by_key(|it| it.since)
+    }
+
+    /// Where a page that the GPU left belongs, and the event that stands for its allocation. While threads are at
+    /// different places in the recording, several allocations can have its recorded address.
+    pub fn home_of(&self, address: u64, left: &Left) -> Option<(u64, u64)> {
+        let pair = match left.allocation {
+            Some(made @ (start, _)) => self.by_recorded.range(made..=(start, left.event)).next_back()?.1,
+            None => self.holder(address, left.event)?,
+        };
+        Some((pair.live + (address - pair.recorded.start), pair.since))
     }
 
     fn pair_at(&self, live: u64) -> Option<&Pair> {

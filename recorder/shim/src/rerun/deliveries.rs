@@ -103,14 +103,20 @@ impl Rerun {
         Ok(first.filter(|_| is_known))
     }
 
+    fn home_of(&self, address: u64, left: &Left) -> Option<(u64, u64)> {
+        if VARIABLES.contains(address) { Some((address, 0)) } else { self.addresses.home_of(address, left) }
+    }
+
     pub(super) fn store_left(&mut self, thread: HostThread, before: &mut Before) -> Result<(), Stop> {
-        for (address, Left { data, owner, event }) in std::mem::take(&mut before.left) {
+        for (address, left) in std::mem::take(&mut before.left) {
+            let Some((live, allocation)) = self.home_of(address, &left) else { continue };
+            let is_old = |&(of, event): &(u64, u64)| of == allocation && event >= left.event;
             // Until the owner has got this far, it is a state of its future.
-            if self.applied.get(&address).is_none_or(|&last| last < event)
-                && (owner == thread || self.script.has_passed(owner, event)?)
+            if !self.applied.get(&live).is_some_and(is_old)
+                && (left.owner == thread || self.script.has_passed(left.owner, left.event)?)
             {
-                self.applied.insert(address, event);
-                self.store_page(address, &data, event)?;
+                self.applied.insert(live, (allocation, left.event));
+                self.store_page(live, &left.data, left.event)?;
             }
         }
         before.withheld.inspect(|region| self.note_withheld(region.start));
@@ -138,9 +144,10 @@ impl Rerun {
         }
     }
 
-    pub(super) fn store_page(&self, address: u64, data: &Data, event: u64) -> Result<(), Stop> {
-        if let Some(to) = self.live_span(address, data, event)?.map(Rect::from) {
-            memory::store(to, &self.bytes_for(to, data, event)?);
+    pub(super) fn store_page(&self, live: u64, data: &Data, event: u64) -> Result<(), Stop> {
+        let to = Span::new(live, data.size());
+        if ask(|recording| recording.is_shared_with_host(to))? {
+            memory::store(to.into(), &self.bytes_for(to.into(), data, event)?);
         }
         Ok(())
     }

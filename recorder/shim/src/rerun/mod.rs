@@ -64,8 +64,8 @@ struct Rerun {
     progress: u64,
     /// By recorded thread, if it has given work since it last waited: the host's memory that its kernels point into.
     in_flight: HashMap<HostThread, HashSet<Span>>,
-    /// By recorded address: the last event whose page has been stored.
-    applied: HashMap<u64, u64>,
+    /// By address: the events of the allocation and of the page that was last stored there.
+    applied: HashMap<u64, (u64, u64)>,
     /// What graphs would have allocated. The driver has not run them, and refuses to free it.
     graph_memory: HashSet<u64>,
     has_host_functions: bool,

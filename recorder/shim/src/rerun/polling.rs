@@ -34,16 +34,15 @@ impl Rerun {
         let mut has_stored = false;
         for (thread, spans) in self.in_flight.clone().into_iter().filter(|(_, spans)| !spans.is_empty()) {
             let Some(next) = self.script.peek(thread)? else { continue };
-            let stores =
-                next.before.stores.iter().map(|(&address, data)| (address, data.clone(), next.at.event));
-            let left = next.before.left.iter().map(|(&address, it)| (address, it.data.clone(), it.event));
-            for (address, data, event) in stores.chain(left).collect::<Vec<_>>() {
-                if self
-                    .addresses
-                    .live(address, event)
-                    .is_some_and(|it| spans.iter().any(|span| span.contains(it)))
-                {
-                    self.store_page(address, &data, event)?;
+            let stores = next.before.stores.iter().filter_map(|(&address, data)| {
+                Some((self.addresses.live(address, next.at.event)?, data.clone(), next.at.event))
+            });
+            let left = next.before.left.iter().filter_map(|(&address, it)| {
+                Some((self.addresses.home_of(address, it)?.0, it.data.clone(), it.event))
+            });
+            for (live, data, event) in stores.chain(left).collect::<Vec<_>>() {
+                if spans.iter().any(|span| span.contains(live)) {
+                    self.store_page(live, &data, event)?;
                     has_stored = true;
                 }
             }

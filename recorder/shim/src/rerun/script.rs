@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_trace::dialogue::{Call, Dialogue, HostThread};
-use rewarp_trace::{Data, Error, Event, Events, Launch, Origin, Position, Span, Trace};
+use rewarp_trace::{Data, Error, Event, Events, Launch, MemoryKind, Origin, Position, Span, Trace};
 
 pub enum Made {
     Launch(Launch),
@@ -35,6 +35,8 @@ pub struct Left {
     pub data: Data,
     pub owner: HostThread,
     pub event: u64,
+    /// The start of its allocation, and the event that made that. `None` if it is older than the thread.
+    pub allocation: Option<(u64, u64)>,
 }
 
 struct Part {
@@ -42,6 +44,8 @@ struct Part {
     events: Option<Events<'static>>,
     speaker: HostThread,
     next: Option<Entry>,
+    /// By start, the pinned and managed allocations that it has read of, each with the event that made it.
+    allocations: BTreeMap<u64, (Span, u64)>,
 }
 
 pub struct Script {
@@ -126,7 +130,10 @@ impl Script {
                 _ => self.roster()?.get(&thread).map(|&(first, _)| first),
             };
             let events = first.map(|first| self.trace.lean_events(first));
-            self.parts.insert(thread, Part { events, speaker: HostThread::NOBODY, next: None });
+            self.parts.insert(
+                thread,
+                Part { events, speaker: HostThread::NOBODY, next: None, allocations: BTreeMap::new() },
+            );
         }
         let mut has_company = false;
         if let Some(part) = self.parts.get_mut(&thread).filter(|part| part.next.is_none()) {
@@ -184,8 +191,15 @@ impl Part {
             match event {
                 Event::Dialogue(Dialogue::Thread(speaker)) => self.speaker = speaker,
                 Event::Dialogue(Dialogue::Left { address, data, owner }) => {
-                    before.left.insert(address, Left { data, owner, event: at.event });
+                    let holder = self.allocations.range(..=address).next_back().map(|(_, &it)| it);
+                    let allocation =
+                        holder.filter(|it| it.0.contains(address)).map(|(span, made)| (span.start, made));
+                    before.left.insert(address, Left { data, owner, event: at.event, allocation });
                 }
+                Event::Allocate { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => {
+                    self.allocations.insert(span.start, (span, at.event));
+                }
+                Event::Free { address } => drop(self.allocations.remove(&address)),
                 _ if self.speaker != thread => {
                     *has_company |= self.speaker != HostThread::NOBODY && is_call(&event);
                 }
