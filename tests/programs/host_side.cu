@@ -143,8 +143,31 @@ static void faulting() {
     REQUIRE(cudaDeviceSynchronize() == cudaErrorIllegalAddress);
 }
 
+static void managed_index() {
+    unsigned *index;
+    launch();
+    print_digest("earlier", data);
+    CHECK(cudaMallocManaged(&index, kBytes));
+    mix<<<1, kCount>>>(index, data, 1);
+    CHECK(cudaDeviceSynchronize());
+    if (*index != 0) store_nowhere();
+}
+
+static void leaving() { launch(), pthread_exit(nullptr); }
+
+static void waiting_for_signal() {
+    launch();
+    sigset_t wanted;
+    sigemptyset(&wanted), sigaddset(&wanted, SIGUSR1);
+    CHECK(pthread_sigmask(SIG_BLOCK, &wanted, nullptr));
+    int number;
+    REQUIRE(kill(getpid(), SIGUSR1) == 0 && sigwait(&wanted, &number) == 0);
+}
+
 int main(int, char **given) {
     return run_mode(given, {{"watchful", watchful}, {"printing", printing}, {"overflowing", overflowing},
                             {"calling-null", calling_null}, {"asserting", asserting}, {"in-a-thread", in_a_thread},
-                            {"reporting", reporting}, {"recovering", recovering}, {"faulting", faulting}});
+                            {"reporting", reporting}, {"recovering", recovering}, {"faulting", faulting},
+                            {"managed-index", managed_index}, {"leaving", leaving},
+                            {"waiting-for-signal", waiting_for_signal}});
 }

@@ -51,8 +51,11 @@ impl Crashed {
             crash.map(|it| it.signal).filter(|it| it.code > 0 && [SIGSEGV, SIGBUS].contains(&it.number));
         let (address, name) = (address.map(|signal| signal.address), signal_name(self.signal));
         let last = at.launch.checked_sub(1);
+        let is_handled = crash.is_some_and(|crash| crash.signal.is_handled);
+        let may_have_recovered = is_handled && matches!(trace.catalog().ending, Some(Ending::Exited(_)));
         let mut lines = vec![format!(
-            "The program crashed on the host with {name}{}, {}.",
+            "The program {} {name}{}, {}.",
+            if may_have_recovered { "was stopped on the host by" } else { "crashed on the host with" },
             address.map_or(String::new(), |address| format!(" at address {address:#x}")),
             after(session, at)
         )];
@@ -62,8 +65,11 @@ impl Crashed {
         {
             lines.push(format!("The address is {}.", against(address, allocation)));
         }
-        if crash.is_some_and(|crash| crash.signal.is_handled) {
+        if is_handled {
             lines.push(format!("Its own handler ran, and it {}.", ending(trace.catalog().ending.as_ref())));
+        }
+        if may_have_recovered {
+            lines.push("The trace does not tell whether the handler ended it, or let it go on.".into());
         }
         let (frames, stack) = sites::crash_stack(crash.map_or(&[], |crash| &crash.stack));
         for (number, frame) in frames.iter().enumerate().take(FRAMES_SHOWN) {

@@ -1,7 +1,8 @@
 //! The last data that the program got from the device before some place.
 
 use rewarp_origin::{Float, Type, Value};
-use rewarp_trace::{Data, Event, Position, Rect, Trace};
+use rewarp_trace::dialogue::Dialogue;
+use rewarp_trace::{Data, Event, Position, Rect, Span, Trace};
 
 use crate::Result;
 
@@ -30,20 +31,32 @@ impl Returned {
     }
 }
 
-/// The last copy before `end`, and those just before it with no launch between. Latest first.
+/// The last copy before `end`, and those just before it with no launch between. Latest first. A page that kernels left in
+/// managed or mapped memory counts as a copy.
 pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
     let (mut reads, mut window) = (Vec::<(Position, Rect, Data)>::new(), 1 << 10);
     loop {
         let first = end.event.saturating_sub(window);
         for item in trace.lean_events(first) {
-            match item? {
+            let (at, from, data) = match item? {
                 (at, _) if at.event >= end.event => break,
-                (at, Event::Read { from, data, .. }) if data.size() > 0 => {
-                    reads.truncate(MOST_COPIES - 1);
-                    reads.retain(|(earlier, ..)| earlier.launch == at.launch);
-                    reads.insert(0, (at, from, data));
+                (at, Event::Read { from, data, .. }) => (at, from, data),
+                (at, Event::Dialogue(Dialogue::Left { address, data, .. })) => {
+                    let page = Span::new(address, data.size());
+                    let is_copied = |(earlier, copy, _): &(Position, Rect, Data)| {
+                        earlier.launch == at.launch && copy.bounds().intersection(page).is_some()
+                    };
+                    if reads.iter().any(is_copied) {
+                        continue;
+                    }
+                    (at, page.into(), data)
                 }
-                _ => {}
+                _ => continue,
+            };
+            if data.size() > 0 {
+                reads.truncate(MOST_COPIES - 1);
+                reads.retain(|(earlier, ..)| earlier.launch == at.launch);
+                reads.insert(0, (at, from, data));
             }
         }
         if !reads.is_empty() || first <= trace.start().event {

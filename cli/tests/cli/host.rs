@@ -130,6 +130,21 @@ fn faults_that_the_program_handles_are_no_crash() {
 }
 
 #[test]
+fn a_crash_is_led_back_through_managed_memory() {
+    let (_, trace, _folder) = record(&[], &host_side(), "managed-index");
+    let returned = &explain(&trace)["host_crash"]["returned"];
+    assert!(returned[0]["writer"]["launch"] == 1 && returned[1].is_null(), "{returned:#}");
+}
+
+#[test]
+fn no_thread_of_rewarps_keeps_the_program_alive_or_takes_its_signal() {
+    for mode in ["leaving", "waiting-for-signal"] {
+        let (run, ..) = record(&["--timeout", "60"], &host_side(), mode);
+        assert!(run.status.success(), "{run:#?}");
+    }
+}
+
+#[test]
 fn a_kernels_fault_and_a_termination_have_checkpoints() {
     let (_, trace, _folder) = record(&[], &host_side(), "faulting");
     let (report, out) = in_gdb(&trace, &["--launch", "fault"], &["bt"]);

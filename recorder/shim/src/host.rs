@@ -94,6 +94,7 @@ pub fn keeps_memory() -> bool {
 /// while the program makes no calls.
 pub fn watch_process(socket: RawFd) -> io::Result<()> {
     const TEND_EVERY: Duration = Duration::from_millis(20);
+    const ROUNDS_PER_LOOK: u64 = 25;
     static SOCKET: AtomicI32 = AtomicI32::new(-1);
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -115,9 +116,21 @@ pub fn watch_process(socket: RawFd) -> io::Result<()> {
         on_exit(at_exit, std::ptr::null_mut());
     }
     let tend = || {
-        while call::with_recording(Recording::tend) == Some(true) {
+        for round in 1u64.. {
+            if call::with_recording(Recording::tend) != Some(true)
+                || round % ROUNDS_PER_LOOK == 0 && is_last_thread()
+            {
+                break;
+            }
             std::thread::sleep(TEND_EVERY);
         }
     };
     spawn(tend).map(drop)
+}
+
+/// A program whose `main` calls `pthread_exit` ends with its last thread. The first is still counted then.
+fn is_last_thread() -> bool {
+    let status = std::fs::read("/proc/self/status").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }

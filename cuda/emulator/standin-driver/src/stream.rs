@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use nix::sys::signal::{SigSet, Signal};
+
 use crate::lock;
 
 /// As with the driver, the host waits once it is this far ahead.
@@ -89,6 +91,12 @@ impl Stream {
 
     fn serve(&self) {
         IS_STREAM_THREAD.set(true);
+        // Signals that are sent to the process are for the program's own threads. A host function may still crash.
+        let mut blocked = SigSet::all();
+        [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL, Signal::SIGABRT, Signal::SIGTRAP]
+            .into_iter()
+            .for_each(|crash| blocked.remove(crash));
+        let _ = blocked.thread_block();
         while let Some((after, work)) = self.next() {
             after.iter().for_each(Ticket::wait);
             work();
