@@ -83,7 +83,7 @@ def pack_and_mend(check: Check) -> None:
     require(STOP in step_with_no_gpu(check, "late.rwp"), "it does not open at the fault")
 
     with ThreadPoolExecutor() as pool:
-        for job in [pool.submit(part, check, name) for part in (mend, get_variables, sanitize)]:
+        for job in [pool.submit(part, check, name) for part in (mend, get_variables, sanitize, report)]:
             job.result()
     check.notes.append(f"a pack of {packed['bytes'] >> 10} KiB")
 
@@ -104,6 +104,12 @@ def get_variables(check: Check, name: str) -> None:
     image = check.build(SOURCE, "-cubin", "-G", "NATIVE")
     session = check.rewarp("debug", name, "--image", image, "--batch", "-ex", "print cell").out
     require_in_order(session, "not the recorded run", STOP, "$1 = 4294967295")
+
+
+def report(check: Check, _: str) -> None:
+    page = json.loads(check.rewarp("report", check.trace, "--device", "gpu", "-o", "late.html", "--json").out)
+    require(page["buffers"][0]["samples"][-1]["least"] == -0.0078125, f"{page}")
+    require_in_order((check.bench.folder / "late.html").read_text(), "bin_particles#3136", "advect#3136")
 
 
 def sanitize(check: Check, name: str) -> None:

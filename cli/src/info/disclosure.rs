@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rewarp_image::debug::{short_name, source_files};
 use rewarp_image::{Code, all_code, ptx_for};
 use rewarp_trace::host::Host;
-use rewarp_trace::{Caller, Event, Frame, MemoryKind, SpanSet, Trace};
+use rewarp_trace::{Caller, Event, Frame, MemoryKind, Span, SpanSet, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -20,7 +20,7 @@ pub struct Disclosure {
 #[derive(Default)]
 struct Contents {
     pinned: SpanSet,
-    allocations: u64,
+    allocations: Vec<Span>,
     output_bytes: u64,
     /// The files that frames of the host's stacks are in.
     host_files: BTreeSet<String>,
@@ -33,7 +33,7 @@ fn contents(trace: &Trace) -> Result<Contents> {
     for event in standing.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
         match event? {
             Event::Map { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => all.pinned.insert(span),
-            Event::Allocate { .. } => all.allocations += 1,
+            Event::Allocate { span, .. } => all.allocations.push(span),
             Event::Host(Host::Output { bytes, .. }) => all.output_bytes += bytes.len() as u64,
             Event::Caller(Caller::Inside(ranges)) => all.ranges.extend(ranges.into_iter().map(|it| it.name)),
             Event::Caller(Caller::At(Some(site))) => {
@@ -66,8 +66,17 @@ pub fn of(trace: &Trace) -> Result<Option<Disclosure>> {
         "{} of GPU memory{}, the launches' parameters, and the addresses and sizes of {}",
         size(memory),
         if pinned > 0 { format!(" ({} of it pinned or managed)", size(pinned)) } else { String::new() },
-        count(contents.allocations, "allocation")
+        count(contents.allocations.len() as u64, "allocation")
     )];
+    let is_held = |span: Span| catalog.addresses.overlapping(span).next().is_some();
+    let held = contents.allocations.iter().filter(|&&span| is_held(span)).count();
+    let variables = catalog.modules.iter().flat_map(|module| &module.variables).filter(|it| is_held(it.span));
+    let variables = Vec::from_iter(variables.map(|it| short_name(&it.name)).collect::<BTreeSet<_>>());
+    told.push(format!(
+        "in that memory, whether or not the launches use them: bytes of {} and of {}",
+        count(held as u64, "allocation"),
+        count(variables.len() as u64, "module variable")
+    ));
 
     let mut images = Vec::new();
     for (id, module) in (0..).zip(&catalog.modules).filter(|(_, module)| module.image.size() > 0) {
@@ -131,7 +140,9 @@ pub fn of(trace: &Trace) -> Result<Option<Disclosure>> {
         "discloses": {
             "memory_bytes": memory,
             "pinned_bytes": pinned,
-            "allocations": contents.allocations,
+            "allocations": contents.allocations.len(),
+            "allocations_with_bytes": held,
+            "variables": variables,
             "images": images,
             "sources": Vec::from_iter(catalog.sources.keys()),
             "host_files": contents.host_files,

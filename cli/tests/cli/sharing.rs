@@ -105,6 +105,8 @@ fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
     assert!(desk.path("late.rwp").metadata().unwrap().len() < 200 << 10);
     assert_has(&desk.retrace("late.rwp"), &[STOP, "atomicAdd(&d->occupancy[cell], 1u);"]);
 
+    assert_has(&desk.run("info late.rwp", 0).out, &["bytes of 4 allocations and of 0 module variables"]);
+
     let explained = desk.run("explain late.rwp", 0);
     assert_has(&explained.out, &["reported after launch 6999", "launch 6272 advect#3136 block (10,0,0)"]);
     assert_has(
