@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use rewarp_races::{Caught, Chaos};
-use rewarp_replayer::{Finish, LaunchSpec, Session};
+use rewarp_replayer::{Finish, LaunchSpec, Session, recorded_fault};
 use serde_json::{Value, json};
 
 use crate::origins::{code_text, index_json, place_json, place_text};
@@ -24,7 +24,16 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
     let launch = session.resolve(launch)?;
     let chaos = rewarp_races::shake(session, launch, seed)?;
     let has_history = chaos.caught.as_ref().is_some_and(|caught| caught.block.is_some());
+    // The debugger would open it in the place of the recorded fault.
+    let hides_fault = has_history
+        && chaos.plain_is_recorded
+        && recorded_fault(session.trace().catalog()).is_some()
+        && session.fault()?.is_some_and(|fault| fault.launch == launch);
+    if hides_fault {
+        tell("the history is not saved, since the plain run is the one that shows the recorded fault");
+    }
     let is_saved = has_history
+        && !hides_fault
         && session
             .save_shaken()
             .inspect_err(|error| {
@@ -83,7 +92,7 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
     }
     match caught.block {
         Some(block) if is_saved => lines.push(format!(
-            "The history of block {block} is saved in {}; `rewarp debug --launch {launch}` opens it.",
+            "The history of block {block} is saved in {}; `rewarp debug --launch {launch}` opens it, unless given --plain.",
             trace.path().display()
         )),
         Some(_) => {}

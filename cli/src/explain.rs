@@ -55,6 +55,7 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
 
 /// In words and in JSON.
 pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
+    session.ignore_shaken();
     let crashed = crate::host::crash::find(session.trace())?;
     let explanation = match &crashed {
         Some(crashed) if !crashed.is_own_choice => Explanation::Nan(Finding::default()),

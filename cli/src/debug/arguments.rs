@@ -16,6 +16,9 @@ pub struct Arguments {
     pub(super) launch: Option<LaunchSpec>,
     #[command(flatten)]
     pub(super) shaking: crate::chaos::Shaking,
+    /// Step through plain runs, and not the histories that --chaos has added to the trace
+    #[arg(long, conflicts_with = "chaos")]
+    pub(super) plain: bool,
     /// Step through a trial of the kernels in this cubin, fatbin, PTX or program, on the recorded inputs
     #[arg(long, value_name = "FILE")]
     pub(super) image: Option<PathBuf>,

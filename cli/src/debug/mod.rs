@@ -38,7 +38,9 @@ const MAX_SCRIPT_DEPTH: usize = 16;
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// Runs the commands and files that were given, and then, unless `batch` is set, the standard input.
-pub fn run(Arguments { replaying, launch, shaking, image, batch, opening }: Arguments) -> Outcome<ExitCode> {
+pub fn run(
+    Arguments { replaying, launch, shaking, plain, image, batch, opening }: Arguments,
+) -> Outcome<ExitCode> {
     let (mut session, launch, _trial_folder) = match image {
         Some(image) => {
             let trial = crate::trial::Trial::to_debug(&replaying, launch.as_ref(), &image)?;
@@ -48,6 +50,9 @@ pub fn run(Arguments { replaying, launch, shaking, image, batch, opening }: Argu
         }
         None => (replaying.open()?, launch, None),
     };
+    if plain {
+        session.ignore_shaken();
+    }
     if let Some((launch, seed)) = launch.as_ref().zip(shaking.chaos) {
         crate::chaos::run(&mut session, launch, seed, false)?;
     }

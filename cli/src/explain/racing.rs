@@ -54,7 +54,8 @@ impl Page<'_> {
         if report.races.is_empty() {
             let hint =
                 "A short search found no race; `rewarp races` looks further, and says what it leaves out.";
-            return self.lines.extend(divergence.is_some().then(|| hint.to_owned()));
+            let is_open = divergence.is_some() || !report.unexamined.is_empty();
+            return self.lines.extend(is_open.then(|| hint.to_owned()));
         }
         self.json["failure"] = "race".into();
         self.lines.extend([
@@ -65,7 +66,7 @@ impl Page<'_> {
         let inner = report.races.iter().find(|race| race.between < Between::Streams);
         if let Some(Spot::Thread(place)) = inner.map(|race| &race.first.spot) {
             self.say(format!(
-                "`rewarp debug --launch {} --chaos` steps through a run in which it goes wrong.",
+                "`rewarp debug TRACE --launch {} --chaos` steps through a run in which it goes otherwise.",
                 place.launch
             ));
         }

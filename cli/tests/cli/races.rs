@@ -139,9 +139,31 @@ fn chaos_loses_races_that_a_plain_run_wins() {
             && out.contains("// FAULT\n$2 = 3\n"),
         "{out}"
     );
+    assert!(!case.debug(&["--launch", "1", "--plain"], &["continue"]).contains("illegal memory access"));
     let out = case.debug(&["--launch", "3", "--chaos"], &[]);
     assert!(out.contains("ended as a plain run does in each of 200 shaken runs"), "{out}");
     assert_eq!(case.text("replay", &["--chaos"], 2), "");
+}
+
+#[test]
+fn chaos_does_not_hide_a_recorded_fault() {
+    let text = "__global__ void late(int *out) {
+        __shared__ int index;
+        if (threadIdx.x == 0) index = 1 << 29;
+        __syncthreads();
+        if (threadIdx.x == 32) index = 0;
+        if (threadIdx.x == 0) out[index] = 1;
+    }
+    int main() { int *out; cudaMalloc(&out, 4); late<<<1, 64>>>(out); return !!cudaDeviceSynchronize(); }";
+    let program = build_text("late.cu", text, &[&["-cudart", "shared"], DEBUG].concat());
+    let case = Case::of(&["--until-failure=20", "--chaos=1"], &program, &[]);
+    let caught = &case.json("replay", &["--launch", "fault", "--chaos"], 1)["caught"];
+    assert!(caught["effect"] == "it completes" && caught["saved"] == false, "{caught}");
+    let out = case.debug(&[], &[]);
+    assert!(
+        out.contains("fails as the plain run does") && out.contains("thread (0,0,0) at late.cu:6"),
+        "{out}"
+    );
 }
 
 #[test]
