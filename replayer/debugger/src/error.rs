@@ -71,7 +71,7 @@ pub enum Error {
     DivisionByZero,
     #[error("syntax error: expected {expected}, found {found}")]
     Syntax { expected: &'static str, found: String },
-    #[error("\"{name}\" may be any of {}", .meanings.join(", "))]
+    #[error("\"{name}\" has several meanings here, named {}", .meanings.join(", "))]
     Ambiguous { name: String, meanings: Vec<String> },
 }
 

@@ -4,7 +4,7 @@ use rewarp_image::debug::{Encoding, Type};
 use rewarp_trace::history::Instruction;
 
 use crate::error::{Error, Result};
-use crate::expression::{Evaluator, definition, parse, parse_type};
+use crate::expression::{Evaluator, definition, parse_type};
 use crate::format::{MAX_ELEMENTS, quoted};
 use crate::value::{Area, Content, Value, integer_type};
 use crate::{Debugger, Doubt, Format};
@@ -51,7 +51,7 @@ impl Debugger {
         unit: Option<u8>,
         format: Format,
     ) -> Result<Examination> {
-        let expression = parse(text, &self.focus.block.info)?;
+        let expression = self.parse(text)?;
         let (examined, doubts) = self.with_evaluator(self.focus.frame(), |evaluator| {
             let value = evaluator.evaluate(&expression)?;
             let (first, address) = first_byte(evaluator, value)?;
@@ -91,7 +91,7 @@ impl Debugger {
 
     /// The selected frame's function, from the instruction at the offset that an expression gives.
     pub fn instructions_at(&mut self, text: &str) -> Result<&[Instruction]> {
-        let expression = parse(text, &self.focus.block.info)?;
+        let expression = self.parse(text)?;
         let (offset, _) = self.with_evaluator(self.focus.frame(), |evaluator| {
             let value = evaluator.evaluate(&expression)?;
             first_byte(evaluator, value).map(|(_, offset)| offset)
@@ -105,10 +105,11 @@ impl Debugger {
 
     fn find_type(&mut self, text: &str) -> Result<Type> {
         let block = self.focus.block.clone();
-        let of_value = parse(text, &block.info)
+        let of_value = self
+            .parse(text)
             .and_then(|expression| self.with_evaluator(self.focus.frame(), |it| it.evaluate(&expression)).0);
-        let named = parse_type(text, &block.info).filter(|(_, rest)| rest.is_empty());
-        of_value.map(|value| value.ty).or_else(|error| named.map(|(ty, _)| ty).ok_or(error))
+        let named = parse_type(text, &block.info, self.scopes()).filter(|(_, rest)| rest.is_empty());
+        of_value.map(|value| value.ty).or_else(|error| named.map_or(Err(error), |(ty, _)| ty))
     }
 
     /// Of an expression, or of a type.
@@ -126,7 +127,7 @@ impl Debugger {
         let block = self.focus.block.clone();
         let mut names = Vec::new();
         if text.is_empty() {
-            let scopes = &self.focus.timeline().place(self.focus.frame()).scopes;
+            let scopes = self.scopes();
             let variables = scopes
                 .iter()
                 .flat_map(|&scope| block.info.variables(scope))

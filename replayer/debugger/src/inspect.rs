@@ -1,6 +1,6 @@
 //! What can be seen from the present position.
 
-use rewarp_image::debug::{Line, SourceFile, full_name};
+use rewarp_image::debug::{Line, ScopeId, SourceFile, full_name};
 use rewarp_trace::history::Instruction;
 
 use crate::error::{Error, Result};
@@ -161,8 +161,17 @@ impl Debugger {
         (work(&mut Evaluator::new(&mut view, names)), view.memory.doubts)
     }
 
+    /// Types are those that the selected frame means.
+    pub(crate) fn parse(&self, text: &str) -> Result<expression::Expression> {
+        expression::parse_in(text, &self.focus.block.info, self.scopes())
+    }
+
+    pub(crate) fn scopes(&self) -> &[ScopeId] {
+        &self.focus.timeline().place(self.focus.frame()).scopes
+    }
+
     fn show(&mut self, text: &str, format: Format) -> Result<((Value, String), Vec<Doubt>)> {
-        let expression = expression::parse(text, &self.focus.block.info)?;
+        let expression = self.parse(text)?;
         let (shown, doubts) = self.with_evaluator(self.focus.frame(), |evaluator| {
             evaluator.evaluate(&expression).map(|value| evaluator.show(value, format))
         });

@@ -7,7 +7,7 @@ use rewarp_trace::{Dim3, Span};
 
 use crate::Debugger;
 use crate::error::{Error, Result};
-use crate::expression::{Environment, Evaluator, parse};
+use crate::expression::{Environment, Evaluator};
 use crate::focus::Focus;
 use crate::scene::View;
 use crate::timeline::Timeline;
@@ -71,7 +71,7 @@ impl Debugger {
     /// A C expression, in the selected frame.
     pub fn locate(&mut self, text: &str) -> Result<Located> {
         let (block, frame) = (&self.focus.block, self.focus.frame());
-        let (timeline, expression) = (self.focus.timeline(), parse(text, &block.info)?);
+        let (timeline, expression) = (self.focus.timeline(), self.parse(text)?);
         let mut outside = self.recording.around(block);
         let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
         let scopes = &timeline.place(frame).scopes;

@@ -6,7 +6,7 @@ use rewarp_image::debug::{Encoding, Type};
 use rewarp_trace::{Dim3, Span};
 
 use crate::error::{Error, Result};
-use crate::expression::{Evaluator, parameter, parse};
+use crate::expression::{Evaluator, parameter};
 use crate::value::{self, Content, Value};
 use crate::{Debugger, Doubt, Format, SourceLine};
 
@@ -169,7 +169,7 @@ impl Debugger {
 
     /// One item: a C expression, in the selected frame.
     pub fn expression_item(&mut self, text: &str, format: Format) -> Result<Items> {
-        let (expression, text) = (parse(text, &self.focus.block.info)?, text.trim());
+        let (expression, text) = (self.parse(text)?, text.trim());
         self.items(|evaluator| {
             let value = evaluator.evaluate(&expression)?;
             Ok(vec![evaluator.item(text.to_owned(), Some(text.to_owned()), value, format)])

@@ -4,7 +4,7 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::{Access, End};
 
 use crate::error::{Error, Result};
-use crate::expression::parse;
+use crate::expression::Evaluator;
 use crate::order::WARP_SIZE;
 use crate::{Debugger, Doubt, Format, Frame};
 
@@ -93,8 +93,13 @@ impl Debugger {
     /// An expression in each thread, in its innermost frame of the function that is selected here.
     pub fn survey(&mut self, text: &str, format: Format, among: Among) -> Result<Survey> {
         let (here, block) = (self.focus.clone(), self.focus.block.clone());
-        let expression = parse(text, &block.info)?;
-        self.with_evaluator(here.frame(), |evaluator| evaluator.evaluate(&expression)).0?;
+        let expression = self.parse(text)?;
+        let uses_locals = |evaluator: &mut Evaluator| {
+            evaluator.evaluate(&expression)?;
+            let is_used = |name: &str| evaluator.used.iter().any(|(used, _)| used == name);
+            Ok::<_, Error>(evaluator.names.locals().any(|local| is_used(&local.name)))
+        };
+        let needs_frame = self.with_evaluator(here.frame(), uses_locals).0?;
         let is_among = |thread: &ThreadState| among == Among::Block || thread.warp == here.rank / WARP_SIZE;
         let running = self.threads().into_iter().filter(|thread| is_among(thread) && thread.frame.is_some());
         let running: Vec<_> = running.map(|thread| thread.index).collect();
@@ -109,6 +114,10 @@ impl Debugger {
                 let frame =
                     frames.find(|frame| block.symbol(timeline.index(frame.step), frame.level) == symbol);
                 debugger.with_evaluator(frame.unwrap_or(focus.frame()), |evaluator| {
+                    // Another function's variable of that name is not the one that was meant.
+                    if needs_frame && frame.is_none() {
+                        return Err(Error::NoVariables);
+                    }
                     evaluator.evaluate(&expression).map(|value| evaluator.show(value, format).1)
                 })
             })?;

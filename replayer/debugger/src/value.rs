@@ -213,6 +213,11 @@ impl Number {
             (_, Encoding::Float, 4) => (self.as_float() as f32).to_bits().into(),
             (_, Encoding::Float, _) => self.as_float().to_bits().into(),
             (Number::Integer(integer), ..) => integer as u128,
+            // The GPU saturates, to 32 bits at least.
+            (Number::Float(float), Encoding::Signed, ..=4) => float as i32 as u128,
+            (Number::Float(float), _, ..=4) => (float as u32).into(),
+            (Number::Float(float), Encoding::Signed, ..=8) => float as i64 as u128,
+            (Number::Float(float), _, ..=8) => (float as u64).into(),
             (Number::Float(float), ..) => float as i128 as u128,
         }
     }

@@ -82,7 +82,7 @@ impl Debugger {
     pub(crate) fn make_watch(&mut self, text: &str, kind: WatchKind, by_location: bool) -> Result<Watch> {
         let (block, frame) = (self.focus.block.clone(), self.focus.frame());
         let timeline = block.thread(self.focus.rank);
-        let mut expression = parse(text, &block.info)?;
+        let mut expression = self.parse(text)?;
         let value =
             self.with_evaluator(frame, |it| it.evaluate(&expression).map(|value| detached(it, value))).0?;
         let activation = timeline.activation(frame.step);

@@ -320,8 +320,20 @@ fn a_name_means_what_it_does_in_the_frames_function() {
     let transcript = recording.expect("0", &commands, &["\nslot = 22\n"]);
     assert_eq!(transcript.values(), ["2", "3", "4", "1", "22", "5", "1", "6", "1"]);
     let outside = Transcript::of(&recording.trace, &["--launch", "0"], "print step\nprint coarse::step\n");
-    assert!(outside.errors.contains("\"step\" may be any of fine::step, coarse::step"), "{outside:?}");
+    assert!(
+        outside.errors.contains("\"step\" has several meanings here, named fine::step, coarse::step"),
+        "{outside:?}"
+    );
     assert_eq!(outside.values(), ["5"]);
+    let sizes = recording.expect(
+        "0",
+        "tbreak @FINE; c; print sizeof(Cell); tbreak @COARSE; c; print sizeof(Cell)",
+        &[],
+    );
+    assert_eq!(sizes.values(), ["4", "8"]);
+    let unsure = Transcript::of(&recording.trace, &["--launch", "0"], "print sizeof(Cell)\n");
+    assert!(unsure.errors.contains("\"Cell\" has several meanings"), "{unsure:?}");
+    recording.expect("2", "break @ODD; c; lanes own", &["<not in scope>", "101"]);
     let log = Run::of(Command::new(REWARP).arg("log").arg(&recording.trace));
     assert!(log.out.contains(&recording.expand("from scopes.cu:@LAUNCH")), "{log:#?}");
 }
@@ -337,6 +349,11 @@ fn casts_move_between_a_class_and_its_bases_and_text_may_end_with_its_variable()
         ("reinterpret_cast<Charge *>(whole)->charge", "7"),
         ("part == whole && whole == part", "true"),
         ("(long) (Charge *) (Ion *) 0", "0"),
+        ("(part ? 1 : 2.0) / 2", "0.5"),
+        ("(int) 3e9", "2147483647"),
+        ("(unsigned) -1.5", "0"),
+        ("flags.low - 18 < 0", "true"),
+        ("'\\x41' + '\\1'", "66"),
     ];
     let commands = cases.map(|(expression, _)| format!("print {expression}")).join(";");
     let transcript = recording.expect("0", &format!("advance @BEGIN;{commands}"), &[]);

@@ -12,15 +12,7 @@ pub(super) struct Operand {
 
 impl Operand {
     fn is_float(&self) -> bool {
-        matches!(self.scalar.encoding, Encoding::Float | Encoding::BrainFloat)
-    }
-
-    fn promoted(&self) -> Scalar {
-        match self.scalar.size {
-            size if self.is_float() => float_type(if size < 8 { 4 } else { 8 }),
-            ..4 => integer_type(4, true),
-            size => integer_type(size, self.scalar.encoding == Encoding::Signed),
-        }
+        is_float(&self.scalar)
     }
 
     fn converted(&self, scalar: &Scalar) -> Result<Number, Unknown> {
@@ -37,6 +29,24 @@ impl Operand {
     pub fn is_true(&self) -> Result<bool, Unknown> {
         self.number.map(|number| number.as_float() != 0.0)
     }
+}
+
+fn is_float(scalar: &Scalar) -> bool {
+    matches!(scalar.encoding, Encoding::Float | Encoding::BrainFloat)
+}
+
+fn promoted(scalar: &Scalar) -> Scalar {
+    match scalar.size {
+        size if is_float(scalar) => float_type(if size < 8 { 4 } else { 8 }),
+        ..4 => integer_type(4, true),
+        size => integer_type(size, scalar.encoding == Encoding::Signed),
+    }
+}
+
+/// The type to which C converts two operands.
+pub(super) fn common(left: &Scalar, right: &Scalar) -> Scalar {
+    let rank = |scalar: &Scalar| (is_float(scalar), scalar.size, scalar.encoding == Encoding::Unsigned);
+    std::cmp::max_by_key(promoted(left), promoted(right), rank)
 }
 
 pub(super) fn truth(holds: Result<bool, Unknown>) -> Value {
@@ -58,7 +68,7 @@ pub(super) fn unary(sign: &str, operand: &Operand) -> Result<Value> {
         }),
         _ => operand.number,
     };
-    Ok(value(operand.promoted(), number))
+    Ok(value(promoted(&operand.scalar), number))
 }
 
 pub(super) fn binary(sign: &str, left: &Operand, right: &Operand) -> Result<Value> {
@@ -66,12 +76,9 @@ pub(super) fn binary(sign: &str, left: &Operand, right: &Operand) -> Result<Valu
         let action = "apply an integer operator to";
         let _ = (left.integer(action)?, right.integer(action)?);
     }
-    let rank = |scalar: &Scalar| {
-        (scalar.encoding == Encoding::Float, scalar.size, scalar.encoding == Encoding::Unsigned)
-    };
     let scalar = match sign {
-        "<<" | ">>" => left.promoted(),
-        _ => std::cmp::max_by_key(left.promoted(), right.promoted(), rank),
+        "<<" | ">>" => promoted(&left.scalar),
+        _ => common(&left.scalar, &right.scalar),
     };
     let operands = left.converted(&scalar).and_then(|left| Ok((left, right.converted(&scalar)?)));
     if ["==", "!=", "<", "<=", ">", ">="].contains(&sign) {

@@ -64,7 +64,19 @@ impl<'a> Evaluator<'a> {
                 self.repeated(first, &count)?
             }
             Expression::Conditional(operands) => match self.holds(&operands[0])? {
-                Ok(holds) => self.evaluate(&operands[if holds { 1 } else { 2 }])?,
+                Ok(holds) => {
+                    let (chosen, other) = if holds { (1, 2) } else { (2, 1) };
+                    let chosen = self.evaluate(&operands[chosen])?;
+                    match (&chosen.ty, self.evaluate(&operands[other]).map(|it| it.ty)) {
+                        (Type::Scalar(own), Ok(Type::Scalar(other)))
+                            if (own.encoding, own.size) != (other.encoding, other.size) =>
+                        {
+                            let common = Type::Scalar(arithmetic::common(own, &other));
+                            self.cast(chosen, &common)?
+                        }
+                        _ => chosen,
+                    }
+                }
                 Err(why) => {
                     Value::unknown(&self.evaluate(&operands[1]).and(self.evaluate(&operands[2]))?.ty, why)
                 }
@@ -245,7 +257,10 @@ impl<'a> Evaluator<'a> {
                     (Some(known), None) if known == name => return Ok(part),
                     (Some(known), Some(field)) if known == name => {
                         let bits = value::bit_field(member, field, &self.bytes(&part));
-                        return Ok(Value::from_bits(part.ty, bits));
+                        // C computes with it as an `int` if that holds all its values.
+                        let is_promoted =
+                            matches!(part.ty, Type::Scalar(_)) && part.ty.size() >= 4 && field.1 < 32;
+                        return Ok(Value::from_bits(if is_promoted { int() } else { part.ty }, bits));
                     }
                     _ => {}
                 }

@@ -9,5 +9,5 @@ mod types;
 
 pub(crate) use evaluate::Evaluator;
 pub(crate) use names::{Bindings, Environment, Values, parameter};
-pub(crate) use syntax::{Expression, integer, parse};
+pub(crate) use syntax::{Expression, integer, parse, parse_in};
 pub(crate) use types::{definition, parse_type};

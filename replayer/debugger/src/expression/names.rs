@@ -41,10 +41,11 @@ pub(crate) struct Values {
 /// and otherwise as words.
 pub(crate) fn parameter((bytes, name): &(Range<usize>, Option<String>), info: &DebugInfo) -> Value {
     let (name, size) = (name.as_deref().unwrap_or_default(), bytes.len() as u64);
-    let named = parse_type(name, info).filter(|(ty, rest)| rest.is_empty() && ty.size() == size);
+    let named = parse_type(name, info, &[])
+        .and_then(|(ty, rest)| ty.ok().filter(|ty| rest.is_empty() && ty.size() == size));
     let unit = if size % 4 == 0 { 4 } else { 1 };
     let ty = match (named, size) {
-        (Some((ty, _)), _) => ty,
+        (Some(ty), _) => ty,
         (None, 8) if name.ends_with('*') || name.is_empty() => Type::pointer_to(Type::Void),
         (None, 1 | 2 | 4) => Type::Scalar(integer_type(size as u8, false)),
         _ => Type::Array {
@@ -62,6 +63,10 @@ enum Global<'a> {
 }
 
 impl Global<'_> {
+    fn is_defined(self) -> bool {
+        !matches!(self, Global::Variable(variable) if variable.locations.is_empty())
+    }
+
     /// Each unit of a linked image describes what it uses, so one thing may be listed many times.
     fn is_like(self, other: Self) -> bool {
         match (self, other) {
@@ -72,27 +77,31 @@ impl Global<'_> {
     }
 }
 
-/// What `name` means in `function`: as in C++, the one in the innermost namespace around it. Failing that, the only
-/// one in any namespace, since `using` leaves no trace.
-fn nearest<'a>(
+/// What `name` means in some scopes: as in C++, the one in the innermost namespace around their function. Failing that,
+/// the only one in any namespace, since `using` leaves no trace.
+pub(super) fn nearest<T: Copy>(
     name: &str,
-    function: &str,
-    known: impl Iterator<Item = (String, Global<'a>)>,
-) -> Result<Option<Global<'a>>> {
-    let (name, function) = name.strip_prefix("::").map_or((name, function), |rest| (rest, ""));
+    (info, scopes): (&DebugInfo, &[ScopeId]),
+    known: impl Iterator<Item = (String, T)>,
+    is_defined: impl Fn(T) -> bool,
+    is_like: impl Fn(T, T) -> bool,
+) -> Result<Option<T>> {
+    let function =
+        scopes.first().filter(|_| !name.starts_with("::")).and_then(|&scope| info.function_name(scope));
     let visible = |path: &str| path.replace("(anonymous namespace)::", "");
-    let around = visible(&format!("{function}::"));
-    let rank = |(known, meaning): &(String, Global)| {
+    let (name, around) = (name.trim_start_matches("::"), visible(&(function.unwrap_or_default() + "::")));
+    let rank = |(known, meaning): &(String, T)| {
         let namespaces = visible(&known[..known.len() - name.len()]);
-        let is_declaration = matches!(meaning, Global::Variable(it) if it.locations.is_empty());
-        (around.starts_with(&namespaces).then_some(namespaces.len()), !is_declaration)
+        (around.starts_with(&namespaces).then_some(namespaces.len()), is_defined(*meaning))
     };
     let mut found: Vec<_> = known.filter(|(known, _)| ends_with_part(known, name, "::")).collect();
     let best = found.iter().map(rank).max();
     found.retain(|it| Some(rank(it)) == best);
     match found.first() {
-        Some(&(_, first)) if !found.iter().all(|(_, other)| first.is_like(*other)) => {
-            let meanings = found.into_iter().map(|(known, _)| known).take(MEANINGS_SHOWN).collect();
+        Some(&(_, first)) if !found.iter().all(|&(_, other)| is_like(first, other)) => {
+            let mut meanings: Vec<_> =
+                found.into_iter().map(|(known, _)| known).take(MEANINGS_SHOWN).collect();
+            meanings.dedup();
             Err(Error::Ambiguous { name: name.to_owned(), meanings })
         }
         first => Ok(first.map(|&(_, meaning)| meaning)),
@@ -156,8 +165,6 @@ impl Evaluator<'_> {
     /// A variable or an enumerator from outside the function.
     fn global(&mut self, name: &str) -> Result<Value> {
         let Environment { program, scopes, .. } = self.names;
-        let function =
-            scopes.first().and_then(|&scope| program.info.function_name(scope)).unwrap_or_default();
         let variables =
             program.info.module_variables().iter().map(|it| (it.name.clone(), Global::Variable(it)));
         let enumerators = program.info.enumerations().iter().flat_map(|enumeration| {
@@ -166,7 +173,8 @@ impl Evaluator<'_> {
                 [known.clone(), in_full].map(|name| (name, Global::Enumerator(enumeration, *value)))
             })
         });
-        match nearest(name, &function, variables.chain(enumerators))? {
+        let known = variables.chain(enumerators);
+        match nearest(name, (&program.info, scopes), known, Global::is_defined, Global::is_like)? {
             Some(Global::Variable(variable)) => Ok(self.variable(variable)),
             Some(Global::Enumerator(enumeration, value)) => {
                 Ok(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(value as u128)))

@@ -1,6 +1,6 @@
 //! Text to a tree.
 
-use rewarp_image::debug::{DebugInfo, Encoding, Type};
+use rewarp_image::debug::{DebugInfo, Encoding, ScopeId, Type};
 
 use super::types::parse_type;
 use crate::error::{Error, Result};
@@ -43,8 +43,13 @@ pub(crate) enum Expression {
     SizeOf(Box<Expression>),
 }
 
+/// For use in any frame.
 pub(crate) fn parse(text: &str, info: &DebugInfo) -> Result<Expression> {
-    let mut parser = Parser { rest: text.trim_start(), operators: 0, info };
+    parse_in(text, info, &[])
+}
+
+pub(crate) fn parse_in(text: &str, info: &DebugInfo, scopes: &[ScopeId]) -> Result<Expression> {
+    let mut parser = Parser { rest: text.trim_start(), operators: 0, info, scopes };
     let expression = parser.conditional()?;
     if parser.rest.is_empty() { Ok(expression) } else { Err(parser.expected("an operator")) }
 }
@@ -89,6 +94,7 @@ struct Parser<'a> {
     rest: &'a str,
     operators: usize,
     info: &'a DebugInfo,
+    scopes: &'a [ScopeId],
 }
 
 impl<'a> Parser<'a> {
@@ -127,8 +133,8 @@ impl<'a> Parser<'a> {
     }
 
     /// A type between these two signs, if that is what comes next.
-    fn enclosed_type(&mut self, open: char, close: char) -> Option<Type> {
-        let (ty, rest) = parse_type(self.rest.strip_prefix(open)?, self.info)?;
+    fn enclosed_type(&mut self, open: char, close: char) -> Option<Result<Type>> {
+        let (ty, rest) = parse_type(self.rest.strip_prefix(open)?, self.info, self.scopes)?;
         self.rest = rest.strip_prefix(close)?.trim_start();
         Some(ty)
     }
@@ -165,7 +171,8 @@ impl<'a> Parser<'a> {
             return Ok(Expression::Unary(sign, Box::new(self.unary()?)));
         }
         if self.eat_word("sizeof")? {
-            let of_type = |ty| Ok(Expression::Literal(Value::unknown(&ty, Unknown::NotYetSet)));
+            let of_type =
+                |ty: Result<Type>| Ok(Expression::Literal(Value::unknown(&ty?, Unknown::NotYetSet)));
             let operand = self.enclosed_type('(', ')').map_or_else(|| self.unary(), of_type)?;
             return Ok(Expression::SizeOf(Box::new(operand)));
         }
@@ -174,7 +181,7 @@ impl<'a> Parser<'a> {
             // With no operand after it, the name was that of a variable too.
             if self.rest.starts_with(|next| is_in_name(next) || "($'-+!~*&.".contains(next)) {
                 self.count_operator()?;
-                return Ok(Expression::Cast(ty, Box::new(self.unary()?)));
+                return Ok(Expression::Cast(ty?, Box::new(self.unary()?)));
             }
             self.rest = whole;
         }
@@ -197,7 +204,7 @@ impl<'a> Parser<'a> {
         }
         for cast in CASTS {
             if self.eat_word(cast)? {
-                let ty = self.enclosed_type('<', '>').ok_or_else(|| self.expected("a type"))?;
+                let ty = self.enclosed_type('<', '>').ok_or_else(|| self.expected("a type"))??;
                 let mut operand = Box::new(self.primary()?);
                 // That way it does not move to a base class.
                 if cast == "reinterpret_cast" && matches!(&ty, Type::Pointer(it) if !it.reference) {
@@ -233,12 +240,12 @@ impl<'a> Parser<'a> {
 
     fn character(&mut self) -> Result<Expression> {
         let (code, len) = match *self.rest.as_bytes() {
-            [_, b'\\', b'0', b'\'', ..] => (0, 4),
+            [_, b'\\', b'r', b'\'', ..] => (b'\r', 4),
             [_, b'\\', b'n', b'\'', ..] => (b'\n', 4),
             [_, b'\\', b't', b'\'', ..] => (b'\t', 4),
             [_, b'\\', sign @ (b'\\' | b'\'' | b'"'), b'\'', ..] => (sign, 4),
             [_, letter, b'\'', ..] => (letter, 3),
-            _ => return Err(self.expected("a character")),
+            _ => numbered_character(self.rest).ok_or_else(|| self.expected("a character"))?,
         };
         self.take(len);
         Ok(Expression::Literal(Value::from_bits(Type::scalar("char", Encoding::Signed, 1), Ok(code.into()))))
@@ -250,6 +257,13 @@ impl<'a> Parser<'a> {
             len => Ok(self.take(len).to_owned()),
         }
     }
+}
+
+/// The code and length of `'\x41'` or `'\101'`, if the text begins with such a one.
+fn numbered_character(text: &str) -> Option<(u8, usize)> {
+    let (escape, _) = text.strip_prefix("'\\")?.split_once('\'')?;
+    let (digits, radix) = escape.strip_prefix('x').map_or((escape, 8), |digits| (digits, 16));
+    Some((u8::from_str_radix(digits, radix).ok()?, escape.len() + 3))
 }
 
 fn is_in_name(letter: char) -> bool {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rewarp_image::debug::{DebugInfo, Encoding, Pointer, Type, Window};
+use rewarp_image::debug::{DebugInfo, Encoding, Pointer, ScopeId, Type, Window};
 
+use super::names::nearest;
 use super::syntax::{integer, name_len};
 use crate::error::{Error, Result};
-use crate::location::ends_with_part;
 
 const IGNORED_WORDS: [&str; 9] =
     ["const", "volatile", "restrict", "__restrict__", "struct", "class", "union", "enum", "typename"];
@@ -22,8 +22,13 @@ const SPACES: [(&str, Window); 5] = [
 /// It bounds the recursion over a type.
 const MAX_DECLARATORS: usize = 16;
 
-/// The type that the text begins with, and the rest of the text.
-pub(crate) fn parse_type<'a>(text: &'a str, info: &DebugInfo) -> Option<(Type, &'a str)> {
+/// The type that the text begins with, and the rest of the text. It is an error if its name may mean several types in
+/// these scopes.
+pub(crate) fn parse_type<'a>(
+    text: &'a str,
+    info: &DebugInfo,
+    scopes: &[ScopeId],
+) -> Option<(Result<Type>, &'a str)> {
     let (mut rest, mut window) = (text.trim_start(), Window::Generic);
     let (mut integer_words, mut named, mut to_const) = (Vec::new(), None, false);
     loop {
@@ -39,12 +44,15 @@ pub(crate) fn parse_type<'a>(text: &'a str, info: &DebugInfo) -> Option<(Type, &
             _ if IGNORED_WORDS.contains(&word) => to_const |= word == "const",
             _ if named.is_some() => return None,
             _ if INTEGER_WORDS.contains(&word) => integer_words.push(word),
-            _ if integer_words.is_empty() => named = Some(find_type(word, info)?),
+            _ if integer_words.is_empty() => named = Some(find_type(word, info, scopes)?),
             _ => return None,
         }
         rest = after.trim_start();
     }
-    let mut ty = named.or_else(|| integer_of(&integer_words))?;
+    let (mut ty, ambiguity) = match named.or_else(|| integer_of(&integer_words).map(Ok))? {
+        Ok(ty) => (ty, None),
+        Err(error) => (Type::Void, Some(error)),
+    };
     let mut point = |target, reference| {
         let (to_const, window) =
             (std::mem::take(&mut to_const), std::mem::replace(&mut window, Window::Generic));
@@ -69,7 +77,7 @@ pub(crate) fn parse_type<'a>(text: &'a str, info: &DebugInfo) -> Option<(Type, &
         rest = after.trim_start();
     }
     let ty = counts.into_iter().rfold(ty, |element, count| Type::Array { element: element.into(), count });
-    Some((if to_array.is_some() { point(ty, false) } else { ty }, rest))
+    Some((ambiguity.map_or(Ok(if to_array.is_some() { point(ty, false) } else { ty }), Err), rest))
 }
 
 /// The length of a name with the template arguments that follow it.
@@ -92,12 +100,44 @@ fn integer_of(words: &[&str]) -> Option<Type> {
     (!words.is_empty()).then(|| Type::scalar(&words.join(" "), encoding, size))
 }
 
-fn find_type(name: &str, info: &DebugInfo) -> Option<Type> {
-    let (wanted, all) = (name.trim_start_matches("::").replace(' ', ""), info.named_types());
-    let spelled = || all.iter().map(|(known, ty)| (known.replace(' ', ""), ty));
-    let found = spelled().find(|(known, _)| *known == wanted);
-    let found = found.or_else(|| spelled().find(|(known, _)| ends_with_part(known, &wanted, "::")));
-    found.map(|(_, ty)| ty.clone()).or_else(|| built_in(name.trim_start_matches("std::")))
+fn find_type(name: &str, info: &DebugInfo, scopes: &[ScopeId]) -> Option<Result<Type>> {
+    // nvcc gives most records no namespace, so the frame's own variables tell best which is meant.
+    let mut own =
+        scopes.iter().flat_map(|&scope| info.variables(scope)).map(|variable| core_of(&variable.ty));
+    let is_named = |ty: &&Type| matches!(ty, Type::Record { name: known, .. } if **known == *name);
+    if let Some(first) = own.find(is_named)
+        && own.filter(is_named).all(|other| is_like(first, other, info))
+    {
+        return Some(Ok(first.clone()));
+    }
+    let wanted = name.replace(' ', "");
+    let spelled = info.named_types().iter().map(|(known, ty)| (known.replace(' ', ""), ty));
+    let found = nearest(&wanted, (info, scopes), spelled, |ty| ty.size() > 0, |a, b| is_like(a, b, info));
+    let built_in = built_in(name.trim_start_matches("std::")).map(Ok);
+    match found {
+        Ok(Some(ty)) => Some(Ok(ty.clone())),
+        Ok(None) => built_in,
+        Err(error) => built_in.or(Some(Err(error))),
+    }
+}
+
+/// What a type points at or holds, in the end.
+fn core_of(mut ty: &Type) -> &Type {
+    loop {
+        ty = match ty {
+            Type::Pointer(pointer) => &pointer.target,
+            Type::Array { element, .. } => element,
+            _ => return ty,
+        };
+    }
+}
+
+/// Each unit of a linked image has records of its own.
+fn is_like(one: &Type, other: &Type, info: &DebugInfo) -> bool {
+    match (one, other) {
+        (Type::Scalar(one), Type::Scalar(other)) => (one.encoding, one.size) == (other.encoding, other.size),
+        _ => one == other || one.size() == other.size() && definition(one, info) == definition(other, info),
+    }
 }
 
 fn built_in(name: &str) -> Option<Type> {
@@ -148,14 +188,7 @@ pub(super) fn translate(ty: &Type, info: &DebugInfo) -> Result<Type> {
 
 /// The lines of a type's name, with the members or enumerators of what it is, points at or holds.
 pub(crate) fn definition(ty: &Type, info: &DebugInfo) -> Vec<String> {
-    let mut core = ty;
-    loop {
-        core = match core {
-            Type::Pointer(pointer) => &pointer.target,
-            Type::Array { element, .. } => element,
-            _ => break,
-        };
-    }
+    let core = core_of(ty);
     let (whole, name) = (ty.to_string(), core.to_string());
     let (before, after) = whole.split_once(&name).unwrap_or_default();
     match core {
