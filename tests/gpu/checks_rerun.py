@@ -16,7 +16,19 @@ from harness import Check, Result, require, require_in_order
 
 ITERATIONS = "20"
 MOST_SECONDS = 3.0
-MODES = ("copies", "shared_memory", "flag", "queries", "host_functions", "graph", "threads", "errors", "short_lived")
+MODES = (
+    "copies",
+    "shared_memory",
+    "flag",
+    "queries",
+    "host_functions",
+    "graph",
+    "threads",
+    "errors",
+    "short_lived",
+    "one_stream",
+    "freeing",
+)
 
 
 def rerun(check: Check, *command: str, status: int = 0) -> Result:

@@ -255,6 +255,45 @@ static void short_lived() {
     printf("sums %08x %08x %08x\n", sums[0], sums[1], sums[2]);
 }
 
+// Each thread's wait is for the work of all.
+template <bool kIsManaged> static void one_stream() {
+    std::vector<std::thread> workers;
+    unsigned sums[4] = {};
+    for (int worker = 0; worker < 4; ++worker) {
+        unsigned *buffer = nullptr;
+        if (kIsManaged) CHECK(cudaMallocManaged(&buffer, kBytes)); else buffer = pinned();
+        workers.emplace_back([&, worker, buffer] {
+            for (int round = 0; round < 20; ++round) {
+                stamp<<<1, kCount>>>(buffer, worker + 4 * round + 1);
+                CHECK(cudaDeviceSynchronize());
+                sums[worker] = sums[worker] * 31 + buffer[0];
+            }
+        });
+    }
+    for (std::thread &worker : workers) worker.join();
+    printf("sums %08x %08x %08x %08x\n", sums[0], sums[1], sums[2], sums[3]);
+}
+
+static void slots() {
+    unsigned *results = pinned(2 * kCount);
+    std::atomic<int> turn{0};
+    const auto work = [&](int worker) {
+        while (turn != (getenv("BACKWARDS") ? 1 - worker : worker)) usleep(100);
+        stamp<<<1, kCount>>>(results + worker * kCount, worker);
+        CHECK(cudaDeviceSynchronize());
+        ++turn;
+    };
+    std::thread first(work, 0), second(work, 1);
+    first.join(), second.join();
+}
+
+static void freeing() {
+    unsigned *buffer = pinned(), *device = zeroed();
+    stamp<<<1, kCount>>>(buffer, 0);
+    CHECK(cudaFree(device));
+    show("after the free", buffer);
+}
+
 static void errors() {
     void *huge;
     printf("allocation: %s\n", cudaGetErrorName(cudaMalloc(&huge, size_t(1) << 50)));
@@ -293,5 +332,6 @@ int main(int, char **given) {
                             {"flag", flag}, {"reset_flag", reset_flag}, {"queries", queries},
                             {"one_query", one_query}, {"host_functions", host_functions}, {"graph", graph},
                             {"threads", threads}, {"errors", errors}, {"inputs", inputs},
-                            {"short_lived", short_lived}});
+                            {"short_lived", short_lived}, {"one_stream", one_stream<false>},
+                            {"one_managed_stream", one_stream<true>}, {"slots", slots}, {"freeing", freeing}});
 }

@@ -97,6 +97,9 @@ prints_the_same! {
     launches_behind_a_wait_for_a_later_store: "contexts.cu" "memory-operations";
     managed_variables_after_a_reset: "managed_variables.cu" "reset";
     threads_that_are_given_the_same_addresses_in_turn: "answers.cu" "short_lived";
+    threads_that_wait_for_each_others_work: "answers.cu" "one_stream";
+    such_threads_with_managed_memory: "answers.cu" "one_managed_stream";
+    results_that_a_free_waited_for: "answers.cu" "freeing";
     threads_with_managed_tasks: "habits.cu" "managed-tasks";
 }
 
@@ -130,6 +133,14 @@ fn a_poll_that_the_recording_never_ends_is_stopped() {
 fn a_wait_for_a_flag_that_the_trace_lacks_is_stopped() {
     let run = Recorded::of("answers.cu", &["reset_flag"]).rerun(&[], &["reset_flag"]);
     assert_departs(&run, &["has made no call", "polling memory"]);
+}
+
+#[test]
+fn threads_that_share_an_allocation_and_change_places_are_warned() {
+    let recorded = Recorded::of("answers.cu", &["slots"]);
+    assert_eq!(recorded.rerun(&[], &["slots"]).errors, "");
+    let backwards = recorded.rerun_with("BACKWARDS", &["slots"]);
+    assert!(backwards.errors.contains("note: kernels of several threads use the memory"), "{backwards:#?}");
 }
 
 #[test]

@@ -36,8 +36,7 @@ pub fn cuMemGetInfo_v2(call: Call, free: *mut usize, _total: *mut usize) -> Stat
 pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
     let real = || super::managed::free(address).unwrap_or_else(call.real);
     let status = Call { real: &real, ..call }.after(|recording| recording.free(address));
-    // Freeing waits for the device, and programs rely on that.
-    with_recording(Recording::reclaim_managed);
+    with_recording(Recording::after_free);
     status
 }
 
@@ -79,7 +78,7 @@ pub fn cuMemHostRegister_v2(call: Call, address: *mut c_void, size: usize, flags
 
 pub fn cuMemFreeHost(call: Call, address: *mut c_void) -> Status {
     let status = call.after(|recording| recording.free(address as u64));
-    with_recording(Recording::reclaim_managed);
+    with_recording(Recording::after_free);
     status
 }
 

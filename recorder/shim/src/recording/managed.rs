@@ -213,7 +213,7 @@ impl Recording {
             let is_known = region.users.iter().any(|&user| Some(user) == glimpsed || is_awaited(self, user));
             let has_ended = |&user: &StreamId| {
                 let may_wait = is_known && !region.is_polled && !self.held.holds(user);
-                is_awaited(self, user)
+                is_awaited(self, user) && (self.answers.is_own(region.span) || self.is_idle(user).is_none())
                     || self.falls_idle(user, if may_wait { PATIENCE } else { Duration::ZERO })
             };
             let has_ended = region.users.iter().all(has_ended);

@@ -180,6 +180,12 @@ impl Recording {
         }
     }
 
+    /// Freeing waits for the device, and programs rely on that.
+    pub fn after_free(&mut self) {
+        self.reclaim_pinned(None);
+        self.reclaim_managed();
+    }
+
     pub fn free_in_stream(&mut self, address: u64) {
         let Some((span, kind)) = self.memory.allocations.remove(&address) else { return };
         self.release_held();

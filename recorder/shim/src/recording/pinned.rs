@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 
+use rewarp_trace::dialogue::HostThread;
 use rewarp_trace::{Event, Rect, Span, StreamId};
 
 use super::Recording;
 use super::copies::gather;
 use super::streams::Awaited;
+use crate::dialogue::threads;
 
 /// Older copies are forgotten, and their results go unchecked.
 const MAX_ARRIVALS: usize = 1024;
@@ -20,6 +22,7 @@ pub struct Traffic {
 struct Arrival {
     to: Rect,
     stream: StreamId,
+    thread: HostThread,
     /// Nothing can have overwritten it: no later copy, and no host code that may know it has arrived.
     untouched: bool,
 }
@@ -32,7 +35,7 @@ impl Traffic {
         if self.arrivals.len() == MAX_ARRIVALS {
             self.arrivals.pop_front();
         }
-        self.arrivals.push_back(Arrival { to, stream, untouched: true });
+        self.arrivals.push_back(Arrival { to, stream, thread: threads::current(), untouched: true });
     }
 
     /// Whether these bytes are still on their way from the device, so that the host does not have them.
@@ -56,8 +59,10 @@ impl Traffic {
 
 impl Recording {
     pub(super) fn check_arrivals(&mut self, awaited: Awaited) {
-        for Arrival { to, stream, untouched } in std::mem::take(&mut self.pinned.arrivals) {
-            if untouched && self.is_among(stream, awaited) && !self.watched.is_lent(to.start) {
+        for Arrival { to, stream, thread, untouched } in std::mem::take(&mut self.pinned.arrivals) {
+            // Another thread's copy may have been queued after this one's wait began.
+            let has_ended = || thread == threads::current() || self.is_idle(stream) == Some(true);
+            if untouched && self.is_among(stream, awaited) && !self.watched.is_lent(to.start) && has_ended() {
                 self.log_output(to, &gather(to), None);
             }
         }

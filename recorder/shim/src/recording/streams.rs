@@ -244,7 +244,7 @@ impl Recording {
         if self.host_functions_ran(|recording, stream| recording.is_among(stream, awaited)) {
             self.managed.host_had_a_turn();
         }
-        self.reclaim_pinned(|recording, stream| recording.is_among(stream, awaited));
+        self.reclaim_pinned(Some(awaited));
         self.streams.out_of_sight.retain(|&stream, &mut owner| match awaited {
             Awaited::Stream(done) => stream != done,
             Awaited::Context(done) => owner != done,
@@ -274,7 +274,7 @@ impl Recording {
             self.release_held_up_to(marker);
             self.log_order(Order::MarkerFinished(marker));
             self.pinned.host_may_know();
-            self.reclaim_pinned(|recording, stream| recording.is_idle(stream) == Some(true));
+            self.reclaim_pinned(None);
             self.reclaim_managed_from(None, Some(stream));
             self.offer_cut();
         }

@@ -9,6 +9,7 @@ use twox_hash::XxHash3_64;
 
 use super::Recording;
 use super::memory::pages_of;
+use super::streams::Awaited;
 use crate::host;
 
 const PATIENCE_FOR_PINNED: Duration = Duration::from_secs(2);
@@ -214,10 +215,17 @@ impl Recording {
         }
     }
 
-    pub(super) fn reclaim_pinned(&mut self, has_finished: impl Fn(&Self, StreamId) -> bool) {
+    /// After the host has seen `awaited` finish, or else only learned that some work has.
+    pub(super) fn reclaim_pinned(&mut self, awaited: Option<Awaited>) {
         let mut regions = std::mem::take(&mut self.watched);
         for region in regions.all.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
-            region.users.retain(|&user| !has_finished(self, user));
+            let is_own = self.answers.is_own(region.span);
+            region.users.retain(|&user| match awaited {
+                Some(awaited) if !self.is_among(user, awaited) => true,
+                Some(_) if is_own => false,
+                Some(_) => self.is_idle(user) == Some(false),
+                None => self.is_idle(user) != Some(true),
+            });
             region.is_polled &= !region.users.is_empty();
             let now: Vec<_> = region.hash_on_host().collect();
             self.answers.changed(region.news(&now));

@@ -7,6 +7,7 @@ use std::ops::Range;
 use rewarp_trace::{MemoryKind, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::lifetimes::Allocation;
 use super::memory::is_mapped;
 use super::script::Left;
 
@@ -94,7 +95,9 @@ impl Addresses {
     /// different places in the recording, several allocations can have its recorded address.
     pub fn home_of(&self, address: u64, left: &Left) -> Option<(u64, u64)> {
         let pair = match left.allocation {
-            Some(made @ (start, _)) => self.by_recorded.range(made..=(start, left.event)).next_back()?.1,
+            Some(Allocation { span, event }) => {
+                self.by_recorded.range((span.start, event)..=(span.start, left.event)).next_back()?.1
+            }
             None => self.holder(address, left.event)?,
         };
         Some((pair.live + (address - pair.recorded.start), pair.since))

@@ -200,7 +200,7 @@ fn copy(asked: Asked, stream: Handle) -> Result {
     }
     let has_waited = !at_once.is_empty() || is_waited && !on_host.is_empty();
     if has_waited {
-        rerun.in_flight.remove(thread);
+        rerun.work_awaited(*thread);
     } else if !in_turn.is_empty()
         || rerun.addresses.reached_on_host(&asked.get("to").to_le_bytes()).count() > 0
     {
@@ -321,7 +321,7 @@ fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
 /// The driver's own wait is for host functions.
 fn wait(asked: Asked, call: Call) -> Result {
     let (mut rerun, matched) = required(now(asked, &[]))?;
-    rerun.in_flight.remove(&matched.thread);
+    rerun.work_awaited(matched.thread);
     let has_host_functions = rerun.has_host_functions;
     drop(rerun);
     if has_host_functions && matched.entry.status().is_ok() {
@@ -353,7 +353,7 @@ fn question(asked: Asked, call: Call) -> Result {
     let Some(matched) = matched else { return Ok(answer.status) };
     let mut rerun = lock();
     if answer.status.is_ok() && asked.function.ends_with("Query") {
-        rerun.in_flight.remove(&matched.thread);
+        rerun.work_awaited(matched.thread);
     }
     rerun.finish(asked, matched)
 }

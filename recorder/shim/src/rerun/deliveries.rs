@@ -1,6 +1,8 @@
 //! Gives the host what the GPU gave it. A copy's result comes as soon as its stream allows, as if the GPU took no
 //! time. What kernels left in pinned and managed memory comes at the call at which the recorder found it.
 
+use std::collections::HashSet;
+
 use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
 use rewarp_driver::addresses::MANAGED_VARIABLES;
 use rewarp_trace::dialogue::{Delivery, Destination, HostThread, Request};
@@ -108,15 +110,20 @@ impl Rerun {
     }
 
     pub(super) fn store_left(&mut self, thread: HostThread, before: &mut Before) -> Result<(), Stop> {
+        let awaited = self.awaited.remove(&thread);
         for (address, left) in std::mem::take(&mut before.left) {
             let Some((live, allocation)) = self.home_of(address, &left) else { continue };
-            let is_old = |&(of, event): &(u64, u64)| of == allocation && event >= left.event;
+            let last = self.applied.get(&live).filter(|&&(of, _)| of == allocation).map(|&(_, event)| event);
+            let is_awaited =
+                |spans: &HashSet<Span>| spans.iter().chain([&VARIABLES]).any(|it| it.contains(live));
             // Until the owner has got this far, it is a state of its future.
-            if !self.applied.get(&live).is_some_and(is_old)
+            if last < Some(left.event)
                 && (left.owner == thread || self.script.has_passed(left.owner, left.event)?)
             {
                 self.applied.insert(live, (allocation, left.event));
                 self.store_page(live, &left.data, left.event)?;
+            } else if last != Some(left.event) && awaited.as_ref().is_some_and(is_awaited) {
+                self.note_sharing(live);
             }
         }
         before.withheld.inspect(|region| self.note_withheld(region.start));
@@ -132,6 +139,15 @@ impl Rerun {
             }
         }
         Ok(())
+    }
+
+    fn note_sharing(&mut self, page: u64) {
+        if !std::mem::replace(&mut self.has_noted_sharing, true) {
+            process::tell(&[format!(
+                "note: kernels of several threads use the memory at {page:#x}, and those threads now run in another \
+                 order; what they read there may not be what they read in the recording"
+            )]);
+        }
     }
 
     fn note_withheld(&mut self, start: u64) {

@@ -8,6 +8,7 @@ mod addresses;
 mod calls;
 mod compare;
 mod deliveries;
+mod lifetimes;
 mod matching;
 pub mod memory;
 mod polling;
@@ -64,12 +65,15 @@ struct Rerun {
     progress: u64,
     /// By recorded thread, if it has given work since it last waited: the host's memory that its kernels point into.
     in_flight: HashMap<HostThread, HashSet<Span>>,
+    /// The same, from a thread's wait until its results have been stored.
+    awaited: HashMap<HostThread, HashSet<Span>>,
     /// By address: the events of the allocation and of the page that was last stored there.
     applied: HashMap<u64, (u64, u64)>,
     /// What graphs would have allocated. The driver has not run them, and refuses to free it.
     graph_memory: HashSet<u64>,
     has_host_functions: bool,
     has_noted_difference: bool,
+    has_noted_sharing: bool,
     has_noted_withheld: bool,
     is_watched: bool,
 }
@@ -98,10 +102,12 @@ impl Rerun {
             stops: text("stops").lines().filter_map(stop).collect(),
             progress: 0,
             in_flight: HashMap::new(),
+            awaited: HashMap::new(),
             applied: HashMap::new(),
             graph_memory: HashSet::new(),
             has_host_functions: false,
             has_noted_difference: false,
+            has_noted_sharing: false,
             has_noted_withheld: false,
             is_watched: false,
         })

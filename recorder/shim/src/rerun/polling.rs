@@ -23,6 +23,10 @@ impl Rerun {
         }
     }
 
+    pub(super) fn work_awaited(&mut self, thread: HostThread) {
+        self.awaited.extend(self.in_flight.remove_entry(&thread));
+    }
+
     fn recorded_time(&self) -> Duration {
         let catalog = self.trace.catalog();
         let started = Duration::from_secs(catalog.program.as_ref().map_or(0, |program| program.started));

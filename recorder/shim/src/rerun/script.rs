@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_trace::dialogue::{Call, Dialogue, HostThread};
-use rewarp_trace::{Data, Error, Event, Events, Launch, MemoryKind, Origin, Position, Span, Trace};
+use rewarp_trace::{Data, Error, Event, Events, Launch, Origin, Position, Span, Trace};
+
+use super::lifetimes::{Allocation, Inherited, Living};
 
 pub enum Made {
     Launch(Launch),
@@ -35,8 +37,7 @@ pub struct Left {
     pub data: Data,
     pub owner: HostThread,
     pub event: u64,
-    /// The start of its allocation, and the event that made that. `None` if it is older than the thread.
-    pub allocation: Option<(u64, u64)>,
+    pub allocation: Option<Allocation>,
 }
 
 struct Part {
@@ -44,8 +45,7 @@ struct Part {
     events: Option<Events<'static>>,
     speaker: HostThread,
     next: Option<Entry>,
-    /// By start, the pinned and managed allocations that it has read of, each with the event that made it.
-    allocations: BTreeMap<u64, (Span, u64)>,
+    allocations: Living,
 }
 
 pub struct Script {
@@ -56,6 +56,8 @@ pub struct Script {
     cast: HashMap<HostThread, HostThread>,
     /// The first and last event of each thread. It takes a pass over the trace, so it waits for a second thread.
     roster: Option<HashMap<HostThread, (u64, u64)>>,
+    /// From the same pass.
+    inherited: Inherited,
     ahead: Events<'static>,
     /// Those that `ahead` has passed, and no call has asked for yet.
     arrived: HashMap<u64, (u64, Data)>,
@@ -67,8 +69,8 @@ fn is_call(event: &Event) -> bool {
 
 impl Script {
     pub fn new(trace: &'static Trace) -> Self {
-        let (parts, cast, arrived) = Default::default();
-        Script { trace, parts, cast, roster: None, ahead: trace.lean_events(0), arrived }
+        let (parts, cast, inherited, arrived) = Default::default();
+        Script { trace, parts, cast, roster: None, inherited, ahead: trace.lean_events(0), arrived }
     }
 
     pub fn has_threads(&self) -> bool {
@@ -77,11 +79,18 @@ impl Script {
 
     fn roster(&mut self) -> Result<&HashMap<HostThread, (u64, u64)>, Error> {
         let mut roster = HashMap::new();
-        let (mut speaker, mut since) = (HostThread::NOBODY, 0);
+        let (mut speaker, mut since, mut latest_start) = (HostThread::NOBODY, 0, 0);
         for item in self.trace.lean_events(0).take_while(|_| self.roster.is_none()) {
-            match item? {
-                (at, Event::Dialogue(Dialogue::Thread(thread))) => (speaker, since) = (thread, at.event),
-                (at, event) if speaker != HostThread::NOBODY && is_call(&event) => {
+            let (at, event) = item?;
+            self.inherited.follow(at.event, &event, latest_start);
+            match event {
+                Event::Dialogue(Dialogue::Thread(thread)) => {
+                    (speaker, since) = (thread, at.event);
+                    if thread != HostThread::NOBODY && !roster.contains_key(&thread) {
+                        latest_start = since;
+                    }
+                }
+                event if speaker != HostThread::NOBODY && is_call(&event) => {
                     roster.entry(speaker).or_insert((since, 0)).1 = at.event;
                 }
                 _ => {}
@@ -132,7 +141,12 @@ impl Script {
             let events = first.map(|first| self.trace.lean_events(first));
             self.parts.insert(
                 thread,
-                Part { events, speaker: HostThread::NOBODY, next: None, allocations: BTreeMap::new() },
+                Part {
+                    events,
+                    speaker: HostThread::NOBODY,
+                    next: None,
+                    allocations: self.inherited.at(first.unwrap_or(0)),
+                },
             );
         }
         let mut has_company = false;
@@ -188,18 +202,13 @@ impl Part {
     fn read(&mut self, thread: HostThread, has_company: &mut bool) -> Result<Option<Entry>, Error> {
         let mut before = Before::default();
         while let Some((at, event)) = self.events.as_mut().and_then(Iterator::next).transpose()? {
+            self.allocations.follow(at.event, &event);
             match event {
                 Event::Dialogue(Dialogue::Thread(speaker)) => self.speaker = speaker,
                 Event::Dialogue(Dialogue::Left { address, data, owner }) => {
-                    let holder = self.allocations.range(..=address).next_back().map(|(_, &it)| it);
-                    let allocation =
-                        holder.filter(|it| it.0.contains(address)).map(|(span, made)| (span.start, made));
+                    let allocation = self.allocations.holder(address);
                     before.left.insert(address, Left { data, owner, event: at.event, allocation });
                 }
-                Event::Allocate { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => {
-                    self.allocations.insert(span.start, (span, at.event));
-                }
-                Event::Free { address } => drop(self.allocations.remove(&address)),
                 _ if self.speaker != thread => {
                     *has_company |= self.speaker != HostThread::NOBODY && is_call(&event);
                 }

@@ -44,6 +44,12 @@ impl Answers {
         self.promises.iter_mut().filter(|it| it.region == region).for_each(|it| it.hashes = None);
     }
 
+    /// Whether the calling thread's own work was the last to reach a region. Another's may have been queued after this
+    /// one's wait began, so that the wait says nothing of it.
+    pub fn is_own(&self, region: Span) -> bool {
+        self.owners.get(&region.start).is_none_or(|&(_, owner)| owner == threads::current())
+    }
+
     pub fn changed(&mut self, pages: impl IntoIterator<Item = Span>) {
         self.changed.extend(pages);
     }
