@@ -182,7 +182,7 @@ impl Recording {
 
     /// Freeing waits for the device, and programs rely on that.
     pub fn after_free(&mut self) {
-        self.reclaim_pinned(None);
+        self.reclaim_lent(None);
         self.reclaim_managed();
     }
 

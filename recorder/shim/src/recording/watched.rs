@@ -217,6 +217,11 @@ impl Recording {
 
     /// After the host has seen `awaited` finish, or else only learned that some work has.
     pub(super) fn reclaim_pinned(&mut self, awaited: Option<Awaited>) {
+        self.reclaim_lent(awaited);
+        self.look_at_kept();
+    }
+
+    pub(super) fn reclaim_lent(&mut self, awaited: Option<Awaited>) {
         let mut regions = std::mem::take(&mut self.watched);
         for region in regions.all.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
             let is_own = self.answers.is_own(region.span);
@@ -231,7 +236,11 @@ impl Recording {
             self.answers.changed(region.news(&now));
             region.forget_changed(now);
         }
-        for region in regions.maybe_kept() {
+        self.watched = regions;
+    }
+
+    fn look_at_kept(&mut self) {
+        for region in self.watched.maybe_kept() {
             let before = std::mem::take(&mut region.at_wait);
             region.at_wait = region.hash_on_host().collect();
             let is_known = region.hashes.iter().all(Option::is_some);
@@ -240,7 +249,6 @@ impl Recording {
             }
             region.forget_changed(region.at_wait.clone());
         }
-        regions.host_has_waited = true;
-        self.watched = regions;
+        self.watched.host_has_waited = true;
     }
 }
