@@ -15,13 +15,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from fidelity import traces_of
-from harness import Bench, Check, CheckError
+from harness import Bench, Check
 
 HERE = Path(__file__).resolve().parent
 MOST_BYTES_OF_A_KEPT_TRACE = 1 << 20
@@ -42,7 +44,9 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
         try:
             CHECKS[name](check)
             passed, detail = True, "; ".join(check.notes)
-        except (CheckError, OSError, LookupError, TypeError, ValueError) as error:
+        # A check must not end the run, whatever it raises: `map` takes a StopIteration for its own end.
+        except (Exception, SystemExit) as error:
+            traceback.print_exc(file=log)
             passed, detail = False, f"{type(error).__name__}: {error}"
     for trace in () if passed else traces_of(check):
         if trace.stat().st_size < MOST_BYTES_OF_A_KEPT_TRACE:
@@ -67,6 +71,9 @@ def main() -> int:
         "--fixtures", action="store_true", help="record no host memory, and leave fixtures.tar.gz there too"
     )
     arguments = parser.parse_args()
+    uses = Counter(name for group in GROUPS for name in group.CHECKS)
+    if repeated := [name for name, count in uses.items() if count > 1]:
+        parser.error(f"more than one check is named {', '.join(repeated)}")
     patterns = arguments.patterns or ["*"]
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(CHECKS, pattern)]:
         parser.error(f"no check matches {', '.join(unknown)}")
@@ -89,11 +96,14 @@ def main() -> int:
         (bench.folder / "logs" / "gpu.txt").write_text(gpu)
         deadline = time.monotonic() + arguments.total
         run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
-        trapping = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in TRAPPING)]
+        shared = [name for name in names if name not in ALONE]
+        trapping = [name for name in shared if any(fnmatch.fnmatch(name, pattern) for pattern in TRAPPING)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            others = pool.map(run, [name for name in names if name not in ALONE and name not in trapping])
-            results = [*map(run, trapping), *others]
-        results += [run(name) for name in names if name in ALONE]
+            others = {name: pool.submit(run, name) for name in shared if name not in trapping}
+            outcomes = {name: run(name) for name in trapping}
+        outcomes |= {name: future.result() for name, future in others.items()}
+        outcomes |= {name: run(name) for name in names if name in ALONE}
+        results = [outcomes[name] for name in names]
         kept = ("logs", "fixtures") if arguments.fixtures else ("logs",)
         for part in kept if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
