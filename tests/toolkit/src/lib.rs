@@ -7,11 +7,15 @@
 //!
 //! This is test support: every failure panics with its cause, so no test is skipped in silence.
 
+mod assemblers;
+
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
+
+pub use assemblers::Assembler;
 
 const WHEELS: [&str; 3] = [
     "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.2",
@@ -77,11 +81,15 @@ pub fn build(source: &Path, flags: &[&str]) -> PathBuf {
 
 /// [`build`] for a source that a test holds as text.
 pub fn build_text(file_name: &str, text: &str, flags: &[&str]) -> PathBuf {
+    build(&source_file(file_name, text), flags)
+}
+
+/// A file under `target/` with this text.
+pub fn source_file(file_name: &str, text: &str) -> PathBuf {
     let folder = format!("target/cuda/source-{}", &blake3::hash(text.as_bytes()).to_hex()[..12]);
-    let source = produce(&workspace().join(folder).join(file_name), |path| {
+    produce(&workspace().join(folder).join(file_name), |path| {
         fs::write(path, text).expect("cannot write a source file under target/");
-    });
-    build(&source, flags)
+    })
 }
 
 /// Makes `path` unless it is there. A lock and a rename keep parallel tests from seeing half of it.
