@@ -11,6 +11,7 @@ use crate::Error;
 use crate::container::number;
 
 pub const SECTION_HEADER_LEN: usize = 64;
+pub const SECTION_SYMBOLS: u32 = 2;
 pub const SECTION_RELA: u32 = 4;
 pub const SECTION_REL: u32 = 9;
 const SECTION_NOBITS: u32 = 8;
@@ -131,19 +132,25 @@ impl<'a> Cubin<'a> {
 
     /// Each relocation, with the section that it applies to.
     pub fn relocations(&self) -> impl Iterator<Item = (usize, Relocation)> {
-        let tables = self.sections.iter().filter(|table| (table.info as usize) < self.sections.len());
-        tables.filter(|table| matches!(table.kind, SECTION_REL | SECTION_RELA)).flat_map(|table| {
-            let entries = table.data.chunks_exact(if table.kind == SECTION_RELA { 24 } else { 16 });
-            let relocations = entries.map(|entry| Relocation {
-                offset: number(entry, 0, 8),
-                kind: RelocationKind(number(entry, 8, 4) as u32),
-                symbol: number(entry, 12, 4) as usize,
-                addend: number(entry, 16, entry.len() - 16) as i64,
-            });
-            relocations
-                .filter(|r| r.symbol < self.symbols.len())
-                .map(|relocation| (table.info as usize, relocation))
-        })
+        self.relocation_tables()
+            .flat_map(|table| self.entries_of(table).map(|relocation| (table.info as usize, relocation)))
+    }
+
+    /// Their links to the symbol table are never read, since ptxas 12.0 to 12.2 writes wrong ones.
+    pub(crate) fn relocation_tables(&self) -> impl Iterator<Item = &Section<'a>> {
+        let tables = self.sections.iter().filter(|table| matches!(table.kind, SECTION_REL | SECTION_RELA));
+        tables.filter(|table| (table.info as usize) < self.sections.len())
+    }
+
+    pub(crate) fn entries_of(&self, table: &Section<'a>) -> impl Iterator<Item = Relocation> {
+        let entries = table.data.chunks_exact(if table.kind == SECTION_RELA { 24 } else { 16 });
+        let relocations = entries.map(|entry| Relocation {
+            offset: number(entry, 0, 8),
+            kind: RelocationKind(number(entry, 8, 4) as u32),
+            symbol: number(entry, 12, 4) as usize,
+            addend: number(entry, 16, entry.len() - 16) as i64,
+        });
+        relocations.filter(|relocation| relocation.symbol < self.symbols.len())
     }
 
     /// The symbols of functions whose absolute address is held in code or data. Code that was
@@ -177,6 +184,11 @@ impl<'a> Cubin<'a> {
         parameters.sort_by_key(|parameter| parameter.start);
         Some(parameters)
     }
+}
+
+/// Those of a code section.
+pub fn instructions(code: &[u8]) -> impl Iterator<Item = u128> {
+    code.as_chunks().0.iter().map(|bytes| u128::from_le_bytes(*bytes))
 }
 
 /// The attributes of an `.nv.info` section that have a value of some length, and where that value is.

@@ -1,7 +1,8 @@
 //! Changes a cubin's sections. One that grows moves to the end of the file, which the driver accepts.
 
 use rewarp_image::cubin::{
-    ATTRIBUTE_REGISTER_COUNT, Cubin, Relocation, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA, attributes,
+    ATTRIBUTE_REGISTER_COUNT, Cubin, Relocation, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA,
+    SECTION_SYMBOLS, attributes,
 };
 
 /// A field's offset and length.
@@ -36,13 +37,16 @@ pub struct Editor<'a> {
     cubin: &'a Cubin<'a>,
     bytes: Vec<u8>,
     headers: Vec<[u8; SECTION_HEADER_LEN]>,
+    /// Found by its type, since ptxas 12.0 to 12.2 writes wrong links to it.
+    symbols: usize,
 }
 
 impl<'a> Editor<'a> {
     pub fn new(cubin: &'a Cubin<'a>) -> Self {
         let table = &cubin.bytes[get(cubin.bytes, FILE_SECTION_TABLE)..];
         let headers = table.as_chunks().0[..cubin.sections.len()].to_vec();
-        Editor { cubin, bytes: cubin.bytes.to_vec(), headers }
+        let symbols = cubin.sections.iter().position(|it| it.kind == SECTION_SYMBOLS).unwrap_or(0);
+        Editor { cubin, bytes: cubin.bytes.to_vec(), headers, symbols }
     }
 
     fn data(&mut self, section: usize) -> &mut [u8] {
@@ -65,8 +69,7 @@ impl<'a> Editor<'a> {
     pub fn replace_code(&mut self, section: usize, code: &[u8], registers: usize) {
         self.replace(section, code);
         let symbol = get(&self.headers[section], INFO) & 0xff_ffff;
-        let symbols = get(&self.headers[section], LINK).min(self.headers.len() - 1);
-        if let Some(entry) = self.data(symbols).get_mut(symbol * SYMBOL_LEN..(symbol + 1) * SYMBOL_LEN) {
+        if let Some(entry) = self.data(self.symbols).get_mut(symbol * SYMBOL_LEN..(symbol + 1) * SYMBOL_LEN) {
             put(entry, (16, 8), code.len());
         }
         if (1..registers).contains(&get(&self.headers[section], REGISTER_COUNT)) {
@@ -116,13 +119,12 @@ impl<'a> Editor<'a> {
         let names = self.data(names_section).to_vec();
         let name = format!("{prefix}{}\0", self.cubin.sections[section].name);
         self.replace(names_section, &[&names, name.as_bytes()].concat());
-        let symbols = self.cubin.section_named(".symtab").unwrap_or(0);
         let mut header = [0; SECTION_HEADER_LEN];
         for (field, value) in [
             (NAME, names.len()),
             (KIND, kind as usize),
             (FLAGS, FLAG_INFO_IS_SECTION),
-            (LINK, symbols),
+            (LINK, self.symbols),
             (INFO, section),
             (ALIGNMENT, 8),
             (ENTRY_SIZE, entry_size),

@@ -38,6 +38,8 @@ use sections::Sections;
 pub enum Error {
     #[error("the cubin is damaged: {0}")]
     Elf(#[from] object::Error),
+    #[error(transparent)]
+    Image(#[from] crate::Error),
     #[error("the debug information is damaged: {0}")]
     Dwarf(#[from] gimli::Error),
     #[error("the debug information is damaged: {0}")]

@@ -3,13 +3,13 @@
 //! Every function and variable of an image is at address 0 of a section of its own. To tell them apart,
 //! each gets a number, its *anchor*, which goes in the upper half of the addresses that point into it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use gimli::{EndianSlice, LittleEndian};
-use object::read::elf::ElfFile64;
-use object::{Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SymbolKind};
 
 use super::Error;
+use crate::container::number;
+use crate::cubin::{Cubin, SECTION_REL, Symbol, attributes};
 
 pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -27,63 +27,56 @@ pub(super) struct Sections {
 }
 
 impl Sections {
-    pub fn of_cubin(cubin: &[u8]) -> Result<Self, Error> {
-        let elf = ElfFile64::<object::LittleEndian>::parse(cubin)?;
-        let mut sections = Sections::default();
-        for section in elf.sections() {
-            let name = section.name()?;
+    pub fn of_cubin(bytes: &[u8]) -> Result<Self, Error> {
+        let cubin = Cubin::parse(bytes)?;
+        let (mut sections, mut kept) = (Sections::default(), HashSet::new());
+        for (index, section) in cubin.sections.iter().enumerate() {
+            let name = section.name;
             if name.starts_with(".nv.info.") && sections.parameter_base == 0 {
-                sections.parameter_base = parameter_base(section.data()?).unwrap_or(0);
+                sections.parameter_base = parameter_base(section.data).unwrap_or(0);
             }
             let wanted = name.starts_with(".debug_") || name.starts_with(".nv_debug_");
             if !wanted || name == ".debug_frame" || sections.bytes.contains_key(name) {
                 continue;
             }
-            if sections.bytes.values().map(Vec::len).sum::<usize>() > cubin.len() {
+            if sections.bytes.values().map(Vec::len).sum::<usize>() > bytes.len() {
                 return Err(Error::Malformed("its sections overlap"));
             }
-            sections.bytes.insert(name.to_owned(), section.data()?.to_vec());
-            for (offset, relocation) in section.relocations() {
-                let (RelocationTarget::Symbol(symbol), RelocationFlags::Elf { r_type }) =
-                    (relocation.target(), relocation.flags())
-                else {
-                    continue;
-                };
+            sections.bytes.insert(name.to_owned(), section.data.to_vec());
+            kept.insert(index);
+        }
+        for table in cubin.relocation_tables().filter(|table| kept.contains(&(table.info as usize))) {
+            let name = cubin.sections[table.info as usize].name;
+            for relocation in cubin.entries_of(table) {
                 // R_CUDA_32 and R_CUDA_64, then their forms for generic addresses.
-                let size = match r_type.0 {
+                let size = match relocation.kind.0 {
                     1 | 3 => 4,
                     2 | 4 => 8,
                     _ => continue,
                 };
-                let address = sections.address_of(&elf, &elf.symbol_by_index(symbol)?)?;
-                let addend = match relocation.has_implicit_addend() {
-                    true => sections.field(name, offset, size)?,
-                    false => relocation.addend() as u64,
+                let address = sections.address_of(&cubin, &cubin.symbols[relocation.symbol]);
+                let addend = match table.kind {
+                    SECTION_REL => sections.field(name, relocation.offset, size)?,
+                    _ => relocation.addend as u64,
                 };
-                sections.patch(name, offset, size, address.wrapping_add(addend))?;
+                sections.patch(name, relocation.offset, size, address.wrapping_add(addend))?;
             }
         }
-        for symbol in elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.address() > 0)
-        {
-            let entry = sections.address_of(&elf, &symbol)?;
+        for symbol in cubin.symbols.iter().filter(|symbol| symbol.is_function && symbol.value > 0) {
+            let entry = sections.address_of(&cubin, symbol);
             sections.inner_functions.push(entry);
         }
         Ok(sections)
     }
 
-    fn address_of<'a>(
-        &mut self,
-        elf: &ElfFile64<'a, object::LittleEndian>,
-        symbol: &impl ObjectSymbol<'a>,
-    ) -> Result<u64, Error> {
-        let section = symbol.section_index().map(|index| elf.section_by_index(index)?.name()).transpose()?;
-        Ok(match section.unwrap_or_default() {
+    fn address_of(&mut self, cubin: &Cubin<'_>, symbol: &Symbol<'_>) -> u64 {
+        match symbol.section.map_or("", |index| cubin.sections[index].name) {
             name if let Some(container) = name.strip_prefix(".text.") => {
-                self.anchor(container).wrapping_add(symbol.address())
+                self.anchor(container).wrapping_add(symbol.value)
             }
-            name if name.contains("debug") || name.starts_with(".nv.shared") => symbol.address(),
-            _ => self.anchor(symbol.name()?),
-        })
+            name if name.contains("debug") || name.starts_with(".nv.shared") => symbol.value,
+            _ => self.anchor(symbol.name),
+        }
     }
 
     /// The address that stands for the start of this function or variable.
@@ -133,17 +126,8 @@ impl Sections {
 }
 
 /// From a kernel's `EIATTR_PARAM_CBANK`: a symbol, then the parameters' offset and size in the bank.
-fn parameter_base(mut attributes: &[u8]) -> Option<u64> {
-    const WITH_PAYLOAD: u8 = 4;
+fn parameter_base(info: &[u8]) -> Option<u64> {
     const PARAM_CBANK: u8 = 0x0a;
-    loop {
-        let (&[format, attribute, low, high], rest) = attributes.split_first_chunk()?;
-        let len = if format == WITH_PAYLOAD { u16::from_le_bytes([low, high]).into() } else { 0 };
-        match rest.split_at_checked(len)? {
-            (&[_, _, _, _, low, high, ..], _) if attribute == PARAM_CBANK => {
-                return Some(u16::from_le_bytes([low, high]).into());
-            }
-            (_, rest) => attributes = rest,
-        }
-    }
+    let (_, at) = attributes(info).find(|(kind, at)| *kind == PARAM_CBANK && at.len() >= 6)?;
+    Some(number(info, at.start + 4, 2))
 }

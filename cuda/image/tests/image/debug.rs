@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rewarp_image::debug::{
     DebugInfo, Location, SourceFile, Storage, Type, Variable, embedded_ptx, short_name,
 };
 use rewarp_image::ptx;
+use rewarp_toolkit::Assembler;
 
 const SOURCE: &str = include_str!("sample.cu");
 const KERNEL: &str = "_Z8simulatePf4Bodyib";
@@ -15,20 +16,24 @@ const ARCHITECTURES: [&str; 2] = ["-arch=sm_80", "-arch=sm_90"];
 /// Past the end of every function of the sample.
 const OFFSETS: std::ops::Range<u32> = 0..0x4000;
 
+fn source() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/image/sample.cu")
+}
+
 fn build(flags: &[&str]) -> Vec<u8> {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/image/sample.cu");
-    fs::read(rewarp_toolkit::build(&source, flags)).unwrap()
+    fs::read(rewarp_toolkit::build(&source(), flags)).unwrap()
 }
 
 fn ptx_text(flag: &str) -> String {
     String::from_utf8(build(&[flag, "-ptx", "-arch=sm_90"])).unwrap()
 }
 
-/// From machine code for each architecture, from PTX, and from the PTX inside a cubin.
+/// From machine code for each architecture and of each ptxas, from PTX, and from the PTX inside a cubin.
 fn every_form(flag: &str) -> Vec<DebugInfo> {
     let cubins = ARCHITECTURES.map(|architecture| build(&[flag, "-cubin", architecture]));
     let texts = [ptx_text(flag), embedded_ptx(&cubins[1]).unwrap()];
-    let machine = cubins.iter().map(|cubin| DebugInfo::of_cubin(cubin).unwrap());
+    let others = Assembler::ALL.map(|ptxas| ptxas.cubin(&source(), 80, flag));
+    let machine = cubins.iter().chain(&others).map(|cubin| DebugInfo::of_cubin(cubin).unwrap());
     machine.chain(texts.iter().map(|text| DebugInfo::of_ptx(text).unwrap())).collect()
 }
 
