@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::container::number;
-use crate::cubin::Cubin;
+use crate::calls::callees;
+use crate::cubin::{Cubin, instructions};
 use crate::{Code, Error, ptx};
 
 impl Code<'_> {
@@ -15,6 +15,7 @@ impl Code<'_> {
                 let cubin = Cubin::parse(bytes)?;
                 let mut sections =
                     callees(&cubin, kernel).into_iter().filter_map(|it| cubin.symbols[it].section);
+                let observes = |instruction| observes(instruction, cubin.sm);
                 Ok(sections.any(|section| instructions(cubin.sections[section].data).any(observes)))
             }
             Code::Ptx(text) => any_in_ptx(&ptx::Module::parse(text.as_str())?, kernel, observes_in_ptx),
@@ -33,28 +34,6 @@ impl Code<'_> {
             }),
         }
     }
-}
-
-/// The symbols of a kernel and of the functions that it may call.
-fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
-    let table = cubin.section_named(".nv.callgraph").map_or(&[][..], |it| cubin.sections[it].data);
-    let pairs: Vec<_> = table
-        .chunks_exact(8)
-        .map(|pair| (number(pair, 0, 4) as usize, number(pair, 4, 4) as usize))
-        .collect();
-    // It has parts, each headed by a pair that starts with 0: direct calls, functions whose address is taken,
-    // and functions that make indirect calls.
-    let part = |index| pairs.split(|pair| pair.0 == 0).nth(index).unwrap_or_default().iter();
-    let (mut found, mut pending) = (BTreeSet::new(), Vec::from_iter(cubin.function_named(kernel)));
-    while let Some(caller) = pending.pop() {
-        if caller < cubin.symbols.len() && found.insert(caller) {
-            pending.extend(part(1).filter(|pair| pair.0 == caller).map(|pair| pair.1));
-            if part(3).any(|pair| pair.0 == caller) {
-                pending.extend(part(2).map(|pair| pair.0));
-            }
-        }
-    }
-    found
 }
 
 fn symbols<'a>(instruction: &ptx::Instruction<'a>) -> impl Iterator<Item = &'a str> {
@@ -85,20 +64,18 @@ fn any_in_ptx(
     Ok(false)
 }
 
-fn instructions(code: &[u8]) -> impl Iterator<Item = u128> {
-    code.as_chunks().0.iter().map(|bytes| u128::from_le_bytes(*bytes))
-}
-
 /// Without the bits that choose between forms of operand.
 fn opcode(instruction: u128) -> u128 {
     instruction & 0x1ff
 }
 
-fn observes(instruction: u128) -> bool {
+fn observes(instruction: u128, sm: u32) -> bool {
     const WEAK: u128 = 0;
     const CONSTANT: u128 = 4;
     match opcode(instruction) {
-        // LD and LDG, by their order and scope.
+        // LD and LDG. Before sm_80 the order has two bits of its own: constant, weak, strong or memory-mapped.
+        0x180 | 0x181 if sm < 80 => instruction >> 79 & 3 >= 2,
+        // From then on one field has both order and scope.
         0x180 | 0x181 => !matches!(instruction >> 77 & 0xf, WEAK | CONSTANT),
         // ATOM and ATOMG, with their compare-and-swap forms.
         0x18a | 0x18b | 0x1a8 | 0x1a9 => true,

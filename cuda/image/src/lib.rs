@@ -1,6 +1,7 @@
 //! What is inside a fatbin, a cubin or PTX text: code, parameters, variables, source lines.
 
 mod behaviour;
+mod calls;
 mod container;
 pub mod cubin;
 pub mod debug;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
 use rewarp_image::{Code, all_code};
-use rewarp_toolkit::{build, build_text, program, tool};
+use rewarp_toolkit::{Assembler, build, build_text, program, source_file, tool};
 
 /// As the GPU checks build `managed_variables.cu`.
 const BUILDS: [&[&str]; 3] =
@@ -17,6 +17,21 @@ fn accepted_by(name: &str, flags: &[&str], file: &str, bytes: &[u8]) -> String {
     let output = Command::new(tool(name)).args(flags).arg(path).output().unwrap();
     assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// A source's PTX and machine code from nvcc, and its machine code from each ptxas, each with a description.
+fn every_build(name: &str, text: &str) -> Vec<(String, Code<'static>)> {
+    let (source, mut builds) = (source_file(name, text), Vec::new());
+    for level in ["-lineinfo", "-G"] {
+        let nvcc = |form| std::fs::read(build(&source, &[form, level, "-arch=sm_90"])).unwrap();
+        builds.push((format!("PTX {level}"), Code::Ptx(String::from_utf8(nvcc("-ptx")).unwrap())));
+        builds.push((format!("nvcc {level}"), Code::Cubin(nvcc("-cubin").into())));
+        for (ptxas, sm) in Assembler::ALL.into_iter().flat_map(|it| [75, 80, 90].map(|sm| (it, sm))) {
+            let cubin = ptxas.cubin(&source, sm, level);
+            builds.push((format!("{ptxas:?} sm_{sm} {level}"), Code::Cubin(cubin.into())));
+        }
+    }
+    builds
 }
 
 #[test]
@@ -57,19 +72,19 @@ fn a_kernel_may_wait_only_if_it_can_see_another_writer() {
         __global__ void plain(int *to, const int *from) { to[threadIdx.x] = from[threadIdx.x] + 1; }
         __global__ void read_only(int *to, const int *__restrict__ from) { *to = from[threadIdx.x]; }
         __global__ void spins(volatile int *flag) { while (!*flag) {} }
-        __global__ void swaps(int *lock) { while (atomicCAS(lock, 0, 1)) {} }
+        // With line information, ptxas 11.8 crashes on atomicCAS for sm_90.
+        __global__ void swaps(int *lock) {
+            for (int held = 1; held;) asm volatile("atom.cas.b32 %0, [%1], 0, 1;" : "=r"(held) : "l"(lock));
+        }
         __global__ void calls(int *flag) { while (!poll(flag)) {} }
         __global__ void acquires(int *flag) {
             for (int seen = 0; !seen;) asm volatile("ld.acquire.sys.b32 %0, [%1];" : "=r"(seen) : "l"(flag));
         }
         }"#;
-    for flags in [&["-arch=sm_80"][..], &["-arch=sm_90"], &["-arch=sm_90", "-G"]] {
-        let fatbin = std::fs::read(build_text("waits.cu", source, &[flags, &["-fatbin"]].concat())).unwrap();
-        for (_, code) in all_code(&fatbin).unwrap() {
-            let kernels = ["plain", "read_only", "spins", "swaps", "calls", "acquires"];
-            let waiting: Vec<_> = kernels.into_iter().filter(|it| code.may_wait(it).unwrap()).collect();
-            assert_eq!(waiting, kernels[2..], "{flags:?}, PTX: {}", matches!(code, Code::Ptx(_)));
-        }
+    for (build, code) in every_build("waits.cu", source) {
+        let kernels = ["plain", "read_only", "spins", "swaps", "calls", "acquires"];
+        let waiting: Vec<_> = kernels.into_iter().filter(|it| code.may_wait(it).unwrap()).collect();
+        assert_eq!(waiting, kernels[2..], "{build}");
     }
 }
 
@@ -80,19 +95,19 @@ const CALLS: &str = r#"
     __device__ __noinline__ int look(int index) { return table[index]; }
     __global__ void direct(void **to) { *to = malloc(8); }
     __global__ void through_a_call(void **to) { *to = take(); }
+    __device__ void *(*pointer)() = take;
+    __global__ void through_a_pointer(void **to) { *to = pointer(); }
     __global__ void gives_back(void **from) { free(*from); }
     __global__ void looks(int *to) { *to = look(*to); }
     }"#;
 
 #[test]
 fn a_kernel_may_use_the_heap_only_if_its_calls_lead_there() {
-    for flags in [&["-arch=sm_80"][..], &["-arch=sm_90"], &["-arch=sm_90", "-G"]] {
-        let fatbin = std::fs::read(build_text("calls.cu", CALLS, &[flags, &["-fatbin"]].concat())).unwrap();
-        for (_, code) in all_code(&fatbin).unwrap() {
-            let kernels = ["direct", "through_a_call", "gives_back", "looks"];
-            let users: Vec<_> = kernels.into_iter().filter(|it| code.may_use_heap(it).unwrap()).collect();
-            assert_eq!(users, kernels[..3], "{flags:?}, PTX: {}", matches!(code, Code::Ptx(_)));
-        }
+    for (build, code) in every_build("calls.cu", CALLS) {
+        let kernels = ["direct", "through_a_call", "through_a_pointer", "gives_back", "looks"];
+        let users: Vec<_> = kernels.into_iter().filter(|it| code.may_use_heap(it).unwrap()).collect();
+        assert_eq!(users, kernels[..4], "{build}");
+        assert!(code.inventory().unwrap().uses_heap, "{build}");
     }
 }
 
