@@ -17,6 +17,8 @@ pub const HOST_REGISTER_DEVICE_MAP: u32 = 2;
 pub const LIMIT_STACK_SIZE: i32 = 0;
 pub const LIMIT_HEAP_SIZE: i32 = 2;
 pub const JIT_INPUT_PTX: i32 = 1;
+/// The `CUjit_option`s for the names of symbols to bind, their addresses, and their number.
+pub const JIT_GLOBAL_SYMBOLS: [i32; 3] = [17, 18, 19];
 pub const LIBRARY_BINARY_IS_PRESERVED: i32 = 1;
 pub const POINTER_MEMORY_TYPE: i32 = 2;
 pub const MEMORY_TYPE_HOST: u32 = 1;
@@ -28,6 +30,8 @@ pub const ALLOCATION_PINNED: i32 = 1;
 pub const ACCESS_READ_WRITE: i32 = 3;
 
 pub const DEVICE_MULTIPROCESSORS: i32 = 16;
+pub const DEVICE_COMPUTE_MODE: i32 = 20;
+pub const COMPUTE_MODE_EXCLUSIVE_PROCESS: u32 = 3;
 pub const DEVICE_SM_MAJOR: i32 = 75;
 pub const DEVICE_SM_MINOR: i32 = 76;
 pub const DEVICE_READS_PAGEABLE_MEMORY: i32 = 88;

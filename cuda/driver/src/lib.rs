@@ -14,6 +14,7 @@ mod calls;
 mod functions;
 pub mod graph;
 pub mod heap;
+pub mod loaders;
 pub mod pages;
 pub mod raw;
 mod spilling;

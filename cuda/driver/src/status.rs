@@ -29,6 +29,7 @@ statuses! {
     NOT_INITIALIZED = 3, "driver not initialised";
     DEINITIALIZED = 4, "driver shutting down";
     STUB_LIBRARY = 34, "the driver library is a stub";
+    DEVICE_UNAVAILABLE = 46, "the device is busy or unavailable";
     NO_DEVICE = 100, "no CUDA device";
     INVALID_DEVICE = 101, "invalid device number";
     INVALID_IMAGE = 200, "invalid kernel image";

@@ -258,6 +258,7 @@ macro_rules! driver_functions {
             }
             called {
                 fn cuDriverGetVersion(version: *mut i32);
+                fn cuGetExportTable(table: *mut *const c_void, id: *const [u8; 16]);
                 fn cuDeviceGetCount(count: *mut i32);
                 fn cuDeviceGetName(name: *mut c_char, capacity: i32, device: i32);
                 fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32);
@@ -390,7 +391,7 @@ macro_rules! driver_functions {
                 cuFlushGPUDirectRDMAWrites cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
                 cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices
                 cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
-                cuGetExportTable cuGraphAddBatchMemOpNode cuGraphAddDependencies_v2 cuGraphAddEventRecordNode
+                cuGraphAddBatchMemOpNode cuGraphAddDependencies_v2 cuGraphAddEventRecordNode
                 cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
                 cuGraphAddExternalSemaphoresWaitNode cuGraphAddMemAllocNode
                 cuGraphAddMemFreeNode cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphDebugDotPrint

@@ -41,6 +41,7 @@
 //!   Loads of the kernel's own parameters are not logged as accesses; `.const` memory counts as global.
 
 mod error;
+pub mod exclusive;
 mod flow;
 mod isa;
 mod kernel;

@@ -1,6 +1,8 @@
 //! The three ways in which a program finds a driver function, each led to a hook: by linking (the
-//! exported symbols), by `dlsym`, and by `cuGetProcAddress`.
+//! exported symbols), by `dlsym`, and by `cuGetProcAddress`. [`loaders`] has a fourth, which only CUDA 11 uses.
 #![allow(unsafe_code, non_snake_case)]
+
+pub mod loaders;
 
 use std::arch::{global_asm, naked_asm};
 use std::ffi::{CStr, c_char, c_void};

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
+use rewarp_emulator::exclusive::{self, Claim, Refusal};
 use rewarp_trace::Span;
 
 use crate::exports::PER_THREAD;
@@ -45,6 +46,7 @@ pub struct Context {
     legacy: Arc<Stream>,
     streams: Mutex<Streams>,
     printed: Mutex<Vec<u8>>,
+    _claim: Claim,
 }
 
 #[derive(Default)]
@@ -82,7 +84,11 @@ pub fn synchronize_all() -> Result {
 }
 
 impl Context {
-    pub fn create(handle: Handle, device: i32) {
+    pub fn create(handle: Handle, device: i32) -> Result {
+        let claim = exclusive::claim(device).map_err(|refusal| match refusal {
+            Refusal::Taken => Status::DEVICE_UNAVAILABLE,
+            setting => explain(Status::INVALID_VALUE, setting),
+        })?;
         let context = Context {
             handle,
             device,
@@ -95,8 +101,10 @@ impl Context {
             legacy: Stream::new(false, 0),
             streams: Mutex::default(),
             printed: Mutex::default(),
+            _claim: claim,
         };
         CONTEXTS.set(handle, context);
+        Ok(())
     }
 
     pub fn destroy(handle: Handle) -> Result {

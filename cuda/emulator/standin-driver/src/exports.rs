@@ -17,7 +17,7 @@ thread_local! {
 }
 
 /// `name` also keeps the compiler from merging two functions, which the shim tells apart by address.
-fn enter(name: &str, per_thread: bool, handler: impl FnOnce() -> Result) -> Status {
+pub fn enter(name: &str, per_thread: bool, handler: impl FnOnce() -> Result) -> Status {
     PER_THREAD.set(per_thread);
     match catch_unwind(AssertUnwindSafe(handler)) {
         Ok(result) => result.err().unwrap_or(Status::SUCCESS),

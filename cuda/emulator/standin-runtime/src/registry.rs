@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rewarp_driver::abi::Handle;
-use rewarp_driver::{Driver, Status};
+use rewarp_driver::{Driver, Status, loaders};
 
 use crate::errors::{INVALID_FUNCTION, INVALID_SYMBOL};
 use crate::{Result, put, state};
@@ -56,9 +56,21 @@ fn loaded<'a>(images: &'a mut Images, driver: &Driver, image: usize) -> Result<&
     };
     let handle = match scope {
         0 => ask!(driver.cuLibraryLoadData(start, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0)),
-        _ => ask!(driver.cuModuleLoadData(start)),
+        _ => load_privately(driver, start),
     }?;
     Ok(vacant.insert(Loaded { handle, is_library: scope == 0, kernels: BTreeMap::new() }))
+}
+
+/// As NVIDIA's runtime does before CUDA 12.
+fn load_privately(driver: &Driver, wrapper: *const c_void) -> Result<Handle> {
+    let table: *const c_void = ask!(driver.cuGetExportTable(&loaders::TABLE_ID))?;
+    let mut module = Handle::NULL;
+    // SAFETY: that entry of the driver's table has this type, and the wrapper is the program's.
+    crate::checked(unsafe {
+        let load = table.cast::<loaders::LoadBinding>().add(loaders::LOAD_BINDING).read();
+        load(&mut module, wrapper, null(), null(), 0)
+    })?;
+    Ok(module)
 }
 
 /// Before the current context is reset.

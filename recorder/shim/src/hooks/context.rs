@@ -4,9 +4,13 @@ use rewarp_driver::abi::Handle;
 use crate::call::{Call, with_recording};
 use crate::recording::Recording;
 
-/// Hooked for its failure alone, which tells the user why nothing was recorded.
+/// Its failure tells the user why nothing was recorded.
 pub fn cuInit(call: Call, _flags: u32) -> Status {
-    (call.real)()
+    let status = (call.real)();
+    if status.is_ok() {
+        crate::interpose::loaders::install();
+    }
+    status
 }
 
 /// Hooked for its answer alone, which a rerun gives again.

@@ -59,8 +59,12 @@ fn allocate(size: usize) -> Result<Span, Status> {
 /// An image's code, changed to use served memory for its managed variables, and where each of them is.
 type Served = (Vec<u8>, Vec<Variable>);
 
-/// `None` if the image has no managed variables, or is one that the driver is going to refuse.
-pub(super) fn serve_variables(image: &[u8]) -> Result<Option<Served>, Box<dyn std::error::Error>> {
+/// `None` if the image has no managed variables, or is one that the driver is going to refuse. `placed` has them
+/// if another context has loaded the image already.
+pub(super) fn serve_variables(
+    image: &[u8],
+    mut placed: Vec<Variable>,
+) -> Result<Option<Served>, Box<dyn std::error::Error>> {
     static NEXT: AtomicU64 = AtomicU64::new(MANAGED_VARIABLES);
     let device = driver().current_device().unwrap_or(0);
     let (Ok(sm), Some(())) = (driver().architecture(device), with_recording(|_| ())) else { return Ok(None) };
@@ -73,8 +77,10 @@ pub(super) fn serve_variables(image: &[u8]) -> Result<Option<Served>, Box<dyn st
     if driver().current_context()? == Handle::NULL {
         driver().set_current_context(driver().retain_primary_context(device)?)?;
     }
-    let mut placed = Vec::new();
     for ManagedVariable { name, size, initial } in variables {
+        if placed.iter().any(|variable| variable.name == name) {
+            continue;
+        }
         let span = Span::new(NEXT.fetch_add(size.max(1).next_multiple_of(page::SIZE), Relaxed), size.max(1));
         let mut memory =
             HostBuffer::at(driver(), span.start, span.len.next_multiple_of(page::SIZE) as usize)?;

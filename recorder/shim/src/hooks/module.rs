@@ -2,7 +2,7 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use rewarp_driver::abi::{FatbinWrapper, Handle, LIBRARY_BINARY_IS_PRESERVED};
+use rewarp_driver::abi::{FatbinWrapper, Handle, JIT_GLOBAL_SYMBOLS, LIBRARY_BINARY_IS_PRESERVED};
 use rewarp_driver::{Driver, Status};
 
 use super::managed::serve_variables;
@@ -10,6 +10,7 @@ use super::{answer, c_str, read, slice};
 use crate::call::{Call, with_recording};
 use crate::interpose::driver;
 use crate::recording::Recording;
+use crate::recording::modules::Scope;
 
 type Values = *mut *mut c_void;
 
@@ -34,24 +35,23 @@ fn load(
     call: Call,
     handle: *mut Handle,
     image: Cow<'static, [u8]>,
-    is_library: bool,
+    scope: Scope,
     real_with: impl Fn(*const c_void) -> Status,
 ) -> Status {
-    match serve_variables(&image) {
+    let shared = match scope {
+        Scope::Registered { wrapper } => with_recording(|recording| recording.modules.served_for(wrapper)),
+        _ => None,
+    };
+    match serve_variables(&image, shared.unwrap_or_default()) {
         Ok(Some((changed, variables))) => {
             // The driver may have been promised that the image stays.
             let changed: &[u8] = [&changed[..], &[0]].concat().leak();
             Call { real: &|| real_with(changed.as_ptr().cast()), ..call }.then(|recording| {
-                recording.modules.load(
-                    read(handle),
-                    changed[..changed.len() - 1].into(),
-                    is_library,
-                    variables,
-                );
+                recording.modules.load(read(handle), changed[..changed.len() - 1].into(), scope, variables);
             })
         }
         unchanged => call.then(|recording| {
-            recording.modules.load(read(handle), image, is_library, Vec::new());
+            recording.modules.load(read(handle), image, scope, Vec::new());
             if let Err(cause) = unchanged {
                 recording.unsupported(&format!("the managed variables of an image ({cause})"));
             }
@@ -63,11 +63,11 @@ fn load_file(
     call: Call,
     handle: *mut Handle,
     path: *const c_char,
-    is_library: bool,
+    scope: Scope,
     real_with: impl Fn(*const c_void) -> Status,
 ) -> Status {
     match (!path.is_null()).then(|| std::fs::read(OsStr::from_bytes(c_str(path).to_bytes()))) {
-        Some(Ok(image)) => load(call, handle, image.into(), is_library, real_with),
+        Some(Ok(image)) => load(call, handle, image.into(), scope, real_with),
         _ => call
             .then(|recording| recording.unsupported("an image from a file that the recorder could not read")),
     }
@@ -79,7 +79,7 @@ fn name(text: *const c_char) -> String {
 
 pub fn cuModuleLoad(call: Call, module: *mut Handle, path: *const c_char) -> Status {
     // SAFETY: the arguments are the program's, with an image of the shim's.
-    load_file(call, module, path, false, |image| unsafe { driver().cuModuleLoadData(module, image) })
+    load_file(call, module, path, Scope::Module, |image| unsafe { driver().cuModuleLoadData(module, image) })
 }
 
 pub fn cuModuleLoadData(call: Call, module: *mut Handle, start: *const c_void) -> Status {
@@ -98,7 +98,29 @@ pub fn cuModuleLoadDataEx(
 ) -> Status {
     // SAFETY: the arguments are the program's, with an image of the shim's.
     let real_with = |image| unsafe { driver().cuModuleLoadDataEx(module, image, count, options, values) };
-    load(call, module, image(start).to_vec().into(), false, real_with)
+    load(call, module, image(start).to_vec().into(), Scope::Module, real_with)
+}
+
+/// For the private loaders of CUDA 11. The runtime keeps a registered image for as long as it can launch its kernels.
+pub fn load_registered(
+    call: Call,
+    module: *mut Handle,
+    wrapper: *const c_void,
+    names: *const *const c_char,
+    addresses: *const *mut c_void,
+    count: u32,
+) -> Status {
+    // A changed image is no fatbin, so it goes to the public loader, which can bind symbols too.
+    let real_with = |image| {
+        let mut options = JIT_GLOBAL_SYMBOLS;
+        let mut values = [names as *mut c_void, addresses as *mut c_void, count as usize as *mut c_void];
+        let given = if count == 0 { 0 } else { options.len() as u32 };
+        // SAFETY: the arguments are the program's, with an image of the shim's.
+        unsafe {
+            driver().cuModuleLoadDataEx(module, image, given, options.as_mut_ptr(), values.as_mut_ptr())
+        }
+    };
+    load(call, module, image(wrapper).into(), Scope::Registered { wrapper: wrapper.addr() }, real_with)
 }
 
 pub fn cuLibraryLoadData(
@@ -117,7 +139,7 @@ pub fn cuLibraryLoadData(
     let kept = given.any(|(&option, value)| option == LIBRARY_BINARY_IS_PRESERVED && !value.is_null());
     let image = if kept { Cow::Borrowed(image(start)) } else { image(start).to_vec().into() };
     // SAFETY: the arguments are the program's, with an image of the shim's.
-    load(call, library, image, true, |image| unsafe {
+    load(call, library, image, Scope::Library, |image| unsafe {
         driver().cuLibraryLoadData(library, image, jit_options, jit_values, jit_count, options, values, count)
     })
 }
@@ -134,7 +156,7 @@ pub fn cuLibraryLoadFromFile(
     count: u32,
 ) -> Status {
     // SAFETY: the arguments are the program's, with an image of the shim's.
-    load_file(call, library, path, true, |image| unsafe {
+    load_file(call, library, path, Scope::Library, |image| unsafe {
         driver().cuLibraryLoadData(library, image, jit_options, jit_values, jit_count, options, values, count)
     })
 }

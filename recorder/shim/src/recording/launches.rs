@@ -171,7 +171,7 @@ impl Recording {
                 self.work(launch.stream, Event::Launch(launch))
             }
             Prepared::Launch(launch) => self.spare_parameters = self.log.launch(launch),
-            Prepared::Unknown => self.unsupported("a launch of a kernel whose image was not seen"),
+            Prepared::Unknown => self.unseen_launch(),
             Prepared::Nothing => return,
         }
         self.schedule.launched();

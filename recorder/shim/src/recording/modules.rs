@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use super::contexts::Context;
 use super::{Recording, relaxed};
 use crate::host;
-use crate::interpose::driver;
+use crate::interpose::{driver, loaders};
 
 #[derive(Default)]
 pub struct Modules {
@@ -31,9 +31,23 @@ pub struct Modules {
     pub(super) familiar: FxHashMap<Handle, Familiar>,
     modules_logged: u32,
     kernels_logged: u32,
+    has_missed_launch: bool,
+}
+
+/// How an image was loaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Library,
+    Module,
+    /// A module of the CUDA 11 runtime, which loads the image at `wrapper` into each context. Those modules share
+    /// their managed variables.
+    Registered {
+        wrapper: usize,
+    },
 }
 
 struct Image {
+    scope: Scope,
     bytes: Cow<'static, [u8]>,
     /// A module ends with its context. A library has none: it gets a module in each.
     context: Option<Handle>,
@@ -86,21 +100,21 @@ fn is_collective(kernel: &str) -> bool {
 }
 
 impl Modules {
-    pub fn load(
-        &mut self,
-        handle: Handle,
-        bytes: Cow<'static, [u8]>,
-        is_library: bool,
-        served: Vec<Variable>,
-    ) {
+    pub fn load(&mut self, handle: Handle, bytes: Cow<'static, [u8]>, scope: Scope, served: Vec<Variable>) {
         self.aliases.remove(&handle);
-        let context = (!is_library).then(|| driver().current_context().unwrap_or_default());
+        let context = (scope != Scope::Library).then(|| driver().current_context().unwrap_or_default());
         let (kernels, indices, logged) = Default::default();
-        self.images.insert(handle, Image { bytes, context, kernels, indices, served, logged });
+        self.images.insert(handle, Image { scope, bytes, context, kernels, indices, served, logged });
     }
 
     pub(super) fn served(&self) -> Vec<Span> {
         self.images.values().flat_map(|image| &image.served).map(|variable| variable.span).collect()
+    }
+
+    /// The managed variables that modules of a registered image have now.
+    pub fn served_for(&self, wrapper: usize) -> Vec<Variable> {
+        let loaded = self.images.values().find(|image| image.scope == Scope::Registered { wrapper });
+        loaded.map(|image| image.served.clone()).unwrap_or_default()
     }
 
     pub fn served_variable(&self, module: Handle, name: &str) -> Option<Span> {
@@ -210,6 +224,18 @@ impl Recording {
         self.modules.aliases.retain(|_, library| *library != handle);
         self.release_held();
         image.logged.into_values().flat_map(|module| module.variables).for_each(|span| self.unmap(span));
+    }
+
+    /// The user hears of the first at once, since a long run may be worthless without them.
+    pub(super) fn unseen_launch(&mut self) {
+        if !std::mem::replace(&mut self.modules.has_missed_launch, true) {
+            let cause = loaders::failure().unwrap_or("it was loaded in a way that rewarp does not know");
+            super::log::tell(&format!(
+                "the program launches a kernel whose code was not seen ({cause}); the trace will lack every \
+                 such launch, and `rewarp doctor PROGRAM` writes a report of this"
+            ));
+        }
+        self.unsupported("a launch of a kernel whose image was not seen");
     }
 
     pub fn variable_wanted(&mut self, module: Handle) {

@@ -48,10 +48,10 @@ fn check_context(context: Handle) -> Result {
 pub fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32) -> Result {
     let mut state = state(device)?;
     put(context, primary(device))?;
-    state.retains += 1;
     if CONTEXTS.get(primary(device)).is_err() {
-        Context::create(primary(device), device);
+        Context::create(primary(device), device)?;
     }
+    state.retains += 1;
     Ok(())
 }
 
@@ -80,7 +80,7 @@ pub fn cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32) -> Result {
 pub fn cuCtxCreate_v2(context: *mut Handle, _flags: u32, device: i32) -> Result {
     let handle = handles::fresh();
     check_device(device).and_then(|()| put(context, handle))?;
-    Context::create(handle, device);
+    Context::create(handle, device)?;
     cuCtxPushCurrent_v2(handle)
 }
 

@@ -2,6 +2,8 @@ use std::ffi::c_char;
 use std::sync::OnceLock;
 
 use rewarp_driver::Status;
+use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE};
+use rewarp_emulator::exclusive;
 
 use super::{offer, put};
 use crate::settings::{DEVICES, DRIVER_VERSION};
@@ -46,7 +48,12 @@ pub fn cuDeviceGetName(name: *mut c_char, capacity: i32, device: i32) -> Result 
 
 pub fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32) -> Result {
     check_device(device).and(require(attribute > 0, Status::INVALID_VALUE))?;
-    put(value.cast(), limits::attribute(attribute))
+    match attribute {
+        DEVICE_COMPUTE_MODE if exclusive::folder().is_some() => {
+            put(value.cast(), COMPUTE_MODE_EXCLUSIVE_PROCESS)
+        }
+        _ => put(value.cast(), limits::attribute(attribute)),
+    }
 }
 
 pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32) -> Result {

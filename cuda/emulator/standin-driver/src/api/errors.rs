@@ -22,6 +22,7 @@ errors! {
     1 INVALID_VALUE "invalid argument"
     2 OUT_OF_MEMORY "out of memory"
     3 NOT_INITIALIZED "initialization error"
+    46 DEVICE_UNAVAILABLE "CUDA-capable device(s) is/are busy or unavailable"
     101 INVALID_DEVICE "invalid device ordinal"
     200 INVALID_IMAGE "device kernel image is invalid"
     201 INVALID_CONTEXT "invalid device context"

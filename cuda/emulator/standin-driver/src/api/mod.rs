@@ -13,6 +13,7 @@ mod memory;
 mod module;
 mod peer;
 mod pool;
+mod private;
 mod stream;
 
 use std::ffi::{CStr, c_char};
@@ -30,6 +31,7 @@ pub use memory::*;
 pub use module::*;
 pub use peer::*;
 pub use pool::*;
+pub use private::*;
 pub use stream::*;
 
 use crate::{Result, explain, require};
@@ -38,20 +40,9 @@ use crate::{Result, explain, require};
 pub fn untyped(name: &str, [first, second, _, fourth]: [usize; 4]) -> Result {
     match name {
         "cuProfilerStart" | "cuProfilerStop" => Ok(()),
-        "cuGetExportTable" => refuse_private_table(get(second as *const [u8; 16])?),
         "cuMemcpy3DBatchAsync_v2" => copy_boxes(slice(second as *const BoxCopy, first)?, Handle(fourth)),
         _ => lacking(name),
     }
-}
-
-/// NVIDIA's runtime cannot work without its table, and checks that it is the real driver's. Others, such as
-/// NVRTC, ask for tables too and do without.
-fn refuse_private_table(id: &[u8; 16]) -> Result {
-    const RUNTIME_TABLE: u128 = 0x6bd5fb6c_5bf4_e74a_8987_d93912fd9df9;
-    const REASON: &str = "this program, or a library that it uses, has the CUDA runtime linked in \
-        statically, and that needs a GPU; for the emulator, build it with `nvcc -cudart shared`";
-    let status = Status::NOT_SUPPORTED;
-    Err(if *id == RUNTIME_TABLE.to_be_bytes() { explain(status, REASON) } else { status })
 }
 
 pub fn lacking(what: &str) -> Result {
