@@ -35,7 +35,7 @@ enum Progress {
 }
 
 #[rustfmt::skip]
-static LAYOUTS: [(&str, Layout); 5] = [
+static LAYOUTS: [(&str, Layout); 6] = [
     ("3.9.", Layout {
         innermost: &[24], previous: 24, code: 32, file: 104, first_line: 40, line_table: 120, characters: [48, 72],
         version: None,
@@ -61,6 +61,11 @@ static LAYOUTS: [(&str, Layout); 5] = [
         version: Some(92),
         progress: Progress::Pointer { at: 56, owner: 70, instructions: 200, first_traceable: 184 },
     }),
+    ("3.14.", Layout {
+        innermost: &[72], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
+        version: Some(92),
+        progress: Progress::Pointer { at: 56, owner: 74, instructions: 208, first_traceable: 192 },
+    }),
 ];
 
 // The same in all of those versions.
@@ -68,7 +73,10 @@ const TYPE: usize = 8;
 const LENGTH: usize = 16;
 const STRING_STATE: usize = 32;
 const BYTES_DATA: usize = 32;
-const OWNED_BY_C_STACK: u8 = 3;
+/// From this owner on, a frame is the interpreter's or the C stack's own.
+const FIRST_INTERNAL_OWNER: u8 = 3;
+/// From 3.14 on, a frame's references have flags in these bits. Before, they are zero.
+const REFERENCE_TAG: usize = 3;
 
 type Locate = unsafe extern "C" fn(usize, c_int, *mut c_int, *mut c_int, *mut c_int, *mut c_int) -> c_int;
 
@@ -169,14 +177,14 @@ impl Interpreter {
     /// # Safety
     /// `frame` is one of the calling thread's.
     unsafe fn running(&self, frame: usize) -> Option<Running<'_>> {
-        // SAFETY: the layout is this version's. The C stack's own frames have no code to read.
+        // SAFETY: the layout is this version's. Internal frames have no code to read.
         unsafe {
             if let Progress::Pointer { owner, .. } = self.layout.progress
-                && field::<u8>(frame, owner) == OWNED_BY_C_STACK
+                && field::<u8>(frame, owner) >= FIRST_INTERNAL_OWNER
             {
                 return None;
             }
-            let code: usize = field(frame, self.layout.code);
+            let code = field::<usize>(frame, self.layout.code) & !REFERENCE_TAG;
             if code == 0 || field::<usize>(code, TYPE) != self.code_type {
                 return None;
             }
