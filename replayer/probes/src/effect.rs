@@ -91,11 +91,15 @@ pub struct Address {
 }
 
 /// Results of these take a varying time. ptxas often lets one rely on a later one's scoreboard.
-const VARIABLE_LATENCY: [&str; 36] = [
-    "ATOM", "ATOMG", "ATOMS", "B2R", "BREV", "F2F", "F2I", "FCHK", "FLO", "FRND", "I2F", "LD", "LDC", "LDCU",
-    "LDTM", "CREDUX", "LDG", "LDL", "LDS", "LDSM", "MATCH", "MOVM", "MUFU", "POPC", "QSPC", "REDUX", "S2R",
-    "S2UR", "SHFL", "SUATOM", "SULD", "TEX", "TLD", "TLD4", "TXD", "TXQ",
+const VARIABLE_LATENCY: [&str; 41] = [
+    "ATOM", "ATOMG", "ATOMS", "B2R", "BMOV", "BREV", "CREDUX", "DMMA", "F2F", "F2I", "FCHK", "FLO", "FRND",
+    "I2F", "LD", "LDC", "LDCU", "LDG", "LDL", "LDS", "LDSM", "LDTM", "MATCH", "MOVM", "MUFU", "POPC", "QSPC",
+    "REDUX", "S2R", "S2UR", "SHFL", "SUATOM", "SULD", "SUQUERY", "SYNCS", "TEX", "TLD", "TLD4", "TMML",
+    "TXD", "TXQ",
 ];
+/// These take a fixed time on chips with fast units for them, and a varying time on others that run the same code.
+/// Only sm_90 has no such others.
+const VARIABLE_ON_SOME_CHIPS: [&str; 8] = ["DADD", "DFMA", "DMNMX", "DMUL", "DSETP", "BMMA", "HMMA", "IMMA"];
 
 impl Effect {
     pub fn of(text: &str) -> Effect {
@@ -130,8 +134,17 @@ impl Effect {
         self.mnemonic.split('.').skip(1).any(|known| known == modifier)
     }
 
-    pub fn has_variable_latency(&self) -> bool {
-        VARIABLE_LATENCY.contains(&self.opcode())
+    pub fn has_variable_latency(&self, sm: u32) -> bool {
+        let opcode = self.opcode();
+        VARIABLE_LATENCY.contains(&opcode)
+            || sm != 90 && VARIABLE_ON_SOME_CHIPS.contains(&opcode)
+            || sm < 90 && opcode == "R2UR"
+    }
+
+    /// Whether it may read a general register a varying time after it is issued.
+    pub fn reads_late(&self, sm: u32) -> bool {
+        let is_queued = !self.accesses.is_empty() || matches!(self.opcode(), "BAR" | "CCTL" | "CCTLL");
+        self.names_general_register && (is_queued || self.has_variable_latency(sm))
     }
 
     /// A warpgroup's matrix product, which writes its registers long after it is issued.

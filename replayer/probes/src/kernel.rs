@@ -1,6 +1,7 @@
 //! A kernel and the functions that it may call, with what is to be logged at each instruction.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use rewarp_image::cubin::{Cubin, Relocation};
 use rewarp_trace::Module;
@@ -16,7 +17,7 @@ use crate::{Addition, Disassembler, Error, Plan, Task, layout, products};
 const ASSERT: &str = "__assertfail";
 
 pub struct Kernel<'a> {
-    pub(crate) cubin: Cubin<'a>,
+    pub(crate) cubin: Arc<Cubin<'a>>,
     /// The kernel's own section comes first. Each has the range of its `sites`.
     pub(crate) sections: Vec<(usize, std::ops::Range<usize>)>,
     /// One for each of `code.instructions`.
@@ -63,19 +64,45 @@ impl Site {
 
 impl<'a> Kernel<'a> {
     pub fn read(cubin: &'a [u8], name: &str, disassembler: &Disassembler) -> Result<Self, Error> {
-        let cubin = Cubin::parse(cubin)?;
+        Self::read_all(cubin, &[name], disassembler)?.remove(0)
+    }
+
+    /// Several kernels of one cubin, for one run of nvdisasm.
+    pub fn read_all(
+        cubin: &'a [u8],
+        names: &[&str],
+        disassembler: &Disassembler,
+    ) -> Result<Vec<Result<Self, Error>>, Error> {
+        let cubin = Arc::new(Cubin::parse(cubin)?);
         if !(75..=121).contains(&cubin.sm) {
             return Err(Error::Architecture(cubin.sm));
         }
-        let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel(name.into()))?;
         let relocations = layout::relocations_by_section(&cubin);
-        let functions = reachable(&cubin, &relocations, entry);
-        let launched = launched_kernels(&cubin, &relocations, &functions);
-        if launched.contains(&entry) {
-            return Err(Error::LaunchesItself(name.into()));
-        }
-        let mut listings = disassembler.list(cubin.bytes, &functions)?;
+        let functions_of = |name: &&str| {
+            let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel((*name).into()))?;
+            let functions = reachable(&cubin, &relocations, entry);
+            match launched_kernels(&cubin, &relocations, &functions).contains(&entry) {
+                true => Err(Error::LaunchesItself((*name).into())),
+                false => Ok(functions),
+            }
+        };
+        let kernels: Vec<_> = names.iter().map(functions_of).collect();
+        let all: BTreeSet<_> = kernels.iter().flatten().flatten().copied().collect();
+        let listings = match all.is_empty() {
+            true => HashMap::new(),
+            false => disassembler.list(&cubin, &Vec::from_iter(all))?,
+        };
+        Ok(kernels.into_iter().map(|it| Self::of(cubin.clone(), &relocations, it?, &listings)).collect())
+    }
 
+    /// `functions` has the kernel first.
+    fn of(
+        cubin: Arc<Cubin<'a>>,
+        relocations: &HashMap<usize, Vec<Relocation>>,
+        functions: Vec<usize>,
+        listings: &HashMap<String, Vec<Listed>>,
+    ) -> Result<Self, Error> {
+        let launched = launched_kernels(&cubin, relocations, &functions);
         let bank = cubin.section_named(".nv.constant4").and_then(|section| relocations.get(&section));
         let assert_slot = bank.into_iter().flatten().find(|entry| cubin.symbols[entry.symbol].name == ASSERT);
         let has_lines = cubin.section_named(".debug_line").is_some();
@@ -99,7 +126,7 @@ impl<'a> Kernel<'a> {
         for function in functions {
             let symbol = &kernel.cubin.symbols[function];
             let Some(section) = symbol.section else { continue };
-            let listing = listings.remove(kernel.cubin.sections[section].name).unwrap_or_default();
+            let listing = listings.get(kernel.cubin.sections[section].name).cloned().unwrap_or_default();
             let offsets = (0..kernel.cubin.sections[section].data.len()).step_by(LEN);
             let is_whole = listing.iter().map(|listed| listed.offset).eq(offsets);
             if !is_whole || listing.is_empty() {
@@ -141,7 +168,20 @@ impl<'a> Kernel<'a> {
         module: &Module,
         plan: &Plan,
     ) -> Result<Vec<u8>, Error> {
-        layout::probe(self, module, Probes { sm: self.cubin.sm, plan, task, addition })
+        layout::probe(self, &[], module, Probes { sm: self.cubin.sm, plan, task, addition })
+    }
+
+    /// [`Kernel::probe`] for this kernel and others of its cubin at once, so that one run of a tool can check them
+    /// all. If there are others, each kernel must be [self-contained](Kernel::is_self_contained).
+    pub fn probe_along_with(&self, others: &[Self], module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        assert!(others.iter().all(|other| other.is_self_contained() && self.is_self_contained()));
+        let probes = Probes { sm: self.cubin.sm, plan, task: Task::Log, addition: Addition::None };
+        layout::probe(self, others, module, probes)
+    }
+
+    /// Whether probing it changes no code but that of its own section.
+    pub fn is_self_contained(&self) -> bool {
+        self.sections.len() == 1 && !self.launches_kernels
     }
 
     pub fn code(&self) -> &Code {
@@ -216,7 +256,7 @@ impl<'a> Kernel<'a> {
             let ends_collective = effect.opcode() == "ENDCOLLECTIVE";
             self.sites.push(Site {
                 items: Vec::new(),
-                is_slow: effect.has_variable_latency() || slow.contains(&effect.mnemonic),
+                is_slow: effect.has_variable_latency(self.cubin.sm) || slow.contains(&effect.mnemonic),
                 starts_function: start.is_some(),
                 calls_assert: calls_driver && outside.is_some_and(|callee| callee.name == ASSERT),
                 effect,

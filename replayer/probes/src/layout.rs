@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use rewarp_image::cubin::{Cubin, Relocation, RelocationKind};
+use rewarp_image::cubin::{Cubin, Relocation, RelocationKind, instructions};
 use rewarp_trace::Module;
 
+use crate::attributes::{Layout, relisted};
 use crate::effect::Flow;
 use crate::elf::Editor;
 use crate::encode::{self as op, Is, LEN, Op, PT};
@@ -18,7 +19,7 @@ use crate::{Addition, Error, Kernel, Log, Task};
 const PADDING: usize = 16;
 
 pub fn ops(code: &[u8]) -> Vec<Op> {
-    code.as_chunks().0.iter().map(|bytes| Op(u128::from_le_bytes(*bytes))).collect()
+    instructions(code).map(Op).collect()
 }
 
 pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocation>> {
@@ -47,7 +48,26 @@ pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
     Ok(editor.finish())
 }
 
-pub fn probe(kernel: &Kernel<'_>, module: &Module, probes: Probes<'_>) -> Result<Vec<u8>, Error> {
+/// `others` are of the same cubin, and share no code with `kernel` or each other.
+pub fn probe(
+    kernel: &Kernel<'_>,
+    others: &[Kernel<'_>],
+    module: &Module,
+    probes: Probes<'_>,
+) -> Result<Vec<u8>, Error> {
+    let mut editor = Placement::new(&kernel.cubin, module, HashMap::new()).editor_with_constants();
+    for kernel in std::iter::once(kernel).chain(others) {
+        lay_kernel(kernel, module, probes, &mut editor)?;
+    }
+    Ok(editor.finish())
+}
+
+fn lay_kernel(
+    kernel: &Kernel<'_>,
+    module: &Module,
+    probes: Probes<'_>,
+    editor: &mut Editor<'_>,
+) -> Result<(), Error> {
     let (cubin, plan) = (&kernel.cubin, probes.plan);
     let second_tables =
         kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
@@ -64,7 +84,6 @@ pub fn probe(kernel: &Kernel<'_>, module: &Module, probes: Probes<'_>) -> Result
         }
         _ => (choosing, Addition::None),
     };
-    let mut editor = placement.editor_with_constants();
     for (nth, (section, sites)) in kernel.sections.iter().enumerate() {
         let mut function = Function::new(&placement, *section, 1 + usize::from(prologue.is_some()));
         let second = function.original.len();
@@ -88,7 +107,7 @@ pub fn probe(kernel: &Kernel<'_>, module: &Module, probes: Probes<'_>) -> Result
                 None,
             )?,
         }
-        function.store(&mut editor, MIN_REGISTERS);
+        function.store(editor, MIN_REGISTERS);
     }
     if kernel.launches_kernels {
         // They are not the launch in focus, so in functions that they share with it they run the second copy.
@@ -96,10 +115,10 @@ pub fn probe(kernel: &Kernel<'_>, module: &Module, probes: Probes<'_>) -> Result
             let mut function =
                 Function { is_outsider: prologue.is_some(), ..Function::new(&placement, section, 1) };
             function.lay_untouched(0);
-            function.store(&mut editor, 0);
+            function.store(editor, 0);
         }
     }
-    Ok(editor.finish())
+    Ok(())
 }
 
 /// Where the recorded run had a module's symbols.
@@ -180,6 +199,7 @@ struct Function<'a> {
     original_relocations: HashMap<usize, Vec<Relocation>>,
     code: Vec<Op>,
     relocations: Vec<Relocation>,
+    copies: Vec<Layout>,
     /// It belongs to a kernel that the probed one launches.
     is_outsider: bool,
 }
@@ -199,6 +219,7 @@ impl<'a> Function<'a> {
             original_relocations,
             code,
             relocations: Vec::new(),
+            copies: Vec::new(),
             is_outsider: false,
         }
     }
@@ -256,8 +277,8 @@ impl<'a> Function<'a> {
     }
 
     /// An indirect call that knows functions by their recorded addresses. The caller has set the return
-    /// address already, and expects no predicate to survive.
-    fn emit_translated_call(&mut self, index: usize, register: u8, table: usize) {
+    /// address already, and expects no predicate to survive. Gives the place of the original call.
+    fn emit_translated_call(&mut self, index: usize, register: u8, table: usize) -> usize {
         let (call, placement) = (self.original[index], self.placement);
         let (guard, value) = call.guard();
         self.emit([op::settle()]);
@@ -272,23 +293,25 @@ impl<'a> Function<'a> {
             let at = self.emit([op::call_absolute().when(0, true)]);
             self.relocate(at, table, Relocation { offset: 0, kind, symbol, addend: 0 });
         }
-        self.emit([call.when(PT, true)]);
+        self.emit([call.when(PT, true)])
     }
 
     /// A copy whose table is the code itself.
     fn lay_untouched(&mut self, table: usize) {
-        for index in 0..self.original.len() {
+        let mut places: Vec<_> = (table..table + self.original.len()).collect();
+        for (index, place) in places.iter_mut().enumerate() {
             let slot = table + index;
             self.code[slot] = match self.translated_call_register(index) {
                 None => self.moved(index, slot, table),
                 Some(register) => {
                     let stub = self.code.len();
-                    self.emit_translated_call(index, register, table);
+                    *place = self.emit_translated_call(index, register, table);
                     self.emit_branch(op::branch(), slot + 1);
                     self.branch(op::branch(), slot, stub)
                 }
             };
         }
+        self.copies.push(Layout { table, places });
     }
 
     /// A copy with a stub for each instruction.
@@ -308,7 +331,7 @@ impl<'a> Function<'a> {
             functions: placement.knows_all_functions.then_some(&placement.functions),
         };
         let (mut stubs, mut branches, mut resumes) = (Vec::new(), Vec::new(), Vec::new());
-        let mut unlogged = 0;
+        let (mut unlogged, mut places) = (0, Vec::new());
         for (index, site) in sites.iter().enumerate() {
             stubs.push(self.code.len());
             if index == unlogged {
@@ -337,15 +360,16 @@ impl<'a> Function<'a> {
             }
 
             let at = self.code.len();
-            if let Some(register) = self.translated_call_register(index) {
-                self.emit_translated_call(index, register, table);
+            places.push(if let Some(register) = self.translated_call_register(index) {
+                self.emit_translated_call(index, register, table)
             } else if site.effect.flow == Flow::OwnAddress {
                 self.emit_branch(op::branch(), table + index);
+                table + index
             } else if site.effect.must_not_overlap {
-                let product = finishing_soon(self.original[index], site).closing_group();
-                self.emit([op::fence_for_products(), product, op::wait_for_products()]);
+                let product = finishing_soon(self.original[index], site, sm).closing_group();
+                self.emit([op::fence_for_products(), product, op::wait_for_products()]) + 1
             } else {
-                let moved = finishing_soon(self.moved(index, at, table), site);
+                let moved = finishing_soon(self.moved(index, at, table), site, sm);
                 let target = self.original[index].target(sm, index * LEN);
                 self.code.push(match site.effect.flow {
                     _ if self.original_relocations.contains_key(&index) => moved,
@@ -360,7 +384,8 @@ impl<'a> Function<'a> {
                     }
                     _ => moved,
                 });
-            }
+                at
+            });
             // Control comes back from these through the next slot, with their results still to be logged.
             if site.calls_driver || site.effect.flow == Flow::OwnAddress {
                 resumes.push((index + 1, self.code.len()));
@@ -401,10 +426,11 @@ impl<'a> Function<'a> {
         for (index, stub) in stubs.into_iter().enumerate().chain(resumes).filter(|&(index, _)| index < count)
         {
             self.code[table + index] = match sites[index].effect.flow {
-                Flow::OwnAddress => finishing_soon(self.original[index], &sites[index]),
+                Flow::OwnAddress => finishing_soon(self.original[index], &sites[index], sm),
                 _ => self.branch(op::branch(), table + index, stub),
             };
         }
+        self.copies.push(Layout { table, places });
         Ok(())
     }
 
@@ -417,17 +443,23 @@ impl<'a> Function<'a> {
         let bytes: Vec<u8> = self.code.iter().flat_map(|op| op.0.to_le_bytes()).collect();
         editor.replace_code(self.section, &bytes, registers);
         editor.replace_relocations(self.section, &self.relocations);
+        let cubin = self.placement.cubin;
+        let name = cubin.sections[self.section].name.replacen(".text.", ".nv.info.", 1);
+        if let Some(info) = cubin.section_named(&name) {
+            editor.replace(info, &relisted(cubin.sections[info].data, &self.copies));
+        }
     }
 }
 
 /// The instruction, changed so that an [`op::settle`] after it waits until it has read and written its
 /// registers.
-fn finishing_soon(instruction: Op, site: &Site) -> Op {
+fn finishing_soon(instruction: Op, site: &Site, sm: u32) -> Op {
     let instruction = instruction.without_reuse();
-    let reads_late = !site.effect.accesses.is_empty() && site.effect.names_general_register;
     match site.effect.flow {
         Flow::Next if site.effect.waits_for_products() => instruction.waiting_for_all().stall(15),
-        Flow::Next if site.writes.is_empty() && reads_late => instruction.signalling_read().stall(15),
+        Flow::Next | Flow::Barrier if site.writes.is_empty() && site.effect.reads_late(sm) => {
+            instruction.signalling_read().stall(15)
+        }
         Flow::Next if !site.writes.is_empty() && site.is_slow => instruction.signalling_write().stall(15),
         Flow::Next | Flow::OwnAddress => instruction.stall(15),
         _ => instruction,

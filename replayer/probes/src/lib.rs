@@ -6,6 +6,7 @@
 //! next. So return addresses, jump tables and function pointers keep their values. Blocks that are not in
 //! focus run a second copy, which has no logging.
 
+mod attributes;
 mod decode;
 mod delay;
 mod effect;
@@ -36,6 +37,13 @@ pub use listing::Disassembler;
 pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
 pub use tap::{Flags, Marks, Sighting, Table, Unmarked};
 
+/// Machine instructions as probes read them, for the tools that check probed code.
+pub mod machine {
+    pub use crate::effect::{Effect, Flow};
+    pub use crate::encode::{LEN, Op};
+    pub use crate::register::{Condition, Register};
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -45,6 +53,11 @@ pub enum Error {
     NoDisassembler,
     #[error("nvdisasm failed: {0}")]
     Disassembly(String),
+    #[error(
+        "{program} is older than this sm_{sm} code; run `pip install nvidia-cuda-nvdisasm` and set REWARP_NVDISASM \
+         to that one"
+    )]
+    OldDisassembler { program: String, sm: u32 },
     #[error("probes exist for sm_75 to sm_121, and this code is for sm_{0}")]
     Architecture(u32),
     #[error("the image has no kernel named {0}")]

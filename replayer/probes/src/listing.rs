@@ -5,14 +5,23 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rewarp_image::cubin::Cubin;
+
 use crate::Error;
+
+/// Offsets into an ELF header.
+const OS_ABI: usize = 7;
+const ABI_VERSION: usize = 8;
+const FLAGS: usize = 48;
+/// Code for newer architectures has only ever had the new header.
+const LAST_SM_OF_OLD_HEADER: u32 = 90;
 
 pub struct Disassembler {
     program: PathBuf,
     cache: Option<PathBuf>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Listed {
     pub offset: usize,
     /// With offsets in place of labels.
@@ -54,15 +63,15 @@ impl Disassembler {
     /// The instructions of the sections that hold these symbols, by section name.
     pub(crate) fn list(
         &self,
-        cubin: &[u8],
+        cubin: &Cubin<'_>,
         symbols: &[usize],
     ) -> Result<HashMap<String, Vec<Listed>>, Error> {
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((cubin, symbols));
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((cubin.bytes, symbols));
         let kept = self.cache.as_ref().map(|folder| folder.join(format!("{key:x}.sass")));
         let listing = match kept.iter().find_map(|path| std::fs::read_to_string(path).ok()) {
             Some(listing) => listing,
             None => {
-                let listing = self.run(cubin, symbols)?;
+                let listing = self.run_whatever_its_age(cubin, symbols)?;
                 if let Some(path) = kept {
                     // A listing that cannot be kept is only made again.
                     let partial = path.with_extension("partial");
@@ -73,6 +82,23 @@ impl Disassembler {
         };
         let sections = listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','));
         Ok(sections.map(|(name, lines)| (name.to_owned(), instructions(lines))).collect())
+    }
+
+    /// An nvdisasm of CUDA 12 refuses the header that came with CUDA 13, but reads the code behind it. That pair is
+    /// common, since a new driver compiles PTX into the new form whatever the toolkit.
+    fn run_whatever_its_age(&self, cubin: &Cubin<'_>, symbols: &[usize]) -> Result<String, Error> {
+        match self.run(cubin.bytes, symbols) {
+            Err(Error::Disassembly(message)) if message.contains("Cuda architecture information") => {
+                if cubin.bytes[ABI_VERSION] < 8 || cubin.sm > LAST_SM_OF_OLD_HEADER {
+                    return Err(Error::OldDisassembler {
+                        program: self.program.display().to_string(),
+                        sm: cubin.sm,
+                    });
+                }
+                self.run(&with_old_header(cubin), symbols)
+            }
+            result => result,
+        }
     }
 
     fn run(&self, cubin: &[u8], symbols: &[usize]) -> Result<String, Error> {
@@ -89,6 +115,15 @@ impl Disassembler {
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+fn with_old_header(cubin: &Cubin<'_>) -> Vec<u8> {
+    const UNIFIED_TEXTURES_AND_WIDE_ADDRESSES: u8 = 5;
+    let (mut bytes, sm) = (cubin.bytes.to_vec(), cubin.sm as u8);
+    (bytes[OS_ABI], bytes[ABI_VERSION]) = (0x33, 7);
+    // The architecture comes twice: that of the code, and that of its PTX.
+    bytes[FLAGS..][..4].copy_from_slice(&[sm, UNIFIED_TEXTURES_AND_WIDE_ADDRESSES, sm, 0]);
+    bytes
 }
 
 fn instructions(section: &str) -> Vec<Listed> {

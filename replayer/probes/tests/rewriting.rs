@@ -1,6 +1,8 @@
 //! The rewriter's output, as NVIDIA's disassembler reads it, for every architecture.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -9,8 +11,8 @@ use rewarp_probes::journal::{Coverage, Deed, Keeper, Manner};
 use rewarp_probes::{
     Addition, Delays, Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word,
 };
-use rewarp_toolkit::{build, build_text, fetch_wheels, program, tool};
-use rewarp_trace::history::{AccessKind, Form, Windows};
+use rewarp_toolkit::{build, build_text, program, source_file, tool};
+use rewarp_trace::history::{AccessKind, Windows};
 use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
 
 const KERNEL: &str = "everything";
@@ -324,38 +326,26 @@ fn the_registers_logged_are_those_that_nvdisasm_marks_as_written() {
     }
 }
 
-/// Libraries and Triton ship cubins in the format that came before CUDA 13's.
 #[test]
-fn a_cubin_from_cuda_12_is_probed_too() {
-    let ptxas =
-        fetch_wheels("ptxas12", &["nvidia-cuda-nvcc-cu12==12.4.131"]).join("nvidia/cuda_nvcc/bin/ptxas");
-    let folder = tempfile::tempdir().unwrap();
-    let (source, output) = (folder.path().join("old.ptx"), folder.path().join("old.cubin"));
-    let body = ".reg .b64 %a; ld.param.u64 %a, [out]; st.global.u64 [%a], %a; ret;";
-    let ptx = format!(
-        ".version 7.0\n.target sm_80\n.address_size 64\n.entry {KERNEL}(.param .u64 out) {{ {body} }}\n"
+fn an_nvdisasm_that_knows_only_the_old_header_lists_new_cubins() {
+    // It answers as nvdisasm 12.1 does, which no wheel has.
+    let script = format!(
+        "#!/bin/sh\nfor file; do :; done\n[ $(od -An -tu1 -j8 -N1 $file) = 7 ] && exec '{}' \"$@\"\n\
+         echo \"nvdisasm fatal : Elf file '$file' does not contain Cuda architecture information\" >&2; exit 1\n",
+        tool("nvdisasm").display()
     );
-    std::fs::write(&source, ptx).unwrap();
-    for sm in [80, 90] {
-        assert!(
-            Command::new(&ptxas)
-                .arg(format!("-arch=sm_{sm}"))
-                .arg(&source)
-                .arg("-o")
-                .arg(&output)
-                .status()
-                .unwrap()
-                .success()
-        );
-        let cubin = std::fs::read(&output).unwrap();
-        let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
-        assert_eq!(kernel.code().form, Form::Machine { sm });
-        let probed = disassemble(&kernel.probe(&recorded(&cubin), &plan(true)).unwrap(), sm);
-        assert_eq!(
-            probed.values().filter(|text| text.starts_with("STG.E.64")).count(),
-            2,
-            "one in each copy"
-        );
+    let old = source_file("nvdisasm", &script);
+    std::fs::set_permissions(&old, Permissions::from_mode(0o755)).unwrap();
+    for (sm, _, cubin) in builds().filter(|(sm, level, _)| *level == "-O2" && [80, 90, 120].contains(sm)) {
+        let texts = |program: &Path| {
+            let kernel =
+                Kernel::read(&cubin, KERNEL, &Disassembler::at(program)).map_err(|it| it.to_string())?;
+            Ok::<Vec<_>, String>(kernel.code().instructions.iter().map(|it| it.text.clone()).collect())
+        };
+        match sm {
+            120 => assert!(texts(&old).unwrap_err().contains("is older than this sm_120 code")),
+            _ => assert_eq!(texts(&old).unwrap(), texts(&tool("nvdisasm")).unwrap(), "sm_{sm}"),
+        }
     }
 }
 
