@@ -24,6 +24,7 @@ impl Transcript {
     /// In a folder that has no sources.
     fn of(trace: &Path, arguments: &[&str], input: &str) -> Transcript {
         let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+        let _watchdog = crate::watchdog::Watchdog::start();
         let output = rewarp.arg("debug").arg(trace).args(arguments).write_stdin(input).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Transcript { status: output.status.code(), out: text(output.stdout), errors: text(output.stderr) }

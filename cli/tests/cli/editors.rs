@@ -9,6 +9,7 @@ use rewarp_toolkit::{fetch_wheels, program, workspace};
 use serde_json::{Value, json};
 
 use crate::fixture;
+use crate::watchdog::Watchdog;
 
 const PARTICLES: &str = "illegal_access_late";
 
@@ -20,6 +21,7 @@ struct Editor {
     events: VecDeque<Value>,
     console: String,
     thread: Value,
+    _watchdog: Watchdog,
 }
 
 fn framed(text: &str) -> String {
@@ -33,7 +35,8 @@ impl Editor {
         let mut adapter = command.spawn().unwrap();
         let output = BufReader::new(adapter.stdout.take().unwrap());
         let (wire, events, console, thread) = Default::default();
-        let mut editor = Editor { adapter, output, wire, events, console, thread };
+        let mut editor =
+            Editor { adapter, output, wire, events, console, thread, _watchdog: Watchdog::start() };
         assert_eq!(editor.ask("initialize", json!({ "adapterID": "rewarp" }))["supportsStepBack"], true);
         editor
     }

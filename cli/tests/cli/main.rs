@@ -17,6 +17,7 @@ mod rerun;
 mod sharing;
 mod sites;
 mod untrusted;
+mod watchdog;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -31,6 +32,7 @@ struct Run {
 
 impl Run {
     fn of(command: &mut Command) -> Run {
+        let _watchdog = watchdog::Watchdog::start();
         let output = command.output().unwrap();
         let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Run { status: output.status, out, errors }

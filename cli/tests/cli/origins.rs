@@ -11,6 +11,7 @@ use rewarp_trace::Trace;
 use serde_json::Value;
 
 use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
+use crate::watchdog::{Watchdog, wait_until};
 use crate::{Run, fixture};
 
 const BAD_THREAD: &str = "block (2,0,0) thread (5,0,0)";
@@ -34,13 +35,13 @@ impl Case {
     fn stopped(program: &Path, argument: &str, launches: u64) -> Case {
         let folder = tempfile::tempdir().unwrap();
         let trace = folder.path().join("run.rwp");
-        let mut record = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+        // In a shell's background job SIGINT is ignored, and the program would inherit that.
+        let (mut record, _watchdog) = (Command::new("env"), Watchdog::start());
+        record.args(["--default-signal=INT", env!("CARGO_BIN_EXE_rewarp")]);
         record.args(["record", "--device", "cpu", "-o"]).arg(&trace).arg(program).arg(argument);
         let mut child = record.process_group(0).stderr(Stdio::null()).spawn().unwrap();
         let has_all = || Trace::open(&trace).is_ok_and(|it| it.catalog().end.launch >= launches);
-        while !has_all() && child.try_wait().unwrap().is_none() {
-            std::thread::sleep(std::time::Duration::from_millis(50));
-        }
+        wait_until("all launches are made", || has_all() || child.try_wait().unwrap().is_some());
         killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
         child.wait().unwrap();
         Case { trace, out: String::new(), folder }

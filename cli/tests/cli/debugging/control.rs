@@ -272,6 +272,7 @@ fn ctrl_c_returns_to_the_prompt() {
     command.arg("debug").arg(&recording.trace).args(["--device", "cpu", "--launch", "1"]);
     let mut session =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let _watchdog = crate::watchdog::Watchdog::start();
     let endless = "break mix\ncommands\nrun\nend\ncontinue\nprint 42\n";
     session.stdin.take().unwrap().write_all(endless.as_bytes()).unwrap();
     let mut lines = BufReader::new(session.stdout.take().unwrap()).lines().map(Result::unwrap);
