@@ -1,6 +1,6 @@
 //! `--chaos` of `rewarp replay` and `rewarp debug`.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use rewarp_races::{Caught, Chaos};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::origins::{code_text, index_json, place_json, place_text};
 use crate::races::{print, races_json, races_lines};
-use crate::text::{count, tell};
+use crate::text::{Results, count, tell};
 use crate::{EXIT_FINDING, Result};
 
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
             })
             .is_ok();
     if json {
-        writeln!(io::stdout(), "{:#}", as_json(session, launch, &chaos, is_saved)?)?;
+        writeln!(Results, "{:#}", as_json(session, launch, &chaos, is_saved)?)?;
     } else {
         print(&as_lines(session, launch, &chaos, is_saved)?)?;
     }

@@ -1,7 +1,7 @@
 //! `rewarp doctor`: records, replays and probes a small kernel whose every value is known. The program that
 //! it records is rewarp itself, and the driver compiles the kernel, so it needs no nvcc.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use rewarp_trace::{Dim3, Span};
 use serde_json::json;
 
 use crate::session::Device;
-use crate::text::{plain, tell};
+use crate::text::{Results, plain, tell};
 use crate::{EXIT_FINDING, Result};
 
 /// Those on which rewarp's own GPU checks run.
@@ -52,7 +52,7 @@ pub fn run(Arguments { device, json, sample }: Arguments) -> Result {
         return run_sample(sm).map(|()| ExitCode::SUCCESS);
     }
     let findings = examine(device, 0)?;
-    let (is_well, mut out) = (findings.iter().all(|finding| finding.result.is_ok()), io::stdout());
+    let (is_well, mut out) = (findings.iter().all(|finding| finding.result.is_ok()), Results);
     let nvdisasm = Disassembler::find().ok().map(|found| found.program().to_string_lossy().into_owned());
     if json {
         let checks = findings.iter().map(|Finding { name, result, took }| {

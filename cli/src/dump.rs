@@ -14,10 +14,10 @@ use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use crate::Result;
-use crate::destination::Destination;
+use crate::destination::{Destination, Kind};
 use crate::origins::{allocation_json, element_named, hex};
 use crate::session::Replaying;
-use crate::text::{self, plain};
+use crate::text::{self, Results, plain};
 
 /// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
@@ -67,7 +67,7 @@ pub fn run(
     Arguments { replaying, launch, after, output, only, dtype: (element, code), json }: Arguments,
 ) -> Result {
     let mut session = replaying.open()?;
-    let destination = Destination::new(&output, session.trace().path())?;
+    let destination = Destination::new(&output, Kind::Arrays, session.trace().path())?;
     let cannot_write = |error| destination.failed(error);
     let number = session.resolve(&launch)?;
     let at = session.position(number, after)?;
@@ -120,7 +120,7 @@ pub fn run(
         .replay(Some(number))
         .map_or_else(|error| Standing::Replayed(error.to_string()), |it| it.standing);
     let (standing, detail) = text::standing(&standing);
-    let (side, mut out) = (if after { "after" } else { "before" }, io::stdout().lock());
+    let (side, mut out) = (if after { "after" } else { "before" }, Results);
     if json {
         let report = json!({ "launch": number, "after": after, "standing": standing, "detail": detail, "arrays": arrays });
         writeln!(out, "{report:#}")?;

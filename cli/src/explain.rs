@@ -2,7 +2,7 @@
 
 mod racing;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use rewarp_debugger::Debugger;
@@ -19,7 +19,7 @@ use crate::origins::{
 };
 use crate::session::Replaying;
 use crate::sites::Follower;
-use crate::text::{count, ending, plain, tell};
+use crate::text::{Results, count, ending, plain, tell};
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
@@ -45,7 +45,7 @@ struct Page<'a> {
 
 pub fn run(Arguments { replaying, json }: Arguments) -> Result {
     let (lines, report) = explanation(replaying.open()?)?;
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     match json {
         true => writeln!(out, "{report:#}")?,
         false => lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
@@ -79,7 +79,7 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     let suspicion = suspicion
         .inspect_err(|error| tell(&format!("races were not looked for: {error}")))
         .unwrap_or_default();
-    let trace = &Trace::open(session.trace().path())?;
+    let trace = &session.trace().reopen()?;
     let variables = place
         .filter(|it| it.line.is_some())
         .and_then(|it| variables_at(session, it).ok())

@@ -8,6 +8,7 @@ mod dump;
 mod explain;
 mod host;
 mod info;
+mod interruption;
 mod log;
 mod origins;
 mod pack;
@@ -128,6 +129,10 @@ fn arguments() -> Vec<OsString> {
 }
 
 fn run(command: Command) -> Result {
+    // These pass signals on to a program, or have no files.
+    if !matches!(command, Command::Record(_) | Command::Rerun(_) | Command::Worker) {
+        interruption::clean_up_at_signals()?;
+    }
     match command {
         Command::Record(arguments) => record::run(arguments),
         Command::Snapshot(arguments) => snapshot::run(arguments),
@@ -180,9 +185,14 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
 }
 
 fn main() -> ExitCode {
-    run(Arguments::parse_from(arguments()).command).unwrap_or_else(|error| {
-        // The reader has seen enough, as `head` does.
-        if is_broken_pipe(&*error) {
+    let command = Arguments::parse_from(arguments()).command;
+    // These have no findings, so they may stop once the reader has seen enough. The others write to `text::Results`.
+    let only_prints = matches!(
+        command,
+        Command::Info { .. } | Command::Log { .. } | Command::Completions { .. } | Command::Dap
+    );
+    run(command).unwrap_or_else(|error| {
+        if only_prints && is_broken_pipe(&*error) {
             return ExitCode::SUCCESS;
         }
         text::tell(&error.to_string());

@@ -1,6 +1,6 @@
 //! `rewarp pack`
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -10,11 +10,11 @@ use rewarp_replayer::{Extent, LaunchSpec, Packing, Session};
 use rewarp_trace::{Dim3, Trace};
 use serde_json::json;
 
-use crate::destination::Destination;
+use crate::destination::{TraceDestination, refuse_trace_itself};
 use crate::info::{disclosure, table};
 use crate::origins::index_json;
 use crate::session::Replaying;
-use crate::text::{launches, size};
+use crate::text::{Results, launches, size};
 use crate::{EXIT_FINDING, Result};
 
 #[derive(clap::Args)]
@@ -130,7 +130,8 @@ pub fn run(
     Arguments { replaying, launch, output, block, no_history, memory, with, without, json }: Arguments,
 ) -> Result {
     let mut session = replaying.open()?;
-    let destination = Destination::new(&output, session.trace().path())?;
+    refuse_trace_itself(&output, session.trace().path())?;
+    let destination = TraceDestination::new(&output)?;
     let range = Launches::or_all(Some(&launch), &mut session)?;
     let mut histories = Vec::new();
     for Block(launch, index) in &block {
@@ -149,15 +150,14 @@ pub fn run(
             .map(|part| with.contains(&part));
     [packing.without_sources, packing.without_sites] =
         [Usual::Sources, Usual::Stacks].map(|part| without.contains(&part));
-    let packed = session.pack(range, &packing, &destination.partial())?;
-    destination.finish()?;
+    let (packed, draft) = session.pack(range, &packing, &output)?;
+    let pack = Trace::open(&draft.path())?;
+    destination.finish(draft)?;
 
-    let pack = Trace::open(&output)?;
-    let (first, end, bytes) =
-        (pack.start().launch, pack.catalog().end.launch, pack.intact_bytes().len() as u64);
-    let disclosure = disclosure::of(&pack)?.ok_or("the pack has been replaced")?;
+    let (first, end, bytes) = (pack.start().launch, pack.catalog().end.launch, pack.intact_len());
+    let disclosure = disclosure::of(&pack)?.ok_or("the pack is damaged")?;
     let has_diverged = disclosure.json["standing"] == "diverged";
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     if json {
         let histories = packed
             .histories

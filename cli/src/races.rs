@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::origins::{code_text, hex, place_json, place_text, space_name};
 use crate::session::Replaying;
-use crate::text::{count, plain};
+use crate::text::{Results, count, plain};
 use crate::{EXIT_FINDING, Result};
 
 const RACES_SHOWN: usize = 20;
@@ -45,7 +45,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
     };
     let report = rewarp_races::find(&mut session, extent, Duration::from_secs(time.into()))?;
     if json {
-        writeln!(io::stdout(), "{:#}", report_json(&session, &report)?)?;
+        writeln!(Results, "{:#}", report_json(&session, &report)?)?;
     } else {
         let mut lines = races_lines(session.trace(), &report.races);
         let found = if report.races.is_empty() {
@@ -64,7 +64,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
 }
 
 pub fn print(lines: &[String]) -> io::Result<()> {
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))
 }
 

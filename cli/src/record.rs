@@ -168,7 +168,7 @@ fn summarize(trace: &Trace) {
     tell(&format!(
         "recorded {} in {path} ({})",
         count(catalog.end.launch, "launch"),
-        size(trace.intact_bytes().len() as u64)
+        size(trace.intact_len())
     ));
     if trace.start().launch > 0 {
         tell(&format!("it keeps those from launch {} on", trace.start().launch));

@@ -9,7 +9,7 @@ use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_
 use rewarp_trace::history::Standing;
 use serde_json::{Value, json};
 
-use crate::text::{count, plain, tell};
+use crate::text::{Results, count, plain, tell};
 use crate::{EXIT_FINDING, Result, info};
 use cause::{Cause, Onward};
 
@@ -39,7 +39,7 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
         all["launches_out_of_order"] = overtakers.count.into();
         all["cause"] = cause.as_ref().map(Cause::json).into();
         all["onward"] = onward.as_ref().map(Onward::json).into();
-        writeln!(io::stdout(), "{all:#}")?;
+        writeln!(Results, "{all:#}")?;
     } else {
         say(onward.iter().flat_map(|onward| onward.lines(session.trace().catalog().end.launch)))?;
     }
@@ -62,7 +62,7 @@ fn describe_failure(session: &Session, (launch, finish): (u64, Finish)) -> Resul
 /// The report alone, with no further runs.
 pub fn show(session: &Session, report: &Report, json: bool) -> Result {
     match json {
-        true => writeln!(io::stdout(), "{:#}", as_json(session, report)?)?,
+        true => writeln!(Results, "{:#}", as_json(session, report)?)?,
         false => say(as_text(session, report)?.into_iter())?,
     }
     Ok(status(report))
@@ -84,7 +84,7 @@ fn describe(session: &Session, overtakers: Overtakers) -> Result<Option<String>>
 }
 
 fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
-    lines.try_for_each(|line| writeln!(io::stdout(), "{}", plain(&line)))
+    lines.try_for_each(|line| writeln!(Results, "{}", plain(&line)))
 }
 
 fn standing(report: &Report) -> (&'static str, Option<&str>) {

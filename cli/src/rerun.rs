@@ -73,7 +73,7 @@ pub fn run(arguments: Arguments) -> Result {
         stops += &format!("{number} {}\n", plain(&session.label(number)?));
     }
     let staging = Staging::new()?;
-    std::os::unix::fs::symlink(std::path::absolute(&arguments.trace)?, staging.path().join("trace"))?;
+    std::os::unix::fs::symlink(session.trace().held_path(), staging.path().join("trace"))?;
     staging.unpack("stops", stops.as_bytes())?;
     if let Some(check) = arguments.check.as_ref().and_then(clap::ValueEnum::to_possible_value) {
         staging.unpack("check", check.get_name().as_bytes())?;

@@ -1,6 +1,6 @@
 //! `rewarp snapshot`
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -10,8 +10,9 @@ use rewarp_recorder::{Snapshot, recorded_processes};
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::destination::{TraceDestination, is_same_file};
 use crate::session::bar_style;
-use crate::text::{count, plain, tell};
+use crate::text::{Results, count, plain, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -48,10 +49,15 @@ pub fn run(Arguments { pid, output, json }: Arguments) -> Result {
             Some(path) => path.with_extension(format!("{pid}.rwp")),
             None => snapshot.trace.path().with_extension(format!("snapshot-{launches}.rwp")),
         };
-        let bar = ProgressBar::new(snapshot.trace.intact_bytes().len() as u64)
+        if is_same_file(&path, snapshot.trace.path()) {
+            return Err(format!("cannot write {}: it is the running recording", path.display()).into());
+        }
+        let destination = TraceDestination::new(&path)?;
+        let bar = ProgressBar::new(snapshot.trace.intact_len())
             .with_style(bar_style("{bytes}/{total_bytes} {wide_bar} {eta}"));
-        snapshot.save(&path, |bytes| bar.set_position(bytes))?;
+        let draft = snapshot.save(&path, |bytes| bar.set_position(bytes))?;
         bar.finish_and_clear();
+        destination.finish(draft)?;
         let ending = match snapshot.checkpoint {
             Some(_) => "which end in a checkpoint",
             None => "with no new checkpoint: its GPU work did not finish in time, or it has ended",
@@ -59,12 +65,12 @@ pub fn run(Arguments { pid, output, json }: Arguments) -> Result {
         tell(&format!("process {pid} has made {}, {ending}", count(launches, "launch")));
         let path = path.to_string_lossy();
         if !json {
-            writeln!(io::stdout(), "{}", plain(&path))?;
+            writeln!(Results, "{}", plain(&path))?;
         }
         reports.push(json!({ "pid": pid, "trace": path, "launches": launches, "checkpoint": snapshot.checkpoint.is_some() }));
     }
     if json {
-        writeln!(io::stdout(), "{:#}", Value::from(reports))?;
+        writeln!(Results, "{:#}", Value::from(reports))?;
     }
     Ok(ExitCode::SUCCESS)
 }

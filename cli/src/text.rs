@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::Signal;
 use rewarp_trace::Ending;
@@ -35,6 +36,38 @@ pub fn tell(message: &str) {
     let line = format!("rewarp: {}\n", plain(message));
     let _ = io::stderr().write_all(line.as_bytes());
     LISTENER.get().into_iter().for_each(|listener| listener(&line));
+}
+
+static IS_OUTPUT_CLOSED: AtomicBool = AtomicBool::new(false);
+
+/// Standard output, for a command that must finish whether or not its reader does. Once the pipe is closed, as by
+/// `head`, the rest is dropped, so the exit status still tells of a finding or an error.
+pub struct Results;
+
+impl Results {
+    fn unless_closed<T>(dropped: T, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        match write() {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                IS_OUTPUT_CLOSED.store(true, Ordering::Relaxed);
+                Ok(dropped)
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+impl Write for Results {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Self::unless_closed(bytes.len(), || io::stdout().write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Self::unless_closed((), || io::stdout().flush())
+    }
+}
+
+pub fn is_output_closed() -> bool {
+    IS_OUTPUT_CLOSED.load(Ordering::Relaxed)
 }
 
 /// `1 launch`, `2 launches`.

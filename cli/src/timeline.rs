@@ -12,7 +12,7 @@ use rewarp_trace::{Caller, Event, NvtxRange, Order, Origin, StreamId};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::destination::Destination;
+use crate::destination::{Destination, Kind};
 use crate::origins::{hex, index_json};
 use crate::session::open_trace;
 use crate::sites::Follower;
@@ -120,7 +120,7 @@ impl<W: Write> Export<W> {
 
 /// `rewarp log --timeline`
 pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
-    let (trace, destination) = (open_trace(path)?, Destination::new(output, path)?);
+    let (trace, destination) = (open_trace(path)?, Destination::new(output, Kind::Timeline, path)?);
     let (catalog, fault) = (trace.catalog(), trace.saved_fault()?);
     let signatures: Vec<_> = catalog.kernels.iter().map(|it| full_name(&it.name)).collect();
     let (mut labels, mut caller, mut markers) = (Labels::new(&trace), Follower::new(catalog), HashMap::new());

@@ -1,7 +1,7 @@
 //! `--image`: rebuilt kernels on recorded inputs, and what they change.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
+use std::io::Write;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::ExitCode;
@@ -9,14 +9,13 @@ use std::process::ExitCode;
 use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocation, Allocations};
 use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried, describe_code};
-use rewarp_trace::{Event, Position, Span, SpanSet, Trace};
+use rewarp_trace::{Event, Position, Scratch, Span, SpanSet, Trace};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::origins::{allocation_json, hex, index_json};
 use crate::pack::Launches;
 use crate::session::Replaying;
-use crate::text::{count, launches, plain, standing, tell};
+use crate::text::{Results, count, launches, plain, standing, tell};
 use crate::{EXIT_FINDING, Result};
 
 const MAX_IMAGE_BYTES: u64 = 2 << 30;
@@ -28,7 +27,7 @@ const CHANGES_SHOWN: usize = 20;
 pub struct Trial {
     pub session: Session,
     pub tried: Tried,
-    pub folder: TempDir,
+    pub folder: Scratch,
 }
 
 /// The bytes of one allocation, or of memory outside all of them, that the new code leaves otherwise.
@@ -52,8 +51,7 @@ impl Trial {
         if image.metadata().is_ok_and(|it| !it.is_file() || it.len() > MAX_IMAGE_BYTES) {
             return Err(unreadable(&"it is not a plain file of at most 2 GiB").into());
         }
-        let (file, folder) =
-            (std::fs::read(image).map_err(|error| unreadable(&error))?, tempfile::tempdir()?);
+        let (file, folder) = (std::fs::read(image).map_err(|error| unreadable(&error))?, Scratch::new()?);
         let (name, path) =
             (image.file_name().unwrap_or_default().to_string_lossy(), folder.path().join("trial.rwp"));
         let tried = source.try_image(range, (&name, &file), &path)?;
@@ -213,7 +211,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
         compared =
             json!({ "after_launch": launch, "with": if has_completed { "results" } else { "inputs" } });
     }
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     if json {
         let (image, kernels) = trial.kernels()?;
         let report = json!({

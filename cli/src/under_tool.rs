@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use rewarp_replayer::{Error, Extent, Packing};
+use rewarp_trace::Scratch;
 
 use crate::Result;
 use crate::pack::Launches;
@@ -25,7 +26,7 @@ pub fn run(
     json: bool,
 ) -> Result {
     let mut source = replaying.open()?;
-    let (range, folder) = (Launches::or_all(launch.as_ref(), &mut source)?, tempfile::tempdir()?);
+    let (range, folder) = (Launches::or_all(launch.as_ref(), &mut source)?, Scratch::new()?);
     let (mut session, folder) = match image {
         Some(image) => {
             let trial = Trial::of(replaying, &mut source, range, image)?;
@@ -38,10 +39,12 @@ pub fn run(
             packing.histories = Some(Vec::new());
             packing.all_architectures = true;
             packing.memory = if source.trace().pack()?.is_some() { Extent::All } else { Extent::Allocations };
-            if source.pack(range.clone(), &packing, &path)?.mismatch.is_some() {
+            let (packed, mut draft) = source.pack(range.clone(), &packing, &path)?;
+            if packed.mismatch.is_some() {
                 packing.memory = Extent::All;
-                source.pack(range, &packing, &path)?;
+                draft = source.pack(range, &packing, &path)?.1;
             }
+            draft.replace(&path)?;
             (replaying.open_derived(&path)?, folder)
         }
     };

@@ -12,6 +12,7 @@ use rewarp_trace::{ChunkId, Data, Ending, Event, Writer, codec};
 use crate::Options;
 use crate::cuts::Cuts;
 use crate::host::{Attendant, HostSide};
+use crate::replacing::{LiveFile, Successor, place_trace};
 use crate::retention::Retention;
 use crate::snapshot::Desk;
 use crate::sources::Keeper;
@@ -32,6 +33,7 @@ pub struct Orders {
     pub host: HostSide,
     /// The one that connections come over.
     pub socket: PathBuf,
+    pub began: SystemTime,
     pub warn: fn(&str),
 }
 
@@ -40,7 +42,7 @@ pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// A trace that lacks only its ending.
 pub struct Collected {
     pub pid: u32,
-    path: PathBuf,
+    file: LiveFile,
     /// `None` if the trace has ended already, or cannot be written to.
     writer: Option<Writer>,
     /// As far as the process itself has told.
@@ -60,7 +62,7 @@ pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, orders: &Orders)
     let mut collector = Collector::new(connection, pid, &path, orders).inspect_err(|it| stopped(it)).ok()?;
     let (mut namer, mut sources) = (Namer::start(), Keeper::start());
     let outcome = collector.run(&mut namer, &mut sources);
-    let Collector { mut writer, ending, desk, .. } = collector;
+    let Collector { mut writer, ending, desk, retention, .. } = collector;
     let outcome =
         outcome.and_then(|()| Ok(namer.finish(&mut writer).and_then(|()| sources.finish(&mut writer))?));
     if let Err(error) = &outcome {
@@ -69,7 +71,7 @@ pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, orders: &Orders)
         let _ = end(&mut writer, Ending::Abandoned(error.to_string()));
     }
     drop(desk);
-    Some(Collected { pid, path, writer: outcome.is_ok().then_some(writer), ending })
+    Some(Collected { pid, file: retention.into_file(), writer: outcome.is_ok().then_some(writer), ending })
 }
 
 struct Collector {
@@ -90,9 +92,14 @@ struct Collector {
 
 impl Collector {
     fn new(connection: UnixStream, pid: u32, path: &Path, orders: &Orders) -> Fallible<Self> {
-        let &Orders { options, host, ref socket, warn } = orders;
+        let &Orders { options, host, ref socket, began, warn } = orders;
         let mut events = Consumer::accept(connection)?;
-        let (writer, retention) = (Writer::create(path)?, Retention::new(path, options, warn));
+        let mut writer = Writer::draft(path)?;
+        let draft = writer.take_draft()?;
+        let file = LiveFile::of(&draft, path)?;
+        place_trace(|path| draft.name(path), path, Successor::Recording(began), warn)
+            .map_err(|source| rewarp_trace::Error::Write { path: path.to_owned(), source })?;
+        let retention = Retention::new(file, options, warn);
         let host = Attendant::new(&mut events, pid, socket, host, options.budget, retention.cap)?;
         events.welcome(retention.window());
         Ok(Collector {
@@ -155,6 +162,7 @@ impl Collector {
         self.host.tend(self.retention.is_rewriting(), &mut self.writer)?;
         self.writer.flush()?;
         self.unflushed_bytes = 0;
+        self.desk.trace = std::path::absolute(self.retention.path())?;
         self.desk.tend(&self.events, &self.cuts, &mut self.host);
         let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes();
         let unnamed =
@@ -238,12 +246,12 @@ fn end(writer: &mut Writer, ending: Ending) -> Result<(), rewarp_trace::Error> {
 
 impl Collected {
     /// `ending` is known only of the recorder's own child.
-    pub fn finish(self, ending: Option<Ending>, warn: fn(&str)) -> PathBuf {
+    pub fn finish(mut self, ending: Option<Ending>, warn: fn(&str)) -> PathBuf {
         if let Some(Err(error)) =
             self.writer.map(|mut writer| end(&mut writer, ending.unwrap_or(self.ending)))
         {
             warn(&error.to_string());
         }
-        self.path
+        self.file.path().to_owned()
     }
 }

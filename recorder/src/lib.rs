@@ -7,6 +7,7 @@ mod collector;
 mod cuts;
 mod host;
 mod names;
+mod replacing;
 mod retention;
 mod running;
 mod signals;
@@ -21,11 +22,12 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use collector::{Collected, Orders};
 
 pub use host::HostSide;
+pub use replacing::{Successor, check_trace_path, is_being_recorded, place_trace, was_moved_aside};
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
 pub use running::{ending_of, preload, run_to_end};
@@ -116,6 +118,7 @@ pub fn record_within(
     warn: fn(&str),
 ) -> Result<(Outcome, bool), Error> {
     check_writable(output).map_err(|source| Error::Output { path: output.to_owned(), source })?;
+    let time = SystemTime::now();
     let socket = shim.with_file_name("collector");
     let listener = UnixListener::bind(&socket)?;
     listener.set_nonblocking(true)?;
@@ -141,7 +144,7 @@ pub fn record_within(
     let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
     let mut paths: Vec<PathBuf> = Vec::new();
     let (began, mut pids, mut has_timed_out) = (Instant::now(), Vec::new(), false);
-    let (orders, mut ended) = (Orders { options, host, socket, warn }, None);
+    let (orders, mut ended) = (Orders { options, host, socket, began: time, warn }, None);
     let status = loop {
         ended = ended.or(signals::reap(&mut child, adopts)?);
         // Looked at before the last connections are taken, so that none made earlier is missed.
@@ -182,8 +185,5 @@ pub fn record_within(
 
 /// Fails before the program runs, and leaves an older trace alone until there is a new one.
 fn check_writable(output: &Path) -> io::Result<()> {
-    if output.is_dir() {
-        return Err(io::ErrorKind::IsADirectory.into());
-    }
-    tempfile::tempfile_in(std::path::absolute(output)?.with_file_name("")).map(drop)
+    check_trace_path(output).and_then(|()| rewarp_trace::Draft::beside(output)).map(drop)
 }

@@ -2,7 +2,7 @@
 //! file, which then takes the old one's place. Readers that have the old one open keep it.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use rewarp_trace::{ChunkId, Position, Trace, Writer};
 use crate::Options;
 use crate::collector::Fallible;
 use crate::cuts::Cuts;
+use crate::replacing::LiveFile;
 use crate::thinning::{Copy, Plan};
 
 pub const DEFAULT_MAX_SIZE: u64 = 32 << 30;
@@ -30,7 +31,7 @@ pub enum KeepLast {
 }
 
 pub struct Retention {
-    path: PathBuf,
+    file: LiveFile,
     keep_last: Option<KeepLast>,
     pub cap: u64,
     trigger: u64,
@@ -49,9 +50,9 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub fn new(path: &Path, options: Options, warn: fn(&str)) -> Self {
-        let free =
-            nix::sys::statvfs::statvfs(path).map(|disk| disk.blocks_available() * disk.fragment_size());
+    pub fn new(mut file: LiveFile, options: Options, warn: fn(&str)) -> Self {
+        let free = nix::sys::statvfs::statvfs(file.path())
+            .map(|disk| disk.blocks_available() * disk.fragment_size());
         let cap = match (options.keep_last, options.max_size) {
             (Some(KeepLast::Size(size)), max) => size.min(max.unwrap_or(size)),
             (_, max) => {
@@ -59,7 +60,7 @@ impl Retention {
             }
         };
         Retention {
-            path: path.to_owned(),
+            file,
             keep_last: options.keep_last,
             cap,
             trigger: cap / 8 * TRIGGER,
@@ -149,11 +150,8 @@ impl Retention {
             Ok(Some(new)) => *writer = new,
             Ok(None) => {}
             Err(error) => {
-                let _ = std::fs::remove_file(self.new_path());
-                self.warn_once(&format!(
-                    "cannot thin {}, so it goes on growing: {error}",
-                    self.path.display()
-                ));
+                let path = self.path().display().to_string();
+                self.warn_once(&format!("cannot thin {path}, so it goes on growing: {error}"));
             }
         }
         self.size_at_checkpoint = self.size_at_checkpoint.map(|it| (it + writer.size()).saturating_sub(size));
@@ -166,7 +164,8 @@ impl Retention {
                 }
                 _ => "its events and inputs are all kept; --keep-last SIZE drops old ones",
             };
-            self.warn_once(&format!("{} has grown past its size cap: {advice}", self.path.display()));
+            let path = self.path().display().to_string();
+            self.warn_once(&format!("{path} has grown past its size cap: {advice}"));
         }
         Ok(())
     }
@@ -183,8 +182,14 @@ impl Retention {
         }
     }
 
-    fn new_path(&self) -> PathBuf {
-        self.path.with_added_extension("thinning")
+    pub fn path(&mut self) -> &Path {
+        self.file.path()
+    }
+
+    pub fn into_file(self) -> LiveFile {
+        // The thread reads through this file's descriptor.
+        drop(self.rewriting.map(JoinHandle::join));
+        self.file
     }
 
     /// `unsaved` bytes of the file are pages of a checkpoint that is still arriving.
@@ -195,7 +200,7 @@ impl Retention {
         {
             (oldest_wanted, self.start_time) = (Some(at), time);
         }
-        let (path, new_path, target) = (self.path.clone(), self.new_path(), self.cap / 8 * TARGET);
+        let (path, new_path, target) = (self.file.held_path(), self.path().to_owned(), self.cap / 8 * TARGET);
         let is_by_size = matches!(self.keep_last, Some(KeepLast::Size(_)));
         let rewrite = move || {
             let trace = Trace::open(&path)?;
@@ -204,9 +209,7 @@ impl Retention {
             } else {
                 Plan::thin(&trace, oldest_wanted, target)
             }?;
-            if oldest_wanted.is_none()
-                && plan.size.saturating_add(unsaved) > trace.intact_bytes().len() as u64 / 8 * 7
-            {
+            if oldest_wanted.is_none() && plan.size.saturating_add(unsaved) > trace.intact_len() / 8 * 7 {
                 return Ok(None);
             }
             let mut copy = Copy::new(&trace, &plan, &new_path)?;
@@ -221,24 +224,20 @@ impl Retention {
         Ok(())
     }
 
-    fn replace_with(&self, mut copy: Copy, end: Position, unnamed: &[ChunkId]) -> Fallible<Writer> {
-        let trace = Trace::open(&self.path)?;
+    fn replace_with(&mut self, mut copy: Copy, end: Position, unnamed: &[ChunkId]) -> Fallible<Writer> {
+        let trace = Trace::open(&self.file.held_path())?;
         if trace.damage().is_some() || trace.catalog().end != end {
             return Err("something else has changed it".into());
         }
         copy.catch_up(&trace)?;
         copy.writer.copy_chunks(&trace, unnamed)?;
-        copy.writer.rename(&self.path)?;
+        let draft = copy.writer.take_draft()?;
+        let path = self.file.locate().ok_or("it has been moved or deleted")?;
+        let file = LiveFile::of(&draft, path)?;
+        draft.replace(path)?;
+        self.file = file;
         // Freeing a large file's blocks takes a while.
         std::thread::spawn(move || drop(trace));
         Ok(copy.writer)
-    }
-}
-
-impl Drop for Retention {
-    fn drop(&mut self) {
-        if self.rewriting.take().map(JoinHandle::join).is_some() {
-            let _ = std::fs::remove_file(self.new_path());
-        }
     }
 }

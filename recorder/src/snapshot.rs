@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::Consumer;
 use rewarp_ring::host::Wish;
-use rewarp_trace::{Position, Trace, Writer, codec};
+use rewarp_trace::{Draft, Position, Trace, Writer, codec};
 
 use crate::Error;
 use crate::cuts::Cuts;
@@ -24,7 +24,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_FOR_HOST: Duration = Duration::from_secs(2);
 /// For the collector, which answers by itself unless it has been stopped.
 const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(600);
-const EVENTS_PER_STEP: u64 = 1 << 14;
 
 type Answer = (Option<u64>, OsString);
 
@@ -43,7 +42,8 @@ fn check_user(socket: &UnixStream) -> io::Result<()> {
 /// The collector's end.
 pub(crate) struct Desk {
     pid: u32,
-    trace: PathBuf,
+    /// Its name may change while it is being recorded.
+    pub trace: PathBuf,
     listener: Option<UnixListener>,
     /// Each with the number of the host's checkpoint that it waits for, and the time.
     early: Vec<(UnixStream, u64, Instant)>,
@@ -144,31 +144,10 @@ impl Snapshot {
         self.checkpoint.map_or(self.trace.catalog().end, |at| Position { event: at.event + 1, ..at })
     }
 
-    /// Writes the trace up to [`Snapshot::end`]. `progress` is told how many bytes have been written, often.
-    pub fn save(&self, path: &Path, mut progress: impl FnMut(u64)) -> Result<(), Error> {
-        let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-        if identity(path).is_some_and(|it| Some(it) == identity(self.trace.path())) {
-            return Err(Error::Output {
-                path: path.into(),
-                source: io::Error::other("it is the running recording"),
-            });
-        }
-        let (trace, end) = (&self.trace, self.end().event);
-        let mut writer = Writer::continuing(trace, trace.start(), path)?;
-        let mut cuts = trace.catalog().cuts.iter().peekable();
-        for first in (trace.start().event..end).step_by(EVENTS_PER_STEP as usize) {
-            let step_end = end.min(first + EVENTS_PER_STEP);
-            while let Some(&cut) = cuts.next_if(|cut| cut.at.event < step_end) {
-                writer.copy_cut(trace, cut)?;
-                progress(writer.size());
-            }
-            writer.copy_events(trace, step_end)?;
-            progress(writer.size());
-        }
-        for (index, _) in trace.host_checkpoints().iter().enumerate().filter(|(_, at)| at.event <= end) {
-            writer.copy_host_checkpoint(trace, index)?;
-            progress(writer.size());
-        }
-        Ok(writer.flush()?)
+    /// Copies the trace up to [`Snapshot::end`] to a draft beside `path`. `progress` is told the size so far, often.
+    pub fn save(&self, path: &Path, progress: impl FnMut(u64)) -> Result<Draft, Error> {
+        let mut writer = Writer::continuing(&self.trace, self.trace.start(), path)?;
+        writer.copy_run(&self.trace, self.end().event, true, progress)?;
+        Ok(writer.take_draft()?)
     }
 }

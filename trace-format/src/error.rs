@@ -12,6 +12,8 @@ pub enum Error {
     NotATrace(PathBuf),
     #[error("{} has trace format {found}, and this rewarp reads up to {}; upgrade rewarp", path.display(), crate::VERSION)]
     NewerVersion { path: PathBuf, found: u32 },
+    #[error("{} has been truncated since it was opened", .0.display())]
+    Truncated(PathBuf),
     #[error("the trace is damaged at byte {offset}: {cause}")]
     Damaged { offset: u64, cause: String },
     #[error("the trace is damaged: an event refers to bytes that are not in the file")]

@@ -2,16 +2,19 @@
 
 use twox_hash::XxHash3_64;
 
+use crate::source::Source;
 use crate::{Error, Position, codec, page};
 
 /// The format that this release writes.
 pub const VERSION: u32 = 3;
 
 /// The line ending gives away a transfer that treated the file as text.
-pub(crate) const MAGIC: [u8; 8] = *b"REWARP\r\n";
+pub const MAGIC: [u8; 8] = *b"REWARP\r\n";
 pub(crate) const FILE_HEADER_LEN: usize = MAGIC.len() + 4;
 pub(crate) const HEADER_LEN: usize = 40;
 const COMPRESSION_LEVEL: i32 = 1;
+/// A frame expands to at most this many bytes, and this many more for each stored one.
+const EXPANSION: (usize, usize) = (2 << 20, 1024);
 
 /// Open, so that a reader can pass over kinds that later releases add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +39,13 @@ impl Kind {
             Kind::CUT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,
             _ => codec::LIMIT,
         }
+    }
+
+    /// Of a payload that is stored in this many bytes, so that a small file cannot cost much time or memory. The history
+    /// of a loop may compress without bound, but is decoded only on request.
+    fn limit_for(self, stored_len: usize) -> usize {
+        let (least, ratio) = EXPANSION;
+        if self == Kind::CAPTURE { self.limit() } else { self.limit().min(least + ratio * stored_len) }
     }
 }
 
@@ -64,12 +74,14 @@ impl Encoder {
         Ok(Encoder { compressor: zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?, compressed: Vec::new() })
     }
 
-    /// Appends a whole frame to `out`. The payload is stored as it is when compression does not shrink it.
+    /// Appends a whole frame to `out`. The payload is stored as it is when compression does not shrink it,
+    /// or shrinks it more than a reader accepts.
     pub fn encode(&mut self, kind: Kind, key: Key, payload: &[u8], out: &mut Vec<u8>) {
         self.compressed.clear();
         self.compressed.reserve(zstd::compress_bound(payload.len()));
         let len = self.compressor.compress_to_buffer(payload, &mut self.compressed);
-        let stored = if len.is_ok_and(|len| len < payload.len()) { &self.compressed } else { payload };
+        let is_usable = len.is_ok_and(|len| len < payload.len() && payload.len() <= kind.limit_for(len));
+        let stored = if is_usable { &self.compressed } else { payload };
         let start = out.len();
         for word in [kind.0, stored.len() as u32, payload.len() as u32] {
             out.extend(word.to_le_bytes());
@@ -85,44 +97,48 @@ pub(crate) struct Frame<'a> {
     pub kind: Kind,
     pub key: Key,
     offset: usize,
-    stored: &'a [u8],
+    file: &'a Source,
+    stored_len: usize,
     payload_len: usize,
     checksum: u64,
 }
 
 impl<'a> Frame<'a> {
     /// The frame at `offset`, with only its header checked. `None` if the file ends inside it.
-    fn at(file: &'a [u8], offset: usize) -> Result<Option<Self>, Error> {
-        let Some((header, rest)) = file.get(offset..).and_then(<[u8]>::split_first_chunk) else {
-            return Ok(None);
-        };
-        let word = |at: usize| u32::from_le_bytes(field(header, at));
+    fn at(file: &'a Source, offset: usize) -> Result<Option<Self>, Error> {
+        let Some(rest) = file.len.checked_sub(offset.saturating_add(HEADER_LEN)) else { return Ok(None) };
+        let mut header = [0; HEADER_LEN];
+        file.fill(offset, &mut header)?;
+        let word = |at: usize| u32::from_le_bytes(field(&header, at));
         if XxHash3_64::oneshot(&header[..36]) as u32 != word(36) {
             return Err(damaged(offset, "a frame's header fails its checksum"));
         }
-        let (len, limit) = (word(8) as usize, Kind(word(0)).limit());
-        if len > limit {
-            return Err(damaged(
-                offset,
-                format!("a frame has {len} bytes, and one of its kind at most {limit}"),
-            ));
+        let (kind, stored_len, payload_len) = (Kind(word(0)), word(4) as usize, word(8) as usize);
+        let limit = kind.limit_for(stored_len);
+        if payload_len > limit {
+            let cause = format!(
+                "a frame has {payload_len} bytes, and one of its kind and stored size at most {limit}"
+            );
+            return Err(damaged(offset, cause));
         }
-        Ok(rest.get(..word(4) as usize).map(|stored| Frame {
-            kind: Kind(word(0)),
-            key: field(header, 12),
+        let (key, checksum) = (field(&header, 12), u64::from_le_bytes(field(&header, 28)));
+        Ok((stored_len <= rest).then_some(Frame {
+            kind,
+            key,
             offset,
-            stored,
-            payload_len: word(8) as usize,
-            checksum: u64::from_le_bytes(field(header, 28)),
+            file,
+            stored_len,
+            payload_len,
+            checksum,
         }))
     }
 
-    pub fn whole_at(file: &'a [u8], offset: usize) -> Result<Self, Error> {
+    pub fn whole_at(file: &'a Source, offset: usize) -> Result<Self, Error> {
         Frame::at(file, offset)?.ok_or_else(|| damaged(offset, "the file ends inside a frame"))
     }
 
     pub fn end(&self) -> usize {
-        self.offset + HEADER_LEN + self.stored.len()
+        self.offset + HEADER_LEN + self.stored_len
     }
 
     pub fn position(&self) -> Position {
@@ -130,9 +146,11 @@ impl<'a> Frame<'a> {
         Position { event, launch }
     }
 
-    pub fn check(&self) -> Result<(), Error> {
-        match XxHash3_64::oneshot(self.stored) == self.checksum {
-            true => Ok(()),
+    /// Its bytes as the file has them, if they pass their checksum.
+    pub fn stored(&self) -> Result<Vec<u8>, Error> {
+        let stored = self.file.read(self.offset + HEADER_LEN, self.stored_len)?;
+        match XxHash3_64::oneshot(&stored) == self.checksum {
+            true => Ok(stored),
             false => Err(damaged(self.offset, "a frame fails its checksum")),
         }
     }
@@ -143,11 +161,11 @@ impl<'a> Frame<'a> {
     }
 
     pub fn payload(&self) -> Result<Vec<u8>, Error> {
-        self.check()?;
-        if self.stored.len() == self.payload_len {
-            return Ok(self.stored.to_vec());
+        let stored = self.stored()?;
+        if stored.len() == self.payload_len {
+            return Ok(stored);
         }
-        zstd::bulk::decompress(self.stored, self.payload_len).map_err(|error| damaged(self.offset, error))
+        zstd::bulk::decompress(&stored, self.payload_len).map_err(|error| damaged(self.offset, error))
     }
 }
 

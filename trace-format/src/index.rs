@@ -4,10 +4,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::frame::{self, FILE_HEADER_LEN, Frame, HEADER_LEN, Key, Kind, damaged};
+use crate::source::Source;
 use crate::summary::Front;
 use crate::{Catalog, ChunkId, CutInfo, Error, Position, codec};
 
 const DIRECTORY_ENTRY_LEN: usize = 20;
+/// Opening decodes at most this many events, and this many more for each byte of the file. A writer puts a summary
+/// after far fewer, and the runs of format 1, which had no summaries, stay under the ratio.
+const UNSUMMARISED_EVENTS: (u64, u64) = (4 << 20, 256);
 
 /// Numbers of type `usize` are offsets of frames.
 #[derive(Default)]
@@ -31,14 +35,14 @@ pub type Chunks = HashMap<ChunkId, (usize, usize)>;
 
 impl Index {
     /// Also gives why the rest of the file is left out, if any is.
-    pub fn of(file: &[u8]) -> (Self, Option<Error>) {
+    pub fn of(file: &Source) -> (Self, Option<Error>) {
         let mut index = Index { intact_len: FILE_HEADER_LEN, ..Index::default() };
-        let mut damage = index.walk(file).err();
+        let mut damage = index.walk(file, file.len).err();
         if let Err((offset, error)) = index.make_catalog(file) {
             let catalog = std::mem::take(&mut index.catalog);
             let last_events = index.events.iter().find(|(_, at)| *at == offset).copied();
             index = Index { intact_len: FILE_HEADER_LEN, ..Index::default() };
-            let _ = index.walk(&file[..offset]);
+            let _ = index.walk(file, offset);
             // The events before the bad one count.
             index.events.extend(last_events);
             if last_events.is_some() {
@@ -61,8 +65,8 @@ impl Index {
         (index, damage)
     }
 
-    fn walk(&mut self, file: &[u8]) -> Result<(), Error> {
-        while self.intact_len < file.len() {
+    fn walk(&mut self, file: &Source, len: usize) -> Result<(), Error> {
+        while self.intact_len < len {
             let offset = self.intact_len;
             let frame = Frame::whole_at(file, offset)?;
             let (at, mut end) = (frame.position(), frame.end());
@@ -70,7 +74,7 @@ impl Index {
                 Kind::EVENTS | Kind::SUMMARY => self.add_place(&frame, offset)?,
                 Kind::CHUNK => self.holders.push(offset),
                 // If the file ends among its chunks, they are found one by one.
-                Kind::DIRECTORY if frame::halves(frame.key).0 <= (file.len() - end) as u64 => {
+                Kind::DIRECTORY if frame::halves(frame.key).0 <= len.saturating_sub(end) as u64 => {
                     end += frame::halves(frame.key).0 as usize;
                     self.holders.push(offset);
                 }
@@ -89,7 +93,7 @@ impl Index {
     }
 
     fn add_place(&mut self, frame: &Frame<'_>, offset: usize) -> Result<(), Error> {
-        frame.check()?;
+        frame.stored()?;
         let at = frame.position();
         let latest = [self.events.last(), self.summaries.last()].into_iter().flatten().map(|it| it.0).max();
         match latest {
@@ -102,18 +106,20 @@ impl Index {
         Ok(())
     }
 
-    fn make_catalog(&mut self, file: &[u8]) -> Result<(), (usize, Error)> {
+    fn make_catalog(&mut self, file: &Source) -> Result<(), (usize, Error)> {
         let summarised = self.summaries.last().map_or(0, |&(_, offset)| offset);
         if summarised > 0 {
             self.catalog = read_summary(file, summarised).map_err(|error| (summarised, error))?.1;
         }
+        let (least, ratio) = UNSUMMARISED_EVENTS;
+        let last = self.catalog.end.event + least + ratio * file.len as u64;
         for &(start, offset) in &self.events[self.events.partition_point(|(_, at)| *at < summarised)..] {
-            note_events(&mut self.catalog, start, file, offset).map_err(|error| (offset, error))?;
+            note_events(&mut self.catalog, start, last, file, offset).map_err(|error| (offset, error))?;
         }
         Ok(())
     }
 
-    pub fn chunks(&self, file: &[u8]) -> Result<Chunks, Error> {
+    pub fn chunks(&self, file: &Source) -> Result<Chunks, Error> {
         let mut chunks = Chunks::new();
         for &offset in &self.holders {
             let frame = Frame::whole_at(file, offset)?;
@@ -135,7 +141,7 @@ impl Index {
     }
 }
 
-pub fn read_summary(file: &[u8], offset: usize) -> Result<(Front, Catalog), Error> {
+pub fn read_summary(file: &Source, offset: usize) -> Result<(Front, Catalog), Error> {
     let frame = Frame::whole_at(file, offset)?;
     let (front, catalog): (Front, Catalog) = frame.value()?;
     match catalog.end == frame.position() && catalog.is_sound() {
@@ -144,13 +150,25 @@ pub fn read_summary(file: &[u8], offset: usize) -> Result<(Front, Catalog), Erro
     }
 }
 
-fn note_events(catalog: &mut Catalog, start: Position, file: &[u8], offset: usize) -> Result<(), Error> {
+fn note_events(
+    catalog: &mut Catalog,
+    start: Position,
+    last: u64,
+    file: &Source,
+    offset: usize,
+) -> Result<(), Error> {
     if start != catalog.end {
         return Err(damaged(offset, "events are missing before this frame"));
     }
     let payload = Frame::whole_at(file, offset)?.payload()?;
     let mut rest = &payload[..];
     while !rest.is_empty() {
+        if catalog.end.event == last {
+            return Err(damaged(
+                offset,
+                "more events follow the last summary than a file of this size can have",
+            ));
+        }
         let event = codec::decode(&mut rest).map_err(|error| damaged(offset, error))?;
         catalog.note(&event).map_err(|cause| damaged(offset, cause))?;
     }

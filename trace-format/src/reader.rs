@@ -1,24 +1,22 @@
-//! Reads a trace through a memory map, as far as it is intact.
+//! Reads a trace as far as it is intact.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 
 use crate::events::{Events, Form};
-use crate::frame::{Frame, HEADER_LEN, MAGIC, VERSION, damaged};
+use crate::frame::{FILE_HEADER_LEN, Frame, HEADER_LEN, MAGIC, VERSION, damaged};
 use crate::history::{Capture, Fault};
 use crate::index::{Chunks, Index, read_summary};
+use crate::source::Source;
 use crate::summary::{Front, Standing, Summary};
 use crate::writer::capture_key;
 use crate::{Catalog, ChunkId, CutInfo, Data, Dim3, Error, Event, Launch, Position, Span, codec, page};
 
 pub struct Trace {
-    path: PathBuf,
-    file: Mmap,
+    file: Source,
     index: Index,
     chunks: OnceLock<Chunks>,
     damage: Option<Damage>,
@@ -50,38 +48,45 @@ impl StoredCut {
     }
 }
 
-#[allow(unsafe_code)]
-fn map(path: &Path) -> std::io::Result<Option<Mmap>> {
-    // Opening a pipe would wait for a writer.
-    if !path.metadata()?.is_file() {
-        return Ok(None);
-    }
-    // SAFETY: writers only append to a trace, and replace one by unlinking it, so mapped bytes keep
-    // their values.
-    unsafe { Mmap::map(&File::open(path)?) }.map(Some)
-}
-
 impl Trace {
     /// Decodes the events after the last summary. Bulk bytes are neither read nor checked until they are asked for.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let not_a_trace = || Error::NotATrace(path.to_owned());
-        let file = map(path)
-            .map_err(|source| Error::Open { path: path.to_owned(), source })?
-            .ok_or_else(not_a_trace)?;
-        let version = file.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk).ok_or_else(not_a_trace)?;
-        match u32::from_le_bytes(*version) {
-            0 => return Err(not_a_trace()),
-            1..=VERSION => {}
-            found => return Err(Error::NewerVersion { path: path.to_owned(), found }),
-        }
-        let (index, error) = Index::of(&file);
-        let ignored_bytes = (file.len() - index.intact_len) as u64;
-        let damage = error.map(|error| Damage { ignored_bytes, cause: error.to_string() });
-        Ok(Trace { path: path.to_owned(), file, index, chunks: OnceLock::new(), damage })
+        Self::read(Source::open(path, path)?)
     }
 
+    /// [`Trace::open`] inside another's program, which may close any descriptor. It keeps none open.
+    pub fn open_as_guest(path: &Path) -> Result<Self, Error> {
+        let mut trace = Self::open(path)?;
+        trace.file.close();
+        Ok(trace)
+    }
+
+    /// The same file as it is now, even if another has taken its name.
+    pub fn reopen(&self) -> Result<Self, Error> {
+        Self::read(Source::open(&self.held_path(), self.path())?)
+    }
+
+    fn read(file: Source) -> Result<Self, Error> {
+        let header = file.read(0, FILE_HEADER_LEN.min(file.len))?;
+        match header.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk).map(|it| u32::from_le_bytes(*it)) {
+            None | Some(0) => return Err(Error::NotATrace(file.path)),
+            Some(1..=VERSION) => {}
+            Some(found) => return Err(Error::NewerVersion { path: file.path, found }),
+        }
+        let (index, error) = Index::of(&file);
+        let ignored_bytes = (file.len - index.intact_len) as u64;
+        let damage = error.map(|error| Damage { ignored_bytes, cause: error.to_string() });
+        Ok(Trace { file, index, chunks: OnceLock::new(), damage })
+    }
+
+    /// The name that it was opened by.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.file.path
+    }
+
+    /// Where any process finds this very file while the trace is open, whatever has become of its name.
+    pub fn held_path(&self) -> PathBuf {
+        self.file.held_path()
     }
 
     /// It covers the whole run, even what came before [`Trace::start`].
@@ -98,8 +103,9 @@ impl Trace {
         self.damage.as_ref()
     }
 
-    pub fn intact_bytes(&self) -> &[u8] {
-        &self.file[..self.index.intact_len]
+    /// How many bytes of the file are part of the trace.
+    pub fn intact_len(&self) -> u64 {
+        self.index.intact_len as u64
     }
 
     /// The events from number `first` on, or from the start if that is later. A checkpoint that is stored beside
@@ -124,7 +130,7 @@ impl Trace {
         &self.index.hosts
     }
 
-    pub(crate) fn file(&self) -> &[u8] {
+    pub(crate) fn file(&self) -> &Source {
         &self.file
     }
 
@@ -269,9 +275,9 @@ impl Trace {
         chunks.get(&id).copied().ok_or(Error::MissingChunk)
     }
 
-    pub(crate) fn chunk_frame(&self, id: ChunkId) -> Result<&[u8], Error> {
+    pub(crate) fn chunk_frame(&self, id: ChunkId) -> Result<Vec<u8>, Error> {
         let (offset, len) = self.chunk_place(id)?;
-        Ok(&self.file[offset..offset + len])
+        self.file.read(offset, len)
     }
 
     fn chunk(&self, id: ChunkId) -> Result<Vec<u8>, Error> {
@@ -284,7 +290,7 @@ impl Trace {
         // One chunk can be named any number of times, so a small file can ask for more than there is.
         let room = data.size().min(data.chunks().len() as u64 * page::SIZE) as usize;
         bytes.try_reserve_exact(room).map_err(|_| Error::Open {
-            path: self.path.clone(),
+            path: self.path().to_owned(),
             source: std::io::ErrorKind::OutOfMemory.into(),
         })?;
         for piece in self.pieces(data) {
@@ -318,6 +324,13 @@ impl Trace {
 
     pub fn saved_captures(&self) -> usize {
         self.index.captures.len()
+    }
+
+    /// The offsets of the frames of saved histories and of the fault, in the file's order.
+    pub(crate) fn saved_frames(&self) -> Vec<usize> {
+        let mut offsets: Vec<_> = self.index.captures.values().copied().chain(self.index.fault).collect();
+        offsets.sort_unstable();
+        offsets
     }
 
     pub fn saved_fault(&self) -> Result<Option<Fault>, Error> {

@@ -2,20 +2,19 @@
 //! trace at every length.
 
 use std::collections::HashSet;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use crate::batch::{Content, Output};
 use crate::events::Form;
-use crate::frame::{self, Key, Kind, MAGIC, VERSION};
+use crate::frame::{self, Frame, Key, Kind, MAGIC, VERSION};
 use crate::history::{Capture, Fault};
 use crate::reader::StoredCut;
 use crate::summary::Summary;
-use crate::{ChunkId, CutInfo, Data, Error, Event, Position, Span, Trace, codec, page};
+use crate::{ChunkId, CutInfo, Data, Draft, Error, Event, Position, Span, Trace, codec, page};
 
 /// Events are compressed together up to this size; finding one costs decoding its frame.
 const EVENTS_PER_FRAME_BYTES: usize = 256 << 10;
@@ -26,9 +25,13 @@ const SUMMARY_RATIO: usize = 8;
 const REMEMBERED_CHUNKS: usize = 1 << 21;
 /// A cut's lists stay in its frame up to this size. Longer ones are chunks, which later cuts may share.
 const INLINE_LIST_BYTES: usize = 8 << 10;
+const BYTES_PER_COPY: usize = 1 << 20;
+const EVENTS_PER_STEP: u64 = 1 << 14;
 
 pub struct Writer {
     path: PathBuf,
+    /// Until the file has a name.
+    draft: Option<Draft>,
     output: Output,
     stored: HashSet<ChunkId>,
     events: Vec<u8>,
@@ -42,32 +45,44 @@ pub struct Writer {
 impl Writer {
     /// Replaces `path` with an empty trace that only its owner can read.
     pub fn create(path: &Path) -> Result<Self, Error> {
+        let mut writer = Self::draft(path)?;
+        writer.rename(path).map(|()| writer)
+    }
+
+    /// An empty trace in a [`Draft`] beside `path`. It is lost unless [`Writer::rename`] or [`Writer::take_draft`] follows.
+    pub fn draft(path: &Path) -> Result<Self, Error> {
         let header = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        let writer = Self::beginning_with(path, &header, Position::default())?;
+        let writer = Self::beginning_with(path, [Ok(header)].into_iter(), Position::default())?;
         Ok(Writer { summary: Some(Summary::default()), ..writer })
     }
 
-    /// Replaces `path` with the intact part of `trace`, to be added to.
+    /// A [draft](Writer::draft) with the intact part of `trace`, to be added to.
     pub fn copy_of(trace: &Trace, path: &Path) -> Result<Self, Error> {
-        Self::beginning_with(path, trace.intact_bytes(), trace.catalog().end)
+        let len = trace.intact_len() as usize;
+        let part = |offset: usize| trace.file().read(offset, BYTES_PER_COPY.min(len - offset));
+        Self::beginning_with(path, (0..len).step_by(BYTES_PER_COPY).map(part), trace.catalog().end)
     }
 
     /// Goes on at the end of a whole trace whose program has ended.
-    pub fn adding_to(path: &Path) -> Result<Self, Error> {
-        let failed = |source| Error::Write { path: path.to_owned(), source };
-        let file = OpenOptions::new().append(true).open(path).map_err(failed)?;
+    pub fn adding_to(trace: &Trace) -> Result<Self, Error> {
+        let failed = |source| Error::Write { path: trace.path().to_owned(), source };
+        let is_whole = |trace: &Trace| match trace.damage().is_none() && trace.catalog().ending.is_some() {
+            true => Ok(()),
+            false => Err(failed(io::Error::other("it is damaged, or its recording has not ended"))),
+        };
+        // A running recording holds the lock until it ends.
+        is_whole(&trace.reopen()?)?;
+        let file = OpenOptions::new().append(true).open(trace.held_path()).map_err(failed)?;
         file.lock().map_err(failed)?;
-        let trace = Trace::open(path)?;
-        if trace.damage().is_some() || trace.catalog().ending.is_none() {
-            return Err(failed(io::Error::other("it is damaged, or its recording has not ended")));
-        }
-        Self::at_end_of(file, path, trace.intact_bytes().len(), trace.catalog().end).map_err(failed)
+        let now = trace.reopen()?;
+        is_whole(&now)?;
+        Self::at_end_of(file, trace.path(), now.intact_len(), now.catalog().end).map_err(failed)
     }
 
-    /// Replaces `path` with a trace that begins at `start` of another, with all that was in force there. Events
+    /// A [draft](Writer::draft) that begins at `start` of another trace, with all that was in force there. Events
     /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint there.
     pub fn continuing(trace: &Trace, start: Position, path: &Path) -> Result<Self, Error> {
-        let mut writer = Writer::create(path)?;
+        let mut writer = Writer::draft(path)?;
         if start != Position::default() {
             let summary = trace.summary_at(start)?;
             summary.catalog.data().try_for_each(|data| writer.copy_chunks(trace, data.chunks()))?;
@@ -88,24 +103,27 @@ impl Writer {
         self.write_summary()
     }
 
-    fn beginning_with(path: &Path, bytes: &[u8], next: Position) -> Result<Self, Error> {
-        let open = || -> io::Result<Self> {
-            // A reader may have the old file mapped; truncating it would pull its pages away.
-            if path.is_file() {
-                std::fs::remove_file(path)?;
-            }
-            let mut file =
-                OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-            file.write_all(bytes)?;
-            Self::at_end_of(file, path, bytes.len(), next)
-        };
-        open().map_err(|source| Error::Write { path: path.to_owned(), source })
+    fn beginning_with(
+        path: &Path,
+        parts: impl Iterator<Item = Result<Vec<u8>, Error>>,
+        next: Position,
+    ) -> Result<Self, Error> {
+        let failed = |source| Error::Write { path: path.to_owned(), source };
+        let (draft, mut len) = (Draft::beside(path).map_err(failed)?, 0);
+        for part in parts {
+            let part = part?;
+            draft.file().write_all(&part).map_err(failed)?;
+            len += part.len() as u64;
+        }
+        let writer = draft.file().try_clone().and_then(|file| Self::at_end_of(file, path, len, next));
+        Ok(Writer { draft: Some(draft), ..writer.map_err(failed)? })
     }
 
-    fn at_end_of(file: std::fs::File, path: &Path, len: usize, next: Position) -> io::Result<Self> {
+    fn at_end_of(file: File, path: &Path, len: u64, next: Position) -> io::Result<Self> {
         Ok(Writer {
             path: path.to_owned(),
-            output: Output::new(file, len as u64)?,
+            draft: None,
+            output: Output::new(file, len)?,
             stored: HashSet::new(),
             events: Vec::new(),
             frame_start: next,
@@ -189,10 +207,45 @@ impl Writer {
         self.write_cut(cut, &stored)
     }
 
+    /// Copies the events of `trace` from this writer's position up to number `end`, and their cuts. With `host_memory`,
+    /// it copies the checkpoints of the host among them too. `progress` is told the size so far, often.
+    pub fn copy_run(
+        &mut self,
+        trace: &Trace,
+        end: u64,
+        host_memory: bool,
+        mut progress: impl FnMut(u64),
+    ) -> Result<(), Error> {
+        let mut cuts = trace.catalog().cuts.iter().peekable();
+        for first in (self.next.event..end).step_by(EVENTS_PER_STEP as usize) {
+            let step_end = end.min(first + EVENTS_PER_STEP);
+            while let Some(&cut) = cuts.next_if(|cut| cut.at.event < step_end) {
+                self.copy_cut(trace, cut)?;
+                progress(self.size());
+            }
+            self.copy_events(trace, step_end)?;
+            progress(self.size());
+        }
+        let hosts = trace.host_checkpoints().into_iter().enumerate();
+        for (index, _) in hosts.filter(|(_, at)| host_memory && at.event <= end) {
+            self.copy_host_checkpoint(trace, index)?;
+            progress(self.size());
+        }
+        Ok(())
+    }
+
+    /// Copies the histories and the fault that `trace` has saved.
+    pub fn copy_saved(&mut self, trace: &Trace) -> Result<(), Error> {
+        trace.saved_frames().into_iter().try_for_each(|offset| {
+            let frame = Frame::whole_at(trace.file(), offset)?;
+            self.write(Content::Payload(frame.kind), frame.key, &frame.payload()?)
+        })
+    }
+
     pub fn copy_chunks(&mut self, trace: &Trace, chunks: &[ChunkId]) -> Result<(), Error> {
         for &id in chunks {
             if self.is_new(id) {
-                self.write(Content::ChunkFrame, id.0, trace.chunk_frame(id)?)?;
+                self.write(Content::ChunkFrame, id.0, &trace.chunk_frame(id)?)?;
             }
         }
         Ok(())
@@ -212,12 +265,16 @@ impl Writer {
         self.output.flush().map_err(|source| self.failed(source))
     }
 
-    /// Flushes, and puts the trace in the place of `path`, where it goes on growing.
+    /// Flushes a draft, and puts it in the place of `path`, where it goes on growing.
     pub fn rename(&mut self, path: &Path) -> Result<(), Error> {
-        self.flush()?;
-        std::fs::rename(&self.path, path).map_err(|source| self.failed(source))?;
         self.path = path.to_owned();
-        Ok(())
+        self.take_draft()?.replace(path).map_err(|source| self.failed(source))
+    }
+
+    /// Flushes a draft, and leaves its naming to the caller. It can go on growing.
+    pub fn take_draft(&mut self) -> Result<Draft, Error> {
+        self.flush()?;
+        self.draft.take().ok_or_else(|| self.failed(io::Error::other("it has its name already")))
     }
 
     /// How many events and launches the trace has.

@@ -258,7 +258,7 @@ fn a_file_cut_anywhere_holds_the_first_events_with_all_their_bytes() {
         let read: Vec<_> = inlined(&trace).into_iter().map(Result::unwrap).collect();
         assert!(events.starts_with(&read), "cut at {len}");
         let ignored = trace.damage().map_or(0, |damage| damage.ignored_bytes as usize);
-        assert_eq!(trace.intact_bytes().len() + ignored, len);
+        assert_eq!(trace.intact_len() as usize + ignored, len);
         counts.push(read.len());
     }
     counts.dedup();

@@ -136,7 +136,7 @@ fn tail(launches: u64) -> (NamedTempFile, Position) {
     let mut writer = Writer::continuing(&trace, at, tail.path()).unwrap();
     writer.copy_cut(&trace, CutInfo { at, checkpoint: true }).unwrap();
     writer.copy_events(&trace, u64::MAX).unwrap();
-    writer.flush().unwrap();
+    writer.rename(tail.path()).unwrap();
     (tail, at)
 }
 
@@ -227,7 +227,7 @@ fn damage_to_a_tail_or_a_directory_never_gives_wrong_data() {
     let longer = NamedTempFile::new().unwrap();
     let mut writer = Writer::copy_of(&Trace::open(file.path()).unwrap(), longer.path()).unwrap();
     let listed: Vec<_> = (0..10).map(|value| (writer.store(&[value; 9]).unwrap(), vec![value; 9])).collect();
-    writer.flush().unwrap();
+    writer.rename(longer.path()).unwrap();
     let whole = fs::read(&longer).unwrap();
     let flipped =
         |place: usize| [&whole[..place], &[whole[place] ^ 1 << (place % 8)], &whole[place + 1..]].concat();

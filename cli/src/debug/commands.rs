@@ -134,7 +134,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "set", "SETTING VALUE | $NAME = EXPRESSION", Call(Prompt::set), "Change a setting, or name a value";
     "show", "[SETTING]", Call(Prompt::show_settings), "Show the settings";
     "echo", "TEXT", Call(|_, text| text.trim_end_matches("\\n").split("\\n").try_for_each(say)), "Show some text";
-    "save", "FILE", Call(Prompt::save), "Copy the trace, with the latest histories; they then open with no GPU";
+    "save", "[--with host-memory] FILE", Call(Prompt::save), "Copy the trace, with the latest histories; they then open with no GPU";
     "source", "FILE", Call(Prompt::source), "Run the commands in a file";
     "help" "h", "[COMMAND]", Call(|_, arguments| help(arguments)), "Show this list, or one command";
     "quit" "q" "exit", "", Call(Prompt::quit), "Leave";

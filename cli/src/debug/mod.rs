@@ -26,8 +26,8 @@ use std::sync::atomic::Ordering;
 use rewarp_debugger::{Debugger, Direction, Position};
 use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
 
-use crate::is_broken_pipe;
-use crate::text::tell;
+use crate::destination::{TraceDestination, is_same_file};
+use crate::text::{self, tell};
 pub use arguments::Arguments;
 use arguments::Opening;
 use output::say;
@@ -57,7 +57,7 @@ pub fn run(
         crate::chaos::run(&mut session, launch, seed, false)?;
     }
     if !batch {
-        signal_hook::flag::register(signal_hook::consts::SIGINT, session.interrupt_flag())?;
+        crate::interruption::divert_ctrl_c(session.interrupt_flag())?;
     }
     let mut prompt = Prompt::open(session, launch.as_ref())?;
     prompt.arrive()?;
@@ -66,7 +66,7 @@ pub fn run(
             Opening::Command(line) => prompt.execute(line),
             Opening::File(path) => prompt.run_file(path),
         };
-        if batch { run(&mut prompt)? } else { prompt.attempt(run)? }
+        if batch { run(&mut prompt)? } else { prompt.attempt(run) }
     }
     if !batch {
         converse(&Rc::new(RefCell::new(prompt)))?;
@@ -77,7 +77,7 @@ pub fn run(
 /// The editor looks at the prompt for its completions, while no command runs.
 fn converse(prompt: &Rc<RefCell<Prompt>>) -> Outcome {
     let mut editor = io::stdin().is_terminal().then(|| editor::Editor::new(prompt.clone())).transpose()?;
-    while !prompt.borrow().done {
+    while !prompt.borrow().done && !text::is_output_closed() {
         let sign = if prompt.borrow().scripts.is_open() { "> " } else { "(rewarp) " };
         let line = match &mut editor {
             Some(editor) => editor.read_line(sign)?,
@@ -86,7 +86,7 @@ fn converse(prompt: &Rc<RefCell<Prompt>>) -> Outcome {
         let Some(line) = line else { break };
         let mut prompt = prompt.borrow_mut();
         let line = prompt.repeat.clone().filter(|_| line.trim().is_empty()).unwrap_or(line);
-        prompt.attempt(|prompt| prompt.execute(&line))?;
+        prompt.attempt(|prompt| prompt.execute(&line));
     }
     Ok(())
 }
@@ -134,14 +134,9 @@ impl Prompt {
     }
 
     /// A command that fails or is interrupted is reported, and the session goes on.
-    fn attempt(&mut self, run: impl FnOnce(&mut Prompt) -> Outcome) -> Outcome {
+    fn attempt(&mut self, run: impl FnOnce(&mut Prompt) -> Outcome) {
         self.debugger.session().interrupt_flag().store(false, Ordering::Relaxed);
-        match run(self) {
-            Err(error) if is_broken_pipe(&*error) => return Err(error),
-            Err(error) => tell(&error.to_string()),
-            Ok(()) => {}
-        }
-        Ok(())
+        run(self).unwrap_or_else(|error| tell(&error.to_string()));
     }
 
     /// A line, and then the commands of each breakpoint that it leads to.
@@ -179,18 +174,28 @@ impl Prompt {
             source::read_file(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         self.script_depth += 1;
         let outcome = (1..).zip(text_of(&script).lines()).try_for_each(|(number, line)| {
-            self.execute(line).map_err(|error| match error {
-                error if is_broken_pipe(&*error) => error,
-                error => format!("{}:{number}: {error}", path.display()).into(),
-            })
+            self.execute(line).map_err(|error| format!("{}:{number}: {error}", path.display()).into())
         });
         (self.script_depth, self.repeat) = (self.script_depth - 1, None);
         outcome
     }
 
     fn save(&mut self, arguments: &str) -> Outcome {
-        let path = path_of(arguments)?;
-        self.debugger.save(&path)?;
+        let (is_asked, name) = match split_word(arguments) {
+            ("--with=host-memory", name) => (true, name),
+            ("--with", rest) if let ("host-memory", name) = split_word(rest) => (true, name),
+            _ if arguments.starts_with("--") => return Err("the only option is --with host-memory".into()),
+            _ => (false, arguments),
+        };
+        let (path, session) = (path_of(name)?, self.debugger.session());
+        let destination = TraceDestination::new(&path)?;
+        // A copy that takes the trace's own place must lose nothing.
+        let host_memory = is_asked || is_same_file(&path, session.trace().path());
+        let is_left_out = !host_memory && !session.trace().host_checkpoints().is_empty();
+        destination.finish(session.save(&path, host_memory)?)?;
+        if is_left_out {
+            tell("host memory is left out; `save --with host-memory FILE` keeps it");
+        }
         say(format_args!("Saved to {}.", path.display()))
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
 use super::Outcome;
-use crate::text::plain;
+use crate::text::{Results, plain};
 
 static HAS_COLOUR: LazyLock<bool> = LazyLock::new(|| {
     let setting = |name| std::env::var_os(name).unwrap_or_default();
@@ -29,7 +29,7 @@ pub(super) fn say_in_parts(parts: &[(Style, &str)]) -> Outcome {
         true => format!("\x1b[{}m{}\x1b[0m", style as u8, plain(text)),
         false => plain(text),
     });
-    Ok(io::stdout().write_all((painted.collect::<String>() + "\n").as_bytes())?)
+    Ok(Results.write_all((painted.collect::<String>() + "\n").as_bytes())?)
 }
 
 pub(super) fn say(line: impl Display) -> Outcome {

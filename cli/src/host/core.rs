@@ -1,6 +1,6 @@
 //! `rewarp core`
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::{elf, signal_name};
 use crate::Result;
-use crate::destination::Destination;
-use crate::text::{count, plain, size, tell};
+use crate::destination::{Destination, Kind};
+use crate::text::{Results, count, plain, size, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -53,7 +53,8 @@ fn last(
 fn choose(session: &mut Session, launch: Option<LaunchSpec>) -> Result<(Position, Checkpoint)> {
     let missed = session.trace().host_news()?.0;
     let Some(first) = session.trace().host_checkpoints().into_iter().min() else {
-        let usual = "it was recorded with --no-host-memory or by an earlier rewarp, or packed without it";
+        let usual =
+            "it was recorded with --no-host-memory or by an earlier rewarp, or packed or saved without it";
         let path = session.trace().path().display();
         return Err(
             format!("{path} has no checkpoint of the host: {}", missed.as_deref().unwrap_or(usual)).into()
@@ -78,7 +79,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     let mut session = Session::open(&trace, options)?;
     let (at, checkpoint) = choose(&mut session, launch)?;
     let trace = session.trace();
-    let destination = Destination::new(&output, trace.path())?;
+    let destination = Destination::new(&output, Kind::Core, trace.path())?;
     let written = elf::write(trace, &checkpoint, destination.create()?.get_ref());
     written
         .map_err(|error| error.downcast().map_or_else(|other| other, |error| destination.failed(*error)))?;
@@ -98,7 +99,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     };
     let program = elf::program(&checkpoint).map(String::from_utf8_lossy);
     let (path, bytes) = (output.to_string_lossy(), checkpoint.pieces.iter().map(|(span, _)| span.len).sum());
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     if json {
         let signal = if let Occasion::Signal(signal) = checkpoint.occasion {
             Some(signal_name(signal.number))

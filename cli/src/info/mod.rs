@@ -114,10 +114,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
             ),
         )
     }));
-    rows.push((
-        "trace",
-        format!("{}, {}", size(trace.intact_bytes().len() as u64), count(catalog.end.event, "event")),
-    ));
+    rows.push(("trace", format!("{}, {}", size(trace.intact_len()), count(catalog.end.event, "event"))));
     let (kernels, modules) =
         (count(catalog.kernels_at_hand().count() as u64, "kernel"), count(images(catalog), "image"));
     let launches = catalog.end.launch - if is_pack { first } else { 0 };
@@ -227,7 +224,7 @@ fn as_json(trace: &Trace) -> Value {
         "device": catalog.device.as_ref().map(|it| {
             json!({ "name": it.name, "sm": it.sm, "driver_version": it.driver_version, "emulated": it.emulated })
         }),
-        "bytes": trace.intact_bytes().len(),
+        "bytes": trace.intact_len(),
         "damage": trace.damage().map(|it| json!({ "cause": it.cause, "ignored_bytes": it.ignored_bytes })),
         "events": catalog.end.event,
         "launches": catalog.end.launch,

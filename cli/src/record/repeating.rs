@@ -3,9 +3,11 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
+use rewarp_recorder::{Successor, check_trace_path, place_trace};
 use rewarp_replayer::{describe_code, recorded_fault};
-use rewarp_trace::{Ending, Trace};
+use rewarp_trace::{Ending, Trace, link_new};
 
 use super::{Recorder, Run};
 use crate::text::{self, count, tell};
@@ -24,17 +26,19 @@ fn failure_of(run: &Run) -> Option<String> {
     }
 }
 
-/// Each run is recorded in a folder of its own beside `output`, so one that passes replaces nothing.
+/// Each run is recorded in a folder of its own beside `output`, so one that passes replaces nothing. The folder is
+/// not hidden: if rewarp is killed, it has the trace of the last run.
 pub fn run(recorder: &Recorder, output: &Path, runs: u64) -> Result {
     let cannot_write = |cause: &dyn std::fmt::Display| {
         format!("cannot write {}: {cause}; choose another place with -o", output.display())
     };
-    let name =
-        output.file_name().filter(|_| !output.is_dir()).ok_or_else(|| cannot_write(&"it is a directory"))?;
+    check_trace_path(output).map_err(|it| cannot_write(&it))?;
+    let (name, began) =
+        (output.file_name().ok_or_else(|| cannot_write(&"it is a directory"))?, SystemTime::now());
     let parent = std::path::absolute(output)?.with_file_name("");
     for number in 1..=runs {
         let folder = tempfile::Builder::new()
-            .prefix(".rewarp-")
+            .prefix(&format!("rewarp-run-{number}-"))
             .tempdir_in(&parent)
             .map_err(|it| cannot_write(&it))?;
         let mut run = recorder.record(&folder.path().join(name), number - 1)?;
@@ -53,7 +57,9 @@ pub fn run(recorder: &Recorder, output: &Path, runs: u64) -> Result {
         if failure.is_some() {
             for path in &mut run.outcome.traces {
                 let kept = output.with_file_name(path.file_name().unwrap_or(name));
-                if let Err(error) = std::fs::rename(&*path, &kept) {
+                if let Err(error) =
+                    place_trace(|kept| link_new(path, kept), &kept, Successor::Recording(began), tell)
+                {
                     let place = folder.keep();
                     return Err(format!(
                         "cannot write {}: {error}; the run is in {}",

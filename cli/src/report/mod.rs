@@ -7,7 +7,7 @@ mod lanes;
 mod markup;
 mod story;
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -17,9 +17,9 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::Standing;
 use serde_json::{Value, json};
 
-use crate::destination::Destination;
+use crate::destination::{Destination, Kind};
 use crate::session::Replaying;
-use crate::text::{plain, size, standing};
+use crate::text::{Results, plain, size, standing};
 use crate::{Result, explain, info};
 use buffers::{Buffer, Chosen};
 use markup::{Markup, markup};
@@ -116,7 +116,7 @@ fn section(title: &str, body: Markup) -> Markup {
 pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> Result {
     let mut session = replaying.open()?;
     let path = session.trace().path().to_owned();
-    let destination = Destination::new(&output, &path)?;
+    let destination = Destination::new(&output, Kind::Report, &path)?;
     // A mistake in the arguments is told before the long part.
     launch.iter().filter(|it| **it != LaunchSpec::Fault).try_for_each(|it| session.resolve(it).map(drop))?;
     let (lines, explained) = explain::explanation(session)
@@ -160,7 +160,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     file.write_all(page.as_bytes()).and_then(|()| file.flush()).map_err(|error| destination.failed(error))?;
     destination.finish()?;
 
-    let mut out = io::stdout().lock();
+    let mut out = Results;
     if json {
         let buffers: Value = buffers.iter().map(Buffer::json).collect();
         let launch = subject.map(|it| it.launch);

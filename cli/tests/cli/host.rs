@@ -183,7 +183,7 @@ fn under_a_debugger_a_checkpoint_says_what_it_lacks() {
 #[test]
 fn host_checkpoints_keep_within_a_size_cap() {
     let mut live = Live::start(&["--keep-last", "4M"], ["inputs", "32", "300"]);
-    assert!(live.succeed().intact_bytes().len() <= 4 << 20);
+    assert!(live.succeed().intact_len() <= 4 << 20);
     assert!(in_gdb(&live.trace, &[], &["bt"]).1.contains("inputs ()"));
     let run = Run::of(rewarp().arg("core").arg(&live.trace).arg("-o").arg(&live.trace));
     assert!(run.status.code() == Some(2) && run.errors.contains("is the trace itself"), "{run:#?}");

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::Run;
 use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
+use crate::watchdog::{Watchdog, wait_until};
 
 pub fn rewarp() -> Command {
     Command::new(env!("CARGO_BIN_EXE_rewarp"))
@@ -24,6 +25,7 @@ pub struct Live {
     pub program: Pid,
     pub trace: PathBuf,
     _folder: tempfile::TempDir,
+    _watchdog: Watchdog,
 }
 
 impl Live {
@@ -33,7 +35,7 @@ impl Live {
 
     /// For another program that prints `started` and its id.
     pub fn of(options: &[&str], program: &Path, arguments: &[&str]) -> Live {
-        let (mut command, _folder) = (rewarp(), tempfile::tempdir().unwrap());
+        let (mut command, _folder, _watchdog) = (rewarp(), tempfile::tempdir().unwrap(), Watchdog::start());
         let trace = _folder.path().join("a run.rwp");
         command.args(["record", "--device", "cpu", "-o"]).arg(&trace).args(options);
         command.arg(program).args(arguments);
@@ -42,16 +44,14 @@ impl Live {
         let (mut out, mut line) = (BufReader::new(recorder.stdout.take().unwrap()), String::new());
         out.read_line(&mut line).unwrap();
         let program = Pid::from_raw(line.strip_prefix("started ").expect(&line).trim().parse().unwrap());
-        Live { recorder, out, program, trace, _folder }
+        Live { recorder, out, program, trace, _folder, _watchdog }
     }
 
     /// Lets the program run until its trace is as wanted.
     pub fn until(&self, is_as_wanted: impl Fn(&Trace) -> bool) {
-        let holds = |_| {
-            std::thread::sleep(Duration::from_millis(50));
+        wait_until("the trace is as wanted", || {
             Trace::open(&self.trace).is_ok_and(|trace| is_as_wanted(&trace))
-        };
-        assert!((0..2400).any(holds), "the trace never became as wanted");
+        });
     }
 
     fn finish(&mut self) -> Run {
@@ -119,7 +119,7 @@ fn old_checkpoints_are_thinned_and_every_launch_stays() {
     let mut live = Live::start(&["--exact", "--max-size", "4M"], ["small-steps", "128", "300"]);
     let trace = live.succeed();
     let kept = checkpoints(trace.catalog());
-    assert!(trace.intact_bytes().len() <= 4 << 20 && kept.len() < 70 && kept[0] < 200, "{kept:?}");
+    assert!(trace.intact_len() <= 4 << 20 && kept.len() < 70 && kept[0] < 200, "{kept:?}");
     [kept[0], kept[kept.len() / 2]].into_iter().for_each(|launch| assert_restores(&live.trace, launch));
     let report = replay(&live.trace);
     assert!(report["standing"] == "verified" && report["launches"] == 301, "{report:#}");
@@ -131,7 +131,7 @@ fn keep_last_drops_the_start_and_keeps_all_names() {
     let mut live = Live::start(&["--keep-last", "4M"], ["inputs", "32", "600"]);
     let trace = live.succeed();
     let first = trace.start().launch;
-    assert!(trace.intact_bytes().len() <= 4 << 20 && (400..600).contains(&first), "{first}");
+    assert!(trace.intact_len() <= 4 << 20 && (400..600).contains(&first), "{first}");
     let report = replay(&live.trace);
     assert!(report["standing"] == "verified" && report["first_launch"] == first, "{report:#}");
     let log = Run::of(rewarp().arg("log").arg(&live.trace).args(["--kernel", "mix"])).out;
@@ -198,9 +198,7 @@ fn a_kill_at_any_moment_leaves_a_trace_that_replays() {
             std::thread::sleep(Duration::from_millis(moment * 83 % 250));
             if kills_collector {
                 live.recorder.kill().unwrap();
-                while live.recorder.try_wait().unwrap().is_none() {
-                    std::thread::yield_now();
-                }
+                wait_until("the recorder has ended", || live.recorder.try_wait().unwrap().is_some());
             }
             if kills_program {
                 kill(live.program, Signal::SIGKILL).unwrap();

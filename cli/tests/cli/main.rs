@@ -11,6 +11,7 @@ mod manual;
 mod messages;
 mod order;
 mod origins;
+mod outputs;
 mod probing;
 mod races;
 mod rerun;

@@ -222,7 +222,7 @@ fn what_cannot_be_rerun_is_refused_before_the_program_starts() {
     let recorded = Recorded::of("solver.cu", SOLVER);
     let (whole, tail) = (Trace::open(&recorded.trace).unwrap(), recorded.trace.with_file_name("tail.rwp"));
     let mut writer = Writer::continuing(&whole, whole.launch(4).unwrap().unwrap().0, &tail).unwrap();
-    writer.copy_events(&whole, whole.catalog().end.event).and_then(|()| writer.flush()).unwrap();
+    writer.copy_events(&whole, whole.catalog().end.event).and_then(|()| writer.rename(&tail)).unwrap();
     for (trace, options, cause) in [
         (&fixture("features-debug"), &[][..], "older rewarp"),
         (&tail, &[], "without --keep-last"),

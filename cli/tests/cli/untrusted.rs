@@ -266,7 +266,7 @@ const GOLDEN: [(&str, u64, usize); 11] = [
 fn traces_of_format_1_open_whole() {
     for (name, launches, histories) in GOLDEN {
         let trace = Trace::open(&fixture(name)).unwrap();
-        assert_eq!((trace.intact_bytes()[8], trace.damage()), (1, None), "{name}");
+        assert_eq!((fs::read(fixture(name)).unwrap()[8], trace.damage()), (1, None), "{name}");
         let events: Vec<_> = contents(&trace).into_iter().map(Option::unwrap).collect();
         let launched = events.iter().filter(|event| matches!(event, Event::Launch(_))).count();
         assert_eq!((launched as u64, trace.catalog().end.launch), (launches, launches), "{name}");

@@ -45,8 +45,6 @@ mod value;
 mod variables;
 mod watch;
 
-use std::path::Path;
-
 use rewarp_replayer::{Hang, LaunchSpec, Session};
 use rewarp_trace::history::{Capture, End, Fault};
 use rewarp_trace::{Dim3, Launch, SiteId, Trace};
@@ -146,11 +144,6 @@ impl Debugger {
     pub fn set_timeout(&mut self, timeout: std::time::Duration) {
         self.recording.session.set_timeout(timeout);
         self.recording.hang = None;
-    }
-
-    /// Writes a copy of the trace that has the latest histories in it.
-    pub fn save(&mut self, path: &Path) -> Result<()> {
-        Ok(self.recording.session.save(path)?)
     }
 
     /// The history in use, with its launch and block.

@@ -5,6 +5,7 @@ mod hanging;
 mod ordering;
 mod packing;
 mod racing;
+mod saving;
 mod searching;
 mod sweeping;
 
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rewarp_trace::history::{Capture, Code, End, Excerpt, Fault, Outcome, Space};
-use rewarp_trace::{Dim3, KernelId, Launch, Span, SpanSet, Trace, Writer};
+use rewarp_trace::{Dim3, KernelId, Launch, Scratch, Span, SpanSet, Trace};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
@@ -71,7 +72,7 @@ pub struct Session {
     worker: Option<Worker>,
     before_probing_gpu: Option<Box<dyn FnOnce(u32, u32)>>,
     /// For what the driver compiles; made with the first worker.
-    cache: Option<tempfile::TempDir>,
+    cache: Option<Scratch>,
     fault: Option<Option<Fault>>,
     hang: Option<Option<Hang>>,
     examined: Option<(u64, Arc<Examination>)>,
@@ -94,11 +95,14 @@ impl Session {
     pub fn open(path: &Path, options: Options) -> Result<Self, Error> {
         let trace = Trace::open(path)?;
         let short_from = if hanging::was_stopped(&trace) { hanging::first_unfinished(&trace)? } else { None };
+        // Workers must read this very file, even if a later recording takes its name.
+        let setup =
+            Setup { trace: trace.held_path().into(), device: options.device, timeout: options.timeout };
         Ok(Session {
             trace,
             timeouts: Timeouts { usual: options.timeout, short_from, short: crate::device::SHORT_TIMEOUT },
             interrupt: Arc::default(),
-            setup: Setup { trace: path.into(), device: options.device, timeout: options.timeout },
+            setup,
             notify: options.notify,
             worker: None,
             before_probing_gpu: None,
@@ -268,23 +272,6 @@ impl Session {
         }
     }
 
-    /// Writes a copy of the trace with the fault and the latest histories in it. They then open with no device.
-    pub fn save(&mut self, path: &Path) -> Result<(), Error> {
-        if self.is_past_first_window {
-            (self.notify)(Notice::Warning(
-                "the latest history is not saved, since only a long thread's first window can be",
-            ));
-        }
-        let captures = self.captures.clone().into_iter().filter(|capture| capture.memory.is_empty());
-        let captures = captures.map(|it| Ok(Capture { memory: self.excerpts(&it)?, ..Capture::clone(&it) }));
-        let captures = captures.collect::<Result<Vec<_>, Error>>()?;
-        let mut writer = Writer::copy_of(&self.trace, path)?;
-        self.shaken.iter().try_for_each(|capture| writer.save_capture(capture))?;
-        self.fault.iter().flatten().try_for_each(|fault| writer.save_fault(fault))?;
-        captures.iter().try_for_each(|capture| writer.save_capture(capture))?;
-        Ok(writer.flush()?)
-    }
-
     /// The memory around a block's accesses, and its module's variables.
     fn excerpts(&mut self, capture: &Capture) -> Result<Vec<Excerpt>, Error> {
         let catalog = self.trace.catalog();
@@ -355,7 +342,7 @@ impl Session {
         let cache = self
             .cache
             .take()
-            .map_or_else(tempfile::tempdir, Ok)
+            .map_or_else(Scratch::new, Ok)
             .map_err(|error| Error::Worker(error.to_string()))?;
         let (worker, device) = Worker::start(&self.setup, cache.path(), &self.interrupt)?;
         self.cache = Some(cache);

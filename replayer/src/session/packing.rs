@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use rewarp_trace::history::{Capture, Standing};
-use rewarp_trace::{Dim3, Event, Span, Trace, Writer};
+use rewarp_trace::{Dim3, Draft, Event, Span, Trace, Writer};
 
 use super::{Options, Session};
 use crate::machine::{Examination, Report};
@@ -69,14 +69,14 @@ fn weaker(one: Standing, other: Standing) -> Standing {
 }
 
 impl Session {
-    /// Replaces `path`. Launches after one that faults are left out. Launches keep their numbers and labels.
+    /// Writes a draft beside `path`. Launches after one that faults are left out. Launches keep their numbers and labels.
     pub fn pack(
         &mut self,
         launches: RangeInclusive<u64>,
         packing: &Packing,
         path: &Path,
-    ) -> Result<Packed, Error> {
-        let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launches)?);
+    ) -> Result<(Packed, Draft), Error> {
+        let (source, stretch) = (self.trace.reopen()?, self.stretch(launches)?);
         let threads = self.threads_to_save(&stretch, packing)?;
         let histories: Vec<_> = threads.iter().map(|&(launch, block, _)| (launch, block)).collect();
         let needs = self.needs(&source, &stretch, packing.memory)?;
@@ -85,8 +85,8 @@ impl Session {
             let kept = needs.kept(packed.memory);
             let plan =
                 cutting::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
-            self.cut(&source, &plan, path)?;
-            let mut pack = self.open_alike(path)?;
+            let draft = self.cut(&source, &plan, path)?;
+            let mut pack = self.open_alike(&draft.path())?;
             if packed.memory != Extent::All && !matches!(stretch.standing, Standing::Diverged(_)) {
                 let only = (stretch.launches.end - stretch.launches.start == 1).then_some(stretch.last);
                 packed.mismatch = mismatch(&pack.replay(only)?, &stretch);
@@ -95,8 +95,7 @@ impl Session {
                 packed.memory = Extent::Allocations;
                 continue;
             }
-            pack.save_histories(&threads, path)?;
-            return Ok(packed);
+            return Ok((packed, pack.save_histories(&threads, path)?));
         }
     }
 
@@ -159,15 +158,13 @@ impl Session {
         Ok(other)
     }
 
-    fn save_histories(&mut self, threads: &[(u64, Dim3, Dim3)], path: &Path) -> Result<(), Error> {
-        // Workers go on reading the trace as it is, so the copy takes its place only at the end.
-        let partial = path.with_added_extension("histories");
-        let mut writer = Writer::copy_of(&self.trace, &partial)?;
+    fn save_histories(&mut self, threads: &[(u64, Dim3, Dim3)], path: &Path) -> Result<Draft, Error> {
+        let mut writer = Writer::copy_of(&self.trace, path)?;
         for &(launch, block, thread) in threads {
             let capture = self.capture(launch, block, thread)?;
             writer.save_capture(&Capture { memory: self.excerpts(&capture)?, ..Capture::clone(&capture) })?;
         }
-        Ok(writer.rename(path)?)
+        Ok(writer.take_draft()?)
     }
 
     /// A pack's cuts came from replay, so matching them shows no more than that replay did.

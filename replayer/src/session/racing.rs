@@ -125,7 +125,7 @@ impl Session {
     /// Adds the history that [`Session::keep_shaken`] was given to the trace's own file.
     pub fn save_shaken(&mut self) -> Result<(), Error> {
         let Some(capture) = &self.shaken else { return Ok(()) };
-        let mut writer = Writer::adding_to(self.trace.path())?;
+        let mut writer = Writer::adding_to(&self.trace)?;
         writer.save_capture(capture)?;
         Ok(writer.flush()?)
     }

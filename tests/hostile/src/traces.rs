@@ -94,7 +94,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         written(|path| two_threads(&open("walk_calls-debug"), 0, Dim3::default(), path)),
         written(|path| tail(&open("ranks-events.rank0"), path)),
     ];
-    seeds.extend(["ranks-events.rank0", "ranks-flag.rank1"].map(|name| unseal(open(name).intact_bytes())));
+    seeds.extend(
+        ["ranks-events.rank0", "ranks-flag.rank1"].map(|name| unseal(&std::fs::read(fixture(name)).unwrap())),
+    );
     seeds.push(written(every_event));
     seeds
 }
@@ -128,6 +130,7 @@ fn two_threads(trace: &Trace, number: u64, block: Dim3, path: &Path) -> Result<W
 fn tail(trace: &Trace, path: &Path) -> Result<Writer, Error> {
     let (start, _) = trace.launch(0)?.unwrap();
     let mut writer = Writer::continuing(trace, start, path)?;
+    writer.rename(path)?;
     writer.copy_events(trace, start.event + 8)?;
     let pages = (1..=8).map(|byte| writer.store_chunk(&[byte; 64])).collect::<Result<Vec<_>, _>>()?;
     let spans: Vec<_> = (1..=8).map(|page| rewarp_trace::Span::new(page << 16, 64)).collect();

@@ -80,7 +80,7 @@ struct Rerun {
 
 impl Rerun {
     fn open() -> Result<Rerun, Stop> {
-        let trace = &*Box::leak(Box::new(Trace::open(&file("trace"))?));
+        let trace = &*Box::leak(Box::new(Trace::open_as_guest(&file("trace"))?));
         let text = |name| std::fs::read_to_string(file(name)).unwrap_or_default();
         let recorded = trace.catalog().program.iter().flat_map(|program| program.command.iter().skip(1));
         let given = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());

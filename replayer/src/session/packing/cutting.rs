@@ -6,8 +6,8 @@ use std::path::Path;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::host::Host;
 use rewarp_trace::{
-    Caller, Concurrency, Data, Dim3, Event, Launch, Object, Order, Origin, Pack, Position, Program, Rect,
-    Span, SpanSet, Trace, Writer, page,
+    Caller, Concurrency, Data, Dim3, Draft, Event, Launch, Object, Order, Origin, Pack, Position, Program,
+    Rect, Span, SpanSet, Trace, Writer, page,
 };
 
 use super::naming::Names;
@@ -40,8 +40,8 @@ struct Cutter<'a> {
 
 impl Session {
     /// `source` is this session's trace, opened again.
-    pub(super) fn cut(&mut self, source: &Trace, plan: &Plan<'_>, path: &Path) -> Result<(), Error> {
-        let (stretch, mut writer) = (plan.stretch, Writer::create(path)?);
+    pub(super) fn cut(&mut self, source: &Trace, plan: &Plan<'_>, path: &Path) -> Result<Draft, Error> {
+        let (stretch, mut writer) = (plan.stretch, Writer::draft(path)?);
         let names = Names::of(source, plan, &mut writer)?;
         let mut cutter = Cutter { source, plan, names, writer, mapped: SpanSet::default(), queued: None };
         let mut setup = cutter.introduction();
@@ -84,7 +84,7 @@ impl Session {
             stretch.fault.iter().try_for_each(|fault| writer.save_fault(fault))?;
         }
         source.catalog().ending.iter().try_for_each(|ending| writer.append(&Event::End(ending.clone())))?;
-        Ok(writer.flush()?)
+        Ok(writer.take_draft()?)
     }
 }
 

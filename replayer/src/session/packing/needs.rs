@@ -248,7 +248,7 @@ impl Session {
 
     /// The memory that a pack of this launch would have.
     pub fn touched(&mut self, launch: u64) -> Result<SpanSet, Error> {
-        let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launch..=launch)?);
+        let (source, stretch) = (self.trace.reopen()?, self.stretch(launch..=launch)?);
         Ok(self.needs(&source, &stretch, Extent::Touched)?.touched)
     }
 }

@@ -8,7 +8,7 @@ use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_image::{Code, HEAP_VARIABLE, all_code, images_in, ptx};
 use rewarp_trace::history::{Fault, Standing};
-use rewarp_trace::{Event, KernelId, Span, Trace, Trial, Variable, Writer};
+use rewarp_trace::{Event, KernelId, Span, Trial, Variable, Writer};
 
 use super::cutting::Plan;
 use super::{Extent, Packing, Session, Stretch, naming};
@@ -98,7 +98,7 @@ impl Session {
         (name, file): (&str, &[u8]),
         path: &Path,
     ) -> Result<Tried, Error> {
-        let (source, stretch) = (Trace::open(self.trace.path())?, self.stretch(launches)?);
+        let (source, stretch) = (self.trace.reopen()?, self.stretch(launches)?);
         let replacement = self.replacement(&stretch, name, file)?;
         let takes_all =
             source.pack()?.is_some() || stretch.launches.end - stretch.launches.start > MAX_SURVEYED;
@@ -106,7 +106,9 @@ impl Session {
         let packing = &Packing { all_architectures: true, environment: true, ..Packing::default() };
         let (mut trial, failure, stray) = loop {
             let (kept, trial) = (self.needs(&source, &stretch, extent)?.kept(extent), Some(&replacement));
-            self.cut(&source, &Plan { stretch: &stretch, kept, packing, histories: &[], trial }, path)?;
+            let draft =
+                self.cut(&source, &Plan { stretch: &stretch, kept, packing, histories: &[], trial }, path)?;
+            draft.replace(path).map_err(|source| rewarp_trace::Error::Write { path: path.into(), source })?;
             let mut trial = self.open_alike(path)?;
             let failure = trial.replay(None)?.failure;
             match trial.first_stray(failure) {
@@ -129,7 +131,7 @@ impl Session {
             let mut writer = Writer::copy_of(&trial.trace, path)?;
             writer.append(&Event::Error { call: "the trial".into(), code })?;
             writer.save_fault(fault.insert(found))?;
-            writer.flush()?;
+            writer.rename(path)?;
         }
         let (launches, recorded_failure) = (stretch.launches.clone(), stretch.failure());
         Ok(Tried { launches, standing: stretch.standing, recorded_failure, failure, fault, stray })
