@@ -119,6 +119,11 @@ impl<'a> Cubin<'a> {
             .position(|symbol| symbol.is_function && symbol.section.is_some() && symbol.name == name)
     }
 
+    /// Their names. Only a kernel has a bank of parameters.
+    pub fn kernels(&self) -> impl Iterator<Item = &'a str> {
+        self.sections.iter().filter_map(|section| section.name.strip_prefix(".nv.constant0."))
+    }
+
     /// The `__device__` and `__constant__` variables and string literals, and whether each is constant.
     pub fn variables(&self) -> impl Iterator<Item = (&Symbol<'a>, bool)> {
         self.symbols.iter().filter(|symbol| symbol.size > 0 && !symbol.name.is_empty()).filter_map(|symbol| {

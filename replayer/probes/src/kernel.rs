@@ -282,7 +282,7 @@ fn caller_saved() -> impl Iterator<Item = Register> {
 
 fn is_kernel(cubin: &Cubin<'_>, symbol: usize) -> bool {
     let symbol = &cubin.symbols[symbol];
-    symbol.is_function && cubin.section_named(&format!(".nv.constant0.{}", symbol.name)).is_some()
+    symbol.is_function && cubin.kernels().any(|name| name == symbol.name)
 }
 
 /// The kernels whose descriptors these functions take, in order to launch them.
