@@ -90,6 +90,8 @@ pub fn read_offenders(list: &[u8]) -> (Vec<Offender>, u64) {
 pub struct Surroundings<'a> {
     pub section_len: usize,
     pub assert_slot: Option<u16>,
+    /// The code may also run in grids that the kernel launches, whose threads are not the launch's offenders.
+    pub launches_kernels: bool,
     /// The recorded address of every function that a pointer can lead to, if all are known.
     pub functions: Option<&'a [(usize, u64)]>,
 }
@@ -123,6 +125,10 @@ impl Probes<'_> {
             code.extend(self.borrow_with_predicates());
             code.push(op::set(CAUSE, 0));
             code.extend(check);
+            if around.launches_kernels {
+                code.extend(self.test_host_grid(WORK));
+                code.push(op::set(CAUSE, 0).when(0, false));
+            }
             code.extend(self.restore_predicates());
             for Condition { register, negated } in site.effect.guard.into_iter().chain(condition) {
                 // Only uniform instructions have uniform guards, and their accesses are not checked.

@@ -26,6 +26,7 @@ pub struct Kernel<'a> {
     /// Where constant bank 4 holds the address of the driver's assert handler.
     pub(crate) assert_slot: Option<u16>,
     pub(crate) launches_kernels: bool,
+    pub(crate) launches_itself: bool,
 }
 
 pub(crate) struct Site {
@@ -80,11 +81,7 @@ impl<'a> Kernel<'a> {
         let relocations = layout::relocations_by_section(&cubin);
         let functions_of = |name: &&str| {
             let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel((*name).into()))?;
-            let functions = reachable(&cubin, &relocations, entry);
-            match launched_kernels(&cubin, &relocations, &functions).contains(&entry) {
-                true => Err(Error::LaunchesItself((*name).into())),
-                false => Ok(functions),
-            }
+            Ok::<_, Error>(reachable(&cubin, &relocations, entry))
         };
         let kernels: Vec<_> = names.iter().map(functions_of).collect();
         let all: BTreeSet<_> = kernels.iter().flatten().flatten().copied().collect();
@@ -122,6 +119,7 @@ impl<'a> Kernel<'a> {
             code,
             assert_slot,
             launches_kernels: !launched.is_empty(),
+            launches_itself: launched.contains(&functions[0]),
         };
         for function in functions {
             let symbol = &kernel.cubin.symbols[function];
@@ -280,7 +278,7 @@ fn caller_saved() -> impl Iterator<Item = Register> {
     general.chain(predicates).chain((0..36).map(Register::Uniform))
 }
 
-fn is_kernel(cubin: &Cubin<'_>, symbol: usize) -> bool {
+pub(crate) fn is_kernel(cubin: &Cubin<'_>, symbol: usize) -> bool {
     let symbol = &cubin.symbols[symbol];
     symbol.is_function && cubin.kernels().any(|name| name == symbol.name)
 }

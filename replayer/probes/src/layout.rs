@@ -11,7 +11,7 @@ use crate::effect::Flow;
 use crate::elf::Editor;
 use crate::encode::{self as op, Is, LEN, Op, PT};
 use crate::guard::Surroundings;
-use crate::kernel::Site;
+use crate::kernel::{Site, is_kernel};
 use crate::record::{MIN_REGISTERS, Probes};
 use crate::{Addition, Error, Kernel, Log, Task};
 
@@ -77,6 +77,7 @@ fn lay_kernel(
         (_, Addition::Journal(keeper)) => Some(probes.journal_prologue(keeper)),
         _ => plan.log.as_ref().map(|log| probes.prologue(log)),
     };
+    let choosing = choosing.map(|it| if kernel.launches_itself { probes.only_in_host_grid(it) } else { it });
     let (prologue, others) = match probes.addition {
         Addition::Delays(delays) => {
             // With no log the two copies are alike, so it does not matter which one P0 picks.
@@ -242,7 +243,10 @@ impl<'a> Function<'a> {
     /// Leaves a relocation for the driver. Calls and returns of the second copy stay in second copies.
     fn relocate(&mut self, at: usize, table: usize, mut relocation: Relocation) {
         let symbol = &self.placement.cubin.symbols[relocation.symbol];
-        let is_control = symbol.is_function && (relocation.addend != 0 || !relocation.kind.takes_address());
+        // A kernel is never called: naming it gives the descriptor that launches it.
+        let is_call =
+            || !relocation.kind.takes_address() && !is_kernel(self.placement.cubin, relocation.symbol);
+        let is_control = symbol.is_function && (relocation.addend != 0 || is_call());
         let second_table = symbol.section.and_then(|section| self.placement.second_tables.get(&section));
         if let Some(&offset) = second_table.filter(|_| is_control && (table > 0 || self.is_outsider)) {
             relocation.addend += offset as i64;
@@ -328,6 +332,7 @@ impl<'a> Function<'a> {
         let around = Surroundings {
             section_len: count * LEN,
             assert_slot: kernel.assert_slot,
+            launches_kernels: kernel.launches_kernels,
             functions: placement.knows_all_functions.then_some(&placement.functions),
         };
         let (mut stubs, mut branches, mut resumes) = (Vec::new(), Vec::new(), Vec::new());

@@ -68,8 +68,6 @@ pub enum Error {
     Log,
     #[error("the GPU logged steps faster than this machine could read them; try again when it is less busy")]
     Overrun,
-    #[error("{0} launches itself, and probes cannot tell the blocks of its launches apart")]
-    LaunchesItself(String),
     #[error("cannot make this search: {0}")]
     Search(&'static str),
     #[error(transparent)]

@@ -150,6 +150,19 @@ impl Probes<'_> {
         }
     }
 
+    /// Sets P0 in a grid that the host launched, and clears it in one that a kernel launched, whose `%gridid` is
+    /// negative. It changes `work`.
+    pub fn test_host_grid(self, work: u8) -> [Op; 2] {
+        let high_half = if self.sm < 100 { 0x34 } else { 0x144 };
+        [op::constant(work, 0, high_half), op::test(0, work, Is::Below, 1 << 31, PT)]
+    }
+
+    /// `prologue` for a kernel that launches itself. The grids that it launches skip it, with P0 false.
+    pub fn only_in_host_grid(self, prologue: Vec<Op>) -> Vec<Op> {
+        let skip = self.branch_by(prologue.len() as i64 + 1).when(0, false);
+        self.test_host_grid(ENTRY).into_iter().chain([skip]).chain(prologue).collect()
+    }
+
     /// Starts each thread's log, and leaves P0 true in the logged block. Threads that are not logged
     /// start at the limit, where they stay, or else write to a ring that nobody reads.
     pub fn prologue(self, log: &Log) -> Vec<Op> {
