@@ -6,59 +6,25 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
+use rewarp_hazards::inspect;
+use rewarp_hazards::plans::{FUNCTIONS, VARIABLES, plan, recorded};
 use rewarp_image::cubin::Cubin;
 use rewarp_probes::journal::{Coverage, Deed, Keeper, Manner};
 use rewarp_probes::{
-    Addition, Delays, Disassembler, Guard, Kernel, Log, Moment, Plan, Search, Table, Tap, Task, Test, Word,
+    Addition, Delays, Disassembler, Kernel, Moment, Plan, Search, Table, Tap, Task, Test, Word,
 };
 use rewarp_toolkit::{build, build_text, program, source_file, tool};
-use rewarp_trace::history::{AccessKind, Windows};
-use rewarp_trace::{Data, Dim3, FunctionAddress, Module, Span, Variable};
+use rewarp_trace::history::AccessKind;
+use rewarp_trace::{Dim3, Module, Span};
 
 const KERNEL: &str = "everything";
 const ARCHITECTURES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
-const VARIABLES: u64 = 0x7abc_1234_0000;
-const FUNCTIONS: u64 = 0x7def_5678_0000;
 
 fn builds() -> impl Iterator<Item = (u32, &'static str, Vec<u8>)> {
     ARCHITECTURES.into_iter().flat_map(|sm| [(sm, "-G"), (sm, "-O2")]).map(|(sm, level)| {
         let cubin = build(&program("features.cu"), &["-cubin", level, &format!("-arch=sm_{sm}")]);
         (sm, level, std::fs::read(cubin).unwrap())
     })
-}
-
-fn recorded(cubin: &[u8]) -> Module {
-    let inventory = rewarp_image::Code::Cubin(cubin.into()).inventory().unwrap();
-    let variables = inventory.variables.into_iter().zip((VARIABLES..).step_by(0x1000));
-    let functions = inventory.address_taken_functions.into_iter().zip((FUNCTIONS..).step_by(0x1000));
-    Module {
-        image: Data::default(),
-        variables: variables
-            .map(|((name, constant), at)| Variable { name, span: Span::new(at, 8), constant })
-            .collect(),
-        functions: functions.map(|(name, address)| FunctionAddress { name, address }).collect(),
-    }
-}
-
-fn plan(guarded: bool) -> Plan {
-    let (table, list) = (0x2e00_0000_0000, 0x2d00_0000_0000);
-    Plan {
-        block_size: Dim3::new(64, 1, 1),
-        windows: Windows {
-            shared: Span::new(0x7f00_0000_0000, 1 << 24),
-            local: Span::new(0x7f01_0000_0000, 1 << 24),
-        },
-        scratch: 0xff_e400,
-        extra_stack: 4096,
-        log: Some(Log {
-            block: Dim3::new(1, 0, 0),
-            cluster_rank: 0,
-            threads: 0..64,
-            address: 0x2c00_0000_0000,
-            len: 1 << 20,
-        }),
-        guard: guarded.then_some(Guard { table, list, shared_limit: 2048, focus_hold_ms: 1, hold_ms: 1 }),
-    }
 }
 
 /// The kernel's section, by offset. nvdisasm fails on any encoding that it does not know.
@@ -83,6 +49,12 @@ fn disassemble(cubin: &[u8], sm: u32) -> BTreeMap<usize, String> {
         text.replace(".reuse", "").replace(';', "").split_whitespace().collect::<Vec<_>>().join(" ")
     };
     lines.map(|(offset, text)| (usize::from_str_radix(offset, 16).unwrap(), tidy(text))).collect()
+}
+
+fn assert_no_hazard(original: &[u8], probed: &[u8], sm: u32) {
+    let reports = inspect(&Cubin::parse(original).unwrap(), probed, None).unwrap();
+    let findings: Vec<_> = reports.iter().flat_map(|it| &it.findings).map(ToString::to_string).collect();
+    assert!(!reports.is_empty() && findings.is_empty(), "sm_{sm}: {findings:#?}");
 }
 
 /// The text before a final number, and that number.
@@ -161,16 +133,14 @@ fn every_kind_of_probe_is_valid_code() {
             (Task::Fill(&census), unlogged),
         ];
         for (task, plan) in runs {
-            let listing = disassemble(&kernel.probe_for(task, &recorded(cubin), &plan).unwrap(), sm);
+            let probed = kernel.probe_for(task, &recorded(cubin), &plan).unwrap();
+            assert_no_hazard(cubin, &probed, sm);
+            let listing = disassemble(&probed, sm);
             let branches =
                 listing.values().filter(|text| text.contains("BRA ")).filter_map(|text| split_target(text));
             assert!(branches.clone().count() > 100, "sm_{sm}");
             assert!(
                 branches.into_iter().all(|(_, target)| listing.contains_key(&(target as usize))),
-                "sm_{sm}"
-            );
-            assert!(
-                !listing.values().any(|text| text.contains("INVALID") || text.contains("???")),
                 "sm_{sm}"
             );
         }
@@ -192,6 +162,17 @@ fn pipelined_products_are_logged_at_the_first_wait() {
     assert!(one.writes.is_empty() && one.clobbers.len() == 4 && wait.text.ends_with("0x1"));
     let products: BTreeSet<_> = one.clobbers.iter().chain(&other.clobbers).collect();
     assert_eq!(wait.writes.iter().collect::<BTreeSet<_>>(), products);
+}
+
+#[test]
+fn hoppers_own_instructions_have_no_hazard_when_probed() {
+    let cubin =
+        std::fs::read(build(&program("library_features.cu"), &["-cubin", "-O2", "-arch=sm_90a"])).unwrap();
+    let names: Vec<_> = Cubin::parse(&cubin).unwrap().kernels().collect();
+    let kernels = Kernel::read_all(&cubin, &names, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+    let kernels: Vec<_> = kernels.into_iter().map(Result::unwrap).collect();
+    let probed = kernels[0].probe_along_with(&kernels[1..], &recorded(&cubin), &plan(false)).unwrap();
+    assert_no_hazard(&cubin, &probed, 90);
 }
 
 #[test]
@@ -361,6 +342,7 @@ fn journals_and_delays_are_valid_code() {
         ];
         for (addition, mark) in additions {
             let probed = kernel.probe_with(Task::Log, addition, &recorded(&cubin), &plan).unwrap();
+            assert_no_hazard(&cubin, &probed, sm);
             assert!(disassemble(&probed, sm).values().any(|text| text.contains(mark)), "sm_{sm}: {mark}");
         }
     }
