@@ -48,20 +48,30 @@ fn any_in_ptx(
     kernel: &str,
     holds: impl Fn(&ptx::Instruction<'_>) -> bool,
 ) -> Result<bool, Error> {
+    let mut found = false;
+    visit_bodies(module, kernel, |body| found = found || body.instructions.iter().any(&holds))?;
+    Ok(found)
+}
+
+/// Those of a kernel and of the functions that it may call.
+pub(crate) fn visit_bodies(
+    module: &ptx::Module,
+    kernel: &str,
+    mut visit: impl FnMut(&ptx::Body<'_>),
+) -> Result<(), Error> {
     let (mut seen, mut pending) = (BTreeSet::new(), vec![kernel]);
     while let Some(name) = pending.pop() {
         let Some(function) = module.function(name).filter(|_| seen.insert(name)) else { continue };
-        for instruction in module.body(function)?.instructions.iter() {
-            if holds(instruction) {
-                return Ok(true);
-            }
+        let body = module.body(function)?;
+        visit(&body);
+        for instruction in &body.instructions {
             let named: Vec<_> = symbols(instruction).filter_map(|name| module.function(name)).collect();
             let is_indirect = instruction.opcode == "call" && named.is_empty();
             let possible = module.functions.iter().filter(|function| is_indirect && !function.kernel);
             pending.extend(named.into_iter().chain(possible).map(|function| &*function.name));
         }
     }
-    Ok(false)
+    Ok(())
 }
 
 /// Without the bits that choose between forms of operand.

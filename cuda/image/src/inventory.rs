@@ -14,6 +14,8 @@ pub struct Inventory {
     pub address_taken_functions: BTreeSet<String>,
     /// Some of its code calls `malloc`.
     pub uses_heap: bool,
+    /// False if no kernel has a [`crate::Variation`].
+    pub may_vary: bool,
 }
 
 impl Code<'_> {
@@ -27,6 +29,7 @@ impl Code<'_> {
                 let mut uses = HashMap::<_, u32>::new();
                 cubin.variables().for_each(|(symbol, _)| *uses.entry(symbol.name).or_default() += 1);
                 Ok(Inventory {
+                    may_vary: crate::variation::may_vary(&cubin),
                     uses_heap: cubin
                         .symbols
                         .iter()
@@ -78,6 +81,7 @@ fn ptx_inventory(module: &ptx::Module) -> Result<Inventory, Error> {
     }
     named.retain(|name| module.function(name).is_some_and(is_callee));
     Ok(Inventory {
+        may_vary: true,
         uses_heap: module.function("malloc").is_some(),
         variables: variables
             .map(|variable| (variable.name.clone(), variable.space == Space::Const))

@@ -11,6 +11,7 @@ mod managed;
 mod portable;
 pub mod ptx;
 mod resolve;
+mod variation;
 
 pub use container::parts::{images_in, narrowed};
 pub use container::{Code, all_code, code_for, image_len};
@@ -18,3 +19,4 @@ pub use error::Error;
 pub use inventory::Inventory;
 pub use managed::ManagedVariable;
 pub use portable::{HEAP_VARIABLE, ptx_for};
+pub use variation::Variation;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use rewarp_image::cubin::Cubin;
-use rewarp_image::{Code, all_code};
+use rewarp_image::{Code, Variation, all_code};
 use rewarp_toolkit::{Assembler, build, build_text, program, source_file, tool};
 
 /// As the GPU checks build `managed_variables.cu`.
@@ -123,6 +123,32 @@ fn resolved_calls_and_variables_disassemble_with_their_addresses() {
         assert!(!code.contains("`(look)") && !code.contains("(table)"), "{arch}: {code}");
         for expected in ["CALL.ABS.NOINC 0x7f1234567a80", ", 0x1bcdef00", ", 0x7e55"] {
             assert!(code.contains(expected), "{arch}: no {expected} in {code}");
+        }
+    }
+}
+
+#[test]
+fn kernels_that_may_not_repeat_are_told_from_those_that_do() {
+    let kernels = [
+        ("plain", "f[t] = i[t]", Variation::None),
+        ("counts", "atomicAdd(i + t % 4, t); atomicMax(i + 9, t)", Variation::None),
+        ("sums", "atomicAdd(f, 1.5f * t)", Variation::Any),
+        ("residual", "f[t] = t; atomicAdd(d, 0.5 * t)", Variation::SumsAndStores),
+        ("slots", "f[atomicAdd(i, 1)] = t", Variation::Any),
+        ("swaps", "atomicExch(i, t)", Variation::Any),
+        ("tile", "__shared__ float s; atomicAdd(&s, f[t]); __syncthreads(); f[t] = s", Variation::Any),
+        ("timed", "i[t] = clock()", Variation::Any),
+    ];
+    let text = kernels.map(|(name, body, _)| {
+        format!("extern \"C\" __global__ void {name}(float *f, double *d, int *i) {{ int t = threadIdx.x; {body}; }}\n")
+    });
+    for (build, code) in every_build("varying.cu", &text.concat()) {
+        assert!(code.inventory().unwrap().may_vary, "{build}");
+        for (name, _, expected) in kernels {
+            let found = code.variation(name).unwrap();
+            // With no optimisation an atomic is a function, which always gives its result.
+            let is_cautious = build.ends_with("-G") && found == Variation::Any && name != "plain";
+            assert!(found == expected || is_cautious, "{name} in {build}: {found:?}");
         }
     }
 }
