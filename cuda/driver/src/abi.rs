@@ -27,6 +27,7 @@ pub const MEMORY_TYPE_ARRAY: u32 = 3;
 pub const MEMORY_TYPE_UNIFIED: u32 = 4;
 pub const LOCATION_DEVICE: i32 = 1;
 pub const ALLOCATION_PINNED: i32 = 1;
+pub const HANDLE_FILE_DESCRIPTOR: i32 = 1;
 pub const ACCESS_READ_WRITE: i32 = 3;
 
 pub const DEVICE_MULTIPROCESSORS: i32 = 16;
@@ -65,13 +66,21 @@ pub struct MemAccess {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct MemProperties {
     pub kind: i32,
     pub handle_kinds: i32,
     pub location_kind: i32,
     pub location: i32,
     pub reserved: [u64; 2],
+}
+
+/// `CUmemPoolProps`, which begins as an allocation's properties do.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PoolProperties {
+    pub front: MemProperties,
+    pub reserved: [u64; 7],
 }
 
 /// One end of a [`Memcpy2D`].

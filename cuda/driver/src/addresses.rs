@@ -35,4 +35,9 @@ areas! {
     MANAGED_VARIABLES = 0x3200_0000_0000;
     /// What asynchronous copies delivered.
     DELIVERIES = 0x3300_0000_0000;
+    MOVE_STAMPS = 0x3380_0000_0000;
+    /// Results on their way to the disk.
+    RESULTS = 0x3390_0000_0000;
+    TAIL = 0x33a0_0000_0000;
+    HOST_TAIL = 0x33f0_0000_0000;
 }

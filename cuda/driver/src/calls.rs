@@ -229,13 +229,24 @@ impl Driver {
         self.on_new_stream(copy).map(|()| word)
     }
 
+    /// The twin of [`Driver::read_on_new_stream`].
+    pub fn write_on_new_stream(&self, address: u64, word: [u8; 8]) -> Result<()> {
+        self.on_new_stream(|stream| {
+            call!(self.cuMemcpyHtoDAsync_v2(address, word.as_ptr().cast(), 8, stream))
+        })
+    }
+
+    /// [`Driver::read`] on a stream of the caller's. It needs no multiprocessor.
+    pub fn read_on(&self, stream: Handle, address: u64, size: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0u8; size as usize];
+        call!(self.cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), stream))?;
+        self.synchronize(stream).map(|()| bytes)
+    }
+
     /// [`Driver::read`] while a launch that does not end holds up the default stream.
     pub fn read_beside_launch(&self, address: u64, size: u64) -> Result<Vec<u8>> {
-        let mut bytes = vec![0u8; size as usize];
-        let (to, stream) = (bytes.as_mut_ptr().cast(), self.create_stream()?);
         // The stream is left, since destroying one may wait for the device.
-        call!(self.cuMemcpyDtoHAsync_v2(to, address, bytes.len(), stream))?;
-        self.synchronize(stream).map(|()| bytes)
+        self.read_on(self.create_stream()?, address, size)
     }
 
     pub fn copy(&self, to: u64, from: u64, size: u64) -> Result<()> {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::Handle;
 use crate::addresses::PAGE_BUFFERS;
+use crate::moves::Mover;
 use crate::staging::{PageList, Staging};
 use crate::{CallError, Driver, HostBuffer, Shape};
 
@@ -43,6 +44,7 @@ pub struct PageReader {
     hash_kernel: Handle,
     copy_kernel: Handle,
     buffer: HostBuffer,
+    pub mover: Mover,
 }
 
 impl PageReader {
@@ -50,9 +52,11 @@ impl PageReader {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let address = PAGE_BUFFERS + MADE.fetch_add(1, Ordering::Relaxed) % SLOTS * SLOT_LEN;
         let module = driver.load_module(PTX.as_bytes())?;
+        let stream = driver.create_stream()?;
         let mut reader = PageReader {
             driver,
-            stream: driver.create_stream()?,
+            stream,
+            mover: Mover::new(driver, module, stream)?,
             hash_kernel: driver.function(module, "hash_pages")?,
             copy_kernel: driver.function(module, "copy_pages")?,
             buffer: HostBuffer::at(driver, address, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,

@@ -25,8 +25,18 @@ impl Driver {
         address: u64,
         size: u64,
     ) -> Result<(), CallError> {
+        self.map_handle(get!(self.cuMemCreate(size as usize, properties, 0))?, device, address, size)
+    }
+
+    /// The mapping takes the place of the handle.
+    pub(crate) fn map_handle(
+        &self,
+        memory: u64,
+        device: i32,
+        address: u64,
+        size: u64,
+    ) -> Result<(), CallError> {
         let size = size as usize;
-        let memory = get!(self.cuMemCreate(size, properties, 0))?;
         let mapped = call!(self.cuMemMap(address, size, 0, memory, 0));
         call!(self.cuMemRelease(memory)).and(mapped)?;
         let access = MemAccess { location_kind: LOCATION_DEVICE, location: device, flags: ACCESS_READ_WRITE };

@@ -147,6 +147,11 @@ macro_rules! driver_functions {
                 fn cuMemAllocAsync | cuMemAllocAsync_ptsz(address: *mut u64, size: usize, stream: Handle);
                 fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(address: *mut u64, size: usize,
                     pool: Handle, stream: Handle);
+                fn cuDeviceGetDefaultMemPool(pool: *mut Handle, device: i32);
+                fn cuDeviceGetMemPool(pool: *mut Handle, device: i32);
+                fn cuMemGetDefaultMemPool(pool: *mut Handle, location: *const [i32; 2], kind: i32);
+                fn cuMemGetMemPool(pool: *mut Handle, location: *const [i32; 2], kind: i32);
+                fn cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties);
                 fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: u64, stream: Handle);
 
                 fn cuGraphInstantiate(exec: *mut Handle, graph: Handle, culprit: *mut Handle,
@@ -362,9 +367,10 @@ macro_rules! driver_functions {
                 fn cuArray3DGetDescriptor_v2(shape: *mut ArrayShape, array: Handle);
                 fn cuGraphAddKernelNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
                     kernel: *const KernelNode);
-                fn cuDeviceGetDefaultMemPool(pool: *mut Handle, device: i32);
-                fn cuDeviceGetMemPool(pool: *mut Handle, device: i32);
-                fn cuMemPoolCreate(pool: *mut Handle, properties: *const MemProperties);
+                fn cuMemPoolExportToShareableHandle(handle: *mut c_void, pool: Handle, kind: i32, flags: u64);
+                fn cuMemPoolImportFromShareableHandle(pool: *mut Handle, handle: *mut c_void, kind: i32,
+                    flags: u64);
+                fn cuMemRetainAllocationHandle(memory: *mut u64, address: *mut c_void);
                 fn cuMemPoolDestroy(pool: Handle);
                 fn cuMemPoolSetAttribute(pool: Handle, attribute: i32, value: *mut c_void);
                 fn cuMemPoolGetAttribute(pool: Handle, attribute: i32, value: *mut c_void);
@@ -416,12 +422,12 @@ macro_rules! driver_functions {
                 cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent
                 cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback
                 cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
-                cuMemGetAttribute_v2 cuMemGetDefaultMemPool cuMemGetHandleForAddressRange cuMemGetInfo
-                cuMemGetMemPool cuMemHostGetDevicePointer cuMemHostGetFlags
-                cuMemPoolExportToShareableHandle cuMemPoolGetAccess
-                cuMemPoolImportFromShareableHandle cuMemPoolSetAccess
+                cuMemGetAttribute_v2 cuMemGetHandleForAddressRange cuMemGetInfo
+                cuMemHostGetDevicePointer cuMemHostGetFlags
+                cuMemPoolGetAccess
+                cuMemPoolSetAccess
                 cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
-                cuMemRangeGetAttributes cuMemRetainAllocationHandle cuMemSetMemPool
+                cuMemRangeGetAttributes cuMemSetMemPool
                 cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
                 cuModuleGetLoadingMode cuModuleGetSurfRef cuModuleGetTexRef cuMulticastCreate
                 cuMulticastGetGranularity cuMulticastUnbind cuOccupancyAvailableDynamicSMemPerBlock

@@ -9,6 +9,9 @@ use crate::Result;
 use crate::space::MEMORY;
 
 pub fn run(kernel: &str, launch: &Launch) -> Result {
+    if kernel == "move_spans" {
+        return move_spans(launch.parameters).map_err(|_| Status::ILLEGAL_ADDRESS);
+    }
     let mut parameters = [[0; 8]; 3];
     parameters.as_flattened_mut().iter_mut().zip(launch.parameters).for_each(|(to, from)| *to = *from);
     let [list, staging, room] = parameters.map(u64::from_le_bytes);
@@ -32,4 +35,16 @@ pub fn run(kernel: &str, launch: &Launch) -> Result {
         MEMORY.write(entry + 16, &hash.to_le_bytes())
     });
     done.map_err(|_| Status::ILLEGAL_ADDRESS)
+}
+
+fn move_spans(parameters: &[u8]) -> std::result::Result<(), Error> {
+    let words: Vec<_> = parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    let Some((&[control, stamp, batch, count], moves)) = words.split_first_chunk() else { return Ok(()) };
+    let mut first_wanted = [0; 8];
+    MEMORY.read(control, &mut first_wanted)?;
+    if batch >= u64::from_le_bytes(first_wanted) {
+        let mut moves = moves.as_chunks().0.iter().take(count as usize);
+        moves.try_for_each(|&[from, to, len]| MEMORY.copy(to, Span::new(from, len)))?;
+    }
+    if stamp == 0 { Ok(()) } else { MEMORY.write(stamp, &(batch as u32).to_le_bytes()) }
 }

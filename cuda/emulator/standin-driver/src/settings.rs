@@ -31,9 +31,12 @@ pub static DRIVER_VERSION: LazyLock<Result<i32>> = LazyLock::new(|| {
     })
 });
 
-/// For the order of warps.
-pub static SEED: LazyLock<u64> =
-    LazyLock::new(|| std::env::var(CHAOS_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(0));
+/// For the order of warps. Replay is told the seed of `--chaos`, but not the other one. With that, atomics come in
+/// another order in replay, as they do on a GPU.
+pub static SEED: LazyLock<u64> = LazyLock::new(|| {
+    let seed = |variable| std::env::var(variable).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    seed(CHAOS_VARIABLE) ^ seed("REWARP_EMULATED_ORDER")
+});
 
 /// The first CUDA version with this function, as `cudaTypedefs.h` has it, or 0 for those that every driver
 /// and caller since CUDA 11.0 knows. Only functions that have a signature in the table are listed.

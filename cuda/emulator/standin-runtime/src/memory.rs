@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Driver;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, MemProperties, POINTER_MEMORY_TYPE};
+use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE, PoolProperties};
 
 use crate::copy::{Extent, Pitched};
 use crate::{Result, put};
@@ -30,7 +30,7 @@ forward! {
     cudaFreeAsync | cudaFreeAsync_ptsz(address: u64, stream: Handle) = cuMemFreeAsync;
     cudaDeviceGetDefaultMemPool(pool: *mut Handle, device: i32) = cuDeviceGetDefaultMemPool;
     cudaDeviceGetMemPool(pool: *mut Handle, device: i32) = cuDeviceGetMemPool;
-    cudaMemPoolCreate(pool: *mut Handle, properties: *const MemProperties) = cuMemPoolCreate;
+    cudaMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties) = cuMemPoolCreate;
     cudaMemPoolDestroy(pool: Handle) = cuMemPoolDestroy;
     cudaMemPoolTrimTo(pool: Handle, kept: usize) = cuMemPoolTrimTo;
     cudaMemPoolSetAttribute(pool: Handle, attribute: i32, value: *mut c_void) = cuMemPoolSetAttribute;

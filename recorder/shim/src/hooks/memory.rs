@@ -1,15 +1,20 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::Handle;
+
 use rewarp_trace::Span;
 
 use super::read;
 use crate::call::{Call, with_recording};
 use crate::recording::Recording;
 
+fn allocated(recording: &mut Recording, span: Span) {
+    recording.allocate(span);
+    recording.export_plain(span);
+}
+
 pub fn cuMemAlloc_v2(call: Call, address: *mut u64, size: usize) -> Status {
-    call.then(|recording| recording.allocate(Span::new(read(address), size as u64)))
+    call.then(|recording| allocated(recording, Span::new(read(address), size as u64)))
 }
 
 pub fn cuMemAllocPitch_v2(
@@ -20,7 +25,7 @@ pub fn cuMemAllocPitch_v2(
     height: usize,
     _: u32,
 ) -> Status {
-    call.then(|recording| recording.allocate(Span::new(read(address), (read(pitch) * height) as u64)))
+    call.then(|recording| allocated(recording, Span::new(read(address), (read(pitch) * height) as u64)))
 }
 
 /// What a checkpoint has borrowed counts as free, since the program can have it.
@@ -38,26 +43,6 @@ pub fn cuMemFree_v2(call: Call, address: u64) -> Status {
     let status = Call { real: &real, ..call }.after(|recording| recording.free(address));
     with_recording(Recording::after_free);
     status
-}
-
-pub fn cuMemAllocAsync(call: Call, address: *mut u64, size: usize, stream: Handle) -> Status {
-    call.enqueue(stream, |recording, _| {
-        recording.allocate_in_stream(Span::new(read(address), size as u64), call.stream(stream))
-    })
-}
-
-pub fn cuMemAllocFromPoolAsync(
-    call: Call,
-    address: *mut u64,
-    size: usize,
-    _pool: Handle,
-    stream: Handle,
-) -> Status {
-    cuMemAllocAsync(call, address, size, stream)
-}
-
-pub fn cuMemFreeAsync(call: Call, address: u64, stream: Handle) -> Status {
-    call.enqueue(stream, |recording, _| recording.free_in_stream(address))
 }
 
 pub fn cuMemAllocHost_v2(call: Call, address: *mut *mut c_void, size: usize) -> Status {

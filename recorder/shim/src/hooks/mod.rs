@@ -12,6 +12,7 @@ mod managed;
 mod memory;
 mod module;
 mod peer;
+mod pool;
 mod stream;
 
 pub use array::*;
@@ -23,6 +24,7 @@ pub use managed::*;
 pub use memory::*;
 pub use module::*;
 pub use peer::*;
+pub use pool::*;
 pub use stream::*;
 
 /// Reads an argument, or a result that the driver has stored.

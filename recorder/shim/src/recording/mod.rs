@@ -10,6 +10,7 @@ pub mod copies;
 mod cuts;
 pub mod drain;
 pub mod exchanges;
+mod exports;
 pub mod graphs;
 mod host_functions;
 pub mod launches;
@@ -42,6 +43,7 @@ const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
 #[derive(Default)]
 pub struct Recording {
     pub conditionals: conditionals::Conditionals,
+    pub exports: exports::Exports,
     pub graphs: graphs::Graphs,
     pub modules: modules::Modules,
     pub peers: peers::Peers,

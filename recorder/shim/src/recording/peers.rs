@@ -58,6 +58,11 @@ impl Peers {
         below.take_while(move |(mapped, _)| mapped.end() > span.start)
     }
 
+    /// Those whose memory is this process's alone.
+    pub(super) fn own_mappings(&self) -> impl Iterator<Item = Span> {
+        self.mappings.values().filter(|(_, it)| !it.is_shared && !it.is_multicast).map(|(span, _)| *span)
+    }
+
     pub fn any_is_multicast(&self, addresses: impl Iterator<Item = u64>) -> bool {
         let mut mappings = addresses.flat_map(|address| self.mappings_in(Span::new(address, 1)));
         self.has_multicast && mappings.any(|(_, backing)| backing.is_multicast)

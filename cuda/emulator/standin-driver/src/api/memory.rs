@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, MemAccess, MemProperties, POINTER_MEMORY_TYPE};
+use rewarp_driver::abi::{
+    HANDLE_FILE_DESCRIPTOR, Handle, MEMORY_TYPE_HOST, MemAccess, MemProperties, POINTER_MEMORY_TYPE,
+};
 use rewarp_trace::Span;
 
 use super::{check_device, get, lacking, offer, put};
@@ -133,9 +135,9 @@ impl Physical {
     }
 }
 
-const FILE_DESCRIPTOR: i32 = 1;
-
 static PHYSICAL: Handles<Physical> = Handles::new();
+/// By the address at which it is mapped.
+static MAPPED: Handles<Arc<Physical>> = Handles::new();
 static RESERVED: Handles<Span> = Handles::new();
 
 fn whole_blocks(size: usize) -> Result {
@@ -182,12 +184,13 @@ pub fn cuMemRelease(memory: u64) -> Result {
 
 pub fn cuMemExportToShareableHandle(handle: *mut c_void, memory: u64, kind: i32, _flags: u64) -> Result {
     let physical = PHYSICAL.get(Handle(memory as usize))?;
-    let file = physical.file.as_ref().filter(|_| kind == FILE_DESCRIPTOR).ok_or(Status::INVALID_VALUE)?;
+    let file =
+        physical.file.as_ref().filter(|_| kind == HANDLE_FILE_DESCRIPTOR).ok_or(Status::INVALID_VALUE)?;
     put(handle.cast(), file.try_clone().map_err(|_| Status::OUT_OF_MEMORY)?.into_raw_fd())
 }
 
 pub fn cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: i32) -> Result {
-    require(kind == FILE_DESCRIPTOR, Status::NOT_SUPPORTED)?;
+    require(kind == HANDLE_FILE_DESCRIPTOR, Status::NOT_SUPPORTED)?;
     let shared = SharedPages::open(std::process::id().into(), handle as u64)?;
     put(memory.cast(), PHYSICAL.add(Physical::shared(current().map_or(0, |it| it.device), shared)))
 }
@@ -197,7 +200,16 @@ pub fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, _flags: u
     let is_reserved = RESERVED.all().iter().any(|reserved| reserved.covers(span));
     require(is_reserved && offset == 0 && size == physical.pages.len(), Status::INVALID_VALUE)?;
     let owner = Owner { device: physical.device, context: Handle::NULL, group: Handle::NULL };
-    space().adopt(span, Some(physical.pages.clone()), owner)
+    space().adopt(span, Some(physical.pages.clone()), owner)?;
+    MAPPED.set(Handle(address as usize), physical);
+    Ok(())
+}
+
+pub fn cuMemRetainAllocationHandle(memory: *mut u64, address: *mut c_void) -> Result {
+    let (span, _) = space().find(address as u64).ok_or(Status::INVALID_VALUE)?;
+    let Physical { device, pages, file } = &**MAPPED.get(Handle(span.start as usize))?;
+    let file = file.as_ref().and_then(|file| file.try_clone().ok());
+    put(memory.cast(), PHYSICAL.add(Physical { device: *device, pages: pages.clone(), file }))
 }
 
 pub fn cuMemSetAccess(address: u64, size: usize, _access: *const MemAccess, _count: usize) -> Result {
@@ -207,7 +219,10 @@ pub fn cuMemSetAccess(address: u64, size: usize, _access: *const MemAccess, _cou
 pub fn cuMemUnmap(address: u64, size: usize) -> Result {
     let (span, mut space) = (Span::new(address, size as u64), space());
     require(space.kind_of(span) == Some(Kind::Virtual), Status::INVALID_VALUE)?;
-    span.pieces(BLOCK).for_each(|block| space.free(block.start));
+    for block in span.pieces(BLOCK) {
+        space.free(block.start);
+        let _ = MAPPED.remove(Handle(block.start as usize));
+    }
     Ok(())
 }
 

@@ -47,8 +47,9 @@ pub fn cuMemcpyPeerAsync(to: u64, _: Handle, from: u64, _: Handle, size: usize, 
 
 pub fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: u64) -> Result {
     if !space().is_exported(address) {
-        // Its bytes are about to move.
-        context::synchronize_all()?;
+        // Its bytes are about to move. That is too dear for every allocation, so unlike the driver the emulator
+        // gives handles after a fault too.
+        context::synchronize_all().or_else(|status| require(status.is_fault(), status))?;
     }
     put(handle, space().export(address)?)
 }

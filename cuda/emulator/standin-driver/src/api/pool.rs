@@ -1,11 +1,13 @@
 use std::ffi::c_void;
+use std::os::fd::IntoRawFd;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, MemProperties};
+use rewarp_driver::abi::{Handle, IpcHandle, PoolProperties};
 
 use super::{check_device, get, lacking, put};
 use crate::context::of_stream;
 use crate::pool::{self, POOLS, Pool};
+use crate::sharing::SharedPages;
 use crate::work::{GraphMemory, Work};
 use crate::{Result, capture, lock};
 
@@ -17,8 +19,8 @@ pub fn cuDeviceGetDefaultMemPool(result: *mut Handle, device: i32) -> Result {
 
 pub use cuDeviceGetDefaultMemPool as cuDeviceGetMemPool;
 
-pub fn cuMemPoolCreate(result: *mut Handle, properties: *const MemProperties) -> Result {
-    check_device(get(properties)?.location).and_then(|()| put(result, POOLS.add(Pool::default())))
+pub fn cuMemPoolCreate(result: *mut Handle, properties: *const PoolProperties) -> Result {
+    check_device(get(properties)?.front.location).and_then(|()| put(result, POOLS.add(Pool::default())))
 }
 
 pub fn cuMemPoolDestroy(handle: Handle) -> Result {
@@ -62,4 +64,29 @@ pub fn cuMemAllocFromPoolAsync(address: *mut u64, size: usize, handle: Handle, s
 
 pub fn cuMemFreeAsync(address: u64, stream: Handle) -> Result {
     if address == 0 { Ok(()) } else { Work::Free(address).submit(stream) }
+}
+
+/// The handles of its pointers say all, so the file is empty.
+pub fn cuMemPoolExportToShareableHandle(
+    handle: *mut c_void,
+    pool: Handle,
+    _kind: i32,
+    _flags: u64,
+) -> Result {
+    POOLS.get(pool).and_then(|_| put(handle.cast(), SharedPages::new(1)?.file.into_raw_fd()))
+}
+
+pub fn cuMemPoolImportFromShareableHandle(
+    pool: *mut Handle,
+    _: *mut c_void,
+    _kind: i32,
+    _flags: u64,
+) -> Result {
+    put(pool, POOLS.add(Pool::default()))
+}
+
+pub use super::cuIpcGetMemHandle as cuMemPoolExportPointer;
+
+pub fn cuMemPoolImportPointer(address: *mut u64, _pool: Handle, handle: *mut IpcHandle) -> Result {
+    super::cuIpcOpenMemHandle(address, *get(handle)?, 0)
 }
