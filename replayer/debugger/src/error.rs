@@ -37,6 +37,10 @@ pub enum Error {
     NoSuchRegister(String),
     #[error("there is no variable \"{0}\" in this frame")]
     NoSuchVariable(String),
+    #[error(
+        "\"{name}\" is the constant at {place}, whose value nvcc leaves out of its debug information; ::{name} would name a global"
+    )]
+    OmittedConstant { name: String, place: String },
     #[error("this code has no information on variables; build it with -G, or use `info registers`")]
     NoVariables,
     #[error("there is no value ${0} yet")]

@@ -33,6 +33,11 @@ pub(crate) trait Outside {
         Vec::new()
     }
 
+    /// The text of a source file, if the trace has kept it.
+    fn source(&mut self, _path: &str) -> Option<String> {
+        None
+    }
+
     fn check_interrupt(&self) -> crate::error::Result<()> {
         Ok(())
     }

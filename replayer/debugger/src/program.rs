@@ -9,6 +9,7 @@ use rewarp_trace::Variable;
 use rewarp_trace::history::{Code, Form, Function, Instruction, Register};
 
 use crate::error::{Error, Result};
+use crate::expression::Constant;
 
 pub(crate) struct Program {
     code: Arc<Code>,
@@ -20,6 +21,8 @@ pub(crate) struct Program {
     pub register_numbers: HashMap<String, u32>,
     /// By register, the number that it goes by.
     pub register_aliases: Vec<u32>,
+    /// By name, once it has been looked for in the sources: each with the number of its file.
+    pub constants: RefCell<HashMap<String, Vec<(usize, Constant)>>>,
     toolkit_files: Vec<bool>,
     /// By instruction.
     places: Vec<OnceCell<Vec<Place>>>,
@@ -67,6 +70,7 @@ impl Program {
             glue: vec![OnceCell::new(); code.instructions.len()],
             body_starts: vec![OnceCell::new(); code.functions.len()],
             short_names: RefCell::default(),
+            constants: RefCell::default(),
             code,
             module_variables,
             info,

@@ -171,6 +171,11 @@ impl Recording {
 }
 
 impl Outside for Surroundings<'_> {
+    fn source(&mut self, path: &str) -> Option<String> {
+        let trace = self.recording.session.trace();
+        Some(String::from_utf8_lossy(&trace.bytes(trace.catalog().sources.get(path)?).ok()?).into_owned())
+    }
+
     fn before(&mut self, span: Span) -> Result<Vec<u8>, Gap> {
         let Recording { session, pages, .. } = &mut *self.recording;
         let page = Span::new(span.start - span.start % PAGE, PAGE);

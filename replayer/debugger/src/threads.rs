@@ -6,6 +6,7 @@ use rewarp_trace::history::{Access, End};
 use crate::error::{Error, Result};
 use crate::expression::Evaluator;
 use crate::order::WARP_SIZE;
+use crate::value::Content;
 use crate::{Debugger, Doubt, Format, Frame};
 
 pub struct ThreadState<'a> {
@@ -94,12 +95,13 @@ impl Debugger {
     pub fn survey(&mut self, text: &str, format: Format, among: Among) -> Result<Survey> {
         let (here, block) = (self.focus.clone(), self.focus.block.clone());
         let expression = self.parse(text)?;
-        let uses_locals = |evaluator: &mut Evaluator| {
-            evaluator.evaluate(&expression)?;
-            let is_used = |name: &str| evaluator.used.iter().any(|(used, _)| used == name);
-            Ok::<_, Error>(evaluator.names.locals().any(|local| is_used(&local.name)))
+        let uses_frame = |evaluator: &mut Evaluator| {
+            evaluator
+                .evaluate(&expression)
+                .map(|_| (evaluator.has_used_frame, std::mem::take(&mut evaluator.used)))
         };
-        let needs_frame = self.with_evaluator(here.frame(), uses_locals).0?;
+        let (needs_frame, mut globals) = self.with_evaluator(here.frame(), uses_frame).0?;
+        globals.retain(|(name, value)| !name.starts_with('$') && matches!(value.content, Content::At(..)));
         let is_among = |thread: &ThreadState| among == Among::Block || thread.warp == here.rank / WARP_SIZE;
         let running = self.threads().into_iter().filter(|thread| is_among(thread) && thread.frame.is_some());
         let running: Vec<_> = running.map(|thread| thread.index).collect();
@@ -117,6 +119,8 @@ impl Debugger {
                     // Another function's variable of that name is not the one that was meant.
                     if needs_frame && frame.is_none() {
                         return Err(Error::NoVariables);
+                    } else if frame.is_none() {
+                        evaluator.used.clone_from(&globals);
                     }
                     evaluator.evaluate(&expression).map(|value| evaluator.show(value, format).1)
                 })

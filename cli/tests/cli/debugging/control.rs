@@ -340,6 +340,45 @@ fn a_name_means_what_it_does_in_the_frames_function() {
 }
 
 #[test]
+fn a_constant_that_nvcc_omits_is_never_answered_by_a_global() {
+    let recording = Recording::of(&program("shadows.cu"), DEBUG);
+    let names = ["width", "depth", "lanes", "rounds", "tile", "plain", "level", "::depth"];
+    // A constant that nvcc describes has its value, and one that it omits is `-`.
+    for (place, expected) in [
+        ("BEFORE", "10 - 3 4 5 6 7 2"),
+        ("AFTER", "10 - 3 - 5 6 7 2"),
+        ("INSIDE", "1 2 - 4 - 6 7 2"),
+        ("OUTSIDE", "1 2 3 4 - 6 7 2"),
+        ("TUNED", "1 2 3 4 5 6 - 2"),
+        ("KERNEL", "1 2 3 4 5 6 7 2"),
+    ] {
+        let prints = names.map(|name| format!("print {name}\n")).concat();
+        let input = recording.expand(&format!("tbreak @{place}\ncontinue\n{prints}"));
+        let transcript = Transcript::of(&recording.trace, &["--launch", "0"], &input);
+        let is_refused =
+            |name| transcript.errors.contains(&format!("\"{name}\" is the constant at shadows.cu:"));
+        let mut values = transcript.values().into_iter();
+        let shown = names.map(|name| if is_refused(name) { "-" } else { values.next().unwrap_or("?") });
+        assert_eq!(shown.join(" "), expected, "{place}: {transcript:?}");
+    }
+}
+
+#[test]
+fn lanes_keeps_to_the_selected_functions_members_and_globals() {
+    let recording = Recording::of(&program("shadows.cu"), DEBUG);
+    recording.expect("1", "break @MEMBER; c; lanes own", &["(0,0,0)    <not in scope>", "(1,0,0)    101"]);
+    recording.expect("1", "break @MEMBER; c; lanes shade + 1000", &["(0,0,0)..(1,0,0)  1008"]);
+}
+
+#[test]
+fn an_operand_that_c_does_not_evaluate_is_not_read() {
+    let recording = Recording::of(&program("shadows.cu"), DEBUG);
+    let commands = "print out ? 7 : *(int *) 8 + 1; print (!out ? **(double **) 8 : 7) / 2; print sizeof(*(int *) 8 + 1L)";
+    let transcript = recording.expect("0", commands, &[]);
+    assert!(transcript.values() == ["7", "3.5", "8"] && !transcript.out.contains("note:"), "{transcript:?}");
+}
+
+#[test]
 fn casts_move_between_a_class_and_its_bases_and_text_may_end_with_its_variable() {
     let recording = Recording::of(&program("scopes.cu"), DEBUG);
     let cases = [

@@ -21,6 +21,10 @@ pub(crate) struct Evaluator<'a> {
     pub names: Environment<'a>,
     /// What each name has stood for so far, apart from those that were fixed.
     pub used: Bindings,
+    /// Whether one of those is a variable of the frame, or a member of its `this`.
+    pub has_used_frame: bool,
+    /// While it is set, no memory is read.
+    wants_type_only: bool,
 }
 
 fn wrong_type(action: &'static str, ty: &Type) -> Error {
@@ -29,7 +33,7 @@ fn wrong_type(action: &'static str, ty: &Type) -> Error {
 
 impl<'a> Evaluator<'a> {
     pub fn new(scene: &'a mut dyn Scene, names: Environment<'a>) -> Self {
-        Evaluator { scene, names, used: Vec::new() }
+        Evaluator { scene, names, used: Vec::new(), has_used_frame: false, wants_type_only: false }
     }
 
     pub fn evaluate(&mut self, expression: &Expression) -> Result<Value> {
@@ -60,14 +64,18 @@ impl<'a> Evaluator<'a> {
                 })
             }
             Expression::Binary("@", operands) => {
-                let (first, count) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
-                self.repeated(first, &count)?
+                let first = self.evaluate(&operands[0])?;
+                // The count is part of the type.
+                let before = std::mem::take(&mut self.wants_type_only);
+                let repeated = self.evaluate(&operands[1]).and_then(|count| self.repeated(first, &count));
+                self.wants_type_only = before;
+                repeated?
             }
             Expression::Conditional(operands) => match self.holds(&operands[0])? {
                 Ok(holds) => {
                     let (chosen, other) = if holds { (1, 2) } else { (2, 1) };
                     let chosen = self.evaluate(&operands[chosen])?;
-                    match (&chosen.ty, self.evaluate(&operands[other]).map(|it| it.ty)) {
+                    match (&chosen.ty, self.type_of(&operands[other])) {
                         (Type::Scalar(own), Ok(Type::Scalar(other)))
                             if (own.encoding, own.size) != (other.encoding, other.size) =>
                         {
@@ -86,7 +94,7 @@ impl<'a> Evaluator<'a> {
                 self.cast(value, ty)?
             }
             Expression::SizeOf(operand) => {
-                let size = self.evaluate(operand)?.ty.size();
+                let size = self.type_of(operand)?.size();
                 Value::from_bits(Type::Scalar(integer_type(8, false)), Ok(size.into()))
             }
             Expression::Binary(sign, operands) => {
@@ -95,6 +103,14 @@ impl<'a> Evaluator<'a> {
             }
         };
         Ok(self.referent(value))
+    }
+
+    /// For an operand that C does not evaluate.
+    fn type_of(&mut self, expression: &Expression) -> Result<Type> {
+        let before = std::mem::replace(&mut self.wants_type_only, true);
+        let value = self.evaluate(expression);
+        self.wants_type_only = before;
+        value.map(|it| it.ty)
     }
 
     pub fn holds(&mut self, expression: &Expression) -> Result<Result<bool, Unknown>> {
@@ -112,7 +128,7 @@ impl<'a> Evaluator<'a> {
                 let byte = |index| parameters.get(start.checked_add(index)? as usize).copied();
                 (0..len).map(|index| byte(index).ok_or(Unknown::Unreadable)).collect()
             }
-            Content::At(_, start) if start.checked_add(len).is_none() => {
+            Content::At(_, start) if self.wants_type_only || start.checked_add(len).is_none() => {
                 vec![Err(Unknown::Unreadable); len as usize]
             }
             Content::At(area, start) => self.scene.read(*area, Span::new(*start, len)),

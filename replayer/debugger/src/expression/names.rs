@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rewarp_image::debug::{DebugInfo, Enumeration, ScopeId, Type, Variable};
 
+use super::constants::{self, Constant, Reach};
 use super::evaluate::int;
 use super::types::{parse_type, translate};
 use super::{Evaluator, arithmetic};
@@ -77,6 +78,10 @@ impl Global<'_> {
     }
 }
 
+fn without_anonymous(path: &str) -> String {
+    path.replace("(anonymous namespace)::", "")
+}
+
 /// What `name` means in some scopes: as in C++, the one in the innermost namespace around their function. Failing that,
 /// the only one in any namespace, since `using` leaves no trace.
 pub(super) fn nearest<T: Copy>(
@@ -88,7 +93,7 @@ pub(super) fn nearest<T: Copy>(
 ) -> Result<Option<T>> {
     let function =
         scopes.first().filter(|_| !name.starts_with("::")).and_then(|&scope| info.function_name(scope));
-    let visible = |path: &str| path.replace("(anonymous namespace)::", "");
+    let visible = without_anonymous;
     let (name, around) = (name.trim_start_matches("::"), visible(&(function.unwrap_or_default() + "::")));
     let rank = |(known, meaning): &(String, T)| {
         let namespaces = visible(&known[..known.len() - name.len()]);
@@ -140,11 +145,17 @@ impl Evaluator<'_> {
             all.into_iter().rfind(|variable| variable.name == name)
         };
         if let Some(variable) = local(name) {
+            self.has_used_frame = true;
             return Ok(self.variable(variable));
         }
         if let Some(this) = local("this").map(|this| self.variable(this))
             && let Ok(member) = self.member(this, name)
         {
+            // A lambda's members are the variables that it has captured, which may be declared `const`.
+            if !self.function_name().contains("operator()") {
+                self.refuse_hidden(name, |constant| matches!(constant.reach, Reach::Lines(_)))?;
+            }
+            self.has_used_frame = true;
             return Ok(member);
         }
         Ok(match name.trim_start_matches("::") {
@@ -173,14 +184,74 @@ impl Evaluator<'_> {
                 [known.clone(), in_full].map(|name| (name, Global::Enumerator(enumeration, *value)))
             })
         });
-        let known = variables.chain(enumerators);
-        match nearest(name, (&program.info, scopes), known, Global::is_defined, Global::is_like)? {
+        let known =
+            variables.chain(enumerators).filter(|(path, _)| path.ends_with(name.trim_start_matches("::")));
+        let known: Vec<_> = known.collect();
+        let found = nearest(
+            name,
+            (&program.info, scopes),
+            known.iter().map(|it| (it.0.clone(), it)),
+            |it| it.1.is_defined(),
+            |one, other| one.1.is_like(other.1),
+        );
+        let around = self.function_name() + "::";
+        self.refuse_hidden(name, |constant| match (&found, &constant.reach) {
+            (Ok(Some((_, Global::Enumerator(..)))), _) if constant.is_enumerator => false,
+            // The debug information may have this very constant, or something nearer.
+            (Ok(Some((path, _))), Reach::Path(own)) => {
+                let namespaces = without_anonymous(&path[..path.len() - name.len()]);
+                !around.starts_with(&namespaces) || namespaces.len() < own.len()
+            }
+            _ => true,
+        })?;
+        match found?.map(|it| it.1) {
             Some(Global::Variable(variable)) => Ok(self.variable(variable)),
             Some(Global::Enumerator(enumeration, value)) => {
                 Ok(Value::from_bits(Type::Enumeration(enumeration.clone()), Ok(value as u128)))
             }
             None if scopes.is_empty() => Err(Error::NoVariables),
             None => Err(Error::NoSuchVariable(name.trim_start_matches("::").to_owned())),
+        }
+    }
+
+    fn function_name(&self) -> String {
+        let Environment { program, scopes, .. } = self.names;
+        without_anonymous(
+            &scopes.first().and_then(|&scope| program.info.function_name(scope)).unwrap_or_default(),
+        )
+    }
+
+    /// Fails if the source declares a constant of this name that is seen here, and `hides` what was found.
+    fn refuse_hidden(&mut self, name: &str, hides: impl Fn(&Constant) -> bool) -> Result<()> {
+        let Environment { program, scopes, .. } = self.names;
+        if scopes.is_empty() || name.contains("::") {
+            return Ok(());
+        }
+        let mut declared = program.constants.borrow_mut();
+        let declared = declared.entry(name.to_owned()).or_insert_with(|| {
+            let files = program.info.files().iter().enumerate();
+            let texts =
+                files.filter_map(|(index, file)| Some((index, self.scene.outside().source(&file.path)?)));
+            let texts = texts.filter(|(_, text)| text.contains(name));
+            texts
+                .flat_map(|(index, text)| constants::find(&text, name).into_iter().map(move |it| (index, it)))
+                .collect()
+        });
+        let is_seen = |file: usize, constant: &Constant| match &constant.reach {
+            Reach::Lines(lines) => {
+                let place = program.places(self.scene.instruction()).iter().find(|it| it.scopes == scopes);
+                place
+                    .and_then(|it| it.line)
+                    .is_some_and(|it| it.file as usize == file && lines.contains(&it.number))
+            }
+            Reach::Path(path) => self.function_name().starts_with(path),
+        };
+        match declared.iter().rfind(|(file, constant)| is_seen(*file, constant) && hides(constant)) {
+            Some((file, constant)) => {
+                let place = format!("{}:{}", program.info.files()[*file].name(), constant.line);
+                Err(Error::OmittedConstant { name: name.to_owned(), place })
+            }
+            None => Ok(()),
         }
     }
 
