@@ -30,8 +30,8 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "launch")]
     all: bool,
     /// Stop after about this long, and say what is left
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
-    time: u32,
+    #[arg(long, value_name = "TIME", default_value = "120s", value_parser = crate::quantities::time)]
+    time: Duration,
     #[arg(long)]
     json: bool,
 }
@@ -43,7 +43,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         None if all => Extent::All,
         None => Extent::Sample,
     };
-    let report = rewarp_races::find(&mut session, extent, Duration::from_secs(time.into()))?;
+    let report = rewarp_races::find(&mut session, extent, time)?;
     if json {
         writeln!(Results, "{:#}", report_json(&session, &report)?)?;
     } else {

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_driver::timing::CHAOS_VARIABLE;
-use rewarp_recorder::{Budget, HostSide, KeepLast, Options, Outcome, Staging};
+use rewarp_recorder::{Budget, HostSide, Options, Outcome, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
-use crate::session::{Device, seconds};
+use crate::session::Device;
 use crate::text::{count, size, tell};
 use crate::{Result, info, quantities, standin};
 
@@ -33,7 +33,7 @@ pub struct Arguments {
     exact: bool,
     /// Keep only the end of the run: a size such as 8G, or a time such as 10min
     #[arg(long, value_name = "SIZE|TIME", value_parser = quantities::keep_last)]
-    keep_last: Option<KeepLast>,
+    keep_last: Option<quantities::Kept>,
     /// Thin out old checkpoints to keep a trace under this size [default: 32G, or half of the free disk]
     #[arg(long, value_name = "SIZE", value_parser = quantities::size)]
     max_size: Option<u64>,
@@ -43,14 +43,14 @@ pub struct Arguments {
     /// What checkpoints may save each second, before compression [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = quantities::rate)]
     disk_rate: Option<u64>,
-    /// Take no checkpoints of the host process, whose memory may hold secrets
+    /// Take no checkpoints of the host process
     #[arg(long)]
     no_host_memory: bool,
     /// Run the program up to N times, and keep only the trace of the first run that fails
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
-    /// Kill a run that takes longer than this, which counts as a failure
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// Kill a run that takes longer than this, such as 30 or 10min, which counts as a failure
+    #[arg(long, value_name = "TIME", value_parser = quantities::time)]
     timeout: Option<Duration>,
     /// Delay streams at random, to bring out races; on the emulator, reorder warps too [default seed: a new one]
     #[arg(long, value_name = "SEED", conflicts_with = "exact")]
@@ -82,6 +82,8 @@ struct Run {
 
 pub fn run(arguments: Arguments) -> Result {
     let Arguments { exact, keep_last, max_size, timeout, command, .. } = arguments;
+    let (keep_last, reading) = keep_last.map(|it| (it.value, it.reading)).unzip();
+    reading.flatten().inspect(|reading| tell(reading));
     let budget = Budget {
         time_share: arguments.time_budget.unwrap_or(Budget::default().time_share),
         bytes_per_second: arguments.disk_rate.unwrap_or(Budget::default().bytes_per_second),

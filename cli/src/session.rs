@@ -23,14 +23,9 @@ pub struct Replaying {
     /// Where kernels run [default: the GPU where one fits]
     #[arg(long)]
     device: Option<Device>,
-    /// Give up on a launch that runs for longer than this [default: 60; 1 where a killed program was stuck]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// Give up on a launch that runs for longer than this [default: 60s; 1s where a killed program was stuck]
+    #[arg(long, value_name = "TIME", value_parser = crate::quantities::time)]
     timeout: Option<Duration>,
-}
-
-pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.filter(|duration| !duration.is_zero()).ok_or("it must be a positive number")
 }
 
 impl Replaying {

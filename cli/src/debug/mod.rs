@@ -12,12 +12,13 @@ mod movement;
 mod origins;
 mod output;
 mod printed;
+mod script;
 mod settings;
 mod source;
 
 use std::cell::RefCell;
 use std::error::Error;
-use std::io::{self, BufRead, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
@@ -31,6 +32,7 @@ use crate::text::{self, tell};
 pub use arguments::Arguments;
 use arguments::Opening;
 use output::say;
+use script::text_of;
 use source::Sources;
 
 const MAX_SCRIPT_DEPTH: usize = 16;
@@ -79,14 +81,18 @@ fn converse(prompt: &Rc<RefCell<Prompt>>) -> Outcome {
     let mut editor = io::stdin().is_terminal().then(|| editor::Editor::new(prompt.clone())).transpose()?;
     while !prompt.borrow().done && !text::is_output_closed() {
         let sign = if prompt.borrow().scripts.is_open() { "> " } else { "(rewarp) " };
-        let line = match &mut editor {
-            Some(editor) => editor.read_line(sign)?,
-            None => io::stdin().lock().split(b'\n').next().transpose()?.map(|line| text_of(&line)),
+        let lines = match &mut editor {
+            Some(editor) => Vec::from_iter(editor.read_line(sign)?),
+            None => script::next_lines()?,
         };
-        let Some(line) = line else { break };
-        let mut prompt = prompt.borrow_mut();
-        let line = prompt.repeat.clone().filter(|_| line.trim().is_empty()).unwrap_or(line);
-        prompt.attempt(|prompt| prompt.execute(&line));
+        if lines.is_empty() {
+            break;
+        }
+        for line in lines {
+            let mut prompt = prompt.borrow_mut();
+            let line = prompt.repeat.clone().filter(|_| line.trim().is_empty()).unwrap_or(line);
+            prompt.attempt(|prompt| prompt.execute(&line));
+        }
     }
     Ok(())
 }
@@ -149,8 +155,8 @@ impl Prompt {
     }
 
     fn execute_alone(&mut self, line: &str) -> Outcome {
-        let line = line.trim();
-        if self.done || line.is_empty() || line.starts_with('#') || self.scripts.takes(line) {
+        let line = script::without_comment(line.trim());
+        if self.done || line.is_empty() || self.scripts.takes(line) {
             return Ok(());
         }
         if self.debugger.session().interrupt_flag().load(Ordering::Relaxed) {
@@ -173,7 +179,7 @@ impl Prompt {
         let script =
             source::read_file(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         self.script_depth += 1;
-        let outcome = (1..).zip(text_of(&script).lines()).try_for_each(|(number, line)| {
+        let outcome = (1..).zip(script::lines(&text_of(&script))).try_for_each(|(number, line)| {
             self.execute(line).map_err(|error| format!("{}:{number}: {error}", path.display()).into())
         });
         (self.script_depth, self.repeat) = (self.script_depth - 1, None);
@@ -204,10 +210,6 @@ impl Prompt {
         self.done = true;
         Ok(())
     }
-}
-
-fn text_of(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').to_owned()
 }
 
 /// All of the arguments, with or without quotes, and with `~` as a shell takes it.

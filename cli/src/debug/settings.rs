@@ -1,7 +1,5 @@
 //! `set` and `show`.
 
-use std::time::Duration;
-
 use rewarp_debugger::{Direction, Target, Terms};
 
 use super::{Outcome, Prompt, say};
@@ -26,10 +24,8 @@ const SETTINGS: [Setting; 5] = [
         help: "Seconds after which a launch that has not ended is stopped",
         get: |prompt| prompt.debugger.session().timeout().as_secs_f64().to_string(),
         set: |prompt, value| {
-            let seconds = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            prompt.debugger.set_timeout(
-                seconds.filter(|it| !it.is_zero()).ok_or("the timeout must be a positive number")?,
-            );
+            let timeout = crate::quantities::time(value).map_err(|cause| format!("bad timeout: {cause}"))?;
+            prompt.debugger.set_timeout(timeout);
             Ok(())
         },
     },
@@ -100,8 +96,12 @@ impl Prompt {
         if IGNORED.iter().any(|name| words.starts_with(name)) {
             return Ok(());
         }
-        let (name, value) =
-            words.rsplit_once(' ').ok_or("a setting and its value are needed; `show` lists the settings")?;
+        // A value may have a space in it, as `10 min` has.
+        let known =
+            SETTINGS.iter().find_map(|it| Some((it.name, words.strip_prefix(it.name)?.strip_prefix(' ')?)));
+        let (name, value) = known
+            .or(words.rsplit_once(' '))
+            .ok_or("a setting and its value are needed; `show` lists the settings")?;
         let setting = SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| unknown(name))?;
         if !setting.choices.is_empty() && !setting.choices.contains(&value) {
             return Err(format!("{name} is one of {}", setting.choices.join(", ")).into());
