@@ -30,12 +30,13 @@ impl Kind {
     pub const CHECKPOINT: Kind = Kind(7);
     pub const SUMMARY: Kind = Kind(8);
     pub const HOST: Kind = Kind(9);
+    pub const INVOCATION: Kind = Kind(10);
 
     /// Of a payload.
     pub fn limit(self) -> usize {
         match self {
             Kind::CHUNK => page::SIZE as usize,
-            Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT => 64 << 20,
+            Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT | Kind::INVOCATION => 64 << 20,
             Kind::CUT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,
             _ => codec::LIMIT,
         }

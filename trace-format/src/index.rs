@@ -24,6 +24,7 @@ pub struct Index {
     pub cuts: BTreeMap<u64, (CutInfo, usize)>,
     pub captures: HashMap<Key, usize>,
     pub fault: Option<usize>,
+    pub invocation: Option<usize>,
     pub hosts: Vec<(Position, usize)>,
     pub intact_len: usize,
     /// Directories, and chunks that are in none.
@@ -84,6 +85,7 @@ impl Index {
                 }
                 Kind::CAPTURE => drop(self.captures.insert(frame.key, offset)),
                 Kind::FAULT => self.fault = Some(offset),
+                Kind::INVOCATION => self.invocation = Some(offset),
                 Kind::HOST => self.hosts.push((at, offset)),
                 _ => {}
             }

@@ -130,6 +130,10 @@ impl Trace {
         &self.index.hosts
     }
 
+    pub(crate) fn invocation_frame(&self) -> Option<usize> {
+        self.index.invocation
+    }
+
     pub(crate) fn file(&self) -> &Source {
         &self.file
     }

@@ -83,6 +83,7 @@ impl Writer {
     /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint there.
     pub fn continuing(trace: &Trace, start: Position, path: &Path) -> Result<Self, Error> {
         let mut writer = Writer::draft(path)?;
+        trace.invocation()?.iter().try_for_each(|invocation| writer.add_invocation(invocation))?;
         if start != Position::default() {
             let summary = trace.summary_at(start)?;
             summary.catalog.data().try_for_each(|data| writer.copy_chunks(trace, data.chunks()))?;

@@ -1,6 +1,7 @@
 //! `rewarp info`
 
 pub mod disclosure;
+mod latest_job;
 mod ranks;
 
 use std::collections::BTreeMap;
@@ -147,6 +148,10 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
     rows.extend(crate::host::summary(trace).0.map(|text| ("host", text)));
+    rows.extend(trace.invocation()?.and_then(|it| match it.blanked {
+        None => Some(("secrets", "kept, with --keep-secrets".into())),
+        Some(names) => (!names.is_empty()).then(|| ("secrets", format!("blanked: {}", names.join(", ")))),
+    }));
     rows.extend(trace.chaos()?.map(|seed| ("chaos", format!("streams were delayed, with seed {seed}"))));
     let fences = count(catalog.fences, "time");
     rows.extend(
@@ -240,6 +245,7 @@ fn as_json(trace: &Trace) -> Value {
         "checkpoints": checkpoints(catalog),
         "cuts": catalog.cuts.len(),
         "host": crate::host::summary(trace).1,
+        "blanked_secrets": trace.invocation().ok().flatten().and_then(|it| it.blanked),
         "histories": trace.saved_captures(),
         "kernels": kernels.collect::<Value>(),
         "errors": errors.collect::<Value>(),
