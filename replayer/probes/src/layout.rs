@@ -461,12 +461,14 @@ impl<'a> Function<'a> {
 fn finishing_soon(instruction: Op, site: &Site, sm: u32) -> Op {
     let instruction = instruction.without_reuse();
     match site.effect.flow {
-        Flow::Next if site.effect.waits_for_products() => instruction.waiting_for_all().stall(15),
+        Flow::Next if site.effect.waits_for_products() => instruction.waiting_for_all().stalling_long(),
         Flow::Next | Flow::Barrier if site.writes.is_empty() && site.effect.reads_late(sm) => {
-            instruction.signalling_read().stall(15)
+            instruction.signalling_read().stalling_long()
         }
-        Flow::Next if !site.writes.is_empty() && site.is_slow => instruction.signalling_write().stall(15),
-        Flow::Next | Flow::OwnAddress => instruction.stall(15),
+        Flow::Next if !site.writes.is_empty() && site.is_slow => {
+            instruction.signalling_write().stalling_long()
+        }
+        Flow::Next | Flow::OwnAddress => instruction.stalling_long(),
         _ => instruction,
     }
 }

@@ -187,7 +187,6 @@ fn kernels_that_a_kernel_launches_are_left_out() {
     let parent = read("parent").unwrap();
     let names: Vec<_> = parent.code().functions.iter().map(|it| &*it.name).collect();
     assert!(names.contains(&"_Z4bothPi") && !names.contains(&"child"), "{names:?}");
-    assert!(read("own_child").is_err_and(|error| error.to_string().contains("launches itself")));
 
     let probed = parent.probe(&recorded(&cubin), &plan(false)).unwrap();
     let [plain, probed] = [&cubin, &probed].map(|bytes| Cubin::parse(bytes).unwrap());

@@ -57,6 +57,12 @@ impl Op {
         self.with(STALL, cycles.into())
     }
 
+    /// The longest stall. A field of zero is longer still, and is kept: it waits for all that the warp has under way,
+    /// and `-G` code of ptxas 13.5 has that in place of scoreboards.
+    pub fn stalling_long(self) -> Op {
+        if self.get(STALL) == 0 { self } else { self.stall(15) }
+    }
+
     /// Runs only where the predicate has this value.
     pub fn when(self, predicate: u8, value: bool) -> Op {
         self.with(GUARD, u128::from(predicate) | u128::from(!value) << 3)

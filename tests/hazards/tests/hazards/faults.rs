@@ -88,3 +88,17 @@ fn a_missing_wait_is_found() {
     assert!(has(&findings, |kind| kind == Kind::LeftUnderWay, "LDL", "RET"), "{findings:?}");
     assert!(sample.findings(LDG, |op| op).is_empty());
 }
+
+/// The fence of an asynchronous copy has no result, so the checker cannot see that it is waited for.
+#[test]
+fn instructions_that_drain_the_warp_still_do_when_probed() {
+    const LDGDEPBAR: u128 = 0x1af;
+    let drains = |op: u128| op >> 105 & 0x1f == 0;
+    let sample = Sample::of("copies", 80, "-G");
+    let kernel = Kernel::read(&sample.cubin, sample.kernel, &disassembler()).unwrap();
+    let probed = kernel.probe(&recorded(&sample.cubin), &plan(false)).unwrap();
+    let fences = |cubin| {
+        instructions(sample.code(cubin)).filter(|op| op & 0x1ff == LDGDEPBAR).map(drains).collect::<Vec<_>>()
+    };
+    assert_eq!((fences(&sample.cubin), fences(&probed)), (vec![true], vec![true, true]));
+}
