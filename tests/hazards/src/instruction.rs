@@ -98,7 +98,7 @@ impl Instruction {
         let registers = || reads.iter().map(|(register, _)| *register);
         let is_conditional = effect.guard.is_some()
             || effect.second_guard.is_some()
-            || effect.opcode() == "BRA" && effect.mnemonic != "BRA";
+            || effect.opcode() == "BRA" && (effect.has("DIV") || effect.has("CONV"));
         let stays = matches!(
             effect.flow,
             Flow::Next | Flow::OwnAddress | Flow::Wait | Flow::Barrier | Flow::Collective

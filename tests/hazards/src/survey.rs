@@ -107,7 +107,11 @@ impl<'a> Survey<'a> {
     }
 
     fn refuse(&mut self, kernel: &str, error: &rewarp_probes::Error) -> Result<(), Box<dyn Error>> {
-        self.add(kernel, None, 0, Verdict::Refused(error.to_string()))
+        let verdict = match error {
+            rewarp_probes::Error::Disassembly(complaint) => Verdict::Rejected(complaint.clone()),
+            _ => Verdict::Refused(error.to_string()),
+        };
+        self.add(kernel, None, 0, verdict)
     }
 
     fn add(
