@@ -13,6 +13,7 @@ mod running;
 mod signals;
 mod snapshot;
 mod sources;
+mod staging;
 mod symbols;
 mod thinning;
 
@@ -33,6 +34,7 @@ pub use rewarp_ring::Budget;
 pub use running::{ending_of, preload, run_to_end};
 pub use signals::{exit_like, was_interrupted};
 pub use snapshot::{Snapshot, recorded_processes};
+pub use staging::Staging;
 
 /// Names the one tool that gets a program's NVTX calls.
 const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
@@ -57,30 +59,6 @@ pub struct Options {
     /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or half of the disk's free space, whichever is less.
     pub max_size: Option<u64>,
     pub keep_last: Option<KeepLast>,
-}
-
-/// A private folder for the libraries that are loaded into the program, removed on drop.
-pub struct Staging(tempfile::TempDir);
-
-impl Staging {
-    pub fn new() -> Result<Self, Error> {
-        // The loader splits its lists at spaces and colons, and a socket's path must be short.
-        let is_plain =
-            |path: &PathBuf| path.to_str().is_some_and(|text| text.len() < 64 && !text.contains([' ', ':']));
-        let parent =
-            std::path::absolute(std::env::temp_dir()).ok().filter(is_plain).unwrap_or_else(|| "/tmp".into());
-        Ok(Staging(tempfile::Builder::new().prefix("rewarp-").tempdir_in(parent)?))
-    }
-
-    pub fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    pub fn unpack(&self, name: &str, bytes: &[u8]) -> Result<PathBuf, Error> {
-        let path = self.path().join(name);
-        std::fs::write(&path, bytes)?;
-        Ok(path)
-    }
 }
 
 pub struct Outcome {

@@ -11,12 +11,18 @@ use crate::{Error, signals};
 
 /// Puts `shim` before whatever else the program would have preloaded.
 pub fn preload(program: &mut Command, shim: &Path) {
-    let mut preload = OsString::from(shim);
-    let chosen = program.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, value)| value);
-    if let Some(others) = chosen.map(OsString::from).or_else(|| std::env::var_os("LD_PRELOAD")) {
-        preload.extend([":".as_ref(), others.as_os_str()]);
+    prepend(program, "LD_PRELOAD", shim.into());
+    // AddressSanitizer would refuse to start behind the shim, which hides none of its functions.
+    prepend(program, "ASAN_OPTIONS", "verify_asan_link_order=0".into());
+}
+
+/// To a list with colons between its items.
+fn prepend(program: &mut Command, variable: &str, mut list: OsString) {
+    let chosen = program.get_envs().find(|(name, _)| *name == variable).and_then(|(_, value)| value);
+    if let Some(others) = chosen.map(OsString::from).or_else(|| std::env::var_os(variable)) {
+        list.extend([":".as_ref(), others.as_os_str()]);
     }
-    program.env("LD_PRELOAD", preload);
+    program.env(variable, list);
 }
 
 /// Runs a program that is not recorded. Signals are left to it.

@@ -1,19 +1,20 @@
 //! A pipe of messages in shared memory, from a recorded program to the collector.
 //!
 //! What the [`Producer`] has sent outlives it, however it dies. The memory is an anonymous file passed
-//! over a socket, so it does not count against `/dev/shm`. After that the socket carries nothing: each
-//! side learns from its closing that the other is gone.
+//! over a socket, so it does not count against `/dev/shm`. After that the program closes the socket;
+//! `liveness` tells each side when the other is gone.
 //!
 //! There are three lanes, so that events never queue behind a checkpoint's gigabytes, and the program can print
 //! whatever lock it holds.
 #![allow(unsafe_code)]
 
 pub mod host;
+mod liveness;
 mod protocol;
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -21,10 +22,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, send, sendmsg};
 
+use liveness::{CollectorAlive, ProgramAlive, ProgramWatch};
 pub use protocol::{Budget, Note};
 
 /// Names the collector's socket to the shim.
@@ -38,10 +39,13 @@ const REQUESTS: usize = 128;
 const PAUSED: usize = 192;
 /// It is 0 until the collector has welcomed the producer.
 const WINDOW: usize = 256;
+/// A mutex, and no counter.
+const COLLECTOR: usize = 512;
 const LANES: u64 = 3;
 const DATA: usize = 4096;
 const LANE_LEN: usize = DATA + CAPACITY;
-const WELCOME_PATIENCE_MS: u32 = 5000;
+const WELCOME_PATIENCE: Duration = Duration::from_secs(5);
+const GONE: &str = "the collector is gone";
 const HEADER_LEN: usize = 4;
 pub const MAX_MESSAGE_LEN: usize = CAPACITY / 2;
 
@@ -57,7 +61,7 @@ pub enum Kind {
 /// between `TAKEN` and `SENT`, and each advances its own counter after it has finished.
 struct Ring {
     memory: Arc<MmapRaw>,
-    socket: Arc<UnixStream>,
+    end: Arc<End>,
     position: u64,
     /// How far the producer may write, as it last saw. Looking each time would cost a launch a cache miss.
     limit: u64,
@@ -66,25 +70,31 @@ struct Ring {
     output: Option<MmapRaw>,
 }
 
+/// What the lanes of one side share.
+enum End {
+    Program { events: Arc<MmapRaw>, _alive: ProgramAlive },
+    Collector { socket: UnixStream, program: ProgramWatch, _alive: CollectorAlive },
+}
+
 fn counter(memory: &MmapRaw, offset: usize) -> &AtomicU64 {
     // SAFETY: the offsets are aligned, inside the mapping, and only ever accessed as atomics.
     unsafe { AtomicU64::from_ptr(memory.as_mut_ptr().add(offset).cast()) }
 }
 
 impl Ring {
-    fn new(file: &File, socket: UnixStream) -> io::Result<Self> {
+    fn new(file: &File, end: impl FnOnce(Arc<MmapRaw>) -> io::Result<End>) -> io::Result<Self> {
         file.set_len(LANES * LANE_LEN as u64)?;
         let lane =
             |index: u64| MmapOptions::new().offset(index * LANE_LEN as u64).len(LANE_LEN).map_raw(file);
         // No launch should pay for the first touch of a page.
-        let events = MmapOptions::new().len(LANE_LEN).populate().map_raw(file)?;
-        let ring = Ring::lane(Some(events), socket.into())?;
-        Ok(Ring { cuts: Some(lane(1)?), output: Some(lane(2)?), ..ring })
+        let memory = Arc::new(MmapOptions::new().len(LANE_LEN).populate().map_raw(file)?);
+        let end = Arc::new(end(memory.clone())?);
+        Ok(Ring { memory, end, position: 0, limit: 0, cuts: Some(lane(1)?), output: Some(lane(2)?) })
     }
 
-    fn lane(memory: Option<MmapRaw>, socket: Arc<UnixStream>) -> io::Result<Self> {
+    fn lane(memory: Option<MmapRaw>, end: Arc<End>) -> io::Result<Self> {
         let memory = memory.ok_or(io::ErrorKind::AlreadyExists)?.into();
-        Ok(Ring { memory, socket, position: 0, limit: 0, cuts: None, output: None })
+        Ok(Ring { memory, end, position: 0, limit: 0, cuts: None, output: None })
     }
 
     fn counter(&self, offset: usize) -> &AtomicU64 {
@@ -101,50 +111,51 @@ impl Ring {
         [(data.wrapping_add(start), 0..first), (data, first..len)]
     }
 
-    fn peer_is_gone(&self, wait_ms: u8) -> bool {
-        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], wait_ms) == Ok(1)
+    fn peer_is_gone(&self) -> bool {
+        match &*self.end {
+            End::Program { events, .. } => CollectorAlive::has_ended(events),
+            End::Collector { program, .. } => program.is_gone(),
+        }
     }
 }
 
 pub struct Producer(Ring);
 
 impl Producer {
+    /// It waits for the welcome: the collector reads a process's rank from its environment, so the process must not
+    /// be gone too soon.
     pub fn connect(socket: &Path) -> io::Result<Self> {
-        let file = File::from(memfd_create(c"rewarp-ring", MFdFlags::MFD_CLOEXEC)?);
-        let files = [file.as_raw_fd()];
-        let ring = Ring::new(&file, UnixStream::connect(socket)?)?;
+        let mut socket = UnixStream::connect(socket)?;
+        let (file, (alive, lock)) =
+            (File::from(memfd_create(c"rewarp-ring", MFdFlags::MFD_CLOEXEC)?), ProgramAlive::new()?);
+        let ring = Ring::new(&file, |events| Ok(End::Program { events, _alive: alive }))?;
+        let files = [file.as_raw_fd(), lock.as_raw_fd()];
         let rights = [ControlMessage::ScmRights(&files)];
-        sendmsg::<()>(ring.socket.as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
-        Ok(Producer(ring))
-    }
-
-    /// A forked child closes this, or the collector would wait for it too.
-    pub fn socket(&self) -> RawFd {
-        self.0.socket.as_raw_fd()
+        sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+        drop((file, lock));
+        socket.set_read_timeout(Some(WELCOME_PATIENCE))?;
+        match socket.read_exact(&mut [0]) {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(io::Error::other(GONE)),
+            _ => Ok(Producer(ring)),
+        }
     }
 
     /// The lane of [`Note`]s and pages. It can be taken once.
     pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.cuts.take(), self.0.socket.clone()).map(Producer)
+        Ring::lane(self.0.cuts.take(), self.0.end.clone()).map(Producer)
     }
 
     /// The lane of what the program prints, each message a [`host::Printed`]. It can be taken once.
     pub fn lane_of_output(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.output.take(), self.0.socket.clone()).map(Producer)
+        Ring::lane(self.0.output.take(), self.0.end.clone()).map(Producer)
     }
 
     pub fn panel(&self) -> host::Panel {
         host::Panel(self.0.memory.clone())
     }
 
-    /// The collector reads a process's rank from its environment, so the process must not be gone too soon.
-    pub fn await_welcome(&self) {
-        let is_over = |_| self.0.counter(WINDOW).load(Ordering::Relaxed) != 0 || self.0.peer_is_gone(1);
-        (0..WELCOME_PATIENCE_MS).any(is_over);
-    }
-
     pub fn check_collector(&self) -> io::Result<()> {
-        if self.0.peer_is_gone(0) { Err(io::Error::other("the collector is gone")) } else { Ok(()) }
+        if self.0.peer_is_gone() { Err(io::Error::other(GONE)) } else { Ok(()) }
     }
 
     pub fn is_half_full(&self) -> bool {
@@ -217,26 +228,32 @@ pub enum Received {
 impl Consumer {
     /// Takes over a connection that a [`Producer`] made.
     pub fn accept(socket: UnixStream) -> io::Result<Self> {
-        let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+        let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 2]));
         let mut parts = [IoSliceMut::new(&mut byte)];
         let message =
             recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
-        let Some(ControlMessageOwned::ScmRights(files)) = message.cmsgs()?.next() else {
+        let files = match message.cmsgs()?.next() {
+            Some(ControlMessageOwned::ScmRights(files)) => files,
+            _ => Vec::new(),
+        };
+        // SAFETY: the kernel has just made these descriptors for us.
+        let files: Vec<_> = files.into_iter().map(|file| unsafe { File::from_raw_fd(file) }).collect();
+        let [file, lock] = &files[..] else {
             return Err(io::Error::other("the program did not send its ring"));
         };
-        // SAFETY: the kernel has just made this descriptor for us.
-        let file = unsafe { File::from_raw_fd(files[0]) };
-        Ring::new(&file, socket).map(Consumer)
+        let program = ProgramWatch::new(lock)?;
+        Ring::new(file, |events| Ok(End::Collector { socket, program, _alive: CollectorAlive::new(events)? }))
+            .map(Consumer)
     }
 
     /// See [`Producer::lane_of_cuts`].
     pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.cuts.take(), self.0.socket.clone()).map(Consumer)
+        Ring::lane(self.0.cuts.take(), self.0.end.clone()).map(Consumer)
     }
 
     /// See [`Producer::lane_of_output`].
     pub fn lane_of_output(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.output.take(), self.0.socket.clone()).map(Consumer)
+        Ring::lane(self.0.output.take(), self.0.end.clone()).map(Consumer)
     }
 
     pub fn panel(&self) -> host::Panel {
@@ -262,9 +279,12 @@ impl Consumer {
         self.0.counter(REQUESTS).fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    /// Ends [`Producer::await_welcome`], and lets the producer get only so many bytes ahead.
+    /// Ends the wait of [`Producer::connect`], and lets the producer get only so many bytes ahead.
     pub fn welcome(&self, window: u64) {
         self.0.counter(WINDOW).store(window.max(1), Ordering::Relaxed);
+        if let End::Collector { socket, .. } = &*self.0.end {
+            let _ = send(socket.as_raw_fd(), &[0], MsgFlags::MSG_NOSIGNAL);
+        }
     }
 
     /// See [`Producer::is_paused`].
@@ -276,7 +296,10 @@ impl Consumer {
     pub fn receive(&mut self, message: &mut Vec<u8>) -> io::Result<Received> {
         if self.available() == 0 {
             // The second look is after the closing was seen, so it misses nothing.
-            let gone = self.0.peer_is_gone(1);
+            let gone = self.0.peer_is_gone();
+            if !gone {
+                std::thread::sleep(Duration::from_millis(1));
+            }
             if self.available() == 0 {
                 return Ok(if gone { Received::Closed } else { Received::Quiet });
             }
@@ -315,8 +338,10 @@ mod tests {
     fn pair() -> (Producer, Consumer) {
         let folder = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
-        let producer = Producer::connect(&folder.path().join("socket")).unwrap();
-        (producer, Consumer::accept(listener.accept().unwrap().0).unwrap())
+        let producer = std::thread::spawn(move || Producer::connect(&folder.path().join("socket")).unwrap());
+        let consumer = Consumer::accept(listener.accept().unwrap().0).unwrap();
+        consumer.welcome(CAPACITY as u64);
+        (producer.join().unwrap(), consumer)
     }
 
     #[test]

@@ -40,7 +40,7 @@ fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
     if IN_HOOK.replace(true) {
         return None;
     }
-    let result = action();
+    let result = crate::host::stack::with_room(action);
     IN_HOOK.set(false);
     Some(result)
 }

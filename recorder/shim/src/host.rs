@@ -5,12 +5,12 @@ pub mod checkpoint;
 mod libc_calls;
 pub mod output;
 pub mod signals;
+pub mod stack;
+mod transfers;
 
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::os::fd::RawFd;
 use std::path::Path;
-use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ use rewarp_trace::Span;
 
 use crate::call;
 use crate::recording::Recording;
+pub use transfers::tell;
 
 /// Host memory that the driver has pinned, or has just read or written for this very call.
 pub fn bytes<'a>(span: Span) -> &'a [u8] {
@@ -66,13 +67,26 @@ extern "C" fn at_load() {
         output::after_fork();
         signals::after_fork();
     }
-    output::prepare();
+    transfers::prepare();
     signals::prepare();
     if std::env::var_os(VARIABLE).is_some() {
         output::begin();
         // SAFETY: the shim is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
+}
+
+/// AddressSanitizer refuses to start behind a preloaded library, which might hide its `malloc`. The shim does not.
+/// `ASAN_OPTIONS` says the same for programs that define this function themselves.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0:print_suppressions=0".as_ptr()
+}
+
+/// Rewarp's libraries keep some memory until the process ends. That must not fail the program's check for leaks.
+#[unsafe(no_mangle)]
+extern "C" fn __lsan_default_suppressions() -> *const std::ffi::c_char {
+    c"leak:librewarp".as_ptr()
 }
 
 /// From now on the collector gets the process's output and crashes, if it wants them. `socket` is the collector's.
@@ -90,25 +104,21 @@ pub fn keeps_memory() -> bool {
     std::env::var_os(VARIABLE).is_some_and(|value| value == WITH_MEMORY)
 }
 
-/// Arranges for a last cut at exit, for forked children to let go of `socket`, and for the recording to be tended
+/// Arranges for a last cut at exit, for forked children to record nothing, and for the recording to be tended
 /// while the program makes no calls.
-pub fn watch_process(socket: RawFd) -> io::Result<()> {
+pub fn watch_process() -> io::Result<()> {
     const TEND_EVERY: Duration = Duration::from_millis(20);
     const ROUNDS_PER_LOOK: u64 = 25;
-    static SOCKET: AtomicI32 = AtomicI32::new(-1);
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn in_child() {
         call::stop();
-        // SAFETY: the descriptor's owner is never used or dropped once recording has stopped.
-        unsafe { libc::close(SOCKET.swap(-1, Ordering::Relaxed)) };
     }
     extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         call::outside_hooks(|recording| recording.exiting(status & 0xff));
         signals::give_way();
     }
-    SOCKET.store(socket, Ordering::Relaxed);
     // SAFETY: the shim is never unloaded. The runtime and the driver registered their exit handlers
     // earlier, so those run after this one.
     unsafe {

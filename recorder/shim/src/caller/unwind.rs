@@ -27,6 +27,7 @@ pub enum Rule {
 }
 
 /// The innermost frame of the calling thread. It is valid only until the function that took it returns.
+#[derive(Clone)]
 pub struct Top {
     address: u64,
     pub rsp: u64,
@@ -43,7 +44,7 @@ pub struct Way {
 }
 
 impl Top {
-    /// `None` on a fiber's stack, whose bounds are not known.
+    /// `None` on another stack than the thread's own, such as a fiber's, whose bounds are not known.
     #[inline(always)]
     pub fn here() -> Option<Top> {
         let (address, rsp, rbp): (u64, u64, u64);
@@ -93,7 +94,7 @@ impl Top {
     }
 }
 
-fn thread_stack() -> Range<u64> {
+pub fn thread_stack() -> Range<u64> {
     thread_local!(static STACK: Cell<Option<(u64, u64)>> = const { Cell::new(None) });
     let (start, end) = STACK.get().unwrap_or_else(|| {
         let (mut start, mut len) = (std::ptr::null_mut(), 0);

@@ -7,7 +7,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
 
 use libc::syscall;
 use rewarp_ring::host::register::{FS_BASE, R12, R13, R14, R15, RBP, RBX, RIP, RSP};
@@ -17,25 +16,22 @@ use super::libc_calls::{keeping_errno, without_signals};
 
 /// For each of the collector's answers. At a crash it may read all memory first.
 const PATIENCE_MS: (c_long, c_long) = (5_000, 120_000);
-/// A thread that was held goes on within this time.
-const AFTERMATH_MS: u64 = 200;
 
 static DOOR: OnceLock<Door> = OnceLock::new();
-/// In milliseconds since the door was found.
-static HELD_UNTIL: AtomicU64 = AtomicU64::new(0);
+/// How many checkpoints have begun, and how many have ended.
+static HOLDS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 struct Door {
     address: libc::sockaddr_un,
     panel: Panel,
     process: u32,
-    found: Instant,
 }
 
 pub fn use_door(panel: Panel, socket: &Path) {
     let path = panel.door(socket);
     let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
     address.sun_path.iter_mut().zip(path.as_os_str().as_bytes()).for_each(|(to, &byte)| *to = byte as _);
-    DOOR.get_or_init(|| Door { address, panel, process: std::process::id(), found: Instant::now() });
+    DOOR.get_or_init(|| Door { address, panel, process: std::process::id() });
 }
 
 /// False in a forked child too.
@@ -43,10 +39,14 @@ pub fn is_recorded() -> bool {
     DOOR.get().is_some_and(|door| door.process == std::process::id())
 }
 
-/// Whether the collector may just have interrupted this thread.
-pub fn was_just_held() -> bool {
-    DOOR.get()
-        .is_some_and(|door| (door.found.elapsed().as_millis() as u64) < HELD_UNTIL.load(Ordering::Relaxed))
+/// A moment, for [`has_held_since`].
+pub fn holds() -> u64 {
+    HOLDS[1].load(Ordering::SeqCst)
+}
+
+/// Whether the collector may have interrupted this thread since that moment.
+pub fn has_held_since(moment: u64) -> bool {
+    HOLDS[0].load(Ordering::SeqCst) != moment
 }
 
 /// Now and then, just before a launch. True if the program was held for one.
@@ -104,9 +104,9 @@ pub fn take_as(knock: &mut Knock) {
         asm!("mov {}, fs:0", out(reg) knock.registers[FS_BASE], options(nostack, readonly, preserves_flags));
         (knock.process, knock.thread) = (door.process.into(), syscall(libc::SYS_gettid) as u64);
     }
-    HELD_UNTIL.store(u64::MAX, Ordering::Relaxed);
+    HOLDS[0].fetch_add(1, Ordering::SeqCst);
     keeping_errno(|| without_signals(|| converse(door, knock)));
-    HELD_UNTIL.store(door.found.elapsed().as_millis() as u64 + AFTERMATH_MS, Ordering::Relaxed);
+    HOLDS[1].fetch_add(1, Ordering::SeqCst);
 }
 
 fn converse(door: &Door, knock: &mut Knock) {

@@ -1,7 +1,7 @@
 //! Copies what the program prints to the collector. The bytes still go straight to its own descriptors, so it sees
 //! the terminal or pipe that it would, and needs no collector to print.
 //!
-//! `write` is replaced by name. Stdio calls glibc's own through a table, whose entry is replaced. What waits in
+//! `transfers` replaces `write`. Stdio calls glibc's own through a table, whose entry is replaced. What waits in
 //! `stdout`'s buffer is sent before the next event, so text is where it was printed and not where it was flushed.
 
 use std::ffi::{c_int, c_void};
@@ -10,14 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use rewarp_ring::host::{Panel, Printed};
 use rewarp_ring::{Kind, Producer};
 
-use super::checkpoint;
-use super::libc_calls::{Lock, keeping_errno, next_functions};
-
-next_functions! {
-    fn write(file: c_int, bytes: *const u8, len: usize) -> isize;
-    fn writev(file: c_int, parts: *const libc::iovec, count: c_int) -> isize;
-    fn send(file: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize;
-}
+use super::libc_calls::{Lock, keeping_errno};
 
 /// The front of glibc's `FILE`, which its ABI fixes.
 #[repr(C)]
@@ -78,10 +71,6 @@ impl Early {
     }
 }
 
-pub fn prepare() {
-    next::find_all();
-}
-
 pub fn begin() {
     IS_ON.store(true, Relaxed);
     replace_stdio_write();
@@ -97,12 +86,6 @@ pub fn after_fork() {
     EARLY.free_after_fork();
     IS_ON.fetch_and(LANE.with(|lane| lane.is_none()) == Some(true), Relaxed);
     EARLY.with(|early| (early.used, early.omitted) = (0, [0; 2]));
-}
-
-/// Prints a message of rewarp's own.
-pub fn tell(message: &str) {
-    // SAFETY: a slice and its length.
-    unsafe { next::write()(libc::STDERR_FILENO, message.as_ptr(), message.len()) };
 }
 
 fn send_text((lane, panel): &mut (Producer, Panel), is_stderr: bool, text: &[u8], omitted: u64) {
@@ -128,7 +111,7 @@ unsafe fn keep(is_stderr: bool, bytes: *const u8, len: usize) {
 
 /// # Safety
 /// The kernel must just have written `len` of these bytes, if that is positive.
-unsafe fn keep_written(file: c_int, bytes: *const u8, len: isize) {
+pub(super) unsafe fn keep_written(file: c_int, bytes: *const u8, len: isize) {
     if matches!(file, libc::STDOUT_FILENO | libc::STDERR_FILENO) && len > 0 && IS_ON.load(Relaxed) {
         keeping_errno(|| {
             catch_up();
@@ -202,49 +185,6 @@ fn replace_stdio_write() {
             }
         }
     }
-}
-
-/// The kernel ends a transfer that is under way when a checkpoint stops its thread. This makes the rest of it.
-fn whole(len: usize, transfer: impl Fn(usize) -> isize) -> isize {
-    let mut done = transfer(0);
-    while done > 0 && (done as usize) < len && checkpoint::was_just_held() {
-        match keeping_errno(|| transfer(done as usize)) {
-            ..=0 => break,
-            more => done += more,
-        }
-    }
-    done
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn write(file: c_int, bytes: *const u8, len: usize) -> isize {
-    // SAFETY: the program's own call.
-    unsafe {
-        let written = whole(len, |done| next::write()(file, bytes.add(done), len - done));
-        keep_written(file, bytes, written);
-        written
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn writev(file: c_int, parts: *const libc::iovec, count: c_int) -> isize {
-    // SAFETY: the program's own call. Only parts that the kernel has read are read.
-    unsafe {
-        let written = next::writev()(file, parts, count);
-        let (mut left, mut part) = (written, parts);
-        while left > 0 {
-            let len = left.min((*part).iov_len as isize);
-            keep_written(file, (*part).iov_base.cast(), len);
-            (left, part) = (left - len, part.add(1));
-        }
-        written
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn send(file: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize {
-    // SAFETY: the program's own call.
-    whole(len, |done| unsafe { next::send()(file, bytes.add(done), len - done, flags) })
 }
 
 /// Lets what the program has printed come before a message, unless it is printing now.

@@ -1,7 +1,7 @@
 //! Takes a checkpoint at a signal that ends the program. The kernel has a handler of the shim's, which then does what
 //! the program asked for; and the program is only ever shown what it asked for.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -9,6 +9,7 @@ use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, 
 use rewarp_ring::host::{Knock, register};
 
 use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
+use super::stack::Stack;
 use super::{checkpoint, output};
 
 type Action = libc::sigaction;
@@ -30,7 +31,6 @@ const WATCHED: [c_int; 12] = {
 const CRASHES: usize = 5;
 /// Some runtimes take such signals all the time, and live.
 const HANDLED_CHECKPOINTS: u32 = 3;
-const SPARE_STACK_BYTES: usize = 1 << 20;
 
 // SAFETY: zeros are the default action.
 static ASKED: Lock<[Action; WATCHED.len()]> = Lock::new(unsafe { std::mem::zeroed() });
@@ -69,7 +69,7 @@ pub fn give_way() {
     }
 }
 
-struct SpareStack(*mut c_void);
+struct SpareStack(Option<Stack>);
 
 impl SpareStack {
     fn current() -> libc::stack_t {
@@ -80,18 +80,13 @@ impl SpareStack {
     }
 
     fn install() -> Self {
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: the memory is new, and is taken from the kernel before it is unmapped.
-        unsafe {
-            let start = libc::mmap(null_mut(), SPARE_STACK_BYTES, access, kind, -1, 0);
-            if start != libc::MAP_FAILED && Self::current().ss_flags == libc::SS_DISABLE {
-                libc::sigaltstack(
-                    &libc::stack_t { ss_sp: start, ss_flags: 0, ss_size: SPARE_STACK_BYTES },
-                    null_mut(),
-                );
-            }
-            SpareStack(start)
+        let stack = (Self::current().ss_flags == libc::SS_DISABLE).then(Stack::new).flatten();
+        if let Some(stack) = &stack {
+            let spare = libc::stack_t { ss_sp: stack.start(), ss_flags: 0, ss_size: Stack::BYTES };
+            // SAFETY: the memory is taken from the kernel before it is unmapped.
+            unsafe { libc::sigaltstack(&spare, null_mut()) };
         }
+        SpareStack(stack)
     }
 }
 
@@ -99,11 +94,9 @@ impl Drop for SpareStack {
     fn drop(&mut self) {
         let none = libc::stack_t { ss_flags: libc::SS_DISABLE, ..Self::current() };
         // SAFETY: the kernel refuses to let go of a stack that is in use, as when a handler calls `exit`.
-        unsafe {
-            if none.ss_sp != self.0 || libc::sigaltstack(&none, null_mut()) == 0 {
-                libc::munmap(self.0, SPARE_STACK_BYTES);
-            }
-        }
+        let is_in_use =
+            |it: &mut Stack| none.ss_sp == it.start() && unsafe { libc::sigaltstack(&none, null_mut()) } != 0;
+        std::mem::forget(self.0.take_if(is_in_use));
     }
 }
 

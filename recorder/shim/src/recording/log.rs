@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
 use rewarp_trace::dialogue::{Dialogue, HostThread};
-use rewarp_trace::{Data, Event, Launch, Program, Span, codec, page};
+use rewarp_trace::{Data, Ending, Event, Launch, Program, Span, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
 const INLINE_LIMIT: usize = 1024;
@@ -84,6 +84,7 @@ impl Log {
             && !std::mem::replace(&mut self.failed, true)
         {
             tell(&format!("recording has stopped, and the program goes on: {error}"));
+            self.ring.iter_mut().for_each(|(ring, _)| mark_stopped(ring, &error));
             crate::call::stop();
         }
     }
@@ -157,24 +158,33 @@ fn send_note(lane: &mut Producer, note: &Note) {
 }
 
 pub fn tell(message: &str) {
-    crate::host::output::tell(&format!("rewarp: {message}\n"));
+    crate::host::tell(&format!("rewarp: {message}\n"));
 }
 
 fn connect() -> io::Result<(Producer, CutLane)> {
     let socket = std::env::var_os(SOCKET_VARIABLE)
         .ok_or_else(|| io::Error::other(format!("{SOCKET_VARIABLE} is not set")))?;
     let mut ring = Producer::connect(Path::new(&socket))?;
-    ring.await_welcome();
     let lane = CutLane(Arc::new(Mutex::new(ring.lane_of_cuts()?)));
-    crate::host::watch_process(ring.socket())?;
     let program = Program {
         pid: std::process::id(),
         command: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
         started: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
     };
-    let mut encoded = Vec::new();
-    codec::encode(&Event::Program(program), &mut encoded);
-    ring.send(Kind::Event, &encoded)?;
-    crate::host::connect(&mut ring, Path::new(&socket))?;
+    send_event(&mut ring, &Event::Program(program))?;
+    crate::host::watch_process()
+        .and_then(|()| crate::host::connect(&mut ring, Path::new(&socket)))
+        .inspect_err(|error| mark_stopped(&mut ring, error))?;
     Ok((ring, lane))
+}
+
+fn send_event(ring: &mut Producer, event: &Event) -> io::Result<()> {
+    let mut encoded = Vec::new();
+    codec::encode(event, &mut encoded);
+    ring.send(Kind::Event, &encoded)
+}
+
+/// Without this the trace would look whole. If the collector is gone, its lack of an ending says the same.
+fn mark_stopped(ring: &mut Producer, error: &io::Error) {
+    let _ = send_event(ring, &Event::End(Ending::Abandoned(error.to_string())));
 }

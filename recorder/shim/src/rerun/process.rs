@@ -58,7 +58,7 @@ pub fn tell(lines: &[String]) {
     crate::host::output::flush();
     let plain = |c: char| if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() { c } else { '?' };
     for line in lines {
-        crate::host::output::tell(&format!("rewarp: {}\n", line.chars().map(plain).collect::<String>()));
+        crate::host::tell(&format!("rewarp: {}\n", line.chars().map(plain).collect::<String>()));
     }
 }
 

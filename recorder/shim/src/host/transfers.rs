@@ -1,0 +1,198 @@
+//! Completes transfers that a checkpoint cut short.
+//!
+//! The collector stops threads with `ptrace`. A blocking call that has already moved some bytes then returns their
+//! count, as it does at a signal. Programs with no signal handlers rightly assume that this never happens.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
+
+use super::libc_calls::{keeping_errno, next_functions};
+use super::{checkpoint, output};
+
+next_functions! {
+    fn write(file: c_int, bytes: *const u8, len: usize) -> isize;
+    fn writev(file: c_int, parts: *const iovec, count: c_int) -> isize;
+    fn send(file: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize;
+    fn sendto(file: c_int, bytes: *const u8, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize;
+    fn sendmsg(file: c_int, message: *const msghdr, flags: c_int) -> isize;
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize;
+    fn recv(file: c_int, bytes: *mut u8, len: usize, flags: c_int) -> isize;
+    fn recvfrom(file: c_int, bytes: *mut u8, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> isize;
+    fn recvmsg(file: c_int, message: *mut msghdr, flags: c_int) -> isize;
+    fn read(file: c_int, bytes: *mut u8, len: usize) -> isize;
+    fn getrandom(bytes: *mut u8, len: usize, flags: c_uint) -> isize;
+}
+
+unsafe extern "C" {
+    safe fn __chk_fail() -> !;
+}
+
+pub fn prepare() {
+    next::find_all();
+}
+
+/// Prints a message of rewarp's own, which is not recorded.
+pub fn tell(message: &str) {
+    // SAFETY: a slice and its length.
+    unsafe { next::write()(libc::STDERR_FILENO, message.as_ptr(), message.len()) };
+}
+
+/// Makes the program's `call`. If a checkpoint came meanwhile, `rest` is given the count so far until it moves no more.
+fn whole(call: impl FnOnce() -> isize, rest: impl Fn(usize) -> isize) -> isize {
+    let before = checkpoint::holds();
+    let mut done = call();
+    if done > 0 && checkpoint::has_held_since(before) {
+        keeping_errno(|| {
+            while let more @ 1.. = rest(done as usize) {
+                done += more;
+            }
+        });
+    }
+    done
+}
+
+/// [`whole`] for one buffer of `len` bytes. `from` moves those from an offset on.
+fn whole_buffer(len: usize, is_promised: impl Fn() -> bool, from: impl Fn(usize) -> isize) -> isize {
+    whole(|| from(0), |done| if done < len && is_promised() { from(done) } else { 0 })
+}
+
+/// What remains of the first part that `done` bytes do not fill.
+///
+/// # Safety
+/// The kernel must just have accepted these parts.
+unsafe fn unfinished(parts: *const iovec, count: usize, mut done: usize) -> Option<iovec> {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(parts, count) }.iter().find_map(|part| {
+        let skipped = done.min(part.iov_len);
+        done -= skipped;
+        let rest =
+            iovec { iov_base: part.iov_base.wrapping_byte_add(skipped), iov_len: part.iov_len - skipped };
+        (rest.iov_len > 0).then_some(rest)
+    })
+}
+
+/// Whether a receive fills its buffer. On other sockets than streams it ends with each message.
+fn waits_for_all(file: c_int, flags: c_int) -> bool {
+    let (mut kind, mut len) = (0, size_of::<c_int>() as socklen_t);
+    flags & (libc::MSG_WAITALL | libc::MSG_PEEK | libc::MSG_DONTWAIT | libc::MSG_OOB) == libc::MSG_WAITALL
+        // SAFETY: a local and its size.
+        && unsafe { libc::getsockopt(file, libc::SOL_SOCKET, libc::SO_TYPE, (&raw mut kind).cast(), &mut len) } == 0
+        && kind == libc::SOCK_STREAM
+}
+
+/// `/dev/zero`, `/dev/urandom` and their kind, which fill any buffer.
+fn is_memory_device(file: c_int) -> bool {
+    const MEMORY_DEVICES: c_uint = 1;
+    // SAFETY: zeros are a record, which the call fills in.
+    unsafe {
+        let mut about: libc::stat = std::mem::zeroed();
+        libc::fstat(file, &mut about) == 0
+            && about.st_mode & libc::S_IFMT == libc::S_IFCHR
+            && libc::major(about.st_rdev) == MEMORY_DEVICES
+            // The kernel's log gives a line at a time.
+            && libc::minor(about.st_rdev) < 10
+    }
+}
+
+/// Every body makes the program's own call, or the rest of it within the same buffers.
+macro_rules! hooks {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> isize {
+            // SAFETY: see the macro's comment.
+            unsafe { $body }
+        }
+    )*};
+}
+
+hooks! {
+    fn write(file: c_int, bytes: *const u8, len: usize) {
+        let written = whole_buffer(len, || true, |done| next::write()(file, bytes.add(done), len - done));
+        output::keep_written(file, bytes, written);
+        written
+    }
+
+    fn writev(file: c_int, parts: *const iovec, count: c_int) {
+        let rest = |done| unfinished(parts, count as usize, done).map_or(0, |it| next::writev()(file, &it, 1));
+        let written = whole(|| next::writev()(file, parts, count), rest);
+        let (mut left, mut part) = (written, parts);
+        while left > 0 {
+            let len = left.min((*part).iov_len as isize);
+            output::keep_written(file, (*part).iov_base.cast(), len);
+            (left, part) = (left - len, part.add(1));
+        }
+        written
+    }
+
+    fn send(file: c_int, bytes: *const u8, len: usize, flags: c_int) {
+        whole_buffer(len, || true, |done| next::send()(file, bytes.add(done), len - done, flags))
+    }
+
+    fn sendto(file: c_int, bytes: *const u8, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) {
+        whole_buffer(len, || true, |done| next::sendto()(file, bytes.add(done), len - done, flags, to, to_len))
+    }
+
+    fn sendmsg(file: c_int, message: *const msghdr, flags: c_int) {
+        // Control data went with the first byte.
+        let send = |it: iovec| next::send()(file, it.iov_base.cast(), it.iov_len, flags);
+        let rest = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).map_or(0, send);
+        whole(|| next::sendmsg()(file, message, flags), rest)
+    }
+
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: usize) {
+        whole_buffer(len, || true, |done| next::sendfile()(to, from, offset, len - done))
+    }
+
+    fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, len: usize) {
+        sendfile(to, from, offset, len)
+    }
+
+    fn recv(file: c_int, bytes: *mut u8, len: usize, flags: c_int) {
+        let from = |done| next::recv()(file, bytes.add(done), len - done, flags);
+        whole_buffer(len, || waits_for_all(file, flags), from)
+    }
+
+    fn recvfrom(file: c_int, bytes: *mut u8, len: usize, flags: c_int, peer: *mut sockaddr, peer_len: *mut socklen_t) {
+        let from = |done| next::recvfrom()(file, bytes.add(done), len - done, flags, peer, peer_len);
+        whole_buffer(len, || waits_for_all(file, flags), from)
+    }
+
+    fn recvmsg(file: c_int, message: *mut msghdr, flags: c_int) {
+        let room = message.as_ref().map_or(0, |it| it.msg_controllen);
+        // Control data ends a receive of its own accord.
+        let goes_on = || (*message).msg_controllen == 0 && waits_for_all(file, flags);
+        let receive = |mut part: iovec| {
+            let mut rest = msghdr { msg_iov: &mut part, msg_iovlen: 1, msg_controllen: room, ..*message };
+            let more = next::recvmsg()(file, &mut rest, flags);
+            if more > 0 {
+                (*message).msg_controllen = rest.msg_controllen;
+                (*message).msg_flags |= rest.msg_flags;
+            }
+            more
+        };
+        let part = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).filter(|_| goes_on());
+        whole(|| next::recvmsg()(file, message, flags), |done| part(done).map_or(0, receive))
+    }
+
+    fn read(file: c_int, bytes: *mut u8, len: usize) {
+        whole_buffer(len, || is_memory_device(file), |done| next::read()(file, bytes.add(done), len - done))
+    }
+
+    fn getrandom(bytes: *mut c_void, len: usize, flags: c_uint) {
+        whole_buffer(len, || true, |done| next::getrandom()(bytes.cast::<u8>().add(done), len - done, flags))
+    }
+
+    // What `_FORTIFY_SOURCE` calls in the place of three of those. `room` is the size of the buffer.
+    fn __recv_chk(file: c_int, bytes: *mut u8, len: usize, room: usize, flags: c_int) {
+        if len > room { __chk_fail() } else { recv(file, bytes, len, flags) }
+    }
+
+    fn __recvfrom_chk(file: c_int, bytes: *mut u8, len: usize, room: usize, flags: c_int, peer: *mut sockaddr, peer_len: *mut socklen_t) {
+        if len > room { __chk_fail() } else { recvfrom(file, bytes, len, flags, peer, peer_len) }
+    }
+
+    fn __read_chk(file: c_int, bytes: *mut u8, len: usize, room: usize) {
+        if len > room { __chk_fail() } else { read(file, bytes, len) }
+    }
+}
