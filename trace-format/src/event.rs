@@ -183,6 +183,16 @@ pub enum Event {
     Dialogue(crate::dialogue::Dialogue),
     Pack(Box<crate::Pack>),
     Host(crate::host::Host),
+    /// Until it is unmapped, the trace has the host's stores to this pinned region only for launches whose
+    /// [`Event::Current`] names it.
+    Unwatched {
+        span: Span,
+        /// Kernels are likely to have its address.
+        is_suspect: bool,
+    },
+    /// The starts of the [`Event::Unwatched`] regions that the trace has as the next launch or conditional node
+    /// found them.
+    Current(Vec<u64>),
 }
 
 impl Event {

@@ -34,6 +34,7 @@ enum Subject {
     Map(u64),
     Allocation(u64),
     Share(u64),
+    Unwatched(u64),
     Array(u64),
     Texture(u32, TextureId),
     Attribute(KernelId, i32),
@@ -68,6 +69,7 @@ impl Standing {
             Event::Unmap { span } => self.unmap(span),
             Event::Allocate { span, .. } => self.keep(Subject::Allocation(span.start), event),
             Event::Share { span } => self.keep(Subject::Share(span.start), event),
+            Event::Unwatched { span, .. } => self.keep(Subject::Unwatched(span.start), event),
             Event::Free { address } => {
                 self.kept.remove(&Subject::Allocation(address));
                 self.kept.remove(&Subject::Share(address));
@@ -115,6 +117,7 @@ impl Standing {
             | Event::Cut(_)
             | Event::Dialogue(_)
             | Event::Moment
+            | Event::Current(_)
             | Event::Pack(_)
             | Event::Host(_)
             | Event::Fence => {}
@@ -138,7 +141,7 @@ impl Standing {
                 self.kept.insert(Subject::Map(span.start), (rank, context, Event::Map { span, kind }));
             }
         }
-        for subject in [Subject::Share, Subject::Array] {
+        for subject in [Subject::Share, Subject::Unwatched, Subject::Array] {
             self.kept.extract_if(subject(gone.start)..subject(gone.end()), |_, _| true).for_each(drop);
         }
         let first_texture = Subject::Texture(0, TextureId { handle: 0, is_surface: false });

@@ -14,6 +14,7 @@ mod origins;
 mod outputs;
 mod probing;
 mod races;
+mod recorded_process;
 mod rerun;
 mod sharing;
 mod sites;

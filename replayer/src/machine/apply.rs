@@ -63,6 +63,9 @@ impl Machine<'_> {
         match event {
             Event::Launch(_) if self.state.surroundings.is_exchange => {}
             Event::Launch(launch) if self.sweep.is_some() => return self.launch_swept(launch),
+            Event::Launch(launch) if let Some(spans) = self.to_survey(launch) => {
+                return self.launch_surveyed(launch, &spans);
+            }
             Event::Launch(launch) => {
                 return Ok(self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1);
             }

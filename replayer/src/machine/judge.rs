@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rewarp_trace::history::Standing;
-use rewarp_trace::{Event, Position};
+use rewarp_trace::{Event, Position, SpanSet};
 use serde::{Deserialize, Serialize};
 
 use super::Machine;
@@ -37,6 +37,8 @@ pub struct Examination {
     pub report: Report,
     /// The state before the launch is stored bytes.
     pub starts_recorded: bool,
+    /// Pinned memory in which the trace may lack what the host had stored before the launch.
+    pub unwatched: SpanSet,
     pub finish: Finish,
     /// Pages with their hashes. There are none after a launch that did not complete.
     pub before: Vec<(u64, u64)>,
@@ -86,7 +88,9 @@ impl Machine<'_> {
             && self.state.gap.is_none()
             && !self.state.surroundings.ran_conditional;
         let (at, before) = (self.state.next, self.hashes()?);
+        let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
         let halt = self.run_until(|machine, _| machine.state.next.event > at.event)?;
+        let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
         let (finish, after, report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
             _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
@@ -94,7 +98,7 @@ impl Machine<'_> {
         if report.standing == Standing::Verified {
             self.vouched = Some(Vouched { at, hashes: before.clone(), report: report.clone() });
         }
-        Ok(Examination { report, starts_recorded, finish, before, after })
+        Ok(Examination { report, starts_recorded, unwatched, finish, before, after })
     }
 
     /// Goes on from just after a launch, until it is known whether all up to it was right.
@@ -153,12 +157,16 @@ impl Machine<'_> {
         Report {
             standing: match &divergence {
                 Some(divergence) => Standing::Diverged(format!("{divergence}{gap}")),
+                None if let Some((_, doubt)) = &state.unwatched.doubt => Standing::Replayed(doubt.clone()),
                 None if state.checked_at.launch == reached => Standing::Verified,
                 None => Standing::Replayed(format!("{unchecked}{gap}")),
             },
             divergence,
             launches: state.restored_at.launch..reached,
-            verified_up_to: state.checked_at.launch,
+            verified_up_to: state
+                .checked_at
+                .launch
+                .min(state.unwatched.doubt.as_ref().map_or(u64::MAX, |it| it.0)),
             cuts_checked: state.cuts_checked,
             outputs_checked: state.outputs_checked,
             failure,

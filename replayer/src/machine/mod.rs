@@ -12,6 +12,7 @@ mod shaken;
 mod substitute;
 mod surroundings;
 mod sweep;
+pub mod unwatched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -46,6 +47,8 @@ pub struct Machine<'a> {
     /// A launch did not complete, so the device is of no more use.
     pub is_spent: bool,
     sweep: Option<sweep::Sweep>,
+    /// Once it has been asked.
+    is_emulator: Option<bool>,
 }
 
 /// All that the events so far have set up, apart from the contents of memory.
@@ -60,6 +63,7 @@ struct State {
     attributes: HashMap<KernelId, BTreeMap<i32, i32>>,
     limits: BTreeMap<i32, u64>,
     surroundings: surroundings::Surroundings,
+    unwatched: unwatched::Unwatched,
     /// Where memory was last set from a checkpoint, or from nothing.
     restored_at: Position,
     /// Where all of memory was last known to be right.
@@ -99,6 +103,7 @@ impl State {
             _ => {}
         }
         self.surroundings.note(event);
+        self.unwatched.note(self.next.launch, event);
         self.next.pass(event);
     }
 
@@ -139,6 +144,7 @@ impl<'a> Machine<'a> {
             is_spoiled: false,
             is_spent: false,
             sweep: None,
+            is_emulator: None,
         }
     }
 

@@ -117,7 +117,8 @@ impl<'a> Ran<'a> {
         for (rank, number) in (at.event..).zip(numbers) {
             let Some((own, event)) = called[(number - at.event) as usize].take() else { continue };
             let is_launch = matches!(event, Event::Launch(_));
-            let launch = if is_launch { own.launch } else { reached };
+            // That event belongs to the launch that was called next, wherever it runs.
+            let launch = if is_launch || matches!(event, Event::Current(_)) { own.launch } else { reached };
             reached = reached.max(launch + u64::from(is_launch));
             self.ready.push_back((Position { event: rank, launch }, event));
         }

@@ -21,9 +21,13 @@ impl Machine<'_> {
                         | Event::Host(_)
                         | Event::Dialogue(_)
                         | Event::Moment
+                        | Event::Current(_)
                 );
             }
         };
+        if self.to_survey(launch).is_some() {
+            return false;
+        }
         let objects = self.state.surroundings.objects();
         if self.state.surroundings.is_exchange || !objects.arrays.is_empty() || !objects.textures.is_empty() {
             return false;

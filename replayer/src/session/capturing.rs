@@ -9,6 +9,7 @@ use rewarp_trace::history::{Capture, End, Outcome, Standing, Thread};
 use super::{Notice, Session};
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::machine::Examination;
+use crate::machine::unwatched::doubt_of_history;
 use crate::trim::{Seam, Wanted};
 use crate::worker::{Probed, Request};
 use crate::{Error, describe_code};
@@ -215,8 +216,13 @@ impl Session {
         };
         let probed = self.ask_until(launch, &Request::Capture(launch, focus), is_good)?;
         self.warn_of_clock(probed.logged.as_ref());
+        let doubt =
+            probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));
         let standing = match probed.before == plain.before {
-            true => plain.standing_before(),
+            true => match (plain.standing_before(), doubt) {
+                (Standing::Recorded | Standing::Verified, Some(doubt)) => Standing::Replayed(doubt),
+                (standing, _) => standing,
+            },
             false => Standing::Diverged("the launches before it give other results in each replay".into()),
         };
         let (block, mut outcome) = (focus.block, outcome(plain, &probed));

@@ -81,6 +81,7 @@ impl Recording {
         if self.compile(node, stream, &mut steps).is_none() {
             self.unsupported("a conditional node with work that could not be read");
         } else if !self.is_exchanging() {
+            self.log_current(stream);
             self.work(stream, Event::Conditional { steps, stream });
         }
         self.schedule.launched();

@@ -38,6 +38,9 @@ impl Recording {
                 self.supply_copy(to, from, stream);
             }
             self.before_writing(to);
+            for region in [to, from].map(|end| self.memory.pinned_at(end.start)).into_iter().flatten() {
+                self.expose(region.start, |it| it.is_copied = true);
+            }
             match (self.memory.place(to), self.memory.place(from)) {
                 (Place::Unrecorded, _) | (_, Place::Unrecorded) => {
                     self.unsupported("a copy to or from unrecorded memory")

@@ -42,6 +42,10 @@ impl HostFunctions {
         self.pending.extend((!self.pending.contains(&stream)).then_some(stream));
     }
 
+    pub fn are_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     pub fn left_in(&self, span: Span) -> Option<&[u8]> {
         let (around, bytes) = self.left.iter().find(|(around, _)| around.covers(span))?;
         bytes.get((span.start - around.start) as usize..)?.get(..span.len as usize)

@@ -133,6 +133,7 @@ impl Recording {
     pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) -> Vec<Span> {
         // The host may have stored pointers in managed memory, which lead further.
         self.lend_managed();
+        self.watched.indirect.begin_turn();
         let mut needs = Needs::default();
         find(self, &mut needs);
         if needs.may_wait_for_peer || self.is_exchanging() {
@@ -142,7 +143,6 @@ impl Recording {
         if !needs.regions.is_empty() && self.await_host_functions(stream) {
             self.managed.host_had_a_turn();
         }
-        self.log_kept(stream, &needs.regions);
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
             if self.managed.holds(region.start) {
@@ -153,6 +153,7 @@ impl Recording {
             self.add_reached([region.start].into_iter(), &mut needs.regions);
             next += 1;
         }
+        self.look_beyond(stream, &needs.regions);
         needs.regions
     }
 
@@ -162,6 +163,9 @@ impl Recording {
     }
 
     pub fn launched(&mut self, prepared: Prepared) {
+        if let Prepared::Launch(launch) = &prepared {
+            self.log_current(launch.stream);
+        }
         match prepared {
             Prepared::Launch(launch) if self.is_exchanging() => {
                 self.log.event(Event::Exchange);

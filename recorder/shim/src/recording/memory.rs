@@ -162,6 +162,7 @@ impl Recording {
         if span.len > 0 && self.enter_context() && driver().device_address_of(span.start) == Ok(span.start) {
             self.map_region(span, MemoryKind::Pinned);
             self.note_allocation(span, MemoryKind::Pinned);
+            self.note_pinned(span);
         }
     }
 

@@ -7,7 +7,7 @@ use rewarp_trace::{MemoryKind, Span};
 
 use super::Recording;
 
-/// Longer inputs are most likely data, so only their start is searched for pointers.
+/// Longer inputs are most likely data, so past a budget only their start is searched for pointers.
 const MAX_SEARCHED: usize = 64 << 10;
 const SEARCHED_START: usize = 2 << 10;
 const LOWEST_POINTER: u64 = 1 << 32;
@@ -38,6 +38,10 @@ impl Sieve {
     pub fn add(&mut self, span: Span) {
         let granules = span.start / Self::GRANULE..span.end().div_ceil(Self::GRANULE);
         granules.take(Self::BITS as usize).map(Self::bit_of).for_each(|(word, bit)| self.0[word] |= bit);
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0 == [0; 32]
     }
 
     fn may_hold(&self, address: u64) -> bool {
@@ -80,14 +84,20 @@ impl Recording {
     pub(super) fn note_pointers(&mut self, to: Span, bytes: &[u8]) {
         let holder = self.memory.allocation_at(to.start).unwrap_or(to);
         let is_in_place = self.region_of_others(to.start).is_some();
-        let bytes = match bytes.len() > MAX_SEARCHED || is_in_place && holder.len > MAX_SEARCHED as u64 {
+        if self.pointers.of_note.is_empty() {
+            return;
+        }
+        let is_long = bytes.len() > MAX_SEARCHED || is_in_place && holder.len > MAX_SEARCHED as u64;
+        let bytes = match is_long && !self.afford_pass(bytes.len() as u64, false) {
             true if is_in_place && to.start != holder.start => return,
             true => &bytes[..bytes.len().min(SEARCHED_START)],
             false => bytes,
         };
         let aligned = bytes.get((to.start.wrapping_neg() % 8) as usize..).unwrap_or_default();
         let leads_on = |word| self.region_of_others(word).or(self.pointers.holder_at(word).map(|it| it.0));
-        let targets: Vec<_> = pointers_in(aligned).filter_map(leads_on).map(|target| target.start).collect();
+        let of_note = pointers_in(aligned).filter(|&word| self.pointers.of_note.may_hold(word));
+        let targets: BTreeSet<_> = of_note.filter_map(leads_on).map(|target| target.start).collect();
+        targets.iter().for_each(|&target| self.expose(target, |it| it.is_stored = true));
         if matches!(self.memory.region_at(to.start), Some((_, MemoryKind::Variable))) {
             self.pointers.global.extend(targets);
         } else if !targets.is_empty() {

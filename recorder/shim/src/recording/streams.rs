@@ -285,6 +285,7 @@ impl Recording {
         self.pinned.host_may_know();
         self.streams.deliveries.forget_sources();
         self.host_functions.queued(stream);
+        self.watched.indirect.forget_looks();
     }
 
     fn order(&mut self, stream: StreamId, order: Order) {

@@ -1,6 +1,8 @@
 //! Memory that changes with no call: pinned memory, which the host writes to, and memory that is shared
 //! with another process. Before work that can reach such a region, the pages that replay lacks are logged.
 
+mod indirect;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -13,16 +15,13 @@ use super::streams::Awaited;
 use crate::host;
 
 const PATIENCE_FOR_PINNED: Duration = Duration::from_secs(2);
-const PATIENCE_FOR_KEPT: Duration = Duration::from_millis(200);
 const PATIENCE_FOR_SHARED: Duration = Duration::from_secs(10);
-/// How much pinned memory is looked at after each wait, in case a kernel has kept a pointer to it.
-const MAX_KEPT_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct Regions {
-    /// By start. A pinned region joins when work first reaches it.
+    /// By start. A pinned region joins when it is first looked at.
     all: BTreeMap<u64, Region>,
-    host_has_waited: bool,
+    pub indirect: indirect::Indirect,
     has_shared: bool,
 }
 
@@ -31,8 +30,9 @@ struct Region {
     is_shared: bool,
     /// Of each page as replay has it, where that is known.
     hashes: Vec<Option<u64>>,
-    /// Of each page when the host last waited, if it is one that a kernel may have kept.
-    at_wait: Vec<u64>,
+    /// Of each page when it was last looked at with no work on it, and how much work had been supplied by then.
+    seen: Vec<u64>,
+    seen_in: u64,
     /// Streams whose work may still be changing it.
     users: Vec<StreamId>,
     /// A wait for its users has run out, so they probably wait for the host.
@@ -42,7 +42,7 @@ struct Region {
 impl Region {
     fn new(span: Span, is_shared: bool) -> Self {
         let hashes = vec![None; span.pieces(page::SIZE).count()];
-        Region { span, is_shared, hashes, at_wait: Vec::new(), users: Vec::new(), is_polled: false }
+        Region { span, is_shared, hashes, seen: Vec::new(), seen_in: 0, users: Vec::new(), is_polled: false }
     }
 
     /// The host hashes pinned memory itself: a kernel that waits for the host may fill the GPU.
@@ -77,13 +77,6 @@ impl Regions {
             .filter(|it| it.span.contains(address))
     }
 
-    /// Small pinned regions that work was given earlier, and that no work is known to be using.
-    fn maybe_kept(&mut self) -> impl Iterator<Item = &mut Region> {
-        let mut room = MAX_KEPT_BYTES;
-        let unused = self.all.values_mut().filter(|region| !region.is_shared && region.users.is_empty());
-        unused.filter(move |region| room.checked_sub(region.span.len).inspect(|&left| room = left).is_some())
-    }
-
     pub fn shared_at(&self, address: u64) -> Option<Span> {
         self.at(address).filter(|region| region.is_shared).map(|region| region.span)
     }
@@ -99,6 +92,7 @@ impl Regions {
 
     pub fn forget(&mut self, span: Span) {
         self.all.retain(|_, region| region.span.intersection(span).is_none());
+        self.indirect.forget(span);
     }
 
     pub fn forget_contents(&mut self) {
@@ -129,14 +123,16 @@ impl Recording {
 
     /// Before work on `stream` that can reach a pinned or shared region.
     pub(super) fn lend(&mut self, span: Span, stream: StreamId) {
+        self.expose(span.start, |it| it.was_reached = true);
         let mut region = self.watched.all.remove(&span.start).unwrap_or_else(|| Region::new(span, false));
         if region.is_shared {
             self.log_shared(&mut region, stream);
         } else if self.waits_for_host(stream) && region.users.iter().all(|&user| user == stream) {
             region.hashes.fill(None);
             self.input_in_turn(span.into(), span.into(), Origin::Host, stream);
-        } else {
-            self.log_pinned(&mut region);
+            self.watched.indirect.note_lent(span.start);
+        } else if self.log_pinned(&mut region) {
+            self.watched.indirect.note_lent(span.start);
         }
         self.answers.reached(span);
         if !region.users.contains(&stream) {
@@ -145,27 +141,8 @@ impl Recording {
         self.watched.all.insert(span.start, region);
     }
 
-    /// Before the first launch after a wait, which may follow a pointer that an earlier kernel has stored, to
-    /// memory beyond what it is seen to reach.
-    pub(super) fn log_kept(&mut self, stream: StreamId, reached: &[Span]) {
-        if !std::mem::take(&mut self.watched.host_has_waited) || !self.held.is_empty() {
-            return;
-        }
-        let is_news = |it: &&mut Region| {
-            !reached.contains(&it.span) && !it.hash_on_host().eq(it.at_wait.iter().copied())
-        };
-        if self.watched.maybe_kept().any(|it| is_news(&it)) && self.falls_idle(stream, PATIENCE_FOR_KEPT) {
-            let inputs = self
-                .watched
-                .maybe_kept()
-                .filter(is_news)
-                .flat_map(|it| it.update(it.hash_on_host()))
-                .collect();
-            self.log_host_stores(inputs);
-        }
-    }
-
-    fn log_pinned(&mut self, region: &mut Region) {
+    /// False if it has changes that could not be logged.
+    fn log_pinned(&mut self, region: &mut Region) -> bool {
         let mut now: Vec<_> = region.hash_on_host().collect();
         let is_unchanged = region.hashes.iter().zip(&now).all(|(known, &now)| *known == Some(now));
         let users: Vec<_> = self.pinned.streams_copying_to(region.span).chain(region.users.clone()).collect();
@@ -175,7 +152,7 @@ impl Recording {
                 if is_unchanged || region.is_polled { Duration::ZERO } else { PATIENCE_FOR_PINNED };
             if !self.held.is_empty() || !users.iter().all(|&user| self.falls_idle(user, patience)) {
                 region.is_polled |= !is_unchanged;
-                return;
+                return is_unchanged;
             }
             now = region.hash_on_host().collect();
             if !std::mem::take(&mut region.users).is_empty() {
@@ -187,6 +164,7 @@ impl Recording {
             }
         }
         self.log_host_stores(region.update(now));
+        true
     }
 
     fn log_shared(&mut self, region: &mut Region, stream: StreamId) {
@@ -218,7 +196,7 @@ impl Recording {
     /// After the host has seen `awaited` finish, or else only learned that some work has.
     pub(super) fn reclaim_pinned(&mut self, awaited: Option<Awaited>) {
         self.reclaim_lent(awaited);
-        self.look_at_kept();
+        self.look_after_wait();
     }
 
     pub(super) fn reclaim_lent(&mut self, awaited: Option<Awaited>) {
@@ -234,21 +212,16 @@ impl Recording {
             region.is_polled &= !region.users.is_empty();
             let now: Vec<_> = region.hash_on_host().collect();
             self.answers.changed(region.news(&now));
-            region.forget_changed(now);
+            region.forget_changed(now.iter().copied());
+            (region.seen, region.seen_in) = (now, regions.indirect.turn);
         }
         self.watched = regions;
     }
 
-    fn look_at_kept(&mut self) {
-        for region in self.watched.maybe_kept() {
-            let before = std::mem::take(&mut region.at_wait);
-            region.at_wait = region.hash_on_host().collect();
-            let is_known = region.hashes.iter().all(Option::is_some);
-            if !self.log.has_threads && (is_known || before != region.at_wait) {
-                self.answers.changed(region.news(&region.at_wait));
-            }
-            region.forget_changed(region.at_wait.clone());
-        }
-        self.watched.host_has_waited = true;
+    /// Whether the work that has reached a pinned region ends in time.
+    pub(super) fn users_fall_idle(&self, span: Span) -> bool {
+        let users = self.watched.at(span.start).into_iter().flat_map(|region| region.users.iter().copied());
+        let has_ended = |user| self.falls_idle(user, PATIENCE_FOR_PINNED) || self.is_idle(user).is_none();
+        users.chain(self.pinned.streams_copying_to(span)).all(has_ended)
     }
 }

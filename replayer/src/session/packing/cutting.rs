@@ -276,6 +276,8 @@ impl Cutter<'_> {
             | Event::Caller(Caller::Inside(_))
             | Event::Context(_)
             | Event::Share { .. }
+            | Event::Unwatched { .. }
+            | Event::Current(_)
             | Event::Exchange
             | Event::Concurrency(
                 Concurrency::Chaos(_)

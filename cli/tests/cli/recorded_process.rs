@@ -1,0 +1,134 @@
+//! What happens inside the recorded process: the program is left as it is, and the trace is right or says that it is not.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::Run;
+use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
+
+/// The folder goes when the last of these does.
+fn record(program: &Path, options: &[&str], arguments: &[&str]) -> (Run, PathBuf, tempfile::TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("run.rwp");
+    let run = run_on_cpu("record", |rewarp| {
+        rewarp.args(["--timeout", "120"]).args(options).arg("-o").arg(&trace).arg(program).args(arguments)
+    });
+    (run, trace, folder)
+}
+
+fn undisturbed() -> PathBuf {
+    shared("undisturbed.cu", DEBUG)
+}
+
+fn json_of(run: &Run) -> Value {
+    serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"))
+}
+
+/// What `debug` shows of launch 3, and the report of `replay`.
+fn hidden_pointer(options: &[&str], arguments: &[&str]) -> (String, Value) {
+    let (run, trace, _folder) = record(&shared("hidden_pointers.cu", DEBUG), options, arguments);
+    assert!(run.status.success() && run.out.contains("kernel saw 30"), "{run:#?}");
+    let commands = ["--launch", "3", "--batch", "-ex", "next", "-ex", "print seen"];
+    (run_on_cpu("debug", |rewarp| rewarp.arg(&trace).args(commands)).out, replay(&trace))
+}
+
+#[test]
+fn stores_to_pinned_memory_are_captured_however_the_pointer_travelled() {
+    for arguments in
+        [["kept", "16384"], ["unawaited", "4"], ["deep", "16384"], ["moved", "16384"], ["disguised", "1024"]]
+    {
+        let (shown, report) = hidden_pointer(&[], &arguments);
+        assert!(
+            shown.contains("$1 = 30") && report["standing"] == "verified",
+            "{arguments:?}: {shown}{report:#}"
+        );
+    }
+}
+
+#[test]
+fn a_read_of_pinned_memory_that_was_too_costly_to_watch_is_noticed() {
+    for (options, arguments) in
+        [(&["--time-budget", "0.001"][..], ["kept", "16384"]), (&[], ["disguised", "16384"])]
+    {
+        let (shown, report) = hidden_pointer(options, &arguments);
+        assert!(
+            shown.contains("State before launch 3: replayed") && shown.contains("did not look at"),
+            "{shown}"
+        );
+        assert!(report["standing"] == "replayed" && report["launches_verified"] == 1, "{report:#}");
+    }
+}
+
+#[test]
+fn pinned_memory_that_only_copies_use_is_not_stored_or_doubted() {
+    let (run, trace, _folder) = record(&shared("hidden_pointers.cu", DEBUG), &[], &["unused", "65536"]);
+    assert_eq!(replay(&trace)["standing"], "verified", "{run:#?}");
+    let trace = rewarp_trace::Trace::open(&trace).unwrap();
+    let is_store =
+        |it: &_| matches!(it, rewarp_trace::Event::Write { origin: rewarp_trace::Origin::Host, .. });
+    assert!(!trace.lean_events(0).any(|item| is_store(&item.unwrap().1)));
+}
+
+#[test]
+fn a_program_may_close_or_replace_every_descriptor() {
+    for way in ["close", "close_range", "dup2"] {
+        let (run, trace, _folder) = record(&undisturbed(), &[], &["closing", way]);
+        assert!(run.status.success() && run.out == "cudaErrorIllegalAddress\n", "{run:#?}");
+        let report = json_of(&run_on_cpu("explain", |rewarp| rewarp.arg(&trace).arg("--json")));
+        assert!(report["failure"] == "illegal_access" && report["launch"] == 21, "{way}: {report:#}");
+    }
+}
+
+#[test]
+fn a_checkpoint_cuts_no_transfer_short() {
+    for _ in 0..10 {
+        let (run, trace, _folder) = record(&undisturbed(), &[], &["transfers"]);
+        assert_eq!(run.out, "0 short\n", "{run:#?}");
+        assert!(!rewarp_trace::Trace::open(&trace).unwrap().host_checkpoints().is_empty());
+    }
+}
+
+#[test]
+fn threads_and_fibers_with_small_stacks_can_launch() {
+    for (mode, size) in [("small_stack", "16"), ("small_stack", "32"), ("fiber", "16")] {
+        let (run, trace, _folder) = record(&undisturbed(), &[], &[mode, size]);
+        assert!(run.out == "ok\n" && replay(&trace)["standing"] == "verified", "{mode} {size}: {run:#?}");
+        let log = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).arg("log").arg(&trace));
+        assert!(mode == "fiber" || log.out.contains("from undisturbed.cu:"), "{log:#?}");
+    }
+}
+
+#[test]
+fn a_build_with_address_sanitizer_is_recorded_and_still_checked() {
+    let program = shared("undisturbed.cu", &[DEBUG, &["-Xcompiler", "-fsanitize=address"]].concat());
+    let (run, trace, _folder) = record(&program, &[], &["plain"]);
+    assert!(run.status.success() && run.out == "2\n" && !run.errors.contains("Sanitizer"), "{run:#?}");
+    assert_eq!(replay(&trace)["standing"], "verified");
+    assert!(!rewarp_trace::Trace::open(&trace).unwrap().host_checkpoints().is_empty(), "{run:#?}");
+    let rerun = Run::of(
+        Command::new(env!("CARGO_BIN_EXE_rewarp"))
+            .arg("rerun")
+            .arg(&trace)
+            .arg("--")
+            .arg(&program)
+            .arg("plain"),
+    );
+    assert!(rerun.status.success() && rerun.out == "2\n", "{rerun:#?}");
+    let (run, ..) = record(&program, &[], &["plain", "overrun"]);
+    assert!(run.status.code() == Some(1) && run.errors.contains("heap-buffer-overflow"), "{run:#?}");
+}
+
+/// It needs user namespaces, to mount such a folder.
+#[test]
+fn the_temporary_folder_may_forbid_execution() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"mkdir locked && mount -t tmpfs -o noexec none locked && TMPDIR=$PWD/locked exec "$@""#;
+    let mut unshare = Command::new("unshare");
+    unshare.current_dir(&folder).args(["-rm", "sh", "-c", script, "sh", env!("CARGO_BIN_EXE_rewarp")]);
+    let run =
+        Run::of(unshare.args(["record", "--device", "cpu", "-o", "run.rwp"]).arg(undisturbed()).arg("plain"));
+    assert!(run.status.success() && run.out == "2\n", "{run:#?}");
+    assert_eq!(replay(&folder.path().join("run.rwp"))["standing"], "verified");
+}
