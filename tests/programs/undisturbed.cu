@@ -127,6 +127,22 @@ static void fiber() {
     puts("ok");
 }
 
+// One thread keeps storing to its own managed memory, while another's waits lead to hashes and checkpoints.
+static void storing() {
+    constexpr size_t kWords = 1 << 16;
+    unsigned *own;
+    CHECK(cudaMallocManaged(&values, kBytes));
+    CHECK(cudaMallocManaged(&own, kWords * sizeof(unsigned)));
+    std::atomic<bool> is_over{false};
+    std::thread storer([&] {
+        for (unsigned count = 0; !is_over; ++count) static_cast<volatile unsigned *>(own)[count * 4099 % kWords] = count;
+    });
+    for (int round = 0; round < 100; ++round) launch_and_wait(), usleep(100);
+    is_over = true;
+    storer.join();
+    print_digest("values", values);
+}
+
 // With a second argument it overruns a buffer of the host's, for a sanitizer to find.
 static void plain() {
     values = zeroed();
@@ -138,5 +154,5 @@ static void plain() {
 
 int main(int, char **given) {
     return run_mode(given, {{"closing", closing}, {"transfers", transfers}, {"small_stack", small_stack},
-                            {"fiber", fiber}, {"plain", plain}});
+                            {"fiber", fiber}, {"storing", storing}, {"plain", plain}});
 }

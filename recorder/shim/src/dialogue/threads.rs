@@ -4,13 +4,16 @@
 
 use std::arch::naked_asm;
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rewarp_trace::dialogue::HostThread;
 use twox_hash::XxHash3_64;
 
 /// Children are counted by their function, so that a library's own threads do not shift the program's.
 const COUNTERS: usize = 256;
+
+static HAS_STARTED_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     // They have no destructors, so they are still there while the thread exits.
@@ -32,6 +35,26 @@ fn name_unseen() -> HostThread {
     NAME.get()
 }
 
+/// Whether the program has ever started a thread. Those of the driver and the shim do not count.
+pub fn has_started_any() -> bool {
+    HAS_STARTED_ANY.load(Ordering::Relaxed)
+}
+
+fn is_programs(function: usize) -> bool {
+    let object_of = |address: usize| {
+        // SAFETY: zeros are a record, which the call fills in; a name that it gives ends in NUL.
+        unsafe {
+            let mut found = std::mem::zeroed::<libc::Dl_info>();
+            (libc::dladdr(address as *const c_void, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
+        }
+    };
+    let is_drivers = |name: &CStr| {
+        name.to_string_lossy().rsplit('/').next().is_some_and(|it| it.starts_with("libcuda.so"))
+    };
+    object_of(function)
+        .is_none_or(|name| !is_drivers(name) && Some(name) != object_of(begin as *const () as usize))
+}
+
 #[repr(C)]
 struct Start {
     function: usize,
@@ -51,6 +74,9 @@ unsafe extern "C" fn pthread_create(
         *const (),
         *mut c_void,
     ) -> c_int;
+    if !has_started_any() && is_programs(function) {
+        HAS_STARTED_ANY.store(true, Ordering::Relaxed);
+    }
     // Only its place in its page is the same in every run.
     let place = function % 4096;
     let count = CHILDREN.with(|all| {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::Handle;
 use rewarp_ring::Note;
-use rewarp_trace::{Event, SpanSet, StreamId};
+use rewarp_trace::{Event, Span, SpanSet, StreamId, page};
 use rustc_hash::FxHashSet;
 
 use super::contexts::Context;
@@ -241,6 +241,7 @@ impl Recording {
     fn is_drain_ready(&self) -> bool {
         self.cuts.drain.as_ref().is_some_and(Drain::is_ready)
             && self.contexts.all.len() == 1
+            && !self.managed_may_change()
             && self.schedule.wants_checkpoint()
     }
 
@@ -251,6 +252,7 @@ impl Recording {
         }
         if let [Context { handle, device, .. }] = self.contexts.all[..]
             && !(self.cuts.drain.is_some() || self.cuts.lacks_room || self.schedule.budget.exact)
+            && !self.managed_may_change()
         {
             let (all, needed) = (self.layout().pages.len(), self.cuts.changed_pages);
             let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
@@ -292,11 +294,17 @@ impl Recording {
         self.release_retired_blocks();
         let layout = self.layout();
         let mut saving = self.begin_saving(layout.clone())?;
-        let hashes =
-            if is_exact { self.hash_and_send(&mut saving)? } else { self.hash_pages(&layout.pages)? };
+        let may_change = self.managed_may_change();
+        let mut hashes = match is_exact && !may_change {
+            true => self.hash_and_send(&mut saving)?,
+            false => self.hash_pages(&layout.pages)?,
+        };
+        if may_change {
+            self.use_settled_hashes(&layout.pages, &mut hashes);
+        }
         let changed_pages = changed(&hashes, &saving.known).count();
         self.cuts.changed_pages = Some(changed_pages);
-        let must_hold = self.cuts.lacks_room || self.contexts.all.len() > 1;
+        let must_hold = self.cuts.lacks_room || self.contexts.all.len() > 1 || may_change;
         let is_due =
             is_free && (must_hold || is_last || self.has_few_changes()) && self.schedule.wants_checkpoint();
         // Finding the pages that are alike takes time too.
@@ -308,8 +316,8 @@ impl Recording {
         let is_due_now = is_due && (Schedule::is_small(bytes) || is_worth_holding);
         let is_checkpoint =
             is_exact || is_due_now || may_be_saved && self.schedule.may_save_in_passing(bytes);
-        let moment = self.mark_moment(is_checkpoint);
         if !is_checkpoint {
+            let moment = self.mark_moment(false);
             saving.lane.cut(moment, &layout.spans, &hashes, None);
             if is_due {
                 self.cuts.lacks_room = false;
@@ -317,10 +325,20 @@ impl Recording {
             }
             return Some(false);
         }
-        let mut indices = owed.into_iter();
-        self.read_pages(&pages, |_, _, bytes| {
-            indices.next().inspect(|&index| saving.send(index, hashes[index], bytes));
+        let (mut indices, mut newer) = (owed.into_iter(), Vec::new());
+        let managed: SpanSet =
+            self.memory.host_regions().filter(|it| may_change && self.managed.holds(it.start)).collect();
+        self.read_pages(&pages, |_, address, bytes| {
+            let (Some(index), page) = (indices.next(), Span::new(address, bytes.len() as u64)) else {
+                return;
+            };
+            saving.send(index, hashes[index], bytes);
+            if managed.covers(page) && page::hash(bytes) != hashes[index] {
+                newer.push((page, bytes.to_vec()));
+            }
         })?;
+        newer.iter().for_each(|(page, bytes)| self.log_host_page(*page, bytes));
+        let moment = self.mark_moment(true);
         let (bytes, answers) = (saving.bytes, self.schedule.requests);
         self.saved(saving.finish(moment, hashes, answers), bytes, began, answers);
         Some(is_due_now)

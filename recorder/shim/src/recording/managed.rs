@@ -10,11 +10,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rewarp_driver::HostBuffer;
-use rewarp_trace::{MemoryKind, Origin, Span, StreamId, page};
+use rewarp_driver::pages::Page;
+use rewarp_trace::{Event, MemoryKind, Origin, Span, StreamId, page};
 
 use super::memory::pages_of;
 use super::streams::Awaited;
 use super::{Recording, relaxed, within};
+use crate::dialogue::threads;
 use crate::host;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -238,6 +240,31 @@ impl Recording {
         self.rehash_managed(|_| true, |_| true);
     }
 
+    /// Whether another thread may store to managed memory while a cut is taken. Replay checks that memory, so the cut
+    /// must then have exactly what has been logged, and cannot be left to the GPU and the drain.
+    pub(super) fn managed_may_change(&self) -> bool {
+        !self.managed.is_empty() && threads::has_started_any()
+    }
+
+    /// Gives the managed pages of a cut the hashes that [`Recording::settle_managed`] left.
+    pub(super) fn use_settled_hashes(&self, pages: &[Page], hashes: &mut [u64]) {
+        for region in self.managed.all.values() {
+            let first = pages.partition_point(|page| page.0 < region.span.start);
+            hashes.iter_mut().skip(first).zip(&region.hashes).for_each(|(hash, &settled)| *hash = settled);
+        }
+    }
+
+    /// Logs what a page of the host's held when these bytes were copied from it.
+    pub(super) fn log_host_page(&mut self, page: Span, bytes: &[u8]) {
+        let region = self.managed.all.range_mut(..=page.start).next_back().map(|(_, region)| region);
+        if let Some(region) = region.filter(|it| it.span.covers(page) && threads::has_started_any()) {
+            let index = page.start / page::SIZE - region.span.start / page::SIZE;
+            region.hashes[index as usize] = page::hash(bytes);
+        }
+        self.note_pointers(page, bytes);
+        self.log.event_with(bytes, |data| Event::Write { to: page.into(), data, origin: Origin::Host });
+    }
+
     fn rehash_managed(&mut self, is_chosen: impl Fn(&Region) -> bool, has_inputs: fn(&Region) -> bool) {
         let spans: Vec<_> = self.managed.all.values().filter(|it| is_chosen(it)).map(|it| it.span).collect();
         let Some(mut hashes) = self.hash_pages(&pages_of(&spans)).map(Vec::into_iter) else { return };
@@ -255,9 +282,10 @@ impl Recording {
 
     pub(super) fn log_host_stores(&mut self, pages: Vec<Span>) {
         for page in pages {
-            let (to, bytes) = (page.into(), host::bytes(page));
-            self.note_pointers(page, bytes);
-            self.log.event_with(bytes, |data| rewarp_trace::Event::Write { to, data, origin: Origin::Host });
+            // Another thread may be storing to it, and its hash must be that of what is logged.
+            let copy = (self.managed_may_change() && self.managed.holds(page.start))
+                .then(|| host::bytes(page).to_vec());
+            self.log_host_page(page, copy.as_deref().unwrap_or(host::bytes(page)));
         }
     }
 }
