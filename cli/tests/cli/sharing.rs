@@ -256,7 +256,9 @@ fn a_report_keeps_markup_as_text_in_a_browser() {
     assert!(nans(40) == 0 && nans(41) == 1 && nans(80) > 100, "{root:#}");
 
     // Chromium's sandbox does not start as root, or in most containers.
-    let mut chromium = Command::new("chromium");
+    let is_installed = |name: &&str| Command::new(name).arg("--version").output().is_ok();
+    let browser = ["chromium", "chromium-browser"].into_iter().find(is_installed);
+    let mut chromium = Command::new(browser.expect("this test needs Chromium, which tests/run installs"));
     chromium.args([
         "--headless",
         "--no-sandbox",
