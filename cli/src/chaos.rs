@@ -43,7 +43,11 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
             })
             .is_ok();
     if json {
-        writeln!(Results, "{:#}", as_json(session, launch, &chaos, is_saved)?)?;
+        writeln!(
+            Results,
+            "{:#}",
+            crate::incomplete::marked(as_json(session, launch, &chaos, is_saved)?, session.trace())
+        )?;
     } else {
         print(&as_lines(session, launch, &chaos, is_saved)?)?;
     }

@@ -123,7 +123,7 @@ pub fn run(
     let (side, mut out) = (if after { "after" } else { "before" }, Results);
     if json {
         let report = json!({ "launch": number, "after": after, "standing": standing, "detail": detail, "arrays": arrays });
-        writeln!(out, "{report:#}")?;
+        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
     } else {
         let detail = detail.map_or(String::new(), |it| format!(" ({it})"));
         lines.push(format!(

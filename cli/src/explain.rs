@@ -12,7 +12,6 @@ use rewarp_trace::history::Cause;
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
-use crate::Result;
 use crate::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, place_json, place_text, space_name, spot_text,
@@ -20,6 +19,7 @@ use crate::origins::{
 use crate::session::Replaying;
 use crate::sites::Follower;
 use crate::text::{Results, count, ending, plain, tell};
+use crate::{Result, incomplete};
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
@@ -114,7 +114,7 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         page.lines.extend(gap.into_iter().chain(lines));
         page.json["host_crash"] = json;
     }
-    Ok((page.lines, page.json))
+    Ok((page.lines, incomplete::marked(page.json, trace)))
 }
 
 /// It fails for code with no information on variables.
@@ -265,7 +265,12 @@ impl Page<'_> {
             }
             None => {
                 let ending = ending(self.trace.catalog().ending.as_ref());
-                self.say("No launch faulted or hung, and no NaN was computed and stored.");
+                self.say(match incomplete::sentence(self.trace) {
+                    Some(why) => format!(
+                        "Whether a launch faulted or hung is not known: none in the trace did, but {why}."
+                    ),
+                    None => "No launch faulted or hung, and no NaN was computed and stored.".into(),
+                });
                 self.say(format!("The program {ending}."));
                 self.json["failure"] = Value::Null;
             }

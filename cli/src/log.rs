@@ -129,7 +129,12 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
         });
     }
     match waiting {
-        Some(last) => writeln!(out, "{}\n]", with(last, "output", &mut printed))?,
+        Some(mut last) => {
+            if crate::incomplete::sentence(&trace).is_some() {
+                last = crate::incomplete::marked(last, &trace);
+            }
+            writeln!(out, "{}\n]", with(last, "output", &mut printed))?
+        }
         None if json => writeln!(out, "[]")?,
         None => write_lines(&mut out, &mut printed)?,
     }

@@ -7,6 +7,7 @@ mod doctor;
 mod dump;
 mod explain;
 mod host;
+mod incomplete;
 mod info;
 mod interruption;
 mod log;

@@ -167,7 +167,7 @@ pub fn run(
         (report["bytes"], report["first_launch"], report["launches"]) =
             (bytes.into(), first.into(), (end - first).into());
         (report["histories"], report["mismatch"]) = (histories.collect(), packed.mismatch.clone().into());
-        writeln!(out, "{report:#}")?;
+        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
     } else {
         let mut rows =
             vec![("packed", format!("{} in {}, {}", launches(first..end), output.display(), size(bytes)))];

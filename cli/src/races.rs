@@ -45,7 +45,11 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
     };
     let report = rewarp_races::find(&mut session, extent, time)?;
     if json {
-        writeln!(Results, "{:#}", report_json(&session, &report)?)?;
+        writeln!(
+            Results,
+            "{:#}",
+            crate::incomplete::marked(report_json(&session, &report)?, session.trace())
+        )?;
     } else {
         let mut lines = races_lines(session.trace(), &report.races);
         let found = if report.races.is_empty() {

@@ -34,7 +34,7 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
             unless_failed(Onward::after(&mut session, divergence, cause), "go on").flatten()
         });
     if json {
-        let mut all = as_json(&session, &report)?;
+        let mut all = crate::incomplete::marked(as_json(&session, &report)?, session.trace());
         all["orders_found"] = matched.len().into();
         all["launches_out_of_order"] = overtakers.count.into();
         all["cause"] = cause.as_ref().map(Cause::json).into();
@@ -62,7 +62,9 @@ fn describe_failure(session: &Session, (launch, finish): (u64, Finish)) -> Resul
 /// The report alone, with no further runs.
 pub fn show(session: &Session, report: &Report, json: bool) -> Result {
     match json {
-        true => writeln!(Results, "{:#}", as_json(session, report)?)?,
+        true => {
+            writeln!(Results, "{:#}", crate::incomplete::marked(as_json(session, report)?, session.trace()))?
+        }
         false => say(as_text(session, report)?.into_iter())?,
     }
     Ok(status(report))

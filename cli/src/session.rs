@@ -133,4 +133,5 @@ fn warn_of_damage(trace: &Trace) {
             size(damage.ignored_bytes)
         ));
     }
+    crate::incomplete::warn(trace);
 }

@@ -226,7 +226,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
             "compared": compared,
             "changes": found.iter().map(Change::json).collect::<Value>(),
         });
-        writeln!(out, "{report:#}")?;
+        writeln!(out, "{:#}", crate::incomplete::marked(report, source.trace()))?;
     } else {
         lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
     }

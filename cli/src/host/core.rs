@@ -77,6 +77,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     let options =
         Options { device: Some(DeviceKind::Cpu), timeout: Duration::ZERO, notify: Box::new(|_| ()) };
     let mut session = Session::open(&trace, options)?;
+    crate::incomplete::warn(session.trace());
     let (at, checkpoint) = choose(&mut session, launch)?;
     let trace = session.trace();
     let destination = Destination::new(&output, Kind::Core, trace.path())?;
@@ -111,7 +112,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
             "launches_made": at.launch, "occasion": occasion, "signal": signal,
             "threads": checkpoint.threads.len(), "memory_bytes": bytes, "notes": checkpoint.notes,
         });
-        writeln!(out, "{report:#}")?;
+        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
         return Ok(ExitCode::SUCCESS);
     }
     let threads = count(checkpoint.threads.len() as u64, "thread");

@@ -202,6 +202,10 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
 }
 
 fn as_json(trace: &Trace) -> Value {
+    crate::incomplete::marked(contents_json(trace), trace)
+}
+
+fn contents_json(trace: &Trace) -> Value {
     let catalog = trace.catalog();
     let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
     let kernels = catalog.kernels_at_hand().map(|(id, it)| {

@@ -164,7 +164,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     if json {
         let buffers: Value = buffers.iter().map(Buffer::json).collect();
         let launch = subject.map(|it| it.launch);
-        let report = json!({ "bytes": page.len(), "launch": launch, "explanation": explained, "buffers": buffers, "notes": notes });
+        let report = json!({ "incomplete": explained["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explained, "buffers": buffers, "notes": notes });
         writeln!(out, "{report:#}")?;
     } else {
         let written = format!("Written to {} ({}).", output.display(), size(page.len() as u64));

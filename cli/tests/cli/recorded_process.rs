@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rewarp_trace::{Ending, Event, Origin, Trace};
 use serde_json::Value;
 
 use crate::Run;
-use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
+use crate::emulator::{DEBUG, replay, rewrite, run_on_cpu, shared};
 
 /// The folder goes when the last of these does.
 fn record(program: &Path, options: &[&str], arguments: &[&str]) -> (Run, PathBuf, tempfile::TempDir) {
@@ -65,10 +66,18 @@ fn a_read_of_pinned_memory_that_was_too_costly_to_watch_is_noticed() {
 fn pinned_memory_that_only_copies_use_is_not_stored_or_doubted() {
     let (run, trace, _folder) = record(&shared("hidden_pointers.cu", DEBUG), &[], &["unused", "65536"]);
     assert_eq!(replay(&trace)["standing"], "verified", "{run:#?}");
-    let trace = rewarp_trace::Trace::open(&trace).unwrap();
-    let is_store =
-        |it: &_| matches!(it, rewarp_trace::Event::Write { origin: rewarp_trace::Origin::Host, .. });
+    let trace = Trace::open(&trace).unwrap();
+    let is_store = |it: &_| matches!(it, Event::Write { origin: Origin::Host, .. });
     assert!(!trace.lean_events(0).any(|item| is_store(&item.unwrap().1)));
+}
+
+#[test]
+fn another_threads_stores_to_managed_memory_are_no_divergence() {
+    for options in [&["--time-budget", "100"][..], &["--exact"]] {
+        let (run, trace, _folder) = record(&undisturbed(), options, &["storing"]);
+        let report = replay(&trace);
+        assert!(report["standing"] == "verified" && report["launches"] == 100, "{run:#?}{report:#}");
+    }
 }
 
 #[test]
@@ -82,11 +91,54 @@ fn a_program_may_close_or_replace_every_descriptor() {
 }
 
 #[test]
+fn every_command_says_that_a_trace_is_incomplete() {
+    let (_, whole, folder) = record(&undisturbed(), &[], &["plain"]);
+    let trace = folder.path().join("stopped.rwp");
+    // The recorder gave up, or was killed.
+    for last in [Event::End(Ending::Abandoned("the ring was too small".into())), Event::Clock(1)] {
+        rewrite(&whole, &trace, |event, _| {
+            if matches!(event, Event::End(_)) {
+                *event = last.clone();
+            }
+        });
+        for command in [
+            &["info"][..],
+            &["log"],
+            &["replay"],
+            &["explain"],
+            &["races"],
+            &["dump", "--launch", "0", "-o", "out.npz"],
+            &["pack", "--launch", "0", "-o", "pack.rwp"],
+            &["report", "-o", "out.html"],
+        ] {
+            let run = |trace: &Path| {
+                let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+                let run = Run::of(rewarp.current_dir(&folder).args(command).arg(trace).arg("--json"));
+                let report = json_of(&run);
+                (
+                    report.as_array().map_or(&report, |entries| entries.last().unwrap())["incomplete"]
+                        .clone(),
+                    run,
+                )
+            };
+            let ((mark, cut_off), (no_mark, complete)) = (run(&trace), run(&whole));
+            assert!(
+                mark["launches"] == 1 && cut_off.errors.contains("the trace is incomplete"),
+                "{cut_off:#?}"
+            );
+            assert!(no_mark.is_null() && !complete.errors.contains("incomplete"), "{complete:#?}");
+        }
+        let explained = run_on_cpu("explain", |rewarp| rewarp.arg(&trace));
+        assert!(explained.out.starts_with("Whether a launch faulted or hung is not known"), "{explained:#?}");
+    }
+}
+
+#[test]
 fn a_checkpoint_cuts_no_transfer_short() {
     for _ in 0..10 {
         let (run, trace, _folder) = record(&undisturbed(), &[], &["transfers"]);
         assert_eq!(run.out, "0 short\n", "{run:#?}");
-        assert!(!rewarp_trace::Trace::open(&trace).unwrap().host_checkpoints().is_empty());
+        assert!(!Trace::open(&trace).unwrap().host_checkpoints().is_empty());
     }
 }
 
@@ -106,7 +158,7 @@ fn a_build_with_address_sanitizer_is_recorded_and_still_checked() {
     let (run, trace, _folder) = record(&program, &[], &["plain"]);
     assert!(run.status.success() && run.out == "2\n" && !run.errors.contains("Sanitizer"), "{run:#?}");
     assert_eq!(replay(&trace)["standing"], "verified");
-    assert!(!rewarp_trace::Trace::open(&trace).unwrap().host_checkpoints().is_empty(), "{run:#?}");
+    assert!(!Trace::open(&trace).unwrap().host_checkpoints().is_empty(), "{run:#?}");
     let rerun = Run::of(
         Command::new(env!("CARGO_BIN_EXE_rewarp"))
             .arg("rerun")
