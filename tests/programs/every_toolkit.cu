@@ -69,6 +69,10 @@ __global__ void warps(int *out, unsigned short *narrow) {
 
 __global__ void calls(int *out, int **kept) {
     int value = steps[threadIdx.x & 1](out[0]) + weights[threadIdx.x & 3];
+    // nvcc makes a jump table of a switch only for some architectures.
+    asm volatile("{ cases: .branchtargets first, second, third, fourth; brx.idx %1, cases;"
+                 "first: st.u32 [%2], %0; second: st.u32 [%2+8], %0; third: ld.u32 %0, [%2+4]; fourth: }"
+                 : "+r"(value) : "r"(value & 3), "l"(out) : "memory");
     switch (value & 7) {
         case 0: value += out[1]; break;
         case 1: value ^= out[7]; break;

@@ -56,7 +56,9 @@ fn probed_cubins_pass_nvdisasm_whole_and_have_no_hazard() {
 /// What the driver relies on, and nvdisasm does not check.
 fn assert_consistent(original: &Cubin<'_>, probed: &Cubin<'_>, build: &str) {
     const EXITS: u8 = 0x1c;
+    const INDIRECT_BRANCHES: u8 = 0x34;
     const EXIT: u128 = 0x94d;
+    const BRX: u128 = 0x949;
     let may_change = [".text.", ".rel", ".nv.info.", ".nv.constant", ".symtab", ".shstrtab"];
     for (old, new) in original.sections.iter().zip(&probed.sections) {
         if old.name == ".nv.info" {
@@ -75,15 +77,17 @@ fn assert_consistent(original: &Cubin<'_>, probed: &Cubin<'_>, build: &str) {
         assert_eq!(symbol.size, code.len() as u64, "{build}: {name}");
 
         let info = probed.sections[probed.section_named(&format!(".nv.info.{name}")).unwrap()].data;
-        let (_, exits) = attributes(info).find(|(kind, _)| *kind == EXITS).unwrap();
-        let listed: Vec<_> =
-            info[exits].as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize).collect();
-        let found = (0..).step_by(LEN).zip(instructions(code)).filter(|(_, op)| op & 0xfff == EXIT);
-        assert_eq!(
-            listed,
-            found.map(|(offset, _)| offset).collect::<Vec<_>>(),
-            "{build}: the exits of {name}"
-        );
+        let listed = |wanted| {
+            let (_, at) = attributes(info).find(|(kind, _)| *kind == wanted)?;
+            Some(Vec::from_iter(info[at].as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize)))
+        };
+        let offsets_of = |opcode| {
+            let found = (0..).step_by(LEN).zip(instructions(code)).filter(|(_, op)| op & 0xfff == opcode);
+            Vec::from_iter(found.map(|(offset, _)| offset))
+        };
+        assert_eq!(listed(EXITS), Some(offsets_of(EXIT)), "{build}: the exits of {name}");
+        let branch = listed(INDIRECT_BRANCHES).map(|words| words[0]);
+        assert_eq!(branch, offsets_of(BRX).first().copied(), "{build}: the jump table of {name}");
     }
 }
 
