@@ -15,6 +15,8 @@ use crate::{
 /// CUDA's own limits on a launch.
 const MAX_BLOCK_THREADS: u64 = 1024;
 const MAX_PARAMETER_BYTES: usize = 32 << 10;
+/// Replay takes a step for each row of a copy or a memset.
+const MAX_ROWS: u64 = 1 << 32;
 /// Images and sources are read whole.
 const MAX_IMAGE_BYTES: u64 = 1 << 30;
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
@@ -153,6 +155,14 @@ impl Catalog {
             Event::Conditional { steps, .. } => steps
                 .iter()
                 .try_for_each(|step| if let Step::Launch(it) = step { launch(it) } else { Ok(()) }),
+            Event::Write { to: rows, .. }
+            | Event::Read { from: rows, .. }
+            | Event::Copy { to: rows, .. }
+            | Event::Fill { to: rows, .. }
+                if rows.height > MAX_ROWS =>
+            {
+                Err("a copy or a memset has over 2³² rows")
+            }
             Event::Module(it) if it.image.size() > MAX_IMAGE_BYTES => Err("an image is larger than 1 GiB"),
             Event::Source { text, .. } if text.size() > MAX_SOURCE_BYTES => {
                 Err("a source file is larger than 64 MiB")

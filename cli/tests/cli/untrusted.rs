@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use rewarp_trace::history::Capture;
-use rewarp_trace::{Data, Dim3, Ending, Event, Trace, Writer};
+use rewarp_trace::{Data, Dim3, Ending, Event, MemoryKind, Rect, Span, StreamId, Trace, Writer};
+use twox_hash::XxHash3_64;
 
 use crate::{Run, fixture};
 
@@ -154,6 +155,46 @@ fn what_is_past_a_limit_is_refused() {
     let text_of_3_gib = [0xfc, 0, 0, 0, 0xc0, b'a'];
     let error = rewarp_trace::codec::decode::<String>(&mut &text_of_3_gib[..]).unwrap_err();
     assert!(error.to_string().contains("Limit"), "{error}");
+}
+
+#[test]
+fn a_small_file_cannot_cost_much_time() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("small.rwp");
+    let is_refused = |complaint: &str| {
+        assert!(path.metadata().unwrap().len() < 8 << 10);
+        for command in ["info", "log", "replay"] {
+            let run = capped(&[command], &path);
+            assert!(run.errors.contains(complaint) && run.status.code().is_some(), "{run:?}");
+        }
+    };
+    // A fence is one byte.
+    let fences = |frames: u64, each: u64| {
+        let mut payload = Vec::new();
+        rewarp_trace::codec::encode(&Event::Fence, &mut payload);
+        let stored = zstd::bulk::compress(&payload.repeat(each as usize), 1).unwrap();
+        let mut file = [&rewarp_trace::MAGIC[..], &3_u32.to_le_bytes()].concat();
+        for frame in 0..frames {
+            let words = [1, stored.len() as u32, each as u32].map(u32::to_le_bytes);
+            let rest = [frame * each, 0, XxHash3_64::oneshot(&stored)].map(u64::to_le_bytes);
+            let header = [words.as_flattened(), rest.as_flattened()].concat();
+            file.extend(
+                [&header[..], &(XxHash3_64::oneshot(&header) as u32).to_le_bytes(), &stored].concat(),
+            );
+        }
+        fs::write(&path, file).unwrap();
+    };
+    fences(1, 64 << 20);
+    is_refused("a frame has 67108864 bytes");
+    fences(60, 2 << 20);
+    is_refused("more events follow the last summary");
+
+    let (span, mut writer) = (Span::new(1 << 45, 1 << 40), Writer::create(&path).unwrap());
+    let to = Rect { start: span.start, width: 1, height: 1 << 39, pitch: 2 };
+    writer.append(&Event::Map { span, kind: MemoryKind::Device }).unwrap();
+    writer.append(&Event::Fill { to, value: 1, element_size: 1, stream: StreamId(0) }).unwrap();
+    writer.flush().unwrap();
+    is_refused("over 2³² rows");
 }
 
 #[test]
