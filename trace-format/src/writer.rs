@@ -72,6 +72,9 @@ impl Writer {
         };
         // A running recording holds the lock until it ends.
         is_whole(&trace.reopen()?)?;
+        if trace.held_path().metadata().map_err(failed)?.permissions().readonly() {
+            return Err(failed(io::Error::other("it is read-only")));
+        }
         let file = OpenOptions::new().append(true).open(trace.held_path()).map_err(failed)?;
         file.lock().map_err(failed)?;
         let now = trace.reopen()?;
