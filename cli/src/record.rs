@@ -46,6 +46,9 @@ pub struct Arguments {
     /// Take no checkpoints of the host process
     #[arg(long)]
     no_host_memory: bool,
+    /// Do not blank the values of variables that look secret in host memory, output and the command line
+    #[arg(long)]
+    keep_secrets: bool,
     /// Run the program up to N times, and keep only the trace of the first run that fails
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
@@ -81,7 +84,7 @@ struct Run {
 }
 
 pub fn run(arguments: Arguments) -> Result {
-    let Arguments { exact, keep_last, max_size, timeout, command, .. } = arguments;
+    let Arguments { exact, keep_last, max_size, keep_secrets, timeout, command, .. } = arguments;
     let (keep_last, reading) = keep_last.map(|it| (it.value, it.reading)).unzip();
     reading.flatten().inspect(|reading| tell(reading));
     let budget = Budget {
@@ -94,7 +97,7 @@ pub fn run(arguments: Arguments) -> Result {
     let seed =
         arguments.chaos.map(|seed| seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000 + 1));
     let (options, is_emulated) =
-        (Options { budget, max_size, keep_last }, standin::is_wanted(arguments.device)?);
+        (Options { budget, max_size, keep_last, keep_secrets }, standin::is_wanted(arguments.device)?);
     let host = if arguments.no_host_memory { HostSide::Output } else { HostSide::Memory };
     let recorder = Recorder { command, options, host, is_emulated, timeout, seed };
     if let Some(runs) = arguments.until_failure {

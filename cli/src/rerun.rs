@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use rewarp_recorder::Staging;
+use rewarp_recorder::{Secrets, Staging};
 use rewarp_replayer::{LaunchSpec, Options, Session};
 use rewarp_trace::{Ending, Event, Trace};
 
@@ -75,7 +75,8 @@ pub fn run(arguments: Arguments) -> Result {
     let staging = Staging::new()?;
     std::os::unix::fs::symlink(session.trace().held_path(), staging.path().join("trace"))?;
     staging.unpack("stops", stops.as_bytes())?;
-    if let Some(check) = arguments.check.as_ref().and_then(clap::ValueEnum::to_possible_value) {
+    let usual = has_recorded_arguments(session.trace(), &arguments.command).then_some(Check::Values);
+    if let Some(check) = arguments.check.or(usual).as_ref().and_then(clap::ValueEnum::to_possible_value) {
         staging.unpack("check", check.get_name().as_bytes())?;
     }
 
@@ -113,6 +114,13 @@ pub fn run(arguments: Arguments) -> Result {
         tell(&format!("the program {}; in the recording it {}", ending(Some(&now)), ending(Some(then))));
     }
     Ok(rewarp_recorder::exit_like(status))
+}
+
+/// The shim would take an argument that was blanked for another one.
+fn has_recorded_arguments(trace: &Trace, command: &[OsString]) -> bool {
+    let (secrets, recorded) =
+        (Secrets::of_this_process(), trace.catalog().program.iter().flat_map(|it| &it.command));
+    command.iter().skip(1).map(|word| secrets.blanked(&word.to_string_lossy())).eq(recorded.skip(1).cloned())
 }
 
 fn refuse_unfit(trace: &Trace) -> Result<()> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::{Consumer, Kind, Note, Received};
-use rewarp_trace::{ChunkId, Data, Ending, Event, Writer, codec};
+use rewarp_trace::{Caller, ChunkId, Data, Ending, Event, Invocation, Writer, codec};
 
 use crate::Options;
 use crate::cuts::Cuts;
@@ -100,7 +100,12 @@ impl Collector {
         place_trace(|path| draft.name(path), path, Successor::Recording(began), warn)
             .map_err(|source| rewarp_trace::Error::Write { path: path.to_owned(), source })?;
         let retention = Retention::new(file, options, warn);
-        let host = Attendant::new(&mut events, pid, socket, host, options.budget, retention.cap)?;
+        let host = Attendant::new(&mut events, pid, socket, host, options, retention.cap)?;
+        writer.add_invocation(&Invocation {
+            began: began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64,
+            job: crate::names::job(pid),
+            blanked: (!options.keep_secrets).then(|| host.secrets().names()),
+        })?;
         events.welcome(retention.window());
         Ok(Collector {
             cut_lane: events.lane_of_cuts()?,
@@ -152,6 +157,7 @@ impl Collector {
             }
         }
         self.host.reach(u64::MAX, &mut self.writer)?;
+        self.host.finish_output(&mut self.writer)?;
         let since_1970 = closed_at.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         self.writer.append(&Event::Clock(since_1970.unwrap_or_default().as_micros() as u64))?;
         self.tend(true)?;
@@ -202,6 +208,14 @@ impl Collector {
         }
         match event {
             Event::End(Ending::Abandoned(reason)) => return Err(reason.into()),
+            Event::Program(ref mut program) => {
+                let secrets = self.host.secrets();
+                program.command.iter_mut().for_each(|word| *word = secrets.blanked(word));
+            }
+            Event::Caller(Caller::Inside(ref mut ranges)) => {
+                let secrets = self.host.known_secrets();
+                ranges.iter_mut().for_each(|range| range.name = secrets.blanked(&range.name));
+            }
             Event::Moment => self.cuts.add_moment(self.writer.position()),
             _ => {}
         }

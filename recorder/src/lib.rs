@@ -10,6 +10,7 @@ mod names;
 mod replacing;
 mod retention;
 mod running;
+mod secrets;
 mod signals;
 mod snapshot;
 mod sources;
@@ -32,6 +33,7 @@ pub use replacing::{Successor, check_trace_path, is_being_recorded, place_trace,
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
 pub use running::{ending_of, preload, run_to_end};
+pub use secrets::Secrets;
 pub use signals::{exit_like, was_interrupted};
 pub use snapshot::{Snapshot, recorded_processes};
 pub use staging::Staging;
@@ -59,6 +61,8 @@ pub struct Options {
     /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or half of the disk's free space, whichever is less.
     pub max_size: Option<u64>,
     pub keep_last: Option<KeepLast>,
+    /// Blank no [`Secrets`].
+    pub keep_secrets: bool,
 }
 
 pub struct Outcome {

@@ -2,20 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-/// The variables that give a rank and the number of ranks. A launcher that runs inside another comes first:
-/// torchrun, Open MPI, MPICH, Slurm.
-const LAUNCHERS: [(&str, &str); 4] = [
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+use rewarp_trace::Job;
+
+/// The variables that give a rank, the number of ranks, and the job's name. A launcher that runs inside another comes
+/// first: torchrun, Open MPI, MPICH, Slurm.
+const LAUNCHERS: [(&str, &str, &[&str]); 4] = [
+    ("RANK", "WORLD_SIZE", &["TORCHELASTIC_RUN_ID"]),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", &["PMIX_NAMESPACE"]),
+    ("PMI_RANK", "PMI_SIZE", &[]),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", &["SLURM_JOB_ID", "SLURM_STEP_ID"]),
 ];
+
+fn environment(pid: u32) -> String {
+    String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()).into_owned()
+}
 
 /// Each rank may have a recorder of its own, all with the same `output`, so the rank must be in the name.
 pub fn trace_path(output: &Path, pid: u32, used: &[PathBuf]) -> PathBuf {
-    let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
     let with = |path: &Path, part: String| path.with_extension(part + ".rwp");
-    let first = match rank(&String::from_utf8_lossy(&environment)) {
+    let first = match rank(&environment(pid)) {
         Some(rank) => with(output, format!("rank{rank}")),
         None => output.to_owned(),
     };
@@ -25,13 +30,24 @@ pub fn trace_path(output: &Path, pid: u32, used: &[PathBuf]) -> PathBuf {
 }
 
 /// `None` for a process that runs alone.
+pub fn job(pid: u32) -> Option<Job> {
+    let (_, ranks, id) = place_in_job(&environment(pid))?;
+    Some(Job { ranks, id, has_recorder_per_rank: rank(&environment(std::process::id())).is_some() })
+}
+
 fn rank(environment: &str) -> Option<u32> {
-    let number = |name: &str| {
-        environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
-    };
-    LAUNCHERS
-        .iter()
-        .find_map(|(rank, count)| number(rank).filter(|_| number(count).is_some_and(|count: u32| count > 1)))
+    place_in_job(environment).map(|(rank, ..)| rank)
+}
+
+fn place_in_job(environment: &str) -> Option<(u32, u32, Option<String>)> {
+    let value =
+        |name: &str| environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+    LAUNCHERS.iter().find_map(|(rank, count, names)| {
+        let count = value(count)?.parse().ok().filter(|&count| count > 1)?;
+        // torchrun calls every job "none" unless it is given a name.
+        let parts: Vec<_> = names.iter().filter_map(|name| value(name)).filter(|&it| it != "none").collect();
+        Some((value(rank)?.parse().ok()?, count, (!parts.is_empty()).then(|| parts.join("."))))
+    })
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ pub const COPY: u8 = 1;
 pub const GO_ON: u8 = 2;
 
 const DOOR: usize = 320;
+const ENVIRON: usize = DOOR + 8;
 const WISH: usize = 384;
 const BYTES: usize = 448;
 
@@ -50,6 +51,15 @@ impl Panel {
     /// `socket` is the one that the ring came over.
     pub fn door(&self, socket: &Path) -> PathBuf {
         socket.with_file_name(format!("host-{}", counter(&self.0, DOOR).load(Relaxed)))
+    }
+
+    /// The address of the program's `environ`, through which the collector learns of secrets that it sets later.
+    pub fn set_environ(&self, address: u64) {
+        counter(&self.0, ENVIRON).store(address, Relaxed);
+    }
+
+    pub fn environ(&self) -> u64 {
+        counter(&self.0, ENVIRON).load(Relaxed)
     }
 
     pub fn wish(&self, wish: Wish) {

@@ -91,10 +91,14 @@ extern "C" fn __lsan_default_suppressions() -> *const std::ffi::c_char {
 
 /// From now on the collector gets the process's output and crashes, if it wants them. `socket` is the collector's.
 pub fn connect(ring: &mut Producer, socket: &Path) -> io::Result<()> {
+    unsafe extern "C" {
+        static environ: *const *const u8;
+    }
     if std::env::var_os(VARIABLE).is_none() {
         return Ok(());
     }
     output::connect(ring.lane_of_output()?, ring.panel());
+    ring.panel().set_environ((&raw const environ).addr() as u64);
     checkpoint::use_door(ring.panel(), socket);
     signals::watch();
     Ok(())

@@ -120,7 +120,7 @@ pub fn serve(mut socket: &UnixStream, shared: &Shared, known: Arc<Sizes>) -> Fal
             unknown: Vec::new(),
             notes: Vec::new(),
         },
-        pieces: Pieces::new(known, shared.allowance, room.used),
+        pieces: Pieces::new(known, shared.secrets(), shared.allowance, room.used),
         room,
         unsent: Vec::new(),
         stack: Vec::new(),
@@ -203,6 +203,7 @@ impl Capture<'_> {
         maps.retain(|map| {
             map.permissions & READ != 0 && !map.is_device() && !map.is_rewarps(&shared.staging)
         });
+        pieces.expect(&maps);
         let pinned = if is_fork { SpanSet::default() } else { shared.pinned() };
         let mut maps: Vec<_> = maps.iter().flat_map(|map| map.split_at(&pinned)).collect();
         // If not all fits, a debugger needs stacks and variables most.

@@ -25,7 +25,9 @@ use rewarp_trace::host::Host;
 use rewarp_trace::{ChunkId, Event, MemoryKind, Position, Span, SpanSet, Writer, page};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::Options;
 use crate::collector::{Fallible, peer_pid};
+use crate::secrets::{Environment, Secrets};
 use capture::Taken;
 use output::Output;
 use pieces::Sizes;
@@ -72,6 +74,7 @@ struct Shared {
     /// A thread can have only one tracer.
     turn: Mutex<()>,
     state: Mutex<State>,
+    environment: Mutex<Environment>,
     /// A place in the ring, and who wants to know its place in the trace.
     marks: Sender<(u64, Sender<Position>)>,
     post: SyncSender<Message>,
@@ -90,6 +93,14 @@ struct State {
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn environment(&self) -> MutexGuard<'_, Environment> {
+        self.environment.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn secrets(&self) -> Arc<Secrets> {
+        self.environment().secrets(self.panel.environ())
     }
 
     fn send(&self, message: Message) -> Fallible {
@@ -151,7 +162,7 @@ impl Attendant {
         process: u32,
         socket: &Path,
         side: HostSide,
-        budget: Budget,
+        Options { budget, keep_secrets, .. }: Options,
         cap: u64,
     ) -> Fallible<Self> {
         static DOORS: AtomicU64 = AtomicU64::new(0);
@@ -167,6 +178,11 @@ impl Attendant {
             allowance: cap / SHARE_OF_CAP,
             turn: Mutex::default(),
             state: Mutex::default(),
+            environment: Mutex::new(if keep_secrets {
+                Environment::default()
+            } else {
+                Environment::of(process)
+            }),
             marks: marker,
             post,
         });
@@ -211,6 +227,20 @@ impl Attendant {
         };
     }
 
+    /// It looks for new ones in the process.
+    pub fn secrets(&self) -> Arc<Secrets> {
+        self.shared.secrets()
+    }
+
+    pub fn known_secrets(&self) -> Arc<Secrets> {
+        self.shared.environment().known_secrets()
+    }
+
+    /// After the last [`Attendant::reach`].
+    pub fn finish_output(&mut self, writer: &mut Writer) -> Fallible {
+        self.output.finish(&self.known_secrets(), writer)
+    }
+
     pub fn is_busy(&self) -> bool {
         self.shared.state().under_way > 0
     }
@@ -218,7 +248,7 @@ impl Attendant {
     /// The trace has all events before `mark` in the ring, and no later one. Gives the bytes of output that it took.
     pub fn reach(&mut self, mark: u64, writer: &mut Writer) -> Fallible<u64> {
         self.unplaced.extend(self.marks.try_iter());
-        let bytes = self.output.write_up_to(mark, writer)?;
+        let bytes = self.output.write_up_to(mark, || self.shared.secrets(), writer)?;
         while let Some((_, asker)) = self.unplaced.pop_front_if(|(place, _)| *place <= mark) {
             self.placed += 1;
             let _ = asker.send(writer.position());
@@ -274,7 +304,7 @@ impl Attendant {
         if !is_paused && self.next.is_some_and(|next| Instant::now() >= next) && !self.is_busy() {
             self.wish(Wish::AtLaunch);
         }
-        self.output.write_omissions(writer)
+        self.output.write_omissions(&self.known_secrets(), writer)
     }
 
     /// Those that a later checkpoint may name.

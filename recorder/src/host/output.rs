@@ -1,5 +1,7 @@
 //! Puts what the program printed among its events.
 
+use std::cell::LazyCell;
+use std::sync::Arc;
 use std::time::Instant;
 
 use rewarp_ring::Consumer;
@@ -8,6 +10,7 @@ use rewarp_trace::host::{Channel, Host};
 use rewarp_trace::{Event, Writer};
 
 use crate::collector::Fallible;
+use crate::secrets::{Secrets, Stream};
 
 /// Events are never thinned, and a program may pipe its results out. So each channel may keep this much at once, and
 /// this much a second.
@@ -23,15 +26,23 @@ pub struct Output {
     /// For each channel: when what it has kept is paid for, in seconds; and what is still to be reported as omitted.
     paid: [f64; 2],
     omitted: [u64; 2],
+    streams: [Stream; 2],
 }
 
 impl Output {
     pub fn new(lane: Consumer) -> Self {
-        Output { lane, message: Vec::new(), began: Instant::now(), paid: [0.0; 2], omitted: [0; 2] }
+        let (message, paid, omitted, streams) = Default::default();
+        Output { lane, message, began: Instant::now(), paid, omitted, streams }
     }
 
     /// Writes what was printed before the event at `mark` was sent, and gives its size.
-    pub fn write_up_to(&mut self, mark: u64, writer: &mut Writer) -> Fallible<u64> {
+    pub fn write_up_to(
+        &mut self,
+        mark: u64,
+        secrets: impl FnOnce() -> Arc<Secrets>,
+        writer: &mut Writer,
+    ) -> Fallible<u64> {
+        let secrets = LazyCell::new(secrets);
         let (mut written, end) = (0, self.lane.sent());
         while !self.message.is_empty() || self.lane.position() < end {
             if self.message.is_empty() {
@@ -47,25 +58,33 @@ impl Output {
             if self.omitted[index] > 0 || paid - now > BURST / BYTES_PER_SECOND {
                 self.omitted[index] += bytes.len() as u64;
             } else if !bytes.is_empty() {
-                writer
-                    .append(&Event::Host(Host::Output { channel: CHANNELS[index], bytes: bytes.to_vec() }))?;
+                write(CHANNELS[index], self.streams[index].pass(bytes, &secrets), writer)?;
                 (self.paid[index], written) = (paid, written + bytes.len() as u64);
             }
             self.omitted[index] = self.omitted[index].saturating_add(printed.omitted);
             self.message.clear();
             if printed.omitted > 0 {
-                self.write_omissions(writer)?;
+                self.write_omissions(&secrets, writer)?;
             }
         }
         Ok(written)
     }
 
-    pub fn write_omissions(&mut self, writer: &mut Writer) -> Fallible {
-        for (channel, bytes) in
-            CHANNELS.into_iter().zip(std::mem::take(&mut self.omitted)).filter(|it| it.1 > 0)
+    pub fn write_omissions(&mut self, secrets: &Secrets, writer: &mut Writer) -> Fallible {
+        for (index, bytes) in std::mem::take(&mut self.omitted).into_iter().enumerate().filter(|it| it.1 > 0)
         {
-            writer.append(&Event::Host(Host::Omitted { channel, bytes }))?;
+            write(CHANNELS[index], self.streams[index].finish(secrets), writer)?;
+            writer.append(&Event::Host(Host::Omitted { channel: CHANNELS[index], bytes }))?;
         }
         Ok(())
     }
+
+    pub fn finish(&mut self, secrets: &Secrets, writer: &mut Writer) -> Fallible {
+        let mut streams = CHANNELS.into_iter().zip(&mut self.streams);
+        streams.try_for_each(|(channel, stream)| write(channel, stream.finish(secrets), writer))
+    }
+}
+
+fn write(channel: Channel, bytes: Vec<u8>, writer: &mut Writer) -> Fallible {
+    if bytes.is_empty() { Ok(()) } else { Ok(writer.append(&Event::Host(Host::Output { channel, bytes }))?) }
 }

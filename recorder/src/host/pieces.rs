@@ -9,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::maps::{Map, Memory, SMALL_PAGE, WRITE};
 use crate::collector::Fallible;
+use crate::secrets::Secrets;
 
 /// Page tables are read for this much at a time.
 const STRIDE: u64 = 64 << 20;
@@ -23,6 +24,9 @@ pub type Sizes = FxHashMap<ChunkId, u32>;
 pub struct Pieces {
     /// Those of the last checkpoint.
     known: Arc<Sizes>,
+    secrets: Arc<Secrets>,
+    /// The mappings that are safe to read.
+    readable: SpanSet,
     pub sizes: Sizes,
     /// What the checkpoint may still take in the trace. If memory is small, it is counted as if it did not compress.
     allowance: u64,
@@ -36,9 +40,11 @@ pub struct Pieces {
 
 impl Pieces {
     /// `expected` is about how many bytes there are.
-    pub fn new(known: Arc<Sizes>, allowance: u64, expected: u64) -> Self {
+    pub fn new(known: Arc<Sizes>, secrets: Arc<Secrets>, allowance: u64, expected: u64) -> Self {
         Pieces {
             known,
+            secrets,
+            readable: SpanSet::default(),
             sizes: Sizes::default(),
             allowance,
             compressor: (expected > allowance / 2).then(|| zstd::bulk::Compressor::new(1).ok()).flatten(),
@@ -48,6 +54,11 @@ impl Pieces {
             unknown: SpanSet::default(),
             reasons: FxHashSet::default(),
         }
+    }
+
+    /// Names the mappings that are about to be added.
+    pub fn expect(&mut self, maps: &[Map]) {
+        maps.iter().for_each(|map| self.readable.insert(map.span));
     }
 
     pub fn leave_out(&mut self, span: Span, why: &'static str) {
@@ -110,6 +121,21 @@ impl Pieces {
         memory.word(map.span.start).is_some_and(|word| word.to_le_bytes().starts_with(&object::elf::ELFMAG))
     }
 
+    /// A secret may straddle two pieces, so the edges of its neighbours are read with it.
+    fn read_blanked(&self, span: Span, memory: &Memory) -> Option<Vec<u8>> {
+        let margin = self.secrets.margin() as u64;
+        let wide = Span::between(span.start.saturating_sub(margin), span.end() + margin);
+        let wide =
+            self.readable.overlapping(span).next().and_then(|it| it.intersection(wide)).unwrap_or(span);
+        // A neighbour cannot be read if it lies past the end of its file.
+        let tries = [wide, Span::between(wide.start, span.end()), span];
+        let (start, mut bytes) = tries.into_iter().find_map(|it| Some((it.start, memory.read(it)?)))?;
+        self.secrets.blank(&mut bytes);
+        bytes.drain(..(span.start - start) as usize);
+        bytes.truncate(span.len as usize);
+        Some(bytes)
+    }
+
     fn add_piece(
         &mut self,
         span: Span,
@@ -125,7 +151,7 @@ impl Pieces {
             );
             return Ok(());
         }
-        let Some(bytes) = memory.read(span) else {
+        let Some(bytes) = self.read_blanked(span, memory) else {
             self.leave_out(span, "it lacks memory that could not be read");
             return Ok(());
         };
@@ -157,6 +183,7 @@ impl Pieces {
         self.mappings.sort_by_key(|mapping| mapping.span.start);
         (checkpoint.pieces, checkpoint.mappings) =
             (std::mem::take(&mut self.pieces), std::mem::take(&mut self.mappings));
+        checkpoint.threads.iter_mut().for_each(|thread| self.secrets.blank(&mut thread.float_registers));
         checkpoint.unknown = self.unknown.iter().collect();
         checkpoint.notes.extend(self.reasons.drain().map(String::from));
     }
