@@ -77,7 +77,7 @@ pub struct Instruction {
     pub read_or_written: Registers,
     /// The general registers that it reads, which a queue reads only when the instruction's turn comes.
     pub operands: Registers,
-    /// Control may reach the next instruction from it directly.
+    /// Control may reach the next instruction from it directly, even where its guard holds.
     pub falls_through: bool,
     /// For `DEPBAR.LE`: scoreboards, and how many signals of each may still be outstanding.
     pub counted_waits: Vec<(usize, u8)>,
@@ -96,8 +96,7 @@ impl Instruction {
         let mut reads: Vec<_> = effect.guard.iter().map(|guard| (guard.register, Role::Guard)).collect();
         reads.extend((0..sources.len()).flat_map(|nth| read_by(&effect, sources, nth)));
         let registers = || reads.iter().map(|(register, _)| *register);
-        let is_conditional = effect.guard.is_some()
-            || effect.second_guard.is_some()
+        let is_conditional = effect.second_guard.is_some()
             || effect.opcode() == "BRA" && (effect.has("DIV") || effect.has("CONV"));
         let stays = matches!(
             effect.flow,

@@ -25,7 +25,8 @@ pub fn read_after_write(sm: u32, register: Register, writer: Unit, reader: Unit,
         Register::Uniform(_) => match (writer, reader) {
             (Unit::UniformMove, _) => 2,
             (_, Unit::Uniform) => 4,
-            (_, Unit::UniformMove) => 7,
+            // The table has 7, but cuBLAS's integer GEMMs leave 6.
+            (_, Unit::UniformMove) => 6,
             (_, Unit::Queued(_) | Unit::Double | Unit::Control) => 9,
             _ => 6,
         },

@@ -12,7 +12,7 @@ use clap::Parser;
 use ledger::Ledger;
 
 /// Probes every kernel of some libraries, has nvdisasm read each probed cubin, and looks for hazards. It exits with 1
-/// if a kernel fails either check.
+/// if nvdisasm or a probe fails.
 #[derive(Parser)]
 struct Arguments {
     /// Shared libraries, programs, fatbins or cubins. With none, it only prints the totals so far.

@@ -12,7 +12,7 @@ use crate::instruction::{Instruction, Registers, SCOREBOARDS, Schedule};
 use crate::latency::{self, LONGEST};
 use crate::units::{Queue, Unit};
 
-/// A scoreboard counts a signal only this many cycles after its instruction is issued.
+/// An instruction's own wait sees a signal only this many cycles after it is issued. `DEPBAR` sees it at once.
 const SCOREBOARD_LATENCY: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,11 +123,11 @@ impl Function<'_> {
                     pending.registers = pending.registers.without(&instruction.written);
                 }
             }
-            // A warp passes a barrier only when its queue has got that far.
-            let is_read = pending.awaited == Awaited::Read
-                && instruction.effect.flow == Flow::Barrier
-                && first < self.stubs;
-            if schedule.drains || is_read {
+            // A warp passes a barrier only when its queue has read all operands, and given what it loads from shared memory.
+            let is_before_barrier = instruction.effect.flow == Flow::Barrier
+                && pending.awaited != Awaited::Cycles
+                && self.finishes_after(first, at, pending.awaited);
+            if schedule.drains || is_before_barrier {
                 continue;
             }
             pending.knows_guard &= guard.is_some_and(|it| !instruction.written.contains(it.register));
@@ -136,11 +136,8 @@ impl Function<'_> {
 
             let target = self.target(at).filter(|_| runs != Some(false));
             branches.extend(target.map(|target| (target, pending)).filter(|it| seen.insert(*it)));
-            let is_taken = runs == Some(true)
-                && instruction.unit == Unit::Control
-                && instruction.effect.second_guard.is_none()
-                && matches!(&*instruction.effect.mnemonic, "BRA" | "EXIT");
-            next = (instruction.falls_through && !is_taken).then_some((at + 1, pending));
+            let may_be_skipped = instruction.effect.guard.is_some() && runs != Some(true);
+            next = (instruction.falls_through || may_be_skipped).then_some((at + 1, pending));
         }
         None
     }
@@ -225,9 +222,8 @@ impl Pending {
         let is_awaited = |number: usize| schedule.waits >> number & 1 == 1 && self.signals[number] > 0;
         let is_outnumbered =
             |(number, left): (usize, u8)| self.signals.get(number).is_some_and(|&count| count > left);
-        self.cycles >= SCOREBOARD_LATENCY
-            && ((0..SCOREBOARDS).any(is_awaited)
-                || instruction.counted_waits.iter().copied().any(is_outnumbered))
+        self.cycles >= SCOREBOARD_LATENCY && (0..SCOREBOARDS).any(is_awaited)
+            || instruction.counted_waits.iter().copied().any(is_outnumbered)
     }
 
     /// `helps` says that the signalling instruction does not finish before the pending one.
