@@ -154,6 +154,39 @@ impl Memcpy3D {
     }
 }
 
+/// `CUmemcpy3DOperand`. The fields after `kind` are those of a pointer.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct BoxEnd {
+    kind: u32,
+    start: u64,
+    pitch: u64,
+    height: u64,
+    hint: u64,
+}
+
+/// `CUDA_MEMCPY3D_BATCH_OP`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct BoxCopy {
+    from: BoxEnd,
+    to: BoxEnd,
+    size: [u64; 3],
+    flags: u64,
+}
+
+/// Where an end is in an array, the sizes count its elements. That end gets a null array, so it is never taken for bytes.
+impl From<BoxCopy> for Memcpy3D {
+    fn from(BoxCopy { from, to, size: [width, height, depth], .. }: BoxCopy) -> Self {
+        const POINTER: u32 = 1;
+        let side = |BoxEnd { kind, start, pitch, height, .. }| match kind {
+            POINTER => Side3D { pitch, height, ..Side3D::linear(MEMORY_TYPE_UNIFIED, start) },
+            _ => Side3D::in_array(Handle::NULL, 0),
+        };
+        Memcpy3D { from: side(from), to: side(to), width, height, depth }
+    }
+}
+
 impl From<Memcpy2D> for Memcpy3D {
     fn from(copy: Memcpy2D) -> Self {
         let side = |Side2D { x, y, memory_type, host, device, array, pitch }| Side3D {
@@ -293,6 +326,16 @@ pub struct NodeParameters {
     pub kind: i32,
     pub reserved: [i32; 3],
     pub rest: [u64; 30],
+}
+
+/// The start of `CUDA_MEMCPY_BATCH_NODE_PARAMS`: three arrays of `count` entries.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyBatchNode {
+    pub count: usize,
+    pub to: *const u64,
+    pub from: *const u64,
+    pub sizes: *const usize,
 }
 
 /// One operation of a batch of stream memory operations.

@@ -14,6 +14,8 @@ pub enum Node {
     /// only what the node's attributes say.
     Kernel(KernelNode, Shape),
     Copy(Memcpy3D),
+    /// Its arrays are the node's own, like a kernel's parameters.
+    Copies(CopyBatchNode),
     Memset(MemsetNode),
     /// Its operations are the node's own, like a kernel's parameters.
     MemoryOperations(MemOpNode),
@@ -59,6 +61,7 @@ impl NodeParameters {
                 4 => Node::Child(rest.cast::<Handle>().read()),
                 5..=7 => Node::Ordering,
                 12 => Node::MemoryOperations(rest.cast::<MemOpNode>().read()),
+                14 => Node::Copies(rest.cast::<CopyBatchNode>().read()),
                 _ => Node::Other,
             }
         }
@@ -156,6 +159,10 @@ impl Driver {
                     self.cuGraphBatchMemOpNodeGetParams(node, to)
                 })?),
                 13 => Node::Conditional,
+                14 => filled::<NodeParameters>("cuGraphNodeGetParams", |to| {
+                    self.cuGraphNodeGetParams(node, to)
+                })?
+                .node(),
                 _ => Node::Other,
             })
         }

@@ -1,5 +1,5 @@
 //! Every function of the driver, declared once, with its class. The names are the symbols that
-//! `libcuda.so.1` of CUDA 13.0 exports.
+//! `libcuda.so.1` exports, up to CUDA 13.5.
 
 /// Hands the table to a macro of the caller's, which must have `c_char`, `c_void` and
 /// [`crate::abi`] in scope.
@@ -112,6 +112,8 @@ macro_rules! driver_functions {
                     parameters: *mut *mut c_void, extra: *mut *mut c_void);
                 fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: *mut c_void,
                     data: *mut c_void);
+                fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: Handle, function: *mut c_void,
+                    data: *mut c_void, mode: u32);
                 fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: Handle, function: *mut c_void,
                     data: *mut c_void, flags: u32);
 
@@ -125,6 +127,8 @@ macro_rules! driver_functions {
                 fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: i32);
                 fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(stream: Handle,
                     graph: Handle, nodes: *const Handle, edges: *const c_void, count: usize, mode: i32);
+                fn cuStreamBeginRecaptureToGraph | cuStreamBeginRecaptureToGraph_ptsz(stream: Handle, mode: i32,
+                    graph: Handle, callback: *mut c_void, data: *mut c_void);
                 fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, graph: *mut Handle);
                 fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle);
                 fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: Handle, stream: Handle,
@@ -186,6 +190,10 @@ macro_rules! driver_functions {
                 fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(to: *const u64, from: *const u64,
                     sizes: *const usize, count: usize, attributes: *const c_void, firsts: *const usize,
                     attribute_count: usize, stream: Handle);
+                fn cuMemcpyWithAttributesAsync | cuMemcpyWithAttributesAsync_ptsz(to: u64, from: u64,
+                    size: usize, attributes: *const c_void, stream: Handle);
+                fn cuMemcpy3DWithAttributesAsync | cuMemcpy3DWithAttributesAsync_ptsz(boxes: *const BoxCopy,
+                    flags: u64, stream: Handle);
 
                 fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: u64);
                 fn cuIpcOpenMemHandle(address: *mut u64, handle: IpcHandle, flags: u32);
@@ -200,6 +208,10 @@ macro_rules! driver_functions {
                 fn cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: i32);
                 fn cuMulticastAddDevice(group: u64, device: i32);
                 fn cuMulticastBindMem(group: u64, group_offset: usize, memory: u64, offset: usize,
+                    size: usize, flags: u64);
+                fn cuMulticastBindMem_v2(group: u64, device: i32, group_offset: usize, memory: u64,
+                    offset: usize, size: usize, flags: u64);
+                fn cuMulticastBindAddr_v2(group: u64, device: i32, group_offset: usize, address: u64,
                     size: usize, flags: u64);
                 fn cuMulticastBindAddr(group: u64, group_offset: usize, address: u64, size: usize,
                     flags: u64);
@@ -253,6 +265,8 @@ macro_rules! driver_functions {
                 fn cuGraphAddNode(node: *mut Handle, graph: Handle, after: *const Handle, count: usize,
                     parameters: *mut NodeParameters);
                 fn cuGraphAddNode_v2(node: *mut Handle, graph: Handle, after: *const Handle,
+                    edges: *const c_void, count: usize, parameters: *mut NodeParameters);
+                fn cuGraphAddNode_v3(node: *mut Handle, graph: Handle, after: *const Handle,
                     edges: *const c_void, count: usize, parameters: *mut NodeParameters);
                 fn cuGraphConditionalHandleCreate(condition: *mut u64, graph: Handle, context: Handle,
                     default: u32, flags: u32);
@@ -332,6 +346,7 @@ macro_rules! driver_functions {
                 fn cuGraphGetEdges_v2(graph: Handle, from: *mut Handle, to: *mut Handle, data: *mut u64,
                     count: *mut usize);
                 fn cuGraphNodeGetType(node: Handle, kind: *mut i32);
+                fn cuGraphNodeGetParams(node: Handle, parameters: *mut NodeParameters);
                 fn cuGraphKernelNodeGetParams(node: Handle, kernel: *mut KernelNode);
                 fn cuGraphKernelNodeGetParams_v2(node: Handle, kernel: *mut KernelNodeV2);
                 fn cuGraphKernelNodeGetAttribute(node: Handle, id: u32, value: *mut [u32; 16]);
@@ -379,96 +394,104 @@ macro_rules! driver_functions {
             query {
                 cuArray3DGetDescriptor cuArrayGetDescriptor cuArrayGetDescriptor_v2
                 cuArrayGetMemoryRequirements cuArrayGetPlane cuArrayGetSparseProperties
-                cuCheckpointProcessCheckpoint cuCheckpointProcessGetRestoreThreadId
-                cuCheckpointProcessGetState cuCheckpointProcessLock cuCheckpointProcessUnlock
-                cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCoredumpSetAttribute
+                cuCheckpointOperationComplete cuCheckpointProcessCheckpoint
+                cuCheckpointProcessGetRestoreThreadId cuCheckpointProcessGetState cuCheckpointProcessLock
+                cuCheckpointProcessUnlock cuCoredumpDeregisterCompleteCallback
+                cuCoredumpDeregisterStartCallback cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal
+                cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback cuCoredumpSetAttribute
                 cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxCreate cuCtxFromGreenCtx cuCtxGetCacheConfig
                 cuCtxGetDevResource cuCtxGetExecAffinity cuCtxGetFlags cuCtxGetId cuCtxGetSharedMemConfig
                 cuCtxPopCurrent cuCtxPushCurrent cuCtxRecordEvent cuCtxResetPersistingL2Cache cuCtxSetFlags
                 cuCtxSetSharedMemConfig cuCtxWaitEvent cuDestroyExternalMemory cuDestroyExternalSemaphore
-                cuDevResourceGenerateDesc cuDevSmResourceSplitByCount cuDeviceGetByPCIBusId
-                cuDeviceGetDevResource cuDeviceGetExecAffinitySupport
-                cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid
-                cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities
-                cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetProperties
-                cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim cuDevicePrimaryCtxSetFlags
-                cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute cuDeviceSetMemPool
-                cuDeviceTotalMem cuDeviceUnregisterAsyncNotification cuEGLApiInit cuEventDestroy
-                cuFlushGPUDirectRDMAWrites cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape
-                cuFuncSetSharedMemConfig cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices
-                cuGLGetDevices_v2 cuGLInit cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject
-                cuGraphAddBatchMemOpNode cuGraphAddDependencies_v2 cuGraphAddEventRecordNode
-                cuGraphAddEventWaitNode cuGraphAddExternalSemaphoresSignalNode
-                cuGraphAddExternalSemaphoresWaitNode cuGraphAddMemAllocNode
-                cuGraphAddMemFreeNode cuGraphBatchMemOpNodeSetParams cuGraphClone cuGraphDebugDotPrint
-                cuGraphDestroyNode cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
-                cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphExecEventRecordNodeSetEvent
-                cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
-                cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags
-                cuGraphExternalSemaphoresSignalNodeGetParams
-                cuGraphExternalSemaphoresSignalNodeSetParams cuGraphExternalSemaphoresWaitNodeGetParams
-                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphGetRootNodes
-                cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetAttribute
-                cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams
-                cuGraphMemsetNodeSetParams cuGraphNodeFindInClone cuGraphNodeGetDependencies
-                cuGraphNodeGetDependencies_v2 cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2
-                cuGraphNodeGetEnabled cuGraphNodeSetParams cuGraphReleaseUserObject cuGraphRemoveDependencies
-                cuGraphRemoveDependencies_v2 cuGraphRetainUserObject cuGraphUpload_ptsz
-                cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
-                cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2
-                cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
-                cuGraphicsSubResourceGetMappedArray cuGraphicsUnregisterResource cuGreenCtxDestroy
-                cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxWaitEvent
-                cuKernelSetCacheConfig cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogsCurrent
-                cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback
-                cuMemGetAccess cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
-                cuMemGetAttribute_v2 cuMemGetHandleForAddressRange cuMemGetInfo
-                cuMemHostGetDevicePointer cuMemHostGetFlags
-                cuMemPoolGetAccess
-                cuMemPoolSetAccess
+                cuDevResourceGenerateDesc cuDevSmResourceSplit cuDevSmResourceSplitByCount
+                cuDeviceGetByPCIBusId cuDeviceGetCliqueCount cuDeviceGetCliqueInfo cuDeviceGetDevResource
+                cuDeviceGetExecAffinitySupport cuDeviceGetFabricClusterUuid cuDeviceGetGraphMemAttribute
+                cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid cuDeviceGetNvSciSyncAttributes
+                cuDeviceGetP2PAtomicCapabilities cuDeviceGetP2PAttribute cuDeviceGetPCIBusId
+                cuDeviceGetProperties cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim
+                cuDevicePrimaryCtxSetFlags cuDeviceRegisterAsyncNotification cuDeviceSetGraphMemAttribute
+                cuDeviceSetMemPool cuDeviceTotalMem cuDeviceUnregisterAsyncNotification
+                cuDriverGetGpuCodeIsaVersion cuEGLApiInit cuEventDestroy cuFlushGPUDirectRDMAWrites
+                cuFuncGetParamCount cuFuncIsLoaded cuFuncLoad cuFuncSetBlockShape cuFuncSetSharedMemConfig
+                cuFuncSetSharedSize cuGLCtxCreate cuGLCtxCreate_v2 cuGLGetDevices cuGLGetDevices_v2 cuGLInit
+                cuGLSetBufferObjectMapFlags cuGLUnregisterBufferObject cuGraphAddBatchMemOpNode
+                cuGraphAddDependencies_v2 cuGraphAddEventRecordNode cuGraphAddEventWaitNode
+                cuGraphAddExternalSemaphoresSignalNode cuGraphAddExternalSemaphoresWaitNode
+                cuGraphAddMemAllocNode cuGraphAddMemFreeNode cuGraphBatchMemOpNodeSetParams cuGraphClone
+                cuGraphDebugDotPrint cuGraphDestroyNode cuGraphEventRecordNodeGetEvent
+                cuGraphEventRecordNodeSetEvent cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent
+                cuGraphExecEventRecordNodeSetEvent cuGraphExecEventWaitNodeSetEvent
+                cuGraphExecExternalSemaphoresSignalNodeSetParams
+                cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphExecGetFlags cuGraphExecGetId
+                cuGraphExternalSemaphoresSignalNodeGetParams cuGraphExternalSemaphoresSignalNodeSetParams
+                cuGraphExternalSemaphoresWaitNodeGetParams cuGraphExternalSemaphoresWaitNodeSetParams
+                cuGraphGetId cuGraphGetRootNodes cuGraphHostNodeSetParams cuGraphKernelNodeCopyAttributes
+                cuGraphKernelNodeSetAttribute cuGraphKernelNodeSetParams cuGraphKernelNodeSetParams_v2
+                cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams cuGraphNodeFindInClone
+                cuGraphNodeGetContainingGraph cuGraphNodeGetDependencies cuGraphNodeGetDependencies_v2
+                cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
+                cuGraphNodeGetLocalId cuGraphNodeGetToolsId cuGraphNodeSetParams cuGraphNodeSetParams_v2
+                cuGraphReleaseUserObject cuGraphRemoveDependencies cuGraphRemoveDependencies_v2
+                cuGraphRetainUserObject cuGraphUpload_ptsz cuGraphicsResourceGetMappedEglFrame
+                cuGraphicsResourceGetMappedMipmappedArray cuGraphicsResourceGetMappedPointer
+                cuGraphicsResourceGetMappedPointer_v2 cuGraphicsResourceSetMapFlags
+                cuGraphicsResourceSetMapFlags_v2 cuGraphicsSubResourceGetMappedArray
+                cuGraphicsUnregisterResource cuGreenCtxDestroy cuGreenCtxGetDevResource cuGreenCtxGetId
+                cuGreenCtxRecordEvent cuGreenCtxWaitEvent cuKernelGetParamCount cuKernelSetCacheConfig
+                cuLinkAddData cuLinkAddFile cuLinkAddFile_v2 cuLinkCreate cuLogicalEndpointAddDevice
+                cuLogicalEndpointCreate cuLogicalEndpointDestroy cuLogicalEndpointExport
+                cuLogicalEndpointGetLimits cuLogicalEndpointIdRelease cuLogicalEndpointIdReserve
+                cuLogicalEndpointQuery cuLogicalEndpointUnbind cuLogsCurrent cuLogsDumpToFile
+                cuLogsDumpToMemory cuLogsRegisterCallback cuLogsUnregisterCallback cuMemGetAccess
+                cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
+                cuMemGetAttribute_v2 cuMemGetHandleForAddressRange cuMemGetInfo cuMemGetLocationInfo
+                cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolGetAccess cuMemPoolSetAccess
                 cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
-                cuMemRangeGetAttributes cuMemSetMemPool
-                cuMipmappedArrayGetMemoryRequirements cuMipmappedArrayGetSparseProperties
-                cuModuleGetLoadingMode cuModuleGetSurfRef cuModuleGetTexRef cuMulticastCreate
-                cuMulticastGetGranularity cuMulticastUnbind cuOccupancyAvailableDynamicSMemPerBlock
-                cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSizeWithFlags
-                cuOccupancyMaxPotentialClusterSize cuParamSetSize cuParamSetTexRef cuParamSetf cuParamSeti
-                cuParamSetv cuPointerGetAttributes cuPointerSetAttribute cuProfilerInitialize cuProfilerStart
-                cuProfilerStop cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
+                cuMemRangeGetAttributes cuMemSetMemPool cuMipmappedArrayGetMemoryRequirements
+                cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuModuleGetSurfRef
+                cuModuleGetTexRef cuMulticastCreate cuMulticastGetGranularity cuMulticastUnbind
+                cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
+                cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize cuParamSetSize
+                cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv cuPointerGetAttributes
+                cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
+                cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
                 cuStreamGetAttribute_ptsz cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz
                 cuStreamGetCaptureInfo_v2 cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3
                 cuStreamGetCaptureInfo_v3_ptsz cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz
-                cuStreamGetDevice cuStreamGetDevice_ptsz cuStreamGetFlags_ptsz cuStreamGetGreenCtx
-                cuStreamGetId cuStreamGetId_ptsz cuStreamGetPriority_ptsz cuStreamIsCapturing_ptsz
-                cuStreamSetAttribute cuStreamSetAttribute_ptsz cuStreamUpdateCaptureDependencies
+                cuStreamGetDevResource cuStreamGetDevResource_ptsz cuStreamGetDevice cuStreamGetDevice_ptsz
+                cuStreamGetFlags_ptsz cuStreamGetGreenCtx cuStreamGetId cuStreamGetId_ptsz
+                cuStreamGetPriority_ptsz cuStreamIsCapturing_ptsz cuStreamSetAttribute
+                cuStreamSetAttribute_ptsz cuStreamUpdateCaptureDependencies
                 cuStreamUpdateCaptureDependencies_ptsz cuStreamUpdateCaptureDependencies_v2
                 cuStreamUpdateCaptureDependencies_v2_ptsz cuSurfObjectGetResourceDesc cuSurfRefGetArray
                 cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colWide cuTensorMapEncodeTiled
-                cuTensorMapReplaceAddress cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
-                cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddress
-                cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
-                cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
-                cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
-                cuTexRefGetMipmappedArray cuTexRefSetAddressMode cuTexRefSetBorderColor cuTexRefSetFilterMode
-                cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode
-                cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease
-                cuUserObjectRetain cuVDPAUGetDevice
+                cuTensorMapReplaceAddress cuTensorMapSetAllocationClass cuTexObjectGetResourceDesc
+                cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy
+                cuTexRefGetAddress cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray
+                cuTexRefGetBorderColor cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat
+                cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias
+                cuTexRefGetMipmapLevelClamp cuTexRefGetMipmappedArray cuTexRefSetAddressMode
+                cuTexRefSetBorderColor cuTexRefSetFilterMode cuTexRefSetFlags cuTexRefSetFormat
+                cuTexRefSetMaxAnisotropy cuTexRefSetMipmapFilterMode cuTexRefSetMipmapLevelBias
+                cuTexRefSetMipmapLevelClamp cuUserObjectCreate cuUserObjectRelease cuUserObjectRetain
+                cuVDPAUGetDevice
             }
             unsupported {
                 cuArray3DCreate cuArrayCreate cuCheckpointProcessRestore cuCtxDestroy cuCtxDetach
                 cuEGLStreamConsumerAcquireFrame cuEGLStreamConsumerConnect cuEGLStreamConsumerConnectWithFlags
                 cuEGLStreamConsumerDisconnect cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect
                 cuEGLStreamProducerDisconnect cuEGLStreamProducerPresentFrame cuEGLStreamProducerReturnFrame
-                cuExternalMemoryGetMappedBuffer cuExternalMemoryGetMappedMipmappedArray cuGLMapBufferObject
-                cuGLMapBufferObjectAsync cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz
-                cuGLMapBufferObject_v2 cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject
-                cuGLUnmapBufferObject cuGLUnmapBufferObjectAsync cuGraphicsEGLRegisterImage
-                cuGraphicsGLRegisterBuffer cuGraphicsGLRegisterImage cuGraphicsMapResources
-                cuGraphicsMapResources_ptsz cuGraphicsUnmapResources cuGraphicsUnmapResources_ptsz
-                cuGraphicsVDPAURegisterOutputSurface cuGraphicsVDPAURegisterVideoSurface cuGreenCtxCreate
-                cuGreenCtxStreamCreate cuImportExternalMemory cuImportExternalSemaphore cuLaunch
-                cuLaunchCooperativeKernelMultiDevice cuLaunchGrid cuLaunchGridAsync
-                cuLibraryGetUnifiedFunction cuMemAlloc cuMemAllocHost cuMemAllocPitch
+                cuExternalMemoryGetMappedBuffer cuExternalMemoryGetMappedMipmappedArray cuFabricCpyBatchAsync
+                cuFabricCpyBatchAsync_ptsz cuGLMapBufferObject cuGLMapBufferObjectAsync
+                cuGLMapBufferObjectAsync_v2 cuGLMapBufferObjectAsync_v2_ptsz cuGLMapBufferObject_v2
+                cuGLMapBufferObject_v2_ptds cuGLRegisterBufferObject cuGLUnmapBufferObject
+                cuGLUnmapBufferObjectAsync cuGraphicsEGLRegisterImage cuGraphicsGLRegisterBuffer
+                cuGraphicsGLRegisterImage cuGraphicsMapResources cuGraphicsMapResources_ptsz
+                cuGraphicsUnmapResources cuGraphicsUnmapResources_ptsz cuGraphicsVDPAURegisterOutputSurface
+                cuGraphicsVDPAURegisterVideoSurface cuGreenCtxCreate cuGreenCtxStreamCreate
+                cuImportExternalMemory cuImportExternalSemaphore cuLaunch cuLaunchCooperativeKernelMultiDevice
+                cuLaunchGrid cuLaunchGridAsync cuLibraryGetUnifiedFunction cuLogicalEndpointBindAddr
+                cuLogicalEndpointBindMem cuLogicalEndpointImport cuMemAlloc cuMemAllocHost cuMemAllocPitch
                 cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuMemDiscardAndPrefetchBatchAsync
                 cuMemDiscardAndPrefetchBatchAsync_ptsz cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz
                 cuMemFree cuMemHostRegister cuMemMapArrayAsync cuMemMapArrayAsync_ptsz cuMemcpy2D
@@ -477,10 +500,11 @@ macro_rules! driver_functions {
                 cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync
                 cuMemcpyDtoH cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoAAsync cuMemcpyHtoD cuMemcpyHtoDAsync
                 cuMemsetD16 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8 cuModuleGetGlobal
-                cuSignalExternalSemaphoresAsync cuSignalExternalSemaphoresAsync_ptsz cuStreamDestroy
-                cuSurfRefSetArray cuTexRefSetAddress cuTexRefSetAddress2D cuTexRefSetAddress2D_v2
-                cuTexRefSetAddress2D_v3 cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetMipmappedArray
-                cuVDPAUCtxCreate cuVDPAUCtxCreate_v2 cuWaitExternalSemaphoresAsync
+                cuSignalExternalSemaphoresAsync cuSignalExternalSemaphoresAsync_ptsz cuStreamBeginCaptureToCig
+                cuStreamBeginCaptureToCig_ptsz cuStreamDestroy cuStreamEndCaptureToCig
+                cuStreamEndCaptureToCig_ptsz cuSurfRefSetArray cuTexRefSetAddress cuTexRefSetAddress2D
+                cuTexRefSetAddress2D_v2 cuTexRefSetAddress2D_v3 cuTexRefSetAddress_v2 cuTexRefSetArray
+                cuTexRefSetMipmappedArray cuVDPAUCtxCreate cuVDPAUCtxCreate_v2 cuWaitExternalSemaphoresAsync
                 cuWaitExternalSemaphoresAsync_ptsz
             }
         }

@@ -9,7 +9,8 @@ use rewarp_driver::timing::CHAOS_VARIABLE;
 use crate::{Result, explain};
 
 pub const MAX_DEVICES: usize = 8;
-const DRIVER_VERSIONS: RangeInclusive<i32> = 11060..=13000;
+const DRIVER_VERSIONS: RangeInclusive<i32> = 11060..=13050;
+const DEFAULT_DRIVER_VERSION: i32 = 13000;
 
 fn setting(variable: &str, default: i32, expected: &str, parse: fn(&str) -> Option<i32>) -> Result<i32> {
     let Some(text) = std::env::var_os(variable).filter(|text| !text.is_empty()) else { return Ok(default) };
@@ -23,7 +24,7 @@ pub static DEVICES: LazyLock<Result<i32>> = LazyLock::new(|| {
 });
 
 pub static DRIVER_VERSION: LazyLock<Result<i32>> = LazyLock::new(|| {
-    setting("REWARP_EMULATED_DRIVER", *DRIVER_VERSIONS.end(), "a CUDA version from 11.6 to 13.0", |text| {
+    setting("REWARP_EMULATED_DRIVER", DEFAULT_DRIVER_VERSION, "a CUDA version from 11.6 to 13.5", |text| {
         let (major, minor) = text.split_once('.')?;
         let [major, minor] = [major, minor].map(|part| part.parse::<u8>().ok().map(i32::from));
         Some(major? * 1000 + minor.filter(|&minor| minor < 10)? * 10)
@@ -74,6 +75,10 @@ pub fn introduced(function: &str) -> i32 {
         "cuCtxCreate_v4" | "cuKernelGetLibrary" => 12050,
         "cuEventElapsedTime_v2" | "cuMemcpyBatchAsync" => 12080,
         "cuCtxGetDevice_v2" | "cuCtxSynchronize_v2" | "cuMemcpyBatchAsync_v2" => 13000,
+        "cuLaunchHostFunc_v2" | "cuMulticastBindMem_v2" | "cuMulticastBindAddr_v2" => 13010,
+        "cuMemcpyWithAttributesAsync" | "cuMemcpy3DWithAttributesAsync" | "cuGraphNodeGetParams" => 13020,
+        "cuStreamBeginRecaptureToGraph" => 13030,
+        "cuGraphAddNode_v3" | "cuGraphNodeSetParams_v2" => 13040,
         _ if function.starts_with("cuLibrary") || function.starts_with("cuKernel") => 12000,
         _ if function.starts_with("cuMulticast") => 12010,
         _ => 0,
@@ -82,5 +87,5 @@ pub fn introduced(function: &str) -> i32 {
 
 /// Whether the driver that the stand-in poses as is older than this function.
 pub fn hides(function: &str) -> bool {
-    DRIVER_VERSION.is_ok_and(|version| version < *DRIVER_VERSIONS.end() && version < introduced(function))
+    DRIVER_VERSION.is_ok_and(|version| version < introduced(function))
 }

@@ -125,6 +125,11 @@ impl Asked<'_> {
         unsafe { raw::parameter_bytes(layout, parameters, extra) }
     }
 
+    /// Whether a copy to pageable memory may still be under way when the call returns.
+    pub fn delivers_late(self) -> bool {
+        self.function.contains("Batch") || self.function.contains("WithAttributes")
+    }
+
     /// Of a copy.
     pub fn layers(self) -> Vec<Layer> {
         let linear =
@@ -132,6 +137,8 @@ impl Asked<'_> {
         if self.find("sizes").is_some() {
             let [to, from, sizes] = ["to", "from", "sizes"].map(|name| self.list(name, self.get("count")));
             to.iter().zip(from).zip(sizes).map(|((&to, &from), &size)| linear(to, from, size)).collect()
+        } else if self.find("boxes").is_some() {
+            self.list::<BoxCopy>("boxes", 1).iter().flat_map(|&copy| layers_of(copy.into())).collect()
         } else if self.function.contains("2D") {
             self.list::<Memcpy2D>("copy", 1).iter().flat_map(|&copy| layers_of(copy.into())).collect()
         } else if self.function.contains("3D") {

@@ -1,11 +1,12 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, Memcpy2D, Memcpy3D};
+use rewarp_driver::abi::{BoxCopy, Handle, Memcpy2D, Memcpy3D};
 use rewarp_trace::{Rect, Span, StreamId};
 
 use super::{read, slice};
 use crate::call::{Call, with_recording};
+use crate::dialogue::layers_of;
 use crate::recording::Recording;
 use crate::recording::copies::Timing;
 
@@ -131,6 +132,31 @@ pub fn cuMemcpyBatchAsync(
     stream: Handle,
 ) -> Status {
     cuMemcpyBatchAsync_v2(call, to, from, sizes, count, attributes, firsts, attribute_count, stream)
+}
+
+pub fn cuMemcpyWithAttributesAsync(
+    call: Call,
+    to: u64,
+    from: u64,
+    size: usize,
+    attributes: *const c_void,
+    stream: Handle,
+) -> Status {
+    cuMemcpyBatchAsync_v2(call, &to, &from, &size, 1, attributes, &0, 1, stream)
+}
+
+/// It is timed like a copy of a batch.
+pub fn cuMemcpy3DWithAttributesAsync(
+    call: Call,
+    boxes: *const BoxCopy,
+    _flags: u64,
+    stream: Handle,
+) -> Status {
+    perform(call, stream, |recording, stream| {
+        let copy = Memcpy3D::from(read(boxes));
+        let is_pageable = layers_of(copy).first().is_some_and(|layer| recording.is_pageable(layer.to));
+        recording.strided_copy(copy, stream, if is_pageable { Timing::InGraph } else { Timing::Queued })
+    })
 }
 
 macro_rules! memsets {

@@ -1,7 +1,8 @@
 use std::ffi::{c_char, c_void};
 
 use rewarp_driver::abi::{
-    Handle, HostNode, KernelNode, KernelNodeV2, MemOpNode, Memcpy3D, MemsetNode, NodeParameters,
+    CopyBatchNode, Handle, HostNode, KernelNode, KernelNodeV2, MEMORY_TYPE_UNIFIED, MemOpNode, Memcpy3D,
+    MemsetNode, NodeParameters, Side3D,
 };
 use rewarp_driver::graph::Node;
 use rewarp_driver::{Shape, Status, raw};
@@ -38,6 +39,7 @@ fn work(recording: &mut Recording, node: Node) -> Work {
     match node {
         Node::Kernel(kernel, attributes) => kernel_work(recording, kernel, attributes),
         Node::Copy(copy) => Work::Copy(copy),
+        Node::Copies(batch) => Work::Child(copies(batch)),
         Node::Memset(memset) => Work::Memset(memset),
         Node::MemoryOperations(batch) => {
             Work::MemoryOperations(slice(batch.operations, batch.count as usize).to_vec())
@@ -48,8 +50,19 @@ fn work(recording: &mut Recording, node: Node) -> Work {
         Node::Allocation { address, size } => Work::Allocate(Span::new(address, size)),
         Node::Free(address) => Work::Free(address),
         Node::Conditional => UNREADABLE,
-        Node::Other => Work::Unsupported("a graph's semaphore node"),
+        Node::Other => Work::Unsupported("a graph's semaphore, fabric or external node"),
     }
+}
+
+/// An empty one keeps its place, since an update may give it a size.
+fn copies(CopyBatchNode { count, to, from, sizes }: CopyBatchNode) -> Vec<Step> {
+    let ends = slice(to, count).iter().zip(slice(from, count));
+    let works = ends.zip(slice(sizes, count)).map(|((&to, &from), &size)| {
+        let [to, from] = [to, from].map(|start| Side3D::linear(MEMORY_TYPE_UNIFIED, start));
+        let copy = Memcpy3D { from, to, width: size as u64, height: 1, depth: 1 };
+        if size == 0 { Work::Child(Vec::new()) } else { Work::Copy(copy) }
+    });
+    works.map(|work| Step::new(Handle::NULL, work)).collect()
 }
 
 fn kernel_work(recording: &mut Recording, kernel: KernelNode, attributes: Shape) -> Work {
@@ -167,6 +180,8 @@ pub fn cuGraphAddNode_v2(
 ) -> Status {
     cuGraphAddNode(call, node, graph, after, count, parameters)
 }
+
+pub use cuGraphAddNode_v2 as cuGraphAddNode_v3;
 
 pub fn cuGraphConditionalHandleCreate(
     call: Call,

@@ -69,6 +69,8 @@ pub fn cuLaunchHostFunc(call: Call, stream: Handle, _function: *mut c_void, _dat
     call.enqueue(stream, |recording, stream| recording.host_function(stream))
 }
 
+pub use cuStreamAddCallback as cuLaunchHostFunc_v2;
+
 pub fn cuStreamAddCallback(
     call: Call,
     stream: Handle,

@@ -105,3 +105,28 @@ pub fn cuMulticastBindAddr(
         recording.export_mapped(Span::new(address, size as u64));
     })
 }
+
+pub fn cuMulticastBindMem_v2(
+    call: Call,
+    group: u64,
+    _device: i32,
+    group_offset: usize,
+    memory: u64,
+    offset: usize,
+    size: usize,
+    flags: u64,
+) -> Status {
+    cuMulticastBindMem(call, group, group_offset, memory, offset, size, flags)
+}
+
+pub fn cuMulticastBindAddr_v2(
+    call: Call,
+    group: u64,
+    _device: i32,
+    group_offset: usize,
+    address: u64,
+    size: usize,
+    flags: u64,
+) -> Status {
+    cuMulticastBindAddr(call, group, group_offset, address, size, flags)
+}

@@ -48,6 +48,17 @@ pub fn cuStreamBeginCaptureToGraph(
     cuStreamBeginCapture(call, stream)
 }
 
+pub fn cuStreamBeginRecaptureToGraph(
+    call: Call,
+    stream: Handle,
+    _mode: i32,
+    _graph: Handle,
+    _callback: *mut c_void,
+    _data: *mut c_void,
+) -> Status {
+    cuStreamBeginCapture(call, stream)
+}
+
 /// A capture that has gone wrong ends too, though the call fails.
 pub fn cuStreamEndCapture(call: Call, stream: Handle, _graph: *mut Handle) -> Status {
     let status = (call.real)();

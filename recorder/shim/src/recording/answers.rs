@@ -47,7 +47,7 @@ fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) 
             layers.iter().for_each(|layer| recording.note_copy_to_managed(layer));
             match asked.role {
                 Role::Copy if asked.find("stream").is_some() => {
-                    deliveries = recording.expect_copies(&layers, stream, asked.find("sizes").is_some());
+                    deliveries = recording.expect_copies(&layers, stream, asked.delivers_late());
                 }
                 Role::Graph if status.is_ok() => {
                     deliveries = recording.expect_graph(asked.handle("exec"), stream)

@@ -1,6 +1,6 @@
 use std::ffi::c_void;
 
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_UNIFIED, Memcpy2D, Memcpy3D, Side3D};
+use rewarp_driver::abi::{BoxCopy, Handle, Memcpy2D, Memcpy3D};
 use rewarp_trace::{Rect, Span};
 
 use super::{get, slice};
@@ -46,34 +46,22 @@ pub fn cuMemcpyBatchAsync_v2(
     copies.try_for_each(|((&to, &from), &size)| cuMemcpyAsync(to, from, size, stream))
 }
 
-/// `CUmemcpy3DOperand`, where it is a pointer.
-#[repr(C)]
-struct BoxEnd {
-    kind: u32,
-    start: u64,
-    pitch: u64,
-    height: u64,
-    hint: u64,
-}
-
-/// `CUDA_MEMCPY3D_BATCH_OP`.
-#[repr(C)]
-pub struct BoxCopy {
-    from: BoxEnd,
-    to: BoxEnd,
-    size: [u64; 3],
-    flags: u64,
-}
-
 pub fn copy_boxes(copies: &[BoxCopy], stream: Handle) -> Result {
-    const POINTER: u32 = 1;
-    let side = |&BoxEnd { kind, start, pitch, height, .. }| {
-        let memory_type = if kind == POINTER { MEMORY_TYPE_UNIFIED } else { MEMORY_TYPE_ARRAY };
-        Side3D { pitch, height, ..Side3D::linear(memory_type, start) }
-    };
-    copies.iter().try_for_each(|&BoxCopy { ref from, ref to, size: [width, height, depth], .. }| {
-        copy_layers(Memcpy3D { from: side(from), to: side(to), width, height, depth }, Some(stream))
-    })
+    copies.iter().try_for_each(|&copy| copy_layers(copy.into(), Some(stream)))
+}
+
+pub fn cuMemcpyWithAttributesAsync(
+    to: u64,
+    from: u64,
+    size: usize,
+    _: *const c_void,
+    stream: Handle,
+) -> Result {
+    cuMemcpyAsync(to, from, size, stream)
+}
+
+pub fn cuMemcpy3DWithAttributesAsync(boxes: *const BoxCopy, _flags: u64, stream: Handle) -> Result {
+    copy_boxes(slice(boxes, 1)?, stream)
 }
 
 pub fn cuMemcpy2D_v2(copy: *const Memcpy2D) -> Result {

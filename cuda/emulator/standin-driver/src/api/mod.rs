@@ -19,7 +19,7 @@ mod stream;
 use std::ffi::{CStr, c_char};
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::Handle;
+use rewarp_driver::abi::{BoxCopy, Handle};
 
 pub use context::*;
 pub use copy::*;

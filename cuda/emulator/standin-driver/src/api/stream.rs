@@ -71,6 +71,10 @@ pub fn cuLaunchHostFunc(stream: Handle, function: *mut c_void, data: *mut c_void
     Work::Host(HostNode { function, data: data as usize }).submit(stream)
 }
 
+pub fn cuLaunchHostFunc_v2(stream: Handle, function: *mut c_void, data: *mut c_void, _mode: u32) -> Result {
+    cuLaunchHostFunc(stream, function, data)
+}
+
 pub fn cuStreamAddCallback(stream: Handle, function: *mut c_void, data: *mut c_void, _flags: u32) -> Result {
     type Callback = extern "C" fn(Handle, Status, usize);
     // SAFETY: see the parent module's header.
