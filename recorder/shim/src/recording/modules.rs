@@ -312,8 +312,14 @@ impl Recording {
         let inventory = inventory(&image.bytes, context.sm);
         let lacking = inventory.as_ref().err().map(|error| format!("the variables of an image ({error})"));
         let uses_heap = inventory.as_ref().is_ok_and(|inventory| inventory.uses_heap);
+        // Where the driver compiles PTX, most functions become parts of a kernel, and pointers to them are offsets.
+        let needs_all_functions = || matches!(code(&image.bytes, context.sm), Ok(Code::Cubin(_)));
+        let taken = inventory.as_ref().map_or(0, |inventory| inventory.address_taken_functions.len());
         let (mut variables, functions) =
             Context::run(context.handle, || locate(module, inventory.unwrap_or_default()));
+        let lacks_functions = functions.len() < taken && needs_all_functions();
+        let lacking = lacking
+            .or_else(|| lacks_functions.then(|| "the addresses of an image's device functions".into()));
         variables.retain(|variable| image.served.iter().all(|served| served.name != variable.name));
         let spans: Vec<_> = variables.iter().map(|variable| variable.span).collect();
         variables.extend(image.served.iter().cloned());
