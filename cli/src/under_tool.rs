@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rewarp_replayer::{Error, Extent, Packing};
+use rewarp_replayer::{Error, Extent, Packing, VISIBLE_VARIABLE};
 use rewarp_trace::Scratch;
 
 use crate::Result;
@@ -57,9 +57,12 @@ pub fn run(
     }
     let starts = std::env::var(STARTS_VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(1);
     match session.replay_here() {
-        Err(Error::AddressesTaken(_)) if starts < STARTS => {
+        Err(error @ (Error::AddressesTaken(_) | Error::SeveralGpus(_))) if starts < STARTS => {
             drop(folder);
             let mut again = Command::new(std::env::current_exe()?);
+            if let Error::SeveralGpus(chosen) = error {
+                again.env(VISIBLE_VARIABLE, chosen);
+            }
             Err(again
                 .args(std::env::args_os().skip(1))
                 .env(STARTS_VARIABLE, (starts + 1).to_string())

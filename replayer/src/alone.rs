@@ -35,6 +35,7 @@ pub fn tool() -> Option<&'static str> {
 
 /// Replays all of a trace on the GPU, in this process. That can be done once.
 pub(crate) fn replay_here(trace: &Trace) -> Result<Report, Error> {
+    crate::end_workers();
     let (gpu, _) = Gpu::open(trace, false)?;
     let mut machine = Machine::new(trace, Box::new(gpu), NO_TIMEOUT, |_| {});
     let report = machine.verify(trace.start()).map(|mut report| {

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use alone::tool;
 pub use compare::{Difference, Divergence};
+pub use device::gpu::VISIBLE_VARIABLE;
 pub use device::{DeviceKind, Finish, Running};
 pub use drift::Drift;
 pub use launches::{Labels, LaunchSpec};
@@ -30,7 +31,7 @@ pub use session::{
     Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, Session, Touch, Touches, Trial, Watched,
     Window,
 };
-pub use worker::{WORKER_ARGUMENT, serve};
+pub use worker::{WORKER_ARGUMENT, end_workers, serve};
 
 /// The session survives all of these. Causes are text because they cross from the worker.
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
@@ -72,6 +73,13 @@ pub enum Error {
     /// About the file of a trial.
     #[error("{0}")]
     Image(String),
+    #[error(
+        "the GPU is in exclusive-process mode, and another process has it; end that, or choose another GPU with CUDA_VISIBLE_DEVICES"
+    )]
+    DeviceTaken,
+    /// The process must be started again with this as [`VISIBLE_VARIABLE`].
+    #[error("replay needs to see just one GPU; set CUDA_VISIBLE_DEVICES to {0}")]
+    SeveralGpus(String),
 }
 
 macro_rules! causes {

@@ -4,13 +4,15 @@
 mod protocol;
 mod serving;
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -31,10 +33,32 @@ const INTERRUPT_EVERY_MS: u8 = 50;
 /// Beyond a launch's own time, the longest silence that is not taken for a hang of the driver or a tool.
 const GRACE: Duration = Duration::from_secs(300);
 /// The recorded addresses collide with a new process's own about once in seventy starts.
-const STARTS: usize = 6;
+const STARTS: usize = 8;
+
+/// In a session's cache: the GPU that its workers are shown, of several.
+const CHOSEN_GPU: &str = "gpu";
+
+thread_local! {
+    /// Those of all the sessions on this thread.
+    static PROCESSES: RefCell<Vec<Weak<RefCell<Child>>>> = RefCell::default();
+}
+
+/// Frees the device of the workers of this thread's sessions, which start others when they need them.
+pub fn end_workers() {
+    for process in PROCESSES.take().iter().filter_map(Weak::upgrade) {
+        let _ = end(&process);
+    }
+}
+
+/// Waits, so that its context and its GPU memory are gone before the next one starts.
+fn end(process: &RefCell<Child>) -> io::Result<ExitStatus> {
+    let mut process = process.borrow_mut();
+    let _ = process.kill();
+    process.wait()
+}
 
 pub struct Worker {
-    process: Child,
+    process: Rc<RefCell<Child>>,
     socket: UnixStream,
     errors: File,
     interrupt: Arc<AtomicBool>,
@@ -50,13 +74,21 @@ impl Worker {
         cache: &Path,
         interrupt: &Arc<AtomicBool>,
     ) -> Result<(Worker, String), Error> {
-        let mut starts = 0;
+        let failed = |error: io::Error| Error::Worker(error.to_string());
+        let (mut starts, mut has_ended_others) = (0, false);
         loop {
             starts += 1;
-            let mut worker =
-                Worker::spawn(cache, interrupt.clone()).map_err(|error| Error::Worker(error.to_string()))?;
+            let mut worker = Worker::spawn(cache, interrupt.clone()).map_err(failed)?;
             match worker.ask(setup, Duration::ZERO, |_| {}) {
                 Err(Error::AddressesTaken(_)) if starts < STARTS => {}
+                Err(Error::SeveralGpus(chosen)) if starts < STARTS => {
+                    std::fs::write(cache.join(CHOSEN_GPU), chosen).map_err(failed)?;
+                }
+                // The process that has it may be the worker of another session, such as the one that is being packed.
+                Err(Error::DeviceTaken) if !std::mem::replace(&mut has_ended_others, true) => {
+                    end_workers();
+                    let _ = std::fs::remove_file(cache.join(CHOSEN_GPU));
+                }
                 answer => return answer.map(|name| (worker, name)),
             }
         }
@@ -69,6 +101,9 @@ impl Worker {
         let process = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())))
             .arg(WORKER_ARGUMENT)
             .envs(device::gpu::environment(&cache.join("compiled")))
+            .envs(
+                std::fs::read_to_string(cache.join(CHOSEN_GPU)).map(|it| (device::gpu::VISIBLE_VARIABLE, it)),
+            )
             .env(device::LISTINGS_VARIABLE, cache)
             // Ctrl-C at a terminal is for the session to deal with.
             .process_group(0)
@@ -76,7 +111,17 @@ impl Worker {
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?)
             .spawn()?;
+        let process = Rc::new(RefCell::new(process));
+        PROCESSES.with_borrow_mut(|all| {
+            all.retain(|other| other.strong_count() > 0);
+            all.push(Rc::downgrade(&process));
+        });
         Ok(Worker { process, socket, errors, interrupt, is_spent: false })
+    }
+
+    /// Whether [`end_workers`] has ended it.
+    pub fn was_ended(&self) -> bool {
+        Rc::weak_count(&self.process) == 0
     }
 
     pub fn ask<T: DeserializeOwned>(
@@ -119,8 +164,7 @@ impl Worker {
         if error.kind() == io::ErrorKind::WouldBlock {
             return Error::Worker("it stopped answering".into());
         }
-        let _ = self.process.kill();
-        let status = self.process.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = end(&self.process).map_or_else(|error| error.to_string(), |status| status.to_string());
         let mut output = String::new();
         let _ = self.errors.rewind().and_then(|()| (&self.errors).take(2000).read_to_string(&mut output));
         Error::Worker(format!("it ended with {status} {}", output.trim()))
@@ -128,9 +172,7 @@ impl Worker {
 }
 
 impl Drop for Worker {
-    /// Waits, so that its GPU memory is free before the next one starts.
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        let _ = end(&self.process);
     }
 }

@@ -44,6 +44,17 @@ static void heap() {
     CHECK(cudaDeviceSynchronize());
 }
 
+// Streams take addresses of the driver's before the heap does.
+static void heap_after_streams() {
+    for (int i = 0; i < 40; ++i) {
+        cudaStream_t stream;
+        CHECK(cudaStreamCreate(&stream));
+        unsigned *values = zeroed();
+        mix<<<1, kCount, 0, stream>>>(values, values, i);
+    }
+    heap();
+}
+
 __global__ void tell(unsigned *counts, const char *name) {
     counts[0] += printf("%s %u %.2f %s\n", name ? name : "unnamed", counts[0], counts[0] / 4.0, "literal");
 }
@@ -108,12 +119,29 @@ static void children() {
     delegate<<<1, 1>>>(values);
     print_digest("delegated", values);
 }
+
+__global__ void lend(unsigned **slot, unsigned *values) {
+    *slot = (unsigned *)malloc(kBytes);
+    for (int i = 0; i < kCount; ++i) (*slot)[i] = i;
+    mix<<<1, kCount>>>(*slot, values, 3);
+}
+
+__global__ void collect(unsigned **slot, unsigned *values) { values[threadIdx.x] += (*slot)[threadIdx.x]; }
+
+// Nested launches take addresses of the driver's before the heap does, and the more may be pending the more they take.
+static void heap_and_children() {
+    if (arguments[2]) CHECK(cudaDeviceSetLimit(cudaLimitDevRuntimePendingLaunchCount, atoi(arguments[2])));
+    unsigned **slot = zeroed<unsigned *>(1), *values = zeroed();
+    lend<<<1, 1>>>(slot, values);
+    collect<<<1, kCount>>>(slot, values);
+    print_digest("collected", values);
+}
 #endif
 
 int main(int, char **given) {
-    return run_mode(given, {{"heap", heap}, {"printf", print}, {"clock", unrepeatable},
+    return run_mode(given, {{"heap", heap}, {"heap-after-streams", heap_after_streams}, {"printf", print}, {"clock", unrepeatable},
 #ifdef __CUDACC_RDC__
-                            {"children", children},
+                            {"children", children}, {"heap-and-children", heap_and_children},
 #endif
                             {"clusters", clusters}});
 }

@@ -8,8 +8,8 @@ use crate::abi::{Handle, LIMIT_HEAP_SIZE};
 use crate::addresses::HEAP_STAGING;
 use crate::{CallError, Driver, HostBuffer, Shape};
 
-/// The driver keeps these addresses for itself, and fills them in the same way in every process. A heap that
-/// is too large for them lies anywhere.
+/// The driver keeps these addresses for itself, and gives each request the lowest that are free. A heap that is too
+/// large for them lies anywhere.
 pub const DRIVER_ADDRESSES: Range<u64> = 0x2_0000_0000..0x3_0000_0000;
 
 const PTX: &str = include_str!("heap.ptx");
@@ -38,6 +38,32 @@ impl Heap {
         let len = driver.limit(LIMIT_HEAP_SIZE)?.next_multiple_of(BLOCK);
         let end = first_block.next_multiple_of(BLOCK);
         Ok(Heap { driver, copy_kernel, staging, addresses: end.saturating_sub(len)..end })
+    }
+
+    /// Gives the device's primary context a heap: at `wanted`, if that can be done. The context is current and holds nothing yet.
+    /// A program's heap lies above what its streams, other contexts and nested launches took before it.
+    pub fn place(driver: &'static Driver, device: i32, wanted: Range<u64>) -> Result<Self, CallError> {
+        let sized = |len| driver.set_limit(LIMIT_HEAP_SIZE, len).and_then(|()| Heap::find(driver));
+        let start_again =
+            || driver.reset_primary_context(device).and_then(|()| driver.enter_primary_context(device));
+        let lowest = sized(wanted.end - wanted.start)?;
+        let gap = lowest.addresses.start..wanted.start;
+        if gap.is_empty() {
+            return Ok(lowest);
+        }
+        drop(lowest);
+
+        // The gap is filled by the heap of a second context. That context must itself lie above `wanted`, so it is made
+        // while a heap covers everything up to there.
+        start_again()?;
+        drop(sized(wanted.end - gap.start)?);
+        let filler = driver.create_context(device)?;
+        start_again()?;
+        driver.set_current_context(filler)?;
+        drop(sized(gap.end - gap.start)?);
+        driver.enter_primary_context(device)?;
+        let heap = sized(wanted.end - wanted.start)?;
+        driver.destroy_context(filler).map(|()| heap)
     }
 
     fn repeat(&self, to: u64, from: u64, len: u64, mask: u64) -> Result<(), CallError> {

@@ -11,6 +11,7 @@ pub mod abi;
 pub mod addresses;
 mod arrays;
 mod calls;
+mod contexts;
 mod functions;
 pub mod graph;
 pub mod heap;

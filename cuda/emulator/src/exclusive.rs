@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 pub const VARIABLE: &str = "REWARP_EMULATED_EXCLUSIVE";
 
 /// Keeps other processes off a device until the process's last claim on it is dropped.
+#[derive(Default)]
 pub struct Claim {
     _lock: Option<Arc<File>>,
 }
@@ -28,7 +29,7 @@ pub fn folder() -> Option<PathBuf> {
 
 pub fn claim(device: i32) -> Result<Claim, Refusal> {
     static HELD: Mutex<BTreeMap<i32, Weak<File>>> = Mutex::new(BTreeMap::new());
-    let Some(folder) = folder() else { return Ok(Claim { _lock: None }) };
+    let Some(folder) = folder() else { return Ok(Claim::default()) };
     let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(lock) = held.get(&device).and_then(Weak::upgrade) {
         return Ok(Claim { _lock: Some(lock) });

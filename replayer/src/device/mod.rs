@@ -98,13 +98,13 @@ pub enum DeviceKind {
 pub fn open(trace: &Trace, kind: Option<DeviceKind>) -> Result<(Box<dyn Device>, String), Error> {
     let emulator = |name| {
         let about = DeviceInfo { name, sm: 0, driver_version: 0, multiprocessors: 0, emulated: true };
-        (Box::<cpu::Cpu>::default() as Box<dyn Device>, about)
+        cpu::Cpu::open().map(|cpu| (Box::new(cpu) as Box<dyn Device>, about))
     };
     let (device, about) = if kind.map_or(cpu::was_emulated(trace), |kind| kind == DeviceKind::Cpu) {
-        emulator(cpu::NAME.into())
+        emulator(cpu::NAME.into())?
     } else {
         match gpu::Gpu::open(trace, true) {
-            Err(Error::NoGpu(cause)) if kind.is_none() => emulator(format!("{}, since {cause}", cpu::NAME)),
+            Err(Error::NoGpu(cause)) if kind.is_none() => emulator(format!("{}, since {cause}", cpu::NAME))?,
             opened => opened.map(|(gpu, about)| (Box::new(gpu) as Box<dyn Device>, about))?,
         }
     };

@@ -324,7 +324,7 @@ impl Session {
                 .into_iter()
                 .for_each(|(hook, (sm, driver))| hook(sm, driver));
         }
-        let mut worker = match self.worker.take() {
+        let mut worker = match self.worker.take().filter(|worker| !worker.was_ended()) {
             Some(worker) => worker,
             None => self.start_worker()?,
         };

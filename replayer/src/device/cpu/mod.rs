@@ -9,6 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use rewarp_driver::Status;
+use rewarp_emulator::exclusive::{self, Claim, Refusal};
 use rewarp_emulator::{Ending, Kernel, Memory, Module, Options, Placement, Report};
 use rewarp_image::debug::short_name;
 use rewarp_image::{HEAP_VARIABLE, ptx};
@@ -36,6 +37,7 @@ pub struct Cpu {
     armed: probing::sweeping::Armed,
     /// The seed of every recorded launch, once it has been looked up.
     seed: Option<u64>,
+    _claim: Claim,
 }
 
 impl From<rewarp_emulator::Error> for Error {
@@ -48,6 +50,14 @@ impl From<rewarp_emulator::Error> for Error {
 }
 
 impl Cpu {
+    pub fn open() -> Result<Self, Error> {
+        let claim = exclusive::claim(0).map_err(|refusal| match refusal {
+            Refusal::Taken => Error::DeviceTaken,
+            setting => Error::Device(setting.to_string()),
+        })?;
+        Ok(Cpu { _claim: claim, ..Cpu::default() })
+    }
+
     fn module(&mut self, trace: &Trace, id: ModuleId) -> Result<Option<Module>, Error> {
         let vacancy = match self.modules.entry(id) {
             Entry::Occupied(loaded) => return Ok(loaded.get().clone()),

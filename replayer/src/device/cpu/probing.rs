@@ -28,6 +28,11 @@ fn schedule(seed: u64) -> u64 {
 }
 
 impl Probing for Cpu {
+    /// While it poses as a device of a cluster, it is checked before its first use like one, as architecture 0.
+    fn gpu(&self) -> Result<Option<(u32, u32)>, Error> {
+        Ok(rewarp_emulator::exclusive::folder().map(|_| (0, 0)))
+    }
+
     fn code(&mut self, call: &Call<'_>) -> Result<Code, Error> {
         Ok(self.kernel(call)?.code()?)
     }

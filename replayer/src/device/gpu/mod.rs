@@ -1,5 +1,6 @@
 //! The GPU as a device. All work goes on the default stream.
 
+mod choice;
 mod conditions;
 mod hashing;
 mod memory;
@@ -21,6 +22,7 @@ use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
 use crate::Error;
+pub use choice::VISIBLE_VARIABLE;
 use hashing::Hasher;
 use memory::Memory;
 use modules::{Loaded, Modules};
@@ -38,7 +40,7 @@ pub struct Gpu {
     textures: Textures,
     queue: queue::Queue,
     probes: probing::Cache,
-    /// Once the trace has mapped it.
+    /// If the trace has one.
     heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
 }
@@ -58,23 +60,30 @@ pub fn environment(cache: &Path) -> [(&'static str, OsString); 5] {
 }
 
 impl Gpu {
-    /// Takes the first GPU of the recorded architecture, or else the first one. Unless it may run `own_kernels`,
-    /// memory is hashed on the host.
+    /// Takes the one GPU that is visible. Unless it may run `own_kernels`, memory is hashed on the host.
     pub fn open(trace: &Trace, own_kernels: bool) -> Result<(Gpu, DeviceInfo), Error> {
         let driver = &*Box::leak(Box::new(Driver::load().map_err(|error| Error::NoGpu(error.to_string()))?));
         driver
             .init()
             .map_err(|error| Error::NoGpu(format!("the NVIDIA driver does not start: {}", error.status)))?;
-        let recorded = trace.catalog().device.as_ref().map(|device| device.sm);
-        let matches = |&ordinal: &i32| driver.describe(ordinal).is_ok_and(|about| Some(about.sm) == recorded);
-        let ordinal = (0..driver.device_count()?).find(matches).unwrap_or(0);
+        choice::require_one(driver, trace)?;
+        let ordinal = 0;
         let about = driver.describe(ordinal)?;
 
         // The context takes addresses of its own, so the recorded ones are reserved first.
         let mut addresses = trace.catalog().addresses.clone();
-        addresses.remove(Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end));
+        let drivers_own = Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end);
+        let heap = addresses.overlapping(drivers_own).find(|span| drivers_own.covers(*span));
+        addresses.remove(drivers_own);
         let memory = Memory::reserve(driver, ordinal, &addresses)?;
-        driver.set_current_context(driver.retain_primary_context(ordinal)?)?;
+        // Before CUDA 11.7 such a refusal has no code of its own.
+        driver.enter_primary_context(ordinal).map_err(|error| match error.status {
+            Status::DEVICE_UNAVAILABLE | Status::INVALID_DEVICE if driver.is_exclusive(ordinal) => {
+                Error::DeviceTaken
+            }
+            _ => error.into(),
+        })?;
+        let heap = heap.map(|span| Heap::place(driver, ordinal, span.start..span.end())).transpose()?;
         let (pages, modules) = (Hasher::new(driver, own_kernels)?, Modules::new(driver, about.sm));
         let Description { name, sm, driver_version, multiprocessors } = about;
         Ok((
@@ -87,7 +96,7 @@ impl Gpu {
                 textures: Textures::default(),
                 probes: probing::Cache::default(),
                 queue: queue::Queue::default(),
-                heap: None,
+                heap,
                 limits: BTreeMap::new(),
             },
             DeviceInfo { name, sm, driver_version, multiprocessors, emulated: false },
@@ -104,12 +113,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// The driver places the heap, and does so in the same way in every process.
     fn map_heap(&mut self, span: Span) -> Result<(), Error> {
-        if self.heap.is_none() {
-            self.driver.set_limit(LIMIT_HEAP_SIZE, span.len)?;
-            self.heap = Some(Heap::find(self.driver)?);
-        }
         match &mut self.heap {
             Some(heap) if heap.addresses == (span.start..span.end()) => {
                 Ok(heap.fill(span.start, span.len, 0, 1)?)

@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use rewarp_driver::HostBuffer;
 use rewarp_driver::abi::Handle;
+use rewarp_driver::{HostBuffer, Status};
 use rewarp_trace::KernelId;
 
 use super::memory::QUEUE_COUNTER;
@@ -30,11 +30,27 @@ pub struct Queue {
     /// How many launches may follow the first.
     depth: usize,
     counter: Option<HostBuffer>,
+    /// A driver before CUDA 11.7 cannot store the count, so nothing is queued there.
+    cannot_count: bool,
 }
 
 impl Gpu {
+    fn can_count(&mut self) -> Result<bool, Error> {
+        if self.queue.counter.is_none() {
+            self.queue.counter = Some(HostBuffer::at(self.driver, QUEUE_COUNTER, 4096)?);
+            match self.driver.store_in_stream(QUEUE_COUNTER, 0, Handle::NULL) {
+                Err(error) if error.status == Status::NOT_SUPPORTED => self.queue.cannot_count = true,
+                stored => stored?,
+            }
+        }
+        Ok(!self.queue.cannot_count)
+    }
+
     pub(super) fn try_queue(&mut self, call: &Call<'_>) -> Result<bool, Error> {
-        if !self.queue.proven.contains(&call.launch.kernel) || *call.limits != self.limits {
+        if !self.queue.proven.contains(&call.launch.kernel)
+            || *call.limits != self.limits
+            || !self.can_count()?
+        {
             return Ok(false);
         }
         let variables = &recorded_module(call).1.variables;
@@ -44,9 +60,6 @@ impl Gpu {
             return Ok(false);
         }
         self.queue.operations += operations;
-        if self.queue.counter.is_none() {
-            self.queue.counter = Some(HostBuffer::at(self.driver, QUEUE_COUNTER, 4096)?);
-        }
         start(self.driver, self.modules.plain(call)?, call)?;
         self.queue.timeouts.push(call.timeout);
         // The launch is under way now, so a failure here must not have it made again. Waiting shows a fault.
