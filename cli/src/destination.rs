@@ -17,6 +17,7 @@ pub enum Kind {
     Arrays,
     Report,
     Timeline,
+    Checks,
 }
 
 impl Kind {
@@ -26,6 +27,7 @@ impl Kind {
             Kind::Arrays => "a .npz file",
             Kind::Report => "a rewarp report",
             Kind::Timeline => "a timeline",
+            Kind::Checks => "a report of `rewarp doctor`",
         }
     }
 
@@ -38,6 +40,7 @@ impl Kind {
             Kind::Arrays => start.starts_with(b"PK\x03\x04") && has(b".npy"),
             Kind::Report => start.starts_with(b"<!doctype html>") && has(b">rewarp report "),
             Kind::Timeline => start.starts_with(b"{\"traceEvents\":"),
+            Kind::Checks => start.starts_with(b"{\n  \"checks\": ["),
         }
     }
 }

@@ -17,7 +17,7 @@ from harness import Check, require, require_in_order
 
 def doctor(check: Check) -> None:
     report = json.loads(check.rewarp("doctor", "--json").out)
-    require(report["ok"] and len(report["checks"]) == 5, f"{report}")
+    require(report["ok"] and len(report["checks"]) >= 9, f"{report}")
     check.notes.append(f"{sum(it['seconds'] for it in report['checks']):.1f} s")
 
 
