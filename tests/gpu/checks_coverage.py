@@ -101,11 +101,8 @@ def cudnn(check: Check) -> None:
 def children(check: Check) -> None:
     require_faithful(check, check.build("device_side.cu", *OPTIMISED, "-rdc=true"), "children")
     require_steps_back(check)
-    # Its first kernel launches itself, which replays but cannot be probed.
-    refusal = check.rewarp(
-        "debug", check.trace, "--device", "gpu", "--batch", "--launch", "0", "-ex", "stepi", status=2
-    )
-    require_in_order(refusal.err, "launches itself")
+    # Its first kernel launches itself.
+    require_steps_back(check, "0")
 
 
 def python(check: Check, mode: str) -> None:

@@ -24,6 +24,17 @@ static void variables() {
     puts("ok");
 }
 
+// Each device adds to the same variables.
+static void devices() {
+    for (int device = 0; device < 2; ++device) {
+        CHECK(cudaSetDevice(device));
+        advance<<<1, kCount>>>();
+        CHECK(cudaDeviceSynchronize());
+    }
+    REQUIRE(table[2] == 13 && total == 8 + 13);
+    puts("ok");
+}
+
 static void reset() {
     for (unsigned round = 1; round <= 3; ++round) {
         CHECK(cudaFree(nullptr));
@@ -56,5 +67,6 @@ static void filled_meanwhile() {
 }
 
 int main(int, char **given) {
-    return run_mode(given, {{"variables", variables}, {"reset", reset}, {"filled-meanwhile", filled_meanwhile}});
+    return run_mode(given, {{"variables", variables}, {"devices", devices}, {"reset", reset},
+                            {"filled-meanwhile", filled_meanwhile}});
 }

@@ -179,8 +179,7 @@ fn hoppers_own_instructions_have_no_hazard_when_probed() {
 fn kernels_that_a_kernel_launches_are_left_out() {
     let source = "__device__ __noinline__ void both(int *p) { *p += 1; }
         extern \"C\" __global__ void child(int *p) { both(p); }
-        extern \"C\" __global__ void parent(int *p) { both(p); child<<<1, 1>>>(p); }
-        extern \"C\" __global__ void own_child(int *p) { if (--*p) own_child<<<1, 1>>>(p); }";
+        extern \"C\" __global__ void parent(int *p) { both(p); child<<<1, 1>>>(p); }";
     let cubin = std::fs::read(build_text("nested.cu", source, &["-cubin", "-G", "-rdc=true", "-arch=sm_90"]))
         .unwrap();
     let read = |name| Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm")));
@@ -195,6 +194,35 @@ fn kernels_that_a_kernel_launches_are_left_out() {
         probed.relocations().filter(|(section, _)| probed.sections[*section].name == ".text.child");
     let calls = in_child.filter(|(_, it)| probed.symbols[it.symbol].name == "_Z4bothPi");
     assert_eq!(calls.map(|(_, it)| it.addend).collect::<Vec<_>>(), [second_copy]);
+}
+
+#[test]
+fn a_kernel_that_launches_itself_tells_its_grids_apart_as_the_compiler_does() {
+    let source = "extern \"C\" __global__ void everything(int *p) { if (--*p) everything<<<1, 1>>>(p); }
+        extern \"C\" __global__ void grid(long *p) { asm(\"mov.u64 %0, %%gridid;\" : \"=l\"(*p)); }";
+    for sm in ARCHITECTURES {
+        let flags = ["-cubin", "-G", "-rdc=true", &format!("-arch=sm_{sm}")];
+        let cubin = std::fs::read(build_text("own_child.cu", source, &flags)).unwrap();
+        let read = |name| Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
+        let (grid_id, probed) = (
+            if sm < 100 { 0x30 } else { 0x140 },
+            read(KERNEL).probe(&recorded(&cubin), &plan(true)).unwrap(),
+        );
+        let reads = |text: &str, offset: u32| text.ends_with(&format!("c[0x0][{offset:#x}]"));
+        assert!(read("grid").code().instructions.iter().any(|it| reads(&it.text, grid_id)), "sm_{sm}");
+        let listing = disassemble(&probed, sm);
+        let start = split_target(&listing[&0]).unwrap().1 as usize;
+        assert!(reads(&listing[&start], grid_id + 4), "sm_{sm}: {}", listing[&start]);
+
+        // Both copies launch the kernel at its start, and not at its second table.
+        let probed = Cubin::parse(&probed).unwrap();
+        let launching = probed.relocations().filter(|(section, it)| {
+            probed.sections[*section].name.starts_with(".text.")
+                && probed.symbols[it.symbol].name == KERNEL
+                && !it.kind.takes_address()
+        });
+        assert_eq!(launching.map(|(_, it)| it.addend).collect::<Vec<_>>(), [0; 4], "sm_{sm}");
+    }
 }
 
 #[test]
