@@ -9,7 +9,7 @@ use rewarp_probes::machine::{Condition, Flow, LEN, Op, Register};
 use rustc_hash::FxHashSet;
 
 use crate::instruction::{Instruction, Registers, SCOREBOARDS, Schedule};
-use crate::latency::{self, LONGEST};
+use crate::latency::{self, LONGEST, Role};
 use crate::units::{Queue, Unit};
 
 /// An instruction's own wait sees a signal only this many cycles after it is issued. `DEPBAR` sees it at once.
@@ -177,8 +177,17 @@ impl Function<'_> {
             pending.registers.meets(&later.written) && !self.finishes_after(first, second, pending.awaited);
         match pending.awaited {
             Awaited::Read => overwrites.then_some(Kind::OperandNotRead),
-            Awaited::Result => (overwrites || later.reads.iter().any(|(it, _)| is_pending(it)))
-                .then_some(Kind::ResultNotAwaited),
+            Awaited::Result => {
+                // A chain of products hands its sum on inside the unit.
+                let is_chain = earlier.effect.opcode().ends_with("MMA")
+                    && earlier.effect.opcode() == later.effect.opcode()
+                    && self.finishes_after(first, second, Awaited::Result);
+                let reads = later
+                    .reads
+                    .iter()
+                    .any(|(it, role)| is_pending(it) && !(is_chain && *role == Role::Addend));
+                (overwrites || reads).then_some(Kind::ResultNotAwaited)
+            }
             Awaited::Cycles => {
                 let (sm, writer) = (self.sm, earlier.unit);
                 let reads = later.reads.iter().filter(|(register, _)| is_pending(register));
@@ -196,13 +205,7 @@ impl Function<'_> {
     fn longest_latency(&self, writer: usize) -> u8 {
         let writer = &self.instructions[writer];
         let latency = |&register| {
-            latency::read_after_write(
-                self.sm,
-                register,
-                writer.unit,
-                Unit::Product(LONGEST),
-                latency::Role::Guard,
-            )
+            latency::read_after_write(self.sm, register, writer.unit, Unit::Product(LONGEST), Role::Guard)
         };
         writer.effect.writes.iter().map(latency).max().unwrap_or(0)
     }

@@ -58,7 +58,7 @@ impl Unit {
             "MUFU" | "F2F" | "F2I" | "I2F" | "FRND" | "FCHK" | "POPC" | "FLO" | "BREV" => {
                 Unit::Queued(Arithmetic)
             }
-            "LDS" | "STS" | "ATOMS" | "LDSM" | "STSM" | "SHFL" | "MOVM" | "SYNCS" => Unit::Queued(Shared),
+            "LDS" | "STS" | "ATOMS" | "LDSM" | "STSM" | "SHFL" | "MOVM" => Unit::Queued(Shared),
             "LD" | "ST" | "LDG" | "STG" | "LDL" | "STL" | "ATOM" | "ATOMG" | "RED" | "REDG" | "LDGSTS"
             | "LDGDEPBAR" | "ARRIVES" | "CCTL" | "CCTLL" | "MEMBAR" | "QSPC" | "STAS" | "REDAS" => {
                 Unit::Queued(Memory)
@@ -66,7 +66,9 @@ impl Unit {
             "LDC" | "LDCU" => Unit::Queued(Constant),
             "TEX" | "TLD" | "TLD4" | "TXD" | "TXQ" | "TMML" | "SULD" | "SUST" | "SURED" | "SUATOM"
             | "SUQUERY" => Unit::Queued(Texture),
-            "S2R" | "S2UR" | "USETMAXREG" | "B2R" | "BMOV" | "MATCH" | "REDUX" => Unit::Queued(Other),
+            "S2R" | "S2UR" | "SYNCS" | "USETMAXREG" | "B2R" | "BMOV" | "MATCH" | "REDUX" => {
+                Unit::Queued(Other)
+            }
             // From sm_90 ptxas gives it no scoreboard.
             "R2UR" if sm < 90 => Unit::Queued(Other),
             "ULDC" | "UMOV" | "VOTEU" => Unit::UniformMove,
