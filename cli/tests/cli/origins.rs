@@ -305,6 +305,16 @@ fn a_hang_is_shown_with_the_store_that_it_waits_on() {
     );
 }
 
+#[test]
+fn a_slow_kernel_that_was_interrupted_has_not_hung() {
+    let text = "
+        __global__ void churn(unsigned *x) { for (int k = 0; k < 200000000; ++k) *x = (*x ^ *x >> 13) * 1664525 + 1; }
+        int main() { unsigned *x; cudaMalloc(&x, 4); churn<<<1, 1>>>(x); return cudaDeviceSynchronize(); }";
+    let slow = build_text("slow.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat());
+    let explained = explain_in_json(&Case::stopped(&slow, "", 1).trace);
+    assert!(explained["failure"].is_null() && explained["ending"] == "was killed by SIGINT", "{explained:#}");
+}
+
 /// The program generates its writes from the seed, and says who made the last one to each word.
 #[test]
 fn the_reported_last_writer_is_the_true_one() {

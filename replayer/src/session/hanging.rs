@@ -7,9 +7,9 @@ use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTER
 use rewarp_driver::Status;
 use rewarp_trace::{Ending, Event, Order, Trace};
 
-use super::Session;
+use super::{Notice, Session};
 use crate::Error;
-use crate::device::{Census, Finish, Running};
+use crate::device::{Census, Finish, Running, Timeouts};
 use crate::worker::Request;
 
 const HURRIED: Duration = Duration::from_millis(200);
@@ -41,10 +41,34 @@ impl Session {
                 }
                 _ => None,
             };
-            let stuck = failure.filter(|&(_, finish): &(u64, Finish)| is_hang(finish));
+            let stuck = self.confirm(failure)?.filter(|&(_, finish)| is_hang(finish));
             self.hang = Some(stuck.map(|(launch, _)| self.census(launch)).transpose()?.flatten());
         }
         Ok(self.hang.clone().flatten())
+    }
+
+    /// A short wait shows nothing of a kernel that polls no memory: it may only be slow. So that one gets the usual time.
+    fn confirm(&mut self, failure: Option<(u64, Finish)>) -> Result<Option<(u64, Finish)>, Error> {
+        let Some((launch, Finish::TimedOut)) = failure else { return Ok(failure) };
+        let Timeouts { usual, .. } = self.timeouts;
+        if self.timeouts.of(launch) == usual || self.may_wait(launch)? {
+            return Ok(failure);
+        }
+        let warning =
+            format!("launch {launch} is slow or endless; waiting up to {usual:?} for it (see --timeout)");
+        (self.notify)(Notice::Warning(&warning));
+        let failure: Option<(u64, Finish)> =
+            self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &Request::RunTail)?;
+        self.timeouts.short_from = failure.map(|(launch, _)| launch);
+        Ok(failure)
+    }
+
+    fn may_wait(&self, launch: u64) -> Result<bool, Error> {
+        let catalog = self.trace.catalog();
+        let kernel = catalog.kernel(self.launch(launch)?.kernel);
+        let image = self.trace.bytes(&catalog.module(kernel.module).image)?;
+        let sm = catalog.device.as_ref().map_or(u32::MAX, |device| device.sm);
+        Ok(rewarp_image::code_for(&image, sm).and_then(|code| code.may_wait(&kernel.name)).unwrap_or(false))
     }
 
     /// Which blocks are still running, and where, when a launch's time is up. `None` if it ends in time.
