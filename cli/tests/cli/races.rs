@@ -183,3 +183,19 @@ fn a_grid_that_is_too_large_is_sampled_and_said_to_be() {
     let sampled = "In launch 0 edge#0 and 1 other, only the first and last few blocks were examined for races within a block.";
     assert_eq!(report["unexamined"], serde_json::json!([sampled]));
 }
+
+#[test]
+fn a_bulk_copy_whose_wait_is_not_followed_is_named() {
+    let text = r#"
+        __global__ void store(int *out) {
+            __shared__ __align__(16) int tile[4];
+            tile[0] = 1;
+            asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16;"
+                         :: "l"(out), "r"((unsigned)__cvta_generic_to_shared(tile)) : "memory");
+        }
+        int main() { int *out; cudaMalloc(&out, 16); store<<<1, 1>>>(out); return cudaDeviceSynchronize(); }"#;
+    let case =
+        Case::of(&[], &build_text("bulk.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat()), &[]);
+    let unexamined = case.json("races", &[], 0)["unexamined"].to_string();
+    assert!(unexamined.contains("waits for bulk copies out of shared memory"), "{unexamined}");
+}

@@ -9,7 +9,7 @@ use rewarp_image::HEAP_VARIABLE;
 use rewarp_origin::{Spot, Tracer};
 use rewarp_replayer::journal::{Coverage, Journal};
 use rewarp_replayer::{Finish, Session};
-use rewarp_trace::history::Space;
+use rewarp_trace::history::{Code, Space};
 use rewarp_trace::{Launch, Span, SpanSet};
 use rustc_hash::FxHashSet;
 
@@ -40,6 +40,23 @@ struct Run {
     journal: Arc<Journal>,
     is_whole: bool,
     hangs: bool,
+}
+
+/// What a kernel does that its journal does not show.
+fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
+    let mentions = |parts: &[&str]| {
+        let mut texts =
+            code.instructions.iter().map(|it| &*it.text).chain(code.functions.iter().map(|it| &*it.name));
+        texts.any(|text| parts.iter().any(|part| text.contains(part)))
+    };
+    let kinds: [(&[&str], _); 2] = [
+        (
+            &["UBLKCP.G.S", "UBLKRED.G.S", "async.bulk.global.shared"],
+            "waits for bulk copies out of shared memory were not examined",
+        ),
+        (&["cudaLaunchDevice", "cudaCDP2LaunchDevice"], "the kernels that it launches were not examined"),
+    ];
+    kinds.map(|(signs, what)| mentions(signs).then_some(what)).into_iter().flatten()
 }
 
 impl Inquiry {
@@ -151,6 +168,8 @@ impl Inquiry {
         if conflicts.extract_if(.., in_heap).count() > 0 {
             self.limit("memory from device-side malloc was not examined, since threads reuse it unseen");
         }
+
+        unseen(&*session.code(self.number)?).for_each(|what| self.limit(what));
 
         let (mut tracer, mut named) = (Tracer::new(session), FxHashSet::default());
         for conflict in
