@@ -57,7 +57,8 @@ fn apply(bytes: &mut Vec<u8>, place: Index, change: Change) {
 fn survives(name: &str) {
     let target = target(name);
     let seeds = (target.seeds)();
-    assert!(seeds.iter().filter(|seed| (target.run)(seed)).count() > seeds.len() / 2);
+    assert!(!seeds.is_empty());
+    assert_eq!(seeds.iter().position(|seed| !(target.run)(seed)), None, "an unchanged seed was refused");
 
     let config =
         Config { cases: CASES, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
@@ -107,7 +108,7 @@ fn nest_deeply() {
         format!(".global .b32 x{} = {};", deep("[1]", "", ""), deep("{", "1", "}")),
         ".global .b8 x[2][1 << 40] = {{1}, {2}};".to_owned(),
     ];
-    let others = [
+    let accepted = [
         in_kernel(deep("{", "ret;", "}")),
         in_kernel(format!("mov.b32 r, {};", deep("{", "r", "}"))),
         in_kernel(format!("ld.b32 r, {};", deep("[", "r", "]"))),
@@ -117,7 +118,7 @@ fn nest_deeply() {
     ];
     let ptx = |text: &String| (target("ptx").run)(format!(".version 8.0 .target sm_80 {text}").as_bytes());
     assert_eq!(refused.iter().position(ptx), None);
-    assert!(others.iter().filter(|text| ptx(text)).count() > 0);
+    assert_eq!(accepted.iter().position(|text| !ptx(text)), None);
 
     let casts = [format!("(int{})0", deep("*", "", "")), format!("(a{})0", deep("<a", "", ">"))];
     let expressions = [deep("(", "1", ")"), deep("-", "1", ""), deep("(int)", "1", ""), deep("", "1", "+1")];
