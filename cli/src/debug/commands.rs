@@ -214,7 +214,10 @@ pub(super) fn find(line: &str) -> Outcome<(&'static Command, &str)> {
             let subjects = names(&mut COMMANDS.iter().filter(|command| command.name.starts_with("info ")));
             Err(format!("\"{line}\" is none of {subjects}").into())
         }
-        ([], word) => Err(format!("there is no command \"{word}\"; try \"help\"").into()),
+        ([], word) => {
+            let typed = if word.is_empty() { line } else { word };
+            Err(format!("there is no command \"{typed}\"; try \"help\"").into())
+        }
         (_, word) => {
             Err(format!("\"{word}\" could be any of {}", names(&mut candidates.iter().map(|found| found.0)))
                 .into())
