@@ -9,8 +9,8 @@ from harness import Check, Result, require
 
 
 def traces_of(check: Check) -> list[Path]:
-    """One for each process that used the GPU."""
-    return sorted(check.bench.folder.glob(f"{check.name}.*rwp"))
+    """One for each process that used the GPU, without those that a later recording has moved aside."""
+    return sorted(it for it in check.bench.folder.glob(f"{check.name}.*rwp") if ".earlier-" not in it.name)
 
 
 def replay_each(check: Check) -> list[tuple[Any, Any]]:

@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -82,6 +83,8 @@ def main() -> int:
         if not shutil.which(tool):
             parser.error(f"{tool} was not found")
 
+    # In a shell's background job SIGINT is ignored, and programs that a check interrupts would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     gpu = subprocess.check_output(query, text=True).splitlines()[0]
     print(gpu, flush=True)
