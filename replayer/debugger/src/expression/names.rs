@@ -240,9 +240,7 @@ impl Evaluator<'_> {
         let is_seen = |file: usize, constant: &Constant| match &constant.reach {
             Reach::Lines(lines) => {
                 let place = program.places(self.scene.instruction()).iter().find(|it| it.scopes == scopes);
-                place
-                    .and_then(|it| it.line)
-                    .is_some_and(|it| it.file as usize == file && lines.contains(&it.number))
+                place.and_then(|it| it.line).is_some_and(|it| it.file == file && lines.contains(&it.number))
             }
             Reach::Path(path) => self.function_name().starts_with(path),
         };
