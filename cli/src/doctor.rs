@@ -19,7 +19,7 @@ use rewarp_replayer::{DeviceKind, Options, Session};
 use rewarp_trace::{DeviceInfo, Scratch, Trace};
 
 use crate::destination::{Destination, Kind};
-use crate::session::{Device, seconds};
+use crate::session::Device;
 use crate::text::{Results, count, plain, tell};
 use crate::{EXIT_FINDING, Result};
 
@@ -41,7 +41,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Kill the program after this long
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
+    #[arg(long, value_name = "TIME", value_parser = crate::quantities::time, default_value = "60s")]
     timeout: Duration,
     /// Be the recorded program, on a GPU of this architecture if there is one
     #[arg(long, hide = true, value_name = "SM")]
