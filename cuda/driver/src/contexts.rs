@@ -18,13 +18,11 @@ impl Driver {
         call!(self.cuDevicePrimaryCtxReset_v2(device))
     }
 
-    /// It becomes the current one.
-    pub fn create_context(&self, device: i32) -> Result<Handle> {
-        get!(self.cuCtxCreate_v2(0, device))
-    }
-
-    pub fn destroy_context(&self, context: Handle) -> Result<()> {
-        call!(self.cuCtxDestroy_v2(context))
+    /// Runs `action` while the current context has this many more streams.
+    pub fn with_idle_streams<T>(&self, count: u64, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        let streams = (0..count).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
+        let result = action();
+        streams.into_iter().try_for_each(|stream| call!(self.cuStreamDestroy_v2(stream))).and(result)
     }
 
     /// Whether only one process at a time can have a context on it.
@@ -34,8 +32,8 @@ impl Driver {
 
     /// A device's free and total bytes. It takes a context to ask, which is ended again.
     pub fn memory_of(&self, device: i32) -> Result<(u64, u64)> {
-        let (context, mut total) = (self.create_context(device)?, 0);
+        let (context, mut total): (Handle, _) = (get!(self.cuCtxCreate_v2(0, device))?, 0);
         let free: Result<usize> = get!(self.cuMemGetInfo_v2(&mut total));
-        self.destroy_context(context).and(free).map(|free| (free as u64, total as u64))
+        call!(self.cuCtxDestroy_v2(context)).and(free).map(|free| (free as u64, total as u64))
     }
 }

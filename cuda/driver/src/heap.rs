@@ -2,11 +2,14 @@
 //! memory, though which block the allocator picks next may still differ. No call tells where it is, and the
 //! driver's copies refuse its addresses.
 
+mod search;
+
 use std::ops::Range;
 
 use crate::abi::{Handle, LIMIT_HEAP_SIZE};
 use crate::addresses::HEAP_STAGING;
 use crate::{CallError, Driver, HostBuffer, Shape};
+use search::Search;
 
 /// The driver keeps these addresses for itself, and gives each request the lowest that are free. A heap that is too
 /// large for them lies anywhere.
@@ -40,30 +43,26 @@ impl Heap {
         Ok(Heap { driver, copy_kernel, staging, addresses: end.saturating_sub(len)..end })
     }
 
-    /// Gives the device's primary context a heap: at `wanted`, if that can be done. The context is current and holds nothing yet.
-    /// A program's heap lies above what its streams, other contexts and nested launches took before it.
+    /// Gives the device's primary context a heap: at `wanted`, if that can be done. The context is current, and holds
+    /// nothing yet.
+    ///
+    /// A program's heap lies above what its streams, graphs, other contexts and nested launches took before it. Streams
+    /// take the least, so they serve to fill that gap. A heap cannot be moved, so each try needs a new context.
     pub fn place(driver: &'static Driver, device: i32, wanted: Range<u64>) -> Result<Self, CallError> {
-        let sized = |len| driver.set_limit(LIMIT_HEAP_SIZE, len).and_then(|()| Heap::find(driver));
-        let start_again =
-            || driver.reset_primary_context(device).and_then(|()| driver.enter_primary_context(device));
-        let lowest = sized(wanted.end - wanted.start)?;
-        let gap = lowest.addresses.start..wanted.start;
-        if gap.is_empty() {
-            return Ok(lowest);
+        let after_streams = |count| {
+            driver.set_limit(LIMIT_HEAP_SIZE, wanted.end - wanted.start)?;
+            driver.with_idle_streams(count, || Heap::find(driver))
+        };
+        let mut heap = after_streams(0)?;
+        let lowest = heap.addresses.start;
+        let mut search = Search::new(wanted.start.saturating_sub(lowest));
+        while let Some(count) = search.next_try(heap.addresses.start.saturating_sub(lowest)) {
+            drop(heap);
+            driver.reset_primary_context(device)?;
+            driver.enter_primary_context(device)?;
+            heap = after_streams(count)?;
         }
-        drop(lowest);
-
-        // The gap is filled by the heap of a second context. That context must itself lie above `wanted`, so it is made
-        // while a heap covers everything up to there.
-        start_again()?;
-        drop(sized(wanted.end - gap.start)?);
-        let filler = driver.create_context(device)?;
-        start_again()?;
-        driver.set_current_context(filler)?;
-        drop(sized(gap.end - gap.start)?);
-        driver.enter_primary_context(device)?;
-        let heap = sized(wanted.end - wanted.start)?;
-        driver.destroy_context(filler).map(|()| heap)
+        Ok(heap)
     }
 
     fn repeat(&self, to: u64, from: u64, len: u64, mask: u64) -> Result<(), CallError> {
