@@ -6,7 +6,7 @@ use crate::source::Source;
 use crate::{Error, Position, codec, page};
 
 /// The format that this release writes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The line ending gives away a transfer that treated the file as text.
 pub const MAGIC: [u8; 8] = *b"REWARP\r\n";
@@ -31,11 +31,15 @@ impl Kind {
     pub const SUMMARY: Kind = Kind(8);
     pub const HOST: Kind = Kind(9);
     pub const INVOCATION: Kind = Kind(10);
+    pub const RESULTS: Kind = Kind(11);
+    pub const TAIL_RESULTS: Kind = Kind(12);
+    pub const TRIGGER: Kind = Kind(13);
 
     /// Of a payload.
     pub fn limit(self) -> usize {
         match self {
             Kind::CHUNK => page::SIZE as usize,
+            Kind::RESULTS | Kind::TAIL_RESULTS | Kind::TRIGGER => 64 << 20,
             Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT | Kind::INVOCATION => 64 << 20,
             Kind::CUT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,
             _ => codec::LIMIT,

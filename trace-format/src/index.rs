@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::frame::{self, FILE_HEADER_LEN, Frame, HEADER_LEN, Key, Kind, damaged};
 use crate::source::Source;
 use crate::summary::Front;
-use crate::{Catalog, ChunkId, CutInfo, Error, Position, codec};
+use crate::{Catalog, ChunkId, CutInfo, Error, Position, ResultsBatch, codec};
 
 const DIRECTORY_ENTRY_LEN: usize = 20;
 /// Opening decodes at most this many events, and this many more for each byte of the file. A writer puts a summary
@@ -26,6 +26,8 @@ pub struct Index {
     pub fault: Option<usize>,
     pub invocation: Option<usize>,
     pub hosts: Vec<(Position, usize)>,
+    pub results: Vec<ResultsBatch>,
+    pub triggers: Vec<usize>,
     pub intact_len: usize,
     /// Directories, and chunks that are in none.
     holders: Vec<usize>,
@@ -53,6 +55,7 @@ impl Index {
             }
             damage = Some(error);
         }
+        index.results.sort_by_key(|batch| (batch.is_tail, batch.first_launch));
         let Index { catalog, cuts, start, .. } = &mut index;
         let mut last = *start;
         cuts.retain(|_, (CutInfo { at, .. }, _)| {
@@ -86,6 +89,8 @@ impl Index {
                 Kind::CAPTURE => drop(self.captures.insert(frame.key, offset)),
                 Kind::FAULT => self.fault = Some(offset),
                 Kind::INVOCATION => self.invocation = Some(offset),
+                Kind::RESULTS | Kind::TAIL_RESULTS => self.results.push(ResultsBatch::at(&frame, offset)),
+                Kind::TRIGGER => self.triggers.push(offset),
                 Kind::HOST => self.hosts.push((at, offset)),
                 _ => {}
             }

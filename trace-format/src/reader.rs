@@ -126,6 +126,10 @@ impl Trace {
         Events::new(self, &self.index.events[frames_begun.saturating_sub(1)..], first, form)
     }
 
+    pub(crate) fn index(&self) -> &Index {
+        &self.index
+    }
+
     pub(crate) fn host_frames(&self) -> &[(Position, usize)] {
         &self.index.hosts
     }

@@ -211,7 +211,7 @@ impl Writer {
         self.write_cut(cut, &stored)
     }
 
-    /// Copies the events of `trace` from this writer's position up to number `end`, and their cuts. With `host_memory`,
+    /// Copies the events of `trace` from this writer's position up to number `end`, and their cuts, results and triggers. With `host_memory`,
     /// it copies the checkpoints of the host among them too. `progress` is told the size so far, often.
     pub fn copy_run(
         &mut self,
@@ -230,6 +230,16 @@ impl Writer {
             self.copy_events(trace, step_end)?;
             progress(self.size());
         }
+        let launches = self.next.launch;
+        for &batch in trace.results_batches().iter().filter(|batch| batch.first_launch < launches) {
+            self.copy_results(trace, batch)?;
+            progress(self.size());
+        }
+        trace
+            .triggers()?
+            .iter()
+            .filter(|it| it.at.event <= end)
+            .try_for_each(|it| self.copy_trigger(trace, it))?;
         let hosts = trace.host_checkpoints().into_iter().enumerate();
         for (index, _) in hosts.filter(|(_, at)| host_memory && at.event <= end) {
             self.copy_host_checkpoint(trace, index)?;
