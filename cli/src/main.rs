@@ -115,6 +115,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(name = WORKER_ARGUMENT, hide = true)]
     Worker,
+    #[command(name = rewarp_recorder::READER_ARGUMENT, hide = true)]
+    Reader,
 }
 
 /// clap has no long options with one dash, and gdb's users type two such.
@@ -167,6 +169,7 @@ fn run(command: Command) -> Result {
         Command::Dap => debug::dap::serve(),
         Command::Completions { shell } => print_completions(shell),
         Command::Rerun(arguments) => rerun::run(arguments),
+        Command::Reader => Ok(rewarp_recorder::serve_reader()),
         Command::Worker => Ok(rewarp_replayer::serve()),
     }
 }

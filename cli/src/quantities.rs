@@ -28,6 +28,10 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     parsed.ok_or("it must be a size, such as 500M or 8GiB")
 }
 
+pub fn size_or_zero(text: &str) -> Result<u64, &'static str> {
+    if text.trim() == "0" { Ok(0) } else { size(text) }
+}
+
 pub fn rate(text: &str) -> Result<u64, &'static str> {
     size(text.trim().trim_end_matches("/s"))
 }

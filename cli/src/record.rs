@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_driver::timing::CHAOS_VARIABLE;
-use rewarp_recorder::{Budget, HostSide, Options, Outcome, Staging};
+use rewarp_recorder::{Budget, HostSide, Options, Outcome, Pattern, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
@@ -43,6 +43,21 @@ pub struct Arguments {
     /// What checkpoints may save each second, before compression [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = quantities::rate)]
     disk_rate: Option<u64>,
+    /// The most memory for the tail, or 0 for no tail [default: up to a third of the GPU's free memory]
+    #[arg(long, value_name = "SIZE", value_parser = quantities::size_or_zero)]
+    tail_memory: Option<u64>,
+    /// The share of the program's time that the tail may take [default: 10]
+    #[arg(long, value_name = "PERCENT", value_parser = quantities::percent)]
+    tail_time: Option<f64>,
+    /// Also write the tail out when a line of the program's output matches this regular expression
+    #[arg(long, value_name = "PATTERN", value_parser = Pattern::new)]
+    snapshot_on: Option<Pattern>,
+    /// Keep no results of launches that may not repeat, and so no tail
+    #[arg(long)]
+    no_results: bool,
+    /// Do not save the GPU's memory when the run ends badly
+    #[arg(long)]
+    no_last_state: bool,
     /// Take no checkpoints of the host process
     #[arg(long)]
     no_host_memory: bool,
@@ -91,13 +106,19 @@ pub fn run(arguments: Arguments) -> Result {
         time_share: arguments.time_budget.unwrap_or(Budget::default().time_share),
         bytes_per_second: arguments.disk_rate.unwrap_or(Budget::default().bytes_per_second),
         exact,
+        results: !arguments.no_results,
+        last_state: !arguments.no_last_state,
+        tail_share: arguments.tail_time.unwrap_or(Budget::default().tail_share),
+        tail_bytes: arguments.tail_memory,
     };
     let name = Path::new(&command[0]).file_name().unwrap_or("trace".as_ref());
     let output = arguments.output.unwrap_or_else(|| Path::new(name).with_added_extension("rwp"));
     let seed =
         arguments.chaos.map(|seed| seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000 + 1));
-    let (options, is_emulated) =
-        (Options { budget, max_size, keep_last, keep_secrets }, standin::is_wanted(arguments.device)?);
+    let (options, is_emulated) = (
+        Options { budget, max_size, keep_last, snapshot_on: arguments.snapshot_on, keep_secrets },
+        standin::is_wanted(arguments.device)?,
+    );
     let host = if arguments.no_host_memory { HostSide::Output } else { HostSide::Memory };
     let recorder = Recorder { command, options, host, is_emulated, timeout, seed };
     if let Some(runs) = arguments.until_failure {
@@ -123,7 +144,7 @@ impl Recorder {
             program,
             &shim,
             output,
-            self.options,
+            self.options.clone(),
             self.host,
             self.timeout,
             tell,

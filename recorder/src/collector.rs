@@ -6,17 +6,21 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::socket::{getsockopt, sockopt};
+use rewarp_ring::trigger::TriggerNote;
 use rewarp_ring::{Consumer, Kind, Note, Received};
 use rewarp_trace::{Caller, ChunkId, Data, Ending, Event, Invocation, Writer, codec};
 
 use crate::Options;
 use crate::cuts::Cuts;
+use crate::deadline::Deadline;
 use crate::host::{Attendant, HostSide};
 use crate::replacing::{LiveFile, Successor, place_trace};
 use crate::retention::Retention;
 use crate::snapshot::Desk;
 use crate::sources::Keeper;
 use crate::symbols::Namer;
+use crate::symptoms::Symptoms;
+use crate::triggers::Triggers;
 
 /// The most that is lost if the collector itself is killed.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
@@ -34,6 +38,7 @@ pub struct Orders {
     /// The one that connections come over.
     pub socket: PathBuf,
     pub began: SystemTime,
+    pub deadline: Option<Deadline>,
     pub warn: fn(&str),
 }
 
@@ -83,6 +88,10 @@ struct Collector {
     writer: Writer,
     unflushed_bytes: u64,
     cuts: Cuts,
+    triggers: Triggers,
+    symptoms: Symptoms,
+    deadline: Option<Deadline>,
+    pid: u32,
     host: Attendant,
     retention: Retention,
     desk: Desk,
@@ -92,7 +101,7 @@ struct Collector {
 
 impl Collector {
     fn new(connection: UnixStream, pid: u32, path: &Path, orders: &Orders) -> Fallible<Self> {
-        let &Orders { options, host, ref socket, began, warn } = orders;
+        let &Orders { ref options, host, ref socket, began, ref deadline, warn } = orders;
         let mut events = Consumer::accept(connection)?;
         let mut writer = Writer::draft(path)?;
         let draft = writer.take_draft()?;
@@ -108,6 +117,10 @@ impl Collector {
         })?;
         events.welcome(retention.window());
         Ok(Collector {
+            triggers: Triggers::new(events.panel(), retention.cap),
+            symptoms: Symptoms::new(options.snapshot_on.clone()),
+            deadline: deadline.clone(),
+            pid,
             cut_lane: events.lane_of_cuts()?,
             events,
             message: Vec::new(),
@@ -142,6 +155,9 @@ impl Collector {
             if is_idle && self.take_event(namer, sources)? == Received::Closed {
                 closed_at.get_or_insert_with(SystemTime::now);
             }
+            if let Some(deadline) = self.deadline.as_mut().filter(|_| closed_at.is_none()) {
+                deadline.tend_recorded(self.pid, &mut self.triggers, self.writer.position());
+            }
             if flushed.elapsed() >= FLUSH_EVERY || self.unflushed_bytes >= self.retention.flush_bytes() {
                 namer.write_ready(&mut self.writer)?;
                 sources.write_ready(&mut self.writer)?;
@@ -156,7 +172,7 @@ impl Collector {
                 flushed = Instant::now();
             }
         }
-        self.host.reach(u64::MAX, &mut self.writer)?;
+        self.reach(u64::MAX)?;
         self.host.finish_output(&mut self.writer)?;
         let since_1970 = closed_at.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         self.writer.append(&Event::Clock(since_1970.unwrap_or_default().as_micros() as u64))?;
@@ -166,13 +182,20 @@ impl Collector {
 
     fn tend(&mut self, is_closed: bool) -> Fallible {
         self.host.tend(self.retention.is_rewriting(), &mut self.writer)?;
+        self.triggers.flush(&mut self.writer)?;
         self.writer.flush()?;
         self.unflushed_bytes = 0;
         self.desk.trace = std::path::absolute(self.retention.path())?;
-        self.desk.tend(&self.events, &self.cuts, &mut self.host);
-        let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes();
-        let unnamed =
-            || self.cuts.chunks().chain(self.chunks.iter().copied()).chain(self.host.chunks()).collect();
+        self.desk.tend(&self.events, &self.cuts, &mut self.host, &mut self.triggers, self.writer.position());
+        let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes() + self.triggers.unsaved_bytes();
+        let unnamed = || {
+            self.cuts
+                .chunks()
+                .chain(self.chunks.iter().copied())
+                .chain(self.host.chunks())
+                .chain(self.triggers.chunks())
+                .collect()
+        };
         self.retention.tend(&mut self.writer, is_closed, unsaved, &unnamed)?;
         self.retention.steer(&self.events, &self.cuts, self.writer.size());
         Ok(())
@@ -189,15 +212,27 @@ impl Collector {
         Ok(self.unflushed_bytes > start)
     }
 
+    /// Writes what was printed before the event at `mark` in the ring.
+    fn reach(&mut self, mark: u64) -> Fallible {
+        let mut causes = Vec::new();
+        let watch = &mut |channel, bytes: &[u8]| causes.extend(self.symptoms.printed(channel, bytes));
+        self.unflushed_bytes += self.host.reach(mark, &mut self.writer, watch)?;
+        causes.into_iter().for_each(|cause| self.triggers.request(cause, self.writer.position()));
+        Ok(())
+    }
+
     fn take_event(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible<Received> {
         let mark = self.events.position();
         let received = self.events.receive(&mut self.message)?;
         // What its thread printed before an event is sure to be there only once the event is.
         let mark = if received == Received::Closed { u64::MAX } else { mark };
-        self.unflushed_bytes += self.host.reach(mark, &mut self.writer)?;
+        self.reach(mark)?;
         let Received::Message(kind) = received else { return Ok(received) };
         self.unflushed_bytes += self.message.len() as u64;
         if kind == Kind::Chunk {
+            if self.chunks.is_empty() {
+                self.symptoms.chunk(&self.message);
+            }
             self.chunks.push(self.writer.store_chunk(&self.message)?);
             sources.note_chunk(&self.message);
             return Ok(received);
@@ -215,6 +250,12 @@ impl Collector {
             Event::Caller(Caller::Inside(ref mut ranges)) => {
                 let secrets = self.host.known_secrets();
                 ranges.iter_mut().for_each(|range| range.name = secrets.blanked(&range.name));
+            }
+            Event::Read { ref data, .. } => {
+                let bytes = if let Data::Inline(bytes) = data { Some(&bytes[..]) } else { None };
+                if let Some(cause) = self.symptoms.read(data.size(), bytes) {
+                    self.triggers.request(cause, self.writer.position());
+                }
             }
             Event::Moment => self.cuts.add_moment(self.writer.position()),
             _ => {}
@@ -240,6 +281,20 @@ impl Collector {
                 if let Some(checkpoint) = self.cuts.add_cut(moment, &spans, answers, &mut self.writer)? {
                     self.retention.note_checkpoint(checkpoint);
                 }
+            }
+            Note::Results(results) => self.triggers.add_results(results, &mut self.writer)?,
+            Note::Trigger(note) => {
+                if let TriggerNote::Checkpoint { .. }
+                | TriggerNote::LastState { .. }
+                | TriggerNote::End { .. } = note
+                {
+                    // The events that it refers to were sent first, but in the other lane.
+                    let sent = self.events.sent();
+                    while self.events.position() < sent {
+                        self.take_event(namer, sources)?;
+                    }
+                }
+                self.triggers.take(note, &self.cuts, &mut self.writer)?;
             }
             Note::GaveUp => self.cuts.forget_pages(),
             Note::Waited(ms) if ms >= NOTABLE_WAIT_MS => (self.warn)(&format!(

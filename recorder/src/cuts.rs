@@ -11,12 +11,15 @@ use crate::collector::Fallible;
 /// More than the lane of cuts can fall behind by.
 const REMEMBERED_MOMENTS: usize = 1 << 19;
 
+/// The tail's checkpoints come late, so this many from before the last checkpoint are remembered too.
+const MOMENTS_OF_TAIL: u64 = 1 << 15;
+
 /// By page hash and length.
 type Pages = FxHashMap<(u64, u64), ChunkId>;
 
 #[derive(Default)]
 pub struct Cuts {
-    /// From that of the last checkpoint on, which has the number `first_moment`.
+    /// From number `first_moment` on.
     moments: VecDeque<(Position, Instant)>,
     first_moment: u64,
     hashes: Vec<u8>,
@@ -39,6 +42,19 @@ impl Cuts {
 
     pub fn has_seen(&self, moment: u64) -> bool {
         moment < self.first_moment + self.moments.len() as u64
+    }
+
+    fn moment(&self, moment: u64) -> Option<(Position, Instant)> {
+        self.moments.get(moment.checked_sub(self.first_moment)? as usize).copied()
+    }
+
+    pub fn place_of(&self, moment: u64) -> Option<Position> {
+        self.moment(moment).map(|(at, _)| at)
+    }
+
+    /// The last checkpoint's page with this hash and length.
+    pub fn saved_page(&self, key: (u64, u64)) -> Option<ChunkId> {
+        self.saved.get(&key).copied()
     }
 
     pub fn add_hashes(&mut self, part: &[u8]) {
@@ -77,15 +93,13 @@ impl Cuts {
         let spans: Vec<_> = spans.iter().map(|&(start, len)| Span::new(start, len)).collect();
         let hashes = std::mem::take(&mut self.hashes);
         let pages = answers.map(|_| self.name_pages(&spans, &hashes)).transpose()?;
-        let index = moment.checked_sub(self.first_moment);
-        let Some(&(at, time)) = index.and_then(|index| self.moments.get(index as usize)) else {
-            return Ok(None);
-        };
+        let Some((at, time)) = self.moment(moment) else { return Ok(None) };
         writer.add_cut(at, &spans, &hashes, pages.as_deref())?;
         let Some(answers) = answers else { return Ok(None) };
         self.answered = Some((answers, at));
-        self.moments.drain(..(moment - self.first_moment) as usize);
-        self.first_moment = moment;
+        let forgotten = (moment - self.first_moment).saturating_sub(MOMENTS_OF_TAIL);
+        self.moments.drain(..forgotten as usize);
+        self.first_moment += forgotten;
         Ok(Some((at, time)))
     }
 

@@ -5,8 +5,10 @@
 
 mod collector;
 mod cuts;
+mod deadline;
 mod host;
 mod names;
+mod reader;
 mod replacing;
 mod retention;
 mod running;
@@ -16,7 +18,9 @@ mod snapshot;
 mod sources;
 mod staging;
 mod symbols;
+mod symptoms;
 mod thinning;
+mod triggers;
 
 use std::ffi::OsString;
 use std::io;
@@ -24,11 +28,13 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use collector::{Collected, Orders};
 
 pub use host::HostSide;
+pub use reader::{READER_ARGUMENT, serve_reader};
+pub use regex::bytes::Regex as Pattern;
 pub use replacing::{Successor, check_trace_path, is_being_recorded, place_trace, was_moved_aside};
 pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
@@ -55,12 +61,14 @@ pub enum Error {
     Trace(#[from] rewarp_trace::Error),
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub budget: Budget,
     /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or half of the disk's free space, whichever is less.
     pub max_size: Option<u64>,
     pub keep_last: Option<KeepLast>,
+    /// A line of output that matches is a trigger.
+    pub snapshot_on: Option<Pattern>,
     /// Blank no [`Secrets`].
     pub keep_secrets: bool,
 }
@@ -104,6 +112,7 @@ pub fn record_within(
     let socket = shim.with_file_name("collector");
     let listener = UnixListener::bind(&socket)?;
     listener.set_nonblocking(true)?;
+    let readers = reader::Readers::new(&socket, &program)?;
     preload(&mut program, shim);
     program.env(rewarp_ring::SOCKET_VARIABLE, &socket).envs([options.budget.variable()]);
     if std::env::var_os(NVTX_VARIABLE).is_none() {
@@ -125,8 +134,9 @@ pub fn record_within(
 
     let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
     let mut paths: Vec<PathBuf> = Vec::new();
-    let (began, mut pids, mut has_timed_out) = (Instant::now(), Vec::new(), false);
-    let (orders, mut ended) = (Orders { options, host, socket, began: time, warn }, None);
+    let deadline = limit.and_then(deadline::Deadline::after);
+    let (orders, mut ended) =
+        (Orders { options, host, socket, began: time, deadline: deadline.clone(), warn }, None);
     let status = loop {
         ended = ended.or(signals::reap(&mut child, adopts)?);
         // Looked at before the last connections are taken, so that none made earlier is missed.
@@ -136,16 +146,12 @@ pub fn record_within(
             let pid = collector::peer_pid(&connection)?;
             let path = names::trace_path(output, pid, &paths);
             paths.push(path.clone());
-            pids.push(pid);
             let orders = orders.clone();
             collectors.push(thread::spawn(move || collector::collect(connection, pid, path, &orders)));
         }
-        if limit.is_some_and(|limit| began.elapsed() > limit) {
-            // A collector may still be writing for a process that has ended in time.
-            let recorded =
-                pids.iter().zip(&collectors).filter(|(_, it)| !it.is_finished()).map(|(&pid, _)| pid);
-            let own = ended.is_none().then(|| child.id());
-            has_timed_out |= recorded.chain(own).filter(|&pid| signals::end(pid)).count() > 0;
+        readers.tend();
+        if let Some(deadline) = deadline.as_ref().filter(|_| ended.is_none()) {
+            deadline.tend_child(child.id(), !collectors.iter().all(JoinHandle::is_finished));
         }
         match status {
             Some(status) if collectors.len() == before => break status,
@@ -162,7 +168,7 @@ pub fn record_within(
         .into_iter()
         .enumerate()
         .map(|(index, trace)| trace.finish((Some(index) == last_of_child).then(|| ending.clone()), warn));
-    Ok((Outcome { status, traces: traces.collect() }, has_timed_out))
+    Ok((Outcome { status, traces: traces.collect() }, deadline.is_some_and(|it| it.has_struck())))
 }
 
 /// Fails before the program runs, and leaves an older trace alone until there is a new one.

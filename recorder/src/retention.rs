@@ -50,7 +50,7 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub fn new(mut file: LiveFile, options: Options, warn: fn(&str)) -> Self {
+    pub fn new(mut file: LiveFile, options: &Options, warn: fn(&str)) -> Self {
         let free = nix::sys::statvfs::statvfs(file.path())
             .map(|disk| disk.blocks_available() * disk.fragment_size());
         let cap = match (options.keep_last, options.max_size) {

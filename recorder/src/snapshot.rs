@@ -12,16 +12,18 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::Consumer;
 use rewarp_ring::host::Wish;
-use rewarp_trace::{Draft, Position, Trace, Writer, codec};
+use rewarp_trace::{Draft, Position, Trace, TriggerCause, Writer, codec};
 
 use crate::Error;
 use crate::cuts::Cuts;
 use crate::host::Attendant;
+use crate::triggers::Triggers;
 
 /// For a checkpoint to begin, or to go on. The GPU may be waiting for something that never comes.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// For a checkpoint of the host to begin. It comes first, so that it is inside the snapshot.
 const PATIENCE_FOR_HOST: Duration = Duration::from_secs(2);
+const PATIENCE_FOR_TAIL: Duration = Duration::from_secs(100);
 /// For the collector, which answers by itself unless it has been stopped.
 const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(600);
 
@@ -57,7 +59,14 @@ impl Desk {
     }
 
     /// After a flush.
-    pub fn tend(&mut self, ring: &Consumer, cuts: &Cuts, host: &mut Attendant) {
+    pub fn tend(
+        &mut self,
+        ring: &Consumer,
+        cuts: &Cuts,
+        host: &mut Attendant,
+        triggers: &mut Triggers,
+        at: Position,
+    ) {
         // After an exec, the collector of the process's earlier program may still have had the name.
         self.listener = self.listener.take().or_else(|| listen(self.pid).ok());
         while let Some(Ok((asker, _))) = self.listener.as_ref().map(UnixListener::accept) {
@@ -66,10 +75,16 @@ impl Desk {
             }
         }
         let ready = self.early.extract_if(.., |it| host.placed >= it.1 || it.2.elapsed() > PATIENCE_FOR_HOST);
-        self.waiting.extend(ready.map(|(asker, ..)| (asker, ring.request_checkpoint(), Instant::now())));
+        for (asker, ..) in ready {
+            triggers.request(TriggerCause::Snapshot, at);
+            self.waiting.push((asker, ring.request_checkpoint(), Instant::now()));
+        }
         self.waiting.retain(|(asker, request, asked)| {
             let checkpoint = cuts.answered.filter(|(answers, _)| answers >= request).map(|(_, at)| at.event);
+            let patience =
+                if triggers.is_ignored(TriggerCause::Snapshot) { PATIENCE } else { PATIENCE_FOR_TAIL };
             let is_waiting = host.is_busy()
+                || triggers.is_awaiting(TriggerCause::Snapshot) && asked.elapsed() < patience
                 || checkpoint.is_none() && cuts.last_page.unwrap_or(*asked).max(*asked).elapsed() < PATIENCE;
             if !is_waiting {
                 answer(asker, checkpoint, &self.trace);

@@ -3,13 +3,25 @@
 use std::collections::BinaryHeap;
 use std::path::Path;
 
-use rewarp_trace::{Catalog, ChunkId, CutInfo, Error, Position, Trace, Writer};
+use rewarp_trace::{Catalog, ChunkId, CutInfo, Error, Position, ResultsBatch, Trace, Trigger, Writer};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Of the target, for checkpoints of the host. The newest is kept whatever it takes.
 const HOST_SHARE: u64 = 4;
+/// Of the target, for tails, and again for other results. A last state is kept whatever it takes.
+const RESULTS_SHARE: u64 = 3;
+
+/// What is kept of the results and triggers.
+#[derive(Default)]
+struct Kept {
+    batches: Vec<ResultsBatch>,
+    triggers: Vec<Trigger>,
+    /// Those of the tails.
+    checkpoints: Vec<CutInfo>,
+}
 
 pub struct Plan {
+    kept: Kept,
     start: Position,
     cuts: Vec<CutInfo>,
     /// Indices into [`Trace::host_checkpoints`], in order.
@@ -66,6 +78,56 @@ impl<'a> Scales<'a> {
         self.trace.parts_of_cut(cut).and_then(|(size, chunks)| self.add(size, &chunks))
     }
 
+    /// Adds these unless they take the total past `limit`.
+    fn add_within(&mut self, limit: u64, parts: &[(u64, Vec<ChunkId>)]) -> Result<bool, Error> {
+        let chunks = parts.iter().flat_map(|(_, chunks)| chunks).filter(|id| !self.counted.contains(id));
+        let (before, new) = (self.total, Vec::from_iter(chunks.copied()));
+        self.add(parts.iter().map(|(size, _)| size).sum(), &new)?;
+        let fits = self.total <= limit;
+        if !fits {
+            new.iter().for_each(|id| _ = self.counted.remove(id));
+            self.total = before;
+        }
+        Ok(fits)
+    }
+
+    /// Adds whole tails, the last and then the earliest first, and then the newest of the other results.
+    fn add_results(&mut self, target: u64) -> Result<Kept, Error> {
+        let (trace, mut kept) = (self.trace, Kept { triggers: self.trace.triggers()?, ..Kept::default() });
+        kept.triggers.iter().try_for_each(|trigger| self.add(0, &trigger.chunks(trace)?))?;
+        let (limit, count) = (self.total + target / RESULTS_SHARE, kept.triggers.len());
+        for index in (0..count).map(|index| (index + count - 1) % count) {
+            let Some(tail) = kept.triggers[index].tail else { continue };
+            let launches = tail.start.launch..=tail.end;
+            let batches = trace.results_batches().iter().copied();
+            let batches: Vec<_> = batches
+                .filter(|it| it.first_launch < tail.end && it.last_launch >= tail.start.launch)
+                .collect();
+            let cuts = trace.catalog().cuts.iter().copied();
+            let cuts: Vec<_> =
+                cuts.filter(|cut| cut.checkpoint && launches.contains(&cut.at.launch)).collect();
+            let parts = batches.iter().map(|&batch| trace.parts_of_results(batch));
+            let parts = parts.chain(cuts.iter().map(|&cut| trace.parts_of_cut(cut)));
+            if self.add_within(limit, &parts.collect::<Result<Vec<_>, _>>()?)? {
+                kept.batches.extend(batches);
+                kept.checkpoints.extend(cuts);
+            } else {
+                kept.triggers[index].tail = None;
+                kept.triggers[index].notes.push("its tail was dropped to stay under the size cap".into());
+            }
+        }
+        let limit = self.total + target / RESULTS_SHARE;
+        for &batch in trace.results_batches().iter().rev().filter(|batch| !batch.is_tail) {
+            if !self.add_within(limit, &[trace.parts_of_results(batch)?])? {
+                break;
+            }
+            kept.batches.push(batch);
+        }
+        kept.batches.sort_by_key(|batch| (batch.is_tail, batch.first_launch));
+        kept.batches.dedup();
+        Ok(kept)
+    }
+
     /// Adds checkpoints of the host, the older the fewer, and gives them.
     fn add_hosts(&mut self, target: u64) -> Result<Vec<usize>, Error> {
         let mut all: Vec<_> = self.trace.host_checkpoints().into_iter().zip(0..).collect();
@@ -74,14 +136,8 @@ impl<'a> Scales<'a> {
         let places = (0..).zip(&all).map(|(rank, (at, _))| Position { event: rank, launch: at.launch });
         let (limit, mut chosen) = (self.total + target / HOST_SHARE, Vec::new());
         for index in by_worth(places.collect()).map(|place| all[place.event as usize].1) {
-            let (before, mut chunks) = (self.total, self.trace.host_checkpoint(index)?.chunks());
-            chunks.retain(|id| !self.counted.contains(id));
-            self.add(self.trace.host_checkpoint_size(index)?, &chunks)?;
-            if !chosen.is_empty() && self.total > limit {
-                for id in &chunks {
-                    self.counted.remove(id);
-                }
-                self.total = before;
+            let part = (self.trace.host_checkpoint_size(index)?, self.trace.host_checkpoint(index)?.chunks());
+            if !self.add_within(if chosen.is_empty() { u64::MAX } else { limit }, &[part])? {
                 break;
             }
             chosen.push(index);
@@ -96,6 +152,7 @@ impl Plan {
     /// before the end, so the one before it may take twice that; and some launch is kept whatever it takes.
     pub fn last(trace: &Trace, target: u64) -> Result<Self, Error> {
         let (mut scales, Catalog { cuts, end, .. }) = (Scales::new(trace)?, trace.catalog());
+        let kept = scales.add_results(target)?;
         let (hosts, mut chosen, mut limit) = (scales.add_hosts(target)?, None, u64::MAX);
         for (index, &cut) in cuts.iter().enumerate().rev() {
             scales.add_events_from(cut.at)?;
@@ -108,8 +165,10 @@ impl Plan {
             }
         }
         Ok(match chosen {
-            Some((index, size)) => Plan { start: cuts[index].at, cuts: cuts[index..].to_vec(), hosts, size },
-            None => Plan { start: trace.start(), cuts: cuts.clone(), hosts, size: u64::MAX },
+            Some((index, size)) => {
+                Plan { kept, start: cuts[index].at, cuts: cuts[index..].to_vec(), hosts, size }
+            }
+            None => Plan { kept, start: trace.start(), cuts: cuts.clone(), hosts, size: u64::MAX },
         })
     }
 
@@ -121,9 +180,10 @@ impl Plan {
         let start = first.map_or(trace.start(), |cut| cut.at);
         let all = &all[all.partition_point(|cut| cut.at < start)..];
         scales.add_events_from(start)?;
-        let hosts = scales.add_hosts(target)?;
+        let (hosts, kept) = (scales.add_hosts(target)?, scales.add_results(target)?);
         let mut cuts: Vec<_> = all.first().filter(|cut| cut.at == start).copied().into_iter().collect();
         cuts.iter().try_for_each(|&cut| scales.add_cut(cut))?;
+        cuts.extend(kept.checkpoints.iter().filter(|cut| cut.at > start));
         let (mut size, mut limit) = (scales.total, target / 8 * 7);
         for checkpoint in [true, false] {
             let taken: FxHashSet<_> = cuts.iter().map(|cut| cut.at.event).collect();
@@ -140,7 +200,8 @@ impl Plan {
             (scales.total, limit) = (size, target.max(size + target / 8));
         }
         cuts.sort_by_key(|cut| cut.at);
-        Ok(Plan { start, cuts, hosts, size })
+        cuts.dedup_by_key(|cut| cut.at);
+        Ok(Plan { kept, start, cuts, hosts, size })
     }
 }
 
@@ -172,6 +233,8 @@ pub struct Copy {
     /// The cuts that have been copied or passed over: each one's event, and whether it was a checkpoint.
     decided: FxHashSet<(u64, bool)>,
     decided_hosts: usize,
+    decided_results: FxHashSet<ResultsBatch>,
+    decided_triggers: usize,
 }
 
 impl Copy {
@@ -187,8 +250,25 @@ impl Copy {
         for &index in plan.hosts.iter().filter(|&&index| Some(places[index]) >= oldest) {
             writer.copy_host_checkpoint(trace, index)?;
         }
+        for &batch in plan.kept.batches.iter().filter(|batch| batch.last_launch >= plan.start.launch) {
+            writer.copy_results(trace, batch)?;
+        }
+        for trigger in &plan.kept.triggers {
+            let tail = trigger.tail.filter(|tail| tail.end > plan.start.launch);
+            let tail = tail.map(|tail| rewarp_trace::Tail { start: tail.start.max(plan.start), ..tail });
+            writer.copy_trigger(trace, &Trigger { tail, ..trigger.clone() })?;
+        }
+        let (decided_results, decided_triggers) =
+            (trace.results_batches().iter().copied().collect(), plan.kept.triggers.len());
         let decided = trace.catalog().cuts.iter().map(|cut| (cut.at.event, cut.checkpoint)).collect();
-        Ok(Copy { writer, start: plan.start, decided, decided_hosts: places.len() })
+        Ok(Copy {
+            writer,
+            start: plan.start,
+            decided,
+            decided_hosts: places.len(),
+            decided_results,
+            decided_triggers,
+        })
     }
 
     /// Copies all that is new, and gives the number of its events.
@@ -199,6 +279,13 @@ impl Copy {
             if self.decided.insert((cut.at.event, cut.checkpoint)) {
                 self.writer.copy_cut(trace, cut)?;
             }
+        }
+        for &batch in trace.results_batches().iter().filter(|&&batch| self.decided_results.insert(batch)) {
+            self.writer.copy_results(trace, batch)?;
+        }
+        for trigger in trace.triggers()?.iter().skip(self.decided_triggers) {
+            self.writer.copy_trigger(trace, trigger)?;
+            self.decided_triggers += 1;
         }
         let hosts = trace.host_checkpoints().len();
         for index in std::mem::replace(&mut self.decided_hosts, hosts)..hosts {

@@ -4,6 +4,7 @@ mod coverage;
 mod debugging;
 mod editors;
 mod emulator;
+mod format_3;
 mod host;
 mod interposing;
 mod jobs;

@@ -11,6 +11,8 @@
 pub mod host;
 mod liveness;
 mod protocol;
+pub mod reader;
+pub mod trigger;
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
@@ -158,8 +160,17 @@ impl Producer {
         if self.0.peer_is_gone() { Err(io::Error::other(GONE)) } else { Ok(()) }
     }
 
+    /// How many bytes the collector has yet to take.
+    pub fn backlog(&self) -> u64 {
+        self.0.position.saturating_sub(self.0.counter(TAKEN).load(Ordering::Acquire))
+    }
+
+    pub fn has_room_for(&self, len: u64) -> bool {
+        self.backlog() + len <= CAPACITY as u64
+    }
+
     pub fn is_half_full(&self) -> bool {
-        self.0.position > self.0.counter(TAKEN).load(Ordering::Acquire) + CAPACITY as u64 / 2
+        !self.has_room_for(CAPACITY as u64 / 2)
     }
 
     /// How often the collector has asked for a checkpoint.

@@ -11,11 +11,25 @@ pub struct Budget {
     pub bytes_per_second: u64,
     /// A checkpoint after every launch, whatever it costs.
     pub exact: bool,
+    /// Whether the results of launches that may not repeat are kept, and whether a last state is taken.
+    pub results: bool,
+    pub last_state: bool,
+    /// The share of the program's time that the tail may take, and its memory. With none, the shim chooses.
+    pub tail_share: f64,
+    pub tail_bytes: Option<u64>,
 }
 
 impl Default for Budget {
     fn default() -> Self {
-        Budget { time_share: 0.02, bytes_per_second: 512 << 20, exact: false }
+        Budget {
+            time_share: 0.02,
+            bytes_per_second: 512 << 20,
+            exact: false,
+            results: true,
+            last_state: true,
+            tail_share: 0.1,
+            tail_bytes: None,
+        }
     }
 }
 
@@ -29,7 +43,13 @@ impl Budget {
 
     /// The name and value of the environment variable that gives it to the shim.
     pub fn variable(self) -> (&'static str, String) {
-        (Self::VARIABLE, format!("{} {} {}", self.time_share, self.bytes_per_second, self.exact))
+        let Budget { time_share, bytes_per_second, exact, results, last_state, tail_share, tail_bytes } =
+            self;
+        let tail_bytes = tail_bytes.map_or("-".into(), |bytes| bytes.to_string());
+        let text = format!(
+            "{time_share} {bytes_per_second} {exact} {results} {last_state} {tail_share} {tail_bytes}"
+        );
+        (Self::VARIABLE, text)
     }
 
     pub fn from_environment() -> Option<Self> {
@@ -39,6 +59,10 @@ impl Budget {
             time_share: words.next()?.parse().ok()?,
             bytes_per_second: words.next()?.parse().ok()?,
             exact: words.next()?.parse().ok()?,
+            results: words.next()?.parse().ok()?,
+            last_state: words.next()?.parse().ok()?,
+            tail_share: words.next()?.parse().ok()?,
+            tail_bytes: words.next()?.parse().ok(),
         })
     }
 }
@@ -64,4 +88,7 @@ pub enum Note {
     Waited(u64),
     /// The program has called `exit`.
     Exiting(i32),
+    /// In order of launch, with their bytes inline.
+    Results(Vec<rewarp_trace::Results>),
+    Trigger(crate::trigger::TriggerNote),
 }

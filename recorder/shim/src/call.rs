@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rewarp_driver::Status;
@@ -83,7 +83,19 @@ pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> 
     if STOPPED.load(Ordering::Relaxed) {
         return None;
     }
-    let mut recording = RECORDING.lock().unwrap_or_else(PoisonError::into_inner);
+    with_locked(RECORDING.lock().unwrap_or_else(PoisonError::into_inner), action)
+}
+
+/// [`with_recording`] unless another thread has the lock.
+pub fn try_with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+    with_locked(RECORDING.try_lock().ok()?, action)
+}
+
+#[inline]
+fn with_locked<T>(
+    mut recording: MutexGuard<'_, Recording>,
+    action: impl FnOnce(&mut Recording) -> T,
+) -> Option<T> {
     if STOPPED.load(Ordering::Relaxed) {
         return None;
     }

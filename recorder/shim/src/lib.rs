@@ -1,8 +1,8 @@
 //! The library that `rewarp record` preloads. It is a guest in another's process, and keeps these rules.
 //!
 //! - **Results.** Every call goes on to the driver with its own arguments, and returns what the driver
-//!   returned. The exceptions are managed memory, which `hooks::managed` serves, and the device memory that a
-//!   checkpoint borrows, which `recording::drain` hides.
+//!   returned. The exceptions are managed memory, which `hooks::managed` serves, and the device memory that
+//!   checkpoints and the tail borrow, which `recording::drain` hides. Pools and virtual memory are made exportable.
 //! - **Re-entry.** Calls made from inside a hook, by the driver or by a tool, are not recorded.
 //! - **Locking.** One lock orders the log. It is never held across a call that waits for the GPU, since
 //!   that work may wait for another thread.

@@ -29,7 +29,7 @@ use crate::Options;
 use crate::collector::{Fallible, peer_pid};
 use crate::secrets::{Environment, Secrets};
 use capture::Taken;
-use output::Output;
+use output::{Output, Watch};
 use pieces::Sizes;
 
 /// Checkpoints lie this share of the run's age apart, within these bounds in seconds.
@@ -162,7 +162,7 @@ impl Attendant {
         process: u32,
         socket: &Path,
         side: HostSide,
-        Options { budget, keep_secrets, .. }: Options,
+        &Options { budget, keep_secrets, .. }: &Options,
         cap: u64,
     ) -> Fallible<Self> {
         static DOORS: AtomicU64 = AtomicU64::new(0);
@@ -246,9 +246,9 @@ impl Attendant {
     }
 
     /// The trace has all events before `mark` in the ring, and no later one. Gives the bytes of output that it took.
-    pub fn reach(&mut self, mark: u64, writer: &mut Writer) -> Fallible<u64> {
+    pub fn reach(&mut self, mark: u64, writer: &mut Writer, watch: Watch) -> Fallible<u64> {
         self.unplaced.extend(self.marks.try_iter());
-        let bytes = self.output.write_up_to(mark, || self.shared.secrets(), writer)?;
+        let bytes = self.output.write_up_to(watch, mark, || self.shared.secrets(), writer)?;
         while let Some((_, asker)) = self.unplaced.pop_front_if(|(place, _)| *place <= mark) {
             self.placed += 1;
             let _ = asker.send(writer.position());

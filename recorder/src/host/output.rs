@@ -18,6 +18,9 @@ const BURST: f64 = (32 << 20) as f64;
 const BYTES_PER_SECOND: f64 = (256 << 10) as f64;
 const CHANNELS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
 
+/// It sees all output, even what is not kept.
+pub type Watch<'a> = &'a mut dyn FnMut(Channel, &[u8]);
+
 pub struct Output {
     lane: Consumer,
     /// Empty, or one that is ahead of the events.
@@ -38,6 +41,7 @@ impl Output {
     /// Writes what was printed before the event at `mark` was sent, and gives its size.
     pub fn write_up_to(
         &mut self,
+        watch: Watch,
         mark: u64,
         secrets: impl FnOnce() -> Arc<Secrets>,
         writer: &mut Writer,
@@ -54,6 +58,7 @@ impl Output {
                 break;
             }
             let (index, now) = (usize::from(printed.is_stderr), self.began.elapsed().as_secs_f64());
+            watch(CHANNELS[index], bytes);
             let paid = self.paid[index].max(now) + bytes.len() as f64 / BYTES_PER_SECOND;
             if self.omitted[index] > 0 || paid - now > BURST / BYTES_PER_SECOND {
                 self.omitted[index] += bytes.len() as u64;

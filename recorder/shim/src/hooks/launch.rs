@@ -30,6 +30,7 @@ fn launch(
                 recording.note_caller(python);
                 recording.launched(prepared);
             }
+            recording.keep_results(status.is_ok());
             recording.work_queued();
         },
     )

@@ -28,7 +28,7 @@ pub fn cuMemAllocPitch_v2(
     call.then(|recording| allocated(recording, Span::new(read(address), (read(pitch) * height) as u64)))
 }
 
-/// What a checkpoint has borrowed counts as free, since the program can have it.
+/// What a checkpoint or the tail has borrowed counts as free, since the program can have it.
 pub fn cuMemGetInfo_v2(call: Call, free: *mut usize, _total: *mut usize) -> Status {
     let (status, borrowed) = crate::recording::drain::with_borrowed(call.real);
     // SAFETY: see the parent module's header.

@@ -1,7 +1,7 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, IpcHandle, MemAccess, MemProperties};
+use rewarp_driver::abi::{HANDLE_FILE_DESCRIPTOR, Handle, IpcHandle, MemAccess, MemProperties};
 use rewarp_trace::Span;
 
 use super::{read, slice};
@@ -30,11 +30,18 @@ pub fn cuIpcCloseMemHandle(call: Call, address: u64) -> Status {
 pub fn cuMemCreate(
     call: Call,
     memory: *mut u64,
-    _size: usize,
-    _: *const MemProperties,
-    _flags: u64,
+    size: usize,
+    properties: *const MemProperties,
+    flags: u64,
 ) -> Status {
-    call.then(|recording| recording.peers.created(read(memory), false))
+    let create = |properties: &MemProperties| {
+        let properties = MemProperties { handle_kinds: HANDLE_FILE_DESCRIPTOR, ..*properties };
+        // SAFETY: see the parent module's header.
+        unsafe { crate::interpose::driver().cuMemCreate(memory, size, &properties, flags) }
+    };
+    let is_made = slice(properties, 1).iter().any(|it| super::may_make_exportable(it) && create(it).is_ok());
+    let real = || if is_made { Status::SUCCESS } else { (call.real)() };
+    Call { real: &real, ..call }.then(|recording| recording.peers.created(read(memory), false))
 }
 
 pub fn cuMemImportFromShareableHandle(call: Call, memory: *mut u64, _: *mut c_void, _kind: i32) -> Status {

@@ -39,7 +39,10 @@ pub fn cuMemAllocFromPoolAsync(
 }
 
 pub fn cuMemFreeAsync(call: Call, address: u64, stream: Handle) -> Status {
-    call.enqueue(stream, |recording, _| recording.free_in_stream(address))
+    call.enqueue(stream, |recording, stream| {
+        recording.shield_allocation(address, Some(stream));
+        recording.free_in_stream(address);
+    })
 }
 
 pub fn cuDeviceGetMemPool(call: Call, pool: *mut Handle, device: i32) -> Status {

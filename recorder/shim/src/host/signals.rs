@@ -197,6 +197,9 @@ fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
         if !std::mem::replace(is_dying, true) && !has_checkpoint {
             take_checkpoint(Knock::FATAL_SIGNAL, number, info, context);
         }
+        if checkpoint::is_recorded() {
+            crate::recording::triggers::at_fatal_signal();
+        }
     });
     // SAFETY: the sets are locals, and the kernel restores the thread's own mask when the handler returns.
     unsafe {

@@ -158,6 +158,7 @@ impl Recording {
 
     pub fn forget_context(&mut self, handle: Handle) {
         let Some(id) = self.contexts.with_handle(handle).map(|context| context.id) else { return };
+        self.forget_results_of(handle);
         self.stop_cuts();
         self.forget_lists_of(handle);
         self.release_held();

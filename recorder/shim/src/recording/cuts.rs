@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::Handle;
 use rewarp_ring::Note;
-use rewarp_trace::{Event, Span, SpanSet, StreamId, page};
+use rewarp_trace::{Event, Span, SpanSet, StreamId, TriggerCause, page};
 use rustc_hash::FxHashSet;
 
 use super::contexts::Context;
@@ -160,7 +160,11 @@ impl Recording {
     }
 
     pub fn exiting(&mut self, status: i32) {
+        if status != 0 {
+            self.end_run(TriggerCause::FailingExit);
+        }
         self.last_cut();
+        self.finish_triggers();
         self.cuts.is_exiting = true;
         self.log.cut_lane().inspect(|lane| lane.note(&Note::Exiting(status)));
         self.log.check_collector();
@@ -180,6 +184,7 @@ impl Recording {
         self.log.check_collector();
         self.collect_marks();
         self.follow_up();
+        self.tend_triggers();
         // The program may be storing to managed memory.
         let is_unattended = self.cuts.next_look.is_none_or(|time| time.elapsed() > 20 * LOOK_EVERY);
         if is_unattended {
@@ -193,7 +198,7 @@ impl Recording {
     }
 
     /// Takes in what queued cuts, the drain and the collector have to tell.
-    fn follow_up(&mut self) {
+    pub(super) fn follow_up(&mut self) {
         self.schedule.hear(self.log.wishes());
         self.schedule.saved_of_host(checkpoint::newly_saved());
         self.collect_cuts();
@@ -263,7 +268,7 @@ impl Recording {
     }
 
     /// False if it is worth trying again.
-    fn cut_if_idle(&mut self, is_last: bool) -> bool {
+    pub(super) fn cut_if_idle(&mut self, is_last: bool) -> bool {
         if !self.can_cut() {
             return true;
         }

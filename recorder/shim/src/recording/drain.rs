@@ -15,6 +15,7 @@ use rewarp_ring::Note;
 use rewarp_trace::page;
 
 use super::contexts::Context;
+use super::results::tail;
 use super::saving::{Saved, Saving, changed};
 use super::within;
 use crate::interpose::driver;
@@ -49,21 +50,25 @@ fn must_stop() -> bool {
     MUST_STOP.load(Ordering::Relaxed)
 }
 
-/// Makes a call of the program's. If it fails for want of memory that a checkpoint had, it is made again without.
+/// Makes a call of the program's. If it fails for want of memory that a checkpoint or the tail had, it is made again without.
 pub fn with_room(call: &dyn Fn() -> Status) -> Status {
     let before = TURN.load(Ordering::Acquire);
     let status = call();
-    if status != Status::OUT_OF_MEMORY || before.is_multiple_of(2) && TURN.load(Ordering::Acquire) == before {
+    if status != Status::OUT_OF_MEMORY {
         return status;
     }
+    let had_checkpoint = !before.is_multiple_of(2) || TURN.load(Ordering::Acquire) != before;
     stop();
-    call()
+    if tail::make_room() || had_checkpoint { call() } else { status }
 }
 
 /// The result of `call`, and how much device memory was borrowed while it ran.
 pub fn with_borrowed<T>(call: impl FnOnce() -> T) -> (T, u64) {
-    let loan = loan();
-    (call(), loan.staging.as_ref().map_or(0, Staging::size))
+    let (loan, tail) = (loan(), tail::memory());
+    (
+        call(),
+        loan.staging.as_ref().map_or(0, Staging::size) + tail.as_ref().map_or(0, tail::Memory::on_device),
+    )
 }
 
 /// Gives up the checkpoint, if there is one, and waits for its memory to be free.

@@ -48,7 +48,7 @@ impl Exports {
 
 impl Recording {
     pub fn takes_last_state(&self) -> bool {
-        !crate::rerun::is_on()
+        self.schedule.budget.last_state && !crate::rerun::is_on()
     }
 
     pub fn export_plain(&mut self, span: Span) {

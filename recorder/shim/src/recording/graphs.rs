@@ -6,6 +6,7 @@ use std::pin::Pin;
 
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{Handle, HostNode, MemOp, Memcpy3D, MemsetNode};
+use rewarp_image::Variation;
 use rewarp_trace::{Concurrency, Event, Rect, Span, StreamId};
 
 use super::Recording;
@@ -14,6 +15,7 @@ use super::copies::Timing;
 use super::host_functions::Relay;
 use super::launches::{Needs, Prepared, describe};
 use super::memory::Place;
+use super::results::Varying;
 use crate::interpose::driver;
 
 #[derive(Default)]
@@ -158,12 +160,41 @@ impl Recording {
         let relays = self.install_relays(exec, &flat, &regions);
         self.begin_turn(stream, &regions);
         if relays.is_empty() {
+            self.expect_results_of_graph(exec, &flat, handle, stream);
             self.graphs.is_about_to_launch = true;
             self.log_steps(&steps, stream, |recording, step| recording.log_work(&step.work, handle, stream));
             self.graphs.is_about_to_launch = false;
         }
         self.graphs.instantiate(exec, steps);
         (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: regions.len() })
+    }
+
+    /// Nothing can be put between a graph's kernels, so its results are all that it has written by its end. Replay
+    /// puts them in place after its last kernel, so a conditional node, which may come later, rules them out.
+    fn expect_results_of_graph(&mut self, exec: Handle, steps: &[&Step], handle: Handle, stream: StreamId) {
+        let (mut words, mut kernels, mut lead) = (Vec::new(), 0, None);
+        for step in steps {
+            match step.work {
+                Work::Kernel { function, ref parameters, .. } => {
+                    let varies = lead.is_none()
+                        && self.logged_kernel(function).is_some_and(|it| it.variation != Variation::None);
+                    lead = lead.or(varies.then_some(kernels));
+                    words.push(parameters.as_chunks::<8>().0);
+                    kernels += 1;
+                }
+                Work::Conditional(_) => return,
+                _ => {}
+            }
+        }
+        if let Some(lead) = lead {
+            let words = words.concat();
+            let (variation, parameters) = (Variation::Any, words.as_flattened());
+            self.expect_results(
+                Varying { launched: exec, variation, blocks: kernels, parameters, lead },
+                handle,
+                stream,
+            );
+        }
     }
 
     fn install_relays(&mut self, exec: Handle, steps: &[&Step], regions: &[Span]) -> Vec<Pin<Box<Relay>>> {

@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
+use rewarp_image::Variation;
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
 use super::modules::{Familiar, LoggedKernel};
 use super::reach::pointers_in;
+use super::results::Varying;
 use crate::host;
 use crate::interpose::driver;
 
@@ -34,6 +36,7 @@ pub struct Needs {
 struct Duties {
     is_collective: bool,
     maps_heap: bool,
+    variation: Variation,
     looks_for_host_pointer: bool,
 }
 
@@ -42,6 +45,7 @@ impl Duties {
         kernel.launches += 1;
         Duties {
             is_collective: kernel.is_collective,
+            variation: kernel.variation,
             maps_heap: std::mem::take(&mut kernel.may_use_heap),
             // It takes system calls, so a kernel's later launches are only sampled.
             looks_for_host_pointer: kernel.launches.is_power_of_two() && !kernel.has_host_pointer,
@@ -58,7 +62,8 @@ impl Recording {
         stream: Handle,
         pack: impl FnOnce(&[Range<usize>], &mut Vec<u8>),
     ) -> Prepared {
-        let Some(stream) = self.launching_stream(stream, function) else { return Prepared::Nothing };
+        let handle = stream;
+        let Some(stream) = self.launching_stream(handle, function) else { return Prepared::Nothing };
         let (context, mut parameters) =
             (self.contexts.active_id(), std::mem::take(&mut self.spare_parameters));
         let familiar = self.modules.familiar.get_mut(&function).filter(|it| Some(it.context) == context);
@@ -66,7 +71,7 @@ impl Recording {
             Some(kernel) if !(kernel.launches + 1).is_power_of_two() => {
                 kernel.launches += 1;
                 pack(&kernel.layout, &mut parameters);
-                (kernel.id, Duties::default())
+                (kernel.id, Duties { variation: kernel.variation, ..Duties::default() })
             }
             _ => match self.get_to_know(function, |layout| pack(layout, &mut parameters)) {
                 Some(known) => known,
@@ -76,6 +81,17 @@ impl Recording {
         let regions =
             self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
         self.begin_turn(stream, &regions);
+        if duties.variation != Variation::None {
+            let blocks = shape.grid.map(u64::from).iter().product();
+            let varying = Varying {
+                launched: function,
+                variation: duties.variation,
+                blocks,
+                parameters: &parameters,
+                lead: 0,
+            };
+            self.expect_results(varying, handle, stream);
+        }
         Prepared::Launch(describe(id, shape, stream, parameters))
     }
 
@@ -91,7 +107,13 @@ impl Recording {
         let duties = Duties::of_launching(kernel);
         pack(&kernel.layout);
         let id = kernel.id;
-        let familiar = Familiar { context, id, layout: kernel.layout[..].into(), launches: kernel.launches };
+        let familiar = Familiar {
+            context,
+            id,
+            layout: kernel.layout[..].into(),
+            variation: kernel.variation,
+            launches: kernel.launches,
+        };
         if !duties.is_collective {
             self.modules.familiar.insert(function, familiar);
         }
@@ -165,6 +187,7 @@ impl Recording {
     pub fn launched(&mut self, prepared: Prepared) {
         if let Prepared::Launch(launch) = &prepared {
             self.log_current(launch.stream);
+            self.count_launch();
         }
         match prepared {
             Prepared::Launch(launch) if self.is_exchanging() => {

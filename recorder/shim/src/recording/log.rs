@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
 use rewarp_trace::dialogue::{Dialogue, HostThread};
-use rewarp_trace::{Data, Ending, Event, Launch, Program, Span, codec, page};
+use rewarp_trace::{Data, Ending, Event, Launch, Program, Span, TriggerCause, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
 const INLINE_LIMIT: usize = 1024;
@@ -99,6 +99,23 @@ impl Log {
         self.ring.as_ref().map_or((0, false), |(ring, _)| (ring.requests(), ring.is_paused()))
     }
 
+    pub fn requested_trigger(&self) -> Option<TriggerCause> {
+        self.ring.as_ref()?.0.panel().requested_trigger()
+    }
+
+    pub fn take_trigger(&self, cause: TriggerCause) {
+        self.ring.iter().for_each(|(ring, _)| ring.panel().take_trigger(cause));
+    }
+
+    /// Gives the collector the time to see what has been read back and printed, and so to ask for a trigger.
+    pub fn await_collector(&self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        const FOR_OUTPUT: Duration = Duration::from_millis(10);
+        crate::host::output::catch_up();
+        super::within(PATIENCE, || self.ring.as_ref().is_none_or(|(ring, _)| ring.backlog() == 0));
+        std::thread::sleep(FOR_OUTPUT);
+    }
+
     pub fn cut_lane(&self) -> Option<CutLane> {
         self.ring.as_ref().map(|(_, lane)| lane.clone())
     }
@@ -137,6 +154,10 @@ impl CutLane {
 
     pub fn page(&self, hash: u64, bytes: &[u8]) {
         let _ = self.lock().send_joined(Kind::Chunk, &hash.to_le_bytes(), bytes);
+    }
+
+    pub fn has_room_for(&self, len: u64) -> bool {
+        self.lock().has_room_for(len)
     }
 
     /// Leaves half the lane to the program's threads, which must not wait. False if the collector is gone.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::pages::Page;
-use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanSet, page};
+use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanSet, StreamId, page};
 
 use super::contexts::Context;
 use super::{Recording, relaxed, within};
@@ -14,7 +14,7 @@ use crate::interpose::driver;
 
 /// The driver maps device memory in blocks of this size, and a kernel can use all of a block, so whole
 /// blocks are recorded: an overrun then replays as it happened.
-const BLOCK: u64 = 2 << 20;
+pub const BLOCK: u64 = 2 << 20;
 const PATIENCE_FOR_POOL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -54,6 +54,34 @@ impl Memory {
 
     pub fn has_blocks(&self, span: Span) -> bool {
         self.blocks.covers(span)
+    }
+
+    pub fn has_lasting_blocks(&self, span: Span) -> bool {
+        self.blocks.covers(span) && self.retired.overlapping(span).next().is_none()
+    }
+
+    /// The mapped parts of `span`.
+    pub fn blocks_in(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.blocks.overlapping(span).filter_map(move |hit| hit.intersection(span))
+    }
+
+    /// The allocation or variable at `address`; or else, as in virtual memory, all the blocks around it.
+    pub fn container_of(&self, address: u64) -> Option<Span> {
+        let region = || self.region_at(address).map(|(span, _)| span);
+        let unallocated =
+            || self.blocks.overlapping(Span::new(address, 1)).next().filter(|it| !self.has_allocations(*it));
+        self.allocation_at(address).or_else(region).or_else(unallocated)
+    }
+
+    fn has_allocations(&self, span: Span) -> bool {
+        self.allocations.range(span.start..span.end()).next().is_some()
+    }
+
+    /// All that [`Memory::container_of`] gives.
+    pub fn containers(&self) -> impl Iterator<Item = Span> {
+        let variables = self.regions.values().filter(|(_, kind)| *kind == MemoryKind::Variable);
+        let named = self.allocations.values().chain(variables).map(|(span, _)| *span);
+        named.chain(self.blocks.iter().filter(|span| !self.has_allocations(*span)))
     }
 
     pub fn allocation_at(&self, address: u64) -> Option<Span> {
@@ -174,10 +202,18 @@ impl Recording {
     pub fn free(&mut self, address: u64) {
         if self.memory.allocations.contains_key(&address) {
             self.will_drain();
+            self.shield_allocation(address, None);
             // It may be the last chance to see what the kernels left there.
             self.offer_cut();
             self.free_in_stream(address);
             self.release_retired_blocks();
+        }
+    }
+
+    /// Before an allocation is freed, in the order of a stream or at once.
+    pub fn shield_allocation(&mut self, address: u64, ordered: Option<StreamId>) {
+        if let Some(span) = self.memory.allocation_at(address) {
+            self.shield_from_copies(span.rounded_out(BLOCK), ordered);
         }
     }
 
@@ -192,6 +228,7 @@ impl Recording {
         self.release_held();
         self.log.event(Event::Free { address });
         self.forget_import(address);
+        self.exports.forget(address);
         self.pointers.forget(span);
         if kind != MemoryKind::Device || self.memory.regions.contains_key(&address) {
             return self.unmap(span);
@@ -210,7 +247,7 @@ impl Recording {
     }
 
     pub(super) fn release_retired_blocks(&mut self) {
-        std::mem::take(&mut self.memory.retired).iter().for_each(|span| self.unmap(span));
+        std::mem::take(&mut self.memory.retired).iter().for_each(|span| self.unmap_shielded(span));
     }
 
     pub(super) fn map_blocks(&mut self, blocks: Span) -> Vec<Span> {
@@ -223,8 +260,7 @@ impl Recording {
     }
 
     pub(super) fn unmap_blocks(&mut self, span: Span) {
-        let mapped: Vec<_> =
-            self.memory.blocks.overlapping(span).filter_map(|hit| hit.intersection(span)).collect();
+        let mapped: Vec<_> = self.memory.blocks_in(span).collect();
         mapped.into_iter().for_each(|span| self.unmap(span));
     }
 
@@ -261,6 +297,11 @@ impl Recording {
 
     /// Before the driver lets go of `span`.
     pub(super) fn unmap(&mut self, span: Span) {
+        self.shield_from_copies(span, None);
+        self.unmap_shielded(span);
+    }
+
+    fn unmap_shielded(&mut self, span: Span) {
         self.withdraw_cuts();
         self.memory.blocks.remove(span);
         self.memory.regions.remove(&span.start);

@@ -22,10 +22,12 @@ mod peers;
 mod pinned;
 mod queued;
 mod reach;
+mod results;
 mod saving;
 mod schedule;
 mod sites;
 mod streams;
+pub mod triggers;
 mod waits;
 mod watched;
 
@@ -33,7 +35,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rewarp_driver::abi::CAPTURE_MODE_RELAXED;
 use rewarp_driver::{CallError, Status};
-use rewarp_trace::{Ending, Event};
+use rewarp_trace::{Ending, Event, TriggerCause};
 
 use crate::interpose::driver;
 
@@ -63,6 +65,8 @@ pub struct Recording {
     pinned: pinned::Traffic,
     pointers: reach::StoredPointers,
     cuts: cuts::Cuts,
+    results: results::Results,
+    triggers: triggers::Triggers,
     schedule: schedule::Schedule,
     sites: sites::Sites,
     /// The last launch's, to save the next an allocation.
@@ -90,6 +94,9 @@ impl Recording {
         self.log.event(Event::Error { call: call.into(), code: status.0 });
         if status.is_fault() && call.starts_with("cu") {
             crate::host::checkpoint::take_at_fault();
+        }
+        if status.is_fault() {
+            self.end_run(TriggerCause::Fault);
         }
     }
 

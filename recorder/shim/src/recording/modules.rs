@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use rewarp_driver::abi::Handle;
-use rewarp_image::{Code, Inventory};
+use rewarp_image::{Code, Inventory, Variation};
 use rewarp_trace::{
     ContextId, Event, FunctionAddress, KernelId, MemoryKind, ModuleId, Origin, Span, Variable,
 };
@@ -63,6 +63,7 @@ struct LoggedModule {
     handle: Handle,
     variables: Vec<Span>,
     uses_heap: bool,
+    may_vary: bool,
 }
 
 #[derive(Default)]
@@ -78,6 +79,7 @@ pub struct LoggedKernel {
     /// Where each parameter goes.
     pub layout: Vec<Range<usize>>,
     pub is_collective: bool,
+    pub variation: Variation,
     /// Cleared once it has been acted on.
     pub may_use_heap: bool,
     pub launches: u64,
@@ -90,6 +92,7 @@ pub(super) struct Familiar {
     pub context: ContextId,
     pub id: KernelId,
     pub layout: Box<[Range<usize>]>,
+    pub variation: Variation,
     /// It runs ahead of the [`LoggedKernel`]'s count, which a familiar launch must not spend a cache miss on.
     pub launches: u64,
 }
@@ -280,7 +283,14 @@ impl Recording {
                     && code(&image.bytes, context.sm)
                         .and_then(|code| code.may_use_heap(name))
                         .unwrap_or(true);
+                let variation = match image.logged.get(&context.id).is_some_and(|module| module.may_vary) {
+                    true => code(&image.bytes, context.sm)
+                        .and_then(|code| code.variation(name))
+                        .unwrap_or_default(),
+                    false => Variation::None,
+                };
                 place.insert(LoggedKernel {
+                    variation,
                     may_use_heap,
                     id,
                     layout,
@@ -311,6 +321,7 @@ impl Recording {
         };
         let inventory = inventory(&image.bytes, context.sm);
         let lacking = inventory.as_ref().err().map(|error| format!("the variables of an image ({error})"));
+        let may_vary = inventory.as_ref().is_ok_and(|inventory| inventory.may_vary);
         let uses_heap = inventory.as_ref().is_ok_and(|inventory| inventory.uses_heap);
         // Where the driver compiles PTX, most functions become parts of a kernel, and pointers to them are offsets.
         let needs_all_functions = || matches!(code(&image.bytes, context.sm), Ok(Code::Cubin(_)));
@@ -326,9 +337,10 @@ impl Recording {
 
         let id = ModuleId(self.modules.modules_logged);
         self.modules.modules_logged += 1;
-        image
-            .logged
-            .insert(context.id, LoggedModule { id, handle: module, variables: spans.clone(), uses_heap });
+        image.logged.insert(
+            context.id,
+            LoggedModule { id, handle: module, variables: spans.clone(), may_vary, uses_heap },
+        );
         self.log.event_with(&image.bytes, |image| {
             Event::Module(rewarp_trace::Module { image, variables, functions })
         });

@@ -28,6 +28,11 @@ impl Saved {
         if Arc::ptr_eq(layout, &self.layout) {
             return self.hashes.clone();
         }
+        Arc::new(self.hashes_of(&layout.pages))
+    }
+
+    /// [`Saved::known_of`] for any pages that are in order.
+    pub fn hashes_of(&self, pages: &[Page]) -> Vec<u64> {
         let (saved, mut next) = (&self.layout.pages, 0);
         let hash_of = |wanted: &Page| {
             while next < saved.len() && saved[next] < *wanted {
@@ -35,7 +40,7 @@ impl Saved {
             }
             if saved.get(next) == Some(wanted) { self.hashes[next] } else { page::ZERO_HASH }
         };
-        Arc::new(layout.pages.iter().map(hash_of).collect())
+        pages.iter().map(hash_of).collect()
     }
 }
 

@@ -154,6 +154,9 @@ impl Recording {
         if had_rivals && !is_beside && is_sure && self.held.is_empty() {
             self.log.event(Event::Concurrency(Concurrency::Clear(stream)));
         }
+        if is_beside {
+            self.results.work_overlaps();
+        }
         let is_delayed = self.delay(stream, is_beside);
         if is_beside && (is_delayed || !follows_mark) {
             self.mark(stream, true);

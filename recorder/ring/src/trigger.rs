@@ -1,0 +1,67 @@
+//! How the collector asks for the tail to be written, and how the shim sends it and the last state.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use rewarp_trace::{Progress, Span, TriggerCause};
+use serde::{Deserialize, Serialize};
+
+use crate::counter;
+use crate::host::Panel;
+
+/// A bit for each of [`REQUESTABLE`].
+const REQUESTED: usize = 2048;
+/// The most urgent comes first.
+const REQUESTABLE: [TriggerCause; 4] =
+    [TriggerCause::Timeout, TriggerCause::Snapshot, TriggerCause::Nan, TriggerCause::Pattern];
+
+fn bit(cause: TriggerCause) -> u64 {
+    REQUESTABLE.iter().position(|&known| known == cause).map_or(0, |index| 1 << index)
+}
+
+impl Panel {
+    /// The shim answers with a [`TriggerNote::End`] for this cause.
+    pub fn request_trigger(&self, cause: TriggerCause) {
+        counter(&self.0, REQUESTED).fetch_or(bit(cause), Relaxed);
+    }
+
+    pub fn requested_trigger(&self) -> Option<TriggerCause> {
+        REQUESTABLE.get(counter(&self.0, REQUESTED).load(Relaxed).trailing_zeros() as usize).copied()
+    }
+
+    pub fn take_trigger(&self, cause: TriggerCause) {
+        counter(&self.0, REQUESTED).fetch_and(!bit(cause), Relaxed);
+    }
+}
+
+/// One trigger's notes come before the next one's. They name pages by hash and length. A page comes before whatever
+/// names it, unless it is all zeros or the last checkpoint has it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum TriggerNote {
+    Page(u64, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// A part of the hashes of the next note that has spans.
+    Hashes(Vec<u64>),
+    /// Each span is cut into pages from its own start.
+    Results {
+        launch: u64,
+        first: u64,
+        spans: Vec<Span>,
+    },
+    /// The tail is whole from this checkpoint on. `moment` is as in [`crate::Note::Cut`].
+    Checkpoint {
+        moment: u64,
+        spans: Vec<Span>,
+    },
+    /// Its pages come afterwards, as far as there is time.
+    LastState {
+        spans: Vec<Span>,
+        progress: Progress,
+        /// Its place, if the GPU was idle.
+        moment: Option<u64>,
+    },
+    End {
+        cause: TriggerCause,
+        /// The first launch after the tail.
+        tail_end: u64,
+        notes: Vec<String>,
+    },
+}

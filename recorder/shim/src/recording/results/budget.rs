@@ -1,0 +1,79 @@
+//! What results may cost. Times are in seconds since the recording began.
+
+/// Of the disk's rate.
+const SHARE_OF_DISK: f64 = 1.0 / 8.0;
+const BURST_BYTES: f64 = (12 << 20) as f64;
+/// Spans up to this size may use all of the budget, so that larger ones never crowd out a residual.
+const SMALL_BYTES: u64 = 4096;
+const MAX_BYTES: u64 = 4 << 20;
+/// The first pause, how each grows on the last, and the longest.
+const PAUSES: (f64, f64, f64) = (2.0, 4.0, 300.0);
+
+/// An allowance that comes at a steady rate, and can be saved up to a limit.
+#[derive(Default)]
+pub struct Allowance {
+    /// When all that has been spent is paid for.
+    paid: f64,
+}
+
+impl Allowance {
+    /// Spends nothing if that would take more than `advance` ahead of time.
+    pub fn spend(&mut self, cost: f64, rate: f64, advance: f64, now: f64) -> bool {
+        let paid = self.paid.max(now) + cost / rate;
+        let is_affordable = paid - now <= advance / rate;
+        if is_affordable {
+            self.paid = paid;
+        }
+        is_affordable
+    }
+}
+
+/// Results with gaps are of little use, so what outran its budget rests, for longer each time.
+#[derive(Default)]
+pub struct Pause {
+    until: f64,
+    length: f64,
+}
+
+impl Pause {
+    pub fn begin(&mut self, now: f64) {
+        let (first, growth, longest) = PAUSES;
+        self.length = (self.length * growth).clamp(first, longest);
+        self.until = now + self.length;
+    }
+
+    pub fn is_on(&self, now: f64) -> bool {
+        now < self.until
+    }
+}
+
+#[derive(Default)]
+pub struct DiskBudget {
+    allowance: Allowance,
+    pause: Pause,
+    /// During the pause, spans of this size and above stay off the disk.
+    refused: u64,
+}
+
+impl DiskBudget {
+    /// A span that is only guessed to be written gets less, and is no reason to pause.
+    pub fn admits(&mut self, len: u64, is_learned: bool, now: f64, disk_rate: u64) -> bool {
+        if len > MAX_BYTES || self.pause.is_on(now) && len >= self.refused {
+            return false;
+        }
+        let share = match len {
+            ..=SMALL_BYTES => 1.0,
+            _ if is_learned => 0.75,
+            _ => 0.5,
+        };
+        let is_admitted =
+            self.allowance.spend(len as f64, SHARE_OF_DISK * disk_rate as f64, share * BURST_BYTES, now);
+        if !is_admitted && is_learned && len > SMALL_BYTES {
+            if !self.pause.is_on(now) {
+                self.pause.begin(now);
+            }
+            self.refused = len;
+        }
+        is_admitted
+    }
+}

@@ -1,0 +1,122 @@
+//! Sends one trigger's pages and notes to the collector.
+
+use std::time::{Duration, Instant};
+
+use rewarp_ring::Note;
+use rewarp_ring::trigger::TriggerNote;
+use rewarp_trace::{Span, TriggerCause, page};
+use rustc_hash::FxHashSet;
+
+use super::remote::Outcome;
+use crate::recording::log::{CutLane, tell};
+use crate::recording::results::tail::{Content, Record};
+
+const HASHES_PER_NOTE: usize = 1 << 17;
+const BYTES_PER_READ: u64 = 8 << 20;
+/// The tail is written from its end backwards, a checkpoint at a time. After the first two it goes on only within these.
+const FURTHER_BACK: (Duration, u64) = (Duration::from_secs(1), 512 << 20);
+const NOTABLE_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Sender {
+    lane: CutLane,
+    cause: TriggerCause,
+    /// By hash and length: pages that the collector has.
+    pub known: FxHashSet<(u64, u64)>,
+    bytes: u64,
+    began: Instant,
+    has_told: bool,
+    pub notes: Vec<String>,
+}
+
+impl Sender {
+    pub fn new(lane: CutLane, cause: TriggerCause) -> Self {
+        let (known, notes) = Default::default();
+        Sender { lane, cause, known, bytes: 0, began: Instant::now(), has_told: false, notes }
+    }
+
+    /// For the last state, and again for the tail. A user or a scheduler that ends the program does not wait long.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(if matches!(self.cause, TriggerCause::Signal | TriggerCause::FailingExit) {
+            5
+        } else {
+            60
+        })
+    }
+
+    pub fn page(&mut self, hash: u64, bytes: &[u8]) {
+        if hash != page::ZERO_HASH
+            && self.known.insert((hash, bytes.len() as u64))
+            && self.lane.wait_for_room(|| false)
+        {
+            self.lane.note(&Note::Trigger(TriggerNote::Page(hash, bytes.to_vec())));
+            self.bytes += bytes.len() as u64;
+        }
+        if self.cause.ends_run()
+            && self.began.elapsed() > NOTABLE_WAIT
+            && !std::mem::replace(&mut self.has_told, true)
+        {
+            tell("saving the GPU's memory before the program goes on to its end");
+        }
+    }
+
+    pub fn note(&self, hashes: &[u64], note: TriggerNote) {
+        let parts = hashes.chunks(HASHES_PER_NOTE).map(|part| TriggerNote::Hashes(part.to_vec()));
+        parts.chain([note]).for_each(|note| self.lane.note(&Note::Trigger(note)));
+    }
+
+    /// `read` gives the bytes of the tail's memory.
+    pub fn tail(&mut self, records: &[Record], read: &mut dyn FnMut(Span) -> Outcome<Vec<u8>>) {
+        let (began, bytes_before, mut checkpoints) = (Instant::now(), self.bytes, 0);
+        let is_checkpoint = |record: &Record| matches!(record.content, Content::Checkpoint { .. });
+        let usable = &records[records.iter().position(is_checkpoint).unwrap_or(records.len())..];
+        for record in usable.iter().rev() {
+            if let Err(cause) = self.record(record, read, began + self.patience()) {
+                return self.notes.push(format!("some of the tail is lost: {cause}"));
+            }
+            checkpoints += u32::from(is_checkpoint(record));
+            let is_enough = began.elapsed() > FURTHER_BACK.0 || self.bytes - bytes_before > FURTHER_BACK.1;
+            // A checkpoint at the very end only checks what comes before it.
+            if is_checkpoint(record)
+                && is_enough
+                && checkpoints >= 2 + u32::from(usable.last().is_some_and(is_checkpoint))
+            {
+                return;
+            }
+        }
+    }
+
+    fn record(
+        &mut self,
+        record: &Record,
+        read: &mut dyn FnMut(Span) -> Outcome<Vec<u8>>,
+        deadline: Instant,
+    ) -> Outcome<()> {
+        let mut hashes = Vec::new();
+        for &(span, copy) in &record.pieces {
+            // A checkpoint's pages are cut by their addresses, and results from their start.
+            let start = if let Content::Checkpoint { .. } = record.content { span.start } else { 0 };
+            for part in Span::new(start, span.len).pieces(BYTES_PER_READ) {
+                if Instant::now() > deadline {
+                    return Err("there was no time to write it".into());
+                }
+                let bytes = read(Span::new(copy + (part.start - start), part.len))?;
+                for piece in part.pieces(page::SIZE) {
+                    let bytes = &bytes[(piece.start - part.start) as usize..][..piece.len as usize];
+                    hashes.push(page::hash(bytes));
+                    self.page(hashes[hashes.len() - 1], bytes);
+                }
+            }
+        }
+        let spans = record.pieces.iter().map(|&(span, _)| span).collect();
+        let note = match record.content {
+            Content::Results { first, launch } => TriggerNote::Results { launch, first, spans },
+            Content::Checkpoint { moment } => TriggerNote::Checkpoint { moment, spans },
+        };
+        self.note(&hashes, note);
+        Ok(())
+    }
+
+    pub fn end(self, tail_end: u64) {
+        self.lane.note(&Note::Trigger(TriggerNote::End { cause: self.cause, tail_end, notes: self.notes }));
+    }
+}
