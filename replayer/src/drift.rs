@@ -1,11 +1,11 @@
-//! How far the emulator's results lie from a GPU's, where their arithmetic can differ.
+//! How far replay's values lie from the recorded ones.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// It covers all recorded bytes that were compared, from the first divergence on.
+/// Of the emulator against a GPU, where their arithmetic can differ. It covers all recorded bytes that were compared, from the first divergence on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Drift {
     /// What the launches used that a GPU computes in its own way.
@@ -26,16 +26,139 @@ impl Eq for Drift {}
 impl Drift {
     /// Both are the same part of one allocation, which begins at `address`.
     pub(crate) fn measure(&mut self, address: u64, recorded: &[u8], replayed: &[u8]) {
-        let width = if address.is_multiple_of(8) && holds_doubles(recorded) { 8 } else { 4 };
-        for (recorded, replayed) in recorded.chunks(width).zip(replayed.chunks(width)).filter(|(a, b)| a != b)
-        {
-            let [(rank, value), (other_rank, other)] = [recorded, replayed].map(|bytes| float(bytes, width));
+        let is_double = address.is_multiple_of(8) && holds_doubles(recorded);
+        let mut spread = Spread::of(if is_double { Number::Double } else { Number::Float });
+        spread.measure(recorded, replayed);
+        self.values += spread.values;
+        (self.ulps, self.absolute) = (self.ulps.max(spread.ulps), self.absolute.max(spread.absolute));
+    }
+}
+
+/// The type of a buffer's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Number {
+    Double,
+    Float,
+    Half,
+    BrainFloat,
+    /// Of this many bytes.
+    Integer(u8),
+}
+
+impl Number {
+    /// From a parameter's type, as a demangled name has it.
+    pub(crate) fn pointed_to_by(parameter: &str) -> Option<Number> {
+        let words = parameter
+            .strip_suffix('*')?
+            .split(' ')
+            .filter(|it| !["const", "volatile", "unsigned"].contains(it));
+        Some(match &*words.collect::<Vec<_>>().join(" ") {
+            "double" | "double2" | "double3" | "double4" => Number::Double,
+            "float" | "float2" | "float3" | "float4" => Number::Float,
+            "__half" | "__half2" | "c10::Half" => Number::Half,
+            "__nv_bfloat16" | "__nv_bfloat162" | "c10::BFloat16" => Number::BrainFloat,
+            "long" | "long long" => Number::Integer(8),
+            "int" | "int2" | "int4" | "uint2" | "uint4" => Number::Integer(4),
+            "short" => Number::Integer(2),
+            _ => return None,
+        })
+    }
+
+    /// From how the bytes at `address` look.
+    pub(crate) fn guess(address: u64, bytes: &[u8]) -> Number {
+        let is_small = |word: &[u8; 4]| i32::from_le_bytes(*word).unsigned_abs() < 1 << 23;
+        match () {
+            () if bytes.as_chunks().0.iter().all(is_small) && bytes.iter().any(|&byte| byte != 0) => {
+                Number::Integer(4)
+            }
+            () if address.is_multiple_of(8) && holds_doubles(bytes) => Number::Double,
+            () => Number::Float,
+        }
+    }
+
+    /// As numpy calls it.
+    pub fn name(self) -> String {
+        match self {
+            Number::BrainFloat => "bfloat16".into(),
+            Number::Integer(bytes) => format!("int{}", 8 * bytes),
+            float => format!("float{}", 8 * float.size()),
+        }
+    }
+
+    fn size(self) -> usize {
+        match self {
+            Number::Double => 8,
+            Number::Float => 4,
+            Number::Half | Number::BrainFloat => 2,
+            Number::Integer(bytes) => bytes.into(),
+        }
+    }
+
+    /// Its place among all values of the type, and its value.
+    fn read(self, bytes: &[u8]) -> (i64, f64) {
+        let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        let (sign, spare) = (1 << (8 * self.size() - 1), 64 - 8 * self.size());
+        let rank = (bits & !sign).cast_signed();
+        let value = match self {
+            Number::Double => f64::from_bits(bits),
+            Number::Float => f32::from_bits(bits as u32).into(),
+            Number::Half => half::f16::from_bits(bits as u16).into(),
+            Number::BrainFloat => half::bf16::from_bits(bits as u16).into(),
+            Number::Integer(_) => {
+                let value = (bits << spare).cast_signed() >> spare;
+                return (value, value as f64);
+            }
+        };
+        (if bits & sign == 0 { rank } else { -rank }, value)
+    }
+}
+
+/// How one buffer's values differ.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spread {
+    pub number: Number,
+    /// How many differ, and how many of those are NaN on one side only.
+    pub values: u64,
+    pub nans: u64,
+    /// The largest differences among the others: in units in the last place, and in value.
+    pub ulps: u64,
+    pub absolute: f64,
+}
+
+impl Spread {
+    pub(crate) fn of(number: Number) -> Self {
+        Spread { number, values: 0, nans: 0, ulps: 0, absolute: 0.0 }
+    }
+
+    pub(crate) fn measure(&mut self, recorded: &[u8], replayed: &[u8]) {
+        let size = self.number.size();
+        for (recorded, replayed) in recorded.chunks(size).zip(replayed.chunks(size)).filter(|(a, b)| a != b) {
+            let [(rank, value), (other_rank, other)] =
+                [recorded, replayed].map(|bytes| self.number.read(bytes));
             self.values += 1;
-            self.ulps = self.ulps.max(rank.abs_diff(other_rank));
+            self.nans += u64::from(value.is_nan() != other.is_nan());
             if (value - other).is_finite() {
+                self.ulps = self.ulps.max(rank.abs_diff(other_rank));
                 self.absolute = self.absolute.max((value - other).abs());
             }
         }
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Spread { number, values, nans, ulps, absolute } = *self;
+        write!(
+            f,
+            "{values} {} {} by at most ",
+            number.name(),
+            if values == 1 { "value differs" } else { "values differ" }
+        )?;
+        match number {
+            Number::Integer(_) => write!(f, "{ulps}")?,
+            _ => write!(f, "{ulps} ULP and {absolute:.1e}")?,
+        }
+        if nans > 0 { write!(f, ", and {nans} are NaN on one side only") } else { Ok(()) }
     }
 }
 
@@ -48,15 +171,6 @@ fn holds_doubles(bytes: &[u8]) -> bool {
     let is_double =
         |word: &[u8; 8]| *word == [0; 8] || (1e-100..1e100).contains(&f64::from_le_bytes(*word).abs());
     3 * absurd.len() > usual.len() && bytes.as_chunks().0.iter().all(is_double)
-}
-
-/// Its place among all floats of that width, and its value.
-fn float(bytes: &[u8], width: usize) -> (i64, f64) {
-    let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-    let sign = 1 << (8 * width - 1);
-    let rank = (bits & !sign).cast_signed();
-    let value = if width == 8 { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() };
-    (if bits & sign == 0 { rank } else { -rank }, value)
 }
 
 impl fmt::Display for Drift {

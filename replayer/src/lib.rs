@@ -21,12 +21,12 @@ pub use alone::tool;
 pub use compare::{Difference, Divergence};
 pub use device::gpu::VISIBLE_VARIABLE;
 pub use device::{DeviceKind, Finish, Running};
-pub use drift::Drift;
+pub use drift::{Drift, Number, Spread};
 pub use launches::{Labels, LaunchSpec};
 pub use machine::Report;
 pub use machine::order::addresses_given;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
-pub use session::{Extent, Packed, Packing, Tried};
+pub use session::{Evidence, Extent, Packed, Packing, Tried, Trust};
 pub use session::{
     Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, Session, Touch, Touches, Trial, Watched,
     Window,
@@ -43,7 +43,7 @@ pub enum Error {
     #[error("{0}")]
     NoSuchLaunch(String),
     #[error("launch {wanted} is out of reach: {cause}")]
-    Unreachable { wanted: u64, cause: String },
+    Unreachable { wanted: u64, cause: String, failed: (u64, Finish) },
     #[error("the grid is {grid}, so it has no block {block}")]
     NoSuchBlock { block: rewarp_trace::Dim3, grid: rewarp_trace::Dim3 },
     #[error("cannot access memory at {0:#x}: the program had nothing mapped there")]

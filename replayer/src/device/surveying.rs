@@ -14,12 +14,20 @@ pub struct Footprint {
     pub unmarked: Unmarked,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Accesses {
+    All,
+    /// With atomics.
+    Stores,
+}
+
 pub trait Surveying {
     /// It may leave out what is not `within`. A launch that faults may give nothing, unless `faults` foretold it.
     fn footprint(
         &mut self,
         call: &Call<'_>,
         within: &SpanSet,
+        accesses: Accesses,
         faults: bool,
     ) -> Result<(Option<Footprint>, Finish), Error>;
 }

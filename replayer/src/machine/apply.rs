@@ -1,6 +1,6 @@
 //! Applies events, and checks memory against the outputs and hashes among them.
 
-use rewarp_trace::{Cut, Data, Event, Position, Rect, Span, page};
+use rewarp_trace::{Cut, Data, Event, Launch, Position, Rect, Span, page};
 
 use super::Machine;
 use super::order::Ran;
@@ -33,6 +33,12 @@ impl Machine<'_> {
         let mut ran = Ran::new(self.trace, &mut self.plan, self.state.next.event)?;
         while let Some((at, event)) = ran.next(&mut self.plan)? {
             self.state.next = at;
+            if self.is_at_anchor(at, &event) {
+                if let Some(failure) = self.await_queued()? {
+                    return Ok(failure);
+                }
+                self.check_last_state(at)?;
+            }
             if stop(self, &event) {
                 return Ok(Halt::Asked);
             }
@@ -62,13 +68,9 @@ impl Machine<'_> {
     pub(super) fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
         match event {
             Event::Launch(_) if self.state.surroundings.is_exchange => {}
-            Event::Launch(launch) if self.sweep.is_some() => return self.launch_swept(launch),
-            Event::Launch(launch) if let Some(spans) = self.to_survey(launch) => {
-                return self.launch_surveyed(launch, &spans);
-            }
-            Event::Launch(launch) => {
-                return Ok(self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1);
-            }
+            Event::Launch(_) | Event::Conditional { .. } | Event::Read { .. } | Event::Cut(_)
+                if self.skips_launches => {}
+            Event::Launch(launch) => return self.apply_launch(at, launch),
             Event::Map { span, .. } => {
                 self.require(
                     self.state.mapped.overlapping(*span).next().is_none(),
@@ -117,6 +119,22 @@ impl Machine<'_> {
         Ok(Finish::Completed)
     }
 
+    fn apply_launch(&mut self, at: Position, launch: &Launch) -> Result<Finish, Error> {
+        let finish = match () {
+            () if let Some(barrier) = self.barrier_before(launch) => {
+                self.pass_over(at, barrier);
+                Finish::Completed
+            }
+            () if self.sweep.is_some() => self.launch_swept(launch)?,
+            () if let Some(spans) = self.to_survey(launch) => self.launch_surveyed(launch, &spans)?,
+            () => self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1,
+        };
+        if finish == Finish::Completed {
+            self.put_results(at.launch)?;
+        }
+        Ok(finish)
+    }
+
     pub(super) fn note_saved(&mut self, event: &Event) {
         match event {
             Event::Saved { address, data } => drop(self.saved.insert(*address, data.clone())),
@@ -141,7 +159,7 @@ impl Machine<'_> {
     }
 
     /// Calls `visit` with each stretch of `data` and its address in `rect`, holding one chunk at a time.
-    fn spread(
+    pub(super) fn spread(
         &mut self,
         rect: Rect,
         data: &Data,

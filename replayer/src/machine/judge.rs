@@ -88,6 +88,8 @@ impl Machine<'_> {
             && self.state.gap.is_none()
             && !self.state.surroundings.ran_conditional;
         let (at, before) = (self.state.next, self.hashes()?);
+        // The launch that failed has no hashes after it, but the last state has checked all before it.
+        let is_checked = self.state.is_past_anchor && self.state.checked_at == at;
         let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
         let halt = self.run_until(|machine, _| machine.state.next.event > at.event)?;
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
@@ -95,7 +97,14 @@ impl Machine<'_> {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
             _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
         };
-        if report.standing == Standing::Verified {
+        let mut report = report;
+        if is_checked && report.divergence.is_none() && self.state.unwatched.doubt.is_none() {
+            report.standing = Standing::Verified;
+        }
+        if let Some(doubt) = self.results.doubt(number).filter(|_| report.standing == Standing::Verified) {
+            report.standing = Standing::Replayed(doubt);
+        }
+        if report.standing == Standing::Verified && !is_checked {
             self.vouched = Some(Vouched { at, hashes: before.clone(), report: report.clone() });
         }
         Ok(Examination { report, starts_recorded, unwatched, finish, before, after })
@@ -179,7 +188,8 @@ impl Machine<'_> {
         let (recorded, replayed, launch) = match halt {
             Halt::Failed { launch, finish: Finish::Faulted(code) } => {
                 // A cut shows that all work before it succeeded.
-                let succeeded = catalog.cuts.last().is_some_and(|cut| cut.at.launch > launch);
+                let succeeded = launch < self.findings.completed
+                    || catalog.cuts.last().is_some_and(|cut| cut.at.launch > launch);
                 if !succeeded && recorded.is_none_or(|recorded| recorded == code) {
                     return None;
                 }

@@ -4,14 +4,17 @@
 mod apply;
 mod conditional;
 mod judge;
+mod last_state;
 pub mod order;
 mod queue;
+mod results;
 mod retrial;
 mod seek;
 mod shaken;
 mod substitute;
 mod surroundings;
 mod sweep;
+mod trust;
 pub mod unwatched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -23,7 +26,9 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use judge::{Examination, Report};
+pub use last_state::{Anchor, Findings};
 pub use sweep::{Place, Question, Sighting, Swept, Unsure};
+pub use trust::Verdict;
 
 pub struct Machine<'a> {
     trace: &'a Trace,
@@ -47,6 +52,10 @@ pub struct Machine<'a> {
     /// A launch did not complete, so the device is of no more use.
     pub is_spent: bool,
     sweep: Option<sweep::Sweep>,
+    results: results::ResultsWindow,
+    findings: Findings,
+    /// On the way to a launch that is run on the last state.
+    skips_launches: bool,
     /// Once it has been asked.
     is_emulator: Option<bool>,
 }
@@ -74,6 +83,9 @@ struct State {
     gap: Option<String>,
     /// Why the device's results since `checked_at` may differ from the recorded ones.
     caveats: BTreeSet<String>,
+    /// The last state has been compared with, or has taken the place of replay.
+    is_past_anchor: bool,
+    is_last_state: bool,
     cuts_checked: u64,
     outputs_checked: u64,
 }
@@ -144,6 +156,9 @@ impl<'a> Machine<'a> {
             is_spoiled: false,
             is_spent: false,
             sweep: None,
+            results: Default::default(),
+            findings: Findings::default(),
+            skips_launches: false,
             is_emulator: None,
         }
     }

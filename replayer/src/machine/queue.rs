@@ -25,7 +25,13 @@ impl Machine<'_> {
                 );
             }
         };
-        if self.to_survey(launch).is_some() {
+        // If the results cannot be read, applying the launch says so.
+        let has_results = !matches!(self.results_of(self.state.next.launch), Ok(None));
+        if has_results
+            || self.skips_launches
+            || self.barrier_before(launch).is_some()
+            || self.to_survey(launch).is_some()
+        {
             return false;
         }
         let objects = self.state.surroundings.objects();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rewarp_trace::{Event, Position};
 
 use super::order::{Choices, Plan};
-use super::{Machine, Report};
+use super::{Machine, Report, State};
 use crate::Error;
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -20,12 +20,17 @@ impl Machine<'_> {
         let all = self.plan.choices.keys().chain(choices.keys());
         let changed = all.filter(|first| self.plan.choices.get(first) != choices.get(first)).min().copied();
         let Some(changed) = changed else { return };
-        self.is_spoiled |= self.state.next.event >= changed;
-        for (slot, _) in self.restore_points.extract_if(.., |_, point| point.next.event >= changed) {
+        self.give_up_states(|state| state.next.event >= changed);
+        self.plan = Plan::new(choices);
+    }
+
+    pub(super) fn give_up_states(&mut self, is_stale: impl Fn(&State) -> bool) {
+        self.is_spoiled |= is_stale(&self.state);
+        for (slot, _) in self.restore_points.extract_if(.., |_, point| is_stale(point)) {
             // If the device has failed, the next request says so.
             let _ = self.device.discard(slot);
         }
-        (self.plan, self.vouched) = (Plan::new(choices), None);
+        self.vouched = None;
     }
 
     /// From the cut at `from` to the next hashes, or to a divergence.

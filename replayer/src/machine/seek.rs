@@ -23,8 +23,13 @@ impl Machine<'_> {
     /// memory on the device, if there was room to keep one.
     pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
         let (at, launch) = self.find(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
+        if self.findings.anchor.as_ref().is_some_and(|anchor| anchor.launch == number && anchor.takes_over) {
+            return self.seek_in_last_state(at).map(|()| launch);
+        }
         let checkpoint = self.checkpoint_before(at);
-        let is_on_the_way = |state: &State| state.restored_at == checkpoint && state.next.event <= at.event;
+        let is_on_the_way = |state: &State| {
+            state.restored_at == checkpoint && state.next.event <= at.event && !state.is_last_state
+        };
         self.go_back(checkpoint, is_on_the_way)?;
         for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
             if rung < self.state.reached && rung < number {
@@ -41,7 +46,7 @@ impl Machine<'_> {
                     }
                     _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
                 };
-                return Err(Error::Unreachable { wanted: number, cause });
+                return Err(Error::Unreachable { wanted: number, cause, failed: (launch, finish) });
             }
             self.keep_restore_point(is_on_the_way)?;
         }
@@ -157,7 +162,7 @@ impl Machine<'_> {
     }
 
     /// Several threads decompress while this one writes.
-    fn write_pages(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
+    pub(super) fn write_pages(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
         let runs =
             pages.chunk_by(|(a, _), (b, _)| a.end() == b.start).flat_map(|it| it.chunks(PAGES_PER_WRITE));
         let (trace, runs, next) = (self.trace, runs.collect::<Vec<_>>(), AtomicUsize::new(0));

@@ -22,6 +22,7 @@ pub struct Question {
     pub start: Place,
     /// The number of the first event that is left out.
     pub end: u64,
+    pub last_launch: u64,
     /// Events that access these count, in any kernel.
     pub watched: Vec<Watched>,
     /// So does a launch in which one of its kernel's taps applies. If there are taps both [`Moment::After`] and at
@@ -68,7 +69,7 @@ pub struct Swept {
     /// The event at which it did, unless arithmetic may be the cause.
     pub diverges_at: Option<u64>,
     /// A launch that did not complete ended the sweep.
-    pub failed: Option<u64>,
+    pub failed: Option<(u64, Finish)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -128,7 +129,8 @@ impl Machine<'_> {
             None => self.restore(checkpoint)?,
         }
         match self.run_until(|machine, _| machine.state.next.event >= at.event)? {
-            Halt::Failed { launch, .. } => Err(Error::Unreachable {
+            Halt::Failed { launch, finish } => Err(Error::Unreachable {
+                failed: (launch, finish),
                 wanted: at.launch,
                 cause: format!("launch {launch} does not complete"),
             }),
@@ -198,8 +200,8 @@ impl Machine<'_> {
             *divergence = divergence.take().or(self.state.divergence.as_ref().map(ToString::to_string));
             *diverges_at =
                 diverges_at.or(self.state.divergence.as_ref().and_then(Divergence::unexplained_at));
-            if let Halt::Failed { launch, .. } = halt {
-                *failed = Some(launch);
+            if let Halt::Failed { launch, finish } = halt {
+                *failed = Some((launch, finish));
             }
             let Some(cut) = correction else { return Ok(follower.swept) };
             self.restore(cut)?;

@@ -9,7 +9,7 @@ use rewarp_trace::{Event, History, KernelId, Launch, Span, SpanSet};
 
 use super::Machine;
 use crate::Error;
-use crate::device::{Finish, Footprint};
+use crate::device::{Accesses, Finish, Footprint};
 
 /// Where not every launch can be surveyed, a kernel's first so many are, and then each whose count is a power of two.
 const FIRST_SURVEYED: u64 = 16;
@@ -97,8 +97,8 @@ impl Machine<'_> {
 
     pub(super) fn launch_surveyed(&mut self, launch: &Launch, unwatched: &SpanSet) -> Result<Finish, Error> {
         let number = self.state.next.launch;
-        let (doubt, finish) =
-            self.run_with(launch, |device, call| match device.footprint(call, unwatched, false) {
+        let (doubt, finish) = self.run_with(launch, |device, call| {
+            match device.footprint(call, unwatched, Accesses::All, false) {
                 Ok((footprint, finish)) => {
                     let Footprint { touched, .. } = footprint.unwrap_or_default();
                     let used = touched
@@ -113,7 +113,8 @@ impl Machine<'_> {
                     Ok((Some(doubt), device.launch(call)?))
                 }
                 Err(error) => Err(error),
-            })?;
+            }
+        })?;
         self.state.unwatched.doubt = doubt.map(|doubt| (number, doubt));
         Ok(finish)
     }

@@ -160,13 +160,15 @@ impl Session {
         wanted: Wanted,
     ) -> Result<Window, Error> {
         let plain = self.examine(launch)?;
-        if let Finish::Faulted(code) = plain.finish
-            && self.fault.iter().flatten().all(|fault| fault.launch != launch)
-        {
-            self.fault = Some(Some(self.blame(launch, code)?));
+        let mut fault = self.fault.clone().flatten().filter(|fault| fault.launch == launch);
+        if let (Finish::Faulted(code), None) = (plain.finish, &fault) {
+            fault = Some(self.blame(launch, code)?);
+            if self.may_be_recorded_fault(launch)? {
+                self.fault = Some(fault.clone());
+            }
         }
-        let fault = self.fault.iter().flatten().filter(|fault| fault.launch == launch);
-        let has_offenders = fault.flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
+        let has_offenders =
+            fault.iter().flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
         let (window_steps, expected) = (self.window_steps, plain.finish);
         let has_warps = self.launch(launch)?.block.volume() > 32 && expected != Finish::TimedOut;
         let probe = |session: &mut Session, scope| {
@@ -226,7 +228,13 @@ impl Session {
             false => Standing::Diverged("the launches before it give other results in each replay".into()),
         };
         let (block, mut outcome) = (focus.block, outcome(plain, &probed));
+        let has_results = self.trace.results(launch..launch + 1)?.values().any(|it| !it.pieces.is_empty());
         if let Outcome::Differs(how) = &mut outcome
+            && has_results
+            && plain.finish == probed.finish
+        {
+            *how = "the launch does not repeat, so this history is a run of its own; later launches get the recorded results".into();
+        } else if let Outcome::Differs(how) = &mut outcome
             && probed.logged.is_some()
             && [plain.finish, probed.finish] == [Finish::Completed; 2]
             && self.ask::<Examination>(&Request::Examine(launch))?.after != plain.after

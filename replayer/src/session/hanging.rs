@@ -41,7 +41,11 @@ impl Session {
                 }
                 _ => None,
             };
-            let stuck = self.confirm(failure)?.filter(|&(_, finish)| is_hang(finish));
+            // A launch that the recording saw end hangs only in replay.
+            let first = self.evidence()?.suspects.start;
+            let stuck = self
+                .confirm(failure.filter(|&(launch, _)| launch >= first))?
+                .filter(|&(_, finish)| is_hang(finish));
             self.hang = Some(stuck.map(|(launch, _)| self.census(launch)).transpose()?.flatten());
         }
         Ok(self.hang.clone().flatten())

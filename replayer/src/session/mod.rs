@@ -1,6 +1,8 @@
 //! Questions about one trace, answered from what it has saved or else by replaying it.
 
 mod capturing;
+mod evidence;
+mod faulting;
 mod hanging;
 mod ordering;
 mod packing;
@@ -8,6 +10,7 @@ mod racing;
 mod saving;
 mod searching;
 mod sweeping;
+mod trust;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -20,19 +23,21 @@ use rewarp_trace::{Dim3, KernelId, Launch, Scratch, Span, SpanSet, Trace};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
+use crate::Error;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::launches::{self, LaunchSpec, no_such_number};
 use crate::machine::{Examination, Report};
 use crate::worker::{Offenders, Request, Setup, Worker};
-use crate::{Error, describe_code, recorded_fault};
 
 pub use capturing::{Part, Window};
+pub use evidence::Evidence;
 pub use hanging::Hang;
 pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::Trial;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
+pub use trust::Trust;
 
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
@@ -89,6 +94,7 @@ pub struct Session {
     /// Latest first.
     writes: Vec<searching::Writes>,
     ordering: ordering::Ordering,
+    faulting: faulting::Faulting,
 }
 
 impl Session {
@@ -119,6 +125,7 @@ impl Session {
             codes: HashMap::new(),
             writes: Vec::new(),
             ordering: Default::default(),
+            faulting: Default::default(),
         })
     }
 
@@ -208,22 +215,6 @@ impl Session {
         Ok(self.fault.clone().flatten())
     }
 
-    fn find_fault(&mut self) -> Result<Option<Fault>, Error> {
-        let Some((recorded, _)) = recorded_fault(self.trace.catalog()) else { return Ok(None) };
-        let end = self.trace.catalog().end.event;
-        match self.ask_in_matching_order(&Request::RunTail, |failure: &Option<_>| {
-            failure.is_none().then_some(end)
-        })? {
-            Some((launch, Finish::Faulted(code))) => self.blame(launch, code).map(Some),
-            _ => {
-                let warning =
-                    format!("the recording has {}, but replay does not meet it", describe_code(recorded));
-                (self.notify)(Notice::Warning(&warning));
-                Ok(None)
-            }
-        }
-    }
-
     fn blame(&mut self, launch: u64, code: u32) -> Result<Fault, Error> {
         let (offenders, offender_count) =
             self.ask_until(launch, &Request::Offenders(launch), |(found, _): &Offenders| !found.is_empty())?;
@@ -252,7 +243,7 @@ impl Session {
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
                 let plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
-                (launch, Arc::new(self.qualify_examination(plain)?))
+                (launch, Arc::new(self.qualify_opening(launch, self.qualify_examination(plain)?)))
             }
         };
         Ok(self.examined.insert(examined).1.clone())
@@ -312,7 +303,21 @@ impl Session {
         self.ask_within(Timeouts { short_from, ..self.timeouts }, request)
     }
 
+    /// A launch that fails only in replay does not bar the way.
     fn ask_within<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
+        if request.runs_launches() {
+            self.place_last_state(request.launch())?;
+        }
+        loop {
+            match self.ask_worker(timeouts, request) {
+                Err(Error::Unreachable { failed: (launch, finish), .. })
+                    if self.pass_over(launch, finish)? => {}
+                answer => return answer,
+            }
+        }
+    }
+
+    fn ask_worker<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
         if self.interrupt.load(Ordering::Relaxed) {
             return Err(Error::Interrupted);
         }
@@ -331,7 +336,8 @@ impl Session {
         let total = request.launch().unwrap_or(self.trace.catalog().end.launch);
         let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
         let choices = &self.ordering.plan.get_mut().choices;
-        let answer = worker.ask(&(timeouts, choices, request), timeouts.usual, progress);
+        let answer =
+            worker.ask(&(timeouts, choices, &self.faulting.findings, request), timeouts.usual, progress);
         (self.notify)(Notice::Done);
         self.worker = (!worker.is_spent).then_some(worker);
         answer

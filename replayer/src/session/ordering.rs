@@ -31,7 +31,7 @@ pub(super) struct Ordering {
     searches: BTreeMap<u64, OrderSearch>,
     spent: Duration,
     /// No search may change the order.
-    is_fixed: bool,
+    pub is_fixed: bool,
 }
 
 /// How the search for an order of overlapping work has gone, in one stretch between two sets of hashes.
@@ -154,6 +154,7 @@ impl Session {
     }
 
     pub(super) fn replay_from(&mut self, start: Position) -> Result<Report, Error> {
+        self.evidence()?;
         let (timeouts, mut from) = (Timeouts { short_from: None, ..self.timeouts }, start);
         loop {
             let report: Report = self.ask_within(timeouts, &Request::Verify(from.into()))?;

@@ -70,7 +70,7 @@ impl Session {
         let plain = self.examine(launch)?;
         if plain.finish != crate::Finish::Completed {
             let cause = format!("launch {launch} does not complete");
-            return Err(Error::Unreachable { wanted: launch + 1, cause });
+            return Err(Error::Unreachable { wanted: launch + 1, cause, failed: (launch, plain.finish) });
         }
         let changed = plain.before.iter().zip(&plain.after).filter(|(before, after)| before != after);
         let starts = changed.map(|(&(start, _), _)| start).collect();
@@ -110,9 +110,8 @@ impl Session {
         }
         let ask = |session: &mut Self, events: Range<Position>| {
             let (start, end, watched) = (events.start.into(), events.end.event, watched.to_vec());
-            let question =
-                Question { start, end, watched, taps: BTreeMap::new(), stops_at_first: near.is_none() };
-            session.ask_in_matching_order(&Request::Sweep(question), |swept: &Swept| swept.diverges_at)
+            let (last_launch, taps) = (events.end.launch, BTreeMap::new());
+            session.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: near.is_none() })
         };
         let Some(near) = near else { return Ok(forwards(ask(self, events.clone())?, events)) };
         let mut touches = Touches { found: Vec::new(), rest: events, doubts: Vec::new() };
@@ -124,9 +123,9 @@ impl Session {
             }
             let start = self.stretch_start(first..end, len, is_far)?;
             let swept = ask(self, start..end)?;
-            if let Some(launch) = swept.failed.filter(|&launch| launch + 1 < end.launch) {
+            if let Some(failed @ (launch, _)) = swept.failed.filter(|&(launch, _)| launch + 1 < end.launch) {
                 let cause = format!("launch {launch} does not complete");
-                return Err(Error::Unreachable { wanted: end.launch, cause });
+                return Err(Error::Unreachable { wanted: end.launch, cause, failed });
             }
             let nearest = swept.sightings.back().map_or(start, |it| it.at.into());
             touches.doubts.extend(doubts(&swept, nearest..end));
@@ -144,11 +143,23 @@ impl Session {
         taps: BTreeMap<KernelId, Vec<Tap>>,
     ) -> Result<Touches, Error> {
         let (start, end) = (events.start.into(), events.end.event);
-        let question = Question { start, end, watched: Vec::new(), taps, stops_at_first: true };
+        let (last_launch, watched) = (events.end.launch, Vec::new());
         Ok(forwards(
-            self.ask_in_matching_order(&Request::Sweep(question), |swept: &Swept| swept.diverges_at)?,
+            self.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: true })?,
             events,
         ))
+    }
+
+    /// It goes on past launches that fail only in replay.
+    fn sweep(&mut self, question: Question) -> Result<Swept, Error> {
+        let request = Request::Sweep(question);
+        loop {
+            let swept = self.ask_in_matching_order(&request, |swept: &Swept| swept.diverges_at)?;
+            match swept.failed {
+                Some((launch, finish)) if self.pass_over(launch, finish)? => {}
+                _ => return Ok(swept),
+            }
+        }
     }
 
     fn stretch_start(&self, events: Range<Position>, launches: u64, is_far: bool) -> Result<Position, Error> {
@@ -166,7 +177,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
     let mut doubts = doubts(&swept, rest.clone());
     let cut_short = swept.failed.filter(|_| swept.sightings.is_empty());
     doubts.extend(
-        cut_short.map(|launch| format!("the search ends at launch {launch}, which does not complete")),
+        cut_short.map(|(launch, _)| format!("the search ends at launch {launch}, which does not complete")),
     );
     let found: Vec<_> = swept.sightings.into_iter().map(Touch::from).collect();
     match found.last().filter(|_| swept.failed.is_none()) {

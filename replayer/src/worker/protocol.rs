@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::device::{DeviceKind, Finish, Focus, Logged};
+use crate::device::{Accesses, DeviceKind, Finish, Focus, Logged};
 use crate::machine::{Place, Question};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,7 +58,17 @@ pub enum Request {
     /// `Option<(u32, u32)>`
     Gpu,
     /// `Option<Footprint>`
-    Footprint { launch: u64, within: SpanSet, faults: bool },
+    Footprint { launch: u64, within: SpanSet, accesses: Accesses, faults: bool },
+    /// `SpanSet`
+    CompareWithLastState(u64),
+    /// `SpanSet`
+    MissingFromLastState(u64),
+    /// `Option<(u64, Finish)>`
+    TryOnLastState(std::ops::Range<u64>),
+    /// `Option<Divergence>`
+    DivergenceAt(u64),
+    /// `Vec<Verdict>`
+    JudgeSpans(Place, Vec<(Span, Option<crate::drift::Number>)>),
     /// `(Option<Journal>, Finish)`
     Journal { launch: u64, coverage: Coverage, faults: bool },
     /// [`Shaken`]
@@ -83,6 +93,10 @@ pub struct Shaken {
 }
 
 impl Request {
+    pub fn runs_launches(&self) -> bool {
+        !matches!(self, Request::Gpu | Request::Code(_) | Request::Listings(_))
+    }
+
     pub fn is_probed(&self) -> bool {
         matches!(
             self,
@@ -103,8 +117,13 @@ impl Request {
             Verify(_) | Retry(_) | Varying(..) | RunTail | Gpu => None,
             Pages(launch, _) | Journal { launch, .. } | Shake { launch, .. } => Some(launch),
             Footprint { launch, .. } => Some(launch),
-            Sweep(_) | Listings(_) => None,
-            ReadAt(at, _) => Some(Position::from(at).launch),
+            Sweep(ref question) => Some(question.last_launch),
+            Listings(_) => None,
+            CompareWithLastState(launch) | MissingFromLastState(launch) | DivergenceAt(launch) => {
+                Some(launch)
+            }
+            TryOnLastState(ref launches) => Some(launches.end),
+            ReadAt(at, _) | JudgeSpans(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
             Code(launch) | Search { launch, .. } | Census(launch) => Some(launch),
         }

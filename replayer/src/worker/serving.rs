@@ -67,9 +67,10 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
         }
     });
     loop {
-        let (choices, request);
-        (machine.timeouts, choices, request) = receive(socket)?;
+        let (choices, findings, request);
+        (machine.timeouts, choices, findings, request) = receive(socket)?;
         machine.choose(choices);
+        machine.go_by(findings);
         match request {
             Request::Verify(from) => answer(socket, machine, |machine| machine.verify(from.into())),
             Request::Retry(from) => answer(socket, machine, |machine| machine.retry(from.into())),
@@ -112,10 +113,21 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
             Request::Shake { launch, seed, watching } => {
                 answer(socket, machine, |machine| shake(machine, launch, seed, watching))
             }
-            Request::Footprint { launch, within, faults } => answer(socket, machine, |machine| {
+            Request::Footprint { launch, within, accesses, faults } => answer(socket, machine, |machine| {
                 let launch = machine.seek(launch)?;
-                Ok(machine.run_with(&launch, |device, call| device.footprint(call, &within, faults))?.0)
+                Ok(machine
+                    .run_with(&launch, |device, call| device.footprint(call, &within, accesses, faults))?
+                    .0)
             }),
+            Request::CompareWithLastState(launch) => {
+                answer(socket, machine, |it| it.compare_with_last_state(launch))
+            }
+            Request::MissingFromLastState(launch) => {
+                answer(socket, machine, |it| it.missing_from_last_state(launch))
+            }
+            Request::TryOnLastState(launches) => answer(socket, machine, |it| it.try_on_last_state(launches)),
+            Request::DivergenceAt(launch) => answer(socket, machine, |it| it.divergence_at(launch)),
+            Request::JudgeSpans(at, spans) => answer(socket, machine, |it| it.judge_spans(at.into(), &spans)),
             Request::Census(launch) => answer(socket, machine, |machine| {
                 let launch = machine.seek(launch)?;
                 machine.run_with(&launch, |device, call| device.census(call))

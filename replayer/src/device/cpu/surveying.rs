@@ -4,18 +4,19 @@ use std::sync::Mutex;
 
 use rewarp_emulator::{Ending, Observer, Options, Phase, Sight};
 use rewarp_probes::Marks;
-use rewarp_trace::history::{Cause, Space};
+use rewarp_trace::history::{AccessKind, Cause, Space};
 use rewarp_trace::{Span, SpanSet};
 
 use super::{Cpu, finish};
 use crate::Error;
-use crate::device::{Call, Finish, Footprint, Probing, Surveying};
+use crate::device::{Accesses, Call, Finish, Footprint, Probing, Surveying};
 
 const NO_PANIC: &str = "a panic ends the worker";
 
 struct Marker {
     /// By instruction. One that is watched runs slowly.
     may_access: Vec<bool>,
+    accesses: Accesses,
     touched: Mutex<SpanSet>,
 }
 
@@ -38,7 +39,9 @@ impl Observer for Marker {
     }
 
     fn see(&self, sight: &Sight<'_>) {
-        if let Phase::Access(_, span) = sight.phase {
+        if let Phase::Access(kind, span) = sight.phase
+            && (self.accesses == Accesses::All || kind != AccessKind::Load)
+        {
             self.mark(span);
         }
     }
@@ -49,14 +52,17 @@ impl Surveying for Cpu {
         &mut self,
         call: &Call<'_>,
         _: &SpanSet,
+        accesses: Accesses,
         _: bool,
     ) -> Result<(Option<Footprint>, Finish), Error> {
         let instructions = self.code(call)?.instructions;
         let may_access =
             instructions.iter().map(|it| it.text.contains('[') || it.text.contains("call")).collect();
-        let marker = Marker { may_access, touched: Mutex::default() };
+        let marker = Marker { may_access, accesses, touched: Mutex::default() };
         let report = self.run(call, Options { observer: Some(&marker), ..Options::default() })?;
-        if let Ending::Faulted { offenders, .. } = &report.ending {
+        if let Ending::Faulted { offenders, .. } = &report.ending
+            && accesses == Accesses::All
+        {
             for offender in offenders {
                 if let Cause::Unmapped { space: Space::Global, address } = offender.cause {
                     marker.mark(Span::new(address, 1));

@@ -57,6 +57,9 @@ impl Session {
         cutter.writer.append(&Event::Pack(Box::new(pack)))?;
 
         cutter.add_host_memory()?;
+        if expects {
+            cutter.add_results()?;
+        }
         cutter.add_output(0..stretch.places.start.event)?;
         stretch.earlier_nodes.iter().try_for_each(|node| cutter.writer.append(node))?;
         for item in stretch.events(source) {
@@ -180,6 +183,23 @@ impl Cutter<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Of the kept memory.
+    fn add_results(&mut self) -> Result<(), Error> {
+        const BATCH: usize = 256;
+        let mut all: Vec<_> =
+            self.source.results(self.plan.stretch.launches.clone())?.into_values().collect();
+        for results in &mut all {
+            for (address, data) in std::mem::take(&mut results.pieces) {
+                let (span, bytes) = (Span::new(address, data.size()), self.source.bytes(&data)?);
+                for part in self.plan.kept.overlapping(span).filter_map(|kept| kept.intersection(span)) {
+                    let bytes = &bytes[(part.start - address) as usize..][..part.len as usize];
+                    results.pieces.push((part.start, self.writer.store(bytes)?));
+                }
+            }
+        }
+        Ok(all.chunks(BATCH).try_for_each(|batch| self.writer.add_results(batch, false))?)
     }
 
     fn add_host_memory(&mut self) -> Result<(), Error> {

@@ -238,7 +238,12 @@ impl Session {
         let left_out = self.trace.pack()?.map(|pack| pack.left_out).unwrap_or_default();
         let within: SpanSet = self.trace.catalog().addresses.iter().chain(left_out.iter()).collect();
         for faults in [faults, true] {
-            let request = Request::Footprint { launch, within: within.clone(), faults };
+            let request = Request::Footprint {
+                launch,
+                within: within.clone(),
+                accesses: crate::device::Accesses::All,
+                faults,
+            };
             if let Some(footprint) = self.ask_probed(launch, &request)? {
                 return Ok(footprint);
             }

@@ -5,16 +5,17 @@ use rewarp_trace::{Span, SpanSet};
 
 use super::{DEVICE_LOG, Gpu, HOLD_MS, HOST_LOG};
 use crate::Error;
-use crate::device::{Call, Finish, Footprint, Surveying};
+use crate::device::{Accesses, Call, Finish, Footprint, Surveying};
 
 impl Surveying for Gpu {
     fn footprint(
         &mut self,
         call: &Call<'_>,
         within: &SpanSet,
+        accesses: Accesses,
         faults: bool,
     ) -> Result<(Option<Footprint>, Finish), Error> {
-        let (kernel, marks) = (self.kernel(call)?, Marks::over(within)?);
+        let (kernel, marks) = (self.kernel(call)?, Marks::over(within, accesses == Accesses::All)?);
         let mut plan = self.plan(call, &kernel)?;
         let span = Span::new(if faults { HOST_LOG.start } else { DEVICE_LOG.start }, marks.size());
         let table = marks.table(&kernel, span.start, self.layout()?.stack_top)?;

@@ -1,0 +1,102 @@
+//! How far each allocation can be trusted. One residual that differs does not condemn the fields beside it.
+
+use std::collections::HashMap;
+
+use rewarp_image::debug::{full_name, parameter_types};
+use rewarp_trace::history::Standing;
+use rewarp_trace::{Event, Span};
+
+use super::Session;
+use super::evidence::with_code;
+use crate::Error;
+use crate::drift::{Number, Spread};
+use crate::machine::Verdict;
+use crate::worker::Request;
+
+/// The types of buffers are taken from the parameters of the launches this near.
+const NEAR_LAUNCHES: u64 = 256;
+
+#[derive(Clone, Debug)]
+pub struct Trust {
+    pub standing: Standing,
+    /// How far replay lies from the first recorded bytes that differ, with the launch that came after those.
+    pub drift: Option<(u64, Spread)>,
+}
+
+impl From<Standing> for Trust {
+    fn from(standing: Standing) -> Self {
+        Trust { standing, drift: None }
+    }
+}
+
+impl Session {
+    /// Of these spans, which are in order, before a launch or after it.
+    pub fn trust(&mut self, launch: u64, after: bool, spans: &[Span]) -> Result<Vec<Trust>, Error> {
+        let plain = self.examine(launch)?;
+        if let Some(opening) = self.opening_of(launch).filter(|_| !after) {
+            let standing = |&span: &Span| match () {
+                () if opening.overwritten.overlapping(span).next().is_some() => {
+                    Standing::Replayed("the launch may already have overwritten it".into())
+                }
+                () if opening.missing.overlapping(span).next().is_some() => {
+                    Standing::Replayed("the last state lacks it".into())
+                }
+                () => Standing::Recorded,
+            };
+            return Ok(spans.iter().map(standing).map(Trust::from).collect());
+        }
+        let overall =
+            if plain.starts_recorded && !after { Standing::Recorded } else { plain.report.standing.clone() };
+        if !matches!(overall, Standing::Diverged(_)) || self.trace.pack()?.is_some() {
+            return Ok(vec![overall.into(); spans.len()]);
+        }
+        let subjects = spans.iter().copied().zip(self.numbers_in(launch, spans)?).collect();
+        let request = Request::JudgeSpans(self.position(launch, after)?.into(), subjects);
+        let trust = |(span, Verdict { matches, spread }): (&Span, Verdict)| {
+            let standing = match (matches, &spread) {
+                (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Standing::Verified,
+                (Some(false), Some((launch, spread))) => {
+                    Standing::Diverged(format!("before launch {launch}, {spread}"))
+                }
+                (Some(false), None) => {
+                    Standing::Diverged("its hashes differ, and do not tell by how much".into())
+                }
+                _ => Standing::Replayed("nothing that was recorded later tells what it held".into()),
+            };
+            Trust { standing, drift: spread }
+        };
+        Ok(spans.iter().zip(self.ask::<Vec<Verdict>>(&request)?).map(trust).collect())
+    }
+
+    /// What the kernels around a launch take each span for, where they agree.
+    fn numbers_in(&self, launch: u64, spans: &[Span]) -> Result<Vec<Option<Number>>, Error> {
+        let first = launch.saturating_sub(NEAR_LAUNCHES).max(self.trace.start().launch);
+        let (mut pointers, mut found) = (HashMap::new(), vec![Vec::new(); spans.len()]);
+        for item in self.trace.lean_events(self.position(first, false)?.event) {
+            let (at, Event::Launch(it)) = item? else { continue };
+            if at.launch > launch + NEAR_LAUNCHES {
+                break;
+            }
+            let typed: &Vec<(usize, Number)> = pointers.entry(it.kernel).or_insert_with(|| {
+                let types = parameter_types(&full_name(&self.trace.catalog().kernel(it.kernel).name));
+                let numbers: Vec<_> = types.iter().map(|it| Number::pointed_to_by(it)).collect();
+                let read = |code: &rewarp_image::Code<'_>, name: &str| code.parameters(name).ok()?;
+                let layout =
+                    numbers.iter().any(Option::is_some).then(|| with_code(&self.trace, it.kernel, read));
+                let places = layout.flatten().into_iter().flatten();
+                places.zip(numbers).filter_map(|(place, number)| Some((place.start, number?))).collect()
+            });
+            for &(offset, number) in typed {
+                let Some(&word) = it.parameters.get(offset..).and_then(<[u8]>::first_chunk) else { continue };
+                let pointer = u64::from_le_bytes(word);
+                let index = spans.partition_point(|span| span.end() <= pointer);
+                if spans.get(index).is_some_and(|span| span.contains(pointer))
+                    && !found[index].contains(&number)
+                {
+                    found[index].push(number);
+                }
+            }
+        }
+        Ok(found.into_iter().map(|numbers| numbers.first().copied().filter(|_| numbers.len() == 1)).collect())
+    }
+}
