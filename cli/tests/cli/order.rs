@@ -204,7 +204,8 @@ fn float_atomics_are_told_from_a_race_and_replay_goes_on() {
 
 fn until_failure(options: &[&str], script: &str) -> (Case, Vec<String>) {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("run.rwp"), "older").unwrap();
+    let mut older = rewarp_trace::Writer::create(&folder.path().join("run.rwp")).unwrap();
+    older.append(&Event::End(rewarp_trace::Ending::Exited(0))).and_then(|()| older.flush()).unwrap();
     let (place, program) = (folder.path().to_str().unwrap().to_owned(), built(MODES, &[]));
     let script = format!("echo >> \"$0/runs\"; runs=$(wc -l < \"$0/runs\"); {script}");
     let arguments = ["-c", &script, &place, program.to_str().unwrap()];
@@ -226,7 +227,7 @@ fn only_the_first_failing_run_is_kept() {
 
     let (case, files) = until_failure(&[], "$1 atomics 1");
     assert!(case.run.status.success() && case.run.errors.contains("no failure in 3 runs"), "{:#?}", case.run);
-    assert!(files == ["run.rwp"] && std::fs::read(&case.trace).unwrap() == b"older");
+    assert!(files == ["run.rwp"] && Trace::open(&case.trace).unwrap().catalog().end.event == 1);
 }
 
 #[test]
