@@ -287,6 +287,82 @@ static void slots() {
     first.join(), second.join();
 }
 
+// Two threads run freely, each with a slot of one page. The host counts in that page too.
+template <bool kIsCopied> static void one_page() {
+    unsigned *slots, sums[2] = {};
+    CHECK(cudaMallocManaged(&slots, 4 * kBytes));
+    const auto work = [&](int worker) {
+        unsigned *slot = slots + 2 * worker * kCount, *device = zeroed(), &count = slot[kCount];
+        cudaStream_t stream = new_stream();
+        CHECK(cudaDeviceSynchronize());
+        for (int round = 0; round < 100; ++round) {
+            slot[0] = 0, ++count;
+            stamp<<<1, kCount, 0, stream>>>(kIsCopied ? device : slot, round);
+            if (kIsCopied) CHECK(cudaMemcpyAsync(slot, device, kBytes, cudaMemcpyDefault, stream));
+            CHECK(cudaStreamSynchronize(stream));
+            sums[worker] = sums[worker] * 31 + slot[0] + count;
+        }
+    };
+    std::thread first(work, 0), second(work, 1);
+    first.join(), second.join();
+    printf("sums %08x %08x\n", sums[0], sums[1]);
+}
+
+// Only the end of the registration, or with a second argument that of the context, waits for the results.
+static void unregistering() {
+    auto *buffer = static_cast<unsigned *>(aligned_alloc(4096, 4096));
+    memset(buffer, 0, 4096);
+    CHECK(cudaHostRegister(buffer, 4096, cudaHostRegisterMapped));
+    unsigned *device = zeroed();
+    dawdle<<<1, 1>>>(50000);
+    stamp<<<1, kCount>>>(buffer, 0);
+    stamp<<<1, kCount>>>(device, 1);
+    CHECK(cudaMemcpyAsync(buffer + kCount, device, kBytes, cudaMemcpyDeviceToHost));
+    CHECK(arguments[2] ? cudaDeviceReset() : cudaHostUnregister(buffer));
+    show("stored", buffer), show("copied", buffer + kCount);
+}
+
+// The kernel stores what the memory already holds, unless LEFTOVERS is set.
+static void unchanged() {
+    unsigned *buffer = pinned();
+    for (int i = 0; i < kCount; ++i) buffer[i] = getenv("LEFTOVERS") ? 9 : 7;
+    same<<<1, kCount>>>(buffer);
+    CHECK(cudaDeviceSynchronize());
+    show("unchanged", buffer);
+}
+
+static void large_for_function() {
+    unsigned *mapped = pinned(1 << 20);
+    stamp<<<1, kCount>>>(mapped, 0);
+    CHECK(cudaLaunchHostFunc(0, print_buffer, mapped));
+    CHECK(cudaDeviceSynchronize());
+}
+
+static void add_one(void *buffer) { ++*static_cast<unsigned *>(buffer); }
+
+// Each host node must see what the nodes before it left, and nothing of the later ones.
+static void host_nodes() {
+    unsigned *device = zeroed(), *buffer = pinned(), *mapped = pinned();
+    cudaStream_t stream = new_stream();
+    cudaGraph_t graph;
+    cudaGraphExec_t exec;
+    CHECK(cudaDeviceSynchronize());
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    for (int part = 0; part < 2; ++part) {
+        stamp<<<1, kCount, 0, stream>>>(device, part);
+        stamp<<<1, kCount, 0, stream>>>(mapped, part + 2);
+        CHECK(cudaMemcpyAsync(buffer, device, kBytes, cudaMemcpyDeviceToHost, stream));
+        CHECK(cudaLaunchHostFunc(stream, add_one, buffer));
+        CHECK(cudaLaunchHostFunc(stream, print_buffer, buffer));
+        CHECK(cudaLaunchHostFunc(stream, print_buffer, mapped));
+    }
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    CHECK(cudaGraphInstantiate(&exec, graph, 0));
+    for (int round = 0; round < 2; ++round) CHECK(cudaGraphLaunch(exec, stream));
+    CHECK(cudaStreamSynchronize(stream));
+    show("after the graphs", buffer), show("mapped", mapped);
+}
+
 static void freeing() {
     unsigned *buffer = pinned(), *device = zeroed();
     stamp<<<1, kCount>>>(buffer, 0);
@@ -333,5 +409,8 @@ int main(int, char **given) {
                             {"one_query", one_query}, {"host_functions", host_functions}, {"graph", graph},
                             {"threads", threads}, {"errors", errors}, {"inputs", inputs},
                             {"short_lived", short_lived}, {"one_stream", one_stream<false>},
-                            {"one_managed_stream", one_stream<true>}, {"slots", slots}, {"freeing", freeing}});
+                            {"one_managed_stream", one_stream<true>}, {"slots", slots}, {"freeing", freeing},
+                            {"one_page", one_page<false>}, {"copies_to_one_page", one_page<true>},
+                            {"unregistering", unregistering}, {"unchanged", unchanged},
+                            {"large_for_function", large_for_function}, {"host_nodes", host_nodes}});
 }

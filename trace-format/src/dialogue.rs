@@ -31,6 +31,11 @@ pub enum Dialogue {
     Left { address: u64, data: Data, owner: HostThread },
     /// There was more of that than the budget allows.
     Withheld(Span),
+    /// The work of these threads reaches `region`, whose [`Dialogue::Left`] pages follow. With `has_each_call`, a page
+    /// is logged whenever a call of one with work on it finds it changed, by the host or the GPU.
+    Shared { region: Span, threads: Vec<HostThread>, has_each_call: bool },
+    /// The thread's next call, a copy or memset to such a region, has begun.
+    CopyBegun,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +73,8 @@ pub enum Destination {
     OfCopy(u32),
     /// The start of pinned or managed memory that a host function is about to see.
     Address(u64),
+    /// The same, for this one of a graph's host nodes. The number after the last stands for the end of the graph.
+    BeforeNode { index: u32, address: u64 },
 }
 
 impl Dialogue {

@@ -101,6 +101,23 @@ prints_the_same! {
     such_threads_with_managed_memory: "answers.cu" "one_managed_stream";
     results_that_a_free_waited_for: "answers.cu" "freeing";
     threads_with_managed_tasks: "habits.cu" "managed-tasks";
+    threads_whose_kernels_share_a_page: "answers.cu" "one_page";
+    threads_whose_copies_share_a_page: "answers.cu" "copies_to_one_page";
+    results_that_only_unregistering_waited_for: "answers.cu" "unregistering";
+    a_host_function_that_reads_a_large_allocation: "answers.cu" "large_for_function";
+}
+
+#[test]
+fn results_that_only_a_reset_waited_for() {
+    let (arguments, recorded) =
+        (["unregistering", "reset"], Recorded::of("answers.cu", &["unregistering", "reset"]));
+    recorded.assert_same(&recorded.rerun(&[], &arguments));
+}
+
+#[test]
+fn a_page_that_a_kernel_left_as_it_was() {
+    let recorded = Recorded::of("answers.cu", &["unchanged"]);
+    recorded.assert_same(&recorded.rerun_with("LEFTOVERS", &["unchanged"]));
 }
 
 #[test]
@@ -114,10 +131,14 @@ fn polls_get_their_answers_and_are_only_counted() {
 }
 
 #[test]
-fn past_the_budget_managed_memory_is_said_to_be_stale_and_keeps_its_last_result() {
+fn results_past_the_budget_stop_the_program_and_the_last_one_is_kept() {
     for arguments in [&["large"][..], &["large", "freed"]] {
         let recorded = Recorded::with(&["--disk-rate", "1K"], "answers.cu", arguments);
-        let rerun = recorded.rerun(&[], arguments);
+        assert_departs(
+            &recorded.rerun(&[], arguments),
+            &["the trace lacks what kernels had left", "--disk-rate"],
+        );
+        let rerun = recorded.rerun(&["--check", "calls"], arguments);
         recorded.assert_same(&rerun);
         assert!(rerun.errors.contains("holds older results"), "{rerun:#?}");
     }
@@ -136,11 +157,11 @@ fn a_wait_for_a_flag_that_the_trace_lacks_is_stopped() {
 }
 
 #[test]
-fn threads_that_share_an_allocation_and_change_places_are_warned() {
+fn threads_that_share_an_allocation_and_change_places_are_stopped() {
     let recorded = Recorded::of("answers.cu", &["slots"]);
     assert_eq!(recorded.rerun(&[], &["slots"]).errors, "");
     let backwards = recorded.rerun_with("BACKWARDS", &["slots"]);
-    assert!(backwards.errors.contains("note: kernels of several threads use the memory"), "{backwards:#?}");
+    assert_departs(&backwards, &["its threads run in another order"]);
 }
 
 #[test]

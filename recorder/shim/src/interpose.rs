@@ -236,6 +236,7 @@ unsafe extern "C" fn mark(name: *const c_char) -> *mut c_void {
     }
     // SAFETY: every stub passes a string that is never freed or changed.
     let name = unsafe { CStr::from_ptr(name) };
+    crate::rerun::before_unrecorded(&name.to_string_lossy());
     call::outside_hooks(|recording| recording.unsupported(&name.to_string_lossy()));
     Some(real_symbol(name)).filter(|real| !real.is_null()).unwrap_or(missing as *mut c_void)
 }

@@ -130,6 +130,11 @@ impl Asked<'_> {
         self.function.contains("Batch") || self.function.contains("WithAttributes")
     }
 
+    /// Whether memory that kernels could reach may stay the program's after this call, as registered memory does.
+    pub fn leaves_memory_to_host(self) -> bool {
+        self.function == "cuMemHostUnregister" || self.role == Role::Teardown
+    }
+
     /// Of a copy.
     pub fn layers(self) -> Vec<Layer> {
         let linear =

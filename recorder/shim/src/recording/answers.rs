@@ -1,6 +1,8 @@
 //! Logs each thread's calls with their answers, for a rerun.
 
+mod host_nodes;
 mod left;
+mod sharers;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
@@ -8,29 +10,38 @@ use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue};
 use rewarp_trace::{Event, MemoryKind, Rect, Span, page};
 
 use super::Recording;
+use super::arrivals::Part;
 use super::graphs::{Work, enabled};
 use super::memory::Place;
 use crate::call::{Call, with_recording};
 use crate::dialogue::questions::{self, Answer};
-use crate::dialogue::{Asked, Layer, Role, layers_of};
+use crate::dialogue::{Asked, Layer, Role, layers_of, threads};
 pub use left::Answers;
 
 /// Makes a call through `make`, and logs it.
 pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
-    let mut deliveries = Vec::new();
+    let (mut deliveries, mut has_news) = (Vec::new(), false);
     match asked.role {
         Role::HostFunction => {
             with_recording(|it| deliveries = it.before_host_function(call.stream(asked.stream())));
         }
-        Role::Free | Role::Teardown => drop(with_recording(|it| it.before_release(asked.find("address")))),
+        Role::Free | Role::Teardown => drop(with_recording(|it| {
+            has_news = asked.leaves_memory_to_host() && it.log_last_results(asked.find("address"));
+            it.before_release(asked.find("address"));
+        })),
+        Role::Copy | Role::Fill => drop(with_recording(|it| {
+            if it.memory.host_regions().next().is_some() && !it.is_capturing(call.stream(asked.stream())) {
+                it.before_copy(asked);
+            }
+        })),
         _ => {}
     }
     let status = make();
-    log(call, asked, status, deliveries);
+    log(call, asked, status, deliveries, has_news);
     status
 }
 
-fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) {
+fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>, had_news: bool) {
     let answer = Answer { status, results: if status.is_ok() { asked.results() } else { [0; 2] } };
     let is_repeat =
         asked.role == Role::Question && questions::with_own(|own| own.last_answer(asked)) == Some(answer);
@@ -47,15 +58,17 @@ fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>) 
             layers.iter().for_each(|layer| recording.note_copy_to_managed(layer));
             match asked.role {
                 Role::Copy if asked.find("stream").is_some() => {
-                    deliveries = recording.expect_copies(&layers, stream, asked.delivers_late());
+                    let places = recording.late_results(&layers, asked.delivers_late());
+                    deliveries = recording.expect_arrivals(places, stream);
                 }
                 Role::Graph if status.is_ok() => {
                     deliveries = recording.expect_graph(asked.handle("exec"), stream)
                 }
                 _ => {}
             }
-            let has_news =
-                recording.log_changed_pages((!asked.role.has_host_functions()).then_some(&mut deliveries));
+            recording.look_at_shared(asked.role == Role::Wait);
+            let late = (!asked.role.has_host_functions()).then_some(&mut deliveries);
+            let has_news = recording.log_changed_pages(late) || had_news;
             if !has_news && (is_repeat || !asked.role.is_matched() && !status.is_fault()) {
                 return false;
             }
@@ -129,30 +142,57 @@ impl Recording {
         }
     }
 
-    /// `is_late` if even a copy to pageable memory goes on after the call.
-    fn expect_copies(&mut self, layers: &[Layer], stream: Handle, is_late: bool) -> Vec<Delivery> {
-        let is_awaited = |to: Rect| match self.memory.place(to) {
-            Place::Pinned => true,
-            Place::Pageable => is_late && to.start != 0,
-            Place::Device | Place::Unrecorded => false,
-        };
-        let awaited = (0..).zip(layers).filter(|(_, layer)| layer.to.size() > 0 && is_awaited(layer.to));
-        let awaited: Vec<_> = awaited.map(|(index, layer)| (Destination::OfCopy(index), layer.to)).collect();
-        self.expect_arrivals(awaited, stream)
+    /// Whether a copy's result reaches the host after its call. `is_late` if even one to pageable memory does.
+    fn is_late_result(&self, to: Rect, is_late: bool) -> bool {
+        to.size() > 0
+            && match self.memory.place(to) {
+                Place::Pinned => true,
+                Place::Pageable => is_late && to.start != 0,
+                Place::Device | Place::Unrecorded => false,
+            }
     }
 
+    fn late_results(&self, layers: &[Layer], is_late: bool) -> Vec<Part> {
+        let awaited = (0..).zip(layers).filter(|(_, layer)| self.is_late_result(layer.to, is_late));
+        awaited.map(|(index, layer)| Part::new(Destination::OfCopy(index), layer.to)).collect()
+    }
+
+    /// A copy's result is taken as the next host node finds it, if there is one.
     fn expect_graph(&mut self, exec: Handle, stream: Handle) -> Vec<Delivery> {
-        let (mut layers, mut has_host_function) = (Vec::new(), false);
+        let nodes = self.answers.launched_nodes.remove(&threads::current()).unwrap_or_default();
+        let (mut parts, mut copies, mut functions) = (Vec::new(), 0, 0);
         for work in self.work_of_graph(exec) {
-            match *work {
-                Work::Copy(copy) => layers.extend(layers_of(copy)),
-                Work::HostFunction(_) => has_host_function = true,
-                _ => {}
+            functions += usize::from(matches!(work, Work::HostFunction(_)));
+            let &Work::Copy(copy) = work else { continue };
+            for Layer { to, .. } in layers_of(copy) {
+                if self.is_late_result(to, true) {
+                    let readings = nodes.get(functions).map_or(&[][..], |node| &node.copies);
+                    let in_turn = readings.iter().find(|reading| reading.rows() == to).cloned();
+                    parts.push(Part { in_turn, ..Part::new(Destination::OfCopy(copies), to) });
+                }
+                copies += 1;
             }
         }
-        let mut deliveries = self.expect_copies(&layers, stream, true);
-        if has_host_function {
-            deliveries.extend(self.before_host_function(stream));
+        let before = |index: usize, rows: Rect| {
+            Part::new(Destination::BeforeNode { index: index as u32, address: rows.start }, rows)
+        };
+        for (index, node) in nodes.iter().enumerate() {
+            parts.extend(
+                node.regions.iter().map(|it| Part { in_turn: Some(it.clone()), ..before(index, it.rows()) }),
+            );
+        }
+        if functions > 0 {
+            parts.extend(self.regions_for_function().into_iter().map(|it| {
+                if nodes.is_empty() {
+                    Part::new(Destination::Address(it.start), it.into())
+                } else {
+                    before(functions, it.into())
+                }
+            }));
+        }
+        let deliveries = self.expect_arrivals(parts, stream);
+        if functions > 0 {
+            self.read_arrivals_in_turn();
         }
         deliveries
     }
@@ -162,9 +202,9 @@ impl Recording {
         if self.is_capturing(stream) {
             return Vec::new();
         }
-        let regions =
-            self.small_regions_in_use().map(|it| (Destination::Address(it.start), it.into())).collect();
-        let deliveries = self.expect_arrivals(regions, stream);
+        let regions = self.regions_for_function().into_iter();
+        let parts = regions.map(|it| Part::new(Destination::Address(it.start), it.into())).collect();
+        let deliveries = self.expect_arrivals(parts, stream);
         self.read_arrivals_in_turn();
         deliveries
     }

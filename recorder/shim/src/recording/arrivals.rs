@@ -42,11 +42,19 @@ struct Pending {
     parts: Vec<Part>,
 }
 
-struct Part {
-    ticket: u64,
-    to: Rect,
+/// A place that will hold something new.
+pub struct Part {
+    pub delivery: Delivery,
+    pub to: Rect,
     /// If a host function may use the buffer before the host next calls.
-    in_turn: Option<Reading>,
+    pub in_turn: Option<Reading>,
+}
+
+impl Part {
+    /// It gets its ticket when it is expected.
+    pub fn new(destination: Destination, to: Rect) -> Self {
+        Part { delivery: Delivery { ticket: 0, to: destination }, to, in_turn: None }
+    }
 }
 
 #[allow(unsafe_code)]
@@ -75,22 +83,16 @@ fn destroy(event: Handle) {
 
 impl Recording {
     /// These places will hold something new when `stream` has done all that it has been given.
-    pub(super) fn expect_arrivals(
-        &mut self,
-        places: Vec<(Destination, Rect)>,
-        stream: Handle,
-    ) -> Vec<Delivery> {
-        let known = (!places.is_empty()).then(|| self.known_stream(stream)).flatten();
+    pub(super) fn expect_arrivals(&mut self, mut parts: Vec<Part>, stream: Handle) -> Vec<Delivery> {
+        let known = (!parts.is_empty()).then(|| self.known_stream(stream)).flatten();
         let Some((id, context)) = known.and_then(|(id, it)| Some((id, self.contexts.get(it)?.handle))) else {
             return Vec::new();
         };
         let Arrivals { pending, spare, tickets } = &mut self.arrivals;
         let free = spare.iter().rposition(|it| it.0 == context).map(|index| spare.swap_remove(index).1);
         let Some(event) = Context::run(context, || mark(stream, free)) else { return Vec::new() };
-        let numbered = (*tickets..).zip(places);
-        let (deliveries, parts): (_, Vec<_>) = numbered
-            .map(|(ticket, (to, rows))| (Delivery { ticket, to }, Part { ticket, to: rows, in_turn: None }))
-            .unzip();
+        parts.iter_mut().zip(*tickets..).for_each(|(part, ticket)| part.delivery.ticket = ticket);
+        let deliveries = parts.iter().map(|part| part.delivery).collect();
         *tickets += parts.len() as u64;
         pending.push_back(Pending { stream: id, context, event, parts });
         deliveries
@@ -128,7 +130,8 @@ impl Recording {
             let status = if busy.contains(stream) { Status::NOT_READY } else { query(*event) };
             if status == Status::NOT_READY {
                 busy.extend((!busy.contains(stream)).then_some(*stream));
-                if !parts.iter().any(|part| must_end(part) || tickets - part.ticket > MAX_OVERTAKEN) {
+                if !parts.iter().any(|part| must_end(part) || tickets - part.delivery.ticket > MAX_OVERTAKEN)
+                {
                     return true;
                 }
             }
@@ -139,7 +142,11 @@ impl Recording {
         self.arrivals.pending = all;
     }
 
-    fn log_arrival(&mut self, &Part { ticket, to, ref in_turn }: &Part, has_ended: bool) {
+    fn log_arrival(
+        &mut self,
+        &Part { delivery: Delivery { ticket, .. }, to, ref in_turn }: &Part,
+        has_ended: bool,
+    ) {
         let event = |data| Event::Dialogue(Dialogue::Arrived { ticket, data });
         match in_turn {
             Some(reading) if has_ended => self.log.event_with(reading.now(), event),

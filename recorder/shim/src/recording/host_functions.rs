@@ -95,9 +95,18 @@ unsafe extern "C" fn run(relay: *mut c_void) {
 }
 
 /// Rows of the host's memory, which a function of the shim's reads in a stream's turn.
+#[derive(Clone)]
 pub struct Reading(Arc<(Rect, OnceLock<Vec<u8>>)>);
 
 impl Reading {
+    pub fn of(rows: Rect) -> Self {
+        Reading(Arc::new((rows, OnceLock::new())))
+    }
+
+    pub fn rows(&self) -> Rect {
+        self.0.0
+    }
+
     /// If the stream has not got there, they are read at once.
     pub fn now(&self) -> &[u8] {
         let (rows, bytes) = &*self.0;
@@ -114,7 +123,7 @@ unsafe extern "C" fn read(reading: *mut c_void) {
 impl Recording {
     #[allow(unsafe_code)]
     pub(super) fn read_in_turn(&self, rows: Rect, stream: StreamId) -> Option<Reading> {
-        let ((context, handle), shared) = (self.locate(stream)?, Arc::new((rows, OnceLock::new())));
+        let ((context, handle), Reading(shared)) = (self.locate(stream)?, Reading::of(rows));
         let data = Arc::into_raw(shared.clone()).cast_mut().cast();
         // SAFETY: `read` takes this data, and freeing pinned memory waits for the streams.
         let queue = || unsafe { driver().cuLaunchHostFunc(handle, read as *mut c_void, data) };

@@ -12,6 +12,7 @@ use super::deliveries::{self, Stores, store_in_turn};
 use super::matching::{Matched, PATIENCE, TICK, expect};
 use super::process::{self, Stop};
 use super::script::Made;
+use super::turns::await_turn;
 use super::{Rerun, ask, lock, memory};
 use crate::call::Call;
 use crate::dialogue::questions::{self, Answer};
@@ -91,6 +92,7 @@ impl Rerun {
         if !asked.role.has_host_functions() {
             matched.deliveries().iter().try_for_each(|&delivery| self.store_late(delivery))?;
         }
+        self.note_activity(matched.thread, None, false);
         questions::with_own(|own| {
             if matched.entry.function().is_some() {
                 own.note(asked, matched.answer());
@@ -101,8 +103,25 @@ impl Rerun {
     }
 
     fn before_host_function(&mut self, matched: &Matched) -> Result<Stores> {
+        self.of_deliveries(matched, |to| matches!(to, Destination::Address(_)))
+    }
+
+    fn before_host_node(&mut self, matched: &Matched, node: u32) -> Result<Stores> {
+        self.of_deliveries(matched, |to| match to {
+            Destination::BeforeNode { index, .. } => index == node,
+            // Traces of format 3 have only what the whole graph left.
+            Destination::Address(_) => node == 0,
+            Destination::OfCopy(_) => false,
+        })
+    }
+
+    fn of_deliveries(
+        &mut self,
+        matched: &Matched,
+        is_chosen: impl Fn(Destination) -> bool,
+    ) -> Result<Stores> {
         let mut stores = Vec::new();
-        for &delivery in matched.deliveries().iter().filter(|it| matches!(it.to, Destination::Address(_))) {
+        for &delivery in matched.deliveries().iter().filter(|it| is_chosen(it.to)) {
             stores.extend(self.of_delivery(delivery, None)?);
         }
         Ok(stores)
@@ -222,7 +241,8 @@ fn copy(asked: Asked, stream: Handle) -> Result {
 enum Node {
     Copy(Layer),
     Stores(Stores),
-    HostFunction(HostNode),
+    /// With what it finds in pinned and managed memory.
+    HostFunction(HostNode, Stores),
 }
 
 fn graph(asked: Asked, stream: Handle) -> Result {
@@ -245,28 +265,35 @@ fn graph(asked: Asked, stream: Handle) -> Result {
                 })?;
             }
             Work::Free(address) => drop(lock().graph_memory.remove(&address)),
-            Work::HostFunction(function) => nodes.push(Node::HostFunction(function)),
+            Work::HostFunction(function) => nodes.push(Node::HostFunction(function, Vec::new())),
             _ => {}
         }
     }
     let (mut rerun, matched) = required(now(asked, &[]))?;
-    let (mut copies, mut is_queued) = (0, rerun.has_host_functions);
-    let mut seen_by_functions = rerun.before_host_function(&matched)?;
+    let (mut copies, mut functions, mut is_queued) = (0, 0, rerun.has_host_functions);
     for node in &mut nodes {
-        rerun.has_host_functions |= matches!(node, Node::HostFunction(_));
+        if let Node::HostFunction(_, found) = node {
+            (*found, functions) = (rerun.before_host_node(&matched, functions)?, functions + 1);
+            rerun.has_host_functions = true;
+        }
         if let Node::Copy(Layer { to, .. }) = *node {
             let delivered = matched.delivery_of_copy(copies).map(|it| rerun.of_delivery(it, Some(to)));
             (*node, copies) = (Node::Stores(delivered.transpose()?.unwrap_or_default()), copies + 1);
         }
     }
+    nodes.push(Node::Stores(if functions > 0 {
+        rerun.before_host_node(&matched, functions)?
+    } else {
+        Vec::new()
+    }));
     rerun.work_given(matched.thread, &[]);
     let status = rerun.finish(asked, matched)?;
     drop(rerun);
     for node in nodes.into_iter().filter(|_| status.is_ok()) {
         match node {
             Node::Stores(stores) => store_in_turn(stores, stream, is_queued),
-            Node::HostFunction(function) => {
-                store_in_turn(std::mem::take(&mut seen_by_functions), stream, is_queued);
+            Node::HostFunction(function, found) => {
+                store_in_turn(found, stream, is_queued);
                 memory::queue_function(stream, function);
                 is_queued = true;
             }
@@ -391,7 +418,14 @@ fn unmatched(asked: Asked, make: &dyn Fn() -> Status) -> Result {
     let mut rerun = lock();
     let thread = rerun.own_part();
     let is_next = rerun.script.peek(thread)?.is_some_and(|next| next.function() == Some(asked.function));
-    let matched = is_next.then(|| rerun.script.take(thread)).flatten().map(|entry| Matched { thread, entry });
+    let mut matched =
+        is_next.then(|| rerun.script.take(thread)).flatten().map(|entry| Matched { thread, entry });
+    if let Some(matched) = &mut matched {
+        rerun = await_turn(rerun, matched)?;
+        if asked.leaves_memory_to_host() {
+            rerun.store_left(thread, &mut matched.entry.before)?;
+        }
+    }
     let is_graphs = asked.role == Role::Free && rerun.graph_memory.remove(&asked.get("address"));
     let make = || Some(make()).filter(|_| !is_graphs).unwrap_or(Status::SUCCESS);
     if asked.role == Role::Free {

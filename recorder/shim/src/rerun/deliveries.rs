@@ -1,8 +1,6 @@
 //! Gives the host what the GPU gave it. A copy's result comes as soon as its stream allows, as if the GPU took no
 //! time. What kernels left in pinned and managed memory comes at the call at which the recorder found it.
 
-use std::collections::HashSet;
-
 use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
 use rewarp_driver::addresses::MANAGED_VARIABLES;
 use rewarp_trace::dialogue::{Delivery, Destination, HostThread, Request};
@@ -12,7 +10,8 @@ use super::compare::{Difference, Now};
 use super::matching::Matched;
 use super::process::{self, Stop};
 use super::script::{Before, Left};
-use super::{Rerun, ask, memory};
+use super::turns::out_of_order;
+use super::{Check, Rerun, ask, memory};
 use crate::host;
 use crate::recording::graphs::rows;
 
@@ -21,6 +20,15 @@ const VARIABLES: Span = Span::new(MANAGED_VARIABLES, 1 << 36);
 
 /// Stores to the host's memory, to be made in a stream's turn.
 pub type Stores = Vec<(Rect, Vec<u8>)>;
+
+/// A recorded page that has been stored.
+pub struct Applied {
+    /// The events of its allocation, and its own.
+    allocation: u64,
+    event: u64,
+    /// Its bytes, if threads share it and take turns.
+    shared: Option<Vec<u8>>,
+}
 
 /// With no lock held: the driver waits if its queue is full.
 pub fn store_in_turn(stores: Stores, stream: Handle, has_host_functions: bool) {
@@ -69,7 +77,9 @@ impl Rerun {
         let Some((event, data)) = self.script.arrival(delivery.ticket)? else { return Ok(Vec::new()) };
         let to = match delivery.to {
             Destination::OfCopy(_) => ask(|recording| copy_to.filter(|&to| recording.is_on_host(to)))?,
-            Destination::Address(address) => self.live_span(address, &data, event)?.map(Rect::from),
+            Destination::Address(address) | Destination::BeforeNode { address, .. } => {
+                self.live_span(address, &data, event)?.map(Rect::from)
+            }
         };
         to.map(|to| Ok((to, self.bytes_for(to, &data, event)?))).into_iter().collect()
     }
@@ -99,8 +109,13 @@ impl Rerun {
             // Only managed memory begins as zeros.
             let is_sure = is_simple && ask(|recording| recording.is_managed(span.start))?;
             let what = format!("the host's memory at {:#x} differs", span.start);
-            first =
-                first.or(self.difference_in_input(&what, (data, host::bytes(span)), span.start, is_sure)?);
+            let difference =
+                self.difference_in_input(&what, (data, host::bytes(span)), span.start, is_sure)?;
+            match difference.is_some() && !self.script.has_threads() {
+                true => self.differing.insert(span.start, (data.clone(), matched.entry.at.event)),
+                false => self.differing.remove(&span.start),
+            };
+            first = first.or(difference);
         }
         Ok(first.filter(|_| is_known))
     }
@@ -109,24 +124,61 @@ impl Rerun {
         if VARIABLES.contains(address) { Some((address, 0)) } else { self.addresses.home_of(address, left) }
     }
 
+    fn applied_at(&self, (live, allocation): (u64, u64)) -> Option<&Applied> {
+        self.applied.get(&live).filter(|it| it.allocation == allocation)
+    }
+
+    /// Whether the program has this page or a later one, or no place for it.
+    pub(super) fn is_stored(&self, address: u64, left: &Left) -> bool {
+        self.home_of(address, left)
+            .is_none_or(|home| self.applied_at(home).is_some_and(|it| it.event >= left.event))
+    }
+
     pub(super) fn store_left(&mut self, thread: HostThread, before: &mut Before) -> Result<(), Stop> {
         let awaited = self.awaited.remove(&thread);
+        let is_awaited = |live| {
+            awaited.as_ref().is_some_and(|spans| spans.iter().chain([&VARIABLES]).any(|it| it.contains(live)))
+        };
         for (address, left) in std::mem::take(&mut before.left) {
-            let Some((live, allocation)) = self.home_of(address, &left) else { continue };
-            let last = self.applied.get(&live).filter(|&&(of, _)| of == allocation).map(|&(_, event)| event);
-            let is_awaited =
-                |spans: &HashSet<Span>| spans.iter().chain([&VARIABLES]).any(|it| it.contains(live));
+            let Some(home @ (live, _)) = self.home_of(address, &left) else { continue };
+            let last = self.applied_at(home).map(|it| (it.event, it.shared.is_some()));
+            self.differing.remove(&live);
             // Until the owner has got this far, it is a state of its future.
-            if last < Some(left.event)
-                && (left.owner == thread || self.script.has_passed(left.owner, left.event)?)
+            if last.is_none_or(|(event, _)| event < left.event)
+                && (left.sharing.is_some()
+                    || left.owner == thread
+                    || self.script.has_passed(left.owner, left.event)?)
             {
-                self.applied.insert(live, (allocation, left.event));
-                self.store_page(live, &left.data, left.event)?;
-            } else if last != Some(left.event) && awaited.as_ref().is_some_and(is_awaited) {
-                self.note_sharing(live);
+                self.apply(home, &left)?;
+            } else if is_awaited(live)
+                && last.is_none_or(|(event, is_shared)| event != left.event && !is_shared)
+            {
+                return Err(out_of_order(address, None));
             }
         }
-        before.withheld.inspect(|region| self.note_withheld(region.start));
+        // The trace has no page that kernels left as they found it, though they may have stored all of it.
+        for (live, (data, event)) in
+            self.differing.extract_if(.., |&live, _| is_awaited(live)).collect::<Vec<_>>()
+        {
+            self.store_page(live, &data, event)?;
+        }
+        before.withheld.map_or(Ok(()), |region| self.lacks_results(region.start))
+    }
+
+    fn apply(&mut self, home @ (live, allocation): (u64, u64), left: &Left) -> Result<(), Stop> {
+        let to = Span::new(live, left.data.size());
+        let bytes = self.bytes_for(to.into(), &left.data, left.event)?;
+        let has_each_call = left.sharing.as_ref().is_some_and(|it| it.has_each_call);
+        if ask(|recording| recording.is_shared_with_host(to))? {
+            // Other threads may have made stores that the recording saw only later.
+            match self.applied_at(home).and_then(|it| it.shared.as_ref()).filter(|it| it.len() == bytes.len())
+            {
+                Some(before) => memory::store_changes(live, before, &bytes),
+                None => memory::store(to.into(), &bytes),
+            }
+        }
+        let shared = left.sharing.as_ref().map(|_| if has_each_call { bytes } else { Vec::new() });
+        self.applied.insert(live, Applied { allocation, event: left.event, shared });
         Ok(())
     }
 
@@ -135,29 +187,28 @@ impl Rerun {
         if let Destination::Address(start) = delivery.to {
             match self.of_delivery(delivery, None)?.pop() {
                 Some((to, bytes)) => memory::store(to, &bytes),
-                None => self.note_withheld(start),
+                None => self.lacks_results(start)?,
             }
         }
         Ok(())
     }
 
-    fn note_sharing(&mut self, page: u64) {
-        if !std::mem::replace(&mut self.has_noted_sharing, true) {
-            process::tell(&[format!(
-                "note: kernels of several threads use the memory at {page:#x}, and those threads now run in another \
-                 order; what they read there may not be what they read in the recording"
-            )]);
+    fn lacks_results(&mut self, start: u64) -> Result<(), Stop> {
+        let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
+        if self.check > Check::Calls {
+            let lines = vec![
+                format!("the trace lacks what kernels had left in the allocation at {start:#x} by this call"),
+                "  usually they changed it faster than the recording's budget allows, which --disk-rate raises".into(),
+                "  `--check calls` goes on with older results there".into(),
+            ];
+            return Err(Stop::departure(lines, None));
         }
-    }
-
-    fn note_withheld(&mut self, start: u64) {
         if !std::mem::replace(&mut self.has_noted_withheld, true) {
-            let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
             process::tell(&[format!(
-                "note: after this wait and some later ones, the allocation at {start:#x} holds older results than it \
-                 did; kernels changed it faster than the recording's budget allows, which --disk-rate raises"
+                "note: after this call and some later ones, the allocation at {start:#x} holds older results than it did"
             )]);
         }
+        Ok(())
     }
 
     pub(super) fn store_page(&self, live: u64, data: &Data, event: u64) -> Result<(), Stop> {

@@ -1,5 +1,6 @@
 //! Finds each call in its thread's part of the recording, or says how the program has departed.
 
+use std::collections::BTreeMap;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use rewarp_trace::dialogue::HostThread;
 use super::compare::{Difference, Now, Symbols};
 use super::process::{self, Stop};
 use super::script::{Entry, Made};
+use super::turns::await_turn;
 use super::{Check, Rerun, lock};
 use crate::dialogue::{Role, threads};
 
@@ -45,7 +47,7 @@ impl Entry {
         if let Made::Call(call) = &self.made { Some(&call.function) } else { None }
     }
 
-    fn may_be_left_out(&self, has_threads: bool) -> bool {
+    pub fn may_be_left_out(&self, has_threads: bool) -> bool {
         self.function().is_some_and(|it| !Role::of(it).is_matched() || has_threads && depends_on_timing(it))
             || self.status() == Status::DEINITIALIZED
     }
@@ -58,7 +60,7 @@ pub fn expect(now: Now) -> Result<(MutexGuard<'static, Rerun>, Option<Matched>),
     loop {
         let mut rerun = lock();
         match rerun.find(now)? {
-            Found::Call(matched) => return Ok((rerun, Some(*matched))),
+            Found::Call(matched) => return Ok((await_turn(rerun, &matched)?, Some(*matched))),
             Found::Extra => return Ok((rerun, None)),
             Found::End if !rerun.script.has_threads() || waited >= PATIENCE => return Err(rerun.ended(now)),
             // Ticks are counted, since the clock runs on while a debugger holds the program.
@@ -80,6 +82,8 @@ impl Rerun {
         let live = now.launch.and_then(|it| self.kernels.get(&it.kernel)).map(|it| it.symbol.clone());
         let symbols = Symbols { trace: self.trace, live: live.as_deref().unwrap_or_default() };
         let thread = self.script.cast(threads::current(), |entry| now.fits(entry, symbols))?;
+        // Pages of shared memory that came with calls that are left out. They have to wait for their turn.
+        let mut carried = BTreeMap::new();
         loop {
             let next = thread.map(|thread| self.script.peek(thread)).transpose()?.flatten();
             let about =
@@ -92,6 +96,8 @@ impl Rerun {
                 None => return Ok(Found::End),
             };
             let Some(mut entry) = self.script.take(thread) else { return Ok(Found::End) };
+            carried.append(&mut entry.before.left);
+            entry.before.left = std::mem::take(&mut carried);
             if fits {
                 let mut matched = Matched { thread, entry };
                 self.accept(&mut matched, now)?;
@@ -100,6 +106,7 @@ impl Rerun {
                 let details = self.show_signatures(&entry.made, now);
                 return Err(self.departed(&entry, &self.show_now(now), details));
             }
+            carried = entry.before.left.extract_if(.., |_, left| left.sharing.is_some()).collect();
             self.store_left(thread, &mut entry.before)?;
         }
     }

@@ -28,6 +28,15 @@ pub fn store(to: Rect, bytes: &[u8]) {
     }
 }
 
+/// Stores, from `start` on, only the bytes of `after` that differ from those of `before`.
+pub fn store_changes(start: u64, before: &[u8], after: &[u8]) {
+    for (address, (_, &byte)) in (start..).zip(before.iter().zip(after)).filter(|(_, (old, new))| old != new)
+    {
+        // SAFETY: see the module's header.
+        unsafe { (address as *mut u8).write(byte) };
+    }
+}
+
 /// Runs `action` on the driver's thread, after the host functions that `stream` has been given.
 pub fn queue(stream: Handle, action: Box<dyn FnOnce() + Send>) {
     unsafe extern "C" fn run(action: *mut c_void) {

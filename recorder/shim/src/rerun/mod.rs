@@ -14,13 +14,14 @@ pub mod memory;
 mod polling;
 mod process;
 mod script;
+mod turns;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rewarp_trace::dialogue::HostThread;
-use rewarp_trace::{KernelId, Span, Trace};
+use rewarp_trace::{Data, KernelId, Span, Trace};
 
 use crate::call::with_recording;
 use crate::recording::Recording;
@@ -36,6 +37,14 @@ static FOLDER: LazyLock<Option<PathBuf>> =
 
 pub fn is_on() -> bool {
     FOLDER.is_some()
+}
+
+/// The driver would make such a copy from device memory that no kernel has filled.
+pub fn before_unrecorded(call: &str) {
+    if is_on() && call.starts_with("cuMemcpy") {
+        Stop::departure(vec![format!("the trace lacks the result of {call}, which is not recorded")], None)
+            .end_program();
+    }
 }
 
 fn file(name: &str) -> PathBuf {
@@ -67,13 +76,15 @@ struct Rerun {
     in_flight: HashMap<HostThread, HashSet<Span>>,
     /// The same, from a thread's wait until its results have been stored.
     awaited: HashMap<HostThread, HashSet<Span>>,
-    /// By address: the events of the allocation and of the page that was last stored there.
-    applied: HashMap<u64, (u64, u64)>,
+    /// By address: the page that was last stored there.
+    applied: HashMap<u64, deliveries::Applied>,
+    /// By address: recorded pages, each with its event, from which the host's differed when work was given them.
+    differing: BTreeMap<u64, (Data, u64)>,
+    activities: turns::Activities,
     /// What graphs would have allocated. The driver has not run them, and refuses to free it.
     graph_memory: HashSet<u64>,
     has_host_functions: bool,
     has_noted_difference: bool,
-    has_noted_sharing: bool,
     has_noted_withheld: bool,
     is_watched: bool,
 }
@@ -104,10 +115,11 @@ impl Rerun {
             in_flight: HashMap::new(),
             awaited: HashMap::new(),
             applied: HashMap::new(),
+            differing: BTreeMap::new(),
+            activities: HashMap::new(),
             graph_memory: HashSet::new(),
             has_host_functions: false,
             has_noted_difference: false,
-            has_noted_sharing: false,
             has_noted_withheld: false,
             is_watched: false,
         })

@@ -27,7 +27,7 @@ impl Rerun {
         self.awaited.extend(self.in_flight.remove_entry(&thread));
     }
 
-    fn recorded_time(&self) -> Duration {
+    pub(super) fn recorded_time(&self) -> Duration {
         let catalog = self.trace.catalog();
         let started = Duration::from_secs(catalog.program.as_ref().map_or(0, |program| program.started));
         Duration::from_micros(catalog.clock.unwrap_or(0)).saturating_sub(started)

@@ -67,6 +67,18 @@ pub fn is_debugged() -> bool {
     status.lines().filter_map(|line| line.strip_prefix("TracerPid:")).any(|pid| pid.trim() != "0")
 }
 
+/// The kernel's id of the calling thread.
+pub fn this_task() -> u32 {
+    // SAFETY: it takes no arguments.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// Whether a thread of this process waits for something, or has ended.
+pub fn is_asleep(task: u32) -> bool {
+    let status = std::fs::read(format!("/proc/self/task/{task}/status")).unwrap_or_default();
+    !String::from_utf8_lossy(&status).contains("\nState:\tR")
+}
+
 /// Stops in the debugger, if there is one.
 pub fn trap() {
     if is_debugged() {

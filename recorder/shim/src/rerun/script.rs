@@ -2,6 +2,7 @@
 //! another, and nothing piles up when one is far ahead.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use rewarp_trace::dialogue::{Call, Dialogue, HostThread};
 use rewarp_trace::{Data, Error, Event, Events, Launch, Origin, Position, Span, Trace};
@@ -31,6 +32,8 @@ pub struct Before {
     /// What the GPU had, as any thread found it.
     pub left: BTreeMap<u64, Left>,
     pub withheld: Option<Span>,
+    /// The event at which the call began, if that is earlier than its own.
+    began: Option<u64>,
 }
 
 pub struct Left {
@@ -38,6 +41,14 @@ pub struct Left {
     pub owner: HostThread,
     pub event: u64,
     pub allocation: Option<Allocation>,
+    pub sharing: Option<Arc<Sharing>>,
+}
+
+/// See [`Dialogue::Shared`].
+pub struct Sharing {
+    region: Span,
+    pub threads: Vec<HostThread>,
+    pub has_each_call: bool,
 }
 
 struct Part {
@@ -173,6 +184,24 @@ impl Script {
         Ok(self.peek(thread)?.is_none_or(|next| next.at.event > event))
     }
 
+    /// Whether the thread has yet to make a call that began before event number `event`, and that it cannot leave out.
+    pub fn owes_call(&mut self, thread: HostThread, event: u64) -> Result<bool, Error> {
+        let is_earlier = |entry: &Entry| entry.before.began.unwrap_or(entry.at.event) < event;
+        let Some(next) = self.peek(thread)?.filter(|next| is_earlier(next)) else { return Ok(false) };
+        if !next.may_be_left_out(true) {
+            return Ok(true);
+        }
+        let after = next.at.event + 1;
+        let events = Some(self.trace.lean_events(after));
+        let mut rest = Part { events, speaker: thread, next: None, allocations: Living::default() };
+        while let Some(entry) = rest.read(thread, &mut false)?.filter(is_earlier) {
+            if !entry.may_be_left_out(true) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// In order of their first calls.
     pub fn threads(&mut self) -> Result<Vec<HostThread>, Error> {
         // A thread that has read to the end and met no other has been alone.
@@ -200,15 +229,20 @@ impl Script {
 
 impl Part {
     fn read(&mut self, thread: HostThread, has_company: &mut bool) -> Result<Option<Entry>, Error> {
-        let mut before = Before::default();
+        let (mut before, mut shared) = (Before::default(), None::<Arc<Sharing>>);
         while let Some((at, event)) = self.events.as_mut().and_then(Iterator::next).transpose()? {
             self.allocations.follow(at.event, &event);
             match event {
                 Event::Dialogue(Dialogue::Thread(speaker)) => self.speaker = speaker,
                 Event::Dialogue(Dialogue::Left { address, data, owner }) => {
                     let allocation = self.allocations.holder(address);
-                    before.left.insert(address, Left { data, owner, event: at.event, allocation });
+                    let sharing = shared.clone().filter(|it| it.region.contains(address));
+                    before.left.insert(address, Left { data, owner, event: at.event, allocation, sharing });
                 }
+                Event::Dialogue(Dialogue::Shared { region, threads, has_each_call }) => {
+                    shared = Some(Arc::new(Sharing { region, threads, has_each_call }));
+                }
+                Event::Unmap { .. } => shared = None,
                 _ if self.speaker != thread => {
                     *has_company |= self.speaker != HostThread::NOBODY && is_call(&event);
                 }
@@ -218,6 +252,7 @@ impl Part {
                 Event::Dialogue(Dialogue::Call(call)) => {
                     return Ok(Some(Entry { at, made: Made::Call(call), before }));
                 }
+                Event::Dialogue(Dialogue::CopyBegun) => before.began = Some(at.event),
                 Event::Dialogue(Dialogue::Repeats(count)) => before.repeats = count,
                 Event::Dialogue(Dialogue::Withheld(span)) => before.withheld = Some(span),
                 Event::Write { data, origin: Origin::Copy(_), .. } => before.uploads.push(data),

@@ -1,18 +1,20 @@
 //! What kernels leave in pinned and managed memory, as far as a budget allows. Nothing shows whether the host reads
 //! it, and a solver may rewrite gigabytes between any two waits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rewarp_trace::dialogue::{Delivery, Destination, Dialogue, HostThread};
 use rewarp_trace::{Data, Event, Span, page};
 
+use super::host_nodes::Wrapped;
+use super::sharers::Sharers;
 use crate::dialogue::threads;
 use crate::host;
 use crate::recording::Recording;
 use crate::recording::memory::pages_of;
 
-/// What kernels leave in a region of up to this size is always logged, and host functions get it too.
-const SMALL_REGION: u64 = 1 << 20;
+/// What kernels leave in a region of up to this size is always logged.
+pub const SMALL_REGION: u64 = 1 << 20;
 /// For larger ones the budget is half that of checkpoints, and can be saved up for this long.
 const SAVED_SECONDS: f64 = 4.0;
 
@@ -20,6 +22,11 @@ const SAVED_SECONDS: f64 = 4.0;
 pub struct Answers {
     /// By start: the regions that work has reached, and whose work did so last.
     owners: BTreeMap<u64, (Span, HostThread)>,
+    /// By start: those that the work of more than one thread has reached.
+    pub(super) sharers: BTreeMap<u64, Sharers>,
+    /// Of the graph that is being launched; and of those whose calls are not yet logged, by thread.
+    pub(super) host_nodes: Vec<Wrapped>,
+    pub(super) launched_nodes: HashMap<HostThread, Vec<Wrapped>>,
     /// Pages that the GPU may have changed since they were last logged.
     changed: BTreeSet<Span>,
     /// Those that the budget had no room for. They go with the next of their region that it has room for.
@@ -40,7 +47,12 @@ struct Promise {
 
 impl Answers {
     pub fn reached(&mut self, region: Span) {
-        self.owners.insert(region.start, (region, threads::current()));
+        let thread = threads::current();
+        if let Some((_, other)) = self.owners.insert(region.start, (region, thread))
+            && (other != thread || self.sharers.contains_key(&region.start))
+        {
+            self.sharers.entry(region.start).or_insert_with(|| Sharers::new(region, other)).add(thread);
+        }
         self.promises.iter_mut().filter(|it| it.region == region).for_each(|it| it.hashes = None);
     }
 
@@ -48,6 +60,10 @@ impl Answers {
     /// one's wait began, so that the wait says nothing of it.
     pub fn is_own(&self, region: Span) -> bool {
         self.owners.get(&region.start).is_none_or(|&(_, owner)| owner == threads::current())
+    }
+
+    pub(super) fn has_owner(&self, region: Span) -> bool {
+        self.owners.contains_key(&region.start)
     }
 
     pub fn changed(&mut self, pages: impl IntoIterator<Item = Span>) {
@@ -71,10 +87,39 @@ fn keep_promises_at_exit() {
 }
 
 impl Recording {
-    pub(super) fn small_regions_in_use(&self) -> impl Iterator<Item = Span> {
+    /// Those that a host function is to get, as far as the budget allows.
+    pub(super) fn regions_for_function(&mut self) -> Vec<Span> {
         let is_in_use = |it: &Span| self.watched.is_lent(it.start) || self.managed.is_reached(it.start);
-        let regions = self.answers.owners.values().map(|&(region, _)| region);
-        regions.filter(move |it| it.len <= SMALL_REGION && is_in_use(it) && self.is_shared_with_host(*it))
+        let mut regions: Vec<_> = self.answers.owners.values().map(|it| it.0).filter(is_in_use).collect();
+        regions.retain(|&region| self.afford_for_function(region));
+        regions
+    }
+
+    pub(super) fn afford_for_function(&mut self, region: Span) -> bool {
+        let is_hosts = self.is_shared_with_host(region);
+        let is_too_much = is_hosts && region.len > SMALL_REGION && !self.afford(region.len);
+        if is_too_much {
+            self.withhold(region);
+        }
+        is_hosts && !is_too_much
+    }
+
+    /// A rerun stops at the call that is logged next.
+    pub(super) fn withhold(&mut self, region: Span) {
+        self.log.event(Event::Dialogue(Dialogue::Withheld(region)));
+    }
+
+    /// Registered memory outlives its registration at `address`, or else its context, and the call that ends either
+    /// waits for the work on it. True if a rerun has something to do at that call.
+    pub(super) fn log_last_results(&mut self, address: Option<u64>) -> bool {
+        let is_going = |it: &Span| {
+            address.is_none_or(|start| start == it.start) && self.memory.pinned_at(it.start).is_some()
+        };
+        let regions: Vec<_> = self.memory.host_regions().filter(is_going).collect();
+        let unfinished = regions.into_iter().find(|&region| !self.users_fall_idle(region));
+        unfinished.inspect(|&region| self.withhold(region));
+        self.reclaim_lent(None);
+        self.log_changed_pages(None) || unfinished.is_some()
     }
 
     /// Before the region at `freed` goes, or else a context.
@@ -83,6 +128,7 @@ impl Recording {
         self.keep_promises(|region| freed.is_none_or(|start| start == region.start));
         if let Some((region, _)) = freed.and_then(|start| self.answers.owners.remove(&start)) {
             self.answers.take_withheld(region).for_each(drop);
+            self.answers.sharers.remove(&region.start);
         }
     }
 
@@ -103,14 +149,21 @@ impl Recording {
                 self.answers.withheld.extend(pages);
                 match late.as_mut().and_then(|late| Some((late, self.promise(region)?))) {
                     Some((late, delivery)) => late.push(delivery),
-                    None => self.log.event(Event::Dialogue(Dialogue::Withheld(region))),
+                    None => self.withhold(region),
                 }
                 continue;
             }
             let owner = self.answers.owners.get(&region.start).map_or(threads::current(), |it| it.1);
-            for page in self.answers.take_withheld(region).chain(pages).collect::<BTreeSet<_>>() {
+            let pages: BTreeSet<_> = self.answers.take_withheld(region).chain(pages).collect();
+            let mut sharers = self.answers.sharers.get_mut(&region.start);
+            sharers.iter().for_each(|sharers| self.log.event(sharers.event()));
+            for page in pages {
+                // Another thread may be storing to a shared page, and its hash must be that of what is logged.
+                let copy = sharers.is_some().then(|| host::bytes(page).to_vec());
+                let bytes = copy.as_deref().unwrap_or(host::bytes(page));
+                sharers.iter_mut().for_each(|sharers| sharers.note_logged(page, bytes));
                 let left = |data| Event::Dialogue(Dialogue::Left { address: page.start, data, owner });
-                self.log.event_with(host::bytes(page), left);
+                self.log.event_with(bytes, left);
             }
         }
         has_news

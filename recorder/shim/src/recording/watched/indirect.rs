@@ -178,6 +178,9 @@ impl Recording {
     /// Before work on `stream`, once the regions that it is seen to have `reached` are lent.
     #[inline]
     pub(in crate::recording) fn look_beyond(&mut self, stream: StreamId, reached: &[Span]) {
+        if !reached.is_empty() {
+            self.log_shared_pages();
+        }
         let indirect = &mut self.watched.indirect;
         if !indirect.candidates.is_empty() && (indirect.is_first || indirect.is_eager) {
             self.look_at_candidates(stream, reached);
