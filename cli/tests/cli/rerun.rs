@@ -105,6 +105,7 @@ prints_the_same! {
     threads_whose_copies_share_a_page: "answers.cu" "copies_to_one_page";
     results_that_only_unregistering_waited_for: "answers.cu" "unregistering";
     a_host_function_that_reads_a_large_allocation: "answers.cu" "large_for_function";
+    host_nodes_see_memory_as_it_was_in_their_turn: "answers.cu" "host_nodes";
 }
 
 #[test]

@@ -267,6 +267,7 @@ pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
         },
         |recording, deferred, status| {
             deferred.into_iter().for_each(|deferred| recording.finish_graph(deferred));
+            recording.unwrap_host_nodes(exec);
             recording.keep_results(status.is_ok());
             recording.work_queued();
             if !status.is_ok() && !status.is_fault() {

@@ -182,13 +182,7 @@ impl Recording {
             );
         }
         if functions > 0 {
-            parts.extend(self.regions_for_function().into_iter().map(|it| {
-                if nodes.is_empty() {
-                    Part::new(Destination::Address(it.start), it.into())
-                } else {
-                    before(functions, it.into())
-                }
-            }));
+            parts.extend(self.regions_for_function().into_iter().map(|it| before(functions, it.into())));
         }
         let deliveries = self.expect_arrivals(parts, stream);
         if functions > 0 {

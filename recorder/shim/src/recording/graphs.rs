@@ -157,6 +157,7 @@ impl Recording {
             flat.iter().for_each(|step| recording.add_needs_of(&step.work, needs));
         });
         regions.retain(|region| self.watched.shared_at(region.start).is_none());
+        self.wrap_host_nodes(exec, flat.iter().map(|step| (step.node, &step.work)), &regions);
         let relays = self.install_relays(exec, &flat, &regions);
         self.begin_turn(stream, &regions);
         if relays.is_empty() {
@@ -208,7 +209,7 @@ impl Recording {
             let sources = layers.into_iter().map(|(_, from)| from).filter(is_hosts).map(Rect::bounds);
             let spans: Vec<_> = regions.iter().copied().chain(sources).collect();
             if !spans.is_empty() && !later.is_empty() && !self.is_exchanging() {
-                match Relay::install(exec, step.node, *function, spans) {
+                match Relay::install(exec, step.node, self.function_of(step.node, *function), spans) {
                     Some(relay) => relays.push(relay),
                     None => self.unsupported("what a graph's host node wrote"),
                 }
