@@ -88,7 +88,12 @@ pub fn run(
     let mut names = std::collections::HashSet::from(["parameters".to_owned()]);
     // Of an allocation that a pack has in part, each part is an array.
     let parts = chosen.flat_map(|it| left_out.missing(it.span).into_iter().map(move |span| (it, span)));
-    for (allocation, span) in parts {
+    let parts: Vec<_> = parts.collect();
+    let trusts = session.trust(number, after, &Vec::from_iter(parts.iter().map(|&(_, span)| span)));
+    let trusts =
+        trusts.unwrap_or_else(|error| vec![Standing::Replayed(error.to_string()).into(); parts.len()]);
+    let is_mixed = trusts.iter().any(|it| it.standing != trusts[0].standing);
+    for ((allocation, span), trust) in parts.into_iter().zip(&trusts) {
         let is_plain = |name: &String| name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
         let name =
             allocation.name.as_deref().map(short_name).filter(|it| is_plain(it) && names.insert(it.clone()));
@@ -105,8 +110,11 @@ pub fn run(
         let pointed =
             pointers.iter().map(|offset| format!("; the parameter at byte {offset} points into it"));
         let part = if span == allocation.span { String::new() } else { format!("{} bytes of ", span.len) };
-        lines.push(format!("{name}: {part}{allocation}{}", pointed.collect::<String>()));
+        let own =
+            if is_mixed { format!("; {}", crate::trust::describe(&trust.standing)) } else { String::new() };
+        lines.push(format!("{name}: {part}{allocation}{}{own}", pointed.collect::<String>()));
         let mut entry = allocation_json(allocation);
+        crate::trust::add_to(&mut entry, trust);
         (entry["array_address"], entry["array_bytes"]) = (hex(span.start).into(), span.len.into());
         (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
         arrays.push(entry);

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use rewarp_debugger::Debugger;
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Tracer, Wanted};
 use rewarp_replayer::{LaunchSpec, Session, describe_code, recorded_fault};
-use rewarp_trace::history::Cause;
+use rewarp_trace::history::{Cause, Standing};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ use crate::origins::{
 use crate::session::Replaying;
 use crate::sites::Follower;
 use crate::text::{Results, count, ending, plain, tell};
-use crate::{Result, incomplete};
+use crate::{Result, incomplete, trust};
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
@@ -79,6 +79,18 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     let suspicion = suspicion
         .inspect_err(|error| tell(&format!("races were not looked for: {error}")))
         .unwrap_or_default();
+    let chain = match &explanation {
+        Explanation::Fault(faulted) => Some((faulted.fault.launch, &faulted.chain)),
+        Explanation::Hang(hung) => hung.spinner.as_ref().map(|it| (hung.hang.launch, &it.chain)),
+        Explanation::Nan(finding) => {
+            place.zip(finding.first.as_ref()).map(|(place, it)| (place.launch, &it.chain))
+        }
+        Explanation::FaultNotRepeated(_) => None,
+    };
+    let caution = chain.map(|(launch, chain)| trust::caution(&mut session, launch, chain.diverged.as_ref()));
+    let caution = caution.transpose()?.flatten();
+    let opening = chain.and_then(|(launch, _)| session.opening(launch));
+    let asserted = session.evidence()?.asserted.first().copied();
     let trace = &session.trace().reopen()?;
     let variables = place
         .filter(|it| it.line.is_some())
@@ -87,8 +99,8 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     let mut page = Page {
         trace,
         variables,
-        lines: Vec::new(),
-        json: json!({ "ending": ending(trace.catalog().ending.as_ref()) }),
+        lines: caution.iter().cloned().collect(),
+        json: json!({ "ending": ending(trace.catalog().ending.as_ref()), "caution": caution }),
     };
     match explanation {
         Explanation::Fault(faulted) => page.fault(&faulted)?,
@@ -105,8 +117,22 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         }
         Explanation::FaultNotRepeated(code) => {
             let error = describe_code(code);
-            return Err(format!("the program met {error}, but replay does not; it may depend on timing, which `rewarp replay` can show").into());
+            let thread = asserted
+                .map_or(String::new(), |(block, thread)| format!(" in block {block} thread {thread}"));
+            return Err(format!(
+                "the program met {error}{thread}, but replay does not, so rewarp cannot tell which launch failed; it may \
+                 depend on timing, which `rewarp replay` can show"
+            )
+            .into());
         }
+    }
+    page.json["last_state"] = opening.as_ref().map(trust::describe).into();
+    page.lines.extend(opening.map(|standing| match standing {
+        Standing::Replayed(how) => format!("note: about the launch's inputs: {how}"),
+        _ => "note: the launch's inputs are the last state, read after the fault".into(),
+    }));
+    if caution.is_some() {
+        page.lines.retain(|line| !line.starts_with("note: replay differs from the recording"));
     }
     suspicion.iter().for_each(|suspicion| page.races(suspicion));
     if let Some((lines, json)) = crash {
@@ -248,7 +274,7 @@ impl Page<'_> {
         Ok(())
     }
 
-    fn nan(&mut self, Finding { first, notes }: &Finding) -> Result<()> {
+    fn nan(&mut self, Finding { first, notes, is_unsure }: &Finding) -> Result<()> {
         match first.as_ref().and_then(|first| Some((first, first.chain.links.first()?.place()?))) {
             Some((first, place)) => {
                 self.lines.extend(first_lines(first, Wanted::Nan));
@@ -269,9 +295,13 @@ impl Page<'_> {
                     Some(why) => format!(
                         "Whether a launch faulted or hung is not known: none in the trace did, but {why}."
                     ),
+                    None if *is_unsure => {
+                        "No launch faulted or hung. Replay drifts from the recording, so rewarp cannot tell where a NaN was made.".into()
+                    }
                     None => "No launch faulted or hung, and no NaN was computed and stored.".into(),
                 });
                 self.say(format!("The program {ending}."));
+                self.json["cannot_tell"] = (*is_unsure).into();
                 self.json["failure"] = Value::Null;
             }
         }

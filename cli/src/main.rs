@@ -26,6 +26,7 @@ mod standin;
 mod text;
 mod timeline;
 mod trial;
+mod trust;
 mod under_tool;
 
 use std::ffi::OsString;

@@ -206,6 +206,9 @@ fn summarize(trace: &Trace) {
             gaps.join(", ")
         ));
     }
+    let notes: std::collections::BTreeSet<_> =
+        trace.triggers().unwrap_or_default().into_iter().flat_map(|trigger| trigger.notes).collect();
+    notes.iter().for_each(|note| tell(note));
     if let Some((code, _)) = recorded_fault(catalog) {
         tell(&format!("a kernel failed with {}; `rewarp debug {path}` opens at it", describe_code(code)));
     }

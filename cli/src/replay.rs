@@ -10,6 +10,7 @@ use rewarp_trace::history::Standing;
 use serde_json::{Value, json};
 
 use crate::text::{Results, count, plain, tell};
+use crate::trust::Buffers;
 use crate::{EXIT_FINDING, Result, info};
 use cause::{Cause, Onward};
 
@@ -20,12 +21,23 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
     // The emulator's own arithmetic has been measured, and replay has gone on past it.
     let unexplained = report.divergence.as_ref().filter(|it| it.drift.is_none());
     let cause = unexplained.and_then(|it| unless_failed(Cause::of(&mut session, it), "look for the cause"));
+    // The launch that was asked about, or else the last before the difference shows.
+    let judged =
+        report.divergence.as_ref().filter(|it| it.difference.place().is_some() && !it.suspects.is_empty());
+    let buffers = judged.and_then(|it| {
+        let buffers = match launch {
+            Some(launch) => Buffers::before(&mut session, launch),
+            None => Buffers::after(&mut session, it.suspects.end - 1),
+        };
+        unless_failed(buffers, "judge each allocation")
+    });
     let overtakers = session.overtakers(report.launches.clone())?;
     if !json {
         let orders = matched.iter().map(ToString::to_string).chain(describe(&session, overtakers)?);
         let orders = orders.map(|line| format!("order: {line}"));
         say(as_text(&session, &report)?
             .into_iter()
+            .chain(buffers.iter().flat_map(Buffers::lines))
             .chain(orders)
             .chain(cause.iter().flat_map(Cause::lines)))?;
     }
@@ -37,6 +49,7 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
         let mut all = crate::incomplete::marked(as_json(&session, &report)?, session.trace());
         all["orders_found"] = matched.len().into();
         all["launches_out_of_order"] = overtakers.count.into();
+        all["allocations"] = buffers.as_ref().map(Buffers::json).into();
         all["cause"] = cause.as_ref().map(Cause::json).into();
         all["onward"] = onward.as_ref().map(Onward::json).into();
         writeln!(Results, "{all:#}")?;

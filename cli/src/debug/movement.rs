@@ -98,12 +98,7 @@ impl Prompt {
     /// How far the history in use can be trusted.
     fn trust(&self) -> (u64, String) {
         let capture = self.debugger.capture();
-        let standing = match &capture.standing {
-            Standing::Recorded => "recorded".to_owned(),
-            Standing::Verified => "verified".to_owned(),
-            Standing::Replayed(reason) => format!("replayed ({reason})"),
-            Standing::Diverged(how) => format!("diverged ({how})"),
-        };
+        let standing = crate::trust::describe(&capture.standing);
         let outcome = match &capture.outcome {
             history::Outcome::Identical => "probed output is bit-identical".to_owned(),
             history::Outcome::SameFault => "the probed run fails as the plain run does".to_owned(),
@@ -119,7 +114,15 @@ impl Prompt {
         }
         let trust = self.trust();
         let (launch, trust) = self.announced.insert(trust);
-        say(format_args!("State before launch {launch}: {trust}."))
+        say(format_args!("State before launch {launch}: {trust}."))?;
+        let launch = *launch;
+        if let Some(doubt) = self.debugger.session().fault_doubt(launch) {
+            say(format_args!("The launch is not certain: {doubt}."))?;
+        }
+        if let Standing::Diverged(_) = self.debugger.capture().standing {
+            say("`info allocations` tells which allocations differ, and by how much.")?;
+        }
+        Ok(())
     }
 
     /// All that is said on coming to a launch's fault, its hang or its start.

@@ -135,15 +135,23 @@ impl Prompt {
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
             return say(format_args!("{address:#x} is {}.", crate::origins::against(address, nearest)));
         }
+        let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().standing.clone());
+        let spans: Vec<_> = allocations.live().map(|it| it.span).collect();
+        // With a saved history there may be no device to ask.
+        let trusts = self.debugger.session().trust(launch, false, &spans);
+        let trusts = trusts.unwrap_or_else(|_| vec![overall.clone().into(); spans.len()]);
         say(format_args!(
-            "{:<18} {:>12}  {:<8}  {:<18} Name",
-            "Address", "Bytes", "Kind", "Made before launch"
+            "{:<18} {:>12}  {:<8}  {:<18} {:<8}  Name",
+            "Address", "Bytes", "Kind", "Made before launch", "State"
         ))?;
-        allocations.live().try_for_each(|it| {
+        allocations.live().zip(trusts).try_for_each(|(it, trust)| {
+            let (state, detail) = crate::text::standing(&trust.standing);
+            let detail =
+                detail.filter(|_| trust.standing != overall).map_or(String::new(), |it| format!(" ({it})"));
             let made = it.made_before.map_or("?".into(), |launch| launch.to_string());
             let name = it.name.as_deref().map(rewarp_image::debug::short_name).unwrap_or_default();
             let line = format!(
-                "{:<#18x} {:>12}  {:<8}  {made:<18} {name}",
+                "{:<#18x} {:>12}  {:<8}  {made:<18} {state:<8}  {name}{detail}",
                 it.span.start,
                 it.span.len,
                 it.kind_name()

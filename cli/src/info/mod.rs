@@ -3,6 +3,7 @@
 pub mod disclosure;
 mod latest_job;
 mod ranks;
+mod triggers;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -147,6 +148,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         .last()
         .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
+    rows.extend(triggers::rows(trace)?);
     rows.extend(crate::host::summary(trace).0.map(|text| ("host", text)));
     rows.extend(trace.invocation()?.and_then(|it| match it.blanked {
         None => Some(("secrets", "kept, with --keep-secrets".into())),
@@ -202,7 +204,9 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
 }
 
 fn as_json(trace: &Trace) -> Value {
-    crate::incomplete::marked(contents_json(trace), trace)
+    let mut report = contents_json(trace);
+    report["triggers"] = triggers::json(trace);
+    crate::incomplete::marked(report, trace)
 }
 
 fn contents_json(trace: &Trace) -> Value {

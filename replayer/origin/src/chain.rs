@@ -182,8 +182,20 @@ impl Tracer<'_> {
                 walk.chain.end = End::Unknown(cause.into());
                 Ok(None)
             }
+            Latest::Earlier(Some(written)) if self.is_contradicted(block, &written, *span)? => {
+                let cause = "replay has drifted from the recorded run, and stores another value there";
+                walk.chain.end = End::Unknown(cause.into());
+                Ok(None)
+            }
             Latest::Earlier(written) => self.cross(written, *span, route.input.value, walk),
         }
+    }
+
+    /// A launch that runs on the last state has the true values, but the replay that leads up to it need not.
+    fn is_contradicted(&mut self, block: &Block, written: &Written, span: Span) -> Result<bool> {
+        let launch = block.window.capture.launch;
+        Ok(self.session.is_on_last_state(launch)
+            && written.touch.after[written.index] != Some(self.session.read(launch, span)?))
     }
 
     fn latest_writer(

@@ -12,7 +12,7 @@ use crate::block::{At, Block};
 use crate::chain::{Cursor, Walk, enter};
 use crate::flow::{Node, Part};
 use crate::instruction::Kind;
-use crate::value::{Type, Value, Wanted};
+use crate::value::{Type, Value};
 use crate::writer::stores_to;
 use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
 
@@ -77,7 +77,7 @@ impl Tracer<'_> {
         }
         match recorded_fault(self.session.trace().catalog()) {
             Some((code, _)) => Ok(Explanation::FaultNotRepeated(code)),
-            None => self.find(Wanted::Nan).map(Explanation::Nan),
+            None => self.find_nan().map(Explanation::Nan),
         }
     }
 

@@ -5,12 +5,13 @@
 //! tell whether floating-point arithmetic made those.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rewarp_replayer::{Found, Search, Tap};
-use rewarp_trace::history::Space;
-use rewarp_trace::{Dim3, Event, KernelId, Span};
+use rewarp_trace::history::{Space, Standing};
+use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
 
 use crate::block::{At, Block};
 use crate::chain::Cursor;
@@ -36,6 +37,8 @@ pub struct Finding {
     pub first: Option<First>,
     /// Why there may be an earlier one.
     pub notes: Vec<String>,
+    /// Replay differs from the recording in a way that can hide one.
+    pub is_unsure: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +86,40 @@ impl Watch {
 impl Tracer<'_> {
     /// Costs a replay of the run up to the answer.
     pub fn find(&mut self, wanted: Wanted) -> Result<Finding> {
+        self.find_among(self.session.whole_run(), wanted)
+    }
+
+    /// The NaN that the program met. A tail is the only part of its run that replays exactly, so that is searched first.
+    pub(crate) fn find_nan(&mut self) -> Result<Finding> {
+        let (trace, triggers) = (self.session.trace(), self.session.trace().triggers()?);
+        let symptom = triggers.iter().find(|it| it.cause == TriggerCause::Nan).or(triggers.last());
+        if let Some(tail) = symptom.and_then(|it| it.tail).filter(|it| it.start > trace.start()) {
+            let end = self.session.position(tail.end - 1, true)?;
+            let mut finding = self.find_among(tail.start..end, Wanted::Nan)?;
+            if finding
+                .first
+                .as_ref()
+                .is_some_and(|it| it.is_made && it.chain.diverged.iter().all(|it| it.0 < tail.start.launch))
+            {
+                finding
+                    .notes
+                    .push(format!("the search began at launch {}, where the tail does", tail.start.launch));
+                return Ok(finding);
+            }
+        }
+        self.find(Wanted::Nan)
+    }
+
+    /// Whether the recording shows that it had no such NaN, although replay has.
+    fn is_invented(&mut self, suspect: &Suspect) -> Result<bool> {
+        let capture = &suspect.block.window.capture;
+        if !matches!(capture.standing, Standing::Diverged(_)) {
+            return Ok(false);
+        }
+        Ok(self.session.trust_of_all(capture.launch, true)?.iter().any(|(_, trust)| trust.has_odd_nan))
+    }
+
+    fn find_among(&mut self, mut events: Range<Position>, wanted: Wanted) -> Result<Finding> {
         let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
         let mut refusal = None;
         let kernels: Vec<_> = self.session.trace().catalog().kernels_at_hand().map(|(id, _)| id).collect();
@@ -102,8 +139,8 @@ impl Tracer<'_> {
                 Err(error) => return Err(error.into()),
             }
         }
-        let (mut events, mut best, mut patience) =
-            (self.session.whole_run(), None::<Suspect>, ALARMS_AFTER_INHERITED);
+        let (mut best, mut patience, mut is_unsure) = (None::<Suspect>, ALARMS_AFTER_INHERITED, false);
+        let has_met_nan = self.session.trace().triggers()?.iter().any(|it| it.cause == TriggerCause::Nan);
         while !events.is_empty()
             && !best.as_ref().is_some_and(|it| it.is_made || wanted != Wanted::Nan || patience == 0)
         {
@@ -114,7 +151,7 @@ impl Tracer<'_> {
             }
             let touches = self.session.first_tapped(events, taps)?;
             touches.doubts.into_iter().for_each(|doubt| notes.note(doubt));
-            events = touches.rest;
+            (events, is_unsure) = (touches.rest, is_unsure || touches.has_diverged && has_met_nan);
             let Some(touch) = touches.found.first() else { break };
             let Event::Launch(launch) = &touch.event else {
                 // The kernels of a conditional node have no numbers, so they have no histories.
@@ -133,6 +170,15 @@ impl Tracer<'_> {
             };
             let Some(watch) = watches.get_mut(&launch.kernel) else { continue };
             let (suspect, fired) = self.examine(touch.at.launch, &watch.taps, wanted)?;
+            if wanted == Wanted::Nan
+                && suspect.as_ref().map(|it| self.is_invented(it)).transpose()? == Some(true)
+            {
+                let mut cuts = self.session.trace().catalog().cuts.iter();
+                let next = cuts.find(|cut| cut.checkpoint && cut.at.event > touch.at.event);
+                (events.start, is_unsure) = (next.map_or(events.end, |cut| cut.at.min(events.end)), true);
+                notes.note("where replay has NaNs that the recording contradicts, the search went on at the next checkpoint".into());
+                continue;
+            }
             patience -= u32::from(best.is_some());
             watch.alarms += 1;
             if watch.alarms > FALSE_ALARMS
@@ -151,7 +197,7 @@ impl Tracer<'_> {
             return Err(error.into());
         }
         let first = best.map(|suspect| self.describe(suspect, wanted)).transpose()?;
-        Ok(Finding { first, notes: notes.notes })
+        Ok(Finding { first, notes: notes.notes, is_unsure })
     }
 
     fn name(&self, kernel: KernelId) -> String {

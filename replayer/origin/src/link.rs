@@ -22,6 +22,8 @@ pub struct Chain {
     pub overwritten: Option<Box<Link>>,
     /// Where the chain may differ from what happened, and what it leaves out.
     pub notes: Vec<String>,
+    /// The latest launch that it shows in a state which differs from the recording, and how that differs.
+    pub diverged: Option<(u64, String)>,
 }
 
 #[derive(Clone, Debug)]
@@ -200,7 +202,13 @@ impl Chain {
     pub(crate) fn note_trust(&mut self, block: &Block) {
         let capture = &block.window.capture;
         if let Standing::Diverged(how) = &capture.standing {
-            self.note(format!("replay differs from the recording around launch {}: {how}", capture.launch));
+            if self.diverged.is_none() {
+                self.note(format!(
+                    "replay differs from the recording around launch {}: {how}",
+                    capture.launch
+                ));
+            }
+            self.diverged.get_or_insert((capture.launch, how.clone()));
         }
         if let history::Outcome::Differs(how) = &capture.outcome {
             self.note(format!(

@@ -193,6 +193,8 @@ impl Machine<'_> {
     pub fn missing_from_last_state(&mut self, launch: u64) -> Result<SpanSet, Error> {
         self.seek(launch)?;
         let mut missing = self.state.mapped.clone();
+        // The trace has the host's stores to it.
+        self.state.pinned.iter().for_each(|span| missing.remove(span));
         let saved = self.last_pages()?.into_iter().filter(LastPage::is_saved).map(|page| page.span);
         saved.collect::<SpanSet>().iter().for_each(|span: Span| missing.remove(span));
         Ok(missing)

@@ -17,6 +17,8 @@ pub struct Verdict {
     pub matches: Option<bool>,
     /// Against recorded bytes, with the launch that came next.
     pub spread: Option<(u64, Spread)>,
+    /// Some time up to the next checkpoint, it has a NaN in replay or in the recording alone.
+    pub has_odd_nan: bool,
 }
 
 struct Subject {
@@ -30,11 +32,7 @@ struct Subject {
 
 impl Subject {
     fn is_open(&self) -> bool {
-        !self.is_freed
-            && match &self.verdict {
-                Verdict { matches: Some(false), spread, .. } => spread.is_none(),
-                Verdict { matches, .. } => matches.is_none() && !self.is_replaced,
-            }
+        !self.is_freed && self.verdict.matches != Some(true)
     }
 
     fn measure(&mut self, launch: u64, address: u64, recorded: &[u8], replayed: &[u8]) {
@@ -45,7 +43,11 @@ impl Subject {
         if recorded != replayed {
             let number = *self.number.get_or_insert_with(|| Number::guess(part.start, recorded));
             self.verdict.matches = Some(false);
-            self.verdict.spread.get_or_insert((launch, Spread::of(number))).1.measure(recorded, replayed);
+            let (first, spread) = self.verdict.spread.get_or_insert((launch, Spread::of(number)));
+            let mut later = Spread::of(number);
+            let spread = if *first == launch { spread } else { &mut later };
+            spread.measure(recorded, replayed);
+            self.verdict.has_odd_nan |= spread.nans > 0;
         }
     }
 }

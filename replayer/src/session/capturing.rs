@@ -233,7 +233,9 @@ impl Session {
             && has_results
             && plain.finish == probed.finish
         {
-            *how = "the launch does not repeat, so this history is a run of its own; later launches get the recorded results".into();
+            *how =
+                "it is a run of its own, with other results than the recorded ones, which later launches get"
+                    .into();
         } else if let Outcome::Differs(how) = &mut outcome
             && probed.logged.is_some()
             && [plain.finish, probed.finish] == [Finish::Completed; 2]

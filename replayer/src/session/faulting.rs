@@ -76,9 +76,9 @@ impl Session {
         Ok(self.faulting.evidence.insert(evidence))
     }
 
-    /// Why [`Session::fault`] may not be the recorded one.
-    pub fn fault_doubt(&self) -> Option<&str> {
-        self.faulting.doubt.as_deref()
+    /// If [`Session::fault`] names this launch: why the recorded one may be another.
+    pub fn fault_doubt(&self, launch: u64) -> Option<&str> {
+        self.faulting.doubt.as_deref().filter(|_| self.is_on_last_state(launch))
     }
 
     /// If this launch is run on the last state, since replay does not arrive there.
@@ -87,6 +87,11 @@ impl Session {
             .opening
             .as_ref()
             .filter(|_| self.faulting.findings.anchor.iter().any(|it| it.launch == launch))
+    }
+
+    /// How far the last state can be trusted as this launch's inputs, if the launch is run on it.
+    pub fn opening(&self, launch: u64) -> Option<Standing> {
+        self.opening_of(launch).map(Opening::standing)
     }
 
     pub fn is_on_last_state(&self, launch: u64) -> bool {
@@ -164,14 +169,10 @@ impl Session {
         }
         if has_last_state
             && (replayed.is_none() || drifts.is_some())
-            && let Some(fault) = self.search_last_state(code)?
+            && let Some(fault) = self.search_last_state(code, replayed.as_ref().map(|fault| fault.launch))?
         {
             return Ok(Some(fault));
         }
-        let is_confirmed = !self.evidence()?.asserted.is_empty();
-        self.faulting.doubt = drifts.filter(|_| !is_confirmed).map(|launch| {
-            format!("launch {launch} may not repeat and the trace lacks its results, so the recorded fault may be another")
-        });
         Ok(replayed)
     }
 
@@ -241,7 +242,8 @@ impl Session {
         Ok(true)
     }
 
-    fn search_last_state(&mut self, code: u32) -> Result<Option<Fault>, Error> {
+    /// Among launches that are alike, it chooses the one at which a similar run failed, if that is given.
+    fn search_last_state(&mut self, code: u32, similar: Option<u64>) -> Result<Option<Fault>, Error> {
         let mut suspects = self.evidence()?.suspects.clone();
         suspects.end = suspects.end.min(suspects.start.saturating_add(MAX_CANDIDATES));
         let (mut rest, mut failing) = (suspects.clone(), Vec::<(Fault, Launch)>::new());
@@ -264,7 +266,7 @@ impl Session {
             }
         }
         self.faulting.findings.anchor = None;
-        let Some((fault, _)) = failing.first().cloned() else { return Ok(None) };
+        let Some((mut fault, first)) = failing.first().cloned() else { return Ok(None) };
         let mut rivals = Vec::new();
         for item in self.trace.lean_events(self.position(fault.launch, true)?.event) {
             match item? {
@@ -276,12 +278,17 @@ impl Session {
             }
         }
         self.faulting.doubt = rivals.last().map(|last| {
-            let count = rivals.len() + 1;
             format!(
-                "{count} launches from {} to {last} fail on the last state, and the first is shown",
+                "any of {} launches from {} to {last} fails on the last state",
+                rivals.len() + 1,
                 fault.launch
             )
         });
+        if let Some(similar) = similar.filter(|it| rivals.contains(it))
+            && self.launch(similar)? == first
+        {
+            fault.launch = similar;
+        }
         self.open_on_last_state(fault.launch)?;
         Ok(Some(fault))
     }

@@ -40,6 +40,8 @@ pub struct Touches {
     pub rest: Range<Position>,
     /// Why there may be a nearer one.
     pub doubts: Vec<String>,
+    /// Replay differed from the recording on the way.
+    pub has_diverged: bool,
 }
 
 impl Session {
@@ -114,7 +116,8 @@ impl Session {
             session.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: near.is_none() })
         };
         let Some(near) = near else { return Ok(forwards(ask(self, events.clone())?, events)) };
-        let mut touches = Touches { found: Vec::new(), rest: events, doubts: Vec::new() };
+        let mut touches =
+            Touches { found: Vec::new(), rest: events, doubts: Vec::new(), has_diverged: false };
         let far = std::iter::successors(Some(2048_u64), |len| Some(len.saturating_mul(2)));
         for (len, is_far) in near.iter().map(|&len| (len, false)).chain(far.map(|len| (len, true))) {
             let Range { start: first, end } = touches.rest;
@@ -128,6 +131,7 @@ impl Session {
                 return Err(Error::Unreachable { wanted: end.launch, cause, failed });
             }
             let nearest = swept.sightings.back().map_or(start, |it| it.at.into());
+            touches.has_diverged |= swept.divergence.is_some();
             touches.doubts.extend(doubts(&swept, nearest..end));
             touches.found = swept.sightings.into_iter().rev().map(Touch::from).collect();
             touches.rest.end = touches.found.last().map_or(start, |touch| touch.at);
@@ -179,6 +183,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
     doubts.extend(
         cut_short.map(|(launch, _)| format!("the search ends at launch {launch}, which does not complete")),
     );
+    let has_diverged = swept.divergence.is_some();
     let found: Vec<_> = swept.sightings.into_iter().map(Touch::from).collect();
     match found.last().filter(|_| swept.failed.is_none()) {
         Some(touch) => {
@@ -187,7 +192,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
         }
         None => rest.start = rest.end,
     }
-    Touches { found, rest, doubts }
+    Touches { found, rest, doubts, has_diverged }
 }
 
 fn doubts(swept: &Swept, within: Range<Position>) -> Vec<String> {

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use rewarp_image::debug::{full_name, parameter_types};
 use rewarp_trace::history::Standing;
-use rewarp_trace::{Event, Span};
+use rewarp_trace::{Event, MemoryKind, Span, SpanSet};
 
 use super::Session;
 use super::evidence::with_code;
 use crate::Error;
 use crate::drift::{Number, Spread};
+use crate::launches::no_such_number;
 use crate::machine::Verdict;
 use crate::worker::Request;
 
@@ -21,11 +22,13 @@ pub struct Trust {
     pub standing: Standing,
     /// How far replay lies from the first recorded bytes that differ, with the launch that came after those.
     pub drift: Option<(u64, Spread)>,
+    /// By the next checkpoint, replay has a NaN here that the recording lacks, or the other way round.
+    pub has_odd_nan: bool,
 }
 
 impl From<Standing> for Trust {
     fn from(standing: Standing) -> Self {
-        Trust { standing, drift: None }
+        Trust { standing, drift: None, has_odd_nan: false }
     }
 }
 
@@ -52,7 +55,7 @@ impl Session {
         }
         let subjects = spans.iter().copied().zip(self.numbers_in(launch, spans)?).collect();
         let request = Request::JudgeSpans(self.position(launch, after)?.into(), subjects);
-        let trust = |(span, Verdict { matches, spread }): (&Span, Verdict)| {
+        let trust = |(span, Verdict { matches, spread, has_odd_nan }): (&Span, Verdict)| {
             let standing = match (matches, &spread) {
                 (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Standing::Verified,
                 (Some(false), Some((launch, spread))) => {
@@ -63,9 +66,39 @@ impl Session {
                 }
                 _ => Standing::Replayed("nothing that was recorded later tells what it held".into()),
             };
-            Trust { standing, drift: spread }
+            Trust { standing, drift: spread, has_odd_nan }
         };
         Ok(spans.iter().zip(self.ask::<Vec<Verdict>>(&request)?).map(trust).collect())
+    }
+
+    /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.
+    pub fn trust_of_all(&mut self, launch: u64, after: bool) -> Result<Vec<(Span, Trust)>, Error> {
+        let (called, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        let (mut spans, mut mapped) = (Vec::new(), SpanSet::default());
+        for event in self.trace.standing(called)? {
+            match event {
+                Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
+                    spans.push(span)
+                }
+                Event::Map { span, kind: MemoryKind::Device } => mapped.insert(span),
+                _ => {}
+            }
+        }
+        let allocated: SpanSet = spans.iter().copied().collect();
+        spans.extend(mapped.iter().filter(|&span| allocated.overlapping(span).next().is_none()));
+        spans.sort_unstable();
+        let trust = self.trust(launch, after, &spans)?;
+        Ok(spans.into_iter().zip(trust).collect())
+    }
+
+    /// A launch that may have made the state before `launch` drift, if nothing checks that state.
+    pub fn unchecked_variation(&mut self, launch: u64) -> Result<Option<u64>, Error> {
+        // Saved histories open with no device, and a pack has been judged already.
+        if self.is_on_last_state(launch) || self.trace.saved_captures() > 0 || self.trace.pack()?.is_some() {
+            return Ok(None);
+        }
+        let Some(varying) = self.first_without_results(launch)? else { return Ok(None) };
+        Ok(matches!(self.examine(launch)?.standing_before(), Standing::Replayed(_)).then_some(varying))
     }
 
     /// What the kernels around a launch take each span for, where they agree.
