@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what recording and seeking cost, beside native runs and NVIDIA's tools, and prints a Markdown table.
 
-It needs a rewarp binary, the CUDA toolkit and an idle GPU; two rows need PyTorch. Rows run one at a time.
+It needs a rewarp binary, the CUDA toolkit and an idle GPU; three rows need PyTorch. Rows run one at a time.
 """
 
 import argparse
@@ -243,6 +243,19 @@ def exact(bench: Bench) -> Figures:
     return {**figures, "trace, KiB a launch that changes a page": info["bytes"] / count / 1024}
 
 
+def residual(bench: Bench) -> Figures:
+    subprocess.run(
+        ["nvcc", "-O2", "-arch=native", str(PROGRAMS / "residual.cu"), "-o", "residual"], check=True
+    )
+    command = ["./residual", str(int(bench.seconds * 4000)), str(1 << 25)]
+    native, recorded = bench.run(*command).value("step_us"), bench.record(*command).value("step_us")
+    return {"native, µs a step": native, "recorded, × native": recorded / native}
+
+
+def graph_network(bench: Bench) -> Figures:
+    return bench.slowdown(sys.executable, str(PROGRAMS / "torch_graph_network.py"), str(bench.seconds))
+
+
 # Each with its title, and whether it is repeated.
 ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "launches": (launches, "1 million empty launches", True),
@@ -250,6 +263,8 @@ ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "stencil": (stencil, "1 GiB stencil", True),
     "pytorch": (partial(pytorch, length=1024), "PyTorch transformer", True),
     "pytorch-short": (partial(pytorch, length=512), "The same, where the host sets the pace", True),
+    "residual": (residual, "A stencil on 512 MiB with an atomic residual", True),
+    "graph-network": (graph_network, "A graph network whose scatters write 100 MB", True),
     "checkpoint": (checkpoint, "Checkpoint of 8 GiB", True),
     "driver-checkpoint": (driver_checkpoint, "The driver's checkpoint of 8 GiB", False),
     "ten-million": (ten_million, "10 million empty launches", True),

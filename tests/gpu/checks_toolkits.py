@@ -75,9 +75,13 @@ def library(check: Check, name: str) -> None:
 
 def doctor(check: Check) -> None:
     folder = built(check, "11.8")
-    report = json.loads(check.rewarp("doctor", "--json", str(folder / "host"), str(folder / "debug.fatbin")).out)
+    report = json.loads(
+        check.rewarp("doctor", "--json", str(folder / "host"), str(folder / "debug.fatbin")).out
+    )
     details = {it["name"]: it["detail"] for it in report["checks"]}
-    require(details["runtime"] == "11 launches, through libcudart.so.11.0, of code from CUDA 11.8", f"{report}")
+    require(
+        details["runtime"] == "11 launches, through libcudart.so.11.0, of code from CUDA 11.8", f"{report}"
+    )
     require(report["ok"] and {"doubles", "tensor", "calls", "fault", "program"} < set(details), f"{report}")
 
 
@@ -91,7 +95,14 @@ def shifted_heap(check: Check, *arguments: str) -> None:
 def own_child(check: Check) -> None:
     """The grids that `spawn` launches have the same blocks and threads, with other depths."""
     check.record(check.build("device_side.cu", *NVCC_BUILDS["debug"], "-rdc=true"), "children")
-    commands = ["print depth", "print values[depth]", "next", "print values[depth]", "continue", "reverse-next"]
+    commands = [
+        "print depth",
+        "print values[depth]",
+        "next",
+        "print values[depth]",
+        "continue",
+        "reverse-next",
+    ]
     out = check.debug(commands, "--launch", "0")
     require(IDENTICAL in out and printed(out) == ["2", "0", "9"], out)
 
