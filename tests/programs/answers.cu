@@ -331,6 +331,26 @@ static void unchanged() {
     show("unchanged", buffer);
 }
 
+__global__ void keep(unsigned **place, unsigned *pointer) { *place = pointer; }
+__global__ void stamp_kept(unsigned **place) { (*place)[threadIdx.x] = clock() + 1; }
+
+// The results go through a pointer that a kernel kept. The host first waits for another stream, in a second thread.
+static void kept_results() {
+    unsigned *buffer = pinned(1 << 18), **place = zeroed<unsigned *>(1);
+    keep<<<1, 1>>>(place, buffer);
+    CHECK(cudaDeviceSynchronize());
+    std::thread([&] {
+        cudaStream_t busy = new_stream(), idle = new_stream();
+        for (int round = 0; round < 3; ++round) {
+            dawdle<<<1, 1, 0, busy>>>(50000);
+            stamp_kept<<<1, kCount, 0, busy>>>(place);
+            CHECK(cudaStreamSynchronize(idle));
+            CHECK(cudaStreamSynchronize(busy));
+            show("kept", buffer);
+        }
+    }).join();
+}
+
 static void large_for_function() {
     unsigned *mapped = pinned(1 << 20);
     stamp<<<1, kCount>>>(mapped, 0);
@@ -412,5 +432,6 @@ int main(int, char **given) {
                             {"one_managed_stream", one_stream<true>}, {"slots", slots}, {"freeing", freeing},
                             {"one_page", one_page<false>}, {"copies_to_one_page", one_page<true>},
                             {"unregistering", unregistering}, {"unchanged", unchanged},
-                            {"large_for_function", large_for_function}, {"host_nodes", host_nodes}});
+                            {"large_for_function", large_for_function}, {"host_nodes", host_nodes},
+                            {"kept_results", kept_results}});
 }

@@ -30,7 +30,9 @@ pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
             it.before_release(asked.find("address"));
         })),
         Role::Copy | Role::Fill => drop(with_recording(|it| {
-            if it.memory.host_regions().next().is_some() && !it.is_capturing(call.stream(asked.stream())) {
+            if (it.answers.has_owners() || !it.managed.is_empty())
+                && !it.is_capturing(call.stream(asked.stream()))
+            {
                 it.before_copy(asked);
             }
         })),

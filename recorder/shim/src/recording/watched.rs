@@ -200,7 +200,7 @@ impl Recording {
     }
 
     pub(super) fn reclaim_lent(&mut self, awaited: Option<Awaited>) {
-        let mut regions = std::mem::take(&mut self.watched);
+        let (mut regions, mut finished) = (std::mem::take(&mut self.watched), None);
         for region in regions.all.values_mut().filter(|it| !it.is_shared && !it.users.is_empty()) {
             let is_own = self.answers.is_own(region.span);
             region.users.retain(|&user| match awaited {
@@ -210,10 +210,11 @@ impl Recording {
                 None => self.is_idle(user) != Some(true),
             });
             region.is_polled &= !region.users.is_empty();
+            let finished = *finished.get_or_insert_with(|| self.finished_turn(regions.indirect.turn));
             let now: Vec<_> = region.hash_on_host().collect();
             self.answers.changed(region.news(&now));
             region.forget_changed(now.iter().copied());
-            (region.seen, region.seen_in) = (now, regions.indirect.turn);
+            (region.seen, region.seen_in) = (now, finished);
         }
         self.watched = regions;
     }

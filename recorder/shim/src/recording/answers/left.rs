@@ -62,6 +62,10 @@ impl Answers {
         self.owners.get(&region.start).is_none_or(|&(_, owner)| owner == threads::current())
     }
 
+    pub(super) fn has_owners(&self) -> bool {
+        !self.owners.is_empty()
+    }
+
     pub(super) fn has_owner(&self, region: Span) -> bool {
         self.owners.contains_key(&region.start)
     }

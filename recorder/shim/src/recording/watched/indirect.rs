@@ -24,6 +24,7 @@ const RESERVE: f64 = 0.9;
 /// Hashing and logging are charged by their size, so that a busy machine records the same.
 const BYTES_PER_SECOND: f64 = 8e9;
 const SECONDS_PER_REGION: f64 = 2e-7;
+const SECONDS_PER_ROUND: f64 = 1e-6;
 const PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
@@ -192,6 +193,7 @@ impl Recording {
         if !self.held.is_empty() || self.host_functions.are_pending() {
             return;
         }
+        self.watched.indirect.debt += SECONDS_PER_ROUND;
         let is_first = std::mem::take(&mut self.watched.indirect.is_first);
         let (mut free, mut tried, mut suspects) =
             (FREE_BYTES, BTreeSet::from_iter(reached.iter().copied()), None);
@@ -255,17 +257,23 @@ impl Recording {
         is_idle
     }
 
-    /// Gives a rerun what kernels may have left since the last look. With threads, another's store is the likelier.
+    /// Gives a rerun what kernels may have left since the last look. In a buffer for copies, another thread's store is
+    /// the likelier.
     fn note_results(&mut self, exposure: Exposure, region: &Region, now: &[u64]) {
-        if exposure.is_known_to_gpu() && !self.log.has_threads {
+        if exposure.is_suspect() || exposure.is_known_to_gpu() && !self.log.has_threads {
             let pages = region.span.pieces(rewarp_trace::page::SIZE).zip(region.seen.iter().zip(now));
             self.answers.changed(pages.filter(|(_, (then, now))| then != now).map(|(page, _)| page));
         }
     }
 
+    /// `turn` if all work has ended, and else an earlier one, so that the next wait looks again.
+    pub(super) fn finished_turn(&self, turn: u64) -> u64 {
+        if self.all_idle() == Ok(true) { turn } else { turn.saturating_sub(1) }
+    }
+
     /// After a wait. Replay computes what kernels changed, and the host may then change it back.
     pub(super) fn look_after_wait(&mut self) {
-        let (turn, mut free) = (self.watched.indirect.turn, FREE_BYTES);
+        let (turn, mut free, mut finished) = (self.watched.indirect.turn, FREE_BYTES, None);
         for exposure in self.candidates() {
             let is_stale = |it: &Region| it.users.is_empty() && !it.is_shared && it.seen_in != turn;
             let start = exposure.span.start;
@@ -275,10 +283,11 @@ impl Recording {
                 continue;
             };
             if self.afford_at_wait(exposure, &mut free) {
+                let finished = *finished.get_or_insert_with(|| self.finished_turn(turn));
                 let now: Vec<_> = region.hash_on_host().collect();
                 self.note_results(exposure, &region, &now);
                 region.forget_changed(now.iter().copied());
-                (region.seen, region.seen_in) = (now, turn);
+                (region.seen, region.seen_in) = (now, finished);
             } else {
                 region.hashes.fill(None);
             }
