@@ -26,7 +26,7 @@ pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
             with_recording(|it| deliveries = it.before_host_function(call.stream(asked.stream())));
         }
         Role::Free | Role::Teardown => drop(with_recording(|it| {
-            has_news = asked.leaves_memory_to_host() && it.log_last_results(asked.find("address"));
+            has_news = asked.leaves_memory_to_host() && it.log_last_results(asked);
             it.before_release(asked.find("address"));
         })),
         Role::Copy | Role::Fill => drop(with_recording(|it| {

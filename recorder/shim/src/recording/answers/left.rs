@@ -8,7 +8,7 @@ use rewarp_trace::{Data, Event, Span, page};
 
 use super::host_nodes::Wrapped;
 use super::sharers::Sharers;
-use crate::dialogue::threads;
+use crate::dialogue::{Asked, threads};
 use crate::host;
 use crate::recording::Recording;
 use crate::recording::memory::pages_of;
@@ -113,14 +113,17 @@ impl Recording {
         self.log.event(Event::Dialogue(Dialogue::Withheld(region)));
     }
 
-    /// Registered memory outlives its registration at `address`, or else its context, and the call that ends either
+    /// Registered memory outlives its registration, or else its context, and the call that ends either
     /// waits for the work on it. True if a rerun has something to do at that call.
-    pub(super) fn log_last_results(&mut self, address: Option<u64>) -> bool {
+    pub(super) fn log_last_results(&mut self, asked: Asked) -> bool {
+        let address = asked.find("address");
         let is_going = |it: &Span| {
             address.is_none_or(|start| start == it.start) && self.memory.pinned_at(it.start).is_some()
         };
         let regions: Vec<_> = self.memory.host_regions().filter(is_going).collect();
         let unfinished = regions.into_iter().find(|&region| !self.users_fall_idle(region));
+        // A release seldom ends the context, and then waits for nothing.
+        let unfinished = unfinished.filter(|_| !asked.function.contains("Release"));
         unfinished.inspect(|&region| self.withhold(region));
         self.reclaim_lent(None);
         self.log_changed_pages(None) || unfinished.is_some()
