@@ -126,7 +126,7 @@ impl Machine<'_> {
                 Finish::Completed
             }
             () if self.sweep.is_some() => self.launch_swept(launch)?,
-            () if let Some(spans) = self.to_survey(launch) => self.launch_surveyed(launch, &spans)?,
+            () if let Some(spans) = self.memory_to_survey(launch) => self.launch_surveyed(launch, &spans)?,
             () => self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1,
         };
         if finish == Finish::Completed {

@@ -30,7 +30,7 @@ impl Machine<'_> {
         if has_results
             || self.skips_launches
             || self.barrier_before(launch).is_some()
-            || self.to_survey(launch).is_some()
+            || self.memory_to_survey(launch).is_some()
         {
             return false;
         }

@@ -74,7 +74,7 @@ pub fn doubt_of_history(history: &History, launch: u64, unwatched: &SpanSet) -> 
 impl Machine<'_> {
     /// The memory to watch while this launch runs, if any. A survey is slow, and on a GPU it rewrites the kernel; so
     /// a framework's pools, which no kernel was seen to get, do not cause one there.
-    pub(super) fn to_survey(&mut self, launch: &Launch) -> Option<SpanSet> {
+    pub(super) fn memory_to_survey(&mut self, launch: &Launch) -> Option<SpanSet> {
         let (unwatched, number) = (&self.state.unwatched, self.state.next.launch);
         if unwatched.regions.is_empty() || unwatched.doubt.is_some() {
             return None;
