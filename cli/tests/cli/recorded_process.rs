@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::statvfs::{FsFlags, statvfs};
 use rewarp_trace::{Ending, Event, Origin, Trace};
 use serde_json::Value;
 
@@ -172,15 +173,26 @@ fn a_build_with_address_sanitizer_is_recorded_and_still_checked() {
     assert!(run.status.code() == Some(1) && run.errors.contains("heap-buffer-overflow"), "{run:#?}");
 }
 
-/// It needs user namespaces, to mount such a folder.
+/// Most machines and containers have such a folder. Elsewhere it mounts one, in a user namespace.
 #[test]
 fn the_temporary_folder_may_forbid_execution() {
     let folder = tempfile::tempdir().unwrap();
+    let forbids = |path: &&str| statvfs(*path).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC));
     let script = r#"mkdir locked && mount -t tmpfs -o noexec none locked && TMPDIR=$PWD/locked exec "$@""#;
-    let mut unshare = Command::new("unshare");
-    unshare.current_dir(&folder).args(["-rm", "sh", "-c", script, "sh", env!("CARGO_BIN_EXE_rewarp")]);
-    let run =
-        Run::of(unshare.args(["record", "--device", "cpu", "-o", "run.rwp"]).arg(undisturbed()).arg("plain"));
+    let mut command = Command::new("env");
+    match ["/dev/shm", "/run/lock"].into_iter().find(forbids) {
+        Some(locked) => command.env("TMPDIR", locked),
+        None => command.args(["unshare", "-rm", "sh", "-c", script, "sh"]),
+    };
+    command.current_dir(&folder).args([
+        env!("CARGO_BIN_EXE_rewarp"),
+        "record",
+        "--device",
+        "cpu",
+        "-o",
+        "run.rwp",
+    ]);
+    let run = Run::of(command.arg(undisturbed()).arg("plain"));
     assert!(run.status.success() && run.out == "2\n", "{run:#?}");
     assert_eq!(replay(&folder.path().join("run.rwp"))["standing"], "verified");
 }
