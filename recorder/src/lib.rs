@@ -128,6 +128,7 @@ pub fn record_within(
         HostSide::Output => program.env(rewarp_ring::host::VARIABLE, "output"),
         HostSide::Memory => program.env(rewarp_ring::host::VARIABLE, rewarp_ring::host::WITH_MEMORY),
     };
+    signals::take_back();
     let mut child =
         program.spawn().map_err(|source| Error::Start { program: program.get_program().into(), source })?;
     signals::leave_to(child.id());

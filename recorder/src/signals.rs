@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use nix::libc::{SI_KERNEL, SIGUSR1, SIGUSR2, c_int, c_void, siginfo_t};
 use nix::sys::resource::{Resource, setrlimit};
@@ -14,6 +15,8 @@ use nix::unistd::Pid;
 
 static PROGRAM: AtomicI32 = AtomicI32::new(0);
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// What [`leave_to`] has replaced.
+static INHERITED: Mutex<Vec<(Signal, SigHandler)>> = Mutex::new(Vec::new());
 
 extern "C" fn forward(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid record to a handler that was installed with SA_SIGINFO.
@@ -25,19 +28,29 @@ extern "C" fn forward(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
     }
 }
 
-fn handle(signal: Signal, handler: SigHandler) {
-    // SAFETY: `forward` makes only calls that are safe in a signal handler.
-    let _ = unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) };
+/// Gives the handler that it had.
+fn handle(signal: Signal, handler: SigHandler) -> SigHandler {
+    // SAFETY: `forward` makes only calls that are safe in a signal handler, and any other was installed before.
+    let before = unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) };
+    before.map_or(SigHandler::SigDfl, |action| action.handler())
+}
+
+/// Undoes [`leave_to`], so that the next program too ignores just the signals that rewarp was started to ignore.
+pub fn take_back() {
+    for (signal, handler) in INHERITED.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        handle(signal, handler);
+    }
 }
 
 pub fn leave_to(program: u32) {
     use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
     PROGRAM.store(program.cast_signed(), Ordering::Relaxed);
+    let mut inherited = INHERITED.lock().unwrap_or_else(PoisonError::into_inner);
     for signal in [SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2] {
-        handle(signal, SigHandler::SigAction(forward));
+        inherited.push((signal, handle(signal, SigHandler::SigAction(forward))));
     }
     // A limit on file sizes then shows as an error from `write`, like a full disk.
-    handle(SIGXFSZ, SigHandler::SigIgn);
+    inherited.push((SIGXFSZ, handle(SIGXFSZ, SigHandler::SigIgn)));
 }
 
 /// Whether a signal has asked a recording of this process's to end.

@@ -192,6 +192,17 @@ fn an_interrupted_command_leaves_nothing_behind() {
 }
 
 #[test]
+fn each_run_until_a_failure_ignores_the_signals_that_a_plain_run_does() {
+    let (folder, program) = (Folder::new(), "grep SigIgn /proc/self/status");
+    let out =
+        folder.run(&format!("trap '' HUP; {program}; rewarp record --until-failure 2 {program}"), 0).out;
+    // The C library ignores two signals of its own in what it spawns, and those come after the standard ones.
+    let standard = |line: &str| u64::from_str_radix(line["SigIgn:".len()..].trim(), 16).unwrap() << 33;
+    let masks: Vec<_> = out.lines().map(standard).collect();
+    assert!(masks[0] != 0 && masks == [masks[0]; 3], "{out}");
+}
+
+#[test]
 fn a_closed_pipe_changes_no_status() {
     let folder = Folder::new();
     folder.run("rewarp record -o good.rwp ./pass stencil 8 2", 0);
