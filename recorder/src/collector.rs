@@ -185,7 +185,7 @@ impl Collector {
         self.triggers.flush(&mut self.writer)?;
         self.writer.flush()?;
         self.unflushed_bytes = 0;
-        self.desk.trace = std::path::absolute(self.retention.path())?;
+        self.desk.trace.set_file_name(self.retention.path().file_name().unwrap_or_default());
         self.desk.tend(&self.events, &self.cuts, &mut self.host, &mut self.triggers, self.writer.position());
         let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes() + self.triggers.unsaved_bytes();
         let unnamed = || {
