@@ -21,6 +21,7 @@ mod symbols;
 mod symptoms;
 mod thinning;
 mod triggers;
+mod unrecorded;
 
 use std::ffi::OsString;
 use std::io;
@@ -138,7 +139,9 @@ pub fn record_within(
     let deadline = limit.and_then(deadline::Deadline::after);
     let (orders, mut ended) =
         (Orders { options, host, socket, began: time, deadline: deadline.clone(), warn }, None);
+    let mut lookout = unrecorded::Lookout::new(shim);
     let status = loop {
+        lookout.look(warn);
         ended = ended.or(signals::reap(&mut child, adopts)?);
         // Looked at before the last connections are taken, so that none made earlier is missed.
         let status = ended.filter(|_| collectors.iter().all(JoinHandle::is_finished));

@@ -24,6 +24,7 @@ WHEELS = {
         "nvidia-cuda-nvcc-cu12==12.2.140",
     ],
     "13.0": ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-nvrtc==13.0.88", "nvidia-cuda-nvcc==13.0.88"],
+    "13.5": ["nvidia-cuda-runtime==13.5.76", "nvidia-cuda-nvrtc==13.5.79", "nvidia-cuda-nvcc==13.5.79.post1"],
 }
 # The options of NVRTC, and of ptxas.
 BUILDS = {"debug": ("-G", "-g"), "optimised": ("-lineinfo", "-lineinfo")}

@@ -22,6 +22,7 @@ mod rerun;
 mod secrets;
 mod sharing;
 mod sites;
+mod toolkits;
 mod untrusted;
 mod watchdog;
 
