@@ -8,10 +8,10 @@ use crate::pages::PAGE_LEN;
 use crate::{CallError, Driver, HostBuffer, Shape};
 
 /// As many as `move_spans` has room for in its parameters.
-const MOVES_PER_LAUNCH: usize = 12;
+pub const MOVES_PER_LAUNCH: usize = 12;
 const THREADS: u32 = 256;
 
-/// It is fast if all three numbers are multiples of 16.
+/// It is fast if all three numbers are multiples of 16. If `from` is one, `to` must be.
 #[derive(Clone, Copy, Debug)]
 pub struct Move {
     pub from: u64,
@@ -70,6 +70,11 @@ impl Mover {
         let (earlier, last) = moves.split_at(moves.len().saturating_sub(MOVES_PER_LAUNCH));
         earlier.chunks(MOVES_PER_LAUNCH).try_for_each(|part| self.launch(part, batch, 0, stream))?;
         self.launch(last, batch, stamps.0.address() + 4 * (batch % Stamps::CAPACITY), stream)
+    }
+
+    /// Moves that leave no stamp and cannot be cancelled.
+    pub fn queue_unstamped(&self, moves: &[Move], stream: Handle) -> Result<(), CallError> {
+        moves.chunks(MOVES_PER_LAUNCH).try_for_each(|part| self.launch(part, u64::MAX, 0, stream))
     }
 
     /// Batches before this one that have not begun will touch nothing but their stamps.

@@ -69,8 +69,8 @@ pub trait Device: Probing + Stash + Surveying {
     }
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error>;
     /// Starts a launch that has no arrays or textures and does not wait for it, or else declines. Only more of the
-    /// same may come before [`Device::await_queued`].
-    fn queue(&mut self, _call: &Call<'_>) -> Result<bool, Error> {
+    /// same may come before [`Device::await_queued`]. After the launch, each of `results` is written at its address.
+    fn queue(&mut self, _call: &Call<'_>, _results: &[(u64, Vec<u8>)]) -> Result<bool, Error> {
         Ok(false)
     }
     /// Gives the index of the last queued launch that ran, and how it finished. `progress` is told such indices.

@@ -25,22 +25,21 @@ impl Machine<'_> {
                 );
             }
         };
-        // If the results cannot be read, applying the launch says so.
-        let has_results = !matches!(self.results_of(self.state.next.launch), Ok(None));
-        if has_results
-            || self.skips_launches
+        if self.skips_launches
             || self.barrier_before(launch).is_some()
             || self.memory_to_survey(launch).is_some()
         {
             return false;
         }
+        // If the results cannot be read, applying the launch says so.
+        let Ok(Some(results)) = self.results_to_queue(self.state.next.launch) else { return false };
         let objects = self.state.surroundings.objects();
         if self.state.surroundings.is_exchange || !objects.arrays.is_empty() || !objects.textures.is_empty() {
             return false;
         }
         let call = self.state.call(self.trace, launch, self.timeouts.of(self.state.next.launch));
         // An error is an earlier launch's fault, which awaiting it shows; or else it comes again.
-        let is_queued = self.device.queue(&call).unwrap_or(false);
+        let is_queued = self.device.queue(&call, &results).unwrap_or(false);
         if is_queued {
             self.queued.push(self.state.next.launch);
         }

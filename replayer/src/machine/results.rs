@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rewarp_trace::{Results, Span, page};
+use rewarp_trace::{Data, Results, Span, page};
 
 use super::Machine;
 use crate::Error;
@@ -11,6 +11,9 @@ use crate::Error;
 /// Results are read for this many launches at a time.
 const WINDOW: u64 = 2048;
 const MAX_REMEMBERED_GRAPHS: usize = 1 << 12;
+const MAX_QUEUED_BYTES: u64 = 1 << 20;
+
+type Pieces = Vec<(u64, Vec<u8>)>;
 
 #[derive(Default)]
 pub struct ResultsWindow {
@@ -37,6 +40,20 @@ impl Machine<'_> {
             (self.results.results, self.results.launches) = (self.trace.results(launches.clone())?, launches);
         }
         Ok(self.results.results.get(&launch).filter(|results| !results.pieces.is_empty()))
+    }
+
+    /// Each piece with its address. `None` if they are too large, or a graph's, and so need [`Machine::put_results`].
+    pub(super) fn results_to_queue(&mut self, launch: u64) -> Result<Option<Pieces>, Error> {
+        let Some(Results { first, pieces, .. }) = self.results_of(launch)?.cloned() else {
+            return Ok(Some(Vec::new()));
+        };
+        let is_mapped =
+            |(address, data): &(u64, Data)| self.state.mapped.covers(Span::new(*address, data.size()));
+        let len = pieces.iter().fold(0, |len, (_, data)| data.size().saturating_add(len));
+        if first < launch || len > MAX_QUEUED_BYTES || !pieces.iter().all(is_mapped) {
+            return Ok(None);
+        }
+        pieces.iter().map(|(address, data)| Ok(Some((*address, self.trace.bytes(data)?)))).collect()
     }
 
     /// After the launch has completed.

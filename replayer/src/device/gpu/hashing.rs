@@ -3,6 +3,7 @@
 use rewarp_driver::Driver;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::heap::Heap;
+use rewarp_driver::moves::Mover;
 use rewarp_driver::pages::PageReader;
 use rewarp_trace::{Span, page};
 
@@ -16,6 +17,10 @@ pub struct Hasher {
 impl Hasher {
     pub fn new(driver: &'static Driver, on_gpu: bool) -> Result<Self, Error> {
         Ok(Hasher { driver, reader: on_gpu.then(|| PageReader::new(driver)).transpose()? })
+    }
+
+    pub fn mover(&self) -> Option<Mover> {
+        self.reader.as_ref().map(|reader| reader.mover)
     }
 
     pub fn hash(&mut self, pages: &[Span], mut heap: Option<&mut Heap>) -> Result<Vec<u64>, Error> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rewarp_driver::abi::Handle;
 use rewarp_driver::addresses;
-pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, SWEEP_FLAGS};
+pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, QUEUED_RESULTS, SWEEP_FLAGS};
 use rewarp_driver::{Driver, Status};
 use rewarp_probes::TABLE_LEN;
 use rewarp_trace::{Span, SpanSet};

@@ -238,8 +238,8 @@ impl Device for Gpu {
         Ok(finish)
     }
 
-    fn queue(&mut self, call: &Call<'_>) -> Result<bool, Error> {
-        self.try_queue(call)
+    fn queue(&mut self, call: &Call<'_>, results: &[(u64, Vec<u8>)]) -> Result<bool, Error> {
+        self.try_queue(call, results)
     }
 
     fn await_queued(&mut self, progress: &mut dyn FnMut(u64)) -> Result<(u64, Finish), Error> {
