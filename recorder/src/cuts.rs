@@ -27,7 +27,7 @@ pub struct Cuts {
     saved: Pages,
     sent: Pages,
     pub last_page: Option<Instant>,
-    /// The last checkpoint, with the number of requests that came before it.
+    /// The first checkpoint since the last request, with the number of requests that came before it.
     pub answered: Option<(u64, Position)>,
 }
 
@@ -96,7 +96,9 @@ impl Cuts {
         let Some((at, time)) = self.moment(moment) else { return Ok(None) };
         writer.add_cut(at, &spans, &hashes, pages.as_deref())?;
         let Some(answers) = answers else { return Ok(None) };
-        self.answered = Some((answers, at));
+        if self.answered.is_none_or(|(known, _)| known < answers) {
+            self.answered = Some((answers, at));
+        }
         let forgotten = (moment - self.first_moment).saturating_sub(MOMENTS_OF_TAIL);
         self.moments.drain(..forgotten as usize);
         self.first_moment += forgotten;

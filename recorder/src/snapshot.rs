@@ -80,7 +80,9 @@ impl Desk {
             self.waiting.push((asker, ring.request_checkpoint(), Instant::now()));
         }
         self.waiting.retain(|(asker, request, asked)| {
-            let checkpoint = cuts.answered.filter(|(answers, _)| answers >= request).map(|(_, at)| at.event);
+            // The launches after a tail lack their results, so a snapshot ends where that does.
+            let answered = cuts.answered.filter(|(answers, _)| answers >= request).map(|(_, at)| at);
+            let checkpoint = triggers.end_of_snapshot.or(answered).map(|at| at.event);
             let patience =
                 if triggers.is_ignored(TriggerCause::Snapshot) { PATIENCE } else { PATIENCE_FOR_TAIL };
             let is_waiting = host.is_busy()

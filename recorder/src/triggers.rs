@@ -15,17 +15,19 @@ const BATCH_BYTES: u64 = 2 << 20;
 const TAIL_BATCH: usize = 256;
 /// Longer pieces are stored as chunks, so that equal ones are stored once.
 const INLINE_BYTES: u64 = 16 << 10;
-/// One trigger may store this share of the size cap.
-const SHARE_OF_CAP: u64 = 4;
+/// One trigger may store this share of the size cap: if the run ends there, and if it goes on.
+const SHARES_OF_CAP: (u64, u64) = (2, 4);
 
 pub struct Triggers {
     panel: Panel,
-    allowance: u64,
+    cap: u64,
     results: Vec<Results>,
     results_bytes: u64,
     /// Each with the trace's length at the time.
     requested: Vec<(TriggerCause, Position)>,
     arriving: Arriving,
+    /// The checkpoint that ends the tail of the latest snapshot.
+    pub end_of_snapshot: Option<Position>,
 }
 
 #[derive(Default)]
@@ -33,15 +35,23 @@ struct Arriving {
     /// By hash and length.
     pages: FxHashMap<(u64, u64), ChunkId>,
     bytes: u64,
+    allowance: u64,
     hashes: Vec<u64>,
     /// Latest first, as they come.
     results: Vec<Results>,
-    checkpoints: Vec<(Position, Vec<Span>, Vec<u64>, Vec<ChunkId>)>,
+    checkpoints: Vec<Checkpoint>,
     /// A page of the tail is missing, so nothing before it is of use.
     is_tail_cut: bool,
     last_state: Option<(Vec<Span>, Vec<u64>, Progress)>,
     /// With the GPU idle, the last state is a cut too.
     last_place: Option<Position>,
+}
+
+struct Checkpoint {
+    at: Position,
+    spans: Vec<Span>,
+    hashes: Vec<u64>,
+    chunks: Vec<ChunkId>,
 }
 
 fn bytes_of(hashes: &[u64]) -> Vec<u8> {
@@ -51,11 +61,12 @@ fn bytes_of(hashes: &[u64]) -> Vec<u8> {
 impl Triggers {
     pub fn new(panel: Panel, cap: u64) -> Self {
         let (results, requested, arriving) = Default::default();
-        Triggers { panel, allowance: cap / SHARE_OF_CAP, results, results_bytes: 0, requested, arriving }
+        Triggers { panel, cap, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
     }
 
     pub fn request(&mut self, cause: TriggerCause, at: Position) {
         if !self.is_awaiting(cause) {
+            self.end_of_snapshot.take_if(|_| cause == TriggerCause::Snapshot);
             self.requested.push((cause, at));
             self.panel.request_trigger(cause);
         }
@@ -102,7 +113,11 @@ impl Triggers {
     pub fn take(&mut self, note: TriggerNote, cuts: &Cuts, writer: &mut Writer) -> Fallible {
         let arriving = &mut self.arriving;
         match note {
-            TriggerNote::Page(hash, bytes) if arriving.bytes < self.allowance => {
+            TriggerNote::Begin(cause) => {
+                arriving.allowance =
+                    self.cap / if cause.ends_run() { SHARES_OF_CAP.0 } else { SHARES_OF_CAP.1 };
+            }
+            TriggerNote::Page(hash, bytes) if arriving.bytes < arriving.allowance => {
                 arriving.bytes += bytes.len() as u64;
                 arriving.pages.insert((hash, bytes.len() as u64), writer.store_chunk(&bytes)?);
             }
@@ -123,7 +138,12 @@ impl Triggers {
                 let chunks = arriving.chunks_of(&spans, &hashes, None).collect::<Option<Vec<_>>>();
                 let whole = cuts.place_of(moment).zip(chunks).filter(|_| !arriving.is_tail_cut);
                 arriving.is_tail_cut = whole.is_none();
-                arriving.checkpoints.extend(whole.map(|(at, chunks)| (at, spans, hashes, chunks)));
+                arriving.checkpoints.extend(whole.map(|(at, chunks)| Checkpoint {
+                    at,
+                    spans,
+                    hashes,
+                    chunks,
+                }));
             }
             TriggerNote::LastState { spans, progress, moment } => {
                 arriving.last_place = moment.and_then(|moment| cuts.place_of(moment));
@@ -148,19 +168,21 @@ impl Triggers {
         let mut arriving = std::mem::take(&mut self.arriving);
         let mut requested = self.requested.extract_if(.., |&mut (requested, _)| requested == cause);
         let at = requested.next().map_or(writer.position(), |(_, at)| at);
-        if arriving.bytes >= self.allowance {
-            notes
-                .push("not all of it was saved, since that would take over a quarter of the size cap".into());
+        if arriving.bytes >= arriving.allowance {
+            notes.push("not all of it was saved, since that would take too much of the size cap".into());
         }
         arriving.results.reverse();
         arriving.results.chunks(TAIL_BATCH).try_for_each(|batch| writer.add_results(batch, true))?;
-        for (at, spans, hashes, chunks) in arriving.checkpoints.iter().rev() {
+        for Checkpoint { at, spans, hashes, chunks } in arriving.checkpoints.iter().rev() {
             writer.add_cut(*at, spans, &bytes_of(hashes), Some(chunks))?;
+        }
+        if cause == TriggerCause::Snapshot {
+            self.end_of_snapshot = arriving.checkpoints.first().map(|it| it.at).filter(|at| at.launch == end);
         }
         let tail = arriving
             .checkpoints
             .last()
-            .map(|&(start, ..)| Tail { start, end })
+            .map(|first| Tail { start: first.at, end })
             .filter(|it| it.start.launch < end);
         let last_state = match arriving.last_state.take() {
             Some((spans, hashes, progress)) => {

@@ -37,6 +37,7 @@ impl Panel {
 /// names it, unless it is all zeros or the last checkpoint has it.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum TriggerNote {
+    Begin(TriggerCause),
     Page(u64, #[serde(with = "serde_bytes")] Vec<u8>),
     /// A part of the hashes of the next note that has spans.
     Hashes(Vec<u64>),

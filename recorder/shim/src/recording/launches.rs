@@ -91,6 +91,8 @@ impl Recording {
                 lead: 0,
             };
             self.expect_results(varying, handle, stream);
+        } else if self.results.is_at_join {
+            self.expect_join(handle, stream);
         }
         Prepared::Launch(describe(id, shape, stream, parameters))
     }

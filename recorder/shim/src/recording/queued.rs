@@ -179,9 +179,6 @@ impl Recording {
         if is_checkpoint {
             self.checkpoint_taken();
         }
-        if is_checkpoint && self.schedule.is_requested() {
-            self.requested_checkpoint_placed();
-        }
         self.cuts.moments += 1;
         self.cuts.moments - 1
     }

@@ -14,6 +14,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_driver::moves::Move;
 use rewarp_image::Variation;
 use rewarp_ring::Note;
+use rewarp_trace::precedence::Stamp;
 use rewarp_trace::{Event, Progress, Span, StreamId};
 
 use super::Recording;
@@ -24,11 +25,16 @@ use footprints::{Footprints, Guess};
 
 /// If a kernel that sums and stores writes a span as small as this, that is taken to hold its sums.
 const LIKELY_SUMS: u64 = 64 << 10;
+/// A checkpoint that is due waits for streams to join, unless they have not done so for this many seconds.
+const PATIENCE_FOR_JOIN: f64 = 0.1;
 
 #[derive(Default)]
 pub struct Results {
     /// How many launches the trace has, with those that are held back.
     pub launches: u64,
+    /// The next launch is the first since streams have joined, and a rolling checkpoint could come behind it.
+    pub is_at_join: bool,
+    last_join: f64,
     launching: Option<Box<Launching>>,
     /// Only the first context to need them gets any.
     pub(super) batches: Option<Batches>,
@@ -52,6 +58,11 @@ pub struct Varying<'a> {
 struct Launching {
     handle: Handle,
     stream: StreamId,
+    /// `None` if it repeats.
+    copying: Option<Copying>,
+}
+
+struct Copying {
     variation: Variation,
     first: u64,
     guess: Guess,
@@ -62,12 +73,17 @@ impl Results {
         self.batches.as_ref().map(Batches::progress).unwrap_or_default()
     }
 
-    /// Work has begun that does not wait for all earlier work.
-    pub fn work_overlaps(&mut self) {
+    /// This work does not wait for all earlier work.
+    pub fn work_overlaps(&mut self, work: &Stamp) {
         if let Some(batches) = &self.batches {
-            self.tail.void_unended_checkpoints(batches);
+            self.tail.void_checkpoints_beside(work, batches);
             self.footprints.distrust_surveys();
         }
+    }
+
+    /// The new work waits for all that has overlapped.
+    pub fn streams_join(&mut self) {
+        self.is_at_join = self.tail.prefers_joins;
     }
 }
 
@@ -101,8 +117,18 @@ impl Recording {
         if self.results.batches.as_ref().is_some_and(Batches::has_room) {
             let guess = Context::run(self.context_of_results(), || self.guess_footprint(&varying, handle));
             let (variation, first) = (varying.variation, self.results.launches + varying.lead);
-            self.results.launching = Some(Box::new(Launching { handle, stream, variation, first, guess }));
+            let copying = Some(Copying { variation, first, guess });
+            self.results.launching = Some(Box::new(Launching { handle, stream, copying }));
         }
+    }
+
+    /// Just before the driver gets a launch that repeats, if [`Results::is_at_join`].
+    #[cold]
+    pub(super) fn expect_join(&mut self, handle: Handle, stream: StreamId) {
+        let (context, results) = (self.contexts.active().map(|it| it.handle), &mut self.results);
+        let has_room = results.batches.iter().any(|it| Some(it.context) == context && it.has_room());
+        results.launching = has_room.then(|| Box::new(Launching { handle, stream, copying: None }));
+        results.is_at_join = has_room;
     }
 
     fn context_of_results(&self) -> Handle {
@@ -113,20 +139,31 @@ impl Recording {
     #[inline]
     pub fn keep_results(&mut self, is_queued: bool) {
         if let Some(launching) = self.results.launching.take() {
-            Context::run(self.context_of_results(), || self.copy_results(*launching, is_queued));
+            let Launching { handle, stream, copying } = *launching;
+            Context::run(self.context_of_results(), || {
+                let is_logged = match copying {
+                    Some(copying) => self.copy_results(copying, handle, stream, is_queued),
+                    None => is_queued && self.held.is_empty() && !self.is_exchanging(),
+                };
+                if is_logged {
+                    self.roll_tail(handle, stream);
+                }
+            });
         }
     }
 
-    fn copy_results(&mut self, launching: Launching, is_queued: bool) {
-        let Launching { handle, stream, variation, first, guess } = launching;
+    /// False if the launch is not in the trace.
+    fn copy_results(&mut self, copying: Copying, handle: Handle, stream: StreamId, is_queued: bool) -> bool {
+        let Copying { variation, first, guess } = copying;
         let Guess { mut spans, is_learned, survey } = guess;
         let is_surveyed = survey.map(|survey| self.finish_survey(survey, handle)).is_some();
         let is_logged = is_queued && self.results.launches > first && self.held.is_empty();
         spans.retain(|&span| is_logged && self.may_copy(span));
         spans.sort_by_key(|span| span.len);
         let (now, rate) = (self.schedule.age(), self.schedule.budget.bytes_per_second);
+        let share = self.schedule.budget.tail_share;
         let Results { batches: Some(batches), budget, tail, launches, .. } = &mut self.results else {
-            return;
+            return false;
         };
 
         let launch = is_logged.then(|| *launches - 1);
@@ -145,20 +182,24 @@ impl Recording {
         batch.touches = (!is_surveyed).then(|| spans.clone());
         let mut memory = tail::memory();
         if let Some(launch) = launch.filter(|_| !rest.is_empty()) {
-            let wanted = tail::Wanted { first, launch, spans: rest, is_learned, is_doubtful };
+            let wanted = tail::Wanted { first, launch, spans: rest, is_learned, is_doubtful, share };
             tail.add_results(&mut memory, batches, wanted, stream, now, &mut moves);
         }
         batches.queue(batch, &moves, handle);
-        drop(memory);
-        if is_logged {
-            self.roll_tail(handle, stream, now);
-        }
+        is_logged
     }
 
     /// Takes a rolling checkpoint behind the launch, if one is due and no other work is in flight beside it.
-    fn roll_tail(&mut self, handle: Handle, stream: StreamId, now: f64) {
-        let closing = self.trigger_that_closes_tail();
+    fn roll_tail(&mut self, handle: Handle, stream: StreamId) {
+        let (now, closing) = (self.schedule.age(), self.trigger_that_closes_tail());
+        let is_at_join = std::mem::take(&mut self.results.is_at_join);
+        if is_at_join {
+            self.results.last_join = now;
+        }
         if !self.results.tail.wants_checkpoint(now, closing.is_some())
+            || !is_at_join
+                && now < self.results.last_join + PATIENCE_FOR_JOIN
+                && self.results.tail.prefers_joins
             || self.streams.turns.is_crowded()
             || self.unlogged_calls > 0
             || self.cut_needs_idle_gpu()
@@ -170,7 +211,7 @@ impl Recording {
         let on_host = self.memory.host_regions().map(|span| span.len).sum();
         let Some(context) = self.contexts.active() else { return };
         let Results { batches: Some(batches), tail, .. } = &mut self.results else { return };
-        let state = tail::State { spans, on_host, moment };
+        let state = tail::State { spans, on_host, moment, stamp: self.streams.turns.latest_stamp() };
         if tail.add_checkpoint(batches, context, self.schedule.budget, state, (handle, stream), now) {
             self.log.event(Event::Moment);
             self.cuts.moments += 1;

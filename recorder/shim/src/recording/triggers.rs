@@ -89,7 +89,8 @@ impl Recording {
         }
         let Some(cause) = self.log.requested_trigger() else { return };
         let waited = self.triggers.requested_since.get_or_insert_with(Instant::now).elapsed();
-        let grace = if cause == TriggerCause::Snapshot { GRACE.1 } else { GRACE.0 };
+        let grace =
+            if cause == TriggerCause::Snapshot && self.schedule.is_requested() { GRACE.1 } else { GRACE.0 };
         if cause.ends_run() {
             self.end_run(cause);
         } else if waited > grace || cause != TriggerCause::Snapshot && !self.results.tail.is_running() {
@@ -111,15 +112,8 @@ impl Recording {
 
     /// Nothing else would check the end of the tail, so it gets a rolling checkpoint first.
     pub(super) fn trigger_that_closes_tail(&self) -> Option<TriggerCause> {
-        let is_closing = |cause: &TriggerCause| matches!(cause, TriggerCause::Nan | TriggerCause::Pattern);
+        let is_closing = |cause: &TriggerCause| !cause.ends_run() && self.triggers.writer.is_none();
         self.results.tail.is_running().then(|| self.log.requested_trigger().filter(is_closing)).flatten()
-    }
-
-    /// A checkpoint that the collector asked for has been given its place.
-    pub(super) fn requested_checkpoint_placed(&mut self) {
-        if self.log.requested_trigger() == Some(TriggerCause::Snapshot) {
-            self.write_tail(TriggerCause::Snapshot);
-        }
     }
 
     fn begin_trigger(&mut self, cause: TriggerCause) -> Option<Sender> {
@@ -140,10 +134,11 @@ impl Recording {
         let Some(batches) = self.results.batches.as_ref().filter(|batches| !batches.is_dead) else {
             return sender.end(end);
         };
-        let (records, context) = (self.results.tail.lasting_records(), batches.context);
+        let (mut records, context) = (self.results.tail.lasting_records(), batches.context);
         let (unended, stamps) = (batches.unended_numbers(), batches.waiter.stamps.clone());
         let write = move || {
             if unended.iter().all(|&batch| within(PATIENCE_FOR_COPY, || stamps.has_ended(batch))) {
+                records.retain(|record| !record.is_void());
                 send_tail_locally(&mut sender, &records, context);
             } else {
                 sender.notes.push("the tail was not written, since the GPU did not get to its end".into());

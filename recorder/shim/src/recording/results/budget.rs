@@ -8,6 +8,10 @@ const SMALL_BYTES: u64 = 4096;
 const MAX_BYTES: u64 = 4 << 20;
 /// The first pause, how each grows on the last, and the longest.
 const PAUSES: (f64, f64, f64) = (2.0, 4.0, 300.0);
+/// Of the tail's time, what results that probably repeat may take; and how many seconds' worth of that in advance.
+const FOR_DOUBTFUL: (f64, f64) = (0.25, 1.0);
+/// Such results are taken from the start if a launch's cost less than this, and else once they have fitted for this long.
+const TRIAL: (f64, f64) = (5e-6, 0.5);
 
 /// An allowance that comes at a steady rate, and can be saved up to a limit.
 #[derive(Default)]
@@ -47,6 +51,25 @@ impl Pause {
     }
 }
 
+/// For the tail's results that probably repeat. Their cost is counted whether or not they are taken, so that those which
+/// cannot keep within it are never begun.
+#[derive(Default)]
+pub struct Doubtful {
+    allowance: Allowance,
+    fits_since: Option<f64>,
+}
+
+impl Doubtful {
+    pub fn admits(&mut self, seconds: f64, share: f64, now: f64) -> bool {
+        let rate = FOR_DOUBTFUL.0 * share;
+        if !self.allowance.spend(seconds, rate, FOR_DOUBTFUL.1 * rate, now) {
+            self.fits_since = None;
+            return false;
+        }
+        now - *self.fits_since.get_or_insert(now) >= TRIAL.1 || seconds < TRIAL.0
+    }
+}
+
 #[derive(Default)]
 pub struct DiskBudget {
     allowance: Allowance,
@@ -75,5 +98,21 @@ impl DiskBudget {
             self.refused = len;
         }
         is_admitted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of a second's launches, one every 200 µs, have their results taken.
+    fn admitted(seconds: f64) -> usize {
+        let mut doubtful = Doubtful::default();
+        (0..5000).filter(|&step| doubtful.admits(seconds, 0.1, f64::from(step) * 200e-6)).count()
+    }
+
+    #[test]
+    fn doubtful_results_that_cannot_fit_are_never_begun() {
+        assert_eq!([admitted(200e-6), admitted(1e-6)], [0, 5000]);
     }
 }

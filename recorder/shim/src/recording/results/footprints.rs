@@ -27,6 +27,9 @@ const SURVEY_SPACING: u64 = 4;
 const MAX_REMEMBERED: usize = 1 << 12;
 /// An allocation this small is copied whole. A survey can miss it, as when a sum happens to be what it was.
 const SMALL: u64 = 4096;
+/// An allocation this small is copied whole if any of it is written, since a list in it may grow. The pools of
+/// frameworks are larger.
+const LIST: u64 = 1 << 20;
 /// Before a survey, all small allocations are taken if the program has no more allocations than this.
 const FEW_ALLOCATIONS: usize = 24;
 /// Before a survey, no more than this is taken from one pointer on.
@@ -59,6 +62,7 @@ struct Region {
     span: Span,
     /// The first word of the parameters that points here.
     word: Option<usize>,
+    is_allocation: bool,
 }
 
 pub struct Survey {
@@ -93,11 +97,14 @@ fn pieces_of(region: Region) -> impl Iterator<Item = Span> {
 }
 
 /// From the first changed piece to the last. A scatter may reach further next time, by as much as it left out between.
-fn hull(region: Span, changed: &[Span], gap: u64) -> Option<Span> {
+fn hull(region: Region, changed: &[Span], gap: u64) -> Option<Span> {
+    if region.is_allocation && region.span.len <= LIST {
+        return changed.first().map(|_| region.span);
+    }
     let gaps = changed.array_windows().map(|[earlier, later]| later.start - earlier.end());
     let margin = gaps.max().unwrap_or(0).max(gap);
     Span::between(changed.first()?.start.saturating_sub(margin), changed.last()?.end() + margin)
-        .intersection(region)
+        .intersection(region.span)
 }
 
 impl Footprints {
@@ -127,7 +134,7 @@ impl Footprints {
             let changed = pieces.by_ref().take(count).filter(|(_, (before, after))| before != after);
             let changed: Vec<_> = changed.map(|(&(start, len), _)| Span::new(start, len)).collect();
             let counts = region.word.is_some() || !survey.is_disturbed;
-            let Some(new) = hull(region.span, &changed, survey.gap).filter(|_| counts) else { continue };
+            let Some(new) = hull(region, &changed, survey.gap).filter(|_| counts) else { continue };
             let old = written.entry(region.span.start).or_insert(new);
             *old = Span::between(old.start.min(new.start), old.end().max(new.end()));
             if let Some(word) = region.word {
@@ -156,26 +163,32 @@ impl Recording {
             // Aligned copies are many times faster.
             let start =
                 if container.len <= SMALL { container.start } else { container.start.max(pointer & !15) };
-            Some(Region { span: Span::between(start, container.end()), word: Some(word) })
+            let span = Span::between(start, container.end());
+            Some(Region { span, word: Some(word), is_allocation: span == container })
         });
         let mut regions: Vec<_> = regions.filter(|region| self.may_copy(region.span)).collect();
         regions.sort_by_key(|region| region.span.start);
         regions.dedup_by_key(|region| region.span.start);
         for index in 1..regions.len() {
-            let (next, span) = (regions[index].span.start, &mut regions[index - 1].span);
-            span.len = span.len.min(next - span.start);
+            let (next, region) = (regions[index].span.start, &mut regions[index - 1]);
+            region.is_allocation &= region.span.end() <= next;
+            region.span.len = region.span.len.min(next - region.span.start);
         }
         regions
     }
 
     /// What no pointer among the parameters leads to directly.
     fn other_regions(&self, pointed: &[Region]) -> impl Iterator<Item = Region> {
-        let unpointed = self.memory.containers().filter_map(|container| {
+        self.memory.containers().filter_map(|container| {
             let next = pointed.get(pointed.partition_point(|region| region.span.start < container.start));
             let end = next.map_or(u64::MAX, |region| region.span.start).min(container.end());
-            Some(Span::between(container.start, end)).filter(|&span| span.len > 0 && self.may_copy(span))
-        });
-        unpointed.map(|span| Region { span, word: None })
+            let span = Span::between(container.start, end);
+            (span.len > 0 && self.may_copy(span)).then_some(Region {
+                span,
+                word: None,
+                is_allocation: span == container,
+            })
+        })
     }
 
     /// It may queue the first half of a survey.

@@ -5,17 +5,19 @@
 //! place has begun.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rewarp_driver::HostBuffer;
 use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE, Handle};
 use rewarp_driver::addresses::{HOST_TAIL, TAIL};
 use rewarp_driver::moves::Move;
 use rewarp_ring::Budget;
+use rewarp_trace::precedence::Stamp;
 use rewarp_trace::{Span, StreamId};
 
 use super::batches::{Batch, Batches, Waiter};
-use super::budget::{Allowance, Pause};
+use super::budget::{Allowance, Doubtful, Pause};
 use crate::interpose::driver;
 use crate::recording::contexts::Context;
 
@@ -31,8 +33,6 @@ const ROOM_FOR_RESULTS: (u64, u64) = (4, 1 << 30);
 const SPEEDS: (f64, f64, f64) = (1.2e12, 0.6e12, 25e9);
 /// How many seconds' worth of its time it may use in advance. The host queues many launches in one burst.
 const ADVANCE: f64 = 1.5;
-/// Results that probably repeat count this many times against the budget.
-const DOUBT: f64 = 4.0;
 /// Checkpoints lie at least this many seconds apart, and take at most this share of the tail's time, unless room is short.
 const CHECKPOINT_SPACING: (f64, f64) = (0.1, 0.2);
 const MAX_RECORDS: usize = 1 << 16;
@@ -150,7 +150,24 @@ pub struct Record {
     /// Offsets into the memory.
     place: Span,
     replaced_by: Option<u64>,
-    is_void: bool,
+    /// Of a checkpoint: its place in the order of the program's work.
+    stamp: Option<Stamp>,
+    /// Its copies share this, since it can become void while a thread waits to write it.
+    is_void: Arc<AtomicBool>,
+}
+
+impl Record {
+    pub fn is_void(&self) -> bool {
+        self.is_void.load(Ordering::SeqCst)
+    }
+
+    fn void(&self) {
+        self.is_void.store(true, Ordering::SeqCst);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.place.len
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -164,7 +181,10 @@ pub struct Wanted<'a> {
     pub launch: u64,
     pub spans: &'a [Span],
     pub is_learned: bool,
+    /// They probably repeat.
     pub is_doubtful: bool,
+    /// The tail's share of the time.
+    pub share: f64,
 }
 
 /// What a checkpoint copies.
@@ -173,6 +193,7 @@ pub struct State {
     /// How many of its bytes are in the host's memory.
     pub on_host: u64,
     pub moment: u64,
+    pub stamp: Option<Stamp>,
 }
 
 #[derive(Default)]
@@ -190,9 +211,12 @@ pub struct Tail {
     next_checkpoint: f64,
     /// The batch of the latest checkpoint.
     checkpoint: Option<u64>,
-    speed: f64,
-    share: f64,
+    /// Work on another stream has spoilt a checkpoint, so they are better taken where streams join.
+    pub prefers_joins: bool,
+    /// Of its memory, once it has had any.
+    speed: Option<f64>,
     time: Allowance,
+    doubtful: Doubtful,
     pause: Pause,
     /// It is being written out, so nothing may be added.
     pub is_frozen: bool,
@@ -217,8 +241,8 @@ impl Tail {
         self.trouble = Some(trouble);
     }
 
-    fn pay(&mut self, seconds: f64, now: f64) -> bool {
-        let is_affordable = self.time.spend(seconds, self.share, ADVANCE * self.share, now);
+    fn pay(&mut self, seconds: f64, share: f64, now: f64) -> bool {
+        let is_affordable = self.time.spend(seconds, share, ADVANCE * share, now);
         if !is_affordable {
             self.stop("copying the results would take more time than --tail-time allows", now);
         }
@@ -236,14 +260,18 @@ impl Tail {
         moves: &mut Vec<Move>,
     ) {
         let bytes = wanted.spans.iter().map(|span| span.len).sum::<u64>();
-        if self.is_frozen || self.pause.is_on(now) {
+        let seconds = bytes as f64 / self.speed.unwrap_or(SPEEDS.0);
+        if self.is_frozen
+            || self.pause.is_on(now)
+            || wanted.is_doubtful && !self.doubtful.admits(seconds, wanted.share, now)
+        {
             return;
         }
         if wanted.is_learned {
             self.largest = self.largest.max(bytes);
         }
         let Some(memory) = memory.as_mut().filter(|_| self.is_running()) else { return };
-        if self.pay(bytes as f64 / self.speed * if wanted.is_doubtful { DOUBT } else { 1.0 }, now) {
+        if self.pay(seconds, wanted.share, now) {
             let content = Content::Results { first: wanted.first, launch: wanted.launch };
             self.since_checkpoint += bytes;
             self.add(memory, (batches.next(), stream), content, wanted.spans, moves);
@@ -278,25 +306,27 @@ impl Tail {
             self.stop("two checkpoints and a few results do not fit in its memory (see --tail-memory)", now);
             return false;
         };
-        self.speed = match memory.device {
+        let speed = match memory.device {
             Some(_) if context.sm >= 90 => SPEEDS.0,
             Some(_) => SPEEDS.1,
             None => SPEEDS.2,
         };
         let room = (ROOM_FOR_RESULTS.0 * len).max(ROOM_FOR_RESULTS.1);
-        (self.state_len, self.share) = (len, budget.tail_share);
+        (self.state_len, self.speed) = (len, Some(speed));
         self.wanted_len = (2 * len + room).max(least).min(memory.addresses.len);
-        let (seconds, mut moves) = (len as f64 / self.speed + state.on_host as f64 / SPEEDS.2, Vec::new());
+        let (seconds, mut moves) = (len as f64 / speed + state.on_host as f64 / SPEEDS.2, Vec::new());
         let (content, batch) = (Content::Checkpoint { moment: state.moment }, batches.next());
-        if !self.pay(seconds, now) {
+        if !self.pay(seconds, budget.tail_share, now) {
             return false;
         }
         if !self.add(memory, (batch, stream), content, &state.spans, &mut moves) {
             self.stop("the device has no memory to spare", now);
             return false;
         }
+        self.records.back_mut().into_iter().for_each(|record| record.stamp = state.stamp.clone());
         batches.queue(Batch::new(stream, None), &moves, handle);
-        self.next_checkpoint = now + CHECKPOINT_SPACING.0.max(seconds / (CHECKPOINT_SPACING.1 * self.share));
+        self.next_checkpoint =
+            now + CHECKPOINT_SPACING.0.max(seconds / (CHECKPOINT_SPACING.1 * budget.tail_share));
         (self.since_checkpoint, self.checkpoint, self.trouble) = (0, Some(batch), None);
         true
     }
@@ -333,24 +363,41 @@ impl Tail {
             pieces.push((span, to));
             to += span.len.next_multiple_of(16);
         }
-        self.records.push_back(Record { content, batch, pieces, place, replaced_by: None, is_void: false });
+        self.records.push_back(Record {
+            content,
+            batch,
+            pieces,
+            place,
+            replaced_by: None,
+            stamp: None,
+            is_void: Arc::default(),
+        });
         self.next = place.end();
         memory.writers.retain(|&(other, batch)| other != stream && !memory.waiter.stamps.has_ended(batch));
         memory.writers.push((stream, batch));
         true
     }
 
-    /// They may hold some of the results of work that comes after them.
-    pub fn void_unended_checkpoints(&mut self, batches: &Batches) {
+    /// A checkpoint that has not ended may get some of the results of later work that does not wait for it.
+    pub fn void_checkpoints_beside(&mut self, work: &Stamp, batches: &Batches) {
         if self.checkpoint.is_some_and(|batch| !batches.has_ended(batch)) {
             let checkpoints =
-                self.records.iter_mut().rev().filter(|it| matches!(it.content, Content::Checkpoint { .. }));
-            checkpoints.take_while(|it| !batches.has_ended(it.batch)).for_each(|it| it.is_void = true);
+                self.records.iter().rev().filter(|it| matches!(it.content, Content::Checkpoint { .. }));
+            let is_beside = |it: &&Record| {
+                !it.is_void() && !batches.has_ended(it.batch) && !it.stamp.iter().any(|it| it.is_before(work))
+            };
+            for checkpoint in checkpoints.take_while(is_beside) {
+                checkpoint.void();
+                // The first time, it tries again at once.
+                if !std::mem::replace(&mut self.prefers_joins, true) {
+                    self.next_checkpoint = 0.0;
+                }
+            }
         }
     }
 
     pub fn void_from(&mut self, batch: u64) {
-        self.records.iter_mut().filter(|it| it.batch >= batch).for_each(|it| it.is_void = true);
+        self.records.iter().filter(|it| it.batch >= batch).for_each(Record::void);
     }
 
     /// Drops the records that have been overwritten, and notices if the memory has gone or is no longer needed.
@@ -380,13 +427,13 @@ impl Tail {
         let fronts = batches.fronts();
         let has_begun = |batch: u64| batches.has_ended(batch) || fronts.contains(&batch);
         let is_good = |it: &&Record| {
-            !it.is_void && batches.has_ended(it.batch) && !it.replaced_by.is_some_and(has_begun)
+            !it.is_void() && batches.has_ended(it.batch) && !it.replaced_by.is_some_and(has_begun)
         };
         self.records.iter().filter(is_good).cloned().collect()
     }
 
     /// The records that will be good once all batches have ended.
     pub fn lasting_records(&self) -> Vec<Record> {
-        self.records.iter().skip(self.replaced).filter(|it| !it.is_void).cloned().collect()
+        self.records.iter().skip(self.replaced).filter(|it| !it.is_void()).cloned().collect()
     }
 }

@@ -54,6 +54,11 @@ impl Turns {
         self.tails.len() > 1
     }
 
+    /// Of the work that was given last.
+    pub fn latest_stamp(&self) -> Option<Stamp> {
+        self.tails.last().map(|tail| tail.stamp.clone())
+    }
+
     fn tail_of(&mut self, stream: StreamId) -> Option<&mut Tail> {
         self.tails.iter_mut().find(|tail| tail.stamp.lane.0 == stream)
     }
@@ -130,6 +135,7 @@ impl Recording {
     fn look_around(&mut self, stream: StreamId) {
         let turns = &mut self.streams.turns;
         let (stamp, mut rivals) = (turns.precedence.work(stream), std::mem::take(&mut turns.tails));
+        let was_crowded = rivals.len() > 1;
         let follows_mark =
             rivals.iter().any(|it| it.stamp.lane == stamp.lane && it.mark.is_some() && !it.is_buried);
         rivals.retain(|tail| !tail.stamp.is_before(&stamp));
@@ -155,7 +161,9 @@ impl Recording {
             self.log.event(Event::Concurrency(Concurrency::Clear(stream)));
         }
         if is_beside {
-            self.results.work_overlaps();
+            self.results.work_overlaps(&stamp);
+        } else if was_crowded {
+            self.results.streams_join();
         }
         let is_delayed = self.delay(stream, is_beside);
         if is_beside && (is_delayed || !follows_mark) {

@@ -13,8 +13,10 @@ use crate::recording::results::tail::{Content, Record};
 
 const HASHES_PER_NOTE: usize = 1 << 17;
 const BYTES_PER_READ: u64 = 8 << 20;
-/// The tail is written from its end backwards, a checkpoint at a time. After the first two it goes on only within these.
+/// The tail is written from its end backwards, a checkpoint at a time. Once it is long enough, it goes on only within these.
 const FURTHER_BACK: (Duration, u64) = (Duration::from_secs(1), 512 << 20);
+/// It is long enough with this share of the results that lie between two checkpoints.
+const LONG_ENOUGH: f64 = 0.75;
 const NOTABLE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Sender {
@@ -31,15 +33,17 @@ pub struct Sender {
 impl Sender {
     pub fn new(lane: CutLane, cause: TriggerCause) -> Self {
         let (known, notes) = Default::default();
+        lane.note(&Note::Trigger(TriggerNote::Begin(cause)));
         Sender { lane, cause, known, bytes: 0, began: Instant::now(), has_told: false, notes }
     }
 
-    /// For the last state, and again for the tail. A user or a scheduler that ends the program does not wait long.
+    /// For the last state, and again for the tail.
     pub fn patience(&self) -> Duration {
-        Duration::from_secs(if matches!(self.cause, TriggerCause::Signal | TriggerCause::FailingExit) {
-            5
-        } else {
-            60
+        Duration::from_secs(match self.cause {
+            // A user or a scheduler that ends the program does not wait long.
+            TriggerCause::Signal => 5,
+            TriggerCause::FailingExit => 20,
+            _ => 60,
         })
     }
 
@@ -66,21 +70,31 @@ impl Sender {
 
     /// `read` gives the bytes of the tail's memory.
     pub fn tail(&mut self, records: &[Record], read: &mut dyn FnMut(Span) -> Outcome<Vec<u8>>) {
-        let (began, bytes_before, mut checkpoints) = (Instant::now(), self.bytes, 0);
+        let (began, bytes_before) = (Instant::now(), self.bytes);
         let is_checkpoint = |record: &Record| matches!(record.content, Content::Checkpoint { .. });
         let usable = &records[records.iter().position(is_checkpoint).unwrap_or(records.len())..];
-        for record in usable.iter().rev() {
+        let mut results = 0;
+        for (index, record) in usable.iter().enumerate().rev() {
+            let is_short = is_checkpoint(record) && {
+                let before = usable[..index].iter().rev().take_while(|it| !is_checkpoint(it));
+                (results as f64) < LONG_ENOUGH * before.map(Record::bytes).sum::<u64>() as f64
+            };
+            // One at the very end checks what comes before it, and after a signal there may be no time for an earlier one.
+            if is_short
+                && results > 0
+                && record.bytes() > FURTHER_BACK.1
+                && self.cause != TriggerCause::Signal
+            {
+                continue;
+            }
             if let Err(cause) = self.record(record, read, began + self.patience()) {
                 return self.notes.push(format!("some of the tail is lost: {cause}"));
             }
-            checkpoints += u32::from(is_checkpoint(record));
-            let is_enough = began.elapsed() > FURTHER_BACK.0 || self.bytes - bytes_before > FURTHER_BACK.1;
-            // A checkpoint at the very end only checks what comes before it.
-            if is_checkpoint(record)
-                && is_enough
-                && checkpoints >= 2 + u32::from(usable.last().is_some_and(is_checkpoint))
-            {
-                return;
+            let is_dear = began.elapsed() > FURTHER_BACK.0 || self.bytes - bytes_before > FURTHER_BACK.1;
+            match record.content {
+                Content::Results { .. } => results += record.bytes(),
+                Content::Checkpoint { .. } if is_dear && !is_short => return,
+                Content::Checkpoint { .. } => {}
             }
         }
     }
