@@ -17,7 +17,7 @@ const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
 
 /// The wheels have no `libcuda` to link with, so one is made that has the names and nothing else.
 pub fn program(source: &str) -> PathBuf {
-    if !["contexts.cu", "habits.cu", "orderings.cu", "ranks.cu"].contains(&source) {
+    if !["contexts.cu", "habits.cu", "orderings.cu", "particles.cu", "ranks.cu"].contains(&source) {
         return shared(source, DEBUG);
     }
     let words = TABLE.split(|c: char| !c.is_alphanumeric() && c != '_');

@@ -334,7 +334,7 @@ fn a_fault_that_only_the_replay_has_is_explained_by_what_the_trace_lacks() {
         _ => {}
     });
     recording.trace = path;
-    assert_opens_with(&recording, "The recording has no fault, but the replayed launch fails");
+    assert_opens_with(&recording, "the recording has no fault and the replay illegal memory access");
     assert_opens_with(&recording, "the trace lacks the effect of cuIpcOpenMemHandle");
 }
 

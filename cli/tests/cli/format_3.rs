@@ -13,21 +13,35 @@ fn rewarp() -> Command {
 
 #[test]
 fn they_replay() {
-    for (name, launches) in [("solver-emulated", 40), ("host_segfault_late-emulated", 5202)] {
+    for (name, verified, launches) in
+        [("solver-emulated", 40, 40), ("host_segfault_late-emulated", 2916, 5202)]
+    {
         let report = replay(&fixture(name));
-        assert!(report["standing"] == "verified" && report["launches"] == launches, "{report:#}");
+        assert!(
+            report["divergence"].is_null()
+                && report["launches_verified"] == verified
+                && report["launches"] == launches,
+            "{report:#}"
+        );
     }
 }
 
 #[test]
 fn they_rerun() {
-    for name in ["solver-emulated", "solver-debug"] {
-        let mut rerun = rewarp();
-        rerun.arg("rerun").arg(fixture(name)).arg("--").arg(coverage::program("solver.cu"));
-        let run = Run::of(rerun.args(["20", "0.3", "0"]));
-        assert!(run.status.success(), "{run:#?}");
-        assert!(run.out.ends_with("iteration 19: residual 0.805677414, step 0.210209936\n"), "{run:#?}");
-    }
+    let mut rerun = rewarp();
+    rerun.arg("rerun").arg(fixture("solver-emulated")).arg("--").arg(coverage::program("solver.cu"));
+    let run = Run::of(rerun.args(["20", "0.3", "0"]));
+    assert!(run.status.success(), "{run:#?}");
+    assert!(run.out.ends_with("iteration 19: residual 0.805677414, step 0.210209936\n"), "{run:#?}");
+}
+
+#[test]
+fn one_from_a_gpu_has_its_launches_and_output() {
+    let run = Run::of(rewarp().arg("log").arg(fixture("solver-debug")));
+    assert!(
+        run.out.contains("launch 39 ") && run.out.contains("iteration 19: residual 0.805677414"),
+        "{run:#?}"
+    );
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod coverage;
 mod debugging;
+mod drift;
 mod editors;
 mod emulator;
 mod format_3;

@@ -28,6 +28,8 @@ struct Subject {
     /// It has been freed, or overwritten with recorded bytes. Whatever it holds then says nothing of what it held.
     is_replaced: bool,
     is_freed: bool,
+    /// An earlier output or cut has given its spread.
+    is_measured: bool,
 }
 
 impl Subject {
@@ -43,9 +45,9 @@ impl Subject {
         if recorded != replayed {
             let number = *self.number.get_or_insert_with(|| Number::guess(part.start, recorded));
             self.verdict.matches = Some(false);
-            let (first, spread) = self.verdict.spread.get_or_insert((launch, Spread::of(number)));
+            let (_, spread) = self.verdict.spread.get_or_insert((launch, Spread::of(number)));
             let mut later = Spread::of(number);
-            let spread = if *first == launch { spread } else { &mut later };
+            let spread = if self.is_measured { &mut later } else { spread };
             spread.measure(recorded, replayed);
             self.verdict.has_odd_nan |= spread.nans > 0;
         }
@@ -72,6 +74,7 @@ impl Machine<'_> {
             verdict: Verdict::default(),
             is_replaced: false,
             is_freed: false,
+            is_measured: false,
         };
         let (mut subjects, mut failure) = (Vec::from_iter(spans.iter().map(subject)), None);
         let mut is_over = false;
@@ -102,6 +105,7 @@ impl Machine<'_> {
                 }
                 _ => self.judge_at_anchor(here, &mut subjects)?,
             }
+            subjects.iter_mut().for_each(|it| it.is_measured = it.verdict.spread.is_some());
             // A checkpoint has settled all that can be.
             is_over = matches!(event, Event::Launch(_) | Event::Cut(Cut { checkpoint: true, .. }));
             self.state.note(&event);
