@@ -134,7 +134,7 @@ fn kernels_that_may_not_repeat_are_told_from_those_that_do() {
         ("counts", "atomicAdd(i + t % 4, t); atomicMax(i + 9, t)", Variation::None),
         ("sums", "atomicAdd(f, 1.5f * t)", Variation::Any),
         ("residual", "f[t] = t; atomicAdd(d, 0.5 * t)", Variation::SumsAndStores),
-        ("slots", "f[atomicAdd(i, 1)] = t", Variation::Any),
+        ("slots", "f[atomicAdd(i + t % 4, 1)] = t", Variation::Any),
         ("swaps", "atomicExch(i, t)", Variation::Any),
         ("tile", "__shared__ float s; atomicAdd(&s, f[t]); __syncthreads(); f[t] = s", Variation::Any),
         ("timed", "i[t] = clock()", Variation::Any),
