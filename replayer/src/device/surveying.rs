@@ -2,6 +2,7 @@
 
 use rewarp_probes::Unmarked;
 use rewarp_trace::SpanSet;
+use rewarp_trace::history::AccessKind;
 use serde::{Deserialize, Serialize};
 
 use super::{Call, Finish};
@@ -17,8 +18,15 @@ pub struct Footprint {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Accesses {
     All,
-    /// With atomics.
+    /// Atomics count as both of these.
+    Loads,
     Stores,
+}
+
+impl Accesses {
+    pub fn include(self, kind: AccessKind) -> bool {
+        !matches!((self, kind), (Self::Loads, AccessKind::Store) | (Self::Stores, AccessKind::Load))
+    }
 }
 
 pub trait Surveying {

@@ -1,4 +1,4 @@
-//! Notices a launch that uses pinned memory at which the recorder did not look. The trace may lack the host's stores
+//! Notices a launch that reads pinned memory at which the recorder did not look. The trace may lack the host's stores
 //! there, and a value that was only printed or compared would show in no hash.
 
 use std::collections::{BTreeMap, HashMap};
@@ -98,7 +98,7 @@ impl Machine<'_> {
     pub(super) fn launch_surveyed(&mut self, launch: &Launch, unwatched: &SpanSet) -> Result<Finish, Error> {
         let number = self.state.next.launch;
         let (doubt, finish) = self.run_with(launch, |device, call| {
-            match device.footprint(call, unwatched, Accesses::All, false) {
+            match device.footprint(call, unwatched, Accesses::Loads, false) {
                 Ok((footprint, finish)) => {
                     let Footprint { touched, .. } = footprint.unwrap_or_default();
                     let used = touched

@@ -52,8 +52,8 @@ fn marks_len(span: Span) -> u64 {
 impl Marks {
     pub const PIECE: u64 = 1 << PIECE_BITS;
 
-    /// Without `reads`, only stores and atomics leave marks.
-    pub fn over(memory: &SpanSet, reads: bool) -> Result<Marks, Error> {
+    /// An atomic both reads and writes.
+    pub fn over(memory: &SpanSet, reads: bool, writes: bool) -> Result<Marks, Error> {
         let mut regions: SpanSet = memory.iter().map(|span| span.rounded_out(Self::PIECE)).collect();
         let mut gaps: Vec<_> = regions
             .iter()
@@ -63,10 +63,8 @@ impl Marks {
         gaps.sort_by_key(|gap| std::cmp::Reverse(gap.len));
         let wide = gaps.iter().take(MAX_REGIONS - 1).take_while(|gap| gap.len > NEAR).count();
         gaps[wide..].iter().for_each(|&gap| regions.insert(gap));
-        let tap = |span| Tap {
-            moment: Moment::Access { span, reads, writes: true },
-            ..Tap::before(Tap::EVERYWHERE)
-        };
+        let tap =
+            |span| Tap { moment: Moment::Access { span, reads, writes }, ..Tap::before(Tap::EVERYWHERE) };
         let marks = Marks { search: Search::new(regions.iter().map(tap).collect()) };
         if marks.size() > MAX_TABLE_LEN {
             return Err(Error::Search("the memory is spread over more than 256 GiB of addresses"));
@@ -146,7 +144,7 @@ mod tests {
     fn marks_name_their_pieces_in_regions_that_are_far_apart() {
         let (low, high) = (0x3_0200_0000, 0x7f00_0000_0000);
         let memory = [Span::new(low, 100), Span::new(high, 1 << 21), Span::new(high + (1 << 25), 1 << 21)];
-        let marks = Marks::over(&memory.into_iter().collect(), true).unwrap();
+        let marks = Marks::over(&memory.into_iter().collect(), true, true).unwrap();
         let regions: Vec<_> = layout(&marks.search).collect();
         assert_eq!(regions.len(), 2);
 

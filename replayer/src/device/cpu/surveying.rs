@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use rewarp_emulator::{Ending, Observer, Options, Phase, Sight};
 use rewarp_probes::Marks;
-use rewarp_trace::history::{AccessKind, Cause, Space};
+use rewarp_trace::history::{Cause, Space};
 use rewarp_trace::{Span, SpanSet};
 
 use super::{Cpu, finish};
@@ -40,7 +40,7 @@ impl Observer for Marker {
 
     fn see(&self, sight: &Sight<'_>) {
         if let Phase::Access(kind, span) = sight.phase
-            && (self.accesses == Accesses::All || kind != AccessKind::Load)
+            && self.accesses.include(kind)
         {
             self.mark(span);
         }

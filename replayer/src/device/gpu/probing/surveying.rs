@@ -1,6 +1,7 @@
 //! Footprints on the GPU.
 
 use rewarp_probes::{Marks, Task};
+use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Span, SpanSet};
 
 use super::{DEVICE_LOG, Gpu, HOLD_MS, HOST_LOG};
@@ -15,7 +16,8 @@ impl Surveying for Gpu {
         accesses: Accesses,
         faults: bool,
     ) -> Result<(Option<Footprint>, Finish), Error> {
-        let (kernel, marks) = (self.kernel(call)?, Marks::over(within, accesses == Accesses::All)?);
+        let [reads, writes] = [AccessKind::Load, AccessKind::Store].map(|kind| accesses.include(kind));
+        let (kernel, marks) = (self.kernel(call)?, Marks::over(within, reads, writes)?);
         let mut plan = self.plan(call, &kernel)?;
         let span = Span::new(if faults { HOST_LOG.start } else { DEVICE_LOG.start }, marks.size());
         let table = marks.table(&kernel, span.start, self.layout()?.stack_top)?;
