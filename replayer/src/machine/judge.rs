@@ -186,11 +186,11 @@ impl Machine<'_> {
         let catalog = self.trace.catalog();
         let recorded = recorded_fault(catalog).map(|(code, _)| code);
         let (recorded, replayed, launch) = match halt {
-            Halt::Failed { launch, finish: Finish::Faulted(code) } => {
+            Halt::Failed { launch, finish: finish @ Finish::Faulted(code) } => {
                 // A cut shows that all work before it succeeded.
                 let succeeded = launch < self.findings.completed
                     || catalog.cuts.last().is_some_and(|cut| cut.at.launch > launch);
-                if !succeeded && recorded.is_none_or(|recorded| recorded == code) {
+                if !succeeded && recorded.is_none_or(|recorded| finish.is_like(Finish::Faulted(recorded))) {
                     return None;
                 }
                 (recorded.filter(|_| !succeeded), Some(code), Some(launch))

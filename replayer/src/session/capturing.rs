@@ -278,7 +278,7 @@ fn outcome(plain: &Examination, probed: &Probed) -> Outcome {
     };
     let mut differing = plain.after.iter().zip(&probed.after).filter(|(plain, probed)| plain != probed);
     match (plain.finish, differing.next()) {
-        (finish, _) if finish != probed.finish => Outcome::Differs(format!(
+        (finish, _) if !finish.is_like(probed.finish) => Outcome::Differs(format!(
             "the plain run {} and the probed run {}",
             describe(finish),
             describe(probed.finish)

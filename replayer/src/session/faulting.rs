@@ -156,6 +156,9 @@ impl Session {
             self.ask_in_matching_order(&Request::RunTail, |failure| (!is_suspect(failure)).then_some(end))?;
         // The emulator, or another GPU, may have another code for the same fault.
         let replayed = match failure.filter(|_| is_suspect(&failure)) {
+            Some((launch, finish)) if finish.is_like(Finish::Faulted(code)) => {
+                self.blame_if_agreeing(launch, code)?
+            }
             Some((launch, Finish::Faulted(code))) => self.blame_if_agreeing(launch, code)?,
             _ => None,
         };
@@ -214,13 +217,24 @@ impl Session {
         Ok(self.allocations_before(launch)?.into_iter().filter(is_pointed).collect())
     }
 
+    /// Whether replay matches the last cut before a launch, and has all results from there on.
+    fn is_exact_since_cut(&mut self, launch: u64) -> Result<bool, Error> {
+        let cut = self.trace.catalog().cuts.iter().map(|cut| cut.at.launch).rfind(|&at| at <= launch);
+        let Some(cut) = cut else { return Ok(false) };
+        Ok(first_without_results(&self.trace, cut..launch)?.is_none() && !self.has_diverged_by(launch)?)
+    }
+
+    fn has_diverged_by(&mut self, launch: u64) -> Result<bool, Error> {
+        Ok(self.ask::<Option<crate::Divergence>>(&Request::DivergenceAt(launch))?.is_some())
+    }
+
     /// Lets the last state check the way to a launch that fails in replay too. False if it does not bear that out.
     fn anchor_at(&mut self, launch: u64, has_all_results: bool) -> Result<bool, Error> {
         let differing: SpanSet = self.ask(&Request::CompareWithLastState(launch))?;
         let mut excused = SpanSet::default();
         if differing.iter().next().is_some() {
             // What the launch overwrote cannot be checked, and without all results nothing else vouches for it.
-            if !has_all_results {
+            if !has_all_results && !self.is_exact_since_cut(launch)? {
                 return Ok(false);
             }
             let Some(stored) = self.accesses_of(launch, &differing, Accesses::Stores)? else {
@@ -236,7 +250,7 @@ impl Session {
         self.faulting.findings.anchor = Some(Anchor { launch, excused, takes_over: false });
         // Work on other streams has left its own stores, which no replay in any order can match.
         let is_alone = self.evidence()?.is_one_stream;
-        if !is_alone && self.ask::<Option<crate::Divergence>>(&Request::DivergenceAt(launch))?.is_some() {
+        if !is_alone && self.has_diverged_by(launch)? {
             self.faulting.findings.anchor = None;
         }
         Ok(true)
@@ -257,7 +271,7 @@ impl Session {
             rest.start = number + 1;
             self.faulting.findings.anchor =
                 Some(Anchor { launch: number, excused: SpanSet::default(), takes_over: true });
-            if finish == Finish::Faulted(code) {
+            if finish.is_like(Finish::Faulted(code)) {
                 failing.extend(self.blame_if_agreeing(number, code)?.zip(Some(self.launch(number)?)));
             }
             // The message has told the thread, so only the same launch made again can be another.
