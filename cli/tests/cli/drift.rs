@@ -99,6 +99,14 @@ fn a_late_fault_opens_as_it_was_with_its_cause() {
 }
 
 #[test]
+fn the_first_launches_have_whole_results_though_theirs_were_only_guessed() {
+    let case = Case::of("particles.cu", "", "assert 1 1310720 plain 0.001", 1);
+    let report = case.json("explain run.rwp", 0);
+    case.assert_true_thread(&report);
+    assert!(report["caution"].is_null() && report["last_state"].is_null(), "{report:#}");
+}
+
+#[test]
 fn with_no_results_the_failing_launch_opens_on_the_last_state() {
     for (mode, memory) in [("assert", "virtual"), ("illegal", "pool"), ("cells", "plain")] {
         let case = Case::particles("--no-results", mode, memory);
@@ -163,6 +171,34 @@ fn with_no_second_context_the_recorder_says_so_and_goes_on() {
     assert!(case.recorded.errors.contains("there is no last state"), "{:#?}", case.recorded);
     assert!(case.triggers()[0]["last_state_bytes"].is_null());
     case.assert_true_thread(&case.json("explain run.rwp", 0));
+}
+
+#[test]
+fn every_bad_ending_leaves_a_last_state() {
+    let text = r#"
+        #include <cstdlib>
+        #include <unistd.h>
+        __global__ void store(int *to) { *to = 1; }
+        int main(int, char **words) {
+            int *word;
+            cudaMalloc(&word, 4), store<<<1, 1>>>(word);
+            if (*words[1] == 'a') abort();
+            if (*words[1] == 'e') exit(3);
+            _exit(atoi(words[1]));
+        }"#;
+    let program = rewarp_toolkit::build_text("bad_endings.cu", text, &["-cudart", "shared", "-arch=sm_90"]);
+    for (ending, cause) in
+        [("abort", Some("signal")), ("exit", Some("failing_exit")), ("3", Some("failing_exit")), ("0", None)]
+    {
+        let folder = Folder::new();
+        let case = Case {
+            recorded: folder.run(&format!("{RECORD} {} {ending}; true", program.display()), 0),
+            folder,
+        };
+        let triggers = case.triggers();
+        let saved = triggers.iter().find(|it| it["last_state_bytes"].as_u64() > Some(0));
+        assert_eq!(saved.and_then(|it| it["cause"].as_str()), cause, "{ending}: {triggers:#?}");
+    }
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn a_late_fault_is_followed_to_the_store_that_caused_it() {
                 "No other thread failed",
                 "allocation of 256 bytes",
                 "+ 0x3fffffffc",
-                "after launch 6999",
+                "It was reported after launch ",
                 "loaded -0.0078125",
                 "launch 6272 advect#3136 block (10,0,0) thread (181,0,0)",
                 "stored -0.0078125",

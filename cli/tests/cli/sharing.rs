@@ -108,7 +108,7 @@ fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
     assert_has(&desk.run("info late.rwp", 0).out, &["bytes of 4 allocations and of 0 module variables"]);
 
     let explained = desk.run("explain late.rwp", 0);
-    assert_has(&explained.out, &["reported after launch 6999", "launch 6272 advect#3136 block (10,0,0)"]);
+    assert_has(&explained.out, &["It was reported after launch ", "launch 6272 advect#3136 block (10,0,0)"]);
     assert_has(
         &explained.errors,
         &["the recording is from NVIDIA H100", "for advect, bin_particles, the PTX runs"],

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, ucontext_t};
 use rewarp_ring::host::{Knock, register};
+use rewarp_trace::TriggerCause;
 
 use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
 use super::stack::Stack;
@@ -18,6 +19,7 @@ next_functions! {
     fn sigaction(number: c_int, new: *const Action, old: *mut Action) -> c_int;
     fn signal(number: c_int, handler: sighandler_t) -> sighandler_t;
     fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    fn _exit(status: c_int) -> ();
 }
 
 /// A handler for one of the first [`CRASHES`] usually reports it and ends the program, so the checkpoint comes before
@@ -156,6 +158,22 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sigh
     as_asked(number, || unsafe { next::__sysv_signal()(number, handler) })
 }
 
+/// It runs no exit handlers. Python's workers, `MPI_Abort` and many handlers of signals end this way.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _exit(status: c_int) {
+    if status & 0xff != 0 && checkpoint::is_recorded() {
+        crate::recording::triggers::at_sudden_end(TriggerCause::FailingExit);
+    }
+    // SAFETY: the program's own call.
+    unsafe { next::_exit()(status) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _Exit(status: c_int) {
+    // SAFETY: the program's own call, under its other name.
+    unsafe { _exit(status) }
+}
+
 /// The program's handler may throw, or jump out.
 unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
     type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
@@ -198,7 +216,7 @@ fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
             take_checkpoint(Knock::FATAL_SIGNAL, number, info, context);
         }
         if checkpoint::is_recorded() {
-            crate::recording::triggers::at_fatal_signal();
+            crate::recording::triggers::at_sudden_end(TriggerCause::Signal);
         }
     });
     // SAFETY: the sets are locals, and the kernel restores the thread's own mask when the handler returns.

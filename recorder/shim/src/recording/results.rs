@@ -73,6 +73,15 @@ impl Results {
         self.batches.as_ref().map(Batches::progress).unwrap_or_default()
     }
 
+    /// The first launches of a kernel are queued before its survey has ended.
+    fn review_guesses(&mut self) {
+        let Results { batches: Some(batches), footprints, .. } = self else { return };
+        if footprints.is_surveying() && !batches.is_dead {
+            Context::run(batches.context, || footprints.learn_from_ended());
+        }
+        batches.review_guesses(|key, spans| footprints.is_within(key, spans));
+    }
+
     /// This work does not wait for all earlier work.
     pub fn work_overlaps(&mut self, work: &Stamp) {
         if let Some(batches) = &self.batches {
@@ -155,7 +164,7 @@ impl Recording {
     /// False if the launch is not in the trace.
     fn copy_results(&mut self, copying: Copying, handle: Handle, stream: StreamId, is_queued: bool) -> bool {
         let Copying { variation, first, guess } = copying;
-        let Guess { mut spans, is_learned, survey } = guess;
+        let Guess { mut spans, is_learned, key, survey } = guess;
         let is_surveyed = survey.map(|survey| self.finish_survey(survey, handle)).is_some();
         let is_logged = is_queued && self.results.launches > first && self.held.is_empty();
         spans.retain(|&span| is_logged && self.may_copy(span));
@@ -179,6 +188,7 @@ impl Recording {
         let is_doubtful =
             variation == Variation::SumsAndStores && spans.first().is_some_and(|it| it.len <= LIKELY_SUMS);
         batch.is_whole = rest.is_empty() || is_doubtful && !moves.is_empty();
+        batch.guessed = (!is_learned).then_some(key);
         batch.touches = (!is_surveyed).then(|| spans.clone());
         let mut memory = tail::memory();
         if let Some(launch) = launch.filter(|_| !rest.is_empty()) {
@@ -222,6 +232,7 @@ impl Recording {
 
     /// Sends the results that have arrived. It does not wait, for the GPU or the collector.
     pub(super) fn collect_results(&mut self) {
+        self.results.review_guesses();
         let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.cut_lane()) else { return };
         while lane.has_room_for(batches::MAX_SENT_BYTES)
             && let Some(results) = batches.take_ended()
@@ -233,6 +244,7 @@ impl Recording {
 
     /// Sends all that have arrived, even behind some that never will.
     pub(super) fn flush_results(&mut self, is_last: bool) {
+        self.results.review_guesses();
         let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.cut_lane()) else { return };
         while let Some(results) =
             batches.take_ended().or_else(|| is_last.then(|| batches.take_rest()).flatten())

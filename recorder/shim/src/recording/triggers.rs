@@ -3,7 +3,7 @@
 //! | Trigger | Seen by | The program |
 //! |---|---|---|
 //! | A fault, a failing exit | The thread that meets it | is held |
-//! | A fatal signal | Its handler, which leaves the work to the tending thread | is held |
+//! | A fatal signal, `_exit` | Its handler or hook, which leaves the work to the tending thread | is held |
 //! | `--timeout` | The collector | is held |
 //! | A snapshot, a NaN, matching output | The collector | goes on, while a thread writes |
 
@@ -34,22 +34,24 @@ const PATIENCE_FOR_COPY: Duration = Duration::from_secs(4);
 const PATIENCE_FOR_WRITER: Duration = Duration::from_secs(100);
 /// A request waits this long for a launch to give the tail a closing checkpoint; a snapshot, for its own.
 const GRACE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
-/// A signal's handler waits this long for the tending thread to begin, which needs the lock, and this long in all.
-const PATIENCE_OF_SIGNAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(45));
+/// A sudden end waits this long for the tending thread to begin, which needs the lock, and this long in all.
+const PATIENCE_AT_END: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(45));
 
-/// How far the work for a fatal signal has got.
-static AT_SIGNAL: AtomicU8 = AtomicU8::new(NOT_TENDED);
+/// How far the work for a sudden end has got.
+static SUDDEN_END: AtomicU8 = AtomicU8::new(NOT_TENDED);
 const NOT_TENDED: u8 = 0;
 const READY: u8 = 1;
-const ASKED: u8 = 2;
-const BEGUN: u8 = 3;
+const BEGUN: u8 = 2;
+/// The causes that can be asked for, each with its state.
+const ASKED: [(TriggerCause, u8); 2] = [(TriggerCause::Signal, 3), (TriggerCause::FailingExit, 4)];
 
-/// From the handler of a signal that ends the program. It allocates nothing and takes no lock.
-pub fn at_fatal_signal() {
-    if AT_SIGNAL.compare_exchange(READY, ASKED, Ordering::SeqCst, Ordering::SeqCst).is_ok()
-        && within(PATIENCE_OF_SIGNAL.0, || AT_SIGNAL.load(Ordering::SeqCst) != ASKED)
+/// Safe in a signal's handler: it allocates nothing and takes no lock.
+pub fn at_sudden_end(cause: TriggerCause) {
+    let Some(&(_, asked)) = ASKED.iter().find(|(known, _)| *known == cause) else { return };
+    if SUDDEN_END.compare_exchange(READY, asked, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+        && within(PATIENCE_AT_END.0, || SUDDEN_END.load(Ordering::SeqCst) != asked)
     {
-        within(PATIENCE_OF_SIGNAL.1, || AT_SIGNAL.load(Ordering::SeqCst) != BEGUN);
+        within(PATIENCE_AT_END.1, || SUDDEN_END.load(Ordering::SeqCst) != BEGUN);
     }
 }
 
@@ -80,8 +82,10 @@ fn send_tail_locally(sender: &mut Sender, records: &[Record], context: rewarp_dr
 impl Recording {
     /// From the tending thread.
     pub(super) fn tend_triggers(&mut self) {
-        if AT_SIGNAL.compare_exchange(ASKED, BEGUN, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
-            self.end_run(TriggerCause::Signal);
+        for (cause, asked) in ASKED {
+            if SUDDEN_END.compare_exchange(asked, BEGUN, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
+                self.end_run(cause);
+            }
         }
         self.collect_results();
         if self.triggers.writer.take_if(|writer| writer.is_finished()).is_some() {
@@ -103,11 +107,11 @@ impl Recording {
 
     /// With the first launch there is something to save.
     pub(super) fn arm_triggers(&self) {
-        let _ = AT_SIGNAL.compare_exchange(NOT_TENDED, READY, Ordering::SeqCst, Ordering::SeqCst);
+        let _ = SUDDEN_END.compare_exchange(NOT_TENDED, READY, Ordering::SeqCst, Ordering::SeqCst);
     }
 
     pub(super) fn disarm_triggers(&self) {
-        AT_SIGNAL.store(NOT_TENDED, Ordering::SeqCst);
+        SUDDEN_END.store(NOT_TENDED, Ordering::SeqCst);
     }
 
     /// Nothing else would check the end of the tail, so it gets a rolling checkpoint first.

@@ -32,12 +32,22 @@ pub struct Batch {
     /// The program's memory that it reads. `None` stands for all.
     pub touches: Option<Vec<Span>>,
     pub is_whole: bool,
+    /// The footprint that was not yet known, and may since have shown that it is whole.
+    pub guessed: Option<u64>,
     is_void: bool,
 }
 
 impl Batch {
     pub fn new(stream: StreamId, launches: Option<(u64, u64)>) -> Self {
-        Batch { stream, launches, pieces: Vec::new(), touches: None, is_whole: false, is_void: false }
+        Batch {
+            stream,
+            launches,
+            pieces: Vec::new(),
+            touches: None,
+            is_whole: false,
+            guessed: None,
+            is_void: false,
+        }
     }
 
     fn bytes(&self) -> u64 {
@@ -158,6 +168,15 @@ impl Batches {
     pub fn queue(&mut self, batch: Batch, moves: &[Move], stream: Handle) {
         let _ = self.waiter.mover.queue(moves, self.next(), &self.waiter.stamps, stream);
         self.pending.push_back(batch);
+    }
+
+    /// `is_within` is given a footprint, and the spans that a batch has of it.
+    pub fn review_guesses(&mut self, is_within: impl Fn(u64, &[Span]) -> bool) {
+        let ended = (self.first..self.next()).take_while(|&batch| self.has_ended(batch)).count();
+        for batch in self.pending.iter_mut().take(ended).filter(|batch| !batch.is_whole) {
+            let spans = || Vec::from_iter(batch.pieces.iter().map(|&(span, _)| span));
+            batch.is_whole = batch.guessed.is_some_and(|key| is_within(key, &spans()));
+        }
     }
 
     /// The oldest results, as far as they have all arrived.

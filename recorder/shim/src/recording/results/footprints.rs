@@ -82,6 +82,8 @@ pub struct Survey {
 pub struct Guess {
     pub spans: Vec<Span>,
     pub is_learned: bool,
+    /// Of its kernel, grid and pointers.
+    pub key: u64,
     /// Its first half has been queued.
     pub survey: Option<Survey>,
 }
@@ -116,7 +118,17 @@ impl Footprints {
         self.surveys.iter().flat_map(|survey| &survey.lists).for_each(|list| drop(list.withdraw()));
     }
 
-    fn learn_from_ended(&mut self) {
+    pub fn is_surveying(&self) -> bool {
+        !self.surveys.is_empty()
+    }
+
+    /// Whether surveys have found that such launches write something, and nothing outside these spans.
+    pub fn is_within(&self, key: u64, spans: &[Span]) -> bool {
+        let written = self.known.get(&key).and_then(|it| it.written.as_ref()).filter(|it| !it.is_empty());
+        written.is_some_and(|it| it.values().all(|&span| spans.iter().any(|it| it.covers(span))))
+    }
+
+    pub fn learn_from_ended(&mut self) {
         while let Some(survey) = self.surveys.pop_front_if(|survey| survey.lists[1].has_ended() == Ok(true)) {
             if let [Some(before), Some(after)] = survey.lists.each_ref().map(PageList::results) {
                 self.learn(&survey, &before.hashes, &after.hashes);
@@ -237,7 +249,7 @@ impl Recording {
         {
             spans.extend(self.other_regions(&regions).map(|it| it.span).filter(|span| span.len <= SMALL));
         }
-        Guess { spans, is_learned: written.is_some() || reaches.is_some(), survey }
+        Guess { spans, is_learned: written.is_some() || reaches.is_some(), key, survey }
     }
 
     fn begin_survey(
