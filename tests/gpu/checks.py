@@ -255,7 +255,7 @@ def endings(check: Check) -> None:
 
 
 def divergence(check: Check) -> None:
-    check.record(check.build("unruly.cu", *BUILDS["optimised"]), "clock")
+    check.record(check.build("unruly.cu", *BUILDS["optimised"]), "clock", options=["--no-results"])
     found = check.report("replay", status=1)["divergence"]
     require(found["label"] == "stamp#0" and "byte 1200 of the 2048" in found["difference"], f"{found}")
     require("diverged" in check.debug([], "--launch", "60"), "the debugger does not say that it diverged")

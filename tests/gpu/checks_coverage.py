@@ -87,10 +87,7 @@ def conditional(check: Check, mode: str, in_bodies: int) -> None:
 
 
 def unrepeatable(check: Check) -> None:
-    record_unchanged(check, program(check, "device_side.cu"), "clock")
-    replay_each(check)
-    require_counted(check)
-    require(check.facts["culprits"] == ["stamp#0"], f"{check.facts}")
+    require_faithful(check, program(check, "device_side.cu"), "clock")
 
 
 def cudnn(check: Check) -> None:

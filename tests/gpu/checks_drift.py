@@ -21,7 +21,9 @@ from checks import BUILDS
 from harness import Check, require
 
 RECORDINGS = int(os.environ.get("RECORDINGS", "1"))
-FEW, MANY = ("20000", "32768"), ("60", "16777216")
+FEW, MANY = ("20000", "32768"), ("30", "16777216")
+# Of each node of torch_scatter_nan.py.
+FEATURES = 64
 OFF = ("--tail-memory", "0", "--no-last-state")
 
 
@@ -35,9 +37,7 @@ def particles(check: Check) -> str:
 
 
 def record(check: Check, options: Sequence[str], *command: str, status: int = 1) -> str:
-    run = check.rewarp(
-        "record", "--device", "gpu", "-o", check.trace, *options, "--", *command, status=status
-    )
+    run = check.record(*command, status=status, options=options)
     return run.out + run.err
 
 
@@ -115,7 +115,7 @@ def scatter_nan(check: Check, options: Sequence[str], *arguments: str) -> None:
     log = check.report("log", "--kernel", "layer_norm_kernel")
     steps = sum(entry["kind"] == "launch" and entry["launch"] < report["launch"] for entry in log)
     stored = report["stored"]
-    node = (int(stored["address"], 16) - int(stored["argument"], 16)) // stored["element_bytes"]
+    node = (int(stored["address"], 16) - int(stored["argument"], 16)) // (FEATURES * stored["element_bytes"])
     require(steps - 1 == int(step) and node in json.loads(nodes), f"step {steps - 1} node {node}: {printed}")
     forget(check)
 
@@ -256,3 +256,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "drift-killed": killed,
 }
 ALONE = ("drift-full-card", "drift-graph-network")
+TRAPPING = ["drift-assert-*", "drift-cells-*", "drift-pool", "drift-virtual", "drift-last-state-virtual"]
+TRAPPING += ["drift-off-assert", "drift-off-cells", "drift-killed"]

@@ -122,7 +122,7 @@ def overtaking(check: Check, mode: str, seen: str, *names: str) -> None:
 
 
 def unrepeatable(check: Check, mode: str, kind: str) -> Any:
-    check.record(check.build("stream_races.cu", *OPTIMISED), mode)
+    check.record(check.build("stream_races.cu", *OPTIMISED), mode, options=["--no-results"])
     replay = check.report("replay", status=1)
     require(replay["cause"]["kind"] == kind, f"replay: {replay}")
     return replay

@@ -104,11 +104,16 @@ class Check:
         return f"{self.name}.rwp"
 
     def record(
-        self, *command: str, status: int = 0, env: Mapping[str, str] = {}, host: bool = False
+        self,
+        *command: str,
+        status: int = 0,
+        env: Mapping[str, str] = {},
+        host: bool = False,
+        options: Sequence[str] = (),
     ) -> Result:
         """With `record`'s defaults. While fixtures are made, a trace has host memory only with `host`."""
         is_bare = self.bench.makes_fixtures and not host
-        options = ["--device", "gpu", "-o", self.trace, *(["--no-host-memory"] if is_bare else [])]
+        options = [*options, "--device", "gpu", "-o", self.trace, *(["--no-host-memory"] if is_bare else [])]
         return self.rewarp("record", *options, "--", *command, status=status, env=env)
 
     def report(self, command: str, *arguments: str, status: int = 0) -> Any:
