@@ -58,7 +58,7 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     session.ignore_shaken();
     let crashed = crate::host::crash::find(session.trace())?;
     let explanation = match &crashed {
-        Some(crashed) if !crashed.is_own_choice => Explanation::Nan(Finding::default()),
+        Some(crashed) if !crashed.is_own_choice => Explanation::Nan(Box::default()),
         _ => Tracer::new(&mut session).explain()?,
     };
     let crash = crashed.map(|crashed| crashed.explain(&mut session)).transpose()?;
@@ -71,9 +71,8 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     };
     let suspicion = match &explanation {
         _ if crash.is_some() => Ok(None),
-        Explanation::FaultNotRepeated(_) | Explanation::Nan(Finding { first: None, .. }) => {
-            racing::Suspicion::of(&mut session)
-        }
+        Explanation::FaultNotRepeated(_) => racing::Suspicion::of(&mut session),
+        Explanation::Nan(finding) if finding.first.is_none() => racing::Suspicion::of(&mut session),
         _ => Ok(None),
     };
     let suspicion = suspicion
@@ -105,7 +104,7 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
     match explanation {
         Explanation::Fault(faulted) => page.fault(&faulted)?,
         Explanation::Hang(hung) => page.hang(&hung)?,
-        Explanation::Nan(Finding { first: None, .. }) if crash.is_some() => {
+        Explanation::Nan(finding) if finding.first.is_none() && crash.is_some() => {
             page.json["failure"] = "host_crash".into()
         }
         Explanation::Nan(finding) => page.nan(&finding)?,

@@ -32,7 +32,7 @@ impl<'a> Lookout<'a> {
         let mut pending = children(std::process::id());
         while let Some(pid) = pending.pop() {
             pending.extend(children(pid));
-            if self.is_unrecorded(pid) && self.named.insert(pid) {
+            if self.is_unrecorded(pid) && !is_reader(pid) && self.named.insert(pid) {
                 let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
                 warn(&format!(
                     "process {pid} ({}) uses CUDA without the recorder, so its launches are not seen; whatever starts \
@@ -54,6 +54,11 @@ impl<'a> Lookout<'a> {
             has(&maps, DRIVER) && !has(&maps, shim)
         }
     }
+}
+
+fn is_reader(pid: u32) -> bool {
+    let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    line.split(|&byte| byte == 0).nth(1) == Some(crate::reader::READER_ARGUMENT.as_bytes())
 }
 
 fn children(pid: u32) -> Vec<u32> {

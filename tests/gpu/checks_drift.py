@@ -112,7 +112,7 @@ def scatter_nan(check: Check, options: Sequence[str], *arguments: str) -> None:
         return
     require(report["failure"] == "nan" and report["caution"] is None, str(report))
     # Each step has one layer norm, before its backward pass.
-    log = check.report("log", "--kernel", "layer_norm_kernel")
+    log = check.report("log", "--kernel", "vectorized_layer_norm")
     steps = sum(entry["kind"] == "launch" and entry["launch"] < report["launch"] for entry in log)
     stored = report["stored"]
     node = (int(stored["address"], 16) - int(stored["argument"], 16)) // (FEATURES * stored["element_bytes"])

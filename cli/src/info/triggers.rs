@@ -7,8 +7,8 @@ use crate::Result;
 use crate::text::{count, launches, size};
 
 fn launches_with_results(trace: &Trace) -> Option<std::ops::Range<u64>> {
-    let batches = trace.results_batches().iter().filter(|batch| !batch.is_tail);
-    Some(batches.clone().next()?.first_launch..batches.last()?.last_launch.saturating_add(1))
+    let mut batches = trace.results_batches().iter().filter(|batch| !batch.is_tail);
+    Some(batches.clone().next()?.first_launch..batches.next_back()?.last_launch.saturating_add(1))
 }
 
 fn last_state_bytes(trigger: &Trigger) -> Option<u64> {

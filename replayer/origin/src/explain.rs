@@ -28,7 +28,7 @@ pub enum Explanation {
     FaultNotRepeated(u32),
     Hang(Box<Hung>),
     /// There is no failure of any of these kinds, if it has no first NaN either.
-    Nan(Finding),
+    Nan(Box<Finding>),
 }
 
 #[derive(Clone, Debug)]
@@ -77,7 +77,7 @@ impl Tracer<'_> {
         }
         match recorded_fault(self.session.trace().catalog()) {
             Some((code, _)) => Ok(Explanation::FaultNotRepeated(code)),
-            None => self.find_nan().map(Explanation::Nan),
+            None => Ok(Explanation::Nan(Box::new(self.find_nan()?))),
         }
     }
 

@@ -212,7 +212,7 @@ impl Session {
         // A thread whose log was full may have offended past its end.
         let shows_offence = |thread: &Thread| matches!(thread.end, End::Faulted(_) | End::LogFull);
         let is_good = |Probed { logged, finish, .. }: &Probed| {
-            let has_offence = *finish == plain.finish
+            let has_offence = finish.is_like(plain.finish)
                 && logged.iter().all(|it| it.history.threads.iter().any(shows_offence));
             (has_offence || !focus.has_offenders) && logged.iter().all(Logged::has_steady_clock)
         };

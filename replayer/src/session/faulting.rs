@@ -152,8 +152,14 @@ impl Session {
         let (end, suspects) = (self.trace.catalog().end.event, self.evidence()?.suspects.clone());
         let is_suspect =
             |failure: &Option<(u64, Finish)>| failure.is_some_and(|(launch, _)| suspects.contains(&launch));
-        let failure =
-            self.ask_in_matching_order(&Request::RunTail, |failure| (!is_suspect(failure)).then_some(end))?;
+        let run = |session: &mut Self| {
+            session.ask_in_matching_order(&Request::RunTail, |failure| (!is_suspect(failure)).then_some(end))
+        };
+        let mut failure = run(self)?;
+        // While other processes fault on the same GPU, the driver can lose a trap.
+        if is_suspect(&failure) && matches!(failure, Some((_, Finish::TimedOut))) {
+            failure = run(self)?;
+        }
         // The emulator, or another GPU, may have another code for the same fault.
         let replayed = match failure.filter(|_| is_suspect(&failure)) {
             Some((launch, finish)) if finish.is_like(Finish::Faulted(code)) => {

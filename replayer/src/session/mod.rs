@@ -242,7 +242,13 @@ impl Session {
             Some(known) => known,
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
-                let plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                let mut plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                if plain.finish == Finish::TimedOut
+                    && self.fault.iter().flatten().any(|it| it.launch == launch)
+                {
+                    // It has faulted before, so the driver has lost a trap.
+                    plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                }
                 (launch, Arc::new(self.qualify_opening(launch, self.qualify_examination(plain)?)))
             }
         };

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use rewarp_driver::abi::Handle;
+use rewarp_driver::abi::{Handle, LIMIT_STACK_SIZE};
 use rewarp_driver::addresses;
 pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, QUEUED_RESULTS, SWEEP_FLAGS};
 use rewarp_driver::{Driver, Status};
@@ -21,6 +21,8 @@ const MAX_PIECE: u64 = 256 << 20;
 /// The driver needs this much for code and stacks. A trace that would take it gets host memory, up to a limit.
 const DRIVER_ROOM: u64 = 1 << 30;
 const MAX_SPILLED: u64 = 8 << 30;
+/// If the driver wants more, this much is spilled at a time.
+const SPILL_STEP: u64 = 2 << 30;
 /// A stash is not made unless this much stays free, for a log, a larger stack and later allocations.
 const HEADROOM: u64 = 4 << 30;
 
@@ -92,8 +94,7 @@ impl Memory {
         let no_room = || {
             Error::Device(format!("the GPU has no room for {} MiB more of the trace's memory", needed >> 20))
         };
-        let spilled: u64 = self.spilled.iter().map(|piece| piece.len).sum();
-        if needed + spilled > free.saturating_sub(DRIVER_ROOM).saturating_add(MAX_SPILLED) {
+        if needed + self.spilled_len() > free.saturating_sub(DRIVER_ROOM).saturating_add(MAX_SPILLED) {
             return Err(no_room());
         }
         // The driver hands out addresses downwards, so what the program allocated last is what spills.
@@ -113,6 +114,43 @@ impl Memory {
         }
         self.live.insert(span);
         Ok(())
+    }
+
+    /// A larger stack takes device memory for every thread that the GPU can hold.
+    pub fn set_stack_size(&mut self, size: u64) -> Result<(), Error> {
+        loop {
+            match self.driver.set_limit(LIMIT_STACK_SIZE, size) {
+                Err(error) if error.status == Status::OUT_OF_MEMORY && self.spill()? => {}
+                set => return Ok(set?),
+            }
+        }
+    }
+
+    /// Moves some of the trace's memory to the host. False if none could be moved.
+    fn spill(&mut self) -> Result<bool, Error> {
+        let (driver, before) = (self.driver, self.spilled_len());
+        let own = Span::between(STASH.start, GUARD_TABLE.end());
+        let pieces =
+            self.pieces.values().filter(|&&it| own.intersection(it).is_none() && !self.spilled.covers(it));
+        for piece in pieces.copied().collect::<Vec<_>>() {
+            if self.spilled_len() + piece.len > MAX_SPILLED.min(before + SPILL_STEP) {
+                break;
+            }
+            let bytes = driver.read(piece.start, piece.len)?;
+            driver.unmap(piece.start, piece.len)?;
+            if driver.map_from_host(self.ordinal, piece.start, piece.len).is_err() {
+                driver.map(self.ordinal, piece.start, piece.len)?;
+                driver.write(piece.start, &bytes)?;
+                break;
+            }
+            driver.write(piece.start, &bytes)?;
+            self.spilled.insert(piece);
+        }
+        Ok(self.spilled_len() > before)
+    }
+
+    fn spilled_len(&self) -> u64 {
+        self.spilled.iter().map(|piece| piece.len).sum()
     }
 
     pub fn unmap(&mut self, span: Span) -> Result<(), Error> {

@@ -410,7 +410,7 @@ impl Gpu {
     ) -> Result<Finish, Error> {
         let (driver, (_, module)) = (self.driver, recorded_module(call));
         let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
-        driver.set_limit(LIMIT_STACK_SIZE, (stack + plan.extra_stack).into())?;
+        self.memory.set_stack_size((stack + plan.extra_stack).into())?;
         let mut probed = Loaded::new(driver, &kernel.probe_with(task, addition, module, plan)?, module)?;
         if plan.guard.is_some() {
             probed.prepare(call)?;

@@ -115,7 +115,7 @@ impl Footprints {
     }
 
     pub fn withdraw_surveys(&mut self) {
-        self.surveys.iter().flat_map(|survey| &survey.lists).for_each(|list| drop(list.withdraw()));
+        self.surveys.iter().flat_map(|survey| &survey.lists).for_each(|list| _ = list.withdraw());
     }
 
     pub fn is_surveying(&self) -> bool {

@@ -133,7 +133,7 @@ impl Drop for Memory {
         self.waiter.await_or_cancel(&writers, writers.iter().max().map_or(0, |latest| latest + 1));
         // These fail only if the context is gone or has faulted.
         Context::run(self.context, || {
-            self.device_pieces().for_each(|piece| drop(driver().unmap(piece.start, piece.len)));
+            self.device_pieces().for_each(|piece| _ = driver().unmap(piece.start, piece.len));
             if self.device.is_some() {
                 let _ = driver().free_reservation(self.addresses.start, self.addresses.len);
             }

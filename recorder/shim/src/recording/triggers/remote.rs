@@ -54,8 +54,10 @@ impl Remote {
     }
 
     /// Makes the blocks of `span` readable, if it can. Small allocations share blocks, and one handle opens all of one.
+    /// A large allocation's handle does not open the rest of its last block.
     pub fn open(&mut self, span: Span, export: Export) {
-        let new = self.opened.missing(span.rounded_out(BLOCK));
+        let is_alone = matches!(export, Export::Plain(_)) && span.len > BLOCK;
+        let new = self.opened.missing(if is_alone { span } else { span.rounded_out(BLOCK) });
         if let Some(address) = (!new.is_empty()).then(|| self.import(span, export)).flatten() {
             for part in new {
                 self.opened.insert(part);

@@ -80,7 +80,7 @@ impl Sweeping for Gpu {
         };
         if stack.is_none_or(|(_, raised)| raised < *needed) {
             let usual = stack.map_or_else(|| driver.limit(LIMIT_STACK_SIZE), |(usual, _)| Ok(usual))?;
-            driver.set_limit(LIMIT_STACK_SIZE, usual.max(*needed))?;
+            self.memory.set_stack_size(usual.max(*needed))?;
             *stack = Some((usual, usual.max(*needed)));
         }
         let finish = run(driver, probed, call)?;
