@@ -65,7 +65,7 @@ struct Ring {
     memory: Arc<MmapRaw>,
     end: Arc<End>,
     position: u64,
-    /// How far the producer may write, as it last saw. Looking each time would cost a launch a cache miss.
+    /// How far this side may go, as it last saw. If either looked each time, a launch would have a cache miss.
     limit: u64,
     /// Until they are taken.
     cuts: Option<MmapRaw>,
@@ -214,14 +214,27 @@ impl Producer {
             self.await_room(end)?;
         }
         let header = (len as u32) << 1 | u32::from(kind == Kind::Chunk);
-        for bytes in [&header.to_le_bytes()[..], first, second] {
-            for (to, part) in self.0.advance(bytes.len()) {
-                // SAFETY: inside the mapping, and the producer's by the invariant.
-                unsafe { to.copy_from_nonoverlapping(bytes[part.clone()].as_ptr(), part.len()) };
-            }
+        self.put(&header.to_le_bytes());
+        if !first.is_empty() {
+            self.put(first);
         }
+        self.put(second);
         self.0.counter(SENT).store(end, Ordering::Release);
         Ok(())
+    }
+
+    /// There must be room.
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        let [(to, before), (start, after)] = self.0.advance(bytes.len());
+        // SAFETY: inside the mapping, and the producer's by the invariant.
+        unsafe {
+            if after.is_empty() {
+                return to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            }
+            to.copy_from_nonoverlapping(bytes.as_ptr(), before.len());
+            start.copy_from_nonoverlapping(bytes[after.clone()].as_ptr(), after.len());
+        }
     }
 }
 
@@ -282,7 +295,7 @@ impl Consumer {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.available() == 0
+        self.sent() == self.0.position
     }
 
     /// Asks for a checkpoint, and gives the number of such requests so far.
@@ -305,21 +318,21 @@ impl Consumer {
 
     /// Puts the next message in `message`. The program can scribble on the ring, so lengths are checked.
     pub fn receive(&mut self, message: &mut Vec<u8>) -> io::Result<Received> {
-        if self.available() == 0 {
+        if self.0.position == self.0.limit && !self.look_for_more() {
             // The second look is after the closing was seen, so it misses nothing.
             let gone = self.0.peer_is_gone();
             if !gone {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            if self.available() == 0 {
+            if !self.look_for_more() {
                 return Ok(if gone { Received::Closed } else { Received::Quiet });
             }
         }
-        let mut header = [0; HEADER_LEN];
+        let (mut header, available) = ([0; HEADER_LEN], self.0.limit.wrapping_sub(self.0.position));
         self.take(&mut header);
         let header = u32::from_le_bytes(header);
         let len = header as usize >> 1;
-        if len > MAX_MESSAGE_LEN || len as u64 > self.available() {
+        if len > MAX_MESSAGE_LEN || (HEADER_LEN + len) as u64 > available {
             return Err(io::Error::other("the program wrote over the recorder's ring"));
         }
         message.resize(len, 0);
@@ -328,8 +341,9 @@ impl Consumer {
         Ok(Received::Message(if header & 1 == 1 { Kind::Chunk } else { Kind::Event }))
     }
 
-    fn available(&self) -> u64 {
-        self.sent().wrapping_sub(self.0.position)
+    fn look_for_more(&mut self) -> bool {
+        self.0.limit = self.sent();
+        self.0.limit != self.0.position
     }
 
     fn take(&mut self, bytes: &mut [u8]) {

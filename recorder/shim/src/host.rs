@@ -148,3 +148,12 @@ fn is_last_thread() -> bool {
     let status = String::from_utf8_lossy(&status);
     status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
+
+/// The time since boot, to within a few milliseconds. It costs a launch a fraction of what `Instant::now` does.
+#[inline]
+pub fn coarse_clock() -> std::time::Duration {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it only fills `now`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &raw mut now) };
+    std::time::Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)
+}

@@ -30,12 +30,8 @@ pub struct Stack {
 
 impl Stacks {
     pub fn recall(&self, top: &Top) -> Option<&Stack> {
-        let is_there = |&(distance, low): &(u32, u32)| {
-            top.read(top.rsp + u64::from(distance)).is_some_and(|word| word as u32 == low)
-        };
         let mut candidates = self.known.get(&top.rsp)?.iter();
-        candidates
-            .find(|stack| stack.rbp.is_none_or(|rbp| rbp == top.rbp) && stack.words.iter().all(is_there))
+        candidates.find(|stack| stack.rbp.is_none_or(|rbp| rbp == top.rbp) && top.has_words(&stack.words))
     }
 
     pub fn learn(&mut self, top: &Top, Way { words, rbp }: Way, frames: Vec<FrameId>) -> &Stack {

@@ -60,9 +60,20 @@ impl Top {
     }
 
     /// Whatever the rules say, only the live part of the thread's own stack is read.
-    pub fn read(&self, at: u64) -> Option<u64> {
+    fn read(&self, at: u64) -> Option<u64> {
         // SAFETY: the stack is mapped from the stack pointer to its end.
         self.live.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() })
+    }
+
+    /// Whether the stack has each of these low halves of words, at its distance above the stack pointer.
+    #[inline]
+    pub fn has_words(&self, words: &[(u32, u32)]) -> bool {
+        let room = self.live.end.saturating_sub(self.rsp);
+        words.iter().all(|&(distance, low)| {
+            // SAFETY: as in `read`.
+            u64::from(distance) < room
+                && unsafe { ((self.rsp + u64::from(distance)) as *const u32).read_unaligned() } == low
+        })
     }
 
     /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule.

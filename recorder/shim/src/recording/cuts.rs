@@ -22,7 +22,7 @@ use super::queued::Queue;
 use super::saving::{Layout, Saved, Saving, changed};
 use super::schedule::Schedule;
 use super::{Recording, within};
-use crate::host::checkpoint;
+use crate::host::{checkpoint, coarse_clock};
 
 /// How long the last cut waits for work that the program left running, and then for a checkpoint to drain.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -50,7 +50,8 @@ pub struct Cuts {
     lacks_room: bool,
     /// A checkpoint was withdrawn, so the next one had better not be queued.
     needs_fence: bool,
-    next_look: Option<Instant>,
+    /// By [`coarse_clock`].
+    next_look: Duration,
     /// Under `--exact`: the kernel or graph that is being launched, and those that did not end in time.
     launching: Option<Handle>,
     unending: FxHashSet<Handle>,
@@ -67,12 +68,12 @@ impl Recording {
         if self.schedule.budget.exact {
             checkpoint::offer_at_launch();
             self.cuts.launching = Some(launched);
-        } else if self.cuts.next_look.is_none_or(|time| Instant::now() >= time) {
+        } else if coarse_clock() >= self.cuts.next_look {
             if checkpoint::offer_at_launch() {
                 self.schedule.rest();
             }
             self.cut_before_launch(handle, stream);
-            self.cuts.next_look = Some(Instant::now() + LOOK_EVERY);
+            self.cuts.next_look = coarse_clock() + LOOK_EVERY;
         }
         Some(stream)
     }
@@ -186,7 +187,7 @@ impl Recording {
         self.follow_up();
         self.tend_triggers();
         // The program may be storing to managed memory.
-        let is_unattended = self.cuts.next_look.is_none_or(|time| time.elapsed() > 20 * LOOK_EVERY);
+        let is_unattended = coarse_clock() > self.cuts.next_look + 20 * LOOK_EVERY;
         if is_unattended {
             checkpoint::offer_unattended();
         }
