@@ -139,24 +139,28 @@ impl Asked<'_> {
     pub fn layers(self) -> Vec<Layer> {
         let linear =
             |to, from, size| Layer { to: Span::new(to, size).into(), from: Span::new(from, size).into() };
+        // As in `cuMemcpyAtoH`, `cuMemcpyHtoA` and `cuMemcpy2D`. A search of the whole name would slow each copy.
+        let kind = self.function.trim_start_matches("cuMemcpy");
         if self.find("sizes").is_some() {
             let [to, from, sizes] = ["to", "from", "sizes"].map(|name| self.list(name, self.get("count")));
             to.iter().zip(from).zip(sizes).map(|((&to, &from), &size)| linear(to, from, size)).collect()
         } else if self.find("boxes").is_some() {
             self.list::<BoxCopy>("boxes", 1).iter().flat_map(|&copy| layers_of(copy.into())).collect()
-        } else if self.function.contains("2D") {
+        } else if kind.starts_with("2D") {
             self.list::<Memcpy2D>("copy", 1).iter().flat_map(|&copy| layers_of(copy.into())).collect()
-        } else if self.function.contains("3D") {
+        } else if kind.starts_with("3D") {
             self.list::<Memcpy3D>("copy", 1).iter().flat_map(|&copy| layers_of(copy)).collect()
         } else {
-            let end = |name, of_array| if self.function.contains(of_array) { 0 } else { self.get(name) };
-            vec![linear(end("to", "toA"), end("from", "Ato"), self.get("size"))]
+            let end = |name, is_array| if is_array { 0 } else { self.get(name) };
+            let (to, from) = (end("to", kind.get(1..4) == Some("toA")), end("from", kind.starts_with("Ato")));
+            vec![linear(to, from, self.get("size"))]
         }
     }
 
     /// Of a memset.
     pub fn fill(self) -> MemsetNode {
-        let bits = [16, 32].into_iter().zip(["D16", "D32"]).find(|(_, name)| self.function.contains(name));
+        let kind = self.function.trim_start_matches("cuMemsetD").trim_start_matches("2D");
+        let bits = [(16, "16"), (32, "32")].into_iter().find(|(_, name)| kind.starts_with(name));
         MemsetNode {
             start: self.get("to"),
             pitch: self.get("pitch"),
