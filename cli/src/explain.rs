@@ -295,7 +295,7 @@ impl Page<'_> {
                         "Whether a launch faulted or hung is not known: none in the trace did, but {why}."
                     ),
                     None if *is_unsure => {
-                        "No launch faulted or hung. Replay drifts from the recording, so rewarp cannot tell where a NaN was made.".into()
+                        "No launch faulted or hung. Replay drifts from the recording, so rewarp cannot tell whether a NaN was made, or where.".into()
                     }
                     None => "No launch faulted or hung, and no NaN was computed and stored.".into(),
                 });

@@ -5,6 +5,7 @@
 // the first such nodes as the truth, and later reads the NaN back in its loss.
 //
 // Arguments: STEP NODES DISTANCE [STEPS_AFTER]. With STEPS_AFTER it goes on past the NaN, and exits 0.
+// With a DISTANCE of 0 there is no NaN, and it ends at STEP.
 #include <cuda_runtime.h>
 
 #include <cmath>
@@ -44,7 +45,7 @@ int main(int count, char **words) {
     cudaMemset(sums, 0, n * sizeof(float));
     cudaMemset(on_device, 0, sizeof(float));
     cudaMemcpy(first, &node, sizeof(int), cudaMemcpyHostToDevice);
-    for (int step = 0, end = armed + 10000; step < end; ++step) {
+    for (int step = 0, end = armed + (atof(words[3]) > 0 ? 10000 : 0); step < end; ++step) {
         scatter<<<n / kThreads, kThreads>>>(nodes, sums, n);
         update<<<n / kThreads, kThreads>>>(nodes, sums, on_device, first, step >= armed ? atof(words[3]) : 0);
         bool was_finite = !std::isnan(loss);

@@ -254,8 +254,18 @@ fn the_tail_has_the_first_nan_whether_the_program_stops_or_goes_on() {
 #[test]
 fn with_no_tail_a_nan_of_replays_own_is_not_passed_off() {
     let options = format!("{SLOW_DISK} --tail-memory 0 --no-last-state");
-    let report = Case::of("scatter_nan.cu", &options, "400 16384 0.00001", 1).json("explain run.rwp", 0);
-    assert!(report["caution"].is_string() || report["cannot_tell"] == true, "{report:#}");
+    let case = Case::of("scatter_nan.cu", &options, "400 16384 0.00001", 1);
+    let report = case.json("explain run.rwp", 0);
+    // A checkpoint can happen to lie just before the NaN.
+    if report["caution"].is_null() && report["cannot_tell"] != true {
+        case.assert_true_nan("run.rwp");
+    }
+}
+
+#[test]
+fn a_replay_that_drifts_does_not_rule_a_nan_out() {
+    let report = Case::of("scatter_nan.cu", BARE, "20 1024 0 0", 0).json("explain run.rwp", 0);
+    assert!(report["failure"].is_null() && report["cannot_tell"] == true, "{report:#}");
 }
 
 #[test]

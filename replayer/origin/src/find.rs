@@ -140,7 +140,6 @@ impl Tracer<'_> {
             }
         }
         let (mut best, mut patience, mut is_unsure) = (None::<Suspect>, ALARMS_AFTER_INHERITED, false);
-        let has_met_nan = self.session.trace().triggers()?.iter().any(|it| it.cause == TriggerCause::Nan);
         while !events.is_empty()
             && !best.as_ref().is_some_and(|it| it.is_made || wanted != Wanted::Nan || patience == 0)
         {
@@ -151,7 +150,7 @@ impl Tracer<'_> {
             }
             let touches = self.session.first_tapped(events, taps)?;
             touches.doubts.into_iter().for_each(|doubt| notes.note(doubt));
-            (events, is_unsure) = (touches.rest, is_unsure || touches.has_diverged && has_met_nan);
+            (events, is_unsure) = (touches.rest, is_unsure || touches.has_diverged);
             let Some(touch) = touches.found.first() else { break };
             let Event::Launch(launch) = &touch.event else {
                 // The kernels of a conditional node have no numbers, so they have no histories.
