@@ -18,9 +18,9 @@ use rewarp_driver::Driver;
 use rewarp_replayer::{DeviceKind, Options, Session};
 use rewarp_trace::{DeviceInfo, Scratch, Trace};
 
-use crate::destination::{Destination, Kind};
+use crate::output::destination::{Destination, Kind};
+use crate::output::text::{Results, count, plain, tell};
 use crate::session::Device;
-use crate::text::{Results, count, plain, tell};
 use crate::{EXIT_FINDING, Result};
 
 pub use first_use::prove;

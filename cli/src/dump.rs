@@ -8,16 +8,16 @@ use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocations, Element};
 use rewarp_replayer::LaunchSpec;
 use rewarp_trace::Span;
-use rewarp_trace::history::Standing;
+use rewarp_trace::history::Fidelity;
 use serde_json::json;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use crate::Result;
-use crate::destination::{Destination, Kind};
-use crate::origins::{allocation_json, element_named, hex};
+use crate::output::destination::{Destination, Kind};
+use crate::output::origins::{allocation_json, element_named, hex};
+use crate::output::text::{self, Results, plain};
 use crate::session::Replaying;
-use crate::text::{self, Results, plain};
 
 /// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
@@ -91,8 +91,8 @@ pub fn run(
     let parts: Vec<_> = parts.collect();
     let trusts = session.trust(number, after, &Vec::from_iter(parts.iter().map(|&(_, span)| span)));
     let trusts =
-        trusts.unwrap_or_else(|error| vec![Standing::Replayed(error.to_string()).into(); parts.len()]);
-    let is_mixed = trusts.iter().any(|it| it.standing != trusts[0].standing);
+        trusts.unwrap_or_else(|error| vec![Fidelity::Replayed(error.to_string()).into(); parts.len()]);
+    let is_mixed = trusts.iter().any(|it| it.fidelity != trusts[0].fidelity);
     for ((allocation, span), trust) in parts.into_iter().zip(&trusts) {
         let is_plain = |name: &String| name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
         let name =
@@ -110,11 +110,14 @@ pub fn run(
         let pointed =
             pointers.iter().map(|offset| format!("; the parameter at byte {offset} points into it"));
         let part = if span == allocation.span { String::new() } else { format!("{} bytes of ", span.len) };
-        let own =
-            if is_mixed { format!("; {}", crate::trust::describe(&trust.standing)) } else { String::new() };
+        let own = if is_mixed {
+            format!("; {}", crate::output::trust::describe(&trust.fidelity))
+        } else {
+            String::new()
+        };
         lines.push(format!("{name}: {part}{allocation}{}{own}", pointed.collect::<String>()));
         let mut entry = allocation_json(allocation);
-        crate::trust::add_to(&mut entry, trust);
+        crate::output::trust::add_to(&mut entry, trust);
         (entry["array_address"], entry["array_bytes"]) = (hex(span.start).into(), span.len.into());
         (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
         arrays.push(entry);
@@ -124,21 +127,21 @@ pub fn run(
     file.finish()?.flush().map_err(cannot_write)?;
     destination.finish()?;
 
-    let standing = session
+    let fidelity = session
         .replay(Some(number))
-        .map_or_else(|error| Standing::Replayed(error.to_string()), |it| it.standing);
-    let (standing, detail) = text::standing(&standing);
+        .map_or_else(|error| Fidelity::Replayed(error.to_string()), |it| it.fidelity);
+    let (fidelity, detail) = text::fidelity(&fidelity);
     let (side, mut out) = (if after { "after" } else { "before" }, Results);
     if json {
-        let report = json!({ "launch": number, "after": after, "standing": standing, "detail": detail, "arrays": arrays });
-        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
+        let report = json!({ "launch": number, "after": after, "standing": fidelity, "detail": detail, "arrays": arrays });
+        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
     } else {
         let detail = detail.map_or(String::new(), |it| format!(" ({it})"));
         lines.push(format!(
-            "State {side} launch {number}: {standing}{detail}. Written to {}.",
+            "State {side} launch {number}: {fidelity}{detail}. Written to {}.",
             output.display()
         ));
         lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
     }
-    Ok(if standing == "diverged" { ExitCode::from(crate::EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(if fidelity == "diverged" { ExitCode::from(crate::EXIT_FINDING) } else { ExitCode::SUCCESS })
 }

@@ -8,18 +8,19 @@ use std::process::ExitCode;
 use rewarp_debugger::Debugger;
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Tracer, Wanted};
 use rewarp_replayer::{LaunchSpec, Session, describe_code, recorded_fault};
-use rewarp_trace::history::{Cause, Standing};
+use rewarp_trace::history::{Cause, Fidelity};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
-use crate::origins::{
+use crate::Result;
+use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, place_json, place_text, space_name, spot_text,
 };
+use crate::output::sites::Follower;
+use crate::output::text::{Results, count, ending, plain, tell};
+use crate::output::{incomplete, trust};
 use crate::session::Replaying;
-use crate::sites::Follower;
-use crate::text::{Results, count, ending, plain, tell};
-use crate::{Result, incomplete, trust};
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
@@ -126,8 +127,8 @@ pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
         }
     }
     page.json["last_state"] = opening.as_ref().map(trust::describe).into();
-    page.lines.extend(opening.map(|standing| match standing {
-        Standing::Replayed(how) => format!("note: about the launch's inputs: {how}"),
+    page.lines.extend(opening.map(|fidelity| match fidelity {
+        Fidelity::Replayed(how) => format!("note: about the launch's inputs: {how}"),
         _ => "note: the launch's inputs are the last state, read after the fault".into(),
     }));
     if caution.is_some() {
@@ -329,7 +330,7 @@ impl Page<'_> {
     fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
         let (trace, start) = (self.trace, self.trace.start());
         let (mut follower, mut site, mut scripted) = (Follower::new(trace.catalog()), None, None);
-        let earlier = if start.event > 0 { trace.standing(start)? } else { Vec::new() };
+        let earlier = if start.event > 0 { trace.live_events(start)? } else { Vec::new() };
         for item in earlier.into_iter().map(|event| Ok((start, event))).chain(trace.lean_events(start.event))
         {
             match item? {

@@ -1,17 +1,13 @@
 //! The `rewarp` command.
 
-mod chaos;
 mod debug;
-mod destination;
 mod doctor;
 mod dump;
 mod explain;
 mod host;
-mod incomplete;
 mod info;
-mod interruption;
 mod log;
-mod origins;
+mod output;
 mod pack;
 mod quantities;
 mod races;
@@ -20,14 +16,6 @@ mod replay;
 mod report;
 mod rerun;
 mod session;
-mod sites;
-mod snapshot;
-mod standin;
-mod text;
-mod timeline;
-mod trial;
-mod trust;
-mod under_tool;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -57,7 +45,7 @@ enum Command {
     /// Run a program and record what it does on the GPU
     Record(record::Arguments),
     /// Take a checkpoint of a running recording, and write a trace to debug while the program goes on
-    Snapshot(snapshot::Arguments),
+    Snapshot(record::snapshot::Arguments),
     /// Show the program, how it ended, what is in its trace and what is not
     Info {
         trace: PathBuf,
@@ -88,7 +76,7 @@ enum Command {
         #[arg(long, value_name = "FILE", conflicts_with = "chaos")]
         image: Option<PathBuf>,
         #[command(flatten)]
-        shaking: chaos::Shaking,
+        shaking: replay::chaos::ChaosOption,
         #[arg(long)]
         json: bool,
     },
@@ -135,26 +123,26 @@ fn arguments() -> Vec<OsString> {
 fn run(command: Command) -> Result {
     // These pass signals on to a program, or have no files.
     if !matches!(command, Command::Record(_) | Command::Rerun(_) | Command::Worker) {
-        interruption::clean_up_at_signals()?;
+        output::interruption::clean_up_at_signals()?;
     }
     match command {
         Command::Record(arguments) => record::run(arguments),
-        Command::Snapshot(arguments) => snapshot::run(arguments),
+        Command::Snapshot(arguments) => record::snapshot::run(arguments),
         Command::Info { trace, json } => info::run(&trace, json),
         Command::Log { trace, kernel, timeline: Some(file), .. } => {
-            timeline::run(&trace, kernel.as_deref(), &file)
+            log::timeline::run(&trace, kernel.as_deref(), &file)
         }
         Command::Log { trace, kernel, json, .. } => log::run(&trace, kernel.as_deref(), json),
         Command::Replay {
             replaying,
             launch: Some(launch),
-            shaking: chaos::Shaking { chaos: Some(seed) },
+            shaking: replay::chaos::ChaosOption { chaos: Some(seed) },
             json,
             ..
-        } => chaos::run(&mut replaying.open()?, &launch.single()?, seed, json),
+        } => replay::chaos::run(&mut replaying.open()?, &launch.single()?, seed, json),
         Command::Replay { replaying, launch, image, json, .. } => match (replaying.tool(), image) {
-            (Some(tool), image) => under_tool::run(tool, &replaying, launch, image.as_deref(), json),
-            (None, Some(image)) => trial::run(&replaying, launch, &image, json),
+            (Some(tool), image) => replay::under_tool::run(tool, &replaying, launch, image.as_deref(), json),
+            (None, Some(image)) => replay::trial::run(&replaying, launch, &image, json),
             (None, None) => {
                 replay::run(replaying.open()?, launch.map(pack::Launches::single).transpose()?, json)
             }
@@ -191,7 +179,7 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
 
 fn main() -> ExitCode {
     let command = Arguments::parse_from(arguments()).command;
-    // These have no findings, so they may stop once the reader has seen enough. The others write to `text::Results`.
+    // These have no findings, so they may stop once the reader has seen enough. The others write to `output::text::Results`.
     let only_prints = matches!(
         command,
         Command::Info { .. } | Command::Log { .. } | Command::Completions { .. } | Command::Dap
@@ -200,7 +188,7 @@ fn main() -> ExitCode {
         if only_prints && is_broken_pipe(&*error) {
             return ExitCode::SUCCESS;
         }
-        text::tell(&error.to_string());
+        output::text::tell(&error.to_string());
         ExitCode::from(EXIT_ERROR)
     })
 }

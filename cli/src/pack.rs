@@ -10,11 +10,11 @@ use rewarp_replayer::{Extent, LaunchSpec, Packing, Session};
 use rewarp_trace::{Dim3, Trace};
 use serde_json::json;
 
-use crate::destination::{TraceDestination, refuse_trace_itself};
 use crate::info::{disclosure, table};
-use crate::origins::index_json;
+use crate::output::destination::{TraceDestination, refuse_trace_itself};
+use crate::output::origins::index_json;
+use crate::output::text::{Results, launches, size};
 use crate::session::Replaying;
-use crate::text::{Results, launches, size};
 use crate::{EXIT_FINDING, Result};
 
 #[derive(clap::Args)]
@@ -167,7 +167,7 @@ pub fn run(
         (report["bytes"], report["first_launch"], report["launches"]) =
             (bytes.into(), first.into(), (end - first).into());
         (report["histories"], report["mismatch"]) = (histories.collect(), packed.mismatch.clone().into());
-        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
+        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
     } else {
         let mut rows =
             vec![("packed", format!("{} in {}, {}", launches(first..end), output.display(), size(bytes)))];

@@ -12,9 +12,9 @@ use rewarp_trace::Trace;
 use rewarp_trace::history::AccessKind;
 use serde_json::{Value, json};
 
-use crate::origins::{code_text, hex, place_json, place_text, space_name};
+use crate::output::origins::{code_text, hex, place_json, place_text, space_name};
+use crate::output::text::{Results, count, plain};
 use crate::session::Replaying;
-use crate::text::{Results, count, plain};
 use crate::{EXIT_FINDING, Result};
 
 const RACES_SHOWN: usize = 20;
@@ -48,7 +48,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         writeln!(
             Results,
             "{:#}",
-            crate::incomplete::marked(report_json(&session, &report)?, session.trace())
+            crate::output::incomplete::marked(report_json(&session, &report)?, session.trace())
         )?;
     } else {
         let mut lines = races_lines(session.trace(), &report.races);

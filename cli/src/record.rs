@@ -1,6 +1,8 @@
 //! `rewarp record`
 
 mod repeating;
+pub(crate) mod snapshot;
+pub(crate) mod standin;
 
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
@@ -14,9 +16,9 @@ use rewarp_recorder::{Budget, HostSide, Options, Outcome, Pattern, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
+use crate::output::text::{count, size, tell};
 use crate::session::Device;
-use crate::text::{count, size, tell};
-use crate::{Result, info, quantities, standin};
+use crate::{Result, info, quantities};
 
 pub const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));
 

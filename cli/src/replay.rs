@@ -1,16 +1,19 @@
 //! `rewarp replay`
 
 mod cause;
+pub(crate) mod chaos;
+pub(crate) mod trial;
+pub(crate) mod under_tool;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code};
-use rewarp_trace::history::Standing;
+use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
-use crate::text::{Results, count, plain, tell};
-use crate::trust::Buffers;
+use crate::output::text::{Results, count, plain, tell};
+use crate::output::trust::Buffers;
 use crate::{EXIT_FINDING, Result, info};
 use cause::{Cause, Onward};
 
@@ -46,7 +49,7 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
             unless_failed(Onward::after(&mut session, divergence, cause), "go on").flatten()
         });
     if json {
-        let mut all = crate::incomplete::marked(as_json(&session, &report)?, session.trace());
+        let mut all = crate::output::incomplete::marked(as_json(&session, &report)?, session.trace());
         all["orders_found"] = matched.len().into();
         all["launches_out_of_order"] = overtakers.count.into();
         all["allocations"] = buffers.as_ref().map(Buffers::json).into();
@@ -75,9 +78,11 @@ fn describe_failure(session: &Session, (launch, finish): (u64, Finish)) -> Resul
 /// The report alone, with no further runs.
 pub fn show(session: &Session, report: &Report, json: bool) -> Result {
     match json {
-        true => {
-            writeln!(Results, "{:#}", crate::incomplete::marked(as_json(session, report)?, session.trace()))?
-        }
+        true => writeln!(
+            Results,
+            "{:#}",
+            crate::output::incomplete::marked(as_json(session, report)?, session.trace())
+        )?,
         false => say(as_text(session, report)?.into_iter())?,
     }
     Ok(status(report))
@@ -102,11 +107,11 @@ fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
     lines.try_for_each(|line| writeln!(Results, "{}", plain(&line)))
 }
 
-fn standing(report: &Report) -> (&'static str, Option<&str>) {
-    match &report.standing {
-        Standing::Recorded | Standing::Verified => ("verified", None),
-        Standing::Replayed(reason) => ("replayed", Some(reason)),
-        Standing::Diverged(reason) => ("diverged", Some(reason)),
+fn fidelity(report: &Report) -> (&'static str, Option<&str>) {
+    match &report.fidelity {
+        Fidelity::Recorded | Fidelity::Verified => ("verified", None),
+        Fidelity::Replayed(reason) => ("replayed", Some(reason)),
+        Fidelity::Diverged(reason) => ("diverged", Some(reason)),
     }
 }
 
@@ -127,11 +132,12 @@ fn taint<'a>(session: &'a Session, report: &Report) -> Option<(&'a str, u64)> {
 fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
     let name = |launch| session.label(launch).map(|label| format!("launch {launch} {label}"));
     let mut lines = Vec::new();
-    let (word, reason) = standing(report);
+    let (word, reason) = fidelity(report);
     if report.verified_up_to > report.launches.start || reason.is_none() {
-        let (cuts, outputs) = (count(report.cuts_checked, "set"), count(report.outputs_checked, "output"));
+        let (hash_points, outputs) =
+            (count(report.hash_points_checked, "set"), count(report.outputs_checked, "output"));
         lines.push(format!(
-            "verified: {}; {cuts} of hashes and {outputs} compared",
+            "verified: {}; {hash_points} of hashes and {outputs} compared",
             launches(report.launches.start, report.verified_up_to)
         ));
     }
@@ -166,7 +172,7 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
 
 fn as_json(session: &Session, report: &Report) -> Result<Value> {
     let label = |launch: Option<u64>| launch.map(|launch| session.label(launch)).transpose();
-    let (word, reason) = standing(report);
+    let (word, reason) = fidelity(report);
     let writer = label(report.divergence.as_ref().and_then(|divergence| divergence.launch))?;
     let failed = label(report.failure.map(|(launch, _)| launch))?;
     Ok(json!({
@@ -175,7 +181,7 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
         "first_launch": report.launches.start,
         "launches": report.launches.end - report.launches.start,
         "launches_verified": report.verified_up_to - report.launches.start,
-        "cuts_checked": report.cuts_checked,
+        "cuts_checked": report.hash_points_checked,
         "outputs_checked": report.outputs_checked,
         "tainted": taint(session, report).map(|(call, first)| json!({ "call": call, "first_launch": first })),
         "exchanges": session.trace().catalog().exchanges,

@@ -9,9 +9,10 @@ use rewarp_recorder::{Secrets, Staging};
 use rewarp_replayer::{LaunchSpec, Options, Session};
 use rewarp_trace::{Ending, Event, Trace};
 
+use crate::output::text::{ending, plain, tell};
+use crate::record::standin;
 use crate::session::open_trace;
-use crate::text::{ending, plain, tell};
-use crate::{EXIT_FINDING, Result, info, record, standin};
+use crate::{EXIT_FINDING, Result, info, record};
 
 /// Names the folder in which the shim finds `trace`, `check` and `stops`, and leaves its `report`.
 const FOLDER_VARIABLE: &str = "REWARP_RERUN";
@@ -124,7 +125,7 @@ fn has_recorded_arguments(trace: &Trace, command: &[OsString]) -> bool {
 }
 
 fn refuse_unfit(trace: &Trace) -> Result<()> {
-    let is_dialogue = |item| matches!(item, Ok((_, Event::Dialogue(_))));
+    let is_api_log = |item| matches!(item, Ok((_, Event::ApiLog(_))));
     let cause = if trace.pack()?.is_some() {
         "it is a pack, which has only some launches; rerun the trace that it was made from".into()
     } else if trace.start().event > 0 {
@@ -132,7 +133,7 @@ fn refuse_unfit(trace: &Trace) -> Result<()> {
             "it begins at launch {}, and a rerun needs the whole run; record without --keep-last",
             trace.start().launch
         )
-    } else if !trace.lean_events(0).take(FIRST_EVENTS).any(is_dialogue) {
+    } else if !trace.lean_events(0).take(FIRST_EVENTS).any(is_api_log) {
         "it is from an older rewarp, which did not keep the answers to the program's calls; record it again"
             .into()
     } else {

@@ -8,7 +8,7 @@ use rewarp_replayer::{DeviceKind, Notice, Options, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
-use crate::text::{count, size, tell};
+use crate::output::text::{count, size, tell};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Device {
@@ -133,5 +133,5 @@ fn warn_of_damage(trace: &Trace) {
             size(damage.ignored_bytes)
         ));
     }
-    crate::incomplete::warn(trace);
+    crate::output::incomplete::warn(trace);
 }

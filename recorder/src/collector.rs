@@ -1,4 +1,4 @@
-//! Moves one process's events and cuts from its ring to its trace.
+//! Moves one process's events and hash points from its ring to its trace.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -11,15 +11,15 @@ use rewarp_ring::{Consumer, Kind, Note, Received};
 use rewarp_trace::{Caller, ChunkId, Data, Ending, Event, Invocation, Writer, codec};
 
 use crate::Options;
-use crate::cuts::Cuts;
-use crate::deadline::Deadline;
-use crate::host::{Attendant, HostSide};
-use crate::replacing::{LiveFile, Successor, place_trace};
-use crate::retention::Retention;
-use crate::snapshot::Desk;
-use crate::sources::Keeper;
-use crate::symbols::Namer;
+use crate::hash_points::HashPoints;
+use crate::host::{HostRecorder, HostSide};
+use crate::program::deadline::Deadline;
+use crate::sources::SourceKeeper;
+use crate::symbols::Symbolizer;
 use crate::symptoms::Symptoms;
+use crate::trace_file::replacing::{LiveFile, Successor, place_trace};
+use crate::trace_file::retention::Retention;
+use crate::trace_file::snapshot::SnapshotListener;
 use crate::triggers::Triggers;
 
 /// The most that is lost if the collector itself is killed.
@@ -32,7 +32,7 @@ const NOTABLE_SAVING: Duration = Duration::from_secs(3);
 
 /// What all collectors of one recording are told.
 #[derive(Clone)]
-pub struct Orders {
+pub struct Settings {
     pub options: Options,
     pub host: HostSide,
     /// The one that connections come over.
@@ -60,48 +60,49 @@ pub fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
 
 /// Returns when the process is gone, or the recording has had to stop. The shim then finds the ring
 /// closed, and lets the program go on.
-pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, orders: &Orders) -> Option<Collected> {
-    let warn = orders.warn;
+pub fn collect(connection: UnixStream, pid: u32, path: PathBuf, settings: &Settings) -> Option<Collected> {
+    let warn = settings.warn;
     let stopped =
         |error: &dyn std::fmt::Display| warn(&format!("recording of process {pid} has stopped: {error}"));
-    let mut collector = Collector::new(connection, pid, &path, orders).inspect_err(|it| stopped(it)).ok()?;
-    let (mut namer, mut sources) = (Namer::start(), Keeper::start());
-    let outcome = collector.run(&mut namer, &mut sources);
-    let Collector { mut writer, ending, desk, retention, .. } = collector;
-    let outcome =
-        outcome.and_then(|()| Ok(namer.finish(&mut writer).and_then(|()| sources.finish(&mut writer))?));
+    let mut collector =
+        Collector::new(connection, pid, &path, settings).inspect_err(|it| stopped(it)).ok()?;
+    let (mut symbolizer, mut sources) = (Symbolizer::start(), SourceKeeper::start());
+    let outcome = collector.run(&mut symbolizer, &mut sources);
+    let Collector { mut writer, ending, listener, retention, .. } = collector;
+    let outcome = outcome
+        .and_then(|()| Ok(symbolizer.finish(&mut writer).and_then(|()| sources.finish(&mut writer))?));
     if let Err(error) = &outcome {
         stopped(error);
         // If the disk is the trouble, this fails too, and the trace ends at its last whole frame.
         let _ = end(&mut writer, Ending::Abandoned(error.to_string()));
     }
-    drop(desk);
+    drop(listener);
     Some(Collected { pid, file: retention.into_file(), writer: outcome.is_ok().then_some(writer), ending })
 }
 
 struct Collector {
     events: Consumer,
-    cut_lane: Consumer,
+    hash_point_lane: Consumer,
     message: Vec<u8>,
     /// The next event's bulk bytes.
     chunks: Vec<ChunkId>,
     writer: Writer,
     unflushed_bytes: u64,
-    cuts: Cuts,
+    hash_points: HashPoints,
     triggers: Triggers,
     symptoms: Symptoms,
     deadline: Option<Deadline>,
     pid: u32,
-    host: Attendant,
+    host: HostRecorder,
     retention: Retention,
-    desk: Desk,
+    listener: SnapshotListener,
     ending: Ending,
     warn: fn(&str),
 }
 
 impl Collector {
-    fn new(connection: UnixStream, pid: u32, path: &Path, orders: &Orders) -> Fallible<Self> {
-        let &Orders { ref options, host, ref socket, began, ref deadline, warn } = orders;
+    fn new(connection: UnixStream, pid: u32, path: &Path, settings: &Settings) -> Fallible<Self> {
+        let &Settings { ref options, host, ref socket, began, ref deadline, warn } = settings;
         let mut events = Consumer::accept(connection)?;
         let mut writer = Writer::draft(path)?;
         let draft = writer.take_draft()?;
@@ -109,57 +110,59 @@ impl Collector {
         place_trace(|path| draft.name(path), path, Successor::Recording(began), warn)
             .map_err(|source| rewarp_trace::Error::Write { path: path.to_owned(), source })?;
         let retention = Retention::new(file, options, warn);
-        let host = Attendant::new(&mut events, pid, socket, host, options, retention.cap)?;
+        let host = HostRecorder::new(&mut events, pid, socket, host, options, retention.cap)?;
         writer.add_invocation(&Invocation {
             began: began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64,
-            job: crate::names::job(pid),
+            job: crate::trace_file::names::job(pid),
             blanked: (!options.keep_secrets).then(|| host.secrets().names()),
         })?;
         events.welcome(retention.window());
         Ok(Collector {
-            triggers: Triggers::new(events.panel(), retention.cap),
+            triggers: Triggers::new(events.counters(), retention.cap),
             symptoms: Symptoms::new(options.snapshot_on.clone()),
             deadline: deadline.clone(),
             pid,
-            cut_lane: events.lane_of_cuts()?,
+            hash_point_lane: events.lane_of_hash_points()?,
             events,
             message: Vec::new(),
             chunks: Vec::new(),
             writer,
             unflushed_bytes: 0,
-            cuts: Cuts::default(),
+            hash_points: HashPoints::default(),
             host,
             retention,
-            desk: Desk::new(pid, std::path::absolute(path)?),
+            listener: SnapshotListener::new(pid, std::path::absolute(path)?),
             ending: Ending::Gone,
             warn,
         })
     }
 
-    fn run(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible {
+    fn run(&mut self, symbolizer: &mut Symbolizer, sources: &mut SourceKeeper) -> Fallible {
         let (mut flushed, mut closed_at, mut has_told) = (Instant::now(), None::<SystemTime>, false);
-        while closed_at.is_none() || !self.cut_lane.is_empty() || self.host.is_busy() {
-            let may_take_cuts = self.retention.has_room(&self.writer) || closed_at.is_some();
+        while closed_at.is_none() || !self.hash_point_lane.is_empty() || self.host.is_busy() {
+            let may_take_hash_points = self.retention.has_room(&self.writer) || closed_at.is_some();
             let turn_end = self.unflushed_bytes + TURN_BYTES.min(self.retention.flush_bytes());
-            while may_take_cuts && self.unflushed_bytes < turn_end && !self.cut_lane.is_empty() {
-                self.take_from_cut_lane(namer, sources)?;
+            while may_take_hash_points && self.unflushed_bytes < turn_end && !self.hash_point_lane.is_empty()
+            {
+                self.take_from_hash_point_lane(symbolizer, sources)?;
             }
             let turn_end = self.unflushed_bytes + TURN_BYTES.min(self.retention.flush_bytes());
             while self.unflushed_bytes < turn_end && !self.events.is_empty() {
-                self.take_event(namer, sources)?;
+                self.take_event(symbolizer, sources)?;
             }
-            let has_host_news = may_take_cuts && self.take_from_host(closed_at.is_some())?;
+            let has_host_news = may_take_hash_points && self.take_from_host(closed_at.is_some())?;
             // With nothing else to do, this waits for a moment.
-            let is_idle =
-                !has_host_news && self.events.is_empty() && (self.cut_lane.is_empty() || !may_take_cuts);
-            if is_idle && self.take_event(namer, sources)? == Received::Closed {
+            let is_idle = !has_host_news
+                && self.events.is_empty()
+                && (self.hash_point_lane.is_empty() || !may_take_hash_points);
+            if is_idle && self.take_event(symbolizer, sources)? == Received::Closed {
                 closed_at.get_or_insert_with(SystemTime::now);
             }
             if let Some(deadline) = self.deadline.as_mut().filter(|_| closed_at.is_none()) {
                 deadline.tend_recorded(self.pid, &mut self.triggers, self.writer.position());
             }
             if flushed.elapsed() >= FLUSH_EVERY || self.unflushed_bytes >= self.retention.flush_bytes() {
-                namer.write_ready(&mut self.writer)?;
+                symbolizer.write_ready(&mut self.writer)?;
                 sources.write_ready(&mut self.writer)?;
                 self.tend(closed_at.is_some())?;
                 let is_late =
@@ -185,11 +188,18 @@ impl Collector {
         self.triggers.flush(&mut self.writer)?;
         self.writer.flush()?;
         self.unflushed_bytes = 0;
-        self.desk.trace.set_file_name(self.retention.path().file_name().unwrap_or_default());
-        self.desk.tend(&self.events, &self.cuts, &mut self.host, &mut self.triggers, self.writer.position());
-        let unsaved = self.cuts.unsaved_bytes() + self.host.unsaved_bytes() + self.triggers.unsaved_bytes();
+        self.listener.trace.set_file_name(self.retention.path().file_name().unwrap_or_default());
+        self.listener.tend(
+            &self.events,
+            &self.hash_points,
+            &mut self.host,
+            &mut self.triggers,
+            self.writer.position(),
+        );
+        let unsaved =
+            self.hash_points.unsaved_bytes() + self.host.unsaved_bytes() + self.triggers.unsaved_bytes();
         let unnamed = || {
-            self.cuts
+            self.hash_points
                 .chunks()
                 .chain(self.chunks.iter().copied())
                 .chain(self.host.chunks())
@@ -197,7 +207,7 @@ impl Collector {
                 .collect()
         };
         self.retention.tend(&mut self.writer, is_closed, unsaved, &unnamed)?;
-        self.retention.steer(&self.events, &self.cuts, self.writer.size());
+        self.retention.steer(&self.events, &self.hash_points, self.writer.size());
         Ok(())
     }
 
@@ -221,7 +231,7 @@ impl Collector {
         Ok(())
     }
 
-    fn take_event(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible<Received> {
+    fn take_event(&mut self, symbolizer: &mut Symbolizer, sources: &mut SourceKeeper) -> Fallible<Received> {
         let mark = self.events.position();
         let received = self.events.receive(&mut self.message)?;
         // What its thread printed before an event is sure to be there only once the event is.
@@ -257,28 +267,36 @@ impl Collector {
                     self.triggers.request(cause, self.writer.position());
                 }
             }
-            Event::Moment => self.cuts.add_moment(self.writer.position()),
+            Event::Moment => self.hash_points.add_moment(self.writer.position()),
             _ => {}
         }
         self.writer.append(&event)?;
         self.host.note(&event);
         sources.note(&event);
-        namer.note(event);
+        symbolizer.note(event);
         Ok(received)
     }
 
-    fn take_from_cut_lane(&mut self, namer: &mut Namer, sources: &mut Keeper) -> Fallible {
-        let Received::Message(kind) = self.cut_lane.receive(&mut self.message)? else { return Ok(()) };
+    fn take_from_hash_point_lane(
+        &mut self,
+        symbolizer: &mut Symbolizer,
+        sources: &mut SourceKeeper,
+    ) -> Fallible {
+        let Received::Message(kind) = self.hash_point_lane.receive(&mut self.message)? else { return Ok(()) };
         self.unflushed_bytes += self.message.len() as u64;
         if kind == Kind::Chunk {
-            return self.cuts.add_page(&self.message, &mut self.writer);
+            return self.hash_points.add_page(&self.message, &mut self.writer);
         }
         match codec::decode(&mut &self.message[..])? {
-            Note::Hashes(part) => self.cuts.add_hashes(&part),
-            Note::Cut { moment, spans, answers } => {
+            Note::Hashes(part) => self.hash_points.add_hashes(&part),
+            Note::HashPoint { moment, spans, answers } => {
                 // The moment was sent first, but in the other lane.
-                while !self.cuts.has_seen(moment) && self.take_event(namer, sources)? != Received::Closed {}
-                if let Some(checkpoint) = self.cuts.add_cut(moment, &spans, answers, &mut self.writer)? {
+                while !self.hash_points.has_seen(moment)
+                    && self.take_event(symbolizer, sources)? != Received::Closed
+                {}
+                if let Some(checkpoint) =
+                    self.hash_points.add_hash_point(moment, &spans, answers, &mut self.writer)?
+                {
                     self.retention.note_checkpoint(checkpoint);
                 }
             }
@@ -291,12 +309,12 @@ impl Collector {
                     // The events that it refers to were sent first, but in the other lane.
                     let sent = self.events.sent();
                     while self.events.position() < sent {
-                        self.take_event(namer, sources)?;
+                        self.take_event(symbolizer, sources)?;
                     }
                 }
-                self.triggers.take(note, &self.cuts, &mut self.writer)?;
+                self.triggers.take(note, &self.hash_points, &mut self.writer)?;
             }
-            Note::GaveUp => self.cuts.forget_pages(),
+            Note::GaveUp => self.hash_points.forget_pages(),
             Note::Waited(ms) if ms >= NOTABLE_WAIT_MS => (self.warn)(&format!(
                 "the program waited {:.1} s at its end for a checkpoint to be saved",
                 ms as f64 / 1e3

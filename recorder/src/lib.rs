@@ -4,24 +4,16 @@
 //! however the program ends.
 
 mod collector;
-mod cuts;
-mod deadline;
+mod hash_points;
 mod host;
-mod names;
+mod program;
 mod reader;
-mod replacing;
-mod retention;
-mod running;
 mod secrets;
-mod signals;
-mod snapshot;
 mod sources;
-mod staging;
 mod symbols;
 mod symptoms;
-mod thinning;
+mod trace_file;
 mod triggers;
-mod unrecorded;
 
 use std::ffi::OsString;
 use std::io;
@@ -31,19 +23,21 @@ use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use collector::{Collected, Orders};
+use collector::{Collected, Settings};
 
 pub use host::HostSide;
+pub use program::running::{ending_of, preload, run_to_end};
+pub use program::signals::{exit_like, was_interrupted};
+pub use program::staging::Staging;
 pub use reader::{READER_ARGUMENT, serve_reader};
 pub use regex::bytes::Regex as Pattern;
-pub use replacing::{Successor, check_trace_path, is_being_recorded, place_trace, was_moved_aside};
-pub use retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use rewarp_ring::Budget;
-pub use running::{ending_of, preload, run_to_end};
 pub use secrets::Secrets;
-pub use signals::{exit_like, was_interrupted};
-pub use snapshot::{Snapshot, recorded_processes};
-pub use staging::Staging;
+pub use trace_file::replacing::{
+    Successor, check_trace_path, is_being_recorded, place_trace, was_moved_aside,
+};
+pub use trace_file::retention::{DEFAULT_MAX_SIZE, KeepLast};
+pub use trace_file::snapshot::{Snapshot, recorded_processes};
 
 /// Names the one tool that gets a program's NVTX calls.
 const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
@@ -129,29 +123,29 @@ pub fn record_within(
         HostSide::Output => program.env(rewarp_ring::host::VARIABLE, "output"),
         HostSide::Memory => program.env(rewarp_ring::host::VARIABLE, rewarp_ring::host::WITH_MEMORY),
     };
-    signals::take_back();
+    program::signals::take_back();
     let mut child =
         program.spawn().map_err(|source| Error::Start { program: program.get_program().into(), source })?;
-    signals::leave_to(child.id());
+    program::signals::leave_to(child.id());
 
     let mut collectors: Vec<JoinHandle<Option<Collected>>> = Vec::new();
     let mut paths: Vec<PathBuf> = Vec::new();
-    let deadline = limit.and_then(deadline::Deadline::after);
-    let (orders, mut ended) =
-        (Orders { options, host, socket, began: time, deadline: deadline.clone(), warn }, None);
-    let mut lookout = unrecorded::Lookout::new(shim);
+    let deadline = limit.and_then(program::deadline::Deadline::after);
+    let (settings, mut ended) =
+        (Settings { options, host, socket, began: time, deadline: deadline.clone(), warn }, None);
+    let mut scanner = program::unrecorded::UnrecordedScanner::new(shim);
     let status = loop {
-        lookout.look(warn);
-        ended = ended.or(signals::reap(&mut child, adopts)?);
+        scanner.look(warn);
+        ended = ended.or(program::signals::reap(&mut child, adopts)?);
         // Looked at before the last connections are taken, so that none made earlier is missed.
         let status = ended.filter(|_| collectors.iter().all(JoinHandle::is_finished));
         let before = collectors.len();
         while let Ok((connection, _)) = listener.accept() {
             let pid = collector::peer_pid(&connection)?;
-            let path = names::trace_path(output, pid, &paths);
+            let path = trace_file::names::trace_path(output, pid, &paths);
             paths.push(path.clone());
-            let orders = orders.clone();
-            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, &orders)));
+            let settings = settings.clone();
+            collectors.push(thread::spawn(move || collector::collect(connection, pid, path, &settings)));
         }
         readers.tend();
         if let Some(deadline) = deadline.as_ref().filter(|_| ended.is_none()) {

@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How a fatbin, a cubin and PTX text begin.
 const IMAGE_STARTS: [&[u8]; 4] = [b"\x50\xed\x55\xba", b"\x7fELF", b"//", b".version"];
 
-pub struct Keeper {
+pub struct SourceKeeper {
     sm: u32,
     /// The chunks since the last event; `None` once they have proved to be no image, or too large.
     chunks: Option<Vec<u8>>,
@@ -30,11 +30,12 @@ pub struct Keeper {
     files: Receiver<(String, Vec<u8>)>,
 }
 
-impl Keeper {
+impl SourceKeeper {
     pub fn start() -> Self {
         let ((images, to_read), (found, files)) = (channel::<(Vec<u8>, u32)>(), channel());
         let waiting = Arc::new(AtomicUsize::new(0));
-        let keeper = Keeper { sm: 0, chunks: Some(Vec::new()), waiting: waiting.clone(), images, files };
+        let keeper =
+            SourceKeeper { sm: 0, chunks: Some(Vec::new()), waiting: waiting.clone(), images, files };
         std::thread::spawn(move || {
             let (mut seen, mut room) = (HashSet::new(), MAX_TOTAL_BYTES);
             for (image, sm) in to_read {

@@ -19,13 +19,13 @@ const MAX_NAME_CHARS: usize = 4096;
 /// After the program's end. Frames that are left keep their file and address.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Namer {
+pub struct Symbolizer {
     frames: u32,
     questions: Sender<(FrameId, String, u64)>,
     answers: Receiver<Event>,
 }
 
-impl Namer {
+impl Symbolizer {
     pub fn start() -> Self {
         let ((questions, asked), (answer, answers)) = (channel::<(FrameId, String, u64)>(), channel());
         std::thread::spawn(move || {
@@ -39,7 +39,7 @@ impl Namer {
                 }
             }
         });
-        Namer { frames: 0, questions, answers }
+        Symbolizer { frames: 0, questions, answers }
     }
 
     /// Takes each event that has been written.

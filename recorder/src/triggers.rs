@@ -1,6 +1,6 @@
 //! Writes the results that the shim sends, and puts together what it sends at a trigger.
 
-use rewarp_ring::host::Panel;
+use rewarp_ring::host::SharedCounters;
 use rewarp_ring::trigger::TriggerNote;
 use rewarp_trace::{
     ChunkId, Data, LastState, Position, Progress, Results, Span, Tail, Trigger, TriggerCause, Writer, page,
@@ -8,7 +8,7 @@ use rewarp_trace::{
 use rustc_hash::FxHashMap;
 
 use crate::collector::Fallible;
-use crate::cuts::Cuts;
+use crate::hash_points::HashPoints;
 
 /// A batch of results ends at this many bytes, or at a flush. Of the tail's, whose bytes are chunks, at this many.
 const BATCH_BYTES: u64 = 2 << 20;
@@ -19,7 +19,7 @@ const INLINE_BYTES: u64 = 16 << 10;
 const SHARES_OF_CAP: (u64, u64) = (2, 4);
 
 pub struct Triggers {
-    panel: Panel,
+    counters: SharedCounters,
     cap: u64,
     results: Vec<Results>,
     results_bytes: u64,
@@ -41,9 +41,9 @@ struct Arriving {
     results: Vec<Results>,
     checkpoints: Vec<Checkpoint>,
     /// A page of the tail is missing, so nothing before it is of use.
-    is_tail_cut: bool,
+    is_tail_hash_point: bool,
     last_state: Option<(Vec<Span>, Vec<u64>, Progress)>,
-    /// With the GPU idle, the last state is a cut too.
+    /// With the GPU idle, the last state is a hash point too.
     last_place: Option<Position>,
 }
 
@@ -59,16 +59,16 @@ fn bytes_of(hashes: &[u64]) -> Vec<u8> {
 }
 
 impl Triggers {
-    pub fn new(panel: Panel, cap: u64) -> Self {
+    pub fn new(counters: SharedCounters, cap: u64) -> Self {
         let (results, requested, arriving) = Default::default();
-        Triggers { panel, cap, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
+        Triggers { counters, cap, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
     }
 
     pub fn request(&mut self, cause: TriggerCause, at: Position) {
         if !self.is_awaiting(cause) {
             self.end_of_snapshot.take_if(|_| cause == TriggerCause::Snapshot);
             self.requested.push((cause, at));
-            self.panel.request_trigger(cause);
+            self.counters.request_trigger(cause);
         }
     }
 
@@ -78,7 +78,7 @@ impl Triggers {
 
     /// The shim has not yet looked at the request.
     pub fn is_ignored(&self, cause: TriggerCause) -> bool {
-        self.panel.requested_trigger() == Some(cause)
+        self.counters.requested_trigger() == Some(cause)
     }
 
     /// What has been stored for a trigger that is not yet whole.
@@ -110,7 +110,7 @@ impl Triggers {
     }
 
     /// The events that it refers to have been written.
-    pub fn take(&mut self, note: TriggerNote, cuts: &Cuts, writer: &mut Writer) -> Fallible {
+    pub fn take(&mut self, note: TriggerNote, hash_points: &HashPoints, writer: &mut Writer) -> Fallible {
         let arriving = &mut self.arriving;
         match note {
             TriggerNote::Begin(cause) => {
@@ -124,8 +124,8 @@ impl Triggers {
             TriggerNote::Page(..) => {}
             TriggerNote::Hashes(part) => arriving.hashes.extend(part),
             TriggerNote::Results { launch, first, spans } => {
-                let pieces = arriving.pieces_of(&spans, writer)?.filter(|_| !arriving.is_tail_cut);
-                arriving.is_tail_cut = pieces.is_none();
+                let pieces = arriving.pieces_of(&spans, writer)?.filter(|_| !arriving.is_tail_hash_point);
+                arriving.is_tail_hash_point = pieces.is_none();
                 arriving.results.extend(pieces.map(|pieces| Results {
                     launch,
                     first,
@@ -136,8 +136,8 @@ impl Triggers {
             TriggerNote::Checkpoint { moment, spans } => {
                 let hashes = std::mem::take(&mut arriving.hashes);
                 let chunks = arriving.chunks_of(&spans, &hashes, None).collect::<Option<Vec<_>>>();
-                let whole = cuts.place_of(moment).zip(chunks).filter(|_| !arriving.is_tail_cut);
-                arriving.is_tail_cut = whole.is_none();
+                let whole = hash_points.place_of(moment).zip(chunks).filter(|_| !arriving.is_tail_hash_point);
+                arriving.is_tail_hash_point = whole.is_none();
                 arriving.checkpoints.extend(whole.map(|(at, chunks)| Checkpoint {
                     at,
                     spans,
@@ -146,11 +146,11 @@ impl Triggers {
                 }));
             }
             TriggerNote::LastState { spans, progress, moment } => {
-                arriving.last_place = moment.and_then(|moment| cuts.place_of(moment));
+                arriving.last_place = moment.and_then(|moment| hash_points.place_of(moment));
                 arriving.last_state = Some((spans, std::mem::take(&mut arriving.hashes), progress));
             }
             TriggerNote::End { cause, tail_end, notes } => {
-                return self.end(cause, tail_end, notes, cuts, writer);
+                return self.end(cause, tail_end, notes, hash_points, writer);
             }
         }
         Ok(())
@@ -161,7 +161,7 @@ impl Triggers {
         cause: TriggerCause,
         end: u64,
         mut notes: Vec<String>,
-        cuts: &Cuts,
+        hash_points: &HashPoints,
         writer: &mut Writer,
     ) -> Fallible {
         self.flush(writer)?;
@@ -174,7 +174,7 @@ impl Triggers {
         arriving.results.reverse();
         arriving.results.chunks(TAIL_BATCH).try_for_each(|batch| writer.add_results(batch, true))?;
         for Checkpoint { at, spans, hashes, chunks } in arriving.checkpoints.iter().rev() {
-            writer.add_cut(*at, spans, &bytes_of(hashes), Some(chunks))?;
+            writer.add_hash_point(*at, spans, &bytes_of(hashes), Some(chunks))?;
         }
         if cause == TriggerCause::Snapshot {
             self.end_of_snapshot = arriving.checkpoints.first().map(|it| it.at).filter(|at| at.launch == end);
@@ -186,10 +186,10 @@ impl Triggers {
             .filter(|it| it.start.launch < end);
         let last_state = match arriving.last_state.take() {
             Some((spans, hashes, progress)) => {
-                let chunks: Vec<_> = arriving.chunks_of(&spans, &hashes, Some(cuts)).collect();
+                let chunks: Vec<_> = arriving.chunks_of(&spans, &hashes, Some(hash_points)).collect();
                 if let Some(at) = arriving.last_place {
                     let whole = chunks.iter().copied().collect::<Option<Vec<_>>>();
-                    writer.add_cut(at, &spans, &bytes_of(&hashes), whole.as_deref())?;
+                    writer.add_hash_point(at, &spans, &bytes_of(&hashes), whole.as_deref())?;
                 }
                 let keys = chunks.into_iter().flat_map(|id| id.unwrap_or(LastState::UNSAVED).0);
                 let (pages, hashes) =
@@ -209,11 +209,11 @@ impl Arriving {
         &self,
         spans: &[Span],
         hashes: &[u64],
-        cuts: Option<&Cuts>,
+        hash_points: Option<&HashPoints>,
     ) -> impl Iterator<Item = Option<ChunkId>> {
         let keys = hashes.iter().zip(page::pages_of(spans)).map(|(&hash, page)| (hash, page.len));
         let keys = keys.filter(|&(hash, _)| hash != page::ZERO_HASH);
-        keys.map(move |key| self.pages.get(&key).copied().or_else(|| cuts?.saved_page(key)))
+        keys.map(move |key| self.pages.get(&key).copied().or_else(|| hash_points?.saved_page(key)))
     }
 
     /// `None` if a page is missing.

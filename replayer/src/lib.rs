@@ -5,31 +5,31 @@
 //! endless kernel costs; the session starts another. The program that opens a session must run [`serve`]
 //! when it is started with [`WORKER_ARGUMENT`].
 
-mod alone;
 mod compare;
 mod device;
 mod drift;
+mod engine;
+mod in_process;
 mod launches;
-mod machine;
 mod session;
 mod trim;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
-pub use alone::tool;
 pub use compare::{Difference, Divergence};
 pub use device::gpu::VISIBLE_VARIABLE;
 pub use device::{DeviceKind, Finish, Running};
 pub use drift::{Drift, Number, Spread};
+pub use engine::Report;
+pub use engine::order::addresses_given;
+pub use in_process::tool;
 pub use launches::{Labels, LaunchSpec};
-pub use machine::Report;
-pub use machine::order::addresses_given;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{Evidence, Extent, Packed, Packing, Tried, Trust};
 pub use session::{
-    Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, Session, Touch, Touches, Trial, Watched,
-    Window,
+    Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, RunOutcome, Session, Touch, Touches,
+    Watched, Window,
 };
 pub use worker::{WORKER_ARGUMENT, end_workers, serve};
 

@@ -23,7 +23,7 @@ pub struct Wanted {
 
 /// How a window sits in its thread.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Seam {
+pub struct WindowPlacement {
     pub lead: u32,
     pub first_step: u64,
     /// Of the branches and loads before `first_step`.
@@ -32,7 +32,7 @@ pub struct Seam {
     pub at_anchor: Option<u64>,
 }
 
-impl Seam {
+impl WindowPlacement {
     /// The thread's steps that the window has.
     pub fn steps(&self, thread: &Thread) -> Range<u64> {
         self.first_step..self.first_step + (thread.steps.len() as u64).saturating_sub(self.lead.into())
@@ -61,7 +61,7 @@ pub struct Trimmer<'a> {
     code: &'a Code,
     wanted: Wanted,
     size: u64,
-    seam: Seam,
+    seam: WindowPlacement,
     /// By instruction: how many values a step of it has.
     words: Vec<usize>,
 }
@@ -70,7 +70,7 @@ impl<'a> Trimmer<'a> {
     pub fn new(code: &'a Code, wanted: Wanted, size: u32) -> Self {
         let words = |writes: &[u32]| writes.iter().map(|&it| code.registers[it as usize].words()).sum();
         let words = code.instructions.iter().map(|instruction| words(&instruction.writes)).collect();
-        Trimmer { code, wanted, size: size.max(2).into(), seam: Seam::default(), words }
+        Trimmer { code, wanted, size: size.max(2).into(), seam: WindowPlacement::default(), words }
     }
 
     /// To be called between steps. Gives whether more are wanted.
@@ -82,7 +82,7 @@ impl<'a> Trimmer<'a> {
         end < self.wanted.start.saturating_add(self.size)
     }
 
-    pub fn finish(mut self, thread: &mut Thread) -> Seam {
+    pub fn finish(mut self, thread: &mut Thread) -> WindowPlacement {
         self.advance(thread);
         self.seam
     }
@@ -96,7 +96,7 @@ impl<'a> Trimmer<'a> {
             let kept = self.steps_that_matter(thread, seam.lead as usize + (start - steps.start) as usize);
             let lead = kept.iter().filter(|&&is_kept| is_kept).count() as u32;
             self.compact(thread, &kept);
-            self.seam = Seam { lead, first_step: start, digest, ..self.seam };
+            self.seam = WindowPlacement { lead, first_step: start, digest, ..self.seam };
         }
     }
 

@@ -23,8 +23,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, device};
+pub use protocol::{ChaosLogging, ChaosRun, Offenders, Probed, Request, Setup};
 use protocol::{Message, receive, send};
-pub use protocol::{Offenders, Probed, Request, Setup, Shaken, Watching};
 pub use serving::serve;
 
 pub const WORKER_ARGUMENT: &str = "replay-worker";

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 
 use crate::Scratch;
-use crate::source::held_path;
+use crate::file::source::held_path;
 
 /// A file that has no name yet, and that only its owner can read. It goes away on drop.
 ///

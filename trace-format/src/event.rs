@@ -1,5 +1,13 @@
 //! What a program did to the GPU, in the order in which it asked for it.
 
+pub(crate) mod concurrency;
+pub mod conditional;
+pub(crate) mod invocation;
+pub(crate) mod object;
+pub(crate) mod results;
+pub(crate) mod site;
+pub(crate) mod trigger;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Caller, Concurrency, Dim3, Object, Rect, Span};
@@ -20,7 +28,7 @@ identifiers! {
     /// A stream. 0 is the first context's legacy default stream; numbers are not reused.
     StreamId;
     /// A CUDA event (`CUevent`); numbers are not reused.
-    MarkerId;
+    CudaEventId;
     /// A frame of a host stack. Frames count from 0 in the order of their [`Caller::Frame`].
     FrameId;
     /// A host stack that launched work. Sites count from 0 in the order of their [`Caller::Site`].
@@ -140,7 +148,7 @@ pub enum Event {
         address: u64,
         data: Data,
     },
-    Cut(Cut),
+    HashPoint(HashPoint),
     End(Ending),
     Caller(Caller),
     /// The events that follow are in this context, up to the next such event. Each context's first one is
@@ -149,7 +157,7 @@ pub enum Event {
     /// The time now, in microseconds since 1970.
     Clock(u64),
     /// Until it is freed or unmapped, this memory can change with no call of this process: another process has it too,
-    /// or it is mapped twice. A cut's hashes of it are then not a check on replay.
+    /// or it is mapped twice. A hash point's hashes of it are then not a check on replay.
     Share {
         span: Span,
     },
@@ -165,7 +173,7 @@ pub enum Event {
         readable: bool,
     },
     Conditional {
-        steps: Vec<crate::conditional::Step>,
+        steps: Vec<conditional::Step>,
         stream: StreamId,
     },
     /// A file that a module's line table names, as it was during the recording. It may come long after the
@@ -174,13 +182,13 @@ pub enum Event {
         path: String,
         text: Data,
     },
-    /// The place of a cut whose hashes were stored later, or never. Where the trace has them,
-    /// [`crate::Trace::events`] gives an [`Event::Cut`] instead.
+    /// The place of a hash point whose hashes were stored later, or never. Where the trace has them,
+    /// [`crate::Trace::events`] gives an [`Event::HashPoint`] instead.
     Moment,
     /// The recorder held the program until all its work had finished. It is no order of the program's own.
     Fence,
     Concurrency(Concurrency),
-    Dialogue(crate::dialogue::Dialogue),
+    ApiLog(crate::api_log::ApiLog),
     Pack(Box<crate::Pack>),
     Host(crate::host::Host),
     /// Until it is unmapped, the trace has the host's stores to this pinned region only for launches whose
@@ -205,8 +213,8 @@ impl Event {
             | Event::Saved { data, .. }
             | Event::Source { text: data, .. }
             | Event::Concurrency(Concurrency::Delivered { data, .. })
-            | Event::Cut(Cut { hashes: data, .. }) => Some(data),
-            Event::Dialogue(dialogue) => dialogue.data_mut(),
+            | Event::HashPoint(HashPoint { hashes: data, .. }) => Some(data),
+            Event::ApiLog(api_log) => api_log.data_mut(),
             _ => None,
         }
     }
@@ -248,7 +256,7 @@ impl Context {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemoryKind {
     Device,
-    /// Host memory that the GPU can reach. The host changes it with no call, so a cut's hashes of it
+    /// Host memory that the GPU can reach. The host changes it with no call, so a hash point's hashes of it
     /// are not a check on replay.
     Pinned,
     /// A variable of a module, inside a block that the driver owns.
@@ -330,24 +338,24 @@ pub enum Order {
         blocking: bool,
     },
     StreamDestroyed(StreamId),
-    MarkerRecorded {
-        marker: MarkerId,
+    CudaEventRecorded {
+        cuda_event: CudaEventId,
         stream: StreamId,
     },
     StreamWaits {
         stream: StreamId,
-        marker: MarkerId,
+        cuda_event: CudaEventId,
     },
-    /// The host saw this stream, marker or device finish without an error.
+    /// The host saw this stream, CUDA event or device finish without an error.
     StreamFinished(StreamId),
-    MarkerFinished(MarkerId),
+    CudaEventFinished(CudaEventId),
     DeviceFinished,
     HostFunction(StreamId),
 }
 
 /// A moment at which all earlier work had finished and no later work had begun.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cut {
+pub struct HashPoint {
     pub spans: Vec<Span>,
     /// [`crate::page::hash`] of each page of each span, as little-endian words.
     pub hashes: Data,

@@ -31,7 +31,7 @@ pub struct Code {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Form {
     /// A thread has one set of registers.
-    Machine { sm: u32 },
+    Sass { sm: u32 },
     /// Each call has registers of its own, none of them set at first.
     Ptx,
 }
@@ -163,7 +163,7 @@ pub enum Cause {
 
 /// How much a state can be trusted to be what the recorded run had.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum Fidelity {
     /// Stored bytes.
     Recorded,
     /// Replayed, and replaying on from it reproduces the next recorded hashes.
@@ -193,7 +193,7 @@ pub struct Capture {
     pub block: Dim3,
     pub history: History,
     /// Of the state before the launch.
-    pub standing: Standing,
+    pub fidelity: Fidelity,
     pub outcome: Outcome,
     /// Global memory before the launch, around what the block touched, up to a limit.
     pub memory: Vec<Excerpt>,

@@ -1,11 +1,11 @@
 //! The host's side of a run: what the program printed, how it crashed, and checkpoints of its process.
 //!
-//! Host memory is only ever in a [`Checkpoint`], which has a frame of its own. So a copy of a trace's events and cuts
+//! Host memory is only ever in a [`Checkpoint`], which has a frame of its own. So a copy of a trace's events and hash points
 //! has none.
 
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{self, Kind};
+use crate::file::frame::{self, Kind};
 use crate::{ChunkId, Error, Event, Frame, Position, Source, Span, Trace, Writer};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,7 +131,7 @@ impl Trace {
     /// The latest [`Host::Missed`] and [`Host::Crash`].
     pub fn host_news(&self) -> Result<(Option<String>, Option<Crash>), Error> {
         let mut news = (None, None);
-        for event in self.standing(self.catalog().end)? {
+        for event in self.live_events(self.catalog().end)? {
             match event {
                 Event::Host(Host::Missed(why)) => news.0 = Some(why),
                 Event::Host(Host::Crash(crash)) => news.1 = Some(*crash),

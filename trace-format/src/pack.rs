@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::history::Standing;
+use crate::history::Fidelity;
 use crate::{Catalog, Error, Event, KernelId, KernelInfo, Position, SpanSet, Trace};
 
-/// The second event of a pack; the first is the place of its checkpoint. Its cuts were made by replaying the
-/// recording, so they are worth no more than `standing`.
+/// The second event of a pack; the first is the place of its checkpoint. Its hash points were made by replaying the
+/// recording, so they are worth no more than `fidelity`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pack {
     /// Of the whole recording.
@@ -14,7 +14,7 @@ pub struct Pack {
     /// The program had this memory too. Its contents are unknown, and the pack does not map it.
     pub left_out: SpanSet,
     /// Of the replay that gave the pack its states.
-    pub standing: Standing,
+    pub fidelity: Fidelity,
     /// The recording had a checkpoint before the first launch.
     pub starts_recorded: bool,
     /// How many launches the program had made when it was told of the fault, if the pack has that.
@@ -48,13 +48,14 @@ impl Catalog {
 }
 
 impl Trace {
-    /// [`Trace::standing`], after some further events.
-    pub fn standing_after(
+    /// [`Trace::fidelity`], after some further events.
+    pub fn live_events_after(
         &self,
         at: Position,
         later: impl Iterator<Item = Event>,
     ) -> Result<Vec<Event>, Error> {
-        Ok(crate::summary::Standing::from_iter(self.standing(at)?.into_iter().chain(later)).events())
+        Ok(crate::file::summary::LiveState::from_iter(self.live_events(at)?.into_iter().chain(later))
+            .events())
     }
 
     /// `None` for a recording.

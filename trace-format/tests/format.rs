@@ -29,7 +29,7 @@ fn launch(shared_bytes: u32) -> Launch {
 
 /// Every variant, those of the inner enums included. `data` makes the bulk bytes of each.
 fn every_event(mut data: impl FnMut() -> Data) -> Vec<Event> {
-    let marker = MarkerId(9);
+    let cuda_event = CudaEventId(9);
     let mut events = vec![
         Event::Program(Program { pid: 77, command: vec!["é x".into()], started: 1 << 33 }),
         Event::Device(DeviceInfo {
@@ -57,7 +57,7 @@ fn every_event(mut data: impl FnMut() -> Data) -> Vec<Event> {
         Event::Error { call: "e".into(), code: 700 },
         Event::Unsupported { call: "u".into() },
         Event::Saved { address: SPAN.start, data: data() },
-        Event::Cut(Cut { spans: vec![SPAN], hashes: data(), checkpoint: true }),
+        Event::HashPoint(HashPoint { spans: vec![SPAN], hashes: data(), checkpoint: true }),
         Event::Free { address: SPAN.start },
         Event::Unmap { span: SPAN },
     ];
@@ -66,10 +66,10 @@ fn every_event(mut data: impl FnMut() -> Data) -> Vec<Event> {
     let orders = [
         Order::StreamCreated { stream: STREAM, blocking: true },
         Order::StreamDestroyed(STREAM),
-        Order::MarkerRecorded { marker, stream: STREAM },
-        Order::StreamWaits { stream: STREAM, marker },
+        Order::CudaEventRecorded { cuda_event, stream: STREAM },
+        Order::StreamWaits { stream: STREAM, cuda_event },
         Order::StreamFinished(STREAM),
-        Order::MarkerFinished(marker),
+        Order::CudaEventFinished(cuda_event),
         Order::DeviceFinished,
         Order::HostFunction(STREAM),
     ];
@@ -83,7 +83,7 @@ fn every_event(mut data: impl FnMut() -> Data) -> Vec<Event> {
 
 fn capture() -> Capture {
     let code = history::Code {
-        form: history::Form::Machine { sm: 90 },
+        form: history::Form::Sass { sm: 90 },
         image: vec![1],
         registers: vec![history::Register { name: "R4".into(), bits: 32 }],
         functions: vec![history::Function { name: "f".into(), container: "k".into() }],
@@ -120,7 +120,7 @@ fn capture() -> Capture {
             windows: history::Windows { shared: SPAN, local: Span::new(1, 2) },
             threads: vec![thread],
         },
-        standing: history::Standing::Replayed("r".into()),
+        fidelity: history::Fidelity::Replayed("r".into()),
         outcome: history::Outcome::SameFault,
         memory: vec![history::Excerpt { address: 64, bytes: vec![9] }],
     }

@@ -1,4 +1,4 @@
-//! What format 2 adds: its events, cuts beside the events, directories and summaries.
+//! What format 2 adds: its events, hash points beside the events, directories and summaries.
 
 use std::fs;
 use std::path::Path;
@@ -80,15 +80,15 @@ fn checkpoint(writer: &mut Writer, values: [u8; 3]) -> Position {
     writer.append(&Event::Moment).unwrap();
     writer.append(&Event::Launch(launch(1))).unwrap();
     let hashes = values.map(|value| page::hash(&page_of(value)).to_le_bytes());
-    writer.add_cut(at, &[MEMORY], hashes.as_flattened(), None).unwrap();
+    writer.add_hash_point(at, &[MEMORY], hashes.as_flattened(), None).unwrap();
     let filled = values.into_iter().filter(|&value| value != 0);
     let pages: Vec<_> = filled.map(|value| writer.store_chunk(&page_of(value)).unwrap()).collect();
-    writer.add_cut(at, &[MEMORY], hashes.as_flattened(), Some(&pages)).unwrap();
+    writer.add_hash_point(at, &[MEMORY], hashes.as_flattened(), Some(&pages)).unwrap();
     at
 }
 
 /// What [`run`] leaves in force.
-fn standing() -> Vec<Event> {
+fn fidelity() -> Vec<Event> {
     vec![
         Event::Map { span: MEMORY, kind: MemoryKind::Device },
         Event::Allocate { span: MEMORY, kind: MemoryKind::Device },
@@ -115,7 +115,7 @@ fn run(path: &Path, launches: u64) -> [Position; 2] {
         Event::Share { span: gone },
         texture(gone.start),
     ];
-    events.extend_from_slice(&standing()[1..]);
+    events.extend_from_slice(&fidelity()[1..]);
     let later = Event::Unsupported { call: "second".into() };
     events.extend([later, Event::Free { address: gone.start }, Event::Unmap { span: gone }]);
     events.iter().for_each(|event| writer.append(event).unwrap());
@@ -134,7 +134,7 @@ fn tail(launches: u64) -> (NamedTempFile, Position) {
     let [_, at] = run(whole.path(), launches);
     let trace = Trace::open(whole.path()).unwrap();
     let mut writer = Writer::continuing(&trace, at, tail.path()).unwrap();
-    writer.copy_cut(&trace, CutInfo { at, checkpoint: true }).unwrap();
+    writer.copy_hash_point(&trace, HashPointInfo { at, checkpoint: true }).unwrap();
     writer.copy_events(&trace, u64::MAX).unwrap();
     writer.rename(tail.path()).unwrap();
     (tail, at)
@@ -143,7 +143,7 @@ fn tail(launches: u64) -> (NamedTempFile, Position) {
 fn assert_is_tail(trace: &Trace, launches: u64) {
     let at = Position { event: 16 + 2 * launches + 2, launch: 2 * launches + 1 };
     assert_eq!((trace.start(), trace.damage(), trace.catalog().end.launch), (at, None, at.launch + 1));
-    assert_eq!(trace.standing(at).unwrap(), standing());
+    assert_eq!(trace.live_events(at).unwrap(), fidelity());
     assert_eq!(trace.tally(|_, _| false).unwrap(), (at, vec![2 * launches, 1]));
     assert_eq!(
         (trace.launch(at.launch - 1).unwrap(), trace.launch(at.launch).unwrap().unwrap().1),
@@ -188,17 +188,17 @@ fn summaries_give_what_a_pass_over_the_events_would() {
     let trace = Trace::open(file.path()).unwrap();
     let counts: Vec<_> = trace.catalog().kernels.iter().map(|kernel| kernel.launches).collect();
     assert_eq!((counts, trace.catalog().unsupported.len()), (vec![60_000, 2], 2));
-    assert_eq!([first, second].map(|at| trace.standing(at).unwrap()), [standing(), standing()]);
+    assert_eq!([first, second].map(|at| trace.live_events(at).unwrap()), [fidelity(), fidelity()]);
     let (near, before) = trace.tally(|at, _| at.launch <= 50_000).unwrap();
     assert!(
         (35_000..=50_000).contains(&near.launch) && before == [near.launch - 1, 1],
         "{near:?} {before:?}"
     );
-    assert!(trace.standing(Position { launch: 5, ..second }).is_err());
+    assert!(trace.live_events(Position { launch: 5, ..second }).is_err());
 }
 
 #[test]
-fn cuts_beside_the_events_are_read_in_their_places() {
+fn hash_points_beside_the_events_are_read_in_their_places() {
     let file = NamedTempFile::new().unwrap();
     let [first, second] = run(file.path(), 0);
     let trace = Trace::open(file.path()).unwrap();
@@ -207,16 +207,18 @@ fn cuts_beside_the_events_are_read_in_their_places() {
             at,
             format!("page {} is {}", (address - MEMORY.start) / page::SIZE, trace.bytes(&data).unwrap()[9]),
         )),
-        (at, Event::Cut(cut)) => Some((at, format!("checkpoint {}", cut.checkpoint))),
+        (at, Event::HashPoint(hash_point)) => Some((at, format!("checkpoint {}", hash_point.checkpoint))),
         (_, Event::Moment) => Some((Position::default(), "no cut".into())),
         _ => None,
     };
     let [early, late] = [first, second].map(|at| move |text: &str| (at, text.to_owned()));
-    let (cut, none) = ("checkpoint true", (Position::default(), "no cut".to_owned()));
+    let (hash_point, none) = ("checkpoint true", (Position::default(), "no cut".to_owned()));
     let lean: Vec<_> = trace.lean_events(0).filter_map(brief).collect();
-    assert_eq!(lean, [early(cut), late(cut), none.clone()]);
-    let (pages, changes) =
-        (["page 0 is 1", "page 1 is 2", "page 2 is 3", cut], ["page 2 is 4", "page 1 is 0", cut]);
+    assert_eq!(lean, [early(hash_point), late(hash_point), none.clone()]);
+    let (pages, changes) = (
+        ["page 0 is 1", "page 1 is 2", "page 2 is 3", hash_point],
+        ["page 2 is 4", "page 1 is 0", hash_point],
+    );
     let expected = [&pages.map(early)[..], &changes.map(late), &[none]].concat();
     assert_eq!(trace.events(0).filter_map(brief).collect::<Vec<_>>(), expected);
 }
@@ -238,7 +240,7 @@ fn damage_to_a_tail_or_a_directory_never_gives_wrong_data() {
         let chunks =
             listed.iter().filter_map(|(data, bytes)| trace.bytes(data).ok().map(|it| assert_eq!(it, *bytes)));
         let is_whole = chunks.count() == listed.len() && trace.damage().is_none();
-        assert!(trace.standing(at).ok().is_none_or(|events| events == standing()));
+        assert!(trace.live_events(at).ok().is_none_or(|events| events == fidelity()));
         let pages = trace.checkpoint(at).ok()??;
         let pages = pages.iter().map(|(_, data)| trace.bytes(data).ok()).collect::<Option<Vec<_>>>()?;
         assert!(pages == [page_of(1), page_of(4)]);

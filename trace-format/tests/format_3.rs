@@ -1,7 +1,7 @@
 //! What format 3 adds: the real order of streams, the dialogue with the driver, packs, and the host.
 
-use rewarp_trace::dialogue::{Call, Delivery, Destination, Dialogue, HostThread, Request};
-use rewarp_trace::history::Standing;
+use rewarp_trace::api_log::{ApiLog, Call, Delivery, Destination, HostThread, Request};
+use rewarp_trace::history::Fidelity;
 use rewarp_trace::host::{Channel, Checkpoint, Crash, Host, Mapping, Occasion, Signal, Thread};
 use rewarp_trace::*;
 
@@ -29,7 +29,7 @@ fn concurrency() -> Vec<Concurrency> {
     ]
 }
 
-fn dialogue() -> Vec<Dialogue> {
+fn api_log() -> Vec<ApiLog> {
     let held = Launch {
         kernel: KernelId(0),
         stream: StreamId(1),
@@ -55,14 +55,14 @@ fn dialogue() -> Vec<Dialogue> {
         deliveries: deliveries.into(),
     };
     let others = [
-        Dialogue::Thread(HostThread::MAIN),
-        Dialogue::Repeats(9),
-        Dialogue::Held(held),
-        Dialogue::Arrived { ticket: 3, data: data() },
-        Dialogue::Left { address: 4, data: data(), owner: HostThread(5) },
-        Dialogue::Withheld(SPAN),
+        ApiLog::Thread(HostThread::MAIN),
+        ApiLog::Repeats(9),
+        ApiLog::Held(held),
+        ApiLog::Arrived { ticket: 3, data: data() },
+        ApiLog::Left { address: 4, data: data(), owner: HostThread(5) },
+        ApiLog::Withheld(SPAN),
     ];
-    requests.map(call).map(Dialogue::Call).into_iter().chain(others).collect()
+    requests.map(call).map(ApiLog::Call).into_iter().chain(others).collect()
 }
 
 fn host() -> Vec<Host> {
@@ -84,7 +84,7 @@ fn pack() -> Pack {
     Pack {
         run_launches: 7,
         left_out: SpanSet::from_iter([SPAN]),
-        standing: Standing::Verified,
+        fidelity: Fidelity::Verified,
         starts_recorded: false,
         launches_before_error: Some(6),
         trial: Some(Trial { image: "a.cubin".into(), kernels: vec!["k".into()] }),
@@ -113,7 +113,7 @@ fn line_of(value: &impl serde::Serialize) -> String {
 #[test]
 fn the_bytes_of_format_3_stay_as_they_are() {
     let events = (concurrency().into_iter().map(Event::Concurrency))
-        .chain(dialogue().into_iter().map(Event::Dialogue))
+        .chain(api_log().into_iter().map(Event::ApiLog))
         .chain(host().into_iter().map(Event::Host))
         .chain([Event::Pack(Box::new(pack()))]);
     let others = [line_of(&checkpoint()), line_of(&(Occasion::Launch, Occasion::Request, Occasion::Fault))];

@@ -11,77 +11,55 @@
 //! # }
 //! ```
 
-mod block;
-mod breakpoint;
+mod breakpoints;
 mod error;
-mod events;
-mod examine;
 mod expression;
-mod focus;
-mod format;
-mod inspect;
-mod locate;
-mod location;
-mod lookout;
-mod memory;
+mod history;
 mod modules;
-mod order;
-mod outline;
-mod products;
-mod program;
-mod recording;
-mod sample;
-mod scene;
-mod schedule;
-mod sieve;
-mod stepping;
-mod sweep;
+mod movement;
+mod session_cache;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod timeline;
-mod travel;
-mod value;
-mod variables;
-mod watch;
+mod values;
+mod views;
 
 use rewarp_replayer::{Hang, LaunchSpec, Session};
 use rewarp_trace::history::{Capture, End, Fault};
 use rewarp_trace::{Dim3, Launch, SiteId, Trace};
 
-pub use breakpoint::{Breakpoint, Terms};
+pub use breakpoints::breakpoint::{Breakpoint, StopConditions};
+pub use breakpoints::target::Target;
+pub use breakpoints::watch::{Change, WatchKind};
 pub use error::Error;
-pub use examine::Examination;
-pub use focus::Position;
-pub use format::Format;
-pub use inspect::{Evaluation, Frame, Listing, Register, SourceLine, Variables};
-pub use locate::{Located, Lodging};
-pub use location::Target;
-pub use outline::{Item, Items, Parts};
-pub use products::{Pass, Products};
-pub use stepping::{Direction, Motion, Stop};
-pub use threads::{Among, State, Survey, ThreadState};
-pub use value::{Doubt, Unknown};
-pub use watch::{Change, WatchKind};
+pub use movement::focus::Position;
+pub use movement::stepping::{Direction, Motion, Stop};
+pub use values::format::Format;
+pub use values::line_values::{LineValues, Pass};
+pub use values::location::{Located, ValueLocation};
+pub use values::value::{Caveat, Unknown};
+pub use views::examine::Examination;
+pub use views::inspect::{Evaluation, Frame, Listing, Register, SourceLine, Variables};
+pub use views::outline::{Item, Items, Parts};
+pub use views::threads::{State, Survey, ThreadGroup, ThreadState};
 
 use error::Result;
-use focus::Focus;
-use recording::Recording;
+use movement::focus::Focus;
+use session_cache::Recording;
 
 pub struct Debugger {
     recording: Recording,
     focus: Focus,
-    breakpoints: breakpoint::Breakpoints,
+    breakpoints: breakpoints::breakpoint::Breakpoints,
     values: expression::Values,
     enters_headers: bool,
     /// Of the last movement.
-    report: lookout::Report,
-    returned: Option<value::Value>,
+    report: breakpoints::matcher::Report,
+    returned: Option<values::value::Value>,
     /// The hit that `continue` is at, and which way it was going.
-    last_hit: Option<(lookout::Origin, Direction)>,
-    anchor: Option<sweep::Anchor>,
-    sieve: Option<sieve::Sieve>,
-    events: events::Events,
+    last_hit: Option<(breakpoints::matcher::Origin, Direction)>,
+    anchor: Option<movement::continuing::Anchor>,
+    prefilter: Option<breakpoints::prefilter::GridPrefilter>,
+    events: breakpoints::between_launches::Events,
     /// The block and thread that stepping began in, while it goes through launches that may lack them.
     chosen: Option<(Dim3, Dim3)>,
 }
@@ -125,7 +103,7 @@ impl Debugger {
             returned: None,
             last_hit: None,
             anchor: None,
-            sieve: None,
+            prefilter: None,
             events: Default::default(),
             chosen: None,
         })

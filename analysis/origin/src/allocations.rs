@@ -33,7 +33,7 @@ impl Allocations {
     pub fn before(trace: &Trace, at: Position) -> Result<Allocations> {
         let (mut all, start) = (Allocations::default(), trace.start());
         if start.event > 0 {
-            trace.standing(start)?.iter().for_each(|event| all.note(event, None));
+            trace.live_events(start)?.iter().for_each(|event| all.note(event, None));
         }
         for item in trace.lean_events(start.event).take(at.event.saturating_sub(start.event) as usize) {
             let (at, event) = item?;

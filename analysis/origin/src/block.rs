@@ -11,7 +11,7 @@ use rewarp_trace::history::{Access, AccessKind, Change, Code, End, Form, Instruc
 use rewarp_trace::{Launch, Module, Span, Trace};
 
 use crate::Error;
-use crate::instruction::{Condition, Meaning, meanings};
+use crate::instruction::{Condition, DecodedInstruction, decoded_instructions};
 use crate::value::Value;
 
 /// Stores are indexed by the units of this size that they touch.
@@ -24,7 +24,7 @@ const MAX_RIVALS: usize = 1024;
 /// What all launches of a kernel share.
 pub struct Program {
     pub form: Form,
-    pub meanings: Vec<Meaning>,
+    pub decoded_instructions: Vec<DecodedInstruction>,
     pub info: DebugInfo,
     /// For machine code: each `__constant__` variable's offset in its bank, and its recorded place.
     pub constants: Vec<(u64, Span)>,
@@ -35,12 +35,12 @@ impl Program {
     pub fn new(code: &Code, trace: &Trace, module: &Module) -> Program {
         let info = match code.form {
             _ if code.image.is_empty() => None,
-            Form::Machine { .. } => DebugInfo::of_cubin(&code.image).ok(),
+            Form::Sass { .. } => DebugInfo::of_cubin(&code.image).ok(),
             Form::Ptx => DebugInfo::of_ptx(&String::from_utf8_lossy(&code.image)).ok(),
         };
         Program {
             form: code.form,
-            meanings: meanings(code),
+            decoded_instructions: decoded_instructions(code),
             info: info.unwrap_or_default(),
             constants: constants(code, trace, module).unwrap_or_default(),
         }
@@ -48,7 +48,7 @@ impl Program {
 }
 
 fn constants(code: &Code, trace: &Trace, module: &Module) -> Option<Vec<(u64, Span)>> {
-    let Form::Machine { sm } = code.form else { return None };
+    let Form::Sass { sm } = code.form else { return None };
     module.variables.iter().find(|it| it.constant)?;
     let image = trace.bytes(&module.image).ok()?;
     let rewarp_image::Code::Cubin(bytes) = rewarp_image::code_for(&image, sm).ok()? else { return None };
@@ -130,7 +130,7 @@ impl Block {
             thread.steps.iter().all(|&index| (index as usize) < code.instructions.len())
                 && thread.accesses.iter().all(|access| (access.step as usize) < thread.steps.len())
         };
-        let fits = program.meanings.len() == code.instructions.len()
+        let fits = program.decoded_instructions.len() == code.instructions.len()
             && threads.len() as u64 == launch.block.volume();
         if !fits || !code.instructions.iter().all(is_known) || !threads.iter().all(is_sound) {
             return Err(Error::DamagedHistory);
@@ -168,8 +168,8 @@ impl Block {
         &self.code().instructions[self.index(at) as usize]
     }
 
-    pub fn meaning(&self, at: At) -> &Meaning {
-        &self.program.meanings[self.index(at) as usize]
+    pub fn decoded(&self, at: At) -> &DecodedInstruction {
+        &self.program.decoded_instructions[self.index(at) as usize]
     }
 
     pub fn function(&self, at: At) -> &rewarp_trace::history::Function {
@@ -279,7 +279,7 @@ impl Block {
 
     /// Unless its guard was false.
     pub fn ran(&self, at: At) -> bool {
-        self.meaning(at).guard.is_none_or(|guard| self.holds(at, guard) != Some(false))
+        self.decoded(at).guard.is_none_or(|guard| self.holds(at, guard) != Some(false))
     }
 
     /// The step at which another lane of the warp ran this instruction together with this thread.
@@ -326,8 +326,8 @@ impl Block {
 
     /// A compare-and-swap that finds another value stores nothing.
     fn fails_to_swap(&self, at: At) -> bool {
-        let meaning = self.meaning(at);
-        let expected = meaning.sources.first().filter(|_| meaning.has("cas"));
+        let decoded = self.decoded(at);
+        let expected = decoded.sources.first().filter(|_| decoded.has("cas"));
         let expected = expected.and_then(|it| self.operand(at, it));
         let found = expected.and_then(|_| self.result(at, self.first_data(at)?));
         expected.zip(found).is_some_and(|(expected, found)| {

@@ -485,7 +485,7 @@ impl Walk {
             }
             From::Outside(span) => {
                 let at = slice.user(leaf).node.at;
-                let mut loads = block.accesses(at).iter().filter(|_| block.meaning(at).kind == Kind::Load);
+                let mut loads = block.accesses(at).iter().filter(|_| block.decoded(at).kind == Kind::Load);
                 loads.find_map(|access| crate::block::bytes_of(access, span.rounded_out(8)))?
             }
             _ => return None,

@@ -153,7 +153,7 @@ impl Tracer<'_> {
         let Some(node) = node else {
             return Ok(Some(Spinner { place: block.place(last), chain: Chain::default(), silent: None }));
         };
-        if let Some((node, Some(span))) = polled.filter(|_| block.meaning(node.at).kind != Kind::Load) {
+        if let Some((node, Some(span))) = polled.filter(|_| block.decoded(node.at).kind != Kind::Load) {
             let chain = self.holder(&block, node, span)?;
             return Ok(Some(Spinner { place: block.place(node.at), chain, silent: None }));
         }
@@ -237,9 +237,9 @@ impl Block {
             .iter()
             .enumerate()
             .find(|&(nth, last)| {
-                let meaning = self.meaning(at(last.step));
-                matches!(meaning.kind, Kind::Load | Kind::Atomic { .. })
-                    && !meaning.has("param")
+                let decoded = self.decoded(at(last.step));
+                matches!(decoded.kind, Kind::Load | Kind::Atomic { .. })
+                    && !decoded.has("param")
                     && reads[nth + 1..].iter().any(|it| {
                         it.span == last.span && self.index(at(it.step)) == self.index(at(last.step))
                     })

@@ -10,13 +10,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rewarp_replayer::{Found, Search, Tap};
-use rewarp_trace::history::{Space, Standing};
+use rewarp_trace::history::{Fidelity, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
 
 use crate::block::{At, Block};
 use crate::chain::Cursor;
 use crate::flow::{From, Node, Part};
-use crate::instruction::{Kind, meanings};
+use crate::instruction::{Kind, decoded_instructions};
 use crate::path::Step;
 use crate::taps::{Taps, outcomes, stored_as};
 use crate::value::{Float, Type, Wanted};
@@ -113,7 +113,7 @@ impl Tracer<'_> {
     /// Whether the recording shows that it had no such NaN, although replay has.
     fn is_invented(&mut self, suspect: &Suspect) -> Result<bool> {
         let capture = &suspect.block.window.capture;
-        if !matches!(capture.standing, Standing::Diverged(_)) {
+        if !matches!(capture.fidelity, Fidelity::Diverged(_)) {
             return Ok(false);
         }
         Ok(self.session.trust_of_all(capture.launch, true)?.iter().any(|(_, trust)| trust.has_odd_nan))
@@ -125,12 +125,10 @@ impl Tracer<'_> {
         let kernels: Vec<_> = self.session.trace().catalog().kernels_at_hand().map(|(id, _)| id).collect();
         for (&kernel, listing) in kernels.iter().zip(self.session.listings(&kernels)?) {
             match listing {
-                Ok(code) => {
-                    drop(watches.insert(
-                        kernel,
-                        Watch { taps: Taps::new(&code, &meanings(&code), wanted), alarms: 0 },
-                    ))
-                }
+                Ok(code) => drop(watches.insert(
+                    kernel,
+                    Watch { taps: Taps::new(&code, &decoded_instructions(&code), wanted), alarms: 0 },
+                )),
                 Err(_) if self.session.trace().catalog().kernel(kernel).launches == 0 => {}
                 Err(error @ (rewarp_replayer::Error::Probes(_) | rewarp_replayer::Error::NeedsGpu(_))) => {
                     notes.note(format!("{} is not searched: {error}", self.name(kernel)));
@@ -149,7 +147,7 @@ impl Tracer<'_> {
                 break;
             }
             let touches = self.session.first_tapped(events, taps)?;
-            touches.doubts.into_iter().for_each(|doubt| notes.note(doubt));
+            touches.caveats.into_iter().for_each(|caveat| notes.note(caveat));
             (events, is_unsure) = (touches.rest, is_unsure || touches.has_diverged);
             let Some(touch) = touches.found.first() else { break };
             let Event::Launch(launch) = &touch.event else {
@@ -172,9 +170,11 @@ impl Tracer<'_> {
             if wanted == Wanted::Nan
                 && suspect.as_ref().map(|it| self.is_invented(it)).transpose()? == Some(true)
             {
-                let mut cuts = self.session.trace().catalog().cuts.iter();
-                let next = cuts.find(|cut| cut.checkpoint && cut.at.event > touch.at.event);
-                (events.start, is_unsure) = (next.map_or(events.end, |cut| cut.at.min(events.end)), true);
+                let mut hash_points = self.session.trace().catalog().hash_points.iter();
+                let next = hash_points
+                    .find(|hash_point| hash_point.checkpoint && hash_point.at.event > touch.at.event);
+                (events.start, is_unsure) =
+                    (next.map_or(events.end, |hash_point| hash_point.at.min(events.end)), true);
                 notes.note("where replay has NaNs that the recording contradicts, the search went on at the next checkpoint".into());
                 continue;
             }
@@ -250,7 +250,7 @@ impl Tracer<'_> {
     ) -> Result<First> {
         let launch = block.window.capture.launch;
         let index = block.index(step.node.at);
-        let mut taps = Taps::new(block.code(), &block.program.meanings, wanted).results;
+        let mut taps = Taps::new(block.code(), &block.program.decoded_instructions, wanted).results;
         taps.retain(|tap| tap.instruction == index && block.routine(step.node).is_none());
         let makers =
             if taps.is_empty() { None } else { Some(self.session.search(launch, &Search::new(taps))?) };
@@ -306,9 +306,9 @@ impl Block {
             for step in (0..).zip(&thread.steps).filter(|(_, index)| watched.contains(index)).map(|it| it.0) {
                 let at = At { rank, step };
                 let leaves = |it: &rewarp_trace::history::Access| {
-                    it.space == Space::Global || self.meaning(at).opcode().starts_with("STS")
+                    it.space == Space::Global || self.decoded(at).opcode().starts_with("STS")
                 };
-                if !self.accesses(at).iter().any(leaves) && self.meaning(at).opcode() != "STSM" {
+                if !self.accesses(at).iter().any(leaves) && self.decoded(at).opcode() != "STSM" {
                     continue;
                 }
                 let kinds = taps.types.iter().flat_map(|&ty| outcomes(wanted).map(move |it| (ty, it)));
@@ -326,15 +326,15 @@ impl Block {
 
     /// The steps that gave a store's wanted values, each with its size.
     fn stored_values(&self, at: At, ty: Type, wanted: Wanted) -> Vec<(Step, u8)> {
-        let meaning = self.meaning(at);
+        let decoded = self.decoded(at);
         let float = if let Type::Float(float) = ty { Some(float) } else { None };
         let mut offset = 0;
-        let values = stored_as(meaning, float.unwrap_or(Float::Single)).into_iter().filter_map(|source| {
+        let values = stored_as(decoded, float.unwrap_or(Float::Single)).into_iter().filter_map(|source| {
             let place = Span::new(self.accesses(at).first()?.span?.start + offset, source.size.into());
             offset += place.len;
             let value = self.operand(at, &source).map(|it| it.typed(ty)).filter(|it| it.is(wanted));
             let node = match self.read(at, &source, 0).pop()?.from {
-                _ if float.is_none() && meaning.kind == Kind::Store => {
+                _ if float.is_none() && decoded.kind == Kind::Store => {
                     Node { at, part: Part::Stored(Space::Global, place) }
                 }
                 From::Node(node) => node,

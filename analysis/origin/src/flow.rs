@@ -91,7 +91,7 @@ impl Block {
 
     /// Whether the node only hands on a value.
     pub fn passes_on(&self, node: Node) -> bool {
-        let kind = self.meaning(node.at).kind;
+        let kind = self.decoded(node.at).kind;
         self.routine(node).is_none()
             && match node.part {
                 Part::Result { .. } => {
@@ -126,7 +126,7 @@ impl Block {
     }
 
     fn own_value(&self, Node { at, part }: Node) -> Option<Value> {
-        let ty = self.meaning(at).result;
+        let ty = self.decoded(at).result;
         match part {
             Part::Result { slot, count } => {
                 let writes = &self.instruction(at).writes;
@@ -167,17 +167,17 @@ impl Block {
     }
 
     pub fn inputs(&self, node: Node, seen: Option<Value>) -> Vec<Input> {
-        let (at, meaning) = (node.at, self.meaning(node.at));
+        let (at, decoded) = (node.at, self.decoded(node.at));
         if at.step < self.window.lead {
             return unknown("it was computed before the part of this long thread that is in view");
         }
         if let Some(routine) = self.routine(node) {
             return self.arguments(&routine, at);
         }
-        let inputs = match (node.part, meaning.kind) {
-            (Part::Address, _) => self.read_all(at, &meaning.address),
+        let inputs = match (node.part, decoded.kind) {
+            (Part::Address, _) => self.read_all(at, &decoded.address),
             (Part::Condition, _) => {
-                let conditions = meaning.guard.iter().chain(&meaning.condition);
+                let conditions = decoded.guard.iter().chain(&decoded.condition);
                 conditions.flat_map(|&it| self.predicate(at, it)).collect()
             }
             (_, Kind::Opaque(what)) => {
@@ -186,10 +186,10 @@ impl Block {
             (Part::Stored(space, span), _) => self.stored(at, space, span),
             // The emulator logs no access for a kernel's own parameter.
             (Part::Result { slot, .. }, Kind::Load)
-                if meaning.has("param") && self.accesses(at).is_empty() =>
+                if decoded.has("param") && self.accesses(at).is_empty() =>
             {
                 let value = self.own_value(node);
-                let (number, offset) = meaning.parameter.unzip();
+                let (number, offset) = decoded.parameter.unzip();
                 let offset = offset.unwrap_or(0) + u32::from(slot) * value.map_or(0, |it| u32::from(it.size));
                 vec![Input { from: From::End(End::Parameter { number, offset }), value, operand: 0 }]
             }
@@ -202,25 +202,25 @@ impl Block {
                 }
                 None => unknown("the place of this load is not decoded"),
             },
-            (Part::Result { slot, count }, Kind::Move) => match meaning.sources.first() {
+            (Part::Result { slot, count }, Kind::Move) => match decoded.sources.first() {
                 Some(source) if source.size > 4 && self.code().form != Form::Ptx => {
                     self.read(at, &part_of(source, slot, count), 0)
                 }
-                _ => self.read_all(at, &meaning.sources),
+                _ => self.read_all(at, &decoded.sources),
             },
-            (_, Kind::Select) => match meaning.condition.and_then(|it| self.holds(at, it)) {
+            (_, Kind::Select) => match decoded.condition.and_then(|it| self.holds(at, it)) {
                 Some(holds) => self.read_all(
                     at,
-                    meaning.sources.get(usize::from(!holds)..).map_or(&[], |it| &it[..it.len().min(1)]),
+                    decoded.sources.get(usize::from(!holds)..).map_or(&[], |it| &it[..it.len().min(1)]),
                 ),
-                None => self.read_all(at, &meaning.sources),
+                None => self.read_all(at, &decoded.sources),
             },
             (_, Kind::Shuffle) => self.shuffled(node),
             (_, Kind::Matrix) => {
                 let lanes = (0..32).filter_map(|distance| self.partner(at, at.rank + distance));
-                lanes.flat_map(|at| self.read_all(at, &meaning.sources)).collect()
+                lanes.flat_map(|at| self.read_all(at, &decoded.sources)).collect()
             }
-            _ => self.read_all(at, &meaning.sources),
+            _ => self.read_all(at, &decoded.sources),
         };
         if inputs.is_empty() { ended(End::Constant) } else { inputs }
     }
@@ -290,7 +290,7 @@ impl Block {
 
     /// The recorded place of bytes in the bank of `__constant__` variables.
     fn constant(&self, at: At, offset: u32, size: u8) -> Option<Span> {
-        let index = self.meaning(at).address.first().map_or(Some(0), |it| self.bits(at, it))?;
+        let index = self.decoded(at).address.first().map_or(Some(0), |it| self.bits(at, it))?;
         let offset = u64::from(offset.wrapping_add(index as u32));
         self.program.constants.iter().find_map(|&(start, variable)| {
             let span = Span::new(variable.start.checked_add(offset.checked_sub(start)?)?, size.into());
@@ -339,7 +339,7 @@ impl Block {
     }
 
     fn stored(&self, at: At, space: Space, span: Span) -> Vec<Input> {
-        let (meaning, accesses) = (self.meaning(at), self.accesses(at));
+        let (decoded, accesses) = (self.decoded(at), self.accesses(at));
         let start_of = |is_load| {
             accesses
                 .iter()
@@ -347,8 +347,8 @@ impl Block {
                 .and_then(|it| Some((it.space, it.span?.start)))
         };
         let offset = start_of(false).map_or(0, |(_, start)| span.start.saturating_sub(start));
-        let is_matrix = ["STSM", "stmatrix", "wmma"].contains(&meaning.opcode());
-        match meaning.kind {
+        let is_matrix = ["STSM", "stmatrix", "wmma"].contains(&decoded.opcode());
+        match decoded.kind {
             Kind::Copy => match start_of(true) {
                 Some((space, start)) => {
                     self.memory(at, space, Span::new(start.saturating_add(offset), span.len), None)
@@ -356,17 +356,17 @@ impl Block {
                 None => ended(End::Constant),
             },
             Kind::Atomic { exchanges } => {
-                let mut inputs = self.read_all(at, &meaning.sources);
+                let mut inputs = self.read_all(at, &decoded.sources);
                 if !exchanges {
                     let earlier = self.memory(at, space, span, None);
                     inputs
-                        .extend(earlier.into_iter().map(|it| Input { operand: meaning.sources.len(), ..it }));
+                        .extend(earlier.into_iter().map(|it| Input { operand: decoded.sources.len(), ..it }));
                 }
                 inputs
             }
             Kind::Store if !is_matrix => {
                 let mut start = 0;
-                let within = meaning.sources.iter().filter(|source| {
+                let within = decoded.sources.iter().filter(|source| {
                     let place = Span::new(start, source.size.into());
                     start = place.end();
                     place.intersection(Span::new(offset, span.len)).is_some()
@@ -379,11 +379,11 @@ impl Block {
 
     /// The lane is the one that the instruction names, or the thread's own if that is out of range.
     fn shuffled(&self, node: Node) -> Vec<Input> {
-        let (at, meaning) = (node.at, self.meaning(node.at));
-        let [data, distance, ..] = &meaning.sources[..] else { return Vec::new() };
+        let (at, decoded) = (node.at, self.decoded(node.at));
+        let [data, distance, ..] = &decoded.sources[..] else { return Vec::new() };
         let (own, distance) = (at.rank % 32, self.bits(at, distance).unwrap_or(0) as u32 % 32);
         let widths = [32, 16, 8, 4, 2].into_iter();
-        let named: Vec<_> = match ["bfly", "down", "up"].iter().position(|mode| meaning.has(mode)) {
+        let named: Vec<_> = match ["bfly", "down", "up"].iter().position(|mode| decoded.has(mode)) {
             Some(mode) => vec![[own ^ distance, own + distance, own.wrapping_sub(distance)][mode]],
             None => widths.map(|width| own / width * width + distance % width).collect(),
         };
@@ -403,13 +403,13 @@ impl Block {
             (call.step.saturating_sub(DIVISION_STEPS)..call.step).rev().map(|step| At { step, ..call });
         if routine.name == "div"
             && routine.ty == Type::Float(Float::Single)
-            && let Some(check) = before.find(|&at| self.meaning(at).opcode() == "FCHK")
+            && let Some(check) = before.find(|&at| self.decoded(at).opcode() == "FCHK")
         {
-            return self.read_all(check, &self.meaning(check).sources);
+            return self.read_all(check, &self.decoded(check).sources);
         }
         let steps = (call.step + 1..=result.step).map(|step| At { step, ..call });
         let read = steps.flat_map(|at| {
-            self.meaning(at).sources.iter().flat_map(Source::registers).map(move |&it| (at, it))
+            self.decoded(at).sources.iter().flat_map(Source::registers).map(move |&it| (at, it))
         });
         let is_argument =
             |&(at, register): &(At, u32)| self.definition(at, register).is_some_and(|it| it.step < call.step);
@@ -431,9 +431,9 @@ impl Block {
     pub fn last_decision(&self, at: At) -> Option<Node> {
         let mut earlier = (self.window.lead..=at.step).rev().map(|step| At { step, ..at });
         let decides = |there: &At| {
-            let meaning = self.meaning(*there);
-            let has_condition = meaning.guard.is_some() || meaning.condition.is_some();
-            meaning.kind == Kind::Control && has_condition && self.depth(*there) <= self.depth(at)
+            let decoded = self.decoded(*there);
+            let has_condition = decoded.guard.is_some() || decoded.condition.is_some();
+            decoded.kind == Kind::Control && has_condition && self.depth(*there) <= self.depth(at)
         };
         earlier.find(decides).map(|at| Node { at, part: Part::Condition })
     }

@@ -1,6 +1,6 @@
 //! The answer to "where did this come from?", and how a path through a history becomes part of it.
 
-use rewarp_trace::history::{self, AccessKind, Space, Standing};
+use rewarp_trace::history::{self, AccessKind, Fidelity, Space};
 use rewarp_trace::{Dim3, Span};
 
 use crate::block::{At, Block};
@@ -148,7 +148,7 @@ impl Chain {
         self.note_trust(block);
         let (mut links, mut seen) = (Vec::<Link>::new(), std::collections::HashSet::new());
         for (nth, step) in path.iter().enumerate() {
-            let is_start = nth == 0 && block.meaning(step.node.at).kind != Kind::Move;
+            let is_start = nth == 0 && block.decoded(step.node.at).kind != Kind::Move;
             let is_edge = is_start || step.chooses || path.get(nth + 1).is_none_or(|next| next.chooses);
             // A loop comes by the same instructions again and again.
             let is_new = seen.insert(block.index(step.node.at)) || is_edge || step.made.is_some();
@@ -201,7 +201,7 @@ impl Chain {
 
     pub(crate) fn note_trust(&mut self, block: &Block) {
         let capture = &block.window.capture;
-        if let Standing::Diverged(how) = &capture.standing {
+        if let Fidelity::Diverged(how) = &capture.fidelity {
             if self.diverged.is_none() {
                 self.note(format!(
                     "replay differs from the recording around launch {}: {how}",
@@ -239,18 +239,18 @@ impl Block {
     }
 
     fn computation(&self, step: &Step) -> Action {
-        let (meaning, routine) = (self.meaning(step.node.at), self.routine(step.node));
+        let (decoded, routine) = (self.decoded(step.node.at), self.routine(step.node));
         let mut inputs = self.inputs_of(step);
-        if meaning.kind == Kind::Matrix {
+        if decoded.kind == Kind::Matrix {
             inputs.sort_by_key(|input| input.value.and_then(Value::class).is_none());
         }
         inputs.dedup_by_key(|input| input.operand);
         inputs.truncate(MAX_OPERANDS);
         let is_negated = |input: &Input| {
-            routine.is_none() && meaning.sources.get(input.operand).is_some_and(|it| it.negated)
+            routine.is_none() && decoded.sources.get(input.operand).is_some_and(|it| it.negated)
         };
         // Machine code subtracts by negating an operand.
-        let subtracts = meaning.opcode().contains("ADD")
+        let subtracts = decoded.opcode().contains("ADD")
             && inputs.len() == 2
             && is_negated(&inputs[0]) != is_negated(&inputs[1]);
         if subtracts {
@@ -259,7 +259,7 @@ impl Block {
         let operands = inputs.iter().map(|it| {
             it.value.map(|value| if is_negated(it) && !subtracts { value.negated() } else { value })
         });
-        let operation = routine.as_ref().map_or(meaning.name.as_str(), |it| it.name);
+        let operation = routine.as_ref().map_or(decoded.name.as_str(), |it| it.name);
         Action::Computes {
             operands: operands.collect(),
             operation: if subtracts { "sub" } else { operation }.to_owned(),
@@ -269,7 +269,7 @@ impl Block {
     /// None for a step that only moves the value within its thread, unless the path begins or ends there.
     pub fn link(&self, step: &Step, is_edge: bool) -> Option<Link> {
         let Step { node, value, made, chooses } = *step;
-        let (meaning, routine) = (self.meaning(node.at), self.routine(node));
+        let (decoded, routine) = (self.decoded(node.at), self.routine(node));
         let is_shown = |space| is_edge || matches!(space, Space::Global | Space::Shared);
         let action = match node.part {
             Part::Address => Action::Addresses,
@@ -282,11 +282,11 @@ impl Block {
             _ if routine.is_some()
                 || made.is_some()
                 || !self.passes_on(node)
-                || meaning.kind == Kind::Shuffle =>
+                || decoded.kind == Kind::Shuffle =>
             {
                 self.computation(step)
             }
-            _ => match self.loaded(node, value).filter(|_| !meaning.has("param")) {
+            _ => match self.loaded(node, value).filter(|_| !decoded.has("param")) {
                 Some((access, span)) if is_shown(access.space) => Action::Loads(access.space, span),
                 None if is_edge => Action::Takes,
                 _ => return None,

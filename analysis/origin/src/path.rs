@@ -104,17 +104,17 @@ impl Block {
 
     /// The nearest comparison behind a condition.
     pub fn comparison(&self, condition: Step) -> Option<Step> {
-        let compares = |step: &Step| self.meaning(step.node.at).opcode().to_lowercase().contains("setp");
+        let compares = |step: &Step| self.decoded(step.node.at).opcode().to_lowercase().contains("setp");
         self.slice_within(condition, 16).steps.into_iter().map(|(step, _)| step).find(compares)
     }
 
     fn is_arithmetic(&self, node: Node) -> bool {
-        let meaning = self.meaning(node.at);
+        let decoded = self.decoded(node.at);
         match (self.routine(node), node.part) {
             (Some(routine), _) => routine.ty != Type::Untyped,
-            (_, Part::Result { .. }) => meaning.float_result().is_some(),
+            (_, Part::Result { .. }) => decoded.float_result().is_some(),
             _ => {
-                meaning.kind == Kind::Atomic { exchanges: false } && matches!(meaning.result, Type::Float(_))
+                decoded.kind == Kind::Atomic { exchanges: false } && matches!(decoded.result, Type::Float(_))
             }
         }
     }
@@ -200,7 +200,7 @@ impl Block {
     /// The operand that explains a result out of range: a divisor of zero, or else the largest.
     fn extreme(&self, node: Node, inputs: &[Input]) -> Option<Input> {
         let name =
-            self.routine(node).map_or_else(|| self.meaning(node.at).name.to_lowercase(), |it| it.name.into());
+            self.routine(node).map_or_else(|| self.decoded(node.at).name.to_lowercase(), |it| it.name.into());
         let divides = ["div", "rcp", "rsq", "lg2"].iter().any(|it| name.contains(it));
         let size = |input: &Input| {
             input.value.iter().flat_map(|it| it.lanes()).fold(0.0, |most, it| it.abs().max(most))
@@ -224,7 +224,7 @@ impl Block {
         let (index, condition) = self.chooser(&trail.path)?;
         let near = self.slice_within(condition, NEAR_NODES);
         let compares =
-            |step: &&Step| self.meaning(step.node.at).sources.iter().any(|it| it.float().is_some());
+            |step: &&Step| self.decoded(step.node.at).sources.iter().any(|it| it.float().is_some());
         let comparison = near.steps.iter().map(|(step, _)| step).take(8).find(compares)?;
         let mut compared =
             self.inputs_of(comparison).into_iter().filter(|it| matches!(it.from, From::Node(_)));
@@ -233,11 +233,11 @@ impl Block {
         }
         // A mask replaces a value that has nothing to do with what it compares.
         let (at, argument) = (trail.path[index].node.at, compared.next()?);
-        let (meaning, From::Node(compared)) = (self.meaning(at), &argument.from) else { return None };
-        let arms = meaning
+        let (decoded, From::Node(compared)) = (self.decoded(at), &argument.from) else { return None };
+        let arms = decoded
             .sources
             .iter()
-            .filter(|_| meaning.kind == Kind::Select)
+            .filter(|_| decoded.kind == Kind::Select)
             .flat_map(|it| self.read(at, it, 0));
         let mut arms = arms
             .filter_map(|it| if let From::Node(node) = it.from { Some(self.step(node, None)) } else { None });
@@ -246,7 +246,7 @@ impl Block {
             steps.len() > 8 && steps.iter().any(|(it, _)| it.node.at == compared.at)
         };
         if wanted != Wanted::Infinity
-            || !self.meaning(comparison.node.at).tests_for_zero()
+            || !self.decoded(comparison.node.at).tests_for_zero()
             || !arms.any(is_function_of)
         {
             return None;
@@ -263,8 +263,8 @@ impl Block {
     pub fn chooser(&self, path: &[Step]) -> Option<(usize, Step)> {
         let moves = path.iter().enumerate().rev().take_while(|(_, step)| self.passes_on(step.node));
         let condition = |at: At| {
-            let meaning = self.meaning(at);
-            if let Some(condition) = meaning.condition.or(meaning.guard) {
+            let decoded = self.decoded(at);
+            if let Some(condition) = decoded.condition.or(decoded.guard) {
                 let Input { from: From::Node(node), value, .. } = self.predicate(at, condition).pop()? else {
                     return None;
                 };
@@ -279,7 +279,7 @@ impl Block {
         };
         let mut moves = moves
             .take(8)
-            .filter(|(_, step)| matches!(self.meaning(step.node.at).kind, Kind::Move | Kind::Select));
+            .filter(|(_, step)| matches!(self.decoded(step.node.at).kind, Kind::Move | Kind::Select));
         let (index, condition) = moves.find_map(|(index, step)| Some((index, condition(step.node.at)?)))?;
         let is_negation = self.inputs_of(&condition).len() == 1;
         let comparison = self.comparison(condition).filter(|_| is_negation);

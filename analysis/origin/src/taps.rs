@@ -6,7 +6,7 @@ use rewarp_replayer::{Moment, Tap, Test, Word};
 use rewarp_trace::Span;
 use rewarp_trace::history::Code;
 
-use crate::instruction::{Kind, Meaning, Operand, Source};
+use crate::instruction::{DecodedInstruction, Kind, Operand, Source};
 use crate::value::{Float, Type, Value, Wanted};
 
 /// The NaNs that the GPU makes in 16 bits, and the one that software rounding to bf16 makes.
@@ -81,31 +81,33 @@ pub fn outcomes(wanted: Wanted) -> impl Iterator<Item = Wanted> {
 }
 
 impl Taps {
-    pub fn new(code: &Code, meanings: &[Meaning], wanted: Wanted) -> Taps {
-        let computed: BTreeSet<_> = meanings.iter().filter_map(Meaning::float_result).collect();
+    pub fn new(code: &Code, decoded_instructions: &[DecodedInstruction], wanted: Wanted) -> Taps {
+        let computed: BTreeSet<_> =
+            decoded_instructions.iter().filter_map(DecodedInstruction::float_result).collect();
         let mut floats = computed.clone();
         // Rounding to bf16 can be done with integer instructions.
         floats.extend(computed.get(&Float::Single).map(|_| Float::Brain));
         // Such a kernel sends its results out through shared memory.
-        let is_bulk = |it: &Meaning| ["UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED"].contains(&it.opcode());
-        let stores_in_bulk = meanings.iter().any(is_bulk);
+        let is_bulk =
+            |it: &DecodedInstruction| ["UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED"].contains(&it.opcode());
+        let stores_in_bulk = decoded_instructions.iter().any(is_bulk);
 
         let (mut stores, mut results) = (Vec::new(), Vec::new());
-        for (index, meaning) in (0..).zip(meanings) {
-            let is_shared = ["STS", "STSM"].contains(&meaning.opcode());
+        for (index, decoded) in (0..).zip(decoded_instructions) {
+            let is_shared = ["STS", "STSM"].contains(&decoded.opcode());
             let is_private =
-                meaning.opcode() == "STL" || ["local", "param", "shared"].iter().any(|it| meaning.has(it));
-            if matches!(meaning.kind, Kind::Store | Kind::Atomic { .. })
+                decoded.opcode() == "STL" || ["local", "param", "shared"].iter().any(|it| decoded.has(it));
+            if matches!(decoded.kind, Kind::Store | Kind::Atomic { .. })
                 && !is_private
                 && (!is_shared || stores_in_bulk)
             {
                 let anywhere = Moment::Access { span: Span::new(0, u64::MAX), reads: false, writes: true };
                 let moment = if is_shared { Moment::Before } else { anywhere };
                 let tests =
-                    outcomes(wanted).flat_map(|it| stored_tests(code, meaning, (&floats, &computed), it));
+                    outcomes(wanted).flat_map(|it| stored_tests(code, decoded, (&floats, &computed), it));
                 stores.extend(tests.map(|tests| Tap { moment, tests, ..Tap::before(index) }));
             }
-            let tests = result_tests(code, meanings, index as usize, wanted);
+            let tests = result_tests(code, decoded_instructions, index as usize, wanted);
             results.extend(tests.into_iter().map(|tests| Tap {
                 moment: Moment::After,
                 tests,
@@ -116,8 +118,8 @@ impl Taps {
             Wanted::Integer(_) => vec![Type::Untyped],
             _ => floats.into_iter().rev().map(Type::Float).collect(),
         };
-        let has_hidden_results =
-            meanings.iter().any(|it| it.opcode() == "WARPGROUP") || matches!(wanted, Wanted::Integer(_));
+        let has_hidden_results = decoded_instructions.iter().any(|it| it.opcode() == "WARPGROUP")
+            || matches!(wanted, Wanted::Integer(_));
         Taps { stores, results, types, has_hidden_results }
     }
 }
@@ -125,7 +127,7 @@ impl Taps {
 /// Alternatives, each of tests that must all hold.
 fn stored_tests(
     code: &Code,
-    store: &Meaning,
+    store: &DecodedInstruction,
     (floats, computed): (&BTreeSet<Float>, &BTreeSet<Float>),
     wanted: Wanted,
 ) -> Vec<Vec<Test>> {
@@ -163,7 +165,7 @@ fn stored_tests(
 }
 
 /// A store's data, with words joined where the type is wider than they are.
-pub fn stored_as(store: &Meaning, float: Float) -> Vec<Source> {
+pub fn stored_as(store: &DecodedInstruction, float: Float) -> Vec<Source> {
     if float != Float::Double || store.sources.iter().any(|it| it.size != 4) {
         return store.sources.clone();
     }
@@ -177,27 +179,32 @@ pub fn stored_as(store: &Meaning, float: Float) -> Vec<Source> {
 }
 
 /// The result is wanted, and no source is, as far as the instruction leaves its sources to be seen.
-fn result_tests(code: &Code, meanings: &[Meaning], index: usize, wanted: Wanted) -> Vec<Vec<Test>> {
-    let (meaning, writes) = (&meanings[index], &code.instructions[index].writes);
-    let float = match meaning.result {
-        _ if meaning.kind == Kind::Select && wanted == Wanted::Infinity => {
-            let condition = meaning.condition.map(|it| it.register);
-            let mut earlier = code.instructions[..index].iter().zip(meanings).rev();
+fn result_tests(
+    code: &Code,
+    decoded_instructions: &[DecodedInstruction],
+    index: usize,
+    wanted: Wanted,
+) -> Vec<Vec<Test>> {
+    let (decoded, writes) = (&decoded_instructions[index], &code.instructions[index].writes);
+    let float = match decoded.result {
+        _ if decoded.kind == Kind::Select && wanted == Wanted::Infinity => {
+            let condition = decoded.condition.map(|it| it.register);
+            let mut earlier = code.instructions[..index].iter().zip(decoded_instructions).rev();
             let comparison =
                 earlier.find(|(it, _)| condition.is_some_and(|register| it.writes.contains(&register)));
             comparison.filter(|(_, it)| it.tests_for_zero()).map(|_| Float::Single)
         }
-        _ => meaning.float_result().filter(|_| !matches!(meaning.kind, Kind::Opaque(_))),
+        _ => decoded.float_result().filter(|_| !matches!(decoded.kind, Kind::Opaque(_))),
     };
     let Some(float) = float else { return Vec::new() };
     let is_wanted = |it: &Source| matches!(it.operand, Operand::Immediate(Some(bits)) if Value::new(bits, it.size, it.ty).is(wanted));
-    if meaning.kind == Kind::Arithmetic && meaning.sources.iter().any(is_wanted) {
+    if decoded.kind == Kind::Arithmetic && decoded.sources.iter().any(is_wanted) {
         return Vec::new();
     }
     let is_kept = |it: &&Source| {
-        meaning.kind == Kind::Arithmetic && it.registers().iter().all(|it| !writes.contains(it))
+        decoded.kind == Kind::Arithmetic && it.registers().iter().all(|it| !writes.contains(it))
     };
-    let good_sources = meaning.sources.iter().filter(is_kept).filter_map(|source| {
+    let good_sources = decoded.sources.iter().filter(is_kept).filter_map(|source| {
         let float = source.float().filter(|it| it.size() == source.size && source.offset == 0)?;
         lanes(code, source.registers(), source.size.into(), float).pop()?.is_not(float, wanted)
     });

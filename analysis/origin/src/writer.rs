@@ -49,7 +49,7 @@ impl Tracer<'_> {
             (Vec::from_iter(spans.iter().copied().map(stores_to)), self.session.whole_run().start..before);
         while !events.is_empty() {
             let touches = self.session.touches(events, &watched, true)?;
-            touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
+            touches.caveats.into_iter().for_each(|caveat| chain.note(caveat));
             for touch in touches.found {
                 if let Some(written) = self.written_by(touch, spans, chain)? {
                     return Ok(Some(written));
@@ -73,7 +73,7 @@ impl Tracer<'_> {
         let began = Instant::now();
         while !events.is_empty() && began.elapsed() < PATIENCE {
             let touches = self.session.last_touches(events, &[stores_to(span)])?;
-            touches.doubts.into_iter().for_each(|doubt| chain.note(doubt));
+            touches.caveats.into_iter().for_each(|caveat| chain.note(caveat));
             let own = touches
                 .found
                 .iter()

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use rewarp_origin::{Place, Tracer};
-use rewarp_replayer::{Finish, Session, Trial, describe_code};
+use rewarp_replayer::{Finish, RunOutcome, Session, describe_code};
 use rewarp_trace::history::{AccessKind, Capture, End};
 use rewarp_trace::{Dim3, Launch};
 
-use crate::conflicts::{Conflict, Party};
-use crate::launch::Inquiry;
+use crate::conflicts::{Accessor, Conflict};
+use crate::launch::RaceSearch;
 use crate::overtaking::{self, Overtaking};
 use crate::survey::USUAL_TIME;
 use crate::{Between, Report, Result, launch_of};
@@ -49,11 +49,11 @@ pub struct Caught {
     pub overtaking: Option<(Overtaking, Place)>,
 }
 
-struct Shaker<'a> {
+struct ChaosSearch<'a> {
     session: &'a mut Session,
     number: u64,
     launch: Launch,
-    plain: Trial,
+    plain: RunOutcome,
     conflicts: Vec<Conflict>,
     is_long: bool,
     runs: u64,
@@ -64,11 +64,10 @@ struct Shaker<'a> {
 /// Tries `seed` and the seeds after it. The session keeps the history; [`Session::save_shaken`] saves it.
 pub fn shake(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
     let mut report = Report::default();
-    let inquiry = Inquiry::begin(session, number, SLOTS, Instant::now() + USUAL_TIME)?;
-    let (is_long, conflicts) =
-        (inquiry.block_slots > LONG_BLOCK_SLOTS, inquiry.conclude(session, &mut report)?);
+    let races = RaceSearch::begin(session, number, SLOTS, Instant::now() + USUAL_TIME)?;
+    let (is_long, conflicts) = (races.block_slots > LONG_BLOCK_SLOTS, races.conclude(session, &mut report)?);
     let (launch, plain) = (launch_of(session, number)?, session.trial(number, None)?);
-    let mut shaker = Shaker {
+    let mut search = ChaosSearch {
         session,
         number,
         launch,
@@ -78,19 +77,19 @@ pub fn shake(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
         is_long,
         runs: 0,
     };
-    let found = shaker
-        .search(seed, |shaker, seed| Ok((shaker.session.trial(number, Some(seed))?, Some(((), true)))))?;
-    let caught = found.map(|(trial, ())| shaker.capture(&trial)).transpose()?;
-    Ok(Chaos { report, runs: shaker.runs, plain_is_recorded: shaker.plain.meets_recording, caught })
+    let found = search
+        .search(seed, |search, seed| Ok((search.session.trial(number, Some(seed))?, Some(((), true)))))?;
+    let caught = found.map(|(trial, ())| search.capture(&trial)).transpose()?;
+    Ok(Chaos { report, runs: search.runs, plain_is_recorded: search.plain.meets_recording, caught })
 }
 
-impl Shaker<'_> {
+impl ChaosSearch<'_> {
     /// The best run that differs from the plain one. `run` may give what it logged, and whether that shows the race.
     fn search<T>(
         &mut self,
         first: u64,
-        mut run: impl FnMut(&mut Self, u64) -> Result<(Trial, Option<(T, bool)>)>,
-    ) -> Result<Option<(Trial, T)>> {
+        mut run: impl FnMut(&mut Self, u64) -> Result<(RunOutcome, Option<(T, bool)>)>,
+    ) -> Result<Option<(RunOutcome, T)>> {
         let (mut best, mut end, mut deadline) = (None, RUNS, Instant::now() + TIME);
         for nth in 0.. {
             if nth == end || nth > 0 && Instant::now() > deadline {
@@ -115,7 +114,7 @@ impl Shaker<'_> {
     }
 
     /// A thread that races, in the block that is most likely to show it.
-    fn suspect(&self) -> Option<(Conflict, Party)> {
+    fn suspect(&self) -> Option<(Conflict, Accessor)> {
         let rank = |it: &&Conflict| {
             [Between::Warps, Between::Blocks].iter().position(|&kind| kind == it.between).unwrap_or(2)
         };
@@ -125,7 +124,7 @@ impl Shaker<'_> {
     }
 
     /// Logging slows the block down, so the run that is captured has to be found anew.
-    fn capture(&mut self, found: &Trial) -> Result<Caught> {
+    fn capture(&mut self, found: &RunOutcome) -> Result<Caught> {
         let (number, seed, suspect) = (self.number, found.seed.unwrap_or_default(), self.suspect());
         self.seeks_recorded &= found.meets_recording;
         let faults = matches!(found.finish, Finish::Faulted(_));
@@ -143,9 +142,9 @@ impl Shaker<'_> {
         // Not every race between warps looks like overtaking.
         let patience = self.runs + FURTHER_RUNS;
 
-        let captured = self.search(seed, |shaker, seed| {
+        let captured = self.search(seed, |search, seed| {
             let (trial, capture) =
-                shaker.session.shaken_capture(number, block, warps.clone(), seed, found.finish)?;
+                search.session.shaken_capture(number, block, warps.clone(), seed, found.finish)?;
             let logged = capture.map(|capture| {
                 let overtaking = overtaking::first(&capture.history, &racing);
                 let shows = match suspect {
@@ -153,7 +152,7 @@ impl Shaker<'_> {
                     Some((conflict, party))
                         if conflict.between == Between::Warps && party.kind == AccessKind::Load =>
                     {
-                        overtaking.is_some() || shaker.runs > patience
+                        overtaking.is_some() || search.runs > patience
                     }
                     _ => true,
                 };
@@ -187,7 +186,7 @@ impl Shaker<'_> {
         Ok(caught)
     }
 
-    fn describe(&self, trial: &Trial) -> Caught {
+    fn describe(&self, trial: &RunOutcome) -> Caught {
         let mut differing =
             trial.pages.iter().zip(&self.plain.pages).filter(|(a, b)| a != b).map(|(page, _)| page.0);
         let effect = match (trial.finish, differing.next()) {

@@ -9,7 +9,7 @@ const FAN: u32 = 8;
 
 pub type Times = [u32; AGENTS];
 
-/// For each agent of each block, the time up to which its deeds are known to have happened.
+/// For each agent of each block, the time up to which its events are known to have happened.
 #[derive(Clone, Default)]
 pub struct Clock(Option<Rc<Node>>);
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use rewarp_replayer::journal::{Deed, Journal, Manner, Record, Whereabouts};
+use rewarp_replayer::journal::{AccessSemantics, Journal, Location, MemoryEvent, Record};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Dim3, Launch, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,7 +20,7 @@ const RECORDS_BETWEEN_CLOCKS: u32 = 256;
 
 /// A thread at an instruction.
 #[derive(Clone, Copy, Debug)]
-pub struct Party {
+pub struct Accessor {
     /// By rank.
     pub block: u32,
     pub thread: u32,
@@ -33,7 +33,7 @@ pub struct Conflict {
     pub between: Between,
     pub space: Space,
     pub span: Span,
-    pub parties: [Party; 2],
+    pub parties: [Accessor; 2],
     /// One is an atomic that holds only within its block.
     pub is_narrow: bool,
 }
@@ -120,10 +120,10 @@ impl Examiner<'_> {
     }
 
     /// The block that owns it, if it is shared memory, and the address there.
-    fn locate(&self, block: u32, whereabouts: Whereabouts) -> (Option<u32>, u64) {
-        match whereabouts {
-            Whereabouts::Global(address) => (None, address),
-            Whereabouts::Shared { offset, owner } => {
+    fn locate(&self, block: u32, location: Location) -> (Option<u32>, u64) {
+        match location {
+            Location::Global(address) => (None, address),
+            Location::Shared { offset, owner } => {
                 (Some(owner.map_or(block, |rank| self.neighbour(block, rank))), offset.into())
             }
         }
@@ -131,39 +131,43 @@ impl Examiner<'_> {
 
     fn follow(&mut self, record: &Record<'_>, now: u32) {
         let (warp, block) = (self.ordering.warp_of(record), record.block);
-        match record.deed {
-            Deed::Access { kind, space, manner } => self.access(warp, record, now, (kind, space, manner)),
-            Deed::Answer { space } => {
+        match record.event {
+            MemoryEvent::Access { kind, space, semantics } => {
+                self.access(warp, record, now, (kind, space, semantics))
+            }
+            MemoryEvent::Answer { space } => {
                 for (_, entry) in record.entries() {
                     self.acquire(
                         warp,
-                        self.locate(block, self.journal.whereabouts(space, entry.address)),
+                        self.locate(block, self.journal.location(space, entry.address)),
                         entry.len,
                     );
                 }
             }
-            Deed::Signal { is_own } => {
+            MemoryEvent::Signal { is_own } => {
                 let mut places: Vec<_> = record.entries().map(|(_, entry)| entry.address as u32).collect();
                 places.dedup();
                 for address in places {
-                    let (owner, offset) = self.locate(block, Whereabouts::shared(address, is_own));
+                    let (owner, offset) = self.locate(block, Location::shared(address, is_own));
                     self.flagged_blocks.extend(owner);
                     self.ordering.release(warp, channel(owner, offset / 4), now);
                 }
             }
-            Deed::Await => {
+            MemoryEvent::Await => {
                 for (_, entry) in record.entries() {
                     self.acquire(
                         warp,
-                        self.locate(block, Whereabouts::shared(entry.address as u32, true)),
+                        self.locate(block, Location::shared(entry.address as u32, true)),
                         entry.len,
                     );
                 }
             }
-            Deed::ClusterArrive => {
+            MemoryEvent::ClusterArrive => {
                 self.ordering.release(warp, Channel::Cluster(self.neighbour(block, 0)), now)
             }
-            Deed::ClusterDepart => self.ordering.acquire(warp, Channel::Cluster(self.neighbour(block, 0))),
+            MemoryEvent::ClusterDepart => {
+                self.ordering.acquire(warp, Channel::Cluster(self.neighbour(block, 0)))
+            }
             _ => self.ordering.follow(warp, record, now),
         }
     }
@@ -179,15 +183,31 @@ impl Examiner<'_> {
         }
     }
 
-    fn access(&mut self, warp: u32, record: &Record<'_>, now: u32, how: (AccessKind, Option<Space>, Manner)) {
-        let ((kind, space, manner), journal) = (how, self.journal);
-        let is_guess = self.guesses.contains(&record.act);
+    fn access(
+        &mut self,
+        warp: u32,
+        record: &Record<'_>,
+        now: u32,
+        how: (AccessKind, Option<Space>, AccessSemantics),
+    ) {
+        let ((kind, space, semantics), journal) = (how, self.journal);
+        let is_guess = self.guesses.contains(&record.site);
         // The first store after a fence is taken for a flag, though often only its readers say volatile. Machine code
         // does not mark even them in shared memory, so there any load may poll it.
         let follows_fence = kind != AccessKind::Load
             && std::mem::take(&mut self.ordering.warps[warp as usize].has_just_fenced);
-        let manner = if follows_fence && manner == Manner::Plain { Manner::Strong } else { manner };
-        let is_strong = matches!(manner, Manner::Volatile | Manner::Strong | Manner::Narrow | Manner::Swap);
+        let semantics = if follows_fence && semantics == AccessSemantics::Plain {
+            AccessSemantics::Strong
+        } else {
+            semantics
+        };
+        let is_strong = matches!(
+            semantics,
+            AccessSemantics::Volatile
+                | AccessSemantics::Strong
+                | AccessSemantics::Narrow
+                | AccessSemantics::Swap
+        );
         let may_poll = journal.is_machine_code && self.flagged_blocks.contains(&record.block);
         if space == Some(Space::Global) && !is_strong && self.contested.is_empty() {
             return;
@@ -196,28 +216,30 @@ impl Examiner<'_> {
             time: now,
             warp,
             lanes: 0,
-            act: record.act,
+            site: record.site,
             value: 0,
             bytes: 0,
             kind,
-            manner,
+            semantics,
             is_flag: false,
             is_agreed: false,
         };
         for (lane, entry) in record.entries() {
-            let place @ (owner, address) = match manner {
-                Manner::Bulk => self.locate(record.block, Whereabouts::shared(entry.address as u32, false)),
-                _ => self.locate(record.block, journal.whereabouts(space, entry.address)),
+            let place @ (owner, address) = match semantics {
+                AccessSemantics::Bulk => {
+                    self.locate(record.block, Location::shared(entry.address as u32, false))
+                }
+                _ => self.locate(record.block, journal.location(space, entry.address)),
             };
             touch.is_flag = follows_fence && journal.is_machine_code && owner.is_some() && !touch.is_copy();
             // In shared memory, volatile marks data as often as flags. A flag comes after a fence.
             let is_data = kind == AccessKind::Store
                 && owner.is_some()
                 && !self.ordering.warps[warp as usize].has_fenced();
-            touch.manner = match manner {
-                Manner::Volatile if is_data => Manner::Plain,
-                _ if is_guess || manner == Manner::Volatile => Manner::Strong,
-                _ => manner,
+            touch.semantics = match semantics {
+                AccessSemantics::Volatile if is_data => AccessSemantics::Plain,
+                _ if is_guess || semantics == AccessSemantics::Volatile => AccessSemantics::Strong,
+                _ => semantics,
             };
             (touch.lanes, touch.value) = (1 << lane, entry.value);
             for (word, bytes) in words_of(address, entry.len) {
@@ -231,8 +253,8 @@ impl Examiner<'_> {
             }
             if kind == AccessKind::Load && (is_strong || may_poll && owner.is_some()) {
                 self.acquire(warp, place, entry.len);
-            } else if let (Manner::Bulk, Some(owner)) = (manner, owner) {
-                let (_, mbarrier) = self.locate(record.block, Whereabouts::shared(entry.value, true));
+            } else if let (AccessSemantics::Bulk, Some(owner)) = (semantics, owner) {
+                let (_, mbarrier) = self.locate(record.block, Location::shared(entry.value, true));
                 self.ordering.release_copy(warp, owner, mbarrier as u32, now);
             }
         }
@@ -252,13 +274,13 @@ impl Examiner<'_> {
             if self.conflicts.len() == MAX_CONFLICTS {
                 return;
             }
-            let party = |touch: &Touch, warp: &Warp, lane: u32| Party {
+            let party = |touch: &Touch, warp: &Warp, lane: u32| Accessor {
                 block: warp.block,
                 thread: 32 * warp.index + lane,
-                instruction: self.journal.acts[touch.act as usize].instruction,
+                instruction: self.journal.sites[touch.site as usize].instruction,
                 kind: touch.kind,
             };
-            let (bytes, pair) = (old.bytes & new.bytes, [old.act.min(new.act), old.act.max(new.act)]);
+            let (bytes, pair) = (old.bytes & new.bytes, [old.site.min(new.site), old.site.max(new.site)]);
             let known = self.conflicts.get(&(pair, between));
             let is_nearer = |known: &Conflict| {
                 between == Between::Warps
@@ -270,7 +292,7 @@ impl Examiner<'_> {
                     space: if owner.is_some() { Space::Shared } else { Space::Global },
                     span: Span::new(4 * word + u64::from(bytes.trailing_zeros()), bytes.count_ones().into()),
                     parties: [party(old, earlier, lane), party(&new, later, new.lanes.trailing_zeros())],
-                    is_narrow: [old.manner, new.manner].contains(&Manner::Narrow),
+                    is_narrow: [old.semantics, new.semantics].contains(&AccessSemantics::Narrow),
                 };
                 self.conflicts.insert((pair, between), (known.map_or(new.time, |it| it.0), conflict));
             }
@@ -279,7 +301,7 @@ impl Examiner<'_> {
 }
 
 fn is_waited_for(copy: &Touch, warp: &Warp) -> bool {
-    copy.manner == Manner::Copy && warp.end_of_copy(copy.time).is_some()
+    copy.semantics == AccessSemantics::Copy && warp.end_of_copy(copy.time).is_some()
 }
 
 fn channel(owner: Option<u32>, word: u64) -> Channel {

@@ -1,7 +1,7 @@
 //! The global words that a journal stores to, and that more than one thread touches. Most kernels have none, and
 //! no other word needs a shadow.
 
-use rewarp_replayer::journal::{Deed, Journal, Whereabouts};
+use rewarp_replayer::journal::{Journal, Location, MemoryEvent};
 use rewarp_trace::history::AccessKind;
 use rustc_hash::FxHashMap;
 
@@ -24,12 +24,12 @@ impl Contested {
         let mut contested = Contested::default();
         for stores in [true, false] {
             for record in journal.records() {
-                let Deed::Access { kind, space, .. } = record.deed else { continue };
+                let MemoryEvent::Access { kind, space, .. } = record.event else { continue };
                 if (kind != AccessKind::Load) != stores {
                     continue;
                 }
                 for (lane, entry) in record.entries() {
-                    if let Whereabouts::Global(address) = journal.whereabouts(space, entry.address) {
+                    if let Location::Global(address) = journal.location(space, entry.address) {
                         let thread = (record.block << 10 | record.warp << 5 | lane) % (SEVERAL - 1) + 1;
                         words_of(address, entry.len)
                             .for_each(|(word, _)| contested.touch(word, thread, stores));

@@ -1,7 +1,7 @@
 //! The global memory that a launch reads and writes, to the byte.
 
 use rewarp_origin::{Spot, Tracer};
-use rewarp_replayer::journal::{Coverage, Deed, Journal, Manner, Whereabouts};
+use rewarp_replayer::journal::{AccessSemantics, Coverage, Journal, Location, MemoryEvent};
 use rewarp_replayer::{Finish, Search, Session, Watched};
 use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Span, SpanSet};
@@ -36,11 +36,11 @@ pub fn footprint(session: &mut Session, launch: u64) -> Result<Footprint> {
 pub(crate) fn touched(journal: &Journal) -> [Vec<Span>; 4] {
     let mut lists: [Vec<Span>; 4] = Default::default();
     for record in journal.records() {
-        let Deed::Access { kind, space, manner } = record.deed else { continue };
-        let list =
-            &mut lists[2 * usize::from(manner != Manner::Plain) + usize::from(kind != AccessKind::Load)];
+        let MemoryEvent::Access { kind, space, semantics } = record.event else { continue };
+        let list = &mut lists
+            [2 * usize::from(semantics != AccessSemantics::Plain) + usize::from(kind != AccessKind::Load)];
         for (_, entry) in record.entries() {
-            if let Whereabouts::Global(address) = journal.whereabouts(space, entry.address) {
+            if let Location::Global(address) = journal.location(space, entry.address) {
                 let mut span = Span::new(address, u64::from(entry.len).min(u64::MAX - address));
                 if !list.last_mut().is_some_and(|last| absorb(&mut span, last)) {
                     list.push(span);

@@ -22,7 +22,7 @@ const SAMPLED_BLOCKS: u32 = 4;
 const LONGEST_LOAD: u64 = 32;
 
 /// A launch whose runs have been made. Their journals are gone through on other threads, while the device goes on.
-pub struct Inquiry {
+pub struct RaceSearch {
     number: u64,
     launch: Launch,
     slots: u32,
@@ -59,13 +59,13 @@ fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
     kinds.map(|(signs, what)| mentions(signs).then_some(what)).into_iter().flatten()
 }
 
-impl Inquiry {
+impl RaceSearch {
     /// Each run's journal has up to `slots`.
     pub fn begin(session: &mut Session, number: u64, slots: u32, deadline: Instant) -> Result<Self> {
         let (launch, verdicts, limits) = (launch_of(session, number)?, Vec::new(), Vec::new());
-        let mut inquiry =
-            Inquiry { number, launch, slots, deadline, verdicts, limits, used_slots: 0, block_slots: 0 };
-        inquiry.run_enough(session).map(|()| inquiry)
+        let mut search =
+            RaceSearch { number, launch, slots, deadline, verdicts, limits, used_slots: 0, block_slots: 0 };
+        search.run_enough(session).map(|()| search)
     }
 
     /// The first block tells whether all fit a journal. If not, a few get one to themselves, and all share one with
@@ -102,7 +102,7 @@ impl Inquiry {
         let mut coverage = Coverage { shared: false, ..Coverage::whole(self.slots) };
         let all = self.run(session, coverage)?;
         coverage.unread[0] = Span::new(0, u64::MAX);
-        let loads = all.journal.records().filter(|record| coverage.gaps_for(record.deed).next().is_some());
+        let loads = all.journal.records().filter(|record| coverage.gaps_for(record.event).next().is_some());
         if all.is_whole || loads.map(|record| record.lanes.count_ones()).sum::<u32>() < self.slots / 4 * 3 {
             return Ok(all.is_whole);
         }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use rewarp_replayer::journal::{Deed, Record};
+use rewarp_replayer::journal::{MemoryEvent, Record};
 use rustc_hash::FxHashMap;
 
 use crate::clock::Clock;
@@ -15,15 +15,15 @@ const WARPS: usize = 32;
 const KEPT_MEETINGS: usize = 32;
 
 #[derive(Clone, Default)]
-struct Knowledge {
-    /// The deeds that came before.
+struct OrderedAfter {
+    /// The events that came before.
     seen: Clock,
     /// Those of them that a fence has made visible to the whole device.
     flushed: Clock,
 }
 
-impl Knowledge {
-    fn join(&mut self, other: &Knowledge) {
+impl OrderedAfter {
+    fn join(&mut self, other: &OrderedAfter) {
         self.seen.join(&other.seen);
         self.flushed.join(&other.flushed);
     }
@@ -46,7 +46,7 @@ pub enum Channel {
 pub struct Warp {
     pub block: u32,
     pub index: u32,
-    knowledge: Knowledge,
+    knowledge: OrderedAfter,
     /// The time of its latest fence, and whether that was for the device.
     fence: Option<(u32, bool)>,
     /// It has not stored or waited since.
@@ -66,7 +66,7 @@ pub struct Warp {
 
 #[derive(Default)]
 struct Barrier {
-    knowledge: Knowledge,
+    knowledge: OrderedAfter,
     /// Each warp that has arrived since it last opened, with the time.
     arrivals: Vec<(usize, u32)>,
     is_whole: bool,
@@ -78,7 +78,7 @@ pub struct Ordering {
     /// By block, the numbers of its warps.
     blocks: FxHashMap<u32, Vec<u32>>,
     barriers: FxHashMap<(u32, u32), Barrier>,
-    channels: FxHashMap<Channel, Knowledge>,
+    channels: FxHashMap<Channel, OrderedAfter>,
 }
 
 impl Warp {
@@ -91,7 +91,7 @@ impl Warp {
         self.meetings.push((lanes, now));
     }
 
-    /// The lanes whose deeds at `time` are ordered before what `lane` does now, by meetings alone.
+    /// The lanes whose events at `time` are ordered before what `lane` does now, by meetings alone.
     pub fn lanes_met_since(&self, time: u32, lane: u32) -> u32 {
         let later = self.meetings.iter().rev().take_while(|&&(_, at)| at > time);
         later.fold(1 << lane, |known, &(lanes, _)| if known & lanes != 0 { known | lanes } else { known })
@@ -110,8 +110,8 @@ impl Warp {
         self.knowledge.seen.time(block, agent) >= time
     }
 
-    /// With its own deeds up to `time`.
-    fn knowledge_at(&self, time: u32) -> Knowledge {
+    /// With its own events up to `time`.
+    fn knowledge_at(&self, time: u32) -> OrderedAfter {
         let mut knowledge = self.knowledge.clone();
         knowledge.seen.advance(self.block, [(self.index as usize, time)]);
         knowledge
@@ -134,17 +134,17 @@ impl Ordering {
         })
     }
 
-    /// Follows a deed that has no addresses.
+    /// Follows an event that has no addresses.
     pub fn follow(&mut self, number: u32, record: &Record<'_>, now: u32) {
         let warp = &mut self.warps[number as usize];
-        match record.deed {
-            Deed::Fence { is_wide } => {
+        match record.event {
+            MemoryEvent::Fence { is_wide } => {
                 if is_wide {
                     warp.knowledge.flushed = warp.knowledge_at(now).seen;
                 }
                 (warp.fence, warp.has_just_fenced) = (Some((now, is_wide)), true);
             }
-            Deed::Arrive { waits, is_whole } => {
+            MemoryEvent::Arrive { waits, is_whole } => {
                 let barrier = self.barriers.entry((warp.block, record.barrier)).or_default();
                 barrier.knowledge.join(&warp.knowledge);
                 barrier.arrivals.push((warp.index as usize, now));
@@ -152,22 +152,22 @@ impl Ordering {
                 warp.barrier = waits.then_some(record.barrier).or(warp.barrier);
                 warp.has_just_fenced = false;
             }
-            Deed::Depart => {
+            MemoryEvent::Depart => {
                 warp.barrier.into_iter().for_each(|barrier| self.open(record.block, barrier, now))
             }
-            Deed::Gather => {
+            MemoryEvent::Gather => {
                 (warp.gathered, warp.staying) = (warp.gathered | record.lanes, warp.staying | record.lanes)
             }
-            Deed::Part => {
+            MemoryEvent::Part => {
                 warp.meet(warp.gathered | record.lanes, now);
                 warp.staying &= !record.lanes;
                 if warp.staying == 0 {
                     warp.gathered = 0;
                 }
             }
-            Deed::Meet => warp.meet(record.lanes, now),
-            Deed::Commit => warp.commits.push_back(now),
-            Deed::Drain(left) => {
+            MemoryEvent::Meet => warp.meet(record.lanes, now),
+            MemoryEvent::Commit => warp.commits.push_back(now),
+            MemoryEvent::Drain(left) => {
                 let done = warp.commits.len().saturating_sub(left as usize);
                 warp.drains.extend(warp.commits.drain(..done).next_back().map(|closed| (closed, now)));
             }
@@ -221,7 +221,7 @@ impl Ordering {
             (_, Some((time, _))) => self.release(warp, channel, time),
         }
         if !flushed.is_empty() {
-            self.channels.entry(channel).or_default().join(&Knowledge { seen: flushed.clone(), flushed });
+            self.channels.entry(channel).or_default().join(&OrderedAfter { seen: flushed.clone(), flushed });
             return true;
         }
         fence.is_some()

@@ -1,6 +1,6 @@
 //! The latest accesses to each word of memory, and which of them a new access races with.
 
-use rewarp_replayer::journal::Manner;
+use rewarp_replayer::journal::AccessSemantics;
 use rewarp_trace::history::AccessKind::{self, Load, Store};
 use rustc_hash::FxHashMap;
 
@@ -20,12 +20,12 @@ pub struct Touch {
     pub time: u32,
     pub warp: u32,
     pub lanes: u32,
-    pub act: u32,
+    pub site: u32,
     pub value: u32,
     /// A mask.
     pub bytes: u8,
     pub kind: AccessKind,
-    pub manner: Manner,
+    pub semantics: AccessSemantics,
     /// A store that any load may poll.
     pub is_flag: bool,
     /// Another thread stored the same, with no ordering between the two.
@@ -80,14 +80,14 @@ impl Shadow {
 
 impl Touch {
     pub fn is_copy(&self) -> bool {
-        matches!(self.manner, Manner::Copy | Manner::Bulk)
+        matches!(self.semantics, AccessSemantics::Copy | AccessSemantics::Bulk)
     }
 
     /// Whether the two need an ordering.
     fn conflicts_with(&self, other: &Touch, warps: &[Warp]) -> bool {
-        let is_coherent = |it: &Touch| match it.manner {
-            Manner::Narrow => warps[self.warp as usize].block == warps[other.warp as usize].block,
-            manner => it.is_flag || matches!(manner, Manner::Strong | Manner::Swap),
+        let is_coherent = |it: &Touch| match it.semantics {
+            AccessSemantics::Narrow => warps[self.warp as usize].block == warps[other.warp as usize].block,
+            semantics => it.is_flag || matches!(semantics, AccessSemantics::Strong | AccessSemantics::Swap),
         };
         let allows = |load: &Touch, it: &Touch| load.kind == Load && (it.kind == Load || it.is_flag);
         !(allows(self, other) || allows(other, self) || is_coherent(self) && is_coherent(other))
@@ -96,14 +96,14 @@ impl Touch {
     /// Those of its lanes whose access is not ordered before `new`, which is one lane's.
     fn unordered_lanes(&self, new: &Touch, warps: &[Warp]) -> u32 {
         let (own, theirs) = (&warps[self.warp as usize], &warps[new.warp as usize]);
-        let (agent, time) = match self.manner {
-            Manner::Bulk => (copier(self.value), Some(self.time)),
-            Manner::Copy => (own.index as usize, own.end_of_copy(self.time)),
+        let (agent, time) = match self.semantics {
+            AccessSemantics::Bulk => (copier(self.value), Some(self.time)),
+            AccessSemantics::Copy => (own.index as usize, own.end_of_copy(self.time)),
             _ => (own.index as usize, Some(self.time)),
         };
         match time {
             Some(time) if theirs.has_seen(own.block, agent, time) => 0,
-            Some(time) if self.warp == new.warp && self.manner != Manner::Bulk => {
+            Some(time) if self.warp == new.warp && self.semantics != AccessSemantics::Bulk => {
                 self.lanes & !theirs.lanes_met_since(time, new.lanes.trailing_zeros())
             }
             _ => self.lanes,
@@ -116,10 +116,12 @@ impl Touch {
 
     /// Whether all that races with an access that is ordered before this one races with this one too.
     fn supersedes(&self, old: &Touch) -> bool {
-        let is_plain = matches!(self.manner, Manner::Plain | Manner::Copy | Manner::Bulk) && !self.is_flag;
+        let is_plain =
+            matches!(self.semantics, AccessSemantics::Plain | AccessSemantics::Copy | AccessSemantics::Bulk)
+                && !self.is_flag;
         old.bytes & !self.bytes == 0
             && (self.kind != Load || old.kind == Load)
-            && (is_plain || self.manner == old.manner)
+            && (is_plain || self.semantics == old.semantics)
     }
 
     fn warp_bit(&self) -> u32 {

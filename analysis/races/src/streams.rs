@@ -29,20 +29,20 @@ pub(crate) fn examine(
 ) -> Result<()> {
     host::examine(session, only, report)?;
     let pairs::Unordered { mut kinds, count } = pairs::find(session.trace(), only)?;
-    let mut inquiry = Inquiry { session, report, footprints: HashMap::new() };
+    let mut search = RaceSearch { session, report, footprints: HashMap::new() };
     let (mut settled, mut most_launches) = (0, usize::MAX);
-    while !kinds.is_empty() && Instant::now() < deadline && inquiry.footprints.len() < most_launches {
+    while !kinds.is_empty() && Instant::now() < deadline && search.footprints.len() < most_launches {
         let mut rest = Vec::new();
         for mut kind in kinds {
-            let is_affordable = Instant::now() < deadline && inquiry.footprints.len() < most_launches;
+            let is_affordable = Instant::now() < deadline && search.footprints.len() < most_launches;
             let Some(pair) = kind.samples.pop_front().filter(|_| is_affordable) else { continue };
-            let is_race = inquiry.examine(&pair)?;
+            let is_race = search.examine(&pair)?;
             settled += if is_race { kind.count } else { 1 };
             kind.count -= 1;
             rest.extend((!is_race).then_some(kind));
         }
         kinds = rest;
-        most_launches = most_launches.min(inquiry.footprints.len() + EXTRA_LAUNCHES);
+        most_launches = most_launches.min(search.footprints.len() + EXTRA_LAUNCHES);
     }
     if settled < count {
         let why = if Instant::now() < deadline {
@@ -58,7 +58,7 @@ pub(crate) fn examine(
     Ok(())
 }
 
-struct Inquiry<'a> {
+struct RaceSearch<'a> {
     session: &'a mut Session,
     report: &'a mut Report,
     /// By [`Work::identity`]. `None` if the launch cannot be probed.
@@ -89,7 +89,7 @@ fn may_signal(from: &Footprint, to: &Footprint) -> bool {
     [&to.polls, &to.atomics].into_iter().any(|seen| first_common(&from.atomics, seen).is_some())
 }
 
-impl Inquiry<'_> {
+impl RaceSearch<'_> {
     /// True if it is a race.
     fn examine(&mut self, (first, second): &Pair) -> Result<bool> {
         let Some((one, other)) = self.footprint(first)?.zip(self.footprint(second)?) else {

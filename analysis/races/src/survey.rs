@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rewarp_replayer::{Error as Replay, Session};
 use rewarp_trace::{Event, KernelId};
 
-use crate::launch::Inquiry;
+use crate::launch::RaceSearch;
 use crate::{Error, Report, Result};
 
 /// Of a journal: 32 MiB for each of many launches, 128 MiB for one alone.
@@ -35,7 +35,7 @@ pub enum Extent {
 /// The races inside one launch.
 pub fn within_launch(session: &mut Session, launch: u64) -> Result<Report> {
     let mut report = Report::default();
-    Inquiry::begin(session, launch, LAUNCH_SLOTS, Instant::now() + USUAL_TIME)?
+    RaceSearch::begin(session, launch, LAUNCH_SLOTS, Instant::now() + USUAL_TIME)?
         .conclude(session, &mut report)?;
     Ok(report)
 }
@@ -49,7 +49,7 @@ pub fn find(session: &mut Session, extent: Extent, time: Duration) -> Result<Rep
     crate::streams::examine(session, only, began + time / 3, &mut report)?;
     match extent {
         Extent::Launch(launch) => {
-            drop(Inquiry::begin(session, launch, LAUNCH_SLOTS, deadline)?.conclude(session, &mut report)?)
+            drop(RaceSearch::begin(session, launch, LAUNCH_SLOTS, deadline)?.conclude(session, &mut report)?)
         }
         _ => Survey { session, report: &mut report, deadline, failure: None, end: u64::MAX }.make(extent)?,
     }
@@ -151,7 +151,7 @@ impl Survey<'_> {
 
     /// Until their journals have `room` slots in all.
     fn examine(&mut self, launches: impl IntoIterator<Item = u64>, mut room: u64) -> Result<()> {
-        let (mut open, mut begun) = (VecDeque::<Inquiry>::new(), self.report.examined.clone());
+        let (mut open, mut begun) = (VecDeque::<RaceSearch>::new(), self.report.examined.clone());
         for launch in launches {
             if room == 0 || !self.has_time() {
                 break;
@@ -162,10 +162,10 @@ impl Survey<'_> {
             if open.len() == OPEN_INQUIRIES {
                 open.pop_front().map(|oldest| oldest.conclude(self.session, self.report)).transpose()?;
             }
-            match Inquiry::begin(self.session, launch, SURVEY_SLOTS, self.deadline) {
-                Ok(inquiry) => {
-                    room = room.saturating_sub(inquiry.used_slots);
-                    open.push_back(inquiry);
+            match RaceSearch::begin(self.session, launch, SURVEY_SLOTS, self.deadline) {
+                Ok(search) => {
+                    room = room.saturating_sub(search.used_slots);
+                    open.push_back(search);
                 }
                 Err(Error::Replay(Replay::Unreachable { cause, .. })) => {
                     self.end = launch;
@@ -187,6 +187,6 @@ impl Survey<'_> {
                 Err(error) => return Err(error),
             }
         }
-        open.into_iter().try_for_each(|inquiry| inquiry.conclude(self.session, self.report).map(drop))
+        open.into_iter().try_for_each(|search| search.conclude(self.session, self.report).map(drop))
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use rewarp_debugger::{Breakpoint, Error, Stop, Target, Terms, WatchKind};
+use rewarp_debugger::{Breakpoint, Error, Stop, StopConditions, Target, WatchKind};
 
 use super::movement::index_of;
 use super::{Outcome, Prompt, no_arguments, number_of, numbers_of, say, split_word};
-use crate::text::count;
+use crate::output::text::count;
 
 /// The lines that `commands` has given to breakpoints.
 #[derive(Default)]
@@ -69,10 +69,11 @@ fn describe(Breakpoint { target, terms, .. }: &Breakpoint) -> String {
 impl Prompt {
     /// Takes `block`, `thread` and `if` off the end. Either of the first two, with no index, means the focus's, and
     /// a thread with no block is in the focus's block.
-    fn terms<'a>(&self, arguments: &'a str, may_be_empty: bool) -> Outcome<(&'a str, Terms)> {
+    fn terms<'a>(&self, arguments: &'a str, may_be_empty: bool) -> Outcome<(&'a str, StopConditions)> {
         let (mut rest, condition) =
             split_at_word(arguments, "if").map_or((arguments, None), |(rest, it)| (rest, Some(it)));
-        let mut terms = Terms { condition: condition.map(String::from), ..Terms::default() };
+        let mut terms =
+            StopConditions { condition: condition.map(String::from), ..StopConditions::default() };
         let (block, thread) = (self.debugger.capture().block, self.debugger.thread());
         for word in ["thread", "block", "thread"] {
             let is_index = |index: &str| {
@@ -95,7 +96,7 @@ impl Prompt {
     pub(super) fn add_breakpoint(&mut self, arguments: &str, temporary: bool) -> Outcome {
         let (location, terms) = self.terms(arguments, true)?;
         let target = self.debugger.find_target(location)?;
-        let breakpoint = self.debugger.set_breakpoint(target, Terms { temporary, ..terms })?;
+        let breakpoint = self.debugger.set_breakpoint(target, StopConditions { temporary, ..terms })?;
         let kind = if temporary { "Temporary breakpoint" } else { "Breakpoint" };
         say(format_args!("{kind} {} at {}", breakpoint.number, describe(breakpoint)))
     }

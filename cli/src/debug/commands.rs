@@ -1,7 +1,7 @@
 //! The one table behind commands, their abbreviations, help and completion.
 
 use rewarp_debugger::Direction::{self, Forward, Reverse};
-use rewarp_debugger::{Among, Motion, WatchKind};
+use rewarp_debugger::{Motion, ThreadGroup, WatchKind};
 
 use super::{Outcome, Prompt, say};
 
@@ -102,9 +102,9 @@ pub(super) const COMMANDS: &[Command] = table! {
     "undisplay", "[N...]", Call(Prompt::undisplay), "Stop showing these expressions, or all";
     "ptype", "EXPRESSION|TYPE", Call(Prompt::type_definition), "Show a type with its members";
     "whatis", "EXPRESSION|TYPE", Call(Prompt::type_name), "Show a type's name";
-    "lanes", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, Among::Warp)), "Show an expression in every lane of the warp";
-    "threads", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, Among::Block)), "Show an expression in every thread of the block";
-    "values", "[/FORMAT] [LOCATION]", Call(Prompt::products), "Show every value that a line produced for this thread";
+    "lanes", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, ThreadGroup::Warp)), "Show an expression in every lane of the warp";
+    "threads", "[/FORMAT] EXPRESSION", Call(|it, text| it.survey(text, ThreadGroup::Block)), "Show an expression in every thread of the block";
+    "values", "[/FORMAT] [LOCATION]", Call(Prompt::line_values), "Show every value that a line produced for this thread";
     "origin", "[-N] EXPRESSION", Call(Prompt::origin), "Show the chain that leads to a value, across launches and copies; or up to its Nth writer";
     "link", "[N]", Call(Prompt::link), "Go to a link of the last chain";
     "find", "nan|inf|EXPRESSION", Call(Prompt::find), "Go to the first instruction of the run that made such a value";

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rewarp_debugger::{Among, Debugger, State, ThreadState};
+use rewarp_debugger::{Debugger, State, ThreadGroup, ThreadState};
 use rewarp_replayer::Labels;
 use rewarp_trace::history::Access;
 use rewarp_trace::{Dim3, Event};
@@ -11,7 +11,7 @@ use super::inspect::{show_doubts, split_format};
 use super::movement::{describe_cause, index_of, place, space_name};
 use super::output::{note, table};
 use super::{Outcome, Prompt, no_arguments, number_of, say};
-use crate::text::count;
+use crate::output::text::count;
 
 const WARP_SIZE: u64 = 32;
 const LAUNCHES_AROUND: u64 = 5;
@@ -306,7 +306,7 @@ impl Prompt {
         self.note_other_warps()
     }
 
-    pub(super) fn survey(&mut self, arguments: &str, among: Among) -> Outcome {
+    pub(super) fn survey(&mut self, arguments: &str, among: ThreadGroup) -> Outcome {
         self.require_device_frame()?;
         let (format, expression) = split_format(arguments)?;
         let survey = self.debugger.survey(expression, format, among)?;
@@ -321,6 +321,6 @@ impl Prompt {
             )
         });
         table(["ThreadIdx", expression], rows.collect())?;
-        show_doubts(&survey.doubts)
+        show_doubts(&survey.caveats)
     }
 }

@@ -50,7 +50,9 @@ impl Prompt {
         } else {
             Vec::new()
         };
-        all.retain(|name| name.starts_with(&typed[before.len()..]) && *name == crate::text::plain(name));
+        all.retain(|name| {
+            name.starts_with(&typed[before.len()..]) && *name == crate::output::text::plain(name)
+        });
         all.sort();
         all.dedup();
         (before.len(), all)

@@ -6,14 +6,14 @@ use super::inspect::{show_doubts, show_value};
 use super::movement::place;
 use super::output::{Style, note, say_in_parts};
 use super::{Outcome, Prompt, no_arguments, number_of, say, split_word};
-use crate::sites::{self, HostFrame};
+use crate::output::sites::{self, HostFrame};
 
 fn show_variables(variables: Variables, if_none: &str, indent: &str) -> Outcome {
     if variables.values.is_empty() {
         return say(format_args!("{indent}{if_none}"));
     }
     variables.values.iter().try_for_each(|(name, text)| show_value(&format!("{indent}{name}"), text))?;
-    show_doubts(&variables.doubts)
+    show_doubts(&variables.caveats)
 }
 
 fn show_frame_line(number: usize, function: &str, between: &str, place: &str) -> Outcome {

@@ -1,6 +1,6 @@
 //! Commands that look at the present position.
 
-use rewarp_debugger::{Doubt, Format, Register};
+use rewarp_debugger::{Caveat, Format, Register};
 use rewarp_trace::history::Instruction;
 
 use super::output::{Style, note, say_in_parts};
@@ -62,8 +62,8 @@ pub(super) fn show_instruction(instruction: &Instruction, is_current: bool) -> O
     ))
 }
 
-pub(super) fn show_doubts(doubts: &[Doubt]) -> Outcome {
-    doubts.iter().try_for_each(note)
+pub(super) fn show_doubts(caveats: &[Caveat]) -> Outcome {
+    caveats.iter().try_for_each(note)
 }
 
 pub(super) fn show_value(name: &str, text: &str) -> Outcome {
@@ -84,7 +84,7 @@ impl Prompt {
         self.require_device_frame()?;
         let value = self.debugger.evaluate(if expression.is_empty() { "$" } else { expression }, format)?;
         show_value(&format!("${}", value.number), &value.text)?;
-        show_doubts(&value.doubts)
+        show_doubts(&value.caveats)
     }
 
     pub(super) fn examine(&mut self, arguments: &str) -> Outcome {
@@ -127,7 +127,7 @@ impl Prompt {
                 (Style::Plain, &cells.collect::<String>()),
             ])?;
         }
-        show_doubts(&examination.doubts)?;
+        show_doubts(&examination.caveats)?;
         Ok(examination.next)
     }
 
@@ -137,9 +137,9 @@ impl Prompt {
             say(format_args!("{number}: x{arguments}"))?;
             return self.show_memory(letters, expression).map(drop);
         }
-        let (text, doubts) = self.debugger.peek(expression, format_of(letters)?)?;
+        let (text, caveats) = self.debugger.peek(expression, format_of(letters)?)?;
         show_value(&format!("{number}: {arguments}"), &text)?;
-        show_doubts(&doubts)
+        show_doubts(&caveats)
     }
 
     /// As in gdb, one whose variables are not in scope is left out.
@@ -198,17 +198,17 @@ impl Prompt {
         })
     }
 
-    pub(super) fn products(&mut self, arguments: &str) -> Outcome {
+    pub(super) fn line_values(&mut self, arguments: &str) -> Outcome {
         let (format, location) = split_format(arguments)?;
-        let products = self.debugger.products(location, format)?;
-        let passes = products.earlier + products.passes.len() + products.later;
-        let extent = if products.is_window { " in this window of it" } else { "" };
+        let line_values = self.debugger.line_values(location, format)?;
+        let passes = line_values.earlier + line_values.passes.len() + line_values.later;
+        let extent = if line_values.is_window { " in this window of it" } else { "" };
         say(format_args!(
             "The thread ran {} {}{extent}.",
-            products.target,
-            crate::text::count(passes as u64, "time")
+            line_values.target,
+            crate::output::text::count(passes as u64, "time")
         ))?;
-        for (number, pass) in (products.earlier + 1..).zip(&products.passes) {
+        for (number, pass) in (line_values.earlier + 1..).zip(&line_values.passes) {
             let values: Vec<_> = pass.values.iter().map(|(name, text)| format!("{name} = {text}")).collect();
             let values = if values.is_empty() { "no value".to_owned() } else { values.join(", ") };
             say(format_args!(
@@ -217,8 +217,8 @@ impl Prompt {
                 pass.step
             ))?;
         }
-        if passes > products.passes.len() {
-            note(format_args!("only the {} passes around the present are shown", products.passes.len()))?;
+        if passes > line_values.passes.len() {
+            note(format_args!("only the {} passes around the present are shown", line_values.passes.len()))?;
         }
         Ok(())
     }

@@ -27,8 +27,8 @@ use std::sync::atomic::Ordering;
 use rewarp_debugger::{Debugger, Direction, Position};
 use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
 
-use crate::destination::{TraceDestination, is_same_file};
-use crate::text::{self, tell};
+use crate::output::destination::{TraceDestination, is_same_file};
+use crate::output::text::{self, tell};
 pub use arguments::Arguments;
 use arguments::Opening;
 use output::say;
@@ -45,7 +45,7 @@ pub fn run(
 ) -> Outcome<ExitCode> {
     let (mut session, launch, _trial_folder) = match image {
         Some(image) => {
-            let trial = crate::trial::Trial::to_debug(&replaying, launch.as_ref(), &image)?;
+            let trial = crate::replay::trial::TrialTrace::to_debug(&replaying, launch.as_ref(), &image)?;
             // In the trial, `fault` may name another launch or none.
             let launch = launch.map(|_| rewarp_replayer::LaunchSpec::Number(trial.tried.launches.start));
             (trial.session, launch, Some(trial.folder))
@@ -56,10 +56,10 @@ pub fn run(
         session.ignore_shaken();
     }
     if let Some((launch, seed)) = launch.as_ref().zip(shaking.chaos) {
-        crate::chaos::run(&mut session, launch, seed, false)?;
+        crate::replay::chaos::run(&mut session, launch, seed, false)?;
     }
     if !batch {
-        crate::interruption::divert_ctrl_c(session.interrupt_flag())?;
+        crate::output::interruption::divert_ctrl_c(session.interrupt_flag())?;
     }
     let mut prompt = Prompt::open(session, launch.as_ref())?;
     prompt.arrive()?;

@@ -3,11 +3,11 @@
 use rewarp_debugger::{Change, Debugger, Direction, Error, Frame, Motion, Stop};
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
-use rewarp_trace::history::{self, Cause, End, Space, Standing};
+use rewarp_trace::history::{self, Cause, End, Fidelity, Space};
 
 use super::output::{Style, note, say_in_parts};
 use super::{Outcome, Prompt, no_arguments, number_of, say};
-use crate::text::tell;
+use crate::output::text::tell;
 
 /// `FILE:LINE`, or else `FUNCTION+OFFSET`.
 pub(super) fn place(frame: &Frame) -> String {
@@ -98,14 +98,14 @@ impl Prompt {
     /// How far the history in use can be trusted.
     fn trust(&self) -> (u64, String) {
         let capture = self.debugger.capture();
-        let standing = crate::trust::describe(&capture.standing);
+        let fidelity = crate::output::trust::describe(&capture.fidelity);
         let outcome = match &capture.outcome {
             history::Outcome::Identical => "probed output is bit-identical".to_owned(),
             history::Outcome::SameFault => "the probed run fails as the plain run does".to_owned(),
             history::Outcome::Unfinished => "neither the probed nor the plain run ended in time".to_owned(),
             history::Outcome::Differs(how) => format!("the probed run differs from the plain run ({how})"),
         };
-        (capture.launch, format!("{standing}; {outcome}"))
+        (capture.launch, format!("{fidelity}; {outcome}"))
     }
 
     pub(super) fn announce_capture(&mut self) -> Outcome {
@@ -116,10 +116,10 @@ impl Prompt {
         let (launch, trust) = self.announced.insert(trust);
         say(format_args!("State before launch {launch}: {trust}."))?;
         let launch = *launch;
-        if let Some(doubt) = self.debugger.session().fault_doubt(launch) {
-            say(format_args!("The launch is not certain: {doubt}."))?;
+        if let Some(caveat) = self.debugger.session().fault_doubt(launch) {
+            say(format_args!("The launch is not certain: {caveat}."))?;
         }
-        if let Standing::Diverged(_) = self.debugger.capture().standing {
+        if let Fidelity::Diverged(_) = self.debugger.capture().fidelity {
             say("`info allocations` tells which allocations differ, and by how much.")?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! `origin`, `find`, and the commands about whole buffers.
 
-use rewarp_debugger::{Located, Lodging, Stop};
+use rewarp_debugger::{Located, Stop, ValueLocation};
 use rewarp_image::debug::Encoding;
 use rewarp_origin::{
     Allocations, Chain, Element, Float, Spot, Statistics, Subject, Tracer, Type, Value, Wanted, changes,
@@ -10,8 +10,8 @@ use rewarp_trace::history::Space;
 use rewarp_trace::{Position, Span};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
-use crate::origins::{action_text, chain_lines, element_named, first_lines};
-use crate::text::count;
+use crate::output::origins::{action_text, chain_lines, element_named, first_lines};
+use crate::output::text::count;
 
 fn element_of((encoding, size): (Encoding, u8)) -> Element {
     let ty = match (encoding, size) {
@@ -61,10 +61,10 @@ impl Prompt {
         let expression = limit.map_or(arguments, |(_, rest)| rest);
         let located = self.located(expression)?;
         let value = value_of(&located);
-        let subject = match located.lodging {
-            Lodging::Memory(space, span) => Subject::Memory(space, span),
-            Lodging::Registers(registers) => Subject::Registers(registers),
-            Lodging::Parameters(offset) => {
+        let subject = match located.location {
+            ValueLocation::Memory(space, span) => Subject::Memory(space, span),
+            ValueLocation::Registers(registers) => Subject::Registers(registers),
+            ValueLocation::Parameters(offset) => {
                 let chain = Chain {
                     end: rewarp_origin::End::Parameter { number: None, offset: offset as u32 },
                     ..Chain::default()
@@ -72,7 +72,7 @@ impl Prompt {
                 value.map_or(Ok(()), |value| say(format_args!("{expression} = {value}")))?;
                 return self.show_chain(chain);
             }
-            Lodging::Nowhere => {
+            ValueLocation::Nowhere => {
                 return Err(format!(
                     "{expression} is in no register or memory; name a variable, an element or a register"
                 )
@@ -133,9 +133,12 @@ impl Prompt {
         if !arguments.is_empty() {
             let address = value_of(&self.located(arguments)?).ok_or("the address is not known")?.bits;
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
-            return say(format_args!("{address:#x} is {}.", crate::origins::against(address, nearest)));
+            return say(format_args!(
+                "{address:#x} is {}.",
+                crate::output::origins::against(address, nearest)
+            ));
         }
-        let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().standing.clone());
+        let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().fidelity.clone());
         let spans: Vec<_> = allocations.live().map(|it| it.span).collect();
         // With a saved history there may be no device to ask.
         let trusts = self.debugger.session().trust(launch, false, &spans);
@@ -145,9 +148,9 @@ impl Prompt {
             "Address", "Bytes", "Kind", "Made before launch", "State"
         ))?;
         allocations.live().zip(trusts).try_for_each(|(it, trust)| {
-            let (state, detail) = crate::text::standing(&trust.standing);
+            let (state, detail) = crate::output::text::fidelity(&trust.fidelity);
             let detail =
-                detail.filter(|_| trust.standing != overall).map_or(String::new(), |it| format!(" ({it})"));
+                detail.filter(|_| trust.fidelity != overall).map_or(String::new(), |it| format!(" ({it})"));
             let made = it.made_before.map_or("?".into(), |launch| launch.to_string());
             let name = it.name.as_deref().map(rewarp_image::debug::short_name).unwrap_or_default();
             let line = format!(
@@ -193,9 +196,9 @@ impl Prompt {
             .map(|it| it.bits);
         let allocations = Allocations::before(self.debugger.trace(), before)?;
         let rest = address.and_then(|it| Some(Span::between(it, allocations.live_at(it)?.span.end())));
-        let (span, encoding) = match (rest, &located.lodging) {
+        let (span, encoding) = match (rest, &located.location) {
             (Some(rest), _) => (rest, located.pointee),
-            (_, &Lodging::Memory(Space::Global, span)) if located.pointee.is_none() => {
+            (_, &ValueLocation::Memory(Space::Global, span)) if located.pointee.is_none() => {
                 (span, located.encoding)
             }
             _ => {

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
 use super::Outcome;
-use crate::text::{Results, plain};
+use crate::output::text::{Results, plain};
 
 static HAS_COLOUR: LazyLock<bool> = LazyLock::new(|| {
     let setting = |name| std::env::var_os(name).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use super::{Outcome, Prompt, say};
 use crate::host::printed::find;
-use crate::text::count;
+use crate::output::text::count;
 
 impl Prompt {
     pub(super) fn printed(&mut self, arguments: &str) -> Outcome {

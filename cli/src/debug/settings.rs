@@ -1,6 +1,6 @@
 //! `set` and `show`.
 
-use rewarp_debugger::{Direction, Target, Terms};
+use rewarp_debugger::{Direction, StopConditions, Target};
 
 use super::{Outcome, Prompt, say};
 
@@ -73,7 +73,7 @@ const SETTINGS: [Setting; 5] = [
         set: |prompt, value| {
             prompt.delete_at(&EVERY_LAUNCH)?;
             if value != "none" {
-                prompt.debugger.set_breakpoint(EVERY_LAUNCH, Terms::default())?;
+                prompt.debugger.set_breakpoint(EVERY_LAUNCH, StopConditions::default())?;
             }
             Ok(())
         },

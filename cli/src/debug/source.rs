@@ -12,7 +12,7 @@ use rewarp_trace::Trace;
 
 use super::output::{Style, say_in_parts};
 use super::{Outcome, Prompt, number_of, say, text_of};
-use crate::text::tell;
+use crate::output::text::tell;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const LIST_LINES: u32 = 10;

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use rewarp_image::Code;
 use rewarp_replayer::Session;
-use rewarp_trace::history::{Outcome, Standing};
+use rewarp_trace::history::{Fidelity, Outcome};
 use rewarp_trace::{Dim3, Frame, KernelId, Trace};
 
 use super::require;
 use crate::Result;
-use crate::text::count;
+use crate::output::text::count;
 
 /// Whether the recorder saw all that the program did, and through which runtime.
 pub fn recorded(trace: &Trace) -> Result<String> {
@@ -26,7 +26,7 @@ pub fn recorded(trace: &Trace) -> Result<String> {
 pub fn stepped(session: &mut Session) -> Result<String> {
     let (launch, first) = (session.trace().start().launch, Dim3::default());
     let (label, capture) = (session.label(launch)?, session.capture(launch, first, first)?);
-    if let Standing::Diverged(how) = &capture.standing {
+    if let Fidelity::Diverged(how) = &capture.fidelity {
         return Err(format!("{label} diverged: {how}").into());
     }
     match &capture.outcome {

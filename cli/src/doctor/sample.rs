@@ -3,7 +3,7 @@
 use rewarp_driver::abi::Handle;
 use rewarp_driver::{Driver, Shape};
 use rewarp_replayer::{Part, Session, Watched};
-use rewarp_trace::history::{AccessKind, Capture, End, Outcome, Space, Standing};
+use rewarp_trace::history::{AccessKind, Capture, End, Fidelity, Outcome, Space};
 use rewarp_trace::{Dim3, Span};
 
 use super::require;
@@ -37,11 +37,11 @@ pub fn launch(driver: &Driver) -> Result<()> {
 }
 
 pub fn replay(session: &mut Session) -> Result<String> {
-    match session.replay(None)?.standing {
-        Standing::Recorded | Standing::Verified => {
+    match session.replay(None)?.fidelity {
+        Fidelity::Recorded | Fidelity::Verified => {
             Ok("its results are bit-identical at the recorded addresses".into())
         }
-        Standing::Replayed(why) | Standing::Diverged(why) => Err(why.into()),
+        Fidelity::Replayed(why) | Fidelity::Diverged(why) => Err(why.into()),
     }
 }
 

@@ -6,7 +6,7 @@ use rewarp_origin::Spot;
 use rewarp_races::{Between, Extent, Report};
 use rewarp_replayer::Session;
 use rewarp_trace::Ending;
-use rewarp_trace::history::Standing;
+use rewarp_trace::history::Fidelity;
 
 use super::Page;
 use crate::Result;
@@ -24,7 +24,7 @@ impl Suspicion {
     /// `None` if the program succeeded and replay agrees with it.
     pub fn of(session: &mut Session) -> Result<Option<Suspicion>> {
         let replayed = session.replay(None)?;
-        let divergence = if let Standing::Diverged(how) = replayed.standing { Some(how) } else { None };
+        let divergence = if let Fidelity::Diverged(how) = replayed.fidelity { Some(how) } else { None };
         let has_failed =
             matches!(session.trace().catalog().ending, Some(Ending::Exited(1..) | Ending::Signalled(_)));
         if divergence.is_none() && !has_failed {

@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::{elf, signal_name};
 use crate::Result;
-use crate::destination::{Destination, Kind};
-use crate::text::{Results, count, plain, size, tell};
+use crate::output::destination::{Destination, Kind};
+use crate::output::text::{Results, count, plain, size, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -77,7 +77,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     let options =
         Options { device: Some(DeviceKind::Cpu), timeout: Duration::ZERO, notify: Box::new(|_| ()) };
     let mut session = Session::open(&trace, options)?;
-    crate::incomplete::warn(session.trace());
+    crate::output::incomplete::warn(session.trace());
     let (at, checkpoint) = choose(&mut session, launch)?;
     let trace = session.trace();
     let destination = Destination::new(&output, Kind::Core, trace.path())?;
@@ -112,7 +112,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
             "launches_made": at.launch, "occasion": occasion, "signal": signal,
             "threads": checkpoint.threads.len(), "memory_bytes": bytes, "notes": checkpoint.notes,
         });
-        writeln!(out, "{:#}", crate::incomplete::marked(report, session.trace()))?;
+        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
         return Ok(ExitCode::SUCCESS);
     }
     let threads = count(checkpoint.threads.len() as u64, "thread");

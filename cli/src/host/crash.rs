@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 
 use super::returned::{self, Returned};
 use super::signal_name;
-use crate::origins::{against, chain_json, chain_lines, hex, place_json, place_text};
-use crate::text::{count, ending, size};
-use crate::{Result, sites};
+use crate::Result;
+use crate::output::origins::{against, chain_json, chain_lines, hex, place_json, place_text};
+use crate::output::sites;
+use crate::output::text::{count, ending, size};
 
 const CRASHES: [i32; 7] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS];
 const FRAMES_SHOWN: usize = 32;
@@ -76,7 +77,7 @@ impl Crashed {
             lines.push(format!("#{number:<2} {} at {}", frame.function, frame.place));
             let line = frame.line.clone().map(|(path, number)| rewarp_origin::SourceLine { path, number });
             lines.extend(
-                line.and_then(|line| crate::origins::source_text(trace, &line))
+                line.and_then(|line| crate::output::origins::source_text(trace, &line))
                     .map(|it| format!("      {it}")),
             );
         }

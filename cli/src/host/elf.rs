@@ -66,7 +66,7 @@ fn notes(trace: &Trace, checkpoint: &Checkpoint, unknown: &SpanSet) -> Vec<u8> {
     // A debugger prints this as it is.
     put_text(
         &mut process,
-        crate::text::plain(&recorded.map_or(String::new(), |it| it.command.join(" "))).as_bytes(),
+        crate::output::text::plain(&recorded.map_or(String::new(), |it| it.command.join(" "))).as_bytes(),
         80,
     );
     put_note(&mut notes, NT_PRPSINFO, &process);

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use rewarp_trace::Trace;
 use serde_json::{Value, json};
 
-use crate::text::count;
+use crate::output::text::count;
 
 fn signal_name(number: i32) -> String {
     Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())

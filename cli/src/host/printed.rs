@@ -5,7 +5,7 @@ use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::text::size;
+use crate::output::text::size;
 
 fn name(channel: Channel) -> &'static str {
     match channel {

@@ -1,7 +1,7 @@
 //! The last data that the program got from the device before some place.
 
 use rewarp_origin::{Float, Type, Value};
-use rewarp_trace::dialogue::Dialogue;
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Data, Event, Position, Rect, Span, Trace};
 
 use crate::Result;
@@ -41,7 +41,7 @@ pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
             let (at, from, data) = match item? {
                 (at, _) if at.event >= end.event => break,
                 (at, Event::Read { from, data, .. }) => (at, from, data),
-                (at, Event::Dialogue(Dialogue::Left { address, data, .. })) => {
+                (at, Event::ApiLog(ApiLog::Left { address, data, .. })) => {
                     let page = Span::new(address, data.size());
                     let is_copied = |(earlier, copy, _): &(Position, Rect, Data)| {
                         earlier.launch == at.launch && copy.bounds().intersection(page).is_some()

@@ -9,7 +9,7 @@ use rewarp_trace::{Caller, Event, Frame, MemoryKind, Span, SpanSet, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::text::{count, size, standing};
+use crate::output::text::{count, fidelity, size};
 
 pub struct Disclosure {
     pub rows: Vec<(&'static str, String)>,
@@ -29,8 +29,8 @@ struct Contents {
 
 fn contents(trace: &Trace) -> Result<Contents> {
     let (mut all, sites) = (Contents::default(), &trace.catalog().sites);
-    let standing = trace.standing(trace.start())?.into_iter().map(Ok);
-    for event in standing.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
+    let fidelity = trace.live_events(trace.start())?.into_iter().map(Ok);
+    for event in fidelity.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
         match event? {
             Event::Map { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => all.pinned.insert(span),
             Event::Allocate { span, .. } => all.allocations.push(span),
@@ -125,7 +125,7 @@ pub fn of(trace: &Trace) -> Result<Option<Disclosure>> {
         bytes => told.push(format!("{} of the program's output", size(bytes))),
     }
 
-    let (word, detail) = standing(&pack.standing);
+    let (word, detail) = fidelity(&pack.fidelity);
     let mut rows =
         vec![("states", format!("{word}{}", detail.map_or(String::new(), |it| format!(" ({it})"))))];
     rows.extend(pack.trial.iter().map(|trial| ("trial", format!("this is {}", trial.label()))));

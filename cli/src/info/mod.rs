@@ -16,9 +16,9 @@ use rewarp_trace::{Catalog, Ending, Gap, KernelId, Tally, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::output::sites;
+use crate::output::text::{self, count, plain, size};
 use crate::session::open_trace;
-use crate::sites;
-use crate::text::{self, count, plain, size};
 
 const KERNELS_SHOWN: usize = 20;
 
@@ -66,7 +66,7 @@ pub fn taint(catalog: &Catalog) -> Option<(&str, u64)> {
 }
 
 fn checkpoints(catalog: &Catalog) -> u64 {
-    catalog.cuts.iter().filter(|cut| cut.checkpoint).count() as u64
+    catalog.hash_points.iter().filter(|hash_point| hash_point.checkpoint).count() as u64
 }
 
 fn images(catalog: &Catalog) -> u64 {
@@ -142,11 +142,10 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         ]
         .join(", "),
     ));
-    let (with_bytes, all) = (checkpoints(catalog), catalog.cuts.len() as u64);
-    let last = catalog
-        .cuts
-        .last()
-        .map_or(String::new(), |cut| format!("; the last after {}", count(cut.at.launch, "launch")));
+    let (with_bytes, all) = (checkpoints(catalog), catalog.hash_points.len() as u64);
+    let last = catalog.hash_points.last().map_or(String::new(), |hash_point| {
+        format!("; the last after {}", count(hash_point.at.launch, "launch"))
+    });
     rows.push(("checkpoints", format!("{with_bytes}, and {} of hashes alone{last}", all - with_bytes)));
     rows.extend(triggers::rows(trace)?);
     rows.extend(crate::host::summary(trace).0.map(|text| ("host", text)));
@@ -206,7 +205,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
 fn as_json(trace: &Trace) -> Value {
     let mut report = contents_json(trace);
     report["triggers"] = triggers::json(trace);
-    crate::incomplete::marked(report, trace)
+    crate::output::incomplete::marked(report, trace)
 }
 
 fn contents_json(trace: &Trace) -> Value {
@@ -244,14 +243,14 @@ fn contents_json(trace: &Trace) -> Value {
         "first_launch": trace.start().launch,
         "fences": catalog.fences,
         "chaos": trace.chaos().ok().flatten(),
-        "checkpoint_launches": catalog.cuts.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),
+        "checkpoint_launches": catalog.hash_points.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),
         "images": images(catalog),
         "streams": streams(catalog),
         "allocations": tally(catalog.allocations),
         "copies": tally(catalog.copies),
         "memsets": tally(catalog.fills),
         "checkpoints": checkpoints(catalog),
-        "cuts": catalog.cuts.len(),
+        "cuts": catalog.hash_points.len(),
         "host": crate::host::summary(trace).1,
         "blanked_secrets": trace.invocation().ok().flatten().and_then(|it| it.blanked),
         "histories": trace.saved_captures(),

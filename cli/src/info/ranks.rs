@@ -11,7 +11,7 @@ use rewarp_trace::{Catalog, Ending, Trace};
 use serde_json::{Value, json};
 
 use super::latest_job::{Lifetime, left_over};
-use crate::text::{self, count, plain};
+use crate::output::text::{self, count, plain};
 use crate::{Result, info};
 
 /// What is shown of one trace. The file is not kept open, since a job may have more ranks than a process has descriptors.

@@ -4,7 +4,7 @@ use rewarp_trace::{Trace, Trigger};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::text::{count, launches, size};
+use crate::output::text::{count, launches, size};
 
 fn launches_with_results(trace: &Trace) -> Option<std::ops::Range<u64>> {
     let mut batches = trace.results_batches().iter().filter(|batch| !batch.is_tail);

@@ -10,7 +10,7 @@ use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::{Ending, Trace, link_new};
 
 use super::{Recorder, Run};
-use crate::text::{self, count, tell};
+use crate::output::text::{self, count, tell};
 use crate::{EXIT_FINDING, Result};
 
 /// How a run failed, if it did. A program may ignore a fault, so the traces are asked too.

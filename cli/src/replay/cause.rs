@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{describe_failure, launches};
 use crate::Result;
-use crate::text::count;
+use crate::output::text::count;
 
 /// Each takes several replays of its stretch. Later divergences are only counted.
 const MAX_DIAGNOSES: usize = 8;

@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::{Subject, elements};
 use crate::Result;
 use crate::dump::address;
-use crate::origins::{element_named, hex};
-use crate::text::{count, size};
+use crate::output::origins::{element_named, hex};
+use crate::output::text::{count, size};
 
 const MAX_BUFFERS: usize = 6;
 const MAX_BYTES: u64 = 16 << 20;
@@ -305,14 +305,19 @@ fn sample(
     let step = (last - first).div_ceil(SAMPLES).max(1);
 
     // A checkpoint is read with no device, so one that is near takes a sample's place.
-    let (cuts, mut places) = (&session.trace().catalog().cuts, Vec::new());
+    let (hash_points, mut places) = (&session.trace().catalog().hash_points, Vec::new());
     let near =
         (subject.launch.saturating_sub(2).max(first)..=(subject.launch + 1).min(last)).map(|it| it..it);
     for launches in
         near.chain((first..last).step_by(step as usize).chain([last]).map(|it| it..(it + step).min(last)))
     {
-        let checkpoint = cuts.iter().find(|cut| cut.checkpoint && launches.contains(&cut.at.launch));
-        places.push((checkpoint.map_or(launches.start, |cut| cut.at.launch), checkpoint.map(|cut| cut.at)));
+        let checkpoint = hash_points
+            .iter()
+            .find(|hash_point| hash_point.checkpoint && launches.contains(&hash_point.at.launch));
+        places.push((
+            checkpoint.map_or(launches.start, |hash_point| hash_point.at.launch),
+            checkpoint.map(|hash_point| hash_point.at),
+        ));
     }
     let (began, mut lacking) = (Instant::now(), None);
     for (launch, checkpoint) in places {

@@ -10,8 +10,8 @@ use rewarp_trace::{Event, Trace};
 use super::Subject;
 use super::markup::{Markup, markup};
 use crate::Result;
-use crate::text::count;
-use crate::timeline::Transfer;
+use crate::log::timeline::Transfer;
+use crate::output::text::count;
 
 const WIDTH: f64 = 1080.0;
 const LEFT: f64 = 84.0;
@@ -171,7 +171,7 @@ impl Lanes {
         );
 
         let mut checkpoints: Vec<_> =
-            trace.catalog().cuts.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect();
+            trace.catalog().hash_points.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect();
         checkpoints.dedup_by_key(|launch| axis.x(*launch) as u64);
         for launch in checkpoints {
             drawing.push(markup!(

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::text::plain;
+use crate::output::text::plain;
 
 #[derive(Clone, Default)]
 pub struct Markup(String);

@@ -14,12 +14,12 @@ use std::process::ExitCode;
 use rewarp_image::debug::full_name;
 use rewarp_replayer::{LaunchSpec, Session};
 use rewarp_trace::Dim3;
-use rewarp_trace::history::Standing;
+use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
-use crate::destination::{Destination, Kind};
+use crate::output::destination::{Destination, Kind};
+use crate::output::text::{Results, fidelity, plain, size};
 use crate::session::Replaying;
-use crate::text::{Results, plain, size, standing};
 use crate::{Result, explain, info};
 use buffers::{Buffer, Chosen};
 use markup::{Markup, markup};
@@ -90,8 +90,8 @@ impl Subject {
     fn facts(&self, session: &mut Session) -> Result<Markup> {
         let state = session
             .replay(Some(self.launch))
-            .map_or_else(|it| Standing::Replayed(it.to_string()), |it| it.standing);
-        let ((word, detail), trace) = (standing(&state), session.trace());
+            .map_or_else(|it| Fidelity::Replayed(it.to_string()), |it| it.fidelity);
+        let ((word, detail), trace) = (fidelity(&state), session.trace());
         let (_, launch) = trace.launch(self.launch)?.ok_or("the launch is not in the trace")?;
         Ok(markup!(
             "<p class=signature>{}</p><ul class=facts><li>launch {} {}<li>grid {}<li>block {}<li>stream {}\

@@ -154,8 +154,8 @@ fn a_fault_that_only_replay_meets_bars_no_later_launch() {
     let program = rewarp_toolkit::build_text("faults_in_replay.cu", FAULTS_IN_REPLAY, &flags);
     folder.run(&format!("{RECORD} --no-results {}", program.display()), 0);
     rewrite(&folder.path("run.rwp"), &folder.path("bare.rwp"), |event, _| {
-        if let rewarp_trace::Event::Cut(cut) = event {
-            cut.checkpoint = false;
+        if let rewarp_trace::Event::HashPoint(hash_point) = event {
+            hash_point.checkpoint = false;
         }
     });
     let shown = folder.run("rewarp debug bare.rwp --launch 2 --batch", 0).out;

@@ -86,7 +86,7 @@ impl Recording {
         rewrite(&self.trace, &path, |event, writer| match event {
             Event::Device(device) => device.emulated = false,
             Event::Module(module) => module.image = writer.store(&std::fs::read(image).unwrap()).unwrap(),
-            Event::Cut(cut) => cut.checkpoint &= keep_checkpoints,
+            Event::HashPoint(hash_point) => hash_point.checkpoint &= keep_checkpoints,
             _ => {}
         });
         path

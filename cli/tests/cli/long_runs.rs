@@ -71,7 +71,11 @@ impl Live {
 
 /// The launch after each checkpoint, but for those of the program's set-up.
 fn checkpoints(catalog: &Catalog) -> Vec<u64> {
-    let all = catalog.cuts.iter().filter(|cut| cut.checkpoint).map(|cut| cut.at.launch);
+    let all = catalog
+        .hash_points
+        .iter()
+        .filter(|hash_point| hash_point.checkpoint)
+        .map(|hash_point| hash_point.at.launch);
     all.filter(|launch| (3..catalog.end.launch).contains(launch)).collect()
 }
 
@@ -99,7 +103,7 @@ fn programs_that_leave_the_gpu_no_rest_get_checkpoints() {
 }
 
 #[test]
-fn no_cut_makes_a_kernel_wait_for_a_host_that_waits_for_it() {
+fn no_hash_point_makes_a_kernel_wait_for_a_host_that_waits_for_it() {
     Live::start(&[], ["waiting", "64", "70"]).succeed();
     let mut exact = Live::start(&["--exact"], ["waiting", "64", "5"]);
     let run = exact.finish();

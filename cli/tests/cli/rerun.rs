@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rewarp_trace::dialogue::Dialogue;
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Event, Trace, Writer};
 
 use crate::coverage::program;
@@ -127,7 +127,7 @@ fn polls_get_their_answers_and_are_only_counted() {
     let recorded = Recorded::of("answers.cu", &["queries"]);
     recorded.assert_same(&recorded.rerun(&[], &["queries"]));
     let trace = Trace::open(&recorded.trace).unwrap();
-    let calls = trace.lean_events(0).filter(|it| matches!(it, Ok((_, Event::Dialogue(Dialogue::Call(_))))));
+    let calls = trace.lean_events(0).filter(|it| matches!(it, Ok((_, Event::ApiLog(ApiLog::Call(_))))));
     // Each of three rounds has a launch, up to three answers, and a time.
     assert!(calls.count() <= 13, "{:#?}", recorded.run);
 }

@@ -94,7 +94,9 @@ fn save_leaves_host_memory_out_unless_asked() {
     let chunks = run.host_checkpoint(0).unwrap().chunks();
     assert!(!chunks.is_empty() && chunks.iter().all(|&id| bare.chunk_size(id).is_err()));
 
-    assert!(bare.saved_captures() == 1 && bare.catalog().cuts.len() == run.catalog().cuts.len());
+    assert!(
+        bare.saved_captures() == 1 && bare.catalog().hash_points.len() == run.catalog().hash_points.len()
+    );
     assert_eq!(replay(&folder.path("bare.rwp")), replay(&folder.path("run.rwp")));
     folder.run(&format!("export API_TOKEN={TOKEN}; rewarp rerun bare.rwp -- {COMMAND}"), 0);
 }

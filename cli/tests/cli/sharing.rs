@@ -85,7 +85,7 @@ fn assert_has(text: &str, parts: &[&str]) {
 /// All bulk bytes that a trace's events name, with the events themselves.
 fn contents(path: &Path) -> Vec<u8> {
     let trace = Trace::open(path).unwrap();
-    let mut bytes = format!("{:?}{:?}", trace.catalog(), trace.standing(trace.start())).into_bytes();
+    let mut bytes = format!("{:?}{:?}", trace.catalog(), trace.live_events(trace.start())).into_bytes();
     for (_, mut event) in trace.events(0).map(Result::unwrap) {
         bytes.extend(event.data_mut().map(|data| trace.bytes(data).unwrap()).unwrap_or_default());
         if let Event::Host(rewarp_trace::host::Host::Output { bytes: printed, .. }) = event {

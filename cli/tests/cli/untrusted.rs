@@ -91,7 +91,7 @@ fn try_damaged_copies(name: &str, (launch, block): (u64, Dim3), copies: usize) {
             let read = contents(&trace);
             assert!(read.len() <= events.len(), "copy {number}");
             let is_true = |(read, event): (&Option<Event>, _)| {
-                // A cut's frame comes after its moment, and may be lost with what follows that.
+                // A hash point's frame comes after its moment, and may be lost with what follows that.
                 matches!(read, None | Some(Event::Moment)) || read == event
             };
             assert!(read.iter().zip(&events).all(is_true), "copy {number}");
@@ -226,7 +226,7 @@ fn text_from_a_trace_stays_text() {
         [more, vec![event]].concat()
     };
     forge(&path, spoil, |capture| {
-        capture.standing = rewarp_trace::history::Standing::Replayed(SPITE.into());
+        capture.fidelity = rewarp_trace::history::Fidelity::Replayed(SPITE.into());
         capture.history.code.instructions.iter_mut().for_each(|it| it.text += SPITE);
     });
     let listing = ["debug", "--batch", "-ex", "list", "-ex", "info cuda kernels"];

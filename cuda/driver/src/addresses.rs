@@ -16,7 +16,7 @@ macro_rules! areas {
 
 areas! {
     /// Replay's restore points.
-    STASH = 0x2800_0000_0000;
+    RESTORE_POINTS = 0x2800_0000_0000;
     DEVICE_LOG = 0x2a00_0000_0000;
     GUARD_TABLE = 0x2b00_0000_0000;
     /// This and the four after it are host memory, which outlives a fault.

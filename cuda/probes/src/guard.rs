@@ -87,7 +87,7 @@ pub fn read_offenders(list: &[u8]) -> (Vec<Offender>, u64) {
 }
 
 /// What the checks need to know of the code around an instruction.
-pub struct Surroundings<'a> {
+pub struct InstructionContext<'a> {
     pub section_len: usize,
     pub assert_slot: Option<u16>,
     /// The code may also run in grids that the kernel launches, whose threads are not the launch's offenders.
@@ -109,7 +109,7 @@ impl Probes<'_> {
         log: Option<&Log>,
         index: usize,
         site: &Site,
-        around: &Surroundings<'_>,
+        around: &InstructionContext<'_>,
     ) -> Vec<Op> {
         let accesses =
             site.effect.accesses.iter().filter(|access| access.lanes == 32 && access.count.is_none());
@@ -223,7 +223,7 @@ impl Probes<'_> {
         code
     }
 
-    fn check_flow(self, site: &Site, around: &Surroundings<'_>) -> Option<Vec<Op>> {
+    fn check_flow(self, site: &Site, around: &InstructionContext<'_>) -> Option<Vec<Op>> {
         let (relative, callee) = match site.effect.flow {
             Flow::Trap if site.checks_stack => return Some(vec![op::set(CAUSE, STACK_OVERFLOW)]),
             Flow::Trap => return Some(vec![op::set(CAUSE, TRAP)]),

@@ -12,7 +12,7 @@ use crate::encode::{LEN, Op};
 use crate::listing::Listed;
 use crate::record::{Item, Probes};
 use crate::register::Register;
-use crate::{Addition, Disassembler, Error, Plan, Task, layout, products};
+use crate::{Addition, Disassembler, Error, Plan, Task, layout, wgmma};
 
 const ASSERT: &str = "__assertfail";
 
@@ -104,7 +104,7 @@ impl<'a> Kernel<'a> {
         let assert_slot = bank.into_iter().flatten().find(|entry| cubin.symbols[entry.symbol].name == ASSERT);
         let has_lines = cubin.section_named(".debug_line").is_some();
         let code = Code {
-            form: Form::Machine { sm: cubin.sm },
+            form: Form::Sass { sm: cubin.sm },
             image: if has_lines { cubin.bytes.to_vec() } else { Vec::new() },
             registers: Register::table(),
             functions: Vec::new(),
@@ -211,7 +211,7 @@ impl<'a> Kernel<'a> {
         let slow: HashSet<_> = signalling.map(|(effect, _)| effect.mnemonic.clone()).collect();
 
         let first = self.sites.len();
-        let (mut in_collective, arrivals) = (false, products::arrivals(&effects, &ops, self.cubin.sm));
+        let (mut in_collective, arrivals) = (false, wgmma::arrivals(&effects, &ops, self.cubin.sm));
         for (Listed { offset, text }, mut effect) in listing.into_iter().zip(effects) {
             let mut writes = std::mem::take(&mut effect.writes);
             let start = starts.get(&offset).copied().or((offset == 0).then_some(container));

@@ -10,7 +10,7 @@ use crate::attributes::{Layout, relisted};
 use crate::effect::Flow;
 use crate::elf::Editor;
 use crate::encode::{self as op, Is, LEN, Op, PT};
-use crate::guard::Surroundings;
+use crate::guard::InstructionContext;
 use crate::kernel::{Site, is_kernel};
 use crate::record::{MIN_REGISTERS, Probes};
 use crate::{Addition, Error, Kernel, Log, Task};
@@ -329,7 +329,7 @@ impl<'a> Function<'a> {
     ) -> Result<(), Error> {
         let (sm, placement, first, count) = (probes.sm, self.placement, sites.start, sites.len());
         let sites = &kernel.sites[sites];
-        let around = Surroundings {
+        let around = InstructionContext {
             section_len: count * LEN,
             assert_slot: kernel.assert_slot,
             launches_kernels: kernel.launches_kernels,

@@ -17,12 +17,12 @@ pub mod journal;
 mod kernel;
 mod layout;
 mod listing;
-mod products;
 mod record;
 mod register;
 mod results;
 mod search;
 mod tap;
+mod wgmma;
 mod wheel;
 
 use rewarp_trace::Dim3;
@@ -35,7 +35,7 @@ pub use kernel::Kernel;
 pub use layout::place;
 pub use listing::Disassembler;
 pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
-pub use tap::{Flags, Marks, Sighting, Table, Unmarked};
+pub use tap::{Flags, Marks, RunningBlock, Table, Unmarked};
 
 /// Machine instructions as probes read them, for the tools that check probed code.
 pub mod machine {

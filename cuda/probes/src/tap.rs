@@ -73,7 +73,7 @@ impl Flags {
 
 /// A block that has begun, in a launch that has not ended.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct RunningBlock {
     pub block: Dim3,
     /// Those that have not exited.
     pub threads: u32,
@@ -184,8 +184,8 @@ impl<'a> Table<'a> {
     }
 
     /// Of a census: each block that has begun.
-    pub fn sightings(&self, bytes: &[u8]) -> Vec<Sighting> {
-        let sighting = |(block, count, latest): (Dim3, u32, u32)| Sighting {
+    pub fn sightings(&self, bytes: &[u8]) -> Vec<RunningBlock> {
+        let sighting = |(block, count, latest): (Dim3, u32, u32)| RunningBlock {
             block,
             threads: (count / STARTED).saturating_sub(count % STARTED),
             thread: latest % (1 << THREAD_BITS),

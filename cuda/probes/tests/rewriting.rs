@@ -9,7 +9,7 @@ use std::process::Command;
 use rewarp_hazards::inspect;
 use rewarp_hazards::plans::{FUNCTIONS, VARIABLES, plan, recorded};
 use rewarp_image::cubin::Cubin;
-use rewarp_probes::journal::{Coverage, Deed, Keeper, Manner};
+use rewarp_probes::journal::{AccessSemantics, Coverage, Keeper, MemoryEvent};
 use rewarp_probes::{
     Addition, Delays, Disassembler, Kernel, Moment, Plan, Search, Table, Tap, Task, Test, Word,
 };
@@ -378,27 +378,46 @@ fn journals_and_delays_are_valid_code() {
 #[test]
 fn the_ordering_in_machine_code_is_recognised() {
     let cubin = std::fs::read(build(&program("races.cu"), &["-cubin", "-O2", "-arch=sm_90"])).unwrap();
-    let access = |kind, space, manner| Deed::Access { kind, space: Some(space), manner };
+    let access = |kind, space, semantics| MemoryEvent::Access { kind, space: Some(space), semantics };
     let (shared, global) = (rewarp_trace::history::Space::Shared, rewarp_trace::history::Space::Global);
     let expected = [
-        ("sound_lanes", vec![Deed::Meet]),
-        ("sound_named_barrier", [false, true].map(|waits| Deed::Arrive { waits, is_whole: false }).into()),
+        ("sound_lanes", vec![MemoryEvent::Meet]),
+        (
+            "sound_named_barrier",
+            [false, true].map(|waits| MemoryEvent::Arrive { waits, is_whole: false }).into(),
+        ),
         (
             "sound_polling",
-            vec![Deed::Fence { is_wide: true }, access(AccessKind::Load, global, Manner::Volatile)],
+            vec![
+                MemoryEvent::Fence { is_wide: true },
+                access(AccessKind::Load, global, AccessSemantics::Volatile),
+            ],
         ),
         (
             "sound_shared_flag",
-            vec![Deed::Fence { is_wide: false }, Deed::Arrive { waits: true, is_whole: true }],
+            vec![MemoryEvent::Fence { is_wide: false }, MemoryEvent::Arrive { waits: true, is_whole: true }],
         ),
-        ("sound_copy", vec![access(AccessKind::Store, shared, Manner::Copy), Deed::Commit, Deed::Drain(1)]),
-        ("sound_mbarrier", vec![access(AccessKind::Store, shared, Manner::Bulk), Deed::Await]),
-        ("racy_scope", vec![access(AccessKind::Atomic, global, Manner::Narrow)]),
+        (
+            "sound_copy",
+            vec![
+                access(AccessKind::Store, shared, AccessSemantics::Copy),
+                MemoryEvent::Commit,
+                MemoryEvent::Drain(1),
+            ],
+        ),
+        (
+            "sound_mbarrier",
+            vec![access(AccessKind::Store, shared, AccessSemantics::Bulk), MemoryEvent::Await],
+        ),
+        ("racy_scope", vec![access(AccessKind::Atomic, global, AccessSemantics::Narrow)]),
     ];
-    for (name, deeds) in expected {
+    for (name, events) in expected {
         let kernel = Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
         let keeper = Keeper::new(&kernel, Coverage::whole(1024), Dim3::new(1, 1, 1), 0).unwrap();
-        let acts = keeper.finish(0, |_, len| Ok::<_, ()>(vec![0; len as usize])).unwrap().acts;
-        assert!(deeds.iter().all(|&deed| acts.iter().any(|act| act.deed == deed)), "{name}: {acts:?}");
+        let sites = keeper.finish(0, |_, len| Ok::<_, ()>(vec![0; len as usize])).unwrap().sites;
+        assert!(
+            events.iter().all(|&event| sites.iter().any(|site| site.event == event)),
+            "{name}: {sites:?}"
+        );
     }
 }

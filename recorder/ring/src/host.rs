@@ -1,6 +1,6 @@
 //! What the shim and the collector tell each other about the host process.
 //!
-//! For a checkpoint a thread of the program connects to the collector's *door*, a socket, and sends a [`Knock`]. The
+//! For a checkpoint a thread of the program connects to the collector's *door*, a socket, and sends a [`CheckpointRequest`]. The
 //! collector stops the other threads. It may answer [`COPY`], and gets the id of a copy of the process as an `i64`, or
 //! a negated `errno`. It ends with [`GO_ON`]. The copy lives until the collector closes the connection.
 //!
@@ -28,16 +28,16 @@ const BYTES: usize = 448;
 
 /// When the collector wants a checkpoint.
 #[derive(Clone, Copy)]
-pub enum Wish {
+pub enum CheckpointTiming {
     AtLaunch = 1,
     Now = 2,
 }
 
 /// Counters beside the lane of events, for any thread of either side.
 #[derive(Clone)]
-pub struct Panel(pub(crate) Arc<MmapRaw>);
+pub struct SharedCounters(pub(crate) Arc<MmapRaw>);
 
-impl Panel {
+impl SharedCounters {
     /// The place after the events that have been sent.
     pub fn mark(&self) -> u64 {
         counter(&self.0, SENT).load(Acquire)
@@ -49,7 +49,7 @@ impl Panel {
     }
 
     /// `socket` is the one that the ring came over.
-    pub fn door(&self, socket: &Path) -> PathBuf {
+    pub fn endpoint(&self, socket: &Path) -> PathBuf {
         socket.with_file_name(format!("host-{}", counter(&self.0, DOOR).load(Relaxed)))
     }
 
@@ -62,12 +62,12 @@ impl Panel {
         counter(&self.0, ENVIRON).load(Relaxed)
     }
 
-    pub fn wish(&self, wish: Wish) {
+    pub fn wish(&self, wish: CheckpointTiming) {
         counter(&self.0, WISH).fetch_max(wish as u64, Relaxed);
     }
 
     /// True once for each wish that is at least this urgent.
-    pub fn take_wish(&self, least: Wish) -> bool {
+    pub fn take_wish(&self, least: CheckpointTiming) -> bool {
         let wish = counter(&self.0, WISH);
         wish.load(Relaxed) >= least as u64 && wish.swap(0, Relaxed) != 0
     }
@@ -94,7 +94,7 @@ pub mod register {
 /// Every field is a word, so that any bytes are one.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Knock {
+pub struct CheckpointRequest {
     /// One of the constants below.
     pub occasion: u64,
     pub process: u64,
@@ -107,7 +107,7 @@ pub struct Knock {
     pub float_registers: u64,
 }
 
-impl Knock {
+impl CheckpointRequest {
     pub const LAUNCH: u64 = 0;
     pub const REQUEST: u64 = 1;
     pub const FAULT: u64 = 2;
@@ -123,7 +123,7 @@ impl Knock {
 /// The front of a message in the lane of output. The bytes that were printed follow it.
 #[derive(Clone, Copy)]
 pub struct Printed {
-    /// The [`Panel::mark`] at the time.
+    /// The [`SharedCounters::mark`] at the time.
     pub mark: u64,
     pub is_stderr: bool,
     /// How many bytes after these were not kept.

@@ -68,7 +68,7 @@ struct Ring {
     /// How far this side may go, as it last saw. If either looked each time, a launch would have a cache miss.
     limit: u64,
     /// Until they are taken.
-    cuts: Option<MmapRaw>,
+    hash_points: Option<MmapRaw>,
     output: Option<MmapRaw>,
 }
 
@@ -91,12 +91,12 @@ impl Ring {
         // No launch should pay for the first touch of a page.
         let memory = Arc::new(MmapOptions::new().len(LANE_LEN).populate().map_raw(file)?);
         let end = Arc::new(end(memory.clone())?);
-        Ok(Ring { memory, end, position: 0, limit: 0, cuts: Some(lane(1)?), output: Some(lane(2)?) })
+        Ok(Ring { memory, end, position: 0, limit: 0, hash_points: Some(lane(1)?), output: Some(lane(2)?) })
     }
 
     fn lane(memory: Option<MmapRaw>, end: Arc<End>) -> io::Result<Self> {
         let memory = memory.ok_or(io::ErrorKind::AlreadyExists)?.into();
-        Ok(Ring { memory, end, position: 0, limit: 0, cuts: None, output: None })
+        Ok(Ring { memory, end, position: 0, limit: 0, hash_points: None, output: None })
     }
 
     fn counter(&self, offset: usize) -> &AtomicU64 {
@@ -143,8 +143,8 @@ impl Producer {
     }
 
     /// The lane of [`Note`]s and pages. It can be taken once.
-    pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.cuts.take(), self.0.end.clone()).map(Producer)
+    pub fn lane_of_hash_points(&mut self) -> io::Result<Self> {
+        Ring::lane(self.0.hash_points.take(), self.0.end.clone()).map(Producer)
     }
 
     /// The lane of what the program prints, each message a [`host::Printed`]. It can be taken once.
@@ -152,8 +152,8 @@ impl Producer {
         Ring::lane(self.0.output.take(), self.0.end.clone()).map(Producer)
     }
 
-    pub fn panel(&self) -> host::Panel {
-        host::Panel(self.0.memory.clone())
+    pub fn counters(&self) -> host::SharedCounters {
+        host::SharedCounters(self.0.memory.clone())
     }
 
     pub fn check_collector(&self) -> io::Result<()> {
@@ -270,9 +270,9 @@ impl Consumer {
             .map(Consumer)
     }
 
-    /// See [`Producer::lane_of_cuts`].
-    pub fn lane_of_cuts(&mut self) -> io::Result<Self> {
-        Ring::lane(self.0.cuts.take(), self.0.end.clone()).map(Consumer)
+    /// See [`Producer::lane_of_hash_points`].
+    pub fn lane_of_hash_points(&mut self) -> io::Result<Self> {
+        Ring::lane(self.0.hash_points.take(), self.0.end.clone()).map(Consumer)
     }
 
     /// See [`Producer::lane_of_output`].
@@ -280,8 +280,8 @@ impl Consumer {
         Ring::lane(self.0.output.take(), self.0.end.clone()).map(Consumer)
     }
 
-    pub fn panel(&self) -> host::Panel {
-        host::Panel(self.0.memory.clone())
+    pub fn counters(&self) -> host::SharedCounters {
+        host::SharedCounters(self.0.memory.clone())
     }
 
     /// How many bytes have been sent.
@@ -289,7 +289,7 @@ impl Consumer {
         self.0.counter(SENT).load(Ordering::Acquire)
     }
 
-    /// How many bytes have been received, as [`host::Panel::mark`] counts them.
+    /// How many bytes have been received, as [`host::SharedCounters::mark`] counts them.
     pub fn position(&self) -> u64 {
         self.0.position
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How cuts and checkpoints are spaced.
+/// How hash points and checkpoints are spaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     /// The share of the program's time that they may take.
@@ -67,13 +67,13 @@ impl Budget {
     }
 }
 
-/// A message of [`crate::Kind::Event`] in the lane of cuts. One of [`crate::Kind::Chunk`] there is a page for the
+/// A message of [`crate::Kind::Event`] in the lane of hash points. One of [`crate::Kind::Chunk`] there is a page for the
 /// next checkpoint: its hash, and then its bytes.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Note {
-    /// A part of the next cut's hashes.
+    /// A part of the next hash point's hashes.
     Hashes(#[serde(with = "serde_bytes")] Vec<u8>),
-    Cut {
+    HashPoint {
         /// Which `Event::Moment` it belongs to, counting from 0.
         moment: u64,
         /// The start and length of each.

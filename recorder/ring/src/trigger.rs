@@ -6,7 +6,7 @@ use rewarp_trace::{Progress, Span, TriggerCause};
 use serde::{Deserialize, Serialize};
 
 use crate::counter;
-use crate::host::Panel;
+use crate::host::SharedCounters;
 
 /// A bit for each of [`REQUESTABLE`].
 const REQUESTED: usize = 2048;
@@ -18,7 +18,7 @@ fn bit(cause: TriggerCause) -> u64 {
     REQUESTABLE.iter().position(|&known| known == cause).map_or(0, |index| 1 << index)
 }
 
-impl Panel {
+impl SharedCounters {
     /// The shim answers with a [`TriggerNote::End`] for this cause.
     pub fn request_trigger(&self, cause: TriggerCause) {
         counter(&self.0, REQUESTED).fetch_or(bit(cause), Relaxed);
@@ -47,7 +47,7 @@ pub enum TriggerNote {
         first: u64,
         spans: Vec<Span>,
     },
-    /// The tail is whole from this checkpoint on. `moment` is as in [`crate::Note::Cut`].
+    /// The tail is whole from this checkpoint on. `moment` is as in [`crate::Note::HashPoint`].
     Checkpoint {
         moment: u64,
         spans: Vec<Span>,

@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::StreamId;
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 
-use crate::dialogue::{Asked, Role, threads};
-use crate::recording::{Recording, answers, drain, exchanges};
+use crate::api_log::{CallArgs, Role, threads};
+use crate::recording::hash_points::drain;
+use crate::recording::memory::exchanges;
+use crate::recording::{Recording, answers};
 use crate::rerun;
 
 static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
@@ -46,17 +48,17 @@ fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Runs `handler`, which makes the real call at most once, and records its answer.
-pub fn enter(call: Call<'_>, asked: Asked<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
+pub fn enter(call: Call<'_>, args: CallArgs<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
     let recorded = unless_nested(|| {
         let make = || handler(Call { real: &|| drain::with_room(call.real), ..call });
-        let status = match asked.role {
-            _ if rerun::is_on() => return rerun::answer(call, asked, &make),
+        let status = match args.role {
+            _ if rerun::is_on() => return rerun::answer(call, args, &make),
             // Its own event says all.
             Role::Launch => match make() {
                 Status::SUCCESS => return Status::SUCCESS,
-                failure => answers::record(call, asked, &|| failure),
+                failure => answers::record(call, args, &|| failure),
             },
-            _ => answers::record(call, asked, &make),
+            _ => answers::record(call, args, &make),
         };
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
@@ -102,7 +104,7 @@ fn with_locked<T>(
     let result = catch_unwind(AssertUnwindSafe(|| action(&mut recording)));
     let result = result.inspect_err(|_| recording.abandon("the shim met an internal error")).ok();
     if STOPPED.load(Ordering::Relaxed) {
-        let _ = catch_unwind(AssertUnwindSafe(|| recording.stop_cuts()));
+        let _ = catch_unwind(AssertUnwindSafe(|| recording.stop_hash_points()));
     }
     result
 }
@@ -166,7 +168,7 @@ impl Call<'_> {
         )
     }
 
-    /// [`Call::enqueue`] for work that the driver may wait for. No cut is taken while its effect is in
+    /// [`Call::enqueue`] for work that the driver may wait for. No hash point is taken while its effect is in
     /// memory but not yet in the log.
     pub fn perform(self, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
         self.await_exchange(stream, None);

@@ -97,9 +97,9 @@ pub fn connect(ring: &mut Producer, socket: &Path) -> io::Result<()> {
     if std::env::var_os(VARIABLE).is_none() {
         return Ok(());
     }
-    output::connect(ring.lane_of_output()?, ring.panel());
-    ring.panel().set_environ((&raw const environ).addr() as u64);
-    checkpoint::use_door(ring.panel(), socket);
+    output::connect(ring.lane_of_output()?, ring.counters());
+    ring.counters().set_environ((&raw const environ).addr() as u64);
+    checkpoint::use_door(ring.counters(), socket);
     signals::watch();
     Ok(())
 }
@@ -108,7 +108,7 @@ pub fn keeps_memory() -> bool {
     std::env::var_os(VARIABLE).is_some_and(|value| value == WITH_MEMORY)
 }
 
-/// Arranges for a last cut at exit, for forked children to record nothing, and for the recording to be tended
+/// Arranges for a last hash point at exit, for forked children to record nothing, and for the recording to be tended
 /// while the program makes no calls.
 pub fn watch_process() -> io::Result<()> {
     const TEND_EVERY: Duration = Duration::from_millis(20);

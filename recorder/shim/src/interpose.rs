@@ -13,8 +13,8 @@ use std::sync::{Mutex, OnceLock};
 use rewarp_driver::abi::*;
 use rewarp_driver::{Class, Driver, LIBRARY, Status, class_of};
 
+use crate::api_log::{CallArgs, Role, Word};
 use crate::call::{self, Call};
-use crate::dialogue::{Asked, Role, Word};
 use crate::hooks;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
@@ -160,8 +160,8 @@ macro_rules! hook {
                 let Some(real) = real else { return Status::NOT_SUPPORTED };
                 let call = Call { name: stringify!($handler), per_thread: $per_thread, real: &|| real($($argument),*) };
                 let (names, words) = (&[$(stringify!($argument)),*], &[$($argument.word()),*]);
-                let asked = Asked { function: call.name, role, names, words };
-                call::enter(call, asked, |call| hooks::$handler(call, $($argument),*))
+                let args = CallArgs { function: call.name, role, names, words };
+                call::enter(call, args, |call| hooks::$handler(call, $($argument),*))
             }
         }
     };

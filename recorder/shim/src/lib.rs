@@ -2,7 +2,7 @@
 //!
 //! - **Results.** Every call goes on to the driver with its own arguments, and returns what the driver
 //!   returned. The exceptions are managed memory, which `hooks::managed` serves, and the device memory that
-//!   checkpoints and the tail borrow, which `recording::drain` hides. Pools and virtual memory are made exportable.
+//!   checkpoints and the tail borrow, which `recording::hash_points::drain` hides. Pools and virtual memory are made exportable.
 //! - **Re-entry.** Calls made from inside a hook, by the driver or by a tool, are not recorded.
 //! - **Locking.** One lock orders the log. It is never held across a call that waits for the GPU, since
 //!   that work may wait for another thread.
@@ -12,14 +12,14 @@
 //!
 //! `interpose` gets the calls, `hooks` reads their raw arguments, and `recording` holds the state.
 //! `caller` finds where a launch came from. Under `rewarp rerun`, `rerun` answers calls from a trace in place of
-//! the first of those rules; `dialogue` describes a call for both.
+//! the first of those rules; `api_log` describes a call for both.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("the shim needs x86-64 Linux with glibc");
 
+mod api_log;
 mod call;
 mod caller;
-mod dialogue;
 mod hooks;
 mod host;
 mod interpose;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use rewarp_ring::host::register::RSP;
-use rewarp_ring::host::{COPY, GO_ON, Knock};
+use rewarp_ring::host::{COPY, CheckpointRequest, GO_ON};
 use rewarp_trace::host::{Checkpoint, Crash, Host, Occasion, Signal, Thread};
 use rewarp_trace::{Frame, Position, Span, SpanSet};
 
@@ -74,7 +74,7 @@ impl Drop for Fork {
 
 struct Capture<'a> {
     shared: &'a Shared,
-    knock: Knock,
+    request: CheckpointRequest,
     room: Room,
     checkpoint: Checkpoint,
     pieces: Pieces,
@@ -86,31 +86,34 @@ struct Capture<'a> {
 
 /// `None` if only a crash's stack was wanted, or nothing.
 pub fn serve(mut socket: &UnixStream, shared: &Shared, known: Arc<Sizes>) -> Fallible<Option<Taken>> {
-    let (began, mut knock) = (Instant::now(), Knock::default());
+    let (began, mut request) = (Instant::now(), CheckpointRequest::default());
     socket.set_read_timeout(Some(PATIENCE))?;
-    socket.read_exact(knock.bytes())?;
-    let (number, code, address) = (knock.signal as i32, knock.code as i32, knock.address);
-    let occasion = match knock.occasion {
-        Knock::LAUNCH => Occasion::Launch,
-        Knock::REQUEST => Occasion::Request,
-        Knock::FAULT => Occasion::Fault,
-        other => {
-            Occasion::Signal(Signal { number, code, address, is_handled: other == Knock::HANDLED_SIGNAL })
-        }
+    socket.read_exact(request.bytes())?;
+    let (number, code, address) = (request.signal as i32, request.code as i32, request.address);
+    let occasion = match request.occasion {
+        CheckpointRequest::LAUNCH => Occasion::Launch,
+        CheckpointRequest::REQUEST => Occasion::Request,
+        CheckpointRequest::FAULT => Occasion::Fault,
+        other => Occasion::Signal(Signal {
+            number,
+            code,
+            address,
+            is_handled: other == CheckpointRequest::HANDLED_SIGNAL,
+        }),
     };
     if !shared.keeps_memory && !matches!(occasion, Occasion::Signal(_)) {
         return Ok(None);
     }
-    if knock.process != u64::from(shared.process) {
+    if request.process != u64::from(shared.process) {
         return Err("the process is in another PID namespace than `rewarp record`".into());
     }
-    let thread = knock.thread as u32;
+    let thread = request.thread as u32;
     let forbidden =
         |error| format!("the system does not let the recorder read the process's memory: {error}");
     let (memory, room) = (Memory::of(thread).map_err(forbidden)?, Room::of(thread));
     let mut capture = Capture {
         shared,
-        knock,
+        request,
         checkpoint: Checkpoint {
             occasion,
             threads: Vec::new(),
@@ -148,23 +151,24 @@ impl Capture<'_> {
 
     /// The hold lasts as long as the thread that calls this. What it gives will tell the place in the trace.
     fn while_held(&mut self, socket: &UnixStream, memory: &Memory) -> Fallible<Receiver<Position>> {
-        let (shared, thread) = (self.shared, self.knock.thread as u32);
+        let (shared, thread) = (self.shared, self.request.thread as u32);
         let wants_fork = shared.keeps_memory && self.room.fits_copy();
         if !wants_fork && !self.is_last() {
             return Err(NO_ROOM.into());
         }
-        let hold = Hold::of(shared.process, thread, self.knock.occasion == Knock::FATAL_SIGNAL)?;
+        let hold =
+            Hold::of(shared.process, thread, self.request.occasion == CheckpointRequest::FATAL_SIGNAL)?;
         let (tell, place) = channel();
-        shared.marks.send((shared.panel.mark(), tell))?;
+        shared.marks.send((shared.counters.mark(), tell))?;
         self.fork = match wants_fork.then(|| Fork::ask(socket)).transpose() {
             Err(error) if !self.is_last() => {
                 return Err(format!("the process could not fork: {error}").into());
             }
             fork => fork.unwrap_or(None),
         };
-        let float_area = Span::new(self.knock.float_registers, FLOAT_REGISTER_BYTES);
+        let float_area = Span::new(self.request.float_registers, FLOAT_REGISTER_BYTES);
         let float_registers = memory.read(float_area).unwrap_or_default();
-        let caller = Thread { id: thread, registers: self.knock.registers, float_registers };
+        let caller = Thread { id: thread, registers: self.request.registers, float_registers };
         let Checkpoint { occasion, threads, notes, .. } = &mut self.checkpoint;
         *threads = hold.threads(notes);
         // A debugger opens on the first. A request is taken up by a thread of the shim's.
@@ -189,7 +193,7 @@ impl Capture<'_> {
     fn walk_stacks(&mut self, memory: &Memory, maps: &[Map]) {
         let mut unwinder = Unwinder::new(memory, maps);
         if let Occasion::Signal(_) = self.checkpoint.occasion {
-            self.stack = unwinder.stack(self.knock.registers);
+            self.stack = unwinder.stack(self.request.registers);
         }
         for thread in self.checkpoint.threads.iter_mut().filter(|_| self.shared.keeps_memory) {
             unwinder.leave_rewarp(thread, &self.shared.staging);
@@ -264,7 +268,7 @@ impl Capture<'_> {
         }
         if let Occasion::Signal(signal) = self.checkpoint.occasion {
             let stack = crate::symbols::name_stack(std::mem::take(&mut self.stack));
-            let crash = Crash { at, signal, thread: self.knock.thread as u32, stack };
+            let crash = Crash { at, signal, thread: self.request.thread as u32, stack };
             let files: BTreeSet<_> =
                 crash.stack.iter().flat_map(|it| &it.1).filter_map(|it| it.file.clone()).collect();
             for path in

@@ -19,7 +19,7 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rewarp_ring::host::{Panel, Wish};
+use rewarp_ring::host::{CheckpointTiming, SharedCounters};
 use rewarp_ring::{Budget, Consumer};
 use rewarp_trace::host::Host;
 use rewarp_trace::{ChunkId, Event, MemoryKind, Position, Span, SpanSet, Writer, page};
@@ -66,7 +66,7 @@ enum Message {
 
 struct Shared {
     process: u32,
-    panel: Panel,
+    counters: SharedCounters,
     /// The folder of rewarp's libraries.
     staging: PathBuf,
     keeps_memory: bool,
@@ -100,7 +100,7 @@ impl Shared {
     }
 
     fn secrets(&self) -> Arc<Secrets> {
-        self.environment().secrets(self.panel.environ())
+        self.environment().secrets(self.counters.environ())
     }
 
     fn send(&self, message: Message) -> Fallible {
@@ -111,8 +111,8 @@ impl Shared {
         self.state().pinned.values().map(|span| span.rounded_out(maps::SMALL_PAGE)).collect()
     }
 
-    fn keep_door(self: Arc<Self>, door: UnixListener) {
-        while let Ok((socket, _)) = door.accept() {
+    fn keep_door(self: Arc<Self>, endpoint: UnixListener) {
+        while let Ok((socket, _)) = endpoint.accept() {
             let mut state = self.state();
             if state.is_closed {
                 return;
@@ -136,9 +136,9 @@ impl Shared {
 }
 
 /// The collector's end.
-pub(crate) struct Attendant {
+pub(crate) struct HostRecorder {
     shared: Arc<Shared>,
-    door: PathBuf,
+    endpoint: PathBuf,
     output: Output,
     budget: Budget,
     messages: Receiver<Message>,
@@ -155,7 +155,7 @@ pub(crate) struct Attendant {
     last_miss: String,
 }
 
-impl Attendant {
+impl HostRecorder {
     /// Before the welcome. `socket` is the one that `events` came over.
     pub fn new(
         events: &mut Consumer,
@@ -166,13 +166,13 @@ impl Attendant {
         cap: u64,
     ) -> Fallible<Self> {
         static DOORS: AtomicU64 = AtomicU64::new(0);
-        let panel = events.panel();
-        panel.number_door(DOORS.fetch_add(1, Ordering::Relaxed));
-        let (door, (post, messages), (marker, marks)) =
-            (panel.door(socket), sync_channel(QUEUED_CHUNKS), channel());
+        let counters = events.counters();
+        counters.number_door(DOORS.fetch_add(1, Ordering::Relaxed));
+        let (endpoint, (post, messages), (marker, marks)) =
+            (counters.endpoint(socket), sync_channel(QUEUED_CHUNKS), channel());
         let shared = Arc::new(Shared {
             process,
-            panel,
+            counters,
             staging: socket.with_file_name("").canonicalize()?,
             keeps_memory: side == HostSide::Memory,
             allowance: cap / SHARE_OF_CAP,
@@ -186,11 +186,11 @@ impl Attendant {
             marks: marker,
             post,
         });
-        let (listener, keeper) = (UnixListener::bind(&door)?, shared.clone());
+        let (listener, keeper) = (UnixListener::bind(&endpoint)?, shared.clone());
         std::thread::Builder::new().spawn(move || keeper.keep_door(listener))?;
-        let mut attendant = Attendant {
+        let mut host_recorder = HostRecorder {
             shared,
-            door,
+            endpoint,
             output: Output::new(events.lane_of_output()?),
             budget,
             messages,
@@ -203,14 +203,14 @@ impl Attendant {
             next: None,
             last_miss: String::new(),
         };
-        attendant.wish(Wish::AtLaunch);
-        Ok(attendant)
+        host_recorder.wish(CheckpointTiming::AtLaunch);
+        Ok(host_recorder)
     }
 
     /// False if the recording has no checkpoints of the host.
-    pub fn wish(&mut self, wish: Wish) -> bool {
+    pub fn wish(&mut self, wish: CheckpointTiming) -> bool {
         if self.shared.keeps_memory {
-            self.shared.panel.wish(wish);
+            self.shared.counters.wish(wish);
             self.next = None;
         }
         self.shared.keeps_memory
@@ -236,7 +236,7 @@ impl Attendant {
         self.shared.environment().known_secrets()
     }
 
-    /// After the last [`Attendant::reach`].
+    /// After the last [`HostRecorder::reach`].
     pub fn finish_output(&mut self, writer: &mut Writer) -> Fallible {
         self.output.finish(&self.known_secrets(), writer)
     }
@@ -277,7 +277,7 @@ impl Attendant {
         match outcome {
             Ok(Some(taken)) => {
                 writer.add_host_checkpoint(taken.at, &taken.checkpoint)?;
-                self.shared.panel.add_saved(taken.new_bytes);
+                self.shared.counters.add_saved(taken.new_bytes);
                 pause = pause_after(&taken, self.began.elapsed(), self.budget);
                 sizes = Some(taken.sizes);
             }
@@ -302,7 +302,7 @@ impl Attendant {
     /// Before a flush.
     pub fn tend(&mut self, is_paused: bool, writer: &mut Writer) -> Fallible {
         if !is_paused && self.next.is_some_and(|next| Instant::now() >= next) && !self.is_busy() {
-            self.wish(Wish::AtLaunch);
+            self.wish(CheckpointTiming::AtLaunch);
         }
         self.output.write_omissions(&self.known_secrets(), writer)
     }
@@ -318,11 +318,11 @@ impl Attendant {
     }
 }
 
-impl Drop for Attendant {
+impl Drop for HostRecorder {
     fn drop(&mut self) {
         self.shared.state().is_closed = true;
-        let _ = UnixStream::connect(&self.door);
-        let _ = std::fs::remove_file(&self.door);
+        let _ = UnixStream::connect(&self.endpoint);
+        let _ = std::fs::remove_file(&self.endpoint);
     }
 }
 

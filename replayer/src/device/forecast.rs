@@ -9,7 +9,7 @@ use rewarp_trace::{DeviceInfo, ModuleId, Trace};
 const NAMES_SHOWN: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Prospect {
+enum Forecast {
     SameCode,
     OtherCode,
     Compiled,
@@ -17,8 +17,8 @@ enum Prospect {
     NoCode,
 }
 
-impl Prospect {
-    fn of(image: &[u8], then: &DeviceInfo, now: &DeviceInfo) -> Prospect {
+impl Forecast {
+    fn of(image: &[u8], then: &DeviceInfo, now: &DeviceInfo) -> Forecast {
         if now.emulated {
             return if matches!(ptx_for(image, then.sm), Ok(Some(_))) {
                 Self::Emulated
@@ -65,7 +65,7 @@ pub fn forecast(trace: &Trace, now: &DeviceInfo) -> Vec<String> {
     for kernel in catalog.kernels_at_hand().map(|(_, kernel)| kernel) {
         let prospect = prospects.entry(kernel.module).or_insert_with(|| {
             let image = trace.bytes(&catalog.module(kernel.module).image);
-            image.map_or(Prospect::NoCode, |image| Prospect::of(&image, then, now))
+            image.map_or(Forecast::NoCode, |image| Forecast::of(&image, then, now))
         });
         names.entry(*prospect).or_default().insert(short_name(&kernel.name));
     }
@@ -107,11 +107,11 @@ mod tests {
         ];
         let path = rewarp_toolkit::build_text("idle.cu", "__global__ void idle() {}", &flags);
         let image = std::fs::read(path).unwrap();
-        let of = |then, now| Prospect::of(&image, &then, &now);
-        assert_eq!(of(device(90, 13000), device(90, 13020)), Prospect::SameCode);
-        assert_eq!(of(device(80, 13000), device(86, 13000)), Prospect::SameCode);
-        assert_eq!(of(device(90, 13000), device(80, 13000)), Prospect::OtherCode);
-        assert_eq!(of(device(120, 13000), device(120, 13020)), Prospect::Compiled);
-        assert_eq!(of(device(90, 13000), device(75, 13000)), Prospect::NoCode);
+        let of = |then, now| Forecast::of(&image, &then, &now);
+        assert_eq!(of(device(90, 13000), device(90, 13020)), Forecast::SameCode);
+        assert_eq!(of(device(80, 13000), device(86, 13000)), Forecast::SameCode);
+        assert_eq!(of(device(90, 13000), device(80, 13000)), Forecast::OtherCode);
+        assert_eq!(of(device(120, 13000), device(120, 13020)), Forecast::Compiled);
+        assert_eq!(of(device(90, 13000), device(75, 13000)), Forecast::NoCode);
     }
 }

@@ -14,12 +14,12 @@ mod cpu;
 mod forecast;
 pub mod gpu;
 mod probing;
-mod stash;
+mod restore_points;
 mod surveying;
 mod sweeping;
 
 pub use probing::*;
-pub use stash::*;
+pub use restore_points::*;
 pub use surveying::*;
 pub use sweeping::Sweeping;
 
@@ -59,7 +59,7 @@ impl Finish {
 
 /// Every operation has finished when it returns. Addresses are the recorded ones, and callers pass only
 /// mapped ones.
-pub trait Device: Probing + Stash + Surveying {
+pub trait Device: Probing + RestorePointStore + Surveying {
     /// `span` shares no byte with a mapped one. It need not be aligned, and it holds zeros afterwards.
     fn map(&mut self, span: Span) -> Result<(), Error>;
     /// `span` may be a part of what one `map` made, or the whole of several.

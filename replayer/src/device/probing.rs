@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Call, Finish};
 use crate::Error;
-use crate::trim::{Seam, Wanted};
+use crate::trim::{Wanted, WindowPlacement};
 
 /// The worker's folder for nvdisasm's listings, which outlast it.
 pub const LISTINGS_VARIABLE: &str = "REWARP_LISTINGS";
@@ -64,7 +64,7 @@ pub enum Scope {
 pub struct Logged {
     #[serde(with = "by_thread")]
     pub history: History,
-    pub seam: Seam,
+    pub seam: WindowPlacement,
 }
 
 /// Encodes and decodes a history's threads side by side, since doing so takes longer than the probed run.
@@ -134,7 +134,12 @@ pub trait Probing: super::Sweeping {
         faults: bool,
     ) -> Result<(Option<Journal>, Finish), Error>;
     /// Runs a launch with its warps delayed or scheduled by a seed. Offenders may be missing unless `blames` is set.
-    fn shake(&mut self, call: &Call<'_>, seed: u64, blames: bool) -> Result<(Vec<Offender>, Finish), Error>;
+    fn run_with_chaos(
+        &mut self,
+        call: &Call<'_>,
+        seed: u64,
+        blames: bool,
+    ) -> Result<(Vec<Offender>, Finish), Error>;
     /// Runs a launch that is known not to end in time.
     fn census(&mut self, call: &Call<'_>) -> Result<(Census, Finish), Error>;
 }

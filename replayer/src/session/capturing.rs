@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rewarp_trace::Dim3;
-use rewarp_trace::history::{Capture, End, Outcome, Standing, Thread};
+use rewarp_trace::history::{Capture, End, Fidelity, Outcome, Thread};
 
 use super::{Notice, Session};
 use crate::device::{Finish, Focus, Logged, Scope};
-use crate::machine::Examination;
-use crate::machine::unwatched::doubt_of_history;
-use crate::trim::{Seam, Wanted};
+use crate::engine::Examination;
+use crate::engine::unwatched::doubt_of_history;
+use crate::trim::{Wanted, WindowPlacement};
 use crate::worker::{Probed, Request};
 use crate::{Error, describe_code};
 
@@ -39,11 +39,11 @@ pub struct Window {
     pub first_step: u64,
     /// This run branched or loaded otherwise than the run of the window that was left.
     pub disagrees: bool,
-    seam: Seam,
+    seam: WindowPlacement,
 }
 
 impl Window {
-    fn new(capture: Arc<Capture>, seam: Seam) -> Window {
+    fn new(capture: Arc<Capture>, seam: WindowPlacement) -> Window {
         Window { capture, lead: seam.lead, first_step: seam.first_step, disagrees: false, seam }
     }
 }
@@ -84,7 +84,7 @@ impl Session {
         let wanted = Wanted { start, anchor: left.map_or(0, |(anchor, _)| anchor) };
 
         let mut window = match self.known_capture(launch, block, rank, part, from.is_some())? {
-            Some(capture) => Window::new(capture, Seam::default()),
+            Some(capture) => Window::new(capture, WindowPlacement::default()),
             None => self.probe_widest(launch, block, rank as u32, wanted)?,
         };
         if let Some(((anchor, digest), thread)) = left.zip(window.capture.history.threads.get(rank)) {
@@ -220,12 +220,12 @@ impl Session {
         self.warn_of_clock(probed.logged.as_ref());
         let doubt =
             probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));
-        let standing = match probed.before == plain.before {
-            true => match (plain.standing_before(), doubt) {
-                (Standing::Recorded | Standing::Verified, Some(doubt)) => Standing::Replayed(doubt),
-                (standing, _) => standing,
+        let fidelity = match probed.before == plain.before {
+            true => match (plain.fidelity_before(), doubt) {
+                (Fidelity::Recorded | Fidelity::Verified, Some(doubt)) => Fidelity::Replayed(doubt),
+                (fidelity, _) => fidelity,
             },
-            false => Standing::Diverged("the launches before it give other results in each replay".into()),
+            false => Fidelity::Diverged("the launches before it give other results in each replay".into()),
         };
         let (block, mut outcome) = (focus.block, outcome(plain, &probed));
         let has_results = self.trace.results(launch..launch + 1)?.values().any(|it| !it.pieces.is_empty());
@@ -245,7 +245,7 @@ impl Session {
         }
         Ok(probed.logged.map(|Logged { history, seam }| {
             Window::new(
-                Arc::new(Capture { launch, block, history, standing, outcome, memory: Vec::new() }),
+                Arc::new(Capture { launch, block, history, fidelity, outcome, memory: Vec::new() }),
                 seam,
             )
         }))
@@ -262,10 +262,10 @@ impl Logged {
 }
 
 impl Examination {
-    pub(super) fn standing_before(&self) -> Standing {
-        match &self.report.standing {
-            Standing::Verified | Standing::Replayed(_) if self.starts_recorded => Standing::Recorded,
-            standing => standing.clone(),
+    pub(super) fn fidelity_before(&self) -> Fidelity {
+        match &self.report.fidelity {
+            Fidelity::Verified | Fidelity::Replayed(_) if self.starts_recorded => Fidelity::Recorded,
+            fidelity => fidelity.clone(),
         }
     }
 }

@@ -11,7 +11,7 @@ use rewarp_trace::{Dim3, Event, KernelId, Trace};
 use super::hanging::first_unfinished;
 use crate::{Error, recorded_fault};
 
-/// Of the output since the last cut, no more than this is searched for failed assertions.
+/// Of the output since the last hash point, no more than this is searched for failed assertions.
 const MAX_OUTPUT: usize = 4 << 20;
 
 #[derive(Clone, Debug, Default)]
@@ -42,7 +42,8 @@ impl Evidence {
             return Ok(Evidence { suspects: 0..u64::MAX, ..Evidence::default() });
         }
         let (mut streams, mut output) = (Vec::new(), Vec::new());
-        for item in trace.lean_events(catalog.cuts.last().map_or(0, |cut| cut.at.event)) {
+        for item in trace.lean_events(catalog.hash_points.last().map_or(0, |hash_point| hash_point.at.event))
+        {
             match item? {
                 (at, Event::Launch(launch))
                     if suspects.contains(&at.launch) && !streams.contains(&launch.stream) =>

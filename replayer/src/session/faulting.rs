@@ -3,14 +3,14 @@
 //! Replay's own fault counts if the recording does not contradict it, and the last state then checks the way there.
 //! If replay has drifted off, each launch that may have failed is tried on the last state.
 
-use rewarp_trace::history::{Fault, Standing};
+use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Launch, Span, SpanSet, TriggerCause};
 
 use super::evidence::{Evidence, first_without_results};
 use super::{Notice, Session};
 use crate::device::{Accesses, Finish, Footprint};
-use crate::machine::order::checkpoint_before;
-use crate::machine::{Anchor, Examination, Findings};
+use crate::engine::order::checkpoint_before;
+use crate::engine::{Anchor, Examination, Findings};
 use crate::worker::Request;
 use crate::{Error, describe_code, recorded_fault};
 
@@ -53,15 +53,15 @@ fn common(a: &SpanSet, b: &SpanSet) -> SpanSet {
 }
 
 impl Opening {
-    fn standing(&self) -> Standing {
+    fn fidelity(&self) -> Fidelity {
         let part = |spans: &SpanSet, what| spans.iter().next().map(|_| format!("{what} {}", listed(spans)));
         let parts = [
             part(&self.overwritten, "the launch may already have overwritten"),
             part(&self.stale, "it lacks"),
         ];
         match parts.into_iter().flatten().collect::<Vec<_>>() {
-            parts if parts.is_empty() => Standing::Recorded,
-            parts => Standing::Replayed(format!(
+            parts if parts.is_empty() => Fidelity::Recorded,
+            parts => Fidelity::Replayed(format!(
                 "it is the last state, read after the fault; {}",
                 parts.join("; ")
             )),
@@ -90,8 +90,8 @@ impl Session {
     }
 
     /// How far the last state can be trusted as this launch's inputs, if the launch is run on it.
-    pub fn opening(&self, launch: u64) -> Option<Standing> {
-        self.opening_of(launch).map(Opening::standing)
+    pub fn opening(&self, launch: u64) -> Option<Fidelity> {
+        self.opening_of(launch).map(Opening::fidelity)
     }
 
     pub fn is_on_last_state(&self, launch: u64) -> bool {
@@ -108,10 +108,14 @@ impl Session {
         Ok(self.trace.last_state()?.is_some_and(|(cause, _)| cause == TriggerCause::Fault))
     }
 
-    /// Before a request that goes up to this launch, or to the end. The last state checks the launches after the last cut.
+    /// Before a request that goes up to this launch, or to the end. The last state checks the launches after the last hash point.
     pub(super) fn place_last_state(&mut self, launch: Option<u64>) -> Result<(), Error> {
-        let last_cut = self.trace.catalog().cuts.last().map_or(0, |cut| cut.at.launch);
-        if self.faulting.is_searched || launch.is_some_and(|it| it < last_cut) || !self.has_last_state()? {
+        let last_hash_point =
+            self.trace.catalog().hash_points.last().map_or(0, |hash_point| hash_point.at.launch);
+        if self.faulting.is_searched
+            || launch.is_some_and(|it| it < last_hash_point)
+            || !self.has_last_state()?
+        {
             return Ok(());
         }
         match self.find_fault() {
@@ -211,7 +215,7 @@ impl Session {
             self.trace.launch(launch)?.ok_or_else(|| crate::launches::no_such_number(&self.trace, launch))?;
         let allocated =
             |event| if let rewarp_trace::Event::Allocate { span, .. } = event { Some(span) } else { None };
-        Ok(self.trace.standing(at)?.into_iter().filter_map(allocated).collect())
+        Ok(self.trace.live_events(at)?.into_iter().filter_map(allocated).collect())
     }
 
     /// All that the launch has a pointer into: the most that it is taken to store to, where probes cannot tell.
@@ -223,11 +227,18 @@ impl Session {
         Ok(self.allocations_before(launch)?.into_iter().filter(is_pointed).collect())
     }
 
-    /// Whether replay matches the last cut before a launch, and has all results from there on.
-    fn is_exact_since_cut(&mut self, launch: u64) -> Result<bool, Error> {
-        let cut = self.trace.catalog().cuts.iter().map(|cut| cut.at.launch).rfind(|&at| at <= launch);
-        let Some(cut) = cut else { return Ok(false) };
-        Ok(first_without_results(&self.trace, cut..launch)?.is_none() && !self.has_diverged_by(launch)?)
+    /// Whether replay matches the last hash point before a launch, and has all results from there on.
+    fn is_exact_since_hash_point(&mut self, launch: u64) -> Result<bool, Error> {
+        let hash_point = self
+            .trace
+            .catalog()
+            .hash_points
+            .iter()
+            .map(|hash_point| hash_point.at.launch)
+            .rfind(|&at| at <= launch);
+        let Some(hash_point) = hash_point else { return Ok(false) };
+        Ok(first_without_results(&self.trace, hash_point..launch)?.is_none()
+            && !self.has_diverged_by(launch)?)
     }
 
     fn has_diverged_by(&mut self, launch: u64) -> Result<bool, Error> {
@@ -240,7 +251,7 @@ impl Session {
         let mut excused = SpanSet::default();
         if differing.iter().next().is_some() {
             // What the launch overwrote cannot be checked, and without all results nothing else vouches for it.
-            if !has_all_results && !self.is_exact_since_cut(launch)? {
+            if !has_all_results && !self.is_exact_since_hash_point(launch)? {
                 return Ok(false);
             }
             let Some(stored) = self.accesses_of(launch, &differing, Accesses::Stores)? else {
@@ -346,7 +357,7 @@ impl Session {
     /// A launch on the last state has not been replayed to.
     pub(super) fn qualify_opening(&self, launch: u64, mut plain: Examination) -> Examination {
         if let Some(opening) = self.opening_of(launch) {
-            (plain.report.standing, plain.starts_recorded) = (opening.standing(), false);
+            (plain.report.fidelity, plain.starts_recorded) = (opening.fidelity(), false);
         }
         plain
     }

@@ -130,17 +130,19 @@ pub(super) fn was_stopped(trace: &Trace) -> bool {
 /// The first launch that the program never saw end.
 pub(super) fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
     // By stream: its launches that may be unfinished lie in this range.
-    let (mut pending, mut markers) = (HashMap::new(), HashMap::new());
-    for item in trace.lean_events(trace.catalog().cuts.last().map_or(0, |cut| cut.at.event)) {
+    let (mut pending, mut cuda_events) = (HashMap::new(), HashMap::new());
+    for item in
+        trace.lean_events(trace.catalog().hash_points.last().map_or(0, |hash_point| hash_point.at.event))
+    {
         match item? {
             (at, Event::Launch(launch)) => {
                 pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1
             }
-            (at, Event::Order(Order::MarkerRecorded { marker, stream })) => {
-                markers.insert(marker, (stream, at.launch));
+            (at, Event::Order(Order::CudaEventRecorded { cuda_event, stream })) => {
+                cuda_events.insert(cuda_event, (stream, at.launch));
             }
-            (_, Event::Order(Order::MarkerFinished(marker))) => {
-                if let Some(&(stream, next)) = markers.get(&marker) {
+            (_, Event::Order(Order::CudaEventFinished(cuda_event))) => {
+                if let Some(&(stream, next)) = cuda_events.get(&cuda_event) {
                     pending.entry(stream).and_modify(|launches| launches.start = launches.start.max(next));
                 }
             }

@@ -25,8 +25,8 @@ use serde_bytes::ByteBuf;
 
 use crate::Error;
 use crate::device::{DeviceKind, Finish, Timeouts};
+use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
-use crate::machine::{Examination, Report};
 use crate::worker::{Offenders, Request, Setup, Worker};
 
 pub use capturing::{Part, Window};
@@ -34,7 +34,7 @@ pub use evidence::Evidence;
 pub use hanging::Hang;
 pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
-pub use racing::Trial;
+pub use racing::RunOutcome;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
 pub use trust::Trust;

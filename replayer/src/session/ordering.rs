@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Notice, Session};
 use crate::device::{Finish, Timeouts};
+use crate::engine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::launches::no_such_number;
-use crate::machine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::worker::Request;
 use crate::{Divergence, Error, Report};
 
@@ -27,7 +27,7 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Ordering {
     pub plan: RefCell<Plan>,
-    /// By the event of the cut before the stretch.
+    /// By the event of the hash point before the stretch.
     searches: BTreeMap<u64, OrderSearch>,
     spent: Duration,
     /// No search may change the order.
@@ -73,7 +73,7 @@ fn merit(report: &Report) -> (bool, u64) {
     let is_stuck = matches!(report.failure, Some((_, Finish::TimedOut)));
     (
         report.divergence.is_none() && !is_stuck,
-        if is_stuck { 0 } else { report.cuts_checked + report.outputs_checked },
+        if is_stuck { 0 } else { report.hash_points_checked + report.outputs_checked },
     )
 }
 
@@ -85,7 +85,7 @@ impl Session {
 
     /// The search that failed to mend this, if work overlapped before it.
     pub fn order_search(&self, divergence: &Divergence) -> Option<OrderSearch> {
-        let search = self.ordering.searches.get(&self.cut_before(divergence.event).event)?;
+        let search = self.ordering.searches.get(&self.hash_point_before(divergence.event).event)?;
         Some(*search).filter(|it| it.tried > 0 || it.is_cut_short)
     }
 
@@ -124,7 +124,7 @@ impl Session {
     /// the session keeps nothing of it.
     pub fn in_call_order<T>(&mut self, launch: u64, ask: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
-        let episodes = episodes(&self.trace, self.cut_before(at.event), at.event + 1)?;
+        let episodes = episodes(&self.trace, self.hash_point_before(at.event), at.event + 1)?;
         let mut choices = self.ordering.plan.borrow().choices.clone();
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
         let kept =
@@ -139,17 +139,19 @@ impl Session {
 
     /// The first suspect that was seen to give two results for one input, in a few more replays.
     pub fn first_varying(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
-        self.ask(&Request::Varying(self.cut_before(divergence.event).into(), divergence.event))
+        self.ask(&Request::Varying(self.hash_point_before(divergence.event).into(), divergence.event))
     }
 
     /// Replays from the first checkpoint that this has no part in, to the end or the next divergence. `None` if no
     /// launch follows one.
     pub fn replay_after(&mut self, divergence: &Divergence) -> Result<Option<Report>, Error> {
         let catalog = self.trace.catalog();
-        let next = catalog.cuts.iter().find(|cut| {
-            cut.checkpoint && cut.at.event >= divergence.event && cut.at.launch > divergence.suspects.start
+        let next = catalog.hash_points.iter().find(|hash_point| {
+            hash_point.checkpoint
+                && hash_point.at.event >= divergence.event
+                && hash_point.at.launch > divergence.suspects.start
         });
-        let next = next.map(|cut| cut.at).filter(|at| at.launch < catalog.end.launch);
+        let next = next.map(|hash_point| hash_point.at).filter(|at| at.launch < catalog.end.launch);
         next.map(|from| self.replay_from(from)).transpose()
     }
 
@@ -161,7 +163,7 @@ impl Session {
             match divergence_of(&report) {
                 // What came before is not replayed again for each stretch that is mended, but once at the end.
                 Some(event) if self.mend_order(event)? => {
-                    from = checkpoint_before(&self.trace, self.cut_before(event).event).max(start);
+                    from = checkpoint_before(&self.trace, self.hash_point_before(event).event).max(start);
                 }
                 _ if from == start => return Ok(report),
                 _ => from = start,
@@ -178,7 +180,7 @@ impl Session {
         loop {
             let answer = self.ask(request)?;
             let Some(event) = diverges(&answer) else { return Ok(answer) };
-            let (from, searched) = (self.cut_before(event).event, self.ordering.searches.len());
+            let (from, searched) = (self.hash_point_before(event).event, self.ordering.searches.len());
             let is_better = self.mend_order(event)?;
             let search =
                 self.ordering.searches.get(&from).filter(|_| self.ordering.searches.len() > searched);
@@ -191,18 +193,18 @@ impl Session {
         }
     }
 
-    fn cut_before(&self, event: u64) -> Position {
+    fn hash_point_before(&self, event: u64) -> Position {
         self.trace
             .catalog()
-            .cuts
+            .hash_points
             .iter()
-            .rfind(|cut| cut.at.event < event)
-            .map_or(self.trace.start(), |cut| cut.at)
+            .rfind(|hash_point| hash_point.at.event < event)
+            .map_or(self.trace.start(), |hash_point| hash_point.at)
     }
 
     /// True if the stretch that has this event now has an order in which more of it matches. Each is searched once.
     fn mend_order(&mut self, event: u64) -> Result<bool, Error> {
-        let from = self.cut_before(event);
+        let from = self.hash_point_before(event);
         if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
             return Ok(false);
         }
@@ -219,7 +221,11 @@ impl Session {
     /// An order that gets past more outputs than `best` takes its place, and the search goes on from that.
     fn search_orders(&mut self, from: Position, best: &mut Choices) -> Result<OrderSearch, Error> {
         let catalog = self.trace.catalog();
-        let end = catalog.cuts.iter().find(|cut| cut.at.event > from.event).map_or(catalog.end, |cut| cut.at);
+        let end = catalog
+            .hash_points
+            .iter()
+            .find(|hash_point| hash_point.at.event > from.event)
+            .map_or(catalog.end, |hash_point| hash_point.at);
         let (episodes, mut search) = (episodes(&self.trace, from, end.event)?, OrderSearch::default());
         if alternatives(&episodes, best).next().is_none() {
             return Ok(search);

@@ -9,11 +9,11 @@ mod trial;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use rewarp_trace::history::{Capture, Standing};
+use rewarp_trace::history::{Capture, Fidelity};
 use rewarp_trace::{Dim3, Draft, Event, Span, Trace, Writer};
 
 use super::{Options, Session};
-use crate::machine::{Examination, Report};
+use crate::engine::{Examination, Report};
 use crate::worker::Request;
 use crate::{Error, Finish, recorded_fault};
 
@@ -58,12 +58,12 @@ pub struct Packed {
     pub mismatch: Option<String>,
 }
 
-fn weaker(one: Standing, other: Standing) -> Standing {
-    let doubt = |standing: &Standing| match standing {
-        Standing::Recorded => 0,
-        Standing::Verified => 1,
-        Standing::Replayed(_) => 2,
-        Standing::Diverged(_) => 3,
+fn weaker(one: Fidelity, other: Fidelity) -> Fidelity {
+    let doubt = |fidelity: &Fidelity| match fidelity {
+        Fidelity::Recorded => 0,
+        Fidelity::Verified => 1,
+        Fidelity::Replayed(_) => 2,
+        Fidelity::Diverged(_) => 3,
     };
     if doubt(&other) > doubt(&one) { other } else { one }
 }
@@ -85,9 +85,9 @@ impl Session {
             let kept = needs.kept(packed.memory);
             let plan =
                 cutting::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
-            let draft = self.cut(&source, &plan, path)?;
+            let draft = self.write_pack(&source, &plan, path)?;
             let mut pack = self.open_alike(&draft.path())?;
-            if packed.memory != Extent::All && !matches!(stretch.standing, Standing::Diverged(_)) {
+            if packed.memory != Extent::All && !matches!(stretch.fidelity, Fidelity::Diverged(_)) {
                 let only = (stretch.launches.end - stretch.launches.start == 1).then_some(stretch.last);
                 packed.mismatch = mismatch(&pack.replay(only)?, &stretch);
             }
@@ -102,7 +102,7 @@ impl Session {
     /// [`Session::replay`] of all launches, on the GPU and in this process, which then runs no other kernels. That is
     /// what cuda-gdb, compute-sanitizer and ncu need. A process can do it once, and there is no timeout.
     pub fn replay_here(&mut self) -> Result<Report, Error> {
-        self.qualify(crate::alone::replay_here(&self.trace)?)
+        self.qualify(crate::in_process::replay_here(&self.trace)?)
     }
 
     /// For each history, the thread that must be in it if the block does not fit.
@@ -167,20 +167,20 @@ impl Session {
         Ok(writer.take_draft()?)
     }
 
-    /// A pack's cuts came from replay, so matching them shows no more than that replay did.
+    /// A pack's hash points came from replay, so matching them shows no more than that replay did.
     pub(super) fn qualify(&self, mut report: Report) -> Result<Report, Error> {
         let Some(pack) = self.trace.pack()? else { return Ok(report) };
-        let packed = match pack.standing {
-            Standing::Diverged(how) => Standing::Diverged(format!("when it was packed, {how}")),
-            standing => standing,
+        let packed = match pack.fidelity {
+            Fidelity::Diverged(how) => Fidelity::Diverged(format!("when it was packed, {how}")),
+            fidelity => fidelity,
         };
-        if !matches!(packed, Standing::Recorded | Standing::Verified) {
+        if !matches!(packed, Fidelity::Recorded | Fidelity::Verified) {
             report.verified_up_to = report.launches.start;
         }
-        report.standing = match (pack.trial, weaker(packed, report.standing)) {
-            (None, standing) => standing,
-            (Some(trial), Standing::Diverged(how)) => Standing::Diverged(format!("{}; {how}", trial.label())),
-            (Some(trial), _) => Standing::Replayed(trial.label()),
+        report.fidelity = match (pack.trial, weaker(packed, report.fidelity)) {
+            (None, fidelity) => fidelity,
+            (Some(trial), Fidelity::Diverged(how)) => Fidelity::Diverged(format!("{}; {how}", trial.label())),
+            (Some(trial), _) => Fidelity::Replayed(trial.label()),
         };
         Ok(report)
     }

@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rewarp_probes::journal::{Coverage, Journal};
-use rewarp_trace::history::{Capture, Offender, Outcome, Standing};
+use rewarp_trace::history::{Capture, Fidelity, Offender, Outcome};
 use rewarp_trace::{Dim3, Writer};
 
 use super::Session;
 use crate::Error;
 use crate::device::{Finish, Focus, Logged, Scope};
-use crate::worker::{Request, Shaken, Watching};
+use crate::worker::{ChaosLogging, ChaosRun, Request};
 
 /// How the outcome of a shaken run's history begins. The seed follows.
 const SHAKEN: &str = "chaos with seed ";
@@ -19,7 +19,7 @@ const SIGHT: [&str; 2] = ["; see thread ", " at step "];
 
 /// How one run of a launch ended.
 #[derive(Clone, Debug)]
-pub struct Trial {
+pub struct RunOutcome {
     /// `None` for a plain run.
     pub seed: Option<u64>,
     pub finish: Finish,
@@ -47,13 +47,13 @@ impl Session {
     }
 
     /// With a seed, the GPU delays warps by it and the emulator schedules them by it.
-    pub fn trial(&mut self, launch: u64, seed: Option<u64>) -> Result<Trial, Error> {
-        Ok(self.shake(launch, seed, Watching::Nothing)?.0)
+    pub fn trial(&mut self, launch: u64, seed: Option<u64>) -> Result<RunOutcome, Error> {
+        Ok(self.run_with_chaos(launch, seed, ChaosLogging::Nothing)?.0)
     }
 
     /// The threads that fault with this seed, if the launch faults again.
     pub fn shaken_offenders(&mut self, launch: u64, seed: u64) -> Result<Vec<Offender>, Error> {
-        Ok(self.shake(launch, Some(seed), Watching::Offenders)?.1.offenders)
+        Ok(self.run_with_chaos(launch, Some(seed), ChaosLogging::Offenders)?.1.offenders)
     }
 
     /// A shaken run with as much of the history of a block's warps as its log holds. A fault must be `expected`, or it takes the
@@ -65,7 +65,7 @@ impl Session {
         warps: RangeInclusive<u32>,
         seed: u64,
         expected: Finish,
-    ) -> Result<(Trial, Option<Capture>), Error> {
+    ) -> Result<(RunOutcome, Option<Capture>), Error> {
         let plain = self.examine(launch)?;
         let last = (*warps.end()).min((self.launch(launch)?.block.volume().max(1) as u32 - 1) / 32);
         let first = last.min(*warps.start());
@@ -79,29 +79,30 @@ impl Session {
             has_offenders: false,
             seed: Some(seed),
         };
-        let (trial, shaken) = self.shake(launch, Some(seed), Watching::Block(focus))?;
-        let standing = match plain.standing_before() {
-            Standing::Diverged(_) if trial.meets_recording && trial.finish == Finish::Completed => {
-                Standing::Verified
+        let (trial, shaken) = self.run_with_chaos(launch, Some(seed), ChaosLogging::Block(focus))?;
+        let fidelity = match plain.fidelity_before() {
+            Fidelity::Diverged(_) if trial.meets_recording && trial.finish == Finish::Completed => {
+                Fidelity::Verified
             }
-            standing => standing,
+            fidelity => fidelity,
         };
         let outcome = Outcome::Differs(String::new());
-        let capture = |history| Capture { launch, block, history, standing, outcome, memory: Vec::new() };
+        let capture = |history| Capture { launch, block, history, fidelity, outcome, memory: Vec::new() };
         Ok((trial, shaken.logged.map(|it| capture(it.history))))
     }
 
-    fn shake(
+    fn run_with_chaos(
         &mut self,
         launch: u64,
         seed: Option<u64>,
-        watching: Watching,
-    ) -> Result<(Trial, Shaken), Error> {
-        let is_good = |shaken: &Shaken| shaken.logged.iter().all(Logged::has_steady_clock);
-        let mut shaken = self.ask_until(launch, &Request::Shake { launch, seed, watching }, is_good)?;
+        watching: ChaosLogging,
+    ) -> Result<(RunOutcome, ChaosRun), Error> {
+        let is_good = |shaken: &ChaosRun| shaken.logged.iter().all(Logged::has_steady_clock);
+        let mut shaken =
+            self.ask_until(launch, &Request::RunWithChaos { launch, seed, watching }, is_good)?;
         self.warn_of_clock(shaken.logged.as_ref());
-        let Shaken { finish, meets_recording, .. } = shaken;
-        Ok((Trial { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
+        let ChaosRun { finish, meets_recording, .. } = shaken;
+        Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
     }
 
     /// Makes this the history of its block, and gives it an outcome with the seed and with `effect`. `sight` is the

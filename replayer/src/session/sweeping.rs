@@ -12,8 +12,8 @@ use serde_bytes::ByteBuf;
 
 use super::{Session, Watched};
 use crate::Error;
+use crate::engine::{EventMatch, Question, Swept, Unsure};
 use crate::launches::no_such_number;
-use crate::machine::{Question, Sighting, Swept, Unsure};
 use crate::worker::Request;
 
 /// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
@@ -39,7 +39,7 @@ pub struct Touches {
     /// The part of the range that lies beyond them.
     pub rest: Range<Position>,
     /// Why there may be a nearer one.
-    pub doubts: Vec<String>,
+    pub caveats: Vec<String>,
     /// Replay differed from the recording on the way.
     pub has_diverged: bool,
 }
@@ -117,7 +117,7 @@ impl Session {
         };
         let Some(near) = near else { return Ok(forwards(ask(self, events.clone())?, events)) };
         let mut touches =
-            Touches { found: Vec::new(), rest: events, doubts: Vec::new(), has_diverged: false };
+            Touches { found: Vec::new(), rest: events, caveats: Vec::new(), has_diverged: false };
         let far = std::iter::successors(Some(2048_u64), |len| Some(len.saturating_mul(2)));
         for (len, is_far) in near.iter().map(|&len| (len, false)).chain(far.map(|len| (len, true))) {
             let Range { start: first, end } = touches.rest;
@@ -130,10 +130,10 @@ impl Session {
                 let cause = format!("launch {launch} does not complete");
                 return Err(Error::Unreachable { wanted: end.launch, cause, failed });
             }
-            let nearest = swept.sightings.back().map_or(start, |it| it.at.into());
+            let nearest = swept.matches.back().map_or(start, |it| it.at.into());
             touches.has_diverged |= swept.divergence.is_some();
-            touches.doubts.extend(doubts(&swept, nearest..end));
-            touches.found = swept.sightings.into_iter().rev().map(Touch::from).collect();
+            touches.caveats.extend(caveats(&swept, nearest..end));
+            touches.found = swept.matches.into_iter().rev().map(Touch::from).collect();
             touches.rest.end = touches.found.last().map_or(start, |touch| touch.at);
         }
         Ok(touches)
@@ -172,19 +172,28 @@ impl Session {
             return Ok(events.start);
         };
         let at = Some(self.position(launch, false)?).filter(|at| events.contains(at)).unwrap_or(events.start);
-        let checkpoint = self.trace.catalog().cuts.iter().rfind(|cut| cut.checkpoint && cut.at <= at);
-        Ok(if is_far { checkpoint.map_or(events.start, |cut| cut.at.max(events.start)) } else { at })
+        let checkpoint = self
+            .trace
+            .catalog()
+            .hash_points
+            .iter()
+            .rfind(|hash_point| hash_point.checkpoint && hash_point.at <= at);
+        Ok(if is_far {
+            checkpoint.map_or(events.start, |hash_point| hash_point.at.max(events.start))
+        } else {
+            at
+        })
     }
 }
 
 fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
-    let mut doubts = doubts(&swept, rest.clone());
-    let cut_short = swept.failed.filter(|_| swept.sightings.is_empty());
-    doubts.extend(
+    let mut caveats = caveats(&swept, rest.clone());
+    let cut_short = swept.failed.filter(|_| swept.matches.is_empty());
+    caveats.extend(
         cut_short.map(|(launch, _)| format!("the search ends at launch {launch}, which does not complete")),
     );
     let has_diverged = swept.divergence.is_some();
-    let found: Vec<_> = swept.sightings.into_iter().map(Touch::from).collect();
+    let found: Vec<_> = swept.matches.into_iter().map(Touch::from).collect();
     match found.last().filter(|_| swept.failed.is_none()) {
         Some(touch) => {
             rest.start = touch.at;
@@ -192,10 +201,10 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
         }
         None => rest.start = rest.end,
     }
-    Touches { found, rest, doubts, has_diverged }
+    Touches { found, rest, caveats, has_diverged }
 }
 
-fn doubts(swept: &Swept, within: Range<Position>) -> Vec<String> {
+fn caveats(swept: &Swept, within: Range<Position>) -> Vec<String> {
     let unsure = swept.unsure.iter().map(|(&kind, &at)| (kind, Position::from(at)));
     let unsure = unsure.filter(|(_, at)| within.contains(at)).map(|(kind, at)| match kind {
         Unsure::Launch => format!("probes cannot see all that launch {} does, nor perhaps others like it", at.launch),
@@ -210,8 +219,8 @@ fn doubts(swept: &Swept, within: Range<Position>) -> Vec<String> {
         .collect()
 }
 
-impl From<Sighting> for Touch {
-    fn from(Sighting { at, event, before, after }: Sighting) -> Touch {
+impl From<EventMatch> for Touch {
+    fn from(EventMatch { at, event, before, after }: EventMatch) -> Touch {
         Touch { at: at.into(), event, before, after }
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use rewarp_image::debug::{full_name, parameter_types};
-use rewarp_trace::history::Standing;
+use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Event, MemoryKind, Span, SpanSet};
 
 use super::Session;
 use super::evidence::with_code;
 use crate::Error;
 use crate::drift::{Number, Spread};
+use crate::engine::Verdict;
 use crate::launches::no_such_number;
-use crate::machine::Verdict;
 use crate::worker::Request;
 
 /// The types of buffers are taken from the parameters of the launches this near.
@@ -19,16 +19,16 @@ const NEAR_LAUNCHES: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Trust {
-    pub standing: Standing,
+    pub fidelity: Fidelity,
     /// How far replay lies from the first recorded bytes that differ, with the launch that came after those.
     pub drift: Option<(u64, Spread)>,
     /// By the next checkpoint, replay has a NaN here that the recording lacks, or the other way round.
     pub has_odd_nan: bool,
 }
 
-impl From<Standing> for Trust {
-    fn from(standing: Standing) -> Self {
-        Trust { standing, drift: None, has_odd_nan: false }
+impl From<Fidelity> for Trust {
+    fn from(fidelity: Fidelity) -> Self {
+        Trust { fidelity, drift: None, has_odd_nan: false }
     }
 }
 
@@ -37,36 +37,36 @@ impl Session {
     pub fn trust(&mut self, launch: u64, after: bool, spans: &[Span]) -> Result<Vec<Trust>, Error> {
         let plain = self.examine(launch)?;
         if let Some(opening) = self.opening_of(launch).filter(|_| !after) {
-            let standing = |&span: &Span| match () {
+            let fidelity = |&span: &Span| match () {
                 () if opening.overwritten.overlapping(span).next().is_some() => {
-                    Standing::Replayed("the launch may already have overwritten it".into())
+                    Fidelity::Replayed("the launch may already have overwritten it".into())
                 }
                 () if opening.missing.overlapping(span).next().is_some() => {
-                    Standing::Replayed("the last state lacks it".into())
+                    Fidelity::Replayed("the last state lacks it".into())
                 }
-                () => Standing::Recorded,
+                () => Fidelity::Recorded,
             };
-            return Ok(spans.iter().map(standing).map(Trust::from).collect());
+            return Ok(spans.iter().map(fidelity).map(Trust::from).collect());
         }
         let overall =
-            if plain.starts_recorded && !after { Standing::Recorded } else { plain.report.standing.clone() };
-        if !matches!(overall, Standing::Diverged(_)) || self.trace.pack()?.is_some() {
+            if plain.starts_recorded && !after { Fidelity::Recorded } else { plain.report.fidelity.clone() };
+        if !matches!(overall, Fidelity::Diverged(_)) || self.trace.pack()?.is_some() {
             return Ok(vec![overall.into(); spans.len()]);
         }
         let subjects = spans.iter().copied().zip(self.numbers_in(launch, spans)?).collect();
-        let request = Request::JudgeSpans(self.position(launch, after)?.into(), subjects);
+        let request = Request::VerifySpans(self.position(launch, after)?.into(), subjects);
         let trust = |(span, Verdict { matches, spread, has_odd_nan }): (&Span, Verdict)| {
-            let standing = match (matches, &spread) {
-                (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Standing::Verified,
+            let fidelity = match (matches, &spread) {
+                (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Fidelity::Verified,
                 (Some(false), Some((launch, spread))) => {
-                    Standing::Diverged(format!("before launch {launch}, {spread}"))
+                    Fidelity::Diverged(format!("before launch {launch}, {spread}"))
                 }
                 (Some(false), None) => {
-                    Standing::Diverged("its hashes differ, and do not tell by how much".into())
+                    Fidelity::Diverged("its hashes differ, and do not tell by how much".into())
                 }
-                _ => Standing::Replayed("nothing that was recorded later tells what it held".into()),
+                _ => Fidelity::Replayed("nothing that was recorded later tells what it held".into()),
             };
-            Trust { standing, drift: spread, has_odd_nan }
+            Trust { fidelity, drift: spread, has_odd_nan }
         };
         Ok(spans.iter().zip(self.ask::<Vec<Verdict>>(&request)?).map(trust).collect())
     }
@@ -75,7 +75,7 @@ impl Session {
     pub fn trust_of_all(&mut self, launch: u64, after: bool) -> Result<Vec<(Span, Trust)>, Error> {
         let (called, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
         let (mut spans, mut mapped) = (Vec::new(), SpanSet::default());
-        for event in self.trace.standing(called)? {
+        for event in self.trace.live_events(called)? {
             match event {
                 Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
                     spans.push(span)
@@ -98,7 +98,7 @@ impl Session {
             return Ok(None);
         }
         let Some(varying) = self.first_without_results(launch)? else { return Ok(None) };
-        Ok(matches!(self.examine(launch)?.standing_before(), Standing::Replayed(_)).then_some(varying))
+        Ok(matches!(self.examine(launch)?.fidelity_before(), Fidelity::Replayed(_)).then_some(varying))
     }
 
     /// What the kernels around a launch take each span for, where they agree.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::device::{Accesses, DeviceKind, Finish, Focus, Logged};
-use crate::machine::{Place, Question};
+use crate::engine::{EventPosition, Question};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
@@ -26,11 +26,11 @@ pub struct Setup {
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// `Report`
-    Verify(Place),
+    Verify(EventPosition),
     /// `Report`
-    Retry(Place),
+    Retry(EventPosition),
     /// `Option<u64>`
-    Varying(Place, u64),
+    Varying(EventPosition, u64),
     /// `Option<(u64, Finish)>`
     RunTail,
     /// `Examination`
@@ -50,7 +50,7 @@ pub enum Request {
     /// `Swept`
     Sweep(Question),
     /// `ByteBuf`
-    ReadAt(Place, Span),
+    ReadAt(EventPosition, Span),
     /// `Vec<Span>`: the mapped pages that start at these addresses, which are in order.
     Pages(u64, Vec<u64>),
     /// `Vec<Result<Code, Error>>`
@@ -68,23 +68,23 @@ pub enum Request {
     /// `Option<Divergence>`
     DivergenceAt(u64),
     /// `Vec<Verdict>`
-    JudgeSpans(Place, Vec<(Span, Option<crate::drift::Number>)>),
+    VerifySpans(EventPosition, Vec<(Span, Option<crate::drift::Number>)>),
     /// `(Option<Journal>, Finish)`
     Journal { launch: u64, coverage: Coverage, faults: bool },
-    /// [`Shaken`]
-    Shake { launch: u64, seed: Option<u64>, watching: Watching },
+    /// [`ChaosRun`]
+    RunWithChaos { launch: u64, seed: Option<u64>, watching: ChaosLogging },
 }
 
 /// What a shaken run logs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Watching {
+pub enum ChaosLogging {
     Nothing,
     Offenders,
     Block(Focus),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Shaken {
+pub struct ChaosRun {
     pub finish: Finish,
     pub pages: Vec<(u64, u64)>,
     pub meets_recording: bool,
@@ -105,7 +105,7 @@ impl Request {
                 | Request::Search { .. }
                 | Request::Census(_)
                 | Request::Journal { .. }
-                | Request::Shake { .. }
+                | Request::RunWithChaos { .. }
                 | Request::Footprint { .. }
         )
     }
@@ -115,7 +115,7 @@ impl Request {
         use Request::*;
         match *self {
             Verify(_) | Retry(_) | Varying(..) | RunTail | Gpu => None,
-            Pages(launch, _) | Journal { launch, .. } | Shake { launch, .. } => Some(launch),
+            Pages(launch, _) | Journal { launch, .. } | RunWithChaos { launch, .. } => Some(launch),
             Footprint { launch, .. } => Some(launch),
             Sweep(ref question) => Some(question.last_launch),
             Listings(_) => None,
@@ -123,7 +123,7 @@ impl Request {
                 Some(launch)
             }
             TryOnLastState(ref launches) => Some(launches.end),
-            ReadAt(at, _) | JudgeSpans(at, _) => Some(Position::from(at).launch),
+            ReadAt(at, _) | VerifySpans(at, _) => Some(Position::from(at).launch),
             Examine(launch) | Offenders(launch) | Capture(launch, _) | Read(launch, _) => Some(launch),
             Code(launch) | Search { launch, .. } | Census(launch) => Some(launch),
         }

@@ -1,4 +1,4 @@
-//! The worker's side: it answers each request with its machine.
+//! The worker's side: it answers each request with its engine.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,10 +14,10 @@ use rewarp_trace::Trace;
 use rewarp_trace::history::Code;
 use serde::Serialize;
 
-use super::protocol::{Message, Offenders, Probed, Request, Setup, Shaken, Watching, receive, send};
+use super::protocol::{ChaosLogging, ChaosRun, Message, Offenders, Probed, Request, Setup, receive, send};
 use crate::device::{self, Finish, Focus};
+use crate::engine::ReplayEngine;
 use crate::launches::no_such_number;
-use crate::machine::Machine;
 use crate::{Error, Found};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
@@ -39,11 +39,11 @@ pub fn serve() -> ExitCode {
 fn answer_requests(socket: &UnixStream) -> io::Result<()> {
     fn answer<T: Serialize>(
         socket: &UnixStream,
-        machine: &mut Machine,
-        work: impl FnOnce(&mut Machine) -> Result<T, Error>,
+        engine: &mut ReplayEngine,
+        work: impl FnOnce(&mut ReplayEngine) -> Result<T, Error>,
     ) -> io::Result<()> {
-        let result = work(machine);
-        let is_spent = machine.is_spent || matches!(result, Err(Error::Device(_)));
+        let result = work(engine);
+        let is_spent = engine.is_spent || matches!(result, Err(Error::Device(_)));
         send(socket, &Message::Answer { result, is_spent })
     }
 
@@ -58,7 +58,7 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
     send(socket, &Message::Answer { result: Ok(name), is_spent: false })?;
 
     let mut told = Instant::now();
-    let machine = &mut Machine::new(&trace, device, setup.timeout, |launch| {
+    let engine = &mut ReplayEngine::new(&trace, device, setup.timeout, |launch| {
         if told.elapsed() >= PROGRESS_EVERY {
             told = Instant::now();
             if send(socket, &Message::<()>::Progress(launch)).is_err() {
@@ -68,115 +68,126 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
     });
     loop {
         let (choices, findings, request);
-        (machine.timeouts, choices, findings, request) = receive(socket)?;
-        machine.choose(choices);
-        machine.go_by(findings);
+        (engine.timeouts, choices, findings, request) = receive(socket)?;
+        engine.choose(choices);
+        engine.go_by(findings);
         match request {
-            Request::Verify(from) => answer(socket, machine, |machine| machine.verify(from.into())),
-            Request::Retry(from) => answer(socket, machine, |machine| machine.retry(from.into())),
+            Request::Verify(from) => answer(socket, engine, |engine| engine.verify(from.into())),
+            Request::Retry(from) => answer(socket, engine, |engine| engine.retry(from.into())),
             Request::Varying(from, end) => {
-                answer(socket, machine, |machine| machine.first_varying(from.into(), end))
+                answer(socket, engine, |engine| engine.first_varying(from.into(), end))
             }
-            Request::RunTail => answer(socket, machine, |machine| machine.run_tail()),
-            Request::Examine(launch) => answer(socket, machine, |machine| machine.examine(launch)),
-            Request::Offenders(launch) => answer(socket, machine, |machine| offenders(machine, launch)),
+            Request::RunTail => answer(socket, engine, |engine| engine.run_tail()),
+            Request::Examine(launch) => answer(socket, engine, |engine| engine.examine(launch)),
+            Request::Offenders(launch) => answer(socket, engine, |engine| offenders(engine, launch)),
             Request::Capture(launch, focus) => {
-                answer(socket, machine, |machine| capture(machine, launch, focus))
+                answer(socket, engine, |engine| capture(engine, launch, focus))
             }
-            Request::Read(launch, span) => answer(socket, machine, |machine| {
-                machine.seek(launch)?;
-                machine.read(span).map(serde_bytes::ByteBuf::from)
+            Request::Read(launch, span) => answer(socket, engine, |engine| {
+                engine.seek(launch)?;
+                engine.read(span).map(serde_bytes::ByteBuf::from)
             }),
-            Request::Gpu => answer(socket, machine, |machine| machine.device.gpu()),
-            Request::Code(launch) => answer(socket, machine, |machine| code(machine, &trace, launch)),
+            Request::Gpu => answer(socket, engine, |engine| engine.device.gpu()),
+            Request::Code(launch) => answer(socket, engine, |engine| code(engine, &trace, launch)),
             Request::Search { launch, search, faults } => {
-                answer(socket, machine, |machine| find(machine, launch, &search, faults))
+                answer(socket, engine, |engine| find(engine, launch, &search, faults))
             }
-            Request::Sweep(question) => answer(socket, machine, |machine| machine.sweep(question)),
-            Request::ReadAt(at, span) => answer(socket, machine, |machine| {
-                machine.seek_event(at.into())?;
-                machine.read(span).map(serde_bytes::ByteBuf::from)
+            Request::Sweep(question) => answer(socket, engine, |engine| engine.sweep(question)),
+            Request::ReadAt(at, span) => answer(socket, engine, |engine| {
+                engine.seek_event(at.into())?;
+                engine.read(span).map(serde_bytes::ByteBuf::from)
             }),
-            Request::Pages(launch, starts) => {
-                answer(socket, machine, |machine| machine.pages(launch, &starts))
-            }
-            Request::Listings(kernels) => answer(socket, machine, |machine| {
-                machine.device.foresee(&trace, &kernels);
+            Request::Pages(launch, starts) => answer(socket, engine, |engine| engine.pages(launch, &starts)),
+            Request::Listings(kernels) => answer(socket, engine, |engine| {
+                engine.device.foresee(&trace, &kernels);
                 let bare =
-                    |&id| machine.device.listing(&trace, id).map(|code| Code { image: Vec::new(), ..code });
+                    |&id| engine.device.listing(&trace, id).map(|code| Code { image: Vec::new(), ..code });
                 Ok(kernels.iter().map(bare).collect::<Vec<_>>())
             }),
-            Request::Journal { launch, coverage, faults } => answer(socket, machine, |machine| {
-                let launch = machine.seek(launch)?;
-                machine.run_with(&launch, |device, call| device.journal(call, coverage, faults))
+            Request::Journal { launch, coverage, faults } => answer(socket, engine, |engine| {
+                let launch = engine.seek(launch)?;
+                engine.run_with(&launch, |device, call| device.journal(call, coverage, faults))
             }),
-            Request::Shake { launch, seed, watching } => {
-                answer(socket, machine, |machine| shake(machine, launch, seed, watching))
+            Request::RunWithChaos { launch, seed, watching } => {
+                answer(socket, engine, |engine| run_with_chaos(engine, launch, seed, watching))
             }
-            Request::Footprint { launch, within, accesses, faults } => answer(socket, machine, |machine| {
-                let launch = machine.seek(launch)?;
-                Ok(machine
+            Request::Footprint { launch, within, accesses, faults } => answer(socket, engine, |engine| {
+                let launch = engine.seek(launch)?;
+                Ok(engine
                     .run_with(&launch, |device, call| device.footprint(call, &within, accesses, faults))?
                     .0)
             }),
             Request::CompareWithLastState(launch) => {
-                answer(socket, machine, |it| it.compare_with_last_state(launch))
+                answer(socket, engine, |it| it.compare_with_last_state(launch))
             }
             Request::MissingFromLastState(launch) => {
-                answer(socket, machine, |it| it.missing_from_last_state(launch))
+                answer(socket, engine, |it| it.missing_from_last_state(launch))
             }
-            Request::TryOnLastState(launches) => answer(socket, machine, |it| it.try_on_last_state(launches)),
-            Request::DivergenceAt(launch) => answer(socket, machine, |it| it.divergence_at(launch)),
-            Request::JudgeSpans(at, spans) => answer(socket, machine, |it| it.judge_spans(at.into(), &spans)),
-            Request::Census(launch) => answer(socket, machine, |machine| {
-                let launch = machine.seek(launch)?;
-                machine.run_with(&launch, |device, call| device.census(call))
+            Request::TryOnLastState(launches) => answer(socket, engine, |it| it.try_on_last_state(launches)),
+            Request::DivergenceAt(launch) => answer(socket, engine, |it| it.divergence_at(launch)),
+            Request::VerifySpans(at, spans) => {
+                answer(socket, engine, |it| it.verify_spans(at.into(), &spans))
+            }
+            Request::Census(launch) => answer(socket, engine, |engine| {
+                let launch = engine.seek(launch)?;
+                engine.run_with(&launch, |device, call| device.census(call))
             }),
         }?;
     }
 }
 
-fn offenders(machine: &mut Machine, number: u64) -> Result<Offenders, Error> {
-    let launch = machine.seek(number)?;
-    machine.is_spent = true;
-    let found = machine.run_with(&launch, |device, call| Ok((device.offenders(call)?, Finish::Completed)));
+fn offenders(engine: &mut ReplayEngine, number: u64) -> Result<Offenders, Error> {
+    let launch = engine.seek(number)?;
+    engine.is_spent = true;
+    let found = engine.run_with(&launch, |device, call| Ok((device.offenders(call)?, Finish::Completed)));
     found.map(|(offenders, _)| offenders)
 }
 
-fn capture(machine: &mut Machine, number: u64, focus: Focus) -> Result<Probed, Error> {
-    let launch = machine.seek(number)?;
-    let before = machine.hashes()?;
-    let (logged, finish) = machine.run_with(&launch, |device, call| device.capture(call, focus))?;
-    let after = if finish == Finish::Completed { machine.hashes()? } else { Vec::new() };
+fn capture(engine: &mut ReplayEngine, number: u64, focus: Focus) -> Result<Probed, Error> {
+    let launch = engine.seek(number)?;
+    let before = engine.hashes()?;
+    let (logged, finish) = engine.run_with(&launch, |device, call| device.capture(call, focus))?;
+    let after = if finish == Finish::Completed { engine.hashes()? } else { Vec::new() };
     Ok(Probed { logged, finish, before, after })
 }
 
-fn shake(machine: &mut Machine, number: u64, seed: Option<u64>, watching: Watching) -> Result<Shaken, Error> {
-    let (launch, mut offenders, mut logged) = (machine.seek(number)?, Vec::new(), None);
-    let ((), finish) = machine.run_with(&launch, |device, call| {
+fn run_with_chaos(
+    engine: &mut ReplayEngine,
+    number: u64,
+    seed: Option<u64>,
+    watching: ChaosLogging,
+) -> Result<ChaosRun, Error> {
+    let (launch, mut offenders, mut logged) = (engine.seek(number)?, Vec::new(), None);
+    let ((), finish) = engine.run_with(&launch, |device, call| {
         let finish;
         match (seed, watching) {
-            (_, Watching::Block(focus)) => (logged, finish) = device.capture(call, focus)?,
+            (_, ChaosLogging::Block(focus)) => (logged, finish) = device.capture(call, focus)?,
             (Some(seed), _) => {
-                (offenders, finish) = device.shake(call, seed, matches!(watching, Watching::Offenders))?
+                (offenders, finish) =
+                    device.run_with_chaos(call, seed, matches!(watching, ChaosLogging::Offenders))?
             }
             (None, _) => finish = device.launch(call)?,
         }
         Ok(((), finish))
     })?;
-    let pages = if finish == Finish::Completed { machine.hashes()? } else { Vec::new() };
-    let meets_recording = machine.meets_recording(number, launch, finish)?;
-    Ok(Shaken { finish, pages, meets_recording, offenders, logged })
+    let pages = if finish == Finish::Completed { engine.hashes()? } else { Vec::new() };
+    let meets_recording = engine.meets_recording(number, launch, finish)?;
+    Ok(ChaosRun { finish, pages, meets_recording, offenders, logged })
 }
 
-fn code(machine: &mut Machine, trace: &Trace, number: u64) -> Result<Code, Error> {
+fn code(engine: &mut ReplayEngine, trace: &Trace, number: u64) -> Result<Code, Error> {
     let (_, launch) = trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))?;
-    machine.device.listing(trace, launch.kernel)
+    engine.device.listing(trace, launch.kernel)
 }
 
-fn find(machine: &mut Machine, number: u64, search: &Search, faults: bool) -> Result<Option<Found>, Error> {
-    let launch = machine.seek(number)?;
-    let (catch, finish) = machine.run_with(&launch, |device, call| device.search(call, search, faults))?;
+fn find(
+    engine: &mut ReplayEngine,
+    number: u64,
+    search: &Search,
+    faults: bool,
+) -> Result<Option<Found>, Error> {
+    let launch = engine.seek(number)?;
+    let (catch, finish) = engine.run_with(&launch, |device, call| device.search(call, search, faults))?;
     Ok(catch.map(|Catch { mut hits, blocks }| {
         (0..).zip(&mut hits).for_each(|(arrival, hit)| hit.arrival = arrival);
         hits.sort_by_key(|hit| (launch.grid.rank_of(hit.block), launch.block.rank_of(hit.thread)));

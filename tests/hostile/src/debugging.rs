@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rewarp_debugger::{Debugger, Error, Format, Terms, WatchKind};
+use rewarp_debugger::{Debugger, Error, Format, StopConditions, WatchKind};
 use rewarp_replayer::{LaunchSpec, Options, Session};
 
 use crate::fixture;
@@ -51,8 +51,9 @@ pub fn expression(input: &[u8]) -> bool {
     let is_accepted = |debugger: &mut Debugger| {
         let _ = (debugger.peek(text, Format::Natural), debugger.peek(text, Format::Hexadecimal));
         let _ = (debugger.locate(text), debugger.find_line(text).map(drop), debugger.type_definition(text));
-        if let Ok(number) =
-            debugger.add_watchpoint(text, WatchKind::Change, false, Terms::default()).map(|it| it.number)
+        if let Ok(number) = debugger
+            .add_watchpoint(text, WatchKind::Change, false, StopConditions::default())
+            .map(|it| it.number)
         {
             debugger.delete_breakpoint(number).unwrap();
         }

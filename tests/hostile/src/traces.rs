@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rewarp_trace::precedence::Precedence;
+use rewarp_trace::happens_before::HappensBefore;
 use rewarp_trace::{Dim3, Error, Event, KernelId, Trace, Writer};
 use tempfile::NamedTempFile;
 
@@ -16,7 +16,7 @@ pub fn run(input: &[u8]) -> bool {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, seal(input)).unwrap();
     let trace = Trace::open(file.path()).unwrap();
-    let outcomes = [read_events(&trace), read_cuts(&trace), seek(&trace), read_rest(&trace)];
+    let outcomes = [read_events(&trace), read_hash_points(&trace), seek(&trace), read_rest(&trace)];
     read_catalog(&trace);
     if trace.saved_captures() > 0 {
         debugging::look_around(file.path());
@@ -25,10 +25,10 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 fn read_events(trace: &Trace) -> Result<(), Error> {
-    let mut precedence = Precedence::default();
+    let mut happens_before = HappensBefore::default();
     for item in trace.events(0) {
         let (_, mut event) = item?;
-        precedence.follow(&event);
+        happens_before.follow(&event);
         match &event {
             Event::Launch(launch) => _ = trace.catalog().kernel(launch.kernel),
             Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. } => {
@@ -62,12 +62,16 @@ fn read_catalog(trace: &Trace) {
     }
 }
 
-fn read_cuts(trace: &Trace) -> Result<(), Error> {
+fn read_hash_points(trace: &Trace) -> Result<(), Error> {
     trace.event_sizes()?;
-    for &cut in trace.catalog().cuts.iter().rev().take(QUESTIONS) {
-        trace.checkpoint(cut.at)?;
-        trace.standing(cut.at)?;
-        trace.parts_of_cut(cut)?.1.into_iter().try_for_each(|id| trace.chunk_size(id).map(drop))?;
+    for &hash_point in trace.catalog().hash_points.iter().rev().take(QUESTIONS) {
+        trace.checkpoint(hash_point.at)?;
+        trace.live_events(hash_point.at)?;
+        trace
+            .parts_of_hash_point(hash_point)?
+            .1
+            .into_iter()
+            .try_for_each(|id| trace.chunk_size(id).map(drop))?;
     }
     Ok(())
 }
@@ -136,7 +140,7 @@ fn tail(trace: &Trace, path: &Path) -> Result<Writer, Error> {
     let spans: Vec<_> = (1..=8).map(|page| rewarp_trace::Span::new(page << 16, 64)).collect();
     let at = writer.position();
     writer.append(&Event::Moment)?;
-    writer.add_cut(at, &spans, &[1; 64], Some(&pages))?;
+    writer.add_hash_point(at, &spans, &[1; 64], Some(&pages))?;
     Ok(writer)
 }
 

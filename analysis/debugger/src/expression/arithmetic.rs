@@ -3,7 +3,7 @@
 use rewarp_image::debug::{Encoding, Scalar, Type};
 
 use crate::error::{Error, Result};
-use crate::value::{Number, Unknown, Value, float_type, integer_type};
+use crate::values::value::{Number, Unknown, Value, float_type, integer_type};
 
 pub(super) struct Operand {
     pub scalar: Scalar,

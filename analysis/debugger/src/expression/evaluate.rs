@@ -9,8 +9,8 @@ use super::arithmetic::{self, Operand};
 use super::names::{Bindings, Environment};
 use super::syntax::Expression;
 use crate::error::{Error, Result};
-use crate::scene::Scene;
-use crate::value::{self, Area, Byte, Content, Number, Unknown, Value, integer_type};
+use crate::values::scene::Scene;
+use crate::values::value::{self, Area, Byte, Content, Number, Unknown, Value, integer_type};
 
 /// More than any block's shared memory. Of a larger value, only the start is shown.
 const MAX_READ: u64 = 256 << 10;

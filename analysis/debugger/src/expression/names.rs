@@ -11,11 +11,11 @@ use super::constants::{self, Constant, Reach};
 use super::evaluate::int;
 use super::types::{parse_type, translate};
 use super::{Evaluator, arithmetic};
+use crate::breakpoints::target::ends_with_part;
 use crate::error::{Error, Result};
-use crate::location::ends_with_part;
-use crate::program::Program;
-use crate::scene::Index;
-use crate::value::{Area, Content, Value, float_type, integer_type};
+use crate::history::program::Program;
+use crate::values::scene::Index;
+use crate::values::value::{Area, Content, Value, float_type, integer_type};
 
 const MEANINGS_SHOWN: usize = 8;
 

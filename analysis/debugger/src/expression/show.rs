@@ -4,8 +4,8 @@ use rewarp_image::debug::{Encoding, Type};
 use rewarp_trace::Span;
 
 use super::Evaluator;
-use crate::format::{self, Follower, Format, MAX_ELEMENTS};
-use crate::value::{Area, Byte, Content, Value};
+use crate::values::format::{self, Follower, Format, MAX_ELEMENTS};
+use crate::values::value::{Area, Byte, Content, Value};
 
 /// Text is read in aligned pieces, since it may end just before unmapped memory.
 const TEXT_PIECE: u64 = 64;

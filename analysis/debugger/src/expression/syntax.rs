@@ -4,7 +4,7 @@ use rewarp_image::debug::{DebugInfo, Encoding, ScopeId, Type};
 
 use super::types::parse_type;
 use crate::error::{Error, Result};
-use crate::value::{Number, Unknown, Value, float_type, integer_type};
+use crate::values::value::{Number, Unknown, Value, float_type, integer_type};
 
 /// It bounds the height of a tree, and so the recursion over it.
 const MAX_OPERATORS: usize = 200;

@@ -53,7 +53,7 @@ fn check(location: &str, hits: usize, frame: usize, cases: &[(&str, &str)]) {
     let location = marked.map_or(location.to_owned(), |index| format!("sample.cu:{}", index + 1));
     for block in both_forms() {
         let (timeline, mut breakpoints) = (block.thread(THREAD), Breakpoints::default());
-        breakpoints.add(block.find_target(&location, 0, None).unwrap(), Terms::default());
+        breakpoints.add(block.find_target(&location, 0, None).unwrap(), StopConditions::default());
         let top = (0..hits).fold(Point { step: 0, level: 0 }, |point, _| {
             let (hit, stop) =
                 travel(timeline, (point, point), Motion::Continue, Direction::Forward, &mut breakpoints);

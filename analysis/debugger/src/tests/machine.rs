@@ -4,7 +4,7 @@ use rewarp_replayer::{Hit, Word};
 use rewarp_trace::Trace;
 
 use super::*;
-use crate::sample::{Plan, Site};
+use crate::breakpoints::device_condition::{Plan, Site};
 
 fn saved(name: &str) -> Block {
     let trace = Trace::open(&rewarp_toolkit::workspace().join(format!("tests/fixtures/{name}.rwp"))).unwrap();

@@ -2,7 +2,7 @@ use rewarp_trace::history::AccessKind::{Atomic, Load, Store};
 use rewarp_trace::history::Space::{Global, Local, Shared};
 
 use super::*;
-use crate::value::{Byte, Doubt, Unknown};
+use crate::values::value::{Byte, Caveat, Unknown};
 
 const ADDRESS: u64 = 0x1000;
 /// Of [`code`].
@@ -31,10 +31,10 @@ fn seen(block: &Block, space: Space) -> Vec<Byte> {
     (0..block.thread(0).len()).map(at).collect()
 }
 
-fn doubts(block: &Block, step: u32, address: u64) -> Vec<Doubt> {
+fn caveats(block: &Block, step: u32, address: u64) -> Vec<Caveat> {
     with_memory(block, 0, step, |mut memory| {
         memory.common(Global, Span::new(address, 1));
-        memory.doubts
+        memory.caveats
     })
 }
 
@@ -92,11 +92,11 @@ fn a_load_that_disagrees_shows_that_another_block_wrote() {
 fn only_the_threads_own_access_is_free_of_doubt() {
     let own = || (0, making(vec![access(1, Load, Global, 7, (1, 2))]));
     let among_others = block(code(), 2, vec![own()]).unwrap();
-    assert_eq!([0, 2].map(|step| doubts(&among_others, step, ADDRESS)), [vec![Doubt::OtherBlocks], vec![]]);
-    assert_eq!(doubts(&among_others, 0, 16), [Doubt::Unreadable("no device".into())]);
-    assert_eq!(doubts(&block(code(), 1, vec![own()]).unwrap(), 0, ADDRESS), []);
+    assert_eq!([0, 2].map(|step| caveats(&among_others, step, ADDRESS)), [vec![Caveat::OtherBlocks], vec![]]);
+    assert_eq!(caveats(&among_others, 0, 16), [Caveat::Unreadable("no device".into())]);
+    assert_eq!(caveats(&block(code(), 1, vec![own()]).unwrap(), 0, ADDRESS), []);
     let cut_short = block(code(), 1, vec![own(), (40, Thread { end: End::LogFull, ..thread(&[]) })]);
-    assert_eq!(doubts(&cut_short.unwrap(), 0, ADDRESS), [Doubt::UnloggedSteps]);
+    assert_eq!(caveats(&cut_short.unwrap(), 0, ADDRESS), [Caveat::UnloggedSteps]);
 }
 
 #[test]

@@ -12,17 +12,17 @@ use std::sync::Arc;
 use rewarp_trace::history::*;
 use rewarp_trace::{Dim3, KernelId, Launch, Span, StreamId, Variable};
 
-use crate::block::Block;
-use crate::breakpoint::Breakpoints;
+use crate::breakpoints::breakpoint::Breakpoints;
+use crate::breakpoints::matcher::{BreakpointMatcher, Report};
 use crate::error::Result;
 use crate::expression::{Environment, Evaluator, Values, parse};
-use crate::lookout::{Lookout, Report};
-use crate::memory::{Memory, Outside};
-use crate::program::Program;
-use crate::scene::View;
-use crate::stepping::Journey;
-use crate::timeline::{Point, Timeline};
-use crate::{Direction, Format, Motion, Stop, Terms};
+use crate::history::block::Block;
+use crate::history::memory::{Memory, Outside};
+use crate::history::program::Program;
+use crate::history::timeline::{Point, Timeline};
+use crate::movement::stepping::Movement;
+use crate::values::scene::View;
+use crate::{Direction, Format, Motion, Stop, StopConditions};
 
 const WINDOWS: Windows = Windows { shared: Span::new(1 << 40, 1 << 24), local: Span::new(2 << 40, 1 << 24) };
 
@@ -34,7 +34,7 @@ fn instruction(function: u32, offset: u32, text: &str) -> Instruction {
 /// One function, with no debug information.
 fn machine_code(texts: &[&str]) -> Code {
     Code {
-        form: Form::Machine { sm: 90 },
+        form: Form::Sass { sm: 90 },
         image: Vec::new(),
         registers: Vec::new(),
         functions: vec![Function { name: "kernel".into(), container: "kernel".into() }],
@@ -75,9 +75,9 @@ fn launched(
         cooperative: false,
         cluster: None,
     };
-    let (standing, outcome) = (Standing::Recorded, Outcome::Identical);
+    let (fidelity, outcome) = (Fidelity::Recorded, Outcome::Identical);
     let capture =
-        Capture { launch: 0, block: Dim3::default(), history, standing, outcome, memory: vec![memory] };
+        Capture { launch: 0, block: Dim3::default(), history, fidelity, outcome, memory: vec![memory] };
     let program = Program::new(Arc::new(capture.history.code.clone()), variables)?;
     Block::new(Rc::new(program), Arc::new(capture), launch)
 }
@@ -85,8 +85,8 @@ fn launched(
 struct NoDevice;
 
 impl Outside for NoDevice {
-    fn before(&mut self, _: Span) -> Result<Vec<u8>, crate::memory::Gap> {
-        Err(crate::memory::Gap { read: Vec::new(), cause: "no device".to_owned() })
+    fn before(&mut self, _: Span) -> Result<Vec<u8>, crate::history::memory::Gap> {
+        Err(crate::history::memory::Gap { read: Vec::new(), cause: "no device".to_owned() })
     }
 }
 
@@ -94,8 +94,12 @@ fn with_memory<T>(block: &Block, rank: usize, step: u32, work: impl FnOnce(Memor
     work(Memory::new(block.thread(rank), step, &mut NoDevice))
 }
 
-fn with_lookout<T>(block: &Block, set: &mut Breakpoints, work: impl FnOnce(&mut Lookout) -> T) -> T {
-    work(&mut Lookout::new(block, set, (&mut NoDevice, &Values::default()), &mut Report::default()))
+fn with_matcher<T>(
+    block: &Block,
+    set: &mut Breakpoints,
+    work: impl FnOnce(&mut BreakpointMatcher) -> T,
+) -> T {
+    work(&mut BreakpointMatcher::new(block, set, (&mut NoDevice, &Values::default()), &mut Report::default()))
 }
 
 /// One movement from the innermost frame shown and the selected one.
@@ -106,8 +110,8 @@ fn travel(
     direction: Direction,
     set: &mut Breakpoints,
 ) -> (Point, Stop) {
-    let mut journey = Journey::new(timeline, from, motion, direction);
-    let end = with_lookout(timeline.block, set, |lookout| journey.walk(timeline, from.0.step, lookout));
+    let mut journey = Movement::new(timeline, from, motion, direction);
+    let end = with_matcher(timeline.block, set, |matcher| journey.walk(timeline, from.0.step, matcher));
     end.unwrap().unwrap_or((timeline.edge(direction), direction.running_out()))
 }
 

@@ -1,6 +1,6 @@
 use super::*;
 use crate::Direction::{Forward, Reverse};
-use crate::lookout::Origin;
+use crate::breakpoints::matcher::Origin;
 
 /// `kernel` calls `twice`, has `inner` inlined in its line 12, and calls the toolkit in line 13.
 const PTX: &str = r#".version 8.0 .target sm_80
@@ -67,7 +67,7 @@ fn stops(
 fn breakpoints(block: &Block, locations: &[&str]) -> Breakpoints {
     let mut set = Breakpoints::default();
     for location in locations {
-        set.add(block.find_target(location, 0, block.places(0)[0].line).unwrap(), Terms::default());
+        set.add(block.find_target(location, 0, block.places(0)[0].line).unwrap(), StopConditions::default());
     }
     set
 }
@@ -127,7 +127,7 @@ fn another_threads_hit_is_found_unless_it_was_made_together() {
     let set = &mut breakpoints(&block, &["twice"]);
     let mut next = |rank, step| {
         let origin = Some(Origin { rank, step, level: 0, is_hit: false });
-        let hit = with_lookout(&block, set, |lookout| lookout.next_hit(&block, origin, Forward, 0).unwrap());
+        let hit = with_matcher(&block, set, |matcher| matcher.next_hit(&block, origin, Forward, 0).unwrap());
         hit.map(|hit| (hit.rank, hit.step, hit.numbers))
     };
     assert_eq!([next(1, 0), next(0, 3)], [Some((0, 3, vec![1])), None]);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rewarp_trace::history::{Code, Instruction};
 
-use super::{Condition, Kind, Meaning, Operand, Source, integer, split};
+use super::{Condition, DecodedInstruction, Kind, Operand, Source, integer, split};
 use crate::value::{Float, Type};
 
 const SINGLE: Type = Type::Float(Float::Single);
@@ -16,7 +16,7 @@ struct Reader<'a> {
     parameters: u32,
 }
 
-pub fn meanings(code: &Code, sm: u32) -> Vec<Meaning> {
+pub fn decoded_instructions(code: &Code, sm: u32) -> Vec<DecodedInstruction> {
     let reader = Reader {
         registers: code.registers.iter().map(|it| it.name.as_str()).zip(0..).collect(),
         parameters: match sm {
@@ -25,7 +25,7 @@ pub fn meanings(code: &Code, sm: u32) -> Vec<Meaning> {
             _ => 0x380,
         },
     };
-    code.instructions.iter().map(|instruction| reader.meaning(instruction)).collect()
+    code.instructions.iter().map(|instruction| reader.decoded(instruction)).collect()
 }
 
 fn is_predicate(operand: &str) -> bool {
@@ -33,20 +33,20 @@ fn is_predicate(operand: &str) -> bool {
     name.len() == 2 && name.starts_with('P') && name != "PR"
 }
 
-fn kind_of(meaning: &Meaning, instruction: &Instruction, operands: &[&str]) -> Kind {
-    match meaning.opcode().trim_end_matches("32I").trim_end_matches('_') {
+fn kind_of(decoded: &DecodedInstruction, instruction: &Instruction, operands: &[&str]) -> Kind {
+    match decoded.opcode().trim_end_matches("32I").trim_end_matches('_') {
         "MOV" | "UMOV" | "R2UR" | "LDC" | "ULDC" | "LDCU" | "S2R" | "S2UR" | "CS2R" | "CS2UR" => Kind::Move,
         "IMAD" if matches!(operands, [_, "RZ", "RZ", last] if !last.starts_with("-R")) => Kind::Move,
         "SEL" | "FSEL" | "USEL" => Kind::Select,
-        "MUFU" if meaning.name.contains("64H") => Kind::Other,
-        "F2FP" if meaning.name.contains(".E") => Kind::Other,
+        "MUFU" if decoded.name.contains("64H") => Kind::Other,
+        "F2FP" if decoded.name.contains(".E") => Kind::Other,
         "FADD" | "FMUL" | "FFMA" | "FADD2" | "FMUL2" | "FFMA2" | "FMNMX" | "FMNMX3" | "FRND" | "MUFU"
         | "DADD" | "DMUL" | "DFMA" | "DMNMX" | "HADD2" | "HMUL2" | "HFMA2" | "HMNMX2" | "F2F" | "F2FP"
         | "I2F" | "I2FP" => Kind::Arithmetic,
         "HMMA" | "DMMA" | "IMMA" | "QMMA" => Kind::Matrix,
         "LD" | "LDG" | "LDS" | "LDL" => Kind::Load,
         "ST" | "STG" | "STS" | "STL" | "STSM" => Kind::Store,
-        "ATOM" | "ATOMG" | "ATOMS" | "RED" | "REDG" => Kind::Atomic { exchanges: meaning.has("EXCH") },
+        "ATOM" | "ATOMG" | "ATOMS" | "RED" | "REDG" => Kind::Atomic { exchanges: decoded.has("EXCH") },
         "LDGSTS" | "UBLKCP" => Kind::Copy,
         "SHFL" => Kind::Shuffle,
         "CALL" if !instruction.writes.is_empty() => Kind::Opaque("a function of the driver's"),
@@ -62,8 +62,8 @@ fn kind_of(meaning: &Meaning, instruction: &Instruction, operands: &[&str]) -> K
 }
 
 /// Those of the result and of the sources.
-fn types_of(meaning: &Meaning) -> (Type, Type) {
-    let mut named = meaning.name.split('.').filter_map(|modifier| match modifier {
+fn types_of(decoded: &DecodedInstruction) -> (Type, Type) {
+    let mut named = decoded.name.split('.').filter_map(|modifier| match modifier {
         "F16" | "F16_V2" => Some(Type::Float(Float::Half)),
         "BF16" | "BF16_V2" => Some(Type::Float(Float::Brain)),
         "F32" | "TF32" => Some(SINGLE),
@@ -71,14 +71,14 @@ fn types_of(meaning: &Meaning) -> (Type, Type) {
         _ => None,
     });
     let (first, second) = (named.next(), named.next());
-    let half = Type::Float(if meaning.name.contains("BF16") { Float::Brain } else { Float::Half });
-    let integer = if meaning.name.contains(".U") { Type::Unsigned } else { Type::Signed };
-    match meaning.opcode() {
+    let half = Type::Float(if decoded.name.contains("BF16") { Float::Brain } else { Float::Half });
+    let integer = if decoded.name.contains(".U") { Type::Unsigned } else { Type::Signed };
+    match decoded.opcode() {
         "F2F" => (first.unwrap_or(SINGLE), second.or(first).unwrap_or(SINGLE)),
         "F2FP" => (half, SINGLE),
         "F2I" => (integer, first.unwrap_or(SINGLE)),
         "I2F" | "I2FP" => (first.unwrap_or(SINGLE), integer),
-        "MUFU" | "FRND" if meaning.kind == Kind::Arithmetic => {
+        "MUFU" | "FRND" if decoded.kind == Kind::Arithmetic => {
             (first.unwrap_or(SINGLE), first.unwrap_or(SINGLE))
         }
         "HMMA" => (first.unwrap_or(SINGLE), second.unwrap_or(half)),
@@ -88,10 +88,10 @@ fn types_of(meaning: &Meaning) -> (Type, Type) {
         "DSETP" => (Type::Untyped, DOUBLE),
         "HSETP2" | "HSET2" => (Type::Untyped, half),
         "DMMA" => (DOUBLE, DOUBLE),
-        _ if matches!(meaning.kind, Kind::Atomic { .. }) => {
+        _ if matches!(decoded.kind, Kind::Atomic { .. }) => {
             (first.unwrap_or_default(), first.unwrap_or_default())
         }
-        _ if meaning.kind != Kind::Arithmetic => (Type::Untyped, Type::Untyped),
+        _ if decoded.kind != Kind::Arithmetic => (Type::Untyped, Type::Untyped),
         opcode if opcode.starts_with('D') => (DOUBLE, DOUBLE),
         opcode if opcode.starts_with('H') => (if first == Some(SINGLE) { SINGLE } else { half }, half),
         _ => (SINGLE, SINGLE),
@@ -99,11 +99,11 @@ fn types_of(meaning: &Meaning) -> (Type, Type) {
 }
 
 /// Results come first: predicates, then a register, then its carries.
-fn result_count(meaning: &Meaning, operands: &[&str]) -> usize {
+fn result_count(decoded: &DecodedInstruction, operands: &[&str]) -> usize {
     let predicates =
         |from: usize| operands.iter().skip(from).take(2).take_while(|it| is_predicate(it)).count();
-    match meaning.opcode() {
-        _ if matches!(meaning.kind, Kind::Store | Kind::Control | Kind::Copy) => 0,
+    match decoded.opcode() {
+        _ if matches!(decoded.kind, Kind::Store | Kind::Control | Kind::Copy) => 0,
         "RED" | "REDG" => 0,
         "PLOP3" | "UPLOP3" | "FCHK" => predicates(0),
         opcode if opcode.contains("SETP") => predicates(0),
@@ -112,12 +112,12 @@ fn result_count(meaning: &Meaning, operands: &[&str]) -> usize {
 }
 
 /// The bytes that a move or an access handles.
-fn width(meaning: &Meaning) -> u8 {
-    let sizes = meaning.name.split('.').skip(1).filter_map(|modifier| match modifier {
+fn width(decoded: &DecodedInstruction) -> u8 {
+    let sizes = decoded.name.split('.').skip(1).filter_map(|modifier| match modifier {
         "U8" | "S8" => Some(1),
         "U16" | "S16" => Some(2),
         "64" | "U64" | "S64" | "F64" => Some(8),
-        "2" if meaning.opcode() == "STSM" => Some(8),
+        "2" if decoded.opcode() == "STSM" => Some(8),
         "128" | "4" => Some(16),
         _ => None,
     });
@@ -125,73 +125,73 @@ fn width(meaning: &Meaning) -> u8 {
 }
 
 impl Reader<'_> {
-    fn meaning(&self, instruction: &Instruction) -> Meaning {
+    fn decoded(&self, instruction: &Instruction) -> DecodedInstruction {
         let (guard, name, operands) = split(&instruction.text);
-        let mut meaning = Meaning {
+        let mut decoded = DecodedInstruction {
             name: name.into(),
             guard: guard.and_then(|it| self.condition(it)),
-            ..Meaning::default()
+            ..DecodedInstruction::default()
         };
-        meaning.kind = kind_of(&meaning, instruction, &operands);
+        decoded.kind = kind_of(&decoded, instruction, &operands);
         let ty;
-        (meaning.result, ty) = types_of(&meaning);
-        let mut read = operands.get(result_count(&meaning, &operands)..).unwrap_or_default();
-        match meaning.kind {
+        (decoded.result, ty) = types_of(&decoded);
+        let mut read = operands.get(result_count(&decoded, &operands)..).unwrap_or_default();
+        match decoded.kind {
             Kind::Move => {
-                let size = if meaning.opcode().starts_with("CS2") && !meaning.has("32") {
+                let size = if decoded.opcode().starts_with("CS2") && !decoded.has("32") {
                     8
                 } else {
-                    width(&meaning)
+                    width(&decoded)
                 };
-                meaning.sources.extend(read.last().map(|last| self.source(last, ty, size)));
-                meaning.address = read.last().map_or(Vec::new(), |last| self.address(last, false));
+                decoded.sources.extend(read.last().map(|last| self.source(last, ty, size)));
+                decoded.address = read.last().map_or(Vec::new(), |last| self.address(last, false));
             }
             Kind::Load | Kind::Store | Kind::Atomic { .. } | Kind::Copy => {
-                let is_wide = meaning.has("E");
+                let is_wide = decoded.has("E");
                 while let Some(place) = read.split_off_first().filter(|it| it.ends_with(']')) {
-                    meaning.address.extend(self.address(place, is_wide));
+                    decoded.address.extend(self.address(place, is_wide));
                     if read.first().is_some_and(|next| !next.ends_with(']')) {
                         break;
                     }
                 }
                 let data = read.iter().filter(|it| !is_predicate(it));
-                meaning.sources = data.flat_map(|it| self.words(it, ty, width(&meaning))).collect();
+                decoded.sources = data.flat_map(|it| self.words(it, ty, width(&decoded))).collect();
             }
             Kind::Control => {
-                meaning.condition = read.first().and_then(|it| self.condition(it));
+                decoded.condition = read.first().and_then(|it| self.condition(it));
                 let target = read.iter().filter(|it| !is_predicate(it)).filter_map(|it| it.split(' ').next());
-                let size = if meaning.has("ABS") { 8 } else { 4 };
+                let size = if decoded.has("ABS") { 8 } else { 4 };
                 let targets = target.map(|it| self.source(it, ty, size));
-                meaning.address = targets.filter(|it| !it.registers().is_empty()).collect();
+                decoded.address = targets.filter(|it| !it.registers().is_empty()).collect();
             }
             Kind::Matrix => {
                 let (left, right) =
-                    if meaning.has("16816") || meaning.has("TF32") { (16, 8) } else { (8, 4) };
+                    if decoded.has("16816") || decoded.has("TF32") { (16, 8) } else { (8, 4) };
                 let sums = instruction.writes.len().min(16) as u8 * 4;
-                let parts = read.iter().zip([(ty, left), (ty, right), (meaning.result, sums)]);
-                meaning.sources = parts.flat_map(|(it, (ty, size))| self.words(it, ty, size)).collect();
+                let parts = read.iter().zip([(ty, left), (ty, right), (decoded.result, sums)]);
+                decoded.sources = parts.flat_map(|(it, (ty, size))| self.words(it, ty, size)).collect();
             }
             _ => {
-                if meaning.kind == Kind::Select {
-                    meaning.condition = read.split_off_last().and_then(|it| self.condition(it));
+                if decoded.kind == Kind::Select {
+                    decoded.condition = read.split_off_last().and_then(|it| self.condition(it));
                 }
-                let is_pair = |nth: usize| match meaning.opcode() {
-                    "IMAD" | "UIMAD" => nth == 2 && (meaning.has("WIDE") || meaning.has("HI")),
-                    "I2F" => meaning.has("S64") || meaning.has("U64"),
-                    _ => ty == DOUBLE || meaning.has("64"),
+                let is_pair = |nth: usize| match decoded.opcode() {
+                    "IMAD" | "UIMAD" => nth == 2 && (decoded.has("WIDE") || decoded.has("HI")),
+                    "I2F" => decoded.has("S64") || decoded.has("U64"),
+                    _ => ty == DOUBLE || decoded.has("64"),
                 };
                 let read = read.iter().filter(|it| !it.ends_with("PT")).enumerate();
                 let sources = read.map(|(nth, it)| self.source(it, ty, if is_pair(nth) { 8 } else { 4 }));
-                meaning.sources = sources.collect();
+                decoded.sources = sources.collect();
             }
         }
         // ptxas also sets registers to constants with arithmetic on zeros.
-        let is_constant = meaning.sources.iter().all(|it| matches!(it.operand, Operand::Immediate(_)));
-        if meaning.kind == Kind::Arithmetic && is_constant {
-            (meaning.kind, meaning.result) = (Kind::Move, Type::Untyped);
-            meaning.sources = vec![Source::new(Operand::Immediate(None), Type::Untyped, 4)];
+        let is_constant = decoded.sources.iter().all(|it| matches!(it.operand, Operand::Immediate(_)));
+        if decoded.kind == Kind::Arithmetic && is_constant {
+            (decoded.kind, decoded.result) = (Kind::Move, Type::Untyped);
+            decoded.sources = vec![Source::new(Operand::Immediate(None), Type::Untyped, 4)];
         }
-        meaning
+        decoded
     }
 
     fn condition(&self, text: &str) -> Option<Condition> {
@@ -266,7 +266,7 @@ mod tests {
     use super::*;
 
     /// Register `Rn` has index n, and `Pn` has index 100 + n.
-    fn read(text: &str) -> Meaning {
+    fn read(text: &str) -> DecodedInstruction {
         let names = (0..100).map(|n| format!("R{n}")).chain((0..7).map(|n| format!("P{n}")));
         let instruction = Instruction {
             function: 0,
@@ -277,13 +277,13 @@ mod tests {
             barrier: false,
         };
         let code = Code {
-            form: Form::Machine { sm: 90 },
+            form: Form::Sass { sm: 90 },
             image: Vec::new(),
             registers: names.map(|name| Register { name, bits: 32 }).collect(),
             functions: Vec::new(),
             instructions: vec![instruction],
         };
-        meanings(&code, 90).remove(0)
+        decoded_instructions(&code, 90).remove(0)
     }
 
     fn registers(sources: &[Source]) -> Vec<Vec<u32>> {

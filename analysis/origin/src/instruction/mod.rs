@@ -8,7 +8,7 @@ use rewarp_trace::history::{Code, Form};
 use crate::value::{Float, Type};
 
 #[derive(Clone, Debug, Default)]
-pub struct Meaning {
+pub struct DecodedInstruction {
     pub kind: Kind,
     /// With its modifiers: `FADD.FTZ`, `div.rn.f32`.
     pub name: String,
@@ -93,7 +93,7 @@ impl Source {
     }
 }
 
-impl Meaning {
+impl DecodedInstruction {
     pub fn opcode(&self) -> &str {
         self.name.split('.').next().unwrap_or_default()
     }
@@ -118,10 +118,10 @@ impl Meaning {
 }
 
 /// One for each instruction.
-pub fn meanings(code: &Code) -> Vec<Meaning> {
+pub fn decoded_instructions(code: &Code) -> Vec<DecodedInstruction> {
     match code.form {
-        Form::Machine { sm } => machine::meanings(code, sm),
-        Form::Ptx => ptx::meanings(code),
+        Form::Sass { sm } => machine::decoded_instructions(code, sm),
+        Form::Ptx => ptx::decoded_instructions(code),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rewarp_trace::history::{Code, Instruction};
 
-use super::{Condition, Kind, Meaning, Operand, Source, integer, split};
+use super::{Condition, DecodedInstruction, Kind, Operand, Source, integer, split};
 use crate::value::{Float, Type};
 
 struct Reader<'a> {
@@ -13,21 +13,21 @@ struct Reader<'a> {
     registers: HashMap<&'a str, u32>,
 }
 
-pub fn meanings(code: &Code) -> Vec<Meaning> {
+pub fn decoded_instructions(code: &Code) -> Vec<DecodedInstruction> {
     let written = |instruction: &Instruction| {
         let all = instruction.writes.iter().chain(&instruction.clobbers);
         all.filter_map(|&index| Some((code.registers.get(index as usize)?.name.as_str(), index)))
             .collect::<Vec<_>>()
     };
-    let mut meanings = Vec::new();
+    let mut decoded_instructions = Vec::new();
     for function in code.instructions.chunk_by(|a, b| a.function == b.function) {
         let mut reader = Reader { code, registers: function.iter().rev().flat_map(written).collect() };
         for instruction in function {
-            meanings.push(reader.meaning(instruction));
+            decoded_instructions.push(reader.decoded(instruction));
             reader.registers.extend(written(instruction));
         }
     }
-    meanings
+    decoded_instructions
 }
 
 /// With its size in bytes.
@@ -50,20 +50,20 @@ fn type_of(modifier: &str) -> Option<(Type, u8)> {
     Some((ty, (bits / 8).max(1)))
 }
 
-fn kind_of(meaning: &Meaning, operands: &[&str], is_float: bool) -> Kind {
-    match meaning.opcode() {
+fn kind_of(decoded: &DecodedInstruction, operands: &[&str], is_float: bool) -> Kind {
+    match decoded.opcode() {
         "mov" if operands.iter().all(|it| !it.starts_with('{')) => Kind::Move,
         "cvta" => Kind::Move,
         "selp" => Kind::Select,
         "ld" | "ldu" => Kind::Load,
         "st" | "stmatrix" => Kind::Store,
-        "atom" | "red" => Kind::Atomic { exchanges: meaning.has("exch") },
+        "atom" | "red" => Kind::Atomic { exchanges: decoded.has("exch") },
         "cp" => Kind::Copy,
         "shfl" => Kind::Shuffle,
         "bra" | "brx" | "call" | "ret" | "exit" | "trap" => Kind::Control,
-        "wmma" if meaning.has("store") => Kind::Store,
+        "wmma" if decoded.has("store") => Kind::Store,
         "mma" => Kind::Matrix,
-        "wmma" if meaning.has("mma") => Kind::Matrix,
+        "wmma" if decoded.has("mma") => Kind::Matrix,
         "ldmatrix" | "wmma" | "movmatrix" => Kind::Opaque("a warp's load of a matrix"),
         "tex" | "tld4" | "suld" => Kind::Opaque("a texture or surface"),
         "vote" | "redux" | "match" | "bar" | "barrier" => Kind::Opaque("a vote or reduction of many threads"),
@@ -74,51 +74,51 @@ fn kind_of(meaning: &Meaning, operands: &[&str], is_float: bool) -> Kind {
 }
 
 impl Reader<'_> {
-    fn meaning(&self, instruction: &Instruction) -> Meaning {
+    fn decoded(&self, instruction: &Instruction) -> DecodedInstruction {
         let (guard, name, operands) = split(&instruction.text);
         let types: Vec<_> = name.split('.').skip(1).filter_map(type_of).collect();
         let (result, _) = types.first().copied().unwrap_or_default();
-        let mut meaning = Meaning {
+        let mut decoded = DecodedInstruction {
             name: name.into(),
             guard: guard.and_then(|it| self.condition(it)),
             result,
-            ..Meaning::default()
+            ..DecodedInstruction::default()
         };
-        meaning.kind = kind_of(&meaning, &operands, matches!(result, Type::Float(_)));
-        if matches!(meaning.kind, Kind::Opaque(_)) || ["setp", "testp"].contains(&meaning.opcode()) {
-            meaning.result = Type::Untyped;
+        decoded.kind = kind_of(&decoded, &operands, matches!(result, Type::Float(_)));
+        if matches!(decoded.kind, Kind::Opaque(_)) || ["setp", "testp"].contains(&decoded.opcode()) {
+            decoded.result = Type::Untyped;
         }
         let has_result =
-            meaning.kind != Kind::Control && operands.first().is_some_and(|it| !it.starts_with('['));
+            decoded.kind != Kind::Control && operands.first().is_some_and(|it| !it.starts_with('['));
         let mut read = operands.get(usize::from(has_result)..).unwrap_or_default();
-        if meaning.kind == Kind::Select {
-            meaning.condition = read.split_off_last().and_then(|it| self.condition(it));
+        if decoded.kind == Kind::Select {
+            decoded.condition = read.split_off_last().and_then(|it| self.condition(it));
         }
         let last = types.last().copied().unwrap_or((Type::Untyped, 4));
         for (nth, operand) in read.iter().enumerate() {
-            if meaning.kind == Kind::Control || operand.starts_with('[') {
+            if decoded.kind == Kind::Control || operand.starts_with('[') {
                 let base = operand.trim_matches(['[', ']']).split('+').next().unwrap_or_default();
                 let offset =
                     operand.trim_matches([']']).split_once('+').and_then(|(_, it)| integer(it)).unwrap_or(0);
-                meaning.parameter =
+                decoded.parameter =
                     base.rsplit_once("_param_").and_then(|(_, it)| Some((it.parse().ok()?, offset as u32)));
                 let base = self.source(base.trim(), (Type::Untyped, 8));
-                meaning.address.extend(Some(base).filter(|it| !it.registers().is_empty()));
+                decoded.address.extend(Some(base).filter(|it| !it.registers().is_empty()));
                 continue;
             }
             // A product names the types of its result and its three sources; one of halves names only the sums'.
-            let ty = match (meaning.kind, types.len()) {
+            let ty = match (decoded.kind, types.len()) {
                 (Kind::Matrix, 2) if nth < 2 => (Type::Float(Float::Half), 4),
                 (Kind::Matrix, _) => types.get(nth + 1).map_or(last, |&(ty, size)| (ty, size.max(4))),
-                _ if meaning.opcode() == "stmatrix" => (Type::Untyped, 4),
-                _ if meaning.has("wide") && nth == 2 => (last.0, 2 * last.1),
+                _ if decoded.opcode() == "stmatrix" => (Type::Untyped, 4),
+                _ if decoded.has("wide") && nth == 2 => (last.0, 2 * last.1),
                 _ => last,
             };
-            meaning
+            decoded
                 .sources
                 .extend(operand.trim_matches(['{', '}']).split(',').map(|it| self.source(it.trim(), ty)));
         }
-        meaning
+        decoded
     }
 
     fn condition(&self, text: &str) -> Option<Condition> {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rewarp_origin::Spot;
 use rewarp_replayer::Session;
+use rewarp_trace::happens_before::{HappensBefore, Stamp};
 use rewarp_trace::history::{AccessKind, Space};
-use rewarp_trace::precedence::{Precedence, Stamp};
 use rewarp_trace::{Concurrency, Data, Event, Origin, Position, Rect, Span, StreamId, Trace};
 
 use super::place_in_run;
@@ -38,7 +38,7 @@ struct Finding {
 /// Follows the copies from pinned memory, and the marks that name them.
 #[derive(Default)]
 struct Uploads {
-    precedence: Precedence,
+    happens_before: HappensBefore,
     /// What copies and memsets may still be writing. A source there changes with no help from the host.
     arriving: VecDeque<(Span, Stamp)>,
     next_source: Option<u64>,
@@ -50,7 +50,7 @@ struct Uploads {
 
 impl Uploads {
     fn follow(&mut self, at: Position, event: Event) {
-        match (self.precedence.follow(&event), event) {
+        match (self.happens_before.follow(&event), event) {
             (Some(stamp), Event::Copy { to, .. } | Event::Fill { to, .. }) => {
                 self.arriving.truncate(REMEMBERED_WRITES);
                 self.arriving.push_front((to.bounds(), stamp));
@@ -61,7 +61,7 @@ impl Uploads {
             (_, Event::Write { to, data: called, origin: Origin::Copy(stream) }) => {
                 self.latest = None;
                 let Some(source) = self.next_source.take() else { return };
-                self.arriving.retain(|(_, stamp)| stamp.step > self.precedence.finished(stamp.lane));
+                self.arriving.retain(|(_, stamp)| stamp.step > self.happens_before.finished(stamp.lane));
                 let bytes = Span::between(source, source.saturating_add(to.size()));
                 if self.arriving.iter().all(|(span, _)| span.intersection(bytes).is_none()) {
                     self.latest = Some(Upload {

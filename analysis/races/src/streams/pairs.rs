@@ -7,7 +7,7 @@ use std::mem::discriminant;
 use std::rc::Rc;
 
 use rewarp_replayer::addresses_given;
-use rewarp_trace::precedence::{Lane, Precedence, Stamp};
+use rewarp_trace::happens_before::{HappensBefore, Lane, Stamp};
 use rewarp_trace::{Concurrency, Event, Order, Position, Trace};
 use rustc_hash::FxHashMap;
 
@@ -98,16 +98,16 @@ impl Kind {
 }
 
 pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
-    let mut precedence = Precedence::default();
-    trace.standing(trace.start())?.iter().for_each(|event| drop(precedence.follow(event)));
+    let mut happens_before = HappensBefore::default();
+    trace.live_events(trace.start())?.iter().for_each(|event| drop(happens_before.follow(event)));
     let (mut kinds, mut count) = (FxHashMap::<(u64, u64), Kind>::default(), 0);
     let (mut lanes, mut beside) = (HashMap::<Lane, VecDeque<Rc<Work>>>::new(), None);
     for item in trace.lean_events(0) {
         let (at, event) = item?;
-        let stamp = precedence.follow(&event);
+        let stamp = happens_before.follow(&event);
         match event {
             // The function may tell the host that the stream has got there.
-            Event::Order(Order::HostFunction(stream)) => precedence.order(Order::StreamFinished(stream)),
+            Event::Order(Order::HostFunction(stream)) => happens_before.order(Order::StreamFinished(stream)),
             Event::Concurrency(Concurrency::Mark { stream, is_start: true }) => beside = Some(stream),
             _ => {}
         }
@@ -128,10 +128,12 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
             }
         }
         if !lanes.contains_key(&work.stamp.lane) {
-            lanes.retain(|&lane, all| all.back().is_some_and(|it| it.stamp.step > precedence.finished(lane)));
+            lanes.retain(|&lane, all| {
+                all.back().is_some_and(|it| it.stamp.step > happens_before.finished(lane))
+            });
         }
         let (finished, own) =
-            (precedence.finished(work.stamp.lane), lanes.entry(work.stamp.lane).or_default());
+            (happens_before.finished(work.stamp.lane), lanes.entry(work.stamp.lane).or_default());
         let is_wanted = |it: &Work| only.is_some_and(|only| it.is_launch(only));
         own.retain(|it| it.stamp.step > finished && (it.identity != work.identity || is_wanted(it)));
         if own.len() == MAX_RIVALS {

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use rewarp_debugger::{Error, Format, Target, Terms, WatchKind};
+use rewarp_debugger::{Error, Format, StopConditions, Target, WatchKind};
 use serde_json::{Value, json};
 
 use super::memory::target_at;
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
 use crate::debug::number_of;
-use crate::text::plain;
+use crate::output::text::plain;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Group {
@@ -35,11 +35,11 @@ pub struct Breakpoints {
 }
 
 /// A hit condition is the number of the first hit that stops.
-fn terms_of(wanted: &Value) -> Outcome<Terms> {
+fn terms_of(wanted: &Value) -> Outcome<StopConditions> {
     let given = |name: &str| wanted[name].as_str().map(str::trim).filter(|text| !text.is_empty());
     let first_hit: u64 = number_of(given("hitCondition").unwrap_or_default(), 1)?;
     let condition = given("condition").map(String::from);
-    Ok(Terms { condition, ignore: first_hit.saturating_sub(1), ..Terms::default() })
+    Ok(StopConditions { condition, ignore: first_hit.saturating_sub(1), ..StopConditions::default() })
 }
 
 fn number_in(answer: &Value) -> Option<u32> {
@@ -52,7 +52,7 @@ impl Adapter {
         &mut self,
         group: Group,
         arguments: &Value,
-        set: impl Fn(&mut Self, &Value, Terms) -> Outcome<u32>,
+        set: impl Fn(&mut Self, &Value, StopConditions) -> Outcome<u32>,
     ) -> Outcome<Value> {
         let (mut old, mut new) = (self.breakpoints.groups.remove(&group).unwrap_or_default(), Vec::new());
         // The console's `delete` may have taken some.
@@ -84,7 +84,7 @@ impl Adapter {
         }
     }
 
-    fn set(&mut self, target: Target, terms: Terms) -> Outcome<u32> {
+    fn set(&mut self, target: Target, terms: StopConditions) -> Outcome<u32> {
         Ok(self.prompt.debugger.set_breakpoint(target, terms)?.number)
     }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::stack::owned;
 use super::{Adapter, Outcome, wire};
-use crate::text::plain;
+use crate::output::text::plain;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_INSTRUCTIONS: u64 = 1 << 16;
@@ -42,8 +42,8 @@ impl Adapter {
     pub(super) fn read_memory(&mut self, arguments: &Value) -> Outcome<Value> {
         let (start, count) =
             (wire::address(arguments, "memoryReference")?, wire::number(arguments, "count")?);
-        let (bytes, doubts) = self.prompt.debugger.read_memory(Span::new(start, count.min(MAX_BYTES)));
-        self.note(doubts)?;
+        let (bytes, caveats) = self.prompt.debugger.read_memory(Span::new(start, count.min(MAX_BYTES)));
+        self.note(caveats)?;
         let known: Vec<_> = bytes.iter().map_while(|&byte| byte).collect();
         Ok(json!({
             "address": format!("{start:#x}"),

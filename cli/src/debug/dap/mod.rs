@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use clap::{Args, FromArgMatches};
 use rewarp_debugger::Direction::{Forward, Reverse};
-use rewarp_debugger::{Doubt, Motion};
+use rewarp_debugger::{Caveat, Motion};
 use serde_json::{Value, json};
 
 use super::{Arguments, Outcome, Prompt};
@@ -89,7 +89,7 @@ struct Adapter {
     /// These last until the next stop.
     frames: Handles<stack::View>,
     holders: Handles<variables::Holder>,
-    noted: Vec<Doubt>,
+    noted: Vec<Caveat>,
 }
 
 /// Reads ahead, so that a long search can be interrupted.
@@ -113,7 +113,7 @@ fn listen(interrupt: Arc<OnceLock<Arc<AtomicBool>>>) -> mpsc::Receiver<io::Resul
 pub fn serve() -> Outcome<ExitCode> {
     let (client, printed) = wire::connect()?;
     let console = client.clone();
-    crate::text::repeat_to(move |line| drop(console.output(line)));
+    crate::output::text::repeat_to(move |line| drop(console.output(line)));
     let interrupt = Arc::new(OnceLock::new());
     let (mut printed, mut adapter, mut first) = (Some(printed), None::<Adapter>, (1, 1));
     for request in listen(interrupt.clone()) {
@@ -219,10 +219,10 @@ impl Adapter {
     }
 
     /// Each is said once at a stop.
-    fn note(&mut self, doubts: Vec<Doubt>) -> Outcome {
-        for doubt in doubts {
-            if !self.noted.contains(&doubt) {
-                super::output::note(self.noted.push_mut(doubt))?;
+    fn note(&mut self, caveats: Vec<Caveat>) -> Outcome {
+        for caveat in caveats {
+            if !self.noted.contains(&caveat) {
+                super::output::note(self.noted.push_mut(caveat))?;
             }
         }
         Ok(())

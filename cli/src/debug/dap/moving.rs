@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
 use crate::debug::movement::{describe_cause, first_hit_at_hand};
-use crate::text::{plain, tell};
+use crate::output::text::{plain, tell};
 
 /// The protocol wants a movement's response before it has begun.
 pub enum Due {

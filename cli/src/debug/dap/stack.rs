@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::memory::address_of;
 use super::{Adapter, Outcome, wire};
-use crate::text::plain;
+use crate::output::text::plain;
 
 /// Where the editor looks from. A frame of the host has no number.
 #[derive(Clone, Copy, PartialEq, Eq)]

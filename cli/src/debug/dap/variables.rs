@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
 use crate::debug::commands;
-use crate::text::plain;
+use crate::output::text::plain;
 
 /// An editor that does not ask for an array page by page gets only its start.
 pub const MAX_PARTS: u64 = 1000;
@@ -49,7 +49,7 @@ impl Contents {
             Contents::Registers => {
                 let names: Vec<_> = debugger.registers().iter().map(|it| format!("${}", it.name)).collect();
                 let items = names.iter().filter_map(|name| debugger.expression_item(name, format).ok());
-                Ok(Items { all: items.flat_map(|items| items.all).collect(), doubts: Vec::new() })
+                Ok(Items { all: items.flat_map(|items| items.all).collect(), caveats: Vec::new() })
             }
         }
     }
@@ -99,8 +99,8 @@ impl Adapter {
         Ok(json!({ "variables": variables }))
     }
 
-    fn describe(&mut self, view: View, Items { all, doubts }: Items) -> Outcome<Vec<Value>> {
-        self.note(doubts)?;
+    fn describe(&mut self, view: View, Items { all, caveats }: Items) -> Outcome<Vec<Value>> {
+        self.note(caveats)?;
         let debugger = &self.prompt.debugger;
         // Memory is read in the thread that is in focus, whose local memory is its own.
         let (local, is_focus) = (debugger.capture().history.windows.local, view.thread == debugger.thread());

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde_json::{Value, json};
 
 use super::Outcome;
-use crate::text::plain;
+use crate::output::text::plain;
 
 const MAX_HEADER_LINE: u64 = 1 << 10;
 const MAX_MESSAGE: usize = 16 << 20;

@@ -9,7 +9,7 @@ use super::moves::elements;
 use super::transfer::{take_ordering, take_shape};
 use super::types::Type;
 use crate::Caveat;
-use crate::run::{Address, Context, LANES, Place, Stop, Target, lanes};
+use crate::run::{Address, Context, LANES, SpaceAddress, Stop, Target, lanes};
 
 /// From an element's old value, the operand, and whether the place is global, to the new value.
 type Change = Box<dyn Fn(u64, u64, bool) -> u64 + Send + Sync>;
@@ -43,7 +43,7 @@ fn change(operation: &str, ty: Type) -> Option<Change> {
 
 impl Context<'_> {
     /// Each lane's place, provided that all active lanes may make an atomic change there.
-    pub fn locate_atomic(&mut self, address: &Address, size: u64) -> Result<[Place; LANES], Stop> {
+    pub fn locate_atomic(&mut self, address: &Address, size: u64) -> Result<[SpaceAddress; LANES], Stop> {
         let places = self.locate(address, size)?;
         let global = lanes(self.mask).find(|&lane| places[lane].space == Space::Global);
         global.map_or(Ok(()), |lane| self.communicate(places[lane])).map(|()| places)

@@ -28,20 +28,20 @@ pub struct Address {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct SpaceAddress {
     pub space: Space,
     pub address: u64,
 }
 
-impl Place {
-    pub fn plus(self, offset: u64) -> Place {
-        Place { address: self.address.wrapping_add(offset), ..self }
+impl SpaceAddress {
+    pub fn plus(self, offset: u64) -> SpaceAddress {
+        SpaceAddress { address: self.address.wrapping_add(offset), ..self }
     }
 }
 
 impl Window {
     #[inline(always)]
-    pub fn resolve(self, address: u64) -> Place {
+    pub fn resolve(self, address: u64) -> SpaceAddress {
         let (high, low) = (address & !0xffff_ffff, address & 0xffff_ffff);
         let (space, address) = match (self, high) {
             (Window::Shared, _) | (Window::Generic, SHARED_WINDOW) => (Space::Shared, low),
@@ -49,7 +49,7 @@ impl Window {
             (Window::Param, 0) => (Space::Parameter, low),
             _ => (Space::Global, address),
         };
-        Place { space, address }
+        SpaceAddress { space, address }
     }
 }
 
@@ -60,13 +60,13 @@ impl Context<'_> {
         address.offset.wrapping_add(if address.in_frame { self.stack.into() } else { 0 })
     }
 
-    pub fn place(&self, address: &Address, lane: usize) -> Place {
+    pub fn place(&self, address: &Address, lane: usize) -> SpaceAddress {
         let base = address.base.map_or(0, |base| self.value(base, lane));
         address.window.resolve(base.wrapping_add(self.displacement(address)))
     }
 
     /// Each lane's place, provided that no active lane would fault there.
-    pub fn locate(&mut self, address: &Address, size: u64) -> Result<[Place; LANES], Stop> {
+    pub fn locate(&mut self, address: &Address, size: u64) -> Result<[SpaceAddress; LANES], Stop> {
         let (bases, displacement) =
             (self.values(address.base.unwrap_or(Source::ZERO)), self.displacement(address));
         let places = bases.map(|base| address.window.resolve(base.wrapping_add(displacement)));
@@ -76,7 +76,12 @@ impl Context<'_> {
 
     /// `align` is a power of two.
     #[inline]
-    pub fn fault_at(&mut self, Place { space, address }: Place, size: u64, align: u64) -> Option<Cause> {
+    pub fn fault_at(
+        &mut self,
+        SpaceAddress { space, address }: SpaceAddress,
+        size: u64,
+        align: u64,
+    ) -> Option<Cause> {
         if address & (align - 1) != 0 {
             return Some(Cause::Misaligned { space, address });
         }
@@ -100,7 +105,7 @@ impl Context<'_> {
 
     /// Notes an access that may be part of a wait: volatile, atomic, or with a memory order.
     #[inline(always)]
-    pub fn communicate(&mut self, place: Place) -> Result<(), Stop> {
+    pub fn communicate(&mut self, place: SpaceAddress) -> Result<(), Stop> {
         if place.space == Space::Global {
             self.in_turn()?;
             let host = self.global.bytes(place.address, 1).is_some_and(|bytes| bytes.host);
@@ -110,7 +115,7 @@ impl Context<'_> {
     }
 
     #[inline(always)]
-    pub fn note_poll(&mut self, place: Place) {
+    pub fn note_poll(&mut self, place: SpaceAddress) {
         self.signs |= sign::POLLED;
         self.polled = self.polled.wrapping_add(place.address.wrapping_mul(place.address | 1));
     }
@@ -126,14 +131,14 @@ impl Context<'_> {
 
     /// The place must have passed [`Context::fault_at`], here and in the methods below.
     #[inline]
-    pub fn read(&mut self, lane: usize, place: Place, into: &mut [u8]) {
+    pub fn read(&mut self, lane: usize, place: SpaceAddress, into: &mut [u8]) {
         self.peek(lane, place, into);
         self.log_access(lane, AccessKind::Load, place, into);
     }
 
     /// A read that the history does not show.
     #[inline(always)]
-    pub fn peek(&mut self, lane: usize, place: Place, into: &mut [u8]) {
+    pub fn peek(&mut self, lane: usize, place: SpaceAddress, into: &mut [u8]) {
         let start = place.address as usize;
         match place.space {
             Space::Global => {
@@ -152,14 +157,14 @@ impl Context<'_> {
     }
 
     #[inline]
-    pub fn write(&mut self, lane: usize, place: Place, from: &[u8]) {
+    pub fn write(&mut self, lane: usize, place: SpaceAddress, from: &[u8]) {
         self.poke(lane, place, from);
         self.note_write(place.space);
         self.log_access(lane, AccessKind::Store, place, from);
     }
 
     #[inline(always)]
-    fn poke(&mut self, lane: usize, place: Place, from: &[u8]) {
+    fn poke(&mut self, lane: usize, place: SpaceAddress, from: &[u8]) {
         let start = place.address as usize;
         match (place.space, &mut self.overlay) {
             (Space::Global, Some(overlay)) => overlay.write(place.address, from),
@@ -176,7 +181,13 @@ impl Context<'_> {
 
     /// An atomic change. Returns what was there.
     #[inline(always)]
-    pub fn update(&mut self, lane: usize, place: Place, size: usize, change: impl Fn(u128) -> u128) -> u128 {
+    pub fn update(
+        &mut self,
+        lane: usize,
+        place: SpaceAddress,
+        size: usize,
+        change: impl Fn(u128) -> u128,
+    ) -> u128 {
         let change = |old| change(old) & u128::MAX >> (128 - 8 * size);
         let (old, new) = if place.space == Space::Global {
             self.global.update(place.address, size, change)
@@ -196,7 +207,7 @@ impl Context<'_> {
     }
 
     #[inline(always)]
-    fn log_access(&mut self, lane: usize, kind: AccessKind, place: Place, bytes: &[u8]) {
+    fn log_access(&mut self, lane: usize, kind: AccessKind, place: SpaceAddress, bytes: &[u8]) {
         if self.block.watched.is_some() && matches!(place.space, Space::Global | Space::Shared) {
             let phase = Phase::Access(kind, Span::new(place.address, bytes.len() as u64));
             self.show_with(phase, 1 << lane, |observer, sight| {

@@ -3,7 +3,7 @@
 use rewarp_trace::Span;
 use rewarp_trace::history::{Access, AccessKind, Change, End, Thread};
 
-use super::access::Place;
+use super::access::SpaceAddress;
 use super::context::{Job, LANES, Row, lanes};
 use super::group::Group;
 use super::observe::Follower;
@@ -37,7 +37,7 @@ impl Log {
         warp: u32,
         lane: usize,
         kind: AccessKind,
-        place: Place,
+        place: SpaceAddress,
         bytes: &[u8],
         tick: u64,
     ) {

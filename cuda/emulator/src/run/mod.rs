@@ -13,7 +13,7 @@ mod spin;
 mod transfer;
 mod warp;
 
-pub use access::{Address, Place, Window};
+pub use access::{Address, SpaceAddress, Window};
 pub use context::{CONSTANT, Context, LANES, Row, Source, Stop, Target, lanes, sign};
 pub use grid::launch;
 pub use group::STACK_OVERFLOW;

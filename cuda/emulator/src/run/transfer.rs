@@ -5,13 +5,13 @@
 
 use rewarp_trace::history::Space;
 
-use super::access::{Address, Place};
+use super::access::{Address, SpaceAddress};
 use super::context::{BITS, Context, LANES, Row, Stop, blend, lanes};
 use crate::memory::Bytes;
 
 /// Where a warp's accesses fall.
 struct Spread {
-    start: Place,
+    start: SpaceAddress,
     /// From `start` to the end of the highest access.
     extent: u64,
     /// From `start`. An inactive lane repeats an active one's.

@@ -7,7 +7,7 @@ use rewarp_trace::history::{Cause, Space};
 
 use crate::Output;
 use crate::isa::Action;
-use crate::run::{Context, Place, Stop, Window, lanes};
+use crate::run::{Context, SpaceAddress, Stop, Window, lanes};
 
 /// Bounds a string that has lost its terminator.
 const MAX_STRING: usize = 1 << 20;
@@ -20,11 +20,11 @@ struct Invocation<'c, 'a> {
 }
 
 impl Invocation<'_, '_> {
-    fn slot(&self, index: usize) -> Place {
-        Place { space: Space::Parameter, address: u64::from(self.context.stack) + self.slots[index] }
+    fn slot(&self, index: usize) -> SpaceAddress {
+        SpaceAddress { space: Space::Parameter, address: u64::from(self.context.stack) + self.slots[index] }
     }
 
-    fn fetch(&mut self, place: Place, size: usize) -> Result<u64, Cause> {
+    fn fetch(&mut self, place: SpaceAddress, size: usize) -> Result<u64, Cause> {
         let mut bytes = [0; 8];
         self.context.fault_at(place, size as u64, 1).map_or(Ok(()), Err)?;
         self.context.peek(self.lane, place, &mut bytes[..size]);

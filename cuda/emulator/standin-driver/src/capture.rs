@@ -22,14 +22,14 @@ pub const CAPTURED_EVENT: Status = Status(907);
 
 /// A graph that is being captured, and the nodes that a stream's next one depends on.
 #[derive(Clone)]
-pub struct Place {
+pub struct CapturePoint {
     graph: Handle,
     after: Vec<Handle>,
 }
 
 struct Member {
     stream: Arc<Stream>,
-    place: Place,
+    place: CapturePoint,
     is_origin: bool,
     is_spoilt: bool,
 }
@@ -40,7 +40,7 @@ fn with_member<T>(stream: &Arc<Stream>, action: impl FnOnce(&mut Member) -> T) -
     lock(&MEMBERS).iter_mut().find(|member| Arc::ptr_eq(&member.stream, stream)).map(action)
 }
 
-pub fn place_of(stream: &Arc<Stream>) -> Option<Place> {
+pub fn place_of(stream: &Arc<Stream>) -> Option<CapturePoint> {
     with_member(stream, |member| member.place.clone())
 }
 
@@ -56,7 +56,7 @@ pub fn forbid(stream: &Arc<Stream>) -> Result {
 
 pub fn begin(stream: Arc<Stream>) -> Result {
     require(place_of(&stream).is_none(), ILLEGAL_STATE)?;
-    let place = Place { graph: GRAPHS.add(Graph::default()), after: Vec::new() };
+    let place = CapturePoint { graph: GRAPHS.add(Graph::default()), after: Vec::new() };
     lock(&MEMBERS).push(Member { stream, place, is_origin: true, is_spoilt: false });
     Ok(())
 }
@@ -69,7 +69,7 @@ pub fn add(stream: &Arc<Stream>, work: impl FnOnce() -> Result<Work>) -> Option<
 }
 
 /// `stream` waits for an event that was recorded at `place`.
-pub fn join(stream: Arc<Stream>, place: &Place) -> Result {
+pub fn join(stream: Arc<Stream>, place: &CapturePoint) -> Result {
     let joined = with_member(&stream, |member| {
         require(member.place.graph == place.graph, MERGE)?;
         member.place.after.retain(|node| !place.after.contains(node));

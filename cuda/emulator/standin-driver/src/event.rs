@@ -28,7 +28,7 @@ enum Record {
     Never,
     /// With when the stream got there.
     Queued(Ticket, Arc<OnceLock<Instant>>),
-    Captured(capture::Place),
+    Captured(capture::CapturePoint),
 }
 
 impl Event {

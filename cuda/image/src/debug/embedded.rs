@@ -9,7 +9,7 @@ use std::fmt::Write;
 
 use super::lines::{BLOCK_LABEL, EMBEDDED_TEXT, Lines, PtxLines};
 use super::sections::Sections;
-use super::{Error, Place, entries};
+use super::{CodeContext, Error, entries};
 
 /// The cubin's PTX, with its lines and variables restored. `None` if it has none, or was linked from
 /// several texts.
@@ -120,7 +120,7 @@ impl<'a> Restorer<'a> {
 
     /// Returns `.debug_str`.
     fn restore_lines(&mut self, lines: &Lines, ptx_lines: &PtxLines) -> Vec<u8> {
-        let mut votes = BTreeMap::<u32, Vec<(Vec<Place>, usize)>>::new();
+        let mut votes = BTreeMap::<u32, Vec<(Vec<CodeContext>, usize)>>::new();
         for (container, rows) in ptx_lines.rows.iter().collect::<BTreeMap<_, _>>() {
             for (offset, paragraph) in
                 rows.iter().filter_map(|&(offset, line)| Some((offset, self.paragraph(line)?)))

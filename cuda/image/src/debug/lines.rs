@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gimli::{AttributeValue, DebugLine, DebugLineOffset, LineInstruction, LineRow, Reader as _};
 
 use super::sections::{Reader, Sections};
-use super::{Error, InlinedCall, Place};
+use super::{CodeContext, Error, InlinedCall};
 
 /// Its operands: the row of the call, counting from 1 in the sequence (0 for none), and the callee's name.
 const INLINED_CALL: gimli::DwLne = gimli::DwLne(0x90);
@@ -198,10 +198,10 @@ impl Lines {
         self.row(container, offset.checked_sub(1)?).map(|(start, site)| (start, site.line))
     }
 
-    pub fn places(&self, container: &str, offset: u32) -> Vec<Place> {
-        let Some((_, innermost)) = self.row(container, offset) else { return vec![Place::default()] };
+    pub fn places(&self, container: &str, offset: u32) -> Vec<CodeContext> {
+        let Some((_, innermost)) = self.row(container, offset) else { return vec![CodeContext::default()] };
         let sites = std::iter::successors(Some(innermost), |site| Some(&self.sites[site.call.as_ref()?.1]));
-        let places = sites.take(MAX_INLINING).map(|site| Place {
+        let places = sites.take(MAX_INLINING).map(|site| CodeContext {
             inlined: site.call.as_ref().map(|(function, caller)| InlinedCall {
                 function: function.clone(),
                 at: Some(self.sites[*caller].line),

@@ -59,7 +59,7 @@ pub struct DebugInfo {
 
 /// Where an instruction is, in one of the functions that it is part of.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct CodeContext {
     /// `None` for the function that was really called.
     pub inlined: Option<InlinedCall>,
     /// For all but the innermost place, the line of the next one's call.
@@ -124,7 +124,7 @@ impl DebugInfo {
     }
 
     /// The real function first, then each call inlined in the one before. Never empty.
-    pub fn places(&self, container: &str, offset: u32) -> Vec<Place> {
+    pub fn places(&self, container: &str, offset: u32) -> Vec<CodeContext> {
         let from_lines = self.lines.places(container, offset);
         let mut places = self.scopes.places(container, offset);
         match places.last_mut() {

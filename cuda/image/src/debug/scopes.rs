@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::lines::Lines;
-use super::{Enumeration, InlinedCall, Line, Location, Place, Record, Type};
+use super::{CodeContext, Enumeration, InlinedCall, Line, Location, Record, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScopeId(pub(super) usize);
@@ -77,14 +77,14 @@ impl Scopes {
     }
 
     /// The innermost place is left without its line. Empty if no function here has this offset.
-    pub fn places(&self, container: &str, offset: u32) -> Vec<Place> {
+    pub fn places(&self, container: &str, offset: u32) -> Vec<CodeContext> {
         let holds = |id: &ScopeId| self.all[id.0].contains(offset);
         let path = std::iter::successors(self.function(container).filter(holds), |id| {
             // Scopes have one range each, so one whose code is scattered can span its siblings.
             let children = self.all[id.0].children.iter().copied().filter(holds);
             children.min_by_key(|child| self.all[child.0].ranges[0].len())
         });
-        let mut places: Vec<Place> = Vec::new();
+        let mut places: Vec<CodeContext> = Vec::new();
         for id in path {
             let scope = &self.all[id.0];
             match places.last_mut() {
@@ -95,7 +95,7 @@ impl Scopes {
                 Some(caller) => caller.line = scope.call_line(),
                 None => {}
             }
-            places.push(Place { inlined: scope.inlined.clone(), line: None, scopes: vec![id] });
+            places.push(CodeContext { inlined: scope.inlined.clone(), line: None, scopes: vec![id] });
         }
         places
     }

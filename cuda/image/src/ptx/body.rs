@@ -68,15 +68,15 @@ pub struct Label<'a> {
 pub struct Location<'a> {
     /// Of the next instruction.
     pub ordinal: u32,
-    pub place: Place,
+    pub place: SourcePosition,
     /// The inlined function's name, as a label in `.debug_str` (or that section) plus an offset.
     pub function_name: Option<(&'a str, i64)>,
     /// The place of the call. The latest earlier location with that place says what *it* was inlined in.
-    pub inlined_at: Option<Place>,
+    pub inlined_at: Option<SourcePosition>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct SourcePosition {
     /// A key of [`super::Module::files`].
     pub file: u32,
     pub line: u32,
@@ -285,8 +285,8 @@ pub(super) fn parse<'a>(mut cursor: Cursor<'a>, function: &'a Function) -> Resul
 
 /// What follows `.loc`.
 pub(super) fn location<'a>(cursor: &mut Cursor<'a>, ordinal: u32) -> Result<Location<'a>> {
-    let place = |cursor: &mut Cursor| -> Result<Place> {
-        Ok(Place { file: cursor.count()?, line: cursor.count()?, column: cursor.count()? })
+    let place = |cursor: &mut Cursor| -> Result<SourcePosition> {
+        Ok(SourcePosition { file: cursor.count()?, line: cursor.count()?, column: cursor.count()? })
     };
     let mut location = Location { ordinal, place: place(cursor)?, function_name: None, inlined_at: None };
     while cursor.eat(",") {

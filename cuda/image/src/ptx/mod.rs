@@ -23,7 +23,7 @@ mod operand;
 #[cfg(test)]
 mod tests;
 
-pub use body::{Body, Instruction, Label, Location, Place, Register};
+pub use body::{Body, Instruction, Label, Location, Register, SourcePosition};
 pub(crate) use cursor::escape;
 pub use data::{Data, Reference};
 pub use declaration::{Kind, Space, Type, Variable};

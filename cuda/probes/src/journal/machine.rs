@@ -1,16 +1,16 @@
-//! The deeds of machine instructions.
+//! The events of machine instructions.
 
 use rewarp_trace::history::{AccessKind, Space};
 
-use super::{Deed, Manner};
+use super::{AccessSemantics, MemoryEvent};
 use crate::effect::{Access, Effect};
 use crate::kernel::Site;
 use crate::register::{Condition, Register};
 
-/// One deed of an instruction, with where its probe finds the details.
+/// One event of an instruction, with where its probe finds the details.
 #[derive(Clone, Debug)]
-pub struct Duty {
-    pub deed: Deed,
+pub struct ProbePoint {
+    pub event: MemoryEvent,
     /// It is entered after the instruction.
     pub is_late: bool,
     pub access: Option<Access>,
@@ -20,12 +20,12 @@ pub struct Duty {
     pub condition: Option<Condition>,
 }
 
-fn early(deed: Deed) -> Duty {
-    Duty { deed, is_late: false, access: None, barrier: (None, 0), condition: None }
+fn early(event: MemoryEvent) -> ProbePoint {
+    ProbePoint { event, is_late: false, access: None, barrier: (None, 0), condition: None }
 }
 
-fn late(deed: Deed) -> Duty {
-    Duty { is_late: true, ..early(deed) }
+fn late(event: MemoryEvent) -> ProbePoint {
+    ProbePoint { is_late: true, ..early(event) }
 }
 
 fn number(operand: &str) -> Option<u32> {
@@ -48,7 +48,7 @@ pub fn omission(effect: &Effect) -> Option<&'static str> {
     })
 }
 
-pub fn duties(site: &Site, text: &str) -> Vec<Duty> {
+pub fn points(site: &Site, text: &str) -> Vec<ProbePoint> {
     let effect = &site.effect;
     // ptxas pads with instructions that never run.
     if effect.guard.is_some_and(|it| it.negated && it.register.constant_value().is_some()) {
@@ -56,37 +56,39 @@ pub fn duties(site: &Site, text: &str) -> Vec<Duty> {
     }
     let rest = text.split_once(&effect.mnemonic).map_or("", |(_, rest)| rest);
     let operands: Vec<_> = rest.split(',').map(str::trim).collect();
-    let at_mbarrier = |duty: Duty| {
+    let at_mbarrier = |point: ProbePoint| {
         let access = effect.accesses.first().filter(|it| it.address.is_some());
-        access.map(|it| Duty { access: Some(Access { value: None, ..it.clone() }), ..duty })
+        access.map(|it| ProbePoint { access: Some(Access { value: None, ..it.clone() }), ..point })
     };
-    let signal = || at_mbarrier(early(Deed::Signal { is_own: !effect.has("RED") }));
+    let signal = || at_mbarrier(early(MemoryEvent::Signal { is_own: !effect.has("RED") }));
     match effect.opcode() {
-        "MEMBAR" => vec![early(Deed::Fence { is_wide: !effect.has("CTA") })],
+        "MEMBAR" => vec![early(MemoryEvent::Fence { is_wide: !effect.has("CTA") })],
         "BAR" => {
             let is_whole = operands.get(1).is_none_or(|it| Condition::parse(it).is_some());
             let barrier = (Register::parse(operands[0]), number(operands[0]).unwrap_or(0));
             let waits = !effect.has("ARV");
-            let arrival = Duty { barrier, ..early(Deed::Arrive { waits, is_whole }) };
-            [arrival].into_iter().chain(waits.then(|| late(Deed::Depart))).collect()
+            let arrival = ProbePoint { barrier, ..early(MemoryEvent::Arrive { waits, is_whole }) };
+            [arrival].into_iter().chain(waits.then(|| late(MemoryEvent::Depart))).collect()
         }
-        "UCGABAR_ARV" => vec![early(Deed::ClusterArrive)],
-        "UCGABAR_WAIT" => vec![late(Deed::ClusterDepart)],
-        "WARPSYNC" => vec![early(Deed::Gather), late(Deed::Part)],
+        "UCGABAR_ARV" => vec![early(MemoryEvent::ClusterArrive)],
+        "UCGABAR_WAIT" => vec![late(MemoryEvent::ClusterDepart)],
+        "WARPSYNC" => vec![early(MemoryEvent::Gather), late(MemoryEvent::Part)],
         // Where ptxas knows that the warp is together, a NOP is all that is left of `__syncwarp()`.
         "NOP" | "SHFL" | "VOTE" | "VOTEU" | "MATCH" | "REDUX" | "CREDUX" | "ELECT" if !site.in_collective => {
-            vec![early(Deed::Meet)]
+            vec![early(MemoryEvent::Meet)]
         }
-        "LDGDEPBAR" => vec![early(Deed::Commit)],
+        "LDGDEPBAR" => vec![early(MemoryEvent::Commit)],
         "DEPBAR" if operands[0] == "SB0" => {
-            vec![late(Deed::Drain(operands.get(1).and_then(|it| number(it)).unwrap_or(0)))]
+            vec![late(MemoryEvent::Drain(operands.get(1).and_then(|it| number(it)).unwrap_or(0)))]
         }
-        "ARRIVES" => [early(Deed::Commit), early(Deed::Drain(0))].into_iter().chain(signal()).collect(),
+        "ARRIVES" => {
+            [early(MemoryEvent::Commit), early(MemoryEvent::Drain(0))].into_iter().chain(signal()).collect()
+        }
         "SYNCS" | "ATOMS" if effect.has("ARRIVE") => signal().into_iter().collect(),
         "SYNCS" if effect.has("PHASECHK") => {
             let success = Condition::parse(operands[0]).filter(|it| it.register.constant_value().is_none());
             success
-                .and_then(|_| at_mbarrier(Duty { condition: success, ..late(Deed::Await) }))
+                .and_then(|_| at_mbarrier(ProbePoint { condition: success, ..late(MemoryEvent::Await) }))
                 .into_iter()
                 .collect()
         }
@@ -99,30 +101,30 @@ pub fn duties(site: &Site, text: &str) -> Vec<Duty> {
     }
 }
 
-fn of_access(effect: &Effect, access: &Access) -> Vec<Duty> {
+fn of_access(effect: &Effect, access: &Access) -> Vec<ProbePoint> {
     let &Access { kind, space, .. } = access;
     let is_copy = matches!(effect.opcode(), "LDGSTS" | "UBLKCP" | "UBLKRED");
-    let manner = match kind {
+    let semantics = match kind {
         AccessKind::Store if is_copy && space == Some(Space::Shared) => {
             if access.count.is_some() {
-                Manner::Bulk
+                AccessSemantics::Bulk
             } else {
-                Manner::Copy
+                AccessSemantics::Copy
             }
         }
-        AccessKind::Atomic if effect.has("SM") || effect.has("CTA") => Manner::Narrow,
-        AccessKind::Atomic if effect.has("CAS") || effect.has("CAST") => Manner::Swap,
-        AccessKind::Atomic => Manner::Strong,
-        _ if !is_copy && effect.has("STRONG") && effect.has("SYS") => Manner::Volatile,
-        _ if !is_copy && (effect.has("STRONG") || effect.has("MMIO")) => Manner::Strong,
-        _ => Manner::Plain,
+        AccessKind::Atomic if effect.has("SM") || effect.has("CTA") => AccessSemantics::Narrow,
+        AccessKind::Atomic if effect.has("CAS") || effect.has("CAST") => AccessSemantics::Swap,
+        AccessKind::Atomic => AccessSemantics::Strong,
+        _ if !is_copy && effect.has("STRONG") && effect.has("SYS") => AccessSemantics::Volatile,
+        _ if !is_copy && (effect.has("STRONG") || effect.has("MMIO")) => AccessSemantics::Strong,
+        _ => AccessSemantics::Plain,
     };
-    let may_poll = !is_copy && (manner != Manner::Plain || space != Some(Space::Global));
-    let own = Duty {
+    let may_poll = !is_copy && (semantics != AccessSemantics::Plain || space != Some(Space::Global));
+    let own = ProbePoint {
         is_late: kind == AccessKind::Load && may_poll,
         access: Some(access.clone()),
-        ..early(Deed::Access { kind, space, manner })
+        ..early(MemoryEvent::Access { kind, space, semantics })
     };
-    let answer = Duty { deed: Deed::Answer { space }, is_late: true, ..own.clone() };
+    let answer = ProbePoint { event: MemoryEvent::Answer { space }, is_late: true, ..own.clone() };
     [own].into_iter().chain(effect.opcode().starts_with("ATOM").then_some(answer)).collect()
 }

@@ -13,7 +13,7 @@ use rewarp_trace::{Dim3, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN};
-pub use ptx::ptx_deeds;
+pub use ptx::ptx_events;
 pub use writing::Keeper;
 
 const SLOT_LEN: usize = 16;
@@ -27,7 +27,7 @@ pub struct Coverage {
     pub tail: u32,
     /// Loads and stores of shared memory too.
     pub shared: bool,
-    /// It ends after this many. A deed takes one, and one more for each lane's address.
+    /// It ends after this many. An event takes one, and one more for each lane's address.
     pub slots: u32,
     /// Plain loads that begin in these are left out. Only for a journal with no shared memory.
     pub unread: [Span; 5],
@@ -39,20 +39,23 @@ impl Coverage {
         Coverage { head: 0, tail: 0, shared: true, slots, unread: [Span::new(0, 0); 5] }
     }
 
-    /// The spans in which this deed is left out.
-    pub fn gaps_for(&self, deed: Deed) -> impl Iterator<Item = Span> {
-        let applies = matches!(deed, Deed::Access { kind: AccessKind::Load, manner: Manner::Plain, .. });
+    /// The spans in which this event is left out.
+    pub fn gaps_for(&self, event: MemoryEvent) -> impl Iterator<Item = Span> {
+        let applies = matches!(
+            event,
+            MemoryEvent::Access { kind: AccessKind::Load, semantics: AccessSemantics::Plain, .. }
+        );
         self.unread.into_iter().filter(move |span| applies && span.len > 0)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Deed {
+pub enum MemoryEvent {
     /// With no space, the addresses are generic.
     Access {
         kind: AccessKind,
         space: Option<Space>,
-        manner: Manner,
+        semantics: AccessSemantics,
     },
     /// An atomic has given its result.
     Answer {
@@ -88,7 +91,7 @@ pub enum Deed {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Manner {
+pub enum AccessSemantics {
     Plain,
     Volatile,
     /// Atomic, with a memory order, or past the cache.
@@ -97,37 +100,45 @@ pub enum Manner {
     Narrow,
     /// A compare-and-swap.
     Swap,
-    /// A store that goes on until its thread's [`Deed::Drain`].
+    /// A store that goes on until its thread's [`MemoryEvent::Drain`].
     Copy,
     /// A store that goes on until the mbarrier at [`Entry::value`] says otherwise.
     Bulk,
 }
 
-impl Deed {
+impl MemoryEvent {
     #[inline]
     pub fn has_entries(self) -> bool {
-        matches!(self, Deed::Access { .. } | Deed::Answer { .. } | Deed::Signal { .. } | Deed::Await)
+        matches!(
+            self,
+            MemoryEvent::Access { .. }
+                | MemoryEvent::Answer { .. }
+                | MemoryEvent::Signal { .. }
+                | MemoryEvent::Await
+        )
     }
 
     /// Whether a journal with no loads and stores of shared memory leaves it out.
     pub fn is_of_shared(self) -> bool {
         match self {
-            Deed::Access { kind, space, .. } => space == Some(Space::Shared) && kind != AccessKind::Atomic,
-            _ => matches!(self, Deed::Commit | Deed::Drain(_)),
+            MemoryEvent::Access { kind, space, .. } => {
+                space == Some(Space::Shared) && kind != AccessKind::Atomic
+            }
+            _ => matches!(self, MemoryEvent::Commit | MemoryEvent::Drain(_)),
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Act {
+pub struct EventSite {
     /// Index into [`rewarp_trace::history::Code::instructions`].
     pub instruction: u32,
-    pub deed: Deed,
+    pub event: MemoryEvent,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Journal {
-    pub acts: Vec<Act>,
+    pub sites: Vec<EventSite>,
     /// The generic address of shared memory.
     pub shared_window: u64,
     /// The size of a cluster, if the kernel itself states one.
@@ -141,12 +152,12 @@ pub struct Journal {
     slots: Vec<u8>,
 }
 
-/// A deed of some lanes of a warp.
+/// An event of some lanes of a warp.
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
-    /// Index into [`Journal::acts`].
-    pub act: u32,
-    pub deed: Deed,
+    /// Index into [`Journal::sites`].
+    pub site: u32,
+    pub event: MemoryEvent,
     pub lanes: u32,
     /// By rank.
     pub block: u32,
@@ -155,7 +166,7 @@ pub struct Record<'a> {
     entries: &'a [[u8; SLOT_LEN]],
 }
 
-/// One lane's part in a deed.
+/// One lane's part in an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub address: u64,
@@ -166,7 +177,7 @@ pub struct Entry {
 
 /// Where an entry's address leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum Location {
     Global(u64),
     /// With the rank in the cluster of the block that owns it, if the access can reach another's.
     Shared {
@@ -175,20 +186,20 @@ pub enum Whereabouts {
     },
 }
 
-impl Whereabouts {
+impl Location {
     /// Within its space.
     #[inline]
     pub fn address(self) -> u64 {
         match self {
-            Whereabouts::Global(address) => address,
-            Whereabouts::Shared { offset, .. } => offset.into(),
+            Location::Global(address) => address,
+            Location::Shared { offset, .. } => offset.into(),
         }
     }
 
     #[inline]
     pub fn shared(address: u32, is_own: bool) -> Self {
         let owner = (!is_own).then_some(address / WINDOW_LEN as u32);
-        Whereabouts::Shared { offset: address % WINDOW_LEN as u32, owner }
+        Location::Shared { offset: address % WINDOW_LEN as u32, owner }
     }
 }
 
@@ -213,20 +224,20 @@ impl Record<'_> {
 
 impl Journal {
     /// An empty one, for [`Journal::push`].
-    pub fn of_ptx(acts: Vec<Act>, shared_window: u64) -> Journal {
-        Journal { acts, shared_window, ..Journal::default() }
+    pub fn of_ptx(sites: Vec<EventSite>, shared_window: u64) -> Journal {
+        Journal { sites, shared_window, ..Journal::default() }
     }
 
     pub fn slots(&self) -> u32 {
         (self.slots.len() / SLOT_LEN) as u32
     }
 
-    /// `entries` has one for each of the lanes, if the deed has any.
+    /// `entries` has one for each of the lanes, if the event has any.
     #[inline]
-    pub fn push(&mut self, act: u32, [block, warp, lanes]: [u32; 3], barrier: u32, entries: &[Entry]) {
+    pub fn push(&mut self, site: u32, [block, warp, lanes]: [u32; 3], barrier: u32, entries: &[Entry]) {
         let entries =
             entries.iter().map(|it| [it.address as u32, (it.address >> 32) as u32, it.value, it.len]);
-        for slot in [[act + 1, lanes, block, warp | barrier << WARP_BITS]].into_iter().chain(entries) {
+        for slot in [[site + 1, lanes, block, warp | barrier << WARP_BITS]].into_iter().chain(entries) {
             self.slots.extend_from_slice(slot.map(u32::to_le_bytes).as_flattened());
         }
     }
@@ -236,14 +247,14 @@ impl Journal {
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
         let mut rest = self.slots.as_chunks().0;
         std::iter::from_fn(move || {
-            let [act, lanes, block, warp] = words(rest.split_off_first()?);
-            let act = act.checked_sub(1)?;
-            let deed = self.acts.get(act as usize)?.deed;
+            let [site, lanes, block, warp] = words(rest.split_off_first()?);
+            let site = site.checked_sub(1)?;
+            let event = self.sites.get(site as usize)?.event;
             let entries =
-                rest.split_off(..if deed.has_entries() { lanes.count_ones() as usize } else { 0 })?;
+                rest.split_off(..if event.has_entries() { lanes.count_ones() as usize } else { 0 })?;
             Some(Record {
-                act,
-                deed,
+                site,
+                event,
                 lanes,
                 block,
                 warp: warp % 32,
@@ -254,11 +265,11 @@ impl Journal {
     }
 
     #[inline]
-    pub fn whereabouts(&self, space: Option<Space>, address: u64) -> Whereabouts {
+    pub fn location(&self, space: Option<Space>, address: u64) -> Location {
         match (space, address.wrapping_sub(self.shared_window)) {
-            (Some(Space::Shared), _) => Whereabouts::shared(address as u32, true),
-            (None, within) if within < MAX_CLUSTER * WINDOW_LEN => Whereabouts::shared(within as u32, false),
-            _ => Whereabouts::Global(address),
+            (Some(Space::Shared), _) => Location::shared(address as u32, true),
+            (None, within) if within < MAX_CLUSTER * WINDOW_LEN => Location::shared(within as u32, false),
+            _ => Location::Global(address),
         }
     }
 }

@@ -7,8 +7,8 @@ use rewarp_image::cubin::attributes;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{AccessKind, Space};
 
-use super::machine::{Duty, duties, omission};
-use super::{Act, Coverage, Deed, Journal, Manner, SLOT_LEN, WARP_BITS};
+use super::machine::{ProbePoint, omission, points};
+use super::{AccessSemantics, Coverage, EventSite, Journal, MemoryEvent, SLOT_LEN, WARP_BITS};
 use crate::effect::Access;
 use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::guard::{MAX_CLUSTER, TARGET, WINDOW_BITS, WORK};
@@ -17,7 +17,7 @@ use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, Probes, THREAD_RANK};
 use crate::tap::{HIT, IS_HIT, miss, require_within};
 use crate::{Error, Kernel};
 
-/// The most that one deed takes.
+/// The most that one event takes.
 const DEED_SLOTS: u32 = 33;
 const MAX_SLOTS: u32 = 1 << 24;
 const FULL_FLAG: u32 = 4;
@@ -32,8 +32,8 @@ pub struct Keeper {
     coverage: Coverage,
     grid: Dim3,
     address: u64,
-    /// By instruction, each with the number of its act.
-    duties: Vec<Vec<(u32, Duty)>>,
+    /// By instruction, each with the number of its [`EventSite`].
+    points: Vec<Vec<(u32, ProbePoint)>>,
     /// It has no slots yet.
     journal: Journal,
 }
@@ -48,17 +48,17 @@ impl Keeper {
             Journal { is_machine_code: true, cluster: cluster_size(kernel), ..Journal::default() };
         let mut all = Vec::new();
         for ((instruction, site), listed) in (0..).zip(&kernel.sites).zip(&kernel.code.instructions) {
-            let mut own = duties(site, &listed.text);
-            own.retain(|duty| coverage.shared || !duty.deed.is_of_shared());
-            let first = journal.acts.len() as u32;
-            journal.acts.extend(own.iter().map(|duty| Act { instruction, deed: duty.deed }));
+            let mut own = points(site, &listed.text);
+            own.retain(|point| coverage.shared || !point.event.is_of_shared());
+            let first = journal.sites.len() as u32;
+            journal.sites.extend(own.iter().map(|point| EventSite { instruction, event: point.event }));
             all.push((first..).zip(own).collect());
             journal.omissions.extend(omission(&site.effect).map(String::from));
         }
         journal.omissions.sort();
         journal.omissions.dedup();
         let coverage = Coverage { slots: coverage.slots.min(MAX_SLOTS - 2 * DEED_SLOTS), ..coverage };
-        Ok(Keeper { coverage, grid, address, duties: all, journal })
+        Ok(Keeper { coverage, grid, address, points: all, journal })
     }
 
     /// At most 256 MiB.
@@ -111,13 +111,15 @@ impl Probes<'_> {
 
     pub fn journal_before(self, keeper: &Keeper, index: usize, site: &Site) -> Vec<Op> {
         let mut code = Vec::new();
-        for (act, duty) in keeper.duties[index].iter().filter(|(_, it)| !it.is_late || it.access.is_some()) {
+        for (number, point) in
+            keeper.points[index].iter().filter(|(_, it)| !it.is_late || it.access.is_some())
+        {
             let mut check = vec![op::load_local(IS_HIT, 1, self.at(IS_ON))];
             check.extend(self.require(site.effect.guard));
             check.extend(
-                duty.access.iter().flat_map(|access| self.hold_entry(keeper, site, duty.deed, access)),
+                point.access.iter().flat_map(|access| self.hold_entry(keeper, site, point.event, access)),
             );
-            let action = if duty.is_late { Vec::new() } else { self.enter(keeper, *act, duty) };
+            let action = if point.is_late { Vec::new() } else { self.enter(keeper, *number, point) };
             code.extend(self.where_hit(check, action));
         }
         code
@@ -125,18 +127,18 @@ impl Probes<'_> {
 
     pub fn journal_after(self, keeper: &Keeper, index: usize, site: &Site) -> Vec<Op> {
         let mut code = Vec::new();
-        for (act, duty) in keeper.duties[index].iter().filter(|(_, it)| it.is_late) {
+        for (number, point) in keeper.points[index].iter().filter(|(_, it)| it.is_late) {
             let (flag, guard) =
-                if duty.access.is_some() { (HOLDS, None) } else { (IS_ON, site.effect.guard) };
+                if point.access.is_some() { (HOLDS, None) } else { (IS_ON, site.effect.guard) };
             let mut check = vec![op::load_local(IS_HIT, 1, self.at(flag))];
-            check.extend(self.require(guard.into_iter().chain(duty.condition)));
-            code.extend(self.where_hit(check, self.enter(keeper, *act, duty)));
+            check.extend(self.require(guard.into_iter().chain(point.condition)));
+            code.extend(self.where_hit(check, self.enter(keeper, *number, point)));
         }
         code
     }
 
     /// Puts the lane's entry at [`HELD`], and misses if it has none.
-    fn hold_entry(self, keeper: &Keeper, site: &Site, deed: Deed, access: &Access) -> Vec<Op> {
+    fn hold_entry(self, keeper: &Keeper, site: &Site, event: MemoryEvent, access: &Access) -> Vec<Op> {
         let mut code = self.require(access.condition);
         if access.lanes < 32 {
             code.extend([
@@ -146,14 +148,18 @@ impl Probes<'_> {
             ]);
         }
         let fetch_address = |access: &Access| access.address.map_or(Vec::new(), |it| self.fetch_address(it));
-        let manner = if let Deed::Access { manner, .. } = deed { manner } else { Manner::Plain };
-        match (manner, access.value.filter(|_| access.kind == AccessKind::Store)) {
+        let semantics = if let MemoryEvent::Access { semantics, .. } = event {
+            semantics
+        } else {
+            AccessSemantics::Plain
+        };
+        match (semantics, access.value.filter(|_| access.kind == AccessKind::Store)) {
             // Copies from one place store the same.
-            (Manner::Copy, _) => {
+            (AccessSemantics::Copy, _) => {
                 code.extend(fetch_address(&site.effect.accesses[0]));
                 code.push(op::copy(WORK, TARGET));
             }
-            (Manner::Bulk, _) => {
+            (AccessSemantics::Bulk, _) => {
                 code.extend(
                     access.address.and_then(|it| it.uniform).map(|(to, _)| self.fetch(WORK, to.plus(1))),
                 );
@@ -186,7 +192,7 @@ impl Probes<'_> {
         code.extend(
             keeper
                 .coverage
-                .gaps_for(deed)
+                .gaps_for(event)
                 .flat_map(|gap| require_within(gap.end(), gap.start.wrapping_sub(1))),
         );
 
@@ -208,13 +214,13 @@ impl Probes<'_> {
         code
     }
 
-    /// Enters a deed of the lanes in which [`HIT`] is true. What does not fit goes to slots that nobody reads.
-    fn enter(self, keeper: &Keeper, act: u32, duty: &Duty) -> Vec<Op> {
+    /// Enters an event of the lanes in which [`HIT`] is true. What does not fit goes to slots that nobody reads.
+    fn enter(self, keeper: &Keeper, event_site: u32, point: &ProbePoint) -> Vec<Op> {
         let [first, lanes, leader, warp] = [ENTRY, ENTRY + 1, ENTRY + 2, ENTRY + 3];
         let (leads, is_full, room) = (0, 2, keeper.coverage.slots);
         let mut code = vec![
             op::ballot(lanes, HIT),
-            if duty.access.is_some() { op::count_ones(first, lanes) } else { op::set(first, 0) },
+            if point.access.is_some() { op::count_ones(first, lanes) } else { op::set(first, 0) },
             op::add(first, first, 1),
             op::highest_one(leader, lanes),
             op::special(warp, op::SR_LANE),
@@ -233,14 +239,14 @@ impl Probes<'_> {
             op::load_local(leader, 1, self.at(THREAD_RANK)),
             op::set(warp, 0),
             op::shift_wide(warp, leader, 5),
-            duty.barrier.0.map_or(op::set(first, duty.barrier.1), |register| self.fetch(first, register)),
+            point.barrier.0.map_or(op::set(first, point.barrier.1), |register| self.fetch(first, register)),
             op::multiply_add(warp, first, 1 << WARP_BITS, warp),
             op::load_local(leader, 1, self.at(BLOCK_SLOT)),
-            op::set(first, act + 1),
+            op::set(first, event_site + 1),
         ]);
         let header = op::store_global(self.sm, ADDRESS, SLOT_LEN as u32, ENTRY, 4);
         code.push(header.when(leads, true));
-        if duty.access.is_some() {
+        if point.access.is_some() {
             code.extend([
                 op::special(first, op::SR_LOWER_LANES),
                 op::and_register(first, first, lanes),

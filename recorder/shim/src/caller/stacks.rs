@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use rewarp_trace::FrameId;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::unwind::{Top, Way};
+use super::unwind::{InnermostFrame, WalkInputs};
 
 /// These bound the shim's memory, and the time spent on stacks that turn out to differ.
 const MAX_STACKS: usize = 4096;
@@ -29,12 +29,17 @@ pub struct Stack {
 }
 
 impl Stacks {
-    pub fn recall(&self, top: &Top) -> Option<&Stack> {
+    pub fn recall(&self, top: &InnermostFrame) -> Option<&Stack> {
         let mut candidates = self.known.get(&top.rsp)?.iter();
         candidates.find(|stack| stack.rbp.is_none_or(|rbp| rbp == top.rbp) && top.has_words(&stack.words))
     }
 
-    pub fn learn(&mut self, top: &Top, Way { words, rbp }: Way, frames: Vec<FrameId>) -> &Stack {
+    pub fn learn(
+        &mut self,
+        top: &InnermostFrame,
+        WalkInputs { words, rbp }: WalkInputs,
+        frames: Vec<FrameId>,
+    ) -> &Stack {
         if self.count == MAX_STACKS {
             *self = Stacks::default();
         }

@@ -28,7 +28,7 @@ pub enum Rule {
 
 /// The innermost frame of the calling thread. It is valid only until the function that took it returns.
 #[derive(Clone)]
-pub struct Top {
+pub struct InnermostFrame {
     address: u64,
     pub rsp: u64,
     pub rbp: u64,
@@ -37,16 +37,16 @@ pub struct Top {
 }
 
 /// All that decided a walk, besides the stack pointer.
-pub struct Way {
+pub struct WalkInputs {
     /// Words of the stack, each after its address.
     pub words: Vec<(u64, u64)>,
     pub rbp: Option<u64>,
 }
 
-impl Top {
+impl InnermostFrame {
     /// `None` on another stack than the thread's own, such as a fiber's, whose bounds are not known.
     #[inline(always)]
-    pub fn here() -> Option<Top> {
+    pub fn here() -> Option<InnermostFrame> {
         let (address, rsp, rbp): (u64, u64, u64);
         // SAFETY: it only copies registers.
         unsafe {
@@ -56,7 +56,7 @@ impl Top {
             );
         }
         let stack = thread_stack();
-        stack.contains(&rsp).then(|| Top { address, rsp, rbp, live: rsp..stack.end - 7 })
+        stack.contains(&rsp).then(|| InnermostFrame { address, rsp, rbp, live: rsp..stack.end - 7 })
     }
 
     /// Whatever the rules say, only the live part of the thread's own stack is read.
@@ -77,7 +77,7 @@ impl Top {
     }
 
     /// Calls `visit` with an address in each frame, innermost first, for as long as it gives a rule.
-    pub fn walk(&self, mut visit: impl FnMut(u64) -> Option<Rule>) -> Way {
+    pub fn walk(&self, mut visit: impl FnMut(u64) -> Option<Rule>) -> WalkInputs {
         let (mut address, mut rsp, mut words, mut used_rbp) = (self.address, self.rsp, Vec::new(), None);
         let mut read = |at| self.read(at).inspect(|&value| words.push((at, value)));
         // Most code keeps data in `rbp`, so a saved one is read only when a rule needs it.
@@ -101,7 +101,7 @@ impl Top {
             Some(())
         };
         while step().is_some() {}
-        Way { words, rbp: used_rbp }
+        WalkInputs { words, rbp: used_rbp }
     }
 }
 
@@ -163,7 +163,7 @@ fn bytes_from(object: &dl_phdr_info, address: u64) -> Option<&[u8]> {
     })
 }
 
-/// The frame to show for an address that [`Top::walk`] gave, unless it is the shim's, and the way on from it.
+/// The frame to show for an address that [`InnermostFrame::walk`] gave, unless it is the shim's, and the way on from it.
 pub fn examine(address: u64) -> (Option<Frame>, Option<Rule>) {
     let Some(object) = find_object(|object| bytes_from(object, address).is_some()) else {
         return (None, None);

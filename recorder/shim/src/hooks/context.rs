@@ -22,15 +22,15 @@ pub use cuEventElapsedTime as cuEventElapsedTime_v2;
 
 pub fn cuCtxDestroy_v2(call: Call, context: Handle) -> Status {
     call.after(|recording| {
-        recording.last_cut();
+        recording.last_hash_point();
         recording.forget_context(context);
     })
 }
 
-/// Whether these calls destroy the context shows only afterwards. They hold the lock, so that no cut
+/// Whether these calls destroy the context shows only afterwards. They hold the lock, so that no hash point
 /// reads memory that is going away.
 pub fn cuDevicePrimaryCtxRelease_v2(call: Call, device: i32) -> Status {
-    with_recording(Recording::last_cut);
+    with_recording(Recording::last_hash_point);
     call.locked(|recording| recording.primary_context_released(device))
 }
 

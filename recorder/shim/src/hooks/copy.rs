@@ -5,8 +5,8 @@ use rewarp_driver::abi::{BoxCopy, Handle, Memcpy2D, Memcpy3D};
 use rewarp_trace::{Rect, Span, StreamId};
 
 use super::{read, slice};
+use crate::api_log::layers_of;
 use crate::call::{Call, with_recording};
-use crate::dialogue::layers_of;
 use crate::recording::Recording;
 use crate::recording::copies::Timing;
 

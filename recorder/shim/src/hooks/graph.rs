@@ -12,7 +12,7 @@ use super::{read, slice};
 use crate::call::Call;
 use crate::interpose::driver;
 use crate::recording::Recording;
-use crate::recording::conditionals::Conditional;
+use crate::recording::graphs::conditionals::Conditional;
 use crate::recording::graphs::{Step, Work, linked};
 
 const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");

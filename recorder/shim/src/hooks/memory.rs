@@ -30,7 +30,7 @@ pub fn cuMemAllocPitch_v2(
 
 /// What a checkpoint or the tail has borrowed counts as free, since the program can have it.
 pub fn cuMemGetInfo_v2(call: Call, free: *mut usize, _total: *mut usize) -> Status {
-    let (status, borrowed) = crate::recording::drain::with_borrowed(call.real);
+    let (status, borrowed) = crate::recording::hash_points::drain::with_borrowed(call.real);
     // SAFETY: see the parent module's header.
     if let Some(free) = unsafe { free.as_mut() }.filter(|_| status.is_ok()) {
         *free += borrowed as usize;

@@ -7,11 +7,11 @@ use rewarp_trace::Span;
 use super::{answer, read, slice};
 use crate::call::{Call, with_recording};
 use crate::interpose::driver;
-use crate::recording::drain::with_room;
+use crate::recording::hash_points::drain::with_room;
 
-fn allocate(call: Call, address: *mut u64, size: usize, asked: Option<Handle>, stream: Handle) -> Status {
+fn allocate(call: Call, address: *mut u64, size: usize, args: Option<Handle>, stream: Handle) -> Status {
     let handle = call.stream(stream);
-    let pool = with_recording(|recording| recording.pool_for(asked, handle)).flatten();
+    let pool = with_recording(|recording| recording.pool_for(args, handle)).flatten();
     let real = || match pool {
         // SAFETY: see the parent module's header.
         Some(pool) => with_room(&|| unsafe { driver().cuMemAllocFromPoolAsync(address, size, pool, handle) }),

@@ -25,7 +25,7 @@ pub fn cuStreamSynchronize(call: Call, stream: Handle) -> Status {
 pub use cuStreamSynchronize as cuStreamQuery;
 
 pub fn cuStreamWaitEvent(call: Call, stream: Handle, event: Handle, _flags: u32) -> Status {
-    call.enqueue(stream, |recording, stream| recording.wait_for_marker(stream, event))
+    call.enqueue(stream, |recording, stream| recording.wait_for_cuda_event(stream, event))
 }
 
 pub fn cuStreamBeginCapture(call: Call, stream: Handle) -> Status {
@@ -67,7 +67,7 @@ pub fn cuStreamEndCapture(call: Call, stream: Handle, _graph: *mut Handle) -> St
 }
 
 pub fn cuEventRecord(call: Call, event: Handle, stream: Handle) -> Status {
-    call.enqueue(stream, |recording, stream| recording.record_marker(event, stream))
+    call.enqueue(stream, |recording, stream| recording.record_cuda_event(event, stream))
 }
 
 pub fn cuEventRecordWithFlags(call: Call, event: Handle, stream: Handle, _flags: u32) -> Status {
@@ -75,13 +75,13 @@ pub fn cuEventRecordWithFlags(call: Call, event: Handle, stream: Handle, _flags:
 }
 
 pub fn cuEventSynchronize(call: Call, event: Handle) -> Status {
-    call.then(|recording| recording.marker_finished(event))
+    call.then(|recording| recording.cuda_event_finished(event))
 }
 
 pub use cuEventSynchronize as cuEventQuery;
 
 pub fn cuEventDestroy_v2(call: Call, event: Handle) -> Status {
-    call.after(|recording| recording.streams.forget_marker(event))
+    call.after(|recording| recording.streams.forget_cuda_event(event))
 }
 
 pub fn cuStreamBatchMemOp(

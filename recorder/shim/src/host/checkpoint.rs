@@ -10,33 +10,33 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use libc::syscall;
 use rewarp_ring::host::register::{FS_BASE, R12, R13, R14, R15, RBP, RBX, RIP, RSP};
-use rewarp_ring::host::{COPY, Knock, Panel, Wish};
+use rewarp_ring::host::{COPY, CheckpointRequest, CheckpointTiming, SharedCounters};
 
 use super::libc_calls::{keeping_errno, without_signals};
 
 /// For each of the collector's answers. At a crash it may read all memory first.
 const PATIENCE_MS: (c_long, c_long) = (5_000, 120_000);
 
-static DOOR: OnceLock<Door> = OnceLock::new();
+static DOOR: OnceLock<Endpoint> = OnceLock::new();
 /// How many checkpoints have begun, and how many have ended.
 static HOLDS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
-struct Door {
+struct Endpoint {
     address: libc::sockaddr_un,
-    panel: Panel,
+    counters: SharedCounters,
     process: u32,
 }
 
-pub fn use_door(panel: Panel, socket: &Path) {
-    let path = panel.door(socket);
+pub fn use_door(counters: SharedCounters, socket: &Path) {
+    let path = counters.endpoint(socket);
     let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
     address.sun_path.iter_mut().zip(path.as_os_str().as_bytes()).for_each(|(to, &byte)| *to = byte as _);
-    DOOR.get_or_init(|| Door { address, panel, process: std::process::id() });
+    DOOR.get_or_init(|| Endpoint { address, counters, process: std::process::id() });
 }
 
 /// False in a forked child too.
 pub fn is_recorded() -> bool {
-    DOOR.get().is_some_and(|door| door.process == std::process::id())
+    DOOR.get().is_some_and(|endpoint| endpoint.process == std::process::id())
 }
 
 /// A moment, for [`has_held_since`].
@@ -51,15 +51,15 @@ pub fn has_held_since(moment: u64) -> bool {
 
 /// Now and then, just before a launch. True if the program was held for one.
 pub fn offer_at_launch() -> bool {
-    let Some(door) = DOOR.get() else { return false };
+    let Some(endpoint) = DOOR.get() else { return false };
     super::signals::still_alive();
-    door.panel.take_wish(Wish::AtLaunch).then(|| take(Knock::LAUNCH)).is_some()
+    endpoint.counters.take_wish(CheckpointTiming::AtLaunch).then(|| take(CheckpointRequest::LAUNCH)).is_some()
 }
 
 /// From the shim's own thread, while no launches come.
 pub fn offer_unattended() {
-    if DOOR.get().is_some_and(|door| door.panel.take_wish(Wish::Now)) {
-        take(Knock::REQUEST);
+    if DOOR.get().is_some_and(|endpoint| endpoint.counters.take_wish(CheckpointTiming::Now)) {
+        take(CheckpointRequest::REQUEST);
     }
 }
 
@@ -67,19 +67,19 @@ pub fn offer_unattended() {
 pub fn take_at_fault() {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
     if !IS_TAKEN.swap(true, Ordering::Relaxed) {
-        take(Knock::FAULT);
+        take(CheckpointRequest::FAULT);
     }
 }
 
 /// The bytes of host memory that the collector has saved since this was last asked.
 pub fn newly_saved() -> u64 {
-    DOOR.get().map_or(0, |door| door.panel.take_saved())
+    DOOR.get().map_or(0, |endpoint| endpoint.counters.take_saved())
 }
 
 /// Takes a checkpoint in which this thread is here.
 #[inline(never)]
 fn take(occasion: u64) {
-    let mut knock = Knock { occasion, ..Knock::default() };
+    let mut request = CheckpointRequest { occasion, ..CheckpointRequest::default() };
     // SAFETY: it only stores registers in the array.
     unsafe {
         asm!(
@@ -89,28 +89,28 @@ fn take(occasion: u64) {
             "lea rax, [rip]", "mov [rdi + 8 * {rip}], rax",
             rbx = const RBX, rbp = const RBP, rsp = const RSP, rip = const RIP,
             r12 = const R12, r13 = const R13, r14 = const R14, r15 = const R15,
-            in("rdi") knock.registers.as_mut_ptr(), out("rax") _, options(nostack, preserves_flags),
+            in("rdi") request.registers.as_mut_ptr(), out("rax") _, options(nostack, preserves_flags),
         );
     }
     super::output::catch_up();
-    take_as(&mut knock);
+    take_as(&mut request);
 }
 
-/// `knock` has the occasion and the general registers.
-pub fn take_as(knock: &mut Knock) {
-    let Some(door) = DOOR.get().filter(|_| is_recorded()) else { return };
+/// `request` has the occasion and the general registers.
+pub fn take_as(request: &mut CheckpointRequest) {
+    let Some(endpoint) = DOOR.get().filter(|_| is_recorded()) else { return };
     // SAFETY: the first word of a thread's control block is its own address, and `gettid` cannot fail.
     unsafe {
-        asm!("mov {}, fs:0", out(reg) knock.registers[FS_BASE], options(nostack, readonly, preserves_flags));
-        (knock.process, knock.thread) = (door.process.into(), syscall(libc::SYS_gettid) as u64);
+        asm!("mov {}, fs:0", out(reg) request.registers[FS_BASE], options(nostack, readonly, preserves_flags));
+        (request.process, request.thread) = (endpoint.process.into(), syscall(libc::SYS_gettid) as u64);
     }
     HOLDS[0].fetch_add(1, Ordering::SeqCst);
-    keeping_errno(|| without_signals(|| converse(door, knock)));
+    keeping_errno(|| without_signals(|| converse(endpoint, request)));
     HOLDS[1].fetch_add(1, Ordering::SeqCst);
 }
 
-fn converse(door: &Door, knock: &mut Knock) {
-    let patience = if knock.occasion < Knock::FAULT { PATIENCE_MS.0 } else { PATIENCE_MS.1 };
+fn converse(endpoint: &Endpoint, request: &mut CheckpointRequest) {
+    let patience = if request.occasion < CheckpointRequest::FAULT { PATIENCE_MS.0 } else { PATIENCE_MS.1 };
     // SAFETY: each call gets locals with their sizes, and the socket is this function's own.
     unsafe {
         let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
@@ -125,8 +125,9 @@ fn converse(door: &Door, knock: &mut Knock) {
             syscall(libc::SYS_read, socket, &raw mut answer, 1usize);
             answer
         };
-        if syscall(libc::SYS_connect, socket, &raw const door.address, size_of_val(&door.address)) == 0
-            && say(knock.bytes())
+        if syscall(libc::SYS_connect, socket, &raw const endpoint.address, size_of_val(&endpoint.address))
+            == 0
+            && say(request.bytes())
             && hear() == COPY
             && say(&copy_process(socket).to_ne_bytes())
         {

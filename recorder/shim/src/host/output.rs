@@ -7,7 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use rewarp_ring::host::{Panel, Printed};
+use rewarp_ring::host::{Printed, SharedCounters};
 use rewarp_ring::{Kind, Producer};
 
 use super::libc_calls::{Lock, keeping_errno};
@@ -32,7 +32,7 @@ const MESSAGE_BYTES: usize = 64 << 10;
 const EARLY_BYTES: usize = 1 << 20;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
-static LANE: Lock<Option<(Producer, Panel)>> = Lock::new(None);
+static LANE: Lock<Option<(Producer, SharedCounters)>> = Lock::new(None);
 static EARLY: Lock<Early> = Lock::new(Early { bytes: [0; EARLY_BYTES], used: 0, omitted: [0; 2] });
 /// How much of `stdout`'s buffer has been sent. It changes under that stream's lock.
 static AHEAD: AtomicUsize = AtomicUsize::new(0);
@@ -57,7 +57,7 @@ impl Early {
         }
     }
 
-    fn send(&self, lane: &mut (Producer, Panel)) {
+    fn send(&self, lane: &mut (Producer, SharedCounters)) {
         let mut rest = &self.bytes[..self.used];
         while let Some((header, after)) = rest.split_first_chunk() {
             let header = u32::from_ne_bytes(*header);
@@ -76,8 +76,8 @@ pub fn begin() {
     replace_stdio_write();
 }
 
-pub fn connect(lane: Producer, panel: Panel) {
-    LANE.with(|slot| EARLY.with(|early| early.send(slot.insert((lane, panel)))));
+pub fn connect(lane: Producer, counters: SharedCounters) {
+    LANE.with(|slot| EARLY.with(|early| early.send(slot.insert((lane, counters)))));
 }
 
 /// A child that is forked before the GPU is used may get a trace of its own.
@@ -88,9 +88,9 @@ pub fn after_fork() {
     EARLY.with(|early| (early.used, early.omitted) = (0, [0; 2]));
 }
 
-fn send_text((lane, panel): &mut (Producer, Panel), is_stderr: bool, text: &[u8], omitted: u64) {
+fn send_text((lane, counters): &mut (Producer, SharedCounters), is_stderr: bool, text: &[u8], omitted: u64) {
     if lane
-        .send_joined(Kind::Chunk, &Printed { mark: panel.mark(), is_stderr, omitted }.bytes(), text)
+        .send_joined(Kind::Chunk, &Printed { mark: counters.mark(), is_stderr, omitted }.bytes(), text)
         .is_err()
     {
         IS_ON.store(false, Relaxed);

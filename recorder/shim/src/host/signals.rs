@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, ucontext_t};
-use rewarp_ring::host::{Knock, register};
+use rewarp_ring::host::{CheckpointRequest, register};
 use rewarp_trace::TriggerCause;
 
 use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
@@ -120,16 +120,16 @@ fn index_of(number: c_int) -> Option<usize> {
 fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
     let Some(index) = index_of(number).filter(|_| IS_WATCHING.load(Relaxed)) else { return call() };
     let ours = on_signal as *const () as sighandler_t;
-    let locked = |asked: &mut [Action; WATCHED.len()]| {
+    let locked = |args: &mut [Action; WATCHED.len()]| {
         if exchange(number, None).sa_sigaction == ours {
-            exchange(number, Some(&asked[index]));
+            exchange(number, Some(&args[index]));
         }
         let (result, new) = (call(), exchange(number, None));
         let is_default = new.sa_sigaction == SIG_DFL;
         let is_handler = ![SIG_DFL, SIG_IGN, ours].contains(&new.sa_sigaction);
         // A child of `vfork` shares the table, but not the actions.
         if (is_default || is_handler && index < CRASHES) && checkpoint::is_recorded() {
-            asked[index] = new;
+            args[index] = new;
             let flags =
                 if is_default { libc::SA_ONSTACK | libc::SA_RESTART } else { new.sa_flags & !SA_RESETHAND };
             exchange(number, Some(&Action { sa_sigaction: ours, sa_flags: flags | SA_SIGINFO, ..new }));
@@ -177,13 +177,13 @@ unsafe extern "C" fn _Exit(status: c_int) {
 /// The program's handler may throw, or jump out.
 unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
     type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
-    let asked = || {
+    let args = || {
         let of_signal = |all: &mut [Action; WATCHED.len()]| {
             index_of(number).map(|it| (all[it].sa_sigaction, all[it].sa_flags))
         };
         keeping_errno(|| without_signals(|| ASKED.with(of_signal))).flatten().unwrap_or((SIG_DFL, 0))
     };
-    let (handler, flags) = asked();
+    let (handler, flags) = args();
     // SAFETY: the kernel's records are valid throughout. A handler that takes one argument ignores the others.
     unsafe {
         if handler == SIG_DFL {
@@ -194,7 +194,7 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
                 .try_update(Relaxed, Relaxed, |count| (count < HANDLED_CHECKPOINTS).then_some(count + 1))
                 .is_ok()
         {
-            take_checkpoint(Knock::HANDLED_SIGNAL, number, &*info, &*context);
+            take_checkpoint(CheckpointRequest::HANDLED_SIGNAL, number, &*info, &*context);
             CRASHED.store(this_thread(), Relaxed);
         }
         if flags & SA_RESETHAND != 0 {
@@ -203,7 +203,7 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
         std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context);
     }
     // `abort` ends the program whatever its handler does.
-    if number != libc::SIGABRT && asked().0 != SIG_DFL {
+    if number != libc::SIGABRT && args().0 != SIG_DFL {
         let _ = CRASHED.compare_exchange(this_thread(), 0, Relaxed, Relaxed);
     }
 }
@@ -213,7 +213,7 @@ fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
     let has_checkpoint = CRASHED.load(Relaxed) == this_thread();
     DYING.with(|is_dying| {
         if !std::mem::replace(is_dying, true) && !has_checkpoint {
-            take_checkpoint(Knock::FATAL_SIGNAL, number, info, context);
+            take_checkpoint(CheckpointRequest::FATAL_SIGNAL, number, info, context);
         }
         if checkpoint::is_recorded() {
             crate::recording::triggers::at_sudden_end(TriggerCause::Signal);
@@ -237,19 +237,19 @@ fn take_checkpoint(occasion: u64, number: c_int, info: &siginfo_t, context: &uco
     /// In the order of `mcontext_t`.
     const SAVED: [usize; 18] =
         [R8, R9, R10, R11, R12, R13, R14, R15, RDI, RSI, RBP, RBX, RDX, RAX, RCX, RSP, RIP, EFLAGS];
-    let mut knock = Knock {
+    let mut request = CheckpointRequest {
         occasion,
         signal: number.into(),
         code: info.si_code.into(),
         // SAFETY: any record has this field's bytes.
         address: if info.si_code > 0 { (unsafe { info.si_addr() }) as u64 } else { 0 },
         float_registers: context.uc_mcontext.fpregs as u64,
-        ..Knock::default()
+        ..CheckpointRequest::default()
     };
     SAVED
         .iter()
         .zip(&context.uc_mcontext.gregs)
-        .for_each(|(&index, &value)| knock.registers[index] = value as u64);
+        .for_each(|(&index, &value)| request.registers[index] = value as u64);
     output::catch_up();
-    checkpoint::take_as(&mut knock);
+    checkpoint::take_as(&mut request);
 }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use crate::caller::unwind::{Top, thread_stack};
+use crate::caller::unwind::{InnermostFrame, thread_stack};
 
 /// With less than this left, a call goes to the other stack.
 const NEEDED_BYTES: u64 = 512 << 10;
@@ -15,7 +15,7 @@ thread_local! {
     /// The stack pointers at which a call has room. It is empty until the thread's first call.
     static ROOMY: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
     /// While the thread is on the other stack: where it left its own. Null if that is a fiber's.
-    static LEFT_AT: Cell<*const Top> = const { Cell::new(std::ptr::null()) };
+    static LEFT_AT: Cell<*const InnermostFrame> = const { Cell::new(std::ptr::null()) };
     static KEPT: Option<Stack> = Stack::new();
 }
 
@@ -64,7 +64,7 @@ pub fn with_room<T>(action: impl FnOnce() -> T) -> T {
 }
 
 /// The innermost frame on the thread's own stack, for a thread that [`with_room`] has moved.
-pub fn left_at() -> Option<Top> {
+pub fn left_at() -> Option<InnermostFrame> {
     // SAFETY: it is set only while the frame that holds it is waiting for the other stack.
     unsafe { LEFT_AT.get().as_ref() }.cloned()
 }
@@ -75,7 +75,7 @@ fn elsewhere(mut action: &mut dyn FnMut()) {
         // SAFETY: it is the reference below.
         unsafe { (*action.cast::<&mut dyn FnMut()>())() }
     }
-    let (own, top) = (thread_stack(), Top::here());
+    let (own, top) = (thread_stack(), InnermostFrame::here());
     ROOMY.set((own.start + NEEDED_BYTES, own.end));
     if top.as_ref().is_some_and(|top| top.rsp >= own.start + NEEDED_BYTES) {
         return action();

@@ -14,8 +14,8 @@ use rewarp_driver::abi::Handle;
 use rewarp_driver::loaders::{LOAD, LOAD_BARE, LOAD_BINDING, Load, LoadBare, LoadBinding, TABLE_ID};
 
 use super::driver;
+use crate::api_log::{CallArgs, Role};
 use crate::call::{self, Call};
-use crate::dialogue::{Asked, Role};
 use crate::hooks;
 
 const WORD: usize = size_of::<usize>();
@@ -119,7 +119,7 @@ unsafe fn enter<F: Copy>(
     // SAFETY: the caller's promise; and a hook is reached only after its entry has been saved.
     let function = unsafe { std::mem::transmute_copy::<_, F>(&REAL[index].load(Ordering::Acquire)) };
     let call = Call { name: "cuModuleLoadFatBinary", per_thread: false, real: &|| real(function) };
-    call::enter(call, Asked { function: call.name, role: Role::Other, names: &[], words: &[] }, handler)
+    call::enter(call, CallArgs { function: call.name, role: Role::Other, names: &[], words: &[] }, handler)
 }
 
 unsafe extern "C" fn load(module: *mut Handle, wrapper: *const c_void) -> Status {

@@ -1,86 +1,87 @@
 //! Logs each thread's calls with their answers, for a rerun.
 
+pub(crate) mod arrivals;
 mod host_nodes;
 mod left;
 mod sharers;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::dialogue::{self, Delivery, Destination, Dialogue};
+use rewarp_trace::api_log::{self, ApiLog, Delivery, Destination};
 use rewarp_trace::{Event, MemoryKind, Rect, Span, page};
 
 use super::Recording;
-use super::arrivals::Part;
 use super::graphs::{Work, enabled};
-use super::memory::Place;
+use super::memory::Residence;
+use crate::api_log::questions::{self, Answer};
+use crate::api_log::{CallArgs, Layer, Role, layers_of, threads};
 use crate::call::{Call, with_recording};
-use crate::dialogue::questions::{self, Answer};
-use crate::dialogue::{Asked, Layer, Role, layers_of, threads};
+use arrivals::Part;
 pub use left::Answers;
 
 /// Makes a call through `make`, and logs it.
-pub fn record(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
+pub fn record(call: Call, args: CallArgs, make: &dyn Fn() -> Status) -> Status {
     let (mut deliveries, mut has_news) = (Vec::new(), false);
-    match asked.role {
+    match args.role {
         Role::HostFunction => {
-            with_recording(|it| deliveries = it.before_host_function(call.stream(asked.stream())));
+            with_recording(|it| deliveries = it.before_host_function(call.stream(args.stream())));
         }
         Role::Free | Role::Teardown => drop(with_recording(|it| {
-            has_news = asked.leaves_memory_to_host() && it.log_last_results(asked);
-            it.before_release(asked.find("address"));
+            has_news = args.leaves_memory_to_host() && it.log_last_results(args);
+            it.before_release(args.find("address"));
         })),
         Role::Copy | Role::Fill => drop(with_recording(|it| {
             if (it.answers.has_owners() || !it.managed.is_empty())
-                && !it.is_capturing(call.stream(asked.stream()))
+                && !it.is_capturing(call.stream(args.stream()))
             {
-                it.before_copy(asked);
+                it.before_copy(args);
             }
         })),
         _ => {}
     }
     let status = make();
-    log(call, asked, status, deliveries, has_news);
+    log(call, args, status, deliveries, has_news);
     status
 }
 
-fn log(call: Call, asked: Asked, status: Status, mut deliveries: Vec<Delivery>, had_news: bool) {
-    let answer = Answer { status, results: if status.is_ok() { asked.results() } else { [0; 2] } };
+fn log(call: Call, args: CallArgs, status: Status, mut deliveries: Vec<Delivery>, had_news: bool) {
+    let answer = Answer { status, results: if status.is_ok() { args.results() } else { [0; 2] } };
     let is_repeat =
-        asked.role == Role::Question && questions::with_own(|own| own.last_answer(asked)) == Some(answer);
+        args.role == Role::Question && questions::with_own(|own| own.last_answer(args)) == Some(answer);
     // Success may have news for the host, however often it comes.
     let is_logged = (status.is_ok() || !is_repeat)
-        && (status.is_fault() || asked.role != Role::Other)
+        && (status.is_fault() || args.role != Role::Other)
         && with_recording(|recording| {
-            let stream = call.stream(asked.stream());
-            if asked.role.is_work() && recording.is_capturing(stream) {
+            let stream = call.stream(args.stream());
+            if args.role.is_work() && recording.is_capturing(stream) {
                 return false;
             }
-            let layers = if asked.role == Role::Copy && status.is_ok() { asked.layers() } else { Vec::new() };
+            let layers = if args.role == Role::Copy && status.is_ok() { args.layers() } else { Vec::new() };
             recording.collect_arrivals();
             layers.iter().for_each(|layer| recording.note_copy_to_managed(layer));
-            match asked.role {
-                Role::Copy if asked.find("stream").is_some() => {
-                    let places = recording.late_results(&layers, asked.delivers_late());
+            match args.role {
+                Role::Copy if args.find("stream").is_some() => {
+                    let places = recording.late_results(&layers, args.delivers_late());
                     deliveries = recording.expect_arrivals(places, stream);
                 }
                 Role::Graph if status.is_ok() => {
-                    deliveries = recording.expect_graph(asked.handle("exec"), stream)
+                    deliveries = recording.expect_graph(args.handle("exec"), stream)
                 }
                 _ => {}
             }
-            recording.look_at_shared(asked.role == Role::Wait);
-            let late = (!asked.role.has_host_functions()).then_some(&mut deliveries);
+            recording.look_at_shared(args.role == Role::Wait);
+            let late = (!args.role.has_host_functions()).then_some(&mut deliveries);
             let has_news = recording.log_changed_pages(late) || had_news;
-            if !has_news && (is_repeat || !asked.role.is_matched() && !status.is_fault()) {
+            if !has_news && (is_repeat || !args.role.is_matched() && !status.is_fault()) {
                 return false;
             }
-            let repeats = questions::with_own(|own| own.note(asked, answer));
+            let repeats = questions::with_own(|own| own.note(args, answer));
             if repeats > 0 {
-                recording.log.event(Event::Dialogue(Dialogue::Repeats(repeats)));
+                recording.log.event(Event::ApiLog(ApiLog::Repeats(repeats)));
             }
-            recording.log.event(Event::Dialogue(Dialogue::Call(dialogue::Call {
-                function: asked.function.into(),
-                request: asked.request(&layers),
+            recording.log.event(Event::ApiLog(ApiLog::Call(api_log::Call {
+                function: args.function.into(),
+                request: args.request(&layers),
                 status: status.0,
                 results: answer.results,
                 deliveries,
@@ -148,9 +149,9 @@ impl Recording {
     fn is_late_result(&self, to: Rect, is_late: bool) -> bool {
         to.size() > 0
             && match self.memory.place(to) {
-                Place::Pinned => true,
-                Place::Pageable => is_late && to.start != 0,
-                Place::Device | Place::Unrecorded => false,
+                Residence::Pinned => true,
+                Residence::Pageable => is_late && to.start != 0,
+                Residence::Device | Residence::Unrecorded => false,
             }
     }
 

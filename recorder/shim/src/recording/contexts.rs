@@ -105,7 +105,7 @@ impl Recording {
         {
             let ordinal = device.cast_unsigned();
             let event = Event::Context(rewarp_trace::Context { id, ordinal, default_stream });
-            self.streams.turns.precedence.follow(&event);
+            self.streams.turns.happens_before.follow(&event);
             self.log.event(event);
         }
     }
@@ -159,7 +159,7 @@ impl Recording {
     pub fn forget_context(&mut self, handle: Handle) {
         let Some(id) = self.contexts.with_handle(handle).map(|context| context.id) else { return };
         self.forget_results_of(handle);
-        self.stop_cuts();
+        self.stop_hash_points();
         self.forget_lists_of(handle);
         self.release_held();
         self.exchanges.forget(id);

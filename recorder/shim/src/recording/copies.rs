@@ -6,7 +6,7 @@ use rewarp_driver::abi::Memcpy3D;
 use rewarp_trace::{Concurrency, Event, MemoryKind, Order, Origin, Rect, Span, StreamId};
 
 use super::Recording;
-use super::memory::Place;
+use super::memory::Residence;
 use super::streams::Awaited;
 use crate::host;
 
@@ -42,39 +42,41 @@ impl Recording {
                 self.expose(region.start, |it| it.is_copied = true);
             }
             match (self.memory.place(to), self.memory.place(from)) {
-                (Place::Unrecorded, _) | (_, Place::Unrecorded) => {
+                (Residence::Unrecorded, _) | (_, Residence::Unrecorded) => {
                     self.unsupported("a copy to or from unrecorded memory")
                 }
-                (Place::Device, Place::Device) => self.work(stream, Event::Copy { to, from, stream }),
+                (Residence::Device, Residence::Device) => self.work(stream, Event::Copy { to, from, stream }),
                 // The host does not have these bytes yet.
-                (Place::Device, Place::Pinned)
+                (Residence::Device, Residence::Pinned)
                     if self.pinned.is_arriving(from.bounds()) || self.watched.is_lent(from.start) =>
                 {
                     self.work(stream, Event::Copy { to, from, stream });
                 }
-                (Place::Device, Place::Pinned) if timing == Timing::Queued && self.waits_for_host(stream) => {
+                (Residence::Device, Residence::Pinned)
+                    if timing == Timing::Queued && self.waits_for_host(stream) =>
+                {
                     self.input_in_turn(from, to, Origin::Copy(stream), stream);
                 }
-                (Place::Device, source) => {
+                (Residence::Device, source) => {
                     let (bytes, origin) = (self.input(from, stream, timing), Origin::Copy(stream));
                     self.note_pointers(to.bounds(), &bytes);
-                    let pinned_source = (source == Place::Pinned).then_some(from.start);
+                    let pinned_source = (source == Residence::Pinned).then_some(from.start);
                     if timing != Timing::Waited && self.held.is_empty() {
                         self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
                     }
                     self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
                     let can_watch =
                         timing == Timing::Queued && self.is_on_device(to) || self.graphs.is_about_to_launch;
-                    if source == Place::Pinned && can_watch {
+                    if source == Residence::Pinned && can_watch {
                         self.watch_delivery(to, from, &bytes, stream);
                     }
                 }
-                (Place::Pinned, Place::Device) if timing != Timing::Waited => {
+                (Residence::Pinned, Residence::Device) if timing != Timing::Waited => {
                     self.pinned.expect(to, stream);
                     self.work(stream, Event::Copy { to, from, stream });
                 }
-                (_, Place::Device) if timing == Timing::InGraph => {}
-                (_, Place::Device) => {
+                (_, Residence::Device) if timing == Timing::InGraph => {}
+                (_, Residence::Device) => {
                     self.release_held_for(stream);
                     self.finish_exchanges();
                     self.log_output(from, &gather(to), Some(stream));
@@ -105,7 +107,7 @@ impl Recording {
                 .concat()
                 .into();
         }
-        if timing == Timing::Queued && self.memory.place(from) == Place::Pinned {
+        if timing == Timing::Queued && self.memory.place(from) == Residence::Pinned {
             self.await_host_functions(stream);
         }
         gather(from)
@@ -117,7 +119,7 @@ impl Recording {
     }
 
     pub fn is_pageable(&self, rect: Rect) -> bool {
-        self.memory.place(rect) == Place::Pageable
+        self.memory.place(rect) == Residence::Pageable
     }
 
     /// The regions whose contents replay needs for a copy.
@@ -180,7 +182,7 @@ impl Recording {
         }
         self.before_writing(to);
         match self.memory.place(to) {
-            Place::Device | Place::Pinned => {
+            Residence::Device | Residence::Pinned => {
                 self.work(stream, Event::Fill { to, value, element_size, stream })
             }
             _ => self.unsupported("a memset of unrecorded memory"),

@@ -1,6 +1,8 @@
 //! Instantiated graphs. A launch of one is logged as the launches, copies and memsets of its nodes, in an
 //! order that keeps its dependencies, so that nothing else needs to know about graphs.
 
+pub(crate) mod conditionals;
+
 use std::collections::HashMap;
 use std::pin::Pin;
 
@@ -10,13 +12,13 @@ use rewarp_image::Variation;
 use rewarp_trace::{Concurrency, Event, Rect, Span, StreamId};
 
 use super::Recording;
-use super::conditionals::Conditional;
 use super::copies::Timing;
-use super::host_functions::Relay;
 use super::launches::{Needs, Prepared, describe};
-use super::memory::Place;
+use super::memory::Residence;
 use super::results::Varying;
+use super::streams::host_functions::Relay;
 use crate::interpose::driver;
+use conditionals::Conditional;
 
 #[derive(Default)]
 pub struct Graphs {
@@ -205,7 +207,8 @@ impl Recording {
             let copies =
                 later.iter().filter_map(|it| if let Work::Copy(copy) = it.work { Some(copy) } else { None });
             let layers: Vec<_> = copies.filter_map(|copy| self.layers(copy)).flatten().collect();
-            let is_hosts = |from: &Rect| matches!(self.memory.place(*from), Place::Pinned | Place::Pageable);
+            let is_hosts =
+                |from: &Rect| matches!(self.memory.place(*from), Residence::Pinned | Residence::Pageable);
             let sources = layers.into_iter().map(|(_, from)| from).filter(is_hosts).map(Rect::bounds);
             let spans: Vec<_> = regions.iter().copied().chain(sources).collect();
             if !spans.is_empty() && !later.is_empty() && !self.is_exchanging() {

@@ -8,8 +8,8 @@ use rewarp_image::Variation;
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
-use super::modules::{Familiar, LoggedKernel};
-use super::reach::pointers_in;
+use super::memory::reach::pointers_in;
+use super::modules::{CachedKernel, LoggedKernel};
 use super::results::Varying;
 use crate::host;
 use crate::interpose::driver;
@@ -33,17 +33,17 @@ pub struct Needs {
 
 /// What one launch of a kernel calls for, whatever its parameters.
 #[derive(Clone, Copy, Default)]
-struct Duties {
+struct LaunchNeeds {
     is_collective: bool,
     maps_heap: bool,
     variation: Variation,
     looks_for_host_pointer: bool,
 }
 
-impl Duties {
+impl LaunchNeeds {
     fn of_launching(kernel: &mut LoggedKernel) -> Self {
         kernel.launches += 1;
-        Duties {
+        LaunchNeeds {
             is_collective: kernel.is_collective,
             variation: kernel.variation,
             maps_heap: std::mem::take(&mut kernel.may_use_heap),
@@ -66,26 +66,26 @@ impl Recording {
         let Some(stream) = self.launching_stream(handle, function) else { return Prepared::Nothing };
         let (context, mut parameters) =
             (self.contexts.active_id(), std::mem::take(&mut self.spare_parameters));
-        let familiar = self.modules.familiar.get_mut(&function).filter(|it| Some(it.context) == context);
-        let (id, duties) = match familiar {
+        let cached = self.modules.cached.get_mut(&function).filter(|it| Some(it.context) == context);
+        let (id, launch_needs) = match cached {
             Some(kernel) if !(kernel.launches + 1).is_power_of_two() => {
                 kernel.launches += 1;
                 pack(&kernel.layout, &mut parameters);
-                (kernel.id, Duties { variation: kernel.variation, ..Duties::default() })
+                (kernel.id, LaunchNeeds { variation: kernel.variation, ..LaunchNeeds::default() })
             }
-            _ => match self.get_to_know(function, |layout| pack(layout, &mut parameters)) {
+            _ => match self.cache_kernel(function, |layout| pack(layout, &mut parameters)) {
                 Some(known) => known,
                 None => return Prepared::Unknown,
             },
         };
-        let regions =
-            self.supply(stream, |recording, needs| recording.meet(duties, function, &parameters, needs));
+        let regions = self
+            .supply(stream, |recording, needs| recording.meet(launch_needs, function, &parameters, needs));
         self.begin_turn(stream, &regions);
-        if duties.variation != Variation::None {
+        if launch_needs.variation != Variation::None {
             let blocks = shape.grid.map(u64::from).iter().product();
             let varying = Varying {
                 launched: function,
-                variation: duties.variation,
+                variation: launch_needs.variation,
                 blocks,
                 parameters: &parameters,
                 lead: 0,
@@ -98,42 +98,42 @@ impl Recording {
     }
 
     #[cold]
-    fn get_to_know(
+    fn cache_kernel(
         &mut self,
         function: Handle,
         pack: impl FnOnce(&[Range<usize>]),
-    ) -> Option<(KernelId, Duties)> {
-        let launches = self.modules.familiar.remove(&function).map_or(0, |it| it.launches);
+    ) -> Option<(KernelId, LaunchNeeds)> {
+        let launches = self.modules.cached.remove(&function).map_or(0, |it| it.launches);
         let (context, kernel) = (self.contexts.active_id()?, self.logged_kernel(function)?);
         kernel.launches = kernel.launches.max(launches);
-        let duties = Duties::of_launching(kernel);
+        let launch_needs = LaunchNeeds::of_launching(kernel);
         pack(&kernel.layout);
         let id = kernel.id;
-        let familiar = Familiar {
+        let cached = CachedKernel {
             context,
             id,
             layout: kernel.layout[..].into(),
             variation: kernel.variation,
             launches: kernel.launches,
         };
-        if !duties.is_collective {
-            self.modules.familiar.insert(function, familiar);
+        if !launch_needs.is_collective {
+            self.modules.cached.insert(function, cached);
         }
-        Some((id, duties))
+        Some((id, launch_needs))
     }
 
     pub(super) fn add_needs(&mut self, function: Handle, parameters: &[u8], needs: &mut Needs) {
-        if let Some(duties) = self.logged_kernel(function).map(Duties::of_launching) {
-            self.meet(duties, function, parameters, needs);
+        if let Some(launch_needs) = self.logged_kernel(function).map(LaunchNeeds::of_launching) {
+            self.meet(launch_needs, function, parameters, needs);
         }
     }
 
-    fn meet(&mut self, duties: Duties, function: Handle, parameters: &[u8], needs: &mut Needs) {
-        needs.may_wait_for_peer |= duties.is_collective;
-        if duties.looks_for_host_pointer {
+    fn meet(&mut self, launch_needs: LaunchNeeds, function: Handle, parameters: &[u8], needs: &mut Needs) {
+        needs.may_wait_for_peer |= launch_needs.is_collective;
+        if launch_needs.looks_for_host_pointer {
             self.look_for_host_pointer(function, parameters);
         }
-        if duties.maps_heap {
+        if launch_needs.maps_heap {
             self.map_heap();
         }
         self.add_reached(pointers_in(parameters), &mut needs.regions);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
-use rewarp_trace::dialogue::{Dialogue, HostThread};
+use rewarp_trace::api_log::{ApiLog, HostThread};
 use rewarp_trace::{Data, Ending, Event, Launch, Program, Span, TriggerCause, codec, page};
 
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
@@ -16,7 +16,7 @@ const HASHES_PER_NOTE: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Log {
-    ring: Option<(Producer, CutLane)>,
+    ring: Option<(Producer, HashPointLane)>,
     failed: bool,
     encoded: Vec<u8>,
     /// Whose events the trace now says these are.
@@ -54,7 +54,7 @@ impl Log {
         let speaker = if self.is_catching_up { HostThread::NOBODY } else { crate::call::speaker() };
         if std::mem::replace(&mut self.speaker, speaker) != speaker {
             self.has_threads |= ![HostThread::NOBODY, HostThread::MAIN].contains(&speaker);
-            self.event(Event::Dialogue(Dialogue::Thread(speaker)));
+            self.event(Event::ApiLog(ApiLog::Thread(speaker)));
         }
     }
 
@@ -100,11 +100,11 @@ impl Log {
     }
 
     pub fn requested_trigger(&self) -> Option<TriggerCause> {
-        self.ring.as_ref()?.0.panel().requested_trigger()
+        self.ring.as_ref()?.0.counters().requested_trigger()
     }
 
     pub fn take_trigger(&self, cause: TriggerCause) {
-        self.ring.iter().for_each(|(ring, _)| ring.panel().take_trigger(cause));
+        self.ring.iter().for_each(|(ring, _)| ring.counters().take_trigger(cause));
     }
 
     /// Gives the collector the time to see what has been read back and printed, and so to ask for a trigger.
@@ -116,7 +116,7 @@ impl Log {
         std::thread::sleep(FOR_OUTPUT);
     }
 
-    pub fn cut_lane(&self) -> Option<CutLane> {
+    pub fn hash_point_lane(&self) -> Option<HashPointLane> {
         self.ring.as_ref().map(|(_, lane)| lane.clone())
     }
 
@@ -131,9 +131,9 @@ impl Log {
 
 /// Any thread may send on it. Sending fails only if the collector is gone, which [`Log::check_collector`] notices.
 #[derive(Clone)]
-pub struct CutLane(Arc<Mutex<Producer>>);
+pub struct HashPointLane(Arc<Mutex<Producer>>);
 
-impl CutLane {
+impl HashPointLane {
     fn lock(&self) -> MutexGuard<'_, Producer> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -142,14 +142,14 @@ impl CutLane {
         send_note(&mut self.lock(), note);
     }
 
-    pub fn cut(&self, moment: u64, spans: &[Span], hashes: &[u64], answers: Option<u64>) {
+    pub fn send_hash_point(&self, moment: u64, spans: &[Span], hashes: &[u64], answers: Option<u64>) {
         let mut lane = self.lock();
         for part in hashes.chunks(HASHES_PER_NOTE) {
             let words: Vec<_> = part.iter().map(|hash| hash.to_le_bytes()).collect();
             send_note(&mut lane, &Note::Hashes(words.into_flattened()));
         }
         let spans = spans.iter().map(|span| (span.start, span.len)).collect();
-        send_note(&mut lane, &Note::Cut { moment, spans, answers });
+        send_note(&mut lane, &Note::HashPoint { moment, spans, answers });
     }
 
     pub fn page(&self, hash: u64, bytes: &[u8]) {
@@ -182,11 +182,11 @@ pub fn tell(message: &str) {
     crate::host::tell(&format!("rewarp: {message}\n"));
 }
 
-fn connect() -> io::Result<(Producer, CutLane)> {
+fn connect() -> io::Result<(Producer, HashPointLane)> {
     let socket = std::env::var_os(SOCKET_VARIABLE)
         .ok_or_else(|| io::Error::other(format!("{SOCKET_VARIABLE} is not set")))?;
     let mut ring = Producer::connect(Path::new(&socket))?;
-    let lane = CutLane(Arc::new(Mutex::new(ring.lane_of_cuts()?)));
+    let lane = HashPointLane(Arc::new(Mutex::new(ring.lane_of_hash_points()?)));
     let program = Program {
         pid: std::process::id(),
         command: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),

@@ -1,5 +1,14 @@
 //! Which addresses are part of the recorded state.
 
+pub(crate) mod arrays;
+pub(crate) mod exchanges;
+pub(crate) mod exports;
+pub(crate) mod managed;
+pub(crate) mod peers;
+pub(crate) mod pinned;
+pub(crate) mod reach;
+pub(crate) mod watched;
+
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
@@ -24,7 +33,7 @@ pub struct Memory {
     block_users: HashMap<u64, u32>,
     blocks: SpanSet,
     /// Blocks whose last allocation was freed in stream order. Their pool hands them out again as they are,
-    /// but may give them back whenever the host waits, so they are let go then, and before any cut.
+    /// but may give them back whenever the host waits, so they are let go then, and before any hash point.
     retired: SpanSet,
     /// All but device memory, by start. Neighbours stay apart so that their pages keep their bounds.
     regions: BTreeMap<u64, (Span, MemoryKind)>,
@@ -98,20 +107,20 @@ impl Memory {
         self.region_at(address).filter(|(_, kind)| *kind == MemoryKind::Pinned).map(|(span, _)| span)
     }
 
-    pub fn place(&self, rect: Rect) -> Place {
+    pub fn place(&self, rect: Rect) -> Residence {
         match self.region_at(rect.start) {
-            Some((span, MemoryKind::Pinned)) if span.covers(rect.bounds()) => Place::Pinned,
-            Some((_, MemoryKind::Pinned)) => Place::Pageable,
-            Some(_) => Place::Device,
-            None if self.blocks.covers(rect.bounds()) => Place::Device,
-            None if driver().knows_address(rect.start) => Place::Unrecorded,
-            None => Place::Pageable,
+            Some((span, MemoryKind::Pinned)) if span.covers(rect.bounds()) => Residence::Pinned,
+            Some((_, MemoryKind::Pinned)) => Residence::Pageable,
+            Some(_) => Residence::Device,
+            None if self.blocks.covers(rect.bounds()) => Residence::Device,
+            None if driver().knows_address(rect.start) => Residence::Unrecorded,
+            None => Residence::Pageable,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Residence {
     Device,
     Pinned,
     Pageable,
@@ -204,7 +213,7 @@ impl Recording {
             self.will_drain();
             self.shield_allocation(address, None);
             // It may be the last chance to see what the kernels left there.
-            self.offer_cut();
+            self.offer_hash_point();
             self.free_in_stream(address);
             self.release_retired_blocks();
         }
@@ -302,7 +311,7 @@ impl Recording {
     }
 
     fn unmap_shielded(&mut self, span: Span) {
-        self.withdraw_cuts();
+        self.withdraw_hash_points();
         self.memory.blocks.remove(span);
         self.memory.regions.remove(&span.start);
         self.managed.forget(span.start);

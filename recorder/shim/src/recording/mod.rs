@@ -2,34 +2,18 @@
 //! methods for one subject.
 
 pub mod answers;
-mod arrays;
-mod arrivals;
-pub mod conditionals;
 mod contexts;
 pub mod copies;
-mod cuts;
-pub mod drain;
-pub mod exchanges;
-mod exports;
 pub mod graphs;
-mod host_functions;
+pub mod hash_points;
 pub mod launches;
 mod log;
-mod managed;
-mod memory;
+pub mod memory;
 pub mod modules;
-mod peers;
-mod pinned;
-mod queued;
-mod reach;
 mod results;
-mod saving;
-mod schedule;
 mod sites;
 mod streams;
 pub mod triggers;
-mod waits;
-mod watched;
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -44,34 +28,34 @@ const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
 
 #[derive(Default)]
 pub struct Recording {
-    pub conditionals: conditionals::Conditionals,
-    pub exports: exports::Exports,
+    pub conditionals: graphs::conditionals::Conditionals,
+    pub exports: memory::exports::Exports,
     pub graphs: graphs::Graphs,
     pub modules: modules::Modules,
-    pub peers: peers::Peers,
+    pub peers: memory::peers::Peers,
     pub streams: streams::Streams,
     /// Calls that other threads have made and not yet logged.
     pub unlogged_calls: u32,
     log: log::Log,
     answers: answers::Answers,
-    arrays: arrays::Arrays,
-    arrivals: arrivals::Arrivals,
+    arrays: memory::arrays::Arrays,
+    arrivals: answers::arrivals::Arrivals,
     contexts: contexts::Contexts,
-    exchanges: exchanges::Exchanges,
-    held: waits::Held,
-    host_functions: host_functions::HostFunctions,
-    managed: managed::Regions,
+    exchanges: memory::exchanges::Exchanges,
+    held: streams::waits::Held,
+    host_functions: streams::host_functions::HostFunctions,
+    managed: memory::managed::Regions,
     memory: memory::Memory,
-    pinned: pinned::Traffic,
-    pointers: reach::StoredPointers,
-    cuts: cuts::Cuts,
+    pinned: memory::pinned::Downloads,
+    pointers: memory::reach::StoredPointers,
+    hash_points: hash_points::HashPoints,
     results: results::Results,
     triggers: triggers::Triggers,
-    schedule: schedule::Schedule,
+    schedule: hash_points::schedule::Schedule,
     sites: sites::Sites,
     /// The last launch's, to save the next an allocation.
     spare_parameters: Vec<u8>,
-    watched: watched::Regions,
+    watched: memory::watched::Regions,
 }
 
 pub fn is_emulated() -> bool {
@@ -113,8 +97,8 @@ impl Recording {
         }
     }
 
-    /// Whether a cut needs [`Recording::settle`], and so an idle GPU. Otherwise it may be queued among the work.
-    fn cut_needs_idle_gpu(&self) -> bool {
+    /// Whether a hash point needs [`Recording::settle`], and so an idle GPU. Otherwise it may be queued among the work.
+    fn hash_point_needs_idle_gpu(&self) -> bool {
         !(self.managed.is_empty() && self.exchanges.is_empty() && self.held.is_empty())
             || self.memory.has_arrays()
             || self.contexts.all.len() != 1

@@ -28,7 +28,7 @@ pub struct Modules {
     kernels: FxHashMap<Handle, (Handle, usize)>,
     /// By function or kernel. A framework empties the processor's caches between launches, so each table on the way to
     /// a [`LoggedKernel`] would cost a miss. It is cleared when one of them changes.
-    pub(super) familiar: FxHashMap<Handle, Familiar>,
+    pub(super) cached: FxHashMap<Handle, CachedKernel>,
     modules_logged: u32,
     kernels_logged: u32,
     has_missed_launch: bool,
@@ -88,7 +88,7 @@ pub struct LoggedKernel {
 }
 
 /// A kernel whose next launches call for nothing but themselves.
-pub(super) struct Familiar {
+pub(super) struct CachedKernel {
     pub context: ContextId,
     pub id: KernelId,
     pub layout: Box<[Range<usize>]>,
@@ -155,7 +155,7 @@ impl Modules {
         let module = self.image_of(module);
         let Some(image) = self.images.get_mut(&module) else {
             self.kernels.remove(&handle);
-            self.familiar.remove(&handle);
+            self.cached.remove(&handle);
             return;
         };
         let index = *image.indices.entry(name.clone()).or_insert(image.kernels.len());
@@ -167,7 +167,7 @@ impl Modules {
 
     fn place(&mut self, handle: Handle, place: (Handle, usize)) {
         if self.kernels.insert(handle, place) != Some(place) {
-            self.familiar.remove(&handle);
+            self.cached.remove(&handle);
         }
     }
 
@@ -202,12 +202,12 @@ impl Modules {
             && let Some(image) = self.images.get_mut(&image)
             && image.kernels[index].attributes.insert(attribute, value) != Some(value)
         {
-            self.familiar.clear();
+            self.cached.clear();
         }
     }
 
     pub(super) fn forget_context(&mut self, id: ContextId, handle: Handle) {
-        self.familiar.clear();
+        self.cached.clear();
         self.images.retain(|_, image| image.context != Some(handle));
         self.kernels.retain(|_, (image, _)| self.images.contains_key(image));
         for image in self.images.values_mut() {
@@ -221,7 +221,7 @@ impl Recording {
     pub fn unload(&mut self, handle: Handle) {
         let Some(image) = self.modules.images.remove(&handle) else { return };
         if !image.kernels.is_empty() {
-            self.modules.familiar.clear();
+            self.modules.cached.clear();
             self.modules.kernels.retain(|_, (image, _)| *image != handle);
         }
         self.modules.aliases.retain(|_, library| *library != handle);

@@ -14,7 +14,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_driver::moves::Move;
 use rewarp_image::Variation;
 use rewarp_ring::Note;
-use rewarp_trace::precedence::Stamp;
+use rewarp_trace::happens_before::Stamp;
 use rewarp_trace::{Event, Progress, Span, StreamId};
 
 use super::Recording;
@@ -212,19 +212,19 @@ impl Recording {
                 && self.results.tail.prefers_joins
             || self.streams.turns.is_crowded()
             || self.unlogged_calls > 0
-            || self.cut_needs_idle_gpu()
+            || self.hash_point_needs_idle_gpu()
         {
             return;
         }
         self.release_retired_blocks();
-        let (spans, moment) = (self.memory.lasting_spans(), self.cuts.moments);
+        let (spans, moment) = (self.memory.lasting_spans(), self.hash_points.moments);
         let on_host = self.memory.host_regions().map(|span| span.len).sum();
         let Some(context) = self.contexts.active() else { return };
         let Results { batches: Some(batches), tail, .. } = &mut self.results else { return };
         let state = tail::State { spans, on_host, moment, stamp: self.streams.turns.latest_stamp() };
         if tail.add_checkpoint(batches, context, self.schedule.budget, state, (handle, stream), now) {
             self.log.event(Event::Moment);
-            self.cuts.moments += 1;
+            self.hash_points.moments += 1;
             self.checkpoint_taken();
             closing.into_iter().for_each(|cause| self.write_tail(cause));
         }
@@ -233,7 +233,9 @@ impl Recording {
     /// Sends the results that have arrived. It does not wait, for the GPU or the collector.
     pub(super) fn collect_results(&mut self) {
         self.results.review_guesses();
-        let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.cut_lane()) else { return };
+        let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.hash_point_lane()) else {
+            return;
+        };
         while lane.has_room_for(batches::MAX_SENT_BYTES)
             && let Some(results) = batches.take_ended()
         {
@@ -245,7 +247,9 @@ impl Recording {
     /// Sends all that have arrived, even behind some that never will.
     pub(super) fn flush_results(&mut self, is_last: bool) {
         self.results.review_guesses();
-        let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.cut_lane()) else { return };
+        let (Some(batches), Some(lane)) = (&mut self.results.batches, self.log.hash_point_lane()) else {
+            return;
+        };
         while let Some(results) =
             batches.take_ended().or_else(|| is_last.then(|| batches.take_rest()).flatten())
         {

@@ -9,7 +9,7 @@ use super::Recording;
 use super::log::Log;
 use crate::caller::python::Interpreter;
 use crate::caller::stacks::{Stack, Stacks};
-use crate::caller::unwind::Top;
+use crate::caller::unwind::InnermostFrame;
 use crate::caller::{nvtx, unwind};
 
 // These bound the shim's memory. A launch that needs one more frame or site gets no site.
@@ -60,7 +60,7 @@ impl Sites {
     /// There is one copy of it, so equal stack pointers mean equal innermost frames.
     #[inline(never)]
     fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
-        let top = Top::here().or_else(crate::host::stack::left_at);
+        let top = InnermostFrame::here().or_else(crate::host::stack::left_at);
         let native = top.as_ref().map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
         match native.and_then(|native| self.recognised.get(&fingerprint(native, python))) {
             Some(&site) => site,
@@ -69,7 +69,12 @@ impl Sites {
     }
 
     #[cold]
-    fn look(&mut self, top: Option<&Top>, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+    fn look(
+        &mut self,
+        top: Option<&InnermostFrame>,
+        python: Option<&Interpreter>,
+        log: &mut Log,
+    ) -> Option<SiteId> {
         let unloaded = unwind::objects_unloaded();
         if unloaded != self.objects_unloaded
             || self.addresses.len() + self.python_frames.len() + self.recognised.len() > 2 * MAX_FRAMES
@@ -96,7 +101,7 @@ impl Sites {
         number
     }
 
-    fn walk(&mut self, top: &Top, log: &mut Log) -> &Stack {
+    fn walk(&mut self, top: &InnermostFrame, log: &mut Log) -> &Stack {
         let mut frames = Vec::new();
         let way = top.walk(|address| {
             let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {

@@ -2,15 +2,17 @@
 
 mod chaos;
 mod deliveries;
+pub(crate) mod host_functions;
 mod marks;
 mod turns;
+pub(crate) mod waits;
 
 use std::cell::Cell;
 use std::time::Duration;
 
 use rewarp_driver::CallError;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::{ContextId, Event, MarkerId, Order, StreamId};
+use rewarp_trace::{ContextId, CudaEventId, Event, Order, StreamId};
 use rustc_hash::FxHashMap;
 
 use super::contexts::Context;
@@ -36,8 +38,8 @@ pub struct Streams {
     pub(super) ids: FxHashMap<Handle, (StreamId, ContextId)>,
     created: u32,
     /// Each with the stream that it was last recorded on.
-    markers: FxHashMap<Handle, (MarkerId, StreamId)>,
-    markers_created: u32,
+    cuda_events: FxHashMap<Handle, (CudaEventId, StreamId)>,
+    cuda_events_created: u32,
     /// Streams with work that the driver cannot be asked about: destroyed ones, and threads' own.
     pub(super) out_of_sight: FxHashMap<StreamId, ContextId>,
     /// Streams on which a capture began, and has not ended.
@@ -61,8 +63,8 @@ impl Streams {
         }
     }
 
-    pub fn forget_marker(&mut self, event: Handle) {
-        self.markers.remove(&event);
+    pub fn forget_cuda_event(&mut self, event: Handle) {
+        self.cuda_events.remove(&event);
     }
 
     pub(super) fn next_id(&mut self) -> StreamId {
@@ -250,33 +252,33 @@ impl Recording {
             Awaited::Context(done) => owner != done,
         });
         self.reclaim_managed_from(Some(awaited), None);
-        self.offer_cut();
+        self.offer_hash_point();
     }
 
-    pub fn record_marker(&mut self, event: Handle, stream: StreamId) {
-        let &mut (marker, ref mut last) = self.streams.markers.entry(event).or_insert_with(|| {
-            self.streams.markers_created += 1;
-            (MarkerId(self.streams.markers_created - 1), stream)
+    pub fn record_cuda_event(&mut self, event: Handle, stream: StreamId) {
+        let &mut (cuda_event, ref mut last) = self.streams.cuda_events.entry(event).or_insert_with(|| {
+            self.streams.cuda_events_created += 1;
+            (CudaEventId(self.streams.cuda_events_created - 1), stream)
         });
         *last = stream;
-        self.order(stream, Order::MarkerRecorded { marker, stream });
+        self.order(stream, Order::CudaEventRecorded { cuda_event, stream });
     }
 
-    pub fn wait_for_marker(&mut self, stream: StreamId, event: Handle) {
-        if let Some(&(marker, leader)) = self.streams.markers.get(&event) {
+    pub fn wait_for_cuda_event(&mut self, stream: StreamId, event: Handle) {
+        if let Some(&(cuda_event, leader)) = self.streams.cuda_events.get(&event) {
             self.managed.follow(leader, stream);
-            self.order(stream, Order::StreamWaits { stream, marker });
+            self.order(stream, Order::StreamWaits { stream, cuda_event });
         }
     }
 
-    pub fn marker_finished(&mut self, event: Handle) {
-        if let Some(&(marker, stream)) = self.streams.markers.get(&event) {
-            self.release_held_up_to(marker);
-            self.log_order(Order::MarkerFinished(marker));
+    pub fn cuda_event_finished(&mut self, event: Handle) {
+        if let Some(&(cuda_event, stream)) = self.streams.cuda_events.get(&event) {
+            self.release_held_up_to(cuda_event);
+            self.log_order(Order::CudaEventFinished(cuda_event));
             self.pinned.host_may_know();
             self.reclaim_pinned(None);
             self.reclaim_managed_from(None, Some(stream));
-            self.offer_cut();
+            self.offer_hash_point();
         }
     }
 

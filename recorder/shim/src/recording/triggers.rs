@@ -18,10 +18,11 @@ use std::time::{Duration, Instant};
 use rewarp_trace::{Progress, Span, TriggerCause};
 
 use super::contexts::Context;
-use super::exports::Export;
+use super::hash_points::drain;
+use super::memory::exports::Export;
 use super::memory::pages_of;
 use super::results::tail::{self, Record};
-use super::{Recording, drain, within};
+use super::{Recording, within};
 use crate::host;
 use crate::interpose::driver;
 use remote::{Outcome, Remote};
@@ -47,9 +48,9 @@ const ASKED: [(TriggerCause, u8); 2] = [(TriggerCause::Signal, 3), (TriggerCause
 
 /// Safe in a signal's handler: it allocates nothing and takes no lock.
 pub fn at_sudden_end(cause: TriggerCause) {
-    let Some(&(_, asked)) = ASKED.iter().find(|(known, _)| *known == cause) else { return };
-    if SUDDEN_END.compare_exchange(READY, asked, Ordering::SeqCst, Ordering::SeqCst).is_ok()
-        && within(PATIENCE_AT_END.0, || SUDDEN_END.load(Ordering::SeqCst) != asked)
+    let Some(&(_, args)) = ASKED.iter().find(|(known, _)| *known == cause) else { return };
+    if SUDDEN_END.compare_exchange(READY, args, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+        && within(PATIENCE_AT_END.0, || SUDDEN_END.load(Ordering::SeqCst) != args)
     {
         within(PATIENCE_AT_END.1, || SUDDEN_END.load(Ordering::SeqCst) != BEGUN);
     }
@@ -82,8 +83,8 @@ fn send_tail_locally(sender: &mut Sender, records: &[Record], context: rewarp_dr
 impl Recording {
     /// From the tending thread.
     pub(super) fn tend_triggers(&mut self) {
-        for (cause, asked) in ASKED {
-            if SUDDEN_END.compare_exchange(asked, BEGUN, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
+        for (cause, args) in ASKED {
+            if SUDDEN_END.compare_exchange(args, BEGUN, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
                 self.end_run(cause);
             }
         }
@@ -99,7 +100,7 @@ impl Recording {
             self.end_run(cause);
         } else if waited > grace || cause != TriggerCause::Snapshot && !self.results.tail.is_running() {
             if self.results.tail.is_running() && self.managed.is_empty() {
-                self.cut_if_idle(false);
+                self.hash_point_if_idle(false);
             }
             self.write_tail(cause);
         }
@@ -123,7 +124,7 @@ impl Recording {
     fn begin_trigger(&mut self, cause: TriggerCause) -> Option<Sender> {
         self.log.take_trigger(cause);
         self.triggers.requested_since = None;
-        let mut sender = Sender::new(self.log.cut_lane()?, cause);
+        let mut sender = Sender::new(self.log.hash_point_lane()?, cause);
         sender.notes.extend(self.results.tail.trouble.map(|trouble| format!("there is no tail: {trouble}")));
         Some(sender)
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::{Handle, HostNode};
 use rewarp_driver::{Shape, Status};
-use rewarp_trace::dialogue::{Delivery, Destination, Request};
+use rewarp_trace::api_log::{Delivery, Destination, Request};
 use rewarp_trace::{Launch, MemoryKind, Span, StreamId};
 
 use super::compare::{Kernel, Now};
@@ -14,9 +14,9 @@ use super::process::{self, Stop};
 use super::script::Made;
 use super::turns::await_turn;
 use super::{Rerun, ask, lock, memory};
+use crate::api_log::questions::{self, Answer};
+use crate::api_log::{CallArgs, Layer, Role, layers_of};
 use crate::call::Call;
-use crate::dialogue::questions::{self, Answer};
-use crate::dialogue::{Asked, Layer, Role, layers_of};
 use crate::interpose::driver;
 use crate::recording::copies::gather;
 use crate::recording::graphs::Work;
@@ -27,47 +27,45 @@ type Result<T = Status> = std::result::Result<T, Stop>;
 const CAPTURE_ERRORS: std::ops::RangeInclusive<u32> = 900..=908;
 
 /// `make` takes the call through its hook to the driver.
-pub fn answer(call: Call, asked: Asked, make: &dyn Fn() -> Status) -> Status {
+pub fn answer(call: Call, args: CallArgs, make: &dyn Fn() -> Status) -> Status {
     if process::is_over() {
-        return if asked.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
+        return if args.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
     }
-    let stream = call.stream(asked.stream());
+    let stream = call.stream(args.stream());
     let is_captured = |recording: &mut crate::recording::Recording| {
         recording.before_work(stream);
         recording.captures(stream)
     };
-    if asked.role.is_work() && matches!(ask(is_captured), Ok(true)) {
+    if args.role.is_work() && matches!(ask(is_captured), Ok(true)) {
         return (call.real)();
     }
-    let answered = || match asked.role {
-        Role::Launch => {
-            launch(asked, asked.handle("function"), asked.shape(), |layout| asked.parameters(layout))
-        }
-        Role::Graph => graph(asked, stream),
-        Role::Copy => copy(asked, stream),
-        Role::Fill => work(asked, stream, |_, _| deliveries::of_fill(asked.fill())),
+    let answered = || match args.role {
+        Role::Launch => launch(args, args.handle("function"), args.shape(), |layout| args.parameters(layout)),
+        Role::Graph => graph(args, stream),
+        Role::Copy => copy(args, stream),
+        Role::Fill => work(args, stream, |_, _| deliveries::of_fill(args.fill())),
         Role::MemoryOperations => {
-            work(asked, stream, |_, _| deliveries::of_operations(&asked.memory_operations()))
+            work(args, stream, |_, _| deliveries::of_operations(&args.memory_operations()))
         }
         Role::HostFunction => {
-            let status = work(asked, stream, Rerun::before_host_function)?;
+            let status = work(args, stream, Rerun::before_host_function)?;
             Ok(if status.is_ok() { (call.real)() } else { status })
         }
-        Role::Allocate => allocate(asked, make),
-        Role::Wait => wait(asked, call),
-        Role::Question => question(asked, call),
-        Role::Free | Role::Teardown | Role::Other => unmatched(asked, make),
+        Role::Allocate => allocate(args, make),
+        Role::Wait => wait(args, call),
+        Role::Question => question(args, call),
+        Role::Free | Role::Teardown | Role::Other => unmatched(args, make),
     };
     let status = answered().unwrap_or_else(|stop| stop.end_program());
     // The driver refuses such a call again, and so learns that a capture is spoilt.
-    if asked.role.is_matched() && CAPTURE_ERRORS.contains(&status.0) {
+    if args.role.is_matched() && CAPTURE_ERRORS.contains(&status.0) {
         let _ = (call.real)();
     }
     status
 }
 
-fn now<'a>(asked: Asked, layers: &[Layer]) -> Now<'a> {
-    Now { function: asked.function, request: asked.request(layers), launch: None }
+fn now<'a>(args: CallArgs, layers: &[Layer]) -> Now<'a> {
+    Now { function: args.function, request: args.request(layers), launch: None }
 }
 
 impl Matched {
@@ -87,15 +85,15 @@ impl Matched {
 
 impl Rerun {
     /// The last step of every call that is in the recording.
-    fn finish(&mut self, asked: Asked, mut matched: Matched) -> Result {
+    fn finish(&mut self, args: CallArgs, mut matched: Matched) -> Result {
         self.store_left(matched.thread, &mut matched.entry.before)?;
-        if !asked.role.has_host_functions() {
+        if !args.role.has_host_functions() {
             matched.deliveries().iter().try_for_each(|&delivery| self.store_late(delivery))?;
         }
         self.note_activity(matched.thread, None, false);
         questions::with_own(|own| {
             if matched.entry.function().is_some() {
-                own.note(asked, matched.answer());
+                own.note(args, matched.answer());
             }
             (own.overtime, own.last_poll) = (Duration::ZERO, None);
         });
@@ -137,7 +135,7 @@ fn required(now: Now) -> Result<(std::sync::MutexGuard<'static, Rerun>, Matched)
 }
 
 fn launch(
-    asked: Asked,
+    args: CallArgs,
     function: Handle,
     shape: Shape,
     pack: impl FnOnce(&[std::ops::Range<usize>]) -> Vec<u8>,
@@ -151,13 +149,13 @@ fn launch(
     // The recorder did not know this kernel either, so it is in the trace only if it failed.
     let thread = rerun.own_part();
     if launch.is_none()
-        && rerun.script.peek(thread)?.is_none_or(|next| next.function() != Some(asked.function))
+        && rerun.script.peek(thread)?.is_none_or(|next| next.function() != Some(args.function))
     {
         return Ok(Status::SUCCESS);
     }
     drop(rerun);
     let (mut rerun, matched) =
-        required(Now { function: asked.function, request: Request::Plain, launch: launch.as_ref() })?;
+        required(Now { function: args.function, request: Request::Plain, launch: launch.as_ref() })?;
     if let (Made::Launch(_), Some(launch)) = (&matched.entry.made, launch) {
         let number = matched.entry.at.launch;
         if let Some(label) = rerun.stops.remove(&number) {
@@ -167,27 +165,27 @@ fn launch(
         process::launch_made(number);
         rerun.work_given(matched.thread, &launch.parameters);
     }
-    rerun.finish(asked, matched)
+    rerun.finish(args, matched)
 }
 
 /// Work whose only effect for the host is what `find` gives.
-fn work(asked: Asked, stream: Handle, find: impl FnOnce(&mut Rerun, &Matched) -> Result<Stores>) -> Result {
-    let (mut rerun, matched) = required(now(asked, &[]))?;
+fn work(args: CallArgs, stream: Handle, find: impl FnOnce(&mut Rerun, &Matched) -> Result<Stores>) -> Result {
+    let (mut rerun, matched) = required(now(args, &[]))?;
     let stores = if matched.entry.status().is_ok() { find(&mut rerun, &matched)? } else { Vec::new() };
     let is_queued = rerun.has_host_functions;
-    rerun.has_host_functions |= asked.role == Role::HostFunction;
-    let status = rerun.finish(asked, matched)?;
+    rerun.has_host_functions |= args.role == Role::HostFunction;
+    let status = rerun.finish(args, matched)?;
     drop(rerun);
     store_in_turn(stores, stream, is_queued);
     Ok(status)
 }
 
-fn copy(asked: Asked, stream: Handle) -> Result {
-    let layers = asked.layers();
-    let (mut rerun, matched) = required(now(asked, &layers))?;
+fn copy(args: CallArgs, stream: Handle) -> Result {
+    let layers = args.layers();
+    let (mut rerun, matched) = required(now(args, &layers))?;
     let (Matched { entry, thread }, has_host_functions) = (&matched, rerun.has_host_functions);
     let layers: Vec<_> = layers.into_iter().enumerate().filter(|(_, it)| it.to.size() > 0).collect();
-    let (before, is_waited) = (&entry.before, asked.find("stream").is_none());
+    let (before, is_waited) = (&entry.before, args.find("stream").is_none());
     let (mut at_once, mut in_turn, mut on_host) = (Vec::new(), Vec::new(), Vec::new());
     for (nth, &(index, layer @ Layer { to, from })) in
         layers.iter().enumerate().filter(|_| entry.status().is_ok())
@@ -205,7 +203,7 @@ fn copy(asked: Asked, stream: Handle) -> Result {
         if is_upload && ends[1] && !(has_host_functions && is_from_shared) {
             let (both, address) = ((&before.uploads[nth], &*gather(from)), to.start);
             let difference = rerun.difference_in_input("the data differs", both, address, true)?;
-            rerun.judge(difference, entry, now(asked, &asked.layers()))?;
+            rerun.judge(difference, entry, now(args, &args.layers()))?;
         }
         if let Some(delivery) = matched.delivery_of_copy(index) {
             in_turn.extend(rerun.of_delivery(delivery, Some(to))?);
@@ -214,14 +212,14 @@ fn copy(asked: Asked, stream: Handle) -> Result {
         } else if ends == [true; 2] {
             on_host.push(layer);
         } else if ends[0] && !ask(|recording| recording.is_managed(to.start))? {
-            return Err(Stop::error(format!("the trace lacks the result of this {}", asked.function)));
+            return Err(Stop::error(format!("the trace lacks the result of this {}", args.function)));
         }
     }
     let has_waited = !at_once.is_empty() || is_waited && !on_host.is_empty();
     if has_waited {
         rerun.work_awaited(*thread);
     } else if !in_turn.is_empty()
-        || rerun.addresses.reached_on_host(&asked.get("to").to_le_bytes()).count() > 0
+        || rerun.addresses.reached_on_host(&args.get("to").to_le_bytes()).count() > 0
     {
         rerun.work_given(*thread, &[]);
     }
@@ -230,7 +228,7 @@ fn copy(asked: Asked, stream: Handle) -> Result {
         let _ = driver().synchronize(stream);
     }
     // The source may be among the pages that come with this call.
-    let status = lock().finish(asked, matched)?;
+    let status = lock().finish(args, matched)?;
     at_once.extend(on_host.into_iter().map(|Layer { to, from }| (to, gather(from).into_owned())));
     store_in_turn(at_once, stream, false);
     store_in_turn(in_turn, stream, has_host_functions);
@@ -245,14 +243,14 @@ enum Node {
     HostFunction(HostNode, Stores),
 }
 
-fn graph(asked: Asked, stream: Handle) -> Result {
+fn graph(args: CallArgs, stream: Handle) -> Result {
     let all: Vec<Work> =
-        ask(|it| it.work_of_graph(asked.handle("exec")).into_iter().filter_map(plain).collect())?;
+        ask(|it| it.work_of_graph(args.handle("exec")).into_iter().filter_map(plain).collect())?;
     let mut nodes = Vec::new();
     for work in all {
         match work {
             Work::Kernel { function, shape, parameters } => {
-                let _ = launch(asked, function, shape, |_| parameters)?;
+                let _ = launch(args, function, shape, |_| parameters)?;
             }
             Work::Copy(copy) => nodes.extend(layers_of(copy).into_iter().map(Node::Copy)),
             Work::Memset(fill) => nodes.push(Node::Stores(deliveries::of_fill(fill)?)),
@@ -269,7 +267,7 @@ fn graph(asked: Asked, stream: Handle) -> Result {
             _ => {}
         }
     }
-    let (mut rerun, matched) = required(now(asked, &[]))?;
+    let (mut rerun, matched) = required(now(args, &[]))?;
     let (mut copies, mut functions, mut is_queued) = (0, 0, rerun.has_host_functions);
     for node in &mut nodes {
         if let Node::HostFunction(_, found) = node {
@@ -287,7 +285,7 @@ fn graph(asked: Asked, stream: Handle) -> Result {
         Vec::new()
     }));
     rerun.work_given(matched.thread, &[]);
-    let status = rerun.finish(asked, matched)?;
+    let status = rerun.finish(args, matched)?;
     drop(rerun);
     for node in nodes.into_iter().filter(|_| status.is_ok()) {
         match node {
@@ -319,18 +317,18 @@ fn plain(work: &Work) -> Option<Work> {
     })
 }
 
-fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
-    let matched = expect(now(asked, &[]))?.1;
+fn allocate(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
+    let matched = expect(now(args, &[]))?.1;
     let Some(matched) = matched else { return Ok(make()) };
     if matched.entry.status().is_ok() {
         let status = make();
         if !status.is_ok() {
             return Err(Stop::error(format!(
                 "{} succeeded in the recording, and now gives: {status}",
-                asked.function
+                args.function
             )));
         }
-        let ([recorded, _], [live, len]) = (matched.answer().results, asked.results());
+        let ([recorded, _], [live, len]) = (matched.answer().results, args.results());
         let kind = ask(|recording| match recording.is_shared_with_host(Span::new(live, len)) {
             true if recording.is_managed(live) => MemoryKind::Managed,
             true => MemoryKind::Pinned,
@@ -342,25 +340,25 @@ fn allocate(asked: Asked, make: &dyn Fn() -> Status) -> Result {
             lock().addresses.pair_handle(recorded, live);
         }
     }
-    lock().finish(asked, matched)
+    lock().finish(args, matched)
 }
 
 /// The driver's own wait is for host functions.
-fn wait(asked: Asked, call: Call) -> Result {
-    let (mut rerun, matched) = required(now(asked, &[]))?;
+fn wait(args: CallArgs, call: Call) -> Result {
+    let (mut rerun, matched) = required(now(args, &[]))?;
     rerun.work_awaited(matched.thread);
     let has_host_functions = rerun.has_host_functions;
     drop(rerun);
     if has_host_functions && matched.entry.status().is_ok() {
         let _ = (call.real)();
     }
-    lock().finish(asked, matched)
+    lock().finish(args, matched)
 }
 
-fn question(asked: Asked, call: Call) -> Result {
-    let (answer, matched) = match repeat(asked)? {
+fn question(args: CallArgs, call: Call) -> Result {
+    let (answer, matched) = match repeat(args)? {
         Some(answer) => (answer, None),
-        None => match expect(now(asked, &[]))? {
+        None => match expect(now(args, &[]))? {
             (_, Some(matched)) => (matched.answer(), Some(matched)),
             (rerun, None) => {
                 drop(rerun);
@@ -369,33 +367,33 @@ fn question(asked: Asked, call: Call) -> Result {
         },
     };
     if answer.status.is_ok() {
-        asked.store(answer.results);
+        args.store(answer.results);
         let has_host_functions = lock().has_host_functions;
-        match asked.function {
-            "cuStreamQuery" if has_host_functions => drop(driver().synchronize(call.stream(asked.stream()))),
-            "cuEventQuery" if has_host_functions => memory::await_event(asked.handle("event")),
+        match args.function {
+            "cuStreamQuery" if has_host_functions => drop(driver().synchronize(call.stream(args.stream()))),
+            "cuEventQuery" if has_host_functions => memory::await_event(args.handle("event")),
             _ => {}
         }
     }
     let Some(matched) = matched else { return Ok(answer.status) };
     let mut rerun = lock();
-    if answer.status.is_ok() && asked.function.ends_with("Query") {
+    if answer.status.is_ok() && args.function.ends_with("Query") {
         rerun.work_awaited(matched.thread);
     }
-    rerun.finish(asked, matched)
+    rerun.finish(args, matched)
 }
 
 /// The answer, if the recording only counted this question. A program that polls until its clock says so may ask
 /// more often than it did.
-fn repeat(asked: Asked) -> Result<Option<Answer>> {
+fn repeat(args: CallArgs) -> Result<Option<Answer>> {
     let mut rerun = lock();
     let thread = rerun.own_part();
     let next = rerun.script.peek(thread)?.filter(|next| next.function().is_some());
     let (counted, is_next) =
-        next.map_or((0, false), |it| (it.before.repeats, it.function() == Some(asked.function)));
+        next.map_or((0, false), |it| (it.before.repeats, it.function() == Some(args.function)));
     let (answer, overtime) = questions::with_own(|own| {
         let is_counted = own.repeats < counted;
-        let answer = own.last_answer(asked).or_else(|| own.answer_to_like(asked).filter(|_| is_counted));
+        let answer = own.last_answer(args).or_else(|| own.answer_to_like(args).filter(|_| is_counted));
         let answer = answer.filter(|_| is_counted || !is_next);
         own.repeats += u64::from(answer.is_some());
         if answer.is_some() && !is_counted {
@@ -407,36 +405,36 @@ fn repeat(asked: Asked) -> Result<Option<Answer>> {
     });
     match answer {
         Some(answer) if overtime > PATIENCE && !answer.status.is_ok() => {
-            Err(rerun.polls_in_vain(now(asked, &[])))
+            Err(rerun.polls_in_vain(now(args, &[])))
         }
         _ => Ok(answer.filter(|_| overtime <= PATIENCE)),
     }
 }
 
 /// Such a call is in the recording only if it met a fault, or if the host got results with it.
-fn unmatched(asked: Asked, make: &dyn Fn() -> Status) -> Result {
+fn unmatched(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
     let mut rerun = lock();
     let thread = rerun.own_part();
-    let is_next = rerun.script.peek(thread)?.is_some_and(|next| next.function() == Some(asked.function));
+    let is_next = rerun.script.peek(thread)?.is_some_and(|next| next.function() == Some(args.function));
     let mut matched =
         is_next.then(|| rerun.script.take(thread)).flatten().map(|entry| Matched { thread, entry });
     if let Some(matched) = &mut matched {
         rerun = await_turn(rerun, matched)?;
-        if asked.leaves_memory_to_host() {
+        if args.leaves_memory_to_host() {
             rerun.store_left(thread, &mut matched.entry.before)?;
         }
     }
-    let is_graphs = asked.role == Role::Free && rerun.graph_memory.remove(&asked.get("address"));
+    let is_graphs = args.role == Role::Free && rerun.graph_memory.remove(&args.get("address"));
     let make = || Some(make()).filter(|_| !is_graphs).unwrap_or(Status::SUCCESS);
-    if asked.role == Role::Free {
-        rerun.addresses.free(Span::new(asked.get("address"), asked.find("size").unwrap_or(1)));
+    if args.role == Role::Free {
+        rerun.addresses.free(Span::new(args.get("address"), args.find("size").unwrap_or(1)));
     }
     drop(rerun);
     match matched {
-        Some(matched) if matched.entry.status().is_fault() => lock().finish(asked, matched),
+        Some(matched) if matched.entry.status().is_fault() => lock().finish(args, matched),
         Some(matched) => {
             let status = make();
-            lock().finish(asked, matched).map(|_| status)
+            lock().finish(args, matched).map(|_| status)
         }
         None => Ok(make()),
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rewarp_driver::Status;
 use rewarp_image::debug::{full_name, parameter_types, short_name};
-use rewarp_trace::dialogue::Request;
+use rewarp_trace::api_log::Request;
 use rewarp_trace::{Data, Dim3, Launch};
 
 use super::addresses::Mismatch;

@@ -3,7 +3,7 @@
 
 use rewarp_driver::abi::{Handle, MemOp, MemsetNode};
 use rewarp_driver::addresses::MANAGED_VARIABLES;
-use rewarp_trace::dialogue::{Delivery, Destination, HostThread, Request};
+use rewarp_trace::api_log::{Delivery, Destination, HostThread, Request};
 use rewarp_trace::{Data, Rect, Span};
 
 use super::compare::{Difference, Now};

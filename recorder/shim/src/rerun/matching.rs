@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use rewarp_driver::Status;
 use rewarp_trace::Ending;
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 
 use super::compare::{Difference, Now, Symbols};
 use super::process::{self, Stop};
 use super::script::{Entry, Made};
 use super::turns::await_turn;
 use super::{Check, Rerun, lock};
-use crate::dialogue::{Role, threads};
+use crate::api_log::{Role, threads};
 
 /// A thread whose recorded calls are used up waits this long after any other's last call. In the recording, the
 /// process may have ended around it.

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 use rewarp_trace::{Data, KernelId, Span, Trace};
 
 use crate::call::with_recording;

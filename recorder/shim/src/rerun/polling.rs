@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 
 use super::matching::{PATIENCE, TICK};
 use super::process::{self, Stop};

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 
 const EXIT_DEPARTED: i32 = 1;
 const EXIT_ERROR: i32 = 2;

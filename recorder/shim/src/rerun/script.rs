@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use rewarp_trace::dialogue::{Call, Dialogue, HostThread};
+use rewarp_trace::api_log::{ApiLog, Call, HostThread};
 use rewarp_trace::{Data, Error, Event, Events, Launch, Origin, Position, Span, Trace};
 
 use super::lifetimes::{Allocation, Inherited, Living};
@@ -44,7 +44,7 @@ pub struct Left {
     pub sharing: Option<Arc<Sharing>>,
 }
 
-/// See [`Dialogue::Shared`].
+/// See [`ApiLog::Shared`].
 pub struct Sharing {
     region: Span,
     pub threads: Vec<HostThread>,
@@ -75,7 +75,7 @@ pub struct Script {
 }
 
 fn is_call(event: &Event) -> bool {
-    matches!(event, Event::Launch(_) | Event::Dialogue(Dialogue::Call(_) | Dialogue::Held(_)))
+    matches!(event, Event::Launch(_) | Event::ApiLog(ApiLog::Call(_) | ApiLog::Held(_)))
 }
 
 impl Script {
@@ -95,7 +95,7 @@ impl Script {
             let (at, event) = item?;
             self.inherited.follow(at.event, &event, latest_start);
             match event {
-                Event::Dialogue(Dialogue::Thread(thread)) => {
+                Event::ApiLog(ApiLog::Thread(thread)) => {
                     (speaker, since) = (thread, at.event);
                     if thread != HostThread::NOBODY && !roster.contains_key(&thread) {
                         latest_start = since;
@@ -219,7 +219,7 @@ impl Script {
         while !self.arrived.contains_key(&ticket)
             && let Some((at, event)) = self.ahead.next().transpose()?
         {
-            if let Event::Dialogue(Dialogue::Arrived { ticket, data }) = event {
+            if let Event::ApiLog(ApiLog::Arrived { ticket, data }) = event {
                 self.arrived.insert(ticket, (at.event, data));
             }
         }
@@ -233,28 +233,28 @@ impl Part {
         while let Some((at, event)) = self.events.as_mut().and_then(Iterator::next).transpose()? {
             self.allocations.follow(at.event, &event);
             match event {
-                Event::Dialogue(Dialogue::Thread(speaker)) => self.speaker = speaker,
-                Event::Dialogue(Dialogue::Left { address, data, owner }) => {
+                Event::ApiLog(ApiLog::Thread(speaker)) => self.speaker = speaker,
+                Event::ApiLog(ApiLog::Left { address, data, owner }) => {
                     let allocation = self.allocations.holder(address);
                     let sharing = shared.clone().filter(|it| it.region.contains(address));
                     before.left.insert(address, Left { data, owner, event: at.event, allocation, sharing });
                 }
-                Event::Dialogue(Dialogue::Shared { region, threads, has_each_call }) => {
+                Event::ApiLog(ApiLog::Shared { region, threads, has_each_call }) => {
                     shared = Some(Arc::new(Sharing { region, threads, has_each_call }));
                 }
                 Event::Unmap { .. } => shared = None,
                 _ if self.speaker != thread => {
                     *has_company |= self.speaker != HostThread::NOBODY && is_call(&event);
                 }
-                Event::Launch(launch) | Event::Dialogue(Dialogue::Held(launch)) => {
+                Event::Launch(launch) | Event::ApiLog(ApiLog::Held(launch)) => {
                     return Ok(Some(Entry { at, made: Made::Launch(launch), before }));
                 }
-                Event::Dialogue(Dialogue::Call(call)) => {
+                Event::ApiLog(ApiLog::Call(call)) => {
                     return Ok(Some(Entry { at, made: Made::Call(call), before }));
                 }
-                Event::Dialogue(Dialogue::CopyBegun) => before.began = Some(at.event),
-                Event::Dialogue(Dialogue::Repeats(count)) => before.repeats = count,
-                Event::Dialogue(Dialogue::Withheld(span)) => before.withheld = Some(span),
+                Event::ApiLog(ApiLog::CopyBegun) => before.began = Some(at.event),
+                Event::ApiLog(ApiLog::Repeats(count)) => before.repeats = count,
+                Event::ApiLog(ApiLog::Withheld(span)) => before.withheld = Some(span),
                 Event::Write { data, origin: Origin::Copy(_), .. } => before.uploads.push(data),
                 Event::Write { to, data, origin: Origin::Host } => drop(before.stores.insert(to.start, data)),
                 Event::Read { data, stream: Some(_), .. } => before.downloads.push(data),

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
-use rewarp_trace::dialogue::HostThread;
+use rewarp_trace::api_log::HostThread;
 
 use super::matching::{Matched, PATIENCE};
 use super::process::{self, Stop};

@@ -1,7 +1,7 @@
 //! The emulator as a device.
 
 mod probing;
-mod stash;
+mod restore_points;
 mod surveying;
 
 use std::collections::hash_map::Entry;
@@ -32,7 +32,7 @@ pub struct Cpu {
     mapped: SpanSet,
     /// `None` for machine code only.
     modules: HashMap<ModuleId, Option<Module>>,
-    stash: stash::Pages,
+    save_restore_point: restore_points::Pages,
     caveats: BTreeSet<String>,
     armed: probing::sweeping::Armed,
     /// The seed of every recorded launch, once it has been looked up.

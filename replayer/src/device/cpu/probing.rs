@@ -15,7 +15,7 @@ use rewarp_trace::{Dim3, Launch};
 use super::{Cpu, finish};
 use crate::Error;
 use crate::device::{Call, Census, Finish, Focus, Logged, Probing, Running, Scope};
-use crate::trim::{Seam, Trimmer};
+use crate::trim::{Trimmer, WindowPlacement};
 
 const LOG_BYTES: usize = 256 << 20;
 /// Enough for a step with an access.
@@ -74,9 +74,9 @@ impl Probing for Cpu {
         let thread = &mut history.threads[focus.thread as usize];
         let seam = match trimmer {
             Some(trimmer) => Some(trimmer.into_inner().expect(NO_PANIC).finish(thread)),
-            None if focus.seed.is_some() => Some(Seam::default()),
+            None if focus.seed.is_some() => Some(WindowPlacement::default()),
             None => (thread.end != End::LogFull && thread.steps.len() <= focus.window_steps as usize)
-                .then(Seam::default),
+                .then(WindowPlacement::default),
         };
         Ok((seam.map(|seam| Logged { history, seam }), finish(call, &report.ending)))
     }
@@ -108,7 +108,12 @@ impl Probing for Cpu {
         journal::keep(self, call, coverage).map(|(journal, finish)| (Some(journal), finish))
     }
 
-    fn shake(&mut self, call: &Call<'_>, seed: u64, _: bool) -> Result<(Vec<Offender>, Finish), Error> {
+    fn run_with_chaos(
+        &mut self,
+        call: &Call<'_>,
+        seed: u64,
+        _: bool,
+    ) -> Result<(Vec<Offender>, Finish), Error> {
         let ending = self.run(call, Options { seed: schedule(seed), ..Options::default() })?.ending;
         let finish = finish(call, &ending);
         Ok((if let Ending::Faulted { offenders, .. } = ending { offenders } else { Vec::new() }, finish))

@@ -23,11 +23,11 @@ const DRIVER_ROOM: u64 = 1 << 30;
 const MAX_SPILLED: u64 = 8 << 30;
 /// If the driver wants more, this much is spilled at a time.
 const SPILL_STEP: u64 = 2 << 30;
-/// A stash is not made unless this much stays free, for a log, a larger stack and later allocations.
+/// A restore point is not made unless this much stays free, for a log, a larger stack and later allocations.
 const HEADROOM: u64 = 4 << 30;
 
 const STASH_SLOT_LEN: u64 = 128 << 30;
-const STASH: Span = Span::new(addresses::STASH, STASH_SLOTS as u64 * STASH_SLOT_LEN);
+const RESTORE_POINTS: Span = Span::new(addresses::RESTORE_POINTS, STASH_SLOTS as u64 * STASH_SLOT_LEN);
 pub const DEVICE_LOG: Span = Span::new(addresses::DEVICE_LOG, 512 << 20);
 pub const GUARD_TABLE: Span = Span::new(addresses::GUARD_TABLE, TABLE_LEN);
 pub const HOST_LOG: Span = Span::new(addresses::HOST_LOG, 256 << 20);
@@ -43,12 +43,12 @@ pub struct Memory {
     /// The pieces that are host memory.
     spilled: SpanSet,
     /// By slot.
-    stashed: BTreeMap<usize, Vec<Span>>,
+    restore_points: BTreeMap<usize, Vec<Span>>,
 }
 
 impl Memory {
     pub fn reserve(driver: &'static Driver, ordinal: i32, recorded: &SpanSet) -> Result<Self, Error> {
-        let wanted = recorded.iter().chain([STASH, DEVICE_LOG, GUARD_TABLE]);
+        let wanted = recorded.iter().chain([RESTORE_POINTS, DEVICE_LOG, GUARD_TABLE]);
         let reserved: SpanSet = wanted.map(|span| span.rounded_out(RESERVATION_UNIT)).collect();
         for span in reserved.iter() {
             if !driver.reserve(span.start, span.len)? {
@@ -62,7 +62,7 @@ impl Memory {
             live: SpanSet::default(),
             pieces: BTreeMap::new(),
             spilled: SpanSet::default(),
-            stashed: BTreeMap::new(),
+            restore_points: BTreeMap::new(),
         })
     }
 
@@ -86,9 +86,9 @@ impl Memory {
         let missing = SpanSet::from_iter(self.pieces_in(whole)).missing(whole);
         let needed: u64 = missing.iter().map(|piece| piece.len).sum();
         let mut free = if needed == 0 { u64::MAX } else { self.driver.free_memory()? };
-        if needed + DRIVER_ROOM > free && !self.stashed.is_empty() {
-            self.stashed.clear();
-            self.unmap(STASH)?;
+        if needed + DRIVER_ROOM > free && !self.restore_points.is_empty() {
+            self.restore_points.clear();
+            self.unmap(RESTORE_POINTS)?;
             free = self.driver.free_memory()?;
         }
         let no_room = || {
@@ -129,7 +129,7 @@ impl Memory {
     /// Moves some of the trace's memory to the host. False if none could be moved.
     fn spill(&mut self) -> Result<bool, Error> {
         let (driver, before) = (self.driver, self.spilled_len());
-        let own = Span::between(STASH.start, GUARD_TABLE.end());
+        let own = Span::between(RESTORE_POINTS.start, GUARD_TABLE.end());
         let pieces =
             self.pieces.values().filter(|&&it| own.intersection(it).is_none() && !self.spilled.covers(it));
         for piece in pieces.copied().collect::<Vec<_>>() {
@@ -167,29 +167,30 @@ impl Memory {
     }
 
     /// Makes room for copies of `spans`, if the device has that to spare.
-    pub fn map_stash(&mut self, slot: usize, spans: &[Span]) -> Result<(), Error> {
+    pub fn map_restore_point(&mut self, slot: usize, spans: &[Span]) -> Result<(), Error> {
         let len: u64 = spans.iter().map(|span| span.len.next_multiple_of(16)).sum();
         if len <= STASH_SLOT_LEN && len + HEADROOM <= self.driver.free_memory()? {
-            self.back(Span::new(stash_slot(slot).start, len))?;
-            self.stashed.insert(slot, spans.to_vec());
+            self.back(Span::new(restore_point_slot(slot).start, len))?;
+            self.restore_points.insert(slot, spans.to_vec());
         }
         Ok(())
     }
 
-    pub fn unmap_stash(&mut self, slot: usize) -> Result<(), Error> {
-        self.stashed.remove(&slot);
-        self.unmap(stash_slot(slot))
+    pub fn unmap_restore_point(&mut self, slot: usize) -> Result<(), Error> {
+        self.restore_points.remove(&slot);
+        self.unmap(restore_point_slot(slot))
     }
 
     /// Each span of a slot, with the address of its copy.
-    pub fn stash_places(&self, slot: usize) -> Option<Vec<(Span, u64)>> {
-        let places = self.stashed.get(&slot)?.iter().scan(stash_slot(slot).start, |next, &span| {
-            Some((span, std::mem::replace(next, *next + span.len.next_multiple_of(16))))
-        });
+    pub fn restore_point_places(&self, slot: usize) -> Option<Vec<(Span, u64)>> {
+        let places =
+            self.restore_points.get(&slot)?.iter().scan(restore_point_slot(slot).start, |next, &span| {
+                Some((span, std::mem::replace(next, *next + span.len.next_multiple_of(16))))
+            });
         Some(places.collect())
     }
 }
 
-fn stash_slot(slot: usize) -> Span {
-    Span::new(STASH.start + slot as u64 * STASH_SLOT_LEN, STASH_SLOT_LEN)
+fn restore_point_slot(slot: usize) -> Span {
+    Span::new(RESTORE_POINTS.start + slot as u64 * STASH_SLOT_LEN, STASH_SLOT_LEN)
 }

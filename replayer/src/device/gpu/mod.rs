@@ -7,7 +7,7 @@ mod memory;
 mod modules;
 mod probing;
 mod queue;
-mod stash;
+mod restore_points;
 mod textures;
 
 use std::collections::BTreeMap;

@@ -28,7 +28,7 @@ use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
 use crate::device::{Call, Census, Finish, Focus, LISTINGS_VARIABLE, Logged, Probing, Running, Scope};
-use crate::trim::{Seam, Trimmer, Wanted};
+use crate::trim::{Trimmer, Wanted, WindowPlacement};
 
 /// Room between the deepest known frame and the probes' memory. The driver's own functions, such as
 /// `printf`, have frames that no attribute tells.
@@ -61,9 +61,9 @@ struct Layout {
 
 /// Pinned memory, which outlives a fault. After a launch that does not complete, freeing it could wait for
 /// ever, and the worker is about to end.
-struct Surviving(ManuallyDrop<HostBuffer>);
+struct PinnedLog(ManuallyDrop<HostBuffer>);
 
-impl Surviving {
+impl PinnedLog {
     fn release(self, finish: Finish) {
         if finish == Finish::Completed {
             drop(ManuallyDrop::into_inner(self.0));
@@ -143,7 +143,12 @@ impl Probing for Gpu {
         self.keep_journal(call, coverage, faults)
     }
 
-    fn shake(&mut self, call: &Call<'_>, seed: u64, blames: bool) -> Result<(Vec<Offender>, Finish), Error> {
+    fn run_with_chaos(
+        &mut self,
+        call: &Call<'_>,
+        seed: u64,
+        blames: bool,
+    ) -> Result<(Vec<Offender>, Finish), Error> {
         let kernel = self.kernel(call)?;
         let mut plan = self.plan(call, &kernel)?;
         let mut list = blames.then(|| self.add_guard(call, &mut plan, HOLD_MS)).transpose()?;
@@ -224,9 +229,9 @@ impl Gpu {
         })
     }
 
-    fn pin(&self, span: Span) -> Result<Surviving, Error> {
+    fn pin(&self, span: Span) -> Result<PinnedLog, Error> {
         let len = span.len.next_multiple_of(PAGE) as usize;
-        Ok(Surviving(ManuallyDrop::new(HostBuffer::at(self.driver, span.start, len)?)))
+        Ok(PinnedLog(ManuallyDrop::new(HostBuffer::at(self.driver, span.start, len)?)))
     }
 
     /// Device memory after a launch that may still be running.
@@ -251,7 +256,7 @@ impl Gpu {
         let decode = |bytes: &[u8], finish| {
             kernel
                 .history(plan, bytes, &cut_off(finish))
-                .map(|history| Logged { history, seam: Seam::default() })
+                .map(|history| Logged { history, seam: WindowPlacement::default() })
         };
         if log.address == HOST_LOG.start {
             let mut memory = self.pin(span)?;

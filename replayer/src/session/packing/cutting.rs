@@ -40,13 +40,18 @@ struct Cutter<'a> {
 
 impl Session {
     /// `source` is this session's trace, opened again.
-    pub(super) fn cut(&mut self, source: &Trace, plan: &Plan<'_>, path: &Path) -> Result<Draft, Error> {
+    pub(super) fn write_pack(
+        &mut self,
+        source: &Trace,
+        plan: &Plan<'_>,
+        path: &Path,
+    ) -> Result<Draft, Error> {
         let (stretch, mut writer) = (plan.stretch, Writer::draft(path)?);
         let names = Names::of(source, plan, &mut writer)?;
         let mut cutter = Cutter { source, plan, names, writer, mapped: SpanSet::default(), queued: None };
         let mut setup = cutter.introduction();
         for event in stretch.setup.iter().cloned() {
-            setup.extend(cutter.cut(event)?);
+            setup.extend(cutter.kept_parts(event)?);
         }
         let first = stretch.launches.start;
         let start = Position { event: stretch.places.start.event.max(first), launch: first };
@@ -69,7 +74,7 @@ impl Session {
                 Event::Launch(_) => {
                     !stretch.is_reordered && plan.histories.iter().any(|it| it.0 == at.launch)
                 }
-                Event::Cut(cut) => cut.checkpoint,
+                Event::HashPoint(hash_point) => hash_point.checkpoint,
                 _ => false,
             };
             if is_stop && expects && at != stretch.places.start {
@@ -128,7 +133,7 @@ impl Cutter<'_> {
         Ok(Pack {
             run_launches: earlier.as_ref().map_or(self.source.catalog().end.launch, |pack| pack.run_launches),
             left_out,
-            standing: stretch.standing.clone(),
+            fidelity: stretch.fidelity.clone(),
             starts_recorded: stretch.starts_recorded,
             launches_before_error: launches_before_error.filter(|_| stretch.finish != Finish::Completed),
             trial: self.plan.trial.map(Replacement::description).or(earlier.and_then(|pack| pack.trial)),
@@ -151,7 +156,7 @@ impl Cutter<'_> {
         }
         let here = self.writer.position();
         self.writer.append(&Event::Moment)?;
-        Ok(self.writer.add_cut(here, &spans, &hashes, Some(&chunks))?)
+        Ok(self.writer.add_hash_point(here, &spans, &hashes, Some(&chunks))?)
     }
 
     fn add(&mut self, at: Position, event: Event) -> Result<(), Error> {
@@ -169,7 +174,7 @@ impl Cutter<'_> {
             _ => (None, None),
         };
         let is_awaited = matches!(event, Event::Write { .. } | Event::Read { .. }) && queued.is_none();
-        let parts = self.cut(event)?;
+        let parts = self.kept_parts(event)?;
         if let Some(stream) = stream.filter(|_| is_awaited && parts.is_empty()) {
             self.writer.append(&Event::Order(Order::StreamFinished(stream)))?;
         }
@@ -230,7 +235,7 @@ impl Cutter<'_> {
     }
 
     /// What the pack has in the place of an event.
-    fn cut(&mut self, event: Event) -> Result<Vec<Event>, Error> {
+    fn kept_parts(&mut self, event: Event) -> Result<Vec<Event>, Error> {
         let (kept, source) = (&self.plan.kept, self.source);
         let is_whole = |rect: Rect| kept.covers(rect.bounds());
         Ok(match event {

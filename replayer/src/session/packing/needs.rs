@@ -29,7 +29,7 @@ pub struct Needs {
 
 /// What the events so far have set up.
 #[derive(Default)]
-struct Ledger {
+struct SetUp {
     /// By start.
     allocations: BTreeMap<u64, Span>,
     /// The elements of arrays and textures.
@@ -38,7 +38,7 @@ struct Ledger {
     heap: SpanSet,
 }
 
-impl Ledger {
+impl SetUp {
     fn note(&mut self, event: &Event) {
         match *event {
             Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
@@ -95,7 +95,7 @@ fn words(launch: &Launch) -> impl Iterator<Item = u64> {
 }
 
 impl Needs {
-    fn add(&mut self, ledger: &Ledger, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
+    fn add(&mut self, ledger: &SetUp, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
         let reach = if unmarked.bulk_copies { LONGEST_BULK_COPY } else { 0 };
         let mut spans: Vec<_> =
             touched.iter().map(|it| Span::new(it.start, it.len.saturating_add(reach))).collect();
@@ -118,7 +118,7 @@ impl Needs {
     }
 
     /// What the driver's own code may use for a kernel: constants, the strings of `printf` and `assert`, and the heap.
-    fn add_module(&mut self, trace: &Trace, ledger: &Ledger, kernel: KernelId) -> Result<(), Error> {
+    fn add_module(&mut self, trace: &Trace, ledger: &SetUp, kernel: KernelId) -> Result<(), Error> {
         let (catalog, kernel) = (trace.catalog(), trace.catalog().kernel(kernel));
         let (module, sm) = (catalog.module(kernel.module), catalog.device.as_ref().map_or(0, |it| it.sm));
         let emulated_heap = module.variables.iter().filter(|it| it.name == HEAP_VARIABLE).map(|it| it.span);
@@ -178,7 +178,7 @@ impl Session {
         stretch: &Stretch,
         extent: Extent,
     ) -> Result<Needs, Error> {
-        let (mut needs, mut ledger) = (Needs::default(), Ledger::default());
+        let (mut needs, mut ledger) = (Needs::default(), SetUp::default());
         let (mut kernels, mut unprobed) = (BTreeSet::new(), BTreeSet::new());
         let unseen = || Footprint {
             unmarked: Unmarked { anything: true, ..Unmarked::default() },

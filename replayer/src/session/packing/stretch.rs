@@ -3,11 +3,11 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use rewarp_trace::history::{Fault, Standing};
+use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Concurrency, Event, Position, Trace};
 
 use super::{Session, weaker};
-use crate::machine::order::{Choices, Plan, checkpoint_before};
+use crate::engine::order::{Choices, Plan, checkpoint_before};
 use crate::{Error, Finish, Notice};
 
 pub struct Stretch {
@@ -18,7 +18,7 @@ pub struct Stretch {
     pub last: u64,
     pub finish: Finish,
     pub fault: Option<Fault>,
-    pub standing: Standing,
+    pub fidelity: Fidelity,
     pub starts_recorded: bool,
     /// What is in force at its start.
     pub setup: Vec<Event>,
@@ -128,7 +128,7 @@ impl Stretch {
             Event::Concurrency(Concurrency::GraphEnd(_)) => earlier_nodes.clear(),
             _ => {}
         });
-        let setup = trace.standing_after(checkpoint, earlier)?;
+        let setup = trace.live_events_after(checkpoint, earlier)?;
         failure.map_or(Ok(()), Err)?;
         Ok(Stretch {
             launches,
@@ -136,7 +136,7 @@ impl Stretch {
             last,
             finish: Finish::Completed,
             fault: None,
-            standing: Standing::Verified,
+            fidelity: Fidelity::Verified,
             starts_recorded: false,
             setup,
             earlier_nodes,
@@ -178,8 +178,9 @@ impl Session {
         if first > last {
             return Err(Error::NoSuchLaunch(format!("launch {first} comes after launch {last}")));
         }
-        // A cut shows that all work before it succeeded.
-        let succeeded = self.trace.catalog().cuts.last().is_some_and(|cut| cut.at.launch > last);
+        // A hash point shows that all work before it succeeded.
+        let succeeded =
+            self.trace.catalog().hash_points.last().is_some_and(|hash_point| hash_point.at.launch > last);
         let fault = if succeeded { None } else { self.fault()? };
         if let Some(faulty) = fault.as_ref().map(|it| it.launch).filter(|it| (first..last).contains(it)) {
             (self.notify)(Notice::Warning(&format!(
@@ -192,7 +193,7 @@ impl Session {
             let choices = self.ordering.plan.borrow().choices.clone();
             let mut stretch = Stretch::of(&self.trace, choices, first..last + 1)?;
             stretch.fault = fault.clone().filter(|fault| stretch.launches.contains(&fault.launch));
-            self.judge(&mut stretch, succeeded)?;
+            self.verify(&mut stretch, succeeded)?;
             if stretch.choices == self.ordering.plan.borrow().choices {
                 break stretch;
             }
@@ -206,24 +207,29 @@ impl Session {
         Ok(stretch)
     }
 
-    fn judge(&mut self, stretch: &mut Stretch, has_succeeded: bool) -> Result<(), Error> {
+    fn verify(&mut self, stretch: &mut Stretch, has_succeeded: bool) -> Result<(), Error> {
         stretch.last = stretch.fault.as_ref().map_or(stretch.last, |fault| fault.launch);
         let (Range { start: first, end }, last) = (stretch.launches.clone(), stretch.last);
         // Nothing need run, so a pack is cut again where its kernels cannot.
         if let Some(pack) = self.trace.pack()?.filter(|_| has_succeeded || stretch.fault.is_some()) {
             stretch.finish = stretch.fault.as_ref().map_or(Finish::Completed, |it| Finish::Faulted(it.code));
             stretch.starts_recorded = pack.starts_recorded && first == self.trace.start().launch;
-            stretch.standing = pack.standing;
+            stretch.fidelity = pack.fidelity;
             return Ok(());
         }
         // Replay starts again at each checkpoint, so each part is judged by its last launch.
-        let checkpoints =
-            self.trace.catalog().cuts.iter().filter(|cut| cut.checkpoint).map(|cut| cut.at.launch);
+        let checkpoints = self
+            .trace
+            .catalog()
+            .hash_points
+            .iter()
+            .filter(|hash_point| hash_point.checkpoint)
+            .map(|hash_point| hash_point.at.launch);
         let parts: Vec<_> =
             checkpoints.filter(|next| (first + 1..end).contains(next)).map(|next| next - 1).collect();
         for launch in parts.into_iter().chain([last]) {
-            stretch.standing =
-                weaker(stretch.standing.clone(), self.examine(launch)?.report.standing.clone());
+            stretch.fidelity =
+                weaker(stretch.fidelity.clone(), self.examine(launch)?.report.fidelity.clone());
         }
         let plain = self.examine(last)?;
         if let (Finish::Faulted(code), None) = (plain.finish, &stretch.fault) {

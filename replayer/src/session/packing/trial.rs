@@ -7,7 +7,7 @@ use std::path::Path;
 use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_image::{Code, HEAP_VARIABLE, all_code, images_in, ptx};
-use rewarp_trace::history::{Fault, Standing};
+use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Event, KernelId, Span, Trial, Variable, Writer};
 
 use super::cutting::Plan;
@@ -22,7 +22,7 @@ const MAX_SURVEYED: u64 = 64;
 pub struct Tried {
     pub launches: Range<u64>,
     /// Of the inputs, and of the recorded code's results.
-    pub standing: Standing,
+    pub fidelity: Fidelity,
     /// The launch that did not complete with the recorded code, and with the new.
     pub recorded_failure: Option<(u64, Finish)>,
     pub failure: Option<(u64, Finish)>,
@@ -106,8 +106,11 @@ impl Session {
         let packing = &Packing { all_architectures: true, environment: true, ..Packing::default() };
         let (mut trial, failure, stray) = loop {
             let (kept, trial) = (self.needs(&source, &stretch, extent)?.kept(extent), Some(&replacement));
-            let draft =
-                self.cut(&source, &Plan { stretch: &stretch, kept, packing, histories: &[], trial }, path)?;
+            let draft = self.write_pack(
+                &source,
+                &Plan { stretch: &stretch, kept, packing, histories: &[], trial },
+                path,
+            )?;
             draft.replace(path).map_err(|source| rewarp_trace::Error::Write { path: path.into(), source })?;
             let mut trial = self.open_alike(path)?;
             let failure = trial.replay(None)?.failure;
@@ -134,7 +137,7 @@ impl Session {
             writer.rename(path)?;
         }
         let (launches, recorded_failure) = (stretch.launches.clone(), stretch.failure());
-        Ok(Tried { launches, standing: stretch.standing, recorded_failure, failure, fault, stray })
+        Ok(Tried { launches, fidelity: stretch.fidelity, recorded_failure, failure, fault, stray })
     }
 
     fn first_stray(&mut self, failure: Option<(u64, Finish)>) -> Result<Option<(u64, Span)>, Error> {

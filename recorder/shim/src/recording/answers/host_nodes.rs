@@ -7,11 +7,11 @@ use std::ffi::c_void;
 use rewarp_driver::abi::{Handle, HostNode};
 use rewarp_trace::{Rect, Span};
 
-use crate::dialogue::layers_of;
+use crate::api_log::layers_of;
 use crate::interpose::driver;
 use crate::recording::Recording;
 use crate::recording::graphs::Work;
-use crate::recording::host_functions::Reading;
+use crate::recording::streams::host_functions::Reading;
 
 /// One host node of the graph that is being launched.
 pub struct Wrapped {
@@ -93,7 +93,7 @@ impl Recording {
             let _ = driver().set_host_function(exec, it.node, it.program);
         }
         if !nodes.is_empty() {
-            self.answers.launched_nodes.insert(crate::dialogue::threads::current(), nodes);
+            self.answers.launched_nodes.insert(crate::api_log::threads::current(), nodes);
         }
     }
 }

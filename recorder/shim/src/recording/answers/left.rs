@@ -3,12 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use rewarp_trace::dialogue::{Delivery, Destination, Dialogue, HostThread};
+use rewarp_trace::api_log::{ApiLog, Delivery, Destination, HostThread};
 use rewarp_trace::{Data, Event, Span, page};
 
 use super::host_nodes::Wrapped;
 use super::sharers::Sharers;
-use crate::dialogue::{Asked, threads};
+use crate::api_log::{CallArgs, threads};
 use crate::host;
 use crate::recording::Recording;
 use crate::recording::memory::pages_of;
@@ -110,20 +110,20 @@ impl Recording {
 
     /// A rerun stops at the call that is logged next.
     pub(super) fn withhold(&mut self, region: Span) {
-        self.log.event(Event::Dialogue(Dialogue::Withheld(region)));
+        self.log.event(Event::ApiLog(ApiLog::Withheld(region)));
     }
 
     /// Registered memory outlives its registration, or else its context, and the call that ends either
     /// waits for the work on it. True if a rerun has something to do at that call.
-    pub(super) fn log_last_results(&mut self, asked: Asked) -> bool {
-        let address = asked.find("address");
+    pub(super) fn log_last_results(&mut self, args: CallArgs) -> bool {
+        let address = args.find("address");
         let is_going = |it: &Span| {
             address.is_none_or(|start| start == it.start) && self.memory.pinned_at(it.start).is_some()
         };
         let regions: Vec<_> = self.memory.host_regions().filter(is_going).collect();
         let unfinished = regions.into_iter().find(|&region| !self.users_fall_idle(region));
         // A release seldom ends the context, and then waits for nothing.
-        let unfinished = unfinished.filter(|_| !asked.function.contains("Release"));
+        let unfinished = unfinished.filter(|_| !args.function.contains("Release"));
         unfinished.inspect(|&region| self.withhold(region));
         self.reclaim_lent(None);
         self.log_changed_pages(None) || unfinished.is_some()
@@ -169,7 +169,7 @@ impl Recording {
                 let copy = sharers.is_some().then(|| host::bytes(page).to_vec());
                 let bytes = copy.as_deref().unwrap_or(host::bytes(page));
                 sharers.iter_mut().for_each(|sharers| sharers.note_logged(page, bytes));
-                let left = |data| Event::Dialogue(Dialogue::Left { address: page.start, data, owner });
+                let left = |data| Event::ApiLog(ApiLog::Left { address: page.start, data, owner });
                 self.log.event_with(bytes, left);
             }
         }
@@ -196,7 +196,7 @@ impl Recording {
                 continue;
             }
             let now = region.pieces(page::SIZE).map(|page| page::hash(host::bytes(page)));
-            let event = |data| Event::Dialogue(Dialogue::Arrived { ticket, data });
+            let event = |data| Event::ApiLog(ApiLog::Arrived { ticket, data });
             if self.is_shared_with_host(region) && hashes.is_some_and(|then| now.eq(then)) {
                 self.answers.take_withheld(region).for_each(drop);
                 self.log.event_with(host::bytes(region), event);

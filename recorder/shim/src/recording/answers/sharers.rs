@@ -1,12 +1,12 @@
 //! Pinned and managed regions that the work of several threads reaches. A rerun keeps those threads in their recorded
 //! order, and needs the region as each of their calls found it, to tell one thread's stores from another's.
 
-use rewarp_trace::dialogue::{Dialogue, HostThread};
+use rewarp_trace::api_log::{ApiLog, HostThread};
 use rewarp_trace::{Event, Span, page};
 use twox_hash::XxHash3_64;
 
 use super::left::SMALL_REGION;
-use crate::dialogue::{Asked, Role, threads};
+use crate::api_log::{CallArgs, Role, threads};
 use crate::host;
 use crate::recording::Recording;
 
@@ -40,7 +40,7 @@ impl Sharers {
     /// It comes before the region's pages.
     pub fn event(&self) -> Event {
         let (region, threads, has_each_call) = (self.region, self.threads.clone(), !self.logged.is_empty());
-        Event::Dialogue(Dialogue::Shared { region, threads, has_each_call })
+        Event::ApiLog(ApiLog::Shared { region, threads, has_each_call })
     }
 
     pub fn note_logged(&mut self, page: Span, bytes: &[u8]) {
@@ -80,10 +80,10 @@ impl Recording {
     }
 
     /// The driver gets a copy or a memset before it is logged, so another thread's pages may have its result earlier.
-    pub(super) fn before_copy(&mut self, asked: Asked) {
-        let destinations = match asked.role {
-            Role::Copy => asked.layers().iter().map(|layer| layer.to.start).collect(),
-            _ => vec![asked.get("to")],
+    pub(super) fn before_copy(&mut self, args: CallArgs) {
+        let destinations = match args.role {
+            Role::Copy => args.layers().iter().map(|layer| layer.to.start).collect(),
+            _ => vec![args.get("to")],
         };
         let mut is_shared = false;
         for (region, _) in destinations.into_iter().filter_map(|to| self.memory.region_at(to)) {
@@ -93,7 +93,7 @@ impl Recording {
             }
         }
         if is_shared {
-            self.log.event(Event::Dialogue(Dialogue::CopyBegun));
+            self.log.event(Event::ApiLog(ApiLog::CopyBegun));
             self.log_shared_pages();
         }
     }

@@ -13,7 +13,7 @@ use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE, Ha
 use rewarp_driver::addresses::{HOST_TAIL, TAIL};
 use rewarp_driver::moves::Move;
 use rewarp_ring::Budget;
-use rewarp_trace::precedence::Stamp;
+use rewarp_trace::happens_before::Stamp;
 use rewarp_trace::{Span, StreamId};
 
 use super::batches::{Batch, Batches, Waiter};

@@ -4,7 +4,7 @@
 //! has queued. No mark makes one stream wait for another.
 
 use rewarp_driver::abi::Handle;
-use rewarp_trace::precedence::{Precedence, Stamp};
+use rewarp_trace::happens_before::{HappensBefore, Stamp};
 use rewarp_trace::{Concurrency, Event, Order, Span, StreamId};
 
 use crate::recording::Recording;
@@ -14,7 +14,7 @@ const TRUST_IN_HIDDEN: u32 = 1024;
 
 #[derive(Default)]
 pub struct Turns {
-    pub precedence: Precedence,
+    pub happens_before: HappensBefore,
     /// The latest work of each stream that may be in flight, apart from what another of these waits for.
     tails: Vec<Tail>,
     /// The stream of the only tail, while nothing but its own work has come since.
@@ -34,7 +34,7 @@ struct Tail {
 impl Turns {
     fn order(&mut self, order: Order) {
         self.lone = None;
-        self.precedence.order(order);
+        self.happens_before.order(order);
         if let Order::StreamWaits { stream, .. } | Order::HostFunction(stream) = order {
             self.bury(stream);
         }
@@ -110,7 +110,7 @@ impl Recording {
 
     pub fn follow_order(&mut self, order: Order) {
         self.streams.turns.order(order);
-        if let Order::StreamFinished(_) | Order::MarkerFinished(_) | Order::DeviceFinished = order {
+        if let Order::StreamFinished(_) | Order::CudaEventFinished(_) | Order::DeviceFinished = order {
             self.collect_marks();
             self.check_sources(None);
             self.streams.chaos.iter_mut().for_each(|chaos| chaos.latest = None);
@@ -134,7 +134,7 @@ impl Recording {
 
     fn look_around(&mut self, stream: StreamId) {
         let turns = &mut self.streams.turns;
-        let (stamp, mut rivals) = (turns.precedence.work(stream), std::mem::take(&mut turns.tails));
+        let (stamp, mut rivals) = (turns.happens_before.work(stream), std::mem::take(&mut turns.tails));
         let was_crowded = rivals.len() > 1;
         let follows_mark =
             rivals.iter().any(|it| it.stamp.lane == stamp.lane && it.mark.is_some() && !it.is_buried);

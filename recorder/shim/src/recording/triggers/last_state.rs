@@ -10,8 +10,8 @@ use super::remote::{Outcome, Remote};
 use super::sending::Sender;
 use crate::host;
 use crate::recording::Recording;
+use crate::recording::hash_points::saving::changed;
 use crate::recording::memory::pages_of;
-use crate::recording::saving::changed;
 
 const PAGES_PER_READ: usize = 128;
 
@@ -47,7 +47,7 @@ impl Recording {
         sender.note(&hashes, TriggerNote::LastState { spans, progress, moment });
 
         // If time runs out, it is the largest allocations that have only their hashes.
-        let mut owed: Vec<_> = changed(&hashes, &self.cuts.saved.hashes_of(&pages)).collect();
+        let mut owed: Vec<_> = changed(&hashes, &self.hash_points.saved.hashes_of(&pages)).collect();
         owed.sort_by_cached_key(|&index| self.memory.container_of(pages[index].0).map_or(0, |span| span.len));
         let deadline = Instant::now() + sender.patience();
         for run in owed.chunk_by(|&a, &b| sources[a] == sources[b]).flat_map(|run| run.chunks(PAGES_PER_READ))

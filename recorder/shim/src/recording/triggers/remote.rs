@@ -15,8 +15,8 @@ use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 
 use crate::interpose::driver;
-use crate::recording::exports::Export;
 use crate::recording::memory::BLOCK;
+use crate::recording::memory::exports::Export;
 
 /// For each answer. A context can take seconds to make on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(30);

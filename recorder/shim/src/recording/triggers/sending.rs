@@ -8,7 +8,7 @@ use rewarp_trace::{Span, TriggerCause, page};
 use rustc_hash::FxHashSet;
 
 use super::remote::Outcome;
-use crate::recording::log::{CutLane, tell};
+use crate::recording::log::{HashPointLane, tell};
 use crate::recording::results::tail::{Content, Record};
 
 const HASHES_PER_NOTE: usize = 1 << 17;
@@ -20,7 +20,7 @@ const LONG_ENOUGH: f64 = 0.75;
 const NOTABLE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Sender {
-    lane: CutLane,
+    lane: HashPointLane,
     cause: TriggerCause,
     /// By hash and length: pages that the collector has.
     pub known: FxHashSet<(u64, u64)>,
@@ -31,7 +31,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(lane: CutLane, cause: TriggerCause) -> Self {
+    pub fn new(lane: HashPointLane, cause: TriggerCause) -> Self {
         let (known, notes) = Default::default();
         lane.note(&Note::Trigger(TriggerNote::Begin(cause)));
         Sender { lane, cause, known, bytes: 0, began: Instant::now(), has_told: false, notes }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rewarp_emulator::{Observer, Options, Phase, Sight};
-use rewarp_probes::journal::{Act, Coverage, Deed, Entry, Journal, Manner, ptx_deeds};
+use rewarp_probes::journal::{AccessSemantics, Coverage, Entry, EventSite, Journal, MemoryEvent, ptx_events};
 use rewarp_trace::history::{AccessKind, Code, Space};
 
 use super::{Cpu, NO_PANIC, finish};
@@ -23,7 +23,7 @@ struct Keeper<'a> {
     code: &'a Code,
     coverage: Coverage,
     /// By instruction, each with the number of its act.
-    deeds: Vec<Vec<(u32, Deed)>>,
+    events: Vec<Vec<(u32, MemoryEvent)>>,
     pages: Mutex<Pages>,
     is_full: AtomicBool,
 }
@@ -57,21 +57,22 @@ impl Pages {
 }
 
 pub fn keep(cpu: &mut Cpu, call: &Call<'_>, coverage: Coverage) -> Result<(Journal, Finish), Error> {
-    let (code, mut acts) = (&cpu.code(call)?, Vec::new());
-    let mut deeds = Vec::new();
+    let (code, mut sites) = (&cpu.code(call)?, Vec::new());
+    let mut events = Vec::new();
     for (instruction, listed) in (0..).zip(&code.instructions) {
-        let own = ptx_deeds(&listed.text).into_iter().filter(|deed| coverage.shared || !deed.is_of_shared());
-        let own: Vec<_> = (acts.len() as u32..).zip(own).collect();
-        acts.extend(own.iter().map(|&(_, deed)| Act { instruction, deed }));
-        deeds.push(own);
+        let own =
+            ptx_events(&listed.text).into_iter().filter(|event| coverage.shared || !event.is_of_shared());
+        let own: Vec<_> = (sites.len() as u32..).zip(own).collect();
+        sites.extend(own.iter().map(|&(_, event)| EventSite { instruction, event }));
+        events.push(own);
     }
     let pages = Mutex::new(Pages {
-        journal: Journal::of_ptx(acts, SHARED_WINDOW),
+        journal: Journal::of_ptx(sites, SHARED_WINDOW),
         pending: Vec::new(),
         poller: (0, None),
         polls: Vec::new(),
     });
-    let keeper = Keeper { code, coverage, deeds, pages, is_full: AtomicBool::new(false) };
+    let keeper = Keeper { code, coverage, events, pages, is_full: AtomicBool::new(false) };
     let options = Options { observer: Some(&keeper), cancel: Some(&keeper.is_full), ..Options::default() };
     let ending = cpu.run(call, options)?.ending;
     let mut journal = keeper.pages.into_inner().expect(NO_PANIC).journal;
@@ -86,7 +87,7 @@ impl Keeper<'_> {
         &self,
         journal: &mut Journal,
         sight: &Sight<'_>,
-        act: u32,
+        site: u32,
         lanes: u32,
         barrier: u32,
         entries: &[Entry],
@@ -95,13 +96,13 @@ impl Keeper<'_> {
         if journal.slots() >= self.coverage.slots {
             return self.is_full.store(true, Ordering::Relaxed);
         }
-        journal.push(act, [sight.block() as u32, thread / 32, lanes], barrier, entries);
+        journal.push(site, [sight.block() as u32, thread / 32, lanes], barrier, entries);
     }
 
     /// A lane may make several accesses in one instruction, and has one entry in each record.
-    fn enter_accesses(&self, pages: &mut Pages, sight: &Sight<'_>, act: u32, deed: Deed) {
-        let (wanted, is_bulk) = match deed {
-            Deed::Access { kind, manner, .. } => (kind, manner == Manner::Bulk),
+    fn enter_accesses(&self, pages: &mut Pages, sight: &Sight<'_>, site: u32, event: MemoryEvent) {
+        let (wanted, is_bulk) = match event {
+            MemoryEvent::Access { kind, semantics, .. } => (kind, semantics == AccessSemantics::Bulk),
             _ => (AccessKind::Atomic, false),
         };
         let first_thread = sight.threads().next().unwrap_or(0) / 32 * 32;
@@ -110,8 +111,8 @@ impl Keeper<'_> {
             |lane| result.is_some_and(|&it| sight.register(first_thread + lane, it, 0) == Some(0));
         let mut rounds: Vec<(u32, Vec<Entry>)> = Vec::new();
         for &(kind, lane, mut entry) in &pages.pending {
-            let is_left_out = self.coverage.gaps_for(deed).any(|gap| gap.contains(entry.address));
-            if kind != wanted || is_left_out || deed == Deed::Await && has_failed(lane) {
+            let is_left_out = self.coverage.gaps_for(event).any(|gap| gap.contains(entry.address));
+            if kind != wanted || is_left_out || event == MemoryEvent::Await && has_failed(lane) {
                 continue;
             }
             if is_bulk {
@@ -127,7 +128,7 @@ impl Keeper<'_> {
             }
         }
         for (lanes, entries) in rounds {
-            self.enter(&mut pages.journal, sight, act, lanes, 0, &entries);
+            self.enter(&mut pages.journal, sight, site, lanes, 0, &entries);
         }
     }
 }
@@ -138,7 +139,7 @@ impl Observer for Keeper<'_> {
     }
 
     fn watches(&self, instruction: u32) -> bool {
-        !self.deeds[instruction as usize].is_empty()
+        !self.events[instruction as usize].is_empty()
     }
 
     fn see(&self, sight: &Sight<'_>) {
@@ -149,12 +150,12 @@ impl Observer for Keeper<'_> {
         if sight.phase == Phase::After && sight.lanes() != 0 && pages.is_repeat(sight) {
             return;
         }
-        for &(act, deed) in &self.deeds[sight.instruction as usize] {
-            match (sight.phase, deed) {
-                (_, Deed::Arrive { .. }) | (Phase::After, Deed::Gather) => {}
-                (Phase::After, _) if deed.has_entries() => self.enter_accesses(pages, sight, act, deed),
-                (Phase::After, _) | (_, Deed::Gather) => {
-                    self.enter(&mut pages.journal, sight, act, sight.lanes(), 0, &[])
+        for &(site, event) in &self.events[sight.instruction as usize] {
+            match (sight.phase, event) {
+                (_, MemoryEvent::Arrive { .. }) | (Phase::After, MemoryEvent::Gather) => {}
+                (Phase::After, _) if event.has_entries() => self.enter_accesses(pages, sight, site, event),
+                (Phase::After, _) | (_, MemoryEvent::Gather) => {
+                    self.enter(&mut pages.journal, sight, site, sight.lanes(), 0, &[])
                 }
                 _ => {}
             }
@@ -175,11 +176,11 @@ impl Observer for Keeper<'_> {
     }
 
     fn see_arrival(&self, sight: &Sight<'_>, barrier: u32) {
-        if let Some(&(act, _)) = self.deeds[sight.instruction as usize].first() {
+        if let Some(&(site, _)) = self.events[sight.instruction as usize].first() {
             self.enter(
                 &mut self.pages.lock().expect(NO_PANIC).journal,
                 sight,
-                act,
+                site,
                 sight.lanes(),
                 barrier,
                 &[],

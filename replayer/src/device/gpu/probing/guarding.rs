@@ -5,7 +5,7 @@ use rewarp_driver::heap::DRIVER_ADDRESSES;
 use rewarp_probes::{GRANULE, GRANULES, Guard, OFFENDER_LIST_LEN, Plan};
 use rewarp_trace::Span;
 
-use super::{HOLD_MS, Surviving};
+use super::{HOLD_MS, PinnedLog};
 use crate::Error;
 use crate::device::Call;
 use crate::device::gpu::Gpu;
@@ -23,7 +23,7 @@ impl Gpu {
         call: &Call<'_>,
         plan: &mut Plan,
         hold_ms: u32,
-    ) -> Result<Surviving, Error> {
+    ) -> Result<PinnedLog, Error> {
         let driver = self.driver;
         let function = self.modules.plain(call)?.prepare(call)?;
         let used = driver

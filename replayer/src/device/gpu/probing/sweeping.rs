@@ -9,7 +9,7 @@ use rewarp_probes::{Disassembler, Flags, Kernel, Search, Table, Task};
 use rewarp_trace::history::Code;
 use rewarp_trace::{KernelId, Span, Trace};
 
-use super::{Gpu, Loaded, PAGE, Surviving, recorded_module, run};
+use super::{Gpu, Loaded, PAGE, PinnedLog, recorded_module, run};
 use crate::Error;
 use crate::device::gpu::memory::SWEEP_FLAGS;
 use crate::device::sweeping::with_idle_call;
@@ -21,7 +21,7 @@ const MAX_LISTING_THREADS: usize = 16;
 #[derive(Default)]
 pub struct Sweep {
     armed: HashMap<KernelId, Armed>,
-    flags: Option<Surviving>,
+    flags: Option<PinnedLog>,
     /// While the stack's limit is raised for the probes: what it was, and what it is.
     stack: Option<(u64, u64)>,
 }

@@ -1,0 +1,219 @@
+//! The session, and what is kept of its answers.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rewarp_replayer::{Error as Replay, Hang, Part, Session};
+use rewarp_trace::history::Code;
+use rewarp_trace::{Caller, Dim3, Event, KernelId, Launch, SiteId, Span, SpanSet};
+
+use crate::error::{Error, Result};
+use crate::history::block::Block;
+use crate::history::memory::{Gap, Outside};
+use crate::history::program::Program;
+use crate::modules::{Modules, Parameters};
+use crate::movement::stepping::Direction;
+
+const KEPT_PROGRAMS: usize = 16;
+/// Memory is fetched from the device in pages of this size, and so many of them are kept.
+const PAGE: u64 = 64 << 10;
+const KEPT_PAGES: usize = 1024;
+
+pub(crate) struct Recording {
+    pub session: Session,
+    pub modules: Modules,
+    /// The latest launch that was found not to end.
+    pub hang: Option<Rc<Hang>>,
+    interrupt: Arc<AtomicBool>,
+    /// Oldest first.
+    programs: Vec<(KernelId, Rc<Program>)>,
+    /// From the earliest launch on; read when first needed.
+    launches: Vec<(KernelId, Option<SiteId>)>,
+    /// By launch and address; `None` for one that is not all there.
+    pages: HashMap<(u64, u64), Option<Vec<u8>>>,
+}
+
+/// What lies outside one block of a launch.
+pub(crate) struct BlockContext<'a> {
+    recording: &'a mut Recording,
+    launch: u64,
+    kernel: KernelId,
+    /// `None` where other blocks are not to be asked about.
+    block: Option<Dim3>,
+}
+
+impl Recording {
+    pub fn new(session: Session) -> Self {
+        Recording {
+            interrupt: session.interrupt_flag(),
+            session,
+            modules: Modules::default(),
+            hang: None,
+            programs: Vec::new(),
+            launches: Vec::new(),
+            pages: HashMap::new(),
+        }
+    }
+
+    /// The launches that can be gone to. None ran after one that faulted or never ended.
+    pub fn reach(&mut self) -> Result<Range<u64>> {
+        let stuck = self.session.hang()?.map(|hang| hang.launch);
+        let last = self.session.fault()?.map(|fault| fault.launch).or(stuck);
+        Ok(self.first_launch()..last.map_or(self.session.trace().catalog().end.launch, |last| last + 1))
+    }
+
+    pub fn first_launch(&self) -> u64 {
+        self.session.trace().start().launch
+    }
+
+    pub fn launch(&self, number: u64) -> Result<Launch> {
+        Ok(self.session.trace().launch(number)?.ok_or(Error::NoLaunches)?.1)
+    }
+
+    /// A launch's kernel, and where on the host it came from.
+    pub fn origin(&mut self, number: u64) -> Result<(KernelId, Option<SiteId>)> {
+        if self.launches.is_empty() {
+            let (mut site, mut launches) = (None, Vec::new());
+            for item in self.session.trace().events(0) {
+                match item? {
+                    (_, Event::Caller(Caller::At(now))) => site = now,
+                    (at, Event::Launch(launch)) if at.launch >= self.first_launch() => {
+                        launches.push((launch.kernel, site))
+                    }
+                    _ => {}
+                }
+            }
+            self.launches = launches;
+        }
+        let index = number.checked_sub(self.first_launch()).ok_or(Error::NoLaunches)?;
+        self.launches.get(index as usize).copied().ok_or(Error::NoLaunches)
+    }
+
+    /// A trace's saved histories may be of other code than this device runs, so the kernel alone does not tell.
+    pub fn program(&mut self, kernel: KernelId, code: &Code) -> Result<Rc<Program>> {
+        let known = self.programs.iter().position(|(it, program)| *it == kernel && program.code() == code);
+        let program = match known {
+            Some(index) => self.programs.remove(index).1,
+            None => {
+                let catalog = self.session.trace().catalog();
+                let variables = catalog.module(catalog.kernel(kernel).module).variables.clone();
+                Rc::new(Program::new(Arc::new(code.clone()), variables)?)
+            }
+        };
+        self.programs.drain(..self.programs.len().saturating_sub(KEPT_PROGRAMS - 1));
+        self.programs.push((kernel, program.clone()));
+        Ok(program)
+    }
+
+    /// It has this thread's steps, unless the thread made none.
+    pub fn history(&mut self, number: u64, (block, thread): (Dim3, Dim3), part: Part) -> Result<Rc<Block>> {
+        let launch = self.launch(number)?;
+        if !launch.block.contains(thread) {
+            return Err(Error::NoSuchThread { index: thread, size: launch.block });
+        }
+        let window = self.session.window(number, block, thread, part, None)?;
+        let program = self.program(launch.kernel, &window.capture.history.code)?;
+        Ok(Rc::new(Block::of_window(program, window, launch)?))
+    }
+
+    /// The window that goes on from this one, and the step of it at which this one ends.
+    pub fn next_window(
+        &mut self,
+        from: &Block,
+        rank: usize,
+        direction: Direction,
+    ) -> Result<Option<(Rc<Block>, u32)>> {
+        let timeline = from.thread(rank);
+        if !from.goes_on(rank, direction) {
+            return Ok(None);
+        }
+        let edge =
+            from.absolute(if direction == Direction::Forward { timeline.last() } else { timeline.first() });
+        let (capture, thread) = (&from.capture, from.launch.block.index_of(rank as u64));
+        let window = self.session.window(
+            capture.launch,
+            capture.block,
+            thread,
+            Part::Around(edge),
+            from.window.as_ref(),
+        )?;
+        if window.capture.history.code != *from.code() {
+            return Ok(None);
+        }
+        let next = Block::of_window(from.program.clone(), window, from.launch.clone())?;
+        let other_edge = if direction == Direction::Forward {
+            next.thread(rank).last()
+        } else {
+            next.thread(rank).first()
+        };
+        let step =
+            next.relative(rank, edge).filter(|&step| step != other_edge || !next.goes_on(rank, direction));
+        Ok(step.map(|step| (Rc::new(next), step)))
+    }
+
+    /// A history that was saved is seen with no device, so nothing is run to learn about its neighbours.
+    pub fn around(&mut self, block: &Block) -> BlockContext<'_> {
+        let (launch, kernel) = (block.capture.launch, block.launch.kernel);
+        let block = block.capture.memory.is_empty().then_some(block.capture.block);
+        BlockContext { recording: self, launch, kernel, block }
+    }
+
+    pub fn before(&mut self, launch: u64, kernel: KernelId) -> BlockContext<'_> {
+        BlockContext { recording: self, launch, kernel, block: None }
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.load(Ordering::Relaxed) { Err(Error::INTERRUPTED) } else { Ok(()) }
+    }
+}
+
+impl Outside for BlockContext<'_> {
+    fn source(&mut self, path: &str) -> Option<String> {
+        let trace = self.recording.session.trace();
+        Some(String::from_utf8_lossy(&trace.bytes(trace.catalog().sources.get(path)?).ok()?).into_owned())
+    }
+
+    fn before(&mut self, span: Span) -> Result<Vec<u8>, Gap> {
+        let Recording { session, pages, .. } = &mut *self.recording;
+        let page = Span::new(span.start - span.start % PAGE, PAGE);
+        let is_saved = session.trace().saved_captures() > 0 && self.block.is_none();
+        if !is_saved && page.covers(span) {
+            if pages.len() == KEPT_PAGES {
+                pages.clear();
+            }
+            let bytes = pages
+                .entry((self.launch, page.start))
+                .or_insert_with(|| session.read(self.launch, page).ok());
+            if let Some(bytes) = bytes
+                .as_ref()
+                .and_then(|it| it.get((span.start - page.start) as usize..)?.get(..span.len as usize))
+            {
+                return Ok(bytes.to_vec());
+            }
+        }
+        session.read(self.launch, span).map_err(|error| {
+            let read = match error {
+                Replay::Unmapped(end) | Replay::LeftOut(end) if end > span.start => {
+                    session.read(self.launch, Span::between(span.start, end)).unwrap_or_default()
+                }
+                _ => Vec::new(),
+            };
+            Gap { read, cause: error.to_string() }
+        })
+    }
+
+    fn stored_by_others(&mut self, span: Span) -> Option<SpanSet> {
+        self.recording.session.written_by_others(self.launch, self.block?, span).ok()
+    }
+
+    fn parameters(&mut self) -> Parameters {
+        self.recording.modules.parameters(self.recording.session.trace(), self.kernel).clone()
+    }
+
+    fn check_interrupt(&self) -> Result<()> {
+        self.recording.check_interrupt()
+    }
+}

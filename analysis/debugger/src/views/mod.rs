@@ -1,0 +1,6 @@
+//! What a front end can ask about the present position.
+
+pub(crate) mod examine;
+pub(crate) mod inspect;
+pub(crate) mod outline;
+pub(crate) mod threads;

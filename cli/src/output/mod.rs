@@ -1,0 +1,9 @@
+//! What several commands print or write in the same way.
+
+pub(crate) mod destination;
+pub(crate) mod incomplete;
+pub(crate) mod interruption;
+pub(crate) mod origins;
+pub(crate) mod sites;
+pub(crate) mod text;
+pub(crate) mod trust;

@@ -1,0 +1,299 @@
+//! Chains of origin, in words and in JSON.
+
+use rewarp_image::debug::short_name;
+use rewarp_origin::{
+    Action, Allocation, Chain, Element, End, First, Float, Link, Place, SourceLine, Spot, Type, Wanted,
+};
+use rewarp_trace::history::Space;
+use rewarp_trace::{Dim3, Span, Trace};
+use serde_json::{Value, json};
+
+use super::text::count;
+
+/// The types that a buffer's elements can be taken as: numpy's name, C's name, and numpy's code.
+const ELEMENTS: [(&str, &str, &str, Type, u8); 12] = [
+    ("uint8", "unsigned char", "|u1", Type::Unsigned, 1),
+    ("int8", "char", "|i1", Type::Signed, 1),
+    ("uint16", "unsigned short", "<u2", Type::Unsigned, 2),
+    ("int16", "short", "<i2", Type::Signed, 2),
+    ("uint32", "unsigned", "<u4", Type::Unsigned, 4),
+    ("int32", "int", "<i4", Type::Signed, 4),
+    ("uint64", "unsigned long", "<u8", Type::Unsigned, 8),
+    ("int64", "long", "<i8", Type::Signed, 8),
+    ("float16", "half", "<f2", Type::Float(Float::Half), 2),
+    // numpy has no such type, so it gets the bits.
+    ("bfloat16", "bf16", "<u2", Type::Float(Float::Brain), 2),
+    ("float32", "float", "<f4", Type::Float(Float::Single), 4),
+    ("float64", "double", "<f8", Type::Float(Float::Double), 8),
+];
+
+/// With numpy's code for it.
+pub fn element_named(name: &str) -> Result<(Element, &'static str), String> {
+    let known = ELEMENTS.iter().find(|it| it.0 == name || it.1 == name);
+    known
+        .map(|&(_, _, code, ty, size)| (Element { ty, size }, code))
+        .ok_or_else(|| format!("\"{name}\" is none of {}", ELEMENTS.map(|it| it.0).join(", ")))
+}
+
+pub fn space_name(space: Space) -> &'static str {
+    match space {
+        Space::Global => "global",
+        Space::Shared => "shared",
+        Space::Local | Space::Parameter => "local",
+    }
+}
+
+pub fn place_text(place: &Place) -> String {
+    let Place { launch, label, block, thread, .. } = place;
+    let code = match &place.line {
+        Some(line) => format!("{}:{}", line.path.rsplit(['/', '\\']).next().unwrap_or_default(), line.number),
+        None => format!("{}+{:#x}", short_name(&place.function), place.offset),
+    };
+    format!("launch {launch} {label} block {block} thread {thread} at {code}")
+}
+
+pub fn source_text(trace: &Trace, line: &SourceLine) -> Option<String> {
+    let bytes = trace.bytes(trace.catalog().sources.get(&line.path)?).ok()?;
+    Some(String::from_utf8_lossy(&bytes).lines().nth(line.number.checked_sub(1)? as usize)?.trim().to_owned())
+}
+
+/// The source line, or else the instruction.
+pub fn code_text(trace: &Trace, place: &Place) -> String {
+    place.line.as_ref().and_then(|line| source_text(trace, line)).unwrap_or_else(|| place.instruction.clone())
+}
+
+fn shown(value: Option<rewarp_origin::Value>) -> String {
+    value.map_or("?".into(), |value| value.to_string())
+}
+
+/// What a user would call an instruction.
+fn operation_name(name: &str) -> Option<&'static str> {
+    let name = name.to_lowercase();
+    let opcode = name.split('.').next().unwrap_or_default().trim_end_matches(['2', '3', 'i', '_']);
+    let has = |part| name.split('.').any(|it| it == part);
+    Some(match opcode {
+        "add" | "fadd" | "dadd" | "hadd" => "addition",
+        "sub" => "subtraction",
+        "mul" | "fmul" | "dmul" | "hmul" => "multiplication",
+        "fma" | "ffma" | "dfma" | "hfma" => "multiply-add",
+        "div" => "division",
+        "cvt" | "f2f" | "f2fp" | "i2f" | "i2fp" => "conversion",
+        _ if name.starts_with("f2i") => "conversion",
+        _ if opcode.contains("setp") => "comparison",
+        _ if opcode.ends_with("mma") => "matrix product",
+        _ if has("rcp") => "reciprocal",
+        _ if has("sqrt") => "square root",
+        _ if has("rsq") || has("rsqrt") => "reciprocal square root",
+        _ if has("ex2") => "exponential",
+        _ if has("lg2") => "logarithm",
+        _ => return None,
+    })
+}
+
+pub fn action_text(link: &Link) -> String {
+    let (value, at) =
+        (shown(link.value), |space, span: &Span| format!("{} {:#x}", space_name(space), span.start));
+    let what = match (&link.spot, &link.action) {
+        (Spot::Event { .. }, Action::Takes) => format!("it held {value}"),
+        (Spot::Event { .. }, Action::Stores(space, span)) => format!("left {value} at {}", at(*space, span)),
+        (_, Action::Computes { operation, operands }) => {
+            let verb = if link.made.is_some() { "made" } else { "computed" };
+            let operands = operands.iter().map(|&it| shown(it)).collect::<Vec<_>>().join(", ");
+            let kind = operation_name(operation).map_or(String::new(), |name| format!("the {name} "));
+            format!("{verb} {value} by {kind}{operation}({operands})")
+        }
+        (_, Action::Takes) if link.value.is_none() => "took a constant".into(),
+        (_, Action::Takes) => format!("took {value}"),
+        (_, Action::Loads(space, span)) => format!("loaded {value} from {}", at(*space, span)),
+        (_, Action::Stores(space, span)) => format!("stored {value} to {}", at(*space, span)),
+        (_, Action::Updates(space, span)) if link.value.is_none() => {
+            format!("changed {} atomically", at(*space, span))
+        }
+        (_, Action::Updates(space, span)) => format!("left {value} at {} atomically", at(*space, span)),
+        (_, Action::Addresses) => format!("used the address {:#x}", link.value.map_or(0, |it| it.bits)),
+        (_, Action::Branches) => "branched on a condition".into(),
+    };
+    if link.chooses { format!("{what}, which picked that constant") } else { what }
+}
+
+pub fn spot_text(link: &Link) -> String {
+    match &link.spot {
+        Spot::Thread(place) => place_text(place),
+        Spot::Event { description, .. } => description.clone(),
+    }
+}
+
+fn end_text(chain: &Chain) -> String {
+    match &chain.end {
+        End::Host => "It is an input from the host.".into(),
+        End::Parameter { number: Some(number), offset: 0 } => {
+            format!("It is an input from the host: the launch's parameter {number}.")
+        }
+        End::Parameter { number: Some(number), offset } => {
+            format!("It is an input from the host: byte {offset} of the launch's parameter {number}.")
+        }
+        End::Parameter { offset, .. } => {
+            format!("It is an input from the host: the launch's parameter at byte {offset}.")
+        }
+        End::Constant => "It is a constant.".into(),
+        End::Special(name) => format!("It comes from {name}."),
+        End::Unset(place) => format!("It is in {place} that nothing had written."),
+        End::NeverWritten { has_owner: true } => {
+            format!(
+                "It was never written since it was allocated; it is the leftover of #{}.",
+                chain.links.len() - 1
+            )
+        }
+        End::NeverWritten { has_owner: false } => {
+            "It was never written since it was allocated; it is what the driver left there.".into()
+        }
+        End::Unfinished => "The chain goes on; `origin` at its last link follows it further.".into(),
+        End::Unknown(cause) => format!("The chain ends here: {cause}."),
+    }
+}
+
+pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<String> {
+    let (mut lines, mut last_code) = (Vec::new(), String::new());
+    for (number, link) in chain.links.iter().enumerate() {
+        if link.skipped > 0 {
+            lines.push(format!("    … {} …", count(link.skipped as u64, "more link")));
+        }
+        lines.push(format!("#{number:<2} {}", spot_text(link)));
+        let code = link.place().map(|place| code_text(trace, place)).unwrap_or_default();
+        lines.extend((!code.is_empty() && code != last_code).then(|| format!("      {code}")));
+        lines.push(format!("    {}", action_text(link)));
+        last_code = code;
+    }
+    lines.push(end_text(chain));
+    lines.extend(
+        chain.overwritten.iter().map(|old| format!("Before that, {} {}.", spot_text(old), action_text(old))),
+    );
+    lines.extend(chain.notes.iter().map(|note| format!("note: {note}")));
+    lines
+}
+
+/// What a search has found, without its chain.
+pub fn first_lines(first: &First, wanted: Wanted) -> Vec<String> {
+    let Some(link) = first.chain.links.first() else { return Vec::new() };
+    let heading = match (first.is_made, wanted) {
+        (true, _) => format!("The first {wanted} was made in"),
+        (_, Wanted::Integer(_)) => format!("The first {wanted} was stored in"),
+        _ => format!("No instruction was seen to make a {wanted}; the first to compute with one is in"),
+    };
+    let mut lines = vec![heading, spot_text(link)];
+    if let Some((threads, blocks)) = first.threads {
+        lines.push(format!("{} in {} did so there.", count(threads, "thread"), count(blocks, "block")));
+    }
+    if let Some((number, bounds, size)) = first.stored {
+        let element = |address: u64| first.argument.map(|base| (address - base) / u64::from(size));
+        let elements = match element(bounds.start).zip(element(bounds.end() - 1)) {
+            Some((first, last)) if first == last => format!(": element {first} of a pointer argument"),
+            Some((first, last)) => format!(": elements {first} to {last} of a pointer argument"),
+            None => String::new(),
+        };
+        let Span { start, len } = bounds;
+        lines.push(format!(
+            "The launch stored {} in the {len} bytes at {start:#x}{elements}.",
+            count(number, "such value")
+        ));
+    }
+    lines
+}
+
+/// Where an address lies, seen from an allocation.
+pub fn against(address: u64, allocation: &Allocation) -> String {
+    let span = allocation.span;
+    let count =
+        |bytes: u64, noun| if bytes >> 20 > 0 { format!("{bytes:#x} bytes") } else { count(bytes, noun) };
+    match address.checked_sub(span.start) {
+        None => format!("{} before {allocation}", count(span.start - address, "byte")),
+        Some(offset) if offset < span.len => format!("{} into {allocation}", count(offset, "byte")),
+        Some(offset) => format!("{} past the end of {allocation}", count(offset - span.len, "byte")),
+    }
+}
+
+pub fn hex(address: u64) -> String {
+    format!("{address:#x}")
+}
+
+pub fn index_json(Dim3 { x, y, z }: Dim3) -> Value {
+    json!([x, y, z])
+}
+
+pub fn place_json(trace: &Trace, place: &Place) -> Value {
+    json!({
+        "text": place_text(place),
+        "launch": place.launch,
+        "label": place.label,
+        "block": index_json(place.block),
+        "thread": index_json(place.thread),
+        "step": place.step,
+        "file": place.line.as_ref().map(|line| &line.path),
+        "line": place.line.as_ref().map(|line| line.number),
+        "source": place.line.as_ref().and_then(|line| source_text(trace, line)),
+        "instruction": place.instruction,
+    })
+}
+
+pub fn link_json(trace: &Trace, link: &Link) -> Value {
+    let (action, memory) = match link.action {
+        Action::Computes { .. } => ("computes", None),
+        Action::Takes => ("takes", None),
+        Action::Loads(space, span) => ("loads", Some((space, span))),
+        Action::Stores(space, span) => ("stores", Some((space, span))),
+        Action::Updates(space, span) => ("updates", Some((space, span))),
+        Action::Addresses => ("addresses", None),
+        Action::Branches => ("branches", None),
+    };
+    let mut json = json!({
+        "action": action,
+        "text": action_text(link),
+        "value": link.value.map(|it| it.to_string()),
+        "bits": link.value.map(|it| hex(it.bits)),
+        "made": link.made.map(|it| it.to_string()),
+        "chooses": link.chooses,
+        "skipped": link.skipped,
+        "memory": memory.map(|(space, it)| json!({ "space": space_name(space), "address": hex(it.start), "bytes": it.len })),
+    });
+    match &link.spot {
+        Spot::Thread(place) => json["place"] = place_json(trace, place),
+        Spot::Event { description, launch } => {
+            json["event"] = json!({ "text": description, "before_launch": launch })
+        }
+    }
+    if let Action::Computes { operation, operands } = &link.action {
+        json["operation"] = operation.as_str().into();
+        json["operands"] = operands.iter().map(|it| it.map(|it| it.to_string())).collect();
+    }
+    json
+}
+
+pub fn chain_json(trace: &Trace, chain: &Chain) -> Value {
+    let end = match chain.end {
+        End::Host => "host",
+        End::Parameter { .. } => "parameter",
+        End::Constant => "constant",
+        End::Special(_) => "special",
+        End::Unset(_) | End::NeverWritten { .. } => "never_written",
+        End::Unfinished => "unfinished",
+        End::Unknown(_) => "unknown",
+    };
+    json!({
+        "links": chain.links.iter().map(|link| link_json(trace, link)).collect::<Vec<_>>(),
+        "end": end,
+        "end_text": end_text(chain),
+        "overwritten": chain.overwritten.as_ref().map(|link| link_json(trace, link)),
+        "notes": chain.notes,
+    })
+}
+
+pub fn allocation_json(allocation: &Allocation) -> Value {
+    json!({
+        "address": hex(allocation.span.start),
+        "bytes": allocation.span.len,
+        "kind": allocation.kind_name(),
+        "name": allocation.name.as_deref().map(short_name),
+        "made_before_launch": allocation.made_before,
+        "freed_before_launch": allocation.freed_before,
+    })
+}

@@ -1,0 +1,215 @@
+//! Where launches came from, in words and in JSON.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rewarp_image::debug::{full_name, short_name};
+use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
+use serde_json::{Value, json};
+
+use super::text::count;
+
+const PLACES_SHOWN: usize = 3;
+const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
+const HEADER_LIBRARIES: [&str; 4] = ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/"];
+const RUNTIME_FILES: [&str; 3] = ["libcudart.so", "libcuda.so", "librewarp_standin"];
+/// The static runtime's.
+const RUNTIME_FUNCTIONS: [&str; 5] =
+    ["cudaLaunch", "cudaGraphLaunch", "__cuda", "libcudart_static", "cudart::"];
+/// In the names of the functions that nvcc writes for `<<<…>>>`, which may be in the kernel's namespace.
+const STUB: &str = "__device_stub_";
+
+/// One function of a stack. A native frame has several if some were inlined.
+struct Level<'a> {
+    /// The file and address of native code.
+    code: Option<(&'a str, u64)>,
+    source: &'a Source,
+}
+
+fn levels<'a>(sites: &'a Sites, frames: &[FrameId]) -> Vec<Level<'a>> {
+    frames.iter().flat_map(|&id| levels_of(sites.frame(id))).collect()
+}
+
+fn levels_of<'a>((frame, names): (&'a Frame, &'a [Source])) -> impl Iterator<Item = Level<'a>> {
+    static NAMELESS: [Source; 1] = [Source { function: None, file: None, line: None }];
+    let (code, sources) = match frame {
+        Frame::Python(source) => (None, std::slice::from_ref(source)),
+        Frame::Native { object, address } => {
+            (Some((object.as_str(), *address)), if names.is_empty() { &NAMELESS } else { names })
+        }
+    };
+    sources.iter().map(move |source| Level { code, source })
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+impl Level<'_> {
+    fn has_line_outside(&self, folders: &[&str]) -> bool {
+        let is_outside = |file: &String| !folders.iter().any(|folder| file.contains(folder));
+        self.source.line.is_some() && self.source.file.as_ref().is_some_and(is_outside)
+    }
+
+    /// On the host, a kernel's own name belongs to a stub that launches it.
+    fn is_runtime(&self, kernel: &str) -> bool {
+        let is_runtime = |name: String| {
+            name == kernel || name.contains(STUB) || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it))
+        };
+        self.code.is_some_and(|(object, _)| RUNTIME_FILES.iter().any(|it| file_name(object).starts_with(it)))
+            || self.source.function.as_deref().map(short_name).is_some_and(is_runtime)
+    }
+
+    fn text(&self) -> Option<String> {
+        Some(match (self.source, self.code) {
+            (Source { file: Some(file), line: Some(line), .. }, _) => format!("{}:{line}", file_name(file)),
+            (Source { function: Some(function), .. }, Some((object, _))) => {
+                format!("{} ({})", short_name(function), file_name(object))
+            }
+            (_, code) => format!("{}+{:#x}", file_name(code?.0), code?.1),
+        })
+    }
+
+    fn json(&self) -> Value {
+        let Source { function, file, line } = self.source;
+        let mut json = json!({ "function": function.as_deref().map(full_name), "file": file, "line": line });
+        if let Some((object, address)) = self.code {
+            json["object"] = object.into();
+            json["address"] = format!("{address:#x}").into();
+        }
+        json
+    }
+}
+
+fn outside_runtime<'a>(native: &'a [Level<'a>], kernel: &str) -> impl Iterator<Item = &'a Level<'a>> {
+    // The static runtime's inner functions may have no names, but its entry point comes after them.
+    let first_named = native.iter().position(|level| level.source.function.is_some());
+    let inner = first_named.filter(|&index| native[index].is_runtime(kernel)).unwrap_or(0);
+    native[inner..].iter().skip_while(move |level| level.is_runtime(kernel))
+}
+
+/// The one frame that a user would look for: the innermost of their own, as far as paths tell.
+fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
+    let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
+    let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
+    let native = || outside_runtime(&native, &kernel);
+    (python.iter().find(|level| level.has_line_outside(&PYTHON_LIBRARIES)))
+        .or_else(|| python.iter().find(|level| level.has_line_outside(&[])))
+        .or_else(|| native().find(|level| level.has_line_outside(&HEADER_LIBRARIES)))
+        .or_else(|| native().next())?
+        .text()
+}
+
+/// One function of the host's stack at a launch.
+pub struct HostFrame {
+    pub function: String,
+    /// `FILE:LINE`, or else the file of its code.
+    pub place: String,
+    pub line: Option<(String, u32)>,
+}
+
+/// Innermost first, from the call that launched `kernel`. Python's frames take the place of its interpreter's.
+pub fn stack(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Vec<HostFrame> {
+    let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
+    let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
+    let is_interpreter = |level: &Level| {
+        !python.is_empty()
+            && level.source.function.as_ref().is_some_and(|it| it.starts_with("_Py") || it.starts_with("Py"))
+    };
+    let outside = outside_runtime(&native, &kernel).take_while(|level| !is_interpreter(level));
+    outside.chain(&python).map(HostFrame::of).collect()
+}
+
+impl HostFrame {
+    fn of(Level { code, source }: &Level) -> Self {
+        let line = source.file.clone().zip(source.line);
+        let object = code.map(|(object, address)| format!("{}+{address:#x}", file_name(object)));
+        let place = line.as_ref().map(|(file, line)| format!("{}:{line}", file_name(file))).or(object);
+        let function = source.function.as_deref().map_or("??".to_owned(), short_name);
+        HostFrame { function, place: place.unwrap_or_default(), line }
+    }
+}
+
+/// Innermost first, and the same in JSON.
+pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
+    let levels: Vec<_> = stack.iter().flat_map(|(frame, names)| levels_of((frame, names))).collect();
+    (levels.iter().map(HostFrame::of).collect(), levels.iter().map(Level::json).collect())
+}
+
+/// Follows a trace's events, and knows where the next launch comes from.
+pub struct Follower<'a> {
+    catalog: &'a Catalog,
+    site: Option<SiteId>,
+    ranges: Vec<NvtxRange>,
+    places: HashMap<(SiteId, KernelId), Option<String>>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(catalog: &'a Catalog) -> Self {
+        Follower { catalog, site: None, ranges: Vec::new(), places: HashMap::new() }
+    }
+
+    pub fn note(&mut self, event: Caller) {
+        match event {
+            Caller::At(site) => self.site = site,
+            Caller::Inside(ranges) => self.ranges = ranges,
+            _ => {}
+        }
+    }
+
+    fn place(&mut self, kernel: KernelId) -> Option<&str> {
+        let site = self.site?;
+        self.places.entry((site, kernel)).or_insert_with(|| place(self.catalog, site, kernel)).as_deref()
+    }
+
+    /// The end of a launch's line.
+    pub fn text(&mut self, kernel: KernelId) -> String {
+        let mut text = self.place(kernel).map_or(String::new(), |place| format!(" from {place}"));
+        for (index, NvtxRange { domain, name }) in self.ranges.iter().enumerate() {
+            text += if index == 0 { " in " } else { " > " };
+            text.extend(domain.iter().flat_map(|domain| [domain, ":"]));
+            text += name;
+        }
+        text
+    }
+
+    pub fn add_to(&mut self, launch: &mut Value, kernel: KernelId) {
+        launch["place"] = self.place(kernel).into();
+        launch["nvtx"] =
+            self.ranges.iter().map(|it| json!({ "domain": it.domain, "name": it.name })).collect();
+        let sites = &self.catalog.sites;
+        let stack = |frames| levels(sites, frames).iter().map(Level::json).collect();
+        let site = self.site.map(|id| sites.site(id));
+        launch["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
+        launch["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
+    }
+}
+
+/// The places that launched these kernels, busiest first.
+pub fn busiest(catalog: &Catalog, kernels: impl IntoIterator<Item = KernelId>) -> Vec<(String, u64)> {
+    let mut places = BTreeMap::<_, u64>::new();
+    for kernel in kernels {
+        for (site, launches) in catalog.sites.launches_of(kernel) {
+            if let Some(place) = place(catalog, site, kernel) {
+                *places.entry(place).or_default() += launches;
+            }
+        }
+    }
+    let mut places = Vec::from_iter(places);
+    places.sort_by_key(|(_, launches)| std::cmp::Reverse(*launches));
+    places
+}
+
+/// The end of the line that `info` has for the kernels with this short name.
+pub fn summary(catalog: &Catalog, name: &str) -> String {
+    let kernels = (0..).map(KernelId).zip(&catalog.kernels).filter(|(_, it)| short_name(&it.name) == name);
+    let places = busiest(catalog, kernels.map(|(id, _)| id));
+    let mut parts: Vec<_> = places
+        .iter()
+        .take(PLACES_SHOWN)
+        .map(|(place, launches)| format!("{launches} from {place}"))
+        .collect();
+    if places.len() > PLACES_SHOWN {
+        parts.push(format!("and {}", count((places.len() - PLACES_SHOWN) as u64, "other place")));
+    }
+    if parts.is_empty() { String::new() } else { format!(": {}", parts.join(", ")) }
+}

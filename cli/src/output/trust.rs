@@ -1,0 +1,106 @@
+//! How far each allocation can be trusted, and how far an answer can, in words and in JSON.
+
+use rewarp_replayer::{Session, Trust};
+use rewarp_trace::Span;
+use rewarp_trace::history::Fidelity;
+use serde_json::{Value, json};
+
+use super::origins::hex;
+use super::text;
+use super::text::count;
+use crate::Result;
+
+const BUFFERS_SHOWN: usize = 8;
+
+/// Such as `diverged (…)`.
+pub fn describe(fidelity: &Fidelity) -> String {
+    match text::fidelity(fidelity) {
+        (word, Some(detail)) => format!("{word} ({detail})"),
+        (word, None) => word.into(),
+    }
+}
+
+pub fn add_to(entry: &mut Value, Trust { fidelity, drift, .. }: &Trust) {
+    let (word, detail) = text::fidelity(fidelity);
+    (entry["standing"], entry["detail"]) = (word.into(), detail.into());
+    let drift = drift.as_ref().map(|(launch, it)| {
+        json!({
+            "before_launch": launch, "type": it.number.name(), "values": it.values, "nans": it.nans, "ulps": it.ulps,
+            "absolute": it.absolute,
+        })
+    });
+    entry["drift"] = drift.into();
+}
+
+/// Every buffer of the program's around one launch.
+pub struct Buffers(Vec<(Span, Trust)>);
+
+impl Buffers {
+    pub fn after(session: &mut Session, launch: u64) -> Result<Self> {
+        Ok(Buffers(session.trust_of_all(launch, true)?))
+    }
+
+    pub fn before(session: &mut Session, launch: u64) -> Result<Self> {
+        Ok(Buffers(session.trust_of_all(launch, false)?))
+    }
+
+    fn with(&self, word: &str) -> impl Iterator<Item = &(Span, Trust)> {
+        self.0.iter().filter(move |(_, trust)| text::fidelity(&trust.fidelity).0 == word)
+    }
+
+    /// A count of each kind, and then those that have diverged.
+    pub fn lines(&self) -> Vec<String> {
+        let counts =
+            ["recorded", "verified", "replayed", "diverged"].map(|word| (word, self.with(word).count()));
+        let counts: Vec<_> =
+            counts.iter().filter(|it| it.1 > 0).map(|(word, count)| format!("{count} {word}")).collect();
+        let diverged = self.with("diverged").take(BUFFERS_SHOWN).map(|(span, trust)| {
+            format!("  the {} at {:#x}: {}", count(span.len, "byte"), span.start, describe(&trust.fidelity))
+        });
+        [format!("allocations: {}", counts.join(", "))].into_iter().chain(diverged).collect()
+    }
+
+    pub fn json(&self) -> Value {
+        let entry = |(span, trust): &(Span, Trust)| {
+            let mut entry = json!({ "address": hex(span.start), "bytes": span.len });
+            add_to(&mut entry, trust);
+            entry
+        };
+        self.0.iter().map(entry).collect()
+    }
+
+    /// Of the buffer in which most values differ.
+    fn drift(&self) -> Option<String> {
+        let measured = self.0.iter().filter_map(|(span, trust)| Some((span, trust.drift.as_ref()?)));
+        let (span, (launch, spread)) = measured.max_by_key(|(_, (_, spread))| spread.values)?;
+        Some(format!(
+            "before launch {launch}, in the {} at {:#x}, {spread}",
+            count(span.len, "byte"),
+            span.start
+        ))
+    }
+}
+
+/// The first line of an answer about `launch`, if that may not be the past. `diverged` is the latest launch that the
+/// answer shows in a state which differs from the recording, with how.
+pub fn caution(
+    session: &mut Session,
+    launch: u64,
+    diverged: Option<&(u64, String)>,
+) -> Result<Option<String>> {
+    let caveat = session.fault_doubt(launch).map(|caveat| format!("The launch is not certain: {caveat}."));
+    let similar = match diverged {
+        Some(&(latest, ref how)) => {
+            let drift = Buffers::before(session, latest).ok().and_then(|it| it.drift()).unwrap_or_else(|| how.clone());
+            let part = if latest == launch { "This answer".into() } else { format!("From launch {latest} back, this answer") };
+            Some(format!("{part} comes from a run that is only similar to the recorded one: {drift}."))
+        }
+        None => session.unchecked_variation(launch)?.map(|varying| {
+            format!(
+                "This answer may come from a run that is only similar to the recorded one: launch {varying} may not repeat, \
+                 and the trace has neither its results nor anything to measure the drift by."
+            )
+        }),
+    };
+    Ok([caveat, similar].into_iter().flatten().reduce(|first, second| format!("{first} {second}")))
+}

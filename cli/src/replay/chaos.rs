@@ -1,0 +1,130 @@
+//! `--chaos` of `rewarp replay` and `rewarp debug`.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use rewarp_races::{Caught, Chaos};
+use rewarp_replayer::{Finish, LaunchSpec, Session, recorded_fault};
+use serde_json::{Value, json};
+
+use crate::output::origins::{code_text, index_json, place_json, place_text};
+use crate::output::text::{Results, count, tell};
+use crate::races::{print, races_json, races_lines};
+use crate::{EXIT_FINDING, Result};
+
+#[derive(clap::Args)]
+pub struct ChaosOption {
+    /// Delay or reorder the launch's warps until its result differs, and add that run's history to the trace
+    #[arg(long, value_name = "SEED", requires = "launch", num_args = 0..=1, default_missing_value = "1")]
+    pub chaos: Option<u64>,
+}
+
+/// Shakes the launch and says what came of it.
+pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) -> Result {
+    let launch = session.resolve(launch)?;
+    let chaos = rewarp_races::shake(session, launch, seed)?;
+    let has_history = chaos.caught.as_ref().is_some_and(|caught| caught.block.is_some());
+    // The debugger would open it in the place of the recorded fault.
+    let hides_fault = has_history
+        && chaos.plain_is_recorded
+        && recorded_fault(session.trace().catalog()).is_some()
+        && session.fault()?.is_some_and(|fault| fault.launch == launch);
+    if hides_fault {
+        tell("the history is not saved, since the plain run is the one that shows the recorded fault");
+    }
+    let is_saved = has_history
+        && !hides_fault
+        && session
+            .save_shaken()
+            .inspect_err(|error| {
+                tell(&format!(
+                    "the history is not saved: {error}; `save FILE` in `rewarp debug --chaos` keeps it"
+                ))
+            })
+            .is_ok();
+    if json {
+        writeln!(
+            Results,
+            "{:#}",
+            crate::output::incomplete::marked(as_json(session, launch, &chaos, is_saved)?, session.trace())
+        )?;
+    } else {
+        print(&as_lines(session, launch, &chaos, is_saved)?)?;
+    }
+    Ok(if chaos.caught.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+}
+
+fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Result<Vec<String>> {
+    let (trace, runs) = (session.trace(), count(chaos.runs, "shaken run"));
+    let (mut lines, name) =
+        (races_lines(trace, &chaos.report.races), format!("Launch {launch} {}", session.label(launch)?));
+    let Some(caught @ Caught { seed, effect, .. }) = &chaos.caught else {
+        lines.push(format!("{name} ended as a plain run does in each of {runs}."));
+        return Ok(lines);
+    };
+    lines.push(format!("{name} ends otherwise than a plain run with seed {seed}: {effect} ({runs})."));
+    lines.push(match (caught.is_recorded_outcome, chaos.plain_is_recorded) {
+        (true, _) => {
+            "This is the recorded outcome: it matches the recording, and a plain run does not.".into()
+        }
+        (_, true) => "This is not the recorded outcome; the plain run is.".into(),
+        _ => "This is not the recorded outcome: neither run could be matched with the recording.".into(),
+    });
+    if chaos.report.races.is_empty() {
+        lines.push("No race was found in it. The order of atomics is enough to change a result.".into());
+    }
+    let shown = |place| [format!("  {}", place_text(place)), format!("      {}", code_text(trace, place))];
+    match (&caught.place, &caught.overtaking) {
+        (Some(load), Some((overtaking, store))) => {
+            let link = if overtaking.is_overwritten {
+                "got what a warp that was ahead had already stored"
+            } else {
+                "came before this store"
+            };
+            lines.extend(
+                ["In that run, this load".to_owned()]
+                    .into_iter()
+                    .chain(shown(load))
+                    .chain([link.into()])
+                    .chain(shown(store)),
+            );
+        }
+        (Some(place), None) => {
+            lines.extend(["That run is best seen at".to_owned()].into_iter().chain(shown(place)))
+        }
+        (None, _) => {}
+    }
+    match caught.block {
+        Some(block) if is_saved => lines.push(format!(
+            "The history of block {block} is saved in {}; `rewarp debug --launch {launch}` opens it, unless given --plain.",
+            trace.path().display()
+        )),
+        Some(_) => {}
+        None => lines.push("No run that logged a history went wrong; try another seed.".into()),
+    }
+    Ok(lines)
+}
+
+fn as_json(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Result<Value> {
+    let trace = session.trace();
+    let caught = chaos.caught.as_ref().map(|caught| {
+        json!({
+            "seed": caught.seed,
+            "effect": caught.effect,
+            "fault": if let Finish::Faulted(code) = caught.finish { Some(code) } else { None },
+            "is_recorded_outcome": caught.is_recorded_outcome,
+            "block": caught.block.map(index_json),
+            "place": caught.place.as_ref().map(|place| place_json(trace, place)),
+            "store": caught.overtaking.as_ref().map(|(_, store)| place_json(trace, store)),
+            "saved": is_saved,
+        })
+    });
+    Ok(json!({
+        "launch": launch,
+        "label": session.label(launch)?,
+        "runs": chaos.runs,
+        "plain_is_recorded_outcome": chaos.plain_is_recorded,
+        "races": races_json(trace, &chaos.report.races),
+        "caught": caught,
+    }))
+}

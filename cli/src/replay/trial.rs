@@ -1,0 +1,234 @@
+//! `--image`: rebuilt kernels on recorded inputs, and what they change.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::process::ExitCode;
+
+use rewarp_image::debug::short_name;
+use rewarp_origin::{Allocation, Allocations};
+use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried, describe_code};
+use rewarp_trace::{Event, Position, Scratch, Span, SpanSet, Trace};
+use serde_json::{Value, json};
+
+use crate::output::origins::{allocation_json, hex, index_json};
+use crate::output::text::{Results, count, fidelity, launches, plain, tell};
+use crate::pack::Launches;
+use crate::session::Replaying;
+use crate::{EXIT_FINDING, Result};
+
+const MAX_IMAGE_BYTES: u64 = 2 << 30;
+/// Memory is compared this much at a time.
+const PIECE: u64 = 16 << 20;
+const CHANGES_SHOWN: usize = 20;
+
+/// A trace of the new code, which lasts as long as this does.
+pub struct TrialTrace {
+    pub session: Session,
+    pub tried: Tried,
+    pub folder: Scratch,
+}
+
+/// The bytes of one allocation, or of memory outside all of them, that the new code leaves otherwise.
+struct Change {
+    allocation: Option<Allocation>,
+    bytes: u64,
+    /// The first word.
+    place: Span,
+    recorded: Vec<u8>,
+    tried: Vec<u8>,
+}
+
+impl TrialTrace {
+    pub fn of(
+        replaying: &Replaying,
+        source: &mut Session,
+        range: RangeInclusive<u64>,
+        image: &Path,
+    ) -> Result<TrialTrace> {
+        let unreadable = |cause: &dyn std::fmt::Display| format!("cannot read {}: {cause}", image.display());
+        if image.metadata().is_ok_and(|it| !it.is_file() || it.len() > MAX_IMAGE_BYTES) {
+            return Err(unreadable(&"it is not a plain file of at most 2 GiB").into());
+        }
+        let (file, folder) = (std::fs::read(image).map_err(|error| unreadable(&error))?, Scratch::new()?);
+        let (name, path) =
+            (image.file_name().unwrap_or_default().to_string_lossy(), folder.path().join("trial.rwp"));
+        let tried = source.try_image(range, (&name, &file), &path)?;
+        if let Some((launch, Span { start, .. })) = tried.stray {
+            return Err(format!(
+                "with {name}, launch {launch} accesses memory near {start:#x} that was left out of this pack, so its \
+                 results are unknown; pack again with --memory allocations or --memory all"
+            )
+            .into());
+        }
+        Ok(TrialTrace { session: replaying.open_derived(&path)?, tried, folder })
+    }
+
+    /// For `debug`: all of a pack, or else the launch that the debugger would open at.
+    pub fn to_debug(replaying: &Replaying, launch: Option<&LaunchSpec>, image: &Path) -> Result<TrialTrace> {
+        let mut source = replaying.open()?;
+        let range = match launch {
+            None if source.trace().pack()?.is_some() => Launches::or_all(None, &mut source)?,
+            _ => {
+                let usual = if source.fault()?.is_some() { LaunchSpec::Fault } else { LaunchSpec::Last };
+                source.resolve(launch.unwrap_or(&usual)).map(|only| only..=only)?
+            }
+        };
+        let trial = TrialTrace::of(replaying, &mut source, range, image)?;
+        trial.heading()?.iter().for_each(|line| tell(line));
+        Ok(trial)
+    }
+
+    fn kernels(&self) -> Result<(String, Vec<String>)> {
+        let trial =
+            self.session.trace().pack()?.and_then(|pack| pack.trial).ok_or("the trial has been replaced")?;
+        let names: BTreeSet<_> = trial.kernels.iter().map(|it| short_name(it)).collect();
+        Ok((trial.image, Vec::from_iter(names)))
+    }
+
+    pub fn heading(&self) -> Result<Vec<String>> {
+        let ((image, kernels), (word, detail)) = (self.kernels()?, fidelity(&self.tried.fidelity));
+        let range = launches(self.tried.launches.clone());
+        let lines = vec![
+            format!("trial: {range} with {} from {image}; this is not the recorded run", kernels.join(", ")),
+            format!("inputs: {word}{}", detail.map_or(String::new(), |it| format!(" ({it})"))),
+        ];
+        Ok(lines)
+    }
+}
+
+fn mapped_at(trace: &Trace, launch: u64) -> Result<SpanSet> {
+    let (at, _) = trace.launch(launch)?.ok_or("the trial has been replaced")?;
+    let maps = trace.live_events(at)?.into_iter();
+    Ok(maps.filter_map(|event| if let Event::Map { span, .. } = event { Some(span) } else { None }).collect())
+}
+
+/// Between the source's memory at one place and the trial's at another.
+fn changes(source: (&mut Session, Position), trial: (&mut Session, Position)) -> Result<Vec<Change>> {
+    let (allocations, mut changes) = (Allocations::before(source.0.trace(), source.1)?, Vec::<Change>::new());
+    let mapped = mapped_at(trial.0.trace(), trial.1.launch - 1)?;
+    for piece in mapped.iter().flat_map(|span| span.pieces(PIECE)) {
+        let (old, new) = (source.0.read_at(source.1, piece)?, trial.0.read_at(trial.1, piece)?);
+        if old == new {
+            continue;
+        }
+        let words = (piece.start..).step_by(4).zip(old.chunks(4).zip(new.chunks(4)));
+        for (address, (old, new)) in words.filter(|(_, (old, new))| old != new) {
+            let (allocation, bytes) =
+                (allocations.live_at(address), old.iter().zip(new).filter(|(a, b)| a != b).count() as u64);
+            match changes.last_mut().filter(|last| last.allocation.as_ref() == allocation) {
+                Some(last) => last.bytes += bytes,
+                None => changes.push(Change {
+                    allocation: allocation.cloned(),
+                    bytes,
+                    place: Span::new(address, old.len() as u64),
+                    recorded: old.to_vec(),
+                    tried: new.to_vec(),
+                }),
+            }
+        }
+    }
+    Ok(changes)
+}
+
+impl Change {
+    fn text(&self) -> String {
+        let whose =
+            self.allocation.as_ref().map_or("memory outside all allocations".into(), ToString::to_string);
+        let offset = self
+            .allocation
+            .as_ref()
+            .map_or(hex(self.place.start), |it| format!("byte {}", self.place.start - it.span.start));
+        let [recorded, tried] = [&self.recorded, &self.tried].map(|word| Difference::word(word));
+        format!("  {} of {whose}; first at {offset}, from {recorded} to {tried}", count(self.bytes, "byte"))
+    }
+
+    fn json(&self) -> Value {
+        let bits = |word: &[u8]| hex(word.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)));
+        json!({
+            "allocation": self.allocation.as_ref().map(allocation_json),
+            "bytes": self.bytes,
+            "address": hex(self.place.start),
+            "recorded": bits(&self.recorded),
+            "trial": bits(&self.tried),
+        })
+    }
+}
+
+fn outcome(session: &Session, failure: Option<(u64, Finish)>) -> Result<(String, Value)> {
+    let Some((launch, finish)) = failure else { return Ok(("nothing faults".into(), Value::Null)) };
+    let label = session.label(launch)?;
+    Ok(match finish {
+        Finish::Faulted(code) => (
+            format!("launch {launch} {label} faults with {}", describe_code(code)),
+            json!({ "kind": "fault", "launch": launch, "label": label, "code": code }),
+        ),
+        _ => (
+            format!("launch {launch} {label} does not end"),
+            json!({ "kind": "timeout", "launch": launch, "label": label }),
+        ),
+    })
+}
+
+/// `rewarp replay --image`
+pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: bool) -> Result {
+    let mut source = replaying.open()?;
+    let range = Launches::or_all(launch.as_ref(), &mut source)?;
+    let mut trial = TrialTrace::of(replaying, &mut source, range, image)?;
+    let Tried { ref launches, recorded_failure, failure, ref fault, .. } = trial.tried.clone();
+    let mut lines = trial.heading()?;
+    let ((then, then_json), (now, mut now_json)) =
+        (outcome(&source, recorded_failure)?, outcome(&trial.session, failure)?);
+    lines.extend([format!("recorded: {then}"), format!("now: {now}")]);
+    if let Some(first) = fault.iter().flat_map(|fault| &fault.offenders).next() {
+        lines.push(format!(
+            "  first in block {} thread {}; `rewarp debug --image` opens there",
+            first.block, first.thread
+        ));
+        (now_json["block"], now_json["thread"]) = (index_json(first.block), index_json(first.thread));
+    }
+
+    // A launch that fails leaves no memory, so the two are compared after the last that both complete.
+    let end = [recorded_failure, failure]
+        .into_iter()
+        .flatten()
+        .map(|(launch, _)| launch)
+        .fold(launches.end, u64::min);
+    let (mut compared, mut found) = (Value::Null, Vec::new());
+    if end > launches.start || failure.is_none_or(|(launch, _)| launch > end) {
+        let (launch, has_completed) = (end.max(launches.start + 1) - 1, end > launches.start);
+        let places = (source.position(launch, has_completed)?, trial.session.position(launch, true)?);
+        found = changes((&mut source, places.0), (&mut trial.session, places.1))?;
+        let against = if has_completed { "the recorded code's results" } else { "its inputs" };
+        let verdict = if found.is_empty() { "is the same as" } else { "differs from" };
+        lines.push(format!("after launch {launch}, memory {verdict} {against}"));
+        lines.extend(found.iter().take(CHANGES_SHOWN).map(Change::text));
+        lines.extend(
+            (found.len() > CHANGES_SHOWN)
+                .then(|| format!("  and {} more; --json lists all", found.len() - CHANGES_SHOWN)),
+        );
+        compared =
+            json!({ "after_launch": launch, "with": if has_completed { "results" } else { "inputs" } });
+    }
+    let mut out = Results;
+    if json {
+        let (image, kernels) = trial.kernels()?;
+        let report = json!({
+            "standing": "trial",
+            "image": image,
+            "kernels": kernels,
+            "first_launch": launches.start,
+            "launches": launches.end - launches.start,
+            "inputs": fidelity(&trial.tried.fidelity).0,
+            "recorded_failure": then_json,
+            "failure": now_json,
+            "compared": compared,
+            "changes": found.iter().map(Change::json).collect::<Value>(),
+        });
+        writeln!(out, "{:#}", crate::output::incomplete::marked(report, source.trace()))?;
+    } else {
+        lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+    }
+    Ok(if failure.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,16 @@
+//! Copies of memory that a device keeps, to go back to.
+
+use rewarp_trace::Span;
+
+use crate::Error;
+
+/// Each copy has a slot below this number.
+pub const STASH_SLOTS: usize = 12;
+
+pub trait RestorePointStore {
+    /// Copies `spans` aside, in an empty slot. False if there is no room.
+    fn save_restore_point(&mut self, slot: usize, spans: &[Span]) -> Result<bool, Error>;
+    /// Puts a copy back, and keeps it. Its spans are all mapped. False if the device has needed its room since.
+    fn load_restore_point(&mut self, slot: usize) -> Result<bool, Error>;
+    fn discard(&mut self, slot: usize) -> Result<(), Error>;
+}

@@ -1,0 +1,200 @@
+//! A device with the state of one moment of a trace. Events are applied one at a time, in the order in
+//! which the GPU ran them.
+
+mod apply;
+mod conditional;
+mod last_state;
+mod launch_context;
+pub mod order;
+mod queue;
+mod results;
+mod retrial;
+mod seek;
+mod shaken;
+mod substitute;
+mod sweep;
+mod trust;
+pub mod unwatched;
+mod verify;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use rewarp_trace::{Data, Event, KernelId, Launch, MemoryKind, Position, Span, SpanSet, Trace, page};
+
+use crate::device::{Call, Device, Finish, Timeouts};
+use crate::{Divergence, Error};
+
+pub use last_state::{Anchor, Findings};
+pub use sweep::{EventMatch, EventPosition, Question, Swept, Unsure};
+pub use trust::Verdict;
+pub use verify::{Examination, Report};
+
+pub struct ReplayEngine<'a> {
+    trace: &'a Trace,
+    pub device: Box<dyn Device>,
+    pub timeouts: Timeouts,
+    /// Of the latest launch.
+    timeout: Duration,
+    /// Told the launch that has been reached, often.
+    progress: Box<dyn FnMut(u64) + 'a>,
+    state: State,
+    /// The saved contents of each page, by address, as of the last checkpoint that was needed.
+    saved: BTreeMap<u64, Data>,
+    /// The states whose memory the device has stashed, by slot.
+    restore_points: BTreeMap<usize, State>,
+    last_verified: Option<verify::VerifiedState>,
+    plan: order::Plan,
+    /// The launches that the device has not been waited for.
+    queued: Vec<u64>,
+    /// Memory no longer follows from `state`.
+    is_spoiled: bool,
+    /// A launch did not complete, so the device is of no more use.
+    pub is_spent: bool,
+    sweep: Option<sweep::Sweep>,
+    results: results::ResultsWindow,
+    findings: Findings,
+    /// On the way to a launch that is run on the last state.
+    skips_launches: bool,
+    /// Once it has been asked.
+    is_emulator: Option<bool>,
+}
+
+/// All that the events so far have set up, apart from the contents of memory.
+#[derive(Clone, Default)]
+struct State {
+    next: Position,
+    /// One more than the highest launch that has run.
+    reached: u64,
+    mapped: SpanSet,
+    pinned: SpanSet,
+    allocations: BTreeMap<u64, Span>,
+    attributes: HashMap<KernelId, BTreeMap<i32, i32>>,
+    limits: BTreeMap<i32, u64>,
+    launch_context: launch_context::LaunchContext,
+    unwatched: unwatched::Unwatched,
+    /// Where memory was last set from a checkpoint, or from nothing.
+    restored_at: Position,
+    /// Where all of memory was last known to be right.
+    checked_at: Position,
+    /// The first, since `restored_at`.
+    divergence: Option<Divergence>,
+    /// The first unsupported call. It outlasts checkpoints, which lack the memory that it may have made.
+    gap: Option<String>,
+    /// Why the device's results since `checked_at` may differ from the recorded ones.
+    caveats: BTreeSet<String>,
+    /// The last state has been compared with, or has taken the place of replay.
+    is_past_anchor: bool,
+    is_last_state: bool,
+    hash_points_checked: u64,
+    outputs_checked: u64,
+}
+
+impl State {
+    /// Follows an event, without touching memory.
+    fn note(&mut self, event: &Event) {
+        match *event {
+            Event::Launch(_) => self.reached = self.reached.max(self.next.launch + 1),
+            Event::Map { span, kind } => {
+                self.mapped.insert(span);
+                if kind == MemoryKind::Pinned {
+                    self.pinned.insert(span);
+                }
+            }
+            Event::Unmap { span } => {
+                self.mapped.remove(span);
+                self.pinned.remove(span);
+            }
+            Event::Allocate { span, .. } => drop(self.allocations.insert(span.start, span)),
+            Event::Free { address } => drop(self.allocations.remove(&address)),
+            Event::KernelAttribute { kernel, attribute, value } => {
+                self.attributes.entry(kernel).or_default().insert(attribute, value);
+            }
+            Event::Limit { limit, value } => drop(self.limits.insert(limit, value)),
+            Event::Unsupported { ref call } => drop(self.gap.get_or_insert_with(|| call.clone())),
+            _ => {}
+        }
+        self.launch_context.note(event);
+        self.unwatched.note(self.next.launch, event);
+        self.next.pass(event);
+    }
+
+    fn call<'a>(&'a self, trace: &'a Trace, launch: &'a Launch, timeout: Duration) -> Call<'a> {
+        static NONE: BTreeMap<i32, i32> = BTreeMap::new();
+        let attributes = self.attributes.get(&launch.kernel).unwrap_or(&NONE);
+        Call { trace, launch, attributes, limits: &self.limits, timeout }
+    }
+
+    fn allocation_at(&self, address: u64) -> Option<Span> {
+        self.allocations.range(..=address).next_back().map(|(_, span)| *span)
+    }
+
+    fn spans(&self) -> Vec<Span> {
+        self.mapped.iter().collect()
+    }
+}
+
+impl<'a> ReplayEngine<'a> {
+    pub fn new(
+        trace: &'a Trace,
+        device: Box<dyn Device>,
+        timeout: Duration,
+        progress: impl FnMut(u64) + 'a,
+    ) -> Self {
+        ReplayEngine {
+            trace,
+            device,
+            timeouts: Timeouts { usual: timeout, short_from: None, short: timeout },
+            timeout,
+            progress: Box::new(progress),
+            state: State::default(),
+            saved: BTreeMap::new(),
+            restore_points: BTreeMap::new(),
+            last_verified: None,
+            plan: order::Plan::default(),
+            queued: Vec::new(),
+            is_spoiled: false,
+            is_spent: false,
+            sweep: None,
+            results: Default::default(),
+            findings: Findings::default(),
+            skips_launches: false,
+            is_emulator: None,
+        }
+    }
+
+    pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
+        match self.state.mapped.missing(span).first() {
+            Some(hole) => Err(Error::not_mapped(self.trace, *hole)),
+            None => self.device.read(span),
+        }
+    }
+
+    /// Each mapped page with its hash.
+    pub fn hashes(&mut self) -> Result<Vec<(u64, u64)>, Error> {
+        let pages: Vec<_> = page::pages_of(&self.state.spans()).collect();
+        Ok(pages.iter().map(|page| page.start).zip(self.device.hash(&pages)?).collect())
+    }
+
+    /// Runs `launch` on the present state in a way of the caller's, which also tells how it finished.
+    pub fn run_with<T>(
+        &mut self,
+        launch: &Launch,
+        run: impl FnOnce(&mut dyn Device, &Call<'_>) -> Result<(T, Finish), Error>,
+    ) -> Result<(T, Finish), Error> {
+        if self.state.launch_context.is_exchange {
+            return Err(Error::NeedsPeer(self.state.next.launch));
+        }
+        self.device.before_launch(self.state.launch_context.objects())?;
+        self.timeout = self.timeouts.of(self.state.next.launch);
+        let call = self.state.call(self.trace, launch, self.timeout);
+        self.is_spoiled = true;
+        let result = run(&mut *self.device, &call);
+        self.state.caveats.append(&mut self.device.take_caveats());
+        self.is_spent |= !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_)));
+        if result.is_ok() && !self.is_spent {
+            self.device.after_launch()?;
+        }
+        result
+    }
+}

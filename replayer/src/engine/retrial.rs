@@ -1,0 +1,92 @@
+//! Replays a stretch that has diverged again: in another order, or to see which launch does not repeat.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
+
+use rewarp_trace::{Event, Position};
+
+use super::order::{Choices, Plan};
+use super::{ReplayEngine, Report, State};
+use crate::Error;
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const RUNS: usize = 4;
+/// All of memory is hashed after each launch, so this many are looked at first, and then four times as many.
+const FIRST_LAUNCHES: usize = 64;
+
+impl ReplayEngine<'_> {
+    /// States that the change of order has a part in are given up.
+    pub fn choose(&mut self, choices: Choices) {
+        let all = self.plan.choices.keys().chain(choices.keys());
+        let changed = all.filter(|first| self.plan.choices.get(first) != choices.get(first)).min().copied();
+        let Some(changed) = changed else { return };
+        self.give_up_states(|state| state.next.event >= changed);
+        self.plan = Plan::new(choices);
+    }
+
+    pub(super) fn give_up_states(&mut self, is_stale: impl Fn(&State) -> bool) {
+        self.is_spoiled |= is_stale(&self.state);
+        for (slot, _) in self.restore_points.extract_if(.., |_, point| is_stale(point)) {
+            // If the device has failed, the next request says so.
+            let _ = self.device.discard(slot);
+        }
+        self.last_verified = None;
+    }
+
+    /// From the hash point at `from` to the next hashes, or to a divergence.
+    pub fn retry(&mut self, from: Position) -> Result<Report, Error> {
+        self.seek_event(from)?;
+        let halt = self.run_until(|ReplayEngine { state, .. }, _| {
+            state.checked_at.event > from.event || state.divergence.is_some()
+        })?;
+        Ok(self.bare_report(halt))
+    }
+
+    /// The first launch from the hash point at `from` up to rank `end` that was seen to give two results for one input.
+    pub fn first_varying(&mut self, from: Position, end: u64) -> Result<Option<u64>, Error> {
+        let (deadline, mut count) = (Instant::now() + PATIENCE, FIRST_LAUNCHES);
+        loop {
+            let first = self.digests(from, end, count, deadline)?;
+            for _ in 1..RUNS {
+                if self.is_spent {
+                    return Ok(None);
+                }
+                let again = self.digests(from, end, first.len(), deadline + PATIENCE)?;
+                if let Some((&(launch, _), _)) =
+                    first.iter().zip(again).find(|(first, again)| *first != again)
+                {
+                    return Ok(Some(launch));
+                }
+            }
+            if first.len() < count || self.is_spent {
+                return Ok(None);
+            }
+            count *= 4;
+        }
+    }
+
+    /// Launches, each with a hash of all memory after it.
+    fn digests(
+        &mut self,
+        from: Position,
+        end: u64,
+        count: usize,
+        deadline: Instant,
+    ) -> Result<Vec<(u64, u64)>, Error> {
+        self.seek_event(from)?;
+        let (mut digests, mut latest) = (Vec::new(), None);
+        self.run_until(|engine, event| {
+            if let Some(launch) = latest.take() {
+                let Ok(hashes) = engine.hashes() else { return true };
+                let mut hasher = DefaultHasher::new();
+                hashes.hash(&mut hasher);
+                digests.push((launch, hasher.finish()));
+            }
+            let at = engine.state.next;
+            latest = matches!(event, Event::Launch(_)).then_some(at.launch);
+            at.event >= end || digests.len() >= count || Instant::now() > deadline
+        })?;
+        self.is_spoiled = true;
+        Ok(digests)
+    }
+}

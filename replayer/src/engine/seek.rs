@@ -1,0 +1,210 @@
+//! Gets to the state before a launch: by going on, from a restore point, or from a checkpoint.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::sync_channel;
+
+use rewarp_trace::{Data, Event, Launch, Position, Span};
+
+use super::apply::Halt;
+use super::order::{Ran, checkpoint_before};
+use super::{ReplayEngine, State};
+use crate::device::{Finish, STASH_SLOTS};
+use crate::launches::no_such_number;
+use crate::{Error, describe_code};
+
+/// On the way to a launch, restore points are left this many launches before it. Going back by some number of
+/// launches then replays a few times that number at most.
+const LADDER: [u64; 8] = [4096, 1024, 256, 64, 16, 4, 1, 0];
+const MAX_READING_THREADS: usize = 8;
+const PAGES_PER_WRITE: usize = 16;
+
+impl ReplayEngine<'_> {
+    /// Afterwards the launch is the next event. Coming back to it, or to one shortly before, costs a copy of
+    /// memory on the device, if there was room to keep one.
+    pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
+        let (at, launch) = self.find(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
+        if self.findings.anchor.as_ref().is_some_and(|anchor| anchor.launch == number && anchor.takes_over) {
+            return self.seek_in_last_state(at).map(|()| launch);
+        }
+        let checkpoint = self.checkpoint_before(at);
+        let is_on_the_way = |state: &State| {
+            state.restored_at == checkpoint && state.next.event <= at.event && !state.is_last_state
+        };
+        self.go_back(checkpoint, is_on_the_way)?;
+        for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
+            if rung < self.state.reached && rung < number {
+                continue;
+            }
+            let halt = self.run_until(|ReplayEngine { state, .. }, event| {
+                let is_rung = rung < number && state.next.launch >= rung && matches!(event, Event::Launch(_));
+                is_rung || state.next.event == at.event
+            })?;
+            if let Halt::Failed { launch, finish } = halt {
+                let cause = match finish {
+                    Finish::Faulted(code) => {
+                        format!("launch {launch} faults first, with {}", describe_code(code))
+                    }
+                    _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
+                };
+                return Err(Error::Unreachable { wanted: number, cause, failed: (launch, finish) });
+            }
+            self.keep_restore_point(is_on_the_way)?;
+        }
+        Ok(launch)
+    }
+
+    /// A launch, and the place at which it ran.
+    pub(super) fn find(&mut self, number: u64) -> Result<Option<(Position, Launch)>, Error> {
+        let Some((called, launch)) = self.trace.launch(number)? else { return Ok(None) };
+        Ok(Some((self.plan.place_of(self.trace, called)?, launch)))
+    }
+
+    /// To the latest state at hand that is on the way from `checkpoint`.
+    fn go_back(&mut self, checkpoint: Position, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
+        let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
+        let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
+        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.event <= self.state.next.event);
+        if !self.is_spoiled && is_on_the_way(&self.state) && is_ahead {
+            return Ok(());
+        }
+        if let Some((slot, point)) = best {
+            self.adopt(point)?;
+            self.is_spoiled = !self.device.load_restore_point(slot)?;
+            if !self.is_spoiled {
+                return Ok(());
+            }
+            self.restore_points.clear();
+            (0..STASH_SLOTS).try_for_each(|slot| self.device.discard(slot))?;
+        }
+        self.restore(checkpoint)
+    }
+
+    /// If room is short, it takes the place of one that is not on the way, or else of the farthest.
+    fn keep_restore_point(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
+        let here = self.state.next;
+        if self.restore_points.values().any(|point| point.next == here && is_on_the_way(point)) {
+            return Ok(());
+        }
+        loop {
+            if let Some(slot) = (0..STASH_SLOTS).find(|slot| !self.restore_points.contains_key(slot))
+                && self.device.save_restore_point(slot, &self.state.spans())?
+            {
+                self.restore_points.insert(slot, self.state.clone());
+                return Ok(());
+            }
+            let uselessness = |point: &State| (!is_on_the_way(point), point.next.event.abs_diff(here.event));
+            let worst = self.restore_points.iter().max_by_key(|(_, point)| uselessness(point));
+            let Some((&slot, _)) = worst else { return Ok(()) };
+            self.restore_points.remove(&slot);
+            self.device.discard(slot)?;
+        }
+    }
+
+    /// The start of the trace, if there is none.
+    pub(super) fn checkpoint_before(&self, at: Position) -> Position {
+        checkpoint_before(self.trace, at.event)
+    }
+
+    /// Sets memory from the checkpoint at `hash_point`. That hash point is the next event, so it checks the result.
+    pub(super) fn restore(&mut self, hash_point: Position) -> Result<(), Error> {
+        let mut state = State::default();
+        if self.load_saved(hash_point)? {
+            self.trace.live_events(hash_point)?.iter().for_each(|event| state.note(event));
+            return self.set_memory(state, hash_point);
+        }
+        self.require(self.trace.start() == state.next, "it begins with no checkpoint")?;
+        self.saved.clear();
+        self.restore_from(state, hash_point)
+    }
+
+    /// [`ReplayEngine::restore`] from an earlier state, which `saved` belongs to.
+    pub(super) fn restore_from(&mut self, mut state: State, hash_point: Position) -> Result<(), Error> {
+        let mut ran = Ran::new(self.trace, &mut self.plan, state.next.event)?;
+        while state.next.event < hash_point.event
+            && let Some((_, event)) = ran.next(&mut self.plan)?
+        {
+            state.note(&event);
+            self.note_saved(&event);
+        }
+        self.load_saved(hash_point)?;
+        self.set_memory(state, hash_point)
+    }
+
+    /// Gives `saved` the pages of the checkpoint at `hash_point`, if that is stored beside the events.
+    pub(super) fn load_saved(&mut self, hash_point: Position) -> Result<bool, Error> {
+        Ok(self.trace.checkpoint(hash_point)?.map(|pages| self.saved = pages.into_iter().collect()).is_some())
+    }
+
+    fn set_memory(&mut self, state: State, hash_point: Position) -> Result<(), Error> {
+        self.adopt(State::default())?;
+        self.adopt(State {
+            next: hash_point,
+            reached: hash_point.launch,
+            restored_at: hash_point,
+            checked_at: hash_point,
+            ..state
+        })?;
+        let saved = std::mem::take(&mut self.saved);
+        let pages: Vec<_> =
+            saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();
+        let runs = pages.chunk_by(|(a, first), (b, second)| a.end() == b.start && first == second);
+        self.write_pages(&runs.clone().map(|alike| alike[0]).collect::<Vec<_>>())?;
+        for alike in runs.filter(|alike| alike.len() > 1) {
+            self.repeat(alike[0].0, Span::between(alike[0].0.start, alike[alike.len() - 1].0.end()))?;
+        }
+        (self.saved, self.is_spoiled) = (saved, false);
+        Ok(())
+    }
+
+    /// Fills `whole` with copies of its `first` bytes, doubling them each time.
+    fn repeat(&mut self, mut first: Span, whole: Span) -> Result<(), Error> {
+        self.require_mapped(whole.into())?;
+        while first.len < whole.len {
+            let len = first.len.min(whole.len - first.len);
+            self.device.copy(first.end(), Span::new(first.start, len))?;
+            first.len += len;
+        }
+        Ok(())
+    }
+
+    /// Several threads decompress while this one writes.
+    pub(super) fn write_pages(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
+        let runs =
+            pages.chunk_by(|(a, _), (b, _)| a.end() == b.start).flat_map(|it| it.chunks(PAGES_PER_WRITE));
+        let (trace, runs, next) = (self.trace, runs.collect::<Vec<_>>(), AtomicUsize::new(0));
+        let read = |run: &[(Span, &Data)]| -> Result<(u64, Vec<u8>), Error> {
+            let pages = run.iter().map(|(_, data)| trace.bytes(data)).collect::<Result<Vec<_>, _>>()?;
+            Ok((run[0].0.start, pages.concat()))
+        };
+        let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(MAX_READING_THREADS));
+        std::thread::scope(|scope| {
+            let (sender, receiver) = sync_channel(threads);
+            for sender in std::iter::repeat_n(sender, threads.min(runs.len())) {
+                let mine = std::iter::from_fn(|| runs.get(next.fetch_add(1, Ordering::Relaxed)));
+                scope.spawn(move || mine.into_iter().try_for_each(|run| sender.send(read(run)).ok()));
+            }
+            receiver.into_iter().try_for_each(|run| {
+                let (address, bytes) = run?;
+                self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
+                (self.progress)(self.state.next.launch);
+                self.device.write(address, &bytes)
+            })
+        })
+    }
+
+    /// Maps and unmaps what it takes to have `state`'s addresses.
+    fn adopt(&mut self, state: State) -> Result<(), Error> {
+        self.is_spoiled = true;
+        for span in self.state.spans().into_iter().flat_map(|span| state.mapped.missing(span)) {
+            self.device.unmap(span)?;
+            self.state.mapped.remove(span);
+        }
+        let missing: Vec<_> = state.mapped.iter().flat_map(|span| self.state.mapped.missing(span)).collect();
+        for span in missing.into_iter().rev() {
+            self.device.map(span)?;
+            self.state.mapped.insert(span);
+        }
+        self.state = state;
+        Ok(())
+    }
+}

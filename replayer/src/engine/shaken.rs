@@ -1,0 +1,40 @@
+//! Judges a run of a launch that was made in another way than replay makes it.
+
+use std::time::{Duration, Instant};
+
+use rewarp_trace::{Event, Launch};
+
+use super::ReplayEngine;
+use crate::device::Finish;
+use crate::{Error, recorded_fault};
+
+/// How long replay goes on in search of recorded hashes.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+impl ReplayEngine<'_> {
+    /// After [`ReplayEngine::run_with`]: whether the recording has the same fault, or replay from here meets the recorded
+    /// outputs and the next recorded hashes. What differed before the launch and was then overwritten does not count.
+    pub fn meets_recording(&mut self, number: u64, launch: Launch, finish: Finish) -> Result<bool, Error> {
+        let catalog = self.trace.catalog();
+        if finish != Finish::Completed {
+            // A hash point shows that all work before it succeeded.
+            let succeeded =
+                catalog.hash_points.last().is_some_and(|hash_point| hash_point.at.launch > number);
+            return Ok(!succeeded
+                && recorded_fault(catalog).is_some_and(|(code, _)| finish == Finish::Faulted(code)));
+        }
+        self.state.note(&Event::Launch(launch));
+        (self.state.divergence, self.is_spoiled) = (None, false);
+        let deadline = Instant::now() + PATIENCE;
+        let halt = self.run_until(|ReplayEngine { state, .. }, _| {
+            state.checked_at.launch > number || state.divergence.is_some() || Instant::now() > deadline
+        });
+        self.is_spoiled = true;
+        match halt {
+            Ok(_) | Err(Error::NeedsGpu(_)) => {
+                Ok(self.state.checked_at.launch > number && self.state.divergence.is_none())
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Decides how far a replay can be trusted.
+
+use std::time::{Duration, Instant};
+
+use rewarp_trace::history::Fidelity;
+use rewarp_trace::{Event, Position, SpanSet};
+use serde::{Deserialize, Serialize};
+
+use super::ReplayEngine;
+use super::apply::Halt;
+use super::substitute::Skipped;
+use crate::device::Finish;
+use crate::{Difference, Divergence, Error, recorded_fault};
+
+/// How long the check of one launch replays beyond it, in search of recorded hashes.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The result of replaying a stretch of a trace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// Of the whole stretch.
+    pub fidelity: Fidelity,
+    pub divergence: Option<Divergence>,
+    /// The launches that ran.
+    pub launches: std::ops::Range<u64>,
+    /// Those before this one are followed by recorded hashes that matched.
+    pub verified_up_to: u64,
+    pub hash_points_checked: u64,
+    pub outputs_checked: u64,
+    /// The launch that did not complete.
+    pub failure: Option<(u64, Finish)>,
+}
+
+/// A plain run of one launch, to judge a probed one by.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Examination {
+    pub report: Report,
+    /// The state before the launch is stored bytes.
+    pub starts_recorded: bool,
+    /// Pinned memory in which the trace may lack what the host had stored before the launch.
+    pub unwatched: SpanSet,
+    pub finish: Finish,
+    /// Pages with their hashes. There are none after a launch that did not complete.
+    pub before: Vec<(u64, u64)>,
+    pub after: Vec<(u64, u64)>,
+}
+
+/// The state before the last launch that was examined and verified. A run that reaches the same need not go on to
+/// the recorded hashes again.
+pub struct VerifiedState {
+    at: Position,
+    hashes: Vec<(u64, u64)>,
+    report: Report,
+}
+
+impl ReplayEngine<'_> {
+    /// Replays the trace from its start or a checkpoint, up to its end or the first divergence.
+    pub fn verify(&mut self, start: Position) -> Result<Report, Error> {
+        self.restore(start)?;
+        let (halt, skipped) = self.run_all()?;
+        let mut report = self.report(halt)?;
+        if let Some(Skipped { from, launches, cause }) = skipped {
+            let gap = format!(
+                "{cause}, so recorded results stood in for {launches} launches that only a GPU can check"
+            );
+            report.fidelity = match report.fidelity {
+                Fidelity::Diverged(how) => Fidelity::Diverged(format!("{how}; {gap}")),
+                _ => Fidelity::Replayed(gap),
+            };
+            (report.launches.start, report.verified_up_to) = (start.launch, from.launch);
+        }
+        Ok(report)
+    }
+
+    /// Replays from the last checkpoint, to find the launch that a recorded fault came from.
+    pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
+        self.restore(self.checkpoint_before(self.trace.catalog().end))?;
+        Ok(match self.run_until(|_, _| false)? {
+            Halt::Failed { launch, finish } => Some((launch, finish)),
+            _ => None,
+        })
+    }
+
+    /// Runs a launch, and then on to the next recorded hashes.
+    pub fn examine(&mut self, number: u64) -> Result<Examination, Error> {
+        self.seek(number)?;
+        let starts_recorded = self.state.restored_at.launch == self.state.reached
+            && self.state.gap.is_none()
+            && !self.state.launch_context.ran_conditional;
+        let (at, before) = (self.state.next, self.hashes()?);
+        // The launch that failed has no hashes after it, but the last state has checked all before it.
+        let is_checked = self.state.is_past_anchor && self.state.checked_at == at;
+        let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
+        let halt = self.run_until(|engine, _| engine.state.next.event > at.event)?;
+        let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
+        let (finish, after, report) = match halt {
+            Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
+            _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
+        };
+        let mut report = report;
+        if is_checked && report.divergence.is_none() && self.state.unwatched.doubt.is_none() {
+            report.fidelity = Fidelity::Verified;
+        }
+        if let Some(doubt) = self.results.doubt(number).filter(|_| report.fidelity == Fidelity::Verified) {
+            report.fidelity = Fidelity::Replayed(doubt);
+        }
+        if report.fidelity == Fidelity::Verified && !is_checked {
+            self.last_verified = Some(VerifiedState { at, hashes: before.clone(), report: report.clone() });
+        }
+        Ok(Examination { report, starts_recorded, unwatched, finish, before, after })
+    }
+
+    /// Goes on from just after a launch, until it is known whether all up to it was right.
+    fn check_onward(&mut self, number: u64) -> Result<Report, Error> {
+        let deadline = Instant::now() + PATIENCE;
+        let mut last_verified =
+            self.last_verified.take().filter(|it| it.report.launches.start == self.state.restored_at.launch);
+        loop {
+            let shortcut = last_verified.as_ref().map(|it| it.at);
+            let onward = self.run_until(|ReplayEngine { state, .. }, event| {
+                let is_late = matches!(event, Event::Launch(_)) && Instant::now() > deadline;
+                let is_known = state.checked_at.launch > number || state.divergence.is_some();
+                is_known || is_late || Some(state.next) == shortcut
+            });
+            let halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
+            let is_open = halt == Halt::Asked
+                && self.state.checked_at.launch <= number
+                && self.state.divergence.is_none();
+            match last_verified.take().filter(|it| is_open && it.at == self.state.next) {
+                Some(last_verified) if last_verified.hashes == self.hashes()? => {
+                    return Ok(last_verified.report);
+                }
+                Some(_) => {}
+                None => return self.report(halt),
+            }
+        }
+    }
+
+    fn report(&mut self, halt: Halt) -> Result<Report, Error> {
+        let mut report = self.bare_report(halt);
+        if let Some(divergence) = report.divergence.as_mut().filter(|_| !self.is_spent) {
+            divergence.launch = self.last_writer(divergence)?;
+        }
+        Ok(report)
+    }
+
+    /// It does not look for the last writer.
+    pub(super) fn bare_report(&self, halt: Halt) -> Report {
+        let state = self.state.clone();
+        let failure = if let Halt::Failed { launch, finish } = halt { Some((launch, finish)) } else { None };
+        let reached = failure.map_or(state.reached, |(launch, _)| launch + 1);
+        let divergence = state.divergence.clone().or_else(|| self.fault_divergence(halt));
+        let gap = state.gap.map_or(String::new(), |call| format!("; the trace lacks the effect of {call}"));
+        let unchecked = match (failure, halt) {
+            (Some((launch, Finish::TimedOut)), _) => {
+                format!("launch {launch} did not end within {:?} (see --timeout)", self.timeout)
+            }
+            (Some(_), _) if recorded_fault(self.trace.catalog()).is_some() => {
+                "it ends in the recorded fault, which left no hashes".into()
+            }
+            (Some(_), _) => "it ends in a fault that the program did not live to see".into(),
+            (None, Halt::Asked) => "the next recorded hashes are too far away to check".into(),
+            (None, Halt::NeedsGpu) => {
+                "a launch that needs a GPU comes before the next recorded hashes".into()
+            }
+            (None, _) => "the recording ends with no hashes".into(),
+        };
+        Report {
+            fidelity: match &divergence {
+                Some(divergence) => Fidelity::Diverged(format!("{divergence}{gap}")),
+                None if let Some((_, doubt)) = &state.unwatched.doubt => Fidelity::Replayed(doubt.clone()),
+                None if state.checked_at.launch == reached => Fidelity::Verified,
+                None => Fidelity::Replayed(format!("{unchecked}{gap}")),
+            },
+            divergence,
+            launches: state.restored_at.launch..reached,
+            verified_up_to: state
+                .checked_at
+                .launch
+                .min(state.unwatched.doubt.as_ref().map_or(u64::MAX, |it| it.0)),
+            hash_points_checked: state.hash_points_checked,
+            outputs_checked: state.outputs_checked,
+            failure,
+        }
+    }
+
+    fn fault_divergence(&self, halt: Halt) -> Option<Divergence> {
+        let catalog = self.trace.catalog();
+        let recorded = recorded_fault(catalog).map(|(code, _)| code);
+        let (recorded, replayed, launch) = match halt {
+            Halt::Failed { launch, finish: finish @ Finish::Faulted(code) } => {
+                // A hash point shows that all work before it succeeded.
+                let succeeded = launch < self.findings.completed
+                    || catalog.hash_points.last().is_some_and(|hash_point| hash_point.at.launch > launch);
+                if !succeeded && recorded.is_none_or(|recorded| finish.is_like(Finish::Faulted(recorded))) {
+                    return None;
+                }
+                (recorded.filter(|_| !succeeded), Some(code), Some(launch))
+            }
+            Halt::EndOfTrace => (Some(recorded?), None, None),
+            _ => return None,
+        };
+        let at = Position {
+            launch: launch.map_or(self.state.next.launch, |launch| launch + 1),
+            ..self.state.next
+        };
+        Some(Divergence { launch, ..self.divergence(at, Difference::Fault { recorded, replayed }) })
+    }
+
+    /// Replays the suspects again, watching the bytes that differ.
+    fn last_writer(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
+        let (Some(place), suspects) = (divergence.difference.place(), &divergence.suspects) else {
+            return Ok(None);
+        };
+        if suspects.end - suspects.start <= 1 {
+            return Ok(suspects.clone().next());
+        }
+        let checked = self
+            .trace
+            .catalog()
+            .hash_points
+            .iter()
+            .rfind(|hash_point| hash_point.at.launch <= suspects.start);
+        self.seek_event(checked.map_or(self.trace.start(), |hash_point| hash_point.at))?;
+        let (mut writer, mut watched) = (None, None);
+        self.run_until(|engine, event| {
+            let (at, is_launch) = (engine.state.next, matches!(event, Event::Launch(_)));
+            if is_launch || watched.is_some() {
+                let bytes = engine.read(place).ok();
+                if let Some((launch, _)) = watched.take().filter(|(_, before)| *before != bytes) {
+                    writer = Some(launch);
+                }
+                watched = is_launch.then_some((at.launch, bytes));
+            }
+            at.event == divergence.event
+        })?;
+        Ok(writer)
+    }
+}

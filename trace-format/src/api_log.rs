@@ -1,0 +1,87 @@
+//! What each host thread asked of the driver, and what it was told. Replay needs none of it; it lets the program
+//! itself run again.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Data, Span};
+
+/// A host thread, named after who started it and with what function, so that it is the same in every run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HostThread(pub u64);
+
+impl HostThread {
+    /// For events that are logged later than the call that they come from.
+    pub const NOBODY: HostThread = HostThread(0);
+    pub const MAIN: HostThread = HostThread(1);
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ApiLog {
+    /// The events that follow come from this thread's calls.
+    Thread(HostThread),
+    /// A call has returned, after the events that it made. A launch that succeeded has none.
+    Call(Call),
+    /// The thread asked this many questions again, and each got its last answer.
+    Repeats(u64),
+    /// A launch at the time of its call, if its own event comes later.
+    Held(crate::Launch),
+    /// What a [`Delivery`] brought. With no bytes, it was never seen.
+    Arrived { ticket: u64, data: Data },
+    /// What the work of `owner` left in pinned or managed memory.
+    Left { address: u64, data: Data, owner: HostThread },
+    /// There was more of that than the budget allows.
+    Withheld(Span),
+    /// The work of these threads reaches `region`, whose [`ApiLog::Left`] pages follow. With `has_each_call`, a page
+    /// is logged whenever a call of one with work on it finds it changed, by the host or the GPU.
+    Shared { region: Span, threads: Vec<HostThread>, has_each_call: bool },
+    /// The thread's next call, a copy or memset to such a region, has begun.
+    CopyBegun,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// The driver's symbol, without the suffix of a per-thread default stream.
+    pub function: String,
+    pub request: Request,
+    /// Its `CUresult`.
+    pub status: u32,
+    /// What it stored for the program: an address, amounts of memory, or the bits of a time.
+    pub results: [u64; 2],
+    pub deliveries: Vec<Delivery>,
+}
+
+/// The arguments that say what a call is for. An array's address is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Plain,
+    Allocate { size: u64 },
+    Copy { to: u64, from: u64, size: u64 },
+    Fill { to: u64, value: u64, size: u64 },
+}
+
+/// Bytes that reach the host's memory in a stream's turn, after the call has returned.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delivery {
+    /// Names its [`ApiLog::Arrived`]. Tickets count up from 0.
+    pub ticket: u64,
+    pub to: Destination,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Destination {
+    /// Where this one of the call's copies goes. Each layer of a 3D copy counts as a copy.
+    OfCopy(u32),
+    /// The start of pinned or managed memory that a host function is about to see.
+    Address(u64),
+    /// The same, for this one of a graph's host nodes. The number after the last stands for the end of the graph.
+    BeforeNode { index: u32, address: u64 },
+}
+
+impl ApiLog {
+    pub fn data_mut(&mut self) -> Option<&mut Data> {
+        match self {
+            ApiLog::Arrived { data, .. } | ApiLog::Left { data, .. } => Some(data),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! How a trace is stored: its frames, and the reading and writing of them.
+
+pub(crate) mod batch;
+pub(crate) mod catalog;
+pub(crate) mod events;
+pub(crate) mod frame;
+pub(crate) mod index;
+pub(crate) mod reader;
+pub(crate) mod source;
+pub(crate) mod summary;
+pub(crate) mod writer;
