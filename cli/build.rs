@@ -11,8 +11,16 @@ const LIBRARIES: [(&str, &str); 3] = [
     ("rewarp-standin-driver", "REWARP_STANDIN_DRIVER"),
     ("rewarp-standin-runtime", "REWARP_STANDIN_RUNTIME"),
 ];
-const SOURCES: [&str; 7] =
-    ["Cargo.lock", "Cargo.toml", "trace-format", "cuda/driver", "cuda/emulator", "cuda/image", "recorder"];
+const SOURCES: [&str; 8] = [
+    "Cargo.lock",
+    "Cargo.toml",
+    "trace-format",
+    "cuda/driver",
+    "cuda/emulator",
+    "cuda/image",
+    "cuda/isa",
+    "recorder",
+];
 
 fn main() {
     let variable = |name| env::var(name).expect("cargo sets this for build scripts");

@@ -6,12 +6,12 @@ use std::rc::Rc;
 
 use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{DebugInfo, Line};
+use rewarp_isa::dataflow::{Condition, DecodedInstruction, Special, decoded_instructions};
 use rewarp_replayer::Window;
 use rewarp_trace::history::{Access, AccessKind, Change, Code, End, Form, Instruction, Space, Thread};
 use rewarp_trace::{Launch, Module, Span, Trace};
 
 use crate::Error;
-use crate::instruction::{Condition, DecodedInstruction, decoded_instructions};
 use crate::value::Value;
 
 /// Stores are indexed by the units of this size that they touch.
@@ -327,7 +327,7 @@ impl Block {
     /// A compare-and-swap that finds another value stores nothing.
     fn fails_to_swap(&self, at: At) -> bool {
         let decoded = self.decoded(at);
-        let expected = decoded.sources.first().filter(|_| decoded.has("cas"));
+        let expected = decoded.sources.first().filter(|_| decoded.is(Special::CompareAndSwap));
         let expected = expected.and_then(|it| self.operand(at, it));
         let found = expected.and_then(|_| self.result(at, self.first_data(at)?));
         expected.zip(found).is_some_and(|(expected, found)| {

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use rewarp_isa::dataflow::Kind;
 use rewarp_replayer::{Touch, Window};
 use rewarp_trace::history::Space;
 use rewarp_trace::{Event, KernelId, Origin, Position, Rect, Span};
 
 use crate::block::{At, Block};
 use crate::flow::{From, Input, Part};
-use crate::instruction::Kind;
 use crate::path::{Route, Slice, Step};
 use crate::value::{Type, Value};
 use crate::writer::{Store, Written};

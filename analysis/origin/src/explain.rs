@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use rewarp_isa::dataflow::{Kind, Special};
 use rewarp_replayer::{Hang, Part as Stretch, Running, recorded_fault};
 use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
@@ -11,7 +12,6 @@ use rewarp_trace::{Dim3, Span};
 use crate::block::{At, Block};
 use crate::chain::{Cursor, Walk, enter};
 use crate::flow::{Node, Part};
-use crate::instruction::Kind;
 use crate::value::{Type, Value};
 use crate::writer::stores_to;
 use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
@@ -239,7 +239,7 @@ impl Block {
             .find(|&(nth, last)| {
                 let decoded = self.decoded(at(last.step));
                 matches!(decoded.kind, Kind::Load | Kind::Atomic { .. })
-                    && !decoded.has("param")
+                    && !decoded.is(Special::ParameterAccess)
                     && reads[nth + 1..].iter().any(|it| {
                         it.span == last.span && self.index(at(it.step)) == self.index(at(last.step))
                     })

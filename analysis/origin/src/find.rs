@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
 use rewarp_replayer::{Found, Search, Tap};
 use rewarp_trace::history::{Fidelity, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
@@ -16,7 +17,6 @@ use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
 use crate::block::{At, Block};
 use crate::chain::Cursor;
 use crate::flow::{From, Node, Part};
-use crate::instruction::{Kind, decoded_instructions};
 use crate::path::Step;
 use crate::taps::{Taps, outcomes, stored_as};
 use crate::value::{Float, Type, Wanted};
@@ -305,10 +305,10 @@ impl Block {
         for (rank, thread) in (0..).zip(self.threads()) {
             for step in (0..).zip(&thread.steps).filter(|(_, index)| watched.contains(index)).map(|it| it.0) {
                 let at = At { rank, step };
-                let leaves = |it: &rewarp_trace::history::Access| {
-                    it.space == Space::Global || self.decoded(at).opcode().starts_with("STS")
-                };
-                if !self.accesses(at).iter().any(leaves) && self.decoded(at).opcode() != "STSM" {
+                let is_shared = self.decoded(at).inner_space == Some(Space::Shared);
+                let leaves = |it: &rewarp_trace::history::Access| it.space == Space::Global || is_shared;
+                let stores_matrix = is_shared && self.decoded(at).is(Special::MatrixStore);
+                if !stores_matrix && !self.accesses(at).iter().any(leaves) {
                     continue;
                 }
                 let kinds = taps.types.iter().flat_map(|&ty| outcomes(wanted).map(move |it| (ty, it)));

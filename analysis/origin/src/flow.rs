@@ -1,11 +1,11 @@
 //! One step backwards from a value in a block's history: what went into it.
 
+use rewarp_isa::dataflow::{Condition, Kind, Operand, Source, Special};
 use rewarp_trace::Span;
 use rewarp_trace::history::{Access, AccessKind, Form, Space};
 
 use crate::End;
 use crate::block::{At, Block, Writer, bytes_of};
-use crate::instruction::{Condition, Kind, Operand, Source};
 use crate::value::{Float, Type, Value};
 
 /// The emulator keeps a kernel's parameters at this address, and its other own memory around it.
@@ -186,7 +186,7 @@ impl Block {
             (Part::Stored(space, span), _) => self.stored(at, space, span),
             // The emulator logs no access for a kernel's own parameter.
             (Part::Result { slot, .. }, Kind::Load)
-                if decoded.has("param") && self.accesses(at).is_empty() =>
+                if decoded.is(Special::ParameterAccess) && self.accesses(at).is_empty() =>
             {
                 let value = self.own_value(node);
                 let (number, offset) = decoded.parameter.unzip();
@@ -347,7 +347,7 @@ impl Block {
                 .and_then(|it| Some((it.space, it.span?.start)))
         };
         let offset = start_of(false).map_or(0, |(_, start)| span.start.saturating_sub(start));
-        let is_matrix = ["STSM", "stmatrix", "wmma"].contains(&decoded.opcode());
+        let is_matrix = decoded.is(Special::MatrixStore);
         match decoded.kind {
             Kind::Copy => match start_of(true) {
                 Some((space, start)) => {
@@ -383,9 +383,11 @@ impl Block {
         let [data, distance, ..] = &decoded.sources[..] else { return Vec::new() };
         let (own, distance) = (at.rank % 32, self.bits(at, distance).unwrap_or(0) as u32 % 32);
         let widths = [32, 16, 8, 4, 2].into_iter();
-        let named: Vec<_> = match ["bfly", "down", "up"].iter().position(|mode| decoded.has(mode)) {
-            Some(mode) => vec![[own ^ distance, own + distance, own.wrapping_sub(distance)][mode]],
-            None => widths.map(|width| own / width * width + distance % width).collect(),
+        let named: Vec<_> = match decoded.special {
+            Some(Special::ShuffleXor) => vec![own ^ distance],
+            Some(Special::ShuffleDown) => vec![own + distance],
+            Some(Special::ShuffleUp) => vec![own.wrapping_sub(distance)],
+            _ => widths.map(|width| own / width * width + distance % width).collect(),
         };
         let result = self.own_value(node).map(|it| it.bits);
         let mut lanes =
@@ -403,7 +405,7 @@ impl Block {
             (call.step.saturating_sub(DIVISION_STEPS)..call.step).rev().map(|step| At { step, ..call });
         if routine.name == "div"
             && routine.ty == Type::Float(Float::Single)
-            && let Some(check) = before.find(|&at| self.decoded(at).opcode() == "FCHK")
+            && let Some(check) = before.find(|&at| self.decoded(at).is(Special::DivisionCheck))
         {
             return self.read_all(check, &self.decoded(check).sources);
         }

@@ -18,7 +18,6 @@ mod chain;
 mod explain;
 mod find;
 mod flow;
-mod instruction;
 mod link;
 mod path;
 mod place;

@@ -1,11 +1,11 @@
 //! The answer to "where did this come from?", and how a path through a history becomes part of it.
 
+use rewarp_isa::dataflow::{Kind, Special};
 use rewarp_trace::history::{self, AccessKind, Fidelity, Space};
 use rewarp_trace::{Dim3, Span};
 
 use crate::block::{At, Block};
 use crate::flow::{Input, Part};
-use crate::instruction::Kind;
 use crate::path::Step;
 use crate::value::{Type, Value, Wanted};
 
@@ -250,9 +250,8 @@ impl Block {
             routine.is_none() && decoded.sources.get(input.operand).is_some_and(|it| it.negated)
         };
         // Machine code subtracts by negating an operand.
-        let subtracts = decoded.opcode().contains("ADD")
-            && inputs.len() == 2
-            && is_negated(&inputs[0]) != is_negated(&inputs[1]);
+        let subtracts =
+            decoded.is(Special::Sum) && inputs.len() == 2 && is_negated(&inputs[0]) != is_negated(&inputs[1]);
         if subtracts {
             inputs.sort_by_key(is_negated);
         }
@@ -286,7 +285,7 @@ impl Block {
             {
                 self.computation(step)
             }
-            _ => match self.loaded(node, value).filter(|_| !decoded.has("param")) {
+            _ => match self.loaded(node, value).filter(|_| !decoded.is(Special::ParameterAccess)) {
                 Some((access, span)) if is_shown(access.space) => Action::Loads(access.space, span),
                 None if is_edge => Action::Takes,
                 _ => return None,

@@ -3,9 +3,10 @@
 
 use std::collections::{HashSet, VecDeque};
 
+use rewarp_isa::dataflow::{Kind, Special, divides};
+
 use crate::block::{At, Block};
 use crate::flow::{From, Input, Node, Part};
-use crate::instruction::Kind;
 use crate::value::{Type, Value, Wanted};
 
 const MAX_NODES: usize = 200_000;
@@ -104,7 +105,8 @@ impl Block {
 
     /// The nearest comparison behind a condition.
     pub fn comparison(&self, condition: Step) -> Option<Step> {
-        let compares = |step: &Step| self.decoded(step.node.at).opcode().to_lowercase().contains("setp");
+        let compares =
+            |step: &Step| matches!(self.decoded(step.node.at).special, Some(Special::Comparison { .. }));
         self.slice_within(condition, 16).steps.into_iter().map(|(step, _)| step).find(compares)
     }
 
@@ -199,9 +201,7 @@ impl Block {
 
     /// The operand that explains a result out of range: a divisor of zero, or else the largest.
     fn extreme(&self, node: Node, inputs: &[Input]) -> Option<Input> {
-        let name =
-            self.routine(node).map_or_else(|| self.decoded(node.at).name.to_lowercase(), |it| it.name.into());
-        let divides = ["div", "rcp", "rsq", "lg2"].iter().any(|it| name.contains(it));
+        let divides = divides(self.routine(node).map_or(&self.decoded(node.at).name, |it| it.name));
         let size = |input: &Input| {
             input.value.iter().flat_map(|it| it.lanes()).fold(0.0, |most, it| it.abs().max(most))
         };

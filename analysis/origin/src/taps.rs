@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use rewarp_isa::dataflow::{DecodedInstruction, Kind, Operand, Source, Special};
 use rewarp_replayer::{Moment, Tap, Test, Word};
 use rewarp_trace::Span;
-use rewarp_trace::history::Code;
+use rewarp_trace::history::{Code, Space};
 
-use crate::instruction::{DecodedInstruction, Kind, Operand, Source};
 use crate::value::{Float, Type, Value, Wanted};
 
 /// The NaNs that the GPU makes in 16 bits, and the one that software rounding to bf16 makes.
@@ -88,21 +88,15 @@ impl Taps {
         // Rounding to bf16 can be done with integer instructions.
         floats.extend(computed.get(&Float::Single).map(|_| Float::Brain));
         // Such a kernel sends its results out through shared memory.
-        let is_bulk =
-            |it: &DecodedInstruction| ["UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED"].contains(&it.opcode());
-        let stores_in_bulk = decoded_instructions.iter().any(is_bulk);
+        let stores_in_bulk = decoded_instructions.iter().any(|it| it.is(Special::BulkStore));
 
         let (mut stores, mut results) = (Vec::new(), Vec::new());
         for (index, decoded) in (0..).zip(decoded_instructions) {
-            let is_shared = ["STS", "STSM"].contains(&decoded.opcode());
-            let is_private =
-                decoded.opcode() == "STL" || ["local", "param", "shared"].iter().any(|it| decoded.has(it));
             if matches!(decoded.kind, Kind::Store | Kind::Atomic { .. })
-                && !is_private
-                && (!is_shared || stores_in_bulk)
+                && decoded.inner_space.is_none_or(|space| space == Space::Shared && stores_in_bulk)
             {
                 let anywhere = Moment::Access { span: Span::new(0, u64::MAX), reads: false, writes: true };
-                let moment = if is_shared { Moment::Before } else { anywhere };
+                let moment = if decoded.inner_space.is_some() { Moment::Before } else { anywhere };
                 let tests =
                     outcomes(wanted).flat_map(|it| stored_tests(code, decoded, (&floats, &computed), it));
                 stores.extend(tests.map(|tests| Tap { moment, tests, ..Tap::before(index) }));
@@ -118,7 +112,7 @@ impl Taps {
             Wanted::Integer(_) => vec![Type::Untyped],
             _ => floats.into_iter().rev().map(Type::Float).collect(),
         };
-        let has_hidden_results = decoded_instructions.iter().any(|it| it.opcode() == "WARPGROUP")
+        let has_hidden_results = decoded_instructions.iter().any(|it| it.is(Special::ProductWait))
             || matches!(wanted, Wanted::Integer(_));
         Taps { stores, results, types, has_hidden_results }
     }

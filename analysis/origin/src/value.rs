@@ -2,26 +2,7 @@
 
 use std::fmt;
 
-use half::{bf16, f16};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Float {
-    Half,
-    Brain,
-    Single,
-    Double,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Type {
-    #[default]
-    Untyped,
-    Predicate,
-    Signed,
-    Unsigned,
-    /// A value that is wider than its type holds several.
-    Float(Float),
-}
+pub use rewarp_isa::dataflow::{Float, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
@@ -39,37 +20,6 @@ pub enum Wanted {
     /// Rounded to `float`; half and bf16 count only if they hold it exactly.
     Number(f64),
     Integer(i64),
-}
-
-impl Float {
-    pub const ALL: [Float; 4] = [Float::Half, Float::Brain, Float::Single, Float::Double];
-
-    pub fn size(self) -> u8 {
-        match self {
-            Float::Half | Float::Brain => 2,
-            Float::Single => 4,
-            Float::Double => 8,
-        }
-    }
-
-    /// From the low bits.
-    pub fn decode(self, bits: u64) -> f64 {
-        match self {
-            Float::Half => f16::from_bits(bits as u16).into(),
-            Float::Brain => bf16::from_bits(bits as u16).into(),
-            Float::Single => f32::from_bits(bits as u32).into(),
-            Float::Double => f64::from_bits(bits),
-        }
-    }
-
-    pub(crate) fn encode(self, number: f64) -> u64 {
-        match self {
-            Float::Half => f16::from_f64(number).to_bits().into(),
-            Float::Brain => bf16::from_f64(number).to_bits().into(),
-            Float::Single => (number as f32).to_bits().into(),
-            Float::Double => number.to_bits(),
-        }
-    }
 }
 
 impl Value {

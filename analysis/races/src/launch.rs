@@ -44,19 +44,20 @@ struct Run {
 
 /// What a kernel does that its journal does not show.
 fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
-    let mentions = |parts: &[&str]| {
-        let mut texts =
-            code.instructions.iter().map(|it| &*it.text).chain(code.functions.iter().map(|it| &*it.name));
-        texts.any(|text| parts.iter().any(|part| text.contains(part)))
+    const LAUNCHERS: [&str; 2] = ["cudaLaunchDevice", "cudaCDP2LaunchDevice"];
+    let instructions: Vec<_> = rewarp_isa::instructions(code).collect();
+    let is_called = |name| {
+        instructions.iter().any(|it| it.names_symbol_with(name))
+            || code.functions.iter().any(|it| it.name.contains(name))
     };
-    let kinds: [(&[&str], _); 2] = [
+    let kinds = [
         (
-            &["UBLKCP.G.S", "UBLKRED.G.S", "async.bulk.global.shared"],
+            instructions.iter().any(|it| it.copies_out_in_bulk()),
             "waits for bulk copies out of shared memory were not examined",
         ),
-        (&["cudaLaunchDevice", "cudaCDP2LaunchDevice"], "the kernels that it launches were not examined"),
+        (LAUNCHERS.into_iter().any(is_called), "the kernels that it launches were not examined"),
     ];
-    kinds.map(|(signs, what)| mentions(signs).then_some(what)).into_iter().flatten()
+    kinds.into_iter().filter_map(|(is_there, what)| is_there.then_some(what))
 }
 
 impl RaceSearch {

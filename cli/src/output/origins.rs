@@ -1,6 +1,7 @@
 //! Chains of origin, in words and in JSON.
 
 use rewarp_image::debug::short_name;
+use rewarp_isa::dataflow::operation_name;
 use rewarp_origin::{
     Action, Allocation, Chain, Element, End, First, Float, Link, Place, SourceLine, Spot, Type, Wanted,
 };
@@ -64,30 +65,6 @@ pub fn code_text(trace: &Trace, place: &Place) -> String {
 
 fn shown(value: Option<rewarp_origin::Value>) -> String {
     value.map_or("?".into(), |value| value.to_string())
-}
-
-/// What a user would call an instruction.
-fn operation_name(name: &str) -> Option<&'static str> {
-    let name = name.to_lowercase();
-    let opcode = name.split('.').next().unwrap_or_default().trim_end_matches(['2', '3', 'i', '_']);
-    let has = |part| name.split('.').any(|it| it == part);
-    Some(match opcode {
-        "add" | "fadd" | "dadd" | "hadd" => "addition",
-        "sub" => "subtraction",
-        "mul" | "fmul" | "dmul" | "hmul" => "multiplication",
-        "fma" | "ffma" | "dfma" | "hfma" => "multiply-add",
-        "div" => "division",
-        "cvt" | "f2f" | "f2fp" | "i2f" | "i2fp" => "conversion",
-        _ if name.starts_with("f2i") => "conversion",
-        _ if opcode.contains("setp") => "comparison",
-        _ if opcode.ends_with("mma") => "matrix product",
-        _ if has("rcp") => "reciprocal",
-        _ if has("sqrt") => "square root",
-        _ if has("rsq") || has("rsqrt") => "reciprocal square root",
-        _ if has("ex2") => "exponential",
-        _ if has("lg2") => "logarithm",
-        _ => return None,
-    })
 }
 
 pub fn action_text(link: &Link) -> String {

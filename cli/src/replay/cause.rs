@@ -32,17 +32,6 @@ pub struct Cause {
     search: Option<OrderSearch>,
 }
 
-/// Atomics that add floats, whose sum depends on the order of the threads; as machine code or as PTX.
-fn adds_floats_atomically(instruction: &str) -> bool {
-    let opcode = instruction.split_whitespace().find(|word| !word.starts_with('@')).unwrap_or_default();
-    let opcode = opcode.to_ascii_lowercase();
-    let parts: Vec<_> = opcode.split('.').collect();
-    let is_float = |part: &&str| ["f16", "bf16", "f32", "f64"].iter().any(|name| part.starts_with(name));
-    ["atom", "red", "ublkred", "utmaredg"].iter().any(|name| parts[0].starts_with(name))
-        && parts.contains(&"add")
-        && parts.iter().any(is_float)
-}
-
 fn kernel_of(session: &Session, launch: u64) -> Result<Option<KernelId>> {
     Ok(session.trace().launch(launch)?.map(|(_, launch)| launch.kernel))
 }
@@ -56,7 +45,7 @@ impl Cause {
         // A kernel that cannot be listed or probed has no cause to show.
         let code = kernel.and_then(|kernel| session.listings(&[kernel]).ok()?.pop()?.ok());
         let has_atomics =
-            code.is_some_and(|it| it.instructions.iter().any(|it| adds_floats_atomically(&it.text)));
+            code.is_some_and(|it| rewarp_isa::instructions(&it).any(|it| it.adds_floats_atomically()));
         let inside = suspect.and_then(|launch| rewarp_races::within_launch(session, launch).ok());
         let kind = match () {
             () if inside.is_some_and(|it| !it.races.is_empty()) => Kind::RaceInLaunch,
@@ -186,22 +175,4 @@ fn suspects_any(session: &Session, divergence: &Divergence, kernels: &HashSet<Ke
         }
     }
     Ok(false)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::adds_floats_atomically;
-
-    #[test]
-    fn float_additions_are_told_from_other_atomics() {
-        let adding = [
-            "@P0 REDG.E.ADD.F32.FTZ.RN.STRONG.GPU desc[UR4][R2.64], R5",
-            "ATOM.E.ADD.F16x2.RN.STRONG.GPU P0, RZ, [R2.64], R5",
-            "atom.global.add.f64 %fd1, [%rd1], %fd2",
-        ];
-        assert!(adding.into_iter().all(adds_floats_atomically));
-        let others =
-            ["ATOMG.E.ADD.STRONG.GPU PT, R2, [R2.64], R5", "add.f32 %f1, %f2, %f3", "REDUX.SUM UR4, R2", ""];
-        assert!(!others.into_iter().any(adds_floats_atomically));
-    }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use rewarp_isa::sass::Op;
+
 use crate::calls::callees;
 use crate::cubin::{Cubin, instructions};
 use crate::{Code, Error, ptx};
@@ -15,10 +17,12 @@ impl Code<'_> {
                 let cubin = Cubin::parse(bytes)?;
                 let mut sections =
                     callees(&cubin, kernel).into_iter().filter_map(|it| cubin.symbols[it].section);
-                let observes = |instruction| observes(instruction, cubin.sm);
+                let observes = |op: Op| op.observes_others(cubin.sm);
                 Ok(sections.any(|section| instructions(cubin.sections[section].data).any(observes)))
             }
-            Code::Ptx(text) => any_in_ptx(&ptx::Module::parse(text.as_str())?, kernel, observes_in_ptx),
+            Code::Ptx(text) => any_in_ptx(&ptx::Module::parse(text.as_str())?, kernel, |it| {
+                rewarp_isa::ptx::observes_others(it.opcode, &it.modifiers)
+            }),
         }
     }
 
@@ -72,33 +76,4 @@ pub(crate) fn visit_bodies(
         }
     }
     Ok(())
-}
-
-/// Without the bits that choose between forms of operand.
-fn opcode(instruction: u128) -> u128 {
-    instruction & 0x1ff
-}
-
-fn observes(instruction: u128, sm: u32) -> bool {
-    const WEAK: u128 = 0;
-    const CONSTANT: u128 = 4;
-    match opcode(instruction) {
-        // LD and LDG. Before sm_80 the order has two bits of its own: constant, weak, strong or memory-mapped.
-        0x180 | 0x181 if sm < 80 => instruction >> 79 & 3 >= 2,
-        // From then on one field has both order and scope.
-        0x180 | 0x181 => !matches!(instruction >> 77 & 0xf, WEAK | CONSTANT),
-        // ATOM and ATOMG, with their compare-and-swap forms.
-        0x18a | 0x18b | 0x1a8 | 0x1a9 => true,
-        _ => false,
-    }
-}
-
-fn observes_in_ptx(instruction: &ptx::Instruction<'_>) -> bool {
-    let has = |modifiers: &[&str]| instruction.modifiers.iter().any(|it| modifiers.contains(it));
-    let is_private = instruction.modifiers.iter().any(|it| it.starts_with("shared") || *it == "local");
-    !is_private
-        && match instruction.opcode {
-            "ld" => has(&["volatile", "relaxed", "acquire", "cv", "cg"]),
-            opcode => opcode == "atom",
-        }
 }

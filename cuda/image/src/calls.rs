@@ -10,8 +10,6 @@ use crate::cubin::{Cubin, attributes, instructions};
 
 /// Lists the symbols that the driver supplies to a function.
 const ATTRIBUTE_EXTERNS: u8 = 0x0f;
-/// The low twelve bits of `CALL.ABS Rn`.
-const CALL_THROUGH_REGISTER: u128 = 0x343;
 
 /// The symbols of a kernel, of the functions that it may call, and of the kernels that it may launch.
 pub(crate) fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
@@ -34,7 +32,7 @@ pub(crate) fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
         pending.extend(symbol.section.and_then(|section| named.remove(&section)).unwrap_or_default());
         let mut code = instructions(symbol.section.map_or(&[][..], |it| cubin.sections[it].data));
         if !pointed_to.is_empty()
-            && (part(3).any(|pair| pair.0 == caller) || code.any(|it| it & 0xfff == CALL_THROUGH_REGISTER))
+            && (part(3).any(|pair| pair.0 == caller) || code.any(|it| it.absolute_call_register().is_some()))
         {
             pending.extend(std::mem::take(&mut pointed_to));
         }

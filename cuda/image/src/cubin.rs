@@ -6,6 +6,7 @@ use std::ops::Range;
 use object::LittleEndian as LE;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader, Sym};
+use rewarp_isa::sass::Op;
 
 use crate::Error;
 use crate::container::number;
@@ -192,8 +193,8 @@ impl<'a> Cubin<'a> {
 }
 
 /// Those of a code section.
-pub fn instructions(code: &[u8]) -> impl Iterator<Item = u128> {
-    code.as_chunks().0.iter().map(|bytes| u128::from_le_bytes(*bytes))
+pub fn instructions(code: &[u8]) -> impl Iterator<Item = Op> {
+    code.as_chunks().0.iter().map(|bytes| Op(u128::from_le_bytes(*bytes)))
 }
 
 /// The attributes of an `.nv.info` section that have a value of some length, and where that value is.

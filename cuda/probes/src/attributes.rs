@@ -4,8 +4,7 @@
 //! the driver may have to patch. After probing, those offsets would be slots of the table.
 
 use rewarp_image::cubin::attributes;
-
-use crate::encode::LEN;
+use rewarp_isa::sass::encode::LEN;
 
 /// One copy of a function. Places count instructions.
 pub struct Layout {

@@ -4,13 +4,12 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use rewarp_isa::sass::{self, Address, Condition, Flow, Register};
 use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Windows};
 use rewarp_trace::{History, Span};
 
-use crate::effect::{self, Address, Flow};
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN, cause};
 use crate::record::{Item, Tag};
-use crate::register::{Condition, Register};
 use crate::{Error, Kernel, Log, Plan, on_all_cores};
 
 type Entry = [u32; 4];
@@ -177,7 +176,7 @@ impl<'a> Decoder<'a> {
         if let Some(&previous) = thread.steps.last() {
             let depth = thread.call_depth.last().map_or(0, |change| change.value);
             // ptxas also uses CALL as a long branch, which does not lead to the start of a function.
-            match self.kernel.sites[previous as usize].effect.flow {
+            match self.kernel.sites[previous as usize].decoded.flow {
                 Flow::Call { .. } if self.kernel.sites[index].starts_function => {
                     thread.call_depth.push(Change { step, value: depth + 1 });
                 }
@@ -203,10 +202,10 @@ impl<'a> Decoder<'a> {
         let ended = word(Item::Clock)
             .map_or(began, |low| began.saturating_add(low.wrapping_sub(began as u32).into()));
         // Addresses and stored values come from the registers as they were, loaded values as they are now.
-        let accesses = if site.is_logged_before() { &site.effect.accesses[..] } else { &[] };
+        let accesses = if site.is_logged_before() { &site.decoded.accesses[..] } else { &[] };
         let mut loaded = None;
         for described in accesses {
-            if let Some(access) = self.access(described, &site.effect, began, ended) {
+            if let Some(access) = self.access(described, &site.decoded, began, ended) {
                 loaded = loaded
                     .or((access.kind == AccessKind::Load).then_some((described, self.thread.accesses.len())));
                 self.thread.accesses.push(access);
@@ -238,7 +237,7 @@ impl<'a> Decoder<'a> {
         condition.map_or(Some(true), |it| Some((self.value(it.register)? != 0) != it.negated))
     }
 
-    fn bytes(&self, access: &effect::Access) -> Option<[u8; 16]> {
+    fn bytes(&self, access: &sass::Access) -> Option<[u8; 16]> {
         let (mut bytes, first) = ([0; 16], access.value?);
         for (word, to) in (0..).zip(bytes[..access.size as usize].chunks_mut(4)) {
             to.copy_from_slice(&self.value(first.plus(word))?.to_le_bytes()[..to.len()]);
@@ -258,12 +257,12 @@ impl<'a> Decoder<'a> {
     /// `None` if the access was not made, or was to another block's shared memory.
     fn access(
         &self,
-        access: &effect::Access,
-        effect: &effect::Effect,
+        access: &sass::Access,
+        decoded: &sass::Instruction,
         began: u64,
         ended: u64,
     ) -> Option<Access> {
-        let conditions = [effect.guard, access.condition].map(|condition| self.holds(condition));
+        let conditions = [decoded.guard, access.condition].map(|condition| self.holds(condition));
         if conditions.contains(&Some(false)) || self.lane >= access.lanes {
             return None;
         }
@@ -301,7 +300,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn finish(mut self, cut_off: &End) -> Thread {
-        let last = self.thread.steps.last().map(|&index| &self.kernel.sites[index as usize].effect);
+        let last = self.thread.steps.last().map(|&index| &self.kernel.sites[index as usize].decoded);
         let exits = last.is_some_and(|last| {
             last.flow == Flow::Exit
                 && [last.guard, last.second_guard].iter().all(|&it| self.holds(it) != Some(false))

@@ -1,9 +1,9 @@
 //! The code that holds some warps up before their accesses, so that others overtake them.
 
+use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::Space;
 
-use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, Probes, THREAD_RANK};
 
@@ -79,7 +79,7 @@ impl Probes<'_> {
     /// Code for before an instruction. It spins, since sleeping would let the warp's other lanes pass these.
     pub fn delay(self, delays: Delays, index: usize, site: &Site) -> Vec<Op> {
         let is_chosen = delays.number(8 + index as u64).is_multiple_of(delays.choose(5, &[1, 2, 2, 4]));
-        let is_seen = site.effect.accesses.iter().any(|access| access.space != Some(Space::Local));
+        let is_seen = site.decoded.accesses.iter().any(|access| access.space != Some(Space::Local));
         if !is_chosen || !is_seen || site.in_collective {
             return Vec::new();
         }

@@ -1,13 +1,12 @@
 //! The code that checks an instruction before it can fault, and the list of offenders that it writes.
 
+use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
+use rewarp_isa::sass::{Access, Address, Condition, Flow, Register};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Cause, Offender, Space};
 
-use crate::effect::{Access, Address, Flow};
-use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, ENTRY, HELD, Probes, Tag};
-use crate::register::{Condition, Register};
 use crate::{Guard, Log};
 
 const GRANULE_BITS: u32 = 21;
@@ -112,7 +111,7 @@ impl Probes<'_> {
         around: &InstructionContext<'_>,
     ) -> Vec<Op> {
         let accesses =
-            site.effect.accesses.iter().filter(|access| access.lanes == 32 && access.count.is_none());
+            site.decoded.accesses.iter().filter(|access| access.lanes == 32 && access.count.is_none());
         let mut checks: Vec<_> = accesses
             .filter_map(|access| {
                 Some((self.check_access(guard, site, access, access.address?), access.condition))
@@ -130,7 +129,7 @@ impl Probes<'_> {
                 code.push(op::set(CAUSE, 0).when(0, false));
             }
             code.extend(self.restore_predicates());
-            for Condition { register, negated } in site.effect.guard.into_iter().chain(condition) {
+            for Condition { register, negated } in site.decoded.guard.into_iter().chain(condition) {
                 // Only uniform instructions have uniform guards, and their accesses are not checked.
                 if let Register::Predicate(number) = register {
                     code.push(op::set(CAUSE, 0).when(number, negated));
@@ -165,7 +164,7 @@ impl Probes<'_> {
     }
 
     fn check_access(self, guard: &Guard, site: &Site, access: &Access, address: Address) -> Vec<Op> {
-        if site.effect.guard.is_some_and(|it| matches!(it.register, Register::UniformPredicate(_))) {
+        if site.decoded.guard.is_some_and(|it| matches!(it.register, Register::UniformPredicate(_))) {
             return Vec::new();
         }
         let mut code = self.fetch_address(address);
@@ -196,7 +195,7 @@ impl Probes<'_> {
                 }
             }
         }
-        if !site.effect.has("ZFILL") {
+        if !site.decoded.fills_with_zeros() {
             let misaligned = code_of(MISALIGNED, access.space.unwrap_or(Space::Global));
             code.extend([
                 op::and(WORK, TARGET, access.size - 1),
@@ -224,7 +223,7 @@ impl Probes<'_> {
     }
 
     fn check_flow(self, site: &Site, around: &InstructionContext<'_>) -> Option<Vec<Op>> {
-        let (relative, callee) = match site.effect.flow {
+        let (relative, callee) = match site.decoded.flow {
             Flow::Trap if site.checks_stack => return Some(vec![op::set(CAUSE, STACK_OVERFLOW)]),
             Flow::Trap => return Some(vec![op::set(CAUSE, TRAP)]),
             Flow::Call { .. } if site.calls_assert => return Some(vec![op::set(CAUSE, ASSERT)]),

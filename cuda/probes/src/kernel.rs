@@ -4,14 +4,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use rewarp_image::cubin::{Cubin, Relocation};
+use rewarp_isa::sass::encode::{LEN, Op};
+use rewarp_isa::sass::{self, Access, Flow, Register};
 use rewarp_trace::Module;
 use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 
-use crate::effect::{Access, Effect, Flow};
-use crate::encode::{LEN, Op};
 use crate::listing::Listed;
+use crate::record::BORROWED;
 use crate::record::{Item, Probes};
-use crate::register::Register;
 use crate::{Addition, Disassembler, Error, Plan, Task, layout, wgmma};
 
 const ASSERT: &str = "__assertfail";
@@ -30,7 +30,7 @@ pub struct Kernel<'a> {
 }
 
 pub(crate) struct Site {
-    pub effect: Effect,
+    pub decoded: sass::Instruction,
     pub writes: Vec<Register>,
     /// [`Site::items_after`].
     pub items: Vec<Item>,
@@ -44,22 +44,24 @@ pub(crate) struct Site {
     pub checks_stack: bool,
     /// It lies between the two ends of a [`Flow::Collective`], or is one of them.
     pub in_collective: bool,
+    /// A warpgroup's product that may go on reading or writing the registers that probes borrow.
+    pub must_not_overlap: bool,
 }
 
 impl Site {
     /// A step that may not come back is logged before it is taken.
     pub fn is_logged_before(&self) -> bool {
         let is_plain =
-            matches!(self.effect.flow, Flow::Next | Flow::OwnAddress) && self.effect.accesses.is_empty();
+            matches!(self.decoded.flow, Flow::Next | Flow::OwnAddress) && self.decoded.accesses.is_empty();
         !is_plain && !self.in_collective
     }
 
     pub fn continues_collective(&self) -> bool {
-        self.in_collective && self.effect.opcode() != "ENDCOLLECTIVE"
+        self.in_collective && !self.decoded.ends_collective()
     }
 
     pub fn is_logged_after(&self) -> bool {
-        !self.is_logged_before() || !self.writes.is_empty() || !self.effect.accesses.is_empty()
+        !self.is_logged_before() || !self.writes.is_empty() || !self.decoded.accesses.is_empty()
     }
 }
 
@@ -140,11 +142,11 @@ impl<'a> Kernel<'a> {
     /// Other blocks of a cluster are not logged. Where they may have written to this one's shared memory, the
     /// wait for them counts as a store to an unknown place.
     fn allow_for_neighbours(&mut self) {
-        let sends = self.sites.iter().any(|site| site.effect.sends_to_cluster());
-        let stores = sends || self.sites.iter().any(|site| site.effect.stores_to_generic_address());
+        let sends = self.sites.iter().any(|site| site.decoded.sends_to_cluster());
+        let stores = sends || self.sites.iter().any(|site| site.decoded.stores_to_generic_address());
         for site in &mut self.sites {
-            if stores && site.effect.opcode() == "UCGABAR_WAIT" || sends && site.effect.has("PHASECHK") {
-                site.effect.accesses.push(Access::unknown(Space::Shared));
+            if stores && site.decoded.waits_for_cluster() || sends && site.decoded.waits_for_mbarrier() {
+                site.decoded.accesses.push(Access::unknown(Space::Shared));
             }
             site.items = site.items_after();
         }
@@ -205,15 +207,19 @@ impl<'a> Kernel<'a> {
         let starts: HashMap<_, _> = inside.map(|symbol| (symbol.value as usize, symbol.name)).collect();
         let callees: HashMap<_, _> =
             relocations.iter().map(|it| (it.offset as usize, &symbols[it.symbol])).collect();
-        let effects: Vec<_> = listing.iter().map(|listed| Effect::of(&listed.text)).collect();
+        let all_decoded: Vec<_> =
+            listing.iter().map(|listed| sass::Instruction::parse(&listed.text)).collect();
         let ops = layout::ops(self.cubin.sections[section].data);
-        let signalling = effects.iter().zip(&ops).filter(|(_, op): &(_, &Op)| op.signals_write());
-        let slow: HashSet<_> = signalling.map(|(effect, _)| effect.mnemonic.clone()).collect();
+        let signalling = all_decoded.iter().zip(&ops).filter(|(_, op): &(_, &Op)| op.signals_write());
+        let slow: HashSet<_> = signalling.map(|(decoded, _)| decoded.mnemonic().to_owned()).collect();
 
         let first = self.sites.len();
-        let (mut in_collective, arrivals) = (false, wgmma::arrivals(&effects, &ops, self.cubin.sm));
-        for (Listed { offset, text }, mut effect) in listing.into_iter().zip(effects) {
-            let mut writes = std::mem::take(&mut effect.writes);
+        let (mut in_collective, arrivals) = (false, wgmma::arrivals(&all_decoded, &ops, self.cubin.sm));
+        for (Listed { offset, text }, mut decoded) in listing.into_iter().zip(all_decoded) {
+            let mut writes = std::mem::take(&mut decoded.writes);
+            let must_not_overlap = decoded.is_asynchronous_product()
+                && (decoded.multiplies_registers()
+                    || writes.iter().any(|it| BORROWED.map(Register::General).contains(it)));
             let start = starts.get(&offset).copied().or((offset == 0).then_some(container));
             if let Some(symbol) = start {
                 // A private copy of a callee is named `$kernel$callee`, or `callee$1`.
@@ -222,7 +228,7 @@ impl<'a> Kernel<'a> {
                 self.code.functions.push(Function { name: name.into(), container: container.into() });
             }
             let outside = callees.get(&offset).filter(|callee| callee.section.is_none());
-            let calls_driver = match effect.flow {
+            let calls_driver = match decoded.flow {
                 // Code that has absolute function pointers calls the driver directly.
                 Flow::Call { relative: false, through: Some(_) } => !has_function_pointers,
                 Flow::Call { .. } => outside.is_some(),
@@ -232,15 +238,15 @@ impl<'a> Kernel<'a> {
             if calls_driver {
                 writes = vec![Register::General(4), Register::General(5)];
                 clobbers = caller_saved().filter(|register| !writes.contains(register)).collect();
-            } else if effect.is_asynchronous_product() {
+            } else if decoded.is_asynchronous_product() {
                 clobbers = std::mem::take(&mut writes);
             }
             writes.extend(&arrivals[offset / LEN]);
-            let checks_stack = match effect.flow {
+            let checks_stack = match decoded.flow {
                 Flow::Trap => self.sites.iter().rev().take(3).any(|site| site.checks_stack),
-                _ => text.ends_with("SR_LMEMHIOFF"),
+                _ => decoded.reads_stack_floor(),
             };
-            in_collective |= effect.flow == Flow::Collective;
+            in_collective |= decoded.flow == Flow::Collective;
             let indices =
                 |registers: &[Register]| registers.iter().map(|register| register.index()).collect();
             self.code.instructions.push(Instruction {
@@ -249,16 +255,17 @@ impl<'a> Kernel<'a> {
                 text,
                 writes: indices(&writes),
                 clobbers: indices(&clobbers),
-                barrier: effect.flow == Flow::Barrier,
+                barrier: decoded.flow == Flow::Barrier,
             });
-            let ends_collective = effect.opcode() == "ENDCOLLECTIVE";
+            let ends_collective = decoded.ends_collective();
             self.sites.push(Site {
                 items: Vec::new(),
-                is_slow: effect.has_variable_latency(self.cubin.sm) || slow.contains(&effect.mnemonic),
+                is_slow: decoded.has_variable_latency(self.cubin.sm) || slow.contains(decoded.mnemonic()),
                 starts_function: start.is_some(),
                 calls_assert: calls_driver && outside.is_some_and(|callee| callee.name == ASSERT),
-                effect,
+                decoded,
                 writes,
+                must_not_overlap,
                 calls_driver,
                 checks_stack,
                 in_collective,

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use rewarp_image::cubin::{Cubin, Relocation, RelocationKind, instructions};
+use rewarp_isa::sass::Flow;
+use rewarp_isa::sass::encode::{self as op, Is, LEN, Op, PT};
 use rewarp_trace::Module;
 
 use crate::attributes::{Layout, relisted};
-use crate::effect::Flow;
 use crate::elf::Editor;
-use crate::encode::{self as op, Is, LEN, Op, PT};
 use crate::guard::InstructionContext;
 use crate::kernel::{Site, is_kernel};
 use crate::record::{MIN_REGISTERS, Probes};
@@ -19,7 +19,7 @@ use crate::{Addition, Error, Kernel, Log, Task};
 const PADDING: usize = 16;
 
 pub fn ops(code: &[u8]) -> Vec<Op> {
-    instructions(code).map(Op).collect()
+    instructions(code).collect()
 }
 
 pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocation>> {
@@ -272,8 +272,8 @@ impl<'a> Function<'a> {
 
     fn may_loop(&self, index: usize, site: &Site) -> bool {
         let (sm, at) = (self.placement.cubin.sm, index * LEN);
-        matches!(site.effect.flow, Flow::TableBranch | Flow::Jump)
-            || site.effect.flow == Flow::Branch && self.original[index].target(sm, at) <= at as i64
+        matches!(site.decoded.flow, Flow::TableBranch | Flow::Jump)
+            || site.decoded.flow == Flow::Branch && self.original[index].target(sm, at) <= at as i64
     }
 
     fn translated_call_register(&self, index: usize) -> Option<u8> {
@@ -354,7 +354,7 @@ impl<'a> Function<'a> {
                 }
             }
             if let Some(log) = log.filter(|_| site.is_logged_before()) {
-                let repeats = self.may_loop(index, site) || matches!(site.effect.flow, Flow::Call { .. });
+                let repeats = self.may_loop(index, site) || matches!(site.decoded.flow, Flow::Call { .. });
                 if repeats && matches!(probes.task, Task::Stream { .. }) {
                     self.emit(probes.pace(log));
                 }
@@ -367,16 +367,16 @@ impl<'a> Function<'a> {
             let at = self.code.len();
             places.push(if let Some(register) = self.translated_call_register(index) {
                 self.emit_translated_call(index, register, table)
-            } else if site.effect.flow == Flow::OwnAddress {
+            } else if site.decoded.flow == Flow::OwnAddress {
                 self.emit_branch(op::branch(), table + index);
                 table + index
-            } else if site.effect.must_not_overlap {
+            } else if site.must_not_overlap {
                 let product = finishing_soon(self.original[index], site, sm).closing_group();
                 self.emit([op::fence_for_products(), product, op::wait_for_products()]) + 1
             } else {
                 let moved = finishing_soon(self.moved(index, at, table), site, sm);
                 let target = self.original[index].target(sm, index * LEN);
-                self.code.push(match site.effect.flow {
+                self.code.push(match site.decoded.flow {
                     _ if self.original_relocations.contains_key(&index) => moved,
                     Flow::Branch => {
                         branches.push((at, index, target));
@@ -392,7 +392,7 @@ impl<'a> Function<'a> {
                 at
             });
             // Control comes back from these through the next slot, with their results still to be logged.
-            if site.calls_driver || site.effect.flow == Flow::OwnAddress {
+            if site.calls_driver || site.decoded.flow == Flow::OwnAddress {
                 resumes.push((index + 1, self.code.len()));
             }
             if site.continues_collective() {
@@ -401,8 +401,8 @@ impl<'a> Function<'a> {
 
             self.emit([op::settle()]);
             // A matrix product takes a fixed time, but more than two instructions can stall for.
-            self.emit(site.effect.opcode().ends_with("MMA").then(op::settle));
-            if site.checks_stack && site.effect.flow == Flow::Next {
+            self.emit(site.decoded.is_matrix_product().then(op::settle));
+            if site.checks_stack && site.decoded.flow == Flow::Next {
                 // The stack then overflows where it does in a plain run, and not into the probes' memory.
                 let (guard, value) = self.original[index].guard();
                 let floor = site.writes.first().map_or(op::RZ, |register| register.number());
@@ -430,7 +430,7 @@ impl<'a> Function<'a> {
         }
         for (index, stub) in stubs.into_iter().enumerate().chain(resumes).filter(|&(index, _)| index < count)
         {
-            self.code[table + index] = match sites[index].effect.flow {
+            self.code[table + index] = match sites[index].decoded.flow {
                 Flow::OwnAddress => finishing_soon(self.original[index], &sites[index], sm),
                 _ => self.branch(op::branch(), table + index, stub),
             };
@@ -460,9 +460,9 @@ impl<'a> Function<'a> {
 /// registers.
 fn finishing_soon(instruction: Op, site: &Site, sm: u32) -> Op {
     let instruction = instruction.without_reuse();
-    match site.effect.flow {
-        Flow::Next if site.effect.waits_for_products() => instruction.waiting_for_all().stalling_long(),
-        Flow::Next | Flow::Barrier if site.writes.is_empty() && site.effect.reads_late(sm) => {
+    match site.decoded.flow {
+        Flow::Next if site.decoded.waits_for_products() => instruction.waiting_for_all().stalling_long(),
+        Flow::Next | Flow::Barrier if site.writes.is_empty() && site.decoded.reads_late(sm) => {
             instruction.signalling_read().stalling_long()
         }
         Flow::Next if !site.writes.is_empty() && site.is_slow => {

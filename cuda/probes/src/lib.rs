@@ -9,17 +9,13 @@
 mod attributes;
 mod decode;
 mod delay;
-mod effect;
 mod elf;
-mod encode;
 mod guard;
 pub mod journal;
 mod kernel;
 mod layout;
 mod listing;
 mod record;
-mod register;
-mod results;
 mod search;
 mod tap;
 mod wgmma;
@@ -36,13 +32,6 @@ pub use layout::place;
 pub use listing::Disassembler;
 pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
 pub use tap::{Flags, Marks, RunningBlock, Table, Unmarked};
-
-/// Machine instructions as probes read them, for the tools that check probed code.
-pub mod machine {
-    pub use crate::effect::{Effect, Flow};
-    pub use crate::encode::{LEN, Op};
-    pub use crate::register::{Condition, Register};
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

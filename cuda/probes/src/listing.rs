@@ -129,7 +129,7 @@ fn with_old_header(cubin: &Cubin<'_>) -> Vec<u8> {
 fn instructions(section: &str) -> Vec<Listed> {
     let (mut found, mut labels) = (Vec::new(), HashMap::new());
     for line in section.lines() {
-        labels.extend(line.strip_suffix(':').map(|label| (label, found.len() * crate::encode::LEN)));
+        labels.extend(line.strip_suffix(':').map(|label| (label, found.len() * rewarp_isa::sass::LEN)));
         let instruction = line.trim().strip_prefix("/*").and_then(|rest| rest.split_once("*/"));
         found.extend(
             instruction.and_then(|(offset, text)| Some((usize::from_str_radix(offset, 16).ok()?, text))),

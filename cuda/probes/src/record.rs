@@ -4,11 +4,11 @@
 //! place in the log, in local memory. Each entry is a header and three words, in one store; a record with
 //! more words repeats its header.
 
+use rewarp_isa::sass::Register;
+use rewarp_isa::sass::encode::{self as op, Is, LEN, Op, PT, RZ};
 use rewarp_trace::Dim3;
 
-use crate::encode::{self as op, Is, LEN, Op, PT, RZ};
 use crate::kernel::Site;
-use crate::register::Register;
 use crate::{Addition, Log, Plan, Task};
 
 pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
@@ -67,7 +67,7 @@ impl Site {
         let (predicates, others): (Vec<_>, Vec<_>) =
             self.writes.iter().partition(|it| matches!(it, Register::Predicate(_)));
         let opening = match self.is_logged_before() {
-            true if !self.effect.accesses.is_empty() => Some(Item::Clock),
+            true if !self.decoded.accesses.is_empty() => Some(Item::Clock),
             true => None,
             false => Some(Item::ActiveLanes),
         };
@@ -245,7 +245,7 @@ impl Probes<'_> {
     pub fn before(self, log: &Log, index: usize, site: &Site) -> Vec<Op> {
         let mut code = self.borrow().to_vec();
         code.extend([op::set(ENTRY, Tag::Before.header(index)), op::active_lanes(ENTRY + 1)]);
-        code.extend((!site.effect.accesses.is_empty()).then(|| op::clock(ENTRY + 2)));
+        code.extend((!site.decoded.accesses.is_empty()).then(|| op::clock(ENTRY + 2)));
         code.extend(self.append(log));
         code.extend(self.give_back());
         code

@@ -7,14 +7,13 @@ mod marking;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
+use rewarp_isa::sass::{Access, Condition, Flow, Register};
 use rewarp_trace::{Dim3, Span};
 
-use crate::effect::{Access, Flow};
-use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::guard::{TARGET, WINDOW_LEN, WORK};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, PREDICATES, Probes, THREAD_RANK};
-use crate::register::{Condition, Register};
 use crate::search::{Catch, Hit, Moment, Search, Tap, Test, Word};
 use crate::{Error, Kernel};
 
@@ -157,7 +156,7 @@ impl<'a> Table<'a> {
         let hit = |words: Vec<u32>| {
             let &[instruction, slot, thread, number, low, high, len] = words.first_chunk::<HEAD_WORDS>()?;
             let (site, tap) = (kernel.sites.get(instruction as usize - 1)?, taps.get(number as usize)?);
-            let access = site.effect.accesses.get((thread >> THREAD_BITS) as usize);
+            let access = site.decoded.accesses.get((thread >> THREAD_BITS) as usize);
             let address = u64::from(low) | u64::from(high) << 32;
             Some(Hit {
                 tap: number,
@@ -261,7 +260,7 @@ impl Probes<'_> {
             if tap.moment == Moment::Before {
                 code.extend(self.tap(table, tap, [index as u32, number, 0], Vec::new()));
             }
-            for (nth, access) in (0..).zip(&site.effect.accesses).filter(|(_, it)| it.may_be_global()) {
+            for (nth, access) in (0..).zip(&site.decoded.accesses).filter(|(_, it)| it.may_be_global()) {
                 if let Some(span) = tap.moment.watched(access.kind) {
                     let check = self.require_access(site, access, span);
                     code.extend(match access.address {
@@ -278,18 +277,18 @@ impl Probes<'_> {
         let Some((search, taps)) = &table.search else { return Vec::new() };
         let taps = taps[index].iter().map(|&number| (number, &search.taps[number as usize]));
         // An instruction that may have overwritten its own guard is taken to have run.
-        let guard = site.effect.guard.filter(|guard| !site.writes.contains(&guard.register));
+        let guard = site.decoded.guard.filter(|guard| !site.writes.contains(&guard.register));
         taps.filter(|(_, tap)| tap.moment == Moment::After)
             .flat_map(|(number, tap)| self.tap(table, tap, [index as u32, number, 0], self.require(guard)))
             .collect()
     }
 
     fn census(self, table: &Table<'_>, index: usize, site: &Site, loops: bool) -> Vec<Op> {
-        if site.effect.flow == Flow::Exit {
-            let check = self.require(site.effect.guard.into_iter().chain(site.effect.second_guard));
+        if site.decoded.flow == Flow::Exit {
+            let check = self.require(site.decoded.guard.into_iter().chain(site.decoded.second_guard));
             return self.where_hit(check, self.count(table, 1, HIT));
         }
-        if !loops && !matches!(site.effect.flow, Flow::Wait | Flow::Barrier | Flow::Collective) {
+        if !loops && !matches!(site.decoded.flow, Flow::Wait | Flow::Barrier | Flow::Collective) {
             return Vec::new();
         }
         let mut code = self.borrow().to_vec();
@@ -372,7 +371,7 @@ impl Probes<'_> {
     }
 
     fn require_access(self, site: &Site, access: &Access, span: Span) -> Vec<Op> {
-        let mut code = self.require(site.effect.guard.into_iter().chain(access.condition));
+        let mut code = self.require(site.decoded.guard.into_iter().chain(access.condition));
         if let Some(address) = access.address {
             code.extend(self.fetch_address(address));
             code.push(op::store_local(self.at(HELD), TARGET, 2));

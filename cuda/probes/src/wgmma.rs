@@ -5,28 +5,28 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::effect::{Effect, Flow};
-use crate::encode::{LEN, Op};
-use crate::register::Register;
+use rewarp_isa::sass::encode::{LEN, Op};
+use rewarp_isa::sass::{self, Register};
 
 /// For each instruction of a section, the registers whose results have arrived once it has run.
-pub fn arrivals(effects: &[Effect], ops: &[Op], sm: u32) -> Vec<BTreeSet<Register>> {
-    let mut arrivals = vec![BTreeSet::new(); effects.len()];
-    for (start, product) in effects.iter().enumerate().filter(|(_, it)| it.is_asynchronous_product()) {
+pub fn arrivals(all_decoded: &[sass::Instruction], ops: &[Op], sm: u32) -> Vec<BTreeSet<Register>> {
+    let mut arrivals = vec![BTreeSet::new(); all_decoded.len()];
+    for (start, product) in all_decoded.iter().enumerate().filter(|(_, it)| it.is_asynchronous_product()) {
         // Each place comes with whether the product's group has been closed: a wait covers only such groups.
         let (mut pending, mut seen) = (vec![(start, false)], HashSet::new());
         while let Some((at, is_closed)) = pending.pop() {
-            let Some(effect) = effects.get(at).filter(|_| seen.insert((at, is_closed))) else { continue };
-            if effect.waits_for_products() && is_closed {
+            let Some(decoded) = all_decoded.get(at).filter(|_| seen.insert((at, is_closed))) else {
+                continue;
+            };
+            if decoded.waits_for_products() && is_closed {
                 arrivals[at].extend(&product.writes);
                 continue;
             }
-            let is_closed = is_closed || effect.is_asynchronous_product() && ops[at].closes_group();
-            if effect.opcode() == "BRA" {
+            let is_closed = is_closed || decoded.is_asynchronous_product() && ops[at].closes_group();
+            if decoded.is_direct_branch() {
                 pending.extend(usize::try_from(ops[at].target(sm, at * LEN)).map(|to| (to / LEN, is_closed)));
             }
-            let leaves = matches!(effect.flow, Flow::Exit | Flow::Return { .. }) || effect.mnemonic == "BRA";
-            if !leaves || effect.guard.is_some() || effect.second_guard.is_some() {
+            if decoded.may_fall_through() {
                 pending.push((at + 1, is_closed));
             }
         }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::rc::Rc;
 
 use rewarp_image::cubin::{Cubin, instructions};
-use rewarp_probes::machine::{LEN, Op};
+use rewarp_isa::sass::LEN;
 use rustc_hash::FxHashMap;
 
 use crate::instruction::{Instruction, Schedule};
@@ -51,7 +51,7 @@ pub fn inspect(original: &Cubin<'_>, probed: &[u8], only: Option<&[usize]>) -> R
         let (Some(function), Some(&index)) = (name.strip_prefix(".text."), indices.get(name)) else {
             continue;
         };
-        let ops: Vec<_> = instructions(cubin.sections[index].data).map(Op).collect();
+        let ops: Vec<_> = instructions(cubin.sections[index].data).collect();
         let texts =
             lines.lines().filter_map(|line| Some(line.trim_start().strip_prefix("/*")?.split_once("*/")?.1));
         let mut listed = Vec::with_capacity(ops.len());

@@ -1,6 +1,6 @@
 //! What an instruction reads and writes, from its text; and how it is scheduled, from its bits.
 
-use rewarp_probes::machine::{Effect, Flow, Op, Register};
+use rewarp_isa::sass::{self, Flow, Op, Register};
 
 use crate::latency::Role;
 use crate::units::Unit;
@@ -70,7 +70,7 @@ impl FromIterator<Register> for Registers {
 
 pub struct Instruction {
     pub text: String,
-    pub effect: Effect,
+    pub effect: sass::Instruction,
     pub unit: Unit,
     pub reads: Vec<(Register, Role)>,
     pub written: Registers,
@@ -85,12 +85,12 @@ pub struct Instruction {
 
 impl Instruction {
     pub fn of(text: &str, sm: u32) -> Instruction {
-        let mut effect = Effect::of(text);
+        let mut effect = sass::Instruction::parse(text);
         if effect.is_asynchronous_product() {
             // Its registers are guarded by waits of the warpgroup, which probes keep.
             effect.writes.clear();
         }
-        let after_mnemonic = text.split_once(&effect.mnemonic).map_or("", |(_, rest)| rest);
+        let after_mnemonic = text.split_once(effect.mnemonic()).map_or("", |(_, rest)| rest);
         let operands: Vec<_> = after_mnemonic.split(',').map(str::trim).collect();
         let sources = &operands[results(&effect, &operands)..];
         let mut reads: Vec<_> = effect.guard.iter().map(|guard| (guard.register, Role::Guard)).collect();
@@ -130,7 +130,7 @@ fn counted_waits(operands: &[&str]) -> Vec<(usize, u8)> {
 }
 
 /// How many of the first operands are results.
-fn results(effect: &Effect, operands: &[&str]) -> usize {
+fn results(effect: &sass::Instruction, operands: &[&str]) -> usize {
     if matches!(effect.opcode(), "R2P" | "UR2UP") {
         return 1;
     }
@@ -149,7 +149,7 @@ fn results(effect: &Effect, operands: &[&str]) -> usize {
 }
 
 /// The registers that the `nth` source names, with the higher words of wide ones.
-fn read_by(effect: &Effect, sources: &[&str], nth: usize) -> Vec<(Register, Role)> {
+fn read_by(effect: &sass::Instruction, sources: &[&str], nth: usize) -> Vec<(Register, Role)> {
     let source = sources[nth];
     if let Some(first) = [("PR", Register::Predicate(0)), ("UPR", Register::UniformPredicate(0))]
         .into_iter()
@@ -173,7 +173,7 @@ fn read_by(effect: &Effect, sources: &[&str], nth: usize) -> Vec<(Register, Role
     found
 }
 
-fn role(effect: &Effect, register: Register, nth: usize, word: u8) -> Role {
+fn role(effect: &sass::Instruction, register: Register, nth: usize, word: u8) -> Role {
     match register {
         // A vote reads its predicate as early as a guard is read.
         Register::Predicate(_) if effect.opcode() == "VOTE" => Role::Guard,
@@ -184,7 +184,7 @@ fn role(effect: &Effect, register: Register, nth: usize, word: u8) -> Role {
 }
 
 /// Of a register between brackets. sm_75 does not mark a pair, and no architecture does so for a descriptor.
-fn is_wide_address(effect: &Effect, source: &str, register: Register, suffix: &str) -> bool {
+fn is_wide_address(effect: &sass::Instruction, source: &str, register: Register, suffix: &str) -> bool {
     let is_shared_side = effect.opcode() == "LDGSTS" && !source.contains(".64") && !source.contains(".U32");
     match register {
         Register::General(_) => suffix == "64" || suffix.is_empty() && effect.has("E") && !is_shared_side,
@@ -193,10 +193,10 @@ fn is_wide_address(effect: &Effect, source: &str, register: Register, suffix: &s
 }
 
 /// In registers, of the `nth` source if it is not an address. Textures' coordinates count as one.
-fn width(effect: &Effect, nth: usize) -> u8 {
+fn width(effect: &sass::Instruction, nth: usize) -> u8 {
     let pair_if = |is_wide: bool| 1 + u8::from(is_wide);
     let floats: Vec<_> =
-        effect.mnemonic.split('.').filter(|it| ["F16", "BF16", "F32", "F64"].contains(it)).collect();
+        effect.mnemonic().split('.').filter(|it| ["F16", "BF16", "F32", "F64"].contains(it)).collect();
     match effect.opcode() {
         "DADD" | "DFMA" | "DMUL" | "DMNMX" | "DSETP" | "RET" | "CALL" | "BRX" | "JMX" => 2,
         "IMAD" | "UIMAD" => pair_if(nth == 2 && (effect.has("WIDE") || effect.has("HI"))),
@@ -213,9 +213,9 @@ fn width(effect: &Effect, nth: usize) -> u8 {
 }
 
 /// A warp's 32 threads share each of a product's matrices evenly.
-fn fragment(effect: &Effect, nth: usize) -> u8 {
+fn fragment(effect: &sass::Instruction, nth: usize) -> u8 {
     let shape =
-        effect.mnemonic.split('.').find(|it| it.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("");
+        effect.mnemonic().split('.').find(|it| it.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("");
     let shape = shape.replace('x', "");
     let (rows, depth) =
         shape.strip_prefix("168").map_or((8, shape.get(2..).unwrap_or("")), |depth| (16, depth));

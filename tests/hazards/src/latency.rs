@@ -3,7 +3,7 @@
 //! The figures are for Turing (sm_75), and for Ampere and Ada (sm_80 to sm_89). None are published for Hopper; Ampere's
 //! serve, but for those that ptxas's own code for sm_90 undercuts.
 
-use rewarp_probes::machine::Register;
+use rewarp_isa::sass::Register;
 
 use crate::units::{Queue, Unit};
 

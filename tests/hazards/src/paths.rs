@@ -5,8 +5,9 @@
 
 use std::rc::Rc;
 
-use rewarp_probes::machine::{Condition, Flow, LEN, Op, Register};
 use rustc_hash::FxHashSet;
+
+use rewarp_isa::sass::{Condition, Flow, LEN, Op, Register};
 
 use crate::instruction::{Instruction, Registers, SCOREBOARDS, Schedule};
 use crate::latency::{self, LONGEST, Role};
@@ -97,7 +98,7 @@ impl Function<'_> {
 
     fn queue(&self, index: usize) -> Option<Queue> {
         let instruction = &self.instructions[index];
-        instruction.unit.queue(instruction.effect.mnemonic.starts_with('D'), self.sm, index >= self.stubs)
+        instruction.unit.queue(instruction.effect.mnemonic().starts_with('D'), self.sm, index >= self.stubs)
     }
 
     fn follow(

@@ -3,7 +3,7 @@
 //! The classes, like the figures in `latency.rs`, are those that NVIDIA gave to Mesa's NAK compiler for Turing and
 //! Ampere. Where a comment says so they are read from ptxas's output instead.
 
-use rewarp_probes::machine::{Effect, Flow};
+use rewarp_isa::sass::{self, Flow};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
@@ -39,7 +39,7 @@ pub enum Queue {
 }
 
 impl Unit {
-    pub fn of(effect: &Effect, sm: u32) -> Unit {
+    pub fn of(effect: &sass::Instruction, sm: u32) -> Unit {
         use Queue::{Arithmetic, Constant, Memory, Other, Shared, Texture};
         match effect.opcode() {
             "BAR" => Unit::Queued(Shared),
@@ -90,7 +90,7 @@ impl Unit {
     }
 }
 
-fn product_latency(effect: &Effect, sm: u32) -> u8 {
+fn product_latency(effect: &sass::Instruction, sm: u32) -> u8 {
     let is_small = ["884", "8816", "8832", "88128"].iter().any(|shape| effect.has(shape));
     let is_double_rate = match effect.opcode() {
         "HMMA" => effect.has("16816") || effect.has("1688") && effect.has("TF32"),

@@ -7,7 +7,7 @@ use rewarp_trace::history::{Form, Windows};
 use rewarp_trace::{Dim3, Launch, Span, SpanSet};
 
 use crate::error::Result;
-use crate::expression::{Bindings, Environment, Evaluator, Expression, integer};
+use crate::expression::{Bindings, Environment, Evaluator, Expression};
 use crate::history::memory::Outside;
 use crate::values::scene::{Index, Scene};
 use crate::values::value::{self, Area, Byte, Content, Number, Unknown, Value};
@@ -211,13 +211,13 @@ impl Sample<'_> {
                 Some(Slot::Stack { base: self.register_index("%SPL")?, offset: offset.try_into().ok()? })
             }
             (&Location::Stack { depot, offset }, _) => {
-                let own = program.code().instructions[..at as usize]
-                    .iter()
-                    .filter(|it| it.function == here.function);
-                let mut moves =
-                    own.filter_map(|it| it.text.split_once(" R1, R1, ")).map(|(_, operands)| operands);
-                let (first, None) = (moves.next()?, moves.next()) else { return None };
-                let frame = integer(first.strip_prefix('-')?.split(',').next()?)?.checked_add(offset)?;
+                let own = (0..at).filter(|&index| program.instruction(index).function == here.function);
+                let mut changes = own.filter_map(|index| match program.decoded(index) {
+                    rewarp_isa::Instruction::Sass(instruction) => instruction.stack_change(),
+                    rewarp_isa::Instruction::Ptx(_) => None,
+                });
+                let (first, None) = (changes.next()?, changes.next()) else { return None };
+                let frame = first?.checked_add(offset)?;
                 Some(Slot::Stack {
                     base: self.register_index("R1")?,
                     offset: depot.checked_add_unsigned(frame)?,

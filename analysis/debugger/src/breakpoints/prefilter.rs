@@ -13,7 +13,7 @@ use super::device_condition::{Plan, Site};
 use super::target::{On, Spots};
 use crate::Debugger;
 use crate::error::Result;
-use crate::expression::{Environment, Expression, Values, integer};
+use crate::expression::{Environment, Expression, Values};
 use crate::history::block::Block;
 use crate::history::memory::Outside;
 use crate::history::program::Program;
@@ -43,16 +43,11 @@ pub(crate) struct GridPrefilter {
     is_memory_stale: bool,
 }
 
-fn is_branch(text: &str) -> bool {
-    text.split([' ', '.', '\t']).any(|word| ["BRA", "BRX", "JMP", "JMX", "bra", "brx"].contains(&word))
-}
-
 /// The instructions and levels at which a thread can come to these spots from somewhere else.
 fn entrances<'a>(spots: &'a Spots, program: &'a Program) -> impl Iterator<Item = (u32, usize)> + 'a {
-    let targets = program.instructions().filter_map(|index| {
-        let text = Some(&program.instruction(index).text).filter(|text| is_branch(text))?;
-        program.at_offset(index, integer(text.rsplit([' ', ',']).next()?)?.try_into().ok()?)
-    });
+    let targets = program
+        .instructions()
+        .filter_map(|index| program.at_offset(index, program.decoded(index).branch_target()?));
     let targets: HashSet<_> = targets.collect();
     let all = program
         .instructions()
@@ -66,7 +61,7 @@ fn entrances<'a>(spots: &'a Spots, program: &'a Program) -> impl Iterator<Item =
             let (earlier, is_line) = (program.places(before), on == On::Line);
             // With -G, every block of PTX ends in a branch. Otherwise its listing does not show where they begin.
             let may_be_target = targets.contains(&index)
-                || is_branch(&program.instruction(before).text)
+                || program.decoded(before).is_branch()
                 || program.code().form == Form::Ptx && now[0].scopes.is_empty();
             let differs = |at: usize| {
                 earlier.get(at).is_none_or(|it| {

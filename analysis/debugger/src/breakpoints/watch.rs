@@ -248,11 +248,9 @@ impl Watch {
         let (instruction, code) = (timeline.instruction(step), timeline.block.code());
         self.inputs.registers.iter().any(|(number, home)| {
             let name = &code.registers[*number as usize].name;
-            let words = instruction.text.split(|sign: char| !sign.is_alphanumeric() && !"%_".contains(sign));
             let is_written = instruction.writes.iter().any(|&it| code.registers[it as usize].name == *name);
             (home.start + 1..=home.end).contains(&instruction.offset)
-                && words.filter(|word| word == name).count() > usize::from(is_written)
-                && !(is_written && instruction.text.starts_with("MOV "))
+                && timeline.block.program.decoded(timeline.index(step)).reads(name, is_written)
         })
     }
 

@@ -27,6 +27,7 @@ pub(crate) struct Program {
     /// By instruction.
     places: Vec<OnceCell<Vec<CodeContext>>>,
     glue: Vec<OnceCell<bool>>,
+    decoded: Vec<OnceCell<Box<rewarp_isa::Instruction>>>,
     /// By function.
     body_starts: Vec<OnceCell<u32>>,
     /// A template's symbol takes longer to demangle than a step takes.
@@ -68,6 +69,7 @@ impl Program {
             toolkit_files: info.files().iter().map(|file| file.is_toolkit()).collect(),
             places: vec![OnceCell::new(); code.instructions.len()],
             glue: vec![OnceCell::new(); code.instructions.len()],
+            decoded: vec![OnceCell::new(); code.instructions.len()],
             body_starts: vec![OnceCell::new(); code.functions.len()],
             short_names: RefCell::default(),
             constants: RefCell::default(),
@@ -118,6 +120,12 @@ impl Program {
         })
     }
 
+    pub fn decoded(&self, instruction: u32) -> &rewarp_isa::Instruction {
+        let parse =
+            || rewarp_isa::Instruction::parse(self.code.form, &self.instruction(instruction).text).into();
+        self.decoded[instruction as usize].get_or_init(parse)
+    }
+
     /// The symbol of the function at this level.
     pub fn symbol(&self, instruction: u32, level: usize) -> &str {
         let inlined = self.places(instruction)[level].inlined.as_ref();
@@ -127,9 +135,9 @@ impl Program {
     /// Whether the instruction belongs to no statement, and must not be taken for the line that it has. The
     /// wait for the warp that ptxas adds where branches meet is one such.
     pub fn is_glue(&self, instruction: u32) -> bool {
-        let Instruction { text, offset, .. } = self.instruction(instruction);
+        let offset = &self.instruction(instruction).offset;
         *self.glue[instruction as usize].get_or_init(|| {
-            text.starts_with("BSYNC")
+            self.decoded(instruction).is_reconvergence()
                 || self.info.is_line_inherited(&self.function(instruction).container, *offset)
         })
     }

@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use rewarp_image::debug::{CodeContext, Encoding, Home, Location, Storage, Type, Variable};
+use rewarp_isa::ptx;
 use rewarp_trace::history::{AccessKind, Form, Space};
 
 use super::value::{Area, Content, Unknown, Value};
-use crate::expression::integer;
 use crate::history::program::Program;
 use crate::history::timeline::Timeline;
 
@@ -105,12 +105,9 @@ impl Timeline<'_> {
             _ => return false,
         };
         let earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
-        earlier.take_while(|&step| Some(step) > written).map(|step| &self.instruction(step).text).any(
-            |text| {
-                text.starts_with("selp.u16") && text.contains(", 1, 0,")
-                    || text.starts_with("SEL ") && text.contains(", RZ, 0x1,")
-            },
-        )
+        earlier
+            .take_while(|&step| Some(step) > written)
+            .any(|step| self.block.program.decoded(self.index(step)).makes_bool())
     }
 
     /// Where a condition is assigned, nvcc may begin the entry before the instruction that fills its register,
@@ -272,13 +269,14 @@ impl Timeline<'_> {
     /// address away. One that the block never names, it never sets.
     fn shared_address(self, symbol: &str) -> Result<u64, Unknown> {
         let instructions = &self.block.code().instructions;
-        let mentions: Vec<_> =
-            instructions.iter().map(|instruction| offset_after(symbol, &instruction.text)).collect();
+        let parsed = instructions.iter().map(|instruction| ptx::Instruction::parse(&instruction.text));
+        let mentions: Vec<_> = parsed.map(|it| Some((it.offset_from(symbol)?, it.gives_address()))).collect();
         let mut uses =
             self.block.threads().flat_map(|thread| (0..thread.len()).map(move |step| (thread, step)));
         let address = uses.find_map(|(thread, step)| {
-            let (offset, instruction) = (mentions[thread.index(step) as usize]?, thread.instruction(step));
-            let address = if instruction.text.starts_with("mov.") || instruction.text.starts_with("cvta.") {
+            let ((offset, gives_address), instruction) =
+                (mentions[thread.index(step) as usize]?, thread.instruction(step));
+            let address = if gives_address {
                 let register = &self.block.code().registers[*instruction.writes.first()? as usize];
                 let Content::At(_, address) = self.generic(thread.result(&register.name, step).ok()? as u64)
                 else {
@@ -297,12 +295,4 @@ impl Timeline<'_> {
         });
         address.ok_or(Unknown::NotYetSet)
     }
-}
-
-/// What an instruction adds to `symbol`, if it names it.
-fn offset_after(symbol: &str, text: &str) -> Option<u64> {
-    text.split([' ', '\t', ',', '[', ']', ';']).find_map(|operand| match operand.strip_prefix(symbol)? {
-        "" => Some(0),
-        rest => integer(rest.strip_prefix('+')?),
-    })
 }

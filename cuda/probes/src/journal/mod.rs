@@ -4,8 +4,6 @@
 //! What may let another warp go on is entered before it happens, and what may wait for another warp is entered
 //! after. So whatever the kernel ordered is in that order here, and any start of a journal is a journal too.
 
-mod machine;
-mod ptx;
 mod writing;
 
 use rewarp_trace::history::{AccessKind, Space};
@@ -13,7 +11,7 @@ use rewarp_trace::{Dim3, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN};
-pub use ptx::ptx_events;
+pub use rewarp_isa::sync::{AccessSemantics, MemoryEvent};
 pub use writing::Keeper;
 
 const SLOT_LEN: usize = 16;
@@ -46,86 +44,6 @@ impl Coverage {
             MemoryEvent::Access { kind: AccessKind::Load, semantics: AccessSemantics::Plain, .. }
         );
         self.unread.into_iter().filter(move |span| applies && span.len > 0)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum MemoryEvent {
-    /// With no space, the addresses are generic.
-    Access {
-        kind: AccessKind,
-        space: Option<Space>,
-        semantics: AccessSemantics,
-    },
-    /// An atomic has given its result.
-    Answer {
-        space: Option<Space>,
-    },
-    /// An arrival at an mbarrier, which may be another block's.
-    Signal {
-        is_own: bool,
-    },
-    /// A wait for an mbarrier has succeeded.
-    Await,
-    /// For the whole device, or else for the block.
-    Fence {
-        is_wide: bool,
-    },
-    /// At the barrier that [`Record::barrier`] names.
-    Arrive {
-        waits: bool,
-        is_whole: bool,
-    },
-    Depart,
-    ClusterArrive,
-    ClusterDepart,
-    /// Lanes come to a warp-level instruction, and leave it.
-    Gather,
-    Part,
-    /// Both at once.
-    Meet,
-    /// Closes a group of `cp.async` copies.
-    Commit,
-    /// Waits for all but so many such groups.
-    Drain(u32),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum AccessSemantics {
-    Plain,
-    Volatile,
-    /// Atomic, with a memory order, or past the cache.
-    Strong,
-    /// Atomic only among the threads of a block.
-    Narrow,
-    /// A compare-and-swap.
-    Swap,
-    /// A store that goes on until its thread's [`MemoryEvent::Drain`].
-    Copy,
-    /// A store that goes on until the mbarrier at [`Entry::value`] says otherwise.
-    Bulk,
-}
-
-impl MemoryEvent {
-    #[inline]
-    pub fn has_entries(self) -> bool {
-        matches!(
-            self,
-            MemoryEvent::Access { .. }
-                | MemoryEvent::Answer { .. }
-                | MemoryEvent::Signal { .. }
-                | MemoryEvent::Await
-        )
-    }
-
-    /// Whether a journal with no loads and stores of shared memory leaves it out.
-    pub fn is_of_shared(self) -> bool {
-        match self {
-            MemoryEvent::Access { kind, space, .. } => {
-                space == Some(Space::Shared) && kind != AccessKind::Atomic
-            }
-            _ => matches!(self, MemoryEvent::Commit | MemoryEvent::Drain(_)),
-        }
     }
 }
 

@@ -4,13 +4,13 @@
 //! atomic addition, which is what puts all warps in one order.
 
 use rewarp_image::cubin::attributes;
+use rewarp_isa::sass::Access;
+use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
+use rewarp_isa::sync::ProbePoint;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{AccessKind, Space};
 
-use super::machine::{ProbePoint, omission, points};
 use super::{AccessSemantics, Coverage, EventSite, Journal, MemoryEvent, SLOT_LEN, WARP_BITS};
-use crate::effect::Access;
-use crate::encode::{self as op, Is, Op, PT, RZ};
 use crate::guard::{MAX_CLUSTER, TARGET, WINDOW_BITS, WORK};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, Probes, THREAD_RANK};
@@ -47,13 +47,13 @@ impl Keeper {
         let mut journal =
             Journal { is_machine_code: true, cluster: cluster_size(kernel), ..Journal::default() };
         let mut all = Vec::new();
-        for ((instruction, site), listed) in (0..).zip(&kernel.sites).zip(&kernel.code.instructions) {
-            let mut own = points(site, &listed.text);
+        for (instruction, site) in (0..).zip(&kernel.sites) {
+            let mut own = site.decoded.probe_points(site.in_collective);
             own.retain(|point| coverage.shared || !point.event.is_of_shared());
             let first = journal.sites.len() as u32;
             journal.sites.extend(own.iter().map(|point| EventSite { instruction, event: point.event }));
             all.push((first..).zip(own).collect());
-            journal.omissions.extend(omission(&site.effect).map(String::from));
+            journal.omissions.extend(site.decoded.omission().map(String::from));
         }
         journal.omissions.sort();
         journal.omissions.dedup();
@@ -115,7 +115,7 @@ impl Probes<'_> {
             keeper.points[index].iter().filter(|(_, it)| !it.is_late || it.access.is_some())
         {
             let mut check = vec![op::load_local(IS_HIT, 1, self.at(IS_ON))];
-            check.extend(self.require(site.effect.guard));
+            check.extend(self.require(site.decoded.guard));
             check.extend(
                 point.access.iter().flat_map(|access| self.hold_entry(keeper, site, point.event, access)),
             );
@@ -129,7 +129,7 @@ impl Probes<'_> {
         let mut code = Vec::new();
         for (number, point) in keeper.points[index].iter().filter(|(_, it)| it.is_late) {
             let (flag, guard) =
-                if point.access.is_some() { (HOLDS, None) } else { (IS_ON, site.effect.guard) };
+                if point.access.is_some() { (HOLDS, None) } else { (IS_ON, site.decoded.guard) };
             let mut check = vec![op::load_local(IS_HIT, 1, self.at(flag))];
             check.extend(self.require(guard.into_iter().chain(point.condition)));
             code.extend(self.where_hit(check, self.enter(keeper, *number, point)));
@@ -156,7 +156,7 @@ impl Probes<'_> {
         match (semantics, access.value.filter(|_| access.kind == AccessKind::Store)) {
             // Copies from one place store the same.
             (AccessSemantics::Copy, _) => {
-                code.extend(fetch_address(&site.effect.accesses[0]));
+                code.extend(fetch_address(&site.decoded.accesses[0]));
                 code.push(op::copy(WORK, TARGET));
             }
             (AccessSemantics::Bulk, _) => {

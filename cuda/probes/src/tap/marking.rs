@@ -2,10 +2,11 @@
 //!
 //! The table begins with the words of [`super::Flags`]. Then each tap of the search has a word for each piece of its span.
 
+use rewarp_isa::sass::Engine;
+use rewarp_isa::sass::encode::{self as op, Op};
 use rewarp_trace::{Span, SpanSet};
 
 use super::{HIT, Table};
-use crate::encode::{self as op, Op};
 use crate::guard::{TARGET, WORK};
 use crate::record::{ENTRY, HELD, Probes};
 use crate::search::{Moment, Search, Tap};
@@ -100,15 +101,14 @@ impl Marks {
 impl Kernel<'_> {
     pub fn unmarked(&self) -> Unmarked {
         let mut unmarked = Unmarked { anything: self.launches_kernels, ..Unmarked::default() };
-        for effect in self.sites.iter().map(|site| &site.effect) {
-            match effect.opcode() {
-                "UBLKCP" | "UBLKRED" => unmarked.bulk_copies = true,
-                "UTMALDG" | "UTMASTG" | "UTMAREDG" => unmarked.tensor_maps = true,
-                "TEX" | "TLD" | "TLD4" | "TXD" | "TXQ" | "TMML" => unmarked.textures = true,
-                "SULD" | "SUST" | "SURED" | "SUATOM" | "SUQUERY" => unmarked.textures = true,
-                _ => {
+        for decoded in self.sites.iter().map(|site| &site.decoded) {
+            match decoded.engine() {
+                Some(Engine::BulkCopy) => unmarked.bulk_copies = true,
+                Some(Engine::TensorCopy) => unmarked.tensor_maps = true,
+                Some(Engine::Texture) => unmarked.textures = true,
+                None => {
                     unmarked.anything |=
-                        effect.accesses.iter().any(|it| it.may_be_global() && it.address.is_none())
+                        decoded.accesses.iter().any(|it| it.may_be_global() && it.address.is_none())
                 }
             }
         }

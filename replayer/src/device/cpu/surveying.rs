@@ -56,8 +56,10 @@ impl Surveying for Cpu {
         _: bool,
     ) -> Result<(Option<Footprint>, Finish), Error> {
         let instructions = self.code(call)?.instructions;
-        let may_access =
-            instructions.iter().map(|it| it.text.contains('[') || it.text.contains("call")).collect();
+        let may_access = instructions
+            .iter()
+            .map(|it| rewarp_isa::ptx::Instruction::parse(&it.text).may_access_memory())
+            .collect();
         let marker = Marker { may_access, accesses, touched: Mutex::default() };
         let report = self.run(call, Options { observer: Some(&marker), ..Options::default() })?;
         if let Ending::Faulted { offenders, .. } = &report.ending

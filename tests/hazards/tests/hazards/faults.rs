@@ -3,8 +3,8 @@
 use rewarp_hazards::plans::{plan, recorded};
 use rewarp_hazards::{Finding, Kind, inspect};
 use rewarp_image::cubin::{Cubin, instructions};
+use rewarp_isa::sass::{LEN, Op};
 use rewarp_probes::Kernel;
-use rewarp_probes::machine::{LEN, Op};
 use rewarp_toolkit::{Assembler, program};
 
 use crate::{SOURCE, disassembler};
@@ -60,8 +60,8 @@ fn has(findings: &[Finding], kind: impl Fn(Kind) -> bool, first: &str, second: &
 fn a_sum_of_doubles_with_no_scoreboard_is_saved_before_it_arrives() {
     for sm in [75, 80, 86, 89] {
         let sample = Sample::of("doubles", sm, "-lineinfo");
-        let sum = instructions(sample.code(&sample.cubin)).find(|op| op & 0x1ff == DADD).unwrap();
-        assert!(!Op(sum).signals_write(), "sm_{sm}: the sample must rely on the product's scoreboard");
+        let sum = instructions(sample.code(&sample.cubin)).find(|op| op.0 & 0x1ff == DADD).unwrap();
+        assert!(!sum.signals_write(), "sm_{sm}: the sample must rely on the product's scoreboard");
         let findings = sample.findings(DADD, |op| op | NO_WRITE_SCOREBOARD);
         assert!(has(&findings, |kind| kind == Kind::ResultNotAwaited, "DADD", ""), "sm_{sm}: {findings:?}");
     }
@@ -98,7 +98,10 @@ fn instructions_that_drain_the_warp_still_do_when_probed() {
     let kernel = Kernel::read(&sample.cubin, sample.kernel, &disassembler()).unwrap();
     let probed = kernel.probe(&recorded(&sample.cubin), &plan(false)).unwrap();
     let fences = |cubin| {
-        instructions(sample.code(cubin)).filter(|op| op & 0x1ff == LDGDEPBAR).map(drains).collect::<Vec<_>>()
+        instructions(sample.code(cubin))
+            .filter(|op| op.0 & 0x1ff == LDGDEPBAR)
+            .map(|op| drains(op.0))
+            .collect::<Vec<_>>()
     };
     assert_eq!((fences(&sample.cubin), fences(&probed)), (vec![true], vec![true, true]));
 }

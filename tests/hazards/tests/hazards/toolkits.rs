@@ -4,7 +4,7 @@ use rewarp_hazards::inspect;
 use rewarp_hazards::plans::{plan, recorded};
 use rewarp_image::cubin::{Cubin, attributes, instructions};
 use rewarp_image::debug::{DebugInfo, Location};
-use rewarp_probes::machine::LEN;
+use rewarp_isa::sass::LEN;
 use rewarp_probes::{Kernel, on_all_cores};
 use rewarp_toolkit::{Assembler, program};
 
@@ -82,7 +82,7 @@ fn assert_consistent(original: &Cubin<'_>, probed: &Cubin<'_>, build: &str) {
             Some(Vec::from_iter(info[at].as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize)))
         };
         let offsets_of = |opcode| {
-            let found = (0..).step_by(LEN).zip(instructions(code)).filter(|(_, op)| op & 0xfff == opcode);
+            let found = (0..).step_by(LEN).zip(instructions(code)).filter(|(_, op)| op.0 & 0xfff == opcode);
             Vec::from_iter(found.map(|(offset, _)| offset))
         };
         assert_eq!(listed(EXITS), Some(offsets_of(EXIT)), "{build}: the exits of {name}");

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rewarp_emulator::{Observer, Options, Phase, Sight};
-use rewarp_probes::journal::{AccessSemantics, Coverage, Entry, EventSite, Journal, MemoryEvent, ptx_events};
+use rewarp_probes::journal::{AccessSemantics, Coverage, Entry, EventSite, Journal, MemoryEvent};
 use rewarp_trace::history::{AccessKind, Code, Space};
 
 use super::{Cpu, NO_PANIC, finish};
@@ -60,8 +60,10 @@ pub fn keep(cpu: &mut Cpu, call: &Call<'_>, coverage: Coverage) -> Result<(Journ
     let (code, mut sites) = (&cpu.code(call)?, Vec::new());
     let mut events = Vec::new();
     for (instruction, listed) in (0..).zip(&code.instructions) {
-        let own =
-            ptx_events(&listed.text).into_iter().filter(|event| coverage.shared || !event.is_of_shared());
+        let own = rewarp_isa::ptx::Instruction::parse(&listed.text)
+            .events()
+            .into_iter()
+            .filter(|event| coverage.shared || !event.is_of_shared());
         let own: Vec<_> = (sites.len() as u32..).zip(own).collect();
         sites.extend(own.iter().map(|&(_, event)| EventSite { instruction, event }));
         events.push(own);

@@ -43,9 +43,10 @@ impl Sweeping for Cpu {
 fn taps_by_instruction(search: &Search, code: &Code) -> Result<Vec<Vec<u32>>, Error> {
     let mut table = search.taps_by_instruction(code)?;
     for (taps, instruction) in table.iter_mut().zip(&code.instructions) {
-        let may_access = instruction.text.contains('[') || instruction.text.contains("call");
+        let instruction = rewarp_isa::ptx::Instruction::parse(&instruction.text);
+        let may_access = instruction.may_access_memory();
         taps.retain(|&number| match search.taps[number as usize].moment {
-            Moment::Access { reads, .. } => may_access && (reads || !instruction.text.starts_with("ld.")),
+            Moment::Access { reads, .. } => may_access && (reads || !instruction.is_load()),
             _ => true,
         });
     }

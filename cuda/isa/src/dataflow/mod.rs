@@ -1,16 +1,17 @@
 //! What an instruction reads, from its text. A history lists only what it writes.
 
-mod machine;
 mod ptx;
+mod sass;
+mod types;
 
-use rewarp_trace::history::{Code, Form};
+use rewarp_trace::history::{Code, Form, Space};
 
-use crate::value::{Float, Type};
+pub use types::{Float, Type};
 
 #[derive(Clone, Debug, Default)]
 pub struct DecodedInstruction {
     pub kind: Kind,
-    /// With its modifiers: `FADD.FTZ`, `div.rn.f32`.
+    /// For showing, with its modifiers: `FADD.FTZ`, `div.rn.f32`.
     pub name: String,
     pub guard: Option<Condition>,
     /// Of a select, which takes its first source if this holds; or a branch's second guard.
@@ -22,6 +23,34 @@ pub struct DecodedInstruction {
     pub result: Type,
     /// In PTX, the number of the parameter that it loads, and the offset in that.
     pub parameter: Option<(u32, u32)>,
+    /// Where it stores, if the instruction itself says that this is shared or local memory.
+    pub inner_space: Option<Space>,
+    pub special: Option<Special>,
+}
+
+/// What sets a few instructions apart from others of their [`Kind`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Special {
+    /// In machine code, which subtracts by negating an operand.
+    Sum,
+    Comparison {
+        is_for_equality: bool,
+    },
+    /// It tells whether a division needs its slow path, and has the division's operands.
+    DivisionCheck,
+    CompareAndSwap,
+    /// Shuffles that name a lane by its distance. Others name it by its number.
+    ShuffleXor,
+    ShuffleDown,
+    ShuffleUp,
+    /// In PTX, a load or store of a parameter of the kernel or of a call.
+    ParameterAccess,
+    /// A warp stores a matrix, so a thread's address is not for its own data.
+    MatrixStore,
+    /// It may copy from shared to global memory in bulk.
+    BulkStore,
+    /// The results of a warpgroup's products arrive here.
+    ProductWait,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,12 +123,8 @@ impl Source {
 }
 
 impl DecodedInstruction {
-    pub fn opcode(&self) -> &str {
-        self.name.split('.').next().unwrap_or_default()
-    }
-
-    pub fn has(&self, modifier: &str) -> bool {
-        self.name.split('.').skip(1).any(|it| it.eq_ignore_ascii_case(modifier))
+    pub fn is(&self, special: Special) -> bool {
+        self.special == Some(special)
     }
 
     pub fn float_result(&self) -> Option<Float> {
@@ -111,8 +136,7 @@ impl DecodedInstruction {
 
     /// Whether it compares a floating-point value with zero for equality.
     pub fn tests_for_zero(&self) -> bool {
-        let is_equality = ["eq", "ne", "equ", "neu"].iter().any(|it| self.has(it));
-        is_equality
+        self.is(Special::Comparison { is_for_equality: true })
             && self.sources.iter().any(|it| it.float().is_some() && it.operand == Operand::Immediate(Some(0)))
     }
 }
@@ -120,30 +144,37 @@ impl DecodedInstruction {
 /// One for each instruction.
 pub fn decoded_instructions(code: &Code) -> Vec<DecodedInstruction> {
     match code.form {
-        Form::Sass { sm } => machine::decoded_instructions(code, sm),
+        Form::Sass { sm } => sass::decoded_instructions(code, sm),
         Form::Ptx => ptx::decoded_instructions(code),
     }
 }
 
-/// The guard, the name, and the operands.
-fn split(text: &str) -> (Option<&str>, &str, Vec<&str>) {
-    let text = text.trim().trim_end_matches(';');
-    let (guard, rest) = match text.strip_prefix('@').and_then(|rest| rest.split_once(' ')) {
-        Some((guard, rest)) => (Some(guard), rest.trim_start()),
-        None => (None, text),
-    };
-    let (name, operands) = rest.split_at(rest.find([' ', '{', '(', '[']).unwrap_or(rest.len()));
-    let mut depth = 0;
-    let at_top = |letter| {
-        depth += i32::from("{([".contains(letter)) - i32::from("})]".contains(letter));
-        letter == ',' && depth == 0
-    };
-    (guard, name, operands.split(at_top).map(str::trim).filter(|it| !it.is_empty()).collect())
+/// What a user would call an instruction.
+pub fn operation_name(name: &str) -> Option<&'static str> {
+    let name = name.to_lowercase();
+    let opcode = name.split('.').next().unwrap_or_default().trim_end_matches(['2', '3', 'i', '_']);
+    let has = |part| name.split('.').any(|it| it == part);
+    Some(match opcode {
+        "add" | "fadd" | "dadd" | "hadd" => "addition",
+        "sub" => "subtraction",
+        "mul" | "fmul" | "dmul" | "hmul" => "multiplication",
+        "fma" | "ffma" | "dfma" | "hfma" => "multiply-add",
+        "div" => "division",
+        "cvt" | "f2f" | "f2fp" | "i2f" | "i2fp" => "conversion",
+        _ if name.starts_with("f2i") => "conversion",
+        _ if opcode.contains("setp") => "comparison",
+        _ if opcode.ends_with("mma") => "matrix product",
+        _ if has("rcp") => "reciprocal",
+        _ if has("sqrt") => "square root",
+        _ if has("rsq") || has("rsqrt") => "reciprocal square root",
+        _ if has("ex2") => "exponential",
+        _ if has("lg2") => "logarithm",
+        _ => return None,
+    })
 }
 
-fn integer(text: &str) -> Option<u64> {
-    let digits = text.trim_start_matches(['-', '+']).trim_end_matches('U');
-    let size =
-        digits.strip_prefix("0x").map_or_else(|| digits.parse(), |hex| u64::from_str_radix(hex, 16)).ok()?;
-    Some(if text.starts_with('-') { size.wrapping_neg() } else { size })
+/// Whether a small operand makes a large result, for an instruction's name or that of a routine of ptxas's.
+pub fn divides(operation: &str) -> bool {
+    let operation = operation.to_lowercase();
+    ["div", "rcp", "rsq", "lg2"].iter().any(|it| operation.contains(it))
 }

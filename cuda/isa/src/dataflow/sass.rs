@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use rewarp_trace::history::{Code, Instruction};
+use rewarp_trace::history::{Code, Instruction, Space};
 
-use super::{Condition, DecodedInstruction, Kind, Operand, Source, integer, split};
-use crate::value::{Float, Type};
+use super::{Condition, DecodedInstruction, Float, Kind, Operand, Source, Special, Type};
+use crate::sass::{self, Flow};
+use crate::text::integer;
 
 const SINGLE: Type = Type::Float(Float::Single);
 const DOUBLE: Type = Type::Float(Float::Double);
@@ -33,24 +34,27 @@ fn is_predicate(operand: &str) -> bool {
     name.len() == 2 && name.starts_with('P') && name != "PR"
 }
 
-fn kind_of(decoded: &DecodedInstruction, instruction: &Instruction, operands: &[&str]) -> Kind {
-    match decoded.opcode().trim_end_matches("32I").trim_end_matches('_') {
+fn kind_of(op: &sass::Instruction, instruction: &Instruction, operands: &[&str]) -> Kind {
+    match op.opcode().trim_end_matches("32I").trim_end_matches('_') {
         "MOV" | "UMOV" | "R2UR" | "LDC" | "ULDC" | "LDCU" | "S2R" | "S2UR" | "CS2R" | "CS2UR" => Kind::Move,
         "IMAD" if matches!(operands, [_, "RZ", "RZ", last] if !last.starts_with("-R")) => Kind::Move,
         "SEL" | "FSEL" | "USEL" => Kind::Select,
-        "MUFU" if decoded.name.contains("64H") => Kind::Other,
-        "F2FP" if decoded.name.contains(".E") => Kind::Other,
+        "MUFU" if op.mnemonic().contains("64H") => Kind::Other,
+        "F2FP" if op.mnemonic().contains(".E") => Kind::Other,
         "FADD" | "FMUL" | "FFMA" | "FADD2" | "FMUL2" | "FFMA2" | "FMNMX" | "FMNMX3" | "FRND" | "MUFU"
         | "DADD" | "DMUL" | "DFMA" | "DMNMX" | "HADD2" | "HMUL2" | "HFMA2" | "HMNMX2" | "F2F" | "F2FP"
         | "I2F" | "I2FP" => Kind::Arithmetic,
         "HMMA" | "DMMA" | "IMMA" | "QMMA" => Kind::Matrix,
         "LD" | "LDG" | "LDS" | "LDL" => Kind::Load,
         "ST" | "STG" | "STS" | "STL" | "STSM" => Kind::Store,
-        "ATOM" | "ATOMG" | "ATOMS" | "RED" | "REDG" => Kind::Atomic { exchanges: decoded.has("EXCH") },
+        "ATOM" | "ATOMG" | "ATOMS" | "RED" | "REDG" => Kind::Atomic { exchanges: op.has("EXCH") },
         "LDGSTS" | "UBLKCP" => Kind::Copy,
         "SHFL" => Kind::Shuffle,
         "CALL" if !instruction.writes.is_empty() => Kind::Opaque("a function of the driver's"),
-        "BRA" | "BRX" | "JMP" | "JMX" | "CALL" | "RET" | "EXIT" | "BPT" | "KILL" => Kind::Control,
+        _ if op.is_branch() => Kind::Control,
+        _ if matches!(op.flow, Flow::Call { .. } | Flow::Return { .. } | Flow::Exit | Flow::Trap) => {
+            Kind::Control
+        }
         "WARPGROUP" | "LDTM" => Kind::Opaque("a tensor-core product"),
         "LDSM" | "MOVM" => Kind::Opaque("a warp's load of a matrix"),
         "TEX" | "TLD" | "TLD4" | "TXD" | "SULD" | "SUATOM" => Kind::Opaque("a texture or surface"),
@@ -62,8 +66,8 @@ fn kind_of(decoded: &DecodedInstruction, instruction: &Instruction, operands: &[
 }
 
 /// Those of the result and of the sources.
-fn types_of(decoded: &DecodedInstruction) -> (Type, Type) {
-    let mut named = decoded.name.split('.').filter_map(|modifier| match modifier {
+fn types_of(op: &sass::Instruction, kind: Kind) -> (Type, Type) {
+    let mut named = op.text.modifiers().filter_map(|modifier| match modifier {
         "F16" | "F16_V2" => Some(Type::Float(Float::Half)),
         "BF16" | "BF16_V2" => Some(Type::Float(Float::Brain)),
         "F32" | "TF32" => Some(SINGLE),
@@ -71,16 +75,14 @@ fn types_of(decoded: &DecodedInstruction) -> (Type, Type) {
         _ => None,
     });
     let (first, second) = (named.next(), named.next());
-    let half = Type::Float(if decoded.name.contains("BF16") { Float::Brain } else { Float::Half });
-    let integer = if decoded.name.contains(".U") { Type::Unsigned } else { Type::Signed };
-    match decoded.opcode() {
+    let half = Type::Float(if op.mnemonic().contains("BF16") { Float::Brain } else { Float::Half });
+    let integer = if op.mnemonic().contains(".U") { Type::Unsigned } else { Type::Signed };
+    match op.opcode() {
         "F2F" => (first.unwrap_or(SINGLE), second.or(first).unwrap_or(SINGLE)),
         "F2FP" => (half, SINGLE),
         "F2I" => (integer, first.unwrap_or(SINGLE)),
         "I2F" | "I2FP" => (first.unwrap_or(SINGLE), integer),
-        "MUFU" | "FRND" if decoded.kind == Kind::Arithmetic => {
-            (first.unwrap_or(SINGLE), first.unwrap_or(SINGLE))
-        }
+        "MUFU" | "FRND" if kind == Kind::Arithmetic => (first.unwrap_or(SINGLE), first.unwrap_or(SINGLE)),
         "HMMA" => (first.unwrap_or(SINGLE), second.unwrap_or(half)),
         "QMMA" => (first.unwrap_or(SINGLE), Type::Untyped),
         "WARPGROUP" => (SINGLE, Type::Untyped),
@@ -88,10 +90,8 @@ fn types_of(decoded: &DecodedInstruction) -> (Type, Type) {
         "DSETP" => (Type::Untyped, DOUBLE),
         "HSETP2" | "HSET2" => (Type::Untyped, half),
         "DMMA" => (DOUBLE, DOUBLE),
-        _ if matches!(decoded.kind, Kind::Atomic { .. }) => {
-            (first.unwrap_or_default(), first.unwrap_or_default())
-        }
-        _ if decoded.kind != Kind::Arithmetic => (Type::Untyped, Type::Untyped),
+        _ if matches!(kind, Kind::Atomic { .. }) => (first.unwrap_or_default(), first.unwrap_or_default()),
+        _ if kind != Kind::Arithmetic => (Type::Untyped, Type::Untyped),
         opcode if opcode.starts_with('D') => (DOUBLE, DOUBLE),
         opcode if opcode.starts_with('H') => (if first == Some(SINGLE) { SINGLE } else { half }, half),
         _ => (SINGLE, SINGLE),
@@ -99,11 +99,11 @@ fn types_of(decoded: &DecodedInstruction) -> (Type, Type) {
 }
 
 /// Results come first: predicates, then a register, then its carries.
-fn result_count(decoded: &DecodedInstruction, operands: &[&str]) -> usize {
+fn result_count(op: &sass::Instruction, kind: Kind, operands: &[&str]) -> usize {
     let predicates =
         |from: usize| operands.iter().skip(from).take(2).take_while(|it| is_predicate(it)).count();
-    match decoded.opcode() {
-        _ if matches!(decoded.kind, Kind::Store | Kind::Control | Kind::Copy) => 0,
+    match op.opcode() {
+        _ if matches!(kind, Kind::Store | Kind::Control | Kind::Copy) => 0,
         "RED" | "REDG" => 0,
         "PLOP3" | "UPLOP3" | "FCHK" => predicates(0),
         opcode if opcode.contains("SETP") => predicates(0),
@@ -111,43 +111,56 @@ fn result_count(decoded: &DecodedInstruction, operands: &[&str]) -> usize {
     }
 }
 
-/// The bytes that a move or an access handles.
-fn width(decoded: &DecodedInstruction) -> u8 {
-    let sizes = decoded.name.split('.').skip(1).filter_map(|modifier| match modifier {
-        "U8" | "S8" => Some(1),
-        "U16" | "S16" => Some(2),
-        "64" | "U64" | "S64" | "F64" => Some(8),
-        "2" if decoded.opcode() == "STSM" => Some(8),
-        "128" | "4" => Some(16),
-        _ => None,
-    });
-    sizes.max().unwrap_or(4)
+/// The bytes in one operand of a move or an access. An access of 32 bytes has two.
+fn width(op: &sass::Instruction) -> u8 {
+    match op.opcode() {
+        "STSM" => op.accesses.first().map_or(4, |rows| rows.lanes / 2) as u8,
+        _ => op.size().min(16) as u8,
+    }
+}
+
+fn special_of(op: &sass::Instruction) -> Option<Special> {
+    Some(match op.opcode() {
+        "FCHK" => Special::DivisionCheck,
+        "SHFL" if op.has("BFLY") => Special::ShuffleXor,
+        "SHFL" if op.has("DOWN") => Special::ShuffleDown,
+        "SHFL" if op.has("UP") => Special::ShuffleUp,
+        "STSM" => Special::MatrixStore,
+        "UTMASTG" | "UTMAREDG" | "UBLKCP" | "UBLKRED" => Special::BulkStore,
+        "WARPGROUP" => Special::ProductWait,
+        opcode if opcode.contains("ADD") => Special::Sum,
+        opcode if opcode.contains("SETP") || matches!(opcode, "FSET" | "HSET2") => {
+            Special::Comparison { is_for_equality: op.text.has_any(&["EQ", "NE", "EQU", "NEU"]) }
+        }
+        _ if op.has("CAS") => Special::CompareAndSwap,
+        _ => return None,
+    })
 }
 
 impl Reader<'_> {
     fn decoded(&self, instruction: &Instruction) -> DecodedInstruction {
-        let (guard, name, operands) = split(&instruction.text);
+        let op = sass::Instruction::parse(&instruction.text);
+        let operands = op.operands();
         let mut decoded = DecodedInstruction {
-            name: name.into(),
-            guard: guard.and_then(|it| self.condition(it)),
+            kind: kind_of(&op, instruction, &operands),
+            name: op.mnemonic().into(),
+            guard: op.text.guard().and_then(|it| self.condition(it)),
+            special: special_of(&op),
             ..DecodedInstruction::default()
         };
-        decoded.kind = kind_of(&decoded, instruction, &operands);
+        let space = op.accesses.first().and_then(|access| access.space);
+        decoded.inner_space = space.filter(|&space| decoded.kind == Kind::Store && space != Space::Global);
         let ty;
-        (decoded.result, ty) = types_of(&decoded);
-        let mut read = operands.get(result_count(&decoded, &operands)..).unwrap_or_default();
+        (decoded.result, ty) = types_of(&op, decoded.kind);
+        let mut read = operands.get(result_count(&op, decoded.kind, &operands)..).unwrap_or_default();
         match decoded.kind {
             Kind::Move => {
-                let size = if decoded.opcode().starts_with("CS2") && !decoded.has("32") {
-                    8
-                } else {
-                    width(&decoded)
-                };
+                let size = if op.opcode().starts_with("CS2") && !op.has("32") { 8 } else { width(&op) };
                 decoded.sources.extend(read.last().map(|last| self.source(last, ty, size)));
                 decoded.address = read.last().map_or(Vec::new(), |last| self.address(last, false));
             }
             Kind::Load | Kind::Store | Kind::Atomic { .. } | Kind::Copy => {
-                let is_wide = decoded.has("E");
+                let is_wide = op.has("E");
                 while let Some(place) = read.split_off_first().filter(|it| it.ends_with(']')) {
                     decoded.address.extend(self.address(place, is_wide));
                     if read.first().is_some_and(|next| !next.ends_with(']')) {
@@ -155,18 +168,17 @@ impl Reader<'_> {
                     }
                 }
                 let data = read.iter().filter(|it| !is_predicate(it));
-                decoded.sources = data.flat_map(|it| self.words(it, ty, width(&decoded))).collect();
+                decoded.sources = data.flat_map(|it| self.words(it, ty, width(&op))).collect();
             }
             Kind::Control => {
                 decoded.condition = read.first().and_then(|it| self.condition(it));
                 let target = read.iter().filter(|it| !is_predicate(it)).filter_map(|it| it.split(' ').next());
-                let size = if decoded.has("ABS") { 8 } else { 4 };
+                let size = if op.has("ABS") { 8 } else { 4 };
                 let targets = target.map(|it| self.source(it, ty, size));
                 decoded.address = targets.filter(|it| !it.registers().is_empty()).collect();
             }
             Kind::Matrix => {
-                let (left, right) =
-                    if decoded.has("16816") || decoded.has("TF32") { (16, 8) } else { (8, 4) };
+                let (left, right) = if op.has("16816") || op.has("TF32") { (16, 8) } else { (8, 4) };
                 let sums = instruction.writes.len().min(16) as u8 * 4;
                 let parts = read.iter().zip([(ty, left), (ty, right), (decoded.result, sums)]);
                 decoded.sources = parts.flat_map(|(it, (ty, size))| self.words(it, ty, size)).collect();
@@ -175,10 +187,10 @@ impl Reader<'_> {
                 if decoded.kind == Kind::Select {
                     decoded.condition = read.split_off_last().and_then(|it| self.condition(it));
                 }
-                let is_pair = |nth: usize| match decoded.opcode() {
-                    "IMAD" | "UIMAD" => nth == 2 && (decoded.has("WIDE") || decoded.has("HI")),
-                    "I2F" => decoded.has("S64") || decoded.has("U64"),
-                    _ => ty == DOUBLE || decoded.has("64"),
+                let is_pair = |nth: usize| match op.opcode() {
+                    "IMAD" | "UIMAD" => nth == 2 && (op.has("WIDE") || op.has("HI")),
+                    "I2F" => op.has("S64") || op.has("U64"),
+                    _ => ty == DOUBLE || op.has("64"),
                 };
                 let read = read.iter().filter(|it| !it.ends_with("PT")).enumerate();
                 let sources = read.map(|(nth, it)| self.source(it, ty, if is_pair(nth) { 8 } else { 4 }));
@@ -310,6 +322,14 @@ mod tests {
             (vec![vec![2, 3]], vec![4, 5, 6, 7])
         );
         assert_eq!(registers(&read("ATOMG.E.EXCH.STRONG.GPU PT, RZ, desc[UR4][R2.64], R7").sources), [[7]]);
+    }
+
+    #[test]
+    fn vectors_of_floats_and_the_widest_accesses_have_all_their_words() {
+        let words = |text| registers(&read(text).sources).concat();
+        assert_eq!(words("REDG.E.ADD.F32x4.FTZ.RN.STRONG.GPU desc[UR4][R2.64], R4"), [4, 5, 6, 7]);
+        assert_eq!(words("STG.E.ENL2.256 desc[UR4][R2.64], R4, R12"), [4, 5, 6, 7, 12, 13, 14, 15]);
+        assert_eq!([words("STSM.16.M88.2 [R0], R4").len(), words("STSM.16.M88.4 [R0], R4").len()], [2, 4]);
     }
 
     #[test]

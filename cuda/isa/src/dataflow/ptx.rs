@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use rewarp_trace::history::{Code, Instruction};
+use rewarp_trace::history::{Code, Instruction, Space};
 
-use super::{Condition, DecodedInstruction, Kind, Operand, Source, integer, split};
-use crate::value::{Float, Type};
+use super::{Condition, DecodedInstruction, Float, Kind, Operand, Source, Special, Type};
+use crate::text::{Text, integer};
 
 struct Reader<'a> {
     code: &'a Code,
@@ -50,20 +50,20 @@ fn type_of(modifier: &str) -> Option<(Type, u8)> {
     Some((ty, (bits / 8).max(1)))
 }
 
-fn kind_of(decoded: &DecodedInstruction, operands: &[&str], is_float: bool) -> Kind {
-    match decoded.opcode() {
+fn kind_of(text: &Text, operands: &[&str], is_float: bool) -> Kind {
+    match text.opcode() {
         "mov" if operands.iter().all(|it| !it.starts_with('{')) => Kind::Move,
         "cvta" => Kind::Move,
         "selp" => Kind::Select,
         "ld" | "ldu" => Kind::Load,
         "st" | "stmatrix" => Kind::Store,
-        "atom" | "red" => Kind::Atomic { exchanges: decoded.has("exch") },
+        "atom" | "red" => Kind::Atomic { exchanges: text.has("exch") },
         "cp" => Kind::Copy,
         "shfl" => Kind::Shuffle,
         "bra" | "brx" | "call" | "ret" | "exit" | "trap" => Kind::Control,
-        "wmma" if decoded.has("store") => Kind::Store,
+        "wmma" if text.has("store") => Kind::Store,
         "mma" => Kind::Matrix,
-        "wmma" if decoded.has("mma") => Kind::Matrix,
+        "wmma" if text.has("mma") => Kind::Matrix,
         "ldmatrix" | "wmma" | "movmatrix" => Kind::Opaque("a warp's load of a matrix"),
         "tex" | "tld4" | "suld" => Kind::Opaque("a texture or surface"),
         "vote" | "redux" | "match" | "bar" | "barrier" => Kind::Opaque("a vote or reduction of many threads"),
@@ -73,19 +73,35 @@ fn kind_of(decoded: &DecodedInstruction, operands: &[&str], is_float: bool) -> K
     }
 }
 
+fn special_of(text: &Text) -> Option<Special> {
+    Some(match text.opcode() {
+        "shfl" if text.has("bfly") => Special::ShuffleXor,
+        "shfl" if text.has("down") => Special::ShuffleDown,
+        "shfl" if text.has("up") => Special::ShuffleUp,
+        "stmatrix" | "wmma" => Special::MatrixStore,
+        "setp" | "set" => Special::Comparison { is_for_equality: text.has_any(&["eq", "ne", "equ", "neu"]) },
+        _ if text.has("cas") => Special::CompareAndSwap,
+        _ if text.has("param") => Special::ParameterAccess,
+        _ => return None,
+    })
+}
+
 impl Reader<'_> {
     fn decoded(&self, instruction: &Instruction) -> DecodedInstruction {
-        let (guard, name, operands) = split(&instruction.text);
-        let types: Vec<_> = name.split('.').skip(1).filter_map(type_of).collect();
+        let text = Text::new(&instruction.text);
+        let (operands, types) = (text.operands(), Vec::from_iter(text.modifiers().filter_map(type_of)));
+        let is_local = text.has_any(&["local", "param"]);
         let (result, _) = types.first().copied().unwrap_or_default();
         let mut decoded = DecodedInstruction {
-            name: name.into(),
-            guard: guard.and_then(|it| self.condition(it)),
+            name: text.mnemonic().into(),
+            special: special_of(&text),
+            inner_space: text.has("shared").then_some(Space::Shared).or(is_local.then_some(Space::Local)),
+            guard: text.guard().and_then(|it| self.condition(it)),
             result,
             ..DecodedInstruction::default()
         };
-        decoded.kind = kind_of(&decoded, &operands, matches!(result, Type::Float(_)));
-        if matches!(decoded.kind, Kind::Opaque(_)) || ["setp", "testp"].contains(&decoded.opcode()) {
+        decoded.kind = kind_of(&text, &operands, matches!(result, Type::Float(_)));
+        if matches!(decoded.kind, Kind::Opaque(_)) || ["setp", "testp"].contains(&text.opcode()) {
             decoded.result = Type::Untyped;
         }
         let has_result =
@@ -110,8 +126,8 @@ impl Reader<'_> {
             let ty = match (decoded.kind, types.len()) {
                 (Kind::Matrix, 2) if nth < 2 => (Type::Float(Float::Half), 4),
                 (Kind::Matrix, _) => types.get(nth + 1).map_or(last, |&(ty, size)| (ty, size.max(4))),
-                _ if decoded.opcode() == "stmatrix" => (Type::Untyped, 4),
-                _ if decoded.has("wide") && nth == 2 => (last.0, 2 * last.1),
+                _ if text.opcode() == "stmatrix" => (Type::Untyped, 4),
+                _ if text.has("wide") && nth == 2 => (last.0, 2 * last.1),
                 _ => last,
             };
             decoded

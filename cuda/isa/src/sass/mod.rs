@@ -1,22 +1,24 @@
-//! What an instruction does to control flow and to memory, read from its text.
+//! Machine code: what an instruction does to control flow, to memory and to registers, read from nvdisasm's text.
+
+mod bits;
+pub mod encode;
+mod register;
+mod results;
 
 use rewarp_trace::history::{AccessKind, Space};
 
-use crate::record::BORROWED;
-use crate::register::{Condition, Register};
+use crate::text::{Text, integer};
+pub use encode::{LEN, Op};
+pub use register::{Condition, Register};
 
 #[derive(Clone, Debug, Default)]
-pub struct Effect {
-    /// With its modifiers: `LDG.E.64`.
-    pub mnemonic: String,
+pub struct Instruction {
+    pub(crate) text: Text,
     pub guard: Option<Condition>,
     pub flow: Flow,
     /// Besides the guard, this must hold for a branch or an exit to be taken.
     pub second_guard: Option<Condition>,
     pub accesses: Vec<Access>,
-    pub names_general_register: bool,
-    /// A warpgroup's product that may go on reading or writing the registers that probes borrow.
-    pub must_not_overlap: bool,
     /// For a call, none: the callee's own steps tell what it changes.
     pub writes: Vec<Register>,
 }
@@ -49,6 +51,14 @@ pub enum Flow {
     Collective,
     Trap,
     Exit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    BulkCopy,
+    TensorCopy,
+    /// For surfaces too.
+    Texture,
 }
 
 #[derive(Clone, Debug)]
@@ -101,37 +111,66 @@ const VARIABLE_LATENCY: [&str; 41] = [
 /// Only sm_90 has no such others.
 const VARIABLE_ON_SOME_CHIPS: [&str; 8] = ["DADD", "DFMA", "DMNMX", "DMUL", "DSETP", "BMMA", "HMMA", "IMMA"];
 
-impl Effect {
-    pub fn of(text: &str) -> Effect {
-        let (guard, rest) = match text.strip_prefix('@').and_then(|rest| rest.split_once(' ')) {
-            Some((guard, rest)) => (Condition::parse(guard), rest),
-            None => (None, text),
-        };
-        let (mnemonic, operands) = rest.split_once(' ').unwrap_or((rest, ""));
-        let mut registers = operands.split(|c: char| !c.is_ascii_alphanumeric()).filter_map(Register::parse);
-        let names_general_register = registers.any(|it| matches!(it, Register::General(0..=254)));
-        let operands: Vec<_> = operands.split(',').map(str::trim).collect();
-        let mut effect =
-            Effect { mnemonic: mnemonic.into(), guard, names_general_register, ..Effect::default() };
-        effect.flow = effect.flow_of(&operands);
-        effect.second_guard =
-            Condition::parse(operands[0]).filter(|_| matches!(effect.flow, Flow::Exit | Flow::Branch));
-        effect.accesses = effect.accesses_of(&operands);
-        if matches!(effect.flow, Flow::Next | Flow::OwnAddress) {
-            effect.writes = crate::results::of(&effect, &operands);
-        }
-        effect.must_not_overlap = effect.is_asynchronous_product()
-            && (operands.get(1).copied().and_then(Register::parse).is_some()
-                || effect.writes.iter().any(|it| BORROWED.map(Register::General).contains(it)));
-        effect
+impl Instruction {
+    pub fn parse(line: &str) -> Instruction {
+        let text = Text::new(line);
+        let instruction =
+            Instruction { guard: text.guard().and_then(Condition::parse), text, ..Instruction::default() };
+        let operands = instruction.text.operands();
+        let (flow, accesses) = (instruction.flow_of(&operands), instruction.accesses_of(&operands));
+        let second_guard = operands.first().and_then(|first| Condition::parse(first));
+        let has_results = matches!(flow, Flow::Next | Flow::OwnAddress);
+        let writes = if has_results { results::of(&instruction, &operands) } else { Vec::new() };
+        let second_guard = second_guard.filter(|_| matches!(flow, Flow::Exit | Flow::Branch));
+        Instruction { flow, second_guard, accesses, writes, ..instruction }
+    }
+
+    /// With its modifiers: `LDG.E.64`. This and the next three are for the hazard checker, which has tables of its own
+    /// so that it does not share the probes' mistakes.
+    pub fn mnemonic(&self) -> &str {
+        self.text.mnemonic()
     }
 
     pub fn opcode(&self) -> &str {
-        self.mnemonic.split('.').next().unwrap_or_default()
+        self.text.opcode()
     }
 
     pub fn has(&self, modifier: &str) -> bool {
-        self.mnemonic.split('.').skip(1).any(|known| known == modifier)
+        self.text.has(modifier)
+    }
+
+    pub fn operands(&self) -> Vec<&str> {
+        self.text.operands()
+    }
+
+    /// Within its function. Unlike [`Flow::Branch`], it leaves out `BSSY`, which only names a target.
+    pub fn is_branch(&self) -> bool {
+        matches!(self.flow, Flow::Branch | Flow::TableBranch | Flow::Jump) && self.opcode() != "BSSY"
+    }
+
+    pub fn is_direct_branch(&self) -> bool {
+        self.is_branch() && self.flow == Flow::Branch
+    }
+
+    /// Whether the next instruction can follow it, or its call.
+    pub fn may_fall_through(&self) -> bool {
+        let leaves = matches!(self.flow, Flow::Exit | Flow::Return { .. }) || self.mnemonic() == "BRA";
+        !leaves || self.guard.is_some() || self.second_guard.is_some()
+    }
+
+    pub fn ends_collective(&self) -> bool {
+        self.opcode() == "ENDCOLLECTIVE"
+    }
+
+    /// `Some` if it adds to the stack pointer, with the bytes that it takes if it makes a frame.
+    pub fn stack_change(&self) -> Option<Option<u64>> {
+        let ["R1", "R1", amount, ..] = self.operands()[..] else { return None };
+        Some(amount.strip_prefix('-').and_then(integer))
+    }
+
+    /// As the check for a stack overflow does.
+    pub fn reads_stack_floor(&self) -> bool {
+        self.text.names().any(|name| name == "SR_LMEMHIOFF")
     }
 
     pub fn has_variable_latency(&self, sm: u32) -> bool {
@@ -144,7 +183,11 @@ impl Effect {
     /// Whether it may read a general register a varying time after it is issued.
     pub fn reads_late(&self, sm: u32) -> bool {
         let is_queued = !self.accesses.is_empty() || matches!(self.opcode(), "BAR" | "CCTL" | "CCTLL");
-        self.names_general_register && (is_queued || self.has_variable_latency(sm))
+        let mut registers =
+            self.operands().into_iter().flat_map(|it| it.split(|c: char| !c.is_ascii_alphanumeric()));
+        let names_general_register =
+            registers.any(|it| matches!(Register::parse(it), Some(Register::General(0..=254))));
+        names_general_register && (is_queued || self.has_variable_latency(sm))
     }
 
     /// A warpgroup's matrix product, which writes its registers long after it is issued.
@@ -152,14 +195,48 @@ impl Effect {
         self.opcode().ends_with("GMMA")
     }
 
+    /// Of such a product: whether its first factor is in registers, and not in shared memory.
+    pub fn multiplies_registers(&self) -> bool {
+        self.operands().get(1).is_some_and(|factor| Register::parse(factor).is_some())
+    }
+
+    /// A warp's or a warpgroup's.
+    pub fn is_matrix_product(&self) -> bool {
+        self.opcode().ends_with("MMA")
+    }
+
+    pub fn waits_for_cluster(&self) -> bool {
+        self.opcode() == "UCGABAR_WAIT"
+    }
+
+    pub fn waits_for_mbarrier(&self) -> bool {
+        self.has("PHASECHK")
+    }
+
+    /// Of an asynchronous copy: the low bits of the shared address count the bytes that are zeroed and not read.
+    pub fn fills_with_zeros(&self) -> bool {
+        self.has("ZFILL")
+    }
+
+    /// The unit that accesses memory on its behalf, if it does not do that itself.
+    pub fn engine(&self) -> Option<Engine> {
+        match self.opcode() {
+            "UBLKCP" | "UBLKRED" => Some(Engine::BulkCopy),
+            "UTMALDG" | "UTMASTG" | "UTMAREDG" => Some(Engine::TensorCopy),
+            "TEX" | "TLD" | "TLD4" | "TXD" | "TXQ" | "TMML" => Some(Engine::Texture),
+            "SULD" | "SUST" | "SURED" | "SUATOM" | "SUQUERY" => Some(Engine::Texture),
+            _ => None,
+        }
+    }
+
     pub fn waits_for_products(&self) -> bool {
-        self.mnemonic.starts_with("WARPGROUP.DEPBAR")
+        self.mnemonic().starts_with("WARPGROUP.DEPBAR")
     }
 
     /// Whether it can write to the shared memory of another block of the cluster, which then waits for it at
     /// an mbarrier.
     pub fn sends_to_cluster(&self) -> bool {
-        matches!(self.opcode(), "STAS" | "REDAS") || self.has("MULTICAST") || self.mnemonic.contains(".S.S")
+        matches!(self.opcode(), "STAS" | "REDAS") || self.has("MULTICAST") || self.mnemonic().contains(".S.S")
     }
 
     pub fn stores_to_generic_address(&self) -> bool {
@@ -193,7 +270,7 @@ impl Effect {
 
     /// Of a memory access, in bytes.
     pub fn size(&self) -> u32 {
-        let sizes = self.mnemonic.split('.').skip(1).filter_map(|modifier| match modifier {
+        let sizes = self.text.modifiers().filter_map(|modifier| match modifier {
             "U8" | "S8" => Some(1),
             "U16" | "S16" => Some(2),
             "64" | "U64" | "S64" | "F64" | "F32x2" | "F16x4" | "BF16x4" => Some(8),
@@ -273,9 +350,13 @@ impl Effect {
             "UTMALDG" | "STAS" | "REDAS" => vec![unknown(Shared)],
             "UTMASTG" | "UTMAREDG" | "SUST" | "SURED" | "SUATOM" => vec![unknown(Global)],
             // The destination's space is named first.
-            "UBLKCP" if self.mnemonic.contains(".S.G") => vec![bulk(Load, Global, 1), bulk(Store, Shared, 0)],
-            "UBLKCP" if self.mnemonic.contains(".G.S") => vec![bulk(Load, Shared, 1), bulk(Store, Global, 0)],
-            "UBLKRED" if self.mnemonic.contains(".G.S") => {
+            "UBLKCP" if self.mnemonic().contains(".S.G") => {
+                vec![bulk(Load, Global, 1), bulk(Store, Shared, 0)]
+            }
+            "UBLKCP" if self.mnemonic().contains(".G.S") => {
+                vec![bulk(Load, Shared, 1), bulk(Store, Global, 0)]
+            }
+            "UBLKRED" if self.mnemonic().contains(".G.S") => {
                 vec![bulk(Load, Shared, 1), bulk(Atomic, Global, 0)]
             }
             "UBLKCP" | "UBLKRED" => vec![unknown(Shared)],
@@ -297,10 +378,7 @@ fn address(operand: &str, is_wide: bool) -> Option<Address> {
             (Some(register), scale) => {
                 (address.base, address.scale) = ((register, false), scale.strip_prefix('X')?.parse().ok()?)
             }
-            (None, _) => {
-                let size = i64::from_str_radix(name.trim_start_matches('-').strip_prefix("0x")?, 16).ok()?;
-                address.offset = if name.starts_with('-') { -size } else { size };
-            }
+            (None, _) => address.offset = integer(name)?.cast_signed(),
         }
     }
     Some(address)
@@ -311,7 +389,7 @@ mod tests {
     use super::*;
 
     fn only_access(text: &str) -> Access {
-        Effect::of(text).accesses.remove(0)
+        Instruction::parse(text).accesses.remove(0)
     }
 
     #[test]
@@ -332,7 +410,8 @@ mod tests {
 
     #[test]
     fn an_asynchronous_copy_reads_global_memory_only_under_its_condition() {
-        let [load, store] = &Effect::of("LDGSTS.E.BYPASS.128 [R1+0x80], desc[UR8][R2.64], !P1").accesses[..]
+        let [load, store] =
+            &Instruction::parse("LDGSTS.E.BYPASS.128 [R1+0x80], desc[UR8][R2.64], !P1").accesses[..]
         else {
             panic!("two accesses")
         };
