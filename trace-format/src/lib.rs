@@ -14,6 +14,7 @@
 //!
 //! The order of fields and of enum variants in this crate *is* the format. New variants go last.
 
+mod address_space;
 pub mod api_log;
 pub mod codec;
 mod draft;
@@ -27,7 +28,9 @@ pub mod host;
 mod pack;
 pub mod page;
 mod scratch;
+mod span_map;
 
+pub use address_space::{AddressSpace, Allocated};
 pub use draft::{Draft, check_replaceable, link_new};
 pub use error::Error;
 pub use event::concurrency::Concurrency;
@@ -48,3 +51,4 @@ pub use geometry::{Dim3, Rect, Span, SpanSet};
 pub use history::History;
 pub use pack::{Pack, Trial};
 pub use scratch::Scratch;
+pub use span_map::SpanMap;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rewarp_trace::{Event, MemoryKind, Position, Span, Trace};
+use rewarp_trace::{AddressSpace, Allocated, MemoryKind, Position, Span, SpanMap, Trace};
 
 use crate::Result;
 
@@ -22,8 +22,7 @@ pub struct Allocation {
 
 #[derive(Clone, Debug, Default)]
 pub struct Allocations {
-    /// By start.
-    live: BTreeMap<u64, Allocation>,
+    live: SpanMap<Allocation>,
     /// The latest to be freed at each start.
     freed: BTreeMap<u64, Allocation>,
 }
@@ -31,50 +30,41 @@ pub struct Allocations {
 impl Allocations {
     /// It costs a pass over the earlier events.
     pub fn before(trace: &Trace, at: Position) -> Result<Allocations> {
-        let (mut all, start) = (Allocations::default(), trace.start());
-        if start.event > 0 {
-            trace.live_events(start)?.iter().for_each(|event| all.note(event, None));
-        }
+        let (start, mut freed) = (trace.start(), BTreeMap::new());
+        let mut space = if start.event > 0 { trace.address_space(start)? } else { AddressSpace::default() };
         for item in trace.lean_events(start.event).take(at.event.saturating_sub(start.event) as usize) {
             let (at, event) = item?;
-            all.note(&event, Some(at.launch));
-        }
-        for variable in trace.catalog().modules.iter().flat_map(|module| &module.variables) {
-            if let Some(allocation) =
-                all.live.get_mut(&variable.span.start).filter(|it| it.span == variable.span)
-            {
-                allocation.name = Some(variable.name.clone());
+            for (span, allocated) in space.apply(&event, Some(at.launch)) {
+                if freed.len() >= KEPT_FREED {
+                    freed.pop_first();
+                }
+                freed.insert(
+                    span.start,
+                    Allocation { freed_before: Some(at.launch), ..Allocation::new(span, allocated) },
+                );
             }
         }
-        Ok(all)
-    }
-
-    fn note(&mut self, event: &Event, launch: Option<u64>) {
-        let gone = match *event {
-            Event::Allocate { span, kind } | Event::Map { span, kind: kind @ MemoryKind::Variable } => {
-                let made = Allocation { span, kind, name: None, made_before: launch, freed_before: None };
-                self.live.insert(span.start, made);
-                return;
-            }
-            Event::Free { address } => Span::new(address, 1),
-            Event::Unmap { span } => span,
-            _ => return,
-        };
-        for (start, allocation) in self.live.extract_if(gone.start..gone.end(), |_, _| true) {
-            if self.freed.len() >= KEPT_FREED {
-                self.freed.pop_first();
-            }
-            self.freed.insert(start, Allocation { freed_before: launch, ..allocation });
-        }
+        let variables = trace.catalog().modules.iter().flat_map(|module| &module.variables);
+        let names: BTreeMap<_, _> = variables.map(|variable| (variable.span, &variable.name)).collect();
+        let live = space.allocations.iter().map(|&(span, allocated)| {
+            (
+                span,
+                Allocation {
+                    name: names.get(&span).map(|&name| name.clone()),
+                    ..Allocation::new(span, allocated)
+                },
+            )
+        });
+        Ok(Allocations { live: live.collect(), freed })
     }
 
     /// In order of address.
     pub fn live(&self) -> impl Iterator<Item = &Allocation> {
-        self.live.values()
+        self.live.iter().map(|(_, allocation)| allocation)
     }
 
     pub fn live_at(&self, address: u64) -> Option<&Allocation> {
-        self.live.range(..=address).next_back().map(|(_, it)| it).filter(|it| it.span.contains(address))
+        self.live.at(address).map(|(_, allocation)| allocation)
     }
 
     /// Live or freed. Of those that hold the address, the latest.
@@ -82,12 +72,16 @@ impl Allocations {
         let distance = |span: Span| {
             span.start.saturating_sub(address).max(address.saturating_add(1).saturating_sub(span.end()))
         };
-        let all = self.live.values().chain(self.freed.values());
+        let all = self.live().chain(self.freed.values());
         all.min_by_key(|it| (distance(it.span), std::cmp::Reverse(it.freed_before.unwrap_or(u64::MAX))))
     }
 }
 
 impl Allocation {
+    fn new(span: Span, Allocated { kind, before_launch }: Allocated) -> Allocation {
+        Allocation { span, kind, name: None, made_before: before_launch, freed_before: None }
+    }
+
     pub fn kind_name(&self) -> &'static str {
         match self.kind {
             MemoryKind::Device => "device",

@@ -10,8 +10,7 @@ use rewarp_trace::Module;
 use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 
 use crate::listing::Listed;
-use crate::record::BORROWED;
-use crate::record::{Item, Probes};
+use crate::record::{BORROWED, Item, Probes};
 use crate::{Addition, Disassembler, Error, Plan, Task, layout, wgmma};
 
 const ASSERT: &str = "__assertfail";

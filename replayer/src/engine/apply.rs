@@ -73,7 +73,7 @@ impl ReplayEngine<'_> {
             Event::Launch(launch) => return self.apply_launch(at, launch),
             Event::Map { span, .. } => {
                 self.require(
-                    self.state.mapped.overlapping(*span).next().is_none(),
+                    self.state.space.mapped.overlapping(*span).next().is_none(),
                     "memory is mapped twice",
                 )?;
                 self.device.map(*span)?;
@@ -107,7 +107,7 @@ impl ReplayEngine<'_> {
             Event::Saved { address, data } => {
                 let page = Span::new(*address, data.size());
                 // The host's stores to pinned memory are seen only here.
-                if self.state.pinned.covers(page) {
+                if self.state.space.pinned.covers(page) {
                     self.write(page.into(), data)?;
                 }
             }
@@ -155,7 +155,10 @@ impl ReplayEngine<'_> {
 
     pub(super) fn require_mapped(&self, rect: Rect) -> Result<(), Error> {
         let is_sound = rect.height <= 1 || (rect.pitch >= rect.width && rect.width > 0);
-        self.require(is_sound && self.state.mapped.covers(rect.bounds()), "it uses memory that is not mapped")
+        self.require(
+            is_sound && self.state.space.mapped.covers(rect.bounds()),
+            "it uses memory that is not mapped",
+        )
     }
 
     /// Calls `visit` with each stretch of `data` and its address in `rect`, holding one chunk at a time.
@@ -213,7 +216,8 @@ impl ReplayEngine<'_> {
         )?;
         let all = page::pages_of(&hash_point.spans).zip(hashes.iter().map(|hash| u64::from_le_bytes(*hash)));
         let is_shared = |page| self.state.launch_context.shared.overlapping(page).next().is_some();
-        let (pinned, rest): (Vec<_>, Vec<_>) = all.partition(|&(page, _)| self.state.pinned.covers(page));
+        let (pinned, rest): (Vec<_>, Vec<_>) =
+            all.partition(|&(page, _)| self.state.space.pinned.covers(page));
         let (pages, recorded): (Vec<_>, Vec<_>) =
             rest.into_iter().filter(|&(page, _)| !is_shared(page)).unzip();
         let replayed = self.device.hash(&pages)?;

@@ -70,8 +70,8 @@ impl ReplayEngine<'_> {
             self.trace.last_state()?.map_or(Ok(Vec::new()), |(_, state)| state.pages(self.trace))?;
         let is_shared = |span| self.state.launch_context.shared.overlapping(span).next().is_some();
         pages.retain(|page| {
-            self.state.mapped.covers(page.span)
-                && !self.state.pinned.covers(page.span)
+            self.state.space.mapped.covers(page.span)
+                && !self.state.space.pinned.covers(page.span)
                 && !is_shared(page.span)
         });
         Ok(pages)
@@ -192,9 +192,9 @@ impl ReplayEngine<'_> {
     /// What the last state lacks of the memory that is mapped before a launch.
     pub fn missing_from_last_state(&mut self, launch: u64) -> Result<SpanSet, Error> {
         self.seek(launch)?;
-        let mut missing = self.state.mapped.clone();
+        let mut missing = self.state.space.mapped.clone();
         // The trace has the host's stores to it.
-        self.state.pinned.iter().for_each(|span| missing.remove(span));
+        self.state.space.pinned.iter().for_each(|span| missing.remove(span));
         let saved = self.last_pages()?.into_iter().filter(LastPage::is_saved).map(|page| page.span);
         saved.collect::<SpanSet>().iter().for_each(|span: Span| missing.remove(span));
         Ok(missing)

@@ -20,7 +20,7 @@ mod verify;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use rewarp_trace::{Data, Event, KernelId, Launch, MemoryKind, Position, Span, SpanSet, Trace, page};
+use rewarp_trace::{AddressSpace, Data, Event, KernelId, Launch, Position, Span, Trace, page};
 
 use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
@@ -41,7 +41,7 @@ pub struct ReplayEngine<'a> {
     state: State,
     /// The saved contents of each page, by address, as of the last checkpoint that was needed.
     saved: BTreeMap<u64, Data>,
-    /// The states whose memory the device has stashed, by slot.
+    /// The states whose memory the device keeps, by slot.
     restore_points: BTreeMap<usize, State>,
     last_verified: Option<verify::VerifiedState>,
     plan: order::Plan,
@@ -66,9 +66,7 @@ struct State {
     next: Position,
     /// One more than the highest launch that has run.
     reached: u64,
-    mapped: SpanSet,
-    pinned: SpanSet,
-    allocations: BTreeMap<u64, Span>,
+    space: AddressSpace,
     attributes: HashMap<KernelId, BTreeMap<i32, i32>>,
     limits: BTreeMap<i32, u64>,
     launch_context: launch_context::LaunchContext,
@@ -95,18 +93,6 @@ impl State {
     fn note(&mut self, event: &Event) {
         match *event {
             Event::Launch(_) => self.reached = self.reached.max(self.next.launch + 1),
-            Event::Map { span, kind } => {
-                self.mapped.insert(span);
-                if kind == MemoryKind::Pinned {
-                    self.pinned.insert(span);
-                }
-            }
-            Event::Unmap { span } => {
-                self.mapped.remove(span);
-                self.pinned.remove(span);
-            }
-            Event::Allocate { span, .. } => drop(self.allocations.insert(span.start, span)),
-            Event::Free { address } => drop(self.allocations.remove(&address)),
             Event::KernelAttribute { kernel, attribute, value } => {
                 self.attributes.entry(kernel).or_default().insert(attribute, value);
             }
@@ -114,6 +100,7 @@ impl State {
             Event::Unsupported { ref call } => drop(self.gap.get_or_insert_with(|| call.clone())),
             _ => {}
         }
+        self.space.apply(event, None);
         self.launch_context.note(event);
         self.unwatched.note(self.next.launch, event);
         self.next.pass(event);
@@ -126,11 +113,11 @@ impl State {
     }
 
     fn allocation_at(&self, address: u64) -> Option<Span> {
-        self.allocations.range(..=address).next_back().map(|(_, span)| *span)
+        self.space.allocations.span_at(address)
     }
 
     fn spans(&self) -> Vec<Span> {
-        self.mapped.iter().collect()
+        self.space.mapped.iter().collect()
     }
 }
 
@@ -164,7 +151,7 @@ impl<'a> ReplayEngine<'a> {
     }
 
     pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
-        match self.state.mapped.missing(span).first() {
+        match self.state.space.mapped.missing(span).first() {
             Some(hole) => Err(Error::not_mapped(self.trace, *hole)),
             None => self.device.read(span),
         }

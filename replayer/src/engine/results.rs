@@ -48,7 +48,7 @@ impl ReplayEngine<'_> {
             return Ok(Some(Vec::new()));
         };
         let is_mapped =
-            |(address, data): &(u64, Data)| self.state.mapped.covers(Span::new(*address, data.size()));
+            |(address, data): &(u64, Data)| self.state.space.mapped.covers(Span::new(*address, data.size()));
         let len = pieces.iter().fold(0, |len, (_, data)| data.size().saturating_add(len));
         if first < launch || len > MAX_QUEUED_BYTES || !pieces.iter().all(is_mapped) {
             return Ok(None);
@@ -61,7 +61,7 @@ impl ReplayEngine<'_> {
         let Some(Results { first, pieces, .. }) = self.results_of(launch)?.cloned() else { return Ok(()) };
         let spans: Vec<_> = pieces.iter().map(|(address, data)| Span::new(*address, data.size())).collect();
         // A graph's own memory may have been freed by its end.
-        let is_mapped = |span: &Span| self.state.mapped.covers(*span);
+        let is_mapped = |span: &Span| self.state.space.mapped.covers(*span);
         let mapped: Vec<_> = spans.iter().copied().filter(is_mapped).collect();
         let pages: Vec<_> = page::pages_of(&mapped).filter(|_| first < launch).collect();
         let before = if pages.is_empty() { Vec::new() } else { self.device.hash(&pages)? };

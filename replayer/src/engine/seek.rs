@@ -195,14 +195,15 @@ impl ReplayEngine<'_> {
     /// Maps and unmaps what it takes to have `state`'s addresses.
     fn adopt(&mut self, state: State) -> Result<(), Error> {
         self.is_spoiled = true;
-        for span in self.state.spans().into_iter().flat_map(|span| state.mapped.missing(span)) {
+        for span in self.state.spans().into_iter().flat_map(|span| state.space.mapped.missing(span)) {
             self.device.unmap(span)?;
-            self.state.mapped.remove(span);
+            self.state.space.mapped.remove(span);
         }
-        let missing: Vec<_> = state.mapped.iter().flat_map(|span| self.state.mapped.missing(span)).collect();
+        let missing: Vec<_> =
+            state.space.mapped.iter().flat_map(|span| self.state.space.mapped.missing(span)).collect();
         for span in missing.into_iter().rev() {
             self.device.map(span)?;
-            self.state.mapped.insert(span);
+            self.state.space.mapped.insert(span);
         }
         self.state = state;
         Ok(())

@@ -49,11 +49,7 @@ impl ReplayEngine<'_> {
             return Ok(());
         };
         drift.causes.clone_from(&self.state.caveats);
-        let inner = self
-            .state
-            .allocations
-            .range(span.start..span.end())
-            .map(|(&start, _)| (start - address) as usize);
+        let inner = self.state.space.allocations.starts_in(span).map(|start| (start - address) as usize);
         let bounds: Vec<_> = [0].into_iter().chain(inner).chain([recorded.len()]).collect();
         for &[start, end] in bounds.array_windows() {
             drift.measure(address + start as u64, &recorded[start..end], &replayed[start..end]);

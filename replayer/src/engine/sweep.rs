@@ -235,7 +235,7 @@ impl ReplayEngine<'_> {
                 return writes(to).then_some(page);
             }
             Event::HashPoint(_) | Event::Saved { .. } => {
-                return (watched.writes && self.state.pinned.covers(span)).then_some(page);
+                return (watched.writes && self.state.space.pinned.covers(span)).then_some(page);
             }
             Event::Write { to, .. } | Event::Fill { to, .. } => writes(to),
             Event::Copy { to, from, .. } => writes(to) || reads(from),

@@ -173,7 +173,9 @@ impl ReplayEngine<'_> {
         excused: &SpanSet,
         subjects: &mut [Subject],
     ) -> Result<(), Error> {
-        pages.retain(|(span, ..)| self.state.mapped.covers(*span) && !self.state.pinned.covers(*span));
+        pages.retain(|(span, ..)| {
+            self.state.space.mapped.covers(*span) && !self.state.space.pinned.covers(*span)
+        });
         pages.sort_by_key(|(span, ..)| span.start);
         let replayed = self.device.hash(&Vec::from_iter(pages.iter().map(|page| page.0)))?;
         for subject in

@@ -213,9 +213,12 @@ impl Session {
     fn allocations_before(&self, launch: u64) -> Result<Vec<Span>, Error> {
         let (at, _) =
             self.trace.launch(launch)?.ok_or_else(|| crate::launches::no_such_number(&self.trace, launch))?;
-        let allocated =
-            |event| if let rewarp_trace::Event::Allocate { span, .. } = event { Some(span) } else { None };
-        Ok(self.trace.live_events(at)?.into_iter().filter_map(allocated).collect())
+        let allocations = self.trace.address_space(at)?.allocations;
+        Ok(allocations
+            .iter()
+            .filter(|(_, it)| it.kind != rewarp_trace::MemoryKind::Variable)
+            .map(|&(span, _)| span)
+            .collect())
     }
 
     /// All that the launch has a pointer into: the most that it is taken to store to, where probes cannot tell.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rewarp_image::debug::{full_name, parameter_types};
 use rewarp_trace::history::Fidelity;
-use rewarp_trace::{Event, MemoryKind, Span, SpanSet};
+use rewarp_trace::{Event, Span};
 
 use super::Session;
 use super::evidence::with_code;
@@ -74,18 +74,10 @@ impl Session {
     /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.
     pub fn trust_of_all(&mut self, launch: u64, after: bool) -> Result<Vec<(Span, Trust)>, Error> {
         let (called, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
-        let (mut spans, mut mapped) = (Vec::new(), SpanSet::default());
-        for event in self.trace.live_events(called)? {
-            match event {
-                Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
-                    spans.push(span)
-                }
-                Event::Map { span, kind: MemoryKind::Device } => mapped.insert(span),
-                _ => {}
-            }
-        }
-        let allocated: SpanSet = spans.iter().copied().collect();
-        spans.extend(mapped.iter().filter(|&span| allocated.overlapping(span).next().is_none()));
+        let space = self.trace.address_space(called)?;
+        let unallocated =
+            space.device.iter().filter(|&span| space.allocations.overlapping(span).next().is_none());
+        let mut spans: Vec<_> = space.allocations.spans().chain(unallocated).collect();
         spans.sort_unstable();
         let trust = self.trust(launch, after, &spans)?;
         Ok(spans.into_iter().zip(trust).collect())

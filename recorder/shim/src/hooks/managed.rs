@@ -2,7 +2,6 @@
 //! host's stores can be found by hashing it. Nothing is protected, so system calls can write to it, and
 //! the program's signal handlers are left alone.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +11,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_driver::addresses::MANAGED_VARIABLES;
 use rewarp_driver::{HostBuffer, Status};
 use rewarp_image::ManagedVariable;
-use rewarp_trace::{Span, Variable, page};
+use rewarp_trace::{Span, SpanMap, Variable, page};
 
 use crate::call::{Call, with_recording};
 use crate::interpose::driver;
@@ -22,8 +21,8 @@ use crate::recording::modules;
 const FLAGS: u32 = 3;
 
 /// By start. It is apart from the recording, which may stop before the program frees them.
-fn served() -> MutexGuard<'static, BTreeMap<u64, Span>> {
-    static SERVED: Mutex<BTreeMap<u64, Span>> = Mutex::new(BTreeMap::new());
+fn served() -> MutexGuard<'static, SpanMap<()>> {
+    static SERVED: Mutex<SpanMap<()>> = Mutex::new(SpanMap::new());
     SERVED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -52,7 +51,7 @@ fn allocate(size: usize) -> Result<Span, Status> {
         start.cast::<u8>().write_bytes(0, size);
     }
     let span = Span::new(start as u64, size as u64);
-    served().insert(span.start, span);
+    served().insert(span, ());
     Ok(span)
 }
 
@@ -85,7 +84,7 @@ pub(super) fn serve_variables(
         let mut memory =
             HostBuffer::at(driver(), span.start, span.len.next_multiple_of(page::SIZE) as usize)?;
         memory.bytes()[..span.len as usize].iter_mut().zip(initial).for_each(|(to, byte)| *to = byte);
-        served().insert(span.start, span);
+        served().insert(span, ());
         // Like the changed image, it is never freed.
         let memory = Box::leak(Box::new(memory));
         with_recording(|recording| recording.serve_variable(span, memory));
@@ -98,7 +97,7 @@ pub(super) fn serve_variables(
 /// `None` if the address is not that of a served allocation. One whose context is gone has been freed with
 /// it, and its address may have been given out again.
 pub(super) fn free(address: u64) -> Option<Status> {
-    served().remove(&address)?;
+    served().remove(address)?;
     // SAFETY: the driver checks that this is pinned memory of its own.
     Some(unsafe { driver().cuMemFreeHost(address as *mut c_void) })
         .filter(|&status| status != Status::INVALID_VALUE)
@@ -106,7 +105,7 @@ pub(super) fn free(address: u64) -> Option<Status> {
 
 /// Advice on where memory should be, which for served memory has nothing to do.
 fn hint(call: Call, address: u64) -> Status {
-    let is_served = served().range(..=address).next_back().is_some_and(|(_, span)| span.contains(address));
+    let is_served = served().at(address).is_some();
     if is_served { Status::SUCCESS } else { (call.real)() }
 }
 

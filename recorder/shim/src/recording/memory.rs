@@ -9,13 +9,13 @@ pub(crate) mod pinned;
 pub(crate) mod reach;
 pub(crate) mod watched;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::pages::Page;
-use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanSet, StreamId, page};
+use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Rect, Span, SpanMap, SpanSet, StreamId, page};
 
 use super::contexts::Context;
 use super::{Recording, relaxed, within};
@@ -28,37 +28,37 @@ const PATIENCE_FOR_POOL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Memory {
-    allocations: BTreeMap<u64, (Span, MemoryKind)>,
+    allocations: SpanMap<MemoryKind>,
     /// For each block, how many allocations reach into it.
     block_users: HashMap<u64, u32>,
     blocks: SpanSet,
     /// Blocks whose last allocation was freed in stream order. Their pool hands them out again as they are,
     /// but may give them back whenever the host waits, so they are let go then, and before any hash point.
     retired: SpanSet,
-    /// All but device memory, by start. Neighbours stay apart so that their pages keep their bounds.
-    regions: BTreeMap<u64, (Span, MemoryKind)>,
+    /// All but device memory. Neighbours stay apart so that their pages keep their bounds.
+    regions: SpanMap<MemoryKind>,
 }
 
 impl Memory {
     pub fn spans(&self) -> Vec<Span> {
-        self.blocks.iter().chain(self.regions.values().map(|(span, _)| *span)).collect()
+        self.blocks.iter().chain(self.regions.spans()).collect()
     }
 
     /// Those that are sure to stay mapped until the program frees them, in order.
     pub fn lasting_spans(&self) -> Vec<Span> {
         let blocks = self.blocks.iter().flat_map(|span| self.retired.missing(span));
-        let mut spans: Vec<_> = blocks.chain(self.regions.values().map(|(span, _)| *span)).collect();
+        let mut spans: Vec<_> = blocks.chain(self.regions.spans()).collect();
         spans.sort_unstable();
         spans
     }
 
     pub fn has_arrays(&self) -> bool {
-        self.regions.values().any(|(_, kind)| *kind == MemoryKind::Array)
+        self.regions.iter().any(|(_, kind)| *kind == MemoryKind::Array)
     }
 
     pub fn host_regions(&self) -> impl Iterator<Item = Span> {
         let is_on_host = |kind| matches!(kind, MemoryKind::Pinned | MemoryKind::Managed);
-        self.regions.values().filter(move |&&(_, kind)| is_on_host(kind)).map(|(span, _)| *span)
+        self.regions.iter().filter(move |&&(_, kind)| is_on_host(kind)).map(|(span, _)| *span)
     }
 
     pub fn has_blocks(&self, span: Span) -> bool {
@@ -83,24 +83,22 @@ impl Memory {
     }
 
     fn has_allocations(&self, span: Span) -> bool {
-        self.allocations.range(span.start..span.end()).next().is_some()
+        self.allocations.starts_in(span).next().is_some()
     }
 
     /// All that [`Memory::container_of`] gives.
     pub fn containers(&self) -> impl Iterator<Item = Span> {
-        let variables = self.regions.values().filter(|(_, kind)| *kind == MemoryKind::Variable);
-        let named = self.allocations.values().chain(variables).map(|(span, _)| *span);
+        let variables = self.regions.iter().filter(|(_, kind)| *kind == MemoryKind::Variable);
+        let named = self.allocations.iter().chain(variables).map(|(span, _)| *span);
         named.chain(self.blocks.iter().filter(|span| !self.has_allocations(*span)))
     }
 
     pub fn allocation_at(&self, address: u64) -> Option<Span> {
-        let (_, &(span, _)) = self.allocations.range(..=address).next_back()?;
-        span.contains(address).then_some(span)
+        self.allocations.span_at(address)
     }
 
     pub fn region_at(&self, address: u64) -> Option<(Span, MemoryKind)> {
-        let (_, &(span, kind)) = self.regions.range(..=address).next_back()?;
-        span.contains(address).then_some((span, kind))
+        self.regions.at(address).copied()
     }
 
     pub fn pinned_at(&self, address: u64) -> Option<Span> {
@@ -204,12 +202,12 @@ impl Recording {
     }
 
     pub(super) fn note_allocation(&mut self, span: Span, kind: MemoryKind) {
-        self.memory.allocations.insert(span.start, (span, kind));
+        self.memory.allocations.insert(span, kind);
         self.log.event(Event::Allocate { span, kind });
     }
 
     pub fn free(&mut self, address: u64) {
-        if self.memory.allocations.contains_key(&address) {
+        if self.memory.allocations.has_start(address) {
             self.will_drain();
             self.shield_allocation(address, None);
             // It may be the last chance to see what the kernels left there.
@@ -233,13 +231,13 @@ impl Recording {
     }
 
     pub fn free_in_stream(&mut self, address: u64) {
-        let Some((span, kind)) = self.memory.allocations.remove(&address) else { return };
+        let Some((span, kind)) = self.memory.allocations.remove(address) else { return };
         self.release_held();
         self.log.event(Event::Free { address });
         self.forget_import(address);
         self.exports.forget(address);
         self.pointers.forget(span);
-        if kind != MemoryKind::Device || self.memory.regions.contains_key(&address) {
+        if kind != MemoryKind::Device || self.memory.regions.has_start(address) {
             return self.unmap(span);
         }
         if span.len < BLOCK && self.watched.shared_at(address).is_some() {
@@ -274,7 +272,7 @@ impl Recording {
     }
 
     pub(super) fn map_region(&mut self, span: Span, kind: MemoryKind) {
-        self.memory.regions.insert(span.start, (span, kind));
+        self.memory.regions.insert(span, kind);
         if matches!(kind, MemoryKind::Pinned | MemoryKind::Managed) {
             self.pointers.of_note.add(span);
         }
@@ -313,7 +311,7 @@ impl Recording {
     fn unmap_shielded(&mut self, span: Span) {
         self.withdraw_hash_points();
         self.memory.blocks.remove(span);
-        self.memory.regions.remove(&span.start);
+        self.memory.regions.remove(span.start);
         self.managed.forget(span.start);
         self.contexts.all.iter_mut().for_each(|context| context.spans.remove(span));
         self.exchanges.forget_contents_of(span);
@@ -325,10 +323,15 @@ impl Recording {
 
     pub(super) fn unmap_all_of(&mut self, context: ContextId) {
         let Some(owned) = self.contexts.get(context).map(|context| context.spans.clone()) else { return };
-        let addresses = self.memory.allocations.keys().filter(|&&it| owned.covers(Span::new(it, 1)));
-        addresses.copied().collect::<Vec<_>>().into_iter().for_each(|address| self.free_in_stream(address));
+        let addresses = self
+            .memory
+            .allocations
+            .spans()
+            .map(|span| span.start)
+            .filter(|&it| owned.covers(Span::new(it, 1)));
+        addresses.collect::<Vec<_>>().into_iter().for_each(|address| self.free_in_stream(address));
         self.release_retired_blocks();
-        let regions = self.memory.regions.values().map(|(span, _)| *span).filter(|&span| owned.covers(span));
+        let regions = self.memory.regions.spans().filter(|&span| owned.covers(span));
         regions.collect::<Vec<_>>().into_iter().for_each(|span| self.unmap(span));
         owned.iter().for_each(|span| self.unmap_blocks(span));
     }

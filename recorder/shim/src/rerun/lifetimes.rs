@@ -1,8 +1,6 @@
 //! Which recorded allocation of pinned or managed memory held an address, at the place to which the trace has been read.
 
-use std::collections::BTreeMap;
-
-use rewarp_trace::{Event, MemoryKind, Span};
+use rewarp_trace::{Event, MemoryKind, Span, SpanMap};
 
 #[derive(Clone, Copy)]
 pub struct Allocation {
@@ -10,24 +8,24 @@ pub struct Allocation {
     pub event: u64,
 }
 
-/// By start.
 #[derive(Default)]
-pub struct Living(BTreeMap<u64, Allocation>);
+pub struct LiveAllocations(SpanMap<Allocation>);
 
-impl Living {
+impl LiveAllocations {
     /// Takes the next event, and gives the allocation that it ends.
     pub fn follow(&mut self, number: u64, event: &Event) -> Option<Allocation> {
-        match *event {
+        let ended = match *event {
             Event::Allocate { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => {
-                self.0.insert(span.start, Allocation { span, event: number })
+                self.0.insert(span, Allocation { span, event: number })
             }
-            Event::Free { address } => self.0.remove(&address),
+            Event::Free { address } => self.0.remove(address),
             _ => None,
-        }
+        };
+        ended.map(|(_, made)| made)
     }
 
     pub fn holder(&self, address: u64) -> Option<Allocation> {
-        self.0.range(..=address).next_back().map(|(_, &made)| made).filter(|it| it.span.contains(address))
+        self.0.at(address).map(|&(_, made)| made)
     }
 }
 
@@ -35,20 +33,20 @@ impl Living {
 /// from its own first call on, and so does not see them made.
 #[derive(Default)]
 pub struct Inherited {
-    living: Living,
+    live: LiveAllocations,
     ended: Vec<(Allocation, u64)>,
 }
 
 impl Inherited {
     /// Takes each event of the trace. The latest thread began at `latest_start`.
     pub fn follow(&mut self, number: u64, event: &Event, latest_start: u64) {
-        let ended = self.living.follow(number, event).filter(|made| made.event < latest_start);
+        let ended = self.live.follow(number, event).filter(|made| made.event < latest_start);
         self.ended.extend(ended.map(|made| (made, number)));
     }
 
-    pub fn at(&self, start: u64) -> Living {
+    pub fn at(&self, start: u64) -> LiveAllocations {
         let ended = self.ended.iter().filter(|&&(_, end)| end >= start).map(|(made, _)| made);
-        let all = ended.chain(self.living.0.values()).filter(|made| made.event < start);
-        Living(all.map(|&made| (made.span.start, made)).collect())
+        let all = ended.chain(self.live.0.iter().map(|(_, made)| made)).filter(|made| made.event < start);
+        LiveAllocations(all.map(|&made| (made.span, made)).collect())
     }
 }

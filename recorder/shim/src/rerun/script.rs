@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rewarp_trace::api_log::{ApiLog, Call, HostThread};
 use rewarp_trace::{Data, Error, Event, Events, Launch, Origin, Position, Span, Trace};
 
-use super::lifetimes::{Allocation, Inherited, Living};
+use super::lifetimes::{Allocation, Inherited, LiveAllocations};
 
 pub enum Made {
     Launch(Launch),
@@ -56,7 +56,7 @@ struct Part {
     events: Option<Events<'static>>,
     speaker: HostThread,
     next: Option<Entry>,
-    allocations: Living,
+    allocations: LiveAllocations,
 }
 
 pub struct Script {
@@ -193,7 +193,7 @@ impl Script {
         }
         let after = next.at.event + 1;
         let events = Some(self.trace.lean_events(after));
-        let mut rest = Part { events, speaker: thread, next: None, allocations: Living::default() };
+        let mut rest = Part { events, speaker: thread, next: None, allocations: LiveAllocations::default() };
         while let Some(entry) = rest.read(thread, &mut false)?.filter(is_earlier) {
             if !entry.may_be_left_out(true) {
                 return Ok(true);

@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 
 use rewarp_driver::abi::{Handle, LIMIT_STACK_SIZE};
-use rewarp_driver::addresses;
 pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, QUEUED_RESULTS, SWEEP_FLAGS};
-use rewarp_driver::{Driver, Status};
+use rewarp_driver::{Driver, Status, addresses};
 use rewarp_probes::TABLE_LEN;
-use rewarp_trace::{Span, SpanSet};
+use rewarp_trace::{Span, SpanMap, SpanSet};
 
 use crate::Error;
 use crate::device::STASH_SLOTS;
@@ -39,7 +38,7 @@ pub struct Memory {
     reserved: SpanSet,
     live: SpanSet,
     /// What the driver has mapped, by start. A piece stays while any of it is live.
-    pieces: BTreeMap<u64, Span>,
+    pieces: SpanMap<()>,
     /// The pieces that are host memory.
     spilled: SpanSet,
     /// By slot.
@@ -60,7 +59,7 @@ impl Memory {
             ordinal,
             reserved,
             live: SpanSet::default(),
-            pieces: BTreeMap::new(),
+            pieces: SpanMap::new(),
             spilled: SpanSet::default(),
             restore_points: BTreeMap::new(),
         })
@@ -68,12 +67,11 @@ impl Memory {
 
     /// Addresses that rewarp holds, and those of them at which an access succeeds.
     pub fn reserved_and_backed(&self) -> (&SpanSet, impl Iterator<Item = Span>) {
-        (&self.reserved, self.pieces.values().copied())
+        (&self.reserved, self.pieces.spans())
     }
 
     fn pieces_in(&self, span: Span) -> Vec<Span> {
-        let below = self.pieces.range(..span.end()).rev().map(|(_, piece)| *piece);
-        below.take_while(|piece| piece.intersection(span).is_some()).collect()
+        self.pieces.overlapping(span).collect()
     }
 
     pub fn map(&mut self, span: Span) -> Result<(), Error> {
@@ -110,7 +108,7 @@ impl Memory {
                 })?;
                 free = free.saturating_sub(piece.len);
             }
-            self.pieces.insert(piece.start, piece);
+            self.pieces.insert(piece, ());
         }
         self.live.insert(span);
         Ok(())
@@ -131,8 +129,8 @@ impl Memory {
         let (driver, before) = (self.driver, self.spilled_len());
         let own = Span::between(RESTORE_POINTS.start, GUARD_TABLE.end());
         let pieces =
-            self.pieces.values().filter(|&&it| own.intersection(it).is_none() && !self.spilled.covers(it));
-        for piece in pieces.copied().collect::<Vec<_>>() {
+            self.pieces.spans().filter(|&it| own.intersection(it).is_none() && !self.spilled.covers(it));
+        for piece in pieces.collect::<Vec<_>>() {
             if self.spilled_len() + piece.len > MAX_SPILLED.min(before + SPILL_STEP) {
                 break;
             }
@@ -159,7 +157,7 @@ impl Memory {
             if self.live.overlapping(piece).next().is_none() {
                 self.driver.synchronize(Handle::NULL)?;
                 self.driver.unmap(piece.start, piece.len)?;
-                self.pieces.remove(&piece.start);
+                self.pieces.remove(piece.start);
                 self.spilled.remove(piece);
             }
         }

@@ -1,11 +1,11 @@
 //! Which memory some launches need. Probes show most of it; the rest is estimated from their parameters.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use rewarp_image::{HEAP_VARIABLE, code_for};
 use rewarp_probes::Unmarked;
 use rewarp_trace::conditional::{CONDITIONS, Step};
-use rewarp_trace::{Event, KernelId, Launch, MemoryKind, Object, Rect, Span, SpanSet, Trace};
+use rewarp_trace::{AddressSpace, Event, KernelId, Launch, MemoryKind, Object, Rect, Span, SpanSet, Trace};
 
 use super::{Extent, Session, Stretch};
 use crate::device::Footprint;
@@ -30,8 +30,7 @@ pub struct Needs {
 /// What the events so far have set up.
 #[derive(Default)]
 struct SetUp {
-    /// By start.
-    allocations: BTreeMap<u64, Span>,
+    space: AddressSpace,
     /// The elements of arrays and textures.
     objects: SpanSet,
     /// Memory that is of no use in part, such as the heap of device-side `malloc`.
@@ -40,11 +39,8 @@ struct SetUp {
 
 impl SetUp {
     fn note(&mut self, event: &Event) {
+        self.space.apply(event, None);
         match *event {
-            Event::Allocate { span, .. } | Event::Map { span, kind: MemoryKind::Variable } => {
-                self.allocations.insert(span.start, span);
-            }
-            Event::Free { address } => drop(self.allocations.remove(&address)),
             Event::Map { span, kind: MemoryKind::Heap } => self.heap.insert(span),
             Event::Object(Object::Array(ref array)) => {
                 array.levels.iter().for_each(|&it| self.objects.insert(it))
@@ -56,14 +52,9 @@ impl SetUp {
         }
     }
 
-    fn allocations_in(&self, span: Span) -> impl Iterator<Item = Span> {
-        let below = self.allocations.range(..span.end()).rev().map(|(_, it)| *it);
-        below.take_while(move |it| it.intersection(span).is_some())
-    }
-
     /// From an address to the end of its allocation.
     fn rest_from(&self, address: u64) -> Option<Span> {
-        self.allocations_in(Span::new(address, 1)).next().map(|it| Span::between(address, it.end()))
+        self.space.allocations.span_at(address).map(|it| Span::between(address, it.end()))
     }
 
     /// The tensors that the `CUtensorMap`s among some parameters describe.
@@ -95,34 +86,36 @@ fn words(launch: &Launch) -> impl Iterator<Item = u64> {
 }
 
 impl Needs {
-    fn add(&mut self, ledger: &SetUp, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
+    fn add(&mut self, set_up: &SetUp, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
         let reach = if unmarked.bulk_copies { LONGEST_BULK_COPY } else { 0 };
         let mut spans: Vec<_> =
             touched.iter().map(|it| Span::new(it.start, it.len.saturating_add(reach))).collect();
-        let tensors = if unmarked.tensor_maps { ledger.tensors(&launch.parameters) } else { Vec::new() };
+        let tensors = if unmarked.tensor_maps { set_up.tensors(&launch.parameters) } else { Vec::new() };
         if unmarked.anything || unmarked.tensor_maps && tensors.is_empty() {
-            spans.extend(words(launch).filter_map(|word| ledger.rest_from(word)));
+            spans.extend(words(launch).filter_map(|word| set_up.rest_from(word)));
         }
         spans.extend(tensors);
-        spans.extend(ledger.objects.iter().filter(|_| unmarked.textures || unmarked.anything));
+        spans.extend(set_up.objects.iter().filter(|_| unmarked.textures || unmarked.anything));
         let pointed = words(launch).map(|word| Span::new(word, 1));
-        for allocation in spans.iter().copied().chain(pointed).flat_map(|it| ledger.allocations_in(it)) {
+        for allocation in
+            spans.iter().copied().chain(pointed).flat_map(|it| set_up.space.allocations.overlapping(it))
+        {
             self.allocations.insert(allocation);
             if allocation.len <= SMALL {
                 self.touched.insert(allocation);
             }
         }
         for span in spans {
-            ledger.heap.overlapping(span).chain([span]).for_each(|it| self.touched.insert(it));
+            set_up.heap.overlapping(span).chain([span]).for_each(|it| self.touched.insert(it));
         }
     }
 
     /// What the driver's own code may use for a kernel: constants, the strings of `printf` and `assert`, and the heap.
-    fn add_module(&mut self, trace: &Trace, ledger: &SetUp, kernel: KernelId) -> Result<(), Error> {
+    fn add_module(&mut self, trace: &Trace, set_up: &SetUp, kernel: KernelId) -> Result<(), Error> {
         let (catalog, kernel) = (trace.catalog(), trace.catalog().kernel(kernel));
         let (module, sm) = (catalog.module(kernel.module), catalog.device.as_ref().map_or(0, |it| it.sm));
         let emulated_heap = module.variables.iter().filter(|it| it.name == HEAP_VARIABLE).map(|it| it.span);
-        let heap: Vec<_> = ledger.heap.iter().chain(emulated_heap).collect();
+        let heap: Vec<_> = set_up.heap.iter().chain(emulated_heap).collect();
         if !heap.is_empty() {
             let image = trace.bytes(&module.image)?;
             let uses_heap =
@@ -178,7 +171,7 @@ impl Session {
         stretch: &Stretch,
         extent: Extent,
     ) -> Result<Needs, Error> {
-        let (mut needs, mut ledger) = (Needs::default(), SetUp::default());
+        let (mut needs, mut set_up) = (Needs::default(), SetUp::default());
         let (mut kernels, mut unprobed) = (BTreeSet::new(), BTreeSet::new());
         let unseen = || Footprint {
             unmarked: Unmarked { anything: true, ..Unmarked::default() },
@@ -205,7 +198,7 @@ impl Session {
                         }
                         other => other?,
                     };
-                    needs.add(&ledger, &launch, footprint);
+                    needs.add(&set_up, &launch, footprint);
                     kernels.insert(launch.kernel);
                 }
                 (_, Event::Copy { to, from, .. }) => needs.copies.push((to, from)),
@@ -214,7 +207,7 @@ impl Session {
                     for step in steps {
                         match step {
                             Step::Launch(launch) => {
-                                needs.add(&ledger, &launch, unseen());
+                                needs.add(&set_up, &launch, unseen());
                                 let is_known = (launch.kernel.0 as usize) < source.catalog().kernels.len();
                                 kernels.extend(is_known.then_some(launch.kernel));
                             }
@@ -226,10 +219,10 @@ impl Session {
                         }
                     }
                 }
-                (_, event) => ledger.note(&event),
+                (_, event) => set_up.note(&event),
             }
         }
-        kernels.into_iter().try_for_each(|kernel| needs.add_module(source, &ledger, kernel))?;
+        kernels.into_iter().try_for_each(|kernel| needs.add_module(source, &set_up, kernel))?;
         Ok(needs)
     }
 

@@ -3,8 +3,10 @@
 
 use std::collections::HashMap;
 
-use rewarp_driver::abi::{ArrayShape, Handle, Memcpy3D, Resource, ResourceView, Sampler, Side3D};
-use rewarp_driver::abi::{MEMORY_TYPE_ARRAY, MEMORY_TYPE_DEVICE};
+use rewarp_driver::abi::{
+    ArrayShape, Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_DEVICE, Memcpy3D, Resource, ResourceView, Sampler,
+    Side3D,
+};
 use rewarp_driver::{CallError, HostBuffer};
 use rewarp_trace::{ContextId, Event, MemoryKind, Object, Origin, Span, Texture, TextureId, page};
 

@@ -1,9 +1,9 @@
 //! Which memory of the host's or of a peer's a kernel can reach: what its parameters point into, and what
 //! pointers that the host has stored there lead to.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use rewarp_trace::{MemoryKind, Span};
+use rewarp_trace::{MemoryKind, Span, SpanMap};
 
 use crate::recording::Recording;
 
@@ -16,7 +16,7 @@ const HIGHEST_POINTER: u64 = 1 << 47;
 #[derive(Default)]
 pub struct StoredPointers {
     /// By start: memory that holds pointers, and the start of what each leads to.
-    holders: BTreeMap<u64, (Span, BTreeSet<u64>)>,
+    holders: SpanMap<BTreeSet<u64>>,
     /// What pointers in module variables lead to. Any kernel may follow them.
     global: BTreeSet<u64>,
     /// Has every holder and every region of others, even if it is gone.
@@ -51,13 +51,8 @@ impl AddressFilter {
 }
 
 impl StoredPointers {
-    fn holder_at(&self, address: u64) -> Option<&(Span, BTreeSet<u64>)> {
-        let (_, holder) = self.holders.range(..=address).next_back()?;
-        holder.0.contains(address).then_some(holder)
-    }
-
     pub fn forget(&mut self, span: Span) {
-        self.holders.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
+        self.holders.remove_starting_in(span);
         self.global.retain(|&target| !span.contains(target));
     }
 }
@@ -94,7 +89,7 @@ impl Recording {
             false => bytes,
         };
         let aligned = bytes.get((to.start.wrapping_neg() % 8) as usize..).unwrap_or_default();
-        let leads_on = |word| self.region_of_others(word).or(self.pointers.holder_at(word).map(|it| it.0));
+        let leads_on = |word| self.region_of_others(word).or(self.pointers.holders.span_at(word));
         let of_note = pointers_in(aligned).filter(|&word| self.pointers.of_note.may_hold(word));
         let targets: BTreeSet<_> = of_note.filter_map(leads_on).map(|target| target.start).collect();
         targets.iter().for_each(|&target| self.expose(target, |it| it.is_stored = true));
@@ -102,7 +97,7 @@ impl Recording {
             self.pointers.global.extend(targets);
         } else if !targets.is_empty() {
             self.pointers.of_note.add(holder);
-            self.pointers.holders.entry(holder.start).or_insert((holder, BTreeSet::new())).1.extend(targets);
+            self.pointers.holders.get_or_default(holder).extend(targets);
         }
     }
 
@@ -119,7 +114,7 @@ impl Recording {
         let (mut followed, mut pending) = (Vec::new(), Vec::new());
         while let Some(pointer) = pointers.next().or_else(|| pending.pop()) {
             regions.extend(self.region_of_others(pointer).filter(|region| !regions.contains(region)));
-            if let Some((holder, targets)) = self.pointers.holder_at(pointer)
+            if let Some((holder, targets)) = self.pointers.holders.at(pointer)
                 && !followed.contains(holder)
             {
                 followed.push(*holder);

@@ -1,0 +1,83 @@
+//! What is mapped and allocated at some point of a trace. All that reads a trace goes by these rules.
+
+use crate::{Error, Event, MemoryKind, Position, Span, SpanMap, SpanSet, Trace};
+
+#[derive(Clone, Debug, Default)]
+pub struct AddressSpace {
+    pub mapped: SpanSet,
+    /// The parts of `mapped` that are [`MemoryKind::Device`], and those that are [`MemoryKind::Pinned`].
+    pub device: SpanSet,
+    pub pinned: SpanSet,
+    /// A module's variable counts as one.
+    pub allocations: SpanMap<Allocated>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocated {
+    pub kind: MemoryKind,
+    /// The launch that came next, if that is known.
+    pub before_launch: Option<u64>,
+}
+
+impl AddressSpace {
+    /// Gives the allocations that the event ends: by freeing them, or by unmapping their start.
+    pub fn apply(&mut self, event: &Event, next_launch: Option<u64>) -> Vec<(Span, Allocated)> {
+        let mut allocate =
+            |span, kind| self.allocations.insert(span, Allocated { kind, before_launch: next_launch });
+        match *event {
+            Event::Allocate { span, kind } => drop(allocate(span, kind)),
+            Event::Map { span, kind } => {
+                match kind {
+                    MemoryKind::Variable => drop(allocate(span, kind)),
+                    MemoryKind::Device => self.device.insert(span),
+                    MemoryKind::Pinned => self.pinned.insert(span),
+                    _ => {}
+                }
+                self.mapped.insert(span);
+            }
+            Event::Free { address } => return self.allocations.remove(address).into_iter().collect(),
+            Event::Unmap { span } => {
+                for set in [&mut self.mapped, &mut self.device, &mut self.pinned] {
+                    set.remove(span);
+                }
+                return self.allocations.remove_starting_in(span);
+            }
+            _ => {}
+        }
+        Vec::new()
+    }
+}
+
+impl Trace {
+    /// Before the event at `at`, from the nearest summary. It does not tell when allocations were made.
+    pub fn address_space(&self, at: Position) -> Result<AddressSpace, Error> {
+        let mut space = AddressSpace::default();
+        self.live_events(at)?.iter().for_each(|event| drop(space.apply(event, None)));
+        Ok(space)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unmapping_ends_allocations_and_variables() {
+        let (block, variable) = (Span::new(0x1000, 0x1000), Span::new(0x8000, 8));
+        let mut space = AddressSpace::default();
+        space.apply(&Event::Map { span: block, kind: MemoryKind::Device }, Some(0));
+        space.apply(&Event::Allocate { span: Span::new(0x1200, 16), kind: MemoryKind::Device }, Some(3));
+        space.apply(&Event::Map { span: variable, kind: MemoryKind::Variable }, Some(4));
+        assert_eq!(
+            [0x120f, 0x1210, 0x8004].map(|it| space.allocations.span_at(it).map(|it| it.len)),
+            [Some(16), None, Some(8)]
+        );
+
+        let ended = space.apply(&Event::Unmap { span: block }, Some(5));
+        assert_eq!(
+            ended,
+            [(Span::new(0x1200, 16), Allocated { kind: MemoryKind::Device, before_launch: Some(3) })]
+        );
+        assert!(space.allocations.spans().eq([variable]) && space.mapped.iter().eq([variable]));
+    }
+}
