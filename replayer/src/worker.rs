@@ -2,6 +2,7 @@
 //! worker's standard input; its output, which has what replayed kernels print, is thrown away.
 
 mod protocol;
+pub mod request;
 mod serving;
 
 use std::cell::RefCell;
@@ -22,9 +23,13 @@ use nix::poll::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, device};
-pub use protocol::{ChaosLogging, ChaosRun, Offenders, Probed, Request, Setup};
+use crate::Error;
+use crate::device::{self, Timeouts};
+use crate::engine::Findings;
+use crate::engine::order::Choices;
+pub use protocol::Setup;
 use protocol::{Message, receive, send};
+pub use request::Request;
 pub use serving::serve;
 
 pub const WORKER_ARGUMENT: &str = "replay-worker";
@@ -79,7 +84,7 @@ impl Worker {
         loop {
             starts += 1;
             let mut worker = Worker::spawn(cache, interrupt.clone()).map_err(failed)?;
-            match worker.ask(setup, Duration::ZERO, |_| {}) {
+            match worker.send(setup).and_then(|()| worker.reply(Duration::ZERO, |_| {})) {
                 Err(Error::AddressesTaken(_)) if starts < STARTS => {}
                 Err(Error::SeveralGpus(chosen)) if starts < STARTS => {
                     std::fs::write(cache.join(CHOSEN_GPU), chosen).map_err(failed)?;
@@ -124,13 +129,27 @@ impl Worker {
         Rc::weak_count(&self.process) == 0
     }
 
-    pub fn ask<T: DeserializeOwned>(
+    /// `findings` and `choices` are what the session has found out so far, which a new worker does not know.
+    pub fn ask<R: Request>(
         &mut self,
-        request: &impl Serialize,
+        request: &R,
+        (timeouts, choices, findings): (Timeouts, &Choices, &Findings),
+        progress: impl FnMut(u64),
+    ) -> Result<R::Reply, Error> {
+        self.send(&(timeouts, choices, findings, R::TAG))?;
+        self.send(request)?;
+        self.reply(timeouts.usual, progress)
+    }
+
+    fn send(&mut self, message: &impl Serialize) -> Result<(), Error> {
+        send(&self.socket, message).map_err(|error| self.post_mortem(&error))
+    }
+
+    fn reply<T: DeserializeOwned>(
+        &mut self,
         launch_time: Duration,
         mut progress: impl FnMut(u64),
     ) -> Result<T, Error> {
-        send(&self.socket, request).map_err(|error| self.post_mortem(&error))?;
         loop {
             self.wait(launch_time.saturating_add(GRACE))?;
             match receive(&self.socket).map_err(|error| self.post_mortem(&error))? {

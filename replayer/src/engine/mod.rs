@@ -26,12 +26,12 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use last_state::{Anchor, Findings};
-pub use sweep::{EventMatch, EventPosition, Question, Swept, Unsure};
+pub use sweep::{EventMatch, Question, Swept, Unsure};
 pub use trust::Verdict;
 pub use verify::{Examination, Report};
 
 pub struct ReplayEngine<'a> {
-    trace: &'a Trace,
+    pub trace: &'a Trace,
     pub device: Box<dyn Device>,
     pub timeouts: Timeouts,
     /// Of the latest launch.
@@ -161,6 +161,16 @@ impl<'a> ReplayEngine<'a> {
     pub fn hashes(&mut self) -> Result<Vec<(u64, u64)>, Error> {
         let pages: Vec<_> = page::pages_of(&self.state.spans()).collect();
         Ok(pages.iter().map(|page| page.start).zip(self.device.hash(&pages)?).collect())
+    }
+
+    /// [`ReplayEngine::run_with`] on the state before launch `number`.
+    pub fn run_at<T>(
+        &mut self,
+        number: u64,
+        run: impl FnOnce(&mut dyn Device, &Call<'_>) -> Result<(T, Finish), Error>,
+    ) -> Result<(T, Finish), Error> {
+        let launch = self.seek(number)?;
+        self.run_with(&launch, run)
     }
 
     /// Runs `launch` on the present state in a way of the caller's, which also tells how it finished.

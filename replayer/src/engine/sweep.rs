@@ -19,7 +19,7 @@ const KEPT_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Question {
-    pub start: EventPosition,
+    pub start: Position,
     /// The number of the first event that is left out.
     pub end: u64,
     pub last_launch: u64,
@@ -31,28 +31,12 @@ pub struct Question {
     pub stops_at_first: bool,
 }
 
-/// A [`Position`] that can be sent.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct EventPosition(u64, u64);
-
-impl From<Position> for EventPosition {
-    fn from(at: Position) -> EventPosition {
-        EventPosition(at.event, at.launch)
-    }
-}
-
-impl From<EventPosition> for Position {
-    fn from(EventPosition(event, launch): EventPosition) -> Position {
-        Position { event, launch }
-    }
-}
-
 /// The bytes of each watched span, if it is mapped.
 pub type Contents = Vec<Option<Vec<u8>>>;
 
 #[derive(Serialize, Deserialize)]
 pub struct EventMatch {
-    pub at: EventPosition,
+    pub at: Position,
     pub event: Event,
     pub before: Contents,
     pub after: Contents,
@@ -63,7 +47,7 @@ pub struct Swept {
     /// The latest ones, in order.
     pub matches: VecDeque<EventMatch>,
     /// By kind, the latest event that may have accessed the bytes and left them as they were.
-    pub unsure: BTreeMap<Unsure, EventPosition>,
+    pub unsure: BTreeMap<Unsure, Position>,
     /// How replay first differed from the recording.
     pub divergence: Option<String>,
     /// The event at which it did, unless arithmetic may be the cause.
@@ -148,7 +132,7 @@ impl ReplayEngine<'_> {
     }
 
     pub fn sweep(&mut self, question: Question) -> Result<Swept, Error> {
-        let start = Position::from(question.start);
+        let start = question.start;
         self.seek_event(start)?;
         let everywhere: Vec<_> = question.watched.iter().flat_map(|&it| Search::from(it).taps).collect();
         if !everywhere.is_empty() {
@@ -271,14 +255,14 @@ impl Follower<'_> {
             Verdict::Perhaps(unsure) if before == after || engine.is_spent => {
                 let is_silent =
                     matches!(event, Event::HashPoint(_) | Event::Write { origin: Origin::Result, .. });
-                self.swept.unsure.extend((!is_silent).then_some((unsure, at.into())));
+                self.swept.unsure.extend((!is_silent).then_some((unsure, at)));
             }
             _ => {
                 let len: u64 = watched.iter().map(|it| it.span.len).sum();
                 if self.swept.matches.len() as u64 >= (KEPT_BYTES / len.max(1)).clamp(1, KEPT_SIGHTINGS) {
                     self.swept.matches.pop_front();
                 }
-                self.swept.matches.push_back(EventMatch { at: at.into(), event, before, after });
+                self.swept.matches.push_back(EventMatch { at, event, before, after });
             }
         }
         hash_point

@@ -11,7 +11,7 @@ use crate::device::{Finish, Focus, Logged, Scope};
 use crate::engine::Examination;
 use crate::engine::unwatched::doubt_of_history;
 use crate::trim::{Wanted, WindowPlacement};
-use crate::worker::{Probed, Request};
+use crate::worker::request::{self, Probed};
 use crate::{Error, describe_code};
 
 /// A history can take hundreds of megabytes, so only the latest few are kept.
@@ -216,7 +216,7 @@ impl Session {
                 && logged.iter().all(|it| it.history.threads.iter().any(shows_offence));
             (has_offence || !focus.has_offenders) && logged.iter().all(Logged::has_steady_clock)
         };
-        let probed = self.ask_until(launch, &Request::Capture(launch, focus), is_good)?;
+        let probed = self.ask_until(launch, &request::CaptureBlock { launch, focus }, is_good)?;
         self.warn_of_clock(probed.logged.as_ref());
         let doubt =
             probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));
@@ -239,7 +239,7 @@ impl Session {
         } else if let Outcome::Differs(how) = &mut outcome
             && probed.logged.is_some()
             && [plain.finish, probed.finish] == [Finish::Completed; 2]
-            && self.ask::<Examination>(&Request::Examine(launch))?.after != plain.after
+            && self.ask(&request::Examine { launch })?.after != plain.after
         {
             how.push_str("; two plain runs differ too");
         }

@@ -8,10 +8,10 @@ use rewarp_trace::{Launch, Span, SpanSet, TriggerCause};
 
 use super::evidence::{Evidence, first_without_results};
 use super::{Notice, Session};
-use crate::device::{Accesses, Finish, Footprint};
+use crate::device::{Accesses, Finish};
 use crate::engine::order::checkpoint_before;
 use crate::engine::{Anchor, Examination, Findings};
-use crate::worker::Request;
+use crate::worker::request;
 use crate::{Error, describe_code, recorded_fault};
 
 /// Each costs a new worker.
@@ -157,7 +157,8 @@ impl Session {
         let is_suspect =
             |failure: &Option<(u64, Finish)>| failure.is_some_and(|(launch, _)| suspects.contains(&launch));
         let run = |session: &mut Self| {
-            session.ask_in_matching_order(&Request::RunTail, |failure| (!is_suspect(failure)).then_some(end))
+            session
+                .ask_in_matching_order(&request::RunTail {}, |failure| (!is_suspect(failure)).then_some(end))
         };
         let mut failure = run(self)?;
         // While other processes fault on the same GPU, the driver can lose a trap.
@@ -201,8 +202,8 @@ impl Session {
         within: &SpanSet,
         accesses: Accesses,
     ) -> Result<Option<SpanSet>, Error> {
-        let request = Request::Footprint { launch, within: within.clone(), faults: true, accesses };
-        match self.ask_probed::<Option<Footprint>>(launch, &request) {
+        let request = request::MarkFootprint { launch, within: within.clone(), faults: true, accesses };
+        match self.ask_probed(launch, &request) {
             Err(Error::Probes(_)) => Ok(None),
             found => Ok(found?
                 .filter(|it| !(it.unmarked.anything || it.unmarked.tensor_maps))
@@ -245,12 +246,12 @@ impl Session {
     }
 
     fn has_diverged_by(&mut self, launch: u64) -> Result<bool, Error> {
-        Ok(self.ask::<Option<crate::Divergence>>(&Request::DivergenceAt(launch))?.is_some())
+        Ok(self.ask(&request::DivergenceAt { launch })?.is_some())
     }
 
     /// Lets the last state check the way to a launch that fails in replay too. False if it does not bear that out.
     fn anchor_at(&mut self, launch: u64, has_all_results: bool) -> Result<bool, Error> {
-        let differing: SpanSet = self.ask(&Request::CompareWithLastState(launch))?;
+        let differing: SpanSet = self.ask(&request::CompareWithLastState { launch })?;
         let mut excused = SpanSet::default();
         if differing.iter().next().is_some() {
             // What the launch overwrote cannot be checked, and without all results nothing else vouches for it.
@@ -284,8 +285,8 @@ impl Session {
         for _ in 0..MAX_FAILING_CANDIDATES {
             self.faulting.findings.anchor = None;
             let timeouts = crate::device::Timeouts { short_from: Some(rest.start), ..self.timeouts };
-            let request = Request::TryOnLastState(rest.clone());
-            let Some((number, finish)) = self.ask_within::<Option<(u64, Finish)>>(timeouts, &request)? else {
+            let request = request::TryOnLastState { launches: rest.clone() };
+            let Some((number, finish)) = self.ask_within(timeouts, &request)? else {
                 break;
             };
             rest.start = number + 1;
@@ -330,7 +331,7 @@ impl Session {
     fn open_on_last_state(&mut self, launch: u64) -> Result<(), Error> {
         let mut anchor = Anchor { launch, excused: SpanSet::default(), takes_over: true };
         self.faulting.findings.anchor = Some(anchor.clone());
-        let missing: SpanSet = self.ask(&Request::MissingFromLastState(launch))?;
+        let missing: SpanSet = self.ask(&request::MissingFromLastState { launch })?;
         let (mapped, pointed) = (self.trace.catalog().addresses.clone(), self.pointed_to(launch)?);
         let mut in_use: SpanSet = self.allocations_before(launch)?.into_iter().collect();
         let stored = self.accesses_of(launch, &mapped, Accesses::Stores)?.unwrap_or_else(|| pointed.clone());

@@ -10,7 +10,7 @@ use rewarp_trace::{Ending, Event, Order, Trace};
 use super::{Notice, Session};
 use crate::Error;
 use crate::device::{Census, Finish, Running, Timeouts};
-use crate::worker::Request;
+use crate::worker::request;
 
 const HURRIED: Duration = Duration::from_millis(200);
 
@@ -34,7 +34,7 @@ impl Session {
             let is_pack_of_hang = self.trace.pack()?.is_some() && self.trace.saved_fault()?.is_none();
             let failure = match first_unfinished(&self.trace)? {
                 Some(_) if self.trace.saved_captures() == 0 || is_pack_of_hang => {
-                    match self.ask(&Request::RunTail) {
+                    match self.ask(&request::RunTail {}) {
                         Err(Error::NeedsGpu(_)) => None,
                         answer => answer?,
                     }
@@ -62,7 +62,7 @@ impl Session {
             format!("launch {launch} is slow or endless; waiting up to {usual:?} for it (see --timeout)");
         (self.notify)(Notice::Warning(&warning));
         let failure: Option<(u64, Finish)> =
-            self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &Request::RunTail)?;
+            self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &request::RunTail {})?;
         self.timeouts.short_from = failure.map(|(launch, _)| launch);
         Ok(failure)
     }
@@ -103,7 +103,7 @@ impl Session {
 
     fn census(&mut self, launch: u64) -> Result<Option<Hang>, Error> {
         let grid = self.launch(launch)?.grid;
-        let (Census { mut running, not_started }, finish) = self.ask(&Request::Census(launch))?;
+        let (Census { mut running, not_started }, finish) = self.ask(&request::TakeCensus { launch })?;
         running.sort_by_key(|it| grid.rank_of(it.block));
         let finished = grid.volume() - not_started - running.len() as u64;
         let waited = self.timeouts.of(launch);

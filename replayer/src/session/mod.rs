@@ -20,14 +20,13 @@ use std::time::Duration;
 
 use rewarp_trace::history::{Capture, Code, End, Excerpt, Fault, Outcome, Space};
 use rewarp_trace::{Dim3, KernelId, Launch, Scratch, Span, SpanSet, Trace};
-use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
 use crate::Error;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
-use crate::worker::{Offenders, Request, Setup, Worker};
+use crate::worker::{Request, Setup, Worker, request};
 
 pub use capturing::{Part, Window};
 pub use evidence::Evidence;
@@ -217,17 +216,17 @@ impl Session {
 
     fn blame(&mut self, launch: u64, code: u32) -> Result<Fault, Error> {
         let (offenders, offender_count) =
-            self.ask_until(launch, &Request::Offenders(launch), |(found, _): &Offenders| !found.is_empty())?;
+            self.ask_until(launch, &request::FindOffenders { launch }, |(found, _)| !found.is_empty())?;
         Ok(Fault { launch, code, offenders, offender_count })
     }
 
     /// For a run that faults, and so gets a new worker each time.
-    fn ask_until<T: DeserializeOwned>(
+    fn ask_until<R: Request>(
         &mut self,
         launch: u64,
-        request: &Request,
-        is_good: impl Fn(&T) -> bool,
-    ) -> Result<T, Error> {
+        request: &R,
+        is_good: impl Fn(&R::Reply) -> bool,
+    ) -> Result<R::Reply, Error> {
         for _ in 1..GUARDED_RUNS {
             let answer = self.ask_probed(launch, request)?;
             if is_good(&answer) {
@@ -242,12 +241,12 @@ impl Session {
             Some(known) => known,
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
-                let mut plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                let mut plain = self.ask_in_matching_order(&request::Examine { launch }, diverges)?;
                 if plain.finish == Finish::TimedOut
                     && self.fault.iter().flatten().any(|it| it.launch == launch)
                 {
                     // It has faulted before, so the driver has lost a trap.
-                    plain = self.ask_in_matching_order(&Request::Examine(launch), diverges)?;
+                    plain = self.ask_in_matching_order(&request::Examine { launch }, diverges)?;
                 }
                 (launch, Arc::new(self.qualify_opening(launch, self.qualify_examination(plain)?)))
             }
@@ -265,7 +264,7 @@ impl Session {
             None if let Some(&hole) = self.trace.catalog().addresses.missing(span).first() => {
                 Err(Error::not_mapped(&self.trace, hole))
             }
-            None => self.ask(&Request::Read(launch, span)).map(ByteBuf::into_vec),
+            None => self.ask(&request::Read { launch, span }).map(ByteBuf::into_vec),
         }
     }
 
@@ -297,12 +296,12 @@ impl Session {
         Ok(excerpts)
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, Error> {
+    fn ask<R: Request>(&mut self, request: &R) -> Result<R::Reply, Error> {
         self.ask_within(self.timeouts, request)
     }
 
     /// Probes slow a launch down, so one that is known to end gets the usual time.
-    fn ask_probed<T: DeserializeOwned>(&mut self, launch: u64, request: &Request) -> Result<T, Error> {
+    fn ask_probed<R: Request>(&mut self, launch: u64, request: &R) -> Result<R::Reply, Error> {
         let ends =
             self.examined.iter().any(|(known, plain)| *known == launch && plain.finish != Finish::TimedOut);
         let short_from = self.timeouts.short_from.filter(|_| !ends);
@@ -310,9 +309,9 @@ impl Session {
     }
 
     /// A launch that fails only in replay does not bar the way.
-    fn ask_within<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
-        if request.runs_launches() {
-            self.place_last_state(request.launch())?;
+    fn ask_within<R: Request>(&mut self, timeouts: Timeouts, request: &R) -> Result<R::Reply, Error> {
+        if R::RUNS != request::Runs::Nothing {
+            self.place_last_state(request.destination())?;
         }
         loop {
             match self.ask_worker(timeouts, request) {
@@ -323,12 +322,12 @@ impl Session {
         }
     }
 
-    fn ask_worker<T: DeserializeOwned>(&mut self, timeouts: Timeouts, request: &Request) -> Result<T, Error> {
+    fn ask_worker<R: Request>(&mut self, timeouts: Timeouts, request: &R) -> Result<R::Reply, Error> {
         if self.interrupt.load(Ordering::Relaxed) {
             return Err(Error::Interrupted);
         }
-        if request.is_probed() && self.before_probing_gpu.is_some() {
-            let gpu: Option<(u32, u32)> = self.ask(&Request::Gpu)?;
+        if R::RUNS == request::Runs::Probed && self.before_probing_gpu.is_some() {
+            let gpu: Option<(u32, u32)> = self.ask(&request::DescribeGpu {})?;
             self.before_probing_gpu
                 .take()
                 .zip(gpu)
@@ -339,11 +338,10 @@ impl Session {
             Some(worker) => worker,
             None => self.start_worker()?,
         };
-        let total = request.launch().unwrap_or(self.trace.catalog().end.launch);
+        let total = request.destination().unwrap_or(self.trace.catalog().end.launch);
         let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
         let choices = &self.ordering.plan.get_mut().choices;
-        let answer =
-            worker.ask(&(timeouts, choices, &self.faulting.findings, request), timeouts.usual, progress);
+        let answer = worker.ask(request, (timeouts, choices, &self.faulting.findings), progress);
         (self.notify)(Notice::Done);
         self.worker = (!worker.is_spent).then_some(worker);
         answer

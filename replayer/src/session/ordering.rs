@@ -8,13 +8,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rewarp_trace::{Event, Position};
-use serde::de::DeserializeOwned;
 
 use super::{Notice, Session};
 use crate::device::{Finish, Timeouts};
 use crate::engine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::launches::no_such_number;
-use crate::worker::Request;
+use crate::worker::{Request, request};
 use crate::{Divergence, Error, Report};
 
 /// For one stretch between two sets of hashes.
@@ -139,7 +138,10 @@ impl Session {
 
     /// The first suspect that was seen to give two results for one input, in a few more replays.
     pub fn first_varying(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
-        self.ask(&Request::Varying(self.hash_point_before(divergence.event).into(), divergence.event))
+        self.ask(&request::FindVarying {
+            from: self.hash_point_before(divergence.event),
+            end: divergence.event,
+        })
     }
 
     /// Replays from the first checkpoint that this has no part in, to the end or the next divergence. `None` if no
@@ -159,7 +161,7 @@ impl Session {
         self.evidence()?;
         let (timeouts, mut from) = (Timeouts { short_from: None, ..self.timeouts }, start);
         loop {
-            let report: Report = self.ask_within(timeouts, &Request::Verify(from.into()))?;
+            let report: Report = self.ask_within(timeouts, &request::Verify { from })?;
             match divergence_of(&report) {
                 // What came before is not replayed again for each stretch that is mended, but once at the end.
                 Some(event) if self.mend_order(event)? => {
@@ -172,11 +174,11 @@ impl Session {
     }
 
     /// `diverges` gives the event at which an answer differs from the recording.
-    pub(super) fn ask_in_matching_order<T: DeserializeOwned>(
+    pub(super) fn ask_in_matching_order<R: Request>(
         &mut self,
-        request: &Request,
-        diverges: impl Fn(&T) -> Option<u64>,
-    ) -> Result<T, Error> {
+        request: &R,
+        diverges: impl Fn(&R::Reply) -> Option<u64>,
+    ) -> Result<R::Reply, Error> {
         loop {
             let answer = self.ask(request)?;
             let Some(event) = diverges(&answer) else { return Ok(answer) };
@@ -230,13 +232,13 @@ impl Session {
         if alternatives(&episodes, best).next().is_none() {
             return Ok(search);
         }
-        let (began, request) = (Instant::now(), Request::Retry(from.into()));
+        let (began, request) = (Instant::now(), request::Retry { from });
         let mut report: Report = self.ask(&request)?;
         let usual = self.timeouts.usual.min(LEAST_TIMEOUT + 4 * began.elapsed());
         let mut seen = HashSet::from([best.clone()]);
         while let Some(event) = divergence_of(&report) {
             // No order can match if one order gives two results.
-            if self.ask::<Report>(&request)?.divergence != report.divergence {
+            if self.ask(&request)?.divergence != report.divergence {
                 break;
             }
             let (known, mut better) = (episodes.partition_point(|it| it.first_event() <= event), None);

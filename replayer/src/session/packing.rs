@@ -14,7 +14,7 @@ use rewarp_trace::{Dim3, Draft, Event, Span, Trace, Writer};
 
 use super::{Options, Session};
 use crate::engine::{Examination, Report};
-use crate::worker::Request;
+use crate::worker::request;
 use crate::{Error, Finish, recorded_fault};
 
 use stretch::Stretch;
@@ -145,7 +145,7 @@ impl Session {
     /// Whether the last launch gives the same results twice, so that a pack can be held to them.
     fn repeats(&mut self, stretch: &Stretch) -> Result<bool, Error> {
         let (once, again) =
-            (self.examine(stretch.last)?, self.ask::<Examination>(&Request::Examine(stretch.last))?);
+            (self.examine(stretch.last)?, self.ask(&request::Examine { launch: stretch.last })?);
         Ok(once.after == again.after)
     }
 

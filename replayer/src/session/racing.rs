@@ -10,7 +10,7 @@ use rewarp_trace::{Dim3, Writer};
 use super::Session;
 use crate::Error;
 use crate::device::{Finish, Focus, Logged, Scope};
-use crate::worker::{ChaosLogging, ChaosRun, Request};
+use crate::worker::request::{self, ChaosLogging, ChaosRun};
 
 /// How the outcome of a shaken run's history begins. The seed follows.
 const SHAKEN: &str = "chaos with seed ";
@@ -38,7 +38,7 @@ impl Session {
     pub fn journal(&mut self, launch: u64, coverage: Coverage) -> Result<(Journal, Finish), Error> {
         for faults in [false, true] {
             if let (Some(journal), finish) =
-                self.ask_probed(launch, &Request::Journal { launch, coverage, faults })?
+                self.ask_probed(launch, &request::KeepJournal { launch, coverage, faults })?
             {
                 return Ok((journal, finish));
             }
@@ -95,11 +95,10 @@ impl Session {
         &mut self,
         launch: u64,
         seed: Option<u64>,
-        watching: ChaosLogging,
+        logging: ChaosLogging,
     ) -> Result<(RunOutcome, ChaosRun), Error> {
         let is_good = |shaken: &ChaosRun| shaken.logged.iter().all(Logged::has_steady_clock);
-        let mut shaken =
-            self.ask_until(launch, &Request::RunWithChaos { launch, seed, watching }, is_good)?;
+        let mut shaken = self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good)?;
         self.warn_of_clock(shaken.logged.as_ref());
         let ChaosRun { finish, meets_recording, .. } = shaken;
         Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Session;
 use crate::Error;
 use crate::device::Finish;
-use crate::worker::Request;
+use crate::worker::request;
 
 const KEPT_CODES: usize = 64;
 /// Stores are looked for in this much memory at once, since the next question is likely to be about it too.
@@ -63,7 +63,7 @@ impl Session {
         }
         let code = Arc::new(match self.saved_code(kernel)? {
             Some(saved) => saved,
-            None => self.ask(&Request::Code(launch))?,
+            None => self.ask(&request::ListCode { launch })?,
         });
         if self.codes.len() >= KEPT_CODES {
             self.codes.clear();
@@ -77,14 +77,14 @@ impl Session {
         let kernel = self.launch(launch)?.kernel;
         if let Some(saved) = self.saved_code(kernel)?
             && search.taps.iter().any(|tap| tap.instruction != Tap::EVERYWHERE)
-            && saved.instructions != self.ask::<Code>(&Request::Code(launch))?.instructions
+            && saved.instructions != self.ask(&request::ListCode { launch })?.instructions
         {
             return Err(Error::NeedsGpu("the saved history is of other code than this device runs".into()));
         }
         let is_known = self.fault.iter().flatten().any(|fault| fault.launch == launch);
         for faults in [false, true].into_iter().filter(|&faults| faults || !is_known) {
             let search = search.clone();
-            if let Some(found) = self.ask_probed(launch, &Request::Search { launch, search, faults })? {
+            if let Some(found) = self.ask_probed(launch, &request::RunSearch { launch, search, faults })? {
                 return Ok(found);
             }
         }

@@ -14,7 +14,7 @@ use super::{Session, Watched};
 use crate::Error;
 use crate::engine::{EventMatch, Question, Swept, Unsure};
 use crate::launches::no_such_number;
-use crate::worker::Request;
+use crate::worker::request;
 
 /// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
 /// ones that begin at checkpoints.
@@ -64,7 +64,7 @@ impl Session {
 
     /// Global memory as it was before any event.
     pub fn read_at(&mut self, at: Position, span: Span) -> Result<Vec<u8>, Error> {
-        self.ask(&Request::ReadAt(at.into(), span)).map(ByteBuf::into_vec)
+        self.ask(&request::ReadAt { at, span }).map(ByteBuf::into_vec)
     }
 
     /// The mapped pages whose hashes a launch changes.
@@ -76,12 +76,12 @@ impl Session {
         }
         let changed = plain.before.iter().zip(&plain.after).filter(|(before, after)| before != after);
         let starts = changed.map(|(&(start, _), _)| start).collect();
-        self.ask(&Request::Pages(launch, starts))
+        self.ask(&request::FindPages { launch, starts })
     }
 
     /// The listings of these kernels, without their images.
     pub fn listings(&mut self, kernels: &[KernelId]) -> Result<Vec<Result<Code, Error>>, Error> {
-        self.ask(&Request::Listings(kernels.to_vec()))
+        self.ask(&request::ListKernels { kernels: kernels.to_vec() })
     }
 
     /// The first of these events that access watched memory, or the last. A store of an unchanged value counts.
@@ -111,7 +111,7 @@ impl Session {
             return Err(rewarp_probes::Error::Search("it watches more than 16 MiB").into());
         }
         let ask = |session: &mut Self, events: Range<Position>| {
-            let (start, end, watched) = (events.start.into(), events.end.event, watched.to_vec());
+            let (start, end, watched) = (events.start, events.end.event, watched.to_vec());
             let (last_launch, taps) = (events.end.launch, BTreeMap::new());
             session.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: near.is_none() })
         };
@@ -130,7 +130,7 @@ impl Session {
                 let cause = format!("launch {launch} does not complete");
                 return Err(Error::Unreachable { wanted: end.launch, cause, failed });
             }
-            let nearest = swept.matches.back().map_or(start, |it| it.at.into());
+            let nearest = swept.matches.back().map_or(start, |it| it.at);
             touches.has_diverged |= swept.divergence.is_some();
             touches.caveats.extend(caveats(&swept, nearest..end));
             touches.found = swept.matches.into_iter().rev().map(Touch::from).collect();
@@ -146,7 +146,7 @@ impl Session {
         events: Range<Position>,
         taps: BTreeMap<KernelId, Vec<Tap>>,
     ) -> Result<Touches, Error> {
-        let (start, end) = (events.start.into(), events.end.event);
+        let (start, end) = (events.start, events.end.event);
         let (last_launch, watched) = (events.end.launch, Vec::new());
         Ok(forwards(
             self.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: true })?,
@@ -156,7 +156,7 @@ impl Session {
 
     /// It goes on past launches that fail only in replay.
     fn sweep(&mut self, question: Question) -> Result<Swept, Error> {
-        let request = Request::Sweep(question);
+        let request = request::Sweep { question };
         loop {
             let swept = self.ask_in_matching_order(&request, |swept: &Swept| swept.diverges_at)?;
             match swept.failed {
@@ -205,7 +205,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
 }
 
 fn caveats(swept: &Swept, within: Range<Position>) -> Vec<String> {
-    let unsure = swept.unsure.iter().map(|(&kind, &at)| (kind, Position::from(at)));
+    let unsure = swept.unsure.iter().map(|(&kind, &at)| (kind, at));
     let unsure = unsure.filter(|(_, at)| within.contains(at)).map(|(kind, at)| match kind {
         Unsure::Launch => format!("probes cannot see all that launch {} does, nor perhaps others like it", at.launch),
         Unsure::Page => format!(
@@ -221,7 +221,7 @@ fn caveats(swept: &Swept, within: Range<Position>) -> Vec<String> {
 
 impl From<EventMatch> for Touch {
     fn from(EventMatch { at, event, before, after }: EventMatch) -> Touch {
-        Touch { at: at.into(), event, before, after }
+        Touch { at, event, before, after }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::drift::{Number, Spread};
 use crate::engine::Verdict;
 use crate::launches::no_such_number;
-use crate::worker::Request;
+use crate::worker::request;
 
 /// The types of buffers are taken from the parameters of the launches this near.
 const NEAR_LAUNCHES: u64 = 256;
@@ -54,7 +54,7 @@ impl Session {
             return Ok(vec![overall.into(); spans.len()]);
         }
         let subjects = spans.iter().copied().zip(self.numbers_in(launch, spans)?).collect();
-        let request = Request::VerifySpans(self.position(launch, after)?.into(), subjects);
+        let request = request::VerifySpans { at: self.position(launch, after)?, spans: subjects };
         let trust = |(span, Verdict { matches, spread, has_odd_nan }): (&Span, Verdict)| {
             let fidelity = match (matches, &spread) {
                 (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Fidelity::Verified,
@@ -68,7 +68,7 @@ impl Session {
             };
             Trust { fidelity, drift: spread, has_odd_nan }
         };
-        Ok(spans.iter().zip(self.ask::<Vec<Verdict>>(&request)?).map(trust).collect())
+        Ok(spans.iter().zip(self.ask(&request)?).map(trust).collect())
     }
 
     /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.

@@ -9,7 +9,7 @@ use rewarp_trace::{AddressSpace, Event, KernelId, Launch, MemoryKind, Object, Re
 
 use super::{Extent, Session, Stretch};
 use crate::device::Footprint;
-use crate::worker::Request;
+use crate::worker::request;
 use crate::{Error, Finish, Notice};
 
 /// An allocation of this size is kept whole, so that a fix or a question finds its neighbourhood.
@@ -231,7 +231,7 @@ impl Session {
         let left_out = self.trace.pack()?.map(|pack| pack.left_out).unwrap_or_default();
         let within: SpanSet = self.trace.catalog().addresses.iter().chain(left_out.iter()).collect();
         for faults in [faults, true] {
-            let request = Request::Footprint {
+            let request = request::MarkFootprint {
                 launch,
                 within: within.clone(),
                 accesses: crate::device::Accesses::All,
