@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use rewarp_analysis::buffers::elements::element_named;
 use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocations, Element};
 use rewarp_replayer::LaunchSpec;
@@ -15,7 +16,7 @@ use zip::write::SimpleFileOptions;
 
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
-use crate::output::origins::{allocation_json, element_named, hex};
+use crate::output::origins::{allocation_json, hex};
 use crate::output::text::{self, Results, plain};
 use crate::session::Replaying;
 

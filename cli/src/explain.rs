@@ -1,18 +1,20 @@
 //! `rewarp explain`
 
+mod crash;
 mod racing;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use rewarp_debugger::Debugger;
-use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Tracer, Wanted};
-use rewarp_replayer::{LaunchSpec, Session, describe_code, recorded_fault};
+use rewarp_analysis::explain::{Caution, Explained, Similarity, explain};
+use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Wanted};
+use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::history::{Cause, Fidelity};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::output::line::Line;
 use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, place_json, place_text, space_name, spot_text,
@@ -39,116 +41,81 @@ pub struct Arguments {
 struct Page<'a> {
     trace: &'a Trace,
     /// Of the thread that failed, each with its value.
-    variables: Vec<(String, String)>,
-    lines: Vec<String>,
+    variables: &'a [(String, String)],
+    lines: Vec<Line>,
     json: Value,
 }
 
 pub fn run(Arguments { replaying, json }: Arguments) -> Result {
-    let (lines, report) = explanation(replaying.open()?)?;
-    let mut out = Results;
+    let session = replaying.open()?;
+    let trace = session.trace().reopen()?;
+    let (lines, report) = views(&trace, &explain(session)?)?;
     match json {
-        true => writeln!(out, "{report:#}")?,
-        false => lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?,
+        true => writeln!(Results, "{report:#}")?,
+        false => lines.iter().try_for_each(|line| writeln!(Results, "{}", plain(&line.to_string())))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// In words and in JSON.
-pub fn explanation(mut session: Session) -> Result<(Vec<String>, Value)> {
-    session.ignore_shaken();
-    let crashed = crate::host::crash::find(session.trace())?;
-    let explanation = match &crashed {
-        Some(crashed) if !crashed.is_own_choice => Explanation::Nan(Box::default()),
-        _ => Tracer::new(&mut session).explain()?,
-    };
-    let crash = crashed.map(|crashed| crashed.explain(&mut session)).transpose()?;
-    let place = match &explanation {
-        Explanation::Fault(faulted) => faulted.place.as_ref(),
-        Explanation::Nan(finding) => {
-            finding.first.iter().flat_map(|it| &it.chain.links).next().and_then(|it| it.place())
-        }
-        _ => None,
-    };
-    let suspicion = match &explanation {
-        _ if crash.is_some() => Ok(None),
-        Explanation::FaultNotRepeated(_) => racing::Suspicion::of(&mut session),
-        Explanation::Nan(finding) if finding.first.is_none() => racing::Suspicion::of(&mut session),
-        _ => Ok(None),
-    };
-    let suspicion = suspicion
-        .inspect_err(|error| tell(&format!("races were not looked for: {error}")))
-        .unwrap_or_default();
-    let chain = match &explanation {
-        Explanation::Fault(faulted) => Some((faulted.fault.launch, &faulted.chain)),
-        Explanation::Hang(hung) => hung.spinner.as_ref().map(|it| (hung.hang.launch, &it.chain)),
-        Explanation::Nan(finding) => {
-            place.zip(finding.first.as_ref()).map(|(place, it)| (place.launch, &it.chain))
-        }
-        Explanation::FaultNotRepeated(_) => None,
-    };
-    let caution = chain.map(|(launch, chain)| trust::caution(&mut session, launch, chain.diverged.as_ref()));
-    let caution = caution.transpose()?.flatten();
-    let opening = chain.and_then(|(launch, _)| session.opening(launch));
-    let asserted = session.evidence()?.asserted.first().copied();
-    let trace = &session.trace().reopen()?;
-    let variables = place
-        .filter(|it| it.line.is_some())
-        .and_then(|it| variables_at(session, it).ok())
-        .unwrap_or_default();
+pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)> {
+    let Explained { failure, last_state, variables, suspicion, host_crash, .. } = explained;
+    let caution = caution(explained);
     let mut page = Page {
         trace,
         variables,
-        lines: caution.iter().cloned().collect(),
+        lines: caution.iter().map(Line::from).collect(),
         json: json!({ "ending": ending(trace.catalog().ending.as_ref()), "caution": caution }),
     };
-    match explanation {
-        Explanation::Fault(faulted) => page.fault(&faulted)?,
-        Explanation::Hang(hung) => page.hang(&hung)?,
-        Explanation::Nan(finding) if finding.first.is_none() && crash.is_some() => {
+    match failure {
+        Explanation::Fault(faulted) => page.fault(faulted)?,
+        Explanation::Hang(hung) => page.hang(hung)?,
+        Explanation::Nan(finding) if finding.first.is_none() && host_crash.is_some() => {
             page.json["failure"] = "host_crash".into()
         }
-        Explanation::Nan(finding) => page.nan(&finding)?,
-        Explanation::FaultNotRepeated(code)
-            if suspicion.as_ref().is_some_and(racing::Suspicion::has_races) =>
-        {
+        Explanation::Nan(finding) => page.nan(finding)?,
+        &Explanation::FaultNotRepeated(code) => {
             page.say(format!("The program met {}, but replay does not.", describe_code(code)));
             page.json["error"] = describe_code(code).into();
         }
-        Explanation::FaultNotRepeated(code) => {
-            let error = describe_code(code);
-            let thread = asserted
-                .map_or(String::new(), |(block, thread)| format!(" in block {block} thread {thread}"));
-            return Err(format!(
-                "the program met {error}{thread}, but replay does not, so rewarp cannot tell which launch failed; it may \
-                 depend on timing, which `rewarp replay` can show"
-            )
-            .into());
-        }
     }
-    page.json["last_state"] = opening.as_ref().map(trust::describe).into();
-    page.lines.extend(opening.map(|fidelity| match fidelity {
-        Fidelity::Replayed(how) => format!("note: about the launch's inputs: {how}"),
+    page.json["last_state"] = last_state.as_ref().map(trust::describe).into();
+    page.lines.extend(last_state.iter().map(|fidelity| match fidelity {
+        Fidelity::Replayed(how) => format!("note: about the launch's inputs: {how}").into(),
         _ => "note: the launch's inputs are the last state, read after the fault".into(),
     }));
     if caution.is_some() {
-        page.lines.retain(|line| !line.starts_with("note: replay differs from the recording"));
+        page.lines.retain(|line| !line.to_string().starts_with("note: replay differs from the recording"));
     }
-    suspicion.iter().for_each(|suspicion| page.races(suspicion));
-    if let Some((lines, json)) = crash {
-        let gap = (!page.lines.is_empty()).then(String::new);
-        page.lines.extend(gap.into_iter().chain(lines));
-        page.json["host_crash"] = json;
+    match suspicion {
+        Ok(suspicion) => suspicion.iter().for_each(|suspicion| page.races(suspicion)),
+        Err(error) => tell(&format!("races were not looked for: {error}")),
     }
+    host_crash.iter().for_each(|crash| page.host_crash(crash));
     Ok((page.lines, incomplete::marked(page.json, trace)))
 }
 
-/// It fails for code with no information on variables.
-fn variables_at(session: Session, place: &Place) -> Result<Vec<(String, String)>> {
-    let mut debugger = Debugger::open(session, Some(&LaunchSpec::Number(place.launch)))?;
-    debugger.go_to_step(place.launch, (place.block, place.thread), place.step)?;
-    let frame = debugger.selected_frame().number;
-    Ok([debugger.arguments(frame)?.values, debugger.locals(frame)?.values].concat())
+/// The first line of an answer that may not be the past.
+fn caution(explained: &Explained) -> Option<String> {
+    let Caution { uncertain_launch, similarity } = &explained.caution;
+    let uncertain = uncertain_launch.as_ref().map(|why| format!("The launch is not certain: {why}."));
+    let similar = similarity.as_ref().map(|similarity| match similarity {
+        Similarity::Diverged { from_launch, how, drift } => {
+            let drift = drift.as_ref().map_or(how.clone(), |(span, launch, spread)| {
+                format!("before launch {launch}, in the {} at {:#x}, {spread}", count(span.len, "byte"), span.start)
+            });
+            let part = match Some(*from_launch) == explained.launch() {
+                true => "This answer".into(),
+                false => format!("From launch {from_launch} back, this answer"),
+            };
+            format!("{part} comes from a run that is only similar to the recorded one: {drift}.")
+        }
+        Similarity::Unchecked(launch) => format!(
+            "This answer may come from a run that is only similar to the recorded one: launch {launch} may not repeat, \
+             and the trace has neither its results nor anything to measure the drift by."
+        ),
+    });
+    [uncertain, similar].into_iter().flatten().reduce(|first, second| format!("{first} {second}"))
 }
 
 fn cause_text(cause: &Cause) -> (&'static str, String) {
@@ -170,8 +137,12 @@ fn cause_text(cause: &Cause) -> (&'static str, String) {
 }
 
 impl Page<'_> {
-    fn say(&mut self, line: impl Into<String>) {
+    fn say(&mut self, line: impl Into<Line>) {
         self.lines.push(line.into());
+    }
+
+    fn show(&mut self, place: &Place) {
+        self.lines.extend([Line::Place(place_text(place)), Line::code(code_text(self.trace, place))]);
     }
 
     fn fault(&mut self, Faulted { fault, label, place, nearest, base, chain }: &Faulted) -> Result<()> {
@@ -179,9 +150,7 @@ impl Page<'_> {
         let (kind, cause) = offender.map_or(("fault", error.clone()), |it| cause_text(&it.cause));
         self.say(format!("Launch {} {label} failed with {cause}.", fault.launch));
         match (place, offender) {
-            (Some(place), _) => {
-                self.lines.extend([place_text(place), format!("      {}", code_text(self.trace, place))])
-            }
+            (Some(place), _) => self.show(place),
             (None, Some(it)) => self.say(format!("It was block {} thread {}.", it.block, it.thread)),
             (None, None) => self.say("It cannot be pinned on a thread."),
         }
@@ -243,7 +212,7 @@ impl Page<'_> {
             running.collect::<Vec<_>>().join(", ")
         ));
         if let Some(place) = spinner.as_ref().map(|it| &it.place) {
-            self.lines.extend([place_text(place), format!("      {}", code_text(self.trace, place))]);
+            self.show(place);
             self.json["place"] = place_json(self.trace, place);
         }
         self.launch("hang", hang.launch, label)?;
@@ -257,16 +226,15 @@ impl Page<'_> {
         self.chain("the awaited value", &spinner.chain);
         if let Some((block, links)) = &spinner.silent {
             self.lines.extend([
-                String::new(),
-                format!(
+                Line::Gap,
+                Line::Heading(format!(
                     "Block {block} is the first that ended without storing there. It left on this condition:"
-                ),
+                )),
             ]);
             for link in links {
-                self.say(spot_text(link));
-                self.lines
-                    .extend(link.place().map(|place| format!("      {}", code_text(self.trace, place))));
-                self.say(format!("    {}", action_text(link)));
+                self.say(Line::Place(spot_text(link)));
+                self.lines.extend(link.place().map(|place| Line::code(code_text(self.trace, place))));
+                self.say(Line::detail(action_text(link)));
             }
             let links: Vec<_> = links.iter().map(|link| link_json(self.trace, link)).collect();
             self.json["silent_block"] = json!({ "block": index_json(*block), "links": links });
@@ -305,7 +273,7 @@ impl Page<'_> {
                 self.json["failure"] = Value::Null;
             }
         }
-        self.lines.extend(notes.iter().map(|note| format!("note: {note}")));
+        self.lines.extend(notes.iter().map(|note| format!("note: {note}").into()));
         self.json["notes"] = json!(notes);
         Ok(())
     }
@@ -315,11 +283,12 @@ impl Page<'_> {
             self.variables.iter().filter(|(_, value)| !value.starts_with('<') && value.len() <= VALUE_SHOWN);
         let known: Vec<_> =
             known.take(VARIABLES_SHOWN).map(|(name, value)| format!("{name} = {value}")).collect();
-        self.lines.extend((!known.is_empty()).then(|| format!("The thread had {}.", known.join(", "))));
+        self.lines
+            .extend((!known.is_empty()).then(|| format!("The thread had {}.", known.join(", ")).into()));
         self.json["variables"] =
             self.variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
         if !chain.links.is_empty() {
-            self.lines.extend([String::new(), format!("Where {subject} came from:")]);
+            self.lines.extend([Line::Gap, Line::Heading(format!("Where {subject} came from:"))]);
             self.lines.extend(chain_lines(self.trace, chain));
             self.json["origin"] = chain_json(self.trace, chain);
         }
@@ -346,7 +315,8 @@ impl Page<'_> {
                     }
                     if at.launch == number {
                         let from = follower.text(launch.kernel);
-                        self.lines.extend((!from.is_empty()).then(|| format!("It was launched{from}.")));
+                        self.lines
+                            .extend((!from.is_empty()).then(|| format!("It was launched{from}.").into()));
                         self.json["host"] = json!({});
                         follower.add_to(&mut self.json["host"], launch.kernel);
                         break;

@@ -12,6 +12,7 @@ use rewarp_trace::Trace;
 use rewarp_trace::history::AccessKind;
 use serde_json::{Value, json};
 
+use crate::output::line::Line;
 use crate::output::origins::{code_text, hex, place_json, place_text, space_name};
 use crate::output::text::{Results, count, plain};
 use crate::session::Replaying;
@@ -57,19 +58,19 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         } else {
             count(report.races.len() as u64, "race")
         };
-        lines.push(format!(
-            "{found} found; {} examined inside.",
-            count(report.examined.len() as u64, "launch")
-        ));
-        lines.extend(gaps(&session, &report)?.into_iter().map(|gap| format!("not examined: {gap}")));
+        lines.push(
+            format!("{found} found; {} examined inside.", count(report.examined.len() as u64, "launch"))
+                .into(),
+        );
+        lines.extend(gaps(&session, &report)?.into_iter().map(|gap| format!("not examined: {gap}").into()));
         print(&lines)?;
     }
     Ok(if report.races.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FINDING) })
 }
 
-pub fn print(lines: &[String]) -> io::Result<()> {
+pub fn print(lines: &[Line]) -> io::Result<()> {
     let mut out = Results;
-    lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))
+    lines.iter().try_for_each(|line| writeln!(out, "{}", plain(&line.to_string())))
 }
 
 /// Its name in JSON, and in words.
@@ -93,30 +94,33 @@ fn kind_name(kind: AccessKind) -> &'static str {
 }
 
 /// An empty line follows each.
-pub fn races_lines(trace: &Trace, races: &[Race]) -> Vec<String> {
+pub fn races_lines(trace: &Trace, races: &[Race]) -> Vec<Line> {
     let mut lines = Vec::new();
     for race in races.iter().take(RACES_SHOWN) {
         let (between, space) = (between_names(race.between).1, space_name(race.space));
-        lines.push(format!(
-            "Race between {between}, on {} at {space} {:#x}:",
-            count(race.span.len, "byte"),
-            race.span.start
-        ));
+        lines.push(
+            format!(
+                "Race between {between}, on {} at {space} {:#x}:",
+                count(race.span.len, "byte"),
+                race.span.start
+            )
+            .into(),
+        );
         for Side { kind, spot } in [&race.first, &race.second] {
             match spot {
                 Spot::Thread(place) => lines.extend([
-                    format!("  {:<6} {}", kind_name(*kind), place_text(place)),
-                    format!("           {}", code_text(trace, place)),
+                    Line::Detail(2, format!("{:<6} {}", kind_name(*kind), place_text(place))),
+                    Line::Code(11, code_text(trace, place)),
                 ]),
                 Spot::Event { description, .. } => {
-                    lines.push(format!("  {:<6} {description}", kind_name(*kind)))
+                    lines.push(Line::Detail(2, format!("{:<6} {description}", kind_name(*kind))))
                 }
             }
         }
-        lines.extend(race.note.iter().map(|note| format!("  {note}")).chain([String::new()]));
+        lines.extend(race.note.iter().map(|note| Line::Detail(2, note.clone())).chain([Line::Gap]));
     }
     if races.len() > RACES_SHOWN {
-        lines.push(format!("`rewarp races --json` lists {} more.", races.len() - RACES_SHOWN));
+        lines.push(format!("`rewarp races --json` lists {} more.", races.len() - RACES_SHOWN).into());
     }
     lines
 }

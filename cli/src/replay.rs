@@ -8,14 +8,14 @@ pub(crate) mod under_tool;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use rewarp_analysis::divergence::{Cause, Onward};
 use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code};
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
-use crate::output::text::{Results, count, plain, tell};
+use crate::output::text::{Results, count, launches, plain, tell};
 use crate::output::trust::Buffers;
 use crate::{EXIT_FINDING, Result, info};
-use cause::{Cause, Onward};
 
 pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
     let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
@@ -42,7 +42,7 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
             .into_iter()
             .chain(buffers.iter().flat_map(Buffers::lines))
             .chain(orders)
-            .chain(cause.iter().flat_map(Cause::lines)))?;
+            .chain(cause.iter().flat_map(cause::lines)))?;
     }
     let onward =
         unexplained.zip(cause.as_ref()).filter(|_| launch.is_none()).and_then(|(divergence, cause)| {
@@ -53,17 +53,17 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
         all["orders_found"] = matched.len().into();
         all["launches_out_of_order"] = overtakers.count.into();
         all["allocations"] = buffers.as_ref().map(Buffers::json).into();
-        all["cause"] = cause.as_ref().map(Cause::json).into();
-        all["onward"] = onward.as_ref().map(Onward::json).into();
+        all["cause"] = cause.as_ref().map(cause::json).into();
+        all["onward"] = onward.as_ref().map(|it| cause::onward_json(&session, it)).transpose()?.into();
         writeln!(Results, "{all:#}")?;
     } else {
-        say(onward.iter().flat_map(|onward| onward.lines(session.trace().catalog().end.launch)))?;
+        say(onward.map(|it| cause::onward_lines(&session, &it)).transpose()?.into_iter().flatten())?;
     }
     Ok(status(&report))
 }
 
 /// The divergence is still reported if the runs that follow it fail.
-fn unless_failed<T>(result: Result<T>, task: &str) -> Option<T> {
+fn unless_failed<T>(result: std::result::Result<T, impl std::fmt::Display>, task: &str) -> Option<T> {
     result.inspect_err(|error| tell(&format!("cannot {task} after the divergence: {error}"))).ok()
 }
 
@@ -115,14 +115,6 @@ fn fidelity(report: &Report) -> (&'static str, Option<&str>) {
     }
 }
 
-fn launches(first: u64, end: u64) -> String {
-    match end - first {
-        0 => "no launches".into(),
-        1 => format!("launch {first}"),
-        _ => format!("launches {first} to {}", end - 1),
-    }
-}
-
 /// The call that taints some of the launches that ran, and the first of those.
 fn taint<'a>(session: &'a Session, report: &Report) -> Option<(&'a str, u64)> {
     let (call, first) = info::taint(session.trace().catalog())?;
@@ -138,7 +130,7 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
             (count(report.hash_points_checked, "set"), count(report.outputs_checked, "output"));
         lines.push(format!(
             "verified: {}; {hash_points} of hashes and {outputs} compared",
-            launches(report.launches.start, report.verified_up_to)
+            launches(report.launches.start..report.verified_up_to)
         ));
     }
     match (&report.divergence, reason) {
@@ -149,14 +141,14 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
             }
         }
         (None, Some(reason)) => {
-            lines.push(format!("{word}: {}; {reason}", launches(report.verified_up_to, report.launches.end)))
+            lines.push(format!("{word}: {}; {reason}", launches(report.verified_up_to..report.launches.end)))
         }
         (_, None) => {}
     }
     lines.extend(report.failure.map(|failure| describe_failure(session, failure)).transpose()?);
     let catalog = session.trace().catalog();
     if let Some((call, first)) = taint(session, report) {
-        let tainted = launches(first, report.launches.end);
+        let tainted = launches(first..report.launches.end);
         lines.push(format!("tainted: {tainted} may depend on {call}, which is not recorded"));
     }
     if report.divergence.is_some() || report.failure.is_some() {

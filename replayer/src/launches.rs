@@ -95,7 +95,7 @@ pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
     })
 }
 
-pub(crate) fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
+pub fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
     let (from, before) = trace.tally(|at, _| at.launch <= wanted)?;
     let mut labels = Labels::after(trace, &before);
     for item in launches(trace, from).take_while(|_| from.launch <= wanted) {

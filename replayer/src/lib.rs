@@ -24,7 +24,7 @@ pub use drift::{Drift, Number, Spread};
 pub use engine::Report;
 pub use engine::order::addresses_given;
 pub use in_process::tool;
-pub use launches::{Labels, LaunchSpec};
+pub use launches::{Labels, LaunchSpec, label};
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{Evidence, Extent, Packed, Packing, Tried, Trust};
 pub use session::{

@@ -1,5 +1,6 @@
 //! `origin`, `find`, and the commands about whole buffers.
 
+use rewarp_analysis::buffers::elements::element_named;
 use rewarp_debugger::{Located, Stop, ValueLocation};
 use rewarp_image::debug::Encoding;
 use rewarp_origin::{
@@ -10,7 +11,7 @@ use rewarp_trace::history::Space;
 use rewarp_trace::{Position, Span};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
-use crate::output::origins::{action_text, chain_lines, element_named, first_lines};
+use crate::output::origins::{action_text, chain_lines, first_lines};
 use crate::output::text::count;
 
 fn element_of((encoding, size): (Encoding, u8)) -> Element {

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use rewarp_analysis::{Error, core};
 use rewarp_replayer::{DeviceKind, LaunchSpec, Options, Session};
 use rewarp_trace::host::{Checkpoint, Occasion};
 use rewarp_trace::{Position, Trace};
 use serde_json::json;
 
-use super::{elf, signal_name};
+use super::signal_name;
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
 use crate::output::text::{Results, count, plain, size, tell};
@@ -81,9 +82,12 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     let (at, checkpoint) = choose(&mut session, launch)?;
     let trace = session.trace();
     let destination = Destination::new(&output, Kind::Core, trace.path())?;
-    let written = elf::write(trace, &checkpoint, destination.create()?.get_ref());
-    written
-        .map_err(|error| error.downcast().map_or_else(|other| other, |error| destination.failed(*error)))?;
+    let command = trace.catalog().program.as_ref().map_or(String::new(), |it| it.command.join(" "));
+    let written = core::write(trace, &checkpoint, &plain(&command), destination.create()?.get_ref());
+    written.map_err(|error| match error {
+        Error::Write(cause) => destination.failed(cause),
+        other => other.into(),
+    })?;
     destination.finish()?;
 
     let number = launch_of(at, &checkpoint);
@@ -98,7 +102,7 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
         Occasion::Fault => ("fault", format!("as it learnt of a kernel's fault, {after}")),
         Occasion::Signal(signal) => ("signal", format!("at {}, {after}", signal_name(signal.number))),
     };
-    let program = elf::program(&checkpoint).map(String::from_utf8_lossy);
+    let program = core::program(&checkpoint).map(String::from_utf8_lossy);
     let (path, bytes) = (output.to_string_lossy(), checkpoint.pieces.iter().map(|(span, _)| span.len).sum());
     let mut out = Results;
     if json {

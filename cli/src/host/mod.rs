@@ -1,10 +1,7 @@
-//! The host's side of a trace: cores, crashes and what the program printed.
+//! The host's side of a trace: cores, and what the program printed.
 
 pub mod core;
-pub mod crash;
-mod elf;
 pub mod printed;
-mod returned;
 
 use nix::sys::signal::Signal;
 use rewarp_trace::Trace;
@@ -12,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::output::text::count;
 
-fn signal_name(number: i32) -> String {
+pub fn signal_name(number: i32) -> String {
     Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod destination;
 pub(crate) mod incomplete;
 pub(crate) mod interruption;
+pub(crate) mod line;
 pub(crate) mod origins;
 pub(crate) mod sites;
 pub(crate) mod text;

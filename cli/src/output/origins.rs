@@ -2,39 +2,13 @@
 
 use rewarp_image::debug::short_name;
 use rewarp_isa::dataflow::operation_name;
-use rewarp_origin::{
-    Action, Allocation, Chain, Element, End, First, Float, Link, Place, SourceLine, Spot, Type, Wanted,
-};
+use rewarp_origin::{Action, Allocation, Chain, End, First, Link, Place, SourceLine, Spot, Wanted};
 use rewarp_trace::history::Space;
 use rewarp_trace::{Dim3, Span, Trace};
 use serde_json::{Value, json};
 
+use super::line::Line;
 use super::text::count;
-
-/// The types that a buffer's elements can be taken as: numpy's name, C's name, and numpy's code.
-const ELEMENTS: [(&str, &str, &str, Type, u8); 12] = [
-    ("uint8", "unsigned char", "|u1", Type::Unsigned, 1),
-    ("int8", "char", "|i1", Type::Signed, 1),
-    ("uint16", "unsigned short", "<u2", Type::Unsigned, 2),
-    ("int16", "short", "<i2", Type::Signed, 2),
-    ("uint32", "unsigned", "<u4", Type::Unsigned, 4),
-    ("int32", "int", "<i4", Type::Signed, 4),
-    ("uint64", "unsigned long", "<u8", Type::Unsigned, 8),
-    ("int64", "long", "<i8", Type::Signed, 8),
-    ("float16", "half", "<f2", Type::Float(Float::Half), 2),
-    // numpy has no such type, so it gets the bits.
-    ("bfloat16", "bf16", "<u2", Type::Float(Float::Brain), 2),
-    ("float32", "float", "<f4", Type::Float(Float::Single), 4),
-    ("float64", "double", "<f8", Type::Float(Float::Double), 8),
-];
-
-/// With numpy's code for it.
-pub fn element_named(name: &str) -> Result<(Element, &'static str), String> {
-    let known = ELEMENTS.iter().find(|it| it.0 == name || it.1 == name);
-    known
-        .map(|&(_, _, code, ty, size)| (Element { ty, size }, code))
-        .ok_or_else(|| format!("\"{name}\" is none of {}", ELEMENTS.map(|it| it.0).join(", ")))
-}
 
 pub fn space_name(space: Space) -> &'static str {
     match space {
@@ -129,37 +103,41 @@ fn end_text(chain: &Chain) -> String {
     }
 }
 
-pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<String> {
+pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
     let (mut lines, mut last_code) = (Vec::new(), String::new());
     for (number, link) in chain.links.iter().enumerate() {
         if link.skipped > 0 {
-            lines.push(format!("    … {} …", count(link.skipped as u64, "more link")));
+            lines.push(Line::detail(format!("… {} …", count(link.skipped as u64, "more link"))));
         }
-        lines.push(format!("#{number:<2} {}", spot_text(link)));
+        lines.push(Line::Numbered(number, spot_text(link)));
         let code = link.place().map(|place| code_text(trace, place)).unwrap_or_default();
-        lines.extend((!code.is_empty() && code != last_code).then(|| format!("      {code}")));
-        lines.push(format!("    {}", action_text(link)));
+        lines.extend((!code.is_empty() && code != last_code).then(|| Line::code(code.clone())));
+        lines.push(Line::detail(action_text(link)));
         last_code = code;
     }
-    lines.push(end_text(chain));
+    lines.push(end_text(chain).into());
     lines.extend(
-        chain.overwritten.iter().map(|old| format!("Before that, {} {}.", spot_text(old), action_text(old))),
+        chain
+            .overwritten
+            .iter()
+            .map(|old| format!("Before that, {} {}.", spot_text(old), action_text(old)).into()),
     );
-    lines.extend(chain.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(chain.notes.iter().map(|note| format!("note: {note}").into()));
     lines
 }
 
 /// What a search has found, without its chain.
-pub fn first_lines(first: &First, wanted: Wanted) -> Vec<String> {
+pub fn first_lines(first: &First, wanted: Wanted) -> Vec<Line> {
     let Some(link) = first.chain.links.first() else { return Vec::new() };
     let heading = match (first.is_made, wanted) {
         (true, _) => format!("The first {wanted} was made in"),
         (_, Wanted::Integer(_)) => format!("The first {wanted} was stored in"),
         _ => format!("No instruction was seen to make a {wanted}; the first to compute with one is in"),
     };
-    let mut lines = vec![heading, spot_text(link)];
+    let mut lines = vec![Line::Lead(heading), Line::Place(spot_text(link))];
     if let Some((threads, blocks)) = first.threads {
-        lines.push(format!("{} in {} did so there.", count(threads, "thread"), count(blocks, "block")));
+        lines
+            .push(format!("{} in {} did so there.", count(threads, "thread"), count(blocks, "block")).into());
     }
     if let Some((number, bounds, size)) = first.stored {
         let element = |address: u64| first.argument.map(|base| (address - base) / u64::from(size));
@@ -169,10 +147,13 @@ pub fn first_lines(first: &First, wanted: Wanted) -> Vec<String> {
             None => String::new(),
         };
         let Span { start, len } = bounds;
-        lines.push(format!(
-            "The launch stored {} in the {len} bytes at {start:#x}{elements}.",
-            count(number, "such value")
-        ));
+        lines.push(
+            format!(
+                "The launch stored {} in the {len} bytes at {start:#x}{elements}.",
+                count(number, "such value")
+            )
+            .into(),
+        );
     }
     lines
 }

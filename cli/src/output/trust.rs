@@ -1,4 +1,4 @@
-//! How far each allocation can be trusted, and how far an answer can, in words and in JSON.
+//! How far each allocation can be trusted, in words and in JSON.
 
 use rewarp_replayer::{Session, Trust};
 use rewarp_trace::Span;
@@ -68,39 +68,4 @@ impl Buffers {
         };
         self.0.iter().map(entry).collect()
     }
-
-    /// Of the buffer in which most values differ.
-    fn drift(&self) -> Option<String> {
-        let measured = self.0.iter().filter_map(|(span, trust)| Some((span, trust.drift.as_ref()?)));
-        let (span, (launch, spread)) = measured.max_by_key(|(_, (_, spread))| spread.values)?;
-        Some(format!(
-            "before launch {launch}, in the {} at {:#x}, {spread}",
-            count(span.len, "byte"),
-            span.start
-        ))
-    }
-}
-
-/// The first line of an answer about `launch`, if that may not be the past. `diverged` is the latest launch that the
-/// answer shows in a state which differs from the recording, with how.
-pub fn caution(
-    session: &mut Session,
-    launch: u64,
-    diverged: Option<&(u64, String)>,
-) -> Result<Option<String>> {
-    let caveat = session.fault_doubt(launch).map(|caveat| format!("The launch is not certain: {caveat}."));
-    let similar = match diverged {
-        Some(&(latest, ref how)) => {
-            let drift = Buffers::before(session, latest).ok().and_then(|it| it.drift()).unwrap_or_else(|| how.clone());
-            let part = if latest == launch { "This answer".into() } else { format!("From launch {latest} back, this answer") };
-            Some(format!("{part} comes from a run that is only similar to the recorded one: {drift}."))
-        }
-        None => session.unchecked_variation(launch)?.map(|varying| {
-            format!(
-                "This answer may come from a run that is only similar to the recorded one: launch {varying} may not repeat, \
-                 and the trace has neither its results nor anything to measure the drift by."
-            )
-        }),
-    };
-    Ok([caveat, similar].into_iter().flatten().reduce(|first, second| format!("{first} {second}")))
 }

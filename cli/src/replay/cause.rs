@@ -1,178 +1,79 @@
-//! Why a replay diverged: a kernel that never repeats, or a race. Replay then goes on from the next checkpoint.
+//! Why a replay diverged, in words and in JSON.
 
-use std::collections::HashSet;
-
-use rewarp_replayer::{Divergence, OrderSearch, Report, Session};
-use rewarp_trace::{Event, KernelId};
+use rewarp_analysis::divergence::{Cause, Kind, Onward};
+use rewarp_replayer::{Divergence, Session};
 use serde_json::{Value, json};
 
-use super::{describe_failure, launches};
+use super::describe_failure;
 use crate::Result;
-use crate::output::text::count;
+use crate::output::text::{count, launches};
 
-/// Each takes several replays of its stretch. Later divergences are only counted.
-const MAX_DIAGNOSES: usize = 8;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    FloatAtomics,
-    RaceInLaunch,
-    /// It varies, and has neither.
-    Varies,
-    Streams,
-    Unknown,
-}
-
-pub struct Cause {
-    kind: Kind,
-    /// With its label.
-    launch: Option<(u64, String)>,
-    /// That launch gave two results for one input. Otherwise it is only the last to write the bytes that differ.
-    is_seen_varying: bool,
-    search: Option<OrderSearch>,
-}
-
-fn kernel_of(session: &Session, launch: u64) -> Result<Option<KernelId>> {
-    Ok(session.trace().launch(launch)?.map(|(_, launch)| launch.kernel))
-}
-
-impl Cause {
-    pub fn of(session: &mut Session, divergence: &Divergence) -> Result<Cause> {
-        let search = session.order_search(divergence);
-        let varying = session.first_varying(divergence)?;
-        let suspect = varying.or(divergence.launch);
-        let kernel = suspect.map(|launch| kernel_of(session, launch)).transpose()?.flatten();
-        // A kernel that cannot be listed or probed has no cause to show.
-        let code = kernel.and_then(|kernel| session.listings(&[kernel]).ok()?.pop()?.ok());
-        let has_atomics =
-            code.is_some_and(|it| rewarp_isa::instructions(&it).any(|it| it.adds_floats_atomically()));
-        let inside = suspect.and_then(|launch| rewarp_races::within_launch(session, launch).ok());
-        let kind = match () {
-            () if inside.is_some_and(|it| !it.races.is_empty()) => Kind::RaceInLaunch,
-            () if has_atomics && (varying.is_some() || search.is_none()) => Kind::FloatAtomics,
-            () if varying.is_some() => Kind::Varies,
-            () if search.is_some() => Kind::Streams,
-            () => Kind::Unknown,
-        };
-        let launch = suspect.filter(|_| !matches!(kind, Kind::Streams | Kind::Unknown));
-        let launch = launch.map(|number| session.label(number).map(|label| (number, label))).transpose()?;
-        Ok(Cause { kind, launch, is_seen_varying: varying.is_some(), search })
-    }
-
-    fn kernel(&self, session: &Session) -> Result<Option<KernelId>> {
-        self.launch.as_ref().map_or(Ok(None), |&(launch, _)| kernel_of(session, launch))
-    }
-
-    pub fn lines(&self) -> impl Iterator<Item = String> {
-        let name =
-            self.launch.as_ref().map_or(String::new(), |(number, label)| format!("launch {number} {label}"));
-        let subject = if self.is_seen_varying { name + " gives other results each time, and" } else { name };
-        let verdict = match self.kind {
-            Kind::FloatAtomics => Some(format!(
-                "never repeats: {subject} adds floats atomically, so its rounding depends on the order of its threads; \
+pub fn lines(cause: &Cause) -> impl Iterator<Item = String> {
+    let name =
+        cause.launch.as_ref().map_or(String::new(), |(number, label)| format!("launch {number} {label}"));
+    let subject = if cause.is_seen_varying { name + " gives other results each time, and" } else { name };
+    let verdict = match cause.kind {
+        Kind::FloatAtomics => Some(format!(
+            "never repeats: {subject} adds floats atomically, so its rounding depends on the order of its threads; \
                  no race was found in it"
-            )),
-            Kind::RaceInLaunch => {
-                Some(format!("race: {subject} has accesses that nothing orders; see `rewarp races`"))
-            }
-            Kind::Varies => Some(format!(
-                "varies: {subject} has no float atomics and no race that was found; it may depend on the order of other \
+        )),
+        Kind::RaceInLaunch => {
+            Some(format!("race: {subject} has accesses that nothing orders; see `rewarp races`"))
+        }
+        Kind::Varies => Some(format!(
+            "varies: {subject} has no float atomics and no race that was found; it may depend on the order of other \
                  atomics, or on the clock"
-            )),
-            Kind::Streams => {
-                Some("overlap: such work may have interleaved; `rewarp races` tells if it conflicts".into())
-            }
-            Kind::Unknown => None,
-        };
-        self.search.map(|search| format!("order: {search}")).into_iter().chain(verdict)
-    }
-
-    pub fn json(&self) -> Value {
-        let kind = match self.kind {
-            Kind::FloatAtomics => "never_repeats",
-            Kind::RaceInLaunch => "race",
-            Kind::Varies => "varies",
-            Kind::Streams => "overlap",
-            Kind::Unknown => "unknown",
-        };
-        json!({
-            "kind": kind,
-            "launch": self.launch.as_ref().map(|it| it.0),
-            "label": self.launch.as_ref().map(|it| &it.1),
-            "seen_varying": self.is_seen_varying,
-            "orders_tried": self.search.map(|it| it.tried + 1),
-        })
-    }
-}
-
-/// The rest of the trace, replayed from the checkpoint after each divergence.
-#[derive(Default)]
-pub struct Onward {
-    first_launch: u64,
-    launches_verified: u64,
-    divergences: u64,
-    /// Those that a kernel which has already been named does not account for.
-    others: Vec<(Divergence, Cause)>,
-    /// The launch that did not complete, in words.
-    failure: Option<String>,
-}
-
-impl Onward {
-    pub fn after(session: &mut Session, divergence: &Divergence, cause: &Cause) -> Result<Option<Onward>> {
-        let mut report = session.replay_after(divergence)?;
-        let Some(first_launch) = report.as_ref().map(|it| it.launches.start) else { return Ok(None) };
-        let (mut onward, mut named) = (Onward { first_launch, ..Onward::default() }, HashSet::new());
-        named.extend(cause.kernel(session)?);
-        while let Some(Report { divergence, launches, verified_up_to, failure, .. }) = report.take() {
-            onward.launches_verified += verified_up_to - launches.start;
-            onward.failure = failure.map(|failure| describe_failure(session, failure)).transpose()?;
-            onward.divergences += u64::from(divergence.is_some());
-            // Replay has gone on by itself past the emulator's arithmetic.
-            let Some(divergence) = divergence.filter(|it| it.drift.is_none()) else { break };
-            if onward.others.len() < MAX_DIAGNOSES && !suspects_any(session, &divergence, &named)? {
-                let cause = Cause::of(session, &divergence)?;
-                named.extend(cause.kernel(session)?);
-                onward.others.push((divergence.clone(), cause));
-            }
-            report = session.replay_after(&divergence)?;
+        )),
+        Kind::Streams => {
+            Some("overlap: such work may have interleaved; `rewarp races` tells if it conflicts".into())
         }
-        Ok(Some(onward))
-    }
-
-    pub fn lines(&self, end: u64) -> Vec<String> {
-        let others = self
-            .others
-            .iter()
-            .flat_map(|(it, cause)| [format!("diverged: {it}")].into_iter().chain(cause.lines()));
-        let summary = format!(
-            "went on from the next recorded state: of {}, {} verified, with {}",
-            launches(self.first_launch, end),
-            self.launches_verified,
-            count(self.divergences, "more divergence")
-        );
-        [summary].into_iter().chain(others).chain(self.failure.clone()).collect()
-    }
-
-    pub fn json(&self) -> Value {
-        let other = |(it, cause): &(Divergence, Cause)| json!({ "first_suspect": it.suspects.start, "difference": it.difference.to_string(), "cause": cause.json() });
-        json!({
-            "first_launch": self.first_launch,
-            "launches_verified": self.launches_verified,
-            "divergences": self.divergences,
-            "failure": self.failure,
-            "others": self.others.iter().map(other).collect::<Vec<_>>(),
-        })
-    }
+        Kind::Unknown => None,
+    };
+    cause.search.map(|search| format!("order: {search}")).into_iter().chain(verdict)
 }
 
-fn suspects_any(session: &Session, divergence: &Divergence, kernels: &HashSet<KernelId>) -> Result<bool> {
-    let Some((first, _)) = session.trace().launch(divergence.suspects.start)? else { return Ok(false) };
-    for item in session.trace().lean_events(first.event) {
-        match item? {
-            (at, _) if at.launch >= divergence.suspects.end => break,
-            (_, Event::Launch(launch)) if kernels.contains(&launch.kernel) => return Ok(true),
-            _ => {}
-        }
-    }
-    Ok(false)
+pub fn json(cause: &Cause) -> Value {
+    let kind = match cause.kind {
+        Kind::FloatAtomics => "never_repeats",
+        Kind::RaceInLaunch => "race",
+        Kind::Varies => "varies",
+        Kind::Streams => "overlap",
+        Kind::Unknown => "unknown",
+    };
+    json!({
+        "kind": kind,
+        "launch": cause.launch.as_ref().map(|it| it.0),
+        "label": cause.launch.as_ref().map(|it| &it.1),
+        "seen_varying": cause.is_seen_varying,
+        "orders_tried": cause.search.map(|it| it.tried + 1),
+    })
+}
+
+pub fn onward_lines(session: &Session, onward: &Onward) -> Result<Vec<String>> {
+    let others = onward
+        .others
+        .iter()
+        .flat_map(|(it, cause)| [format!("diverged: {it}")].into_iter().chain(lines(cause)));
+    let summary = format!(
+        "went on from the next recorded state: of {}, {} verified, with {}",
+        launches(onward.first_launch..session.trace().catalog().end.launch),
+        onward.launches_verified,
+        count(onward.divergences, "more divergence")
+    );
+    Ok([summary].into_iter().chain(others).chain(failure(session, onward)?).collect())
+}
+
+pub fn onward_json(session: &Session, onward: &Onward) -> Result<Value> {
+    let other = |(it, cause): &(Divergence, Cause)| json!({ "first_suspect": it.suspects.start, "difference": it.difference.to_string(), "cause": json(cause) });
+    Ok(json!({
+        "first_launch": onward.first_launch,
+        "launches_verified": onward.launches_verified,
+        "divergences": onward.divergences,
+        "failure": failure(session, onward)?,
+        "others": onward.others.iter().map(other).collect::<Vec<_>>(),
+    }))
+}
+
+fn failure(session: &Session, onward: &Onward) -> Result<Option<String>> {
+    onward.failure.map(|failure| describe_failure(session, failure)).transpose()
 }

@@ -7,6 +7,7 @@ use rewarp_races::{Caught, Chaos};
 use rewarp_replayer::{Finish, LaunchSpec, Session, recorded_fault};
 use serde_json::{Value, json};
 
+use crate::output::line::Line;
 use crate::output::origins::{code_text, index_json, place_json, place_text};
 use crate::output::text::{Results, count, tell};
 use crate::races::{print, races_json, races_lines};
@@ -54,15 +55,15 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
     Ok(if chaos.caught.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
 }
 
-fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Result<Vec<String>> {
+fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Result<Vec<Line>> {
     let (trace, runs) = (session.trace(), count(chaos.runs, "shaken run"));
     let (mut lines, name) =
         (races_lines(trace, &chaos.report.races), format!("Launch {launch} {}", session.label(launch)?));
     let Some(caught @ Caught { seed, effect, .. }) = &chaos.caught else {
-        lines.push(format!("{name} ended as a plain run does in each of {runs}."));
+        lines.push(format!("{name} ended as a plain run does in each of {runs}.").into());
         return Ok(lines);
     };
-    lines.push(format!("{name} ends otherwise than a plain run with seed {seed}: {effect} ({runs})."));
+    lines.push(format!("{name} ends otherwise than a plain run with seed {seed}: {effect} ({runs}).").into());
     lines.push(match (caught.is_recorded_outcome, chaos.plain_is_recorded) {
         (true, _) => {
             "This is the recorded outcome: it matches the recording, and a plain run does not.".into()
@@ -73,7 +74,7 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
     if chaos.report.races.is_empty() {
         lines.push("No race was found in it. The order of atomics is enough to change a result.".into());
     }
-    let shown = |place| [format!("  {}", place_text(place)), format!("      {}", code_text(trace, place))];
+    let shown = |place| [Line::Detail(2, place_text(place)), Line::code(code_text(trace, place))];
     match (&caught.place, &caught.overtaking) {
         (Some(load), Some((overtaking, store))) => {
             let link = if overtaking.is_overwritten {
@@ -82,7 +83,7 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
                 "came before this store"
             };
             lines.extend(
-                ["In that run, this load".to_owned()]
+                ["In that run, this load".into()]
                     .into_iter()
                     .chain(shown(load))
                     .chain([link.into()])
@@ -90,7 +91,7 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
             );
         }
         (Some(place), None) => {
-            lines.extend(["That run is best seen at".to_owned()].into_iter().chain(shown(place)))
+            lines.extend(["That run is best seen at".into()].into_iter().chain(shown(place)))
         }
         (None, _) => {}
     }
@@ -98,7 +99,7 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
         Some(block) if is_saved => lines.push(format!(
             "The history of block {block} is saved in {}; `rewarp debug --launch {launch}` opens it, unless given --plain.",
             trace.path().display()
-        )),
+        ).into()),
         Some(_) => {}
         None => lines.push("No run that logged a history went wrong; try another seed.".into()),
     }

@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::ExitCode;
 
+use rewarp_analysis::buffers::{Change, changes};
 use rewarp_image::debug::short_name;
-use rewarp_origin::{Allocation, Allocations};
 use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried, describe_code};
-use rewarp_trace::{Event, Position, Scratch, Span, SpanSet, Trace};
+use rewarp_trace::{Scratch, Span};
 use serde_json::{Value, json};
 
 use crate::output::origins::{allocation_json, hex, index_json};
@@ -19,8 +19,6 @@ use crate::session::Replaying;
 use crate::{EXIT_FINDING, Result};
 
 const MAX_IMAGE_BYTES: u64 = 2 << 30;
-/// Memory is compared this much at a time.
-const PIECE: u64 = 16 << 20;
 const CHANGES_SHOWN: usize = 20;
 
 /// A trace of the new code, which lasts as long as this does.
@@ -28,16 +26,6 @@ pub struct TrialTrace {
     pub session: Session,
     pub tried: Tried,
     pub folder: Scratch,
-}
-
-/// The bytes of one allocation, or of memory outside all of them, that the new code leaves otherwise.
-struct Change {
-    allocation: Option<Allocation>,
-    bytes: u64,
-    /// The first word.
-    place: Span,
-    recorded: Vec<u8>,
-    tried: Vec<u8>,
 }
 
 impl TrialTrace {
@@ -98,62 +86,26 @@ impl TrialTrace {
     }
 }
 
-fn mapped_at(trace: &Trace, launch: u64) -> Result<SpanSet> {
-    let (at, _) = trace.launch(launch)?.ok_or("the trial has been replaced")?;
-    let maps = trace.live_events(at)?.into_iter();
-    Ok(maps.filter_map(|event| if let Event::Map { span, .. } = event { Some(span) } else { None }).collect())
+fn change_text(change: &Change) -> String {
+    let whose =
+        change.allocation.as_ref().map_or("memory outside all allocations".into(), ToString::to_string);
+    let offset = change
+        .allocation
+        .as_ref()
+        .map_or(hex(change.place.start), |it| format!("byte {}", change.place.start - it.span.start));
+    let [recorded, tried] = [&change.recorded, &change.tried].map(|word| Difference::word(word));
+    format!("  {} of {whose}; first at {offset}, from {recorded} to {tried}", count(change.bytes, "byte"))
 }
 
-/// Between the source's memory at one place and the trial's at another.
-fn changes(source: (&mut Session, Position), trial: (&mut Session, Position)) -> Result<Vec<Change>> {
-    let (allocations, mut changes) = (Allocations::before(source.0.trace(), source.1)?, Vec::<Change>::new());
-    let mapped = mapped_at(trial.0.trace(), trial.1.launch - 1)?;
-    for piece in mapped.iter().flat_map(|span| span.pieces(PIECE)) {
-        let (old, new) = (source.0.read_at(source.1, piece)?, trial.0.read_at(trial.1, piece)?);
-        if old == new {
-            continue;
-        }
-        let words = (piece.start..).step_by(4).zip(old.chunks(4).zip(new.chunks(4)));
-        for (address, (old, new)) in words.filter(|(_, (old, new))| old != new) {
-            let (allocation, bytes) =
-                (allocations.live_at(address), old.iter().zip(new).filter(|(a, b)| a != b).count() as u64);
-            match changes.last_mut().filter(|last| last.allocation.as_ref() == allocation) {
-                Some(last) => last.bytes += bytes,
-                None => changes.push(Change {
-                    allocation: allocation.cloned(),
-                    bytes,
-                    place: Span::new(address, old.len() as u64),
-                    recorded: old.to_vec(),
-                    tried: new.to_vec(),
-                }),
-            }
-        }
-    }
-    Ok(changes)
-}
-
-impl Change {
-    fn text(&self) -> String {
-        let whose =
-            self.allocation.as_ref().map_or("memory outside all allocations".into(), ToString::to_string);
-        let offset = self
-            .allocation
-            .as_ref()
-            .map_or(hex(self.place.start), |it| format!("byte {}", self.place.start - it.span.start));
-        let [recorded, tried] = [&self.recorded, &self.tried].map(|word| Difference::word(word));
-        format!("  {} of {whose}; first at {offset}, from {recorded} to {tried}", count(self.bytes, "byte"))
-    }
-
-    fn json(&self) -> Value {
-        let bits = |word: &[u8]| hex(word.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)));
-        json!({
-            "allocation": self.allocation.as_ref().map(allocation_json),
-            "bytes": self.bytes,
-            "address": hex(self.place.start),
-            "recorded": bits(&self.recorded),
-            "trial": bits(&self.tried),
-        })
-    }
+fn change_json(change: &Change) -> Value {
+    let bits = |word: &[u8]| hex(word.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)));
+    json!({
+        "allocation": change.allocation.as_ref().map(allocation_json),
+        "bytes": change.bytes,
+        "address": hex(change.place.start),
+        "recorded": bits(&change.recorded),
+        "trial": bits(&change.tried),
+    })
 }
 
 fn outcome(session: &Session, failure: Option<(u64, Finish)>) -> Result<(String, Value)> {
@@ -203,7 +155,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
         let against = if has_completed { "the recorded code's results" } else { "its inputs" };
         let verdict = if found.is_empty() { "is the same as" } else { "differs from" };
         lines.push(format!("after launch {launch}, memory {verdict} {against}"));
-        lines.extend(found.iter().take(CHANGES_SHOWN).map(Change::text));
+        lines.extend(found.iter().take(CHANGES_SHOWN).map(change_text));
         lines.extend(
             (found.len() > CHANGES_SHOWN)
                 .then(|| format!("  and {} more; --json lists all", found.len() - CHANGES_SHOWN)),
@@ -224,7 +176,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
             "recorded_failure": then_json,
             "failure": now_json,
             "compared": compared,
-            "changes": found.iter().map(Change::json).collect::<Value>(),
+            "changes": found.iter().map(change_json).collect::<Value>(),
         });
         writeln!(out, "{:#}", crate::output::incomplete::marked(report, source.trace()))?;
     } else {

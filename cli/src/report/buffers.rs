@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
+use rewarp_analysis::buffers::elements::{self, element_named};
 use rewarp_image::debug::full_name;
 use rewarp_origin::{Allocation, Allocations, Element, Statistics};
 use rewarp_replayer::{Error, Session};
@@ -12,10 +13,10 @@ use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Data, Position, Span, SpanSet, Trace};
 use serde_json::{Value, json};
 
-use super::{Subject, elements};
+use super::Subject;
 use crate::Result;
 use crate::dump::address;
-use crate::output::origins::{element_named, hex};
+use crate::output::origins::hex;
 use crate::output::text::{count, size};
 
 const MAX_BUFFERS: usize = 6;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use rewarp_analysis::buffers::elements::numbers;
 use rewarp_origin::Type;
 use rewarp_trace::Span;
 
 use super::Subject;
 use super::buffers::{Buffer, State};
-use super::elements::numbers;
 use super::lanes::Axis;
 use super::markup::{Markup, markup};
 

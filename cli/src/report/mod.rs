@@ -2,7 +2,6 @@
 
 mod buffers;
 mod charts;
-mod elements;
 mod lanes;
 mod markup;
 mod story;
@@ -11,10 +10,12 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use rewarp_analysis::explain::{Explained, explain};
 use rewarp_image::debug::full_name;
+use rewarp_origin::{Action, Explanation, Link};
 use rewarp_replayer::{LaunchSpec, Session};
 use rewarp_trace::Dim3;
-use rewarp_trace::history::Fidelity;
+use rewarp_trace::history::{Fidelity, Space};
 use serde_json::{Value, json};
 
 use crate::output::destination::{Destination, Kind};
@@ -54,35 +55,41 @@ struct Subject {
 }
 
 impl Subject {
-    fn of(session: &mut Session, chosen: Option<&LaunchSpec>, explained: &Value) -> Result<Option<Subject>> {
+    fn of(
+        session: &mut Session,
+        chosen: Option<&LaunchSpec>,
+        explained: Option<&Explained>,
+    ) -> Result<Option<Subject>> {
         let trace = session.trace();
         let fault = trace.saved_fault()?.map(|fault| fault.launch);
-        let blamed = explained["launch"].as_u64().or(fault);
+        let blamed = explained.and_then(Explained::launch).or(fault);
         let last = (trace.start().launch..trace.catalog().end.launch).next_back();
         let Some(launch) = chosen.map(|it| session.resolve(it)).transpose()?.or(blamed).or(last) else {
             return Ok(None);
         };
         let has_failed = blamed == Some(launch);
-        let links = explained["origin"]["links"].as_array().into_iter().flatten();
-        let global = links.clone().map(|link| &link["memory"]).filter(|memory| memory["space"] == "global");
-        let addresses = std::iter::once(&explained["stored"])
-            .chain(global)
-            .filter_map(|it| crate::dump::address(it["address"].as_str()?).ok());
-        let index = |value: &Value| {
-            let [x, y, z] = serde_json::from_value(value.clone()).ok()?;
-            Some(Dim3::new(x, y, z))
+        let failure = explained.map(|it| &it.failure);
+        let links = explained.and_then(Explained::chain).into_iter().flat_map(|chain| &chain.links);
+        let stored = match failure {
+            Some(Explanation::Nan(finding)) => {
+                finding.first.as_ref().and_then(|first| Some(first.stored?.1.start))
+            }
+            _ => None,
         };
-        // Only a fault has an error, and only a hang has blocks that are running.
-        let ends = fault.is_none() && explained["error"].is_null() && explained["running"].is_null();
-        let place = &explained["place"];
+        let global = links.clone().filter_map(|link| match link.action {
+            Action::Loads(space, span) | Action::Stores(space, span) | Action::Updates(space, span) => {
+                (space == Space::Global).then_some(span.start)
+            }
+            _ => None,
+        });
+        let ends = fault.is_none() && matches!(failure, None | Some(Explanation::Nan(_)));
+        let thread = explained.and_then(Explained::place).map(|place| (place.block, place.thread));
         Ok(Some(Subject {
             launch,
             has_failed,
-            unfinished: (has_failed && !ends).then(|| index(&place["block"]).zip(index(&place["thread"]))),
-            addresses: addresses.collect(),
-            source: links
-                .filter_map(|link| link["place"]["launch"].as_u64())
-                .find(|&it| has_failed && it < launch),
+            unfinished: (has_failed && !ends).then_some(thread),
+            addresses: stored.into_iter().chain(global).collect(),
+            source: links.filter_map(Link::place).map(|it| it.launch).find(|&it| has_failed && it < launch),
         }))
     }
 
@@ -119,11 +126,15 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     let destination = Destination::new(&output, Kind::Report, &path)?;
     // A mistake in the arguments is told before the long part.
     launch.iter().filter(|it| **it != LaunchSpec::Fault).try_for_each(|it| session.resolve(it).map(drop))?;
-    let (lines, explained) = explain::explanation(session)
-        .unwrap_or_else(|error| (vec!["No explanation was found.".into(), error.to_string()], Value::Null));
+    let explained = explain(session);
 
     let mut session = replaying.open_derived(&path)?;
-    let subject = Subject::of(&mut session, launch.as_ref(), &explained)?;
+    let (lines, explanation) = match &explained {
+        Ok(explained) => explain::views(session.trace(), explained)?,
+        Err(error) => (vec!["No explanation was found.".into(), error.to_string().into()], Value::Null),
+    };
+    let explained = explained.ok();
+    let subject = Subject::of(&mut session, launch.as_ref(), explained.as_ref())?;
     let (buffers, notes) = subject
         .as_ref()
         .map(|it| buffers::gather(&mut session, it, &buffer))
@@ -131,7 +142,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
         .unwrap_or_default();
     let facts = subject.as_ref().map(|it| it.facts(&mut session)).transpose()?.unwrap_or_default();
     let trace = session.trace();
-    let (headline, story) = story::tell(trace, &lines, &explained);
+    let (headline, story) = story::tell(trace, &lines, explained.as_ref());
     let mut body = section("What happened", story);
     body.push(section("Timeline, by launch", lanes::draw(trace, subject.as_ref())?));
     if let Some(subject) = &subject {
@@ -164,7 +175,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     if json {
         let buffers: Value = buffers.iter().map(Buffer::json).collect();
         let launch = subject.map(|it| it.launch);
-        let report = json!({ "incomplete": explained["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explained, "buffers": buffers, "notes": notes });
+        let report = json!({ "incomplete": explanation["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explanation, "buffers": buffers, "notes": notes });
         writeln!(out, "{report:#}")?;
     } else {
         let written = format!("Written to {} ({}).", output.display(), size(page.len() as u64));

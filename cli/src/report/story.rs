@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rewarp_analysis::explain::Explained;
+use rewarp_origin::Place;
 use rewarp_trace::Trace;
-use serde_json::Value;
 
 use super::markup::{Markup, markup};
+use crate::output::line::Line;
 
 /// Lines around each one that is named.
 const CONTEXT: u64 = 3;
@@ -13,51 +15,58 @@ const MAX_SOURCE_BYTES: u64 = 16 << 20;
 /// In letters.
 const MAX_LINE: usize = 400;
 
-/// Gives the headline too. `lines` are those of `rewarp explain`, whose indentation tells their kind.
-pub fn tell(trace: &Trace, lines: &[String], explained: &Value) -> (String, Markup) {
-    let taken = if lines.first().is_some_and(|it| it.ends_with('.')) { 1 } else { lines.len().min(2) };
-    let (headline, rest) = lines.split_at(taken);
-    let (summary, chains) = rest.split_at(rest.iter().position(String::is_empty).unwrap_or(rest.len()));
-    let (summary, chains, sources) = (paragraphs(summary), paragraphs(chains), sources(trace, explained));
-    let body = markup!("{}<div class=story><div>{}</div>{}</div>", summary, chains, sources);
-    (headline.join(" "), body)
+/// Gives the headline too.
+pub fn tell(trace: &Trace, lines: &[Line], explained: Option<&Explained>) -> (String, Markup) {
+    let taken = 1 + usize::from(matches!(lines, [Line::Lead(_), ..]));
+    let (headline, rest) = lines.split_at(taken.min(lines.len()));
+    let (summary, chains) = rest.split_at(rest.iter().position(|it| *it == Line::Gap).unwrap_or(rest.len()));
+    let sources = explained.map(|explained| sources(trace, explained)).unwrap_or_default();
+    let body =
+        markup!("{}<div class=story><div>{}</div>{}</div>", paragraphs(summary), paragraphs(chains), sources);
+    (Vec::from_iter(headline.iter().map(Line::to_string)).join(" "), body)
 }
 
 /// Each is a line, with the indented ones after it.
-fn paragraphs(lines: &[String]) -> Markup {
-    let paragraph = |lines: &[String]| {
-        let (first, inner) = (&lines[0], &lines[1..]);
-        let (code, actions): (Vec<_>, Vec<_>) = inner.iter().partition(|line| line.starts_with("      "));
-        let [code, actions]: [Markup; 2] =
-            [code, actions].map(|lines| lines.iter().map(|line| markup!("<p>{}</p>", line.trim())).collect());
-        match first.strip_prefix('#').and_then(|it| it.split_once(' ')) {
-            Some((number, place)) => markup!(
+fn paragraphs(lines: &[Line]) -> Markup {
+    let paragraph = |lines: &[Line]| {
+        let (mut code, mut details) = (Markup::default(), Markup::default());
+        for line in &lines[1..] {
+            let part = if matches!(line, Line::Code(..)) { &mut code } else { &mut details };
+            part.push(markup!("<p>{}</p>", line.to_string().trim()));
+        }
+        match &lines[0] {
+            Line::Gap => Markup::default(),
+            Line::Heading(text) => markup!("<h3>{}</h3>", text.trim_end_matches(':')),
+            Line::Numbered(number, place) => markup!(
                 "<div class=link><b>{}</b><div>{}<p class=place>{}</p><div class=code>{}</div></div></div>",
-                number,
-                actions,
-                place.trim(),
+                *number as u64,
+                details,
+                place,
                 code
             ),
-            None if first.ends_with(':') && inner.is_empty() => {
-                markup!("<h3>{}</h3>", first.trim_end_matches(':'))
-            }
-            None => {
-                let kind = if first.starts_with("launch ") { "place" } else { "" };
-                markup!("<p class=\"{}\">{}</p><div class=code>{}</div>{}", kind, first, code, actions)
+            first => {
+                let kind = if matches!(first, Line::Place(_)) { "place" } else { "" };
+                markup!(
+                    "<p class=\"{}\">{}</p><div class=code>{}</div>{}",
+                    kind,
+                    first.to_string(),
+                    code,
+                    details
+                )
             }
         }
     };
-    lines.chunk_by(|_, next| next.starts_with(' ')).filter(|lines| lines != &[""]).map(paragraph).collect()
+    lines.chunk_by(|_, next| next.is_indented()).map(paragraph).collect()
 }
 
 /// Only the text that the trace has kept is shown: a path in it may name any file of this machine.
-fn sources(trace: &Trace, explained: &Value) -> Markup {
-    fn line_of(place: &Value) -> Option<(&str, u64)> {
-        place["file"].as_str().zip(place["line"].as_u64())
+fn sources(trace: &Trace, explained: &Explained) -> Markup {
+    fn line_of(place: &Place) -> Option<(&str, u64)> {
+        place.line.as_ref().map(|line| (&*line.path, line.number.into()))
     }
-    let links = explained["origin"]["links"].as_array().into_iter().flatten();
-    let (failing, mut named) = (line_of(&explained["place"]), BTreeMap::<_, BTreeSet<_>>::new());
-    for (path, line) in links.filter_map(|link| line_of(&link["place"])).chain(failing) {
+    let links = explained.chain().into_iter().flat_map(|chain| &chain.links);
+    let (failing, mut named) = (explained.place().and_then(line_of), BTreeMap::<_, BTreeSet<_>>::new());
+    for (path, line) in links.filter_map(|link| line_of(link.place()?)).chain(failing) {
         named.entry(path).or_default().insert(line);
     }
     let listings = named.iter().filter_map(|(&path, numbers)| {

@@ -1,9 +1,34 @@
 //! What a buffer's bytes are, as numbers. A trace does not say, so it is guessed from how they look.
 
-use rewarp_origin::{Element, Type, Value};
+use rewarp_origin::{Element, Float, Type, Value};
 
 /// In bytes.
 const SAMPLE: usize = 1 << 18;
+
+/// The types that a buffer's elements can be taken as: numpy's name, C's name, and numpy's code.
+const ELEMENTS: [(&str, &str, &str, Type, u8); 12] = [
+    ("uint8", "unsigned char", "|u1", Type::Unsigned, 1),
+    ("int8", "char", "|i1", Type::Signed, 1),
+    ("uint16", "unsigned short", "<u2", Type::Unsigned, 2),
+    ("int16", "short", "<i2", Type::Signed, 2),
+    ("uint32", "unsigned", "<u4", Type::Unsigned, 4),
+    ("int32", "int", "<i4", Type::Signed, 4),
+    ("uint64", "unsigned long", "<u8", Type::Unsigned, 8),
+    ("int64", "long", "<i8", Type::Signed, 8),
+    ("float16", "half", "<f2", Type::Float(Float::Half), 2),
+    // numpy has no such type, so it gets the bits.
+    ("bfloat16", "bf16", "<u2", Type::Float(Float::Brain), 2),
+    ("float32", "float", "<f4", Type::Float(Float::Single), 4),
+    ("float64", "double", "<f8", Type::Float(Float::Double), 8),
+];
+
+/// With numpy's code for it.
+pub fn element_named(name: &str) -> Result<(Element, &'static str), String> {
+    let known = ELEMENTS.iter().find(|it| it.0 == name || it.1 == name);
+    known
+        .map(|&(_, _, code, ty, size)| (Element { ty, size }, code))
+        .ok_or_else(|| format!("\"{name}\" is none of {}", ELEMENTS.map(|it| it.0).join(", ")))
+}
 
 pub fn numbers(bytes: &[u8], element: Element) -> impl Iterator<Item = f64> {
     bytes.chunks_exact(element.size.into()).map(move |it| number(Value::of_bytes(it, element.ty)))

@@ -3,28 +3,17 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use object::elf::{self, FileHeader64, Ident, ProgramHeader64, SectionHeader64};
+use object::{LittleEndian as LE, U16, U32, U64, bytes_of};
 use rewarp_trace::host::{Checkpoint, Mapping, Occasion, Thread};
 use rewarp_trace::{ChunkId, Data, Span, SpanSet, Trace, page};
 
-use crate::Result;
+use crate::{Error, Result};
 
 const PAGE: u64 = 4096;
 const ADDRESS_LIMIT: u64 = 1 << 57;
 /// Fewer zeros than this between two pieces are a hole in the file, which saves a segment.
 const HOLE: u64 = 256 << 10;
-const HEADER_LEN: u64 = 64;
-const SEGMENT_HEADER_LEN: u64 = 56;
-const SECTION_HEADER_LEN: u64 = 64;
-/// With this many segments or more, a section's header gives their number.
-const PN_XNUM: u64 = 0xffff;
-const PT_LOAD: u64 = 1;
-const PT_NOTE: u64 = 4;
-const NT_PRSTATUS: u64 = 1;
-const NT_PRFPREG: u64 = 2;
-const NT_PRPSINFO: u64 = 3;
-const NT_AUXV: u64 = 6;
-const NT_SIGINFO: u64 = 0x5349_4749;
-const NT_FILE: u64 = 0x4649_4c45;
 const AT_PHDR: u64 = 3;
 
 /// Appends numbers, each with its size in bytes.
@@ -38,8 +27,8 @@ fn put_text(out: &mut Vec<u8>, text: &[u8], size: usize) {
     out.extend(text.iter().take(size - 1).copied().chain(std::iter::repeat(0)).take(size));
 }
 
-fn put_note(out: &mut Vec<u8>, kind: u64, body: &[u8]) {
-    put(out, &[(5, 4), (body.len() as u64, 4), (kind, 4)]);
+fn put_note(out: &mut Vec<u8>, kind: elf::NoteType, body: &[u8]) {
+    put(out, &[(5, 4), (body.len() as u64, 4), (kind.0.into(), 4)]);
     put_text(out, b"CORE", 8);
     out.extend(body);
     out.resize(out.len().next_multiple_of(4), 0);
@@ -53,7 +42,7 @@ pub fn program(checkpoint: &Checkpoint) -> Option<&[u8]> {
     Some(&checkpoint.mappings.iter().find(|mapping| mapping.span.contains(headers))?.file.as_ref()?.0)
 }
 
-fn notes(trace: &Trace, checkpoint: &Checkpoint, unknown: &SpanSet) -> Vec<u8> {
+fn notes(trace: &Trace, checkpoint: &Checkpoint, command: &str, unknown: &SpanSet) -> Vec<u8> {
     let (mut notes, recorded) = (Vec::new(), trace.catalog().program.as_ref());
     let signal = if let Occasion::Signal(signal) = checkpoint.occasion { Some(signal) } else { None };
     let (number, code, address) =
@@ -63,30 +52,25 @@ fn notes(trace: &Trace, checkpoint: &Checkpoint, unknown: &SpanSet) -> Vec<u8> {
     put(&mut process, &[(0, 24), (recorded.map_or(0, |it| it.pid.into()), 16)]);
     let name = program(checkpoint).and_then(|path| path.rsplit(|&byte| byte == b'/').next());
     put_text(&mut process, name.unwrap_or_default(), 16);
-    // A debugger prints this as it is.
-    put_text(
-        &mut process,
-        crate::output::text::plain(&recorded.map_or(String::new(), |it| it.command.join(" "))).as_bytes(),
-        80,
-    );
-    put_note(&mut notes, NT_PRPSINFO, &process);
+    put_text(&mut process, command.as_bytes(), 80);
+    put_note(&mut notes, elf::NT_PRPSINFO, &process);
 
     for (index, Thread { id, registers, float_registers }) in checkpoint.threads.iter().enumerate() {
         let (mut status, has_floats) = (Vec::new(), float_registers.len() == 512);
         put(&mut status, &[(number, 12), (number, 20), ((*id).into(), 80)]);
         status.extend(registers.map(u64::to_le_bytes).as_flattened());
         put(&mut status, &[(has_floats.into(), 8)]);
-        put_note(&mut notes, NT_PRSTATUS, &status);
+        put_note(&mut notes, elf::NT_PRSTATUS, &status);
         if index == 0 && signal.is_some() {
             let mut info = Vec::new();
             put(&mut info, &[(number, 8), (code & 0xffff_ffff, 8), (address, 112)]);
-            put_note(&mut notes, NT_SIGINFO, &info);
+            put_note(&mut notes, elf::NT_SIGINFO, &info);
         }
         if has_floats {
-            put_note(&mut notes, NT_PRFPREG, float_registers);
+            put_note(&mut notes, elf::NT_PRFPREG, float_registers);
         }
     }
-    put_note(&mut notes, NT_AUXV, &checkpoint.auxiliary_vector);
+    put_note(&mut notes, elf::NT_AUXV, &checkpoint.auxiliary_vector);
 
     let (mut places, mut paths, mut count) = (Vec::new(), Vec::new(), 0);
     for Mapping { span, file, .. } in &checkpoint.mappings {
@@ -103,7 +87,7 @@ fn notes(trace: &Trace, checkpoint: &Checkpoint, unknown: &SpanSet) -> Vec<u8> {
     }
     let mut files = Vec::new();
     put(&mut files, &[(count, 8), (PAGE, 8)]);
-    put_note(&mut notes, NT_FILE, &[files, places, paths].concat());
+    put_note(&mut notes, elf::NT_FILE, &[files, places, paths].concat());
     notes
 }
 
@@ -149,48 +133,100 @@ fn are_in_order(spans: impl Iterator<Item = Span>, longest: u64) -> bool {
     { spans }.try_fold(0, |end, span| (is_sound(&span) && span.start >= end).then(|| span.end())).is_some()
 }
 
-pub fn write(trace: &Trace, checkpoint: &Checkpoint, file: &File) -> Result<()> {
+fn file_header(segments: u64, section_at: Option<u64>) -> FileHeader64<LE> {
+    let size = |bytes: usize| U16::new(LE, bytes as u16);
+    FileHeader64 {
+        e_ident: Ident {
+            magic: elf::ELFMAG,
+            class: elf::ELFCLASS64,
+            data: elf::ELFDATA2LSB,
+            version: elf::EV_CURRENT,
+            os_abi: elf::ELFOSABI_NONE,
+            abi_version: 0,
+            padding: [0; 7],
+        },
+        e_type: U16::new(LE, elf::ET_CORE),
+        e_machine: U16::new(LE, elf::EM_X86_64),
+        e_version: U32::new(LE, elf::EV_CURRENT.0.into()),
+        e_entry: U64::default(),
+        e_phoff: U64::new(LE, size_of::<FileHeader64<LE>>() as u64),
+        e_shoff: U64::new(LE, section_at.unwrap_or(0)),
+        e_flags: U32::default(),
+        e_ehsize: size(size_of::<FileHeader64<LE>>()),
+        e_phentsize: size(size_of::<ProgramHeader64<LE>>()),
+        e_phnum: U16::new(LE, segments.min(elf::PN_XNUM.into()) as u16),
+        e_shentsize: size(section_at.map_or(0, |_| size_of::<SectionHeader64<LE>>())),
+        e_shnum: U16::new(LE, section_at.is_some().into()),
+        e_shstrndx: U16::default(),
+    }
+}
+
+/// `stored` is its place in the file.
+fn segment_header(
+    kind: elf::ProgramType,
+    permissions: u8,
+    stored: Span,
+    memory: Span,
+    align: u64,
+) -> ProgramHeader64<LE> {
+    ProgramHeader64 {
+        p_type: U32::new(LE, kind),
+        p_flags: U32::new(LE, elf::ProgramFlags(permissions.into())),
+        p_offset: U64::new(LE, stored.start),
+        p_vaddr: U64::new(LE, memory.start),
+        p_paddr: U64::default(),
+        p_filesz: U64::new(LE, stored.len),
+        p_memsz: U64::new(LE, memory.len),
+        p_align: U64::new(LE, align),
+    }
+}
+
+/// Where the file's header has no room for the number of segments, that of an empty section gives it.
+fn counting_section(segments: u32) -> SectionHeader64<LE> {
+    SectionHeader64 {
+        sh_name: U32::default(),
+        sh_type: U32::new(LE, elf::SHT_NULL),
+        sh_flags: U64::default(),
+        sh_addr: U64::default(),
+        sh_offset: U64::default(),
+        sh_size: U64::new(LE, 1),
+        sh_link: U32::default(),
+        sh_info: U32::new(LE, segments),
+        sh_addralign: U64::default(),
+        sh_entsize: U64::default(),
+    }
+}
+
+/// A debugger prints `command` as it is.
+pub fn write(trace: &Trace, checkpoint: &Checkpoint, command: &str, file: &File) -> Result<()> {
     if !(are_in_order(checkpoint.mappings.iter().map(|mapping| mapping.span), ADDRESS_LIMIT)
         && are_in_order(checkpoint.pieces.iter().map(|(span, _)| *span), page::SIZE)
         && are_in_order(checkpoint.unknown.iter().copied(), ADDRESS_LIMIT))
     {
-        return Err("the checkpoint of the host is damaged: its memory is out of order".into());
+        return Err(Error::DamagedCheckpoint);
     }
     let unknown: SpanSet = checkpoint.unknown.iter().copied().collect();
-    let (notes, segments) = (notes(trace, checkpoint, &unknown), segments(checkpoint, &unknown));
+    let (notes, segments) = (notes(trace, checkpoint, command, &unknown), segments(checkpoint, &unknown));
     let count = segments.len() as u64 + 1;
-    let (section, sections) = (HEADER_LEN + count * SEGMENT_HEADER_LEN, u64::from(count >= PN_XNUM));
-    let notes_at = section + sections * SECTION_HEADER_LEN;
+    let section_at =
+        (size_of::<FileHeader64<LE>>() + count as usize * size_of::<ProgramHeader64<LE>>()) as u64;
+    let section = (count >= elf::PN_XNUM.into()).then(|| counting_section(count as u32));
+    let notes_at = section_at + section.as_ref().map_or(0, size_of_val) as u64;
 
-    // 64 bits, little-endian, version 1; a core, for x86-64.
-    let mut front = b"\x7fELF\x02\x01\x01".to_vec();
-    put(
-        &mut front,
-        &[(0, 9), (4, 2), (62, 2), (1, 12), (HEADER_LEN, 8), (sections * section, 12), (HEADER_LEN, 2)],
-    );
-    put(
-        &mut front,
-        &[
-            (SEGMENT_HEADER_LEN, 2),
-            (count.min(PN_XNUM), 2),
-            (sections * SECTION_HEADER_LEN, 2),
-            (sections, 4),
-        ],
-    );
-    put(&mut front, &[(PT_NOTE, 8), (notes_at, 24), (notes.len() as u64, 16), (4, 8)]);
-    let mut offset = (notes_at + notes.len() as u64).next_multiple_of(PAGE);
+    let mut front = bytes_of(&file_header(count, section.map(|_| section_at))).to_vec();
+    let stored = Span::new(notes_at, notes.len() as u64);
+    front.extend(bytes_of(&segment_header(elf::PT_NOTE, 0, stored, Span::new(0, 0), 4)));
+    let mut offset = stored.end().next_multiple_of(PAGE);
     for segment @ &Segment { span, permissions, pieces } in &segments {
-        put(&mut front, &[(PT_LOAD, 4), (permissions.into(), 4), (offset, 8), (span.start, 16)]);
-        put(&mut front, &[(segment.stored_len(), 8), (span.len, 8), (PAGE, 8)]);
+        let stored = Span::new(offset, segment.stored_len());
+        front.extend(bytes_of(&segment_header(elf::PT_LOAD, permissions, stored, span, PAGE)));
         for &(piece, id) in pieces {
             let bytes = trace.bytes(&Data::Chunks { len: piece.len, chunks: vec![id] })?;
             file.write_all_at(&bytes, offset + (piece.start - span.start))?;
         }
         offset += segment.stored_len();
     }
-    if sections > 0 {
-        put(&mut front, &[(0, 32), (1, 12), (count, 20)]);
-    }
+    front.extend(section.iter().flat_map(bytes_of));
     front.extend(notes);
     file.write_all_at(&front, 0)?;
     Ok(file.set_len(offset)?)

@@ -1,0 +1,36 @@
+//! Answers about a whole trace, as typed results: what failed and why, why a replay diverged, what a buffer holds, and
+//! cores of the host. Nothing here prints. Text, JSON and HTML are views of these results.
+
+pub mod buffers;
+pub mod core;
+pub mod divergence;
+pub mod explain;
+
+use rewarp_replayer::describe_code;
+use rewarp_trace::Dim3;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Trace(#[from] rewarp_trace::Error),
+    #[error(transparent)]
+    Replay(#[from] rewarp_replayer::Error),
+    #[error(transparent)]
+    Origin(#[from] rewarp_origin::Error),
+    #[error(transparent)]
+    Write(#[from] std::io::Error),
+    /// With the block and thread of the assertion that the program printed.
+    #[error(
+        "the program met {}{}, but replay does not, so rewarp cannot tell which launch failed; it may depend on timing, \
+         which `rewarp replay` can show",
+        describe_code(*.code),
+        .asserted.map_or(String::new(), |(block, thread)| format!(" in block {block} thread {thread}"))
+    )]
+    FaultNotRepeated { code: u32, asserted: Option<(Dim3, Dim3)> },
+    #[error("the checkpoint of the host is damaged: its memory is out of order")]
+    DamagedCheckpoint,
+    #[error("the trial has been replaced")]
+    TrialReplaced,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
