@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints docs/coverage.md, from the logs.tar.gz that `run.py --out` leaves.
+"""Prints docs/reference/coverage.md, from the logs.tar.gz that `run.py --out` leaves.
 
 A check that is in several archives counts as it is in the last, unless it was killed there for lack of time, as
 happens on a crowded GPU. Those are listed on standard error.
@@ -127,11 +127,11 @@ TIMED = {
 INTRODUCTION = """\
 # Coverage
 
-Every figure here is from runs of [the GPU checks](testing.md) on an {name} (compute capability {capability}, driver
+Every figure here is from runs of [the GPU checks](../internals/testing.md) on an {name} (compute capability {capability}, driver
 {driver}). This page is generated:
 
 ```sh
-tests/gpu/run.py --out results && tests/gpu/coverage_page.py results/logs.tar.gz > docs/coverage.md
+tests/gpu/run.py --out results && tests/gpu/coverage_page.py results/logs.tar.gz > docs/reference/coverage.md
 ```
 
 Each program of `tests/programs` runs once under CUPTI and once under the recorder, and each of its traces is then replayed
@@ -145,7 +145,7 @@ NOT_RUN = """\
 
 | What | In its place |
 |---|---|
-| Several GPUs, and peer access between them | Two and three [emulated devices](without-a-gpu.md), in CI |
+| Several GPUs, and peer access between them | Two and three [emulated devices](emulator.md), in CI |
 | Drivers for CUDA 11.6 to 12.9 | The stand-in driver poses as 11.6 in CI, where the recorder needs no newer function. The GPU's replayer is not tried so. |
 | NCCL over NVLink or InfiniBand, and multicast memory | Two ranks on one GPU, over sockets |
 | `srun` | A unit test of its environment variables |

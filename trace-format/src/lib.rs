@@ -1,5 +1,5 @@
 //! The trace file: what a program did ([`Event`]), what a block did ([`History`]), and how both are
-//! stored. `docs/trace-format.md` describes the bytes.
+//! stored. `docs/internals/trace-format.md` describes the bytes.
 //!
 //! ```
 //! use rewarp_trace::{Ending, Event, Trace, Writer};

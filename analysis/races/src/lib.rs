@@ -1,5 +1,5 @@
 //! Finds conflicting accesses with no ordering between them, and shakes a launch until they go wrong. Nothing here
-//! prints. `docs/races.md` says what counts as ordering.
+//! prints. `docs/reference/races.md` says what counts as ordering.
 //!
 //! ```no_run
 //! # fn example(session: &mut rewarp_replayer::Session) -> Result<(), rewarp_races::Error> {

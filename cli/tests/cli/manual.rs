@@ -1,5 +1,6 @@
-//! The command reference against the binary's own help.
+//! The manual: its links, and the command reference against the binary's own help.
 
+use std::fs::read_to_string;
 use std::process::Command;
 
 use rewarp_toolkit::workspace;
@@ -15,7 +16,7 @@ fn help(arguments: &[&str]) -> String {
 
 #[test]
 fn the_reference_has_every_command_with_its_options() {
-    let page = std::fs::read_to_string(workspace().join("docs/commands.md")).unwrap();
+    let page = read_to_string(workspace().join("docs/reference/commands.md")).unwrap();
     let overview = help(&[]);
     let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
     let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
@@ -29,4 +30,31 @@ fn the_reference_has_every_command_with_its_options() {
             assert!(rows.contains(option), "{command} {option} is missing");
         }
     }
+}
+
+#[test]
+fn every_link_leads_to_a_page_and_a_heading() {
+    let anchor = |heading: &str| -> String {
+        let title = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+        title.chars().filter(|&it| it.is_alphanumeric() || it == '-').collect()
+    };
+    let folders = ["", "docs", "docs/reference", "docs/internals"].map(|it| workspace().join(it));
+    let files =
+        folders.iter().flat_map(|folder| folder.read_dir().unwrap()).map(|entry| entry.unwrap().path());
+    let mut links = 0;
+    for page in files.filter(|path| path.extension().is_some_and(|it| it == "md")) {
+        let text = read_to_string(&page).unwrap();
+        let targets = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for target in targets.filter(|it| !it.starts_with("https:")) {
+            let (file, heading) = target.split_once('#').unwrap_or((target, ""));
+            let path = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading =
+                |text: String| text.lines().any(|it| it.starts_with('#') && anchor(it) == heading);
+            let is_there =
+                path.exists() && (heading.is_empty() || read_to_string(&path).is_ok_and(has_heading));
+            assert!(is_there, "{} links to {target}", page.display());
+            links += 1;
+        }
+    }
+    assert!(links > 100);
 }

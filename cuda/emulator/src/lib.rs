@@ -1,4 +1,4 @@
-//! Runs PTX on the CPU. `docs/emulator.md` says what it runs and in which order.
+//! Runs PTX on the CPU. `docs/internals/emulator.md` says in which order.
 //!
 //! Map [`Memory`] where you like, [`Module::load`] parsed PTX into it, and [`Kernel::run`] launches:
 //!

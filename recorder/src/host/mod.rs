@@ -1,4 +1,4 @@
-//! The host's side of one process's recording: what it prints, its crash, and its checkpoints. `docs/host.md` says
+//! The host's side of one process's recording: what it prints, its crash, and its checkpoints. `docs/reference/host.md` says
 //! what the program sees of this.
 //!
 //! Each checkpoint is taken on a thread of its own, and reaches the trace through the collector's.

@@ -1,4 +1,4 @@
-//! Which variables of an environment look secret. docs/security.md gives these rules to users.
+//! Which variables of an environment look secret. docs/reference/security.md gives these rules to users.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,4 @@
-//! Compares the emulator with a GPU, instruction by instruction. `docs/emulator.md` says how to use it.
+//! Compares the emulator with a GPU, instruction by instruction. `docs/internals/emulator.md` says how to use it.
 //!
 //! Bundles, recordings and the fixture are all lists of entries: a name, a newline, a 32-bit length, and
 //! that many bytes. A recording has each form's results. The fixture keeps only their hash, except for
