@@ -26,14 +26,17 @@ struct Arguments {
     /// Take only every Nth cubin.
     #[arg(long, value_name = "N", default_value = "1")]
     every: std::num::NonZeroUsize,
+    /// Start at this cubin of each library, so that several runs can share the work.
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    from: usize,
 }
 
 fn run(arguments: &Arguments) -> Result<bool, Box<dyn Error>> {
     let about = |path: &PathBuf, error| format!("{}: {error}", path.display());
     let mut ledger = Ledger::open(&arguments.results).map_err(|error| about(&arguments.results, error))?;
     for path in &arguments.libraries {
-        survey::library(path, arguments.sm, arguments.every.get(), &mut ledger)
-            .map_err(|error| about(path, error))?;
+        let is_wanted = |cubin| cubin >= arguments.from && cubin % arguments.every == 0;
+        survey::library(path, arguments.sm, is_wanted, &mut ledger).map_err(|error| about(path, error))?;
     }
     Ok(ledger.print_totals())
 }

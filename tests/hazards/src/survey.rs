@@ -17,13 +17,18 @@ use crate::ledger::{Entry, Ledger, Verdict};
 /// Of the kernels in one file, before probing. It bounds the memory that nvdisasm takes.
 const BATCH_INSTRUCTIONS: usize = 40_000;
 
-pub fn library(path: &Path, sm: u32, every: usize, ledger: &mut Ledger) -> Result<(), Box<dyn Error>> {
+pub fn library(
+    path: &Path,
+    sm: u32,
+    is_wanted: impl Fn(usize) -> bool,
+    ledger: &mut Ledger,
+) -> Result<(), Box<dyn Error>> {
     let (file, library) = (std::fs::read(path)?, path.file_name().unwrap_or_default().to_string_lossy());
     let mut count = 0;
     for image in images_in(&file)? {
         for (_, code) in all_code(image)?.into_iter().filter(|(built_for, _)| *built_for == sm) {
             let Code::Cubin(bytes) = code else { continue };
-            if count % every == 0 {
+            if is_wanted(count) {
                 let (cubin, module) = (Cubin::parse(&bytes)?, recorded(&bytes));
                 Survey { library: &library, number: count, cubin, module, ledger }.run()?;
             }
