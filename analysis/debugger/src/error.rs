@@ -9,8 +9,8 @@ pub enum Error {
     Trace(#[from] rewarp_trace::Error),
     #[error("the trace has no launches")]
     NoLaunches,
-    #[error("the block's history is damaged: {0}")]
-    DamagedHistory(&'static str),
+    #[error(transparent)]
+    DamagedHistory(#[from] rewarp_history::Damaged),
     #[error("there is no thread {index}: the block is {size}")]
     NoSuchThread { index: Dim3, size: Dim3 },
     #[error("thread {0} has no steps in the history: the launch ended before it began, or the log is full")]

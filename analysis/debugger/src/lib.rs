@@ -126,16 +126,16 @@ impl Debugger {
 
     /// The history in use, with its launch and block.
     pub fn capture(&self) -> &Capture {
-        &self.focus.block.capture
+        self.focus.block.capture()
     }
 
     pub fn launch(&self) -> &Launch {
-        &self.focus.block.launch
+        self.focus.block.launch()
     }
 
     /// Where on the host the launch came from. The first call costs a pass over the trace's events.
     pub fn site(&mut self) -> Result<Option<SiteId>> {
-        Ok(self.recording.origin(self.focus.block.capture.launch)?.1)
+        Ok(self.recording.origin(self.focus.block.capture().launch)?.1)
     }
 
     /// The launch as `KERNEL#N`.

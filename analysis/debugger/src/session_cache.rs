@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rewarp_history::Programs;
 use rewarp_replayer::{Error as Replay, Hang, Part, Session};
 use rewarp_trace::history::Code;
 use rewarp_trace::{Caller, Dim3, Event, KernelId, Launch, SiteId, Span, SpanSet};
@@ -17,7 +18,6 @@ use crate::history::program::Program;
 use crate::modules::{Modules, Parameters};
 use crate::movement::stepping::Direction;
 
-const KEPT_PROGRAMS: usize = 16;
 /// Memory is fetched from the device in pages of this size, and so many of them are kept.
 const PAGE: u64 = 64 << 10;
 const KEPT_PAGES: usize = 1024;
@@ -28,8 +28,7 @@ pub(crate) struct Recording {
     /// The latest launch that was found not to end.
     pub hang: Option<Rc<Hang>>,
     interrupt: Arc<AtomicBool>,
-    /// Oldest first.
-    programs: Vec<(KernelId, Rc<Program>)>,
+    programs: Programs<Program>,
     /// From the earliest launch on; read when first needed.
     launches: Vec<(KernelId, Option<SiteId>)>,
     /// By launch and address; `None` for one that is not all there.
@@ -52,7 +51,7 @@ impl Recording {
             session,
             modules: Modules::default(),
             hang: None,
-            programs: Vec::new(),
+            programs: Programs::default(),
             launches: Vec::new(),
             pages: HashMap::new(),
         }
@@ -92,20 +91,10 @@ impl Recording {
         self.launches.get(index as usize).copied().ok_or(Error::NoLaunches)
     }
 
-    /// A trace's saved histories may be of other code than this device runs, so the kernel alone does not tell.
     pub fn program(&mut self, kernel: KernelId, code: &Code) -> Result<Rc<Program>> {
-        let known = self.programs.iter().position(|(it, program)| *it == kernel && program.code() == code);
-        let program = match known {
-            Some(index) => self.programs.remove(index).1,
-            None => {
-                let catalog = self.session.trace().catalog();
-                let variables = catalog.module(catalog.kernel(kernel).module).variables.clone();
-                Rc::new(Program::new(Arc::new(code.clone()), variables)?)
-            }
-        };
-        self.programs.drain(..self.programs.len().saturating_sub(KEPT_PROGRAMS - 1));
-        self.programs.push((kernel, program.clone()));
-        Ok(program)
+        let catalog = self.session.trace().catalog();
+        let variables = &catalog.module(catalog.kernel(kernel).module).variables;
+        self.programs.get_or_make(kernel, code, || Program::new(code, variables.clone()))
     }
 
     /// It has this thread's steps, unless the thread made none.
@@ -130,9 +119,12 @@ impl Recording {
         if !from.goes_on(rank, direction) {
             return Ok(None);
         }
-        let edge =
-            from.absolute(if direction == Direction::Forward { timeline.last() } else { timeline.first() });
-        let (capture, thread) = (&from.capture, from.launch.block.index_of(rank as u64));
+        let edge = from.history.absolute(if direction == Direction::Forward {
+            timeline.last()
+        } else {
+            timeline.first()
+        });
+        let (capture, thread) = (&from.capture(), from.launch().block.index_of(rank as u64));
         let window = self.session.window(
             capture.launch,
             capture.block,
@@ -143,7 +135,7 @@ impl Recording {
         if window.capture.history.code != *from.code() {
             return Ok(None);
         }
-        let next = Block::of_window(from.program.clone(), window, from.launch.clone())?;
+        let next = Block::of_window(from.program.clone(), window, from.launch().clone())?;
         let other_edge = if direction == Direction::Forward {
             next.thread(rank).last()
         } else {
@@ -156,8 +148,8 @@ impl Recording {
 
     /// A history that was saved is seen with no device, so nothing is run to learn about its neighbours.
     pub fn around(&mut self, block: &Block) -> BlockContext<'_> {
-        let (launch, kernel) = (block.capture.launch, block.launch.kernel);
-        let block = block.capture.memory.is_empty().then_some(block.capture.block);
+        let (launch, kernel) = (block.capture().launch, block.launch().kernel);
+        let block = block.capture().memory.is_empty().then_some(block.capture().block);
         BlockContext { recording: self, launch, kernel, block }
     }
 

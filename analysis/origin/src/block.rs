@@ -1,49 +1,58 @@
-//! One block's history, with the indices that following values through it takes.
+//! One block's history, as steps that read and write values.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::ops::Deref;
 use std::rc::Rc;
 
+use rewarp_history::{AccessIndex, Timeline, WARP_SIZE, Write};
 use rewarp_image::cubin::Cubin;
-use rewarp_image::debug::{DebugInfo, Line};
+use rewarp_image::debug::Line;
 use rewarp_isa::dataflow::{Condition, DecodedInstruction, Special, decoded_instructions};
 use rewarp_replayer::Window;
-use rewarp_trace::history::{Access, AccessKind, Change, Code, End, Form, Instruction, Space, Thread};
-use rewarp_trace::{Launch, Module, Span, Trace};
+use rewarp_trace::history::{Access, AccessKind, Code, Form, Function, Instruction, Space, Thread};
+use rewarp_trace::{KernelId, Launch, Module, Span, Trace};
 
-use crate::Error;
 use crate::value::Value;
+use crate::{Result, SourceLine};
 
-/// Stores are indexed by the units of this size that they touch.
+/// Stores are indexed by units of memory of this size.
 const UNIT: u64 = 16;
-/// A longer store is kept with those whose place is not known.
-const MAX_INDEXED: u64 = 1 << 20;
 /// One for each thread of a block.
 const MAX_RIVALS: usize = 1024;
 
 /// What all launches of a kernel share.
 pub struct Program {
-    pub form: Form,
+    checked: Rc<rewarp_history::Program>,
     pub decoded_instructions: Vec<DecodedInstruction>,
-    pub info: DebugInfo,
     /// For machine code: each `__constant__` variable's offset in its bank, and its recorded place.
     pub constants: Vec<(u64, Span)>,
 }
 
+impl Deref for Program {
+    type Target = rewarp_history::Program;
+
+    fn deref(&self) -> &Self::Target {
+        &self.checked
+    }
+}
+
 impl Program {
-    /// Debug information that cannot be read only costs the lines.
-    pub fn new(code: &Code, trace: &Trace, module: &Module) -> Program {
-        let info = match code.form {
-            _ if code.image.is_empty() => None,
-            Form::Sass { .. } => DebugInfo::of_cubin(&code.image).ok(),
-            Form::Ptx => DebugInfo::of_ptx(&String::from_utf8_lossy(&code.image)).ok(),
-        };
-        Program {
-            form: code.form,
+    pub fn new(code: &Code, trace: &Trace, kernel: KernelId) -> Result<Program> {
+        let module = trace.catalog().module(trace.catalog().kernel(kernel).module);
+        Ok(Program {
+            checked: Rc::new(rewarp_history::Program::new(code.clone())?),
             decoded_instructions: decoded_instructions(code),
-            info: info.unwrap_or_default(),
             constants: constants(code, trace, module).unwrap_or_default(),
-        }
+        })
+    }
+
+    /// Of these lines, the first outside the toolkit's headers, or else the first.
+    pub fn first_own(&self, mut lines: impl Iterator<Item = Line> + Clone) -> Option<Line> {
+        lines.clone().find(|&line| self.is_own(Some(line))).or_else(|| lines.next())
+    }
+
+    pub fn source_line(&self, line: Line) -> SourceLine {
+        SourceLine { path: self.info.files()[line.file].path.clone(), number: line.number }
     }
 }
 
@@ -60,12 +69,18 @@ fn constants(code: &Code, trace: &Trace, module: &Module) -> Option<Vec<(u64, Sp
 }
 
 pub struct Block {
-    pub window: Window,
-    pub launch: Launch,
+    history: rewarp_history::Block,
     pub label: String,
     pub program: Rc<Program>,
-    indices: Vec<OnceCell<Index>>,
-    stores: OnceCell<Stores>,
+    stores: OnceCell<AccessIndex>,
+}
+
+impl Deref for Block {
+    type Target = rewarp_history::Block;
+
+    fn deref(&self) -> &Self::Target {
+        &self.history
+    }
 }
 
 /// A step of a thread.
@@ -75,22 +90,14 @@ pub struct At {
     pub rank: u32,
 }
 
-/// By space and unit, in order of time: each store's thread, and its index among that thread's accesses.
-type Stores = HashMap<(Space, Option<u64>), Vec<(u32, u32)>>;
-
-#[derive(Default)]
-struct Index {
-    /// By register, in order of step.
-    writes: HashMap<u32, Vec<Write>>,
-    /// By instruction, the steps at it.
-    visits: HashMap<u32, Vec<u32>>,
-}
-
+/// When memory is looked at.
 #[derive(Clone, Copy)]
-pub struct Write {
-    pub step: u32,
-    /// Which of the instruction's `writes` it is, and where its value is. `None` for one of its `clobbers`.
-    pub logged: Option<(u16, u32)>,
+pub enum When {
+    /// The thread is about to make this step.
+    Before(At),
+    /// By this step's own load or atomic.
+    During(At),
+    End,
 }
 
 /// What a history says of the store that some bytes came from.
@@ -102,10 +109,6 @@ pub enum Writer<'a> {
     },
     /// The block did not store there, or what it stored has been overwritten from outside.
     None,
-}
-
-fn value_at(changes: &[Change], step: u32) -> u32 {
-    changes[..changes.partition_point(|change| change.step <= step)].last().map_or(0, |change| change.value)
 }
 
 /// The bytes of an access that lie in `span`, if they are known.
@@ -120,31 +123,22 @@ fn storage(space: Space) -> Space {
 }
 
 impl Block {
-    pub fn new(window: Window, launch: Launch, label: String, program: Rc<Program>) -> Result<Block, Error> {
-        let (code, threads) = (&window.capture.history.code, &window.capture.history.threads);
-        let is_known = |it: &Instruction| {
-            (it.function as usize) < code.functions.len()
-                && it.writes.iter().chain(&it.clobbers).all(|&index| (index as usize) < code.registers.len())
-        };
-        let is_sound = |thread: &Thread| {
-            thread.steps.iter().all(|&index| (index as usize) < code.instructions.len())
-                && thread.accesses.iter().all(|access| (access.step as usize) < thread.steps.len())
-        };
-        let fits = program.decoded_instructions.len() == code.instructions.len()
-            && threads.len() as u64 == launch.block.volume();
-        if !fits || !code.instructions.iter().all(is_known) || !threads.iter().all(is_sound) {
-            return Err(Error::DamagedHistory);
-        }
-        let indices = threads.iter().map(|_| OnceCell::new()).collect();
-        Ok(Block { window, launch, label, program, indices, stores: OnceCell::new() })
+    pub fn new(window: Window, launch: Launch, label: String, program: Rc<Program>) -> Result<Block> {
+        let placement = (window.lead, window.first_step);
+        let history = rewarp_history::Block::new(program.checked.clone(), window.capture, launch, placement)?;
+        Ok(Block { history, label, program, stores: OnceCell::new() })
     }
 
     pub fn code(&self) -> &Code {
-        &self.window.capture.history.code
+        self.program.code()
     }
 
     pub fn threads(&self) -> &[Thread] {
-        &self.window.capture.history.threads
+        &self.capture.history.threads
+    }
+
+    fn of(&self, at: At) -> Timeline<'_> {
+        self.timeline(at.rank as usize)
     }
 
     pub fn thread(&self, rank: u32) -> &Thread {
@@ -153,11 +147,6 @@ impl Block {
 
     pub fn last_step(&self, rank: u32) -> Option<At> {
         Some(At { rank, step: (self.threads().get(rank as usize)?.steps.len() as u32).checked_sub(1)? })
-    }
-
-    /// Whether some of the block's steps are not in the history.
-    pub fn is_partial(&self) -> bool {
-        self.threads().iter().any(|thread| thread.end == End::LogFull)
     }
 
     pub fn index(&self, at: At) -> u32 {
@@ -172,105 +161,51 @@ impl Block {
         &self.program.decoded_instructions[self.index(at) as usize]
     }
 
-    pub fn function(&self, at: At) -> &rewarp_trace::history::Function {
-        &self.code().functions[self.instruction(at).function as usize]
+    pub fn function(&self, at: At) -> &Function {
+        self.program.function(self.index(at))
     }
 
     pub fn accesses(&self, at: At) -> &[Access] {
-        let all = &self.thread(at.rank).accesses;
-        let rest = &all[all.partition_point(|access| access.step < at.step)..];
-        &rest[..rest.partition_point(|access| access.step == at.step)]
+        self.of(at).accesses(at.step..at.step + 1)
     }
 
     /// The call that this step is inside.
     pub fn caller(&self, at: At) -> Option<At> {
-        let changes = &self.thread(at.rank).call_depth;
-        let earlier = &changes[..changes.partition_point(|change| change.step <= at.step)];
-        let depth = earlier.last().map(|change| change.value).filter(|&depth| depth > 0)?;
-        let entry = earlier.iter().rev().take_while(|change| change.value >= depth).last()?;
-        Some(At { step: entry.step.checked_sub(1)?, ..at }).filter(|call| call.step < at.step)
+        Some(At { step: self.of(at).activation(at.step).call()?, ..at })
     }
 
     pub fn depth(&self, at: At) -> u32 {
-        value_at(&self.thread(at.rank).call_depth, at.step)
+        self.of(at).activation(at.step).depth
     }
 
-    /// This step, or else the innermost call around it that is in the program's own source.
+    /// This step, and the calls around it.
+    fn frames(&self, at: At) -> impl Iterator<Item = At> + Clone {
+        std::iter::successors(Some(at), |&at| self.caller(at))
+    }
+
+    /// The innermost of those that is in the program's own source.
     pub fn own_frame(&self, at: At) -> At {
-        let info = &self.program.info;
-        let is_own = |at: &At| {
-            let places = info.places(&self.function(*at).container, self.instruction(*at).offset);
-            places.iter().filter_map(|place| place.line).any(|line| !info.files()[line.file].is_toolkit())
-        };
-        std::iter::successors(Some(at), |&at| self.caller(at)).find(is_own).unwrap_or(at)
+        let is_own = |&at: &At| self.program.lines(self.index(at)).any(|it| self.program.is_own(Some(it)));
+        self.frames(at).find(is_own).unwrap_or(at)
     }
 
-    /// That of the innermost frame outside the toolkit's headers, or else the innermost.
     pub fn line(&self, at: At) -> Option<Line> {
-        let info = &self.program.info;
-        let lines = || {
-            let calls = std::iter::successors(Some(at), |&at| self.caller(at));
-            let places = calls.flat_map(|at| {
-                info.places(&self.function(at).container, self.instruction(at).offset).into_iter().rev()
-            });
-            places.filter_map(|place| place.line)
-        };
-        lines().find(|line| !info.files()[line.file].is_toolkit()).or_else(|| lines().next())
-    }
-
-    fn indexed(&self, rank: u32) -> &Index {
-        self.indices[rank as usize].get_or_init(|| {
-            let (mut index, mut next_word) = (Index::default(), 0_u32);
-            for (step, &number) in (0..).zip(&self.thread(rank).steps) {
-                let instruction = &self.code().instructions[number as usize];
-                index.visits.entry(number).or_default().push(step);
-                for &register in &instruction.clobbers {
-                    index.writes.entry(register).or_default().push(Write { step, logged: None });
-                }
-                for (slot, &register) in (0..).zip(&instruction.writes) {
-                    index
-                        .writes
-                        .entry(register)
-                        .or_default()
-                        .push(Write { step, logged: Some((slot, next_word)) });
-                    next_word =
-                        next_word.saturating_add(self.code().registers[register as usize].words() as u32);
-                }
-            }
-            index
-        })
-    }
-
-    /// Latest first. They include those of steps whose guard was false, which log the old value.
-    fn writes_before(&self, at: At, register: u32) -> impl Iterator<Item = Write> {
-        let all = self.indexed(at.rank).writes.get(&register).map_or(&[][..], Vec::as_slice);
-        let depths = &self.thread(at.rank).call_depth;
-        let depth = (self.code().form == Form::Ptx).then(|| value_at(depths, at.step));
-        let earlier = all[..all.partition_point(|write| write.step < at.step)].iter().rev().copied();
-        earlier.filter(move |write| depth.is_none_or(|depth| value_at(depths, write.step) == depth))
+        self.program.first_own(self.frames(at).flat_map(|at| self.program.lines(self.index(at))))
     }
 
     /// The write that gave a register the value that it has at this step.
     pub fn definition(&self, at: At, register: u32) -> Option<Write> {
-        self.writes_before(at, register).find(|write| self.ran(At { step: write.step, ..at }))
+        self.of(at).visible_writes(register, at.step).find(|write| self.ran(At { step: write.step, ..at }))
     }
 
     /// Its low 64 bits.
     pub fn register(&self, at: At, register: u32) -> Option<u64> {
-        self.written(at.rank, self.writes_before(at, register).next()?, register)
+        Some(self.of(at).written(self.of(at).visible_writes(register, at.step).next()?)? as u64)
     }
 
     /// What a step left in one of its instruction's `writes`.
     pub fn result(&self, at: At, slot: u16) -> Option<u64> {
-        let register = *self.instruction(at).writes.get(usize::from(slot))?;
-        let all = self.indexed(at.rank).writes.get(&register)?;
-        self.written(at.rank, *all[..all.partition_point(|write| write.step <= at.step)].last()?, register)
-    }
-
-    fn written(&self, rank: u32, write: Write, register: u32) -> Option<u64> {
-        let words = self.code().registers[register as usize].words().min(2);
-        let words = self.thread(rank).values.get(write.logged?.1 as usize..)?.get(..words)?;
-        Some(words.iter().rfold(0, |high, &word| high << 32 | u64::from(word)))
+        Some(self.of(at).result(*self.instruction(at).writes.get(usize::from(slot))?, at.step)? as u64)
     }
 
     pub fn holds(&self, at: At, condition: Condition) -> Option<bool> {
@@ -284,44 +219,17 @@ impl Block {
 
     /// The step at which another lane of the warp ran this instruction together with this thread.
     pub fn partner(&self, at: At, lane: u32) -> Option<At> {
-        let other = Some(at.rank / 32 * 32 + lane % 32).filter(|&it| (it as usize) < self.threads().len())?;
-        let visits = |rank| self.indexed(rank).visits.get(&self.index(at)).map_or(&[][..], Vec::as_slice);
-        let (own, theirs) = (visits(at.rank), visits(other));
-        let earlier = &own[..own.partition_point(|&step| step < at.step)];
-        let is_with =
-            |rank, step, peer: u32| value_at(&self.thread(rank).active_lanes, step) >> (peer % 32) & 1 == 1;
-        let step = if own.len() == theirs.len() || !is_with(at.rank, at.step, other) {
-            theirs.get(earlier.len())
-        } else {
-            let joint = earlier.iter().filter(|&&step| is_with(at.rank, step, other)).count();
-            theirs.iter().filter(|&&step| is_with(other, step, at.rank)).nth(joint)
-        };
-        Some(At { rank: other, step: *step? })
+        let lanes = WARP_SIZE as u32;
+        let rank = Some(at.rank / lanes * lanes + lane % lanes)
+            .filter(|&it| (it as usize) < self.threads().len())?;
+        Some(At { rank, step: self.of(at).partner(at.step, self.timeline(rank as usize))? })
     }
 
-    fn stores(&self) -> &Stores {
-        self.stores.get_or_init(|| {
-            let mut stores = Stores::new();
-            for (rank, thread) in (0..).zip(self.threads()) {
-                for (nth, access) in (0..).zip(&thread.accesses).filter(|(_, it)| it.kind != AccessKind::Load)
-                {
-                    let space = storage(access.space);
-                    let mut note = |unit| stores.entry((space, unit)).or_default().push((rank, nth));
-                    match access.span.filter(|span| span.len <= MAX_INDEXED) {
-                        _ if space == Space::Local || self.fails_to_swap(At { rank, step: access.step }) => {}
-                        Some(span) => span.pieces(UNIT).for_each(|piece| note(Some(piece.start / UNIT))),
-                        None => note(None),
-                    }
-                }
-            }
-            for all in stores.values_mut() {
-                all.sort_by_key(|&(rank, nth)| {
-                    let access = &self.thread(rank).accesses[nth as usize];
-                    (access.began, access.step, rank)
-                });
-            }
-            stores
-        })
+    fn stores(&self) -> &AccessIndex {
+        let stores = |rank, it: &Access| {
+            it.kind != AccessKind::Load && !self.fails_to_swap(At { rank, step: it.step })
+        };
+        self.stores.get_or_init(|| AccessIndex::new(self, UNIT, stores).by_time(self))
     }
 
     /// A compare-and-swap that finds another value stores nothing.
@@ -342,34 +250,27 @@ impl Block {
         writes.position(|&it| self.code().registers[it as usize].bits > 1).map(|slot| slot as u16)
     }
 
-    /// The last store to any byte of `span` before a step, or else in the whole history. `found` is what the bytes
-    /// were then, which decides between stores that overlap in time.
-    pub fn writer(&self, before: Option<At>, space: Space, span: Span, found: Option<&[u8]>) -> Writer<'_> {
+    /// The last store to any byte of `span`. `found` is what the bytes were then, which decides between stores that
+    /// overlap in time.
+    pub fn writer(&self, when: When, space: Space, span: Span, found: Option<&[u8]>) -> Writer<'_> {
         let overlaps = |access: &Access| access.span.is_none_or(|it| it.intersection(span).is_some());
         if storage(space) == Space::Local {
-            let Some(At { rank, step }) = before else { return Writer::None };
-            let all = &self.thread(rank).accesses;
-            let mut earlier = all[..all.partition_point(|access| access.step < step)].iter().rev();
+            let (When::Before(at) | When::During(at)) = when else { return Writer::None };
+            let mut earlier = self.of(at).accesses(0..at.step).iter().rev();
             let store = earlier
                 .find(|it| it.kind != AccessKind::Load && storage(it.space) == Space::Local && overlaps(it));
-            return store.map_or(Writer::None, |access| Writer::Store { rank, access, has_rival: false });
+            return store.map_or(Writer::None, |access| Writer::Store {
+                rank: at.rank,
+                access,
+                has_rival: false,
+            });
         }
-        let (began, ended) = before.map_or((u64::MAX, u64::MAX), |at| self.time_of(at));
-        let units = span.pieces(UNIT).map(|piece| Some(piece.start / UNIT)).chain([None]);
-        let is_earlier = |rank, access: &Access| match before {
-            Some(at) if at.rank == rank => access.step < at.step,
-            // The lanes of an atomic take turns in an order that no clock shows.
-            Some(at)
-                if access.began == began && self.index(At { rank, step: access.step }) == self.index(at) =>
-            {
-                rank < at.rank
-            }
-            _ => access.began <= ended,
-        };
-        let access = |&(rank, nth): &(u32, u32)| (rank, &self.thread(rank).accesses[nth as usize]);
-        let latest = units.filter_map(|unit| self.stores().get(&(space, unit))).flat_map(|all| {
-            let begun = all[..all.partition_point(|it| access(it).1.began <= ended)].iter().rev().map(access);
-            let earlier = begun.filter(|&(rank, it)| overlaps(it) && is_earlier(rank, it));
+        let (began, ended) = self.ticks(when);
+        let latest = self.stores().near(space, span).flat_map(|all| {
+            let begun = all[..all.partition_point(|&id| self.access(id).began <= ended)].iter().rev();
+            let earlier = begun.map(|&id| (id.0, self.access(id))).filter(|&(rank, it)| {
+                overlaps(it) && self.may_precede(At { rank, step: it.step }, it, when, began)
+            });
             earlier.take(if found.is_some() { MAX_RIVALS } else { 2 })
         });
         let mut stores: Vec<_> = latest.collect();
@@ -403,13 +304,30 @@ impl Block {
         Writer::None
     }
 
-    /// The ticks between which a step lies.
-    fn time_of(&self, at: At) -> (u64, u64) {
-        let all = &self.thread(at.rank).accesses;
-        let (earlier, later) = all.split_at(all.partition_point(|access| access.step < at.step));
-        match later.first().filter(|access| access.step == at.step) {
-            Some(own) => (own.began, own.ended),
-            None => (earlier.last().map_or(0, |it| it.ended), later.first().map_or(u64::MAX, |it| it.began)),
+    /// Whether a store can have been made by then. `began` is the first of [`Self::ticks`].
+    fn may_precede(&self, store: At, access: &Access, when: When, began: u64) -> bool {
+        let (at, next_step) = match when {
+            When::End => return true,
+            When::Before(at) => (at, at.step),
+            When::During(at) => (at, at.step + 1),
+        };
+        if store.rank == at.rank {
+            store.step < at.step
+        } else if next_step > at.step && access.began == began && self.index(store) == self.index(at) {
+            // The lanes of an atomic take turns in an order that no clock shows.
+            store.rank < at.rank
+        } else {
+            access.ended < began || store.step < self.of(at).undecided(next_step, self.of(store)).end
         }
+    }
+
+    /// The ticks of the block's clock between which that moment lies.
+    fn ticks(&self, when: When) -> (u64, u64) {
+        let (When::Before(at) | When::During(at)) = when else { return (u64::MAX, u64::MAX) };
+        if let (When::During(_), Some(own)) = (when, self.accesses(at).first()) {
+            return (own.began, own.ended);
+        }
+        let (after, before) = self.of(at).clock_bounds(at.step);
+        (after.unwrap_or(0), before.unwrap_or(u64::MAX))
     }
 }

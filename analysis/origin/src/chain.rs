@@ -9,7 +9,7 @@ use rewarp_replayer::{Touch, Window};
 use rewarp_trace::history::Space;
 use rewarp_trace::{Event, KernelId, Origin, Position, Rect, Span};
 
-use crate::block::{At, Block};
+use crate::block::{At, Block, When};
 use crate::flow::{From, Input, Part};
 use crate::path::{Route, Slice, Step};
 use crate::value::{Type, Value};
@@ -70,7 +70,7 @@ impl Tracer<'_> {
     ) -> Result<Chain> {
         let (block, at) = (self.open(window)?, At { rank, step });
         block.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
-        let mut walk = self.walk_at(self.session.position(block.window.capture.launch, false)?)?;
+        let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
         if let Some(writers) = writers {
             (walk.max_hops, walk.deadline) = (writers, None);
         }
@@ -81,7 +81,9 @@ impl Tracer<'_> {
             {
                 return Err(rewarp_replayer::Error::not_mapped(self.session.trace(), span).into());
             }
-            Subject::Memory(space, span) => block.memory(at, space, span, value.map(Value::bytes).as_deref()),
+            Subject::Memory(space, span) => {
+                block.memory(When::Before(at), space, span, value.map(Value::bytes).as_deref())
+            }
             Subject::Registers(registers) => {
                 let known = registers.into_iter().filter(|&(index, step)| {
                     (index as usize) < block.code().registers.len() && step <= at.step
@@ -193,7 +195,7 @@ impl Tracer<'_> {
 
     /// A launch that runs on the last state has the true values, but the replay that leads up to it need not.
     fn is_contradicted(&mut self, block: &Block, written: &Written, span: Span) -> Result<bool> {
-        let launch = block.window.capture.launch;
+        let launch = block.capture.launch;
         Ok(self.session.is_on_last_state(launch)
             && written.touch.after[written.index] != Some(self.session.read(launch, span)?))
     }
@@ -205,7 +207,7 @@ impl Tracer<'_> {
         is_again: bool,
         chain: &mut Chain,
     ) -> Result<(usize, Latest)> {
-        let capture = &block.window.capture;
+        let capture = &block.capture;
         let (launch, spans) = (capture.launch, candidates.iter().map(|it| it.span).collect::<Vec<_>>());
         let is_other = |hit: &rewarp_replayer::Hit| hit.block != capture.block || block.is_partial();
         for (index, Candidate { route, span }) in candidates.iter().enumerate() {
@@ -435,7 +437,7 @@ impl Walk {
         let picked: Vec<_> = (0..slice.leaves.len()).map(is_picked).collect();
         let is_again =
             |leaf| self.followed.contains(&(block.launch.kernel, block.index(slice.user(leaf).node.at)));
-        // A good pointer explains a good pointer, and nothing else.
+        // Follow a valid pointer only when the value being traced is itself a valid pointer.
         let rank = |leaf: usize| {
             let order = match &slice.leaves[leaf].0.from {
                 From::End(End::Unset(_)) => 0,
@@ -465,7 +467,7 @@ impl Walk {
             }
         }
         if best.1 < 4 && (0..slice.leaves.len()).any(|leaf| rank(leaf).1 == 4) {
-            let launch = block.window.capture.launch;
+            let launch = block.capture.launch;
             self.chain.note(format!(
                 "in launch {launch} it also depends on an earlier value that was made in the same way"
             ));

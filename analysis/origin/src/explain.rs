@@ -88,7 +88,7 @@ impl Tracer<'_> {
         value: Option<Value>,
         max_hops: usize,
     ) -> Result<Walk> {
-        let mut walk = self.walk_at(self.session.position(block.window.capture.launch, false)?)?;
+        let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
         (walk.max_hops, walk.deadline) = (max_hops, Some(Instant::now() + PATIENCE));
         self.follow(Some(Cursor::Step(block.clone(), block.step(node, value))), &mut walk)?;
         Ok(walk)
@@ -166,7 +166,7 @@ impl Tracer<'_> {
 
     /// For a thread that polls with an atomic, as for a lock: the last store of a thread that does not poll.
     fn holder(&mut self, block: &Rc<Block>, node: Node, span: Span) -> Result<Chain> {
-        let (launch, polling) = (block.window.capture.launch, block.step(node, None));
+        let (launch, polling) = (block.capture.launch, block.step(node, None));
         let before = self.session.position(launch, false)?;
         let mut walk = self.walk_at(before)?;
         walk.chain.add_path(block, &[polling]);

@@ -112,7 +112,7 @@ impl Tracer<'_> {
 
     /// Whether the recording shows that it had no such NaN, although replay has.
     fn is_invented(&mut self, suspect: &Suspect) -> Result<bool> {
-        let capture = &suspect.block.window.capture;
+        let capture = &suspect.block.capture;
         if !matches!(capture.fidelity, Fidelity::Diverged(_)) {
             return Ok(false);
         }
@@ -248,7 +248,7 @@ impl Tracer<'_> {
         Suspect { block, step, is_made, size, stores }: Suspect,
         wanted: Wanted,
     ) -> Result<First> {
-        let launch = block.window.capture.launch;
+        let launch = block.capture.launch;
         let index = block.index(step.node.at);
         let mut taps = Taps::new(block.code(), &block.program.decoded_instructions, wanted).results;
         taps.retain(|tap| tap.instruction == index && block.routine(step.node).is_none());

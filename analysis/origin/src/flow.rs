@@ -5,7 +5,7 @@ use rewarp_trace::Span;
 use rewarp_trace::history::{Access, AccessKind, Form, Space};
 
 use crate::End;
-use crate::block::{At, Block, Writer, bytes_of};
+use crate::block::{At, Block, When, Writer, bytes_of};
 use crate::value::{Float, Type, Value};
 
 /// The emulator keeps a kernel's parameters at this address, and its other own memory around it.
@@ -168,7 +168,7 @@ impl Block {
 
     pub fn inputs(&self, node: Node, seen: Option<Value>) -> Vec<Input> {
         let (at, decoded) = (node.at, self.decoded(node.at));
-        if at.step < self.window.lead {
+        if at.step < self.lead {
             return unknown("it was computed before the part of this long thread that is in view");
         }
         if let Some(routine) = self.routine(node) {
@@ -198,7 +198,7 @@ impl Block {
                     let own = self.own_value(node).filter(|it| u64::from(it.size) >= span.len);
                     let bytes = own.map(|it| it.bytes()[..span.len as usize].to_vec());
                     let logged = bytes_of(access, span).filter(|_| access.kind == AccessKind::Load);
-                    self.memory(at, access.space, span, logged.or(bytes.as_deref()))
+                    self.memory(When::During(at), access.space, span, logged.or(bytes.as_deref()))
                 }
                 None => unknown("the place of this load is not decoded"),
             },
@@ -299,8 +299,8 @@ impl Block {
     }
 
     fn defined(&self, at: At, register: u32) -> From {
-        match self.definition(at, register).map(|write| (write.step, write.logged)) {
-            Some((step, Some((slot, _)))) => {
+        match self.definition(at, register).map(|write| (write.step, write.slot())) {
+            Some((step, Some(slot))) => {
                 From::Node(Node { at: At { step, ..at }, part: Part::Result { slot, count: 1 } })
             }
             Some(_) => From::End(End::Unknown("an instruction whose result is not logged wrote it".into())),
@@ -308,9 +308,9 @@ impl Block {
         }
     }
 
-    /// Where the bytes came from that a step found in memory.
-    pub fn memory(&self, at: At, space: Space, span: Span, found: Option<&[u8]>) -> Vec<Input> {
-        let from = match (self.writer(Some(at), space, span, found), space) {
+    /// Where the bytes came from that were in memory then.
+    pub fn memory(&self, when: When, space: Space, span: Span, found: Option<&[u8]>) -> Vec<Input> {
+        let from = match (self.writer(when, space, span, found), space) {
             (Writer::Store { rank, access, .. }, _) => match access.span.and_then(|it| it.intersection(span))
             {
                 Some(span) => {
@@ -350,15 +350,18 @@ impl Block {
         let is_matrix = decoded.is(Special::MatrixStore);
         match decoded.kind {
             Kind::Copy => match start_of(true) {
-                Some((space, start)) => {
-                    self.memory(at, space, Span::new(start.saturating_add(offset), span.len), None)
-                }
+                Some((space, start)) => self.memory(
+                    When::During(at),
+                    space,
+                    Span::new(start.saturating_add(offset), span.len),
+                    None,
+                ),
                 None => ended(End::Constant),
             },
             Kind::Atomic { exchanges } => {
                 let mut inputs = self.read_all(at, &decoded.sources);
                 if !exchanges {
-                    let earlier = self.memory(at, space, span, None);
+                    let earlier = self.memory(When::During(at), space, span, None);
                     inputs
                         .extend(earlier.into_iter().map(|it| Input { operand: decoded.sources.len(), ..it }));
                 }
@@ -431,7 +434,7 @@ impl Block {
 
     /// The latest step up to this one that branched, or did not, on a condition. Calls that have returned do not count.
     pub fn last_decision(&self, at: At) -> Option<Node> {
-        let mut earlier = (self.window.lead..=at.step).rev().map(|step| At { step, ..at });
+        let mut earlier = (self.lead..=at.step).rev().map(|step| At { step, ..at });
         let decides = |there: &At| {
             let decoded = self.decoded(*there);
             let has_condition = decoded.guard.is_some() || decoded.condition.is_some();

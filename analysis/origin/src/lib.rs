@@ -26,11 +26,12 @@ mod taps;
 mod value;
 mod writer;
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
+use rewarp_history::{Damaged, Programs};
 use rewarp_replayer::{Hit, Part, Session, Window};
-use rewarp_trace::{Dim3, KernelId, Span};
+use rewarp_trace::history::Code;
+use rewarp_trace::{Dim3, KernelId, Launch, Span};
 
 pub use allocations::{Allocation, Allocations};
 pub use buffers::{Change, Element, Statistics, changes};
@@ -48,8 +49,8 @@ pub enum Error {
     Replay(#[from] rewarp_replayer::Error),
     #[error(transparent)]
     Trace(#[from] rewarp_trace::Error),
-    #[error("the saved history is damaged")]
-    DamagedHistory,
+    #[error(transparent)]
+    DamagedHistory(#[from] Damaged),
     #[error("the thread has no such step in its history")]
     NoSuchStep,
     #[error("a value of {0} bytes is too large to follow; name a member or an element of at most 8 bytes")]
@@ -61,14 +62,14 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 /// Asks a session the questions that following values takes.
 pub struct Tracer<'a> {
     session: &'a mut Session,
-    programs: HashMap<KernelId, Rc<Program>>,
+    programs: Programs<Program>,
     /// The latest search for a launch's stores that saw all of them.
     stores: Option<(u64, Vec<Span>, Vec<Hit>)>,
 }
 
 impl<'a> Tracer<'a> {
     pub fn new(session: &'a mut Session) -> Self {
-        Tracer { session, programs: HashMap::new(), stores: None }
+        Tracer { session, programs: Programs::default(), stores: None }
     }
 
     /// A block's history, with this thread's last steps in it.
@@ -79,14 +80,16 @@ impl<'a> Tracer<'a> {
 
     fn open(&mut self, window: Window) -> Result<Rc<Block>> {
         let number = window.capture.launch;
-        let (_, launch) = self.session.trace().launch(number)?.ok_or(Error::DamagedHistory)?;
-        let code = &window.capture.history.code;
-        // A saved history may be of other code than this device runs.
-        let known = self.programs.get(&launch.kernel).filter(|program| program.form == code.form);
-        let trace = self.session.trace();
-        let module = trace.catalog().module(trace.catalog().kernel(launch.kernel).module);
-        let program = known.cloned().unwrap_or_else(|| Rc::new(Program::new(code, trace, module)));
-        self.programs.insert(launch.kernel, program.clone());
+        let launch = self.launch(number)?;
+        let program = self.program(launch.kernel, &window.capture.history.code)?;
         Block::new(window, launch, self.session.label(number)?, program).map(Rc::new)
+    }
+
+    fn launch(&self, number: u64) -> Result<Launch> {
+        Ok(self.session.trace().launch(number)?.ok_or(Damaged("its launch is not in the trace"))?.1)
+    }
+
+    fn program(&mut self, kernel: KernelId, code: &Code) -> Result<Rc<Program>> {
+        self.programs.get_or_make(kernel, code, || Program::new(code, self.session.trace(), kernel))
     }
 }

@@ -200,7 +200,7 @@ impl Chain {
     }
 
     pub(crate) fn note_trust(&mut self, block: &Block) {
-        let capture = &block.window.capture;
+        let capture = &block.capture;
         if let Fidelity::Diverged(how) = &capture.fidelity {
             if self.diverged.is_none() {
                 self.note(format!(
@@ -221,20 +221,17 @@ impl Chain {
 
 impl Block {
     pub fn place(&self, at: At) -> Place {
-        let (capture, instruction) = (&self.window.capture, self.instruction(at));
-        let files = self.program.info.files();
+        let (capture, instruction) = (&self.capture, self.instruction(at));
         Place {
             launch: capture.launch,
             label: self.label.clone(),
             block: capture.block,
             thread: self.launch.block.index_of(at.rank.into()),
-            step: self.window.first_step + u64::from(at.step.saturating_sub(self.window.lead)),
+            step: self.absolute(at.step),
             function: self.function(at).container.clone(),
             offset: instruction.offset,
             instruction: instruction.text.clone(),
-            line: self
-                .line(at)
-                .map(|line| SourceLine { path: files[line.file].path.clone(), number: line.number }),
+            line: self.line(at).map(|line| self.program.source_line(line)),
         }
     }
 

@@ -1,12 +1,11 @@
 //! Names the places that other searches find.
 
-use std::rc::Rc;
-
+use rewarp_history::Damaged;
 use rewarp_replayer::Part;
 use rewarp_trace::{Dim3, Span};
 
-use crate::block::{At, Program};
-use crate::{Error, Place, Result, SourceLine, Tracer};
+use crate::block::At;
+use crate::{Error, Place, Result, Tracer};
 
 impl Tracer<'_> {
     /// The place of a thread's step, in its history's first window.
@@ -28,36 +27,22 @@ impl Tracer<'_> {
         instruction: u32,
         span: Span,
     ) -> Result<Place> {
-        let (code, trace) = (self.session.code(launch)?, self.session.trace());
-        let kernel = trace.launch(launch)?.ok_or(Error::DamagedHistory)?.1.kernel;
-        let module = trace.catalog().module(trace.catalog().kernel(kernel).module);
-        let program =
-            self.programs.entry(kernel).or_insert_with(|| Rc::new(Program::new(&code, trace, module)));
-        let listed = code.instructions.get(instruction as usize).ok_or(Error::DamagedHistory)?;
-        let function = &code.functions.get(listed.function as usize).ok_or(Error::DamagedHistory)?.container;
-
-        let places = program.info.places(function, listed.offset);
-        let lines: Vec<_> = places
-            .iter()
-            .rev()
-            .filter_map(|it| it.line)
-            .map(|it| (&program.info.files()[it.file], it))
-            .collect();
-        let own = lines.iter().find(|(file, _)| !file.is_toolkit());
-        let needs_caller = own.is_none() && !code.image.is_empty() && listed.function != 0;
-        let line = own
-            .or(lines.first())
-            .map(|(file, line)| SourceLine { path: file.path.clone(), number: line.number });
+        let code = self.session.code(launch)?;
+        let program = self.program(self.launch(launch)?.kernel, &code)?;
+        let listed =
+            code.instructions.get(instruction as usize).ok_or(Damaged("an access is at no instruction"))?;
+        let line = program.first_own(program.lines(instruction));
+        let needs_caller = !program.is_own(line) && !code.image.is_empty() && listed.function != 0;
         let place = Place {
             launch,
             label: self.session.label(launch)?,
             block,
             thread,
             step: 0,
-            function: function.clone(),
+            function: program.function(instruction).container.clone(),
             offset: listed.offset,
             instruction: listed.text.clone(),
-            line,
+            line: line.map(|line| program.source_line(line)),
         };
         if !needs_caller {
             return Ok(place);

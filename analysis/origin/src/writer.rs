@@ -7,7 +7,7 @@ use rewarp_replayer::{Hit, Search, Touch, Watched};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Position, Span};
 
-use crate::block::{At, Block, Writer};
+use crate::block::{At, Block, When, Writer};
 use crate::flow::{Node, Part};
 use crate::{Chain, Result, Tracer};
 
@@ -157,7 +157,7 @@ impl Tracer<'_> {
         let (mut first, mut agreeing) = (None, None);
         for &(index, thread) in writers.iter().take(TRIED_BLOCKS) {
             let block = self.block(launch, index, thread)?;
-            let store = |found| match block.writer(None, Space::Global, span, found) {
+            let store = |found| match block.writer(When::End, Space::Global, span, found) {
                 Writer::Store { rank, access, has_rival } => {
                     let part = Part::Stored(Space::Global, access.span?.intersection(span)?);
                     let node = Node { at: At { rank, step: access.step }, part };

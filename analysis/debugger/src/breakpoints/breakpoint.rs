@@ -224,11 +224,11 @@ impl Debugger {
         let spots = Spots::of(target, &block);
         let is_here = spots.all.iter().any(|it| !it.is_empty());
         match (terms.block, terms.thread) {
-            (Some(index), _) if is_here && !block.launch.grid.contains(index) => {
-                return Err(Error::NoSuchBlock { index, size: block.launch.grid });
+            (Some(index), _) if is_here && !block.launch().grid.contains(index) => {
+                return Err(Error::NoSuchBlock { index, size: block.launch().grid });
             }
-            (_, Some(index)) if is_here && !block.launch.block.contains(index) => {
-                return Err(Error::NoSuchThread { index, size: block.launch.block });
+            (_, Some(index)) if is_here && !block.launch().block.contains(index) => {
+                return Err(Error::NoSuchThread { index, size: block.launch().block });
             }
             _ => {}
         }

@@ -94,8 +94,8 @@ pub(crate) struct BreakpointMatcher<'a> {
 }
 
 fn admits(terms: &StopConditions, timeline: Timeline) -> bool {
-    let is_thread = |thread: Dim3| timeline.block.launch.block.index_of(timeline.rank as u64) == thread;
-    terms.block.is_none_or(|block| block == timeline.block.capture.block)
+    let is_thread = |thread: Dim3| timeline.block.launch().block.index_of(timeline.rank as u64) == thread;
+    terms.block.is_none_or(|block| block == timeline.block.capture().block)
         && terms.thread.is_none_or(is_thread)
 }
 
@@ -319,7 +319,7 @@ impl<'a> BreakpointMatcher<'a> {
             self.armed.iter().filter(|armed| !is_own_too(armed)).map(|armed| armed.breakpoint.number);
         let wanted: Vec<_> = wanted.collect();
         let may_hit =
-            |thread: &Timeline| thread.len() > 0 && origin.is_none_or(|origin| origin.rank != thread.rank);
+            |thread: &Timeline| !thread.is_empty() && origin.is_none_or(|origin| origin.rank != thread.rank);
         if wanted.is_empty() && self.watching.is_empty() || !block.threads().any(|thread| may_hit(&thread)) {
             return Ok(best);
         }

@@ -93,7 +93,7 @@ pub(crate) fn check_condition(
             values,
             fixed: &[],
         };
-        match Plan::all(condition, Site { names, launch: &block.launch, instruction }, outside) {
+        match Plan::all(condition, Site { names, launch: block.launch(), instruction }, outside) {
             Ok(_) => return Ok(()),
             Err(error) => failure = failure.or(Some(error)),
         }

@@ -90,8 +90,12 @@ impl Debugger {
             depth: activation.depth,
             function: timeline.instruction(frame.step).function,
             scopes: timeline.place(frame).scopes.clone(),
-            steps: if activation.start < block.lead { 0 } else { block.absolute(activation.start) }
-                ..timeline.return_from(frame.step).map_or(u64::MAX, |step| block.absolute(step)),
+            steps: if activation.start < block.history.lead {
+                0
+            } else {
+                block.history.absolute(activation.start)
+            }
+                ..timeline.return_from(frame.step).map_or(u64::MAX, |step| block.history.absolute(step)),
         };
         let ty = value.ty.clone();
         let is_local = matches!(value.content, Content::At(Area::Local { .. }, _));
@@ -105,7 +109,7 @@ impl Debugger {
             expression = Expression::Literal(value);
         }
         let (program, owner) =
-            (block.program.clone(), (block.capture.launch, block.capture.block, timeline.rank));
+            (block.program.clone(), (block.capture().launch, block.capture().block, timeline.rank));
         let mut watch = Watch {
             kind,
             expression,
@@ -155,7 +159,7 @@ impl Watch {
     }
 
     fn is_in_own_block(&self, timeline: Timeline) -> bool {
-        (timeline.block.capture.launch, timeline.block.capture.block) == (self.owner.0, self.owner.1)
+        (timeline.block.capture().launch, timeline.block.capture().block) == (self.owner.0, self.owner.1)
     }
 
     fn is_owner(&self, timeline: Timeline) -> bool {
@@ -172,10 +176,9 @@ impl Watch {
 
     /// Where the call is when the thread is at this step, if it is under way.
     fn frame(&self, timeline: Timeline, step: u32) -> Option<u32> {
-        let call = self
-            .call
-            .as_ref()
-            .filter(|call| self.is_owner(timeline) && call.steps.contains(&timeline.block.absolute(step)))?;
+        let call = self.call.as_ref().filter(|call| {
+            self.is_owner(timeline) && call.steps.contains(&timeline.block.history.absolute(step))
+        })?;
         timeline
             .frame_step(step, call.depth)
             .filter(|&frame| timeline.instruction(frame).function == call.function)

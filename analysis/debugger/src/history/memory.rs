@@ -185,7 +185,7 @@ impl<'a> Memory<'a> {
     /// Global memory that no kernel changes.
     pub fn constant(&mut self, span: Span) -> Vec<Byte> {
         let mut bytes = vec![Err(Unknown::Unreadable); span.len as usize];
-        for excerpt in &self.timeline.block.capture.memory {
+        for excerpt in &self.timeline.block.capture().memory {
             let Some(common) = span.intersection(Span::new(excerpt.address, excerpt.bytes.len() as u64))
             else {
                 continue;
@@ -241,7 +241,7 @@ impl<'a> Memory<'a> {
                 }
             }
         }
-        if !secondhand.is_empty() && space == Space::Global && block.launch.grid.volume() > 1 {
+        if !secondhand.is_empty() && space == Space::Global && block.launch().grid.volume() > 1 {
             self.doubt_other_blocks(span, &secondhand);
         }
         if !secondhand.is_empty() || bytes.contains(&Err(Unknown::NotYetSet)) {
@@ -257,7 +257,7 @@ impl<'a> Memory<'a> {
             let (other, mut undecided) = (self.timeline.block.thread(accesses[0].0 as usize), None);
             for access in accesses.iter().map(|&(_, index)| &other.thread.accesses[index as usize]) {
                 let Some(bytes) = overlap(access, space, span) else { continue };
-                let when = match undecided.get_or_insert_with(|| self.timeline.undecided(self.step, other)) {
+                let when = match undecided.get_or_insert_with(|| self.timeline.undecided(self.step, *other)) {
                     range if access.step < range.start => When::Past,
                     range if access.step < range.end => When::Undecided,
                     _ => When::Future,
@@ -281,7 +281,7 @@ impl<'a> Memory<'a> {
     fn doubt_unlogged(&mut self) {
         let (timeline, step) = (self.timeline, self.step);
         let mut cut_short = timeline.block.threads().filter(|other| other.thread.end == End::LogFull);
-        if cut_short.any(|other| timeline.undecided(step, other).end == other.len()) {
+        if cut_short.any(|other| timeline.undecided(step, *other).end == other.len()) {
             self.caveat(Caveat::UnloggedSteps);
         }
     }

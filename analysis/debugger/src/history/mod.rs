@@ -1,8 +1,7 @@
-//! One block's history, indexed by thread, by time and by address.
+//! What the debugger adds to an indexed history: frames, memory as it was at a step, and one order of all steps.
 
 pub(crate) mod block;
 pub(crate) mod memory;
-pub(crate) mod order;
 pub(crate) mod program;
 pub(crate) mod schedule;
 pub(crate) mod timeline;

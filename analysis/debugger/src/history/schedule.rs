@@ -1,8 +1,8 @@
 //! One order of all the steps of a block, in which `continue` meets them. It agrees with the barriers, and
 //! lanes that ran an instruction together have the same [`Moment`] for it.
 
-use super::order::WARP_SIZE;
 use super::timeline::Timeline;
+use rewarp_history::WARP_SIZE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {
@@ -84,7 +84,7 @@ fn next_group(lanes: &[Timeline], next: &[u32]) -> Option<(u32, u32)> {
 impl Schedule {
     pub fn moment(self, thread: Timeline, step: u32) -> Moment {
         let (warp, warps) =
-            (thread.rank / WARP_SIZE, thread.block.capture.history.threads.len().div_ceil(WARP_SIZE));
+            (thread.rank / WARP_SIZE, thread.block.capture().history.threads.len().div_ceil(WARP_SIZE));
         let order = thread.block.warp_order(warp);
         let runs = &order.lanes[thread.rank % WARP_SIZE];
         let (start, first_issue) = runs[runs.partition_point(|&(start, _)| start <= step) - 1];

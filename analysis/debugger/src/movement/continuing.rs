@@ -19,7 +19,7 @@ use crate::breakpoints::matcher::{BreakpointMatcher, EXECUTION, Hit, Origin};
 use crate::breakpoints::prefilter::GridPrefilter;
 use crate::error::Result;
 use crate::history::block::Block;
-use crate::history::order::WARP_SIZE;
+use rewarp_history::WARP_SIZE;
 
 /// Where the user began to continue from, and which way.
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ fn ring(
 }
 
 fn is_partial(block: &Block) -> bool {
-    block.threads().any(|thread| thread.len() == 0 && thread.thread.end == End::LogFull)
+    block.threads().any(|thread| thread.is_empty() && thread.thread.end == End::LogFull)
 }
 
 impl Debugger {
@@ -118,7 +118,7 @@ impl Debugger {
 
     fn search(&mut self, direction: Direction) -> Result<Found> {
         let Focus { block, rank, top, .. } = self.focus.clone();
-        let (launch, own) = (block.capture.launch, block.launch.grid.rank_of(block.capture.block));
+        let (launch, own) = (block.capture().launch, block.launch().grid.rank_of(block.capture().block));
         // Nothing of a launch lies before a thread that has only just started.
         let has_started =
             block.goes_on(rank, Direction::Reverse) || top.step > block.thread(rank).first_line().step;
@@ -144,14 +144,14 @@ impl Debugger {
     }
 
     fn search_beyond(&mut self, block: &Block, rank: usize, direction: Direction) -> Result<Found> {
-        let (number, own) = (block.capture.launch, block.launch.grid.rank_of(block.capture.block));
+        let (number, own) = (block.capture().launch, block.launch().grid.rank_of(block.capture().block));
         if is_partial(block)
             && let Some(found) =
-                self.search_threads((number, &block.launch), own, Some((block, rank)), direction)?
+                self.search_threads((number, block.launch()), own, Some((block, rank)), direction)?
         {
             return Ok(Some(found));
         }
-        if let Some(found) = self.search_launch((number, &block.launch), Some(own), direction)? {
+        if let Some(found) = self.search_launch((number, block.launch()), Some(own), direction)? {
             return Ok(Some(found));
         }
         let reach = self.recording.reach()?;
@@ -177,7 +177,7 @@ impl Debugger {
         direction: Direction,
     ) -> Result<Found> {
         let anchor =
-            self.anchor_in(block.capture.launch, Some(block.launch.grid.rank_of(block.capture.block)));
+            self.anchor_in(block.capture().launch, Some(block.launch().grid.rank_of(block.capture().block)));
         let first_warp = anchor.map_or(0, |anchor| anchor.first(anchor.thread / WARP_SIZE as u64)) as usize;
         loop {
             let mut outside = self.recording.around(&block);
@@ -192,7 +192,7 @@ impl Debugger {
             if let Some(hit) = matcher.next_hit(&block, origin, direction, first_warp)? {
                 return Ok(Some((block, hit)));
             }
-            let may_go_on = !is_idle && block.thread(rank).len() > 0;
+            let may_go_on = !is_idle && !block.thread(rank).is_empty();
             let next = if may_go_on { self.next_window(&block, rank, direction)? } else { None };
             let Some((next, step)) = next else { return Ok(None) };
             let level = if direction == Direction::Forward { EXECUTION - 1 } else { 0 };
@@ -220,7 +220,7 @@ impl Debugger {
             ring(threads, (first, launch.block.volume()), left.map(|(_, rank)| rank as u64), direction);
         let whole = |block: &Block| {
             let is_whole = |thread: &crate::history::timeline::Timeline| {
-                thread.thread.end != End::LogFull && block.lead == 0
+                thread.thread.end != End::LogFull && block.history.lead == 0
             };
             block.threads().filter(is_whole).map(|thread| thread.rank as u64).collect::<Vec<_>>()
         };

@@ -110,9 +110,9 @@ impl Focus {
             _ => Part::First,
         };
         let block = recording.history(launch, (index, thread), part)?;
-        let rank = block.launch.block.rank_of(thread) as usize;
+        let rank = block.launch().block.rank_of(thread) as usize;
         let timeline = block.thread(rank);
-        if timeline.len() == 0 {
+        if timeline.is_empty() {
             return Err(Error::NoSteps(thread));
         }
         let mut focus = Focus::at(recording, block.clone(), rank, timeline.first_line(), None)?;
@@ -135,12 +135,12 @@ impl Focus {
         top: Point,
         previous: Option<&Focus>,
     ) -> Result<Focus> {
-        let launch = block.capture.launch;
-        if let Some(previous) = previous.filter(|previous| previous.block.capture.launch == launch) {
+        let launch = block.capture().launch;
+        if let Some(previous) = previous.filter(|previous| previous.block.capture().launch == launch) {
             return Ok(Focus { block, rank, top, selected: 0, ..previous.clone() });
         }
         let is_known = recording.hang.as_ref().is_some_and(|hang| hang.launch == launch);
-        if !is_known && block.capture.outcome == Outcome::Unfinished && block.capture.memory.is_empty() {
+        if !is_known && block.capture().outcome == Outcome::Unfinished && block.capture().memory.is_empty() {
             recording.hang = recording.session.running(launch)?.map(Rc::new);
         }
         Ok(Focus {
@@ -190,9 +190,9 @@ impl Focus {
         match step {
             _ if other.rank == current.rank => step,
             _ if both_stopped && step == current.last() => other.last(),
-            _ if current.runs_with(other, step) => current.corresponding(step, other),
+            _ if current.runs_with(*other, step) => current.corresponding(step, *other),
             _ if step <= current.first_line().step => start,
-            _ => current.corresponding(step, other).max(start),
+            _ => current.corresponding(step, *other).max(start),
         }
     }
 
@@ -233,11 +233,11 @@ impl Debugger {
     }
 
     fn focus_on(&mut self, block: Dim3, thread: Dim3) -> Result<Focus> {
-        let shape = self.focus.block.launch.block;
+        let shape = self.focus.block.launch().block;
         let rank = shape.rank_of(thread) as usize;
         if block != self.capture().block
             || !shape.contains(thread)
-            || self.focus.block.thread(rank).len() == 0
+            || self.focus.block.thread(rank).is_empty()
         {
             let launch = self.capture().launch;
             return Focus::open(&mut self.recording, launch, (block, thread), Landing::Natural);
@@ -300,10 +300,10 @@ impl Debugger {
     pub fn position(&self) -> Position {
         let Focus { ref block, top, selected, .. } = self.focus;
         Position {
-            launch: block.capture.launch,
-            block: block.capture.block,
+            launch: block.capture().launch,
+            block: block.capture().block,
             thread: self.thread(),
-            step: block.absolute(top.step),
+            step: block.history.absolute(top.step),
             instruction: self.focus.timeline().index(top.step),
             level: top.level,
             selected,
@@ -313,8 +313,8 @@ impl Debugger {
     pub fn go_to(&mut self, position: &Position) -> Result<()> {
         let &Position { launch, block: index, thread, step, instruction, level, selected } = position;
         let find = |block: &Block| {
-            let rank = Some(block.launch.block.rank_of(thread) as usize);
-            let rank = rank.filter(|_| (block.capture.launch, block.capture.block) == (launch, index))?;
+            let rank = Some(block.launch().block.rank_of(thread) as usize);
+            let rank = rank.filter(|_| (block.capture().launch, block.capture().block) == (launch, index))?;
             let step =
                 block.relative(rank, step).filter(|&step| block.thread(rank).index(step) == instruction)?;
             Some((rank, Point { step, level: level.min(block.thread(rank).innermost(step).level) }))

@@ -182,7 +182,7 @@ impl Movement {
         let mut calls: Vec<_> =
             calls.map(|step| (timeline.activation(step).depth, timeline.index(step))).collect();
         calls.reverse();
-        let (line, absolute) = (timeline.place(selected).line, timeline.block.absolute(top.step));
+        let (line, absolute) = (timeline.place(selected).line, timeline.block.history.absolute(top.step));
         Movement {
             motion: match motion {
                 Motion::Step if !has_lines => Motion::StepInstruction,
@@ -197,7 +197,7 @@ impl Movement {
             level: selected.level,
             has_left_frame: false,
             has_left_call: false,
-            last_inside: timeline.block.absolute(selected.step),
+            last_inside: timeline.block.history.absolute(selected.step),
             in_callee: selected != top,
             is_as_cuda_gdb: false,
             into_toolkit: line.is_some() && !timeline.block.is_own(line),
@@ -226,7 +226,7 @@ impl Movement {
             && !matches!(self.motion, Motion::Step | Motion::StepInstruction);
         while let Some(mut step) = next {
             matcher.poll()?;
-            let absolute = timeline.block.absolute(step);
+            let absolute = timeline.block.history.absolute(step);
             let made = if direction == Direction::Forward { step.wrapping_sub(1) } else { step };
             if absolute != self.top.0
                 && let Some(stop) = matcher.stop_for_watch(timeline, made, direction)
@@ -280,7 +280,7 @@ impl Movement {
     }
 
     fn arrival(&mut self, timeline: Timeline, step: u32) -> Option<Point> {
-        let absolute = timeline.block.absolute(step);
+        let absolute = timeline.block.history.absolute(step);
         let moved = absolute != self.from.0;
         let level = self.follow(timeline, step);
         if let Some(goal) = &self.goal {
@@ -352,7 +352,7 @@ impl Movement {
         stops_after: impl Fn(&CodeContext) -> bool,
         wanted: impl Fn(usize, &CodeContext) -> bool,
     ) -> Option<Point> {
-        let (places, absolute) = (timeline.places(step), timeline.block.absolute(step));
+        let (places, absolute) = (timeline.places(step), timeline.block.history.absolute(step));
         let resumed =
             timeline.resumes_from(step).filter(|callee| stops_after(callee)).map(|_| places.len() - 1);
         let outermost = timeline.beginnings(step).line.min(resumed.unwrap_or(usize::MAX));

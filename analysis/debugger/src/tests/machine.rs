@@ -9,8 +9,8 @@ use crate::breakpoints::device_condition::{Plan, Site};
 fn saved(name: &str) -> Block {
     let trace = Trace::open(&rewarp_toolkit::workspace().join(format!("tests/fixtures/{name}.rwp"))).unwrap();
     let capture = Arc::new(trace.saved_capture(0, Dim3::default()).unwrap().unwrap());
-    let program = Rc::new(Program::new(Arc::new(capture.history.code.clone()), Vec::new()).unwrap());
-    Block::new(program, capture, trace.launch(0).unwrap().unwrap().1).unwrap()
+    let program = Rc::new(Program::new(&capture.history.code, Vec::new()).unwrap());
+    Block::new(program, capture, trace.launch(0).unwrap().unwrap().1, None).unwrap()
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn a_search_is_asked_for_the_words_that_hold_a_variable() {
         let (frame, instruction) = (Point { step, level: 0 }, timeline.index(step));
         let names =
             Environment { program: &block, scopes: &timeline.place(frame).scopes, values, fixed: &[] };
-        let site = Site { names, launch: &block.launch, instruction };
+        let site = Site { names, launch: &block.launch(), instruction };
         for name in ["t", "width"] {
             let Ok(value) = print(&block, 5, (step, frame), name, Format::Natural).parse::<u64>() else {
                 continue;
@@ -57,7 +57,7 @@ fn a_window_has_each_variable_that_is_still_needed_and_no_wrong_one() {
     let (whole, mut window, mut known) = (saved("walk_calls-debug"), saved("walk_calls-debug"), Vec::new());
     let timeline = whole.thread(0);
     for step in (1..timeline.len()).filter(|&step| timeline.beginnings(step).line != usize::MAX) {
-        window.lead = step;
+        window.history.lead = step;
         for frame in timeline.stack(timeline.innermost(step)) {
             for variable in timeline.place(frame).scopes.iter().flat_map(|&scope| whole.info.variables(scope))
             {

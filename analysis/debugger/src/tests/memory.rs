@@ -122,7 +122,7 @@ fn lanes_correspond_again_after_diverging() {
     let long = Thread { active_lanes: changes(&[(0, 3), (2, 1), (4, 3)]), ..thread(&[0, 1, 2, 3, 4, 5]) };
     let short = Thread { active_lanes: changes(&[(0, 3)]), ..thread(&[0, 1, 4, 5]) };
     let block = block(code, 1, vec![(0, long), (1, short)]).unwrap();
-    let there: Vec<_> = (0..6).map(|step| block.thread(0).corresponding(step, block.thread(1))).collect();
+    let there: Vec<_> = (0..6).map(|step| block.thread(0).corresponding(step, *block.thread(1))).collect();
     assert_eq!(there, [0, 1, 2, 2, 2, 3]);
 }
 
@@ -130,5 +130,5 @@ fn lanes_correspond_again_after_diverging() {
 fn another_warp_corresponds_in_the_same_round_of_a_loop_with_a_barrier() {
     let steps = [0, BARRIER].repeat(3);
     let block = block(code(), 1, vec![(0, thread(&steps)), (32, thread(&steps))]).unwrap();
-    assert!((0..6).all(|step| block.thread(0).corresponding(step, block.thread(32)) == step));
+    assert!((0..6).all(|step| block.thread(0).corresponding(step, *block.thread(32)) == step));
 }

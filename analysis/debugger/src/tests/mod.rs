@@ -78,8 +78,8 @@ fn launched(
     let (fidelity, outcome) = (Fidelity::Recorded, Outcome::Identical);
     let capture =
         Capture { launch: 0, block: Dim3::default(), history, fidelity, outcome, memory: vec![memory] };
-    let program = Program::new(Arc::new(capture.history.code.clone()), variables)?;
-    Block::new(Rc::new(program), Arc::new(capture), launch)
+    let program = Program::new(&capture.history.code, variables)?;
+    Block::new(Rc::new(program), Arc::new(capture), launch, None)
 }
 
 struct NoDevice;

@@ -67,7 +67,7 @@ impl Debugger {
             let end = timeline.return_from(start.step).map_or(end, |after| end.min(after - 1));
             let values = self.produced(timeline, start, end, format);
             passes.push(Pass {
-                step: block.absolute(start.step),
+                step: block.history.absolute(start.step),
                 is_current: (start.step..end).contains(&now),
                 values,
             });

@@ -108,7 +108,7 @@ impl Debugger {
     /// To where a thread has made this many steps.
     pub fn go_to_step(&mut self, launch: u64, (block, thread): (Dim3, Dim3), step: u64) -> Result<()> {
         let history = self.recording.history(launch, (block, thread), Part::Around(step))?;
-        let rank = history.launch.block.rank_of(thread) as usize;
+        let rank = history.launch().block.rank_of(thread) as usize;
         let step = history.relative(rank, step).ok_or(Error::PositionLost)?;
         let top = history.thread(rank).innermost(step);
         let mut focus = Focus::at(&mut self.recording, history, rank, top, Some(&self.focus))?;

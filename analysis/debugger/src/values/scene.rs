@@ -125,7 +125,7 @@ impl<'a> View<'a> {
 
 impl Scene for View<'_> {
     fn launch(&self) -> &Launch {
-        &self.memory.timeline.block.launch
+        self.memory.timeline.block.launch()
     }
 
     fn outside(&mut self) -> &mut dyn Outside {
@@ -133,7 +133,7 @@ impl Scene for View<'_> {
     }
 
     fn windows(&self) -> Option<Windows> {
-        Some(self.memory.timeline.block.capture.history.windows)
+        Some(self.memory.timeline.block.capture().history.windows)
     }
 
     fn instruction(&self) -> u32 {
@@ -141,11 +141,11 @@ impl Scene for View<'_> {
     }
 
     fn index(&mut self, index: Index) -> Value {
-        let Timeline { block, rank, .. } = self.memory.timeline;
+        let (block, rank) = (self.memory.timeline.block, self.memory.timeline.rank);
         Value::of_index(if index == Index::Block {
-            block.capture.block
+            block.capture().block
         } else {
-            block.launch.block.index_of(rank as u64)
+            block.launch().block.index_of(rank as u64)
         })
     }
 

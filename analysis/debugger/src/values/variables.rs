@@ -56,7 +56,7 @@ impl Timeline<'_> {
             }
         });
         // A digest has each register's last write only, which may be another variable's.
-        let began_in_digest = self.activation(step).start < self.block.lead;
+        let began_in_digest = self.activation(step).start < self.block.history.lead;
         let content = content.unwrap_or_else(Content::Unknown);
         match content {
             Content::Unknown(Unknown::NotYetSet) if began_in_digest => {
@@ -84,7 +84,8 @@ impl Timeline<'_> {
         };
         let assignment = self.instruction(set).offset;
         let earlier = std::iter::successors(Some(step), |&step| self.previous_own(step));
-        let mut since = earlier.take(MAX_STEPS_TO_CALL).take_while(|&it| it > set.max(self.block.lead));
+        let mut since =
+            earlier.take(MAX_STEPS_TO_CALL).take_while(|&it| it > set.max(self.block.history.lead));
         // Its code may be scattered among its callers', but it is entered before its assignments.
         since.any(|it| {
             self.instruction(it).offset < assignment && self.places(it).iter().all(|it| it.inlined != *call)
@@ -139,7 +140,8 @@ impl Timeline<'_> {
         let listed =
             entries.iter().find(|(offsets, _)| offsets.contains(&offset(step))).map(|entry| &entry.1);
         let starts = entries.iter().filter_map(|entry| Some((self.last_visit(entry.0.start, step)?, entry)));
-        let passed = starts.filter(|&(since, _)| since >= self.block.lead).max_by_key(|&(since, _)| since);
+        let passed =
+            starts.filter(|&(since, _)| since >= self.block.history.lead).max_by_key(|&(since, _)| since);
         if let Some((since, (offsets, location @ Location::Register(name)))) = passed
             && is_bool(&variable.ty)
             && let Some(filled) = self.filled_late(offsets, name, since)
@@ -189,7 +191,7 @@ impl Timeline<'_> {
     }
 
     pub fn generic(self, address: u64) -> Content {
-        Content::at_generic(self.block.capture.history.windows, address)
+        Content::at_generic(self.block.capture().history.windows, address)
     }
 
     /// R1 is the stack pointer. A kernel begins by loading it.
@@ -219,7 +221,7 @@ impl Timeline<'_> {
         let homes = self.block.info.homes(&self.block.function(self.index(step)).container, name);
         let homes = || homes.iter().filter(|home| home.word == word);
         let latest = homes().filter_map(|home| self.write_at(home, step)).max_by_key(|&(step, _)| step);
-        let lead = self.block.lead;
+        let lead = self.block.history.lead;
         if self.activation(step).start >= lead || latest.is_some_and(|(written, _)| written >= lead) {
             return latest;
         }

@@ -5,9 +5,9 @@ use rewarp_trace::history::{Access, End};
 
 use crate::error::{Error, Result};
 use crate::expression::Evaluator;
-use crate::history::order::WARP_SIZE;
 use crate::values::value::Content;
 use crate::{Caveat, Debugger, Format, Frame};
+use rewarp_history::WARP_SIZE;
 
 pub struct ThreadState<'a> {
     pub index: Dim3,
@@ -47,18 +47,18 @@ impl Debugger {
     /// For each thread of the block, where [`Self::go_to_thread`] would find it.
     pub fn threads(&self) -> Vec<ThreadState<'_>> {
         let (block, own) = (&self.focus.block, self.focus.timeline());
-        let mut leaders = vec![None; block.capture.history.threads.len().div_ceil(WARP_SIZE)];
+        let mut leaders = vec![None; block.capture().history.threads.len().div_ceil(WARP_SIZE)];
         leaders[own.rank / WARP_SIZE] = Some((own, self.focus.top.step));
         let states = block.threads().map(|other| {
             let (rank, end) = (other.rank, &other.thread.end);
             let place = |state, frame| ThreadState {
-                index: block.launch.block.index_of(rank as u64),
+                index: block.launch().block.index_of(rank as u64),
                 warp: rank / WARP_SIZE,
                 lane: rank % WARP_SIZE,
                 state,
                 frame,
             };
-            if other.len() == 0 {
+            if other.is_empty() {
                 return place(State::NotInHistory, None);
             }
             let mut there = self.focus.clone();
@@ -67,16 +67,16 @@ impl Debugger {
             }
             let step = there.top.step;
             let is_at_end =
-                step == other.last() && !own.runs_with(other, self.focus.top.step) && rank != own.rank;
+                step == other.last() && !own.runs_with(*other, self.focus.top.step) && rank != own.rank;
             if *end == End::Exited
                 && is_at_end
-                && own.undecided(self.focus.top.step, other).start == other.len()
+                && own.undecided(self.focus.top.step, *other).start == other.len()
             {
                 return place(State::Exited, None);
             }
             let (leader, leaders_step) = *leaders[rank / WARP_SIZE].get_or_insert((other, step));
             let is_active = leader.rank == rank
-                || leader.runs_with(other, leaders_step) && leader.index(leaders_step) == other.index(step);
+                || leader.runs_with(*other, leaders_step) && leader.index(leaders_step) == other.index(step);
             let state = match end {
                 End::Faulted(_) if step == other.last() => State::Faulted,
                 _ if other.instruction(step).barrier => State::AtBarrier,
@@ -111,7 +111,7 @@ impl Debugger {
         let mut survey = Survey { values: Vec::new(), caveats: Vec::new() };
         for thread in running {
             self.recording.check_interrupt()?;
-            let (shown, caveats) = self.glance(block.capture.block, thread, |debugger| {
+            let (shown, caveats) = self.glance(block.capture().block, thread, |debugger| {
                 let (focus, timeline) = (debugger.focus.clone(), block.thread(debugger.focus.rank));
                 let mut frames = [focus.frame()].into_iter().chain(timeline.stack(focus.top));
                 let frame =

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use rewarp_trace::history::End;
 
-use super::timeline::Timeline;
+use crate::Timeline;
 
-pub(crate) const WARP_SIZE: usize = 32;
+pub const WARP_SIZE: usize = 32;
 
 impl Timeline<'_> {
     /// The steps of `other` that may or may not have been made when this thread is at `step`. Earlier
@@ -16,7 +16,7 @@ impl Timeline<'_> {
         if other.rank == self.rank {
             return step..step;
         }
-        if other.len() == 0 {
+        if other.is_empty() {
             return 0..0;
         }
         let (mut done, mut undone) = (0, other.len());
@@ -59,6 +59,16 @@ impl Timeline<'_> {
         same.or(waiting).unwrap_or(range.start.min(last))
     }
 
+    /// The step at which `other`, a lane of the same warp, ran this step's instruction with this thread. Lanes that
+    /// meet only inside the instruction, as at a shuffle, are paired by how often they have been there.
+    pub fn partner(self, step: u32, other: Timeline) -> Option<u32> {
+        let (own, theirs) = (self.visits(self.index(step)), other.visits(self.index(step)));
+        if self.runs_with(other, step) {
+            return Some(self.undecided(step, other).start).filter(|it| theirs.binary_search(it).is_ok());
+        }
+        theirs.get(own.partition_point(|&visit| visit < step)).copied()
+    }
+
     pub fn runs_with(self, other: Timeline, step: u32) -> bool {
         self.active_lanes(step) & self.lane_bit(other) != 0
     }
@@ -89,7 +99,7 @@ impl Timeline<'_> {
     }
 
     /// When the thread's last access before this step ended, and when its next one began.
-    fn clock_bounds(self, step: u32) -> (Option<u64>, Option<u64>) {
+    pub fn clock_bounds(self, step: u32) -> (Option<u64>, Option<u64>) {
         let accesses = &self.thread.accesses;
         let (earlier, later) = accesses.split_at(accesses.partition_point(|access| access.step < step));
         (earlier.last().map(|access| access.ended), later.first().map(|access| access.began))

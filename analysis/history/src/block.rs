@@ -1,0 +1,63 @@
+//! One block's history, checked; or a window of one long thread's.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rewarp_trace::Launch;
+use rewarp_trace::history::{Capture, End, Thread};
+
+use crate::timeline::Indices;
+use crate::{Damaged, Program, Timeline, require};
+
+pub struct Block {
+    pub program: Rc<Program>,
+    pub capture: Arc<Capture>,
+    pub launch: Launch,
+    /// In a window, so many steps are a digest of all that came before it.
+    pub lead: u32,
+    /// The number, in the whole thread, of the step after those.
+    pub first_step: u64,
+    /// By thread.
+    indices: Vec<Indices>,
+}
+
+impl Block {
+    /// `program` is of the capture's code.
+    pub fn new(
+        program: Rc<Program>,
+        capture: Arc<Capture>,
+        launch: Launch,
+        (lead, first_step): (u32, u64),
+    ) -> Result<Self, Damaged> {
+        let threads = &capture.history.threads;
+        require(threads.len() as u64 == launch.block.volume(), "it has the wrong number of threads")?;
+        for Thread { steps, call_depth, active_lanes, accesses, .. } in threads {
+            require(
+                steps.iter().all(|it| program.instructions().contains(it)),
+                "a step is at no instruction",
+            )?;
+            let sorted = call_depth.is_sorted_by_key(|change| change.step)
+                && active_lanes.is_sorted_by_key(|change| change.step)
+                && accesses.is_sorted_by_key(|access| access.step);
+            let inside = accesses.last().is_none_or(|access| (access.step as usize) < steps.len());
+            require(sorted && inside, "a thread's records are out of order")?;
+        }
+        let indices = threads.iter().map(|_| Indices::default()).collect();
+        Ok(Block { program, capture, launch, lead, first_step, indices })
+    }
+
+    pub fn timeline(&self, rank: usize) -> Timeline<'_> {
+        let (thread, indices) = (&self.capture.history.threads[rank], &self.indices[rank]);
+        Timeline { program: &self.program, rank, thread, indices }
+    }
+
+    /// How many steps a thread has made in all, when it is at this one of the window.
+    pub fn absolute(&self, step: u32) -> u64 {
+        self.first_step + u64::from(step.saturating_sub(self.lead))
+    }
+
+    /// Whether some of the block's steps are not in the history.
+    pub fn is_partial(&self) -> bool {
+        self.capture.history.threads.iter().any(|thread| thread.end == End::LogFull)
+    }
+}
