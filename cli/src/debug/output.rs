@@ -1,5 +1,6 @@
 //! Lines of results. Only a terminal gets colour, and only from here: the text itself is always made plain.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
@@ -24,7 +25,27 @@ pub(super) enum Style {
     Name = 36,
 }
 
+thread_local! {
+    /// While an editor is served, the lines for its debug console.
+    static CONSOLE: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// From now on lines are kept for [`take_console`], and standard output is left to the editor's protocol.
+pub(super) fn keep_for_console() {
+    CONSOLE.set(Some(String::new()));
+}
+
+/// All lines since the last call.
+pub(super) fn take_console() -> String {
+    CONSOLE.with_borrow_mut(|lines| lines.as_mut().map(std::mem::take).unwrap_or_default())
+}
+
 pub(super) fn say_in_parts(parts: &[(Style, &str)]) -> Outcome {
+    let keep =
+        |lines: &mut String| lines.extend(parts.iter().map(|(_, text)| plain(text)).chain(["\n".into()]));
+    if CONSOLE.with_borrow_mut(|lines| lines.as_mut().map(keep)).is_some() {
+        return Ok(());
+    }
     let painted = parts.iter().map(|&(style, text)| match style != Style::Plain && *HAS_COLOUR {
         true => format!("\x1b[{}m{}\x1b[0m", style as u8, plain(text)),
         false => plain(text),

@@ -20,8 +20,9 @@ use rewarp_debugger::Direction::{Forward, Reverse};
 use rewarp_debugger::{Caveat, Motion};
 use serde_json::{Value, json};
 
+use super::output::{keep_for_console, take_console};
 use super::{Arguments, Outcome, Prompt};
-use wire::{Client, Handles, Printed};
+use wire::{Client, Handles};
 
 type Handler = fn(&mut Adapter, &Value) -> Outcome<Value>;
 
@@ -75,7 +76,6 @@ const CAPABILITIES: [&str; 15] = [
 struct Adapter {
     prompt: Prompt,
     client: Client,
-    printed: Printed,
     /// The editor's number for a file's first line, and for a line's first column.
     first: (u32, u32),
     /// Whether it opens at the first hit of the editor's breakpoints, if there are any.
@@ -111,11 +111,12 @@ fn listen(interrupt: Arc<OnceLock<Arc<AtomicBool>>>) -> mpsc::Receiver<io::Resul
 }
 
 pub fn serve() -> Outcome<ExitCode> {
-    let (client, printed) = wire::connect()?;
+    keep_for_console();
+    let client = Client::default();
     let console = client.clone();
     crate::output::text::repeat_to(move |line| drop(console.output(line)));
     let interrupt = Arc::new(OnceLock::new());
-    let (mut printed, mut adapter, mut first) = (Some(printed), None::<Adapter>, (1, 1));
+    let (mut adapter, mut first) = (None::<Adapter>, (1, 1));
     for request in listen(interrupt.clone()) {
         let request = request.map_err(|error| format!("cannot read the editor's message: {error}"))?;
         let (Some(command), true) = (request["command"].as_str(), request["seq"].is_u64()) else {
@@ -135,9 +136,7 @@ pub fn serve() -> Outcome<ExitCode> {
             ("launch" | "attach", None) => match open(arguments) {
                 Ok((mut prompt, runs_to_breakpoint)) => {
                     interrupt.get_or_init(|| prompt.debugger.session().interrupt_flag());
-                    let printed = printed.take().expect("only one trace is opened");
-                    adapter =
-                        Some(Adapter::new(prompt, (client.clone(), printed), first, runs_to_breakpoint));
+                    adapter = Some(Adapter::new(prompt, client.clone(), first, runs_to_breakpoint));
                     client.respond(&request, Ok(Value::Null))?;
                     client.event("initialized", Value::Null)?;
                 }
@@ -185,11 +184,10 @@ fn open(settings: &Value) -> Outcome<(Prompt, bool)> {
 }
 
 impl Adapter {
-    fn new(prompt: Prompt, (client, printed): (Client, Printed), first: (u32, u32), runs: bool) -> Self {
+    fn new(prompt: Prompt, client: Client, first: (u32, u32), runs: bool) -> Self {
         Adapter {
             prompt,
             client,
-            printed,
             first,
             runs_to_breakpoint: runs,
             due: None,
@@ -215,7 +213,7 @@ impl Adapter {
     }
 
     fn show_printed(&mut self) -> io::Result<()> {
-        self.client.output(&self.printed.take()?)
+        self.client.output(&take_console())
     }
 
     /// Each is said once at a stop.

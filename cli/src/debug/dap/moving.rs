@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
 use crate::debug::movement::{describe_cause, first_hit_at_hand};
+use crate::debug::output::take_console;
 use crate::output::text::{plain, tell};
 
 /// The protocol wants a movement's response before it has begun.
@@ -86,7 +87,7 @@ impl Adapter {
             self.client.event("terminated", Value::Null)?;
         }
         outcome?;
-        Ok(self.printed.take()?.trim_end().to_owned())
+        Ok(take_console().trim_end().to_owned())
     }
 
     /// The editor shows a running program until it hears of a stop, so even a movement that fails ends with one.

@@ -1,8 +1,6 @@
 //! The protocol's messages: JSON, each behind a header that gives its length.
 
-use std::fs::File;
-use std::io::{self, BufRead, Read, Seek, Write};
-use std::os::fd::AsFd;
+use std::io::{self, BufRead, Read, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde_json::{Value, json};
@@ -40,29 +38,8 @@ pub fn read_message(input: &mut impl BufRead) -> io::Result<Option<Value>> {
 }
 
 /// The editor, with the number of messages that it has been sent.
-#[derive(Clone)]
-pub struct Client(Arc<Mutex<(File, u64)>>);
-
-/// What the prompt's commands print.
-pub struct Printed(File);
-
-/// Takes standard output for the protocol, and puts a file in its place.
-pub fn connect() -> Outcome<(Client, Printed)> {
-    let (own, printed) = (io::stdout().as_fd().try_clone_to_owned()?, tempfile::tempfile()?);
-    nix::unistd::dup2_stdout(&printed)?;
-    Ok((Client(Arc::new(Mutex::new((own.into(), 0)))), Printed(printed)))
-}
-
-impl Printed {
-    /// All since the last call.
-    pub fn take(&mut self) -> io::Result<String> {
-        io::stdout().flush()?;
-        self.0.rewind()?;
-        let text = io::read_to_string(&self.0)?;
-        self.0.set_len(0)?;
-        self.0.rewind().map(|()| text)
-    }
-}
+#[derive(Clone, Default)]
+pub struct Client(Arc<Mutex<u64>>);
 
 /// The protocol leaves out a field that has no value.
 fn drop_nulls(value: &mut Value) {
@@ -78,12 +55,14 @@ fn drop_nulls(value: &mut Value) {
 
 impl Client {
     fn send(&self, mut message: Value) -> io::Result<()> {
-        let (file, sent) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *sent += 1;
         message["seq"] = json!(*sent);
         drop_nulls(&mut message);
         let text = message.to_string();
-        file.write_all(format!("Content-Length: {}\r\n\r\n{text}", text.len()).as_bytes())
+        let mut output = io::stdout().lock();
+        write!(output, "Content-Length: {}\r\n\r\n{text}", text.len())?;
+        output.flush()
     }
 
     pub fn respond(&self, request: &Value, answer: Outcome<Value>) -> io::Result<()> {
