@@ -4,58 +4,40 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use rewarp_toolkit::build_text;
 use serde_json::{Value, json};
 
-use crate::emulator::{DEBUG, debug, replay, run_on_cpu, shared};
-use crate::{Run, fixture};
+use crate::support::*;
 
-const TABLE: &str = include_str!("../../../cuda/driver/src/table.rs");
 const OLD_DRIVER: (&str, &str) = ("REWARP_EMULATED_DRIVER", "11.6");
 
-/// The wheels have no `libcuda` to link with, so one is made that has the names and nothing else.
-pub fn program(source: &str) -> PathBuf {
-    if !["contexts.cu", "habits.cu", "orderings.cu", "particles.cu", "ranks.cu"].contains(&source) {
-        return shared(source, DEBUG);
-    }
-    let words = TABLE.split(|c: char| !c.is_alphanumeric() && c != '_');
-    let names: BTreeSet<_> = words.filter(|word| rewarp_driver::class_of(word).is_some()).collect();
-    let text = names.iter().map(|name| ["void ", name, "(void) {}\n"].concat()).collect::<String>();
-    let flags = ["-cudart", "none", "-shared", "-Xcompiler", "-fPIC", "-Xlinker=-soname,libcuda.so.1"];
-    let library = format!("-Xlinker={}", build_text("libcuda.c", &text, &flags).display());
-    shared(source, &[DEBUG, &[&library]].concat())
-}
-
-/// A run of `record`, in a folder of its own.
-struct Job {
-    run: Run,
-    folder: tempfile::TempDir,
-}
-
-impl Job {
-    fn of(source: &str, settings: &[(&str, &str)], command: &[&str]) -> Job {
-        let folder = tempfile::tempdir().unwrap();
-        symlink(program(source), folder.path().join("program")).unwrap();
+impl Recording {
+    /// `command` runs in a folder that has the source's build as `./program`.
+    fn of_job(source: &str, settings: &[(&str, &str)], command: &[&str]) -> Recording {
+        let (folder, program) = (Folder::empty(), linked(source));
+        symlink(&program, folder.path("program")).unwrap();
         let run = run_on_cpu("record", |rewarp| {
-            rewarp.current_dir(&folder).envs(settings.iter().copied()).args(["-o", "run.rwp"]).args(command)
+            rewarp
+                .current_dir(folder.root())
+                .envs(settings.iter().copied())
+                .args(["-o", "run.rwp"])
+                .args(command)
         });
-        Job { run, folder }
+        Recording { run, trace: folder.path("run.rwp"), program, folder }
     }
 
-    fn alone(source: &str, mode: &str) -> Job {
-        Job::of(source, &[], &["./program", mode])
+    fn alone(source: &str, mode: &str) -> Recording {
+        Recording::of_job(source, &[], &["./program", mode])
     }
 
     /// Two ranks, started as mpirun would.
-    fn of_ranks(mode: &str) -> Job {
+    fn of_ranks(mode: &str) -> Recording {
         let script = format!("for r in 0 1; do OMPI_COMM_WORLD_RANK=$r ./program {mode} socket & done; wait");
-        Job::of("ranks.cu", &[("OMPI_COMM_WORLD_SIZE", "2")], &["sh", "-c", &script])
+        Recording::of_job("ranks.cu", &[("OMPI_COMM_WORLD_SIZE", "2")], &["sh", "-c", &script])
     }
 
     fn traces(&self) -> Vec<PathBuf> {
-        let files = self.folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let files = self.folder.root().read_dir().unwrap().map(|entry| entry.unwrap().path());
         let traces: BTreeSet<_> =
             files.filter(|path| path.extension().is_some_and(|it| it == "rwp")).collect();
         traces.into_iter().collect()
@@ -66,7 +48,7 @@ impl Job {
     }
 
     /// Its output ends as given, and each of its traces is whole, has these many launches, and is verified.
-    fn assert_verified(&self, ending: &str, launches: &[u64]) {
+    fn assert_all_verify(&self, ending: &str, launches: &[u64]) {
         assert!(self.run.status.success() && self.run.out.trim_end().ends_with(ending), "{:#?}", self.run);
         let verified = self.traces().into_iter().map(|trace| assert_verified(&trace));
         assert_eq!(verified.collect::<Vec<_>>(), launches, "{:#?}", self.run);
@@ -74,8 +56,7 @@ impl Job {
 }
 
 fn report(command: &str, path: &Path) -> Value {
-    let run = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).arg(command).arg(path).arg("--json"));
-    serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"))
+    Run::of(rewarp().arg(command).arg(path).arg("--json")).json()
 }
 
 /// Gives the number of launches.
@@ -101,7 +82,7 @@ macro_rules! verified {
     ($($test:ident: $source:literal $mode:literal prints $ending:literal in $launches:literal;)*) => {$(
         #[test]
         fn $test() {
-            Job::alone($source, $mode).assert_verified($ending, &[$launches]);
+            Recording::alone($source, $mode).assert_all_verify($ending, &[$launches]);
         }
     )*};
 }
@@ -154,18 +135,18 @@ fn captures_that_go_wrong_give_the_drivers_errors() {
     let errors = ["StreamCaptureUnsupported", "IllegalState", "StreamCaptureUnsupported"];
     let errors = errors.into_iter().chain(["StreamCaptureInvalidated", "StreamCaptureUnjoined"]);
     let out = errors.map(|name| ["cudaError", name, "\n"].concat()).collect::<String>() + "after dc10bce2";
-    Job::alone("graph_nodes.cu", "mistakes").assert_verified(&out, &[1]);
+    Recording::alone("graph_nodes.cu", "mistakes").assert_all_verify(&out, &[1]);
 }
 
 #[test]
 fn stores_to_managed_memory_that_is_in_use_are_never_passed_off_as_repeated() {
-    let replayed = replay(&Job::alone("habits.cu", "managed-chunks").traces()[0]);
+    let replayed = replay(&Recording::alone("habits.cu", "managed-chunks").traces()[0]);
     assert!(replayed["standing"] == "diverged" && replayed["divergence"]["label"] == "mix#1", "{replayed:#}");
 }
 
 #[test]
 fn each_kernel_of_a_graph_can_be_debugged() {
-    let job = Job::of("graph_nodes.cu", &[], &["./program", "freed-inside"]);
+    let job = Recording::of_job("graph_nodes.cu", &[], &["./program", "freed-inside"]);
     assert_steps_both_ways(&job.traces()[0]);
     let stops = debug(&job.traces()[0], &["launch 4", "print salt", "launch 5", "print salt"]);
     assert!(stops.contains(&"$1 = 1".into()) && stops.contains(&"$2 = 2".into()), "{stops:#?}");
@@ -174,37 +155,40 @@ fn each_kernel_of_a_graph_can_be_debugged() {
 #[test]
 fn graphs_pools_and_threads_need_no_driver_newer_than_11_6() {
     for (settings, version) in [(&[][..], 13000), (&[OLD_DRIVER], 11060)] {
-        let job = Job::of("graphs.cu", settings, &["./program"]);
-        job.assert_verified("sum 1259399140", &[244]);
+        let job = Recording::of_job("graphs.cu", settings, &["./program"]);
+        job.assert_all_verify("sum 1259399140", &[244]);
         assert_eq!(job.info()["device"]["driver_version"], version);
     }
 }
 
 #[test]
 fn variables_graph_memory_and_devices_need_no_driver_newer_than_11_6() {
-    let old =
-        |source, mode| Job::of(source, &[OLD_DRIVER, ("REWARP_EMULATED_DEVICES", "2")], &["./program", mode]);
-    old("managed_variables.cu", "variables").assert_verified("ok", &[2]);
-    old("graph_nodes.cu", "outliving").assert_verified("c1d22b19", &[9]);
-    old("contexts.cu", "devices").assert_verified("b34a829d", &[4]);
+    let old = |source, mode| {
+        Recording::of_job(source, &[OLD_DRIVER, ("REWARP_EMULATED_DEVICES", "2")], &["./program", mode])
+    };
+    old("managed_variables.cu", "variables").assert_all_verify("ok", &[2]);
+    old("graph_nodes.cu", "outliving").assert_all_verify("c1d22b19", &[9]);
+    old("contexts.cu", "devices").assert_all_verify("b34a829d", &[4]);
     let refused = old("memories.cu", "batched").run;
     assert!(refused.out.ends_with("status 801\n"), "a function of CUDA 13 was not hidden: {refused:#?}");
 }
 
 #[test]
 fn two_contexts_are_one_trace() {
-    let job = Job::alone("contexts.cu", "two-contexts");
-    job.assert_verified("alone 3336e987", &[7]);
+    let job = Recording::alone("contexts.cu", "two-contexts");
+    job.assert_all_verify("alone 3336e987", &[7]);
     assert_steps_both_ways(&job.traces()[0]);
 }
 
 #[test]
 fn several_devices_are_one_trace() {
-    let job = Job::of("contexts.cu", &[("REWARP_EMULATED_DEVICES", "3")], &["./program", "devices"]);
+    let job =
+        Recording::of_job("contexts.cu", &[("REWARP_EMULATED_DEVICES", "3")], &["./program", "devices"]);
     // Two devices that take turns do what two contexts do.
-    let two = Job::of("contexts.cu", &[("REWARP_EMULATED_DEVICES", "2")], &["./program", "devices"]);
-    two.assert_verified("mixed b34a829d", &[4]);
-    job.assert_verified("", &[6]);
+    let two =
+        Recording::of_job("contexts.cu", &[("REWARP_EMULATED_DEVICES", "2")], &["./program", "devices"]);
+    two.assert_all_verify("mixed b34a829d", &[4]);
+    job.assert_all_verify("", &[6]);
     let devices: Vec<_> =
         job.info()["contexts"].as_array().unwrap().iter().map(|it| it["device"].clone()).collect();
     assert_eq!(devices, [0, 1, 2]);
@@ -213,14 +197,14 @@ fn several_devices_are_one_trace() {
 
 #[test]
 fn devices_pass_values_round_with_no_wait_on_the_host() {
-    let job = Job::of("orderings.cu", &[("REWARP_EMULATED_DEVICES", "3")], &["./program", "ring"]);
-    job.assert_verified("", &[12]);
+    let job = Recording::of_job("orderings.cu", &[("REWARP_EMULATED_DEVICES", "3")], &["./program", "ring"]);
+    job.assert_all_verify("", &[12]);
 }
 
 #[test]
 fn a_bad_setting_is_named() {
     for setting in [("REWARP_EMULATED_DEVICES", "9"), ("REWARP_EMULATED_DRIVER", "eleven")] {
-        let run = Job::of("contexts.cu", &[setting], &["./program", "work"]).run;
+        let run = Recording::of_job("contexts.cu", &[setting], &["./program", "work"]).run;
         assert!(
             !run.status.success() && run.errors.contains(&format!("{} is {:?}", setting.0, setting.1)),
             "{run:#?}"
@@ -230,7 +214,7 @@ fn a_bad_setting_is_named() {
 
 #[test]
 fn each_program_that_a_process_becomes_has_a_trace() {
-    Job::alone("contexts.cu", "exec").assert_verified("b3544ce9", &[1, 1, 1]);
+    Recording::alone("contexts.cu", "exec").assert_all_verify("b3544ce9", &[1, 1, 1]);
 }
 
 #[test]
@@ -243,19 +227,19 @@ fn each_rank_replays_alone() {
         ("virtual", in_turns, 7, 0),
         ("flag", by_flag, 4, 3),
     ] {
-        let job = Job::of_ranks(mode);
+        let job = Recording::of_ranks(mode);
         assert_eq!(job.run.out.lines().collect::<BTreeSet<_>>(), lines.into(), "{mode}: {:#?}", job.run);
-        job.assert_verified("", &[launches; 2]);
+        job.assert_all_verify("", &[launches; 2]);
         assert_eq!(job.info()["exchanges"], exchanges, "{mode}");
-        assert_steps_both_ways(&job.folder.path().join("run.rank1.rwp"));
-        assert_eq!(report("info", job.folder.path())["failed_first"], Value::Null, "{mode}");
+        assert_steps_both_ways(&job.folder.path("run.rank1.rwp"));
+        assert_eq!(report("info", job.folder.root())["failed_first"], Value::Null, "{mode}");
     }
 }
 
 #[test]
 fn a_folder_shows_which_rank_failed_first() {
-    let job = Job::of_ranks("failing");
-    let info = report("info", job.folder.path());
+    let job = Recording::of_ranks("failing");
+    let info = report("info", job.folder.root());
     let failures: Vec<_> =
         info["traces"].as_array().unwrap().iter().map(|it| it["failure"].as_str()).collect();
     assert!(matches!(failures[..], [Some(_), Some(fault)] if fault.contains("illegal memory")), "{info:#}");
@@ -264,7 +248,7 @@ fn a_folder_shows_which_rank_failed_first() {
 
 #[test]
 fn an_unsupported_call_is_named_and_taints_what_follows() {
-    let job = Job::alone("contexts.cu", "unsupported");
+    let job = Recording::alone("contexts.cu", "unsupported");
     let (call, trace) = ("cuMemcpy3DBatchAsync_v2", &job.traces()[0]);
     assert!(job.run.out.ends_with("after c0411672\n") && job.run.errors.contains(call), "{:#?}", job.run);
     let replayed = replay(trace);
@@ -277,7 +261,7 @@ fn an_unsupported_call_is_named_and_taints_what_follows() {
 
 #[test]
 fn a_kernel_that_reads_malloc_memory_is_named() {
-    let job = Job::alone("memories.cu", "pageable");
+    let job = Recording::alone("memories.cu", "pageable");
     assert_eq!(job.info()["host_pointers"][0]["kernel"], "peek");
     assert!(job.run.errors.contains("plain host memory"), "{:#?}", job.run);
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use assert_cmd::Command;
 use rewarp_toolkit::program;
 
-use crate::fixture;
+use crate::support::*;
 
 mod control;
 

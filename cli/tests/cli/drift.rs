@@ -7,10 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::Run;
-use crate::coverage::program;
-use crate::emulator::rewrite;
-use crate::outputs::Folder;
+use crate::support::*;
 use crate::watchdog::wait_until;
 
 const RECORD: &str = "REWARP_EMULATED_ORDER=7 rewarp record --device cpu -o run.rwp";
@@ -18,14 +15,9 @@ const BARE: &str = "--no-results --no-last-state";
 /// It leaves the disk room for few results, so that the others need the tail.
 const SLOW_DISK: &str = "--disk-rate 1K";
 
-struct Case {
-    folder: Folder,
-    recorded: Run,
-}
-
 fn folder_with(source: &str) -> Folder {
     let folder = Folder::new();
-    symlink(program(source), folder.path("program")).unwrap();
+    symlink(linked(source), folder.path("program")).unwrap();
     folder
 }
 
@@ -34,24 +26,31 @@ fn number_after(text: &str, before: &str) -> u64 {
     rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
 }
 
-impl Case {
-    fn of(source: &str, options: &str, arguments: &str, status: i32) -> Case {
-        let folder = folder_with(source);
-        let recorded = folder.run(&format!("{RECORD} {options} -- ./program {arguments}"), status);
-        Case { folder, recorded }
+impl Recording {
+    fn of_drifting(source: &str, options: &str, arguments: &str, status: i32) -> Recording {
+        Recording::of_line(
+            folder_with(source),
+            &format!("{RECORD} {options} -- ./program {arguments}"),
+            status,
+        )
     }
 
-    fn particles(options: &str, mode: &str, memory: &str) -> Case {
-        Case::of("particles.cu", options, &format!("{mode} 300 1024 {memory} 0.0005"), 1)
+    fn of_line(folder: Folder, line: &str, status: i32) -> Recording {
+        let run = folder.run(line, status);
+        Recording { run, trace: folder.path("run.rwp"), program: folder.path("program"), folder }
+    }
+
+    fn particles(options: &str, mode: &str, memory: &str) -> Recording {
+        Recording::of_drifting("particles.cu", options, &format!("{mode} 300 1024 {memory} 0.0005"), 1)
     }
 
     #[track_caller]
-    fn json(&self, command: &str, status: i32) -> Value {
+    fn report(&self, command: &str, status: i32) -> Value {
         serde_json::from_str(&self.folder.run(&format!("rewarp {command} --json"), status).out).unwrap()
     }
 
     fn triggers(&self) -> Vec<Value> {
-        self.json("info run.rwp", 0)["triggers"].as_array().unwrap().clone()
+        self.report("info run.rwp", 0)["triggers"].as_array().unwrap().clone()
     }
 
     /// The answer is the thread that the program printed, with the value that it had.
@@ -59,7 +58,7 @@ impl Case {
     fn assert_true_thread(&self, report: &Value) {
         let (place, links) = (&report["place"], report["origin"]["links"].as_array().unwrap());
         let thread = format!("block: [{},0,0], thread: [{},0,0]", place["block"][0], place["thread"][0]);
-        let printed = [&*self.recorded.out, &self.recorded.errors].concat();
+        let printed = [&*self.run.out, &self.run.errors].concat();
         assert!(
             printed.contains(&thread) && links.iter().any(|it| it["value"] == "64"),
             "{printed}{report:#}"
@@ -68,7 +67,7 @@ impl Case {
 
     #[track_caller]
     fn assert_true_nan(&self, trace: &str) {
-        let (report, out) = (self.json(&format!("explain {trace}"), 0), &self.recorded.out);
+        let (report, out) = (self.report(&format!("explain {trace}"), 0), &self.run.out);
         let node = report["place"]["block"][0].as_u64().zip(report["place"]["thread"][0].as_u64());
         assert!(report["caution"].is_null(), "{report:#}");
         assert_eq!(report["label"], format!("update#{}", number_after(out, "truth: step ")), "{report:#}");
@@ -81,8 +80,8 @@ fn a_late_fault_opens_as_it_was_with_its_cause() {
     let source = std::fs::read_to_string(rewarp_toolkit::program("particles.cu")).unwrap();
     let line = source.lines().position(|line| line.ends_with("// STORE")).unwrap() + 1;
     for (mode, memory) in [("assert", "plain"), ("illegal", "pool"), ("cells", "virtual")] {
-        let case = Case::particles("", mode, memory);
-        let report = case.json("explain run.rwp", 0);
+        let case = Recording::particles("", mode, memory);
+        let report = case.report("explain run.rwp", 0);
         case.assert_true_thread(&report);
         let (launch, mut links) =
             (report["launch"].as_u64().unwrap(), report["origin"]["links"].as_array().unwrap().iter());
@@ -100,8 +99,8 @@ fn a_late_fault_opens_as_it_was_with_its_cause() {
 
 #[test]
 fn the_first_launches_have_whole_results_though_theirs_were_only_guessed() {
-    let case = Case::of("particles.cu", "", "assert 1 1310720 plain 0.001", 1);
-    let report = case.json("explain run.rwp", 0);
+    let case = Recording::of_drifting("particles.cu", "", "assert 1 1310720 plain 0.001", 1);
+    let report = case.report("explain run.rwp", 0);
     case.assert_true_thread(&report);
     assert!(report["caution"].is_null() && report["last_state"].is_null(), "{report:#}");
 }
@@ -109,8 +108,8 @@ fn the_first_launches_have_whole_results_though_theirs_were_only_guessed() {
 #[test]
 fn with_no_results_the_failing_launch_opens_on_the_last_state() {
     for (mode, memory) in [("assert", "virtual"), ("illegal", "pool"), ("cells", "plain")] {
-        let case = Case::particles("--no-results", mode, memory);
-        let report = case.json("explain run.rwp", 0);
+        let case = Recording::particles("--no-results", mode, memory);
+        let report = case.report("explain run.rwp", 0);
         case.assert_true_thread(&report);
         assert!(
             report["last_state"].as_str().unwrap().contains("may already have overwritten"),
@@ -123,7 +122,7 @@ fn with_no_results_the_failing_launch_opens_on_the_last_state() {
 #[test]
 fn with_neither_no_other_fault_passes_for_the_recorded_one() {
     for mode in ["assert", "illegal", "cells"] {
-        let case = Case::particles(BARE, mode, "plain");
+        let case = Recording::particles(BARE, mode, "plain");
         let run = Run::of(&mut case.folder.shell("rewarp explain run.rwp"));
         let is_labelled = run.out.lines().next().is_some_and(|line| line.contains("only similar"));
         assert!(is_labelled || run.errors.contains("cannot tell"), "{run:#?}");
@@ -167,10 +166,10 @@ fn a_fault_that_only_replay_meets_bars_no_later_launch() {
 fn with_no_second_context_the_recorder_says_so_and_goes_on() {
     let folder = folder_with("particles.cu");
     let line = format!("REWARP_EMULATED_EXCLUSIVE=$PWD/tmp {RECORD} ./program assert 300 1024 plain 0.0005");
-    let case = Case { recorded: folder.run(&line, 1), folder };
-    assert!(case.recorded.errors.contains("there is no last state"), "{:#?}", case.recorded);
+    let case = Recording::of_line(folder, &line, 1);
+    assert!(case.run.errors.contains("there is no last state"), "{:#?}", case.run);
     assert!(case.triggers()[0]["last_state_bytes"].is_null());
-    case.assert_true_thread(&case.json("explain run.rwp", 0));
+    case.assert_true_thread(&case.report("explain run.rwp", 0));
 }
 
 #[test]
@@ -191,10 +190,7 @@ fn every_bad_ending_leaves_a_last_state() {
         [("abort", Some("signal")), ("exit", Some("failing_exit")), ("3", Some("failing_exit")), ("0", None)]
     {
         let folder = Folder::new();
-        let case = Case {
-            recorded: folder.run(&format!("{RECORD} {} {ending}; true", program.display()), 0),
-            folder,
-        };
+        let case = Recording::of_line(folder, &format!("{RECORD} {} {ending}; true", program.display()), 0);
         let triggers = case.triggers();
         let saved = triggers.iter().find(|it| it["last_state_bytes"].as_u64() > Some(0));
         assert_eq!(saved.and_then(|it| it["cause"].as_str()), cause, "{ending}: {triggers:#?}");
@@ -203,20 +199,20 @@ fn every_bad_ending_leaves_a_last_state() {
 
 #[test]
 fn a_pack_has_the_results_of_its_launches() {
-    let case = Case::particles("", "assert", "plain");
-    let launch = case.json("explain run.rwp", 0)["launch"].as_u64().unwrap();
+    let case = Recording::particles("", "assert", "plain");
+    let launch = case.report("explain run.rwp", 0)["launch"].as_u64().unwrap();
     case.folder.run(&format!("rewarp pack run.rwp --launch {}..{launch} -o case.rwp", launch - 6), 0);
-    case.assert_true_thread(&case.json("explain case.rwp", 0));
+    case.assert_true_thread(&case.report("explain case.rwp", 0));
 }
 
 #[test]
 fn an_atomic_residual_verifies_and_without_results_condemns_only_itself() {
-    let report = Case::of("residual.cu", "", "50 1024", 0).json("replay run.rwp", 0);
+    let report = Recording::of_drifting("residual.cu", "", "50 1024", 0).report("replay run.rwp", 0);
     assert!(report["standing"] == "verified" && report["launches_verified"] == 50, "{report:#}");
 
-    let case = Case::of("residual.cu", "--no-results", "50 1024", 0);
-    let report = case.json("replay run.rwp", 1);
-    let is_residual = |it: &&Value| case.recorded.out.contains(it["address"].as_str().unwrap());
+    let case = Recording::of_drifting("residual.cu", "--no-results", "50 1024", 0);
+    let report = case.report("replay run.rwp", 1);
+    let is_residual = |it: &&Value| case.run.out.contains(it["address"].as_str().unwrap());
     let (residual, fields): (Vec<_>, Vec<_>) =
         report["allocations"].as_array().unwrap().iter().partition(is_residual);
     assert!(residual[0]["standing"] == "diverged" && residual[0]["drift"]["type"] == "float64", "{report:#}");
@@ -236,7 +232,7 @@ fn an_atomic_residual_verifies_and_without_results_condemns_only_itself() {
 
 #[test]
 fn a_program_that_repeats_has_no_results_and_no_tail() {
-    let case = Case::of("device_assert.cu", "", "", 1);
+    let case = Recording::of_drifting("device_assert.cu", "", "", 1);
     let trace = rewarp_trace::Trace::open(&case.folder.path("run.rwp")).unwrap();
     assert!(trace.results_batches().is_empty() && case.triggers()[0]["tail"].is_null());
 }
@@ -244,7 +240,7 @@ fn a_program_that_repeats_has_no_results_and_no_tail() {
 #[test]
 fn the_tail_has_the_first_nan_whether_the_program_stops_or_goes_on() {
     for (arguments, status) in [("400 16384 0.00001", 1), ("400 16384 0.00001 300", 0)] {
-        let case = Case::of("scatter_nan.cu", SLOW_DISK, arguments, status);
+        let case = Recording::of_drifting("scatter_nan.cu", SLOW_DISK, arguments, status);
         let triggers = case.triggers();
         assert!(triggers[0]["tail"]["first_launch"].as_u64() > Some(0), "{triggers:#?}");
         case.assert_true_nan("run.rwp");
@@ -254,8 +250,8 @@ fn the_tail_has_the_first_nan_whether_the_program_stops_or_goes_on() {
 #[test]
 fn with_no_tail_a_nan_of_replays_own_is_not_passed_off() {
     let options = format!("{SLOW_DISK} --tail-memory 0 --no-last-state");
-    let case = Case::of("scatter_nan.cu", &options, "400 16384 0.00001", 1);
-    let report = case.json("explain run.rwp", 0);
+    let case = Recording::of_drifting("scatter_nan.cu", &options, "400 16384 0.00001", 1);
+    let report = case.report("explain run.rwp", 0);
     // A checkpoint can happen to lie just before the NaN.
     if report["caution"].is_null() && report["cannot_tell"] != true {
         case.assert_true_nan("run.rwp");
@@ -264,17 +260,18 @@ fn with_no_tail_a_nan_of_replays_own_is_not_passed_off() {
 
 #[test]
 fn a_replay_that_drifts_does_not_rule_a_nan_out() {
-    let report = Case::of("scatter_nan.cu", BARE, "20 1024 0 0", 0).json("explain run.rwp", 0);
+    let report =
+        Recording::of_drifting("scatter_nan.cu", BARE, "20 1024 0 0", 0).report("explain run.rwp", 0);
     assert!(report["failure"].is_null() && report["cannot_tell"] == true, "{report:#}");
 }
 
 #[test]
 fn matching_output_writes_the_tail() {
     let options = format!("{SLOW_DISK} --snapshot-on 'ha.f way'");
-    let case = Case::of("scatter_nan.cu", &options, "800 16384 0.5 0", 0);
+    let case = Recording::of_drifting("scatter_nan.cu", &options, "800 16384 0.5 0", 0);
     let trigger = &case.triggers()[0];
     assert_eq!(trigger["cause"], "matching_output");
-    let report = case.json("replay run.rwp --launch 799", 0);
+    let report = case.report("replay run.rwp --launch 799", 0);
     assert_eq!(report["standing"], "verified", "{trigger:#}{report:#}");
     let refused = case.folder.run("rewarp record --snapshot-on '(' ./program", 2);
     assert!(refused.errors.contains("unclosed group"), "{refused:#?}");
@@ -282,8 +279,8 @@ fn matching_output_writes_the_tail() {
 
 #[test]
 fn streams_that_run_side_by_side_get_a_tail_where_they_join() {
-    let case = Case::of("two_scatters.cu", SLOW_DISK, "400 16384", 1);
-    let report = case.json("replay run.rwp --launch 1190", 0);
+    let case = Recording::of_drifting("two_scatters.cu", SLOW_DISK, "400 16384", 1);
+    let report = case.report("replay run.rwp --launch 1190", 0);
     assert!(report["standing"] == "verified" && report["first_launch"].as_u64() > Some(0), "{report:#}");
 }
 
@@ -294,15 +291,15 @@ fn a_snapshot_ends_with_steps_that_verify() {
         "mkfifo said; {RECORD} {SLOW_DISK} ./program 1000 16384 0 >said & exec 3<said; read line <&3;
          rewarp snapshot $! -o now.rwp; kill $!; wait"
     );
-    let case = Case { recorded: folder.run(&line, 0), folder };
-    let launches = case.json("info now.rwp", 0)["launches"].as_u64().unwrap();
-    let report = case.json(&format!("replay now.rwp --launch {}", launches - 10), 0);
+    let case = Recording::of_line(folder, &line, 0);
+    let launches = case.report("info now.rwp", 0)["launches"].as_u64().unwrap();
+    let report = case.report(&format!("replay now.rwp --launch {}", launches - 10), 0);
     assert_eq!(report["standing"], "verified", "{report:#}");
 }
 
 #[test]
 fn the_size_cap_spares_the_tail() {
-    let case = Case::of("scatter_nan.cu", "--max-size 24M", "900 16384 0.00001", 1);
+    let case = Recording::of_drifting("scatter_nan.cu", "--max-size 24M", "900 16384 0.00001", 1);
     assert!(case.folder.path("run.rwp").metadata().unwrap().len() <= 24 << 20);
     case.assert_true_nan("run.rwp");
 }

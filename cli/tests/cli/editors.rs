@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rewarp_toolkit::{fetch_wheels, program, workspace};
 use serde_json::{Value, json};
 
-use crate::fixture;
+use crate::support::*;
 use crate::watchdog::Watchdog;
 
 const PARTICLES: &str = "illegal_access_late";
@@ -30,7 +30,7 @@ fn framed(text: &str) -> String {
 
 impl Editor {
     fn start() -> Editor {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+        let mut command = rewarp();
         command.arg("dap").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut adapter = command.spawn().unwrap();
         let output = BufReader::new(adapter.stdout.take().unwrap());

@@ -2,62 +2,21 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use rewarp_toolkit::{build, fetch_wheels, program};
-use rewarp_trace::{Ending, Event, Trace, Writer};
-use serde_json::Value;
+use rewarp_trace::{Ending, Event, Trace};
 
-use crate::{Run, fixture};
+use crate::support::*;
 
-pub const DEBUG: &[&str] = &["-arch=sm_90", "-g", "-G"];
-pub const OPTIMISED: &[&str] = &["-arch=sm_90", "-O2", "-lineinfo"];
 const MACHINE_CODE_ONLY: &str = "-gencode=arch=compute_90,code=sm_90";
 
-pub fn run_on_cpu(command: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Run {
-    let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
-    Run::of(configure(rewarp.args([command, "--device", "cpu"])))
-}
-
-pub fn replay(trace: &Path) -> Value {
-    let run = run_on_cpu("replay", |rewarp| rewarp.arg(trace).arg("--json"));
-    let report: Value = serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"));
-    assert_eq!(run.status.code(), Some((report["standing"] == "diverged").into()), "{run:#?}");
-    report
-}
-
-/// The stop lines, printed values and notes of a session.
-pub fn debug(trace: &Path, commands: &[&str]) -> Vec<String> {
-    let commands = commands.iter().flat_map(|command| ["-ex", command]);
-    let run = run_on_cpu("debug", |rewarp| rewarp.arg(trace).arg("--batch").args(commands));
-    assert!(run.status.success(), "{run:#?}");
-    run.out
-        .lines()
-        .filter(|line| ["launch ", "$", "note: "].iter().any(|start| line.starts_with(start)))
-        .map(String::from)
-        .collect()
-}
-
-struct Recording {
-    run: Run,
-    trace: PathBuf,
-    _folder: tempfile::TempDir,
-}
-
-pub fn shared(name: &str, flags: &[&str]) -> PathBuf {
-    build(&program(name), &[&["-cudart", "shared"], flags].concat())
-}
-
 fn record(executable: &Path, arguments: &[&str]) -> Recording {
-    let _folder = tempfile::tempdir().unwrap();
-    let trace = _folder.path().join("a run.rwp");
-    let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(executable).args(arguments));
-    Recording { run, trace, _folder }
+    Recording::of(&[], executable, arguments)
 }
 
 impl Recording {
     /// The program printed this, and the replay checks all of its launches.
-    fn assert_verified(&self, out: &str) {
+    fn assert_prints_and_verifies(&self, out: &str) {
         assert_eq!(self.run.out, out, "{:#?}", self.run);
         let report = replay(&self.trace);
         assert_eq!(report["standing"], "verified", "{report:#}");
@@ -91,19 +50,6 @@ impl Recording {
         });
         path
     }
-}
-
-/// Copies a trace's events, and leaves out its saved histories.
-pub fn rewrite(from: &Path, to: &Path, edit: impl Fn(&mut Event, &mut Writer)) {
-    let (trace, mut writer) = (Trace::open(from).unwrap(), Writer::create(to).unwrap());
-    for (_, mut event) in trace.events(0).map(Result::unwrap) {
-        if let Some(data) = event.data_mut() {
-            *data = writer.store(&trace.bytes(data).unwrap()).unwrap();
-        }
-        edit(&mut event, &mut writer);
-        writer.append(&event).unwrap();
-    }
-    writer.flush().unwrap();
 }
 
 fn in_both_builds(name: &str, flags: &[&str], arguments: &[&str]) -> [Recording; 2] {
@@ -184,14 +130,14 @@ fn a_virtual_call_through_a_host_vtable_faults() {
 #[test]
 fn a_hang_ends_by_its_watchdog() {
     for recording in in_both_builds("hang_split_k.cu", &[], &[]) {
-        recording.assert_verified("FAIL: batch 417 hung: 2 blocks gave up waiting\n");
+        recording.assert_prints_and_verifies("FAIL: batch 417 hung: 2 blocks gave up waiting\n");
     }
 }
 
 #[test]
 fn a_nan_appears_at_its_step() {
     for recording in in_both_builds("nan_masked_softmax.cu", &[], &[]) {
-        recording.assert_verified("FAIL: weights are NaN at step 1999\n");
+        recording.assert_prints_and_verifies("FAIL: weights are NaN at step 1999\n");
     }
 }
 
@@ -211,7 +157,7 @@ fn a_race_inside_a_block_replays_as_it_was_recorded() {
             "{:#?}",
             recording.run
         );
-        recording.assert_verified(&recording.run.out);
+        recording.assert_prints_and_verifies(&recording.run.out);
     }
 }
 
@@ -221,7 +167,7 @@ const RUNTIME_API_OUTPUT: &str = "kernel says 42\nok\n";
 fn the_runtime_serves_ordinary_calls() {
     for default_stream in ["legacy", "per-thread"] {
         let executable = shared("runtime_api.cu", &["-arch=sm_80", "-default-stream", default_stream]);
-        record(&executable, &[]).assert_verified(RUNTIME_API_OUTPUT);
+        record(&executable, &[]).assert_prints_and_verifies(RUNTIME_API_OUTPUT);
     }
 }
 
@@ -242,7 +188,7 @@ fn the_runtime_of_cuda_12_is_replaced_despite_an_rpath() {
         "-l:libcudart.so.12",
     ];
     let recording = record(&build(&program("runtime_api.cu"), &flags), &[]);
-    recording.assert_verified(RUNTIME_API_OUTPUT);
+    recording.assert_prints_and_verifies(RUNTIME_API_OUTPUT);
     assert!(
         recording.run.errors.lines().all(|line| line.starts_with("rewarp: recorded")),
         "{:#?}",
@@ -252,7 +198,7 @@ fn the_runtime_of_cuda_12_is_replaced_despite_an_rpath() {
 
 #[test]
 fn thrust_runs_with_no_architecture_named() {
-    record(&shared("thrust_sort.cu", &[]), &[]).assert_verified("ok\n");
+    record(&shared("thrust_sort.cu", &[]), &[]).assert_prints_and_verifies("ok\n");
 }
 
 fn record_driver_program(image_flags: &[&str]) -> Recording {
@@ -264,7 +210,7 @@ fn record_driver_program(image_flags: &[&str]) -> Recording {
 #[test]
 fn the_driver_takes_ptx_fatbins_and_cubins_that_embed_ptx() {
     for flags in [&["-ptx"][..], &["-fatbin", "-arch=sm_90"], &["-cubin", "-G", "-arch=sm_80"]] {
-        record_driver_program(flags).assert_verified("total 1488\n");
+        record_driver_program(flags).assert_prints_and_verifies("total 1488\n");
     }
 }
 
@@ -321,7 +267,7 @@ fn what_the_emulator_lacks_is_named_once() {
 
 #[test]
 fn the_hosts_stores_to_managed_memory_are_inputs() {
-    record(&shared("managed.cu", OPTIMISED), &[]).assert_verified("ok\n");
+    record(&shared("managed.cu", OPTIMISED), &[]).assert_prints_and_verifies("ok\n");
 }
 
 #[test]
@@ -351,7 +297,7 @@ fn a_fault_after_more_steps_than_one_history_holds_is_reached() {
 #[test]
 fn other_arithmetic_is_measured_and_replay_goes_on() {
     let recording = record(&shared("rounding.cu", &[]), &[]);
-    recording.assert_verified("ok\n");
+    recording.assert_prints_and_verifies("ok\n");
     let image = build(&program("rounding.cu"), &["-ptx", "--use_fast_math"]);
     let report = replay(&recording.as_if_on_a_gpu(&image, true));
     let drift = &report["divergence"]["drift"];

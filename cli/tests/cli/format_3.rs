@@ -1,15 +1,8 @@
 //! Whole traces of format 3, as the release that wrote them left them.
 
-use std::process::Command;
-
 use serde_json::Value;
 
-use crate::emulator::replay;
-use crate::{Run, coverage, fixture};
-
-fn rewarp() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_rewarp"))
-}
+use crate::support::*;
 
 #[test]
 fn they_replay() {
@@ -29,7 +22,7 @@ fn they_replay() {
 #[test]
 fn they_rerun() {
     let mut rerun = rewarp();
-    rerun.arg("rerun").arg(fixture("solver-emulated")).arg("--").arg(coverage::program("solver.cu"));
+    rerun.arg("rerun").arg(fixture("solver-emulated")).arg("--").arg(linked("solver.cu"));
     let run = Run::of(rerun.args(["20", "0.3", "0"]));
     assert!(run.status.success(), "{run:#?}");
     assert!(run.out.ends_with("iteration 19: residual 0.805677414, step 0.210209936\n"), "{run:#?}");

@@ -9,23 +9,15 @@ use nix::sys::signal::{Signal, kill};
 use rewarp_trace::Trace;
 use serde_json::{Value, json};
 
-use crate::emulator::{DEBUG, debug, run_on_cpu, shared};
-use crate::long_runs::{Live, rewarp};
-use crate::{Run, fixture};
+use crate::long_runs::Live;
+use crate::support::*;
 
 fn host_side() -> PathBuf {
     shared("host_side.cu", DEBUG)
 }
 
-/// The folder goes when the last of these does.
-fn record(options: &[&str], program: &Path, mode: &str) -> (Run, PathBuf, tempfile::TempDir) {
-    let folder = tempfile::tempdir().unwrap();
-    let trace = folder.path().join("a run.rwp");
-    (run_on_cpu("record", |it| it.arg("-o").arg(&trace).args(options).arg(program).arg(mode)), trace, folder)
-}
-
-fn json_of(run: Run) -> Value {
-    serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"))
+fn record(options: &[&str], program: &Path, mode: &str) -> Recording {
+    Recording::of(options, program, &[mode])
 }
 
 fn core(trace: &Path, options: &[&str]) -> Run {
@@ -34,7 +26,7 @@ fn core(trace: &Path, options: &[&str]) -> Run {
 
 /// What `core` reports, and what gdb then prints.
 fn in_gdb(trace: &Path, options: &[&str], commands: &[&str]) -> (Value, String) {
-    let report = json_of(core(trace, &[options, &["--json"]].concat()));
+    let report = Run::json(&core(trace, &[options, &["--json"]].concat()));
     let mut gdb = Command::new("gdb");
     gdb.args(["-nx", "-batch"])
         .args([&report["program"], &report["core"]].map(|path| path.as_str().unwrap()));
@@ -48,12 +40,13 @@ fn values(out: &str) -> Vec<&str> {
 }
 
 fn explain(trace: &Path) -> Value {
-    json_of(run_on_cpu("explain", |it| it.arg(trace).arg("--json")))
+    Run::json(&run_on_cpu("explain", |it| it.arg(trace).arg("--json")))
 }
 
 #[test]
 fn a_late_segfault_leads_to_its_step_and_to_the_launch_that_caused_it() {
-    let (run, trace, _folder) = record(&[], &shared("host_segfault_late.cu", DEBUG), "");
+    let Recording { run, trace, folder: _folder, .. } =
+        record(&[], &shared("host_segfault_late.cu", DEBUG), "");
     assert_eq!((run.status.signal(), &*run.out), (Some(11), "FAIL: host segmentation fault\n"), "{run:#?}");
     let (report, out) = in_gdb(&trace, &[], &["frame function main", "p step", "p row", "p chosen[row]"]);
     assert!(report["label"] == "pick_token#2600" && report["signal"] == "SIGSEGV", "{report:#}");
@@ -101,7 +94,7 @@ fn every_kind_of_crash_has_its_stack() {
         ("in-a-thread", "SIGSEGV", "store_nowhere"),
         ("reporting", "SIGSEGV", "store_nowhere"),
     ] {
-        let (run, trace, _folder) = record(&[], &host_side(), mode);
+        let Recording { run, trace, folder: _folder, .. } = record(&[], &host_side(), mode);
         let ended = run.status.signal().map(|number| Signal::try_from(number).unwrap().as_str());
         assert!(
             ended == Some(signal) || (run.status.code(), &*run.out) == (Some(3), "reported\n"),
@@ -122,7 +115,7 @@ fn every_kind_of_crash_has_its_stack() {
 
 #[test]
 fn faults_that_the_program_handles_are_no_crash() {
-    let (run, trace, _folder) = record(&[], &host_side(), "recovering");
+    let Recording { run, trace, folder: _folder, .. } = record(&[], &host_side(), "recovering");
     assert!(run.status.success(), "{run:#?}");
     assert!(
         explain(&trace)["failure"].is_null() && Trace::open(&trace).unwrap().host_checkpoints().len() < 6
@@ -131,7 +124,7 @@ fn faults_that_the_program_handles_are_no_crash() {
 
 #[test]
 fn a_crash_is_led_back_through_managed_memory() {
-    let (_, trace, _folder) = record(&[], &host_side(), "managed-index");
+    let Recording { trace, folder: _folder, .. } = record(&[], &host_side(), "managed-index");
     let returned = &explain(&trace)["host_crash"]["returned"];
     assert!(returned[0]["writer"]["launch"] == 1 && returned[1].is_null(), "{returned:#}");
 }
@@ -139,14 +132,14 @@ fn a_crash_is_led_back_through_managed_memory() {
 #[test]
 fn no_thread_of_rewarps_keeps_the_program_alive_or_takes_its_signal() {
     for mode in ["leaving", "waiting-for-signal"] {
-        let (run, ..) = record(&["--timeout", "60"], &host_side(), mode);
+        let Recording { run, .. } = record(&["--timeout", "60"], &host_side(), mode);
         assert!(run.status.success(), "{run:#?}");
     }
 }
 
 #[test]
 fn a_kernels_fault_and_a_termination_have_checkpoints() {
-    let (_, trace, _folder) = record(&[], &host_side(), "faulting");
+    let Recording { trace, folder: _folder, .. } = record(&[], &host_side(), "faulting");
     let (report, out) = in_gdb(&trace, &["--launch", "fault"], &["bt"]);
     assert!(report["occasion"] == "fault" && out.contains("faulting ()"), "{report:#}{out}");
 
@@ -154,16 +147,16 @@ fn a_kernels_fault_and_a_termination_have_checkpoints() {
     let _input = live.recorder.stdin.take();
     kill(live.program, Signal::SIGTERM).unwrap();
     assert_eq!(live.recorder.wait().unwrap().signal(), Some(15));
-    assert_eq!(json_of(core(&live.trace, &["--json"]))["signal"], "SIGTERM");
+    assert_eq!(Run::json(&core(&live.trace, &["--json"]))["signal"], "SIGTERM");
 }
 
 #[test]
 fn without_host_memory_a_crash_is_still_explained() {
-    let (_, trace, _folder) = record(&["--no-host-memory"], &host_side(), "asserting");
+    let Recording { trace, folder: _folder, .. } = record(&["--no-host-memory"], &host_side(), "asserting");
     assert_eq!(explain(&trace)["failure"], "host_crash");
     assert!(Run::of(rewarp().arg("log").arg(&trace)).out.contains("stdout: never flushed\n"));
     for trace in [trace.clone(), fixture("device_assert-debug")] {
-        let run = Run::of(rewarp().arg("core").arg(&trace).arg("-o").arg(_folder.path().join("core")));
+        let run = Run::of(rewarp().arg("core").arg(&trace).arg("-o").arg(_folder.path("core")));
         assert!(run.status.code() == Some(2) && run.errors.contains("no checkpoint of the host"), "{run:#?}");
     }
 }
@@ -171,7 +164,7 @@ fn without_host_memory_a_crash_is_still_explained() {
 #[test]
 fn under_a_debugger_a_checkpoint_says_what_it_lacks() {
     let under_gdb = ["gdb", "-nx", "-batch", "-ex", "run", "-ex", "continue", "--args"];
-    let (run, trace, _folder) = record(&under_gdb, &host_side(), "in-a-thread");
+    let Recording { run, trace, folder: _folder, .. } = record(&under_gdb, &host_side(), "in-a-thread");
     assert!(run.out.contains("received signal SIGSEGV") && !run.out.contains("Detaching"), "{run:#?}");
     let (report, out) = in_gdb(&trace, &[], &["bt"]);
     assert!(
@@ -191,7 +184,7 @@ fn host_checkpoints_keep_within_a_size_cap() {
 
 #[test]
 fn output_is_where_it_was_printed() {
-    let (run, trace, _folder) = record(&[], &host_side(), "printing");
+    let Recording { run, trace, folder: _folder, .. } = record(&[], &host_side(), "printing");
     assert_eq!(run.out, "written\nterminal 0 0\nbuffered and streamed\nlast\n");
     let log = Run::of(rewarp().arg("log").arg(&trace)).out;
     let lines = log.lines().filter(|line| !line.starts_with("memset"));
@@ -200,7 +193,7 @@ fn output_is_where_it_was_printed() {
                     launch 2|stdout: written|launch 3|stdout: last";
     assert_eq!(lines.join("|"), expected);
 
-    let entries = json_of(Run::of(rewarp().arg("log").arg(&trace).arg("--json")));
+    let entries = Run::json(&Run::of(rewarp().arg("log").arg(&trace).arg("--json")));
     assert!(entries.as_array().unwrap().iter().all(|it| it["kind"] == "launch" || it["kind"] == "memset"));
     assert_eq!(entries[0]["earlier_output"][0]["text"], "terminal 0 0\n");
     assert_eq!(
@@ -216,7 +209,7 @@ fn output_is_where_it_was_printed() {
 #[test]
 fn the_program_still_sees_its_terminal() {
     let on_terminal = ["python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"];
-    let (run, trace, _folder) = record(&on_terminal, &host_side(), "printing");
+    let Recording { run, trace, folder: _folder, .. } = record(&on_terminal, &host_side(), "printing");
     assert!(run.out.starts_with("terminal 1 1\r\nbuffered and streamed\r\n"), "{run:#?}");
     assert!(Run::of(rewarp().arg("log").arg(&trace)).out.starts_with("stdout: terminal 1 1\n"));
 }

@@ -1,10 +1,8 @@
 //! The shim against a made-up driver, for functions that it cannot record or has never heard of.
 
-use std::process::Command;
-
 use rewarp_toolkit::build_text;
 
-use crate::Run;
+use crate::support::*;
 
 /// Its arguments fill the integer registers, a vector register and the stack.
 const DRIVER: &str = r#"
@@ -36,7 +34,7 @@ fn unknown_and_unsupported_calls_run_unchanged_and_are_named() {
     std::fs::copy(driver, folder.path().join("libcuda.so.1")).unwrap();
     let program = build_text("caller.c", PROGRAM, &["-cudart", "none"]);
     let rewarp = |command| {
-        let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+        let mut rewarp = rewarp();
         rewarp.arg(command).current_dir(&folder).env("LD_LIBRARY_PATH", folder.path());
         rewarp
     };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::outputs::{Folder, PASS};
+use crate::support::*;
 
 /// The first to fail, and the files that are left over.
 fn verdict(folder: &Folder) -> (Value, Vec<Value>) {

@@ -10,13 +10,8 @@ use nix::unistd::Pid;
 use rewarp_trace::{Catalog, Ending, Trace};
 use serde_json::Value;
 
-use crate::Run;
-use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
+use crate::support::*;
 use crate::watchdog::{Watchdog, wait_until};
-
-pub fn rewarp() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_rewarp"))
-}
 
 /// A recording of `long_runs.cu`. With the length `stdin`, the program runs until [`Live::finish`].
 pub struct Live {

@@ -1,17 +1,16 @@
 //! The manual: its links, and the command reference against the binary's own help.
 
 use std::fs::read_to_string;
-use std::process::Command;
 
 use rewarp_toolkit::workspace;
 
-use crate::Run;
+use crate::support::*;
 
 /// The reference gives these once for all commands, or by their short names.
 const COMMON: [&str; 7] = ["--help", "--json", "--device", "--timeout", "--output", "--ex", "--command"];
 
 fn help(arguments: &[&str]) -> String {
-    Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).args(arguments).arg("--help")).out
+    Run::of(rewarp().args(arguments).arg("--help")).out
 }
 
 #[test]

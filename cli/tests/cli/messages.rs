@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{Run, fixture};
+use crate::support::*;
 
 /// Runs in a folder with an empty file, a text file and a trace, which must hold no more afterwards.
 fn rewarp(arguments: &[&str]) -> Run {

@@ -5,43 +5,32 @@ use std::path::{Path, PathBuf};
 use rewarp_trace::{Concurrency, Event, Trace};
 use serde_json::Value;
 
-use crate::Run;
-use crate::emulator::{OPTIMISED, debug, replay, rewrite, run_on_cpu, shared};
+use crate::support::*;
 
 const STREAMS: &[&str] = &["missing_stream_wait.cu", "-DLONG_ROUNDS=20000"];
 const PINNED: &[&str] = &["pinned_buffer_reuse.cu", "-DCHUNKS=24"];
 const MODES: &[&str] = &["stream_races.cu", "-DSLOW=20000"];
 
-struct Case {
-    run: Run,
-    trace: PathBuf,
-    folder: tempfile::TempDir,
-}
-
 fn built(source: &[&str], more: &[&str]) -> PathBuf {
     shared(source[0], &[OPTIMISED, &source[1..], more].concat())
 }
 
-fn record_in(folder: tempfile::TempDir, options: &[&str], program: &Path, arguments: &[&str]) -> Case {
-    let trace = folder.path().join("run.rwp");
-    let run = run_on_cpu("record", |it| {
-        it.arg("-o").arg(&trace).args(options).arg("--").arg(program).args(arguments)
-    });
-    Case { run, trace, folder }
+fn record_in(folder: Folder, options: &[&str], program: &Path, arguments: &[&str]) -> Recording {
+    Recording::to(folder, "run.rwp", &[options, &["--"]].concat(), program, arguments)
 }
 
-fn record(options: &[&str], program: &Path, arguments: &[&str]) -> Case {
-    record_in(tempfile::tempdir().unwrap(), options, program, arguments)
+fn record(options: &[&str], program: &Path, arguments: &[&str]) -> Recording {
+    record_in(Folder::empty(), options, program, arguments)
 }
 
 /// The host's timing has a say, so a run that passes is made again with the next seed.
-fn failing(source: &[&str], arguments: &[&str]) -> Case {
+fn failing(source: &[&str], arguments: &[&str]) -> Recording {
     let case = record(&["--chaos", "1", "--until-failure", "30"], &built(source, &[]), arguments);
     assert_eq!(case.run.status.code(), Some(1), "{:#?}", case.run);
     case
 }
 
-impl Case {
+impl Recording {
     fn last_line(&self) -> &str {
         self.run.out.lines().last().unwrap()
     }
@@ -84,7 +73,7 @@ impl Case {
     }
 
     fn edited(&self, edit: impl Fn(&mut Event)) -> PathBuf {
-        let path = self.folder.path().join("edited.rwp");
+        let path = self.folder.path("edited.rwp");
         rewrite(&self.trace, &path, |event, _| edit(event));
         path
     }
@@ -202,11 +191,11 @@ fn float_atomics_are_told_from_a_race_and_replay_goes_on() {
     assert_eq!(report["cause"]["kind"], "race", "{report:#}");
 }
 
-fn until_failure(options: &[&str], script: &str) -> (Case, Vec<String>) {
-    let folder = tempfile::tempdir().unwrap();
-    let mut older = rewarp_trace::Writer::create(&folder.path().join("run.rwp")).unwrap();
+fn until_failure(options: &[&str], script: &str) -> (Recording, Vec<String>) {
+    let folder = Folder::empty();
+    let mut older = rewarp_trace::Writer::create(&folder.path("run.rwp")).unwrap();
     older.append(&Event::End(rewarp_trace::Ending::Exited(0))).and_then(|()| older.flush()).unwrap();
-    let (place, program) = (folder.path().to_str().unwrap().to_owned(), built(MODES, &[]));
+    let (place, program) = (folder.root().to_str().unwrap().to_owned(), built(MODES, &[]));
     let script = format!("echo >> \"$0/runs\"; runs=$(wc -l < \"$0/runs\"); {script}");
     let arguments = ["-c", &script, &place, program.to_str().unwrap()];
     let case = record_in(folder, &[&["--until-failure", "3"], options].concat(), "sh".as_ref(), &arguments);

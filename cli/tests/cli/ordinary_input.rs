@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use crate::fixture;
-use crate::outputs::{Folder, PASS};
+use crate::support::*;
 
 #[test]
 fn a_command_file_works_however_it_was_saved() {

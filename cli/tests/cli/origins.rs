@@ -1,7 +1,7 @@
 //! `explain`, `origin`, `find`, `dump` and their kin, on the emulator and on histories from a GPU.
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, killpg};
@@ -10,31 +10,20 @@ use rewarp_toolkit::{build_text, fetch_wheels, program};
 use rewarp_trace::Trace;
 use serde_json::Value;
 
-use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
+use crate::support::*;
 use crate::watchdog::{Watchdog, wait_until};
-use crate::{Run, fixture};
 
 const BAD_THREAD: &str = "block (2,0,0) thread (5,0,0)";
 
-struct Case {
-    trace: PathBuf,
-    /// What the program printed.
-    out: String,
-    folder: tempfile::TempDir,
+fn record(source: &str, flags: &[&str], arguments: &[&str]) -> Recording {
+    Recording::of(&[], &shared(source, flags), arguments)
 }
 
-impl Case {
-    fn of(source: &str, flags: &[&str], arguments: &[&str]) -> Case {
-        let (folder, program) = (tempfile::tempdir().unwrap(), shared(source, flags));
-        let trace = folder.path().join("run.rwp");
-        let run = run_on_cpu("record", |rewarp| rewarp.arg("-o").arg(&trace).arg(program).args(arguments));
-        Case { trace, out: run.out, folder }
-    }
-
+impl Recording {
     /// Interrupts a program that hangs in the last of so many launches.
-    fn stopped(program: &Path, argument: &str, launches: u64) -> Case {
-        let folder = tempfile::tempdir().unwrap();
-        let trace = folder.path().join("run.rwp");
+    fn stopped(program: &Path, argument: &str, launches: u64) -> Recording {
+        let folder = Folder::empty();
+        let trace = folder.path("run.rwp");
         // In a shell's background job SIGINT is ignored, and the program would inherit that.
         let (mut record, _watchdog) = (Command::new("env"), Watchdog::start());
         record.args(["--default-signal=INT", env!("CARGO_BIN_EXE_rewarp")]);
@@ -43,15 +32,12 @@ impl Case {
         let has_all = || Trace::open(&trace).is_ok_and(|it| it.catalog().end.launch >= launches);
         wait_until("all launches are made", || has_all() || child.try_wait().unwrap().is_some());
         killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
-        child.wait().unwrap();
-        Case { trace, out: String::new(), folder }
+        let run = Run { status: child.wait().unwrap(), out: String::new(), errors: String::new() };
+        Recording { run, trace, program: program.into(), folder }
     }
 
-    fn debug(&self, launch: &str, commands: &[impl AsRef<str>]) -> String {
-        let commands = commands.iter().flat_map(|command| ["-ex", command.as_ref()]);
-        succeeded(run_on_cpu("debug", |it| {
-            it.arg(&self.trace).args(["--batch", "--launch", launch]).args(commands)
-        }))
+    fn debug_at(&self, launch: &str, commands: &[impl AsRef<str>]) -> String {
+        self.debug(&["--launch", launch], &Vec::from_iter(commands.iter().map(AsRef::as_ref)))
     }
 }
 
@@ -68,13 +54,6 @@ fn explain_in_json(trace: &Path) -> Value {
     serde_json::from_str(&succeeded(run_on_cpu("explain", |rewarp| rewarp.arg(trace).arg("--json")))).unwrap()
 }
 
-#[track_caller]
-fn assert_in_order(text: &str, parts: &[&str]) {
-    parts.iter().fold(text, |rest, part| {
-        rest.split_once(part).unwrap_or_else(|| panic!("expected {part:?} at its place in:\n{text}")).1
-    });
-}
-
 /// `FILE:LINE` of the line that ends in a comment.
 fn marked(source: &str, comment: &str) -> String {
     let text = std::fs::read_to_string(program(source)).unwrap();
@@ -88,7 +67,7 @@ fn marked(source: &str, comment: &str) -> String {
 fn a_late_fault_is_followed_to_the_store_that_caused_it() {
     for flags in [DEBUG, OPTIMISED] {
         assert_in_order(
-            &explain(&Case::of("illegal_access_late.cu", flags, &[]).trace),
+            &explain(&record("illegal_access_late.cu", flags, &[]).trace),
             &[
                 "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0)",
                 "No other thread failed",
@@ -112,7 +91,7 @@ fn a_mask_is_not_blamed_for_the_nan_that_it_leads_to() {
             marked("nan_masked_softmax.cu", "CAUSE")
         );
         assert_in_order(
-            &explain(&Case::of("nan_masked_softmax.cu", flags, &[]).trace),
+            &explain(&record("nan_masked_softmax.cu", flags, &[]).trace),
             &[
                 &place,
                 "32 threads in 1 block",
@@ -128,7 +107,7 @@ fn a_mask_is_not_blamed_for_the_nan_that_it_leads_to() {
 
 #[test]
 fn a_bad_pointer_from_the_host_is_shown_with_what_it_replaced() {
-    let cases = [DEBUG, OPTIMISED].map(|flags| Case::of("virtual_call_host_vtable.cu", flags, &[]));
+    let cases = [DEBUG, OPTIMISED].map(|flags| record("virtual_call_host_vtable.cu", flags, &[]));
     let from_gpu = ["virtual_call-debug", "virtual_call-optimised"].map(fixture);
     for trace in cases.iter().map(|case| &case.trace).chain(&from_gpu) {
         assert_in_order(
@@ -165,8 +144,8 @@ fn an_assertion_in_machine_code_is_followed_to_its_input() {
 
 #[test]
 fn an_integer_with_the_bits_of_a_nan_is_none() {
-    let case = Case::of("host_segfault_late.cu", OPTIMISED, &[]);
-    let found = case.debug("0", &["find nan", "find 2147483647"]);
+    let case = record("host_segfault_late.cu", OPTIMISED, &[]);
+    let found = case.debug_at("0", &["find nan", "find 2147483647"]);
     assert_in_order(
         &found,
         &["No NaN was computed", "was stored in", "pick_token#2600 block (0,0,0) thread (11,0,0)"],
@@ -179,7 +158,7 @@ fn the_first_nan_and_infinity_are_found_in_every_type() {
     for flags in [DEBUG, OPTIMISED] {
         let place = |mark| format!("#5 {BAD_THREAD} at {}", marked("first_values.cu", mark));
         for mode in ["float", "double", "half", "bf16", "root", "input", "misaligned", "assert"] {
-            let found = explain_in_json(&Case::of("first_values.cu", flags, &[mode]).trace);
+            let found = explain_in_json(&record("first_values.cu", flags, &[mode]).trace);
             assert!(
                 found["place"]["text"].as_str().is_some_and(|it| it.ends_with(&place(mode))),
                 "{mode}: {found:#}"
@@ -192,23 +171,23 @@ fn the_first_nan_and_infinity_are_found_in_every_type() {
             assert!(found["failure"] == failure && found["origin"]["end"] == end, "{mode}: {found:#}");
             assert_eq!(found["made"] == true, failure == "nan" && mode != "input", "{mode}: {found:#}");
         }
-        let found = Case::of("first_values.cu", flags, &["half"]).debug("0", &["find inf"]);
+        let found = record("first_values.cu", flags, &["half"]).debug_at("0", &["find inf"]);
         assert_in_order(&found, &["The first infinity was made in", &place("overflow")]);
-        let sound = Case::of("first_values.cu", flags, &["none"]);
+        let sound = record("first_values.cu", flags, &["none"]);
         assert!(explain_in_json(&sound.trace)["failure"].is_null());
         assert_in_order(
-            &sound.debug("0", &["find inf", "find 384.0f"]),
+            &sound.debug_at("0", &["find inf", "find 384.0f"]),
             &["No infinity", "scale#0 block (3,0,0) thread (31,0,0)"],
         );
     }
-    let found = Case::of("first_values.cu", OPTIMISED, &["logarithm"]).debug("0", &["find inf"]);
+    let found = record("first_values.cu", OPTIMISED, &["logarithm"]).debug_at("0", &["find inf"]);
     assert_in_order(&found, &["was made in", &marked("first_values.cu", "logarithm")]);
 }
 
 #[test]
 fn a_chain_leads_through_shuffles_and_shared_memory_and_its_links_can_be_visited() {
-    let case = Case::of("first_values.cu", DEBUG, &["float"]);
-    let found = case.debug(
+    let case = record("first_values.cu", DEBUG, &["float"]);
+    let found = case.debug_at(
         "18",
         &["origin b->out[91]", "link 0", "stats b->out", "info allocations", "launch 17", "info changes"],
     );
@@ -232,7 +211,7 @@ fn a_chain_leads_through_shuffles_and_shared_memory_and_its_links_can_be_visited
             "offsets 876 to 879",
         ],
     );
-    let found = case.debug(
+    let found = case.debug_at(
         "17",
         &[
             format!("break {} block 2 thread 5", marked("first_values.cu", "float")),
@@ -278,7 +257,7 @@ fn chains_lead_through_frees_copies_counters_and_constant_memory() {
         ("constant", &[&constant, "made inf", "a copy from the host into 32 bytes"]),
         ("atomic", &["was made in", "thread (9,0,0)", &atomic]),
     ] {
-        assert_in_order(&explain(&Case::of("long_chains.cu", OPTIMISED, &[mode]).trace), parts);
+        assert_in_order(&explain(&record("long_chains.cu", OPTIMISED, &[mode]).trace), parts);
     }
 }
 
@@ -288,7 +267,7 @@ fn a_hang_is_shown_with_the_store_that_it_waits_on() {
         std::fs::read_to_string(program("hang_split_k.cu")).unwrap().replace("= 2000000000ull", "= ~0ull");
     let endless = build_text("hang_split_k.cu", &source, &[&["-cudart", "shared"], DEBUG].concat());
     assert_in_order(
-        &explain(&Case::stopped(&endless, "none", 418).trace),
+        &explain(&Recording::stopped(&endless, "none", 418).trace),
         &[
             "reduce_slices#417 hung",
             "block (6,0,0) thread (0,0,0), block (7,0,0) thread (0,0,0)",
@@ -300,7 +279,7 @@ fn a_hang_is_shown_with_the_store_that_it_waits_on() {
         ],
     );
     assert_in_order(
-        &explain(&Case::stopped(&shared("long_chains.cu", OPTIMISED), "lock", 1).trace),
+        &explain(&Recording::stopped(&shared("long_chains.cu", OPTIMISED), "lock", 1).trace),
         &["#0  launch 0 hold#0 block (1,0,0)", "loaded 1", "#1  launch 0 hold#0 block (0,0,0)", "left 1"],
     );
 }
@@ -311,7 +290,7 @@ fn a_slow_kernel_that_was_interrupted_has_not_hung() {
         __global__ void churn(unsigned *x) { for (int k = 0; k < 200000000; ++k) *x = (*x ^ *x >> 13) * 1664525 + 1; }
         int main() { unsigned *x; cudaMalloc(&x, 4); churn<<<1, 1>>>(x); return cudaDeviceSynchronize(); }";
     let slow = build_text("slow.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat());
-    let explained = explain_in_json(&Case::stopped(&slow, "", 1).trace);
+    let explained = explain_in_json(&Recording::stopped(&slow, "", 1).trace);
     assert!(explained["failure"].is_null() && explained["ending"] == "was killed by SIGINT", "{explained:#}");
 }
 
@@ -320,15 +299,15 @@ fn a_slow_kernel_that_was_interrupted_has_not_hung() {
 fn the_reported_last_writer_is_the_true_one() {
     let mut kinds = std::collections::BTreeSet::new();
     for seed in 0..24 {
-        let case = Case::of("known_writers.cu", [DEBUG, OPTIMISED][seed % 2], &[&seed.to_string()]);
-        let answers: Vec<Vec<_>> = case.out.lines().map(|line| line.splitn(3, ' ').collect()).collect();
+        let case = record("known_writers.cu", [DEBUG, OPTIMISED][seed % 2], &[&seed.to_string()]);
+        let answers: Vec<Vec<_>> = case.run.out.lines().map(|line| line.splitn(3, ' ').collect()).collect();
         let commands = answers.iter().map(|answer| {
             let ty = ["char", "short", "int", "long"][answer[1].parse::<u32>().unwrap().ilog2() as usize];
             format!("origin -1 *({ty} *){}", answer[0])
         });
-        let found = case.debug("last", &commands.collect::<Vec<_>>());
+        let found = case.debug_at("last", &commands.collect::<Vec<_>>());
         let writers: Vec<_> = found.lines().filter_map(|line| line.strip_prefix("#0  ")).collect();
-        assert_eq!(writers.len(), answers.len(), "seed {seed}:\n{}\n{found}", case.out);
+        assert_eq!(writers.len(), answers.len(), "seed {seed}:\n{}\n{found}", case.run.out);
         for (answer, writer) in answers.iter().zip(writers) {
             let (start, end) = answer[2].split_once('*').unwrap();
             let writer =
@@ -345,7 +324,7 @@ fn the_reported_last_writer_is_the_true_one() {
 
 #[test]
 fn a_watchpoint_stops_on_a_copy_in_both_directions() {
-    let case = Case::of("virtual_call_host_vtable.cu", DEBUG, &[]);
+    let case = record("virtual_call_host_vtable.cu", DEBUG, &[]);
     let commands =
         ["watch -l *(long *)material", "reverse-continue", "reverse-continue", "continue", "continue"];
     let copy = [
@@ -356,14 +335,14 @@ fn a_watchpoint_stops_on_a_copy_in_both_directions() {
         "launch 91 shade_pixels#90",
     ];
     let store = ["Watchpoint 1", "launch 0 build_scene#0 block (0,0,0) thread (0,0,0)"];
-    assert_in_order(&case.debug("fault", &commands), &[&copy[..], &store, &store, &copy].concat());
+    assert_in_order(&case.debug_at("fault", &commands), &[&copy[..], &store, &store, &copy].concat());
 }
 
 #[test]
 fn numpy_reads_from_a_dump_what_the_program_copied_back() {
-    let case = Case::of("first_values.cu", OPTIMISED, &["float"]);
-    let (address, copied) = case.out.trim().split_once(' ').unwrap();
-    let file = case.folder.path().join("last state.npz");
+    let case = record("first_values.cu", OPTIMISED, &["float"]);
+    let (address, copied) = case.run.out.trim().split_once(' ').unwrap();
+    let file = case.folder.path("last state.npz");
     let dump =
         |options: &[&str]| run_on_cpu("dump", |it| it.arg(&case.trace).arg("-o").arg(&file).args(options));
     let read = |expression: &str| {

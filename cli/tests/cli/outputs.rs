@@ -4,52 +4,17 @@ use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rewarp_trace::{Ending, Event, Trace};
 
-use crate::emulator::{DEBUG, replay, rewrite, shared};
 use crate::long_runs::Live;
+use crate::support::*;
 use crate::watchdog::{Watchdog, wait_until};
-use crate::{Run, fixture};
-
-/// A working folder with `./pass`, `./fail`, and a TMPDIR of its own.
-pub struct Folder(tempfile::TempDir);
 
 impl Folder {
-    pub fn new() -> Folder {
-        let folder = Folder(tempfile::tempdir().unwrap());
-        fs::create_dir(folder.path("tmp")).unwrap();
-        for (name, source) in [("pass", "long_runs.cu"), ("fail", "device_assert.cu")] {
-            std::os::unix::fs::symlink(shared(source, DEBUG), folder.path(name)).unwrap();
-        }
-        folder
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// A line of bash, in which `rewarp` is the command under test.
-    pub fn shell(&self, line: &str) -> Command {
-        let binaries = Path::new(env!("CARGO_BIN_EXE_rewarp")).with_file_name("");
-        let mut bash = Command::new("bash");
-        bash.args(["-o", "pipefail", "-c", line]).current_dir(&self.0).env("TMPDIR", self.path("tmp"));
-        bash.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
-        bash.env("CUDA_VISIBLE_DEVICES", "");
-        bash
-    }
-
-    #[track_caller]
-    pub fn run(&self, line: &str, status: i32) -> Run {
-        let run = Run::of(&mut self.shell(line));
-        assert_eq!(run.status.code(), Some(status), "{line}: {run:#?}");
-        run
-    }
-
     /// All that it has besides what it began with.
     fn files(&self) -> Vec<String> {
         let entries = [self.path(""), self.path("tmp")].into_iter().flat_map(|it| it.read_dir().unwrap());
@@ -67,8 +32,6 @@ impl Folder {
         Trace::open(&self.path(name)).unwrap().catalog().ending.clone()
     }
 }
-
-pub const PASS: &str = "./pass launches 0 3";
 
 #[test]
 fn record_moves_a_failure_or_a_read_only_trace_aside_and_replaces_a_pass() {

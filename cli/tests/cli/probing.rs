@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use crate::emulator::run_on_cpu;
-use crate::outputs::Folder;
+use crate::support::*;
 
 #[test]
 fn the_doctor_proves_the_emulator() {

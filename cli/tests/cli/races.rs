@@ -1,48 +1,14 @@
 //! `races` inside a launch, and `--chaos` at replay, on the emulator.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rewarp_toolkit::{build_text, program};
 use serde_json::Value;
 
-use crate::emulator::{DEBUG, OPTIMISED, run_on_cpu, shared};
+use crate::support::*;
 
 const SMALL: [&str; 2] = ["-DKEYS=128", "-DTRIALS=2"];
-
-struct Case {
-    trace: PathBuf,
-    /// What the program printed.
-    out: String,
-    _folder: tempfile::TempDir,
-}
-
-impl Case {
-    fn of(options: &[&str], program: &Path, arguments: &[&str]) -> Case {
-        let _folder = tempfile::tempdir().unwrap();
-        let trace = _folder.path().join("a run.rwp");
-        let run =
-            run_on_cpu("record", |it| it.args(options).arg("-o").arg(&trace).arg(program).args(arguments));
-        Case { trace, out: run.out, _folder }
-    }
-
-    #[track_caller]
-    fn text(&self, command: &str, arguments: &[&str], status: i32) -> String {
-        let run = run_on_cpu(command, |rewarp| rewarp.arg(&self.trace).args(arguments));
-        assert_eq!(run.status.code(), Some(status), "{run:#?}");
-        run.out
-    }
-
-    #[track_caller]
-    fn json(&self, command: &str, arguments: &[&str], status: i32) -> Value {
-        serde_json::from_str(&self.text(command, &[arguments, &["--json"]].concat(), status)).unwrap()
-    }
-
-    fn debug(&self, opening: &[&str], commands: &[&str]) -> String {
-        let commands = commands.iter().flat_map(|&command| ["-ex", command]);
-        self.text("debug", &opening.iter().copied().chain(["--batch"]).chain(commands).collect::<Vec<_>>(), 0)
-    }
-}
 
 fn source(name: &str) -> String {
     std::fs::read_to_string(program(name)).unwrap()
@@ -74,8 +40,8 @@ fn each_kind_of_race_is_found_and_each_kind_of_ordering_is_honoured() {
     let marked: BTreeSet<_> = racy.map(|name| (format!("{name}#0"), lines_with("races.cu", name))).collect();
     assert_eq!(marked.len(), 10);
     for (flags, options) in [(DEBUG, &[][..]), (OPTIMISED, &[]), (OPTIMISED, &["--chaos=5"])] {
-        let case = Case::of(options, &shared("races.cu", flags), &[]);
-        assert_eq!(case.out, "cudaSuccess\n");
+        let case = Recording::of(options, &shared("races.cu", flags), &[]);
+        assert_eq!(case.run.out, "cudaSuccess\n");
         let report = case.json("races", &[], 1);
         let races = report["races"].as_array().unwrap().iter();
         let found = races.map(|race| (race["first"]["label"].as_str().unwrap().to_owned(), lines_of(race)));
@@ -88,8 +54,8 @@ fn each_kind_of_race_is_found_and_each_kind_of_ordering_is_honoured() {
 fn a_missing_barrier_is_named_and_its_interleaving_is_kept() {
     let name = "missing_syncthreads.cu";
     let (store, load) = (line_with(name, "// CAUSE"), line_with(name, "< mine;"));
-    let case = Case::of(&["--chaos=3"], &ranking(name, DEBUG), &[]);
-    assert!(case.out.starts_with("FAIL"), "{}", case.out);
+    let case = Recording::of(&["--chaos=3"], &ranking(name, DEBUG), &[]);
+    assert!(case.run.out.starts_with("FAIL"), "{}", case.run.out);
     let out = case.text("races", &[], 1);
     let named = |kind: &str, line: u64| {
         out.lines().any(|it| {
@@ -115,16 +81,16 @@ fn a_missing_barrier_is_named_and_its_interleaving_is_kept() {
     assert_eq!(out, case.debug(&["--launch", "last"], &commands));
     assert_eq!(case.json("replay", &[], 0)["standing"], "verified");
 
-    let case = Case::of(&["--chaos=3"], &ranking(name, &[OPTIMISED, &["-DMENDED"]].concat()), &[]);
-    assert_eq!(case.out, "ok\n");
+    let case = Recording::of(&["--chaos=3"], &ranking(name, &[OPTIMISED, &["-DMENDED"]].concat()), &[]);
+    assert_eq!(case.run.out, "ok\n");
     assert_eq!(case.text("races", &[], 0), "No race found; 6 launches examined inside.\n");
 }
 
 #[test]
 fn chaos_loses_races_that_a_plain_run_wins() {
     let name = "narrow_races.cu";
-    let case = Case::of(&[], &shared(name, DEBUG), &["3"]);
-    assert_eq!(case.out, "ok\n");
+    let case = Recording::of(&[], &shared(name, DEBUG), &["3"]);
+    assert_eq!(case.run.out, "ok\n");
     assert_eq!(case.json("races", &[], 1)["races"].as_array().unwrap().len(), 3);
     assert_eq!(case.json("races", &["--launch", "steady#0"], 0)["examined"], serde_json::json!([3]));
     for (launch, mark) in [("0", "// LOAD"), ("1", "// FAULT"), ("2", "// OTHER BLOCK")] {
@@ -156,7 +122,7 @@ fn chaos_does_not_hide_a_recorded_fault() {
     }
     int main() { int *out; cudaMalloc(&out, 4); late<<<1, 64>>>(out); return !!cudaDeviceSynchronize(); }";
     let program = build_text("late.cu", text, &[&["-cudart", "shared"], DEBUG].concat());
-    let case = Case::of(&["--until-failure=20", "--chaos=1"], &program, &[]);
+    let case = Recording::of(&["--until-failure=20", "--chaos=1"], &program, &[]);
     let caught = &case.json("replay", &["--launch", "fault", "--chaos"], 1)["caught"];
     assert!(caught["effect"] == "it completes" && caught["saved"] == false, "{caught}");
     let out = case.debug(&[], &[]);
@@ -168,8 +134,8 @@ fn chaos_does_not_hide_a_recorded_fault() {
 
 #[test]
 fn cub_has_no_race() {
-    let case = Case::of(&[], &shared("cub_sort_scan.cu", OPTIMISED), &["12000"]);
-    assert_eq!(case.out, "ok\n");
+    let case = Recording::of(&[], &shared("cub_sort_scan.cu", OPTIMISED), &["12000"]);
+    assert_eq!(case.run.out, "ok\n");
     let report = case.json("races", &[], 0);
     assert_eq!(report["examined"].as_array().unwrap().len(), report["launches"], "{report:#}");
 }
@@ -177,7 +143,7 @@ fn cub_has_no_race() {
 #[test]
 fn a_grid_that_is_too_large_is_sampled_and_said_to_be() {
     let name = "large_races.cu";
-    let report = Case::of(&[], &shared(name, OPTIMISED), &[]).json("races", &[], 1);
+    let report = Recording::of(&[], &shared(name, OPTIMISED), &[]).json("races", &[], 1);
     let found: Vec<_> = report["races"].as_array().unwrap().iter().map(lines_of).collect();
     assert_eq!(found, ["// edge", "// total"].map(|mark| lines_with(name, mark)), "{report:#}");
     let sampled = "In launch 0 edge#0 and 1 other, only the first and last few blocks were examined for races within a block.";
@@ -195,7 +161,7 @@ fn a_bulk_copy_whose_wait_is_not_followed_is_named() {
         }
         int main() { int *out; cudaMalloc(&out, 16); store<<<1, 1>>>(out); return cudaDeviceSynchronize(); }"#;
     let case =
-        Case::of(&[], &build_text("bulk.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat()), &[]);
+        Recording::of(&[], &build_text("bulk.cu", text, &[&["-cudart", "shared"], OPTIMISED].concat()), &[]);
     let unexamined = case.json("races", &[], 0)["unexamined"].to_string();
     assert!(unexamined.contains("waits for bulk copies out of shared memory"), "{unexamined}");
 }

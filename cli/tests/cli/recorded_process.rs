@@ -7,30 +7,20 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use rewarp_trace::{Ending, Event, Origin, Trace};
 use serde_json::Value;
 
-use crate::Run;
-use crate::emulator::{DEBUG, replay, rewrite, run_on_cpu, shared};
+use crate::support::*;
 
-/// The folder goes when the last of these does.
-fn record(program: &Path, options: &[&str], arguments: &[&str]) -> (Run, PathBuf, tempfile::TempDir) {
-    let folder = tempfile::tempdir().unwrap();
-    let trace = folder.path().join("run.rwp");
-    let run = run_on_cpu("record", |rewarp| {
-        rewarp.args(["--timeout", "120"]).args(options).arg("-o").arg(&trace).arg(program).args(arguments)
-    });
-    (run, trace, folder)
+fn record(program: &Path, options: &[&str], arguments: &[&str]) -> Recording {
+    Recording::of(&[&["--timeout", "120"], options].concat(), program, arguments)
 }
 
 fn undisturbed() -> PathBuf {
     shared("undisturbed.cu", DEBUG)
 }
 
-fn json_of(run: &Run) -> Value {
-    serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:#?}"))
-}
-
 /// What `debug` shows of launch 3, and the report of `replay`.
 fn hidden_pointer(options: &[&str], arguments: &[&str]) -> (String, Value) {
-    let (run, trace, _folder) = record(&shared("hidden_pointers.cu", DEBUG), options, arguments);
+    let Recording { run, trace, folder: _folder, .. } =
+        record(&shared("hidden_pointers.cu", DEBUG), options, arguments);
     assert!(run.status.success() && run.out.contains("kernel saw 30"), "{run:#?}");
     let commands = ["--launch", "3", "--batch", "-ex", "next", "-ex", "print seen"];
     (run_on_cpu("debug", |rewarp| rewarp.arg(&trace).args(commands)).out, replay(&trace))
@@ -65,7 +55,8 @@ fn a_read_of_pinned_memory_that_was_too_costly_to_watch_is_noticed() {
 
 #[test]
 fn pinned_memory_that_only_copies_use_is_not_stored_or_doubted() {
-    let (run, trace, _folder) = record(&shared("hidden_pointers.cu", DEBUG), &[], &["unused", "65536"]);
+    let Recording { run, trace, folder: _folder, .. } =
+        record(&shared("hidden_pointers.cu", DEBUG), &[], &["unused", "65536"]);
     assert_eq!(replay(&trace)["standing"], "verified", "{run:#?}");
     let trace = Trace::open(&trace).unwrap();
     let is_store = |it: &_| matches!(it, Event::Write { origin: Origin::Host, .. });
@@ -75,7 +66,7 @@ fn pinned_memory_that_only_copies_use_is_not_stored_or_doubted() {
 #[test]
 fn another_threads_stores_to_managed_memory_are_no_divergence() {
     for options in [&["--time-budget", "100"][..], &["--exact"]] {
-        let (run, trace, _folder) = record(&undisturbed(), options, &["storing"]);
+        let Recording { run, trace, folder: _folder, .. } = record(&undisturbed(), options, &["storing"]);
         let report = replay(&trace);
         assert!(report["standing"] == "verified" && report["launches"] == 100, "{run:#?}{report:#}");
     }
@@ -84,17 +75,17 @@ fn another_threads_stores_to_managed_memory_are_no_divergence() {
 #[test]
 fn a_program_may_close_or_replace_every_descriptor() {
     for way in ["close", "close_range", "dup2"] {
-        let (run, trace, _folder) = record(&undisturbed(), &[], &["closing", way]);
+        let Recording { run, trace, folder: _folder, .. } = record(&undisturbed(), &[], &["closing", way]);
         assert!(run.status.success() && run.out == "cudaErrorIllegalAddress\n", "{run:#?}");
-        let report = json_of(&run_on_cpu("explain", |rewarp| rewarp.arg(&trace).arg("--json")));
+        let report = Run::json(&run_on_cpu("explain", |rewarp| rewarp.arg(&trace).arg("--json")));
         assert!(report["failure"] == "illegal_access" && report["launch"] == 21, "{way}: {report:#}");
     }
 }
 
 #[test]
 fn every_command_says_that_a_trace_is_incomplete() {
-    let (_, whole, folder) = record(&undisturbed(), &[], &["plain"]);
-    let trace = folder.path().join("stopped.rwp");
+    let Recording { trace: whole, folder, .. } = record(&undisturbed(), &[], &["plain"]);
+    let trace = folder.path("stopped.rwp");
     // The recorder gave up, or was killed.
     for last in [Event::End(Ending::Abandoned("the ring was too small".into())), Event::Clock(1)] {
         rewrite(&whole, &trace, |event, _| {
@@ -113,9 +104,9 @@ fn every_command_says_that_a_trace_is_incomplete() {
             &["report", "-o", "out.html"],
         ] {
             let run = |trace: &Path| {
-                let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
-                let run = Run::of(rewarp.current_dir(&folder).args(command).arg(trace).arg("--json"));
-                let report = json_of(&run);
+                let mut rewarp = rewarp();
+                let run = Run::of(rewarp.current_dir(folder.root()).args(command).arg(trace).arg("--json"));
+                let report = Run::json(&run);
                 (
                     report.as_array().map_or(&report, |entries| entries.last().unwrap())["incomplete"]
                         .clone(),
@@ -137,7 +128,7 @@ fn every_command_says_that_a_trace_is_incomplete() {
 #[test]
 fn a_checkpoint_cuts_no_transfer_short() {
     for _ in 0..10 {
-        let (run, trace, _folder) = record(&undisturbed(), &[], &["transfers"]);
+        let Recording { run, trace, folder: _folder, .. } = record(&undisturbed(), &[], &["transfers"]);
         assert_eq!(run.out, "0 short\n", "{run:#?}");
         assert!(!Trace::open(&trace).unwrap().host_checkpoints().is_empty());
     }
@@ -146,9 +137,9 @@ fn a_checkpoint_cuts_no_transfer_short() {
 #[test]
 fn threads_and_fibers_with_small_stacks_can_launch() {
     for (mode, size) in [("small_stack", "16"), ("small_stack", "32"), ("fiber", "16")] {
-        let (run, trace, _folder) = record(&undisturbed(), &[], &[mode, size]);
+        let Recording { run, trace, folder: _folder, .. } = record(&undisturbed(), &[], &[mode, size]);
         assert!(run.out == "ok\n" && replay(&trace)["standing"] == "verified", "{mode} {size}: {run:#?}");
-        let log = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).arg("log").arg(&trace));
+        let log = Run::of(rewarp().arg("log").arg(&trace));
         assert!(mode == "fiber" || log.out.contains("from undisturbed.cu:"), "{log:#?}");
     }
 }
@@ -156,20 +147,13 @@ fn threads_and_fibers_with_small_stacks_can_launch() {
 #[test]
 fn a_build_with_address_sanitizer_is_recorded_and_still_checked() {
     let program = shared("undisturbed.cu", &[DEBUG, &["-Xcompiler", "-fsanitize=address"]].concat());
-    let (run, trace, _folder) = record(&program, &[], &["plain"]);
+    let Recording { run, trace, folder: _folder, .. } = record(&program, &[], &["plain"]);
     assert!(run.status.success() && run.out == "2\n" && !run.errors.contains("Sanitizer"), "{run:#?}");
     assert_eq!(replay(&trace)["standing"], "verified");
     assert!(!Trace::open(&trace).unwrap().host_checkpoints().is_empty(), "{run:#?}");
-    let rerun = Run::of(
-        Command::new(env!("CARGO_BIN_EXE_rewarp"))
-            .arg("rerun")
-            .arg(&trace)
-            .arg("--")
-            .arg(&program)
-            .arg("plain"),
-    );
+    let rerun = Run::of(rewarp().arg("rerun").arg(&trace).arg("--").arg(&program).arg("plain"));
     assert!(rerun.status.success() && rerun.out == "2\n", "{rerun:#?}");
-    let (run, ..) = record(&program, &[], &["plain", "overrun"]);
+    let Recording { run, .. } = record(&program, &[], &["plain", "overrun"]);
     assert!(run.status.code() == Some(1) && run.errors.contains("heap-buffer-overflow"), "{run:#?}");
 }
 

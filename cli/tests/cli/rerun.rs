@@ -1,45 +1,31 @@
 //! `rewarp rerun` on the emulator, with and without gdb.
 
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Event, Trace, Writer};
 
-use crate::coverage::program;
-use crate::emulator::run_on_cpu;
-use crate::{Run, fixture};
+use crate::support::*;
 
 const SOLVER: &[&str] = &["20", "0.3", "0"];
 
-struct Recorded {
-    program: PathBuf,
-    run: Run,
-    trace: PathBuf,
-    _folder: tempfile::TempDir,
-}
-
 fn rerun(trace: &Path, options: &[&str], program: &Path) -> Command {
-    let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
+    let mut rewarp = rewarp();
     rewarp.arg("rerun").arg(trace).args(options).arg("--").arg(program).env("DEBUGINFOD_URLS", "");
     rewarp
 }
 
-impl Recorded {
-    fn of(source: &str, arguments: &[&str]) -> Recorded {
-        Recorded::with(&[], source, arguments)
-    }
+fn record(source: &str, arguments: &[&str]) -> Recording {
+    record_with(&[], source, arguments)
+}
 
-    fn with(options: &[&str], source: &str, arguments: &[&str]) -> Recorded {
-        let (program, _folder) = (program(source), tempfile::tempdir().unwrap());
-        let trace = _folder.path().join("a run.rwp");
-        let run = run_on_cpu("record", |rewarp| {
-            rewarp.args(options).arg("-o").arg(&trace).arg(&program).args(arguments)
-        });
-        Recorded { program, run, trace, _folder }
-    }
+fn record_with(options: &[&str], source: &str, arguments: &[&str]) -> Recording {
+    Recording::of(options, &linked(source), arguments)
+}
 
+impl Recording {
     fn rerun(&self, options: &[&str], arguments: &[&str]) -> Run {
         Run::of(rerun(&self.trace, options, &self.program).args(arguments))
     }
@@ -60,22 +46,16 @@ impl Recorded {
     }
 }
 
-fn assert_in_order(run: &Run, text: &str, parts: &[&str]) {
-    parts
-        .iter()
-        .fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}: {run:#?}")).1);
-}
-
 fn assert_departs(run: &Run, parts: &[&str]) {
     assert_eq!(run.status.code(), Some(1), "{run:#?}");
-    assert_in_order(run, &run.errors, parts);
+    assert_in_order(&run.errors, parts);
 }
 
 macro_rules! prints_the_same {
     ($($test:ident: $source:literal $mode:literal;)*) => {$(
         #[test]
         fn $test() {
-            let recorded = Recorded::of($source, &[$mode]);
+            let recorded = record($source, &[$mode]);
             let rerun = recorded.rerun(&[], &[$mode]);
             recorded.assert_same(&rerun);
             assert_eq!(rerun.errors, "");
@@ -112,19 +92,19 @@ prints_the_same! {
 #[test]
 fn results_that_only_a_reset_waited_for() {
     let (arguments, recorded) =
-        (["unregistering", "reset"], Recorded::of("answers.cu", &["unregistering", "reset"]));
+        (["unregistering", "reset"], record("answers.cu", &["unregistering", "reset"]));
     recorded.assert_same(&recorded.rerun(&[], &arguments));
 }
 
 #[test]
 fn a_page_that_a_kernel_left_as_it_was() {
-    let recorded = Recorded::of("answers.cu", &["unchanged"]);
+    let recorded = record("answers.cu", &["unchanged"]);
     recorded.assert_same(&recorded.rerun_with("LEFTOVERS", &["unchanged"]));
 }
 
 #[test]
 fn polls_get_their_answers_and_are_only_counted() {
-    let recorded = Recorded::of("answers.cu", &["queries"]);
+    let recorded = record("answers.cu", &["queries"]);
     recorded.assert_same(&recorded.rerun(&[], &["queries"]));
     let trace = Trace::open(&recorded.trace).unwrap();
     let calls = trace.lean_events(0).filter(|it| matches!(it, Ok((_, Event::ApiLog(ApiLog::Call(_))))));
@@ -135,7 +115,7 @@ fn polls_get_their_answers_and_are_only_counted() {
 #[test]
 fn results_past_the_budget_stop_the_program_and_the_last_one_is_kept() {
     for arguments in [&["large"][..], &["large", "freed"]] {
-        let recorded = Recorded::with(&["--disk-rate", "1K"], "answers.cu", arguments);
+        let recorded = record_with(&["--disk-rate", "1K"], "answers.cu", arguments);
         assert_departs(
             &recorded.rerun(&[], arguments),
             &["the trace lacks what kernels had left", "--disk-rate"],
@@ -148,19 +128,19 @@ fn results_past_the_budget_stop_the_program_and_the_last_one_is_kept() {
 
 #[test]
 fn a_poll_that_the_recording_never_ends_is_stopped() {
-    let run = Recorded::of("answers.cu", &["one_query"]).rerun_with("UNTIL_READY", &["one_query"]);
+    let run = record("answers.cu", &["one_query"]).rerun_with("UNTIL_READY", &["one_query"]);
     assert_departs(&run, &["recorded: cuCtxSynchronize", "now:      cuStreamQuery, again and again"]);
 }
 
 #[test]
 fn a_wait_for_a_flag_that_the_trace_lacks_is_stopped() {
-    let run = Recorded::of("answers.cu", &["reset_flag"]).rerun(&[], &["reset_flag"]);
+    let run = record("answers.cu", &["reset_flag"]).rerun(&[], &["reset_flag"]);
     assert_departs(&run, &["has made no call", "polling memory"]);
 }
 
 #[test]
 fn threads_that_share_an_allocation_and_change_places_are_stopped() {
-    let recorded = Recorded::of("answers.cu", &["slots"]);
+    let recorded = record("answers.cu", &["slots"]);
     assert_eq!(recorded.rerun(&[], &["slots"]).errors, "");
     let backwards = recorded.rerun_with("BACKWARDS", &["slots"]);
     assert_departs(&backwards, &["its threads run in another order"]);
@@ -168,7 +148,7 @@ fn threads_that_share_an_allocation_and_change_places_are_stopped() {
 
 #[test]
 fn threads_keep_their_parts_whichever_calls_first() {
-    let recorded = Recorded::of("answers.cu", &["threads"]);
+    let recorded = record("answers.cu", &["threads"]);
     recorded.assert_same(&recorded.rerun_with("BACKWARDS", &["threads"]));
     let longer = recorded.rerun_with("LONGER", &["threads"]);
     assert_departs(&longer, &["past the end", "no further call by this thread", "now:      stamp<<<"]);
@@ -176,7 +156,7 @@ fn threads_keep_their_parts_whichever_calls_first() {
 
 #[test]
 fn the_first_call_that_differs_is_shown_beside_the_recorded_one() {
-    let recorded = Recorded::of("solver.cu", SOLVER);
+    let recorded = record("solver.cu", SOLVER);
     let changed = recorded.rerun(&[], &["20", "0.4", "0"]);
     let both = ["recorded: relax<<<(1,1,1), (256,1,1)>>>(", ", 0.3, 0)", "now:      relax<<<", ", 0.4, 0)"];
     assert_departs(&changed, &[&["at launch 0"], &both[..], &["parameter 2 differs", "relax#0"]].concat());
@@ -196,7 +176,7 @@ fn the_first_call_that_differs_is_shown_beside_the_recorded_one() {
 
 #[test]
 fn data_and_members_count_but_padding_and_host_pointers_do_not() {
-    let (arguments, recorded) = (["inputs", "3"], Recorded::of("answers.cu", &["inputs", "3"]));
+    let (arguments, recorded) = (["inputs", "3"], record("answers.cu", &["inputs", "3"]));
     let strict = recorded.rerun(&["--check", "all"], &arguments);
     recorded.assert_same(&strict);
     let padded = recorded.rerun_with("PADDING", &arguments);
@@ -211,38 +191,38 @@ fn data_and_members_count_but_padding_and_host_pointers_do_not() {
 
 #[test]
 fn gdb_stops_at_the_segfault_with_the_same_values() {
-    let recorded = Recorded::of("host_segfault_late.cu", &[]);
+    let recorded = record("host_segfault_late.cu", &[]);
     let plain = recorded.rerun(&[], &[]);
     assert!(plain.status.signal() == Some(11) && plain.out == recorded.run.out, "{plain:#?}");
     let commands = ["run", "frame function main", "print step", "print row", "print chosen[row]"];
     let run = recorded.under_gdb(&[], &commands, &[]);
-    assert_in_order(&run, &run.out, &["SIGSEGV", "$1 = 2600", "$2 = 11", "$3 = 2147483647"]);
+    assert_in_order(&run.out, &["SIGSEGV", "$1 = 2600", "$2 = 11", "$3 = 2147483647"]);
 }
 
 #[test]
 fn a_conditional_breakpoint_shows_the_recorded_values() {
-    let recorded = Recorded::of("solver.cu", SOLVER);
+    let recorded = record("solver.cu", SOLVER);
     let source = std::fs::read_to_string(rewarp_toolkit::program("solver.cu")).unwrap();
     let line = source.lines().position(|line| line.ends_with("// STEER")).unwrap() + 1;
     let place = format!("break solver.cu:{line} if iteration == 15");
     let show = r#"printf "at %d: residual %.9g, step %.9g\n", iteration, residual, step"#;
     let run = recorded.under_gdb(&[], &[&place, "run", show, "print (long) rewarp_next_launch"], SOLVER);
     let printed = recorded.run.out.lines().nth(15).unwrap().replace("iteration", "at");
-    assert_in_order(&run, &run.out, &["Breakpoint 1, main", &printed, "$1 = 32"]);
+    assert_in_order(&run.out, &["Breakpoint 1, main", &printed, "$1 = 32"]);
 }
 
 #[test]
 fn gdb_stops_at_launches_and_at_a_departure_in_the_programs_frame() {
-    let recorded = Recorded::of("solver.cu", SOLVER);
+    let recorded = record("solver.cu", SOLVER);
     let commands = ["print iteration", "continue", "print iteration", "continue", "print iteration"];
     let run = recorded.under_gdb(&["--launch", "relax#15", "--launch", "35"], &commands, &["21", "0.3", "0"]);
-    assert_in_order(&run, &run.errors, &["at launch 30 relax#15", "at launch 35 measure#17", "past the end"]);
-    assert_in_order(&run, &run.out, &["// RELAX", "$1 = 15", "$2 = 17", "$3 = 20"]);
+    assert_in_order(&run.errors, &["at launch 30 relax#15", "at launch 35 measure#17", "past the end"]);
+    assert_in_order(&run.out, &["// RELAX", "$1 = 15", "$2 = 17", "$3 = 20"]);
 }
 
 #[test]
 fn what_cannot_be_rerun_is_refused_before_the_program_starts() {
-    let recorded = Recorded::of("solver.cu", SOLVER);
+    let recorded = record("solver.cu", SOLVER);
     let (whole, tail) = (Trace::open(&recorded.trace).unwrap(), recorded.trace.with_file_name("tail.rwp"));
     let mut writer = Writer::continuing(&whole, whole.launch(4).unwrap().unwrap().0, &tail).unwrap();
     writer.copy_events(&whole, whole.catalog().end.event).and_then(|()| writer.rename(&tail)).unwrap();
@@ -255,6 +235,6 @@ fn what_cannot_be_rerun_is_refused_before_the_program_starts() {
         let run = Run::of(rerun(trace, options, "echo".as_ref()).arg("ran"));
         assert!(run.status.code() == Some(2) && run.out.is_empty() && run.errors.contains(cause), "{run:#?}");
     }
-    let unnamed = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).arg("rerun").arg(&recorded.trace));
+    let unnamed = Run::of(rewarp().arg("rerun").arg(&recorded.trace));
     assert!(unnamed.status.code() == Some(2) && unnamed.out.is_empty(), "{unnamed:#?}");
 }

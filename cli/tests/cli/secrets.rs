@@ -5,8 +5,7 @@ use std::fs;
 use rewarp_trace::{Data, Trace};
 use serde_json::{Value, json};
 
-use crate::emulator::{DEBUG, replay, shared};
-use crate::outputs::Folder;
+use crate::support::*;
 
 const TOKEN: &str = "QxZ7wKpL2vRt9YbN4mHs8JdF3gCe6AuW5oXi1kTq";
 const PASSWORD: &str = "Vh7-rPw_Lk";

@@ -1,53 +1,44 @@
 //! `pack`, `--image`, `report` and `log --timeline`, on the emulator and on packs from a GPU.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use rewarp_toolkit::{build, build_text, program};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::emulator::{DEBUG, replay, run_on_cpu, shared};
-use crate::{Run, fixture};
+use crate::support::*;
 
 const LATE: &str = "illegal_access_late";
 const STOP: &str =
     "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:34";
 const POOL_SECRET: [u8; 8] = 0x5ec2_e7aa_5ec2_e7aa_u64.to_le_bytes();
 
-/// A folder in which commands run, with no toolkit at hand.
-struct Desk(TempDir);
-
-impl Desk {
+impl Folder {
     /// With `NAME.rwp` for each of these fixtures.
-    fn with(fixtures: &[(&str, &str)]) -> Desk {
-        let desk = Desk(tempfile::tempdir().unwrap());
+    fn with(fixtures: &[(&str, &str)]) -> Folder {
+        let folder = Folder::empty();
         for (name, source) in fixtures {
-            fs::copy(fixture(source), desk.path(&format!("{name}.rwp"))).unwrap();
+            fs::copy(fixture(source), folder.path(&format!("{name}.rwp"))).unwrap();
         }
-        desk
+        folder
     }
 
     /// With `run.rwp`.
-    fn recording(source: &str, argument: &str) -> Desk {
-        let (desk, program) = (Desk::with(&[]), crate::coverage::program(source));
+    fn recording(source: &str, argument: &str) -> Folder {
+        let (folder, program) = (Folder::with(&[]), linked(source));
         let run =
-            run_on_cpu("record", |it| it.arg("-o").arg(desk.path("run.rwp")).arg(program).arg(argument));
+            run_on_cpu("record", |it| it.arg("-o").arg(folder.path("run.rwp")).arg(program).arg(argument));
         assert!(run.status.success(), "{run:#?}");
-        desk
+        folder
     }
 
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// Words are split at spaces, and a `+` in one stands for a space.
+    /// Runs with no toolkit at hand. Words are split at spaces, and a `+` in one stands for a space.
     #[track_caller]
-    fn run(&self, line: &str, status: i32) -> Run {
-        let mut rewarp = Command::new(env!("CARGO_BIN_EXE_rewarp"));
-        rewarp.args(line.split(' ').map(|word| word.replace('+', " "))).current_dir(self.0.path());
+    fn rewarp(&self, line: &str, status: i32) -> Run {
+        let mut rewarp = rewarp();
+        rewarp.args(line.split(' ').map(|word| word.replace('+', " "))).current_dir(self.root());
         let run = Run::of(rewarp.env("REWARP_NVDISASM", "/nonexistent").env("CUDA_VISIBLE_DEVICES", ""));
         assert_eq!(run.status.code(), Some(status), "{run:#?}");
         run
@@ -55,13 +46,13 @@ impl Desk {
 
     #[track_caller]
     fn json(&self, line: &str, status: i32) -> Value {
-        serde_json::from_str(&self.run(&format!("{line} --json"), status).out).unwrap()
+        serde_json::from_str(&self.rewarp(&format!("{line} --json"), status).out).unwrap()
     }
 
     /// Steps back from the fault and forwards again, which must take no device.
     fn retrace(&self, trace: &str) -> String {
         let commands = "-ex print+$pc -ex reverse-stepi+9 -ex print+$pc -ex stepi+9 -ex print+$pc";
-        let run = self.run(&format!("debug {trace} --batch {commands}"), 0);
+        let run = self.rewarp(&format!("debug {trace} --batch {commands}"), 0);
         let values: Vec<_> =
             run.out.lines().filter_map(|line| Some(line.strip_prefix('$')?.split_once(" = ")?.1)).collect();
         assert!(
@@ -101,13 +92,13 @@ fn holds(bytes: &[u8], part: &[u8]) -> bool {
 
 #[test]
 fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
-    let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
-    assert!(desk.path("late.rwp").metadata().unwrap().len() < 200 << 10);
-    assert_has(&desk.retrace("late.rwp"), &[STOP, "atomicAdd(&d->occupancy[cell], 1u);"]);
+    let folder = Folder::with(&[("late", &format!("{LATE}-pack"))]);
+    assert!(folder.path("late.rwp").metadata().unwrap().len() < 200 << 10);
+    assert_has(&folder.retrace("late.rwp"), &[STOP, "atomicAdd(&d->occupancy[cell], 1u);"]);
 
-    assert_has(&desk.run("info late.rwp", 0).out, &["bytes of 4 allocations and of 0 module variables"]);
+    assert_has(&folder.rewarp("info late.rwp", 0).out, &["bytes of 4 allocations and of 0 module variables"]);
 
-    let explained = desk.run("explain late.rwp", 0);
+    let explained = folder.rewarp("explain late.rwp", 0);
     assert_has(&explained.out, &["It was reported after launch ", "launch 6272 advect#3136 block (10,0,0)"]);
     assert_has(
         &explained.errors,
@@ -117,9 +108,9 @@ fn a_pack_from_a_gpu_is_small_and_is_stepped_both_ways() {
 
 #[test]
 fn run_finds_a_hit_in_the_saved_history_when_no_gpu_can_search() {
-    let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
-    let run =
-        desk.run(&format!("debug late.rwp --batch -ex break+{LATE}.cu:32+if+threadIdx.x==140 -ex run"), 0);
+    let folder = Folder::with(&[("late", &format!("{LATE}-pack"))]);
+    let run = folder
+        .rewarp(&format!("debug late.rwp --batch -ex break+{LATE}.cu:32+if+threadIdx.x==140 -ex run"), 0);
     assert!(run.errors.contains("going to the first hit in this block"), "{run:#?}");
     let stop = "Breakpoint 1\nlaunch 6273 bin_particles#3136 block (10,0,0) thread (140,0,0)";
     assert!(run.out.contains(stop), "{run:#?}");
@@ -127,103 +118,103 @@ fn run_finds_a_hit_in_the_saved_history_when_no_gpu_can_search() {
 
 #[test]
 fn a_library_kernel_is_stepped_with_no_device() {
-    let desk = Desk::with(&[("torch", "torch_bad_index-pack")]);
-    let pack = &desk.json("info torch.rwp", 0)["pack"];
+    let folder = Folder::with(&[("torch", "torch_bad_index-pack")]);
+    let pack = &folder.json("info torch.rwp", 0)["pack"];
     assert!(
         pack["left_out_bytes"].as_u64() > Some(1 << 30) && pack["discloses"]["sources"] == json!([]),
         "{pack:#}"
     );
-    assert_has(&desk.retrace("torch.rwp"), &["device-side assert", "block (700,0,0)"]);
+    assert_has(&folder.retrace("torch.rwp"), &["device-side assert", "block (700,0,0)"]);
     assert_has(
-        &desk.run("replay torch.rwp", 2).errors,
+        &folder.rewarp("replay torch.rwp", 2).errors,
         &["there is no code that runs here", "a GPU is needed"],
     );
 }
 
 #[test]
 fn a_pack_keeps_the_order_in_which_streams_ran() {
-    let desk = Desk::with(&[("streams", "missing_stream_wait-pack")]);
+    let folder = Folder::with(&[("streams", "missing_stream_wait-pack")]);
     // build_reply#97 was launched second and ran first, so any other order gives other memory.
-    let report = replay(&desk.path("streams.rwp"));
+    let report = replay(&folder.path("streams.rwp"));
     assert_eq!((&report["standing"], &report["launches"]), (&json!("verified"), &json!(4)), "{report:#}");
     assert_eq!(report["orders_found"], 0, "the order is in the pack, and takes no search");
 }
 
 #[test]
 fn a_mended_kernel_is_tried_on_a_pack() {
-    let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
+    let folder = Folder::with(&[("late", &format!("{LATE}-pack"))]);
     let source = program(&format!("{LATE}.cu"));
     let mended = fs::read_to_string(&source).unwrap().replace("// CAUSE", "if (x < 0) x += d->length;");
-    desk.add("mended.ptx", &build_text("mended.cu", &mended, &["-ptx", "-arch=sm_90"]));
-    let tried = desk.json("replay late.rwp --image mended.ptx", 0);
+    folder.add("mended.ptx", &build_text("mended.cu", &mended, &["-ptx", "-arch=sm_90"]));
+    let tried = folder.json("replay late.rwp --image mended.ptx", 0);
     assert_eq!((&tried["recorded_failure"]["launch"], &tried["failure"]), (&json!(6273), &Value::Null));
     let [change] = &tried["changes"].as_array().unwrap()[..] else { panic!("{tried:#}") };
     assert_eq!((&change["recorded"], &change["trial"]), (&json!("0xbc000000"), &json!("0x427ff800")));
 
-    desk.add("program", &shared(&format!("{LATE}.cu"), DEBUG));
-    assert_eq!(desk.json("replay late.rwp --image program", 1)["failure"]["thread"], json!([181, 0, 0]));
+    folder.add("program", &shared(&format!("{LATE}.cu"), DEBUG));
+    assert_eq!(folder.json("replay late.rwp --image program", 1)["failure"]["thread"], json!([181, 0, 0]));
     let label = "a trial of program, not the recorded run";
-    let session = desk.run("debug late.rwp --image program --batch -ex print+cell -ex save+trial.rwp", 0);
+    let session =
+        folder.rewarp("debug late.rwp --image program --batch -ex print+cell -ex save+trial.rwp", 0);
     assert_has(&session.out, &[label, STOP, "$1 = 4294967295"]);
-    assert_has(&desk.run("debug trial.rwp --batch --launch 6272", 0).out, &[label]);
+    assert_has(&folder.rewarp("debug trial.rwp --batch --launch 6272", 0).out, &[label]);
 }
 
 #[test]
 fn a_pack_has_what_its_launches_need_and_nothing_else() {
-    let desk = Desk::recording("pooled.cu", "--token=swordfish");
-    let packed = desk.json("pack run.rwp --launch step#1..last -o small.rwp", 0);
+    let folder = Folder::recording("pooled.cu", "--token=swordfish");
+    let packed = folder.json("pack run.rwp --launch step#1..last -o small.rwp", 0);
     assert_eq!((&packed["standing"], &packed["first_launch"]), (&json!("verified"), &json!(2)));
     assert!(packed["discloses"]["memory_bytes"].as_u64() < Some(32 << 10), "{packed:#}");
-    assert_eq!(replay(&desk.path("small.rwp"))["standing"], "verified");
+    assert_eq!(replay(&folder.path("small.rwp"))["standing"], "verified");
     assert_has(
-        &desk.run("log small.rwp", 0).out,
+        &folder.rewarp("log small.rwp", 0).out,
         &["launch 2 step#1 ", "launch 3 step#2 ", "from pooled.cu:33"],
     );
 
     let secrets = [&POOL_SECRET[..], b"swordfish", b"the last is 288"];
-    let small = contents(&desk.path("small.rwp"));
+    let small = contents(&folder.path("small.rwp"));
     assert!(
         !secrets.iter().any(|secret| holds(&small, secret)) && packed["discloses"]["host_memory"] == false
     );
-    desk.run("pack run.rwp --launch 2..3 --memory all --with environment,output -o whole.rwp", 0);
-    let whole = contents(&desk.path("whole.rwp"));
+    folder.rewarp("pack run.rwp --launch 2..3 --memory all --with environment,output -o whole.rwp", 0);
+    let whole = contents(&folder.path("whole.rwp"));
     assert!(secrets.iter().all(|secret| holds(&whole, secret)));
 
-    let session =
-        desk.run("debug small.rwp --launch step#2 --batch -ex next -ex print+value -ex print+in[8192]", 0);
+    let session = folder
+        .rewarp("debug small.rwp --launch step#2 --batch -ex next -ex print+value -ex print+in[8192]", 0);
     assert_has(&session.out, &["$1 = 33", "$2 = <unreadable>", "it was left out of this pack"]);
-    let dumped = desk.json("dump small.rwp --launch 3 --after -o after.npz", 0);
+    let dumped = folder.json("dump small.rwp --launch 3 --after -o after.npz", 0);
     assert!(dumped["arrays"].as_array().unwrap().iter().all(|it| it["array_bytes"].as_u64() <= Some(4096)));
 
-    let told =
-        &desk.json("pack small.rwp --launch step#2 --without sources,stacks -o smaller.rwp", 0)["discloses"];
+    let told = &folder.json("pack small.rwp --launch step#2 --without sources,stacks -o smaller.rwp", 0)["discloses"];
     assert_eq!((&told["sources"], &told["host_files"]), (&json!([]), &json!([])));
-    assert_has(&desk.run("log smaller.rwp", 0).out, &["launch 3 step#2 "]);
-    assert_has(&desk.run("replay smaller.rwp --launch 2", 2).errors, &["launch 2 is not in this pack"]);
+    assert_has(&folder.rewarp("log smaller.rwp", 0).out, &["launch 3 step#2 "]);
+    assert_has(&folder.rewarp("replay smaller.rwp --launch 2", 2).errors, &["launch 2 is not in this pack"]);
 }
 
 #[test]
 fn a_trial_never_reads_left_out_memory_as_zeros() {
-    let desk = Desk::recording("pooled.cu", "");
-    desk.run("pack run.rwp --launch 3 -o small.rwp", 0);
-    desk.add("further.ptx", &build(&program("pooled.cu"), &["-ptx", "-arch=sm_90", "-DOFFSET=12288"]));
+    let folder = Folder::recording("pooled.cu", "");
+    folder.rewarp("pack run.rwp --launch 3 -o small.rwp", 0);
+    folder.add("further.ptx", &build(&program("pooled.cu"), &["-ptx", "-arch=sm_90", "-DOFFSET=12288"]));
     for command in ["replay", "debug --batch"] {
-        let refusal = desk.run(&format!("{command} small.rwp --image further.ptx"), 2).errors;
+        let refusal = folder.rewarp(&format!("{command} small.rwp --image further.ptx"), 2).errors;
         assert_has(&refusal, &["launch 3 accesses memory near", "left out of this pack"]);
     }
     // That part of the pool has the secret, and the recorded bias is 11.
-    let tried = desk.json("replay run.rwp --launch 3 --image further.ptx", 0);
+    let tried = folder.json("replay run.rwp --launch 3 --image further.ptx", 0);
     assert_eq!(tried["changes"][0]["trial"], "0x5ec2e7b5", "{tried:#}");
 }
 
 #[test]
 fn mistakes_are_named_and_leave_no_file() {
-    let desk = Desk::with(&[("late", &format!("{LATE}-pack"))]);
-    desk.add("source.cu", &program("pooled.cu"));
-    desk.add("other.ptx", &build(&program("pooled.cu"), &["-ptx", "-arch=sm_90", "-DOFFSET=12288"]));
+    let folder = Folder::with(&[("late", &format!("{LATE}-pack"))]);
+    folder.add("source.cu", &program("pooled.cu"));
+    folder.add("other.ptx", &build(&program("pooled.cu"), &["-ptx", "-arch=sm_90", "-DOFFSET=12288"]));
     let narrower =
         ".version 8.0\n.target sm_90\n.address_size 64\n.entry _Z6advectPK6Domain(.param .u32 d) { ret; }\n";
-    fs::write(desk.path("narrower.ptx"), narrower).unwrap();
+    fs::write(folder.path("narrower.ptx"), narrower).unwrap();
     for (line, cause) in [
         ("pack late.rwp --launch 6273 -o late.rwp", "is the trace itself"),
         ("pack late.rwp --launch 6273..6272 -o out", "launch 6273 comes after launch 6272"),
@@ -238,15 +229,15 @@ fn mistakes_are_named_and_leave_no_file() {
         ("replay late.rwp --image other.ptx", "has none of the launched kernels"),
         ("replay late.rwp --image narrower.ptx", "the parameters of advect(Domain const*)"),
     ] {
-        assert_has(&desk.run(line, 2).errors, &[cause]);
+        assert_has(&folder.rewarp(line, 2).errors, &[cause]);
     }
-    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 4);
+    assert_eq!(fs::read_dir(folder.root()).unwrap().count(), 4);
 }
 
 #[test]
 fn a_report_keeps_markup_as_text_in_a_browser() {
-    let desk = Desk::recording("markup.cu", "<iframe src=x>");
-    let report = desk.json("report run.rwp -o page.html", 0);
+    let folder = Folder::recording("markup.cu", "<iframe src=x>");
+    let report = folder.json("report run.rwp -o page.html", 0);
     let root = &report["buffers"][0];
     assert_eq!((&root["type"], &root["heat_maps"][2]), (&json!("float32"), &json!("after launch 40")));
     let nans = |launch: u64| {
@@ -267,8 +258,8 @@ fn a_report_keeps_markup_as_text_in_a_browser() {
         "--dump-dom",
     ]);
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND");
-    chromium.arg(format!("--user-data-dir={}", desk.path("profile").display()));
-    let page = Run::of(chromium.arg(format!("file://{}", desk.path("page.html").display()))).out;
+    chromium.arg(format!("--user-data-dir={}", folder.path("profile").display()));
+    let page = Run::of(chromium.arg(format!("file://{}", folder.path("page.html").display()))).out;
     assert_has(
         &page,
         &[
@@ -292,12 +283,12 @@ fn a_report_keeps_markup_as_text_in_a_browser() {
 
 #[test]
 fn a_timeline_has_each_stream_and_its_waits() {
-    let desk = Desk::recording("orderings.cu", "pools");
-    desk.run("log run.rwp --timeline timeline.json", 0);
-    let timeline: Value = serde_json::from_slice(&fs::read(desk.path("timeline.json")).unwrap()).unwrap();
+    let folder = Folder::recording("orderings.cu", "pools");
+    folder.rewarp("log run.rwp --timeline timeline.json", 0);
+    let timeline: Value = serde_json::from_slice(&fs::read(folder.path("timeline.json")).unwrap()).unwrap();
     let of_phase =
         |phase| timeline["traceEvents"].as_array().unwrap().iter().filter(move |it| it["ph"] == phase);
-    let log = desk.json("log run.rwp", 0);
+    let log = folder.json("log run.rwp", 0);
     let logged = log.as_array().unwrap().iter().filter(|it| it["kind"] == "launch");
     let drawn = of_phase("X").filter(|it| it["cat"] == "launch");
     let track = |stream: &Value| {

@@ -7,7 +7,7 @@ use rewarp_toolkit::{build, fetch_wheels, program};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::Run;
+use crate::support::*;
 
 fn rewarp(folder: &TempDir, arguments: &[&str], environment: &[(&str, &str)]) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rewarp"));

@@ -8,8 +8,7 @@ use rewarp_toolkit::{build, build_text, fetch_wheels, program};
 use rewarp_trace::Trace;
 use serde_json::Value;
 
-use crate::emulator::{DEBUG, OPTIMISED, replay, shared};
-use crate::outputs::Folder;
+use crate::support::*;
 use crate::watchdog::Watchdog;
 
 /// The newest that can be had. Its functions include all but one of driver 595's.

@@ -9,7 +9,7 @@ use rewarp_trace::history::Capture;
 use rewarp_trace::{Data, Dim3, Ending, Event, MemoryKind, Rect, Span, StreamId, Trace, Writer};
 use twox_hash::XxHash3_64;
 
-use crate::{Run, fixture};
+use crate::support::*;
 
 const FAULT: (u64, Dim3) = (3, Dim3::new(2, 0, 0));
 const STEPPING: &[&str] =
@@ -327,7 +327,7 @@ fn completions_name_the_commands_and_their_options() {
         "--launch\n"
     );
     for shell in ["zsh", "fish"] {
-        let run = Run::of(Command::new(env!("CARGO_BIN_EXE_rewarp")).args(["completions", shell]));
+        let run = Run::of(rewarp().args(["completions", shell]));
         assert!(
             run.out.contains("keep-last") && !run.out.contains(rewarp_replayer::WORKER_ARGUMENT),
             "{run:?}"

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use rewarp_toolkit::{build, program, workspace};
 
 use super::Transcript;
-use crate::{Run, fixture};
+use crate::support::*;
 
 const REWARP: &str = env!("CARGO_BIN_EXE_rewarp");
 const DEBUG: &[&str] = &["-arch=sm_90", "-g", "-G", "--extended-lambda"];
