@@ -4,13 +4,14 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use rayon::prelude::*;
 use rewarp_isa::sass::{self, Address, Condition, Flow, Register};
 use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Windows};
 use rewarp_trace::{History, Span};
 
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN, cause};
 use crate::record::{Item, Tag};
-use crate::{Error, Kernel, Log, Plan, on_all_cores};
+use crate::{Error, Kernel, Log, Plan};
 
 type Entry = [u32; 4];
 
@@ -27,8 +28,7 @@ pub fn history(kernel: &Kernel<'_>, plan: &Plan, bytes: &[u8], cut_off: &End) ->
         decoder.run(&mut &own[..], &mut |_| true)?;
         Ok(decoder.finish(if own.len() == rows { &End::LogFull } else { cut_off }))
     };
-    let ranks: Vec<_> = log.threads.clone().collect();
-    let threads = on_all_cores(&ranks, |&rank| decode(rank)).into_iter().collect::<Result<_, Error>>()?;
+    let threads = log.threads.clone().into_par_iter().map(decode).collect::<Result<_, Error>>()?;
     Ok(assemble(kernel, plan, log, threads))
 }
 

@@ -155,18 +155,3 @@ impl Kernel<'_> {
         decode::history(self, plan, log, cut_off)
     }
 }
-
-/// For the threads of a history, which are alike in size and can add up to tens of millions of steps.
-#[doc(hidden)]
-pub fn on_all_cores<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    std::thread::scope(|scope| {
-        let shares = items.chunks(items.len().div_ceil(cores).max(1));
-        let running: Vec<_> =
-            shares.map(|it| scope.spawn(|| it.iter().map(&work).collect::<Vec<_>>())).collect();
-        running
-            .into_iter()
-            .flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
-}

@@ -69,23 +69,23 @@ pub struct Logged {
 
 /// Encodes and decodes a history's threads side by side, since doing so takes longer than the probed run.
 mod by_thread {
-    use rewarp_probes::on_all_cores;
+    use rayon::prelude::*;
     use rewarp_trace::{History, codec};
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
     use serde_bytes::ByteBuf;
 
     pub fn serialize<S: Serializer>(history: &History, serializer: S) -> Result<S::Ok, S::Error> {
-        let threads = on_all_cores(&history.threads, |thread| {
+        let threads = history.threads.par_iter().map(|thread| {
             let mut bytes = ByteBuf::new();
             codec::encode(thread, &mut bytes);
             bytes
         });
-        (&history.code, history.windows, threads).serialize(serializer)
+        (&history.code, history.windows, threads.collect::<Vec<_>>()).serialize(serializer)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<History, D::Error> {
         let (code, windows, threads): (_, _, Vec<ByteBuf>) = Deserialize::deserialize(deserializer)?;
-        let threads = on_all_cores(&threads, |bytes| codec::decode(&mut &bytes[..])).into_iter();
+        let threads = threads.par_iter().map(|bytes| codec::decode(&mut &bytes[..]));
         Ok(History { code, windows, threads: threads.collect::<Result<_, _>>().map_err(de::Error::custom)? })
     }
 }

@@ -8,6 +8,7 @@ mod windows;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use libtest_mimic::{Arguments, Trial};
 use rewarp_replayer::{DeviceKind, Options, Session, WORKER_ARGUMENT};
 use rewarp_toolkit::{build, program};
 use rewarp_trace::{Data, Dim3, Ending, Event, Kernel, KernelId, Launch, MemoryKind, Module, ModuleId};
@@ -20,8 +21,7 @@ macro_rules! tests {
 }
 
 fn main() -> ExitCode {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    if filter == WORKER_ARGUMENT {
+    if std::env::args().nth(1).is_some_and(|word| word == WORKER_ARGUMENT) {
         return rewarp_replayer::serve();
     }
     let tests = tests![
@@ -38,15 +38,17 @@ fn main() -> ExitCode {
         hangs::a_killed_recording_shows_who_spins,
         hangs::an_interrupt_is_survived,
     ];
-    let mut status = ExitCode::SUCCESS;
-    for (name, test) in tests.into_iter().filter(|(name, _)| name.contains(&filter)) {
-        for level in ["-O2", "-G"] {
-            let passed = std::panic::catch_unwind(|| test(level)).is_ok();
-            println!("test {name} ({level}) ... {}", if passed { "ok" } else { "FAILED" });
-            status = if passed { status } else { ExitCode::FAILURE };
-        }
-    }
-    status
+    let trials = tests.into_iter().flat_map(|(name, test)| {
+        ["-O2", "-G"].map(|level| {
+            Trial::test(format!("{name} ({level})"), move || {
+                test(level);
+                Ok(())
+            })
+        })
+    });
+    // Some of them fault or spin, which would disturb others on the same GPU.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
 fn index(x: u32) -> Dim3 {

@@ -1,11 +1,12 @@
 //! Every kernel of the sample, from each ptxas, for each architecture, in both kinds of build.
 
+use rayon::prelude::*;
 use rewarp_hazards::inspect;
 use rewarp_hazards::plans::{plan, recorded};
 use rewarp_image::cubin::{Cubin, attributes, instructions};
 use rewarp_image::debug::{DebugInfo, Location};
 use rewarp_isa::sass::LEN;
-use rewarp_probes::{Kernel, on_all_cores};
+use rewarp_probes::Kernel;
 use rewarp_toolkit::{Assembler, program};
 
 use crate::{SOURCE, disassembler};
@@ -16,7 +17,7 @@ const KERNELS: usize = 6;
 fn for_each_build(check: impl Fn(&[u8], &str, &str) + Sync) {
     let targets = [75, 80, 86, 89, 90].into_iter().flat_map(|sm| [(sm, "-G"), (sm, "-lineinfo")]);
     let builds: Vec<_> = targets.flat_map(|target| Assembler::ALL.map(|ptxas| (ptxas, target))).collect();
-    on_all_cores(&builds, |&(ptxas, (sm, level))| {
+    builds.par_iter().for_each(|&(ptxas, (sm, level))| {
         check(&ptxas.cubin(&program(SOURCE), sm, level), level, &format!("{ptxas:?} sm_{sm} {level}"))
     });
 }
