@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Fidelity, Outcome, Thread};
 
-use super::{Notice, Session};
+use super::{Part, Session};
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::engine::Examination;
 use crate::engine::unwatched::doubt_of_history;
@@ -14,19 +14,7 @@ use crate::trim::{Wanted, WindowPlacement};
 use crate::worker::request::{self, Probed};
 use crate::{Error, describe_code};
 
-/// A history can take hundreds of megabytes, so only the latest few are kept.
-const KEPT_CAPTURES: usize = 8;
-const KEPT_STEPS: usize = 24 << 20;
 const SLOW_RUN: Duration = Duration::from_secs(2);
-pub(super) const WINDOW_STEPS: u32 = 1 << 21;
-
-/// Which window of a long thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    First,
-    Around(u64),
-    Last,
-}
 
 /// Consecutive steps of a thread, from one run. If more follow, the thread ends as [`End::LogFull`].
 #[derive(Clone, Debug)]
@@ -72,7 +60,7 @@ impl Session {
         let rank = if shape.block.contains(thread) { shape.block.rank_of(thread) as usize } else { 0 };
         let (start, meeting) = match part {
             Part::First => (0, 0),
-            Part::Around(step) => (step.saturating_sub(u64::from(self.window_steps) / 2), step),
+            Part::Around(step) => (step.saturating_sub(u64::from(self.histories.window_steps) / 2), step),
             Part::Last => (u64::MAX, u64::MAX),
         };
         let left = from.and_then(|from| {
@@ -83,7 +71,7 @@ impl Session {
         });
         let wanted = Wanted { start, anchor: left.map_or(0, |(anchor, _)| anchor) };
 
-        let mut window = match self.known_capture(launch, block, rank, part, from.is_some())? {
+        let mut window = match self.histories.find(&self.trace, launch, block, rank, part, from.is_some())? {
             Some(capture) => Window::new(capture, WindowPlacement::default()),
             None => self.probe_widest(launch, block, rank as u32, wanted)?,
         };
@@ -93,63 +81,16 @@ impl Session {
             let own = window.seam.at_anchor.or_else(|| window.seam.digest_at(thread, anchor));
             window.disagrees = !is_apart && own != Some(digest);
         }
-        self.is_past_first_window = window.first_step > 0;
-        if !self.is_past_first_window {
-            self.keep(&window.capture);
+        self.histories.is_past_first_window = window.first_step > 0;
+        if !self.histories.is_past_first_window {
+            self.histories.keep(&window.capture);
         }
         Ok(window)
     }
 
     /// A thread with more steps than this is seen in windows of this many.
     pub fn set_window_steps(&mut self, steps: u32) {
-        self.window_steps = steps.clamp(16, 1 << 24);
-        self.captures.clear();
-        self.long_thread = None;
-    }
-
-    /// One that was made or saved earlier.
-    fn known_capture(
-        &self,
-        launch: u64,
-        block: Dim3,
-        rank: usize,
-        part: Part,
-        is_moving: bool,
-    ) -> Result<Option<Arc<Capture>>, Error> {
-        let size = self.window_steps as usize;
-        let serves = |capture: &Capture, enough: usize| {
-            let thread = capture.history.threads.get(rank);
-            thread.is_none_or(|thread| thread.end != End::LogFull || thread.steps.len() >= enough)
-        };
-        let enough = if part == Part::First { size } else { usize::MAX };
-        // What was saved or shaken opens with no device, even if it is only the thread's start.
-        let least = if is_moving { enough } else { 1 };
-        if let Some(shaken) =
-            self.shaken.as_ref().filter(|it| (it.launch, it.block) == (launch, block) && serves(it, least))
-        {
-            return Ok(Some(shaken.clone()));
-        }
-        let mut same_block = self.captures.iter().filter(|it| (it.launch, it.block) == (launch, block));
-        if let Some(kept) = same_block.find(|capture| serves(capture, enough)) {
-            return Ok(Some(kept.clone()));
-        }
-        let is_wanted = |saved: &Capture| {
-            serves(saved, least) && !(self.ignores_shaken && super::racing::is_shaken(saved))
-        };
-        Ok(self.trace.saved_capture(launch, block)?.filter(is_wanted).map(Arc::new))
-    }
-
-    fn keep(&mut self, capture: &Arc<Capture>) {
-        self.captures.retain(|kept| !Arc::ptr_eq(kept, capture));
-        self.captures.push(capture.clone());
-        let steps = |all: &[Arc<Capture>]| {
-            all.iter().flat_map(|it| &it.history.threads).map(|it| it.steps.len()).sum::<usize>()
-        };
-        while self.captures.len() > KEPT_CAPTURES
-            || (self.captures.len() > 1 && steps(&self.captures) > KEPT_STEPS)
-        {
-            self.captures.remove(0);
-        }
+        self.histories.set_window_steps(steps);
     }
 
     fn probe_widest(
@@ -169,7 +110,7 @@ impl Session {
         }
         let has_offenders =
             fault.iter().flat_map(|fault| &fault.offenders).any(|offender| offender.block == block);
-        let (window_steps, expected) = (self.window_steps, plain.finish);
+        let (window_steps, expected) = (self.histories.window_steps, plain.finish);
         let has_warps = self.launch(launch)?.block.volume() > 32 && expected != Finish::TimedOut;
         let probe = |session: &mut Session, scope| {
             let focus = Focus { block, thread, scope, window_steps, expected, has_offenders, seed: None };
@@ -177,7 +118,7 @@ impl Session {
         };
 
         let (mut warp_is_untried, began) = (false, Instant::now());
-        if self.long_thread != Some((launch, block, thread)) {
+        if self.histories.long_thread != Some((launch, block, thread)) {
             if let Some(whole) = probe(self, Scope::Block)? {
                 return Ok(whole);
             }
@@ -193,7 +134,7 @@ impl Session {
         let alone = probe(self, Scope::Thread(wanted))?;
         let alone = alone.ok_or_else(|| Error::Device("the device logged no history".into()))?;
         if alone.first_step > 0 || alone.capture.history.threads[thread as usize].end == End::LogFull {
-            self.long_thread = Some((launch, block, thread));
+            self.histories.long_thread = Some((launch, block, thread));
         } else if warp_is_untried {
             return Ok(probe(self, Scope::Warp)?.unwrap_or(alone));
         }
@@ -202,9 +143,9 @@ impl Session {
 
     pub(super) fn warn_of_clock(&mut self, logged: Option<&Logged>) {
         if logged.is_some_and(|it| !it.has_steady_clock()) {
-            (self.notify)(Notice::Warning(
+            self.workers.warn(
                 "the GPU's clock ran backwards in this history, so shared and global memory may be shown wrongly; try again when no other program uses the GPU",
-            ));
+            );
         }
     }
 

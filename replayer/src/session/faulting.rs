@@ -6,8 +6,8 @@
 use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Launch, Span, SpanSet, TriggerCause};
 
+use super::Session;
 use super::evidence::{Evidence, first_without_results};
-use super::{Notice, Session};
 use crate::device::{Accesses, Finish};
 use crate::engine::order::checkpoint_before;
 use crate::engine::{Anchor, Examination, Findings};
@@ -146,7 +146,7 @@ impl Session {
         }
         if matches!(found, Ok(None)) {
             let warning = format!("the recording has {}, but replay does not meet it", describe_code(code));
-            (self.notify)(Notice::Warning(&warning));
+            self.workers.warn(&warning);
         }
         self.examined = None;
         found

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTER
 use rewarp_driver::Status;
 use rewarp_trace::{Ending, Event, Order, Trace};
 
-use super::{Notice, Session};
+use super::Session;
 use crate::Error;
 use crate::device::{Census, Finish, Running, Timeouts};
 use crate::worker::request;
@@ -60,7 +60,7 @@ impl Session {
         }
         let warning =
             format!("launch {launch} is slow or endless; waiting up to {usual:?} for it (see --timeout)");
-        (self.notify)(Notice::Warning(&warning));
+        self.workers.warn(&warning);
         let failure: Option<(u64, Finish)> =
             self.ask_within(Timeouts { short_from: None, ..self.timeouts }, &request::RunTail {})?;
         self.timeouts.short_from = failure.map(|(launch, _)| launch);

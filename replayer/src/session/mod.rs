@@ -4,6 +4,7 @@ mod capturing;
 mod evidence;
 mod faulting;
 mod hanging;
+mod histories;
 mod ordering;
 mod packing;
 mod racing;
@@ -11,32 +12,38 @@ mod saving;
 mod searching;
 mod sweeping;
 mod trust;
+mod workers;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use rewarp_trace::history::{Capture, Code, End, Excerpt, Fault, Outcome, Space};
-use rewarp_trace::{Dim3, KernelId, Launch, Scratch, Span, SpanSet, Trace};
+use rewarp_trace::history::{Capture, Code, Excerpt, Fault, Space};
+use rewarp_trace::{KernelId, Launch, Span, SpanSet, Trace};
 use serde_bytes::ByteBuf;
 
 use crate::Error;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
-use crate::worker::{Request, Setup, Worker, request};
+use crate::worker::{Request, Setup, request};
 
-pub use capturing::{Part, Window};
+pub use capturing::Window;
 pub use evidence::Evidence;
 pub use hanging::Hang;
+pub use histories::Part;
 pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::RunOutcome;
 pub use searching::{Found, Watched};
 pub use sweeping::{Touch, Touches};
 pub use trust::Trust;
+pub use workers::Notice;
+
+use histories::Histories;
+use workers::Workers;
 
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
@@ -53,42 +60,14 @@ pub struct Options {
     pub notify: Box<dyn FnMut(Notice<'_>)>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Notice<'a> {
-    /// Replay is about to use this device for the first time.
-    Device(&'a str),
-    /// Replay has reached this launch, on its way to `total`.
-    Progress {
-        launch: u64,
-        total: u64,
-    },
-    /// It has stopped, for now.
-    Done,
-    Warning(&'a str),
-}
-
 pub struct Session {
     trace: Trace,
-    setup: Setup,
     timeouts: Timeouts,
-    interrupt: Arc<AtomicBool>,
-    notify: Box<dyn FnMut(Notice<'_>)>,
-    worker: Option<Worker>,
-    before_probing_gpu: Option<Box<dyn FnOnce(u32, u32)>>,
-    /// For what the driver compiles; made with the first worker.
-    cache: Option<Scratch>,
+    workers: Workers,
+    histories: Histories,
     fault: Option<Option<Fault>>,
     hang: Option<Option<Hang>>,
     examined: Option<(u64, Arc<Examination>)>,
-    /// Oldest first.
-    captures: Vec<Arc<Capture>>,
-    /// It stands for its block, whole or not.
-    shaken: Option<Arc<Capture>>,
-    ignores_shaken: bool,
-    window_steps: u32,
-    /// The launch, block and rank of the latest thread that was found to need windows.
-    long_thread: Option<(u64, Dim3, u32)>,
-    is_past_first_window: bool,
     codes: HashMap<KernelId, Arc<Code>>,
     /// Latest first.
     writes: Vec<searching::Writes>,
@@ -106,21 +85,11 @@ impl Session {
         Ok(Session {
             trace,
             timeouts: Timeouts { usual: options.timeout, short_from, short: crate::device::SHORT_TIMEOUT },
-            interrupt: Arc::default(),
-            setup,
-            notify: options.notify,
-            worker: None,
-            before_probing_gpu: None,
-            cache: None,
+            workers: Workers::new(setup, options.notify),
+            histories: Histories::default(),
             fault: None,
             examined: None,
             hang: None,
-            captures: Vec::new(),
-            shaken: None,
-            ignores_shaken: false,
-            window_steps: capturing::WINDOW_STEPS,
-            long_thread: None,
-            is_past_first_window: false,
             codes: HashMap::new(),
             writes: Vec::new(),
             ordering: Default::default(),
@@ -135,13 +104,13 @@ impl Session {
     /// While it is set, every call that needs the device returns [`Error::Interrupted`], and so does one that
     /// is under way. The session survives that. Only the caller clears it.
     pub fn interrupt_flag(&self) -> Arc<AtomicBool> {
-        self.interrupt.clone()
+        self.workers.interrupt.clone()
     }
 
     /// `hook` is called before the first run with probes in machine code, with the GPU's architecture and its
     /// driver's version.
     pub fn before_probing_gpu(&mut self, hook: impl FnOnce(u32, u32) + 'static) {
-        self.before_probing_gpu = Some(Box::new(hook));
+        self.workers.before_probing_gpu = Some(Box::new(hook));
     }
 
     pub fn timeout(&self) -> Duration {
@@ -151,12 +120,9 @@ impl Session {
     /// Until this is called, a launch that a killed program never saw end gets only a second.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeouts = Timeouts { usual: timeout, short_from: None, ..self.timeouts };
-        (self.hang, self.long_thread) = (None, None);
+        self.hang = None;
         self.examined.take_if(|(_, plain)| plain.report.failure.is_some());
-        self.captures.retain(|capture| {
-            capture.history.threads.iter().all(|thread| thread.end != End::TimedOut)
-                && capture.outcome != Outcome::Unfinished
-        });
+        self.histories.forget_timed_out();
         self.writes.clear();
     }
 
@@ -166,7 +132,7 @@ impl Session {
 
     /// From a saved history that has been opened.
     fn saved_code(&self, kernel: KernelId) -> Result<Option<Code>, Error> {
-        for capture in self.captures.iter().filter(|_| self.trace.saved_captures() > 0) {
+        for capture in self.histories.kept.iter().filter(|_| self.trace.saved_captures() > 0) {
             if self.launch(capture.launch)?.kernel == kernel {
                 return Ok(Some(capture.history.code.clone()));
             }
@@ -256,7 +222,8 @@ impl Session {
 
     /// Global memory as it was before a launch.
     pub fn read(&mut self, launch: u64, span: Span) -> Result<Vec<u8>, Error> {
-        let mut excerpts = self.captures.iter().filter(|it| it.launch == launch).flat_map(|it| &it.memory);
+        let mut excerpts =
+            self.histories.kept.iter().filter(|it| it.launch == launch).flat_map(|it| &it.memory);
         match excerpts.find(|it| Span::new(it.address, it.bytes.len() as u64).covers(span)) {
             Some(excerpt) => {
                 Ok(excerpt.bytes[(span.start - excerpt.address) as usize..][..span.len as usize].to_vec())
@@ -323,42 +290,8 @@ impl Session {
     }
 
     fn ask_worker<R: Request>(&mut self, timeouts: Timeouts, request: &R) -> Result<R::Reply, Error> {
-        if self.interrupt.load(Ordering::Relaxed) {
-            return Err(Error::Interrupted);
-        }
-        if R::RUNS == request::Runs::Probed && self.before_probing_gpu.is_some() {
-            let gpu: Option<(u32, u32)> = self.ask(&request::DescribeGpu {})?;
-            self.before_probing_gpu
-                .take()
-                .zip(gpu)
-                .into_iter()
-                .for_each(|(hook, (sm, driver))| hook(sm, driver));
-        }
-        let mut worker = match self.worker.take().filter(|worker| !worker.was_ended()) {
-            Some(worker) => worker,
-            None => self.start_worker()?,
-        };
         let total = request.destination().unwrap_or(self.trace.catalog().end.launch);
-        let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
-        let choices = &self.ordering.plan.get_mut().choices;
-        let answer = worker.ask(request, (timeouts, choices, &self.faulting.findings), progress);
-        (self.notify)(Notice::Done);
-        self.worker = (!worker.is_spent).then_some(worker);
-        answer
-    }
-
-    fn start_worker(&mut self) -> Result<Worker, Error> {
-        let is_first = self.cache.is_none();
-        let cache = self
-            .cache
-            .take()
-            .map_or_else(Scratch::new, Ok)
-            .map_err(|error| Error::Worker(error.to_string()))?;
-        let (worker, device) = Worker::start(&self.setup, cache.path(), &self.interrupt)?;
-        self.cache = Some(cache);
-        if is_first {
-            (self.notify)(Notice::Device(&device));
-        }
-        Ok(worker)
+        let known = (timeouts, &self.ordering.plan.get_mut().choices, &self.faulting.findings);
+        self.workers.ask(request, known, total)
     }
 }

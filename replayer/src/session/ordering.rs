@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_trace::{Event, Position};
 
-use super::{Notice, Session};
+use super::Session;
 use crate::device::{Finish, Timeouts};
 use crate::engine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::launches::no_such_number;
@@ -126,12 +126,15 @@ impl Session {
         let episodes = episodes(&self.trace, self.hash_point_before(at.event), at.event + 1)?;
         let mut choices = self.ordering.plan.borrow().choices.clone();
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
-        let kept =
-            (self.ordering.plan.replace(Plan::new(choices)), self.examined.take(), take(&mut self.captures));
+        let kept = (
+            self.ordering.plan.replace(Plan::new(choices)),
+            self.examined.take(),
+            take(&mut self.histories.kept),
+        );
         self.ordering.is_fixed = true;
         let answer = ask(self);
         self.ordering.is_fixed = false;
-        (*self.ordering.plan.get_mut(), self.examined, self.captures) = kept;
+        (*self.ordering.plan.get_mut(), self.examined, self.histories.kept) = kept;
         self.writes.clear();
         Ok(answer)
     }
@@ -187,7 +190,7 @@ impl Session {
             let search =
                 self.ordering.searches.get(&from).filter(|_| self.ordering.searches.len() > searched);
             if let Some(search) = search.filter(|it| it.tried > 0 && !it.has_matched) {
-                (self.notify)(Notice::Warning(&search.to_string()));
+                self.workers.warn(&search.to_string());
             }
             if !is_better {
                 return Ok(answer);

@@ -151,10 +151,13 @@ impl Session {
 
     /// Another trace, on the same device and with the same time limits.
     fn open_alike(&self, path: &Path) -> Result<Session, Error> {
-        let options =
-            Options { device: self.setup.device, timeout: self.timeouts.usual, notify: Box::new(|_| {}) };
+        let options = Options {
+            device: self.workers.setup.device,
+            timeout: self.timeouts.usual,
+            notify: Box::new(|_| {}),
+        };
         let mut other = Session::open(path, options)?;
-        (other.timeouts, other.interrupt) = (self.timeouts, self.interrupt.clone());
+        (other.timeouts, other.workers.interrupt) = (self.timeouts, self.workers.interrupt.clone());
         Ok(other)
     }
 

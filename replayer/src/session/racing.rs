@@ -8,12 +8,11 @@ use rewarp_trace::history::{Capture, Fidelity, Offender, Outcome};
 use rewarp_trace::{Dim3, Writer};
 
 use super::Session;
+use super::histories::{SHAKEN, is_shaken};
 use crate::Error;
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::worker::request::{self, ChaosLogging, ChaosRun};
 
-/// How the outcome of a shaken run's history begins. The seed follows.
-const SHAKEN: &str = "chaos with seed ";
 /// How it ends, if one step shows the effect best: a thread's rank follows the first, and its step the second.
 const SIGHT: [&str; 2] = ["; see thread ", " at step "];
 
@@ -27,10 +26,6 @@ pub struct RunOutcome {
     pub pages: Vec<(u64, u64)>,
     /// Replay from there on meets the recorded outputs and hashes, or it has the recorded fault.
     pub meets_recording: bool,
-}
-
-pub(super) fn is_shaken(capture: &Capture) -> bool {
-    matches!(&capture.outcome, Outcome::Differs(how) if how.starts_with(SHAKEN))
 }
 
 impl Session {
@@ -69,7 +64,7 @@ impl Session {
         let plain = self.examine(launch)?;
         let last = (*warps.end()).min((self.launch(launch)?.block.volume().max(1) as u32 - 1) / 32);
         let first = last.min(*warps.start());
-        let (scope, window_steps) = (Scope::Warps(first, last), self.window_steps);
+        let (scope, window_steps) = (Scope::Warps(first, last), self.histories.window_steps);
         let focus = Focus {
             block,
             thread: 32 * first,
@@ -117,14 +112,14 @@ impl Session {
             sight.map_or(String::new(), |(rank, step)| format!("{}{rank}{}{step}", SIGHT[0], SIGHT[1]));
         capture.outcome = Outcome::Differs(format!("{SHAKEN}{seed}: {effect}{sight}"));
         capture.memory = self.excerpts(&capture)?;
-        self.captures.retain(|kept| (kept.launch, kept.block) != (capture.launch, capture.block));
-        self.shaken = Some(Arc::new(capture));
+        self.histories.kept.retain(|kept| (kept.launch, kept.block) != (capture.launch, capture.block));
+        self.histories.shaken = Some(Arc::new(capture));
         Ok(())
     }
 
     /// Adds the history that [`Session::keep_shaken`] was given to the trace's own file.
     pub fn save_shaken(&mut self) -> Result<(), Error> {
-        let Some(capture) = &self.shaken else { return Ok(()) };
+        let Some(capture) = &self.histories.shaken else { return Ok(()) };
         let mut writer = Writer::adding_to(&self.trace)?;
         writer.save_capture(capture)?;
         Ok(writer.flush()?)
@@ -132,22 +127,26 @@ impl Session {
 
     /// From now on histories are of plain runs, whatever shaken ones the trace has.
     pub fn ignore_shaken(&mut self) {
-        (self.shaken, self.ignores_shaken) = (None, true);
+        (self.histories.shaken, self.histories.ignores_shaken) = (None, true);
     }
 
     /// Where to open the latest history of a shaken run of this launch, from this session or an earlier one: its block,
     /// a thread, and perhaps that thread's step.
     pub fn shaken(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
-        if !self.ignores_shaken && self.shaken.as_ref().is_none_or(|kept| kept.launch != launch) {
+        if !self.histories.ignores_shaken
+            && self.histories.shaken.as_ref().is_none_or(|kept| kept.launch != launch)
+        {
             for block in self.trace.saved_blocks(launch).into_iter().rev() {
                 let saved = self.trace.saved_capture(launch, block)?;
                 if let Some(saved) = saved.filter(is_shaken) {
-                    self.shaken = Some(Arc::new(saved));
+                    self.histories.shaken = Some(Arc::new(saved));
                     break;
                 }
             }
         }
-        let Some(kept) = self.shaken.as_ref().filter(|kept| kept.launch == launch) else { return Ok(None) };
+        let Some(kept) = self.histories.shaken.as_ref().filter(|kept| kept.launch == launch) else {
+            return Ok(None);
+        };
         let sight = |how: &str| {
             let (rank, step) = how.rsplit_once(SIGHT[0])?.1.split_once(SIGHT[1])?;
             rank.parse().ok().zip(step.parse().ok())

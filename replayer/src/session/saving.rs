@@ -5,18 +5,17 @@ use std::path::Path;
 use rewarp_trace::history::Capture;
 use rewarp_trace::{Draft, Writer};
 
-use super::{Notice, Session};
+use super::Session;
 use crate::Error;
 
 impl Session {
     /// Copies the trace to a draft beside `path`, with the fault and the latest histories. They then open with no device.
     pub fn save(&mut self, path: &Path, host_memory: bool) -> Result<Draft, Error> {
-        if self.is_past_first_window {
-            (self.notify)(Notice::Warning(
-                "the latest history is not saved, since only a long thread's first window can be",
-            ));
+        if self.histories.is_past_first_window {
+            self.workers
+                .warn("the latest history is not saved, since only a long thread's first window can be");
         }
-        let captures = self.captures.clone().into_iter().filter(|capture| capture.memory.is_empty());
+        let captures = self.histories.kept.clone().into_iter().filter(|capture| capture.memory.is_empty());
         let captures = captures.map(|it| Ok(Capture { memory: self.excerpts(&it)?, ..Capture::clone(&it) }));
         let captures = captures.collect::<Result<Vec<_>, Error>>()?;
         let mut writer = if host_memory {
@@ -24,7 +23,7 @@ impl Session {
         } else {
             self.copy_without_host_memory(path)?
         };
-        self.shaken.iter().try_for_each(|capture| writer.save_capture(capture))?;
+        self.histories.shaken.iter().try_for_each(|capture| writer.save_capture(capture))?;
         self.fault.iter().flatten().try_for_each(|fault| writer.save_fault(fault))?;
         captures.iter().try_for_each(|capture| writer.save_capture(capture))?;
         Ok(writer.take_draft()?)

@@ -10,7 +10,7 @@ use rewarp_trace::{AddressSpace, Event, KernelId, Launch, MemoryKind, Object, Re
 use super::{Extent, Session, Stretch};
 use crate::device::Footprint;
 use crate::worker::request;
-use crate::{Error, Finish, Notice};
+use crate::{Error, Finish};
 
 /// An allocation of this size is kept whole, so that a fix or a question finds its neighbourhood.
 const SMALL: u64 = 256 << 10;
@@ -192,7 +192,7 @@ impl Session {
                                     "{cause}; so launch {} is taken to need all that its parameters point to",
                                     at.launch
                                 );
-                                (self.notify)(Notice::Warning(&warning));
+                                self.workers.warn(&warning);
                             }
                             unseen()
                         }

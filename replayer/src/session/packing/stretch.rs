@@ -8,7 +8,7 @@ use rewarp_trace::{Concurrency, Event, Position, Trace};
 
 use super::{Session, weaker};
 use crate::engine::order::{Choices, Plan, checkpoint_before};
-use crate::{Error, Finish, Notice};
+use crate::{Error, Finish};
 
 pub struct Stretch {
     pub launches: Range<u64>,
@@ -183,9 +183,7 @@ impl Session {
             self.trace.catalog().hash_points.last().is_some_and(|hash_point| hash_point.at.launch > last);
         let fault = if succeeded { None } else { self.fault()? };
         if let Some(faulty) = fault.as_ref().map(|it| it.launch).filter(|it| (first..last).contains(it)) {
-            (self.notify)(Notice::Warning(&format!(
-                "launch {faulty} faults, so those after it are left out"
-            )));
+            self.workers.warn(&format!("launch {faulty} faults, so those after it are left out"));
             last = faulty;
         }
         // Judging may find another order of the streams' work, which changes the stretch.
@@ -202,7 +200,7 @@ impl Session {
             let (first, last) = (stretch.launches.start, stretch.launches.end - 1);
             let warning =
                 format!("other streams' launches ran in between, so launches {first} to {last} are taken");
-            (self.notify)(Notice::Warning(&warning));
+            self.workers.warn(&warning);
         }
         Ok(stretch)
     }

@@ -12,7 +12,7 @@ use rewarp_trace::{Event, KernelId, Span, Trial, Variable, Writer};
 
 use super::cutting::Plan;
 use super::{Extent, Packing, Session, Stretch, naming};
-use crate::{Error, Finish, Notice};
+use crate::{Error, Finish};
 
 /// Finding what each of more launches needs would take longer than copying all memory.
 const MAX_SURVEYED: u64 = 64;
@@ -119,7 +119,7 @@ impl Session {
                 Err(Error::Probes(cause)) => {
                     let warning =
                         format!("{cause}; so the new code may have used memory that the pack leaves out");
-                    (self.notify)(Notice::Warning(&warning));
+                    self.workers.warn(&warning);
                     break (trial, failure, None);
                 }
                 stray => break (trial, failure, stray?),
@@ -197,10 +197,10 @@ impl Session {
                     Some((name, size)) if *size == variable.span.len => {
                         variables.push(Variable { name: name.clone(), ..variable.clone() });
                     }
-                    Some((name, _)) => (self.notify)(Notice::Warning(&format!(
+                    Some((name, _)) => self.workers.warn(&format!(
                         "the variable {} has another size now, so it has its initial value and not the recorded one",
                         short_name(name)
-                    ))),
+                    )),
                     None => variables.extend((variable.name == HEAP_VARIABLE).then(|| variable.clone())),
                 }
             }

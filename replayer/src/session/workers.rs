@@ -1,0 +1,92 @@
+//! A session's worker, which is replaced whenever a launch has cost it, and what the user is told meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rewarp_trace::Scratch;
+
+use crate::Error;
+use crate::device::Timeouts;
+use crate::engine::Findings;
+use crate::engine::order::Choices;
+use crate::worker::{Request, Setup, Worker, request};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Notice<'a> {
+    /// Replay is about to use this device for the first time.
+    Device(&'a str),
+    /// Replay has reached this launch, on its way to `total`.
+    Progress {
+        launch: u64,
+        total: u64,
+    },
+    /// It has stopped, for now.
+    Done,
+    Warning(&'a str),
+}
+
+pub(super) struct Workers {
+    pub setup: Setup,
+    pub interrupt: Arc<AtomicBool>,
+    pub before_probing_gpu: Option<Box<dyn FnOnce(u32, u32)>>,
+    notify: Box<dyn FnMut(Notice<'_>)>,
+    current: Option<Worker>,
+    /// For what the driver compiles; made with the first worker.
+    cache: Option<Scratch>,
+}
+
+impl Workers {
+    pub fn new(setup: Setup, notify: Box<dyn FnMut(Notice<'_>)>) -> Self {
+        Workers {
+            setup,
+            interrupt: Arc::default(),
+            before_probing_gpu: None,
+            notify,
+            current: None,
+            cache: None,
+        }
+    }
+
+    pub fn warn(&mut self, warning: &str) {
+        (self.notify)(Notice::Warning(warning));
+    }
+
+    /// `known` is as for [`Worker::ask`]. Progress is told on the way to launch `total`.
+    pub fn ask<R: Request>(
+        &mut self,
+        request: &R,
+        known: (Timeouts, &Choices, &Findings),
+        total: u64,
+    ) -> Result<R::Reply, Error> {
+        if self.interrupt.load(Ordering::Relaxed) {
+            return Err(Error::Interrupted);
+        }
+        if R::RUNS == request::Runs::Probed && self.before_probing_gpu.is_some() {
+            let gpu = self.ask(&request::DescribeGpu {}, known, total)?;
+            if let Some((hook, (sm, driver))) = self.before_probing_gpu.take().zip(gpu) {
+                hook(sm, driver);
+            }
+        }
+        let mut worker = match self.current.take().filter(|worker| !worker.was_ended()) {
+            Some(worker) => worker,
+            None => self.start()?,
+        };
+        let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
+        let answer = worker.ask(request, known, progress);
+        (self.notify)(Notice::Done);
+        self.current = (!worker.is_spent).then_some(worker);
+        answer
+    }
+
+    fn start(&mut self) -> Result<Worker, Error> {
+        let is_first = self.cache.is_none();
+        let cache = self.cache.take().map_or_else(Scratch::new, Ok);
+        let cache = cache.map_err(|error| Error::Worker(error.to_string()))?;
+        let (worker, device) = Worker::start(&self.setup, cache.path(), &self.interrupt)?;
+        self.cache = Some(cache);
+        if is_first {
+            (self.notify)(Notice::Device(&device));
+        }
+        Ok(worker)
+    }
+}
