@@ -6,8 +6,10 @@ use rewarp_replayer::{Finish, Search, Session, Watched};
 use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Span, SpanSet};
 
-use crate::survey::LAUNCH_SLOTS;
 use crate::{Result, Side};
+
+/// Of the journal of one launch that is examined alone: 128 MiB.
+pub const LAUNCH_SLOTS: u32 = 1 << 23;
 
 #[derive(Clone, Debug, Default)]
 pub struct Footprint {

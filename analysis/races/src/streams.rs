@@ -29,7 +29,7 @@ pub(crate) fn examine(
 ) -> Result<()> {
     host::examine(session, only, report)?;
     let pairs::Unordered { mut kinds, count } = pairs::find(session.trace(), only)?;
-    let mut search = RaceSearch { session, report, footprints: HashMap::new() };
+    let mut search = PairSearch { session, report, footprints: HashMap::new() };
     let (mut settled, mut most_launches) = (0, usize::MAX);
     while !kinds.is_empty() && Instant::now() < deadline && search.footprints.len() < most_launches {
         let mut rest = Vec::new();
@@ -58,7 +58,7 @@ pub(crate) fn examine(
     Ok(())
 }
 
-struct RaceSearch<'a> {
+struct PairSearch<'a> {
     session: &'a mut Session,
     report: &'a mut Report,
     /// By [`Work::identity`]. `None` if the launch cannot be probed.
@@ -89,7 +89,7 @@ fn may_signal(from: &Footprint, to: &Footprint) -> bool {
     [&to.polls, &to.atomics].into_iter().any(|seen| first_common(&from.atomics, seen).is_some())
 }
 
-impl RaceSearch<'_> {
+impl PairSearch<'_> {
     /// True if it is a race.
     fn examine(&mut self, (first, second): &Pair) -> Result<bool> {
         let Some((one, other)) = self.footprint(first)?.zip(self.footprint(second)?) else {

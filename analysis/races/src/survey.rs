@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use rewarp_replayer::{Error as Replay, Session};
 use rewarp_trace::{Event, KernelId};
 
+use crate::footprint::LAUNCH_SLOTS;
 use crate::launch::RaceSearch;
 use crate::{Error, Report, Result};
 
-/// Of a journal: 32 MiB for each of many launches, 128 MiB for one alone.
+/// Of the journal of each of many launches: 32 MiB.
 const SURVEY_SLOTS: u32 = 1 << 21;
-pub const LAUNCH_SLOTS: u32 = 1 << 23;
 const SHAPES_A_KERNEL: usize = 8;
 /// Beyond the first of each shape, launches are examined up to this number, or until their journals have this size.
 const EXTRA_LAUNCHES: u64 = 100;

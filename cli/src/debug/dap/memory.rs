@@ -4,19 +4,24 @@
 //! high half, and the instruction's index in the low half. Its real offset is shown beside it.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rewarp_debugger::{Debugger, Target};
-use rewarp_image::debug::short_name;
+use rewarp_debugger::{Debugger, SourceLine, Target};
+use rewarp_image::debug::{SourceFile, short_name};
 use rewarp_trace::Span;
 use rewarp_trace::history::Instruction;
 use serde_json::{Value, json};
 
-use super::stack::owned;
 use super::{Adapter, Outcome, wire};
 use crate::output::text::plain;
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_INSTRUCTIONS: u64 = 1 << 16;
 const INSTRUCTION_BYTES: u64 = 16;
+
+pub type Line = (SourceFile, u32);
+
+pub fn owned(line: SourceLine) -> Line {
+    (line.file.clone(), line.number)
+}
 
 fn code_start(debugger: &Debugger) -> u64 {
     (u64::from(debugger.launch().kernel.0) + 1) << 32

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use rewarp_debugger::{Debugger, SourceLine};
+use rewarp_debugger::Debugger;
 use rewarp_image::debug::SourceFile;
 use rewarp_trace::Dim3;
 use serde_json::{Value, json};
 
-use super::memory::address_of;
+use super::memory::{Line, address_of, owned};
 use super::{Adapter, Outcome, wire};
 use crate::output::text::plain;
 
@@ -27,12 +27,6 @@ pub struct Sources {
     referenced: wire::Handles<SourceFile>,
     /// Files that the editor has put breakpoints in. They may be copies of what was compiled elsewhere.
     pub in_editor: BTreeSet<PathBuf>,
-}
-
-pub type Line = (SourceFile, u32);
-
-pub fn owned(line: SourceLine) -> Line {
-    (line.file.clone(), line.number)
 }
 
 struct Level {
