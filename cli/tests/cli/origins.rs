@@ -372,3 +372,24 @@ fn numpy_reads_from_a_dump_what_the_program_copied_back() {
     let refused = run_on_cpu("dump", |it| it.arg(&case.trace).args(["--launch", "0", "-o"]).arg(&case.trace));
     assert!(refused.errors.contains("is the trace itself"), "{refused:#?}");
 }
+
+#[test]
+fn a_store_behind_a_later_barrier_is_no_origin() {
+    let text = "__global__ void twice(int *out) {
+        __shared__ int word;
+        if (threadIdx.x == 32) word = 7;
+        __syncthreads();
+        int own = threadIdx.x * 3;
+        __syncthreads();
+        if (threadIdx.x == 32) word = 7;
+        __syncthreads();
+        out[threadIdx.x] = word + own;
+    }
+    int main() { int *out; cudaMalloc(&out, 256); twice<<<1, 64>>>(out); return cudaDeviceSynchronize(); }";
+    let program = build_text("twice.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
+    let recording = Recording::of(&[], &program, &[]);
+    for (stop, store) in [(5, 3), (9, 7)] {
+        let out = recording.debug_at("0", &[&format!("advance {stop}"), "origin word"]);
+        assert_in_order(&out, &[&format!("thread (32,0,0) at twice.cu:{store}"), "stored 7"]);
+    }
+}
