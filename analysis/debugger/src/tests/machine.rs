@@ -21,7 +21,7 @@ fn a_search_is_asked_for_the_words_that_hold_a_variable() {
         let (frame, instruction) = (Point { step, level: 0 }, timeline.index(step));
         let names =
             Environment { program: &block, scopes: &timeline.place(frame).scopes, values, fixed: &[] };
-        let site = Site { names, launch: &block.launch(), instruction };
+        let site = Site { names, launch: block.launch(), instruction };
         for name in ["t", "width"] {
             let Ok(value) = print(&block, 5, (step, frame), name, Format::Natural).parse::<u64>() else {
                 continue;
