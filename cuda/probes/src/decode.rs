@@ -41,7 +41,7 @@ fn assemble(kernel: &Kernel<'_>, plan: &Plan, log: &Log, logged: Vec<Thread>) ->
     History { code: kernel.code.clone(), windows, threads }
 }
 
-/// Decodes the ring of a [`crate::Task::Stream`] while the GPU writes it, and leaves zeros behind. The GPU
+/// Decodes the ring of a [`crate::Pass::Stream`] while the GPU writes it, and leaves zeros behind. The GPU
 /// waits for those, so it must be drained until the launch is over.
 pub struct Stream<'a> {
     decoder: Decoder<'a>,

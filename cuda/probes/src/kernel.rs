@@ -11,7 +11,7 @@ use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 
 use crate::listing::Listed;
 use crate::record::{BORROWED, Item, Probes};
-use crate::{Addition, Disassembler, Error, Plan, Task, layout, wgmma};
+use crate::{Disassembler, Error, Pass, Plan, layout, wgmma};
 
 const ASSERT: &str = "__assertfail";
 
@@ -153,28 +153,18 @@ impl<'a> Kernel<'a> {
 
     /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
     pub fn probe(&self, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        self.probe_for(Task::Log, module, plan)
+        self.probe_for(Pass::Log, module, plan)
     }
 
-    pub fn probe_for(&self, task: Task<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        self.probe_with(task, Addition::None, module, plan)
-    }
-
-    pub fn probe_with(
-        &self,
-        task: Task<'_>,
-        addition: Addition<'_>,
-        module: &Module,
-        plan: &Plan,
-    ) -> Result<Vec<u8>, Error> {
-        layout::probe(self, &[], module, Probes { sm: self.cubin.sm, plan, task, addition })
+    pub fn probe_for(&self, pass: Pass<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        layout::probe(self, &[], module, Probes { sm: self.cubin.sm, plan, pass })
     }
 
     /// [`Kernel::probe`] for this kernel and others of its cubin at once, so that one run of a tool can check them
     /// all. If there are others, each kernel must be [self-contained](Kernel::is_self_contained).
     pub fn probe_along_with(&self, others: &[Self], module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
         assert!(others.iter().all(|other| other.is_self_contained() && self.is_self_contained()));
-        let probes = Probes { sm: self.cubin.sm, plan, task: Task::Log, addition: Addition::None };
+        let probes = Probes { sm: self.cubin.sm, plan, pass: Pass::Log };
         layout::probe(self, others, module, probes)
     }
 

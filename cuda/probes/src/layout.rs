@@ -13,7 +13,7 @@ use crate::elf::Editor;
 use crate::guard::InstructionContext;
 use crate::kernel::{Site, is_kernel};
 use crate::record::{MIN_REGISTERS, Probes};
-use crate::{Addition, Error, Kernel, Log, Task};
+use crate::{Error, Kernel, Log, Pass};
 
 /// The instruction cache reads ahead, so code ends with at least this many instructions of padding.
 const PADDING: usize = 16;
@@ -72,19 +72,7 @@ fn lay_kernel(
     let second_tables =
         kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
     let placement = Placement::new(cubin, module, second_tables.collect());
-    let choosing = match (probes.task, probes.addition) {
-        (Task::Fill(table), _) => Some(probes.table_prologue(table)),
-        (_, Addition::Journal(keeper)) => Some(probes.journal_prologue(keeper)),
-        _ => plan.log.as_ref().map(|log| probes.prologue(log)),
-    };
-    let choosing = choosing.map(|it| if kernel.launches_itself { probes.only_in_host_grid(it) } else { it });
-    let (prologue, others) = match probes.addition {
-        Addition::Delays(delays) => {
-            // With no log the two copies are alike, so it does not matter which one P0 picks.
-            (Some([probes.delay_prologue(delays), choosing.unwrap_or_default()].concat()), probes.addition)
-        }
-        _ => (choosing, Addition::None),
-    };
+    let prologue = probes.choosing(kernel.launches_itself);
     for (nth, (section, sites)) in kernel.sections.iter().enumerate() {
         let mut function = Function::new(&placement, *section, 1 + usize::from(prologue.is_some()));
         let second = function.original.len();
@@ -97,16 +85,10 @@ fn lay_kernel(
         if let Some(start) = start {
             function.code[0] = function.branch(op::branch(), 0, start);
         }
-        match (&prologue, &plan.guard, others) {
-            (None, ..) => {}
-            (_, None, Addition::None) => function.lay_untouched(second),
-            _ => function.lay_probed(
-                second,
-                kernel,
-                sites.clone(),
-                Probes { task: Task::Log, addition: others, ..probes },
-                None,
-            )?,
+        match probes.of_second_copy() {
+            _ if prologue.is_none() => {}
+            Some(probes) => function.lay_probed(second, kernel, sites.clone(), probes, None)?,
+            None => function.lay_untouched(second),
         }
         function.store(editor, MIN_REGISTERS);
     }
@@ -343,19 +325,12 @@ impl<'a> Function<'a> {
                 // Nothing may come between the parts of a collective, so all its taps come first.
                 let len = sites[index..].iter().take_while(|it| it.continues_collective()).count();
                 for (nth, site) in (index..).zip(&sites[index..]).take(len + 1) {
-                    self.emit(match (probes.task, probes.addition) {
-                        (Task::Fill(results), _) => {
-                            probes.tap_before(results, first + nth, site, self.may_loop(nth, site))
-                        }
-                        (_, Addition::Journal(keeper)) => probes.journal_before(keeper, first + nth, site),
-                        (_, Addition::Delays(delays)) => probes.delay(delays, first + nth, site),
-                        (_, Addition::None) => Vec::new(),
-                    });
+                    self.emit(probes.pass_before(first + nth, site, self.may_loop(nth, site)));
                 }
             }
             if let Some(log) = log.filter(|_| site.is_logged_before()) {
                 let repeats = self.may_loop(index, site) || matches!(site.decoded.flow, Flow::Call { .. });
-                if repeats && matches!(probes.task, Task::Stream { .. }) {
+                if repeats && matches!(probes.pass, Pass::Stream { .. }) {
                     self.emit(probes.pace(log));
                 }
                 self.emit(probes.before(log, first + index, site));
@@ -412,12 +387,7 @@ impl<'a> Function<'a> {
                 if let Some(log) = log.filter(|_| site.is_logged_after()) {
                     self.emit(probes.after(log, done, site));
                 }
-                if let Task::Fill(results) = probes.task {
-                    self.emit(probes.tap_after(results, done, site));
-                }
-                if let Addition::Journal(keeper) = probes.addition {
-                    self.emit(probes.journal_after(keeper, done, site));
-                }
+                self.emit(probes.pass_after(done, site));
             }
             unlogged = index + 1;
         }

@@ -15,6 +15,7 @@ pub mod journal;
 mod kernel;
 mod layout;
 mod listing;
+mod pass;
 mod record;
 mod search;
 mod tap;
@@ -30,6 +31,7 @@ pub use guard::{GRANULE, GRANULES, OFFENDER_LIST_LEN, TABLE_LEN, WINDOW_LEN, rea
 pub use kernel::Kernel;
 pub use layout::place;
 pub use listing::Disassembler;
+pub use pass::Pass;
 pub use search::{Catch, Hit, Moment, Search, Tap, Test, Word};
 pub use tap::{Flags, Marks, RunningBlock, Table, Unmarked};
 
@@ -77,28 +79,6 @@ pub struct Plan {
 }
 
 pub const SCRATCH_LEN: u32 = 64;
-
-/// What the probes do, besides what the plan's guard does.
-#[derive(Clone, Copy, Debug)]
-pub enum Task<'a> {
-    /// Write the plan's log, if it has one.
-    Log,
-    /// The plan's log is a ring for one thread, whose length is a power of two, to be read by a [`Stream`]
-    /// while it is written. The block's other threads write to as much memory at `unread`, a multiple of 4 GiB.
-    Stream { unread: u64 },
-    /// Make a search or a census. The plan has no log.
-    Fill(&'a Table<'a>),
-}
-
-/// What probes do besides their task.
-#[derive(Clone, Copy)]
-pub enum Addition<'a> {
-    None,
-    /// The task is [`Task::Log`], and the plan has no log.
-    Journal(&'a journal::Keeper),
-    /// In every block. The task is [`Task::Log`].
-    Delays(Delays),
-}
 
 /// Logs every step of some threads of one block. Entries are 16 bytes, and lie in rows of one entry for
 /// each thread, so that a warp's stores coalesce.

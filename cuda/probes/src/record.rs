@@ -9,7 +9,7 @@ use rewarp_isa::sass::encode::{self as op, Is, LEN, Op, PT, RZ};
 use rewarp_trace::Dim3;
 
 use crate::kernel::Site;
-use crate::{Addition, Log, Plan, Task};
+use crate::{Log, Pass, Plan};
 
 pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
 /// The hardware keeps the last two of a thread's registers for itself, and allots them in eights.
@@ -81,8 +81,7 @@ impl Site {
 pub struct Probes<'a> {
     pub sm: u32,
     pub plan: &'a Plan,
-    pub task: Task<'a>,
-    pub addition: Addition<'a>,
+    pub pass: Pass<'a>,
 }
 
 impl Probes<'_> {
@@ -177,7 +176,7 @@ impl Probes<'_> {
         }
         code.extend(self.rank(op::SR_THREAD, self.plan.block_size, log.threads.start));
         code.push(op::test(1, rank, Is::Below, log.threads.len() as u32, 0));
-        if let Task::Stream { unread } = self.task {
+        if let Pass::Stream { unread } = self.pass {
             code.extend(op::set_pair(ADDRESS, unread));
             code.push(op::set(ADDRESS + 1, (log.address >> 32) as u32).when(1, true));
         } else {
@@ -192,8 +191,8 @@ impl Probes<'_> {
     pub fn append(self, log: &Log) -> Vec<Op> {
         let cursor = self.at(CURSOR);
         // It is bounded after it is loaded, since a wild local store of the kernel's can change it.
-        let mut code = match self.task {
-            Task::Stream { .. } => {
+        let mut code = match self.pass {
+            Pass::Stream { .. } => {
                 vec![op::load_local(ADDRESS, 2, cursor), op::and(ADDRESS, ADDRESS, log.len - Log::ENTRY_LEN)]
             }
             _ => vec![

@@ -10,9 +10,7 @@ use rewarp_hazards::inspect;
 use rewarp_hazards::plans::{FUNCTIONS, VARIABLES, plan, recorded};
 use rewarp_image::cubin::Cubin;
 use rewarp_probes::journal::{AccessSemantics, Coverage, Keeper, MemoryEvent};
-use rewarp_probes::{
-    Addition, Delays, Disassembler, Kernel, Moment, Plan, Search, Table, Tap, Task, Test, Word,
-};
+use rewarp_probes::{Delays, Disassembler, Kernel, Moment, Pass, Plan, Search, Table, Tap, Test, Word};
 use rewarp_toolkit::{build, build_text, program, source_file, tool};
 use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Dim3, Module, Span};
@@ -127,13 +125,13 @@ fn every_kind_of_probe_is_valid_code() {
             .map(|it| Table::new(&kernel, it, Dim3::new(9, 2, 1), 0x2a00_0000_0000, 0xff_fdc0).unwrap());
         let unlogged = Plan { log: None, ..plan(false) };
         let runs = [
-            (Task::Log, plan(true)),
-            (Task::Stream { unread: 0x2a00_0000_0000 }, plan(false)),
-            (Task::Fill(&search), unlogged.clone()),
-            (Task::Fill(&census), unlogged),
+            (Pass::Log, plan(true)),
+            (Pass::Stream { unread: 0x2a00_0000_0000 }, plan(false)),
+            (Pass::Fill(&search), unlogged.clone()),
+            (Pass::Fill(&census), unlogged),
         ];
-        for (task, plan) in runs {
-            let probed = kernel.probe_for(task, &recorded(cubin), &plan).unwrap();
+        for (pass, plan) in runs {
+            let probed = kernel.probe_for(pass, &recorded(cubin), &plan).unwrap();
             assert_no_hazard(cubin, &probed, sm);
             let listing = disassemble(&probed, sm);
             let branches =
@@ -363,12 +361,10 @@ fn journals_and_delays_are_valid_code() {
         let kernel = Kernel::read(&cubin, KERNEL, &Disassembler::at(&tool("nvdisasm"))).unwrap();
         let (grid, plan) = (Dim3::new(3, 2, 1), Plan { log: None, ..plan(false) });
         let keeper = Keeper::new(&kernel, Coverage::whole(1024), grid, 0x2a00_0000_0000).unwrap();
-        let additions = [
-            (Addition::Journal(&keeper), "POPC"),
-            (Addition::Delays(Delays { seed: 1, grid }), "SR_CLOCKLO"),
-        ];
-        for (addition, mark) in additions {
-            let probed = kernel.probe_with(Task::Log, addition, &recorded(&cubin), &plan).unwrap();
+        let passes =
+            [(Pass::Journal(&keeper), "POPC"), (Pass::Delays(Delays { seed: 1, grid }), "SR_CLOCKLO")];
+        for (pass, mark) in passes {
+            let probed = kernel.probe_for(pass, &recorded(&cubin), &plan).unwrap();
             assert_no_hazard(&cubin, &probed, sm);
             assert!(disassemble(&probed, sm).values().any(|text| text.contains(mark)), "sm_{sm}: {mark}");
         }

@@ -2,23 +2,21 @@
 
 mod guarding;
 mod journal;
+mod output;
 mod surveying;
 mod sweeping;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use rewarp_driver::Shape;
 use rewarp_driver::abi::{FUNCTION_LOCAL_BYTES, Handle, LIMIT_STACK_SIZE};
-use rewarp_driver::{HostBuffer, Shape};
 use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{
-    Addition, Catch, Delays, Disassembler, Kernel, Log, Plan, SCRATCH_LEN, Search, Stream, Table, Task,
-    WINDOW_LEN,
+    Catch, Delays, Disassembler, Kernel, Log, Pass, Plan, SCRATCH_LEN, Search, Stream, Table, WINDOW_LEN,
 };
 use rewarp_trace::history::{Code, End, Offender, Windows};
 use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
@@ -29,6 +27,7 @@ use super::{Gpu, run};
 use crate::Error;
 use crate::device::{Call, Census, Finish, Focus, LISTINGS_VARIABLE, Logged, Probing, Running, Scope};
 use crate::trim::{Trimmer, Wanted, WindowPlacement};
+use output::output_address;
 
 /// Room between the deepest known frame and the probes' memory. The driver's own functions, such as
 /// `printf`, have frames that no attribute tells.
@@ -41,7 +40,6 @@ const HOLD_FOR_FOCUS_MS: u32 = 2_000;
 const HOLD_FOR_FOCUS_FAULT_MS: u32 = 20_000;
 const RING: Span = Span::new(HOST_LOG.start, 32 << 20);
 const KEPT_KERNELS: usize = 64;
-const PAGE: u64 = 64 << 10;
 
 /// What one probed run learns for the next.
 #[derive(Default)]
@@ -57,18 +55,6 @@ pub struct Cache {
 struct Layout {
     windows: Windows,
     stack_top: u32,
-}
-
-/// Pinned memory, which outlives a fault. After a launch that does not complete, freeing it could wait for
-/// ever, and the worker is about to end.
-struct PinnedLog(ManuallyDrop<HostBuffer>);
-
-impl PinnedLog {
-    fn release(self, finish: Finish) {
-        if finish == Finish::Completed {
-            drop(ManuallyDrop::into_inner(self.0));
-        }
-    }
 }
 
 fn cut_off(finish: Finish) -> End {
@@ -88,7 +74,7 @@ impl Probing for Gpu {
         let kernel = self.kernel(call)?;
         let mut plan = self.plan(call, &kernel)?;
         let mut list = self.add_guard(call, &mut plan, HOLD_MS)?;
-        Ok(match self.run_probed(call, &kernel, &plan, Task::Log)? {
+        Ok(match self.run_probed(call, &kernel, &plan, Pass::Log)? {
             Finish::Completed => Default::default(),
             _ => rewarp_probes::read_offenders(list.0.bytes()),
         })
@@ -116,22 +102,12 @@ impl Probing for Gpu {
         faults: bool,
     ) -> Result<(Option<Catch>, Finish), Error> {
         let kernel = self.kernel(call)?;
-        let mut plan = self.plan(call, &kernel)?;
-        let address = if faults { HOST_LOG.start } else { DEVICE_LOG.start };
+        let plan = self.plan(call, &kernel)?;
+        let address = output_address(faults);
         let table = Table::new(&kernel, Some(search), call.launch.grid, address, self.layout()?.stack_top)?;
-        let (bytes, finish) = if faults {
-            // Offenders wait, so that the other threads get as far as they can.
-            let list = self.add_guard(call, &mut plan, HOLD_MS)?;
-            let mut memory = self.pin(Span::new(address, table.size()))?;
-            let finish = self.run_probed(call, &kernel, &plan, Task::Fill(&table))?;
-            let used = table.used(memory.0.words()[0].load(Ordering::Relaxed));
-            let bytes = memory.0.bytes()[..used as usize].to_vec();
-            [list, memory].into_iter().for_each(|buffer| buffer.release(finish));
-            (Some(bytes), finish)
-        } else {
-            self.fill_table(call, &kernel, &plan, &table)?
-        };
-        Ok((bytes.map(|bytes| table.catch(&kernel, call.launch.block, &bytes)).transpose()?, finish))
+        let output =
+            self.run_into(call, &kernel, &plan, Pass::Fill(&table), Span::new(address, table.size()))?;
+        output.read(|memory| Ok(table.catch(&kernel, call.launch.block, &memory.used_of(&table)?)?))
     }
 
     fn journal(
@@ -152,7 +128,7 @@ impl Probing for Gpu {
         let kernel = self.kernel(call)?;
         let mut plan = self.plan(call, &kernel)?;
         let mut list = blames.then(|| self.add_guard(call, &mut plan, HOLD_MS)).transpose()?;
-        let finish = self.run_with(call, &kernel, &plan, Task::Log, delays(call, Some(seed)))?;
+        let finish = self.run_probed(call, &kernel, &plan, delays(call, Some(seed)))?;
         let offenders =
             list.as_mut().map_or(Vec::new(), |list| rewarp_probes::read_offenders(list.0.bytes()).0);
         list.into_iter().for_each(|list| list.release(finish));
@@ -163,8 +139,10 @@ impl Probing for Gpu {
         let (kernel, launch) = (self.kernel(call)?, call.launch);
         let plan = self.plan(call, &kernel)?;
         let table = Table::new(&kernel, None, launch.grid, DEVICE_LOG.start, self.layout()?.stack_top)?;
-        let (bytes, finish) = self.fill_table(call, &kernel, &plan, &table)?;
-        let begun = bytes.map_or(Vec::new(), |bytes| table.sightings(&bytes));
+        let span = Span::new(DEVICE_LOG.start, table.size());
+        let output = self.run_into(call, &kernel, &plan, Pass::Fill(&table), span)?;
+        let (begun, finish) = output.read(|memory| Ok(table.sightings(&memory.used_of(&table)?)))?;
+        let begun = begun.unwrap_or_default();
         let running = begun.iter().filter(|it| it.threads > 0).map(|it| Running {
             block: it.block,
             threads: it.threads,
@@ -178,8 +156,8 @@ impl Probing for Gpu {
     }
 }
 
-fn delays(call: &Call<'_>, seed: Option<u64>) -> Addition<'static> {
-    seed.map_or(Addition::None, |seed| Addition::Delays(Delays { seed, grid: call.launch.grid }))
+fn delays(call: &Call<'_>, seed: Option<u64>) -> Pass<'static> {
+    seed.map_or(Pass::Log, |seed| Pass::Delays(Delays { seed, grid: call.launch.grid }))
 }
 
 fn log_for(call: &Call<'_>, focus: Focus) -> Log {
@@ -229,19 +207,6 @@ impl Gpu {
         })
     }
 
-    fn pin(&self, span: Span) -> Result<PinnedLog, Error> {
-        let len = span.len.next_multiple_of(PAGE) as usize;
-        Ok(PinnedLog(ManuallyDrop::new(HostBuffer::at(self.driver, span.start, len)?)))
-    }
-
-    /// Device memory after a launch that may still be running.
-    fn read_after(&self, finish: Finish, address: u64, len: u64) -> Result<Vec<u8>, Error> {
-        Ok(match finish {
-            Finish::TimedOut => self.driver.read_beside_launch(address, len)?,
-            _ => self.driver.read(address, len)?,
-        })
-    }
-
     /// Logs a block or a warp, and decodes the log if the thread in focus had room.
     fn log_whole(
         &mut self,
@@ -251,40 +216,23 @@ impl Gpu {
         log: &Log,
         focus: Focus,
     ) -> Result<(Option<Logged>, Finish), Error> {
-        let (span, last) = (Span::new(log.address, log.len.into()), log.last_entry(focus.thread));
-        let is_shaken = focus.seed.is_some();
-        let decode = |bytes: &[u8], finish| {
-            kernel
-                .history(plan, bytes, &cut_off(finish))
-                .map(|history| Logged { history, seam: WindowPlacement::default() })
-        };
-        if log.address == HOST_LOG.start {
-            let mut memory = self.pin(span)?;
-            let finish = self.run_with(call, kernel, plan, Task::Log, delays(call, focus.seed))?;
-            let bytes = memory.0.bytes();
-            let logged = (is_shaken || bytes[last as usize..][..4] == [0; 4])
-                .then(|| decode(bytes, finish))
-                .transpose()?;
-            memory.release(finish);
-            return Ok((logged, finish));
-        }
-        self.memory.map(span)?;
-        let finish = self.run_with(call, kernel, plan, Task::Log, delays(call, focus.seed))?;
-        if let Finish::Faulted(code) = finish {
-            if is_shaken {
-                return Ok((None, finish));
+        let (span, is_shaken) = (Span::new(log.address, log.len.into()), focus.seed.is_some());
+        let output = self.run_into(call, kernel, plan, delays(call, focus.seed), span)?;
+        let end = cut_off(output.finish);
+        let (logged, finish) = output.read(|memory| {
+            if !is_shaken && *memory.at(log.last_entry(focus.thread).into(), 4)? != [0; 4] {
+                return Ok(None);
             }
-            let cause = crate::describe_code(code);
-            return Err(Error::Probes(format!(
-                "the launch does not fault without probes, but with them it has {cause}"
-            )));
+            let history = kernel.history(plan, &memory.rows_of(log)?, &end)?;
+            Ok(Some(Logged { history, seam: WindowPlacement::default() }))
+        })?;
+        match (logged, finish) {
+            (None, Finish::Faulted(code)) if !is_shaken => Err(Error::Probes(format!(
+                "the launch does not fault without probes, but with them it has {}",
+                crate::describe_code(code)
+            ))),
+            (logged, _) => Ok((logged.flatten(), finish)),
         }
-        let fits = is_shaken || self.read_after(finish, log.address + u64::from(last), 4)? == [0; 4];
-        let logged = if fits { Some(decode(&self.read_log(log, finish)?, finish)?) } else { None };
-        if finish == Finish::Completed {
-            self.memory.unmap(span)?;
-        }
-        Ok((logged, finish))
     }
 
     /// Streams one thread's steps through a ring, and keeps a window of them.
@@ -314,7 +262,7 @@ impl Gpu {
                     }
                 }
             });
-            result.get_or_init(|| self.run_probed(call, kernel, plan, Task::Stream { unread: unread.start }));
+            result.get_or_init(|| self.run_probed(call, kernel, plan, Pass::Stream { unread: unread.start }));
         });
         let finish = result.into_inner().expect("it was set above")?;
         let mut history = stream.finish(&cut_off(finish))?;
@@ -324,28 +272,6 @@ impl Gpu {
             self.memory.unmap(unread)?;
         }
         Ok((Some(Logged { history, seam }), finish))
-    }
-
-    /// Gives the part of a table in device memory that is in use, unless a fault has taken it.
-    fn fill_table(
-        &mut self,
-        call: &Call<'_>,
-        kernel: &Kernel<'_>,
-        plan: &Plan,
-        table: &Table<'_>,
-    ) -> Result<(Option<Vec<u8>>, Finish), Error> {
-        let span = Span::new(DEVICE_LOG.start, table.size());
-        self.memory.map(span)?;
-        let finish = self.run_probed(call, kernel, plan, Task::Fill(table))?;
-        if let Finish::Faulted(_) = finish {
-            return Ok((None, finish));
-        }
-        let counter = u32::from_le_bytes(self.read_after(finish, span.start, 4)?.as_chunks().0[0]);
-        let bytes = self.read_after(finish, span.start, table.used(counter))?;
-        if finish == Finish::Completed {
-            self.memory.unmap(span)?;
-        }
-        Ok((Some(bytes), finish))
     }
 
     /// A plan with no log and no guard.
@@ -400,23 +326,12 @@ impl Gpu {
         call: &Call<'_>,
         kernel: &Kernel<'_>,
         plan: &Plan,
-        task: Task<'_>,
-    ) -> Result<Finish, Error> {
-        self.run_with(call, kernel, plan, task, Addition::None)
-    }
-
-    fn run_with(
-        &mut self,
-        call: &Call<'_>,
-        kernel: &Kernel<'_>,
-        plan: &Plan,
-        task: Task<'_>,
-        addition: Addition<'_>,
+        pass: Pass<'_>,
     ) -> Result<Finish, Error> {
         let (driver, (_, module)) = (self.driver, recorded_module(call));
         let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
         self.memory.set_stack_size((stack + plan.extra_stack).into())?;
-        let mut probed = Loaded::new(driver, &kernel.probe_with(task, addition, module, plan)?, module)?;
+        let mut probed = Loaded::new(driver, &kernel.probe_for(pass, module, plan)?, module)?;
         if plan.guard.is_some() {
             probed.prepare(call)?;
             self.fill_guard_table()?;
@@ -428,18 +343,5 @@ impl Gpu {
             self.memory.unmap(GUARD_TABLE)?;
         }
         Ok(finish)
-    }
-
-    /// The rows that are in use: all up to one in which no thread has an entry.
-    fn read_log(&self, log: &Log, finish: Finish) -> Result<Vec<u8>, Error> {
-        let row = u64::from(log.row_len());
-        let (mut used, mut empty) = (0, u64::from(log.limit()) / row);
-        while used < empty {
-            let middle = used.midpoint(empty);
-            let is_used =
-                self.read_after(finish, log.address + middle * row, row)?.iter().any(|&byte| byte != 0);
-            (used, empty) = if is_used { (middle + 1, empty) } else { (used, middle) };
-        }
-        self.read_after(finish, log.address, used.max(1) * row)
     }
 }

@@ -5,7 +5,8 @@ use rewarp_driver::heap::DRIVER_ADDRESSES;
 use rewarp_probes::{GRANULE, GRANULES, Guard, OFFENDER_LIST_LEN, Plan};
 use rewarp_trace::Span;
 
-use super::{HOLD_MS, PinnedLog};
+use super::HOLD_MS;
+use super::output::PinnedLog;
 use crate::Error;
 use crate::device::Call;
 use crate::device::gpu::Gpu;

@@ -5,11 +5,12 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rewarp_driver::abi::LIMIT_STACK_SIZE;
-use rewarp_probes::{Disassembler, Flags, Kernel, Search, Table, Task};
+use rewarp_probes::{Disassembler, Flags, Kernel, Pass, Search, Table};
 use rewarp_trace::history::Code;
 use rewarp_trace::{KernelId, Span, Trace};
 
-use super::{Gpu, Loaded, PAGE, PinnedLog, recorded_module, run};
+use super::output::{PAGE, PinnedLog};
+use super::{Gpu, Loaded, recorded_module, run};
 use crate::Error;
 use crate::device::gpu::memory::SWEEP_FLAGS;
 use crate::device::sweeping::with_idle_call;
@@ -121,7 +122,7 @@ impl Gpu {
         let (kernel, (_, module)) = (self.kernel(call)?, recorded_module(call));
         let plan = self.plan(call, &kernel)?;
         let table = Table::of_flags(&kernel, search, FLAGS.start, self.layout()?.stack_top)?;
-        let loaded = Loaded::new(self.driver, &kernel.probe_for(Task::Fill(&table), module, &plan)?, module)?;
+        let loaded = Loaded::new(self.driver, &kernel.probe_for(Pass::Fill(&table), module, &plan)?, module)?;
         Ok((loaded, (self.plain_stack(call)? + plan.extra_stack).into()))
     }
 }
