@@ -70,7 +70,7 @@ pub enum Error {
     Interrupted,
     #[error("the memory at {0:#x} is unknown: it was left out of this pack")]
     LeftOut(u64),
-    /// About the file of a trial.
+    /// About an image in the trace, or the file of a trial. The device is still good.
     #[error("{0}")]
     Image(String),
     #[error(
@@ -95,7 +95,7 @@ macro_rules! causes {
 causes! {
     rewarp_trace::Error => Trace,
     rewarp_driver::CallError => Device,
-    rewarp_image::Error => Device,
+    rewarp_image::Error => Image,
     rewarp_probes::Error => Probes,
 }
 

@@ -175,6 +175,7 @@ impl Survey<'_> {
                     error @ (Replay::NeedsGpu(_)
                     | Replay::NeedsPeer(_)
                     | Replay::Probes(_)
+                    | Replay::Image(_)
                     | Replay::Device(_)),
                 )) => {
                     let cause = match error {

@@ -32,8 +32,8 @@ pub enum Verdict {
     Rejected(String),
     /// The first in a stub.
     Hazard(String),
-    /// The stubs have none, and this is the first in the library's own code. The checker follows paths that no input
-    /// takes, which code that was scheduled by hand may leave unguarded.
+    /// The stubs have none, and this is the first in the library's own code. The checker follows every path, and
+    /// code that was scheduled by hand leaves some unguarded.
     HazardInOriginal(String),
 }
 
