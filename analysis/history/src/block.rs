@@ -1,11 +1,13 @@
 //! One block's history, checked; or a window of one long thread's.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use rewarp_trace::Launch;
 use rewarp_trace::history::{Capture, End, Thread};
 
+use crate::barriers::Uses;
 use crate::timeline::Indices;
 use crate::{Damaged, Program, Timeline, require};
 
@@ -19,6 +21,7 @@ pub struct Block {
     pub first_step: u64,
     /// By thread.
     indices: Vec<Indices>,
+    pub(crate) barrier_uses: OnceCell<Uses>,
 }
 
 impl Block {
@@ -43,12 +46,12 @@ impl Block {
             require(sorted && inside, "a thread's records are out of order")?;
         }
         let indices = threads.iter().map(|_| Indices::default()).collect();
-        Ok(Block { program, capture, launch, lead, first_step, indices })
+        Ok(Block { program, capture, launch, lead, first_step, indices, barrier_uses: OnceCell::new() })
     }
 
     pub fn timeline(&self, rank: usize) -> Timeline<'_> {
         let (thread, indices) = (&self.capture.history.threads[rank], &self.indices[rank]);
-        Timeline { program: &self.program, rank, thread, indices }
+        Timeline { history: self, program: &self.program, rank, thread, indices }
     }
 
     /// How many steps a thread has made in all, when it is at this one of the window.

@@ -5,6 +5,7 @@
 //! everything else then indexes into it without checking.
 
 mod accesses;
+mod barriers;
 mod block;
 mod order;
 mod program;

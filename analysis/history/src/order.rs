@@ -3,8 +3,6 @@
 
 use std::ops::Range;
 
-use rewarp_trace::history::End;
-
 use crate::Timeline;
 
 pub const WARP_SIZE: usize = 32;
@@ -30,15 +28,8 @@ impl Timeline<'_> {
         }
         done = shared.checked_sub(1).and_then(nth_shared).map_or(done, |last| last + 1);
 
-        let passed = self.barriers_passed(step);
-        match passed.checked_sub(1).map(|last| other.barriers().get(last)) {
-            Some(Some(&barrier)) => done = done.max(barrier + 1),
-            Some(None) if other.thread.end == End::Exited => done = other.len(),
-            _ => {}
-        }
-        if let Some(&barrier) = other.barriers().get(passed).filter(|_| passed < self.barriers().len()) {
-            undone = undone.min(barrier);
-        }
+        let between = self.between_barriers(step, other);
+        (done, undone) = (done.max(between.start), undone.min(between.end));
 
         let (accesses, (after, before)) = (&other.thread.accesses, self.clock_bounds(step));
         let finished = &accesses[..accesses.partition_point(|access| Some(access.ended) <= after)];
@@ -92,10 +83,6 @@ impl Timeline<'_> {
             .zip(ends)
             .filter(move |(change, _)| change.value & bit != 0)
             .map(|(change, end)| change.step..end)
-    }
-
-    pub fn barriers_passed(self, step: u32) -> usize {
-        self.barriers().partition_point(|&barrier| barrier < step)
     }
 
     /// When the thread's last access before this step ended, and when its next one began.

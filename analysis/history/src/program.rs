@@ -6,6 +6,7 @@ use std::ops::{Deref, Range};
 use std::rc::Rc;
 
 use rewarp_image::debug::{CodeContext, DebugInfo, Line};
+use rewarp_isa::Barrier;
 use rewarp_trace::KernelId;
 use rewarp_trace::history::{Code, Form, Function, Instruction};
 
@@ -25,6 +26,7 @@ pub struct Program {
     toolkit_files: Vec<bool>,
     /// By instruction.
     places: Vec<OnceCell<Vec<CodeContext>>>,
+    barriers: Vec<OnceCell<Option<Box<Barrier>>>>,
 }
 
 impl Program {
@@ -50,6 +52,7 @@ impl Program {
             register_numbers,
             toolkit_files: info.files().iter().map(|file| file.is_toolkit()).collect(),
             places: vec![OnceCell::new(); code.instructions.len()],
+            barriers: vec![OnceCell::new(); code.instructions.len()],
             code,
             info,
             info_error,
@@ -80,6 +83,11 @@ impl Program {
 
     pub fn function(&self, instruction: u32) -> &Function {
         &self.code().functions[self.instruction(instruction).function as usize]
+    }
+
+    pub(crate) fn barrier(&self, instruction: u32) -> Option<&Barrier> {
+        let parse = || rewarp_isa::Instruction::parse(self.code.form, &self.instruction(instruction).text);
+        self.barriers[instruction as usize].get_or_init(|| parse().barrier().map(Box::new)).as_deref()
     }
 
     /// The real function, then the calls inlined in it. An index into these is a *level*.

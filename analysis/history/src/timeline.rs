@@ -10,10 +10,12 @@ use rewarp_image::debug::CodeContext;
 use rewarp_trace::history::{Access, Instruction, Thread};
 use rustc_hash::FxHashMap;
 
-use crate::{Program, Write};
+use crate::barriers::Arrivals;
+use crate::{Block, Program, Write};
 
 #[derive(Clone, Copy)]
 pub struct Timeline<'a> {
+    pub(crate) history: &'a Block,
     pub program: &'a Program,
     pub rank: usize,
     pub thread: &'a Thread,
@@ -25,7 +27,8 @@ pub(crate) struct Indices {
     stretches: OnceCell<Vec<Stretch>>,
     /// By register, in order of step.
     pub writes: OnceCell<Vec<Vec<Write>>>,
-    barriers: OnceCell<Vec<u32>>,
+    pub barriers: OnceCell<Vec<u32>>,
+    pub arrivals: OnceCell<Arrivals>,
     visits: OnceCell<FxHashMap<u32, Vec<u32>>>,
 }
 
@@ -147,12 +150,5 @@ impl<'a> Timeline<'a> {
     pub fn previous_own(self, step: u32) -> Option<u32> {
         let stretch = self.stretch(step);
         if step == stretch.start { stretch.resumes } else { Some(step - 1) }
-    }
-
-    /// The steps at which the thread waits for the block.
-    pub fn barriers(self) -> &'a [u32] {
-        self.indices
-            .barriers
-            .get_or_init(|| (0..self.len()).filter(|&step| self.instruction(step).barrier).collect())
     }
 }

@@ -393,3 +393,35 @@ fn a_store_behind_a_later_barrier_is_no_origin() {
         assert_in_order(&out, &[&format!("thread (32,0,0) at twice.cu:{store}"), "stored 7"]);
     }
 }
+
+#[test]
+fn barriers_that_take_only_some_warps_order_only_those() {
+    let text = r#"__global__ void hand_over(int *out, int full) {
+        __shared__ int word;
+        if (threadIdx.x == 0) word = 1;
+        __syncthreads();
+        for (int round = 2; round < 5; ++round) {
+            if (threadIdx.x >= 64) {
+                asm volatile("bar.sync 1, 32;");
+            } else if (threadIdx.x >= 32) {
+                for (int i = 0; i < 3; ++i) asm volatile("bar.sync 4, 32;");
+                if (threadIdx.x == 32) word = round;
+                asm volatile("bar.arrive %0, 64;" :: "r"(full));
+                asm volatile("bar.sync 3, 64;");
+            } else {
+                asm volatile("bar.sync %0, 64;" :: "r"(full));
+                int own = threadIdx.x * round;
+                asm volatile("bar.arrive 3, 64;" :: "r"(own));
+            }
+        }
+        __syncthreads();
+        out[threadIdx.x] = 5;
+    }
+    int main() { int *out; cudaMalloc(&out, 512); hand_over<<<1, 96>>>(out, 2); return cudaDeviceSynchronize(); }"#;
+    let program = build_text("hand_over.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
+    let round = ["advance 15", "print word"];
+    let commands = [&round[..], &["origin word"], &round, &round, &["advance 20", "print word"]].concat();
+    let out = Recording::of(&[], &program, &[]).debug_at("0", &commands);
+    let store = "thread (32,0,0) at hand_over.cu:10";
+    assert_in_order(&out, &["$1 = 2\n", store, "stored 2", "$2 = 3\n", "$3 = 4\n", "$4 = 4\n"]);
+}

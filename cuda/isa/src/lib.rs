@@ -9,6 +9,7 @@
 //! assert_eq!(branch.branch_target(), Some(0x1a0));
 //! ```
 
+mod barrier;
 pub mod dataflow;
 pub mod ptx;
 pub mod sass;
@@ -17,6 +18,7 @@ mod text;
 
 use rewarp_trace::history::{Code, Form};
 
+pub use barrier::Barrier;
 use text::{Text, integer};
 
 /// An instruction of a listing in either form.

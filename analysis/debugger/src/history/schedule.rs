@@ -1,5 +1,5 @@
-//! One order of all the steps of a block, in which `continue` meets them. It agrees with the barriers, and
-//! lanes that ran an instruction together have the same [`Moment`] for it.
+//! One order of all the steps of a block, in which `continue` meets them. It agrees with the barriers of the whole
+//! block, and lanes that ran an instruction together have the same [`Moment`] for it.
 
 use super::timeline::Timeline;
 use rewarp_history::WARP_SIZE;
