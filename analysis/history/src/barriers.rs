@@ -30,6 +30,9 @@ struct Visits {
 /// By number, how a block uses its counted barriers.
 pub(crate) type Uses = [Use; Barrier::COUNT];
 
+/// By number, and for each time that it opened: when the last access before a counted barrier ended.
+pub(crate) type Ticks = [Vec<u64>; Barrier::COUNT];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Use {
     /// It is unused, or other warps meet at it at other times. Only the clock tells their order.
@@ -72,9 +75,42 @@ impl Block {
             })
         })
     }
+
+    /// The numbers of the barriers whose use is [`Use::SameWarps`].
+    fn paired_barriers(&self) -> impl Iterator<Item = usize> {
+        (0..Barrier::COUNT).filter(|&number| self.barrier_uses()[number] == Use::SameWarps)
+    }
+
+    fn barrier_ticks(&self) -> &Ticks {
+        self.barrier_ticks.get_or_init(|| {
+            let mut all = Ticks::default();
+            for number in self.paired_barriers() {
+                for thread in (0..self.capture.history.threads.len()).map(|rank| self.timeline(rank)) {
+                    let (ticks, steps) = (&mut all[number], &thread.arrivals().by_number[number].steps);
+                    ticks.resize(ticks.len().max(steps.len()), 0);
+                    for (tick, &step) in ticks.iter_mut().zip(steps) {
+                        *tick = thread.clock_bounds(step).0.unwrap_or(0).max(*tick);
+                    }
+                }
+            }
+            all
+        })
+    }
 }
 
 impl<'a> Timeline<'a> {
+    /// In order, each step that follows a wait at a counted barrier, with a tick that is later than every access
+    /// before that barrier.
+    pub fn ticks_after_waits(self) -> Vec<(u32, u64)> {
+        let waits = self.history.paired_barriers().flat_map(|number| {
+            let (visits, ticks) = (&self.arrivals().by_number[number], &self.history.barrier_ticks()[number]);
+            visits.waits.iter().map(|&nth| (visits.steps[nth] + 1, ticks[nth].saturating_add(1)))
+        });
+        let mut waits: Vec<_> = waits.collect();
+        waits.sort_unstable();
+        waits
+    }
+
     fn value_of(self, name: &str, step: u32) -> Option<u64> {
         let register = *self.program.register_numbers.get(name)?;
         Some(self.written(self.visible_writes(register, step).next()?)? as u64)
@@ -133,8 +169,7 @@ impl<'a> Timeline<'a> {
         let next = other.barriers().get(passed).filter(|_| passed < self.barriers().len());
         let mut undone = next.copied().unwrap_or(other.len());
 
-        let uses = self.history.barrier_uses();
-        for number in (0..Barrier::COUNT).filter(|&number| uses[number] == Use::SameWarps) {
+        for number in self.history.paired_barriers() {
             let [own, theirs] = [self.arrivals(), other.arrivals()].map(|it| &it.by_number[number]);
             let arrived = own.steps.partition_point(|&it| it < step);
             let last_wait = own.waits[..own.waits.partition_point(|&it| it < arrived)].last();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rewarp_trace::Launch;
 use rewarp_trace::history::{Capture, End, Thread};
 
-use crate::barriers::Uses;
+use crate::barriers::{Ticks, Uses};
 use crate::timeline::Indices;
 use crate::{Damaged, Program, Timeline, require};
 
@@ -22,6 +22,7 @@ pub struct Block {
     /// By thread.
     indices: Vec<Indices>,
     pub(crate) barrier_uses: OnceCell<Uses>,
+    pub(crate) barrier_ticks: OnceCell<Ticks>,
 }
 
 impl Block {
@@ -46,7 +47,16 @@ impl Block {
             require(sorted && inside, "a thread's records are out of order")?;
         }
         let indices = threads.iter().map(|_| Indices::default()).collect();
-        Ok(Block { program, capture, launch, lead, first_step, indices, barrier_uses: OnceCell::new() })
+        Ok(Block {
+            program,
+            capture,
+            launch,
+            lead,
+            first_step,
+            indices,
+            barrier_uses: OnceCell::new(),
+            barrier_ticks: OnceCell::new(),
+        })
     }
 
     pub fn timeline(&self, rank: usize) -> Timeline<'_> {

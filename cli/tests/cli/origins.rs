@@ -421,7 +421,12 @@ fn barriers_that_take_only_some_warps_order_only_those() {
     let program = build_text("hand_over.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
     let round = ["advance 15", "print word"];
     let commands = [&round[..], &["origin word"], &round, &round, &["advance 20", "print word"]].concat();
-    let out = Recording::of(&[], &program, &[]).debug_at("0", &commands);
+    let recording = Recording::of(&[], &program, &[]);
+    let out = recording.debug_at("0", &commands);
     let store = "thread (32,0,0) at hand_over.cu:10";
     assert_in_order(&out, &["$1 = 2\n", store, "stored 2", "$2 = 3\n", "$3 = 4\n", "$4 = 4\n"]);
+    for (movement, change) in [("reverse-continue", "2\nNew value = 3"), ("continue", "3\nNew value = 4")] {
+        let out = recording.debug_at("0", &["advance 15", "advance 15", "watch -l word", movement]);
+        assert_in_order(&out, &[&format!("Old value = {change}"), "thread (32,0,0)"]);
+    }
 }

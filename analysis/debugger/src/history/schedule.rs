@@ -23,7 +23,7 @@ pub(crate) struct Moment {
 pub(crate) struct WarpOrder {
     /// By lane, a step and its issue. The steps after it follow on, up to the next pair.
     lanes: Vec<Vec<(u32, u64)>>,
-    /// From each issue on, when the warp's latest access ended.
+    /// From each issue on, when the latest access ended that the warp has made or waited for.
     clocks: Vec<(u64, u64)>,
 }
 
@@ -31,13 +31,16 @@ impl WarpOrder {
     pub fn of(lanes: &[Timeline]) -> Self {
         let mut order = WarpOrder { lanes: vec![Vec::new(); lanes.len()], clocks: Vec::new() };
         let (mut next, mut issue, mut clock) = (vec![0; lanes.len()], 0, 0);
+        let mut waits: Vec<_> =
+            lanes.iter().map(|lane| lane.ticks_after_waits().into_iter().peekable()).collect();
         while let Some((group, len)) = next_group(lanes, &next) {
             let mut accesses = Vec::new();
             for lane in members(group, lanes.len()) {
                 order.lanes[lane].push((next[lane], issue));
                 let made = lanes[lane].accesses(next[lane]..next[lane] + len).iter();
-                accesses
-                    .extend(made.map(|access| (issue + u64::from(access.step - next[lane]), access.ended)));
+                let waited = std::iter::from_fn(|| waits[lane].next_if(|&(step, _)| step < next[lane] + len));
+                let ticks = made.map(|access| (access.step, access.ended)).chain(waited);
+                accesses.extend(ticks.map(|(step, tick)| (issue + u64::from(step - next[lane]), tick)));
                 next[lane] += len;
             }
             accesses.sort_unstable();
