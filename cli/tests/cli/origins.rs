@@ -374,7 +374,7 @@ fn numpy_reads_from_a_dump_what_the_program_copied_back() {
 }
 
 #[test]
-fn a_store_behind_a_later_barrier_is_no_origin() {
+fn a_barrier_parts_earlier_stores_from_later_ones() {
     let text = "__global__ void twice(int *out) {
         __shared__ int word;
         if (threadIdx.x == 32) word = 7;
@@ -388,6 +388,8 @@ fn a_store_behind_a_later_barrier_is_no_origin() {
     int main() { int *out; cudaMalloc(&out, 256); twice<<<1, 64>>>(out); return cudaDeviceSynchronize(); }";
     let program = build_text("twice.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
     let recording = Recording::of(&[], &program, &[]);
+    let out = recording.debug_at("0", &["advance 5", "awatch word", "continue"]);
+    assert_in_order(&out, &["atchpoint 1", "thread (32,0,0) at twice.cu:7"]);
     for (stop, store) in [(5, 3), (9, 7)] {
         let out = recording.debug_at("0", &[&format!("advance {stop}"), "origin word"]);
         assert_in_order(&out, &[&format!("thread (32,0,0) at twice.cu:{store}"), "stored 7"]);

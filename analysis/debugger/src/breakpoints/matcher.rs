@@ -282,7 +282,7 @@ impl<'a> BreakpointMatcher<'a> {
         }
         // No thread counts as ahead of one that has only just started.
         let has_started = own.block.goes_on(own.rank, Direction::Reverse) || step > own.first_line().step;
-        has_started.then(|| (schedule.moment(own, step.saturating_sub(1)), EXECUTION))
+        has_started.then(|| (schedule.moment_before(own, step), EXECUTION))
     }
 
     /// The next hit by any thread of the block; with no origin, its first or last. The focus stays with its own

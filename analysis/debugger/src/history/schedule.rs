@@ -101,6 +101,14 @@ impl Schedule {
         }
     }
 
+    /// The moment of the step before this one; or, if that waited at a barrier, the moment at which that opened.
+    pub fn moment_before(self, thread: Timeline, step: u32) -> Moment {
+        let wait = thread.ticks_after_waits().into_iter().find(|it| it.0 == step && self.is_timed);
+        let clock = wait.map_or(0, |(_, tick)| tick);
+        let opened = Moment { barriers: thread.barriers_passed(step), clock, turn: 0, issue: 0 };
+        self.moment(thread, step.saturating_sub(1)).max(opened)
+    }
+
     /// How many of the thread's steps come before this moment.
     pub fn steps_before(self, thread: Timeline, moment: Moment) -> u32 {
         let (mut low, mut high) = (0, thread.len());
