@@ -124,7 +124,7 @@ impl Recording {
         } else {
             timeline.first()
         });
-        let (capture, thread) = (&from.capture(), from.launch().block.index_of(rank as u64));
+        let (capture, thread) = (from.capture(), from.launch().block.index_of(rank as u64));
         let window = self.session.window(
             capture.launch,
             capture.block,

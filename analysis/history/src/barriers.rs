@@ -112,8 +112,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn value_of(self, name: &str, step: u32) -> Option<u64> {
-        let register = *self.program.register_numbers.get(name)?;
-        Some(self.written(self.visible_writes(register, step).next()?)? as u64)
+        Some(self.value(*self.program.register_numbers.get(name)?, step)? as u64)
     }
 
     fn barrier_at(self, step: u32) -> Option<&'a Barrier> {

@@ -8,7 +8,7 @@ use crate::Timeline;
 pub struct Write {
     pub step: u32,
     pub bits: u16,
-    /// Past the instruction's `writes` for one of its `clobbers`.
+    /// `u16::MAX` for one of its instruction's `clobbers`.
     slot: u16,
     /// Where it is in the thread's values; past their end if the history does not have it.
     first_word: u32,
@@ -66,6 +66,11 @@ impl<'a> Timeline<'a> {
         let own = is_ptx.then(|| self.own_writes(register, step));
         let all = (!is_ptx).then(|| self.writes_before(register, step));
         own.into_iter().flatten().chain(all.into_iter().flatten())
+    }
+
+    /// What a register holds at this step, if the history has it.
+    pub fn value(self, register: u32, step: u32) -> Option<u128> {
+        self.written(self.visible_writes(register, step).next()?)
     }
 
     /// What this step wrote to a register.

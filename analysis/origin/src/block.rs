@@ -200,7 +200,7 @@ impl Block {
 
     /// Its low 64 bits.
     pub fn register(&self, at: At, register: u32) -> Option<u64> {
-        Some(self.of(at).written(self.of(at).visible_writes(register, at.step).next()?)? as u64)
+        Some(self.of(at).value(register, at.step)? as u64)
     }
 
     /// What a step left in one of its instruction's `writes`.

@@ -1,7 +1,7 @@
 //! Arrivals at one of a block's numbered barriers, such as that of `__syncthreads()`.
 
 use crate::Instruction;
-use crate::text::integer;
+use crate::text::{Text, integer};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Barrier {
@@ -18,7 +18,15 @@ pub struct Barrier {
 
 impl Instruction {
     pub fn barrier(&self) -> Option<Barrier> {
-        let (text, is_sass) = (self.text(), matches!(self, Instruction::Sass(_)));
+        Barrier::of(self.text(), matches!(self, Instruction::Sass(_)))
+    }
+}
+
+impl Barrier {
+    /// How many barriers a block has.
+    pub const COUNT: usize = 16;
+
+    pub(crate) fn of(text: &Text, is_sass: bool) -> Option<Barrier> {
         if !["BAR", "bar", "barrier"].contains(&text.opcode()) || text.has_any(&["warp", "cluster"]) {
             return None;
         }
@@ -37,15 +45,12 @@ impl Instruction {
             threads: threads.map(String::from),
         })
     }
-}
 
-/// Each method takes what the registers hold, by name.
-impl Barrier {
     pub fn is_for_whole_block(&self) -> bool {
         self.threads.is_none()
     }
 
-    /// Whether its guard is known to be false.
+    /// Whether its guard is known to be false. `register` gives what one holds, by name.
     pub fn is_skipped(&self, register: impl Fn(&str) -> Option<u64>) -> bool {
         self.guard
             .as_ref()
@@ -58,9 +63,6 @@ impl Barrier {
         let (number, threads) = (value(&self.number)?, value(self.threads.as_ref()?)?);
         Some((number as usize % Self::COUNT, if self.is_packed { threads >> 16 & 0xfff } else { threads }))
     }
-
-    /// How many barriers a block has.
-    pub const COUNT: usize = 16;
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! One order of all the steps of a block, in which `continue` meets them. It agrees with the barriers of the whole
 //! block, and lanes that ran an instruction together have the same [`Moment`] for it.
 
-use super::timeline::Timeline;
 use rewarp_history::WARP_SIZE;
+
+use super::timeline::Timeline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {

@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
 
+use rewarp_history::WARP_SIZE;
 use rewarp_replayer::Part;
 use rewarp_trace::history::End;
 use rewarp_trace::{KernelId, Launch};
@@ -19,7 +20,6 @@ use crate::breakpoints::matcher::{BreakpointMatcher, EXECUTION, Hit, Origin};
 use crate::breakpoints::prefilter::GridPrefilter;
 use crate::error::Result;
 use crate::history::block::Block;
-use rewarp_history::WARP_SIZE;
 
 /// Where the user began to continue from, and which way.
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! The other threads of the block at the present moment.
 
+use rewarp_history::WARP_SIZE;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Access, End};
 
@@ -7,7 +8,6 @@ use crate::error::{Error, Result};
 use crate::expression::Evaluator;
 use crate::values::value::Content;
 use crate::{Caveat, Debugger, Format, Frame};
-use rewarp_history::WARP_SIZE;
 
 pub struct ThreadState<'a> {
     pub index: Dim3,

@@ -4,6 +4,7 @@ use rewarp_trace::history::AccessKind::{Atomic, Load, Store};
 use rewarp_trace::history::Space;
 
 use super::{AccessSemantics, MemoryEvent};
+use crate::Barrier;
 use crate::ptx::Instruction;
 
 /// Modifiers that ptxas turns into a strong access.
@@ -43,7 +44,7 @@ impl Instruction {
             "shfl" | "vote" | "match" | "redux" | "elect" => vec![MemoryEvent::Gather, MemoryEvent::Part],
             "bar" | "barrier" if has("arrive") => vec![MemoryEvent::Arrive { waits: false, is_whole: false }],
             "bar" | "barrier" => {
-                let is_whole = operands.len() == if has("red") { 3 } else { 1 };
+                let is_whole = Barrier::of(&self.text, false).is_some_and(|it| it.is_for_whole_block());
                 vec![MemoryEvent::Arrive { waits: true, is_whole }, MemoryEvent::Depart]
             }
             "mbarrier" if has("arrive") || has("arrive_drop") => vec![MemoryEvent::Signal { is_own: true }],

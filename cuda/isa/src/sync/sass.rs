@@ -3,6 +3,7 @@
 use rewarp_trace::history::{AccessKind, Space};
 
 use super::{AccessSemantics, MemoryEvent};
+use crate::Barrier;
 use crate::sass::{Access, Condition, Instruction, Register};
 use crate::text::integer;
 
@@ -65,7 +66,7 @@ impl Instruction {
         match self.opcode() {
             "MEMBAR" => vec![early(MemoryEvent::Fence { is_wide: !self.has("CTA") })],
             "BAR" => {
-                let is_whole = operands.get(1).is_none_or(|it| Condition::parse(it).is_some());
+                let is_whole = Barrier::of(&self.text, true).is_some_and(|it| it.is_for_whole_block());
                 let barrier = (Register::parse(first), number(first).unwrap_or(0));
                 let waits = !self.has("ARV");
                 let arrival = ProbePoint { barrier, ..early(MemoryEvent::Arrive { waits, is_whole }) };
