@@ -233,6 +233,7 @@ pub struct LaunchAttribute {
 impl LaunchAttribute {
     pub const COOPERATIVE: u32 = 2;
     pub const CLUSTER: u32 = 4;
+    pub const PROGRAMMATIC_SERIALIZATION: u32 = 6;
 
     pub fn new(id: u32, words: &[u32]) -> Self {
         Self { id, padding: 0, value: std::array::from_fn(|i| words.get(i).copied().unwrap_or(0)) }

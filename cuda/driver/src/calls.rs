@@ -354,6 +354,17 @@ impl Driver {
     }
 
     pub fn launch(&self, function: Handle, shape: Shape, stream: Handle, parameters: &[u8]) -> Result<()> {
+        self.launch_with(function, shape, stream, parameters, None)
+    }
+
+    pub(crate) fn launch_with(
+        &self,
+        function: Handle,
+        shape: Shape,
+        stream: Handle,
+        parameters: &[u8],
+        attribute: Option<LaunchAttribute>,
+    ) -> Result<()> {
         let size = parameters.len();
         let mut extra = [
             LAUNCH_BUFFER,
@@ -366,7 +377,7 @@ impl Driver {
         let Shape { grid, block, shared_bytes, cooperative, cluster } = shape;
         let cooperative = cooperative.then(|| LaunchAttribute::new(LaunchAttribute::COOPERATIVE, &[1]));
         let cluster = cluster.map(|size| LaunchAttribute::new(LaunchAttribute::CLUSTER, &size));
-        let list: Vec<_> = cooperative.into_iter().chain(cluster).collect();
+        let list: Vec<_> = cooperative.into_iter().chain(cluster).chain(attribute).collect();
         if list.is_empty() {
             let ([gx, gy, gz], [bx, by, bz]) = (grid, block);
             return call!(self.cuLaunchKernel(

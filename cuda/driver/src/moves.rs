@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::abi::Handle;
+use crate::abi::{Handle, LaunchAttribute};
 use crate::addresses::MOVE_STAMPS;
 use crate::pages::PAGE_LEN;
 use crate::{CallError, Driver, HostBuffer, Shape};
@@ -10,6 +10,7 @@ use crate::{CallError, Driver, HostBuffer, Shape};
 /// As many as `move_spans` has room for in its parameters.
 pub const MOVES_PER_LAUNCH: usize = 12;
 const THREADS: u32 = 256;
+const MAX_EARLY_BLOCKS: u32 = 4;
 
 /// It is fast if all three numbers are multiples of 16. If `from` is one, `to` must be.
 #[derive(Clone, Copy, Debug)]
@@ -48,13 +49,20 @@ pub struct Mover {
     kernel: Handle,
     /// The address of `control` in hash.ptx.
     control: u64,
+    /// The kernel waits by itself for the one before it, which takes the stream about a microsecond less.
+    starts_early: bool,
 }
 
 impl Mover {
-    pub(crate) fn new(driver: &'static Driver, module: Handle, stream: Handle) -> Result<Self, CallError> {
+    pub(crate) fn new(
+        driver: &'static Driver,
+        module: Handle,
+        stream: Handle,
+        starts_early: bool,
+    ) -> Result<Self, CallError> {
         let (kernel, control) =
             (driver.function(module, "move_spans")?, driver.variable(module, "control")?.0);
-        let mover = Mover { driver, kernel, control };
+        let mover = Mover { driver, kernel, control, starts_early };
         // A first launch may wait for the whole context, so it comes before the program has work running.
         mover.launch(&[], 0, 0, stream).map(|()| mover)
     }
@@ -89,6 +97,10 @@ impl Mover {
             *entry = [it.from, it.to, it.len].map(u64::to_le_bytes);
             blocks += it.len.div_ceil(PAGE_LEN as u64) as u32;
         }
-        self.driver.launch(self.kernel, Shape::linear(blocks.max(1), THREADS), stream, words.as_flattened())
+        // Many waiting blocks would take room from the program's kernel.
+        let early = (self.starts_early && blocks <= MAX_EARLY_BLOCKS)
+            .then(|| LaunchAttribute::new(LaunchAttribute::PROGRAMMATIC_SERIALIZATION, &[1]));
+        let shape = Shape::linear(blocks.max(1), THREADS);
+        self.driver.launch_with(self.kernel, shape, stream, words.as_flattened(), early)
     }
 }

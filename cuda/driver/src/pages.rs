@@ -8,8 +8,14 @@ use crate::moves::Mover;
 use crate::staging::{PageList, Staging};
 use crate::{CallError, Driver, HostBuffer, Shape};
 
-/// The kernels' source.
-pub const PTX: &str = include_str!("hash.ptx");
+/// The kernels' source. With `starts_early`, `move_spans` may be launched before the kernel ahead of it has ended.
+pub fn ptx(starts_early: bool) -> String {
+    let text = include_str!("hash.ptx");
+    match starts_early {
+        true => text.replace("7.0\n.target sm_52", "7.8\n.target sm_90").replace("// sm_90: ", ""),
+        false => text.into(),
+    }
+}
 
 /// Each context has a reader, with a buffer in a slot of its own.
 const SLOT_LEN: u64 = 16 << 20;
@@ -51,12 +57,14 @@ impl PageReader {
     pub fn new(driver: &'static Driver) -> Result<Self, CallError> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let address = PAGE_BUFFERS + MADE.fetch_add(1, Ordering::Relaxed) % SLOTS * SLOT_LEN;
-        let module = driver.load_module(PTX.as_bytes())?;
+        let about = driver.describe(driver.current_device()?)?;
+        let starts_early = about.sm >= 90 && about.driver_version >= 11080;
+        let module = driver.load_module(ptx(starts_early).as_bytes())?;
         let stream = driver.create_stream()?;
         let mut reader = PageReader {
             driver,
             stream,
-            mover: Mover::new(driver, module, stream)?,
+            mover: Mover::new(driver, module, stream, starts_early)?,
             hash_kernel: driver.function(module, "hash_pages")?,
             copy_kernel: driver.function(module, "copy_pages")?,
             buffer: HostBuffer::at(driver, address, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,

@@ -49,7 +49,10 @@ impl Image {
             rewarp_image::ptx_for(bytes, limits::SM).map_err(|it| unreadable(Status::INVALID_IMAGE, &it))?;
         let ptx =
             text.map(ptx::Module::parse).transpose().map_err(|it| unreadable(Status::INVALID_PTX, &it))?;
-        let (handle, has_page_kernels) = (handles::fresh(), bytes == rewarp_driver::pages::PTX.as_bytes());
+        let (handle, has_page_kernels) = (
+            handles::fresh(),
+            [false, true].map(rewarp_driver::pages::ptx).iter().any(|ptx| bytes == ptx.as_bytes()),
+        );
         IMAGES.set(
             handle,
             Image { handle, ptx: ptx.map(Arc::new), has_page_kernels, functions: Mutex::default() },

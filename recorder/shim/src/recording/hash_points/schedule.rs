@@ -9,6 +9,8 @@ use rewarp_ring::Budget;
 /// would buy only a few, and shrinks.
 const ADVANCE: f64 = 20.0;
 const ADVANCE_PAGES: f64 = 16384.0;
+/// Hashes of more pages than this get half of their budget.
+const MANY_PAGES: usize = 4096;
 /// After that they lie this share of the run's age apart, so their number grows with its logarithm.
 const HASH_SPACING: f64 = 0.005;
 /// Hashes that are queued among the program's work lie at least this far apart.
@@ -130,7 +132,7 @@ impl Schedule {
         let (age, advance) =
             (self.age(), ADVANCE * self.hash_share() * (ADVANCE_PAGES / pages as f64).min(1.0));
         // Hashes of a large state are slow, and are felt over a whole run.
-        let share = self.hash_share() / if pages as f64 > ADVANCE_PAGES { 2.0 } else { 1.0 };
+        let share = self.hash_share() / if pages > MANY_PAGES { 2.0 } else { 1.0 };
         let spacing = match is_queued {
             true => QUEUED_SPACING.max(HASH_SPACING * age).max(self.hash_cost / share),
             false if self.hash_seconds < advance => 0.0,
