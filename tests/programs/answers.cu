@@ -274,6 +274,32 @@ template <bool kIsManaged> static void one_stream() {
     printf("sums %08x %08x %08x %08x\n", sums[0], sums[1], sums[2], sums[3]);
 }
 
+// Thread functions that begin at every multiple of 16 within a page.
+extern "C" void *stamp_in_turn(void *turn) {
+    static std::atomic<size_t> next{0};
+    static unsigned *buffer = zeroed();
+    while (next != (size_t)turn) usleep(100);
+    stamp<<<1, 1>>>(buffer, next);
+    ++next;
+    return nullptr;
+}
+extern "C" char thread_functions[];
+#ifndef __CUDA_ARCH__
+asm(".text; .balign 16; thread_functions: .rept 256; jmp stamp_in_turn; .balign 16; .endr");
+#endif
+
+static void every_function() {
+    CHECK(cudaFree(zeroed()));
+    for (size_t index = 0; index < 256; ++index) {
+        const auto function = (void *(*)(void *))(thread_functions + 16 * index);
+        pthread_t later, sooner;
+        pthread_create(&later, nullptr, function, (void *)(2 * index + 1));
+        pthread_create(&sooner, nullptr, function, (void *)(2 * index));
+        for (pthread_t thread : {later, sooner}) pthread_join(thread, nullptr);
+    }
+    puts("all have launched");
+}
+
 static void slots() {
     unsigned *results = pinned(2 * kCount);
     std::atomic<int> turn{0};
@@ -433,5 +459,5 @@ int main(int, char **given) {
                             {"one_page", one_page<false>}, {"copies_to_one_page", one_page<true>},
                             {"unregistering", unregistering}, {"unchanged", unchanged},
                             {"large_for_function", large_for_function}, {"host_nodes", host_nodes},
-                            {"kept_results", kept_results}});
+                            {"kept_results", kept_results}, {"every_function", every_function}});
 }

@@ -155,6 +155,12 @@ fn threads_keep_their_parts_whichever_calls_first() {
 }
 
 #[test]
+fn the_shims_own_threads_do_not_shift_the_programs_whatever_its_functions() {
+    let recorded = record("answers.cu", &["every_function"]);
+    recorded.assert_same(&recorded.rerun(&[], &["every_function"]));
+}
+
+#[test]
 fn the_first_call_that_differs_is_shown_beside_the_recorded_one() {
     let recorded = record("solver.cu", SOLVER);
     let changed = recorded.rerun(&[], &["20", "0.4", "0"]);

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rewarp_trace::api_log::HostThread;
 use twox_hash::XxHash3_64;
 
-/// Children are counted by their function, so that a library's own threads do not shift the program's.
+/// Children are counted by their function, so that a library's own threads do not shift the program's. One more
+/// counter is for the threads of the driver and the shim, which are not the same in a rerun.
 const COUNTERS: usize = 256;
 
 static HAS_STARTED_ANY: AtomicBool = AtomicBool::new(false);
@@ -18,7 +19,7 @@ static HAS_STARTED_ANY: AtomicBool = AtomicBool::new(false);
 thread_local! {
     // They have no destructors, so they are still there while the thread exits.
     static NAME: Cell<HostThread> = const { Cell::new(HostThread::NOBODY) };
-    static CHILDREN: [Cell<u32>; COUNTERS] = const { [const { Cell::new(0) }; COUNTERS] };
+    static CHILDREN: [Cell<u32>; COUNTERS + 1] = const { [const { Cell::new(0) }; COUNTERS + 1] };
 }
 
 #[inline]
@@ -74,13 +75,12 @@ unsafe extern "C" fn pthread_create(
         *const (),
         *mut c_void,
     ) -> c_int;
-    if !has_started_any() && is_programs(function) {
-        HAS_STARTED_ANY.store(true, Ordering::Relaxed);
-    }
+    let is_programs = is_programs(function);
+    HAS_STARTED_ANY.fetch_or(is_programs, Ordering::Relaxed);
     // Only its place in its page is the same in every run.
     let place = function % 4096;
     let count = CHILDREN.with(|all| {
-        let counter = &all[place / (4096 / COUNTERS)];
+        let counter = &all[if is_programs { place / (4096 / COUNTERS) } else { COUNTERS }];
         counter.replace(counter.get().wrapping_add(1))
     });
     let origin = [current().0, place as u64, count.into()].map(u64::to_le_bytes);
