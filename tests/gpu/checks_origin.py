@@ -103,7 +103,7 @@ def pytorch_backward(check: Check) -> None:
 
 def integer_sentinel(check: Check) -> None:
     check.record(check.build("host_segfault_late.cu", *BUILDS["optimised"]), status=-signal.SIGSEGV)
-    require_in_order(explain(check), "no NaN", "SIGSEGV")
+    require_in_order(explain(check), "SIGSEGV", "Element 11, 2147483647", "pick_token#2600", "took 2600")
     require_in_order(check.debug(["find nan"], "--launch", "0"), "No NaN was computed")
 
 

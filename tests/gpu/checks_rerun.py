@@ -28,6 +28,7 @@ MODES = (
     "short_lived",
     "one_stream",
     "freeing",
+    "every_function",
 )
 
 
@@ -59,7 +60,9 @@ def textures(check: Check) -> None:
 def past_the_budget(check: Check) -> None:
     command = [check.build("answers.cu", *BUILDS["optimised"]), "large"]
     options = ["--device", "gpu", "--disk-rate", "1K", "-o", check.trace]
-    recorded, again = check.rewarp("record", *options, "--", *command).out, rerun(check, *command)
+    recorded = check.rewarp("record", *options, "--", *command).out
+    require_in_order(rerun(check, *command, status=1).err, "the trace lacks what kernels had left")
+    again = check.rewarp("rerun", check.trace, "--check", "calls", "--", *command)
     require(recorded and again.out == recorded, f"recorded:\n{recorded}\nrerun:\n{again.out}")
     require_in_order(again.err, "holds older results")
 

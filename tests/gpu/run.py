@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 
 from fidelity import traces_of
-from harness import Bench, Check
+from harness import Bench, Check, require
 
 HERE = Path(__file__).resolve().parent
 MOST_BYTES_OF_A_KEPT_TRACE = 1 << 20
@@ -43,6 +43,7 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
     with (bench.folder / "logs" / f"{name}.log").open("w") as log:
         check = Check(name, bench, log, min(began + timeout, deadline))
         try:
+            require(began < deadline, "not run, since the time of --total was over")
             CHECKS[name](check)
             passed, detail = True, "; ".join(check.notes)
         # A check must not end the run, whatever it raises: `map` takes a StopIteration for its own end.
