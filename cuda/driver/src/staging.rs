@@ -114,6 +114,11 @@ impl PageList {
         (self.capacity * ENTRY_LEN).div_ceil(PAGE_LEN)
     }
 
+    /// The least capacity whose [`PageList::room`] is this many pages.
+    pub fn capacity_to_fetch(pages: usize) -> usize {
+        pages * PAGE_LEN / ENTRY_LEN
+    }
+
     /// Gives `take` the bytes of these slots. They pass through the list's memory, so its results are gone afterwards.
     /// A copy to memory that is not pinned would hold up other threads' launches.
     pub fn fetch(

@@ -27,7 +27,8 @@ const LEFT_FREE: (u64, u64) = (1 << 30, 8);
 const PATIENCE_FOR_HASH_POINT: Duration = Duration::from_secs(3);
 const PATIENCE_FOR_MEMORY: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(1);
-const MAX_PAGES_PER_COPY: usize = 16;
+/// Each copy takes the driver's lock from the program, and a long one holds up the program's own copies.
+pub const MAX_PAGES_PER_COPY: usize = 64;
 
 /// Odd while a thread may hold device memory. It only grows.
 static TURN: AtomicU64 = AtomicU64::new(0);

@@ -1,4 +1,4 @@
-//! Cuts that are queued among the program's work, on the one stream that has any.
+//! Hash points that are queued among the program's work, on the one stream that has any.
 //!
 //! No other stream is ever made to wait for one: what lies before the hash point may be waiting for that stream, or for
 //! the host. Instead a hash point that has not begun is withdrawn when work goes elsewhere, or memory is freed.
@@ -12,7 +12,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_driver::staging::PageList;
 use rewarp_trace::{Event, StreamId};
 
-use super::drain::Job;
+use super::drain::{Job, MAX_PAGES_PER_COPY};
 use super::saving::{Layout, changed};
 use crate::interpose::driver;
 use crate::recording::contexts::Context;
@@ -51,9 +51,13 @@ impl Queue {
     }
 
     fn free_list(&mut self, pages: usize, is_checkpoint: bool) -> Option<Arc<PageList>> {
+        // A checkpoint's pages leave the device through its list.
+        let for_copies =
+            if is_checkpoint { PageList::capacity_to_fetch(pages.min(MAX_PAGES_PER_COPY)) } else { 0 };
+        let pages = pages.max(for_copies);
         let fitting = || self.lists.iter().filter(|list| list.capacity() >= pages);
         let is_free = |list: &&Arc<PageList>| Arc::strong_count(list) == 1 && list.has_ended() == Ok(true);
-        if let Some(list) = fitting().find(is_free) {
+        if let Some(list) = fitting().filter(is_free).min_by_key(|list| list.capacity()) {
             return Some(list.clone());
         }
         if fitting().count() >= (MAX_LISTED_PAGES / pages).clamp(1, MAX_LISTS) + usize::from(is_checkpoint) {
