@@ -26,6 +26,9 @@ fn perform(call: Call, stream: Handle, record: impl FnOnce(&mut Recording, Strea
 
 fn linear(call: Call, to: u64, from: u64, size: usize, stream: Option<Handle>) -> Status {
     let rect = |start| Rect::from(Span::new(start, size as u64));
+    if stream.is_none() {
+        with_recording(|recording| recording.before_waited_copy(rect(to)));
+    }
     perform(call, stream.unwrap_or_default(), |recording, id| {
         recording.copy(&[(rect(to), rect(from))], id, timing(stream))
     })

@@ -30,6 +30,10 @@ pub fn gather(rect: Rect) -> Cow<'static, [u8]> {
 }
 
 impl Recording {
+    pub fn before_waited_copy(&mut self, to: Rect) {
+        self.memory.note_destination(Some(to));
+    }
+
     /// A copy of one or more layers, each as `(to, from)`.
     pub fn copy(&mut self, layers: &[(Rect, Rect)], stream: StreamId, timing: Timing) {
         let mut host_has_result = false;
@@ -85,6 +89,7 @@ impl Recording {
                 _ => {}
             }
         }
+        self.memory.note_destination(None);
         if timing != Timing::InGraph {
             self.work_queued();
         }

@@ -37,6 +37,8 @@ pub struct Memory {
     retired: SpanSet,
     /// All but device memory. Neighbours stay apart so that their pages keep their bounds.
     regions: SpanMap<MemoryKind>,
+    /// The destination of a copy that is under way, if the driver does not know it.
+    pageable_destination: Option<Rect>,
 }
 
 impl Memory {
@@ -111,9 +113,17 @@ impl Memory {
             Some((_, MemoryKind::Pinned)) => Residence::Pageable,
             Some(_) => Residence::Device,
             None if self.blocks.covers(rect.bounds()) => Residence::Device,
+            None if self.pageable_destination == Some(rect) => Residence::Pageable,
             None if driver().knows_address(rect.start) => Residence::Unrecorded,
             None => Residence::Pageable,
         }
+    }
+
+    /// Asking the driver about an address takes about a microsecond. Before a copy that waits, the GPU is still
+    /// busy and that costs nothing; after it, the GPU would idle meanwhile.
+    pub(super) fn note_destination(&mut self, to: Option<Rect>) {
+        self.pageable_destination = None;
+        self.pageable_destination = to.filter(|&to| self.place(to) == Residence::Pageable);
     }
 }
 
