@@ -1,16 +1,13 @@
 //! Moves one process's events and hash points from its ring to its trace.
 
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::trigger::TriggerNote;
 use rewarp_ring::{Consumer, Kind, Note, Received};
 use rewarp_trace::{Caller, ChunkId, Data, Ending, Event, Invocation, Writer, codec};
 
-use crate::Options;
 use crate::hash_points::HashPoints;
 use crate::host::{HostRecorder, HostSide};
 use crate::program::deadline::Deadline;
@@ -21,6 +18,7 @@ use crate::trace_file::replacing::{LiveFile, Successor, place_trace};
 use crate::trace_file::retention::Retention;
 use crate::trace_file::snapshot::SnapshotListener;
 use crate::triggers::Triggers;
+use crate::{Fallible, Options};
 
 /// The most that is lost if the collector itself is killed.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
@@ -42,8 +40,6 @@ pub struct Settings {
     pub warn: fn(&str),
 }
 
-pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
 /// A trace that lacks only its ending.
 pub struct Collected {
     pub pid: u32,
@@ -52,10 +48,6 @@ pub struct Collected {
     writer: Option<Writer>,
     /// As far as the process itself has told.
     ending: Ending,
-}
-
-pub fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
-    Ok(getsockopt(connection, sockopt::PeerCredentials)?.pid().cast_unsigned())
 }
 
 /// Returns when the process is gone, or the recording has had to stop. The shim then finds the ring

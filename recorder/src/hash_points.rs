@@ -6,7 +6,7 @@ use std::time::Instant;
 use rewarp_trace::{ChunkId, Position, Span, Writer, page};
 use rustc_hash::FxHashMap;
 
-use crate::collector::Fallible;
+use crate::Fallible;
 
 /// More than the lane of hash points can fall behind by.
 const REMEMBERED_MOMENTS: usize = 1 << 19;

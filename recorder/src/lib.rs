@@ -17,11 +17,13 @@ mod triggers;
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
+
+use nix::sys::socket::{getsockopt, sockopt};
 
 use collector::{Collected, Settings};
 
@@ -38,6 +40,12 @@ pub use trace_file::replacing::{
 };
 pub use trace_file::retention::{DEFAULT_MAX_SIZE, KeepLast};
 pub use trace_file::snapshot::{Snapshot, recorded_processes};
+
+type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
+    Ok(getsockopt(connection, sockopt::PeerCredentials)?.pid().cast_unsigned())
+}
 
 /// Names the one tool that gets a program's NVTX calls.
 const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
@@ -141,7 +149,7 @@ pub fn record_within(
         let status = ended.filter(|_| collectors.iter().all(JoinHandle::is_finished));
         let before = collectors.len();
         while let Ok((connection, _)) = listener.accept() {
-            let pid = collector::peer_pid(&connection)?;
+            let pid = peer_pid(&connection)?;
             let path = trace_file::names::trace_path(output, pid, &paths);
             paths.push(path.clone());
             let settings = settings.clone();

@@ -14,7 +14,7 @@ use rewarp_driver::abi::{Handle, IpcHandle};
 use rewarp_driver::pages::PageReader;
 use rewarp_ring::reader::{Request, receive, send, socket_beside};
 
-use crate::collector::Fallible;
+use crate::Fallible;
 
 /// A program that records must run [`serve_reader`] when it is started with this.
 pub const READER_ARGUMENT: &str = "memory-reader";

@@ -7,7 +7,7 @@ use rewarp_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::collector::Fallible;
+use crate::Fallible;
 use crate::hash_points::HashPoints;
 
 /// A batch of results ends at this many bytes, or at a flush. Of the tail's, whose bytes are chunks, at this many.

@@ -12,6 +12,7 @@ pub mod addresses;
 mod arrays;
 mod calls;
 mod contexts;
+mod entries;
 mod functions;
 pub mod graph;
 pub mod heap;

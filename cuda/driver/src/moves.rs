@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::abi::{Handle, LaunchAttribute};
 use crate::addresses::MOVE_STAMPS;
-use crate::pages::PAGE_LEN;
+use crate::entries::PAGE_LEN;
 use crate::{CallError, Driver, HostBuffer, Shape};
 
 /// As many as `move_spans` has room for in its parameters.

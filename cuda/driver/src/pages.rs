@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::Handle;
 use crate::addresses::PAGE_BUFFERS;
+pub use crate::entries::Page;
+use crate::entries::{ENTRY_LEN, PAGE_LEN, read_entries, write_entries};
 use crate::moves::Mover;
 use crate::staging::{PageList, Staging};
 use crate::{CallError, Driver, HostBuffer, Shape};
@@ -21,27 +23,8 @@ pub fn ptx(starts_early: bool) -> String {
 const SLOT_LEN: u64 = 16 << 20;
 const SLOTS: u64 = 1 << 16;
 const THREADS: u32 = 256;
-pub(crate) const ENTRY_LEN: usize = 24;
-pub(crate) const PAGE_LEN: usize = 64 << 10;
 const LIST_LEN: usize = 1 << 20;
 const STAGED_PAGES: usize = 128;
-
-/// A page's address and length, which is at most 64 KiB.
-pub type Page = (u64, u64);
-
-/// Fills a list for the kernels. `other` is given each page's index.
-pub(crate) fn write_entries(list: &mut [u8], pages: &[Page], other: impl Fn(usize) -> u64) {
-    let entries = list.as_chunks_mut::<8>().0.as_chunks_mut::<3>().0;
-    for (index, &(address, len)) in pages.iter().enumerate() {
-        entries[index] = [address.to_le_bytes(), len.to_le_bytes(), other(index).to_le_bytes()];
-    }
-}
-
-/// What `hash_pages` has left in a list: each page's hash, and its slot or 0.
-pub(crate) fn read_entries(list: &[u8], count: usize) -> impl Iterator<Item = (u64, u32)> {
-    let entries = &list.as_chunks::<8>().0.as_chunks::<3>().0[..count];
-    entries.iter().map(|entry| (u64::from_le_bytes(entry[2]), (u64::from_le_bytes(entry[1]) >> 32) as u32))
-}
 
 /// It belongs to the context that was current when it was made, and takes no device memory but its code.
 pub struct PageReader {

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::abi::Handle;
 use crate::addresses::{CHECKPOINT_STAGING, PAGE_LISTS};
 use crate::calls::{call, get};
-use crate::pages::{ENTRY_LEN, PAGE_LEN, Page, read_entries, write_entries};
+use crate::entries::{ENTRY_LEN, PAGE_LEN, Page, read_entries, write_entries};
 use crate::{CallError, Driver, HostBuffer};
 
 const RESERVATION_UNIT: u64 = 32 << 20;

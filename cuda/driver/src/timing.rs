@@ -36,6 +36,19 @@ impl Driver {
         get!(self.cuEventCreate(0))
     }
 
+    pub fn create_untimed_event(&self) -> Result<Handle> {
+        const DISABLE_TIMING: u32 = 2;
+        get!(self.cuEventCreate(DISABLE_TIMING))
+    }
+
+    pub fn destroy_event(&self, event: Handle) -> Result<()> {
+        call!(self.cuEventDestroy_v2(event))
+    }
+
+    pub fn await_event(&self, event: Handle) -> Result<()> {
+        call!(self.cuEventSynchronize(event))
+    }
+
     pub fn record_event(&self, event: Handle, stream: Handle) -> Result<()> {
         call!(self.cuEventRecord(event, stream))
     }

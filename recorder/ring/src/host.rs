@@ -1,7 +1,7 @@
 //! What the shim and the collector tell each other about the host process.
 //!
-//! For a checkpoint a thread of the program connects to the collector's *door*, a socket, and sends a [`CheckpointRequest`]. The
-//! collector stops the other threads. It may answer [`COPY`], and gets the id of a copy of the process as an `i64`, or
+//! For a checkpoint a thread of the program connects to a socket of the collector's, and sends a [`CheckpointRequest`].
+//! The collector stops the other threads. It may answer [`COPY`], and gets the id of a copy of the process as an `i64`, or
 //! a negated `errno`. It ends with [`GO_ON`]. The copy lives until the collector closes the connection.
 //!
 //! Signal handlers use all of this, so the shim's end allocates nothing.
@@ -21,8 +21,8 @@ pub const WITH_MEMORY: &str = "memory";
 pub const COPY: u8 = 1;
 pub const GO_ON: u8 = 2;
 
-const DOOR: usize = 320;
-const ENVIRON: usize = DOOR + 8;
+const ENDPOINT: usize = 320;
+const ENVIRON: usize = ENDPOINT + 8;
 const WISH: usize = 384;
 const BYTES: usize = 448;
 
@@ -44,13 +44,13 @@ impl SharedCounters {
     }
 
     /// Before the welcome.
-    pub fn number_door(&self, number: u64) {
-        counter(&self.0, DOOR).store(number, Relaxed);
+    pub fn set_endpoint(&self, number: u64) {
+        counter(&self.0, ENDPOINT).store(number, Relaxed);
     }
 
     /// `socket` is the one that the ring came over.
     pub fn endpoint(&self, socket: &Path) -> PathBuf {
-        socket.with_file_name(format!("host-{}", counter(&self.0, DOOR).load(Relaxed)))
+        socket.with_file_name(format!("host-{}", counter(&self.0, ENDPOINT).load(Relaxed)))
     }
 
     /// The address of the program's `environ`, through which the collector learns of secrets that it sets later.

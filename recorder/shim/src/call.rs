@@ -1,29 +1,17 @@
-//! One call of the program's on its way through the shim: the lock, re-entry and panics.
+//! One call of the program's on its way through the shim.
 
-use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::StreamId;
-use rewarp_trace::api_log::HostThread;
 
-use crate::api_log::{CallArgs, Role, threads};
-use crate::recording::hash_points::drain;
-use crate::recording::memory::exchanges;
-use crate::recording::{Recording, answers};
-use crate::rerun;
-
-static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(Mutex::default);
-static STOPPED: AtomicBool = AtomicBool::new(false);
-
-thread_local! {
-    // It has no destructor, so it is still there while the thread or the process exits.
-    static IN_HOOK: Cell<bool> = const { Cell::new(false) };
-}
+use crate::api_log::{CallArgs, Operation, Role};
+use crate::recording::{Recording, answers, with_recording};
+use crate::state::drain;
+use crate::state::inputs::exchanges;
+use crate::{mode, rerun};
 
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
@@ -33,80 +21,64 @@ pub struct Call<'a> {
     pub real: &'a dyn Fn() -> Status,
 }
 
-/// From now on nothing is recorded. Handlers still run, since managed memory must still be served.
-pub fn stop() {
-    STOPPED.store(true, Ordering::Relaxed);
-}
+/// A call that a rerun has to know more of than its name. Its hook gets the [`Call`] only by saying what it asks for.
+#[derive(Clone, Copy)]
+pub struct Undecoded<'a>(Call<'a>);
 
-fn unless_nested<T>(action: impl FnOnce() -> T) -> Option<T> {
-    if IN_HOOK.replace(true) {
-        return None;
+impl<'a> Undecoded<'a> {
+    /// The stream that `handle` means in this call.
+    pub fn stream(self, handle: Handle) -> Handle {
+        self.0.stream(handle)
     }
-    let result = crate::host::stack::with_room(action);
-    IN_HOOK.set(false);
-    Some(result)
-}
 
-/// Runs `handler`, which makes the real call at most once, and records its answer.
-pub fn enter(call: Call<'_>, args: CallArgs<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
-    let recorded = unless_nested(|| {
-        let make = || handler(Call { real: &|| drain::with_room(call.real), ..call });
-        let status = match args.role {
-            _ if rerun::is_on() => return rerun::answer(call, args, &make),
+    pub fn serve(self, operation: Operation, make: impl Fn(Call<'a>) -> Status) -> Status {
+        self.serve_on(Handle::NULL, operation, make)
+    }
+
+    /// `make` makes the real call at most once, and records its effect. A rerun may answer without it.
+    pub fn serve_on(self, stream: Handle, operation: Operation, make: impl Fn(Call<'a>) -> Status) -> Status {
+        let args = CallArgs { function: self.0.name, stream: self.stream(stream), operation };
+        debug_assert_eq!(args.role(), Role::of(args.function));
+        let make = || make(self.0);
+        let status = match operation {
+            _ if mode::is_rerun() => return rerun::answer(args, self.0.real, &make),
             // Its own event says all.
-            Role::Launch => match make() {
+            Operation::Launch { .. } => match make() {
                 Status::SUCCESS => return Status::SUCCESS,
-                failure => answers::record(call, args, &|| failure),
+                failure => answers::record(args, &|| failure),
             },
-            _ => answers::record(call, args, &make),
+            _ => answers::record(args, &make),
         };
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
         {
-            with_recording(|recording| recording.error(call.name, status));
+            with_recording(|recording| recording.error(args.function, status));
         }
         status
-    });
-    recorded.unwrap_or_else(call.real)
-}
-
-/// The program's thread whose call is being served.
-#[inline]
-pub fn speaker() -> HostThread {
-    if IN_HOOK.get() { threads::current() } else { HostThread::NOBODY }
-}
-
-pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {
-    unless_nested(|| with_recording(action));
-}
-
-pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
-    // In a forked child the lock may be held by a thread that is not there.
-    if STOPPED.load(Ordering::Relaxed) {
-        return None;
     }
-    with_locked(RECORDING.lock().unwrap_or_else(PoisonError::into_inner), action)
 }
 
-/// [`with_recording`] unless another thread has the lock.
-pub fn try_with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
-    with_locked(RECORDING.try_lock().ok()?, action)
+/// What a hook takes first.
+pub trait Entry<'a>: Sized {
+    fn run(call: Call<'a>, hook: impl Fn(Self) -> Status) -> Status;
 }
 
-#[inline]
-fn with_locked<T>(
-    mut recording: MutexGuard<'_, Recording>,
-    action: impl FnOnce(&mut Recording) -> T,
-) -> Option<T> {
-    if STOPPED.load(Ordering::Relaxed) {
-        return None;
+impl<'a> Entry<'a> for Call<'a> {
+    fn run(call: Call<'a>, hook: impl Fn(Self) -> Status) -> Status {
+        Undecoded(call).serve(Operation::Other, hook)
     }
-    let result = catch_unwind(AssertUnwindSafe(|| action(&mut recording)));
-    let result = result.inspect_err(|_| recording.abandon("the shim met an internal error")).ok();
-    if STOPPED.load(Ordering::Relaxed) {
-        let _ = catch_unwind(AssertUnwindSafe(|| recording.stop_hash_points()));
+}
+
+impl<'a> Entry<'a> for Undecoded<'a> {
+    fn run(call: Call<'a>, hook: impl Fn(Self) -> Status) -> Status {
+        hook(Undecoded(call))
     }
-    result
+}
+
+/// A call that is made from inside a hook goes straight to the driver.
+pub fn enter(call: Call<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
+    mode::unless_nested(|| handler(Call { real: &|| drain::with_room(call.real), ..call }))
+        .unwrap_or_else(call.real)
 }
 
 impl Call<'_> {
@@ -174,11 +146,11 @@ impl Call<'_> {
         self.await_exchange(stream, None);
         with_recording(|recording| {
             recording.before_work(self.stream(stream));
-            recording.unlogged_calls += 1;
+            recording.gpu.unlogged_calls += 1;
         });
         let status = (self.real)();
         with_recording(|recording| {
-            recording.unlogged_calls -= 1;
+            recording.gpu.unlogged_calls -= 1;
             if status.is_ok()
                 && let Some(stream) = recording.working_stream(self.stream(stream))
             {

@@ -1,49 +1,26 @@
 //! The program's memory and process, as the safe part of the shim needs them.
 #![allow(unsafe_code)]
 
+pub mod callback;
 pub mod checkpoint;
 mod libc_calls;
+pub mod memory;
 pub mod output;
 pub mod signals;
 pub mod stack;
-mod transfers;
+pub mod sudden_end;
+mod system_calls;
+pub mod transfer;
 
-use std::ffi::{c_int, c_void};
 use std::io;
 use std::path::Path;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
 use rewarp_ring::Producer;
 use rewarp_ring::host::{VARIABLE, WITH_MEMORY};
-use rewarp_trace::Span;
 
-use crate::call;
-use crate::recording::Recording;
-pub use transfers::tell;
-
-/// Host memory that the driver has pinned, or has just read or written for this very call.
-pub fn bytes<'a>(span: Span) -> &'a [u8] {
-    if span.len == 0 {
-        return &[];
-    }
-    // SAFETY: callers pass only such memory, and use the slice before the hook returns.
-    unsafe { std::slice::from_raw_parts(span.start as *const u8, span.len as usize) }
-}
-
-/// Whether `address` is in memory of the host's that the driver was never told of, such as `malloc`'s.
-pub fn is_plain_memory(address: u64) -> bool {
-    let mut byte = 0u8;
-    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    let from = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: 1 };
-    // SAFETY: the kernel checks the address, and writes only to `byte`.
-    let is_readable = || unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } == 1;
-    // Smaller numbers are more often sizes than addresses.
-    (1 << 32..1 << 47).contains(&address)
-        && !crate::interpose::driver().knows_address(address)
-        && is_readable()
-}
+pub use system_calls::tell;
 
 /// The start of the driver's own record of a function. No call tells a device function's address, but
 /// that record holds it.
@@ -67,7 +44,7 @@ extern "C" fn at_load() {
         output::after_fork();
         signals::after_fork();
     }
-    transfers::prepare();
+    system_calls::prepare();
     signals::prepare();
     if std::env::var_os(VARIABLE).is_some() {
         output::begin();
@@ -99,54 +76,21 @@ pub fn connect(ring: &mut Producer, socket: &Path) -> io::Result<()> {
     }
     output::connect(ring.lane_of_output()?, ring.counters());
     ring.counters().set_environ((&raw const environ).addr() as u64);
-    checkpoint::use_door(ring.counters(), socket);
+    checkpoint::connect(ring.counters(), socket);
     signals::watch();
     Ok(())
 }
 
+/// Now and then, just before a launch. True if the program was held for a checkpoint.
+pub fn before_launch() -> bool {
+    if checkpoint::is_on() {
+        signals::still_alive();
+    }
+    checkpoint::offer_at_launch()
+}
+
 pub fn keeps_memory() -> bool {
     std::env::var_os(VARIABLE).is_some_and(|value| value == WITH_MEMORY)
-}
-
-/// Arranges for a last hash point at exit, for forked children to record nothing, and for the recording to be tended
-/// while the program makes no calls.
-pub fn watch_process() -> io::Result<()> {
-    const TEND_EVERY: Duration = Duration::from_millis(20);
-    const ROUNDS_PER_LOOK: u64 = 25;
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-    extern "C" fn in_child() {
-        call::stop();
-    }
-    extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-        call::outside_hooks(|recording| recording.exiting(status & 0xff));
-        signals::give_way();
-    }
-    // SAFETY: the shim is never unloaded. The runtime and the driver registered their exit handlers
-    // earlier, so those run after this one.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
-        on_exit(at_exit, std::ptr::null_mut());
-    }
-    let tend = || {
-        for round in 1u64.. {
-            if call::with_recording(Recording::tend) != Some(true)
-                || round % ROUNDS_PER_LOOK == 0 && is_last_thread()
-            {
-                break;
-            }
-            std::thread::sleep(TEND_EVERY);
-        }
-    };
-    spawn(tend).map(drop)
-}
-
-/// A program whose `main` calls `pthread_exit` ends with its last thread. The first is still counted then.
-fn is_last_thread() -> bool {
-    let status = std::fs::read("/proc/self/status").unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 
 /// The time since boot, to within a few milliseconds. It costs a launch a fraction of what `Instant::now` does.

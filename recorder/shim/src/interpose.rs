@@ -1,63 +1,20 @@
 //! The three ways in which a program finds a driver function, each led to a hook: by linking (the
-//! exported symbols), by `dlsym`, and by `cuGetProcAddress`. [`loaders`] has a fourth, which only CUDA 11 uses.
+//! exported symbols), by `dlsym`, and by `cuGetProcAddress`. `hooks::loaders` has a fourth, which only CUDA 11 uses.
 #![allow(unsafe_code, non_snake_case)]
-
-pub mod loaders;
 
 use std::arch::{global_asm, naked_asm};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rewarp_driver::abi::*;
-use rewarp_driver::{Class, Driver, LIBRARY, Status, class_of};
+use rewarp_driver::{Class, LIBRARY, Status, class_of};
 
-use crate::api_log::{CallArgs, Role, Word};
-use crate::call::{self, Call};
+use crate::call::{self, Call, Entry};
 use crate::hooks;
-
-type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
-
-extern "C" fn real_dlsym() -> Dlsym {
-    static REAL: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-    let mut real = REAL.load(Ordering::Relaxed);
-    if real.is_null() {
-        // SAFETY: both strings end in NUL.
-        real = unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) };
-        REAL.store(real, Ordering::Relaxed);
-    }
-    // SAFETY: every x86-64 glibc has this version of `dlsym`.
-    unsafe { std::mem::transmute::<*mut c_void, Dlsym>(real) }
-}
-
-/// The driver's own symbol, or null.
-fn real_symbol(name: &CStr) -> *mut c_void {
-    static DRIVER: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-    if DRIVER.load(Ordering::Relaxed).is_null() {
-        // SAFETY: the name ends in NUL. A program that links the driver has loaded it already, unless the
-        // linker dropped it for want of a use that the shim did not satisfy.
-        DRIVER.store(unsafe { libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_LAZY) }, Ordering::Relaxed);
-    }
-    match DRIVER.load(Ordering::Relaxed) {
-        missing if missing.is_null() => null_mut(),
-        // SAFETY: a handle that is never closed, and a name that ends in NUL.
-        driver => unsafe { real_dlsym()(driver, name.as_ptr()) },
-    }
-}
-
-/// What the shim's export of this name hides.
-pub fn next_symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: the name ends in NUL. The result is used afterwards, so this is no tail call, and "next" counts from the shim.
-    std::hint::black_box(unsafe { real_dlsym()(libc::RTLD_NEXT, name.as_ptr()) })
-}
-
-/// The real driver, for the shim's own calls.
-pub fn driver() -> &'static Driver {
-    static DRIVER: OnceLock<Driver> = OnceLock::new();
-    // SAFETY: `real_symbol` gives the driver's functions, and keeps the driver loaded.
-    DRIVER.get_or_init(|| unsafe { Driver::from_symbols(real_symbol) })
-}
+use crate::real::{Dlsym, real_dlsym, real_symbol};
+use crate::recording::outside_hooks;
 
 /// glibc finds the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address, so every look-up
 /// that is not the shim's business must be a tail call.
@@ -151,17 +108,14 @@ macro_rules! hook {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Status {
             type Real = unsafe extern "C" fn($($type),*) -> Status;
-            static REAL: OnceLock<(Option<Real>, Role)> = OnceLock::new();
+            static REAL: OnceLock<Option<Real>> = OnceLock::new();
             // SAFETY: the table has the function's signature, and the arguments are the program's, which
             // the handler reads only as the driver would.
             unsafe {
                 let find = || std::mem::transmute::<*mut c_void, Option<Real>>(real_symbol(c_name!($name)));
-                let &(real, role) = REAL.get_or_init(|| (find(), Role::of(stringify!($handler))));
-                let Some(real) = real else { return Status::NOT_SUPPORTED };
+                let Some(real) = *REAL.get_or_init(find) else { return Status::NOT_SUPPORTED };
                 let call = Call { name: stringify!($handler), per_thread: $per_thread, real: &|| real($($argument),*) };
-                let (names, words) = (&[$(stringify!($argument)),*], &[$($argument.word()),*]);
-                let args = CallArgs { function: call.name, role, names, words };
-                call::enter(call, args, |call| hooks::$handler(call, $($argument),*))
+                call::enter(call, |call| Entry::run(call, |call| hooks::$handler(call, $($argument),*)))
             }
         }
     };
@@ -237,7 +191,7 @@ unsafe extern "C" fn mark(name: *const c_char) -> *mut c_void {
     // SAFETY: every stub passes a string that is never freed or changed.
     let name = unsafe { CStr::from_ptr(name) };
     crate::rerun::before_unrecorded(&name.to_string_lossy());
-    call::outside_hooks(|recording| recording.unsupported(&name.to_string_lossy()));
+    outside_hooks(|recording| recording.log.unsupported(&name.to_string_lossy()));
     Some(real_symbol(name)).filter(|real| !real.is_null()).unwrap_or(missing as *mut c_void)
 }
 

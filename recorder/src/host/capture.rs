@@ -20,7 +20,7 @@ use super::room::Room;
 use super::threads::Hold;
 use super::unwind::Unwinder;
 use super::{Message, Shared};
-use crate::collector::Fallible;
+use crate::Fallible;
 
 /// For the program, which answers at once unless a debugger has stopped it. Forking takes longer as memory grows.
 const PATIENCE: Duration = Duration::from_secs(60);

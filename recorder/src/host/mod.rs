@@ -25,9 +25,8 @@ use rewarp_trace::host::Host;
 use rewarp_trace::{ChunkId, Event, MemoryKind, Position, Span, SpanSet, Writer, page};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Options;
-use crate::collector::{Fallible, peer_pid};
 use crate::secrets::{Environment, Secrets};
+use crate::{Fallible, Options, peer_pid};
 use capture::Taken;
 use output::{Output, Watch};
 use pieces::Sizes;
@@ -111,7 +110,7 @@ impl Shared {
         self.state().pinned.values().map(|span| span.rounded_out(maps::SMALL_PAGE)).collect()
     }
 
-    fn keep_door(self: Arc<Self>, endpoint: UnixListener) {
+    fn accept_requests(self: Arc<Self>, endpoint: UnixListener) {
         while let Ok((socket, _)) = endpoint.accept() {
             let mut state = self.state();
             if state.is_closed {
@@ -165,9 +164,9 @@ impl HostRecorder {
         &Options { budget, keep_secrets, .. }: &Options,
         cap: u64,
     ) -> Fallible<Self> {
-        static DOORS: AtomicU64 = AtomicU64::new(0);
+        static ENDPOINTS: AtomicU64 = AtomicU64::new(0);
         let counters = events.counters();
-        counters.number_door(DOORS.fetch_add(1, Ordering::Relaxed));
+        counters.set_endpoint(ENDPOINTS.fetch_add(1, Ordering::Relaxed));
         let (endpoint, (post, messages), (marker, marks)) =
             (counters.endpoint(socket), sync_channel(QUEUED_CHUNKS), channel());
         let shared = Arc::new(Shared {
@@ -187,7 +186,7 @@ impl HostRecorder {
             post,
         });
         let (listener, keeper) = (UnixListener::bind(&endpoint)?, shared.clone());
-        std::thread::Builder::new().spawn(move || keeper.keep_door(listener))?;
+        std::thread::Builder::new().spawn(move || keeper.accept_requests(listener))?;
         let mut host_recorder = HostRecorder {
             shared,
             endpoint,

@@ -9,7 +9,7 @@ use rewarp_ring::host::Printed;
 use rewarp_trace::host::{Channel, Host};
 use rewarp_trace::{Event, Writer};
 
-use crate::collector::Fallible;
+use crate::Fallible;
 use crate::secrets::{Secrets, Stream};
 
 /// Events are never thinned, and a program may pipe its results out. So each channel may keep this much at once, and

@@ -8,7 +8,7 @@ use rewarp_trace::{ChunkId, Span, SpanSet, page};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::maps::{Map, Memory, SMALL_PAGE, WRITE};
-use crate::collector::Fallible;
+use crate::Fallible;
 use crate::secrets::Secrets;
 
 /// Page tables are read for this much at a time.

@@ -11,8 +11,8 @@ use rewarp_trace::{ChunkId, Position, Trace, Writer};
 
 use super::replacing::LiveFile;
 use super::thinning::{Copy, Plan};
+use crate::Fallible;
 use crate::Options;
-use crate::collector::Fallible;
 use crate::hash_points::HashPoints;
 
 pub const DEFAULT_MAX_SIZE: u64 = 32 << 30;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::frame::{Frame, damaged};
-use super::reader::StoredHashPoint;
+use super::hash_point::StoredHashPoint;
 use crate::{Data, Error, Event, HashPoint, HashPointInfo, Position, Trace, codec};
 
 /// What is given for an [`Event::Moment`] that has a hash point.

@@ -181,3 +181,7 @@ fn field<const N: usize>(header: &[u8; HEADER_LEN], at: usize) -> [u8; N] {
 pub(crate) fn damaged(offset: usize, cause: impl ToString) -> Error {
     Error::Damaged { offset: offset as u64, cause: cause.to_string() }
 }
+
+pub(crate) fn capture_key(launch: u64, block: crate::Dim3) -> Key {
+    key(launch, u64::from(block.x) | u64::from(block.y) << 32 | u64::from(block.z) << 48)
+}

@@ -4,6 +4,7 @@ pub(crate) mod batch;
 pub(crate) mod catalog;
 pub(crate) mod events;
 pub(crate) mod frame;
+pub(crate) mod hash_point;
 pub(crate) mod index;
 pub(crate) mod reader;
 pub(crate) mod source;

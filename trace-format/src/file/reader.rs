@@ -4,16 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use serde::{Deserialize, Serialize};
-
 use super::events::{Events, Form};
-use super::frame::{FILE_HEADER_LEN, Frame, HEADER_LEN, MAGIC, VERSION, damaged};
+use super::frame::{FILE_HEADER_LEN, Frame, HEADER_LEN, MAGIC, VERSION, capture_key, damaged};
+use super::hash_point::StoredHashPoint;
 use super::index::{Chunks, Index, read_summary};
 use super::source::Source;
 use super::summary::{Front, LiveState, Summary};
-use super::writer::capture_key;
 use crate::history::{Capture, Fault};
-use crate::{Catalog, ChunkId, Data, Dim3, Error, Event, HashPointInfo, Launch, Position, Span, codec, page};
+use crate::{Catalog, ChunkId, Data, Dim3, Error, Event, HashPointInfo, Launch, Position, codec, page};
 
 pub struct Trace {
     file: Source,
@@ -27,25 +25,6 @@ pub struct Trace {
 pub struct Damage {
     pub ignored_bytes: u64,
     pub cause: String,
-}
-
-/// The payload of a hash point's frame.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct StoredHashPoint {
-    pub spans: Vec<Span>,
-    pub hashes: Data,
-    /// The key of each page whose hash is not that of zeros. Empty unless it is a checkpoint.
-    pub pages: Data,
-}
-
-impl StoredHashPoint {
-    fn page_chunks(&self, trace: &Trace) -> Result<Vec<ChunkId>, Error> {
-        Ok(trace.bytes(&self.pages)?.as_chunks().0.iter().copied().map(ChunkId).collect())
-    }
-
-    pub fn chunks(&self, trace: &Trace) -> Result<Vec<ChunkId>, Error> {
-        Ok([&self.page_chunks(trace)?, self.hashes.chunks(), self.pages.chunks()].concat())
-    }
 }
 
 impl Trace {

@@ -10,8 +10,8 @@ use serde::Serialize;
 
 use super::batch::{Content, Output};
 use super::events::Form;
-use super::frame::{self, Frame, Key, Kind, MAGIC, VERSION};
-use super::reader::StoredHashPoint;
+use super::frame::{self, Frame, Key, Kind, MAGIC, VERSION, capture_key};
+use super::hash_point::StoredHashPoint;
 use super::summary::Summary;
 use crate::history::{Capture, Fault};
 use crate::{ChunkId, Data, Draft, Error, Event, HashPointInfo, Position, Span, Trace, codec, page};
@@ -347,8 +347,4 @@ impl Writer {
     fn failed(&self, source: io::Error) -> Error {
         Error::Write { path: self.path.clone(), source }
     }
-}
-
-pub(crate) fn capture_key(launch: u64, block: crate::Dim3) -> Key {
-    frame::key(launch, u64::from(block.x) | u64::from(block.y) << 32 | u64::from(block.z) << 48)
 }

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use rewarp_driver::Status;
 use rustc_hash::FxHashMap;
 
-use super::{CallArgs, Role};
+use super::operation::{CallArgs, Operation, Subject};
 
 const MAX_REMEMBERED: usize = 1 << 14;
 
@@ -23,7 +23,7 @@ pub struct Answer {
 /// Those that the thread has asked since its last call of another kind, apart from launches.
 #[derive(Default)]
 pub struct Questions {
-    answers: FxHashMap<(&'static str, [u64; 2]), Answer>,
+    answers: FxHashMap<(&'static str, Subject), Answer>,
     /// Since the last call that is in the trace.
     pub repeats: u64,
     /// In a rerun: how long the thread has polled for more than the recording accounts for.
@@ -36,13 +36,17 @@ pub fn with_own<T>(mut action: impl FnMut(&mut Questions) -> T) -> T {
     OWN.try_with(|own| action(&mut own.borrow_mut())).unwrap_or_else(|_| action(&mut Questions::default()))
 }
 
-fn subject(args: CallArgs) -> (&'static str, [u64; 2]) {
-    (args.function, [args.get("stream") | args.get("event") | args.get("start"), args.get("end")])
+fn subject(args: CallArgs) -> Option<(&'static str, Subject)> {
+    if let Operation::Question { subject, .. } = args.operation {
+        Some((args.function, subject))
+    } else {
+        None
+    }
 }
 
 impl Questions {
     pub fn last_answer(&self, args: CallArgs) -> Option<Answer> {
-        self.answers.get(&subject(args)).copied()
+        self.answers.get(&subject(args)?).copied()
     }
 
     /// For a stream or event that took the handle of an earlier one in the recording, and does not now.
@@ -52,12 +56,10 @@ impl Questions {
 
     /// The call is in the trace. Gives the repeats that came before it.
     pub fn note(&mut self, args: CallArgs, answer: Answer) -> u64 {
-        if args.role != Role::Question || self.answers.len() == MAX_REMEMBERED {
+        if subject(args).is_none() || self.answers.len() == MAX_REMEMBERED {
             self.answers.clear();
         }
-        if args.role == Role::Question {
-            self.answers.insert(subject(args), answer);
-        }
+        self.answers.extend(subject(args).map(|subject| (subject, answer)));
         std::mem::take(&mut self.repeats)
     }
 }

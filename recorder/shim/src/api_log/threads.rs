@@ -88,7 +88,7 @@ unsafe extern "C" fn pthread_create(
     let child = Box::into_raw(Box::new((name, Start { function, argument })));
     // SAFETY: this is glibc's signature. The new thread owns `child`, if there is one.
     unsafe {
-        let real = std::mem::transmute::<*mut c_void, Real>(crate::interpose::next_symbol(c"pthread_create"));
+        let real = std::mem::transmute::<*mut c_void, Real>(crate::real::next_symbol(c"pthread_create"));
         let error = real(thread, attributes, begin as *const (), child.cast());
         if error != 0 {
             drop(Box::from_raw(child));

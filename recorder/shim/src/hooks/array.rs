@@ -3,11 +3,12 @@ use std::ffi::c_void;
 use rewarp_driver::Status;
 use rewarp_driver::abi::*;
 
+use super::arguments::{read, slice};
 use super::copy::strided;
-use super::{read, slice};
-use crate::call::Call;
+use super::memory::create_handle;
+use crate::call::{Call, Undecoded};
 
-pub fn cuArrayCreate_v2(call: Call, array: *mut Handle, shape: *const ArrayShape2D) -> Status {
+pub unsafe fn cuArrayCreate_v2(call: Call, array: *mut Handle, shape: *const ArrayShape2D) -> Status {
     call.then(|recording| {
         let ArrayShape2D { size: [width, height], format, channels } = read(shape);
         let shape = ArrayShape { size: [width, height, 0], format, channels, flags: 0 };
@@ -15,11 +16,11 @@ pub fn cuArrayCreate_v2(call: Call, array: *mut Handle, shape: *const ArrayShape
     })
 }
 
-pub fn cuArray3DCreate_v2(call: Call, array: *mut Handle, shape: *const ArrayShape) -> Status {
+pub unsafe fn cuArray3DCreate_v2(call: Call, array: *mut Handle, shape: *const ArrayShape) -> Status {
     call.then(|recording| recording.create_array(read(array), read(shape), None))
 }
 
-pub fn cuMipmappedArrayCreate(
+pub unsafe fn cuMipmappedArrayCreate(
     call: Call,
     mipmap: *mut Handle,
     shape: *const ArrayShape,
@@ -35,7 +36,7 @@ pub fn cuArrayDestroy(call: Call, array: Handle) -> Status {
 pub use cuArrayDestroy as cuMipmappedArrayDestroy;
 
 /// A copy of part of one row.
-fn row(call: Call, to: Side3D, from: Side3D, size: usize, stream: Option<Handle>) -> Status {
+unsafe fn row(call: Undecoded, to: Side3D, from: Side3D, size: usize, stream: Option<Handle>) -> Status {
     strided(call, &Memcpy3D { from, to, width: size as u64, height: 1, depth: 1 }, stream)
 }
 
@@ -51,12 +52,18 @@ fn array(array: Handle, offset: usize) -> Side3D {
     Side3D::in_array(array, offset as u64)
 }
 
-pub fn cuMemcpyHtoA_v2(call: Call, to: Handle, offset: usize, from: *const c_void, size: usize) -> Status {
+pub unsafe fn cuMemcpyHtoA_v2(
+    call: Undecoded,
+    to: Handle,
+    offset: usize,
+    from: *const c_void,
+    size: usize,
+) -> Status {
     row(call, array(to, offset), host(from), size, None)
 }
 
-pub fn cuMemcpyHtoAAsync_v2(
-    call: Call,
+pub unsafe fn cuMemcpyHtoAAsync_v2(
+    call: Undecoded,
     to: Handle,
     offset: usize,
     from: *const c_void,
@@ -66,12 +73,18 @@ pub fn cuMemcpyHtoAAsync_v2(
     row(call, array(to, offset), host(from), size, Some(stream))
 }
 
-pub fn cuMemcpyAtoH_v2(call: Call, to: *mut c_void, from: Handle, offset: usize, size: usize) -> Status {
+pub unsafe fn cuMemcpyAtoH_v2(
+    call: Undecoded,
+    to: *mut c_void,
+    from: Handle,
+    offset: usize,
+    size: usize,
+) -> Status {
     row(call, host(to), array(from, offset), size, None)
 }
 
-pub fn cuMemcpyAtoHAsync_v2(
-    call: Call,
+pub unsafe fn cuMemcpyAtoHAsync_v2(
+    call: Undecoded,
     to: *mut c_void,
     from: Handle,
     offset: usize,
@@ -81,16 +94,16 @@ pub fn cuMemcpyAtoHAsync_v2(
     row(call, host(to), array(from, offset), size, Some(stream))
 }
 
-pub fn cuMemcpyDtoA_v2(call: Call, to: Handle, offset: usize, from: u64, size: usize) -> Status {
+pub unsafe fn cuMemcpyDtoA_v2(call: Undecoded, to: Handle, offset: usize, from: u64, size: usize) -> Status {
     row(call, array(to, offset), device(from), size, None)
 }
 
-pub fn cuMemcpyAtoD_v2(call: Call, to: u64, from: Handle, offset: usize, size: usize) -> Status {
+pub unsafe fn cuMemcpyAtoD_v2(call: Undecoded, to: u64, from: Handle, offset: usize, size: usize) -> Status {
     row(call, device(to), array(from, offset), size, None)
 }
 
-pub fn cuMemcpyAtoA_v2(
-    call: Call,
+pub unsafe fn cuMemcpyAtoA_v2(
+    call: Undecoded,
     to: Handle,
     to_offset: usize,
     from: Handle,
@@ -100,21 +113,27 @@ pub fn cuMemcpyAtoA_v2(
     row(call, array(to, to_offset), array(from, from_offset), size, None)
 }
 
-pub fn cuTexObjectCreate(
-    call: Call,
+pub unsafe fn cuTexObjectCreate(
+    call: Undecoded,
     texture: *mut u64,
     resource: *const Resource,
     sampler: *const Sampler,
     view: *const ResourceView,
 ) -> Status {
-    call.locked(|recording| {
-        let view = slice(view, 1).first().copied();
-        recording.create_texture(read(texture), read(resource), Some(read(sampler)), view);
+    create_handle(call, texture, |recording, texture| {
+        recording.create_texture(
+            texture,
+            read(resource),
+            Some(read(sampler)),
+            slice(view, 1).first().copied(),
+        );
     })
 }
 
-pub fn cuSurfObjectCreate(call: Call, surface: *mut u64, resource: *const Resource) -> Status {
-    call.locked(|recording| recording.create_texture(read(surface), read(resource), None, None))
+pub unsafe fn cuSurfObjectCreate(call: Undecoded, surface: *mut u64, resource: *const Resource) -> Status {
+    create_handle(call, surface, |recording, surface| {
+        recording.create_texture(surface, read(resource), None, None)
+    })
 }
 
 pub fn cuTexObjectDestroy(call: Call, texture: u64) -> Status {

@@ -1,47 +1,58 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{BoxCopy, Handle, Memcpy2D, Memcpy3D};
-use rewarp_trace::{Rect, Span, StreamId};
+use rewarp_driver::abi::{BoxCopy, Handle, MEMORY_TYPE_UNIFIED, Memcpy2D, Memcpy3D, MemsetNode, Side3D};
+use rewarp_trace::StreamId;
 
-use super::{read, slice};
-use crate::api_log::layers_of;
-use crate::call::{Call, with_recording};
-use crate::recording::Recording;
+use super::arguments::slice;
+use crate::api_log::{Operation, Returns};
+use crate::call::{Call, Undecoded};
+use crate::host::transfer::Transfer;
 use crate::recording::copies::Timing;
-
-/// With no stream the call is a synchronous one, on the default stream.
-fn timing(stream: Option<Handle>) -> Timing {
-    stream.map_or(Timing::Waited, |_| Timing::Queued)
-}
+use crate::recording::{Recording, with_recording};
 
 fn perform(call: Call, stream: Handle, record: impl FnOnce(&mut Recording, StreamId)) -> Status {
     let owed = with_recording(|recording| recording.begin_copy(call.stream(stream))).flatten();
     call.perform(stream, |recording, stream| {
-        recording.resume_turn(owed);
+        recording.timeline().resume_turn(owed);
         record(recording, stream);
-        recording.end_turn();
+        recording.timeline().end_turn();
     })
 }
 
-fn linear(call: Call, to: u64, from: u64, size: usize, stream: Option<Handle>) -> Status {
-    let rect = |start| Rect::from(Span::new(start, size as u64));
-    if stream.is_none() {
-        with_recording(|recording| recording.before_waited_copy(rect(to)));
-    }
-    perform(call, stream.unwrap_or_default(), |recording, id| {
-        recording.copy(&[(rect(to), rect(from))], id, timing(stream))
+fn copy(call: Undecoded, transfers: &[Transfer], returns: Returns, stream: Handle) -> Status {
+    call.serve_on(stream, Operation::Copy { transfers, returns }, |call| {
+        if let ([only], Returns::WhenDone) = (transfers, returns) {
+            with_recording(|recording| recording.before_waited_copy(only));
+        }
+        perform(call, stream, |recording, stream| recording.copies(transfers, stream, returns))
     })
+}
+
+/// With no stream the call is a synchronous one, on the default stream.
+pub(super) unsafe fn strided<T: Copy + Into<Memcpy3D>>(
+    call: Undecoded,
+    one: *const T,
+    stream: Option<Handle>,
+) -> Status {
+    let transfer = slice(one, 1).first().map(|&it| Transfer::new(it));
+    let returns = stream.map_or(Returns::WhenDone, |_| Returns::WhenQueued);
+    copy(call, transfer.as_slice(), returns, stream.unwrap_or_default())
+}
+
+pub(super) fn one_row(to: u64, from: u64, size: usize) -> Memcpy3D {
+    let [to, from] = [to, from].map(|start| Side3D::linear(MEMORY_TYPE_UNIFIED, start));
+    Memcpy3D { from, to, width: size as u64, height: 1, depth: 1 }
 }
 
 macro_rules! linear_copies {
     ($($waiting:ident, $queued:ident: $to:ty, $from:ty;)*) => {$(
-        pub fn $waiting(call: Call, to: $to, from: $from, size: usize) -> Status {
-            linear(call, to as u64, from as u64, size, None)
+        pub unsafe fn $waiting(call: Undecoded, to: $to, from: $from, size: usize) -> Status {
+            strided(call, &one_row(to as u64, from as u64, size), None)
         }
 
-        pub fn $queued(call: Call, to: $to, from: $from, size: usize, stream: Handle) -> Status {
-            linear(call, to as u64, from as u64, size, Some(stream))
+        pub unsafe fn $queued(call: Undecoded, to: $to, from: $from, size: usize, stream: Handle) -> Status {
+            strided(call, &one_row(to as u64, from as u64, size), Some(stream))
         }
     )*};
 }
@@ -53,43 +64,33 @@ linear_copies! {
     cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2: *mut c_void, u64;
 }
 
-pub(super) fn strided<T: Copy + Into<Memcpy3D>>(
-    call: Call,
-    copy: *const T,
-    stream: Option<Handle>,
-) -> Status {
-    perform(call, stream.unwrap_or_default(), |recording, id| {
-        recording.strided_copy(read(copy).into(), id, timing(stream))
-    })
-}
-
-pub fn cuMemcpy2D_v2(call: Call, copy: *const Memcpy2D) -> Status {
+pub unsafe fn cuMemcpy2D_v2(call: Undecoded, copy: *const Memcpy2D) -> Status {
     strided(call, copy, None)
 }
 
 pub use cuMemcpy2D_v2 as cuMemcpy2DUnaligned_v2;
 
-pub fn cuMemcpy2DAsync_v2(call: Call, copy: *const Memcpy2D, stream: Handle) -> Status {
+pub unsafe fn cuMemcpy2DAsync_v2(call: Undecoded, copy: *const Memcpy2D, stream: Handle) -> Status {
     strided(call, copy, Some(stream))
 }
 
-pub fn cuMemcpy3D_v2(call: Call, copy: *const Memcpy3D) -> Status {
+pub unsafe fn cuMemcpy3D_v2(call: Undecoded, copy: *const Memcpy3D) -> Status {
     strided(call, copy, None)
 }
 
-pub fn cuMemcpy3DAsync_v2(call: Call, copy: *const Memcpy3D, stream: Handle) -> Status {
+pub unsafe fn cuMemcpy3DAsync_v2(call: Undecoded, copy: *const Memcpy3D, stream: Handle) -> Status {
     strided(call, copy, Some(stream))
 }
 
 pub use cuMemcpy3D_v2 as cuMemcpy3DPeer;
 pub use cuMemcpy3DAsync_v2 as cuMemcpy3DPeerAsync;
 
-pub fn cuMemcpyPeer(call: Call, to: u64, _: Handle, from: u64, _: Handle, size: usize) -> Status {
-    linear(call, to, from, size, None)
+pub unsafe fn cuMemcpyPeer(call: Undecoded, to: u64, _: Handle, from: u64, _: Handle, size: usize) -> Status {
+    strided(call, &one_row(to, from, size), None)
 }
 
-pub fn cuMemcpyPeerAsync(
-    call: Call,
+pub unsafe fn cuMemcpyPeerAsync(
+    call: Undecoded,
     to: u64,
     _: Handle,
     from: u64,
@@ -97,11 +98,11 @@ pub fn cuMemcpyPeerAsync(
     size: usize,
     stream: Handle,
 ) -> Status {
-    linear(call, to, from, size, Some(stream))
+    strided(call, &one_row(to, from, size), Some(stream))
 }
 
-pub fn cuMemcpyBatchAsync_v2(
-    call: Call,
+pub unsafe fn cuMemcpyBatchAsync_v2(
+    call: Undecoded,
     to: *const u64,
     from: *const u64,
     sizes: *const usize,
@@ -111,19 +112,14 @@ pub fn cuMemcpyBatchAsync_v2(
     _attribute_count: usize,
     stream: Handle,
 ) -> Status {
-    perform(call, stream, |recording, stream| {
-        for ((&to, &from), &size) in slice(to, count).iter().zip(slice(from, count)).zip(slice(sizes, count))
-        {
-            let rect = |start| Rect::from(Span::new(start, size as u64));
-            // Unlike a single copy, one to pageable memory has not finished when the call returns.
-            let timing = if recording.is_pageable(rect(to)) { Timing::InGraph } else { Timing::Queued };
-            recording.copy(&[(rect(to), rect(from))], stream, timing);
-        }
-    })
+    let ends = slice(to, count).iter().zip(slice(from, count)).zip(slice(sizes, count));
+    let transfers: Vec<_> =
+        ends.map(|((&to, &from), &size)| Transfer::new(one_row(to, from, size))).collect();
+    copy(call, &transfers, Returns::AtOnce, stream)
 }
 
-pub fn cuMemcpyBatchAsync(
-    call: Call,
+pub unsafe fn cuMemcpyBatchAsync(
+    call: Undecoded,
     to: *const u64,
     from: *const u64,
     sizes: *const usize,
@@ -137,8 +133,8 @@ pub fn cuMemcpyBatchAsync(
     cuMemcpyBatchAsync_v2(call, to, from, sizes, count, attributes, firsts, attribute_count, stream)
 }
 
-pub fn cuMemcpyWithAttributesAsync(
-    call: Call,
+pub unsafe fn cuMemcpyWithAttributesAsync(
+    call: Undecoded,
     to: u64,
     from: u64,
     size: usize,
@@ -149,39 +145,38 @@ pub fn cuMemcpyWithAttributesAsync(
 }
 
 /// It is timed like a copy of a batch.
-pub fn cuMemcpy3DWithAttributesAsync(
-    call: Call,
+pub unsafe fn cuMemcpy3DWithAttributesAsync(
+    call: Undecoded,
     boxes: *const BoxCopy,
     _flags: u64,
     stream: Handle,
 ) -> Status {
-    perform(call, stream, |recording, stream| {
-        let copy = Memcpy3D::from(read(boxes));
-        let is_pageable = layers_of(copy).first().is_some_and(|layer| recording.is_pageable(layer.to));
-        recording.strided_copy(copy, stream, if is_pageable { Timing::InGraph } else { Timing::Queued })
-    })
+    copy(call, slice(boxes, 1).first().map(|&it| Transfer::new(it)).as_slice(), Returns::AtOnce, stream)
 }
 
 macro_rules! memsets {
     ($($element:ty: $row:ident, $queued_row:ident, $rows:ident, $queued_rows:ident;)*) => {$(
-        pub fn $row(call: Call, to: u64, value: $element, count: usize) -> Status {
+        pub fn $row(call: Undecoded, to: u64, value: $element, count: usize) -> Status {
             $queued_rows(call, to, 0, value, count, 1, Handle::NULL)
         }
 
-        pub fn $queued_row(call: Call, to: u64, value: $element, count: usize, stream: Handle) -> Status {
+        pub fn $queued_row(call: Undecoded, to: u64, value: $element, count: usize, stream: Handle) -> Status {
             $queued_rows(call, to, 0, value, count, 1, stream)
         }
 
-        pub fn $rows(call: Call, to: u64, pitch: usize, value: $element, width: usize, height: usize) -> Status {
+        pub fn $rows(call: Undecoded, to: u64, pitch: usize, value: $element, width: usize, height: usize) -> Status {
             $queued_rows(call, to, pitch, value, width, height, Handle::NULL)
         }
 
         pub fn $queued_rows(
-            call: Call, to: u64, pitch: usize, value: $element, width: usize, height: usize, stream: Handle,
+            call: Undecoded, to: u64, pitch: usize, value: $element, width: usize, height: usize, stream: Handle,
         ) -> Status {
-            let size = size_of::<$element>();
-            let to = Rect { start: to, width: (width * size) as u64, height: height as u64, pitch: pitch as u64 };
-            perform(call, stream, |recording, stream| recording.fill(to, value.into(), size as u8, stream, Timing::Queued))
+            let [pitch, width, height] = [pitch, width, height].map(|it| it as u64);
+            let element_size = size_of::<$element>() as u32;
+            let fill = MemsetNode { start: to, pitch, value: value.into(), element_size, width, height };
+            call.serve_on(stream, Operation::Fill(fill), |call| {
+                perform(call, stream, |recording, stream| recording.fill(fill, stream, Timing::Queued))
+            })
         }
     )*};
 }

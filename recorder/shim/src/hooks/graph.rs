@@ -1,27 +1,34 @@
 use std::ffi::{c_char, c_void};
 
 use rewarp_driver::abi::{
-    CopyBatchNode, Handle, HostNode, KernelNode, KernelNodeV2, MEMORY_TYPE_UNIFIED, MemOpNode, Memcpy3D,
-    MemsetNode, NodeParameters, Side3D,
+    CopyBatchNode, Handle, HostNode, KernelNode, KernelNodeV2, MemOpNode, Memcpy3D, MemsetNode,
+    NodeParameters,
 };
 use rewarp_driver::graph::Node;
 use rewarp_driver::{Shape, Status, raw};
 use rewarp_trace::Span;
 
-use super::{read, slice};
-use crate::call::Call;
-use crate::interpose::driver;
+use super::arguments::{read, slice};
+use super::copy::one_row;
+use super::memory::create_handle;
+use crate::api_log::Operation;
+use crate::call::{Call, Undecoded};
+use crate::host::callback::Callback;
+use crate::host::transfer::Transfer;
+use crate::real::driver;
 use crate::recording::Recording;
-use crate::recording::graphs::conditionals::Conditional;
-use crate::recording::graphs::{Step, Work, linked};
+use crate::state::graphs::{Conditional, Step, Work, linked};
 
 const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
 
 /// What a graph does, as it is now. The program may change or destroy it once it is instantiated.
-fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
+unsafe fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
     let Ok(nodes) = driver().graph_nodes(graph) else { return vec![Step::new(Handle::NULL, UNREADABLE)] };
-    let reset =
-        recording.conditionals.defaults(graph).map(|it| Step::new(Handle::NULL, Work::ResetConditions(it)));
+    let reset = recording
+        .graphs
+        .conditionals
+        .defaults(graph)
+        .map(|it| Step::new(Handle::NULL, Work::ResetConditions(it)));
     let step = |node| match driver().graph_node(node) {
         Ok(Node::Conditional) => Step::new(node, conditional(recording, node).unwrap_or(UNREADABLE)),
         other => Step::new(node, other.map_or(UNREADABLE, |it| work(recording, it))),
@@ -29,22 +36,22 @@ fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
     linked(reset.into_iter().chain(nodes.into_iter().map(step)).collect(), graph)
 }
 
-fn conditional(recording: &mut Recording, node: Handle) -> Option<Work> {
-    let Conditional { condition, kind, bodies } = recording.conditionals.node(node)?;
+unsafe fn conditional(recording: &mut Recording, node: Handle) -> Option<Work> {
+    let Conditional { condition, kind, bodies } = recording.graphs.conditionals.node(node)?;
     let bodies = bodies.into_iter().map(|body| steps(recording, body)).collect();
     Some(Work::Conditional(Conditional { condition, kind, bodies }))
 }
 
-fn work(recording: &mut Recording, node: Node) -> Work {
+unsafe fn work(recording: &mut Recording, node: Node) -> Work {
     match node {
         Node::Kernel(kernel, attributes) => kernel_work(recording, kernel, attributes),
-        Node::Copy(copy) => Work::Copy(copy),
+        Node::Copy(copy) => Work::Copy(Transfer::new(copy)),
         Node::Copies(batch) => Work::Child(copies(batch)),
         Node::Memset(memset) => Work::Memset(memset),
         Node::MemoryOperations(batch) => {
             Work::MemoryOperations(slice(batch.operations, batch.count as usize).to_vec())
         }
-        Node::HostFunction(function) => Work::HostFunction(function),
+        Node::HostFunction(function) => Work::HostFunction(Callback::of_program(function)),
         Node::Child(child) => Work::Child(steps(recording, child)),
         Node::Ordering => Work::Child(Vec::new()),
         Node::Allocation { address, size } => Work::Allocate(Span::new(address, size)),
@@ -55,22 +62,18 @@ fn work(recording: &mut Recording, node: Node) -> Work {
 }
 
 /// An empty one keeps its place, since an update may give it a size.
-fn copies(CopyBatchNode { count, to, from, sizes }: CopyBatchNode) -> Vec<Step> {
+unsafe fn copies(CopyBatchNode { count, to, from, sizes }: CopyBatchNode) -> Vec<Step> {
     let ends = slice(to, count).iter().zip(slice(from, count));
     let works = ends.zip(slice(sizes, count)).map(|((&to, &from), &size)| {
-        let [to, from] = [to, from].map(|start| Side3D::linear(MEMORY_TYPE_UNIFIED, start));
-        let copy = Memcpy3D { from, to, width: size as u64, height: 1, depth: 1 };
-        if size == 0 { Work::Child(Vec::new()) } else { Work::Copy(copy) }
+        if size == 0 { Work::Child(Vec::new()) } else { Work::Copy(Transfer::new(one_row(to, from, size))) }
     });
     works.map(|work| Step::new(Handle::NULL, work)).collect()
 }
 
-fn kernel_work(recording: &mut Recording, kernel: KernelNode, attributes: Shape) -> Work {
+unsafe fn kernel_work(recording: &mut Recording, kernel: KernelNode, attributes: Shape) -> Work {
     let KernelNode { function, grid, block, shared_bytes, parameters, extra } = kernel;
-    // SAFETY: see the header of `hooks`.
-    let parameters = recording
-        .parameter_layout(function)
-        .map(|layout| unsafe { raw::parameter_bytes(layout, parameters, extra) });
+    let parameters =
+        recording.parameter_layout(function).map(|layout| raw::parameter_bytes(layout, parameters, extra));
     Work::Kernel {
         function,
         shape: Shape { grid, block, shared_bytes, ..attributes },
@@ -78,18 +81,28 @@ fn kernel_work(recording: &mut Recording, kernel: KernelNode, attributes: Shape)
     }
 }
 
-pub fn cuGraphInstantiateWithFlags(call: Call, exec: *mut Handle, graph: Handle, _flags: u64) -> Status {
+pub unsafe fn cuGraphInstantiateWithFlags(
+    call: Call,
+    exec: *mut Handle,
+    graph: Handle,
+    _flags: u64,
+) -> Status {
     call.then(|recording| {
         let steps = steps(recording, graph);
         recording.graphs.instantiate(read(exec), steps);
     })
 }
 
-pub fn cuGraphInstantiateWithParams(call: Call, exec: *mut Handle, graph: Handle, _: *mut c_void) -> Status {
+pub unsafe fn cuGraphInstantiateWithParams(
+    call: Call,
+    exec: *mut Handle,
+    graph: Handle,
+    _: *mut c_void,
+) -> Status {
     cuGraphInstantiateWithFlags(call, exec, graph, 0)
 }
 
-pub fn cuGraphInstantiate(
+pub unsafe fn cuGraphInstantiate(
     call: Call,
     exec: *mut Handle,
     graph: Handle,
@@ -102,25 +115,36 @@ pub fn cuGraphInstantiate(
 
 pub use cuGraphInstantiate as cuGraphInstantiate_v2;
 
-pub fn cuGraphExecUpdate_v2(call: Call, exec: Handle, graph: Handle, _result: *mut c_void) -> Status {
+pub unsafe fn cuGraphExecUpdate_v2(call: Call, exec: Handle, graph: Handle, _result: *mut c_void) -> Status {
     call.then(|recording| {
         let steps = steps(recording, graph);
         recording.graphs.update(exec, steps);
     })
 }
 
-pub fn cuGraphExecUpdate(call: Call, exec: Handle, graph: Handle, _: *mut Handle, _: *mut i32) -> Status {
+pub unsafe fn cuGraphExecUpdate(
+    call: Call,
+    exec: Handle,
+    graph: Handle,
+    _: *mut Handle,
+    _: *mut i32,
+) -> Status {
     cuGraphExecUpdate_v2(call, exec, graph, std::ptr::null_mut())
 }
 
-fn set_work(call: Call, exec: Handle, node: Handle, work: impl FnOnce(&mut Recording) -> Work) -> Status {
+unsafe fn set_work(
+    call: Call,
+    exec: Handle,
+    node: Handle,
+    work: impl FnOnce(&mut Recording) -> Work,
+) -> Status {
     call.then(|recording| {
         let work = work(recording);
         recording.change_step(exec, node, |step| step.replace_work(work));
     })
 }
 
-fn set_kernel<T: Copy + Into<KernelNode>>(
+unsafe fn set_kernel<T: Copy + Into<KernelNode>>(
     call: Call,
     exec: Handle,
     node: Handle,
@@ -129,7 +153,7 @@ fn set_kernel<T: Copy + Into<KernelNode>>(
     set_node(call, exec, node, || Node::Kernel(read(kernel).into(), Shape::default()))
 }
 
-fn set_node(call: Call, exec: Handle, node: Handle, new: impl FnOnce() -> Node) -> Status {
+unsafe fn set_node(call: Call, exec: Handle, node: Handle, new: impl FnOnce() -> Node) -> Status {
     set_work(call, exec, node, |recording| match (new(), recording.graphs.step(exec, node)) {
         // The node keeps its attributes.
         (Node::Kernel(kernel, _), Some(&mut Step { work: Work::Kernel { shape, .. }, .. })) => {
@@ -139,11 +163,16 @@ fn set_node(call: Call, exec: Handle, node: Handle, new: impl FnOnce() -> Node) 
     })
 }
 
-pub fn cuGraphExecNodeSetParams(call: Call, exec: Handle, node: Handle, new: *mut NodeParameters) -> Status {
+pub unsafe fn cuGraphExecNodeSetParams(
+    call: Call,
+    exec: Handle,
+    node: Handle,
+    new: *mut NodeParameters,
+) -> Status {
     set_node(call, exec, node, || slice(new, 1)[0].node())
 }
 
-pub fn cuGraphExecBatchMemOpNodeSetParams(
+pub unsafe fn cuGraphExecBatchMemOpNodeSetParams(
     call: Call,
     exec: Handle,
     node: Handle,
@@ -152,7 +181,7 @@ pub fn cuGraphExecBatchMemOpNodeSetParams(
     set_node(call, exec, node, || Node::MemoryOperations(read(batch)))
 }
 
-pub fn cuGraphAddNode(
+pub unsafe fn cuGraphAddNode(
     call: Call,
     node: *mut Handle,
     graph: Handle,
@@ -164,12 +193,12 @@ pub fn cuGraphAddNode(
         if let Some(it) = slice(parameters, 1)[0].conditional() {
             let bodies = slice(it.bodies, it.body_count as usize).to_vec();
             let conditional = Conditional { condition: it.condition, kind: it.kind, bodies };
-            recording.conditionals.add_node(read(node), graph, conditional);
+            recording.graphs.conditionals.add_node(read(node), graph, conditional);
         }
     })
 }
 
-pub fn cuGraphAddNode_v2(
+pub unsafe fn cuGraphAddNode_v2(
     call: Call,
     node: *mut Handle,
     graph: Handle,
@@ -183,8 +212,8 @@ pub fn cuGraphAddNode_v2(
 
 pub use cuGraphAddNode_v2 as cuGraphAddNode_v3;
 
-pub fn cuGraphConditionalHandleCreate(
-    call: Call,
+pub unsafe fn cuGraphConditionalHandleCreate(
+    call: Undecoded,
     condition: *mut u64,
     graph: Handle,
     _context: Handle,
@@ -192,18 +221,18 @@ pub fn cuGraphConditionalHandleCreate(
     flags: u32,
 ) -> Status {
     const ASSIGN_DEFAULT: u32 = 1;
-    call.then(|recording| {
+    create_handle(call, condition, |recording, condition| {
         if flags & ASSIGN_DEFAULT != 0 {
-            recording.conditionals.add_default(graph, read(condition), default);
+            recording.graphs.conditionals.add_default(graph, condition, default);
         }
     })
 }
 
 pub fn cuGraphDestroy(call: Call, graph: Handle) -> Status {
-    call.after(|recording| recording.conditionals.forget(graph))
+    call.after(|recording| recording.graphs.conditionals.forget(graph))
 }
 
-pub fn cuGraphExecKernelNodeSetParams(
+pub unsafe fn cuGraphExecKernelNodeSetParams(
     call: Call,
     exec: Handle,
     node: Handle,
@@ -212,7 +241,7 @@ pub fn cuGraphExecKernelNodeSetParams(
     set_kernel(call, exec, node, kernel)
 }
 
-pub fn cuGraphExecKernelNodeSetParams_v2(
+pub unsafe fn cuGraphExecKernelNodeSetParams_v2(
     call: Call,
     exec: Handle,
     node: Handle,
@@ -221,17 +250,17 @@ pub fn cuGraphExecKernelNodeSetParams_v2(
     set_kernel(call, exec, node, kernel)
 }
 
-pub fn cuGraphExecMemcpyNodeSetParams(
+pub unsafe fn cuGraphExecMemcpyNodeSetParams(
     call: Call,
     exec: Handle,
     node: Handle,
     copy: *const Memcpy3D,
     _: Handle,
 ) -> Status {
-    set_work(call, exec, node, |_| Work::Copy(read(copy)))
+    set_work(call, exec, node, |_| Work::Copy(Transfer::new(read(copy))))
 }
 
-pub fn cuGraphExecMemsetNodeSetParams(
+pub unsafe fn cuGraphExecMemsetNodeSetParams(
     call: Call,
     exec: Handle,
     node: Handle,
@@ -241,11 +270,21 @@ pub fn cuGraphExecMemsetNodeSetParams(
     set_work(call, exec, node, |_| Work::Memset(read(memset)))
 }
 
-pub fn cuGraphExecHostNodeSetParams(call: Call, exec: Handle, node: Handle, host: *const HostNode) -> Status {
-    set_work(call, exec, node, |_| Work::HostFunction(read(host)))
+pub unsafe fn cuGraphExecHostNodeSetParams(
+    call: Call,
+    exec: Handle,
+    node: Handle,
+    host: *const HostNode,
+) -> Status {
+    set_work(call, exec, node, |_| Work::HostFunction(Callback::of_program(read(host))))
 }
 
-pub fn cuGraphExecChildGraphNodeSetParams(call: Call, exec: Handle, node: Handle, child: Handle) -> Status {
+pub unsafe fn cuGraphExecChildGraphNodeSetParams(
+    call: Call,
+    exec: Handle,
+    node: Handle,
+    child: Handle,
+) -> Status {
     set_work(call, exec, node, |recording| Work::Child(steps(recording, child)))
 }
 
@@ -254,24 +293,30 @@ pub fn cuGraphNodeSetEnabled(call: Call, exec: Handle, node: Handle, enabled: u3
 }
 
 pub fn cuGraphExecDestroy(call: Call, exec: Handle) -> Status {
-    call.after(|recording| recording.graphs.destroy(exec))
+    call.after(|recording| drop(recording.graphs.remove(exec)))
 }
 
-pub fn cuGraphLaunch(call: Call, exec: Handle, stream: Handle) -> Status {
+pub fn cuGraphLaunch(call: Undecoded, exec: Handle, stream: Handle) -> Status {
+    call.serve_on(stream, Operation::Graph(exec), |call| launch(call, exec, stream))
+}
+
+fn launch(call: Call, exec: Handle, stream: Handle) -> Status {
     let python = crate::caller::python::interpreter();
     call.await_exchange(stream, None);
     call.locked_between(
         |recording| {
-            recording.note_caller(python);
+            recording.sites.note_caller(python, &mut recording.log);
             recording.launch_graph(exec, call.stream(stream))
         },
         |recording, deferred, status| {
             deferred.into_iter().for_each(|deferred| recording.finish_graph(deferred));
-            recording.unwrap_host_nodes(exec);
+            recording.answers().unwrap_host_nodes(exec);
             recording.keep_results(status.is_ok());
             recording.work_queued();
             if !status.is_ok() && !status.is_fault() {
-                recording.unsupported("a graph launch that the driver refused, whose work is in the trace");
+                recording
+                    .log
+                    .unsupported("a graph launch that the driver refused, whose work is in the trace");
             }
         },
     )

@@ -3,13 +3,15 @@ use std::ffi::c_void;
 use rewarp_driver::abi::{Handle, LaunchConfig};
 use rewarp_driver::{Shape, Status, raw};
 
-use super::slice;
-use crate::call::Call;
+use super::arguments::slice;
+use crate::api_log::Operation;
+use crate::call::Undecoded;
+use crate::recording::Recording;
 
 type Pointers = *mut *mut c_void;
 
-fn launch(
-    call: Call,
+unsafe fn launch(
+    call: Undecoded,
     function: Handle,
     shape: Shape,
     stream: Handle,
@@ -19,27 +21,27 @@ fn launch(
     let python = crate::caller::python::interpreter();
     // The kernel's inputs are taken first: once it is queued it may change them. So the parameters are read
     // before the driver has checked them, which it can only do by reading them too.
-    // SAFETY: see the parent module's header.
-    let pack =
-        |layout: &[_], packed: &mut _| unsafe { raw::pack_parameters(layout, parameters, extra, packed) };
-    call.await_exchange(stream, Some(function));
-    call.locked_between(
-        |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),
-        |recording, prepared, status| {
-            if status.is_ok() {
-                recording.note_caller(python);
-                recording.launched(prepared);
-            }
-            recording.keep_results(status.is_ok());
-            recording.work_queued();
-        },
-    )
+    let pack = &|layout: &[_], packed: &mut _| raw::pack_parameters(layout, parameters, extra, packed);
+    call.serve_on(stream, Operation::Launch { function, shape, pack }, |call| {
+        call.await_exchange(stream, Some(function));
+        call.locked_between(
+            |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),
+            |recording, prepared, status| {
+                if status.is_ok() {
+                    recording.sites.note_caller(python, &mut recording.log);
+                    recording.launched(prepared);
+                }
+                recording.keep_results(status.is_ok());
+                recording.work_queued();
+            },
+        )
+    })
 }
 
 macro_rules! plain_launch {
     ($name:ident, $cooperative:literal $(, $extra:ident)?) => {
-        pub fn $name(
-            call: Call, function: Handle,
+        pub unsafe fn $name(
+            call: Undecoded, function: Handle,
             grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
             shared_bytes: u32, stream: Handle, parameters: Pointers, $($extra: Pointers)?
         ) -> Status {
@@ -53,27 +55,34 @@ macro_rules! plain_launch {
 plain_launch!(cuLaunchKernel, false, extra);
 plain_launch!(cuLaunchCooperativeKernel, true);
 
-pub fn cuLaunchKernelEx(
-    call: Call,
+pub unsafe fn cuLaunchKernelEx(
+    call: Undecoded,
     config: *const LaunchConfig,
     function: Handle,
     parameters: Pointers,
     extra: Pointers,
 ) -> Status {
-    let [config] = slice(config, 1) else { return (call.real)() };
-    // SAFETY: see the parent module's header.
-    let shape = unsafe { raw::shape(config) };
+    let [config] = slice(config, 1) else {
+        let (shape, pack) = (Shape::default(), &|_: &[_], _: &mut _| {});
+        return call.serve(Operation::Launch { function: Handle::NULL, shape, pack }, |call| (call.real)());
+    };
+    let shape = raw::shape(config);
     launch(call, function, shape, config.stream, parameters, extra)
 }
 
-pub fn cuLaunchHostFunc(call: Call, stream: Handle, _function: *mut c_void, _data: *mut c_void) -> Status {
-    call.enqueue(stream, |recording, stream| recording.host_function(stream))
+pub fn cuLaunchHostFunc(
+    call: Undecoded,
+    stream: Handle,
+    _function: *mut c_void,
+    _data: *mut c_void,
+) -> Status {
+    call.serve_on(stream, Operation::HostFunction, |call| call.enqueue(stream, Recording::host_function))
 }
 
 pub use cuStreamAddCallback as cuLaunchHostFunc_v2;
 
 pub fn cuStreamAddCallback(
-    call: Call,
+    call: Undecoded,
     stream: Handle,
     function: *mut c_void,
     data: *mut c_void,

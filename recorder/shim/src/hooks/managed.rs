@@ -1,112 +1,29 @@
-//! Managed allocations are served from pinned host memory. Both sides reach it at one address, and the
-//! host's stores can be found by hashing it. Nothing is protected, so system calls can write to it, and
-//! the program's signal handlers are left alone.
-
-use std::ffi::c_void;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
-use rewarp_driver::addresses::MANAGED_VARIABLES;
-use rewarp_driver::{HostBuffer, Status};
-use rewarp_image::ManagedVariable;
-use rewarp_trace::{Span, SpanMap, Variable, page};
 
-use crate::call::{Call, with_recording};
-use crate::interpose::driver;
-use crate::recording::modules;
+use super::arguments::answer;
+use super::memory::allocate;
+use super::served;
+use crate::call::{Call, Undecoded};
+use crate::recording::with_recording;
 
-/// Portable, and mapped for the device.
-const FLAGS: u32 = 3;
-
-/// By start. It is apart from the recording, which may stop before the program frees them.
-fn served() -> MutexGuard<'static, SpanMap<()>> {
-    static SERVED: Mutex<SpanMap<()>> = Mutex::new(SpanMap::new());
-    SERVED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn cuMemAllocManaged(call: Call, address: *mut u64, size: usize, _flags: u32) -> Status {
-    if address.is_null() || size == 0 {
-        return (call.real)();
-    }
-    let allocate = || {
-        allocate(size).map_or_else(
-            |status| status,
-            |span| {
-                super::answer(address, span.start);
+pub unsafe fn cuMemAllocManaged(call: Undecoded, address: *mut u64, size: usize, _flags: u32) -> Status {
+    allocate(call, address, size, |call| {
+        match (!address.is_null() && size > 0).then(|| served::allocate(size)) {
+            None => (call.real)(),
+            Some(Err(status)) => status,
+            Some(Ok(memory)) => {
+                answer(address, memory.start);
+                with_recording(|recording| recording.allocate_managed(memory));
                 Status::SUCCESS
-            },
-        )
-    };
-    Call { real: &allocate, ..call }
-        .then(|recording| recording.allocate_managed(Span::new(super::read(address), size as u64)))
-}
-
-fn allocate(size: usize) -> Result<Span, Status> {
-    let mut start = std::ptr::null_mut();
-    // SAFETY: on success `start` has `size` bytes behind it.
-    unsafe {
-        driver().cuMemHostAlloc(&mut start, size, FLAGS).check("cuMemHostAlloc").map_err(|it| it.status)?;
-        start.cast::<u8>().write_bytes(0, size);
-    }
-    let span = Span::new(start as u64, size as u64);
-    served().insert(span, ());
-    Ok(span)
-}
-
-/// An image's code, changed to use served memory for its managed variables, and where each of them is.
-type Served = (Vec<u8>, Vec<Variable>);
-
-/// `None` if the image has no managed variables, or is one that the driver is going to refuse. `placed` has them
-/// if another context has loaded the image already.
-pub(super) fn serve_variables(
-    image: &[u8],
-    mut placed: Vec<Variable>,
-) -> Result<Option<Served>, Box<dyn std::error::Error>> {
-    static NEXT: AtomicU64 = AtomicU64::new(MANAGED_VARIABLES);
-    let device = driver().current_device().unwrap_or(0);
-    let (Ok(sm), Some(())) = (driver().architecture(device), with_recording(|_| ())) else { return Ok(None) };
-    let Ok(code) = modules::code(image, sm) else { return Ok(None) };
-    let variables = code.managed_variables().unwrap_or_default();
-    if variables.is_empty() {
-        return Ok(None);
-    }
-    // The driver too would make a context for them.
-    if driver().current_context()? == Handle::NULL {
-        driver().set_current_context(driver().retain_primary_context(device)?)?;
-    }
-    for ManagedVariable { name, size, initial } in variables {
-        if placed.iter().any(|variable| variable.name == name) {
-            continue;
+            }
         }
-        let span = Span::new(NEXT.fetch_add(size.max(1).next_multiple_of(page::SIZE), Relaxed), size.max(1));
-        let mut memory =
-            HostBuffer::at(driver(), span.start, span.len.next_multiple_of(page::SIZE) as usize)?;
-        memory.bytes()[..span.len as usize].iter_mut().zip(initial).for_each(|(to, byte)| *to = byte);
-        served().insert(span, ());
-        // Like the changed image, it is never freed.
-        let memory = Box::leak(Box::new(memory));
-        with_recording(|recording| recording.serve_variable(span, memory));
-        placed.push(Variable { name, span, constant: false });
-    }
-    let addresses = placed.iter().map(|variable| (&*variable.name, variable.span.start)).collect();
-    Ok(Some((code.with_managed_variables_at(&addresses)?, placed)))
-}
-
-/// `None` if the address is not that of a served allocation. One whose context is gone has been freed with
-/// it, and its address may have been given out again.
-pub(super) fn free(address: u64) -> Option<Status> {
-    served().remove(address)?;
-    // SAFETY: the driver checks that this is pinned memory of its own.
-    Some(unsafe { driver().cuMemFreeHost(address as *mut c_void) })
-        .filter(|&status| status != Status::INVALID_VALUE)
+    })
 }
 
 /// Advice on where memory should be, which for served memory has nothing to do.
 fn hint(call: Call, address: u64) -> Status {
-    let is_served = served().at(address).is_some();
-    if is_served { Status::SUCCESS } else { (call.real)() }
+    if served::holds(address) { Status::SUCCESS } else { (call.real)() }
 }
 
 pub fn cuMemAdvise(call: Call, address: u64, _size: usize, _advice: i32, _device: i32) -> Status {

@@ -1,18 +1,23 @@
-//! One handler for each recorded function, with the same name and arguments. A handler uses raw
-//! arguments only as the driver does, and where it can only after the driver has accepted them; that is the
-//! reason for every `unsafe` block below this module.
-#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
+//! One hook for each recorded function, with the same name and arguments.
+//!
+//! A hook that follows a pointer is `unsafe`: its caller promises that the arguments are what the driver's function
+//! requires. It uses them only as the driver does, and where it can only after the driver has accepted them. That
+//! is the reason for every unsafe operation below this module.
+#![allow(unsafe_code, unsafe_op_in_unsafe_fn, non_snake_case, clippy::too_many_arguments)]
 
+mod arguments;
 mod array;
 mod context;
 mod copy;
 mod graph;
 mod launch;
+mod loaders;
 mod managed;
 mod memory;
 mod module;
 mod peer;
 mod pool;
+mod served;
 mod stream;
 
 pub use array::*;
@@ -26,27 +31,3 @@ pub use module::*;
 pub use peer::*;
 pub use pool::*;
 pub use stream::*;
-
-/// Reads an argument, or a result that the driver has stored.
-pub fn read<T: Copy>(pointer: *const T) -> T {
-    // SAFETY: see the module's header.
-    unsafe { pointer.read_unaligned() }
-}
-
-/// Stores a result in the driver's place, if the program asked for it.
-pub fn answer<T>(pointer: *mut T, value: T) {
-    if !pointer.is_null() {
-        // SAFETY: see the module's header.
-        unsafe { pointer.write_unaligned(value) }
-    }
-}
-
-pub fn slice<'a, T>(first: *const T, len: usize) -> &'a [T] {
-    // SAFETY: see the module's header.
-    if first.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(first, len) } }
-}
-
-fn c_str<'a>(text: *const std::ffi::c_char) -> &'a std::ffi::CStr {
-    // SAFETY: see the module's header.
-    unsafe { std::ffi::CStr::from_ptr(text) }
-}

@@ -5,17 +5,18 @@ use std::os::unix::ffi::OsStrExt;
 use rewarp_driver::abi::{FatbinWrapper, Handle, JIT_GLOBAL_SYMBOLS, LIBRARY_BINARY_IS_PRESERVED};
 use rewarp_driver::{Driver, Status};
 
-use super::managed::serve_variables;
-use super::{answer, c_str, read, slice};
-use crate::call::{Call, with_recording};
-use crate::interpose::driver;
+use super::arguments::{answer, c_str, read, slice};
+use super::served::serve_variables;
+use crate::call::Call;
+use crate::real::driver;
 use crate::recording::Recording;
 use crate::recording::modules::Scope;
+use crate::recording::with_recording;
 
 type Values = *mut *mut c_void;
 
 /// The image at `start`, out of its wrapper if it has one.
-fn image(start: *const c_void) -> &'static [u8] {
+unsafe fn image(start: *const c_void) -> &'static [u8] {
     let mut start = start.cast::<u8>();
     if start.is_null() {
         return &[];
@@ -31,7 +32,7 @@ fn image(start: *const c_void) -> &'static [u8] {
 
 /// Loads an image, or else a copy whose managed variables the shim serves. `real_with` makes the program's call
 /// with another image.
-fn load(
+unsafe fn load(
     call: Call,
     handle: *mut Handle,
     image: Cow<'static, [u8]>,
@@ -53,13 +54,13 @@ fn load(
         unchanged => call.then(|recording| {
             recording.modules.load(read(handle), image, scope, Vec::new());
             if let Err(cause) = unchanged {
-                recording.unsupported(&format!("the managed variables of an image ({cause})"));
+                recording.log.unsupported(&format!("the managed variables of an image ({cause})"));
             }
         }),
     }
 }
 
-fn load_file(
+unsafe fn load_file(
     call: Call,
     handle: *mut Handle,
     path: *const c_char,
@@ -68,27 +69,28 @@ fn load_file(
 ) -> Status {
     match (!path.is_null()).then(|| std::fs::read(OsStr::from_bytes(c_str(path).to_bytes()))) {
         Some(Ok(image)) => load(call, handle, image.into(), scope, real_with),
-        _ => call
-            .then(|recording| recording.unsupported("an image from a file that the recorder could not read")),
+        _ => call.then(|recording| {
+            recording.log.unsupported("an image from a file that the recorder could not read")
+        }),
     }
 }
 
-fn name(text: *const c_char) -> String {
+unsafe fn name(text: *const c_char) -> String {
     c_str(text).to_string_lossy().into_owned()
 }
 
-pub fn cuModuleLoad(call: Call, module: *mut Handle, path: *const c_char) -> Status {
+pub unsafe fn cuModuleLoad(call: Call, module: *mut Handle, path: *const c_char) -> Status {
     // SAFETY: the arguments are the program's, with an image of the shim's.
     load_file(call, module, path, Scope::Module, |image| unsafe { driver().cuModuleLoadData(module, image) })
 }
 
-pub fn cuModuleLoadData(call: Call, module: *mut Handle, start: *const c_void) -> Status {
+pub unsafe fn cuModuleLoadData(call: Call, module: *mut Handle, start: *const c_void) -> Status {
     cuModuleLoadDataEx(call, module, start, 0, std::ptr::null_mut(), std::ptr::null_mut())
 }
 
 pub use cuModuleLoadData as cuModuleLoadFatBinary;
 
-pub fn cuModuleLoadDataEx(
+pub unsafe fn cuModuleLoadDataEx(
     call: Call,
     module: *mut Handle,
     start: *const c_void,
@@ -102,7 +104,7 @@ pub fn cuModuleLoadDataEx(
 }
 
 /// For the private loaders of CUDA 11. The runtime keeps a registered image for as long as it can launch its kernels.
-pub fn load_registered(
+pub unsafe fn load_registered(
     call: Call,
     module: *mut Handle,
     wrapper: *const c_void,
@@ -123,7 +125,7 @@ pub fn load_registered(
     load(call, module, image(wrapper).into(), Scope::Registered { wrapper: wrapper.addr() }, real_with)
 }
 
-pub fn cuLibraryLoadData(
+pub unsafe fn cuLibraryLoadData(
     call: Call,
     library: *mut Handle,
     start: *const c_void,
@@ -144,7 +146,7 @@ pub fn cuLibraryLoadData(
     })
 }
 
-pub fn cuLibraryLoadFromFile(
+pub unsafe fn cuLibraryLoadFromFile(
     call: Call,
     library: *mut Handle,
     path: *const c_char,
@@ -167,11 +169,11 @@ pub fn cuModuleUnload(call: Call, module: Handle) -> Status {
 
 pub use cuModuleUnload as cuLibraryUnload;
 
-pub fn cuLibraryGetModule(call: Call, module: *mut Handle, library: Handle) -> Status {
+pub unsafe fn cuLibraryGetModule(call: Call, module: *mut Handle, library: Handle) -> Status {
     call.then(|recording| recording.modules.alias_module(read(module), library))
 }
 
-pub fn cuModuleGetFunction(
+pub unsafe fn cuModuleGetFunction(
     call: Call,
     function: *mut Handle,
     module: Handle,
@@ -182,7 +184,7 @@ pub fn cuModuleGetFunction(
 
 pub use cuModuleGetFunction as cuLibraryGetKernel;
 
-fn enumerate(
+unsafe fn enumerate(
     call: Call,
     kernels: *mut Handle,
     count: u32,
@@ -202,19 +204,29 @@ fn enumerate(
     })
 }
 
-pub fn cuModuleEnumerateFunctions(call: Call, functions: *mut Handle, count: u32, module: Handle) -> Status {
+pub unsafe fn cuModuleEnumerateFunctions(
+    call: Call,
+    functions: *mut Handle,
+    count: u32,
+    module: Handle,
+) -> Status {
     enumerate(call, functions, count, module, Driver::cuFuncGetName)
 }
 
-pub fn cuLibraryEnumerateKernels(call: Call, kernels: *mut Handle, count: u32, library: Handle) -> Status {
+pub unsafe fn cuLibraryEnumerateKernels(
+    call: Call,
+    kernels: *mut Handle,
+    count: u32,
+    library: Handle,
+) -> Status {
     enumerate(call, kernels, count, library, Driver::cuKernelGetName)
 }
 
-pub fn cuKernelGetFunction(call: Call, function: *mut Handle, kernel: Handle) -> Status {
+pub unsafe fn cuKernelGetFunction(call: Call, function: *mut Handle, kernel: Handle) -> Status {
     call.then(|recording| recording.modules.alias_kernel(read(function), kernel))
 }
 
-pub fn cuModuleGetGlobal_v2(
+pub unsafe fn cuModuleGetGlobal_v2(
     call: Call,
     address: *mut u64,
     size: *mut usize,

@@ -4,8 +4,11 @@ use rewarp_driver::Status;
 use rewarp_driver::abi::{HANDLE_FILE_DESCRIPTOR, Handle, IpcHandle, MemAccess, MemProperties};
 use rewarp_trace::Span;
 
-use super::{read, slice};
-use crate::call::Call;
+use super::arguments::{read, slice};
+use super::memory::adopt;
+use super::pool::may_make_exportable;
+use crate::api_log::Operation;
+use crate::call::{Call, Undecoded};
 
 pub fn cuIpcGetMemHandle(call: Call, _: *mut IpcHandle, address: u64) -> Status {
     call.then(|recording| recording.export(address))
@@ -13,13 +16,18 @@ pub fn cuIpcGetMemHandle(call: Call, _: *mut IpcHandle, address: u64) -> Status 
 
 pub use cuIpcGetMemHandle as cuMemPoolExportPointer;
 
-pub fn cuIpcOpenMemHandle(call: Call, address: *mut u64, _: IpcHandle, _flags: u32) -> Status {
+pub unsafe fn cuIpcOpenMemHandle(call: Call, address: *mut u64, _: IpcHandle, _flags: u32) -> Status {
     call.then(|recording| recording.import(read(address)))
 }
 
 pub use cuIpcOpenMemHandle as cuIpcOpenMemHandle_v2;
 
-pub fn cuMemPoolImportPointer(call: Call, address: *mut u64, _pool: Handle, _: *mut IpcHandle) -> Status {
+pub unsafe fn cuMemPoolImportPointer(
+    call: Call,
+    address: *mut u64,
+    _pool: Handle,
+    _: *mut IpcHandle,
+) -> Status {
     call.then(|recording| recording.import(read(address)))
 }
 
@@ -27,7 +35,7 @@ pub fn cuIpcCloseMemHandle(call: Call, address: u64) -> Status {
     call.after(|recording| recording.close_import(address))
 }
 
-pub fn cuMemCreate(
+pub unsafe fn cuMemCreate(
     call: Call,
     memory: *mut u64,
     size: usize,
@@ -36,15 +44,19 @@ pub fn cuMemCreate(
 ) -> Status {
     let create = |properties: &MemProperties| {
         let properties = MemProperties { handle_kinds: HANDLE_FILE_DESCRIPTOR, ..*properties };
-        // SAFETY: see the parent module's header.
-        unsafe { crate::interpose::driver().cuMemCreate(memory, size, &properties, flags) }
+        crate::real::driver().cuMemCreate(memory, size, &properties, flags)
     };
-    let is_made = slice(properties, 1).iter().any(|it| super::may_make_exportable(it) && create(it).is_ok());
+    let is_made = slice(properties, 1).iter().any(|it| may_make_exportable(it) && create(it).is_ok());
     let real = || if is_made { Status::SUCCESS } else { (call.real)() };
     Call { real: &real, ..call }.then(|recording| recording.peers.created(read(memory), false))
 }
 
-pub fn cuMemImportFromShareableHandle(call: Call, memory: *mut u64, _: *mut c_void, _kind: i32) -> Status {
+pub unsafe fn cuMemImportFromShareableHandle(
+    call: Call,
+    memory: *mut u64,
+    _: *mut c_void,
+    _kind: i32,
+) -> Status {
     call.then(|recording| recording.peers.created(read(memory), true))
 }
 
@@ -62,11 +74,19 @@ pub fn cuMemRelease(call: Call, memory: u64) -> Status {
     call.after(|recording| recording.peers.released(memory))
 }
 
-pub fn cuMemMap(call: Call, address: u64, size: usize, _offset: usize, memory: u64, _flags: u64) -> Status {
-    call.then(|recording| recording.map_virtual(Span::new(address, size as u64), memory))
+pub fn cuMemMap(
+    call: Undecoded,
+    address: u64,
+    size: usize,
+    _offset: usize,
+    memory: u64,
+    _flags: u64,
+) -> Status {
+    let span = Span::new(address, size as u64);
+    adopt(call, span, |recording| recording.map_virtual(span, memory))
 }
 
-pub fn cuMemSetAccess(
+pub unsafe fn cuMemSetAccess(
     call: Call,
     address: u64,
     size: usize,
@@ -76,8 +96,11 @@ pub fn cuMemSetAccess(
     call.locked(|recording| recording.set_access(Span::new(address, size as u64), slice(access, count)))
 }
 
-pub fn cuMemUnmap(call: Call, address: u64, size: usize) -> Status {
-    call.after(|recording| recording.unmap_virtual(Span::new(address, size as u64)))
+pub fn cuMemUnmap(call: Undecoded, address: u64, size: usize) -> Status {
+    let size = size as u64;
+    call.serve(Operation::Free { address, size, stays: false }, |call| {
+        call.after(|recording| recording.unmap_virtual(Span::new(address, size)))
+    })
 }
 
 pub fn cuMulticastAddDevice(call: Call, group: u64, _device: i32) -> Status {

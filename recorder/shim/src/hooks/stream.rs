@@ -3,14 +3,26 @@ use std::ffi::c_void;
 use rewarp_driver::Status;
 use rewarp_driver::abi::{Handle, MemOp, STREAM_NON_BLOCKING};
 
-use super::{read, slice};
-use crate::call::{Call, with_recording};
+use super::arguments::{read, slice};
+use crate::api_log::{Operation, Subject};
+use crate::call::{Call, Undecoded};
+use crate::recording::with_recording;
 
-pub fn cuStreamCreate(call: Call, stream: *mut Handle, flags: u32) -> Status {
+/// A question whose status is all of its answer.
+fn query(subject: Subject) -> Operation<'static> {
+    Operation::Question { subject, read: &|| [0; 2], store: &|_| {} }
+}
+
+pub unsafe fn cuStreamCreate(call: Call, stream: *mut Handle, flags: u32) -> Status {
     call.then(|recording| recording.create_stream(read(stream), flags & STREAM_NON_BLOCKING == 0))
 }
 
-pub fn cuStreamCreateWithPriority(call: Call, stream: *mut Handle, flags: u32, _priority: i32) -> Status {
+pub unsafe fn cuStreamCreateWithPriority(
+    call: Call,
+    stream: *mut Handle,
+    flags: u32,
+    _priority: i32,
+) -> Status {
     cuStreamCreate(call, stream, flags)
 }
 
@@ -18,18 +30,21 @@ pub fn cuStreamDestroy_v2(call: Call, stream: Handle) -> Status {
     call.after(|recording| recording.destroy_stream(stream))
 }
 
-pub fn cuStreamSynchronize(call: Call, stream: Handle) -> Status {
-    call.then(|recording| recording.stream_finished(call.stream(stream)))
+pub fn cuStreamSynchronize(call: Undecoded, stream: Handle) -> Status {
+    call.serve(Operation::Wait, |call| call.then(|it| it.stream_finished(call.stream(stream))))
 }
 
-pub use cuStreamSynchronize as cuStreamQuery;
+pub fn cuStreamQuery(call: Undecoded, stream: Handle) -> Status {
+    let stream = call.stream(stream);
+    call.serve(query(Subject::Stream(stream)), |call| call.then(|it| it.stream_finished(stream)))
+}
 
 pub fn cuStreamWaitEvent(call: Call, stream: Handle, event: Handle, _flags: u32) -> Status {
     call.enqueue(stream, |recording, stream| recording.wait_for_cuda_event(stream, event))
 }
 
 pub fn cuStreamBeginCapture(call: Call, stream: Handle) -> Status {
-    call.locked(|recording| recording.streams.begin_capture(call.stream(stream)))
+    call.locked(|recording| recording.gpu.streams.begin_capture(call.stream(stream)))
 }
 
 pub fn cuStreamBeginCapture_v2(call: Call, stream: Handle, _mode: i32) -> Status {
@@ -62,7 +77,7 @@ pub fn cuStreamBeginRecaptureToGraph(
 /// A capture that has gone wrong ends too, though the call fails.
 pub fn cuStreamEndCapture(call: Call, stream: Handle, _graph: *mut Handle) -> Status {
     let status = (call.real)();
-    with_recording(|recording| recording.streams.end_capture(call.stream(stream)));
+    with_recording(|recording| recording.gpu.streams.end_capture(call.stream(stream)));
     status
 }
 
@@ -74,25 +89,28 @@ pub fn cuEventRecordWithFlags(call: Call, event: Handle, stream: Handle, _flags:
     cuEventRecord(call, event, stream)
 }
 
-pub fn cuEventSynchronize(call: Call, event: Handle) -> Status {
-    call.then(|recording| recording.cuda_event_finished(event))
+pub fn cuEventSynchronize(call: Undecoded, event: Handle) -> Status {
+    call.serve(Operation::Wait, |call| call.then(|it| it.cuda_event_finished(event)))
 }
 
-pub use cuEventSynchronize as cuEventQuery;
+pub fn cuEventQuery(call: Undecoded, event: Handle) -> Status {
+    call.serve(query(Subject::Event(event)), |call| call.then(|it| it.cuda_event_finished(event)))
+}
 
 pub fn cuEventDestroy_v2(call: Call, event: Handle) -> Status {
-    call.after(|recording| recording.streams.forget_cuda_event(event))
+    call.after(|recording| recording.gpu.streams.forget_cuda_event(event))
 }
 
-pub fn cuStreamBatchMemOp(
-    call: Call,
+pub unsafe fn cuStreamBatchMemOp(
+    call: Undecoded,
     stream: Handle,
     count: u32,
     operations: *const MemOp,
     _flags: u32,
 ) -> Status {
-    call.enqueue(stream, |recording, stream| {
-        recording.memory_operations(slice(operations, count as usize), stream);
+    let operations = slice(operations, count as usize);
+    call.serve_on(stream, Operation::MemoryOperations(operations), |call| {
+        call.enqueue(stream, |recording, stream| recording.inputs().memory_operations(operations, stream))
     })
 }
 
@@ -100,7 +118,7 @@ pub use cuStreamBatchMemOp as cuStreamBatchMemOp_v2;
 
 macro_rules! memory_operations {
     ($($name:ident, $newer:ident: $kind:ident, $value:ty;)*) => {$(
-        pub fn $name(call: Call, stream: Handle, address: u64, value: $value, flags: u32) -> Status {
+        pub unsafe fn $name(call: Undecoded, stream: Handle, address: u64, value: $value, flags: u32) -> Status {
             let operation = MemOp { kind: MemOp::$kind, address, value: value.into(), flags, ..MemOp::default() };
             cuStreamBatchMemOp(call, stream, 1, &operation, 0)
         }

@@ -17,7 +17,7 @@ use super::libc_calls::{keeping_errno, without_signals};
 /// For each of the collector's answers. At a crash it may read all memory first.
 const PATIENCE_MS: (c_long, c_long) = (5_000, 120_000);
 
-static DOOR: OnceLock<Endpoint> = OnceLock::new();
+static ENDPOINT: OnceLock<Endpoint> = OnceLock::new();
 /// How many checkpoints have begun, and how many have ended.
 static HOLDS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
@@ -27,16 +27,16 @@ struct Endpoint {
     process: u32,
 }
 
-pub fn use_door(counters: SharedCounters, socket: &Path) {
+pub fn connect(counters: SharedCounters, socket: &Path) {
     let path = counters.endpoint(socket);
     let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
     address.sun_path.iter_mut().zip(path.as_os_str().as_bytes()).for_each(|(to, &byte)| *to = byte as _);
-    DOOR.get_or_init(|| Endpoint { address, counters, process: std::process::id() });
+    ENDPOINT.get_or_init(|| Endpoint { address, counters, process: std::process::id() });
 }
 
 /// False in a forked child too.
 pub fn is_recorded() -> bool {
-    DOOR.get().is_some_and(|endpoint| endpoint.process == std::process::id())
+    ENDPOINT.get().is_some_and(|endpoint| endpoint.process == std::process::id())
 }
 
 /// A moment, for [`has_held_since`].
@@ -49,16 +49,19 @@ pub fn has_held_since(moment: u64) -> bool {
     HOLDS[0].load(Ordering::SeqCst) != moment
 }
 
-/// Now and then, just before a launch. True if the program was held for one.
+pub fn is_on() -> bool {
+    ENDPOINT.get().is_some()
+}
+
+/// True if the program was held for one.
 pub fn offer_at_launch() -> bool {
-    let Some(endpoint) = DOOR.get() else { return false };
-    super::signals::still_alive();
+    let Some(endpoint) = ENDPOINT.get() else { return false };
     endpoint.counters.take_wish(CheckpointTiming::AtLaunch).then(|| take(CheckpointRequest::LAUNCH)).is_some()
 }
 
 /// From the shim's own thread, while no launches come.
 pub fn offer_unattended() {
-    if DOOR.get().is_some_and(|endpoint| endpoint.counters.take_wish(CheckpointTiming::Now)) {
+    if ENDPOINT.get().is_some_and(|endpoint| endpoint.counters.take_wish(CheckpointTiming::Now)) {
         take(CheckpointRequest::REQUEST);
     }
 }
@@ -73,7 +76,7 @@ pub fn take_at_fault() {
 
 /// The bytes of host memory that the collector has saved since this was last asked.
 pub fn newly_saved() -> u64 {
-    DOOR.get().map_or(0, |endpoint| endpoint.counters.take_saved())
+    ENDPOINT.get().map_or(0, |endpoint| endpoint.counters.take_saved())
 }
 
 /// Takes a checkpoint in which this thread is here.
@@ -98,7 +101,7 @@ fn take(occasion: u64) {
 
 /// `request` has the occasion and the general registers.
 pub fn take_as(request: &mut CheckpointRequest) {
-    let Some(endpoint) = DOOR.get().filter(|_| is_recorded()) else { return };
+    let Some(endpoint) = ENDPOINT.get().filter(|_| is_recorded()) else { return };
     // SAFETY: the first word of a thread's control block is its own address, and `gettid` cannot fail.
     unsafe {
         asm!("mov {}, fs:0", out(reg) request.registers[FS_BASE], options(nostack, readonly, preserves_flags));

@@ -11,7 +11,7 @@ use rewarp_trace::TriggerCause;
 
 use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
 use super::stack::Stack;
-use super::{checkpoint, output};
+use super::{checkpoint, output, sudden_end};
 
 type Action = libc::sigaction;
 
@@ -120,16 +120,16 @@ fn index_of(number: c_int) -> Option<usize> {
 fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
     let Some(index) = index_of(number).filter(|_| IS_WATCHING.load(Relaxed)) else { return call() };
     let ours = on_signal as *const () as sighandler_t;
-    let locked = |args: &mut [Action; WATCHED.len()]| {
+    let locked = |asked: &mut [Action; WATCHED.len()]| {
         if exchange(number, None).sa_sigaction == ours {
-            exchange(number, Some(&args[index]));
+            exchange(number, Some(&asked[index]));
         }
         let (result, new) = (call(), exchange(number, None));
         let is_default = new.sa_sigaction == SIG_DFL;
         let is_handler = ![SIG_DFL, SIG_IGN, ours].contains(&new.sa_sigaction);
         // A child of `vfork` shares the table, but not the actions.
         if (is_default || is_handler && index < CRASHES) && checkpoint::is_recorded() {
-            args[index] = new;
+            asked[index] = new;
             let flags =
                 if is_default { libc::SA_ONSTACK | libc::SA_RESTART } else { new.sa_flags & !SA_RESETHAND };
             exchange(number, Some(&Action { sa_sigaction: ours, sa_flags: flags | SA_SIGINFO, ..new }));
@@ -162,7 +162,7 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sigh
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _exit(status: c_int) {
     if status & 0xff != 0 && checkpoint::is_recorded() {
-        crate::recording::triggers::at_sudden_end(TriggerCause::FailingExit);
+        sudden_end::request(TriggerCause::FailingExit);
     }
     // SAFETY: the program's own call.
     unsafe { next::_exit()(status) }
@@ -177,13 +177,13 @@ unsafe extern "C" fn _Exit(status: c_int) {
 /// The program's handler may throw, or jump out.
 unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
     type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
-    let args = || {
+    let asked = || {
         let of_signal = |all: &mut [Action; WATCHED.len()]| {
             index_of(number).map(|it| (all[it].sa_sigaction, all[it].sa_flags))
         };
         keeping_errno(|| without_signals(|| ASKED.with(of_signal))).flatten().unwrap_or((SIG_DFL, 0))
     };
-    let (handler, flags) = args();
+    let (handler, flags) = asked();
     // SAFETY: the kernel's records are valid throughout. A handler that takes one argument ignores the others.
     unsafe {
         if handler == SIG_DFL {
@@ -203,7 +203,7 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
         std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context);
     }
     // `abort` ends the program whatever its handler does.
-    if number != libc::SIGABRT && args().0 != SIG_DFL {
+    if number != libc::SIGABRT && asked().0 != SIG_DFL {
         let _ = CRASHED.compare_exchange(this_thread(), 0, Relaxed, Relaxed);
     }
 }
@@ -216,7 +216,7 @@ fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
             take_checkpoint(CheckpointRequest::FATAL_SIGNAL, number, info, context);
         }
         if checkpoint::is_recorded() {
-            crate::recording::triggers::at_sudden_end(TriggerCause::Signal);
+            sudden_end::request(TriggerCause::Signal);
         }
     });
     // SAFETY: the sets are locals, and the kernel restores the thread's own mask when the handler returns.

@@ -2,13 +2,16 @@
 
 use std::borrow::Cow;
 
-use rewarp_driver::abi::Memcpy3D;
-use rewarp_trace::{Concurrency, Event, MemoryKind, Order, Origin, Rect, Span, StreamId};
+use rewarp_driver::abi::{Handle, MemsetNode};
+use rewarp_trace::{Concurrency, Event, Order, Origin, StreamId};
 
 use super::Recording;
-use super::memory::Residence;
-use super::streams::Awaited;
-use crate::host;
+use crate::api_log::Returns;
+use crate::host::memory::Rows;
+use crate::host::transfer::{Layer, Transfer};
+use crate::state::gpu::Awaited;
+use crate::state::graphs::rows;
+use crate::state::memory::Residence;
 
 /// When a copy to the host has arrived.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,181 +21,149 @@ pub enum Timing {
     /// Later, if it is to pinned memory. One to pageable memory has finished when the call returns.
     Queued,
     /// Later in every case.
-    InGraph,
+    Late,
+    /// Likewise: it is in a graph that the driver gets next.
+    BeforeGraph,
 }
 
-/// The rows of host memory, one after the other.
-pub fn gather(rect: Rect) -> Cow<'static, [u8]> {
-    match rect.contiguous() {
-        Some(span) => host::bytes(span).into(),
-        None => rect.rows().map(host::bytes).collect::<Vec<_>>().concat().into(),
+impl Timing {
+    fn is_late(self) -> bool {
+        matches!(self, Timing::Late | Timing::BeforeGraph)
     }
 }
 
 impl Recording {
-    pub fn before_waited_copy(&mut self, to: Rect) {
-        self.memory.note_destination(Some(to));
+    /// [`Recording::begin_turn`] for a call that lets go of the lock.
+    pub fn begin_copy(&mut self, handle: Handle) -> Option<StreamId> {
+        let stream = self.working_stream(handle)?;
+        self.begin_turn(stream, &[]);
+        self.timeline().suspend_turn()
     }
 
-    /// A copy of one or more layers, each as `(to, from)`.
-    pub fn copy(&mut self, layers: &[(Rect, Rect)], stream: StreamId, timing: Timing) {
+    pub fn before_waited_copy(&mut self, transfer: &Transfer) {
+        self.memory.note_destination(transfer.layers().next().map(|it| *it.to).filter(|to| to.start != 0));
+    }
+
+    pub fn copies(&mut self, transfers: &[Transfer], stream: StreamId, returns: Returns) {
+        for &transfer in transfers {
+            let is_pageable = |it: Layer| self.memory.is_pageable(*it.to);
+            let timing = match returns {
+                Returns::WhenDone => Timing::Waited,
+                Returns::AtOnce if transfer.layers().next().is_some_and(is_pageable) => Timing::Late,
+                _ => Timing::Queued,
+            };
+            self.copy(transfer, stream, timing);
+        }
+    }
+
+    pub(super) fn copy(&mut self, transfer: Transfer, stream: StreamId, timing: Timing) {
+        let Some(layers) = self.layers(transfer) else {
+            return self.log.unsupported("a copy to or from an array that is not recorded");
+        };
         let mut host_has_result = false;
-        for &(to, from) in layers.iter().filter(|(to, _)| to.size() > 0) {
-            if timing != Timing::InGraph {
-                self.supply_copy(to, from, stream);
+        for layer in layers.into_iter().filter(|it| it.to.size() > 0) {
+            let (to, from) = (*layer.to, *layer.from);
+            if !timing.is_late() {
+                self.inputs().supply_copy(to, from, stream);
             }
-            self.before_writing(to);
+            self.inputs().before_writing(to);
             for region in [to, from].map(|end| self.memory.pinned_at(end.start)).into_iter().flatten() {
-                self.expose(region.start, |it| it.is_copied = true);
+                self.inputs().expose(region.start, |it| it.is_copied = true);
             }
             match (self.memory.place(to), self.memory.place(from)) {
                 (Residence::Unrecorded, _) | (_, Residence::Unrecorded) => {
-                    self.unsupported("a copy to or from unrecorded memory")
+                    self.log.unsupported("a copy to or from unrecorded memory")
                 }
-                (Residence::Device, Residence::Device) => self.work(stream, Event::Copy { to, from, stream }),
+                (Residence::Device, Residence::Device) => {
+                    self.inputs().work(stream, Event::Copy { to, from, stream })
+                }
                 // The host does not have these bytes yet.
                 (Residence::Device, Residence::Pinned)
-                    if self.pinned.is_arriving(from.bounds()) || self.watched.is_lent(from.start) =>
+                    if self.inputs.downloads.is_arriving(from.bounds())
+                        || self.inputs.watched.is_lent(from.start) =>
                 {
-                    self.work(stream, Event::Copy { to, from, stream });
+                    self.inputs().work(stream, Event::Copy { to, from, stream });
                 }
                 (Residence::Device, Residence::Pinned)
-                    if timing == Timing::Queued && self.waits_for_host(stream) =>
+                    if timing == Timing::Queued && self.inputs().waits_for_host(stream) =>
                 {
-                    self.input_in_turn(from, to, Origin::Copy(stream), stream);
+                    self.inputs().input_in_turn(layer.from, to, Origin::Copy(stream), stream);
                 }
                 (Residence::Device, source) => {
-                    let (bytes, origin) = (self.input(from, stream, timing), Origin::Copy(stream));
-                    self.note_pointers(to.bounds(), &bytes);
+                    let (bytes, origin) = (self.input(layer.from, stream, timing), Origin::Copy(stream));
+                    self.inputs().note_pointers(to.bounds(), &bytes);
                     let pinned_source = (source == Residence::Pinned).then_some(from.start);
-                    if timing != Timing::Waited && self.held.is_empty() {
+                    if timing != Timing::Waited && self.inputs.held.is_empty() {
                         self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
                     }
-                    self.work_with(stream, &bytes, |data| Event::Write { to, data, origin });
-                    let can_watch =
-                        timing == Timing::Queued && self.is_on_device(to) || self.graphs.is_about_to_launch;
+                    self.inputs().work_with(stream, &bytes, |data| Event::Write { to, data, origin });
+                    let is_in_graph = timing == Timing::BeforeGraph;
+                    let can_watch = timing == Timing::Queued && self.memory.is_on_device(to) || is_in_graph;
                     if source == Residence::Pinned && can_watch {
-                        self.watch_delivery(to, from, &bytes, stream);
+                        self.timeline().watch_delivery(to, from, &bytes, stream, is_in_graph);
                     }
                 }
                 (Residence::Pinned, Residence::Device) if timing != Timing::Waited => {
-                    self.pinned.expect(to, stream);
-                    self.work(stream, Event::Copy { to, from, stream });
+                    self.inputs.downloads.expect(to, stream);
+                    self.inputs().work(stream, Event::Copy { to, from, stream });
                 }
-                (_, Residence::Device) if timing == Timing::InGraph => {}
+                (_, Residence::Device) if timing.is_late() => {}
                 (_, Residence::Device) => {
-                    self.release_held_for(stream);
-                    self.finish_exchanges();
-                    self.log_output(from, &gather(to), Some(stream));
+                    self.inputs().release_held_for(stream);
+                    self.inputs().finish_exchanges();
+                    self.inputs().log_output(from, &layer.to.bytes(), Some(stream));
                     host_has_result = true;
                 }
                 _ => {}
             }
         }
         self.memory.note_destination(None);
-        if timing != Timing::InGraph {
+        if !timing.is_late() {
             self.work_queued();
         }
         if host_has_result {
-            self.follow_order(Order::StreamFinished(stream));
+            self.timeline().follow_order(Order::StreamFinished(stream));
             self.host_waited(Awaited::Stream(stream));
         } else if timing == Timing::Waited {
-            self.check_sources(None);
-            self.reclaim_managed();
+            self.timeline().check_sources(None);
+            self.inputs().reclaim_managed();
         }
     }
 
     /// What a copy takes from the host.
-    fn input(&mut self, from: Rect, stream: StreamId, timing: Timing) -> Cow<'static, [u8]> {
-        if timing == Timing::InGraph && self.host_functions.left_in(from.bounds()).is_some() {
-            return from
-                .rows()
-                .filter_map(|row| self.host_functions.left_in(row))
-                .collect::<Vec<_>>()
-                .concat()
-                .into();
+    fn input(&mut self, from: Rows, stream: StreamId, timing: Timing) -> Cow<'static, [u8]> {
+        if let Some(left) = self.inputs.host_functions.left_in(*from).filter(|_| timing.is_late()) {
+            return left.to_vec().into();
         }
-        if timing == Timing::Queued && self.memory.place(from) == Residence::Pinned {
-            self.await_host_functions(stream);
+        if timing == Timing::Queued && self.memory.place(*from) == Residence::Pinned {
+            self.inputs().await_host_functions(stream);
         }
-        gather(from)
+        from.bytes()
     }
 
-    /// Unlike an array's shadow, or managed memory.
-    fn is_on_device(&self, rect: Rect) -> bool {
-        self.memory.region_at(rect.start).is_none_or(|(_, kind)| kind == MemoryKind::Variable)
+    /// `None` if an end is in an array that is not recorded.
+    pub(super) fn layers(&mut self, transfer: Transfer) -> Option<Vec<Layer>> {
+        Some(
+            transfer.in_shadows(|end, is_written| self.arrays.in_shadow(end, is_written))?.layers().collect(),
+        )
     }
 
-    pub fn is_pageable(&self, rect: Rect) -> bool {
-        self.memory.place(rect) == Residence::Pageable
-    }
-
-    /// The regions whose contents replay needs for a copy.
-    pub(super) fn add_needs_of_copy(&self, to: Rect, from: Rect, regions: &mut Vec<Span>) {
-        let lent = self.memory.pinned_at(from.start).filter(|_| self.watched.is_lent(from.start));
-        let (shared, managed) =
-            (self.watched.shared_at(from.start), [to, from].map(|it| self.managed.at(it.start)));
-        for region in [lent, shared].into_iter().chain(managed).flatten() {
-            regions.extend((!regions.contains(&region)).then_some(region));
-        }
-    }
-
-    fn supply_copy(&mut self, to: Rect, from: Rect, stream: StreamId) {
-        let mut regions = Vec::new();
-        self.add_needs_of_copy(to, from, &mut regions);
-        if !regions.is_empty() && self.await_host_functions(stream) {
-            self.managed.host_had_a_turn();
-        }
-        for region in regions {
-            if self.managed.holds(region.start) {
-                self.lend_managed();
-                self.reach_managed(region, stream);
-            } else {
-                self.lend(region, stream);
-            }
-        }
-    }
-
-    /// Replay's memory is about to change here, with no launch.
-    pub(super) fn before_writing(&mut self, to: Rect) {
-        self.watched.forget_contents_of(to.bounds());
-        self.exchanges.forget_contents_of(to.bounds());
-        self.streams.deliveries.forget_sources_in(to.bounds());
-    }
-
-    /// Each layer as `(to, from)`. `None` if an end is in an array that is not recorded.
-    pub(super) fn layers(&mut self, mut copy: Memcpy3D) -> Option<Vec<(Rect, Rect)>> {
-        (copy.to, copy.from) =
-            (self.arrays.in_shadow(copy.to, true)?, self.arrays.in_shadow(copy.from, false)?);
-        let layer = |side, z| {
-            let (start, pitch) = copy.rows(side, z);
-            Rect { start, width: copy.width, height: copy.height, pitch }
-        };
-        Some((0..copy.depth).map(|z| (layer(copy.to, z), layer(copy.from, z))).collect())
-    }
-
-    pub fn strided_copy(&mut self, copy: Memcpy3D, stream: StreamId, timing: Timing) {
-        match self.layers(copy) {
-            Some(layers) => self.copy(&layers, stream, timing),
-            None => self.unsupported("a copy to or from an array that is not recorded"),
-        }
-    }
-
-    pub fn fill(&mut self, to: Rect, value: u32, element_size: u8, stream: StreamId, timing: Timing) {
+    pub fn fill(&mut self, fill: MemsetNode, stream: StreamId, timing: Timing) {
+        let (to, value, element_size) = (rows(fill), fill.value, fill.element_size as u8);
         if to.size() == 0 {
             return;
         }
-        if timing != Timing::InGraph && self.managed.holds(to.start) {
-            self.supply_copy(to, to, stream);
+        if !timing.is_late() && self.inputs.managed.holds(to.start) {
+            self.inputs().supply_copy(to, to, stream);
         }
-        self.before_writing(to);
+        self.inputs().before_writing(to);
         match self.memory.place(to) {
             Residence::Device | Residence::Pinned => {
-                self.work(stream, Event::Fill { to, value, element_size, stream })
+                self.inputs().work(stream, Event::Fill { to, value, element_size, stream })
             }
-            _ => self.unsupported("a memset of unrecorded memory"),
+            _ => self.log.unsupported("a memset of unrecorded memory"),
         }
-        if timing != Timing::InGraph {
+        if !timing.is_late() {
             self.work_queued();
         }
     }

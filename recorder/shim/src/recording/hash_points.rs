@@ -6,10 +6,7 @@
 //! | has work on one stream | through `queued` | through `queued` and `drain` |
 //! | has other work | none | when it is late, after a fence: the calling thread waits for the GPU to fall idle |
 
-pub(crate) mod drain;
-pub(crate) mod queued;
-pub(crate) mod saving;
-pub(crate) mod schedule;
+mod queued;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,15 +16,16 @@ use rewarp_ring::Note;
 use rewarp_trace::{Event, Span, SpanSet, StreamId, TriggerCause, page};
 use rustc_hash::FxHashSet;
 
-use super::contexts::Context;
-use super::log::tell;
-use super::memory::pages_of;
-use super::{Recording, within};
-use crate::host::{checkpoint, coarse_clock};
-use drain::{Drain, Outcome};
+use super::Recording;
+use crate::host::{self, checkpoint, coarse_clock};
+use crate::state::drain::{self, Drain, Outcome};
+use crate::state::gpu::Context;
+use crate::state::log::tell;
+use crate::state::memory::pages_of;
+use crate::state::saving::{Layout, Saved, Saving, changed};
+use crate::state::schedule::Schedule;
+use crate::wait::within;
 use queued::Queue;
-use saving::{Layout, Saved, Saving, changed};
-use schedule::Schedule;
 
 /// How long the last hash point waits for work that the program left running, and then for a checkpoint to drain.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -71,10 +69,10 @@ impl Recording {
         self.before_work(handle);
         let stream = self.working_stream(handle)?;
         if self.schedule.budget.exact {
-            checkpoint::offer_at_launch();
+            host::before_launch();
             self.hash_points.launching = Some(launched);
         } else if coarse_clock() >= self.hash_points.next_look {
-            if checkpoint::offer_at_launch() {
+            if host::before_launch() {
                 self.schedule.rest();
             }
             self.hash_point_before_launch(handle, stream);
@@ -85,20 +83,20 @@ impl Recording {
 
     fn hash_point_before_launch(&mut self, handle: Handle, stream: StreamId) {
         self.follow_up();
-        if !self.can_hash_point() || self.unlogged_calls > 0 || !self.streams.may_ask() {
+        if !self.can_hash_point() || self.gpu.unlogged_calls > 0 || !self.gpu.streams.may_ask() {
             return;
         }
         let wants_checkpoint = self.prepare_checkpoint();
         let is_staged = self.is_drain_ready() && !self.hash_points.needs_fence;
         let is_queued = (is_staged || self.wants_hashes(true))
             && !self.hash_point_needs_idle_gpu()
-            && self.has_all_work(handle, stream)
+            && self.gpu.has_all_work(handle, stream)
             && self.queue_hash_point(Some((handle, stream)), is_staged).is_some();
         if wants_checkpoint
             && !(is_queued && is_staged)
             && let Some(patience) = self.schedule.fence()
         {
-            if within(patience, || self.all_idle() != Ok(false)) {
+            if within(patience, || self.gpu.all_idle() != Ok(false)) {
                 self.log.event(Event::Fence);
                 self.hash_point_if_idle(false);
             } else {
@@ -112,14 +110,16 @@ impl Recording {
         let Some(launched) = self.hash_points.launching.take().filter(|_| self.schedule.has_news) else {
             return;
         };
-        let sm = self.contexts.active().map_or(0, |context| context.sm);
+        let sm = self.gpu.contexts.active().map_or(0, |context| context.sm);
         let is_hopeless = self.hash_points.is_stuck || self.hash_points.unending.contains(&launched);
         let patience = match () {
-            () if is_hopeless || !self.held.is_empty() || !self.streams.may_ask() => Duration::ZERO,
+            () if is_hopeless || !self.inputs.held.is_empty() || !self.gpu.streams.may_ask() => {
+                Duration::ZERO
+            }
             () if self.modules.may_wait(launched, sm) => EXACT_PATIENCE.1,
             () => EXACT_PATIENCE.0,
         };
-        if self.unlogged_calls > 0 {
+        if self.gpu.unlogged_calls > 0 {
             return;
         }
         self.hash_points.is_stuck = !within(patience, || self.hash_point_if_idle(false));
@@ -164,8 +164,8 @@ impl Recording {
             lane.note(&Note::Waited(began.elapsed().as_millis() as u64));
         }
         self.stop_hash_points();
-        self.release_held();
-        self.finish_marks();
+        self.inputs().release_held();
+        self.timeline().finish_marks();
     }
 
     pub fn exiting(&mut self, status: i32) {
@@ -191,7 +191,7 @@ impl Recording {
             return false;
         }
         self.log.check_collector();
-        self.collect_marks();
+        self.timeline().collect_marks();
         self.follow_up();
         self.tend_triggers();
         // The program may be storing to managed memory.
@@ -200,7 +200,7 @@ impl Recording {
             checkpoint::offer_unattended();
         }
         let is_wanted = self.schedule.is_requested() || self.is_drain_ready();
-        if is_wanted && is_unattended && self.managed.is_empty() && self.prepare_checkpoint() {
+        if is_wanted && is_unattended && self.inputs.managed.is_empty() && self.prepare_checkpoint() {
             self.hash_point_if_idle(false);
         }
         true
@@ -249,13 +249,14 @@ impl Recording {
     }
 
     fn can_hash_point(&self) -> bool {
-        !self.contexts.all.is_empty() && self.contexts.all.iter().all(|context| context.pages.is_some())
+        !self.gpu.contexts.all.is_empty()
+            && self.gpu.contexts.all.iter().all(|context| context.pages.is_some())
     }
 
     fn is_drain_ready(&self) -> bool {
         self.hash_points.drain.as_ref().is_some_and(Drain::is_ready)
-            && self.contexts.all.len() == 1
-            && !self.managed_may_change()
+            && self.gpu.contexts.all.len() == 1
+            && !self.inputs.managed.may_change()
             && self.schedule.wants_checkpoint()
     }
 
@@ -264,11 +265,11 @@ impl Recording {
         if self.is_draining() || !self.can_hash_point() || !self.schedule.wants_checkpoint() {
             return false;
         }
-        if let [Context { handle, device, .. }] = self.contexts.all[..]
+        if let [Context { handle, device, .. }] = self.gpu.contexts.all[..]
             && !(self.hash_points.drain.is_some()
                 || self.hash_points.lacks_room
                 || self.schedule.budget.exact)
-            && !self.managed_may_change()
+            && !self.inputs.managed.may_change()
         {
             let (all, needed) = (self.layout().pages.len(), self.hash_points.changed_pages);
             let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
@@ -283,11 +284,11 @@ impl Recording {
         if !self.can_hash_point() {
             return true;
         }
-        match self.all_idle() {
-            Ok(true) if self.unlogged_calls == 0 => {}
+        match self.gpu.all_idle() {
+            Ok(true) if self.gpu.unlogged_calls == 0 => {}
             Ok(_) => return false,
             Err(error) => {
-                self.own_call_failed(error);
+                self.gpu.own_call_failed(error, &mut self.log);
                 return true;
             }
         }
@@ -310,17 +311,17 @@ impl Recording {
         self.release_retired_blocks();
         let layout = self.layout();
         let mut saving = self.begin_saving(layout.clone())?;
-        let may_change = self.managed_may_change();
+        let may_change = self.inputs.managed.may_change();
         let mut hashes = match is_exact && !may_change {
             true => self.hash_and_send(&mut saving)?,
-            false => self.hash_pages(&layout.pages)?,
+            false => self.gpu.hash_pages(&layout.pages, &mut self.log)?,
         };
         if may_change {
-            self.use_settled_hashes(&layout.pages, &mut hashes);
+            self.inputs.managed.use_settled_hashes(&layout.pages, &mut hashes);
         }
         let changed_pages = changed(&hashes, &saving.known).count();
         self.hash_points.changed_pages = Some(changed_pages);
-        let must_hold = self.hash_points.lacks_room || self.contexts.all.len() > 1 || may_change;
+        let must_hold = self.hash_points.lacks_room || self.gpu.contexts.all.len() > 1 || may_change;
         let is_due =
             is_free && (must_hold || is_last || self.has_few_changes()) && self.schedule.wants_checkpoint();
         // Finding the pages that are alike takes time too.
@@ -342,9 +343,12 @@ impl Recording {
             return Some(false);
         }
         let (mut indices, mut newer) = (owed.into_iter(), Vec::new());
-        let managed: SpanSet =
-            self.memory.host_regions().filter(|it| may_change && self.managed.holds(it.start)).collect();
-        self.read_pages(&pages, |_, address, bytes| {
+        let managed: SpanSet = self
+            .memory
+            .host_regions()
+            .filter(|it| may_change && self.inputs.managed.holds(it.start))
+            .collect();
+        self.gpu.read_pages(&pages, &mut self.log, |_, address, bytes| {
             let (Some(index), page) = (indices.next(), Span::new(address, bytes.len() as u64)) else {
                 return;
             };
@@ -353,7 +357,7 @@ impl Recording {
                 newer.push((page, bytes.to_vec()));
             }
         })?;
-        newer.iter().for_each(|(page, bytes)| self.log_host_page(*page, bytes));
+        newer.iter().for_each(|(page, bytes)| self.inputs().log_host_page(*page, bytes));
         let moment = self.mark_moment(true);
         let (bytes, answers) = (saving.bytes, self.schedule.requests);
         self.saved(saving.finish(moment, hashes, answers), bytes, began, answers);
@@ -363,11 +367,12 @@ impl Recording {
     /// Hashes all pages, and sends the first of those that have changed. It saves a second trip to the GPU.
     fn hash_and_send(&mut self, saving: &mut Saving) -> Option<Vec<u64>> {
         let (layout, known, mut hashes) = (saving.layout.clone(), saving.known.clone(), Vec::new());
-        for (owner, run) in self.by_owner(&layout.pages)? {
+        for (owner, run) in self.gpu.by_owner(&layout.pages)? {
             let first = hashes.len();
             let send = |index, hash, bytes: &[u8]| saving.send(first + index, hash, bytes);
-            hashes
-                .extend(self.with_pages(owner, |it, _| it.hash_and_peek(run, Some(&known[first..]), send))?);
+            hashes.extend(self.gpu.with_pages(owner, &mut self.log, |it, _| {
+                it.hash_and_peek(run, Some(&known[first..]), send)
+            })?);
         }
         Some(hashes)
     }
@@ -381,9 +386,9 @@ impl Recording {
     }
 
     pub(super) fn begin_saving(&self, layout: Arc<Layout>) -> Option<Saving> {
-        let shared = layout.spans.iter().copied().filter(|&span| self.watched.touches_shared(span));
+        let shared = layout.spans.iter().copied().filter(|&span| self.inputs.watched.touches_shared(span));
         let shared =
-            shared.flat_map(|span| span.pieces(2 << 20)).filter(|&it| self.watched.touches_shared(it));
+            shared.flat_map(|span| span.pieces(2 << 20)).filter(|&it| self.inputs.watched.touches_shared(it));
         let volatile: SpanSet = self.memory.host_regions().chain(shared).collect();
         Some(Saving::new(layout, &self.hash_points.saved, volatile, self.log.hash_point_lane()?))
     }

@@ -1,6 +1,7 @@
 //! Launches, and the inputs that are logged before them.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
@@ -8,11 +9,12 @@ use rewarp_image::Variation;
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
-use super::memory::reach::pointers_in;
 use super::modules::{CachedKernel, LoggedKernel};
-use super::results::Varying;
-use crate::host;
-use crate::interpose::driver;
+use crate::api_log::Pack;
+use crate::host::memory::is_plain_memory;
+use crate::real::driver;
+use crate::state::inputs::reach::pointers_in;
+use crate::state::results::Varying;
 
 /// What to log if the driver accepts a launch.
 pub enum Prepared {
@@ -54,18 +56,12 @@ impl LaunchNeeds {
 }
 
 impl Recording {
-    /// Logs all that a launch depends on. `pack` lays out the parameter bytes, given where each one goes.
-    pub fn prepare_launch(
-        &mut self,
-        function: Handle,
-        shape: Shape,
-        stream: Handle,
-        pack: impl FnOnce(&[Range<usize>], &mut Vec<u8>),
-    ) -> Prepared {
+    /// Logs all that a launch depends on.
+    pub fn prepare_launch(&mut self, function: Handle, shape: Shape, stream: Handle, pack: Pack) -> Prepared {
         let handle = stream;
         let Some(stream) = self.launching_stream(handle, function) else { return Prepared::Nothing };
         let (context, mut parameters) =
-            (self.contexts.active_id(), std::mem::take(&mut self.spare_parameters));
+            (self.gpu.contexts.active_id(), std::mem::take(&mut self.log.spare_parameters));
         let cached = self.modules.cached.get_mut(&function).filter(|it| Some(it.context) == context);
         let (id, launch_needs) = match cached {
             Some(kernel) if !(kernel.launches + 1).is_power_of_two() => {
@@ -90,9 +86,9 @@ impl Recording {
                 parameters: &parameters,
                 lead: 0,
             };
-            self.expect_results(varying, handle, stream);
+            self.results().expect_results(varying, handle, stream);
         } else if self.results.is_at_join {
-            self.expect_join(handle, stream);
+            self.results().expect_join(handle, stream);
         }
         Prepared::Launch(describe(id, shape, stream, parameters))
     }
@@ -104,7 +100,7 @@ impl Recording {
         pack: impl FnOnce(&[Range<usize>]),
     ) -> Option<(KernelId, LaunchNeeds)> {
         let launches = self.modules.cached.remove(&function).map_or(0, |it| it.launches);
-        let (context, kernel) = (self.contexts.active_id()?, self.logged_kernel(function)?);
+        let (context, kernel) = (self.gpu.contexts.active_id()?, self.logged_kernel(function)?);
         kernel.launches = kernel.launches.max(launches);
         let launch_needs = LaunchNeeds::of_launching(kernel);
         pack(&kernel.layout);
@@ -136,18 +132,18 @@ impl Recording {
         if launch_needs.maps_heap {
             self.map_heap();
         }
-        self.add_reached(pointers_in(parameters), &mut needs.regions);
-        let Some((context, sm)) = self.contexts.active().map(|it| (it.id, it.sm)) else { return };
-        if self.contexts.all.len() > 1 {
+        self.inputs().add_reached(pointers_in(parameters), &mut needs.regions);
+        let Some((context, sm)) = self.gpu.contexts.active().map(|it| (it.id, it.sm)) else { return };
+        if self.gpu.contexts.all.len() > 1 {
             let is_foreign = |&it: &u64| {
                 self.memory.region_at(it).is_none()
-                    && self.contexts.owner_of(it).is_some_and(|it| it != context)
+                    && self.gpu.contexts.owner_of(it).is_some_and(|it| it != context)
             };
             let allocations =
                 pointers_in(parameters).filter(is_foreign).filter_map(|it| self.memory.allocation_at(it));
             needs.foreign.extend(allocations.map(|span| span.rounded_out(rewarp_trace::page::SIZE)));
         }
-        let is_shared = |region: &Span| self.watched.shared_at(region.start).is_some();
+        let is_shared = |region: &Span| self.inputs.watched.shared_at(region.start).is_some();
         let meets_peers = !needs.foreign.is_empty() || needs.regions.iter().any(is_shared);
         needs.may_wait_for_peer |= meets_peers && self.modules.may_wait(function, sm)
             || self.peers.any_is_multicast(pointers_in(parameters));
@@ -156,50 +152,68 @@ impl Recording {
     /// Logs the inputs of work that is about to go on `stream`, and gives the regions that it can reach.
     pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) -> Vec<Span> {
         // The host may have stored pointers in managed memory, which lead further.
-        self.lend_managed();
-        self.watched.indirect.begin_turn();
+        self.inputs().lend_managed();
+        self.inputs.indirect.begin_turn();
         let mut needs = Needs::default();
         find(self, &mut needs);
-        if needs.may_wait_for_peer || self.is_exchanging() {
-            self.join_exchange(&needs.foreign);
+        if needs.may_wait_for_peer || self.inputs.is_exchanging(&self.gpu) {
+            self.inputs().join_exchange(&needs.foreign);
             return Vec::new();
         }
-        if !needs.regions.is_empty() && self.await_host_functions(stream) {
-            self.managed.host_had_a_turn();
+        if !needs.regions.is_empty() && self.inputs().await_host_functions(stream) {
+            self.inputs.managed.host_had_a_turn();
         }
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
-            if self.managed.holds(region.start) {
-                self.reach_managed(region, stream);
+            if self.inputs.managed.holds(region.start) {
+                self.inputs().reach_managed(region, stream);
             } else {
-                self.lend(region, stream);
+                self.inputs().lend(region, stream);
             }
-            self.add_reached([region.start].into_iter(), &mut needs.regions);
+            self.inputs().add_reached([region.start].into_iter(), &mut needs.regions);
             next += 1;
         }
-        self.look_beyond(stream, &needs.regions);
+        self.inputs().look_beyond(stream, &needs.regions);
         needs.regions
     }
 
-    pub(super) fn is_exchanging(&self) -> bool {
-        !self.exchanges.is_empty()
-            && self.contexts.active().is_some_and(|it| self.exchanges.is_under_way(it.id))
+    /// Whether work that has `waited` this long for an exchange should wait some more. `function` is its kernel, if
+    /// it is a launch.
+    pub fn must_wait(&mut self, stream: Handle, function: Option<Handle>, waited: Duration) -> bool {
+        let sm = self.inputs().held_up_in(stream, waited).map(|context| context.sm);
+        // The peer may be waiting for this launch too.
+        sm.is_some_and(|sm| !function.is_some_and(|function| self.modules.may_wait(function, sm)))
+    }
+
+    /// Just before the driver gets work that can reach these `regions` of the host's or a peer's.
+    #[inline]
+    pub(super) fn begin_turn(&mut self, stream: StreamId, regions: &[Span]) {
+        if let Some(overlap) = self.timeline().begin_turn(stream, regions) {
+            self.results.note_overlap(overlap);
+        }
+    }
+
+    /// Just after it has got that work.
+    pub fn work_queued(&mut self) {
+        self.timeline().end_turn();
+        self.inputs.managed.work_queued();
+        self.inputs().reclaim_shared();
     }
 
     pub fn launched(&mut self, prepared: Prepared) {
         if let Prepared::Launch(launch) = &prepared {
-            self.log_current(launch.stream);
-            self.count_launch();
+            self.inputs().log_current(launch.stream);
+            self.results.count_launch();
         }
         match prepared {
-            Prepared::Launch(launch) if self.is_exchanging() => {
+            Prepared::Launch(launch) if self.inputs.is_exchanging(&self.gpu) => {
                 self.log.event(Event::Exchange);
                 self.log.event(Event::Launch(launch));
             }
-            Prepared::Launch(launch) if !self.held.is_empty() => {
-                self.work(launch.stream, Event::Launch(launch))
+            Prepared::Launch(launch) if !self.inputs.held.is_empty() => {
+                self.inputs().work(launch.stream, Event::Launch(launch))
             }
-            Prepared::Launch(launch) => self.spare_parameters = self.log.launch(launch),
+            Prepared::Launch(launch) => self.log.launch(launch),
             Prepared::Unknown => self.unseen_launch(),
             Prepared::Nothing => return,
         }
@@ -212,10 +226,10 @@ impl Recording {
         let Some(kernel) = self.logged_kernel(function) else { return };
         let words = kernel.layout.iter().filter(|place| place.len() == 8);
         let words = words.filter_map(|place| parameters.get(place.clone())?.first_chunk());
-        let plain = words.map(|word| u64::from_le_bytes(*word)).find(|&it| host::is_plain_memory(it));
+        let plain = words.map(|word| u64::from_le_bytes(*word)).find(|&it| is_plain_memory(it));
         let Some(address) = plain else { return };
         kernel.has_host_pointer = true;
-        let (kernel, device) = (kernel.id, self.contexts.active().map_or(0, |context| context.device));
+        let (kernel, device) = (kernel.id, self.gpu.contexts.active().map_or(0, |context| context.device));
         let readable = driver().device_attribute(device, DEVICE_READS_PAGEABLE_MEMORY) == Ok(1);
         self.log.event(Event::HostPointer { kernel, address, readable });
     }

@@ -1,77 +1,142 @@
-//! What the shim knows of the program, and the events that it makes of that. Each file below adds the
-//! methods for one subject.
+//! Turns each call of the program's into events, by leading the parts in [`crate::state`] through it.
 
+mod allocations;
 pub mod answers;
 mod contexts;
 pub mod copies;
-pub mod graphs;
-pub mod hash_points;
+mod graphs;
+mod hash_points;
 pub mod launches;
-mod log;
-pub mod memory;
 pub mod modules;
-mod results;
-mod sites;
+mod peers;
+mod process;
 mod streams;
-pub mod triggers;
+mod textures;
+mod triggers;
 
-use std::time::{Duration, Instant, SystemTime};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
-use rewarp_driver::abi::CAPTURE_MODE_RELAXED;
-use rewarp_driver::{CallError, Status};
-use rewarp_trace::{Ending, Event, TriggerCause};
+use rewarp_driver::Status;
+use rewarp_trace::{Event, TriggerCause};
 
-use crate::interpose::driver;
+use crate::state::answers::Answers;
+use crate::state::arrays::Arrays;
+use crate::state::exports::Exports;
+use crate::state::gpu::Gpu;
+use crate::state::graphs::Graphs;
+use crate::state::inputs::Inputs;
+use crate::state::log::Log;
+use crate::state::memory::Memory;
+use crate::state::results::Results;
+use crate::state::schedule::Schedule;
+use crate::state::sites::Sites;
+use crate::state::timeline::Timeline;
+use crate::{mode, state};
 
-/// Set by `rewarp record` when the driver is the emulator.
-const EMULATED_VARIABLE: &str = "REWARP_EMULATED";
+static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(|| {
+    let schedule = Schedule::default();
+    let exports = Exports::new(schedule.budget.last_state && !mode::is_rerun());
+    Mutex::new(Recording { log: Log::new(process::watch_process), exports, schedule, ..Recording::default() })
+});
+
+pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {
+    mode::unless_nested(|| with_recording(action));
+}
+
+pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+    // In a forked child the lock may be held by a thread that is not there.
+    if mode::is_stopped() {
+        return None;
+    }
+    with_locked(RECORDING.lock().unwrap_or_else(PoisonError::into_inner), action)
+}
+
+/// [`with_recording`] unless another thread has the lock.
+pub fn try_with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+    with_locked(RECORDING.try_lock().ok()?, action)
+}
+
+#[inline]
+fn with_locked<T>(
+    mut recording: MutexGuard<'_, Recording>,
+    action: impl FnOnce(&mut Recording) -> T,
+) -> Option<T> {
+    if mode::is_stopped() {
+        return None;
+    }
+    let result = catch_unwind(AssertUnwindSafe(|| {
+        let result = action(&mut recording);
+        recording.report_own_fault();
+        result
+    }));
+    let result = result.inspect_err(|_| recording.log.abandon("the shim met an internal error")).ok();
+    if mode::is_stopped() {
+        let _ = catch_unwind(AssertUnwindSafe(|| recording.stop_hash_points()));
+    }
+    result
+}
 
 #[derive(Default)]
 pub struct Recording {
-    pub conditionals: graphs::conditionals::Conditionals,
-    pub exports: memory::exports::Exports,
-    pub graphs: graphs::Graphs,
+    pub exports: Exports,
+    pub gpu: Gpu,
+    pub graphs: Graphs,
+    pub log: Log,
+    pub memory: Memory,
     pub modules: modules::Modules,
-    pub peers: memory::peers::Peers,
-    pub streams: streams::Streams,
-    /// Calls that other threads have made and not yet logged.
-    pub unlogged_calls: u32,
-    log: log::Log,
-    answers: answers::Answers,
-    arrays: memory::arrays::Arrays,
-    arrivals: answers::arrivals::Arrivals,
-    contexts: contexts::Contexts,
-    exchanges: memory::exchanges::Exchanges,
-    held: streams::waits::Held,
-    host_functions: streams::host_functions::HostFunctions,
-    managed: memory::managed::Regions,
-    memory: memory::Memory,
-    pinned: memory::pinned::Downloads,
-    pointers: memory::reach::StoredPointers,
+    pub peers: peers::Peers,
+    pub sites: Sites,
+    answers: state::answers::State,
+    arrays: Arrays,
     hash_points: hash_points::HashPoints,
-    results: results::Results,
+    inputs: state::inputs::State,
+    results: state::results::State,
+    schedule: Schedule,
+    timeline: state::timeline::State,
     triggers: triggers::Triggers,
-    schedule: hash_points::schedule::Schedule,
-    sites: sites::Sites,
-    /// The last launch's, to save the next an allocation.
-    spare_parameters: Vec<u8>,
-    watched: memory::watched::Regions,
-}
-
-pub fn is_emulated() -> bool {
-    std::env::var_os(EMULATED_VARIABLE).is_some()
+    variables: allocations::ServedVariables,
 }
 
 impl Recording {
-    pub fn unsupported(&mut self, call: &str) {
-        self.log.event(Event::Unsupported { call: call.into() });
+    #[inline]
+    pub fn answers(&mut self) -> Answers<'_> {
+        let Recording { answers: state, gpu, log, memory, schedule, .. } = self;
+        Answers { state, gpu, log, memory, schedule }
+    }
+
+    #[inline]
+    pub fn inputs(&mut self) -> Inputs<'_> {
+        let Recording { inputs: state, answers, arrays, gpu, log, memory, schedule, sites, timeline, .. } =
+            self;
+        Inputs { state, answers, arrays, gpu, log, memory, schedule, sites, timeline }
+    }
+
+    #[inline]
+    fn results(&mut self) -> Results<'_> {
+        let Recording { results: state, gpu, inputs, log, memory, schedule, timeline, .. } = self;
+        Results { state, gpu, inputs, log, memory, schedule, turns: &timeline.turns }
+    }
+
+    #[inline]
+    pub fn timeline(&mut self) -> Timeline<'_> {
+        let Recording { timeline: state, gpu, inputs, log, memory, .. } = self;
+        Timeline { state, gpu, log, memory, is_holding: !inputs.held.is_empty() }
+    }
+
+    #[inline]
+    fn report_own_fault(&mut self) {
+        while let Some(status) = self.gpu.unreported_fault.take() {
+            self.error("the recorder's check", status);
+        }
     }
 
     pub fn error(&mut self, call: &str, status: Status) {
         if status.is_fault() {
-            self.release_held();
-            self.finish_marks();
-            self.context_faulted();
+            self.inputs().release_held();
+            self.timeline().finish_marks();
+            self.gpu.context_faulted();
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
         self.log.event(Event::Clock(now));
@@ -84,58 +149,23 @@ impl Recording {
         }
     }
 
-    pub fn abandon(&mut self, reason: &str) {
-        self.log.event(Event::End(Ending::Abandoned(reason.into())));
-        crate::call::stop();
-    }
-
-    fn own_call_failed(&mut self, error: CallError) {
-        match error.status {
-            Status::DEINITIALIZED => {}
-            status if status.is_fault() => self.error("the recorder's check", status),
-            _ => self.abandon(&error.to_string()),
-        }
-    }
-
     /// Whether a hash point needs [`Recording::settle`], and so an idle GPU. Otherwise it may be queued among the work.
     fn hash_point_needs_idle_gpu(&self) -> bool {
-        !(self.managed.is_empty() && self.exchanges.is_empty() && self.held.is_empty())
+        !(self.inputs.managed.is_empty() && self.inputs.exchanges.is_empty() && self.inputs.held.is_empty())
             || self.memory.has_arrays()
-            || self.contexts.all.len() != 1
+            || self.gpu.contexts.all.len() != 1
     }
 
     /// With the GPU idle: logs all that is still owed, so that the trace describes what memory holds now.
     fn settle(&mut self) {
-        self.release_held();
-        self.finish_exchanges();
-        self.settle_managed();
-        self.settle_arrays();
+        self.inputs().release_held();
+        self.inputs().finish_exchanges();
+        self.inputs().settle_managed();
+        self.arrays.settle(&mut self.gpu, &mut self.log);
     }
 
     /// A checkpoint gives replay its own view of memory that others write to.
     fn checkpoint_taken(&mut self) {
-        self.watched.forget_contents();
+        self.inputs.watched.forget_contents();
     }
-}
-
-/// Without this, a call of the shim's own would spoil a stream capture anywhere in the process.
-fn relaxed<T>(action: impl FnOnce() -> T) -> T {
-    let before = driver().exchange_capture_mode(CAPTURE_MODE_RELAXED);
-    let result = action();
-    let _ = before.and_then(|mode| driver().exchange_capture_mode(mode));
-    result
-}
-
-/// Whether `is_over` came true in time. The GPU may be waiting for this very thread, so every wait has an end.
-fn within(patience: Duration, mut is_over: impl FnMut() -> bool) -> bool {
-    const SPIN: Duration = Duration::from_millis(1);
-    let began = Instant::now();
-    while !is_over() {
-        match began.elapsed() {
-            waited if waited > patience => return false,
-            waited if waited > SPIN => std::thread::sleep(Duration::from_micros(100)),
-            _ => std::thread::yield_now(),
-        }
-    }
-    true
 }

@@ -14,10 +14,11 @@ use rewarp_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use super::contexts::Context;
-use super::{Recording, relaxed};
-use crate::host;
-use crate::interpose::{driver, loaders};
+use super::Recording;
+use crate::real::{driver, relaxed};
+use crate::state::gpu::Context;
+use crate::state::log::tell;
+use crate::{host, mode};
 
 #[derive(Default)]
 pub struct Modules {
@@ -32,6 +33,8 @@ pub struct Modules {
     modules_logged: u32,
     kernels_logged: u32,
     has_missed_launch: bool,
+    /// Why the private loaders of CUDA 11 are not hooked. That harms only a program that loads through them.
+    pub loader_failure: Option<String>,
 }
 
 /// How an image was loaded.
@@ -87,13 +90,13 @@ pub struct LoggedKernel {
     attributes: BTreeMap<i32, i32>,
 }
 
-/// A kernel whose next launches call for nothing but themselves.
+/// A kernel that needs no more set-up events before a launch.
 pub(super) struct CachedKernel {
     pub context: ContextId,
     pub id: KernelId,
     pub layout: Box<[Range<usize>]>,
     pub variation: Variation,
-    /// It runs ahead of the [`LoggedKernel`]'s count, which a familiar launch must not spend a cache miss on.
+    /// It runs ahead of the [`LoggedKernel`]'s count, which a launch must not spend a cache miss on.
     pub launches: u64,
 }
 
@@ -225,20 +228,24 @@ impl Recording {
             self.modules.kernels.retain(|_, (image, _)| *image != handle);
         }
         self.modules.aliases.retain(|_, library| *library != handle);
-        self.release_held();
+        self.inputs().release_held();
         image.logged.into_values().flat_map(|module| module.variables).for_each(|span| self.unmap(span));
     }
 
     /// The user hears of the first at once, since a long run may be worthless without them.
     pub(super) fn unseen_launch(&mut self) {
         if !std::mem::replace(&mut self.modules.has_missed_launch, true) {
-            let cause = loaders::failure().unwrap_or("it was loaded in a way that rewarp does not know");
-            super::log::tell(&format!(
+            let cause = self
+                .modules
+                .loader_failure
+                .as_deref()
+                .unwrap_or("it was loaded in a way that rewarp does not know");
+            tell(&format!(
                 "the program launches a kernel whose code was not seen ({cause}); the trace will lack every \
                  such launch, and `rewarp doctor PROGRAM` writes a report of this"
             ));
         }
-        self.unsupported("a launch of a kernel whose image was not seen");
+        self.log.unsupported("a launch of a kernel whose image was not seen");
     }
 
     pub fn variable_wanted(&mut self, module: Handle) {
@@ -257,7 +264,7 @@ impl Recording {
         self.parameter_layout(function)?;
         let (image, index) = self.modules.place_of(function)?;
         let kernel = &self.modules.images.get(&image)?.kernels[index];
-        let logged = kernel.logged.get(&self.contexts.active()?.id)?;
+        let logged = kernel.logged.get(&self.gpu.contexts.active()?.id)?;
         Some((logged.id, &kernel.name, &logged.layout))
     }
 
@@ -265,7 +272,7 @@ impl Recording {
     pub(super) fn logged_kernel(&mut self, function: Handle) -> Option<&mut LoggedKernel> {
         let (image, index) = self.modules.place_of(function)?;
         let (module, handle) = self.logged_module(image)?;
-        let context = self.contexts.active()?;
+        let context = self.gpu.contexts.active()?;
         let image = self.modules.images.get_mut(&image)?;
         let Kernel { name, attributes, logged, .. } = &mut image.kernels[index];
         let logged = match logged.entry(context.id) {
@@ -311,7 +318,7 @@ impl Recording {
 
     /// The image's number in the trace, and its module in the active context.
     fn logged_module(&mut self, handle: Handle) -> Option<(ModuleId, Handle)> {
-        let (image, context) = (self.modules.images.get_mut(&handle)?, self.contexts.active()?);
+        let (image, context) = (self.modules.images.get_mut(&handle)?, self.gpu.contexts.active()?);
         if let Some(logged) = image.logged.get(&context.id) {
             return Some((logged.id, logged.handle));
         }
@@ -345,22 +352,22 @@ impl Recording {
             Event::Module(rewarp_trace::Module { image, variables, functions })
         });
         spans.iter().for_each(|&span| self.map_region(span, MemoryKind::Variable));
-        self.log_contents(&spans, Origin::Initializer);
-        lacking.inspect(|what| self.unsupported(what));
-        self.load_for_chaos(module);
+        self.gpu.log_contents(&spans, Origin::Initializer, &mut self.log);
+        lacking.inspect(|what| self.log.unsupported(what));
+        self.timeline().load_for_chaos(module);
         Some((id, module))
     }
 }
 
 /// What runs of an image. The emulator runs PTX, whose variables are not always those of the machine code.
 pub fn code(image: &[u8], sm: u32) -> Result<Code<'_>, rewarp_image::Error> {
-    let ptx = if super::is_emulated() { rewarp_image::ptx_for(image, sm)? } else { None };
+    let ptx = if mode::is_emulated() { rewarp_image::ptx_for(image, sm)? } else { None };
     ptx.map_or_else(|| rewarp_image::code_for(image, sm), |text| Ok(Code::Ptx(text)))
 }
 
 fn inventory(image: &[u8], sm: u32) -> Result<Inventory, rewarp_image::Error> {
     let mut inventory = code(image, sm)?.inventory()?;
-    if super::is_emulated() {
+    if mode::is_emulated() {
         inventory.variables.push((rewarp_image::HEAP_VARIABLE.into(), false));
         inventory.uses_heap = false;
     }

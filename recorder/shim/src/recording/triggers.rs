@@ -11,20 +11,22 @@ mod last_state;
 mod remote;
 mod sending;
 
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rewarp_trace::{Progress, Span, TriggerCause};
+use rewarp_driver::abi::Handle;
+use rewarp_trace::{Event, Progress, Span, StreamId, TriggerCause};
 
-use super::contexts::Context;
-use super::hash_points::drain;
-use super::memory::exports::Export;
-use super::memory::pages_of;
-use super::results::tail::{self, Record};
-use super::{Recording, within};
-use crate::host;
-use crate::interpose::driver;
+use super::{Recording, try_with_recording};
+use crate::host::{self, sudden_end};
+use crate::mode;
+use crate::real::driver;
+use crate::state::drain;
+use crate::state::exports::Export;
+use crate::state::gpu::Context;
+use crate::state::memory::pages_of;
+use crate::state::results::tail::{self, Record};
+use crate::wait::within;
 use remote::{Outcome, Remote};
 use sending::Sender;
 
@@ -35,27 +37,6 @@ const PATIENCE_FOR_COPY: Duration = Duration::from_secs(4);
 const PATIENCE_FOR_WRITER: Duration = Duration::from_secs(100);
 /// A request waits this long for a launch to give the tail a closing checkpoint; a snapshot, for its own.
 const GRACE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
-/// A sudden end waits this long for the tending thread to begin, which needs the lock, and this long in all.
-const PATIENCE_AT_END: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(45));
-
-/// How far the work for a sudden end has got.
-static SUDDEN_END: AtomicU8 = AtomicU8::new(NOT_TENDED);
-const NOT_TENDED: u8 = 0;
-const READY: u8 = 1;
-const BEGUN: u8 = 2;
-/// The causes that can be asked for, each with its state.
-const ASKED: [(TriggerCause, u8); 2] = [(TriggerCause::Signal, 3), (TriggerCause::FailingExit, 4)];
-
-/// Safe in a signal's handler: it allocates nothing and takes no lock.
-pub fn at_sudden_end(cause: TriggerCause) {
-    let Some(&(_, args)) = ASKED.iter().find(|(known, _)| *known == cause) else { return };
-    if SUDDEN_END.compare_exchange(READY, args, Ordering::SeqCst, Ordering::SeqCst).is_ok()
-        && within(PATIENCE_AT_END.0, || SUDDEN_END.load(Ordering::SeqCst) != args)
-    {
-        within(PATIENCE_AT_END.1, || SUDDEN_END.load(Ordering::SeqCst) != BEGUN);
-    }
-}
-
 #[derive(Default)]
 pub struct Triggers {
     has_ended: bool,
@@ -64,15 +45,15 @@ pub struct Triggers {
 }
 
 /// Through the program's own context, or from the host's memory.
-fn read_tail(span: Span, stream: rewarp_driver::abi::Handle) -> Outcome<Vec<u8>> {
-    match tail::memory().as_ref().filter(|memory| memory.holds(span)) {
-        Some(memory) if memory.on_device() == 0 => Ok(host::bytes(span).to_vec()),
+fn read_tail(span: Span, stream: Handle) -> Outcome<Vec<u8>> {
+    match tail::memory().as_mut().filter(|memory| memory.holds(span)) {
+        Some(memory) if memory.on_device() == 0 => Ok(memory.read_on_host(span)),
         Some(_) => driver().read_on(stream, span.start, span.len).map_err(|error| error.to_string()),
         None => Err("the program needed its memory".into()),
     }
 }
 
-fn send_tail_locally(sender: &mut Sender, records: &[Record], context: rewarp_driver::abi::Handle) {
+fn send_tail_locally(sender: &mut Sender, records: &[Record], context: Handle) {
     Context::run(context, || {
         // After a fault there is no stream, but the host's memory needs none.
         let stream = driver().create_stream().unwrap_or_default();
@@ -81,14 +62,41 @@ fn send_tail_locally(sender: &mut Sender, records: &[Record], context: rewarp_dr
 }
 
 impl Recording {
+    /// Just after the driver has got a launch or refused it, and before its stream gets a mark.
+    #[inline]
+    pub fn keep_results(&mut self, is_queued: bool) {
+        if self.results.are_expected() {
+            Context::run(self.results.context(), || {
+                self.results().keep_results(is_queued).map(|it| self.roll_tail(it))
+            });
+        }
+    }
+
+    /// Takes a rolling checkpoint behind a launch, if one is due.
+    fn roll_tail(&mut self, behind: (Handle, StreamId)) {
+        let closing = self.trigger_that_closes_tail();
+        if !self.results().wants_checkpoint(closing.is_some())
+            || self.gpu.unlogged_calls > 0
+            || self.hash_point_needs_idle_gpu()
+        {
+            return;
+        }
+        self.release_retired_blocks();
+        let moment = self.hash_points.moments;
+        if self.results().add_checkpoint(moment, behind) {
+            self.log.event(Event::Moment);
+            self.hash_points.moments += 1;
+            self.checkpoint_taken();
+            closing.into_iter().for_each(|cause| self.write_tail(cause));
+        }
+    }
+
     /// From the tending thread.
     pub(super) fn tend_triggers(&mut self) {
-        for (cause, args) in ASKED {
-            if SUDDEN_END.compare_exchange(args, BEGUN, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
-                self.end_run(cause);
-            }
+        if let Some(cause) = sudden_end::take_request() {
+            self.end_run(cause);
         }
-        self.collect_results();
+        self.results().collect_results();
         if self.triggers.writer.take_if(|writer| writer.is_finished()).is_some() {
             self.results.tail.reset();
         }
@@ -99,20 +107,11 @@ impl Recording {
         if cause.ends_run() {
             self.end_run(cause);
         } else if waited > grace || cause != TriggerCause::Snapshot && !self.results.tail.is_running() {
-            if self.results.tail.is_running() && self.managed.is_empty() {
+            if self.results.tail.is_running() && self.inputs.managed.is_empty() {
                 self.hash_point_if_idle(false);
             }
             self.write_tail(cause);
         }
-    }
-
-    /// With the first launch there is something to save.
-    pub(super) fn arm_triggers(&self) {
-        let _ = SUDDEN_END.compare_exchange(NOT_TENDED, READY, Ordering::SeqCst, Ordering::SeqCst);
-    }
-
-    pub(super) fn disarm_triggers(&self) {
-        SUDDEN_END.store(NOT_TENDED, Ordering::SeqCst);
     }
 
     /// Nothing else would check the end of the tail, so it gets a rolling checkpoint first.
@@ -134,7 +133,7 @@ impl Recording {
         if self.triggers.writer.is_some() {
             return;
         }
-        self.flush_results(false);
+        self.results().flush_results(false);
         let (Some(mut sender), end) = (self.begin_trigger(cause), self.results.launches) else { return };
         let Some(batches) = self.results.batches.as_ref().filter(|batches| !batches.is_dead) else {
             return sender.end(end);
@@ -151,7 +150,7 @@ impl Recording {
             // The results that go to the disk have to be there by the end too. Whoever has the lock may be waiting
             // for this thread, and then sends them itself.
             within(GRACE.0, || {
-                crate::call::try_with_recording(|recording| recording.flush_results(false)).is_some()
+                try_with_recording(|recording| recording.results().flush_results(false)).is_some()
             });
             sender.end(end);
         };
@@ -168,7 +167,7 @@ impl Recording {
 
     /// At an exit that is no failure, what has been asked for is still written.
     pub(super) fn finish_triggers(&mut self) {
-        self.disarm_triggers();
+        sudden_end::disarm();
         if self.results.tail.is_running() {
             self.log.await_collector();
         }
@@ -177,7 +176,7 @@ impl Recording {
             self.write_tail(cause);
             self.await_tail_writer();
         }
-        self.flush_results(false);
+        self.results().flush_results(false);
     }
 
     /// It holds the program. Only the first call does anything but answer.
@@ -189,16 +188,17 @@ impl Recording {
         let mut idle = Ok(false);
         if cause != TriggerCause::Fault {
             within(PATIENCE_FOR_WORK, || {
-                idle = self.all_idle();
+                idle = self.gpu.all_idle();
                 idle != Ok(false)
             });
         }
         if let Some(error) = idle.err().filter(|error| error.status.is_fault()) {
-            self.own_call_failed(error);
+            self.gpu.own_call_failed(error, &mut self.log);
+            self.report_own_fault();
             // A request that is left gets its answer from the next call.
             cause = TriggerCause::Fault;
         }
-        let is_idle = idle == Ok(true) && self.unlogged_calls == 0;
+        let is_idle = idle == Ok(true) && self.gpu.unlogged_calls == 0;
         self.results.batches.iter_mut().for_each(|batches| batches.is_dead = cause == TriggerCause::Fault);
         self.log.take_trigger(cause);
         self.await_tail_writer();
@@ -210,12 +210,12 @@ impl Recording {
         let progress = Progress { is_idle, ..self.results.progress() };
         let records = self.results.batches.as_ref().map(|batches| self.results.tail.good_records(batches));
         let end = progress.unended.unwrap_or(self.results.launches);
-        self.flush_results(cause == TriggerCause::Fault);
+        self.results().flush_results(cause == TriggerCause::Fault);
         if let Some(mut sender) = self.begin_trigger(cause) {
             self.save(&mut sender, cause, progress, &records.unwrap_or_default());
             sender.end(end);
         }
-        self.disarm_triggers();
+        sudden_end::disarm();
     }
 
     fn save(&mut self, sender: &mut Sender, cause: TriggerCause, progress: Progress, records: &[Record]) {
@@ -223,16 +223,19 @@ impl Recording {
         let pieces: Vec<_> = tail::memory().iter().flat_map(tail::Memory::device_pieces).collect();
         let tail_needs_remote = is_faulted && !pieces.is_empty() && !records.is_empty();
         // The emulator cannot give a handle while a kernel runs.
-        let wants_state =
-            self.takes_last_state() && (progress.is_idle || is_faulted || !super::is_emulated());
+        let wants_state = self.exports.is_on && (progress.is_idle || is_faulted || !mode::is_emulated());
         let mut remotes = match tail_needs_remote || wants_state && !progress.is_idle {
-            true => self.contexts.all.iter().map(|context| Remote::start(context.device)).collect(),
+            true => self.gpu.contexts.all.iter().map(|context| Remote::start(context.device)).collect(),
             false => Ok(Vec::new()),
         };
         if wants_state {
             let saved = remotes.as_mut().map_err(|cause| cause.clone()).and_then(|remotes| {
-                for (span, export) in if progress.is_idle { Vec::new() } else { self.exported() } {
-                    let mut owners = self.contexts.all.iter().zip(&mut *remotes);
+                for (span, export) in if progress.is_idle {
+                    Vec::new()
+                } else {
+                    self.exports.readable(self.peers.own_mappings())
+                } {
+                    let mut owners = self.gpu.contexts.all.iter().zip(&mut *remotes);
                     let owner = owners.find(|(context, _)| context.spans.covers(span));
                     owner.into_iter().for_each(|(_, remote)| remote.open(span, export));
                 }

@@ -8,8 +8,8 @@ use rewarp_trace::{MemoryKind, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lifetimes::Allocation;
-use super::memory::is_mapped;
 use super::script::Left;
+use crate::host::memory::is_mapped;
 
 /// Where the loader and the driver put things. Smaller numbers are taken for numbers, unless they are in an allocation.
 const RANDOM_ADDRESSES: Range<u64> = 1 << 44..1 << 47;

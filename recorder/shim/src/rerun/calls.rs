@@ -2,64 +2,61 @@
 
 use std::time::{Duration, Instant};
 
-use rewarp_driver::abi::{Handle, HostNode};
+use rewarp_driver::abi::Handle;
 use rewarp_driver::{Shape, Status};
 use rewarp_trace::api_log::{Delivery, Destination, Request};
 use rewarp_trace::{Launch, MemoryKind, Span, StreamId};
 
 use super::compare::{Kernel, Now};
 use super::deliveries::{self, Stores, store_in_turn};
-use super::matching::{Matched, PATIENCE, TICK, expect};
+use super::matching::expect;
 use super::process::{self, Stop};
 use super::script::Made;
 use super::turns::await_turn;
-use super::{Rerun, ask, lock, memory};
+use super::{Matched, PATIENCE, Rerun, TICK, ask, lock};
 use crate::api_log::questions::{self, Answer};
-use crate::api_log::{CallArgs, Layer, Role, layers_of};
-use crate::call::Call;
-use crate::interpose::driver;
-use crate::recording::copies::gather;
-use crate::recording::graphs::Work;
+use crate::api_log::{CallArgs, Operation, Pack, Returns, Role, Subject};
+use crate::host::callback::Callback;
+use crate::host::transfer::Layer;
+use crate::real::driver;
+use crate::recording::Recording;
 use crate::recording::launches::describe;
+use crate::state::graphs::Work;
 
 type Result<T = Status> = std::result::Result<T, Stop>;
 
 const CAPTURE_ERRORS: std::ops::RangeInclusive<u32> = 900..=908;
 
-/// `make` takes the call through its hook to the driver.
-pub fn answer(call: Call, args: CallArgs, make: &dyn Fn() -> Status) -> Status {
+/// `real` is the driver's function, and `make` takes the call there through its hook.
+pub fn answer(args: CallArgs, real: &dyn Fn() -> Status, make: &dyn Fn() -> Status) -> Status {
     if process::is_over() {
-        return if args.role.is_work() { Status::DEINITIALIZED } else { (call.real)() };
+        return if args.is_work() { Status::DEINITIALIZED } else { real() };
     }
-    let stream = call.stream(args.stream());
-    let is_captured = |recording: &mut crate::recording::Recording| {
-        recording.before_work(stream);
-        recording.captures(stream)
+    let is_captured = |recording: &mut Recording| {
+        recording.before_work(args.stream);
+        recording.gpu.is_capturing(args.stream)
     };
-    if args.role.is_work() && matches!(ask(is_captured), Ok(true)) {
-        return (call.real)();
+    if args.is_work() && matches!(ask(is_captured), Ok(true)) {
+        return real();
     }
-    let answered = || match args.role {
-        Role::Launch => launch(args, args.handle("function"), args.shape(), |layout| args.parameters(layout)),
-        Role::Graph => graph(args, stream),
-        Role::Copy => copy(args, stream),
-        Role::Fill => work(args, stream, |_, _| deliveries::of_fill(args.fill())),
-        Role::MemoryOperations => {
-            work(args, stream, |_, _| deliveries::of_operations(&args.memory_operations()))
+    let answered = match args.operation {
+        Operation::Launch { function, shape, pack } => launch(args, function, shape, pack),
+        Operation::Graph(exec) => graph(args, exec),
+        Operation::Copy { returns, .. } => copy(args, returns == Returns::WhenDone),
+        Operation::Fill(fill) => work(args, |_, _| deliveries::of_fill(fill)),
+        Operation::MemoryOperations(batch) => work(args, |_, _| deliveries::of_operations(batch)),
+        Operation::HostFunction => {
+            work(args, Rerun::before_host_function).map(|status| if status.is_ok() { real() } else { status })
         }
-        Role::HostFunction => {
-            let status = work(args, stream, Rerun::before_host_function)?;
-            Ok(if status.is_ok() { (call.real)() } else { status })
-        }
-        Role::Allocate => allocate(args, make),
-        Role::Wait => wait(args, call),
-        Role::Question => question(args, call),
-        Role::Free | Role::Teardown | Role::Other => unmatched(args, make),
+        Operation::Allocate { .. } => allocate(args, make),
+        Operation::Wait => wait(args, real),
+        Operation::Question { subject, store, .. } => question(args, subject, store, real),
+        Operation::Free { .. } | Operation::Teardown { .. } | Operation::Other => unmatched(args, make),
     };
-    let status = answered().unwrap_or_else(|stop| stop.end_program());
+    let status = answered.unwrap_or_else(|stop| stop.end_program());
     // The driver refuses such a call again, and so learns that a capture is spoilt.
-    if args.role.is_matched() && CAPTURE_ERRORS.contains(&status.0) {
-        let _ = (call.real)();
+    if args.role() != Role::Unmatched && CAPTURE_ERRORS.contains(&status.0) {
+        let _ = real();
     }
     status
 }
@@ -87,7 +84,7 @@ impl Rerun {
     /// The last step of every call that is in the recording.
     fn finish(&mut self, args: CallArgs, mut matched: Matched) -> Result {
         self.store_left(matched.thread, &mut matched.entry.before)?;
-        if !args.role.has_host_functions() {
+        if !args.has_host_functions() {
             matched.deliveries().iter().try_for_each(|&delivery| self.store_late(delivery))?;
         }
         self.note_activity(matched.thread, None, false);
@@ -134,17 +131,14 @@ fn required(now: Now) -> Result<(std::sync::MutexGuard<'static, Rerun>, Matched)
     }
 }
 
-fn launch(
-    args: CallArgs,
-    function: Handle,
-    shape: Shape,
-    pack: impl FnOnce(&[std::ops::Range<usize>]) -> Vec<u8>,
-) -> Result {
+fn launch(args: CallArgs, function: Handle, shape: Shape, pack: Pack) -> Result {
     let mut rerun = lock();
     let launch: Option<Launch> = ask(|recording| {
         let (id, symbol, layout) = recording.kernel_in_use(function)?;
         rerun.kernels.entry(id).or_insert_with(|| Kernel::new(symbol, layout));
-        Some(describe(id, shape, StreamId(0), pack(layout)))
+        let mut parameters = Vec::new();
+        pack(layout, &mut parameters);
+        Some(describe(id, shape, StreamId(0), parameters))
     })?;
     // The recorder did not know this kernel either, so it is in the trace only if it failed.
     let thread = rerun.own_part();
@@ -169,23 +163,23 @@ fn launch(
 }
 
 /// Work whose only effect for the host is what `find` gives.
-fn work(args: CallArgs, stream: Handle, find: impl FnOnce(&mut Rerun, &Matched) -> Result<Stores>) -> Result {
+fn work(args: CallArgs, find: impl FnOnce(&mut Rerun, &Matched) -> Result<Stores>) -> Result {
     let (mut rerun, matched) = required(now(args, &[]))?;
     let stores = if matched.entry.status().is_ok() { find(&mut rerun, &matched)? } else { Vec::new() };
     let is_queued = rerun.has_host_functions;
-    rerun.has_host_functions |= args.role == Role::HostFunction;
+    rerun.has_host_functions |= matches!(args.operation, Operation::HostFunction);
     let status = rerun.finish(args, matched)?;
     drop(rerun);
-    store_in_turn(stores, stream, is_queued);
+    store_in_turn(stores, args.stream, is_queued);
     Ok(status)
 }
 
-fn copy(args: CallArgs, stream: Handle) -> Result {
-    let layers = args.layers();
+fn copy(args: CallArgs, is_waited: bool) -> Result {
+    let (layers, stream) = (args.layers(), args.stream);
     let (mut rerun, matched) = required(now(args, &layers))?;
     let (Matched { entry, thread }, has_host_functions) = (&matched, rerun.has_host_functions);
     let layers: Vec<_> = layers.into_iter().enumerate().filter(|(_, it)| it.to.size() > 0).collect();
-    let (before, is_waited) = (&entry.before, args.find("stream").is_none());
+    let before = &entry.before;
     let (mut at_once, mut in_turn, mut on_host) = (Vec::new(), Vec::new(), Vec::new());
     for (nth, &(index, layer @ Layer { to, from })) in
         layers.iter().enumerate().filter(|_| entry.status().is_ok())
@@ -195,23 +189,27 @@ fn copy(args: CallArgs, stream: Handle) -> Result {
         let (ends, is_from_shared) = ask(|it| {
             // Where the trace has said which end is the host's, the driver need not be asked.
             let is_on_host = |end| {
-                if is_upload || is_download { !it.is_known_device_memory(end) } else { it.is_on_host(end) }
+                if is_upload || is_download {
+                    !it.memory.is_known_device_memory(end)
+                } else {
+                    it.memory.is_on_host(end)
+                }
             };
-            ([to, from].map(is_on_host), it.is_shared_with_host(from.bounds()))
+            ([*to, *from].map(is_on_host), it.memory.is_shared_with_host(from.bounds()))
         })?;
         // A host function may yet fill pinned memory.
         if is_upload && ends[1] && !(has_host_functions && is_from_shared) {
-            let (both, address) = ((&before.uploads[nth], &*gather(from)), to.start);
+            let (both, address) = ((&before.uploads[nth], &*from.bytes()), to.start);
             let difference = rerun.difference_in_input("the data differs", both, address, true)?;
             rerun.judge(difference, entry, now(args, &args.layers()))?;
         }
         if let Some(delivery) = matched.delivery_of_copy(index) {
             in_turn.extend(rerun.of_delivery(delivery, Some(to))?);
         } else if is_download && ends[0] {
-            at_once.push((to, rerun.bytes_for(to, &before.downloads[nth], entry.at.event)?));
+            at_once.push((to, rerun.bytes_for(*to, &before.downloads[nth], entry.at.event)?));
         } else if ends == [true; 2] {
             on_host.push(layer);
-        } else if ends[0] && !ask(|recording| recording.is_managed(to.start))? {
+        } else if ends[0] && !ask(|recording| recording.memory.is_managed(to.start))? {
             return Err(Stop::error(format!("the trace lacks the result of this {}", args.function)));
         }
     }
@@ -219,7 +217,9 @@ fn copy(args: CallArgs, stream: Handle) -> Result {
     if has_waited {
         rerun.work_awaited(*thread);
     } else if !in_turn.is_empty()
-        || rerun.addresses.reached_on_host(&args.get("to").to_le_bytes()).count() > 0
+        || layers
+            .iter()
+            .any(|(_, it)| rerun.addresses.reached_on_host(&it.to.start.to_le_bytes()).count() > 0)
     {
         rerun.work_given(*thread, &[]);
     }
@@ -229,7 +229,7 @@ fn copy(args: CallArgs, stream: Handle) -> Result {
     }
     // The source may be among the pages that come with this call.
     let status = lock().finish(args, matched)?;
-    at_once.extend(on_host.into_iter().map(|Layer { to, from }| (to, gather(from).into_owned())));
+    at_once.extend(on_host.into_iter().map(|Layer { to, from }| (to, from.bytes().into_owned())));
     store_in_turn(at_once, stream, false);
     store_in_turn(in_turn, stream, has_host_functions);
     Ok(status)
@@ -240,19 +240,18 @@ enum Node {
     Copy(Layer),
     Stores(Stores),
     /// With what it finds in pinned and managed memory.
-    HostFunction(HostNode, Stores),
+    HostFunction(Callback, Stores),
 }
 
-fn graph(args: CallArgs, stream: Handle) -> Result {
-    let all: Vec<Work> =
-        ask(|it| it.work_of_graph(args.handle("exec")).into_iter().filter_map(plain).collect())?;
-    let mut nodes = Vec::new();
+fn graph(args: CallArgs, exec: Handle) -> Result {
+    let all: Vec<Work> = ask(|it| it.graphs.work_of(exec).into_iter().cloned().collect())?;
+    let (mut nodes, stream) = (Vec::new(), args.stream);
     for work in all {
         match work {
             Work::Kernel { function, shape, parameters } => {
-                let _ = launch(args, function, shape, |_| parameters)?;
+                let _ = launch(args, function, shape, &|_, packed| packed.clone_from(&parameters))?;
             }
-            Work::Copy(copy) => nodes.extend(layers_of(copy).into_iter().map(Node::Copy)),
+            Work::Copy(copy) => nodes.extend(copy.layers().map(Node::Copy)),
             Work::Memset(fill) => nodes.push(Node::Stores(deliveries::of_fill(fill)?)),
             Work::MemoryOperations(batch) => nodes.push(Node::Stores(deliveries::of_operations(&batch)?)),
             Work::Allocate(span) => {
@@ -292,29 +291,13 @@ fn graph(args: CallArgs, stream: Handle) -> Result {
             Node::Stores(stores) => store_in_turn(stores, stream, is_queued),
             Node::HostFunction(function, found) => {
                 store_in_turn(found, stream, is_queued);
-                memory::queue_function(stream, function);
+                function.queue(stream);
                 is_queued = true;
             }
             Node::Copy(_) => {}
         }
     }
     Ok(status)
-}
-
-/// A copy of work that is matched, or that the host may see something of.
-fn plain(work: &Work) -> Option<Work> {
-    Some(match *work {
-        Work::Kernel { function, shape, ref parameters } => {
-            Work::Kernel { function, shape, parameters: parameters.clone() }
-        }
-        Work::Copy(copy) => Work::Copy(copy),
-        Work::Memset(fill) => Work::Memset(fill),
-        Work::MemoryOperations(ref batch) => Work::MemoryOperations(batch.clone()),
-        Work::HostFunction(function) => Work::HostFunction(function),
-        Work::Allocate(span) => Work::Allocate(span),
-        Work::Free(address) => Work::Free(address),
-        _ => return None,
-    })
 }
 
 fn allocate(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
@@ -329,8 +312,8 @@ fn allocate(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
             )));
         }
         let ([recorded, _], [live, len]) = (matched.answer().results, args.results());
-        let kind = ask(|recording| match recording.is_shared_with_host(Span::new(live, len)) {
-            true if recording.is_managed(live) => MemoryKind::Managed,
+        let kind = ask(|recording| match recording.memory.is_shared_with_host(Span::new(live, len)) {
+            true if recording.memory.is_managed(live) => MemoryKind::Managed,
             true => MemoryKind::Pinned,
             false => MemoryKind::Device,
         })?;
@@ -344,40 +327,40 @@ fn allocate(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
 }
 
 /// The driver's own wait is for host functions.
-fn wait(args: CallArgs, call: Call) -> Result {
+fn wait(args: CallArgs, real: &dyn Fn() -> Status) -> Result {
     let (mut rerun, matched) = required(now(args, &[]))?;
     rerun.work_awaited(matched.thread);
     let has_host_functions = rerun.has_host_functions;
     drop(rerun);
     if has_host_functions && matched.entry.status().is_ok() {
-        let _ = (call.real)();
+        let _ = real();
     }
     lock().finish(args, matched)
 }
 
-fn question(args: CallArgs, call: Call) -> Result {
+fn question(args: CallArgs, subject: Subject, store: &dyn Fn([u64; 2]), real: &dyn Fn() -> Status) -> Result {
     let (answer, matched) = match repeat(args)? {
         Some(answer) => (answer, None),
         None => match expect(now(args, &[]))? {
             (_, Some(matched)) => (matched.answer(), Some(matched)),
             (rerun, None) => {
                 drop(rerun);
-                return Ok((call.real)());
+                return Ok(real());
             }
         },
     };
     if answer.status.is_ok() {
-        args.store(answer.results);
+        store(answer.results);
         let has_host_functions = lock().has_host_functions;
-        match args.function {
-            "cuStreamQuery" if has_host_functions => drop(driver().synchronize(call.stream(args.stream()))),
-            "cuEventQuery" if has_host_functions => memory::await_event(args.handle("event")),
+        match subject {
+            Subject::Stream(stream) if has_host_functions => drop(driver().synchronize(stream)),
+            Subject::Event(event) if has_host_functions => drop(driver().await_event(event)),
             _ => {}
         }
     }
     let Some(matched) = matched else { return Ok(answer.status) };
     let mut rerun = lock();
-    if answer.status.is_ok() && args.function.ends_with("Query") {
+    if answer.status.is_ok() && matches!(subject, Subject::Stream(_) | Subject::Event(_)) {
         rerun.work_awaited(matched.thread);
     }
     rerun.finish(args, matched)
@@ -424,10 +407,10 @@ fn unmatched(args: CallArgs, make: &dyn Fn() -> Status) -> Result {
             rerun.store_left(thread, &mut matched.entry.before)?;
         }
     }
-    let is_graphs = args.role == Role::Free && rerun.graph_memory.remove(&args.get("address"));
+    let is_graphs = args.freed().is_some_and(|address| rerun.graph_memory.remove(&address));
     let make = || Some(make()).filter(|_| !is_graphs).unwrap_or(Status::SUCCESS);
-    if args.role == Role::Free {
-        rerun.addresses.free(Span::new(args.get("address"), args.find("size").unwrap_or(1)));
+    if let Operation::Free { address, size, .. } = args.operation {
+        rerun.addresses.free(Span::new(address, size));
     }
     drop(rerun);
     match matched {

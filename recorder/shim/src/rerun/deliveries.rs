@@ -7,19 +7,19 @@ use rewarp_trace::api_log::{Delivery, Destination, HostThread, Request};
 use rewarp_trace::{Data, Rect, Span};
 
 use super::compare::{Difference, Now};
-use super::matching::Matched;
 use super::process::{self, Stop};
 use super::script::{Before, Left};
 use super::turns::out_of_order;
-use super::{Check, Rerun, ask, memory};
-use crate::host;
-use crate::recording::graphs::rows;
+use super::{Check, Matched, Rerun, ask};
+use crate::host::callback::Callback;
+use crate::host::memory::Rows;
+use crate::state::graphs::rows;
 
 /// Each is at the same address in every run.
 const VARIABLES: Span = Span::new(MANAGED_VARIABLES, 1 << 36);
 
 /// Stores to the host's memory, to be made in a stream's turn.
-pub type Stores = Vec<(Rect, Vec<u8>)>;
+pub type Stores = Vec<(Rows, Vec<u8>)>;
 
 /// A recorded page that has been stored.
 pub struct Applied {
@@ -33,14 +33,18 @@ pub struct Applied {
 /// With no lock held: the driver waits if its queue is full.
 pub fn store_in_turn(stores: Stores, stream: Handle, has_host_functions: bool) {
     let is_queued = has_host_functions && !stores.is_empty();
-    let store = move || stores.iter().for_each(|(to, bytes)| memory::store(*to, bytes));
-    if is_queued { memory::queue(stream, Box::new(store)) } else { store() }
+    let store = move || stores.iter().for_each(|(to, bytes)| to.store(bytes));
+    if is_queued { _ = Callback::once(store).queue(stream) } else { store() }
+}
+
+/// `None` unless it is pinned or managed memory.
+fn host_rows(rect: impl Into<Rect>) -> Result<Option<Rows>, Stop> {
+    ask(|recording| recording.memory.host_rows(rect))
 }
 
 pub fn of_fill(fill: MemsetNode) -> Result<Stores, Stop> {
     let (to, element) = (rows(fill), fill.value.to_le_bytes().into_iter().take(fill.element_size as usize));
-    let is_seen = ask(|it| it.is_shared_with_host(to.bounds()))?;
-    Ok(is_seen.then(|| (to, element.cycle().take(to.size() as usize).collect())).into_iter().collect())
+    Ok(Vec::from_iter(host_rows(to)?.map(|to| (to, element.cycle().take(to.size() as usize).collect()))))
 }
 
 /// A stream that waits for a value goes straight on.
@@ -48,9 +52,7 @@ pub fn of_operations(operations: &[MemOp]) -> Result<Stores, Stop> {
     let writes = operations.iter().filter(|it| [MemOp::WRITE_32, MemOp::WRITE_64].contains(&it.kind));
     let stores = writes
         .map(|it| (Span::new(it.address, it.width() as u64), it.value.to_le_bytes()[..it.width()].to_vec()));
-    ask(|recording| {
-        stores.filter(|it| recording.is_shared_with_host(it.0)).map(|(to, it)| (to.into(), it)).collect()
-    })
+    ask(|recording| stores.filter_map(|(to, bytes)| Some((recording.memory.host_rows(to)?, bytes))).collect())
 }
 
 impl Rerun {
@@ -65,23 +67,24 @@ impl Rerun {
     }
 
     /// Where these recorded bytes of pinned or managed memory are now.
-    fn live_span(&self, address: u64, data: &Data, event: u64) -> Result<Option<Span>, Stop> {
+    fn live_rows(&self, address: u64, data: &Data, event: u64) -> Result<Option<Rows>, Stop> {
         let start =
             if VARIABLES.contains(address) { Some(address) } else { self.addresses.live(address, event) };
-        let span = start.map(|start| Span::new(start, data.size()));
-        ask(|recording| span.filter(|&span| recording.is_shared_with_host(span)))
+        start.map_or(Ok(None), |start| host_rows(Span::new(start, data.size())))
     }
 
     /// `copy_to` is where the copy goes, if it is the delivery of one.
-    pub(super) fn of_delivery(&mut self, delivery: Delivery, copy_to: Option<Rect>) -> Result<Stores, Stop> {
+    pub(super) fn of_delivery(&mut self, delivery: Delivery, copy_to: Option<Rows>) -> Result<Stores, Stop> {
         let Some((event, data)) = self.script.arrival(delivery.ticket)? else { return Ok(Vec::new()) };
         let to = match delivery.to {
-            Destination::OfCopy(_) => ask(|recording| copy_to.filter(|&to| recording.is_on_host(to)))?,
+            Destination::OfCopy(_) => {
+                ask(|recording| copy_to.filter(|&to| recording.memory.is_on_host(*to)))?
+            }
             Destination::Address(address) | Destination::BeforeNode { address, .. } => {
-                self.live_span(address, &data, event)?.map(Rect::from)
+                self.live_rows(address, &data, event)?
             }
         };
-        to.map(|to| Ok((to, self.bytes_for(to, &data, event)?))).into_iter().collect()
+        to.map(|to| Ok((to, self.bytes_for(*to, &data, event)?))).into_iter().collect()
     }
 
     /// Compares what the host has put in pinned and managed memory, and learns the pointers there.
@@ -91,9 +94,7 @@ impl Rerun {
         now: Now,
     ) -> Result<Option<Difference>, Stop> {
         let writes_to_host = match now.request {
-            Request::Copy { to, .. } | Request::Fill { to, .. } => {
-                ask(|it| it.is_shared_with_host(Span::new(to, 1)))?
-            }
+            Request::Copy { to, .. } | Request::Fill { to, .. } => host_rows(Span::new(to, 1))?.is_some(),
             _ => false,
         };
         // Otherwise the recorder may have taken the GPU's stores, or another thread's, for this one's.
@@ -105,12 +106,11 @@ impl Rerun {
         let is_simple = self.trace.catalog().streams == 0;
         let mut first = None;
         for (&address, data) in &matched.entry.before.stores {
-            let Some(span) = self.live_span(address, data, matched.entry.at.event)? else { continue };
+            let Some(span) = self.live_rows(address, data, matched.entry.at.event)? else { continue };
             // Only managed memory begins as zeros.
-            let is_sure = is_simple && ask(|recording| recording.is_managed(span.start))?;
+            let is_sure = is_simple && ask(|recording| recording.memory.is_managed(span.start))?;
             let what = format!("the host's memory at {:#x} differs", span.start);
-            let difference =
-                self.difference_in_input(&what, (data, host::bytes(span)), span.start, is_sure)?;
+            let difference = self.difference_in_input(&what, (data, &span.bytes()), span.start, is_sure)?;
             match difference.is_some() && !self.script.has_threads() {
                 true => self.differing.insert(span.start, (data.clone(), matched.entry.at.event)),
                 false => self.differing.remove(&span.start),
@@ -169,12 +169,12 @@ impl Rerun {
         let to = Span::new(live, left.data.size());
         let bytes = self.bytes_for(to.into(), &left.data, left.event)?;
         let has_each_call = left.sharing.as_ref().is_some_and(|it| it.has_each_call);
-        if ask(|recording| recording.is_shared_with_host(to))? {
+        if let Some(to) = host_rows(to)? {
             // Other threads may have made stores that the recording saw only later.
             match self.applied_at(home).and_then(|it| it.shared.as_ref()).filter(|it| it.len() == bytes.len())
             {
-                Some(before) => memory::store_changes(live, before, &bytes),
-                None => memory::store(to.into(), &bytes),
+                Some(before) => to.store_changes(before, &bytes),
+                None => to.store(&bytes),
             }
         }
         let shared = left.sharing.as_ref().map(|_| if has_each_call { bytes } else { Vec::new() });
@@ -186,7 +186,7 @@ impl Rerun {
     pub(super) fn store_late(&mut self, delivery: Delivery) -> Result<(), Stop> {
         if let Destination::Address(start) = delivery.to {
             match self.of_delivery(delivery, None)?.pop() {
-                Some((to, bytes)) => memory::store(to, &bytes),
+                Some((to, bytes)) => to.store(&bytes),
                 None => self.lacks_results(start)?,
             }
         }
@@ -213,8 +213,8 @@ impl Rerun {
 
     pub(super) fn store_page(&self, live: u64, data: &Data, event: u64) -> Result<(), Stop> {
         let to = Span::new(live, data.size());
-        if ask(|recording| recording.is_shared_with_host(to))? {
-            memory::store(to.into(), &self.bytes_for(to.into(), data, event)?);
+        if let Some(to) = host_rows(to)? {
+            to.store(&self.bytes_for(*to, data, event)?);
         }
         Ok(())
     }

@@ -12,19 +12,8 @@ use super::compare::{Difference, Now, Symbols};
 use super::process::{self, Stop};
 use super::script::{Entry, Made};
 use super::turns::await_turn;
-use super::{Check, Rerun, lock};
+use super::{Check, Matched, PATIENCE, Rerun, TICK, lock};
 use crate::api_log::{Role, threads};
-
-/// A thread whose recorded calls are used up waits this long after any other's last call. In the recording, the
-/// process may have ended around it.
-pub const PATIENCE: Duration = Duration::from_secs(5);
-pub const TICK: Duration = Duration::from_millis(50);
-
-/// A call that is in the recording.
-pub struct Matched {
-    pub thread: HostThread,
-    pub entry: Entry,
-}
 
 enum Found {
     Call(Box<Matched>),
@@ -48,7 +37,8 @@ impl Entry {
     }
 
     pub fn may_be_left_out(&self, has_threads: bool) -> bool {
-        self.function().is_some_and(|it| !Role::of(it).is_matched() || has_threads && depends_on_timing(it))
+        self.function()
+            .is_some_and(|it| Role::of(it) == Role::Unmatched || has_threads && depends_on_timing(it))
             || self.status() == Status::DEINITIALIZED
     }
 }

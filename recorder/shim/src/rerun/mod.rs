@@ -10,45 +10,47 @@ mod compare;
 mod deliveries;
 mod lifetimes;
 mod matching;
-pub mod memory;
 mod polling;
 mod process;
 mod script;
 mod turns;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use rewarp_trace::api_log::HostThread;
 use rewarp_trace::{Data, KernelId, Span, Trace};
 
-use crate::call::with_recording;
-use crate::recording::Recording;
-pub use calls::answer;
+use crate::mode;
+use crate::recording::{Recording, with_recording};
 use process::Stop;
 
-/// Names a folder with the `trace`, the `check` to make and the launches that are `stops`. The shim leaves a
-/// `report` there.
-const FOLDER_VARIABLE: &str = "REWARP_RERUN";
-
-static FOLDER: LazyLock<Option<PathBuf>> =
-    LazyLock::new(|| std::env::var_os(FOLDER_VARIABLE).map(PathBuf::from));
-
-pub fn is_on() -> bool {
-    FOLDER.is_some()
-}
+pub use calls::answer;
 
 /// The driver would make such a copy from device memory that no kernel has filled.
 pub fn before_unrecorded(call: &str) {
-    if is_on() && call.starts_with("cuMemcpy") {
+    if mode::is_rerun() && call.starts_with("cuMemcpy") {
         Stop::departure(vec![format!("the trace lacks the result of {call}, which is not recorded")], None)
             .end_program();
     }
 }
 
 fn file(name: &str) -> PathBuf {
-    FOLDER.clone().unwrap_or_default().join(name)
+    mode::rerun_folder().unwrap_or(Path::new("")).join(name)
+}
+
+/// A thread whose recorded calls are used up waits this long after any other's last call. In the recording, the
+/// process may have ended around it.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// A call that is in the recording.
+struct Matched {
+    thread: HostThread,
+    entry: script::Entry,
 }
 
 /// Which differences stop the program. Each includes those before it.

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use rewarp_trace::api_log::HostThread;
 
-use super::matching::{PATIENCE, TICK};
 use super::process::{self, Stop};
-use super::{Rerun, lock};
+use super::{PATIENCE, Rerun, TICK, lock};
 use crate::host;
 
 /// A program that makes no call for this many ticks, with a kernel under way, may be polling memory.

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use rewarp_trace::api_log::HostThread;
+use crate::mode;
 
 const EXIT_DEPARTED: i32 = 1;
 const EXIT_ERROR: i32 = 2;
@@ -21,7 +21,7 @@ static IS_OVER: AtomicBool = AtomicBool::new(false);
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn at_exit() {
         // A signal's handler may call `exit` while this very thread is in a hook, and holds the lock.
-        let is_free = crate::call::speaker() == HostThread::NOBODY;
+        let is_free = !mode::is_in_hook();
         if is_free && HAS_BEGUN.load(Ordering::Relaxed) && !IS_OVER.swap(true, Ordering::Relaxed) {
             let outcome = super::lock().exiting();
             outcome.unwrap_or_else(|stop| stop.end_program());

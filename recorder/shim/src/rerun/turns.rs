@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 
 use rewarp_trace::api_log::HostThread;
 
-use super::matching::{Matched, PATIENCE};
 use super::process::{self, Stop};
-use super::{Rerun, lock};
+use super::{Matched, PATIENCE, Rerun, lock};
 
 /// A page may also hold a thread's own stores. If that thread is running, it gets this long to make them first.
 const GRACE: Duration = Duration::from_millis(50);

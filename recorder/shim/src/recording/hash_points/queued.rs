@@ -7,16 +7,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rewarp_driver::CallError;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::staging::PageList;
 use rewarp_trace::{Event, StreamId};
 
-use super::drain::{Job, MAX_PAGES_PER_COPY};
-use super::saving::{Layout, changed};
-use crate::interpose::driver;
-use crate::recording::contexts::Context;
-use crate::recording::{Recording, within};
+use crate::real::driver;
+use crate::recording::Recording;
+use crate::state::drain::{Job, MAX_PAGES_PER_COPY};
+use crate::state::gpu::Context;
+use crate::state::saving::{Layout, changed};
+use crate::wait::within;
 
 /// The host can be seconds ahead of the GPU. One more list than this is kept for a checkpoint.
 const MAX_LISTS: usize = 8;
@@ -71,19 +71,19 @@ impl Queue {
 impl Recording {
     /// Before anything is given to a stream.
     pub fn before_work(&mut self, handle: Handle) {
-        if self.managed.has_orphans {
+        if self.variables.has_orphans {
             self.adopt_variables();
         }
         if !self.hash_points.queue.hash_points.is_empty()
-            && self.known_stream(handle).map(|(stream, _)| stream) != self.hash_points.queue.stream
-            && !self.is_capturing(handle)
+            && self.gpu.known_stream(handle).map(|(stream, _)| stream) != self.hash_points.queue.stream
+            && !self.gpu.is_capturing(handle)
         {
             self.withdraw_hash_points();
         }
     }
 
     /// Afterwards no hash point touches the program's memory.
-    pub(crate) fn withdraw_hash_points(&mut self) {
+    pub fn withdraw_hash_points(&mut self) {
         let Queue { hash_points, context, .. } = &self.hash_points.queue;
         if hash_points.is_empty() {
             return;
@@ -97,7 +97,7 @@ impl Recording {
     }
 
     /// Sends the hashes of the hash points that have ended.
-    pub(crate) fn collect_hash_points(&mut self) {
+    pub fn collect_hash_points(&mut self) {
         while let Some(Queued { list, .. }) = self.hash_points.queue.hash_points.front() {
             let began = self.schedule.age();
             let gpu_seconds = Context::run(self.hash_points.queue.context, || match list.is_withdrawn() {
@@ -122,39 +122,18 @@ impl Recording {
         }
     }
 
-    /// Whether a hash point on this stream would come after all work so far.
-    pub(crate) fn has_all_work(&self, handle: Handle, stream: StreamId) -> bool {
-        let Some(context) = self.contexts.active() else { return false };
-        let mut hidden = self.streams.out_of_sight.keys().filter(|&&other| other != stream);
-        let mut others = self.streams.ids.keys().filter(|&&other| other != handle);
-        let ask = || -> Result<bool, CallError> {
-            let is_implicit = [Handle::LEGACY_STREAM, Handle::PER_THREAD_STREAM].contains(&handle);
-            Ok(others.all(|&other| driver().is_idle(other) == Ok(true))
-                && (is_implicit
-                    || driver().is_blocking(handle)?
-                    || driver().is_idle(Handle::LEGACY_STREAM)?))
-        };
-        hidden.all(|&other| self.is_idle(other) == Some(true))
-            && Context::run(context.handle, ask) == Ok(true)
-    }
-
     /// Queues a hash point after all work so far: on the stream that has it all, or with the GPU idle on none of the
     /// program's. There is one context. For a checkpoint, the drain is ready.
-    pub(crate) fn queue_hash_point(
-        &mut self,
-        place: Option<(Handle, StreamId)>,
-        is_checkpoint: bool,
-    ) -> Option<()> {
+    pub fn queue_hash_point(&mut self, place: Option<(Handle, StreamId)>, is_checkpoint: bool) -> Option<()> {
         let began = self.schedule.age();
         if is_checkpoint {
             self.release_retired_blocks();
         }
         let layout = self.layout();
         let saving = if is_checkpoint { Some(self.begin_saving(layout.clone())?) } else { None };
-        let (Recording { hash_points, contexts, schedule, .. }, handle) =
-            (&mut *self, place.map(|place| place.0));
+        let (Recording { hash_points, gpu, schedule, .. }, handle) = (&mut *self, place.map(|place| place.0));
         let (context, moment) =
-            (contexts.all.first().filter(|_| !layout.pages.is_empty())?, hash_points.moments);
+            (gpu.contexts.all.first().filter(|_| !layout.pages.is_empty())?, hash_points.moments);
         let reader = context.pages.as_ref()?;
         let list = Context::run(context.handle, || {
             let list = hash_points.queue.free_list(layout.pages.len(), is_checkpoint)?;
@@ -175,7 +154,7 @@ impl Recording {
     }
 
     /// With the GPU idle but for them.
-    pub(crate) fn await_hash_points(&mut self) {
+    pub fn await_hash_points(&mut self) {
         within(PATIENCE, || {
             self.collect_hash_points();
             self.hash_points.queue.hash_points.is_empty()
@@ -183,7 +162,7 @@ impl Recording {
         self.withdraw_hash_points();
     }
 
-    pub(crate) fn mark_moment(&mut self, is_checkpoint: bool) -> u64 {
+    pub fn mark_moment(&mut self, is_checkpoint: bool) -> u64 {
         self.log.event(Event::Moment);
         self.schedule.hash_point_begun(is_checkpoint);
         if is_checkpoint {
@@ -194,7 +173,7 @@ impl Recording {
     }
 
     /// Before a context goes. Freeing a list waits for the GPU, which destroying a context does too.
-    pub(crate) fn forget_lists_of(&mut self, context: Handle) {
+    pub fn forget_lists_of(&mut self, context: Handle) {
         if self.hash_points.queue.context == context {
             self.hash_points.queue = Queue::default();
         }

@@ -8,10 +8,9 @@ use rewarp_trace::{Progress, Span, page};
 
 use super::remote::{Outcome, Remote};
 use super::sending::Sender;
-use crate::host;
 use crate::recording::Recording;
-use crate::recording::hash_points::saving::changed;
-use crate::recording::memory::pages_of;
+use crate::state::memory::pages_of;
+use crate::state::saving::changed;
 
 const PAGES_PER_READ: usize = 128;
 
@@ -37,10 +36,13 @@ impl Recording {
             let pages = &pages[run[0]..][..run.len()];
             hashes.extend(match sources[run[0]] {
                 Some(remote) => remotes[remote].hash(pages)?,
-                None if progress.is_idle => self.hash_pages(pages).ok_or("the context has failed")?,
-                None => {
-                    pages.iter().map(|&(start, len)| page::hash(host::bytes(Span::new(start, len)))).collect()
+                None if progress.is_idle => {
+                    self.gpu.hash_pages(pages, &mut self.log).ok_or("the context has failed")?
                 }
+                None => pages
+                    .iter()
+                    .map(|&(start, len)| page::hash(&self.memory.host_bytes(Span::new(start, len))))
+                    .collect(),
             });
         }
         let moment = progress.is_idle.then(|| self.mark_moment(false));
@@ -64,12 +66,13 @@ impl Recording {
                 _ if wanted.is_empty() => {}
                 Some(remote) => bytes = remotes[remote].read(&wanted)?,
                 None if progress.is_idle => {
-                    self.read_pages(&wanted, |_, _, page| bytes.extend(page))
+                    self.gpu
+                        .read_pages(&wanted, &mut self.log, |_, _, page| bytes.extend(page))
                         .ok_or("the context has failed")?;
                 }
-                None => {
-                    wanted.iter().for_each(|&(start, len)| bytes.extend(host::bytes(Span::new(start, len))))
-                }
+                None => wanted
+                    .iter()
+                    .for_each(|&(start, len)| bytes.extend(&*self.memory.host_bytes(Span::new(start, len)))),
             }
             let mut rest = &bytes[..];
             for page in wanted.iter().filter_map(|&(_, len)| rest.split_off(..len as usize)) {

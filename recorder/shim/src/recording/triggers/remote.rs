@@ -14,9 +14,9 @@ use rewarp_trace::{Span, SpanSet};
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 
-use crate::interpose::driver;
-use crate::recording::memory::BLOCK;
-use crate::recording::memory::exports::Export;
+use crate::real::driver;
+use crate::state::exports::Export;
+use crate::state::memory::BLOCK;
 
 /// For each answer. A context can take seconds to make on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -8,8 +8,8 @@ use rewarp_trace::{Span, TriggerCause, page};
 use rustc_hash::FxHashSet;
 
 use super::remote::Outcome;
-use crate::recording::log::{HashPointLane, tell};
-use crate::recording::results::tail::{Content, Record};
+use crate::state::log::{HashPointLane, tell};
+use crate::state::results::tail::{Content, Record};
 
 const HASHES_PER_NOTE: usize = 1 << 17;
 const BYTES_PER_READ: u64 = 8 << 20;

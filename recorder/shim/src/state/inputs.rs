@@ -1,0 +1,113 @@
+//! What work reads that replay cannot compute: the stores of the host and of peers. It also decides when work is
+//! logged, since that must follow its inputs.
+
+mod dirty;
+mod downloads;
+pub mod exchanges;
+mod held;
+pub mod host_functions;
+mod indirect;
+mod managed;
+pub mod reach;
+mod watched;
+
+use rewarp_trace::{Rect, Span, StreamId};
+
+use super::answers::{self, Answers};
+use super::arrays::Arrays;
+use super::gpu::Gpu;
+use super::log::Log;
+use super::memory::Memory;
+use super::schedule::Schedule;
+use super::sites::Sites;
+use super::timeline;
+
+#[derive(Default)]
+pub struct State {
+    pub downloads: downloads::Downloads,
+    pub exchanges: exchanges::Exchanges,
+    pub held: held::Held,
+    pub host_functions: host_functions::HostFunctions,
+    pub indirect: indirect::Indirect,
+    pub managed: managed::Regions,
+    pub pointers: reach::StoredPointers,
+    pub watched: watched::Regions,
+}
+
+pub struct Inputs<'a> {
+    pub state: &'a mut State,
+    pub answers: &'a mut answers::State,
+    pub arrays: &'a mut Arrays,
+    pub gpu: &'a mut Gpu,
+    pub log: &'a mut Log,
+    pub memory: &'a Memory,
+    pub schedule: &'a Schedule,
+    pub sites: &'a Sites,
+    pub timeline: &'a mut timeline::State,
+}
+
+impl State {
+    pub fn unmap(&mut self, span: Span) {
+        self.downloads.forget(span);
+        self.exchanges.forget_contents_of(span);
+        self.managed.forget(span.start);
+        self.pointers.forget(span);
+        self.unwatch(span);
+    }
+
+    pub fn unwatch(&mut self, span: Span) {
+        self.indirect.forget(span);
+        self.watched.forget(span);
+    }
+
+    /// Whether the active context waits for a peer.
+    pub fn is_exchanging(&self, gpu: &Gpu) -> bool {
+        !self.exchanges.is_empty()
+            && gpu.contexts.active().is_some_and(|it| self.exchanges.is_under_way(it.id))
+    }
+}
+
+impl Inputs<'_> {
+    fn answers(&mut self) -> Answers<'_> {
+        Answers {
+            state: self.answers,
+            gpu: self.gpu,
+            log: self.log,
+            memory: self.memory,
+            schedule: self.schedule,
+        }
+    }
+
+    /// Replay's memory is about to change here, with no launch.
+    pub fn before_writing(&mut self, to: Rect) {
+        self.state.watched.forget_contents_of(to.bounds());
+        self.state.exchanges.forget_contents_of(to.bounds());
+        self.timeline.deliveries.forget_sources_in(to.bounds());
+    }
+
+    /// The regions whose contents replay needs for a copy.
+    pub fn add_needs_of_copy(&self, to: Rect, from: Rect, regions: &mut Vec<Span>) {
+        let lent = self.memory.pinned_at(from.start).filter(|_| self.state.watched.is_lent(from.start));
+        let (shared, managed) =
+            (self.state.watched.shared_at(from.start), [to, from].map(|it| self.state.managed.at(it.start)));
+        for region in [lent, shared].into_iter().chain(managed).flatten() {
+            regions.extend((!regions.contains(&region)).then_some(region));
+        }
+    }
+
+    pub fn supply_copy(&mut self, to: Rect, from: Rect, stream: StreamId) {
+        let mut regions = Vec::new();
+        self.add_needs_of_copy(to, from, &mut regions);
+        if !regions.is_empty() && self.await_host_functions(stream) {
+            self.state.managed.host_had_a_turn();
+        }
+        for region in regions {
+            if self.state.managed.holds(region.start) {
+                self.lend_managed();
+                self.reach_managed(region, stream);
+            } else {
+                self.lend(region, stream);
+            }
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! What launches that may not repeat really wrote.
+//!
+//! Behind each such launch, on its stream, one kernel copies what it writes. Few bytes go to pinned memory, and from
+//! there to the disk. More than the disk's budget allows go to the tail. The program never waits for either.
+//!
+//! A wrong guess of what a launch writes costs only exactness, since hashes still judge the replay.
+
+mod batches;
+mod budget;
+mod footprints;
+pub mod tail;
+
+use rewarp_driver::abi::Handle;
+use rewarp_driver::moves::Move;
+use rewarp_image::Variation;
+use rewarp_ring::Note;
+use rewarp_trace::{Progress, Span, StreamId};
+
+use super::gpu::{Context, Gpu};
+use super::inputs;
+use super::log::Log;
+use super::memory::Memory;
+use super::schedule::Schedule;
+use super::timeline::{Overlap, Turns};
+use crate::host::sudden_end;
+use batches::{Batch, Batches};
+use budget::DiskBudget;
+use footprints::{Footprints, Guess};
+
+/// If a kernel that sums and stores writes a span as small as this, that is taken to hold its sums.
+const LIKELY_SUMS: u64 = 64 << 10;
+/// A checkpoint that is due waits for streams to join, unless they have not done so for this many seconds.
+const PATIENCE_FOR_JOIN: f64 = 0.1;
+
+#[derive(Default)]
+pub struct State {
+    /// How many launches the trace has, with those that are held back.
+    pub launches: u64,
+    /// The next launch is the first since streams have joined, and a rolling checkpoint could come behind it.
+    pub is_at_join: bool,
+    last_join: f64,
+    launching: Option<Box<Launching>>,
+    /// Only the first context to need them gets any.
+    pub batches: Option<Batches>,
+    has_failed: bool,
+    budget: DiskBudget,
+    footprints: Footprints,
+    pub tail: tail::Tail,
+}
+
+/// A kernel or graph that may not repeat.
+pub struct Varying<'a> {
+    pub launched: Handle,
+    pub variation: Variation,
+    pub blocks: u64,
+    /// Of a graph, those of all its kernels.
+    pub parameters: &'a [u8],
+    /// How many of a graph's launches come before the first that may not repeat.
+    pub lead: u64,
+}
+
+struct Launching {
+    handle: Handle,
+    stream: StreamId,
+    /// `None` if it repeats.
+    copying: Option<Copying>,
+}
+
+struct Copying {
+    variation: Variation,
+    first: u64,
+    guess: Guess,
+}
+
+pub struct Results<'a> {
+    pub state: &'a mut State,
+    pub gpu: &'a Gpu,
+    pub inputs: &'a inputs::State,
+    pub log: &'a Log,
+    pub memory: &'a Memory,
+    pub schedule: &'a Schedule,
+    pub turns: &'a Turns,
+}
+
+impl State {
+    #[inline]
+    pub fn count_launch(&mut self) {
+        self.launches += 1;
+        if self.launches == 1 {
+            sudden_end::arm();
+        }
+    }
+
+    /// Whether [`Results::keep_results`] has anything to do.
+    #[inline]
+    pub fn are_expected(&self) -> bool {
+        self.launching.is_some()
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.batches.as_ref().map(Batches::progress).unwrap_or_default()
+    }
+
+    /// The first launches of a kernel are queued before its survey has ended.
+    fn review_guesses(&mut self) {
+        let State { batches: Some(batches), footprints, .. } = self else { return };
+        if footprints.is_surveying() && !batches.is_dead {
+            Context::run(batches.context, || footprints.learn_from_ended());
+        }
+        batches.review_guesses(|key, spans| footprints.is_within(key, spans));
+    }
+
+    pub fn note_overlap(&mut self, overlap: Overlap) {
+        match (overlap, &self.batches) {
+            (Overlap::Beside(work), Some(batches)) => {
+                self.tail.void_checkpoints_beside(&work, batches);
+                self.footprints.distrust_surveys();
+            }
+            (Overlap::Beside(_), None) => {}
+            (Overlap::Joins, _) => self.is_at_join = self.tail.prefers_joins,
+        }
+    }
+
+    /// The one that has any.
+    pub fn context(&self) -> Handle {
+        self.batches.as_ref().map_or(Handle::NULL, |batches| batches.context)
+    }
+}
+
+impl Results<'_> {
+    /// Just before the driver gets it.
+    #[cold]
+    pub fn expect_results(&mut self, varying: Varying<'_>, handle: Handle, stream: StreamId) {
+        let budget = self.schedule.budget;
+        if !budget.results
+            || budget.exact
+            || !self.inputs.held.is_empty()
+            || self.inputs.is_exchanging(self.gpu)
+        {
+            return;
+        }
+        let Some(context) = self.gpu.contexts.active().filter(|context| context.pages.is_some()) else {
+            return;
+        };
+        if self.state.batches.is_none() && !self.state.has_failed {
+            self.state.batches = Context::run(context.handle, || Batches::new(context));
+            self.state.has_failed = self.state.batches.is_none();
+        }
+        if self.state.batches.as_ref().is_none_or(|batches| batches.context != context.handle) {
+            return;
+        }
+        if self.state.batches.as_ref().is_some_and(Batches::is_filling) {
+            self.collect_results();
+        }
+        if self.state.batches.as_ref().is_some_and(Batches::has_room) {
+            let guess = Context::run(self.state.context(), || self.guess_footprint(&varying, handle));
+            let (variation, first) = (varying.variation, self.state.launches + varying.lead);
+            let copying = Some(Copying { variation, first, guess });
+            self.state.launching = Some(Box::new(Launching { handle, stream, copying }));
+        }
+    }
+
+    /// Just before the driver gets a launch that repeats, if [`State::is_at_join`].
+    #[cold]
+    pub fn expect_join(&mut self, handle: Handle, stream: StreamId) {
+        let (context, results) = (self.gpu.contexts.active().map(|it| it.handle), &mut *self.state);
+        let has_room = results.batches.iter().any(|it| Some(it.context) == context && it.has_room());
+        results.launching = has_room.then(|| Box::new(Launching { handle, stream, copying: None }));
+        results.is_at_join = has_room;
+    }
+
+    /// Just after the driver has got a launch or refused it. Gives its stream, if a checkpoint could come behind it.
+    pub fn keep_results(&mut self, is_queued: bool) -> Option<(Handle, StreamId)> {
+        let Launching { handle, stream, copying } = *self.state.launching.take()?;
+        let is_logged = match copying {
+            Some(copying) => self.copy_results(copying, handle, stream, is_queued),
+            None => is_queued && self.inputs.held.is_empty() && !self.inputs.is_exchanging(self.gpu),
+        };
+        is_logged.then_some((handle, stream))
+    }
+
+    /// False if the launch is not in the trace.
+    fn copy_results(&mut self, copying: Copying, handle: Handle, stream: StreamId, is_queued: bool) -> bool {
+        let Copying { variation, first, guess } = copying;
+        let Guess { mut spans, is_learned, key, survey } = guess;
+        let is_surveyed = survey.map(|survey| self.finish_survey(survey, handle)).is_some();
+        let is_logged = is_queued && self.state.launches > first && self.inputs.held.is_empty();
+        spans.retain(|&span| is_logged && self.may_copy(span));
+        spans.sort_by_key(|span| span.len);
+        let (now, rate) = (self.schedule.age(), self.schedule.budget.bytes_per_second);
+        let share = self.schedule.budget.tail_share;
+        let State { batches: Some(batches), budget, tail, launches, .. } = &mut *self.state else {
+            return false;
+        };
+
+        let launch = is_logged.then(|| *launches - 1);
+        let mut batch = Batch::new(stream, launch.map(|launch| (first, launch)));
+        let mut moves = Vec::new();
+        for &span in &spans {
+            let to =
+                budget.admits(span.len, is_learned, now, rate).then(|| batches.reserve(&mut batch, span));
+            let Some(to) = to.flatten() else { break };
+            moves.push(Move { from: span.start, to, len: span.len });
+        }
+        let rest = &spans[moves.len()..];
+        let is_doubtful =
+            variation == Variation::SumsAndStores && spans.first().is_some_and(|it| it.len <= LIKELY_SUMS);
+        batch.is_whole = rest.is_empty() || is_doubtful && !moves.is_empty();
+        batch.guessed = (!is_learned).then_some(key);
+        batch.touches = (!is_surveyed).then(|| spans.clone());
+        let mut memory = tail::memory();
+        if let Some(launch) = launch.filter(|_| !rest.is_empty()) {
+            let wanted = tail::Wanted { first, launch, spans: rest, is_learned, is_doubtful, share };
+            tail.add_results(&mut memory, batches, wanted, stream, now, &mut moves);
+        }
+        batches.queue(batch, &moves, handle);
+        is_logged
+    }
+
+    /// Whether a rolling checkpoint is due behind the launch, with no other work in flight beside it.
+    pub fn wants_checkpoint(&mut self, is_closing: bool) -> bool {
+        let (now, State { is_at_join, last_join, tail, .. }) = (self.schedule.age(), &mut *self.state);
+        let is_at_join = std::mem::take(is_at_join);
+        if is_at_join {
+            *last_join = now;
+        }
+        let awaits_join = tail.prefers_joins && !is_at_join && now < *last_join + PATIENCE_FOR_JOIN;
+        tail.wants_checkpoint(now, is_closing) && !awaits_join && !self.turns.is_crowded()
+    }
+
+    /// True if it has been queued.
+    pub fn add_checkpoint(&mut self, moment: u64, behind: (Handle, StreamId)) -> bool {
+        let State { batches: Some(batches), tail, .. } = &mut *self.state else { return false };
+        let (spans, stamp) = (self.memory.lasting_spans(), self.turns.latest_stamp());
+        let on_host = self.memory.host_regions().map(|span| span.len).sum();
+        let (state, budget) = (tail::State { spans, on_host, moment, stamp }, self.schedule.budget);
+        self.gpu
+            .contexts
+            .active()
+            .is_some_and(|it| tail.add_checkpoint(batches, it, budget, state, behind, self.schedule.age()))
+    }
+
+    /// Before their context goes.
+    pub fn forget(&mut self) {
+        self.flush_results(true);
+        tail::release();
+        *self.state = State { launches: self.state.launches, ..State::default() };
+    }
+
+    /// Sends the results that have arrived. It does not wait, for the GPU or the collector.
+    pub fn collect_results(&mut self) {
+        self.state.review_guesses();
+        let (Some(batches), Some(lane)) = (&mut self.state.batches, self.log.hash_point_lane()) else {
+            return;
+        };
+        while lane.has_room_for(batches::MAX_SENT_BYTES)
+            && let Some(results) = batches.take_ended()
+        {
+            lane.note(&Note::Results(results));
+        }
+        self.state.tail.tidy(batches, self.schedule.age());
+    }
+
+    /// Sends all that have arrived, even behind some that never will.
+    pub fn flush_results(&mut self, is_last: bool) {
+        self.state.review_guesses();
+        let (Some(batches), Some(lane)) = (&mut self.state.batches, self.log.hash_point_lane()) else {
+            return;
+        };
+        while let Some(results) =
+            batches.take_ended().or_else(|| is_last.then(|| batches.take_rest()).flatten())
+        {
+            lane.note(&Note::Results(results));
+        }
+    }
+
+    /// Before the driver lets go of `span`. Work that is queued on `ordered` comes before that anyway.
+    pub fn shield_from_copies(&mut self, span: Span, ordered: Option<StreamId>) {
+        let State { batches: Some(batches), tail, footprints, .. } = &mut *self.state else { return };
+        if let Some(first) = batches.await_users_of(span, ordered) {
+            tail.void_from(first);
+            Context::run(batches.context, || footprints.withdraw_surveys());
+        }
+    }
+}

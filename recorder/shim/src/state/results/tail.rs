@@ -1,0 +1,450 @@
+//! The tail: a ring of rolling checkpoints, and of the results that are too many for the disk. It is in spare device
+//! memory, or else in the host's, and reaches the trace only at a trigger. A program that has no such results has none.
+//!
+//! The host is often ahead of the GPU. So a record that has lost its place stays good until the batch that took the
+//! place has begun.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rewarp_driver::HostBuffer;
+use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE, Handle};
+use rewarp_driver::addresses::{HOST_TAIL, TAIL};
+use rewarp_driver::moves::Move;
+use rewarp_ring::Budget;
+use rewarp_trace::happens_before::Stamp;
+use rewarp_trace::{Span, StreamId};
+
+use super::batches::{Batch, Batches, Waiter};
+use super::budget::{Allowance, Doubtful, Pause};
+use crate::real::driver;
+use crate::state::gpu::Context;
+
+/// Unless the user gives a size, it takes at most this share of the device's free memory, and always leaves this much.
+const SHARE_OF_FREE: u64 = 3;
+const LEFT_FREE: u64 = 1 << 30;
+/// Pinning holds the program, so the host's memory comes in small pieces, and there is little of it.
+const HOST_LIMIT: u64 = 256 << 20;
+const PIECES: (u64, u64) = (256 << 20, 32 << 20);
+/// Beside two checkpoints, it wants room for results: this many times the state, and at least this many bytes.
+const ROOM_FOR_RESULTS: (u64, u64) = (4, 1 << 30);
+/// How fast copies go, in bytes a second: within an H100, within an older device, and to or from the host.
+const SPEEDS: (f64, f64, f64) = (1.2e12, 0.6e12, 25e9);
+/// How many seconds' worth of its time it may use in advance. The host queues many launches in one burst.
+const ADVANCE: f64 = 1.5;
+/// Checkpoints lie at least this many seconds apart, and take at most this share of the tail's time, unless room is short.
+const CHECKPOINT_SPACING: (f64, f64) = (0.1, 0.2);
+const MAX_RECORDS: usize = 1 << 16;
+
+static MEMORY: Mutex<Option<Memory>> = Mutex::new(None);
+
+/// Its lock is held while a copy into it is queued, so that any thread can give it back.
+pub fn memory() -> MutexGuard<'static, Option<Memory>> {
+    MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives the memory back. True if the device had lent any.
+pub fn release() -> bool {
+    memory().take().is_some_and(|memory| memory.on_device() > 0)
+}
+
+/// For a call of the program's that has failed for want of memory.
+pub fn make_room() -> bool {
+    let is_on_device = memory().as_ref().is_some_and(|memory| memory.on_device() > 0);
+    is_on_device && release()
+}
+
+pub struct Memory {
+    context: Handle,
+    /// `None` if it is the host's.
+    device: Option<i32>,
+    /// All addresses that it may come to use, and how much of that has memory.
+    addresses: Span,
+    len: u64,
+    buffers: Vec<HostBuffer>,
+    waiter: Waiter,
+    /// The latest batch of each stream that writes to it.
+    writers: Vec<(StreamId, u64)>,
+}
+
+impl Memory {
+    fn new(context: &Context, waiter: Waiter, budget: Budget, least: u64) -> Option<Self> {
+        let free = driver().free_memory().ok()?;
+        let spare = budget.tail_bytes.unwrap_or(free / SHARE_OF_FREE).min(free.saturating_sub(LEFT_FREE));
+        // There, no second process could read it after a fault.
+        let is_exclusive = driver().device_attribute(context.device, DEVICE_COMPUTE_MODE)
+            == Ok(COMPUTE_MODE_EXCLUSIVE_PROCESS);
+        let (spare, on_host) = (spare / PIECES.0 * PIECES.0, budget.tail_bytes.unwrap_or(HOST_LIMIT));
+        let (device, addresses) = match () {
+            () if spare >= least && !is_exclusive => {
+                (Some(context.device), Span::new(driver().reserve_near(TAIL, spare).ok()?, spare))
+            }
+            () if on_host >= least => (None, Span::new(HOST_TAIL, on_host / 4096 * 4096)),
+            () => return None,
+        };
+        let (buffers, writers) = (Vec::new(), Vec::new());
+        Some(Memory { context: context.handle, device, addresses, len: 0, buffers, waiter, writers })
+    }
+
+    pub fn on_device(&self) -> u64 {
+        self.device.map_or(0, |_| self.len)
+    }
+
+    /// Each is mapped by itself.
+    pub fn device_pieces(&self) -> impl Iterator<Item = Span> {
+        let start = self.addresses.start;
+        (0..self.on_device() / PIECES.0).map(move |index| Span::new(start + index * PIECES.0, PIECES.0))
+    }
+
+    pub fn holds(&self, span: Span) -> bool {
+        Span::new(self.addresses.start, self.len).covers(span)
+    }
+
+    pub fn read_on_host(&mut self, span: Span) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(span.len as usize);
+        for buffer in &mut self.buffers {
+            let whole = Span::new(buffer.address(), buffer.bytes().len() as u64);
+            if let Some(part) = whole.intersection(span) {
+                bytes.extend(&buffer.bytes()[(part.start - whole.start) as usize..][..part.len as usize]);
+            }
+        }
+        bytes
+    }
+
+    fn grow_to(&mut self, len: u64) -> bool {
+        while self.len < len.min(self.addresses.len) {
+            let address = self.addresses.start + self.len;
+            let added = match self.device {
+                Some(device) => (driver().free_memory().is_ok_and(|free| free >= LEFT_FREE + PIECES.0)
+                    && driver().map_exportable(device, address, PIECES.0).is_ok())
+                .then_some(PIECES.0),
+                None => {
+                    let len = PIECES.1.min(self.addresses.len - self.len);
+                    HostBuffer::at(driver(), address, len as usize)
+                        .ok()
+                        .map(|it| self.buffers.push(it))
+                        .map(|()| len)
+                }
+            };
+            let Some(added) = added else { break };
+            self.len += added;
+        }
+        self.len >= len
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.writers.iter().any(|&(_, batch)| !self.waiter.stamps.has_ended(batch))
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let writers: Vec<_> = self.writers.iter().map(|&(_, batch)| batch).collect();
+        self.waiter.await_or_cancel(&writers, writers.iter().max().map_or(0, |latest| latest + 1));
+        // These fail only if the context is gone or has faulted.
+        Context::run(self.context, || {
+            self.device_pieces().for_each(|piece| _ = driver().unmap(piece.start, piece.len));
+            if self.device.is_some() {
+                let _ = driver().free_reservation(self.addresses.start, self.addresses.len);
+            }
+        });
+    }
+}
+
+#[derive(Clone)]
+pub struct Record {
+    pub content: Content,
+    pub batch: u64,
+    /// Each of the program's spans, with where its bytes are.
+    pub pieces: Vec<(Span, u64)>,
+    /// Offsets into the memory.
+    place: Span,
+    replaced_by: Option<u64>,
+    /// Of a checkpoint: its place in the order of the program's work.
+    stamp: Option<Stamp>,
+    /// Its copies share this, since it can become void while a thread waits to write it.
+    is_void: Arc<AtomicBool>,
+}
+
+impl Record {
+    pub fn is_void(&self) -> bool {
+        self.is_void.load(Ordering::SeqCst)
+    }
+
+    fn void(&self) {
+        self.is_void.store(true, Ordering::SeqCst);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.place.len
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Content {
+    Results { first: u64, launch: u64 },
+    Checkpoint { moment: u64 },
+}
+
+pub struct Wanted<'a> {
+    pub first: u64,
+    pub launch: u64,
+    pub spans: &'a [Span],
+    pub is_learned: bool,
+    /// They probably repeat.
+    pub is_doubtful: bool,
+    /// The tail's share of the time.
+    pub share: f64,
+}
+
+/// What a checkpoint copies.
+pub struct State {
+    pub spans: Vec<Span>,
+    /// How many of its bytes are in the host's memory.
+    pub on_host: u64,
+    pub moment: u64,
+    pub stamp: Option<Stamp>,
+}
+
+#[derive(Default)]
+pub struct Tail {
+    /// Oldest first. The first `replaced` have lost their place.
+    records: VecDeque<Record>,
+    replaced: usize,
+    /// The offset of the next record, and the one at which the ring is meant to wrap.
+    next: u64,
+    wanted_len: u64,
+    state_len: u64,
+    /// The most bytes of one launch's results. It is 0 while none have been too many for the disk.
+    largest: u64,
+    since_checkpoint: u64,
+    next_checkpoint: f64,
+    /// The batch of the latest checkpoint.
+    checkpoint: Option<u64>,
+    /// Work on another stream has spoilt a checkpoint, so they are better taken where streams join.
+    pub prefers_joins: bool,
+    /// Of its memory, once it has had any.
+    speed: Option<f64>,
+    time: Allowance,
+    doubtful: Doubtful,
+    pause: Pause,
+    /// It is being written out, so nothing may be added.
+    pub is_frozen: bool,
+    /// Why there is none, if one is needed.
+    pub trouble: Option<&'static str>,
+}
+
+impl Tail {
+    pub fn is_running(&self) -> bool {
+        self.checkpoint.is_some()
+    }
+
+    /// Forgets all records. The next results begin a new tail.
+    pub fn reset(&mut self) {
+        self.records.clear();
+        (self.replaced, self.largest, self.checkpoint, self.is_frozen) = (0, 0, None, false);
+    }
+
+    fn stop(&mut self, trouble: &'static str, now: f64) {
+        self.reset();
+        self.pause.begin(now);
+        self.trouble = Some(trouble);
+    }
+
+    fn pay(&mut self, seconds: f64, share: f64, now: f64) -> bool {
+        let is_affordable = self.time.spend(seconds, share, ADVANCE * share, now);
+        if !is_affordable {
+            self.stop("copying the results would take more time than --tail-time allows", now);
+        }
+        is_affordable
+    }
+
+    /// Adds the moves of the next batch.
+    pub fn add_results(
+        &mut self,
+        memory: &mut Option<Memory>,
+        batches: &Batches,
+        wanted: Wanted<'_>,
+        stream: StreamId,
+        now: f64,
+        moves: &mut Vec<Move>,
+    ) {
+        let bytes = wanted.spans.iter().map(|span| span.len).sum::<u64>();
+        let seconds = bytes as f64 / self.speed.unwrap_or(SPEEDS.0);
+        if self.is_frozen
+            || self.pause.is_on(now)
+            || wanted.is_doubtful && !self.doubtful.admits(seconds, wanted.share, now)
+        {
+            return;
+        }
+        if wanted.is_learned {
+            self.largest = self.largest.max(bytes);
+        }
+        let Some(memory) = memory.as_mut().filter(|_| self.is_running()) else { return };
+        if self.pay(seconds, wanted.share, now) {
+            let content = Content::Results { first: wanted.first, launch: wanted.launch };
+            self.since_checkpoint += bytes;
+            self.add(memory, (batches.next(), stream), content, wanted.spans, moves);
+        }
+    }
+
+    pub fn wants_checkpoint(&self, now: f64, is_closing: bool) -> bool {
+        // The older checkpoint must last until the next but one replaces it.
+        let room = self.wanted_len.saturating_sub(2 * self.state_len + 4 * self.largest) / 2;
+        let is_due = !self.is_running()
+            || is_closing
+            || self.since_checkpoint > 0 && (now >= self.next_checkpoint || self.since_checkpoint >= room);
+        self.largest > 0 && !self.is_frozen && !self.pause.is_on(now) && is_due
+    }
+
+    /// True if it has been queued.
+    pub fn add_checkpoint(
+        &mut self,
+        batches: &mut Batches,
+        context: &Context,
+        budget: Budget,
+        state: State,
+        (handle, stream): (Handle, StreamId),
+        now: f64,
+    ) -> bool {
+        let (mut memory, len) = (memory(), state.spans.iter().map(|span| span.len).sum::<u64>());
+        let least = 2 * len + 6 * self.largest;
+        if memory.is_none() && !self.is_running() {
+            (*memory, self.next) = (Memory::new(context, batches.waiter.clone(), budget, least), 0);
+        }
+        let Some(memory) = memory.as_mut().filter(|memory| memory.addresses.len >= least) else {
+            self.stop("two checkpoints and a few results do not fit in its memory (see --tail-memory)", now);
+            return false;
+        };
+        let speed = match memory.device {
+            Some(_) if context.sm >= 90 => SPEEDS.0,
+            Some(_) => SPEEDS.1,
+            None => SPEEDS.2,
+        };
+        let room = (ROOM_FOR_RESULTS.0 * len).max(ROOM_FOR_RESULTS.1);
+        (self.state_len, self.speed) = (len, Some(speed));
+        self.wanted_len = (2 * len + room).max(least).min(memory.addresses.len);
+        let (seconds, mut moves) = (len as f64 / speed + state.on_host as f64 / SPEEDS.2, Vec::new());
+        let (content, batch) = (Content::Checkpoint { moment: state.moment }, batches.next());
+        if !self.pay(seconds, budget.tail_share, now) {
+            return false;
+        }
+        if !self.add(memory, (batch, stream), content, &state.spans, &mut moves) {
+            self.stop("the device has no memory to spare", now);
+            return false;
+        }
+        self.records.back_mut().into_iter().for_each(|record| record.stamp = state.stamp.clone());
+        batches.queue(Batch::new(stream, None), &moves, handle);
+        self.next_checkpoint =
+            now + CHECKPOINT_SPACING.0.max(seconds / (CHECKPOINT_SPACING.1 * budget.tail_share));
+        (self.since_checkpoint, self.checkpoint, self.trouble) = (0, Some(batch), None);
+        true
+    }
+
+    fn add(
+        &mut self,
+        memory: &mut Memory,
+        (batch, stream): (u64, StreamId),
+        content: Content,
+        spans: &[Span],
+        moves: &mut Vec<Move>,
+    ) -> bool {
+        let len = spans.iter().map(|span| span.len.next_multiple_of(16)).sum::<u64>();
+        let fits = self.next + len <= self.wanted_len && memory.grow_to(self.next + len);
+        if !fits && !memory.grow_to(len) {
+            return false;
+        }
+        let (place, skipped) = match fits {
+            true => (Span::new(self.next, len), Span::new(0, 0)),
+            false => (Span::new(0, len), Span::between(self.next, u64::MAX)),
+        };
+        while let Some(oldest) = self.records.get_mut(self.replaced)
+            && [place, skipped].iter().any(|span| span.intersection(oldest.place).is_some())
+        {
+            oldest.replaced_by = Some(batch);
+            self.replaced += 1;
+        }
+        let (mut to, mut pieces) = (memory.addresses.start + place.start, Vec::with_capacity(spans.len()));
+        for &span in spans {
+            // The few bytes that are not aligned would slow all the others down.
+            let aligned = span.len & !15;
+            let parts = [(0, aligned), (aligned, span.len - aligned)].into_iter().filter(|&(_, len)| len > 0);
+            moves.extend(parts.map(|(offset, len)| Move { from: span.start + offset, to: to + offset, len }));
+            pieces.push((span, to));
+            to += span.len.next_multiple_of(16);
+        }
+        self.records.push_back(Record {
+            content,
+            batch,
+            pieces,
+            place,
+            replaced_by: None,
+            stamp: None,
+            is_void: Arc::default(),
+        });
+        self.next = place.end();
+        memory.writers.retain(|&(other, batch)| other != stream && !memory.waiter.stamps.has_ended(batch));
+        memory.writers.push((stream, batch));
+        true
+    }
+
+    /// A checkpoint that has not ended may get some of the results of later work that does not wait for it.
+    pub fn void_checkpoints_beside(&mut self, work: &Stamp, batches: &Batches) {
+        if self.checkpoint.is_some_and(|batch| !batches.has_ended(batch)) {
+            let checkpoints =
+                self.records.iter().rev().filter(|it| matches!(it.content, Content::Checkpoint { .. }));
+            let is_beside = |it: &&Record| {
+                !it.is_void() && !batches.has_ended(it.batch) && !it.stamp.iter().any(|it| it.is_before(work))
+            };
+            for checkpoint in checkpoints.take_while(is_beside) {
+                checkpoint.void();
+                // The first time, it tries again at once.
+                if !std::mem::replace(&mut self.prefers_joins, true) {
+                    self.next_checkpoint = 0.0;
+                }
+            }
+        }
+    }
+
+    pub fn void_from(&mut self, batch: u64) {
+        self.records.iter().filter(|it| it.batch >= batch).for_each(Record::void);
+    }
+
+    /// Drops the records that have been overwritten, and notices if the memory has gone or is no longer needed.
+    pub fn tidy(&mut self, batches: &mut Batches, now: f64) {
+        while self.records.len() > MAX_RECORDS
+            || self
+                .records
+                .front()
+                .and_then(|it| it.replaced_by)
+                .is_some_and(|batch| batches.has_ended(batch))
+        {
+            self.records.pop_front();
+            self.replaced = self.replaced.saturating_sub(1);
+        }
+        let mut memory = memory();
+        if memory.is_none() && self.is_running() && !self.is_frozen {
+            // Giving it back may have cancelled batches.
+            batches.void_from(0);
+            self.stop("the program needed its memory", now);
+        }
+        // Unpinning waits for the GPU, so the host's memory stays.
+        memory.take_if(|it| self.pause.is_on(now) && it.device.is_some() && !it.is_in_use());
+    }
+
+    /// The records whose bytes are all there, oldest first. No batch may begin meanwhile.
+    pub fn good_records(&self, batches: &Batches) -> Vec<Record> {
+        let fronts = batches.fronts();
+        let has_begun = |batch: u64| batches.has_ended(batch) || fronts.contains(&batch);
+        let is_good = |it: &&Record| {
+            !it.is_void() && batches.has_ended(it.batch) && !it.replaced_by.is_some_and(has_begun)
+        };
+        self.records.iter().filter(is_good).cloned().collect()
+    }
+
+    /// The records that will be good once all batches have ended.
+    pub fn lasting_records(&self) -> Vec<Record> {
+        self.records.iter().skip(self.replaced).filter(|it| !it.is_void()).cloned().collect()
+    }
+}

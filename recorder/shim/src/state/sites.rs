@@ -1,0 +1,152 @@
+//! Numbers the places that launches come from, and logs each change of place.
+
+use std::hash::Hasher;
+
+use rewarp_trace::{Caller, Event, Frame, FrameId, NvtxRange, Site, SiteId};
+use rustc_hash::{FxHashMap, FxHasher};
+
+use super::log::Log;
+use crate::caller::nvtx;
+use crate::caller::python::Interpreter;
+use crate::caller::stacks::{Stack, Stacks};
+use crate::caller::unwind::{self, InnermostFrame};
+
+// These bound the shim's memory. A launch that needs one more frame or site gets no site.
+const MAX_FRAMES: usize = 1 << 16;
+const MAX_SITES: usize = 1 << 15;
+const MAX_DEPTH: usize = 128;
+/// Stands for a frame that there was no room for.
+const UNNUMBERED: FrameId = FrameId(u32::MAX);
+
+#[derive(Default)]
+pub struct Sites {
+    frames: Frames,
+    numbers: FxHashMap<Site, SiteId>,
+    /// What [`unwind::examine`] said of each address, since `objects_unloaded` last changed.
+    addresses: FxHashMap<u64, (Option<FrameId>, Option<unwind::Rule>)>,
+    objects_unloaded: u64,
+    stacks: Stacks,
+    python_frames: FxHashMap<u64, FrameId>,
+    /// By [`fingerprint`].
+    recognised: FxHashMap<u64, Option<SiteId>>,
+    logged_site: Option<SiteId>,
+    logged_ranges: Vec<NvtxRange>,
+    logged_revision: u64,
+}
+
+#[derive(Default)]
+struct Frames(FxHashMap<Frame, FrameId>);
+
+impl Frames {
+    fn number(&mut self, frame: Frame, log: &mut Log) -> FrameId {
+        let next = FrameId(self.0.len() as u32);
+        if self.0.len() == MAX_FRAMES {
+            return self.0.get(&frame).copied().unwrap_or(UNNUMBERED);
+        }
+        *self.0.entry(frame).or_insert_with_key(|frame| {
+            log.event(Event::Caller(Caller::Frame(frame.clone())));
+            next
+        })
+    }
+}
+
+impl Sites {
+    /// Says that the launches that follow come from where the calling thread is.
+    pub fn note_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) {
+        let site = self.of_caller(python, log);
+        if std::mem::replace(&mut self.logged_site, site) != site {
+            log.event(Event::Caller(Caller::At(site)));
+        }
+        let revision = nvtx::revision();
+        if std::mem::replace(&mut self.logged_revision, revision) != revision {
+            let ranges = nvtx::ranges();
+            if ranges != self.logged_ranges {
+                self.logged_ranges.clone_from(&ranges);
+                log.event(Event::Caller(Caller::Inside(ranges)));
+            }
+        }
+    }
+
+    /// What the trace now says of where launches come from.
+    pub fn in_force(&self) -> Vec<Caller> {
+        vec![Caller::At(self.logged_site), Caller::Inside(self.logged_ranges.clone())]
+    }
+
+    /// There is one copy of it, so equal stack pointers mean equal innermost frames.
+    #[inline(never)]
+    fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+        let top = InnermostFrame::here().or_else(crate::host::stack::left_at);
+        let native = top.as_ref().map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
+        match native.and_then(|native| self.recognised.get(&fingerprint(native, python))) {
+            Some(&site) => site,
+            None => self.look(top.as_ref(), python, log),
+        }
+    }
+
+    #[cold]
+    fn look(
+        &mut self,
+        top: Option<&InnermostFrame>,
+        python: Option<&Interpreter>,
+        log: &mut Log,
+    ) -> Option<SiteId> {
+        let unloaded = unwind::objects_unloaded();
+        if unloaded != self.objects_unloaded
+            || self.addresses.len() + self.python_frames.len() + self.recognised.len() > 2 * MAX_FRAMES
+        {
+            self.objects_unloaded = unloaded;
+            (self.addresses, self.python_frames, self.recognised, self.stacks) = Default::default();
+        }
+        let (mut site, mut native) = (Site::default(), 0);
+        if let Some(top) = top {
+            let stack = match self.stacks.recall(top) {
+                Some(stack) => stack,
+                None => self.walk(top, log),
+            };
+            (site.native, native) = (stack.frames.to_vec(), stack.hash);
+        }
+        if let Some(python) = python {
+            python.walk(MAX_DEPTH, |running| {
+                let number = || self.frames.number(Frame::Python(running.source()), log);
+                site.python.push(*self.python_frames.entry(running.fingerprint()).or_insert_with(number));
+            });
+        }
+        let number = self.number(site, log);
+        self.recognised.insert(fingerprint(native, python), number);
+        number
+    }
+
+    fn walk(&mut self, top: &InnermostFrame, log: &mut Log) -> &Stack {
+        let mut frames = Vec::new();
+        let way = top.walk(|address| {
+            let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
+                let (frame, rule) = unwind::examine(address);
+                (frame.map(|frame| self.frames.number(frame, log)), rule)
+            });
+            frames.extend(frame);
+            rule.filter(|_| frames.len() < MAX_DEPTH)
+        });
+        self.stacks.learn(top, way, frames)
+    }
+
+    fn number(&mut self, site: Site, log: &mut Log) -> Option<SiteId> {
+        if let Some(&known) = self.numbers.get(&site) {
+            return Some(known);
+        }
+        let Site { native, python } = &site;
+        if self.numbers.len() == MAX_SITES || native.contains(&UNNUMBERED) || python.contains(&UNNUMBERED) {
+            return None;
+        }
+        let next = SiteId(self.numbers.len() as u32);
+        self.numbers.insert(site.clone(), next);
+        log.event(Event::Caller(Caller::Site(site)));
+        Some(next)
+    }
+}
+
+/// Stands for the calling thread's stacks, given the hash of the native one.
+fn fingerprint(native: u64, python: Option<&Interpreter>) -> u64 {
+    let mut hasher = FxHasher::with_seed(native as usize);
+    python.inspect(|python| python.walk(MAX_DEPTH, |running| hasher.write_u64(running.fingerprint())));
+    hasher.finish()
+}
