@@ -277,8 +277,8 @@ template <bool kIsManaged> static void one_stream() {
 // Thread functions that begin at every multiple of 16 within a page.
 extern "C" void *stamp_in_turn(void *turn) {
     static std::atomic<size_t> next{0};
-    static unsigned *buffer = zeroed();
     while (next != (size_t)turn) usleep(100);
+    static unsigned *buffer = zeroed();
     stamp<<<1, 1>>>(buffer, next);
     ++next;
     return nullptr;
