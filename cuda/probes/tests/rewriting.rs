@@ -7,8 +7,10 @@ use std::path::Path;
 use std::process::Command;
 
 use rewarp_hazards::inspect;
+use rewarp_hazards::life_ranges::{self, Line};
 use rewarp_hazards::plans::{FUNCTIONS, VARIABLES, plan, recorded};
 use rewarp_image::cubin::Cubin;
+use rewarp_isa::sass::Register;
 use rewarp_probes::journal::{AccessSemantics, Coverage, Keeper, MemoryEvent};
 use rewarp_probes::{Delays, Disassembler, Kernel, Moment, Pass, Plan, Search, Table, Tap, Test, Word};
 use rewarp_toolkit::{build, build_text, program, source_file, tool};
@@ -268,46 +270,24 @@ fn placed_code_has_the_recorded_addresses_and_no_relocation_for_them() {
     }
 }
 
-/// The registers that nvdisasm's life ranges mark as written, by offset, for a cubin of one function. The
-/// heading names each file in its first row; under that, each register's number is written downwards.
-fn life_ranges(cubin: &Path, function: usize) -> Option<BTreeMap<u32, BTreeSet<String>>> {
-    let mut nvdisasm = Command::new(tool("nvdisasm"));
-    let output =
-        nvdisasm.args(["-c", "-lrm", "narrow", "-fun", &function.to_string()]).arg(cubin).output().unwrap();
-    let listing = String::from_utf8(output.stdout).unwrap();
-    let rows: Vec<_> = listing.lines().filter_map(|line| line.split_once("// |")).collect();
-    let heading = &rows[..=rows.iter().position(|(_, marks)| marks.contains('#'))?];
-    let name = |column: usize| {
-        let file = heading[0].1.split('|').nth(heading[0].1[..column].matches('|').count()).unwrap().trim();
-        let digits: String =
-            heading.iter().map(|row| row.1.as_bytes()[column] as char).filter(char::is_ascii_digit).collect();
-        format!("{}{}", file.replace("GPR", "R").replace("PRED", "P"), digits.parse::<u8>().unwrap())
-    };
-    let marked = rows.iter().filter_map(|(code, marks)| {
-        let offset = u32::from_str_radix(code.trim().strip_prefix("/*")?.split_once("*/")?.0, 16).ok()?;
-        Some((offset, marks.match_indices(['^', 'x']).map(|(column, _)| name(column)).collect()))
-    });
-    Some(marked.collect())
-}
-
 /// Each instruction whose logged registers are not those that nvdisasm marks, and how many were compared.
 fn disagreements(path: &Path, name: &str) -> Option<(Vec<String>, usize)> {
     let cubin = std::fs::read(path).unwrap();
-    let marked = life_ranges(path, Cubin::parse(&cubin).unwrap().function_named(name).unwrap())?;
+    let (symbol, mut marked) = (Cubin::parse(&cubin).unwrap().function_named(name).unwrap(), BTreeMap::new());
+    let note = |line: Line| marked.extend(line.marked.map(|registers| (line.offset, registers)));
+    life_ranges::list(path, &[symbol], true, note).unwrap().then_some(())?;
     let kernel = Kernel::read(&cubin, name, &Disassembler::at(&tool("nvdisasm"))).unwrap();
     let code = kernel.code();
-    // It marks what a callee may change, takes LDGSTS's condition for a result, and misses those of R2P.
-    // The results of a warpgroup's products are logged at the wait for them.
-    let exceptions = ["CALL", "LDGSTS", "R2P", "WARPGROUP.DEPBAR", "RET", "BRX"];
     let own = code.instructions.iter().filter(|it| code.functions[it.function as usize].container == name);
+    // The results of a warpgroup's products are logged at the wait for them.
     let compared: Vec<_> =
-        own.filter(|it| !exceptions.iter().any(|opcode| it.text.contains(opcode))).collect();
+        own.filter(|it| marked.contains_key(&it.offset) && !it.text.contains("WARPGROUP.DEPBAR")).collect();
     let wrong = compared.iter().filter_map(|it| {
         let logged: BTreeSet<_> = it
             .writes
             .iter()
             .chain(&it.clobbers)
-            .map(|&at| code.registers[at as usize].name.clone())
+            .map(|&at| Register::parse(&code.registers[at as usize].name).unwrap())
             .collect();
         marked
             .get(&it.offset)

@@ -10,6 +10,7 @@
 mod inspection;
 mod instruction;
 mod latency;
+pub mod life_ranges;
 mod paths;
 pub mod plans;
 mod units;
