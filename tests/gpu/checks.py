@@ -133,9 +133,8 @@ def ranks(check: Check) -> None:
     ]:
         check.run(*command, program)
         for rank in (0, 1):
-            require_in_order(
-                check.rewarp("replay", f"{name}.rank{rank}.rwp").out, "verified: launches 0 to 99"
-            )
+            report = json.loads(check.rewarp("replay", f"{name}.rank{rank}.rwp", "--json").out)
+            require((report["standing"], report["launches_verified"]) == ("verified", 100), str(report))
 
 
 def driver_api(check: Check) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from checks import BUILDS
-from harness import Check, require, require_in_order
+from harness import Check, require, require_fields, require_in_order
 
 
 def in_gdb(check: Check, commands: list[str], *options: str) -> tuple[Any, str]:
@@ -34,11 +34,10 @@ def segfault(check: Check) -> None:
     require(report["label"] == "pick_token#2600" and values(out) == ["2600", "11", "2147483647"], out)
     report, out = in_gdb(check, ["frame function main", "p step"], "--launch", "pick_token#2599")
     require(values(out) == [str(report["launch"] // 2)], f"{report}\n{out}")
-    require_in_order(
-        check.rewarp("explain", check.trace, "--device", "gpu").out,
-        "crashed on the host with SIGSEGV",
-        "main at host_segfault_late.cu:62",
-        "Element 11 was written by launch 5201 pick_token#2600 block (0,0,0) thread (11,0,0)",
+    crash = check.report("explain", "--device", "gpu")["host_crash"]
+    require(crash["signal"] == "SIGSEGV" and "host_segfault_late.cu" in str(crash["stack"]), str(crash))
+    require_fields(
+        crash["returned"][0], element=11, writer="launch 5201 pick_token#2600 block (0,0,0) thread (11,0,0) *"
     )
     require(check.rewarp("log", check.trace).out.endswith("stdout: " + run.out), "the log lacks the output")
     check.notes.append(f"{check.report('info')['bytes'] >> 10} KiB")

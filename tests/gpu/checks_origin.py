@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any
 
 from checks import BUILDS
-from harness import Check, require, require_in_order
+from harness import Check, require, require_fields, require_in_order, require_links
 
 NAN_MODES = ["float", "double", "half", "bf16", "root"]
 BAD_THREAD = "block (2,0,0) thread (5,0,0)"
 
 
-def explain(check: Check) -> str:
-    began = time.monotonic()
-    out = check.rewarp("explain", check.trace, "--device", "gpu").out
+def explain(check: Check, failure: str) -> Any:
+    began, report = time.monotonic(), check.report("explain", "--device", "gpu")
     check.notes.append(f"explained in {time.monotonic() - began:.1f} s")
-    return out
+    require(report["failure"] == failure, str(report))
+    return report
 
 
 def line_of(check: Check, source: str, mark: str) -> str:
@@ -32,40 +32,43 @@ def line_of(check: Check, source: str, mark: str) -> str:
 
 def late_fault(build: str, check: Check) -> None:
     check.record(check.build("illegal_access_late.cu", *BUILDS[build]), status=1)
-    require_in_order(
-        explain(check),
-        "launch 6273 bin_particles#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:34",
-        "No other thread failed",
-        "allocation of 256 bytes",
-        "+ 0x3fffffffc",
-        "loaded -0.0078125",
-        "launch 6272 advect#3136 block (10,0,0) thread (181,0,0) at illegal_access_late.cu:27",
-        "stored -0.0078125",
+    report, thread = explain(check, "illegal_access"), "block (10,0,0) thread (181,0,0)"
+    place = f"launch 6273 bin_particles#3136 {thread} at illegal_access_late.cu:34"
+    require_fields(report, place=place, threads=1)
+    require_fields(report["base_allocation"], bytes=256)
+    require_links(
+        report["origin"]["links"],
+        {"action": "computes", "operands": "*0x3fffffffc*"},
+        {"action": "loads", "value": "-0.0078125"},
+        {"place": f"launch 6272 advect#3136 {thread} at *.cu:27", "action": "stores", "value": "-0.0078125"},
     )
 
 
 def masked_softmax(build: str, check: Check) -> None:
     check.record(check.build("nan_masked_softmax.cu", *BUILDS[build]), status=1)
     cause = line_of(check, "nan_masked_softmax.cu", "// CAUSE")
-    require_in_order(
-        explain(check),
-        f"attention_softmax#1873 block (37,0,0) thread (0,0,0) at {cause}",
-        "32 threads in 1 block",
-        "made NaN by the subtraction",
-        "(-inf, -inf)",
-        "mask_scores#1873 block (37,0,0)",
-        "load_batch#1873 block (0,0,0) thread (37,0,0)",
+    report = explain(check, "nan")
+    require_fields(
+        report, place=f"* attention_softmax#1873 block (37,0,0) thread (0,0,0) at {cause}", threads=32
+    )
+    require_links(
+        report["origin"]["links"],
+        {"value": "NaN", "operands": "-inf, -inf*"},
+        {"place": "* mask_scores#1873 block (37,0,0) *"},
+        {"place": "* load_batch#1873 block (0,0,0) thread (37,0,0) *"},
     )
 
 
 def host_vtable(build: str, check: Check) -> None:
     check.record(check.build("virtual_call_host_vtable.cu", *BUILDS[build]), status=1)
-    require_in_order(
-        explain(check),
-        "shade_pixels#137 block (6,0,0) thread (9,0,0) at virtual_call_host_vtable.cu:49",
-        "a copy from the host into 16 bytes",
-        "before launch 91",
-        "Before that, launch 0 build_scene#0 block (0,0,0) thread (0,0,0)",
+    report = explain(check, "illegal_access")
+    require_fields(
+        report, place="* shade_pixels#137 block (6,0,0) thread (9,0,0) at virtual_call_host_vtable.cu:49"
+    )
+    require_fields(report["origin"], end="host")
+    require_fields(report["origin"]["links"][-1]["event"], before_launch=91)
+    require_fields(
+        report["origin"]["overwritten"], place="launch 0 build_scene#0 block (0,0,0) thread (0,0,0) *"
     )
 
 
@@ -78,32 +81,35 @@ def hang(build: str, check: Check) -> None:
                 time.sleep(0.1)
         finally:
             os.killpg(run.pid, signal.SIGINT)
-    require_in_order(
-        explain(check),
-        "reduce_slices#417 hung",
-        "block (6,0,0) thread (0,0,0), block (7,0,0) thread (0,0,0)",
-        "loaded 5",
-        "block (4,0,0) thread (0,0,0)",
-        "Block (5,0,0) is the first that ended without storing there",
-        line_of(check, "hang_split_k.cu", "// CAUSE"),
-        "(320, 320",
+    report, cause = explain(check, "hang"), line_of(check, "hang_split_k.cu", "// CAUSE")
+    require_fields(report, label="reduce_slices#417")
+    require([it["block"] for it in report["running"]] == [[6, 0, 0], [7, 0, 0]], str(report["running"]))
+    require_links(
+        report["origin"]["links"],
+        {"action": "loads", "value": "5"},
+        {"place": "* block (4,0,0) thread (0,0,0) *"},
     )
+    require_fields(report["silent_block"], block="5, 0, 0")
+    require_links(report["silent_block"]["links"], {"place": f"* at {cause}", "operands": "320, 320*"})
 
 
 def pytorch_backward(check: Check) -> None:
     check.record(sys.executable, "torch_nan_backward.py", status=1)
-    require_in_order(
-        explain(check),
-        "elements 656 to 671",
-        line_of(check, "torch_nan_backward.py", "loss.backward()"),
-        "made NaN by the multiplication",
-        "made -inf by the division div(-0.03125, 0)",
-    )
+    report, line = explain(check, "nan"), line_of(check, "torch_nan_backward.py", "loss.backward()")
+    argument = int(report["stored"]["argument"], 16)
+    require_fields(report["stored"], address=hex(argument + 4 * 656), bytes=4 * 16)
+    require_fields(report["latest_python"], place=f"*{line}*")
+    require_links(report["origin"]["links"], {"value": "NaN"}, {"value": "-inf", "operands": "-0.03125, 0"})
 
 
 def integer_sentinel(check: Check) -> None:
     check.record(check.build("host_segfault_late.cu", *BUILDS["optimised"]), status=-signal.SIGSEGV)
-    require_in_order(explain(check), "SIGSEGV", "Element 11, 2147483647", "pick_token#2600", "took 2600")
+    crash = explain(check, "host_crash")["host_crash"]
+    require_fields(crash, signal="SIGSEGV")
+    require_fields(crash["returned"][0], element=11, writer="* pick_token#2600 *")
+    require_links(
+        crash["returned"][0]["origin"]["links"], {"value": "2147483647"}, {"action": "takes", "value": "2600"}
+    )
     require_in_order(check.debug(["find nan"], "--launch", "0"), "No NaN was computed")
 
 
@@ -122,7 +128,10 @@ def first_values(build: str, check: Check) -> None:
 
 def constant_memory(check: Check) -> None:
     check.record(check.build("long_chains.cu", *BUILDS["optimised"]), "constant")
-    require_in_order(explain(check), "thread (3,0,0)", "made inf", "a copy from the host into 32 bytes")
+    report = check.report("explain", "--device", "gpu")
+    require_fields(report, place="* thread (3,0,0) *")
+    require_links(report["origin"]["links"], {"value": "inf"})
+    require_fields(report["origin"], end="host")
 
 
 def infinities(check: Check) -> None:

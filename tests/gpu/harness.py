@@ -1,5 +1,6 @@
 """What a GPU check uses to build, record and debug programs."""
 
+import fnmatch
 import json
 import os
 import signal
@@ -19,6 +20,28 @@ class CheckError(Exception):
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise CheckError(otherwise)
+
+
+def has_fields(found: Any, fields: Mapping[str, object]) -> bool:
+    """Each field is a shell pattern. A place is matched by its stop line, and a list by its items with commas between."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return str(value["text"] if isinstance(value, dict) else value)
+
+    return all(fnmatch.fnmatchcase(text(found.get(name)), str(pattern)) for name, pattern in fields.items())
+
+
+def require_fields(found: Any, **fields: object) -> None:
+    require(has_fields(found, fields), f"expected {fields} in {found}")
+
+
+def require_links(links: Sequence[Any], *wanted: Mapping[str, object]) -> None:
+    """In this order, with any others between them."""
+    rest = iter(links)
+    for fields in wanted:
+        require(any(has_fields(link, fields) for link in rest), f"expected {fields} in {links}")
 
 
 def require_in_order(text: str, *parts: str) -> None:
