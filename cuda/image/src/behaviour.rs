@@ -2,11 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use rewarp_isa::sass::Op;
+use rewarp_isa::ptx::observes_others;
 
-use crate::calls::callees;
-use crate::cubin::{Cubin, instructions};
+use crate::calls::{callees, reachable_code};
+use crate::cubin::Cubin;
+use crate::ptx::Operand;
 use crate::{Code, Error, ptx};
+
+/// The driver's functions that use the device heap.
+pub const HEAP_FUNCTIONS: [&str; 3] = ["malloc", "free", "__nv_aligned_device_malloc"];
 
 impl Code<'_> {
     /// Whether it could wait for a store from outside itself. That takes a load that is not served from a
@@ -15,61 +19,43 @@ impl Code<'_> {
         match self {
             Code::Cubin(bytes) => {
                 let cubin = Cubin::parse(bytes)?;
-                let mut sections =
-                    callees(&cubin, kernel).into_iter().filter_map(|it| cubin.symbols[it].section);
-                let observes = |op: Op| op.observes_others(cubin.sm);
-                Ok(sections.any(|section| instructions(cubin.sections[section].data).any(observes)))
+                Ok(reachable_code(&cubin, kernel).any(|op| op.observes_others(cubin.sm)))
             }
-            Code::Ptx(text) => any_in_ptx(&ptx::Module::parse(text.as_str())?, kernel, |it| {
-                rewarp_isa::ptx::observes_others(it.opcode, &it.modifiers)
-            }),
+            Code::Ptx(text) => any_in_ptx(text, kernel, |it| observes_others(it.opcode, &it.modifiers)),
         }
     }
 
     pub fn may_use_heap(&self, kernel: &str) -> Result<bool, Error> {
-        let is_allocator = |name: &str| ["malloc", "free", "__nv_aligned_device_malloc"].contains(&name);
+        let is_allocator = |name: &str| HEAP_FUNCTIONS.contains(&name);
         match self {
             Code::Cubin(bytes) => {
                 let cubin = Cubin::parse(bytes)?;
                 Ok(callees(&cubin, kernel).into_iter().any(|symbol| is_allocator(cubin.symbols[symbol].name)))
             }
-            Code::Ptx(text) => any_in_ptx(&ptx::Module::parse(text.as_str())?, kernel, |instruction| {
-                symbols(instruction).any(is_allocator)
+            Code::Ptx(text) => any_in_ptx(text, kernel, |it| {
+                it.operands.iter().filter_map(Operand::symbol).any(is_allocator)
             }),
         }
     }
 }
 
-fn symbols<'a>(instruction: &ptx::Instruction<'a>) -> impl Iterator<Item = &'a str> {
-    instruction
-        .operands
-        .iter()
-        .filter_map(|it| if let ptx::Operand::Symbol(name) = *it { Some(name) } else { None })
-}
-
-fn any_in_ptx(
-    module: &ptx::Module,
-    kernel: &str,
-    holds: impl Fn(&ptx::Instruction<'_>) -> bool,
-) -> Result<bool, Error> {
+fn any_in_ptx(text: &str, kernel: &str, holds: impl Fn(&ptx::Instruction) -> bool) -> Result<bool, Error> {
     let mut found = false;
-    visit_bodies(module, kernel, |body| found = found || body.instructions.iter().any(&holds))?;
+    visit_bodies(text, kernel, |body| found = found || body.instructions.iter().any(&holds))?;
     Ok(found)
 }
 
 /// Those of a kernel and of the functions that it may call.
-pub(crate) fn visit_bodies(
-    module: &ptx::Module,
-    kernel: &str,
-    mut visit: impl FnMut(&ptx::Body<'_>),
-) -> Result<(), Error> {
+pub(crate) fn visit_bodies(text: &str, kernel: &str, mut visit: impl FnMut(&ptx::Body)) -> Result<(), Error> {
+    let module = ptx::Module::parse(text)?;
     let (mut seen, mut pending) = (BTreeSet::new(), vec![kernel]);
     while let Some(name) = pending.pop() {
         let Some(function) = module.function(name).filter(|_| seen.insert(name)) else { continue };
         let body = module.body(function)?;
         visit(&body);
         for instruction in &body.instructions {
-            let named: Vec<_> = symbols(instruction).filter_map(|name| module.function(name)).collect();
+            let symbols = instruction.operands.iter().filter_map(Operand::symbol);
+            let named: Vec<_> = symbols.filter_map(|name| module.function(name)).collect();
             let is_indirect = instruction.opcode == "call" && named.is_empty();
             let possible = module.functions.iter().filter(|function| is_indirect && !function.kernel);
             pending.extend(named.into_iter().chain(possible).map(|function| &*function.name));

@@ -5,19 +5,18 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::container::number;
-use crate::cubin::{Cubin, attributes, instructions};
+use rewarp_isa::sass::Op;
+
+use crate::cubin::{Cubin, attributes, instructions, number};
 
 /// Lists the symbols that the driver supplies to a function.
 const ATTRIBUTE_EXTERNS: u8 = 0x0f;
 
 /// The symbols of a kernel, of the functions that it may call, and of the kernels that it may launch.
 pub(crate) fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
-    let table = cubin.section_named(".nv.callgraph").map_or(&[][..], |it| cubin.sections[it].data);
-    let pairs: Vec<_> = table
-        .chunks_exact(8)
-        .map(|pair| (number(pair, 0, 4) as usize, number(pair, 4, 4) as usize))
-        .collect();
+    let table = cubin.data_of(cubin.section_named(".nv.callgraph")).chunks_exact(8);
+    let pairs: Vec<_> =
+        table.map(|pair| (number(pair, 0, 4) as usize, number(pair, 4, 4) as usize)).collect();
     // It has parts, each headed by a pair that starts with 0: direct calls, functions whose address is taken,
     // and functions that make indirect calls.
     let part = |index| pairs.split(|pair| pair.0 == 0).nth(index).unwrap_or_default().iter();
@@ -30,7 +29,7 @@ pub(crate) fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
         let Some(symbol) = cubin.symbols.get(caller).filter(|_| found.insert(caller)) else { continue };
         pending.extend(part(1).filter(|pair| pair.0 == caller).map(|pair| pair.1));
         pending.extend(symbol.section.and_then(|section| named.remove(&section)).unwrap_or_default());
-        let mut code = instructions(symbol.section.map_or(&[][..], |it| cubin.sections[it].data));
+        let mut code = instructions(cubin.data_of(symbol.section));
         if !pointed_to.is_empty()
             && (part(3).any(|pair| pair.0 == caller) || code.any(|it| it.absolute_call_register().is_some()))
         {
@@ -38,6 +37,11 @@ pub(crate) fn callees(cubin: &Cubin<'_>, kernel: &str) -> BTreeSet<usize> {
         }
     }
     found
+}
+
+/// The instructions of all [`callees`].
+pub(crate) fn reachable_code(cubin: &Cubin<'_>, kernel: &str) -> impl Iterator<Item = Op> {
+    callees(cubin, kernel).into_iter().flat_map(|it| instructions(cubin.data_of(cubin.symbols[it].section)))
 }
 
 /// By section, the functions that its relocations or its attributes name.

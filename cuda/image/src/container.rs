@@ -5,7 +5,7 @@ pub mod parts;
 use std::borrow::Cow;
 
 use crate::Error;
-use crate::cubin::{self, Cubin};
+use crate::cubin::{self, Cubin, number};
 
 const FATBIN_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
 const FATBIN_HEADER_LEN: usize = 16;
@@ -143,9 +143,4 @@ fn entries(fatbin: &[u8]) -> Result<Vec<Entry<'_>>, Error> {
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
-}
-
-/// The little-endian number of `len` bytes at `at`, which the caller has checked is inside `bytes`.
-pub(crate) fn number(bytes: &[u8], at: usize, len: usize) -> u64 {
-    bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }

@@ -9,7 +9,6 @@ use object::read::elf::{FileHeader, SectionHeader, Sym};
 use rewarp_isa::sass::Op;
 
 use crate::Error;
-use crate::container::number;
 
 pub const SECTION_HEADER_LEN: usize = 64;
 pub const SECTION_SYMBOLS: u32 = 2;
@@ -75,6 +74,19 @@ pub struct Relocation {
     pub addend: i64,
 }
 
+impl Section<'_> {
+    /// Of a table of relocations: each with its bytes. Their symbols are not checked.
+    pub(crate) fn relocation_entries(&self) -> impl Iterator<Item = (&[u8], Relocation)> {
+        let entries = self.data.chunks_exact(if self.kind == SECTION_RELA { 24 } else { 16 });
+        entries.map(|entry| {
+            let (offset, kind) = (number(entry, 0, 8), RelocationKind(number(entry, 8, 4) as u32));
+            let (symbol, addend) =
+                (number(entry, 12, 4) as usize, number(entry, 16, entry.len() - 16) as i64);
+            (entry, Relocation { offset, kind, symbol, addend })
+        })
+    }
+}
+
 impl<'a> Cubin<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let header = FileHeader64::<LE>::parse(bytes)?;
@@ -113,6 +125,11 @@ impl<'a> Cubin<'a> {
         self.sections.iter().position(|section| section.name == name)
     }
 
+    /// Empty for no section.
+    pub fn data_of(&self, section: Option<usize>) -> &'a [u8] {
+        section.map_or(&[], |index| self.sections[index].data)
+    }
+
     /// The symbol of a function that the cubin defines.
     pub fn function_named(&self, name: &str) -> Option<usize> {
         self.symbols
@@ -149,14 +166,10 @@ impl<'a> Cubin<'a> {
     }
 
     pub(crate) fn entries_of(&self, table: &Section<'a>) -> impl Iterator<Item = Relocation> {
-        let entries = table.data.chunks_exact(if table.kind == SECTION_RELA { 24 } else { 16 });
-        let relocations = entries.map(|entry| Relocation {
-            offset: number(entry, 0, 8),
-            kind: RelocationKind(number(entry, 8, 4) as u32),
-            symbol: number(entry, 12, 4) as usize,
-            addend: number(entry, 16, entry.len() - 16) as i64,
-        });
-        relocations.filter(|relocation| relocation.symbol < self.symbols.len())
+        table
+            .relocation_entries()
+            .map(|(_, it)| it)
+            .filter(|relocation| relocation.symbol < self.symbols.len())
     }
 
     /// The symbols of functions whose absolute address is held in code or data. Code that was
@@ -231,4 +244,9 @@ pub(crate) fn file_len<'a>(read: impl Fn(usize, usize) -> &'a [u8]) -> usize {
     let ends = stored.map(|section| (number(section, 24, 8) + number(section, 32, 8)) as usize);
     let tables = [field(40, 8) + count * SECTION_HEADER_LEN, field(32, 8) + field(54, 2) * field(56, 2)];
     ends.chain(tables).max().unwrap_or_default()
+}
+
+/// The little-endian number of `len` bytes at `at`, which the caller has checked is inside `bytes`.
+pub fn number(bytes: &[u8], at: usize, len: usize) -> u64 {
+    bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }

@@ -21,29 +21,7 @@ pub struct Inventory {
 impl Code<'_> {
     pub fn inventory(&self) -> Result<Inventory, Error> {
         match self {
-            Code::Cubin(bytes) => {
-                let cubin = Cubin::parse(bytes)?;
-                let functions = cubin.address_taken_functions().into_iter();
-                // Linking gives string literals of different files one name, and the driver finds only one of
-                // them. So all of those are left to it.
-                let mut uses = HashMap::<_, u32>::new();
-                cubin.variables().for_each(|(symbol, _)| *uses.entry(symbol.name).or_default() += 1);
-                Ok(Inventory {
-                    may_vary: crate::variation::may_vary(&cubin),
-                    uses_heap: cubin
-                        .symbols
-                        .iter()
-                        .any(|symbol| symbol.name.ends_with("malloc") && symbol.section.is_none()),
-                    variables: cubin
-                        .variables()
-                        .filter(|(symbol, _)| uses[symbol.name] == 1)
-                        .map(|(symbol, constant)| (symbol.name.into(), constant))
-                        .collect(),
-                    address_taken_functions: functions
-                        .map(|symbol| cubin.symbols[symbol].name.into())
-                        .collect(),
-                })
-            }
+            Code::Cubin(bytes) => Ok(cubin_inventory(&Cubin::parse(bytes)?)),
             Code::Ptx(text) => ptx_inventory(&ptx::Module::parse(text.as_str())?),
         }
     }
@@ -61,9 +39,23 @@ impl Code<'_> {
     }
 }
 
+fn cubin_inventory(cubin: &Cubin<'_>) -> Inventory {
+    // Linking gives string literals of different files one name, and the driver finds only one of them. So all of
+    // those are left to it.
+    let mut uses = HashMap::<_, u32>::new();
+    cubin.variables().for_each(|(symbol, _)| *uses.entry(symbol.name).or_default() += 1);
+    let variables = cubin.variables().filter(|(symbol, _)| uses[symbol.name] == 1);
+    let functions = cubin.address_taken_functions().into_iter();
+    Inventory {
+        may_vary: crate::variation::may_vary(cubin),
+        uses_heap: cubin.symbols.iter().any(|it| it.name.ends_with("malloc") && it.section.is_none()),
+        variables: variables.map(|(symbol, constant)| (symbol.name.into(), constant)).collect(),
+        address_taken_functions: functions.map(|symbol| cubin.symbols[symbol].name.into()).collect(),
+    }
+}
+
 fn ptx_inventory(module: &ptx::Module) -> Result<Inventory, Error> {
-    let in_memory = |variable: &&ptx::Variable| matches!(variable.space, Space::Global | Space::Const);
-    let variables = module.variables.iter().filter(in_memory).filter(|variable| !variable.external);
+    let variables = module.variables.iter().filter(|it| it.is_in_global_memory() && !it.external);
     let is_callee = |function: &ptx::Function| !function.kernel && function.is_defined();
 
     let initializers = module.variables.iter().filter_map(|variable| variable.initializer.as_ref());
@@ -83,9 +75,7 @@ fn ptx_inventory(module: &ptx::Module) -> Result<Inventory, Error> {
     Ok(Inventory {
         may_vary: true,
         uses_heap: module.function("malloc").is_some(),
-        variables: variables
-            .map(|variable| (variable.name.clone(), variable.space == Space::Const))
-            .collect(),
+        variables: variables.map(|it| (it.name.clone(), it.space == Space::Const)).collect(),
         address_taken_functions: named.into_iter().map(String::from).collect(),
     })
 }

@@ -13,6 +13,7 @@ pub mod ptx;
 mod resolve;
 mod variation;
 
+pub use behaviour::HEAP_FUNCTIONS;
 pub use container::parts::{images_in, narrowed};
 pub use container::{Code, all_code, code_for, image_len};
 pub use error::Error;

@@ -24,10 +24,8 @@ impl Code<'_> {
             Code::Cubin(bytes) => {
                 let cubin = Cubin::parse(bytes)?;
                 let variables = managed_symbols(&cubin).map(|index| &cubin.symbols[index]).map(|symbol| {
-                    let data =
-                        symbol.section.and_then(|it| cubin.sections[it].data.get(symbol.value as usize..));
-                    let initial =
-                        data.unwrap_or_default().iter().take(symbol.size as usize).copied().collect();
+                    let data = cubin.data_of(symbol.section).iter().skip(symbol.value as usize);
+                    let initial = data.take(symbol.size as usize).copied().collect();
                     ManagedVariable { name: symbol.name.into(), size: symbol.size, initial }
                 });
                 Ok(variables.collect())
@@ -55,7 +53,7 @@ impl Code<'_> {
 }
 
 fn managed_symbols<'a>(cubin: &'a Cubin<'_>) -> impl Iterator<Item = usize> + 'a {
-    let table = cubin.section_named(".symtab").map_or(&[][..], |table| cubin.sections[table].data);
+    let table = cubin.data_of(cubin.section_named(".symtab"));
     let entries = table.as_chunks::<SYMBOL_LEN>().0.iter().zip(&cubin.symbols).enumerate();
     entries.filter_map(|(index, (entry, symbol))| {
         let is_global = symbol.section.is_some_and(|it| cubin.sections[it].name.starts_with(".nv.global"));

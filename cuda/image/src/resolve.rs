@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use crate::Error;
-use crate::container::number;
-use crate::cubin::{Cubin, RelocationKind, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA};
+use crate::cubin::{
+    Cubin, Relocation, RelocationKind, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA, number,
+};
 
 impl Cubin<'_> {
     fn header_of(&self, section: usize) -> usize {
@@ -24,15 +25,13 @@ impl Cubin<'_> {
             let target = self.sections.get(table.info as usize).filter(|it| !it.name.contains("debug"));
             let (SECTION_REL | SECTION_RELA, Some(target)) = (table.kind, target) else { continue };
             let mut kept: Vec<u8> = Vec::new();
-            for entry in table.data.chunks_exact(if table.kind == SECTION_RELA { 24 } else { 16 }) {
-                let Some(address) = addresses.get(&(number(entry, 12, 4) as usize)) else {
+            for (entry, Relocation { offset, kind, symbol, addend }) in table.relocation_entries() {
+                let Some(address) = addresses.get(&symbol) else {
                     kept.extend(entry);
                     continue;
                 };
-                let address = address.wrapping_add(number(entry, 16, entry.len() - 16));
-                let (bits, len) =
-                    field(RelocationKind(number(entry, 8, 4) as u32), address).ok_or_else(unfit)?;
-                let offset = number(entry, 0, 8) as usize;
+                let (bits, len) = field(kind, address.wrapping_add_signed(addend)).ok_or_else(unfit)?;
+                let offset = offset as usize;
                 target.data.get(offset..offset.saturating_add(len)).ok_or_else(unfit)?;
                 let place = &mut bytes[self.offset_of(table.info as usize) + offset..][..len];
                 place.iter_mut().zip(bits.to_le_bytes()).for_each(|(byte, bits)| *byte |= bits);

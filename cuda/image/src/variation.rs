@@ -6,8 +6,10 @@ use rewarp_isa::Repeatability;
 use rewarp_isa::ptx::{is_clock, repeatability};
 use rewarp_isa::sass::Op;
 
-use crate::calls::callees;
+use crate::behaviour::visit_bodies;
+use crate::calls::reachable_code;
 use crate::cubin::{Cubin, instructions};
+use crate::ptx::Operand;
 use crate::{Code, Error, ptx};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,9 +23,8 @@ pub enum Variation {
 }
 
 fn variation_of(effects: &[Repeatability]) -> Variation {
-    match [Repeatability::Varies, Repeatability::Sums, Repeatability::Stores]
-        .map(|effect| effects.contains(&effect))
-    {
+    use Repeatability::{Stores, Sums, Varies};
+    match [Varies, Sums, Stores].map(|effect| effects.contains(&effect)) {
         [false, false, _] => Variation::None,
         [false, true, true] => Variation::SumsAndStores,
         _ => Variation::Any,
@@ -44,41 +45,24 @@ impl Code<'_> {
         let mut effects = Vec::new();
         match self {
             Code::Cubin(bytes) => {
-                let cubin = Cubin::parse(bytes)?;
-                let sections = callees(&cubin, kernel).into_iter().filter_map(|it| cubin.symbols[it].section);
-                effects.extend(
-                    sections
-                        .flat_map(|it| instructions(cubin.sections[it].data))
-                        .filter_map(Op::repeatability),
-                );
+                effects.extend(reachable_code(&Cubin::parse(bytes)?, kernel).filter_map(Op::repeatability));
             }
-            Code::Ptx(text) => {
-                let module = ptx::Module::parse(text.as_str())?;
-                crate::behaviour::visit_bodies(&module, kernel, |body| {
-                    effects.extend(body.instructions.iter().filter_map(|it| effect_in_ptx(it, body)));
-                })?;
-            }
+            Code::Ptx(text) => visit_bodies(text, kernel, |body| {
+                effects.extend(body.instructions.iter().filter_map(|it| effect_in_ptx(it, body)));
+            })?,
         }
         Ok(variation_of(&effects))
     }
 }
 
 fn effect_in_ptx(instruction: &ptx::Instruction<'_>, body: &ptx::Body<'_>) -> Option<Repeatability> {
-    let is_clock = |operand: &ptx::Operand| matches!(operand, ptx::Operand::Symbol(name) if is_clock(name));
+    let mut symbols = instruction.operands.iter().filter_map(Operand::symbol);
     let is_used = || {
-        let mut others = body.instructions.iter().filter(|it| !std::ptr::eq(*it, instruction));
-        let result = instruction.operands.first();
-        result.is_some_and(|result| others.any(|it| it.operands.iter().any(|it| mentions(it, result))))
+        let others = body.instructions.iter().filter(|it| !std::ptr::eq(*it, instruction));
+        // A pair is only ever written.
+        let mut operands = others.flat_map(|it| &it.operands).filter(|it| !matches!(it, Operand::Pair(_)));
+        instruction.operands.first().is_some_and(|result| operands.any(|it| it.leaves().contains(&result)))
     };
     repeatability(instruction.opcode, &instruction.modifiers, is_used)
-        .or_else(|| instruction.operands.iter().any(is_clock).then_some(Repeatability::Varies))
-}
-
-fn mentions(operand: &ptx::Operand, register: &ptx::Operand) -> bool {
-    use ptx::Operand::{Address, Coordinates, List, Not, Offset, Part, Vector};
-    match operand {
-        Part(inner, _) | Not(inner) | Offset(inner, _) | Address(inner, _) => mentions(inner, register),
-        Vector(all) | List(all) | Coordinates(all) => all.iter().any(|it| mentions(it, register)),
-        other => other == register,
-    }
+        .or_else(|| symbols.any(is_clock).then_some(Repeatability::Varies))
 }

@@ -28,7 +28,7 @@ pub fn images_in(file: &[u8]) -> Result<Vec<&[u8]>, Error> {
         return Ok(vec![file]);
     }
     let (program, mut images) = (Cubin::parse(file)?, Vec::new());
-    let mut rest = program.section_named(".nv_fatbin").map_or(&[][..], |index| program.sections[index].data);
+    let mut rest = program.data_of(program.section_named(".nv_fatbin"));
     while let Some(start) = rest.iter().position(|&byte| byte != 0) {
         let header = rest[start..].get(..FATBIN_HEADER_LEN).filter(|it| it.starts_with(&FATBIN_MAGIC));
         let len = header.map(|it| number(it, 8, 8).saturating_add(number(it, 6, 2)) as usize);

@@ -200,11 +200,8 @@ impl<'a> Restorer<'a> {
             symbols.iter().map(|(&at, symbol)| (at, Some(symbol))).chain([(bytes.len(), None)])
         {
             for row in bytes.get(written..field).unwrap_or_default().chunks(40) {
-                let _ = writeln!(
-                    self.tail,
-                    ".b8 {}",
-                    row.iter().map(u8::to_string).collect::<Vec<_>>().join(",")
-                );
+                let numbers: Vec<_> = row.iter().map(u8::to_string).collect();
+                let _ = writeln!(self.tail, ".b8 {}", numbers.join(","));
             }
             self.tail.extend(symbol.map(|symbol| format!(".b64 {symbol}\n")));
             written = field + 8;

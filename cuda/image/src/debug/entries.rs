@@ -245,18 +245,16 @@ impl Unit<'_> {
             Some(parent) => self.scopes.all[parent.0].children.push(id),
             None => drop(self.scopes.functions.entry(container.to_owned()).or_insert(id)),
         }
-        let (container, variables, children) = (container.to_owned(), Vec::new(), Vec::new());
         let returns = self.type_of(entry, 0).0;
-        let function = (tree.tag(entry) != DW_TAG_lexical_block).then(|| tree.symbol(entry));
         self.scopes.all.push(Scope {
-            container,
-            function,
+            container: container.to_owned(),
+            function: (tree.tag(entry) != DW_TAG_lexical_block).then(|| tree.symbol(entry)),
             ranges,
             inlined,
-            variables,
+            variables: Vec::new(),
             returns,
             parent,
-            children,
+            children: Vec::new(),
         });
         Ok(Some(id))
     }
@@ -347,16 +345,12 @@ impl Unit<'_> {
                 }))
             }
             DW_TAG_enumeration_type => {
-                let enumerators: Vec<_> = (tree.children(entry, DW_TAG_enumerator))
-                    .filter_map(|child| {
-                        Some((short_name(&tree.text(child, DW_AT_name)?), tree.constant(child)?))
-                    })
-                    .collect();
+                let read = |it| Some((short_name(&tree.text(it, DW_AT_name)?), tree.constant(it)?));
+                let enumerators: Vec<_> = tree.children(entry, DW_TAG_enumerator).filter_map(read).collect();
                 let signed = enumerators.iter().any(|&(_, value)| value < 0);
                 let scalar = scalar(if signed { Encoding::Signed } else { Encoding::Unsigned });
-                Type::Enumeration(
-                    self.scopes.enumerations.push_mut(Arc::new(Enumeration { scalar, enumerators })).clone(),
-                )
+                let enumeration = Arc::new(Enumeration { scalar, enumerators });
+                Type::Enumeration(self.scopes.enumerations.push_mut(enumeration).clone())
             }
             tag @ (DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type) => {
                 let window = match tree.number(entry, DW_AT_address_class) {

@@ -79,12 +79,15 @@ pub(super) struct Lines {
     pub inherited: HashMap<String, BTreeMap<u32, bool>>,
 }
 
-/// A line, and the inlined call that it is part of: the callee, and an earlier site.
+/// A line, and the inlined call that it is part of.
 #[derive(Debug)]
 struct Site {
     line: Line,
-    call: Option<(Arc<str>, usize)>,
+    call: Option<Call>,
 }
+
+/// The callee, and the earlier site that calls it.
+type Call = (Arc<str>, usize);
 
 /// It holds up to the next row.
 #[derive(Clone, Copy, Debug)]
@@ -156,13 +159,7 @@ impl Lines {
     }
 
     /// Adds a row, which replaces one at the same offset, and returns its site.
-    pub fn push(
-        &mut self,
-        container: &str,
-        offset: u32,
-        line: Line,
-        call: Option<(Arc<str>, usize)>,
-    ) -> usize {
+    pub fn push(&mut self, container: &str, offset: u32, line: Line, call: Option<Call>) -> usize {
         let site = self.sites.len();
         self.sites.push(Site { line, call });
         let rows = self.rows.entry(container.to_owned()).or_default();
@@ -255,11 +252,8 @@ impl PtxLines {
             let flags: &Vec<_> = by_text
                 .entry(text)
                 .or_insert_with(|| inheriting_lines(&sections.reader(text).to_string_lossy()));
-            let rows = self.rows[container].iter();
-            (
-                container.clone(),
-                rows.map(|&(offset, line)| (offset, flags.get(line as usize) == Some(&true))).collect(),
-            )
+            let inherits = |&(offset, line): &(u32, u32)| (offset, flags.get(line as usize) == Some(&true));
+            (container.clone(), self.rows[container].iter().map(inherits).collect())
         });
         changes.collect()
     }

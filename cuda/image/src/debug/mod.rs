@@ -145,11 +145,8 @@ impl DebugInfo {
     /// Where the prologue of the container's own function ends, so that its parameters can be read.
     pub fn body_start(&self, container: &str) -> u32 {
         let second_line = self.lines.rows(container).get(1).filter(|row| row.site.is_some());
-        let starts = second_line.map(|row| row.offset).into_iter();
-        starts
-            .chain(self.scopes.first_block(container))
-            .min()
-            .unwrap_or_else(|| self.arguments_set(container))
+        let starts = second_line.map(|row| row.offset).into_iter().chain(self.scopes.first_block(container));
+        starts.min().unwrap_or_else(|| self.arguments_set(container))
     }
 
     /// For a function written on one line, whose line table does not show where its body begins.

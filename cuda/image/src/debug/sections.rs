@@ -8,8 +8,7 @@ use std::collections::{HashMap, HashSet};
 use gimli::{EndianSlice, LittleEndian};
 
 use super::Error;
-use crate::container::number;
-use crate::cubin::{Cubin, SECTION_REL, Symbol, attributes};
+use crate::cubin::{Cubin, SECTION_REL, Symbol, attributes, number};
 
 pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -94,9 +93,7 @@ impl Sections {
     }
 
     pub fn field(&mut self, section: &str, offset: u64, size: usize) -> Result<u64, Error> {
-        let mut word = [0; 8];
-        word[..size].copy_from_slice(self.field_bytes(section, offset, size)?);
-        Ok(u64::from_le_bytes(word))
+        Ok(number(self.field_bytes(section, offset, size)?, 0, size))
     }
 
     pub fn patch(&mut self, section: &str, offset: u64, size: usize, value: u64) -> Result<(), Error> {

@@ -41,7 +41,12 @@ pub struct Instruction<'a> {
     pub operands: Vec<Operand<'a>>,
 }
 
-impl Instruction<'_> {
+impl<'a> Instruction<'a> {
+    /// The names from outside its function that it uses.
+    pub fn symbols(&self) -> impl Iterator<Item = &'a str> {
+        self.operands.iter().flat_map(Operand::leaves).filter_map(Operand::symbol)
+    }
+
     /// The text with single spaces, for a listing.
     pub fn listing(&self) -> String {
         let lines = self.text.split(['\n', '\0']).map(|line| line.split("//").next().unwrap_or_default());
@@ -271,7 +276,7 @@ pub(super) fn parse<'a>(mut cursor: Cursor<'a>, function: &'a Function) -> Resul
     let Names { mut body, scopes, .. } = names;
     for (instruction, scope) in body.instructions.iter_mut().zip(instruction_scopes) {
         for operand in &mut instruction.operands {
-            let Operand::Symbol(name) = *operand else { continue };
+            let Some(name) = operand.symbol() else { continue };
             let targets = || {
                 let list = outwards(&scopes, scope).find_map(|scope| scope.target_lists.get(name))?;
                 list.iter().map(|label| find_label(&scopes, scope, label)).collect::<Option<_>>()

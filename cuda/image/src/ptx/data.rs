@@ -77,11 +77,8 @@ impl Cursor<'_> {
     }
 
     fn field(&mut self, element: Type, data: &mut Data) -> Result<()> {
-        let place = Reference {
-            offset: data.bytes.len() as u64,
-            size: element.bytes() as u8,
-            ..Reference::default()
-        };
+        let (offset, size) = (data.bytes.len() as u64, element.bytes() as u8);
+        let place = Reference { offset, size, ..Reference::default() };
         let mut bits = 0;
         if let Some(reference) = self.reference(&place)? {
             data.references.push(reference);

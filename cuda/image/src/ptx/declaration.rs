@@ -89,6 +89,13 @@ pub struct Variable {
     pub initializer: Option<Data>,
 }
 
+impl Variable {
+    /// `__constant__` variables count.
+    pub fn is_in_global_memory(&self) -> bool {
+        matches!(self.space, Space::Global | Space::Const)
+    }
+}
+
 /// What the names of one declaration share.
 pub(super) struct Specifiers {
     pub space: Space,

@@ -44,6 +44,23 @@ pub enum Operand<'a> {
     Unknown(&'a str),
 }
 
+impl<'a> Operand<'a> {
+    pub fn symbol(&self) -> Option<&'a str> {
+        if let Operand::Symbol(name) = self { Some(name) } else { None }
+    }
+
+    /// The registers, names and numbers that it is made of, in order.
+    pub fn leaves(&self) -> Vec<&Self> {
+        use Operand::*;
+        match self {
+            Part(inner, _) | Not(inner) | Offset(inner, _) | Address(inner, _) => inner.leaves(),
+            Pair(pair) => pair.iter().flat_map(Self::leaves).collect(),
+            Vector(all) | List(all) | Coordinates(all) => all.iter().flat_map(Self::leaves).collect(),
+            leaf => vec![leaf],
+        }
+    }
+}
+
 /// The operands in `text`, which is all that follows an instruction's modifiers.
 pub(super) fn parse<'a>(text: &'a str, call: bool, names: &mut Names<'a>) -> Vec<Operand<'a>> {
     let mut parser = Parser { cursor: Cursor::new(text), call, names };
