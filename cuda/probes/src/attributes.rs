@@ -6,6 +6,8 @@
 use rewarp_image::cubin::attributes;
 use rewarp_isa::sass::encode::LEN;
 
+use crate::elf::words_of;
+
 /// One copy of a function. Places count instructions.
 pub struct Layout {
     pub table: usize,
@@ -41,8 +43,7 @@ fn entry_len(kind: u8, rest: &[u32]) -> Option<usize> {
 pub fn relisted(info: &[u8], copies: &[Layout]) -> Vec<u8> {
     let (mut changed, mut done) = (Vec::new(), 0);
     for (kind, at) in attributes(info) {
-        let words: Vec<_> = info[at.clone()].as_chunks().0.iter().map(|it| u32::from_le_bytes(*it)).collect();
-        let Some(entries) = entries(kind, &words, copies) else { continue };
+        let Some(entries) = entries(kind, &words_of(&info[at.clone()]), copies) else { continue };
         let start = at.start - HEADER_LEN;
         changed.extend(&info[done..start]);
         // A list that outgrows the length field keeps its first entries, which are those of the probed copy.

@@ -10,26 +10,33 @@ use rewarp_trace::history::{Access, AccessKind, Change, End, Space, Thread, Wind
 use rewarp_trace::{History, Span};
 
 use crate::guard::{MAX_CLUSTER, WINDOW_LEN, cause};
-use crate::record::{Item, Tag};
+use crate::kernel::Item;
+use crate::record::Tag;
 use crate::{Error, Kernel, Log, Plan};
 
 type Entry = [u32; 4];
+/// See [`Stream::drain`].
+type Trim<'a> = dyn FnMut(&mut Thread) -> bool + 'a;
 
-pub fn history(kernel: &Kernel<'_>, plan: &Plan, bytes: &[u8], cut_off: &End) -> Result<History, Error> {
-    let log = plan.log.as_ref().ok_or(Error::Log)?;
-    let rows = (log.limit() / log.row_len()) as usize;
-    let (entries, _) = bytes[..bytes.len().min(log.limit() as usize)].as_chunks::<16>();
-    let decode = |rank: u32| {
-        let column = entries.iter().skip((rank - log.threads.start) as usize).step_by(log.threads.len());
-        let words =
-            column.map(|entry| std::array::from_fn(|word| u32::from_le_bytes(entry.as_chunks().0[word])));
-        let own: Vec<Entry> = words.take_while(|entry| entry[0] != 0).collect();
-        let mut decoder = Decoder::new(kernel, plan, log, rank % 32);
-        decoder.run(&mut &own[..], &mut |_| true)?;
-        Ok(decoder.finish(if own.len() == rows { &End::LogFull } else { cut_off }))
-    };
-    let threads = log.threads.clone().into_par_iter().map(decode).collect::<Result<_, Error>>()?;
-    Ok(assemble(kernel, plan, log, threads))
+impl Kernel<'_> {
+    /// `bytes` is the plan's log, or as much of its start as has entries. `cut_off` says why a thread that
+    /// had room in the log did not reach its exit.
+    pub fn history(&self, plan: &Plan, bytes: &[u8], cut_off: &End) -> Result<History, Error> {
+        let log = plan.log.as_ref().ok_or(Error::Log)?;
+        let rows = (log.limit() / log.row_len()) as usize;
+        let (entries, _) = bytes[..bytes.len().min(log.limit() as usize)].as_chunks::<16>();
+        let decode = |rank: u32| {
+            let column = entries.iter().skip((rank - log.threads.start) as usize).step_by(log.threads.len());
+            let words =
+                column.map(|entry| std::array::from_fn(|word| u32::from_le_bytes(entry.as_chunks().0[word])));
+            let own: Vec<Entry> = words.take_while(|entry| entry[0] != 0).collect();
+            let mut decoder = Decoder::new(self, plan, log, rank % 32);
+            decoder.run(&mut &own[..], &mut |_| true)?;
+            Ok(decoder.finish(if own.len() == rows { &End::LogFull } else { cut_off }))
+        };
+        let threads = log.threads.clone().into_par_iter().map(decode).collect::<Result<_, Error>>()?;
+        Ok(assemble(self, plan, log, threads))
+    }
 }
 
 fn assemble(kernel: &Kernel<'_>, plan: &Plan, log: &Log, logged: Vec<Thread>) -> History {
@@ -108,13 +115,12 @@ struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     fn new(kernel: &'a Kernel<'a>, plan: &'a Plan, log: &'a Log, lane: u32) -> Self {
-        let registers = [None; Register::COUNT];
         Decoder {
             kernel,
             plan,
             log,
             lane,
-            registers,
+            registers: [None; Register::COUNT],
             thread: Thread::default(),
             awaiting: None,
             before_last: (0, 0),
@@ -123,11 +129,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// Takes whole records, up to the thread's first offence.
-    fn run(
-        &mut self,
-        entries: &mut &[Entry],
-        trim: &mut impl FnMut(&mut Thread) -> bool,
-    ) -> Result<(), Error> {
+    fn run(&mut self, entries: &mut &[Entry], trim: &mut Trim) -> Result<(), Error> {
         while let Some(&[header, first, second, third]) = entries.first().filter(|_| self.ending.is_none()) {
             let (tag, index) = Tag::of_header(header).ok_or(Error::Log)?;
             let site = self.kernel.sites.get(index).ok_or(Error::Log)?;
@@ -159,12 +161,7 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn begin(
-        &mut self,
-        index: usize,
-        lanes: u32,
-        trim: &mut impl FnMut(&mut Thread) -> bool,
-    ) -> Result<(), Error> {
+    fn begin(&mut self, index: usize, lanes: u32, trim: &mut Trim) -> Result<(), Error> {
         if self.awaiting.is_some() {
             return Err(Error::Log);
         }
@@ -205,7 +202,7 @@ impl<'a> Decoder<'a> {
         let accesses = if site.is_logged_before() { &site.decoded.accesses[..] } else { &[] };
         let mut loaded = None;
         for described in accesses {
-            if let Some(access) = self.access(described, &site.decoded, began, ended) {
+            if let Some(access) = self.access(described, site.decoded.guard, [began, ended]) {
                 loaded = loaded
                     .or((access.kind == AccessKind::Load).then_some((described, self.thread.accesses.len())));
                 self.thread.accesses.push(access);
@@ -258,11 +255,10 @@ impl<'a> Decoder<'a> {
     fn access(
         &self,
         access: &sass::Access,
-        decoded: &sass::Instruction,
-        began: u64,
-        ended: u64,
+        guard: Option<Condition>,
+        [began, ended]: [u64; 2],
     ) -> Option<Access> {
-        let conditions = [decoded.guard, access.condition].map(|condition| self.holds(condition));
+        let conditions = [guard, access.condition].map(|condition| self.holds(condition));
         if conditions.contains(&Some(false)) || self.lane >= access.lanes {
             return None;
         }
@@ -286,17 +282,11 @@ impl<'a> Decoder<'a> {
             (_, Some(offset)) => Some(offset % WINDOW_LEN),
         };
         let (size, count) = (u64::from(access.size), access.count.map_or(Some(1), |it| self.value(it)));
-        Some(Access {
-            step: self.thread.steps.len() as u32 - 1,
-            kind: access.kind,
-            space,
-            span: start
-                .zip(count)
-                .map(|(start, count)| Span::new(start - start % size, size * u64::from(count as u16))),
-            value: self.bytes(access).filter(|_| start.is_some()),
-            began,
-            ended,
-        })
+        let span =
+            |(start, count): (u64, u32)| Span::new(start - start % size, size * u64::from(count as u16));
+        let (step, value) =
+            (self.thread.steps.len() as u32 - 1, self.bytes(access).filter(|_| start.is_some()));
+        Some(Access { step, kind: access.kind, space, span: start.zip(count).map(span), value, began, ended })
     }
 
     fn finish(mut self, cut_off: &End) -> Thread {

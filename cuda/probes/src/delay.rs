@@ -4,6 +4,7 @@ use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::Space;
 
+use crate::code::code;
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, Probes, THREAD_RANK};
 
@@ -51,14 +52,14 @@ impl Probes<'_> {
     pub fn delay_prologue(self, delays: Delays) -> Vec<Op> {
         let [key, high, block] = [ENTRY, ENTRY + 1, ENTRY + 2];
         let [by_warp, by_block] = delays.choose(1, &[[1, 0], [1, 0], [0, 32], [1, 32]]);
-        let mut code = self.rank(op::SR_BLOCK, delays.grid, 0);
-        code.push(op::multiply_add(block, key, by_block, RZ));
-        code.extend(self.rank(op::SR_THREAD, self.plan.block_size, 0));
-        code.extend([
+        let mut code = code![
+            self.rank(op::SR_BLOCK, delays.grid, 0),
+            op::multiply_add(block, key, by_block, RZ),
+            self.rank(op::SR_THREAD, self.plan.block_size, 0),
             op::set(high, 0),
             op::shift_wide(key, key, 5),
             op::multiply_add(key, key, by_warp, block),
-        ]);
+        ];
         for round in 2..5 {
             code.extend([
                 op::add(key, key, delays.number(round) as u32),
@@ -84,22 +85,20 @@ impl Probes<'_> {
             return Vec::new();
         }
         let [random, left, began] = [ENTRY, ENTRY + 1, ENTRY + 2];
-        let spin = [
+        let spin = vec![
             op::clock(ADDRESS),
             op::multiply_add(ADDRESS, began, u32::MAX, ADDRESS),
             op::test(0, ADDRESS, Is::Below, delays.pauses(self.plan.block_size).0, PT),
             op::any(2, 0),
         ];
-        let mut pause = vec![
+        let pause = code![
             op::add(left, left, u32::MAX).when(1, true),
             op::store_local(self.at(PAUSES_LEFT), left, 1),
             op::clock(began),
+            self.repeat_while(2, spin),
         ];
-        pause.extend(spin);
-        pause.push(self.branch_by(-(spin.len() as i64)).when(2, true));
 
-        let mut code = self.borrow_with_predicates();
-        code.extend([
+        self.borrowing_predicates(code![
             op::load_local(random, 1, self.at(RANDOM)),
             op::multiply_add(random, random, 1_664_525, RZ),
             op::add(random, random, 1_013_904_223),
@@ -108,10 +107,7 @@ impl Probes<'_> {
             op::test(1, left, Is::Unequal, 0, PT),
             // Rare pauses last into the later rounds of a long loop.
             op::test(1, random, Is::Below, u32::MAX >> delays.choose(6, &[0, 0, 1, 3, 6, 9]), 1),
-        ]);
-        code.extend(self.if_any(1, pause));
-        code.extend(self.restore_predicates());
-        code.extend(self.give_back());
-        code
+            self.if_any(1, pause),
+        ])
     }
 }

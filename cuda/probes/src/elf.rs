@@ -2,7 +2,7 @@
 
 use rewarp_image::cubin::{
     ATTRIBUTE_REGISTER_COUNT, Cubin, Relocation, SECTION_HEADER_LEN, SECTION_REL, SECTION_RELA,
-    SECTION_SYMBOLS, attributes,
+    SECTION_SYMBOLS, attributes, number,
 };
 
 /// A field's offset and length.
@@ -26,11 +26,16 @@ const SYMBOL_LEN: usize = 24;
 const EXTENDED_COUNT: usize = 0xff00;
 
 fn get(bytes: &[u8], (at, len): Field) -> usize {
-    bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte))
+    number(bytes, at, len) as usize
 }
 
 fn put(bytes: &mut [u8], (at, len): Field, value: usize) {
     bytes[at..at + len].copy_from_slice(&value.to_le_bytes()[..len]);
+}
+
+/// Little-endian.
+pub fn words_of(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect()
 }
 
 pub struct Editor<'a> {
@@ -95,12 +100,8 @@ impl<'a> Editor<'a> {
                 words.into_iter().flat_map(u64::to_le_bytes).take(entry_size)
             });
             let entries: Vec<u8> = entries.collect();
-            let existing = self
-                .cubin
-                .sections
-                .iter()
-                .position(|table| table.kind == kind && table.info as usize == section);
-            match existing {
+            let mut tables = self.cubin.sections.iter();
+            match tables.position(|table| table.kind == kind && table.info as usize == section) {
                 Some(table) => self.replace(table, &entries),
                 None if entries.is_empty() => {}
                 None => {

@@ -5,6 +5,8 @@ use rewarp_isa::sass::{Access, Address, Condition, Flow, Register};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Cause, Offender, Space};
 
+use crate::code::code;
+use crate::elf::words_of;
 use crate::kernel::Site;
 use crate::record::{ADDRESS, ENTRY, HELD, Probes, Tag};
 use crate::{Guard, Log};
@@ -66,15 +68,13 @@ pub fn cause([code, low, high]: [u32; 3]) -> Option<Cause> {
 
 /// Each listed thread's first offence, in order of block and thread, and how many threads offended.
 pub fn read_offenders(list: &[u8]) -> (Vec<Offender>, u64) {
-    let words: Vec<u32> = list.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect();
+    let words = words_of(list);
     let count = words.first().copied().unwrap_or(0);
     let entries = words.as_chunks().0.iter().skip(1).take(count.min(MAX_OFFENDERS) as usize);
     let mut offenders: Vec<_> = entries
         .filter_map(|&[_, code, low, high, block_x, block_y, block_z, thread]| {
-            let (block, thread) = (
-                Dim3::new(block_x, block_y, block_z),
-                Dim3::new(thread & 0x3ff, thread >> 10 & 0x3ff, thread >> 20),
-            );
+            let block = Dim3::new(block_x, block_y, block_z);
+            let thread = Dim3::new(thread & 0x3ff, thread >> 10 & 0x3ff, thread >> 20);
             // The fault may have come between the two halves of an entry; the half with the cause is stored last.
             Some(Offender { block, thread, cause: cause([code, low, high])? })
         })
@@ -112,55 +112,44 @@ impl Probes<'_> {
     ) -> Vec<Op> {
         let accesses =
             site.decoded.accesses.iter().filter(|access| access.lanes == 32 && access.count.is_none());
-        let mut checks: Vec<_> = accesses
-            .filter_map(|access| {
-                Some((self.check_access(guard, site, access, access.address?), access.condition))
-            })
-            .collect();
-        checks.extend(self.check_flow(site, around).map(|check| (check, None)));
+        let checks =
+            accesses.filter_map(|it| Some((self.check_access(guard, site, it, it.address?), it.condition)));
 
         let mut code = Vec::new();
-        for (check, condition) in checks {
-            code.extend(self.borrow_with_predicates());
-            code.push(op::set(CAUSE, 0));
-            code.extend(check);
+        for (check, condition) in checks.chain(self.check_flow(site, around).map(|check| (check, None))) {
+            let mut body = code![op::set(CAUSE, 0), check];
             if around.launches_kernels {
-                code.extend(self.test_host_grid(WORK));
-                code.push(op::set(CAUSE, 0).when(0, false));
+                body.extend(code![self.test_host_grid(WORK), op::set(CAUSE, 0).when(0, false)]);
             }
-            code.extend(self.restore_predicates());
+            body.extend(self.restore_predicates());
             for Condition { register, negated } in site.decoded.guard.into_iter().chain(condition) {
                 // Only uniform instructions have uniform guards, and their accesses are not checked.
                 if let Register::Predicate(number) = register {
-                    code.push(op::set(CAUSE, 0).when(number, negated));
+                    body.push(op::set(CAUSE, 0).when(number, negated));
                 }
             }
-            code.push(op::test(0, CAUSE, Is::Unequal, 0, PT));
-            code.extend(self.if_any(0, self.report(guard, log, index)));
-            code.extend(self.restore_predicates());
-            code.extend(self.give_back());
+            body.push(op::test(0, CAUSE, Is::Unequal, 0, PT));
+            body.extend(self.if_any(0, self.report(guard, log, index)));
+            code.extend(self.borrowing_predicates(body));
         }
         code
     }
 
     fn fetch_pair(self, to: u8, (register, is_wide): (Register, bool)) -> [Op; 2] {
-        [
-            self.fetch(to, register),
-            if is_wide { self.fetch(to + 1, register.plus(1)) } else { op::set(to + 1, 0) },
-        ]
+        let high = if is_wide { self.fetch(to + 1, register.plus(1)) } else { op::set(to + 1, 0) };
+        [self.fetch(to, register), high]
     }
 
     /// Into the pair at [`TARGET`]. It changes P0 and the [`WORK`] pair.
     pub fn fetch_address(self, address: Address) -> Vec<Op> {
-        let mut code = self.fetch_pair(TARGET, address.base).to_vec();
-        code.push(op::multiply_add(TARGET, TARGET, address.scale, RZ));
-        if let Some(uniform) = address.uniform {
-            code.extend(self.fetch_pair(WORK, uniform));
-            code.extend(op::add_wide(TARGET, WORK));
-        }
-        code.extend(op::set_pair(WORK, address.offset.cast_unsigned()));
-        code.extend(op::add_wide(TARGET, WORK));
-        code
+        let add_uniform = |uniform| code![self.fetch_pair(WORK, uniform), op::add_wide(TARGET, WORK)];
+        code![
+            self.fetch_pair(TARGET, address.base),
+            op::multiply_add(TARGET, TARGET, address.scale, RZ),
+            address.uniform.map(add_uniform).unwrap_or_default(),
+            op::set_pair(WORK, address.offset.cast_unsigned()),
+            op::add_wide(TARGET, WORK),
+        ]
     }
 
     fn check_access(self, guard: &Guard, site: &Site, access: &Access, address: Address) -> Vec<Op> {
@@ -171,8 +160,7 @@ impl Probes<'_> {
         let windows = self.plan.windows;
         match access.space {
             Some(space @ (Space::Shared | Space::Local)) => {
-                code.push(op::set(TARGET + 1, 0));
-                code.extend(self.check_range(guard, space, PT));
+                code.extend(code![op::set(TARGET + 1, 0), self.check_range(guard, space, PT)]);
             }
             space => {
                 code.extend([
@@ -186,11 +174,11 @@ impl Probes<'_> {
                 ]);
                 for (inner, window) in [(Space::Shared, windows.shared), (Space::Local, windows.local)] {
                     if space.is_none() {
-                        code.extend([
+                        code.extend(code![
                             op::shift_wide(WORK, TARGET, WINDOW_BITS),
                             op::test(1, WORK, Is::Equal, (window.start >> WINDOW_BITS) as u32, PT),
+                            self.check_range(guard, inner, 1),
                         ]);
-                        code.extend(self.check_range(guard, inner, 1));
                     }
                 }
             }
@@ -208,18 +196,15 @@ impl Probes<'_> {
 
     /// Checks a shared or local address, in the lanes where predicate `applies` is true.
     fn check_range(self, guard: &Guard, space: Space, applies: u8) -> Vec<Op> {
-        let mut code = vec![op::and(WORK, TARGET, WINDOW_MASK)];
-        if space == Space::Shared {
-            code.push(op::test(0, WORK, Is::AtLeast, guard.shared_limit, applies));
-        } else {
-            code.extend([
+        let is_outside = match space {
+            Space::Shared => vec![op::test(0, WORK, Is::AtLeast, guard.shared_limit, applies)],
+            _ => vec![
                 op::special(WORK + 1, op::SR_STACK_FLOOR),
                 op::add(WORK + 1, WORK + 1, self.plan.extra_stack.saturating_sub(STACK_TOLERANCE)),
                 op::compare(0, WORK, Is::Below, WORK + 1, applies),
-            ]);
-        }
-        code.push(blame(code_of(UNMAPPED, space)));
-        code
+            ],
+        };
+        code![op::and(WORK, TARGET, WINDOW_MASK), is_outside, blame(code_of(UNMAPPED, space))]
     }
 
     fn check_flow(self, site: &Site, around: &InstructionContext<'_>) -> Option<Vec<Op>> {
@@ -249,10 +234,10 @@ impl Probes<'_> {
     /// Lists and logs the lanes where P0 is true, and makes the warp wait.
     fn report(self, guard: &Guard, log: Option<&Log>, index: usize) -> Vec<Op> {
         let offence = self.at(HELD);
-        let mut offender =
-            vec![op::set(ENTRY, Tag::Offence.header(index)), op::store_local(offence, ENTRY, 4)];
-        offender.extend(log.into_iter().flat_map(|log| self.append(log)));
-        offender.extend([
+        let mut offender = code![
+            op::set(ENTRY, Tag::Offence.header(index)),
+            op::store_local(offence, ENTRY, 4),
+            log.into_iter().flat_map(|log| self.append(log)),
             op::set(ADDRESS, 0),
             op::set(ADDRESS + 1, (guard.list >> 32) as u32),
             op::set(ENTRY, 1),
@@ -260,46 +245,42 @@ impl Probes<'_> {
             op::minimum(self.sm, ADDRESS, ADDRESS, MAX_OFFENDERS),
             op::multiply_add(ADDRESS, ADDRESS, OFFENDER_LEN, RZ),
             op::set(ENTRY + 3, 0),
-        ]);
+        ];
         for (register, shift) in op::SR_THREAD.into_iter().zip([0, 10, 20]) {
             offender.extend([
                 op::special(ENTRY, register),
                 op::multiply_add(ENTRY + 3, ENTRY, 1 << shift, ENTRY + 3),
             ]);
         }
-        offender.extend((ENTRY..).zip(op::SR_BLOCK).map(|(to, register)| op::special(to, register)));
-        offender.extend([
+        offender.extend(code![
+            (ENTRY..).zip(op::SR_BLOCK).map(|(to, register)| op::special(to, register)),
             op::store_global(self.sm, ADDRESS, OFFENDER_LEN + 16, ENTRY, 4),
             op::load_local(ENTRY, 4, offence),
             op::store_global(self.sm, ADDRESS, OFFENDER_LEN, ENTRY, 4),
         ]);
 
-        let mut code: Vec<_> = offender.into_iter().map(|op| op.when(0, true)).collect();
         // It spins, since sleeping would let the warp's other lanes pass the point at which they wait for
         // these. The first to stop waiting ends the wait of all, because an assert does not end the launch.
         let now = [op::nanoseconds(TARGET), op::shift_wide(TARGET, TARGET, MILLISECOND_BITS)];
-        code.extend(now);
-        code.extend([
-            op::add(ENTRY, TARGET, if log.is_some() { guard.focus_hold_ms } else { guard.hold_ms }),
-            op::set(WORK + 1, (guard.table >> 32) as u32),
-        ]);
-        let mut poll = now.to_vec();
-        poll.extend([
+        let poll = code![
+            now,
             op::set(WORK, RELEASED),
             op::load_global_byte(self.sm, WORK, WORK),
             op::test(0, WORK, Is::Equal, 0, PT),
             op::compare(0, TARGET, Is::Below, ENTRY, 0),
-        ]);
-        code.extend(&poll);
-        code.extend([
-            self.branch_by(-(poll.len() as i64)).when(0, true),
+        ];
+        code![
+            offender.into_iter().map(|op| op.when(0, true)),
+            now,
+            op::add(ENTRY, TARGET, if log.is_some() { guard.focus_hold_ms } else { guard.hold_ms }),
+            op::set(WORK + 1, (guard.table >> 32) as u32),
+            self.repeat_while(0, poll),
             op::set(WORK, RELEASED),
             op::set(ENTRY, 1),
             op::store_global(self.sm, WORK, 0, ENTRY, 1),
             // The enlarged stack would forgive an overflow, so it gets the fault that a plain run has.
             op::test(0, CAUSE, Is::Equal, code_of(UNMAPPED, Space::Local), PT),
             op::store_local(0, RZ, 1).when(0, true),
-        ]);
-        code
+        ]
     }
 }

@@ -3,17 +3,17 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use rewarp_image::cubin::{Cubin, Relocation};
+use rewarp_image::cubin::{Cubin, Relocation, instructions};
 use rewarp_isa::sass::encode::{LEN, Op};
 use rewarp_isa::sass::{self, Access, Flow, Register};
-use rewarp_trace::Module;
 use rewarp_trace::history::{Code, Form, Function, Instruction, Space};
 
 use crate::listing::Listed;
-use crate::record::{BORROWED, Item, Probes};
-use crate::{Disassembler, Error, Pass, Plan, layout, wgmma};
+use crate::{Disassembler, Error, wgmma};
 
 const ASSERT: &str = "__assertfail";
+/// The registers that probes use.
+pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
 
 pub struct Kernel<'a> {
     pub(crate) cubin: Arc<Cubin<'a>>,
@@ -47,7 +47,30 @@ pub(crate) struct Site {
     pub must_not_overlap: bool,
 }
 
+/// One word of a record in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item {
+    ActiveLanes,
+    /// Its low word.
+    Clock,
+    /// All seven, as bits.
+    Predicates,
+    Value(Register),
+}
+
 impl Site {
+    fn items_after(&self) -> Vec<Item> {
+        let (predicates, others): (Vec<_>, Vec<_>) =
+            self.writes.iter().partition(|it| matches!(it, Register::Predicate(_)));
+        let opening = match self.is_logged_before() {
+            true if !self.decoded.accesses.is_empty() => Some(Item::Clock),
+            true => None,
+            false => Some(Item::ActiveLanes),
+        };
+        let predicates = (!predicates.is_empty()).then_some(Item::Predicates);
+        opening.into_iter().chain(predicates).chain(others.into_iter().copied().map(Item::Value)).collect()
+    }
+
     /// A step that may not come back is logged before it is taken.
     pub fn is_logged_before(&self) -> bool {
         let is_plain =
@@ -79,7 +102,7 @@ impl<'a> Kernel<'a> {
         if !(75..=121).contains(&cubin.sm) {
             return Err(Error::Architecture(cubin.sm));
         }
-        let relocations = layout::relocations_by_section(&cubin);
+        let relocations = relocations_by_section(&cubin);
         let functions_of = |name: &&str| {
             let entry = cubin.function_named(name).ok_or_else(|| Error::NoSuchKernel((*name).into()))?;
             Ok::<_, Error>(reachable(&cubin, &relocations, entry))
@@ -151,23 +174,6 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
-    pub fn probe(&self, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        self.probe_for(Pass::Log, module, plan)
-    }
-
-    pub fn probe_for(&self, pass: Pass<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        layout::probe(self, &[], module, Probes { sm: self.cubin.sm, plan, pass })
-    }
-
-    /// [`Kernel::probe`] for this kernel and others of its cubin at once, so that one run of a tool can check them
-    /// all. If there are others, each kernel must be [self-contained](Kernel::is_self_contained).
-    pub fn probe_along_with(&self, others: &[Self], module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
-        assert!(others.iter().all(|other| other.is_self_contained() && self.is_self_contained()));
-        let probes = Probes { sm: self.cubin.sm, plan, pass: Pass::Log };
-        layout::probe(self, others, module, probes)
-    }
-
     /// Whether probing it changes no code but that of its own section.
     pub fn is_self_contained(&self) -> bool {
         self.sections.len() == 1 && !self.launches_kernels
@@ -198,7 +204,7 @@ impl<'a> Kernel<'a> {
             relocations.iter().map(|it| (it.offset as usize, &symbols[it.symbol])).collect();
         let all_decoded: Vec<_> =
             listing.iter().map(|listed| sass::Instruction::parse(&listed.text)).collect();
-        let ops = layout::ops(self.cubin.sections[section].data);
+        let ops: Vec<_> = instructions(self.cubin.sections[section].data).collect();
         let signalling = all_decoded.iter().zip(&ops).filter(|(_, op): &(_, &Op)| op.signals_write());
         let slow: HashSet<_> = signalling.map(|(decoded, _)| decoded.mnemonic().to_owned()).collect();
 
@@ -300,7 +306,7 @@ fn reachable(cubin: &Cubin<'_>, relocations: &HashMap<usize, Vec<Relocation>>, e
     while let Some(section) = found.get(next).and_then(|&function| cubin.symbols[function].section) {
         let mut callees: Vec<_> =
             relocations.get(&section).into_iter().flatten().map(|it| it.symbol).collect();
-        if layout::ops(cubin.sections[section].data).iter().any(|op| op.absolute_call_register().is_some()) {
+        if instructions(cubin.sections[section].data).any(|op| op.absolute_call_register().is_some()) {
             callees.extend(std::mem::take(&mut pointed_to));
         }
         found.extend(callees.into_iter().filter(|&callee| {
@@ -313,4 +319,12 @@ fn reachable(cubin: &Cubin<'_>, relocations: &HashMap<usize, Vec<Relocation>>, e
         next += 1;
     }
     found
+}
+
+pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocation>> {
+    let mut sections = HashMap::<_, Vec<_>>::new();
+    cubin
+        .relocations()
+        .for_each(|(section, relocation)| sections.entry(section).or_default().push(relocation));
+    sections
 }

@@ -11,24 +11,12 @@ use rewarp_trace::Module;
 use crate::attributes::{Layout, relisted};
 use crate::elf::Editor;
 use crate::guard::InstructionContext;
-use crate::kernel::{Site, is_kernel};
+use crate::kernel::{Site, is_kernel, relocations_by_section};
 use crate::record::{MIN_REGISTERS, Probes};
-use crate::{Error, Kernel, Log, Pass};
+use crate::{Error, Kernel, Log, Pass, Plan};
 
 /// The instruction cache reads ahead, so code ends with at least this many instructions of padding.
 const PADDING: usize = 16;
-
-pub fn ops(code: &[u8]) -> Vec<Op> {
-    instructions(code).collect()
-}
-
-pub fn relocations_by_section(cubin: &Cubin<'_>) -> HashMap<usize, Vec<Relocation>> {
-    let mut sections = HashMap::<_, Vec<_>>::new();
-    cubin
-        .relocations()
-        .for_each(|(section, relocation)| sections.entry(section).or_default().push(relocation));
-    sections
-}
 
 fn code_sections(cubin: &Cubin<'_>) -> impl Iterator<Item = usize> {
     (0..cubin.sections.len()).filter(|&section| cubin.sections[section].name.starts_with(".text."))
@@ -48,26 +36,33 @@ pub fn place(cubin: &[u8], module: &Module) -> Result<Vec<u8>, Error> {
     Ok(editor.finish())
 }
 
-/// `others` are of the same cubin, and share no code with `kernel` or each other.
-pub fn probe(
-    kernel: &Kernel<'_>,
-    others: &[Kernel<'_>],
-    module: &Module,
-    probes: Probes<'_>,
-) -> Result<Vec<u8>, Error> {
-    let mut editor = Placement::new(&kernel.cubin, module, HashMap::new()).editor_with_constants();
-    for kernel in std::iter::once(kernel).chain(others) {
-        lay_kernel(kernel, module, probes, &mut editor)?;
+impl Kernel<'_> {
+    /// The cubin with `plan`'s probes in it, placed at `module`'s addresses.
+    pub fn probe(&self, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        self.probe_for(Pass::Log, module, plan)
     }
-    Ok(editor.finish())
+
+    pub fn probe_for(&self, pass: Pass<'_>, module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        self.rewrite(&[], module, Probes { sm: self.cubin.sm, plan, pass })
+    }
+
+    /// [`Kernel::probe`] for this kernel and others of its cubin at once, so that one run of a tool can check them
+    /// all. If there are others, each kernel must be [self-contained](Kernel::is_self_contained).
+    pub fn probe_along_with(&self, others: &[Self], module: &Module, plan: &Plan) -> Result<Vec<u8>, Error> {
+        assert!(others.iter().all(|other| other.is_self_contained() && self.is_self_contained()));
+        self.rewrite(others, module, Probes { sm: self.cubin.sm, plan, pass: Pass::Log })
+    }
+
+    fn rewrite(&self, others: &[Self], module: &Module, probes: Probes<'_>) -> Result<Vec<u8>, Error> {
+        let mut editor = Placement::new(&self.cubin, module, HashMap::new()).editor_with_constants();
+        for kernel in std::iter::once(self).chain(others) {
+            lay_kernel(kernel, module, probes, &mut editor)?;
+        }
+        Ok(editor.finish())
+    }
 }
 
-fn lay_kernel(
-    kernel: &Kernel<'_>,
-    module: &Module,
-    probes: Probes<'_>,
-    editor: &mut Editor<'_>,
-) -> Result<(), Error> {
+fn lay_kernel(kernel: &Kernel, module: &Module, probes: Probes, editor: &mut Editor) -> Result<(), Error> {
     let (cubin, plan) = (&kernel.cubin, probes.plan);
     let second_tables =
         kernel.sections.iter().map(|&(section, _)| (section, cubin.sections[section].data.len()));
@@ -189,7 +184,7 @@ struct Function<'a> {
 
 impl<'a> Function<'a> {
     fn new(placement: &'a Placement<'a>, section: usize, copies: usize) -> Self {
-        let original = ops(placement.cubin.sections[section].data);
+        let original = instructions(placement.cubin.sections[section].data).collect::<Vec<_>>();
         let mut original_relocations = HashMap::<_, Vec<_>>::new();
         for &relocation in placement.relocations.get(&section).into_iter().flatten() {
             original_relocations.entry(relocation.offset as usize / LEN).or_default().push(relocation);
@@ -268,10 +263,8 @@ impl<'a> Function<'a> {
         let (call, placement) = (self.original[index], self.placement);
         let (guard, value) = call.guard();
         self.emit([op::settle()]);
-        self.emit_branch(
-            op::branch().when(guard, !value),
-            self.code.len() + 2 * placement.functions.len() + 2,
-        );
+        let past_call = self.code.len() + 2 * placement.functions.len() + 2;
+        self.emit_branch(op::branch().when(guard, !value), past_call);
         let kind =
             if placement.cubin.sm < 90 { RelocationKind::CALL_SM80 } else { RelocationKind::CALL_SM90 };
         for &(symbol, address) in &placement.functions {

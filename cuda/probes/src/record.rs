@@ -8,10 +8,10 @@ use rewarp_isa::sass::Register;
 use rewarp_isa::sass::encode::{self as op, Is, LEN, Op, PT, RZ};
 use rewarp_trace::Dim3;
 
-use crate::kernel::Site;
+use crate::code::code;
+use crate::kernel::{BORROWED, Item, Site};
 use crate::{Log, Pass, Plan};
 
-pub const BORROWED: [u8; 6] = [2, 3, 4, 5, 6, 7];
 /// The hardware keeps the last two of a thread's registers for itself, and allots them in eights.
 pub const MIN_REGISTERS: usize = 16;
 /// A pair.
@@ -34,7 +34,7 @@ pub const HELD: u32 = 48;
 pub enum Tag {
     /// Active lanes, and the clock if the step accesses memory.
     Before = 0,
-    /// [`Site::items_after`].
+    /// [`Site::items`].
     After = 1,
     /// An address and a cause.
     Offence = 2,
@@ -51,31 +51,6 @@ impl Tag {
     }
 }
 
-/// One word of a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Item {
-    ActiveLanes,
-    /// Its low word.
-    Clock,
-    /// All seven, as bits.
-    Predicates,
-    Value(Register),
-}
-
-impl Site {
-    pub fn items_after(&self) -> Vec<Item> {
-        let (predicates, others): (Vec<_>, Vec<_>) =
-            self.writes.iter().partition(|it| matches!(it, Register::Predicate(_)));
-        let opening = match self.is_logged_before() {
-            true if !self.decoded.accesses.is_empty() => Some(Item::Clock),
-            true => None,
-            false => Some(Item::ActiveLanes),
-        };
-        let predicates = (!predicates.is_empty()).then_some(Item::Predicates);
-        opening.into_iter().chain(predicates).chain(others.into_iter().copied().map(Item::Value)).collect()
-    }
-}
-
 /// Makes probe code for one plan.
 #[derive(Clone, Copy)]
 pub struct Probes<'a> {
@@ -85,19 +60,18 @@ pub struct Probes<'a> {
 }
 
 impl Probes<'_> {
-    pub fn borrow(self) -> [Op; 2] {
-        [(ADDRESS, 2), (ENTRY, 4)].map(|(first, count)| op::store_local(self.saved(first), first, count))
+    /// Runs `body`, and gives the kernel its values of the [`BORROWED`] registers back.
+    pub fn borrowing(self, body: Vec<Op>) -> Vec<Op> {
+        let runs = [(ADDRESS, 2), (ENTRY, 4)];
+        let save = runs.map(|(first, count)| op::store_local(self.saved(first), first, count));
+        let restore = runs.map(|(first, count)| op::load_local(first, count, self.saved(first)));
+        code![save, body, restore, op::nop().stall(1)]
     }
 
-    pub fn give_back(self) -> [Op; 3] {
-        let [pair, four] =
-            [(ADDRESS, 2), (ENTRY, 4)].map(|(first, count)| op::load_local(first, count, self.saved(first)));
-        [pair, four, op::nop().stall(1)]
-    }
-
-    pub fn borrow_with_predicates(self) -> Vec<Op> {
-        let predicates = [op::save_predicates(ADDRESS), op::store_local(self.at(PREDICATES), ADDRESS, 1)];
-        self.borrow().into_iter().chain(predicates).collect()
+    /// [`Probes::borrowing`] for a `body` that changes predicates too.
+    pub fn borrowing_predicates(self, body: Vec<Op>) -> Vec<Op> {
+        let save = [op::save_predicates(ADDRESS), op::store_local(self.at(PREDICATES), ADDRESS, 1)];
+        self.borrowing(code![save, body, self.restore_predicates()])
     }
 
     pub fn restore_predicates(self) -> [Op; 2] {
@@ -112,15 +86,25 @@ impl Probes<'_> {
         self.at(4 * u32::from(register))
     }
 
-    pub fn branch_by(self, instructions: i64) -> Op {
+    fn branch_by(self, instructions: i64) -> Op {
         op::branch().with_target(self.sm, 0, instructions * LEN as i64)
+    }
+
+    /// Runs `body` again and again, until it leaves `predicate` false.
+    pub fn repeat_while(self, predicate: u8, body: Vec<Op>) -> Vec<Op> {
+        let back = self.branch_by(-(body.len() as i64)).when(predicate, true);
+        code![body, back]
+    }
+
+    /// Runs `body` only where `predicate` is true.
+    fn skip_unless(self, predicate: u8, body: Vec<Op>) -> Vec<Op> {
+        code![self.branch_by(body.len() as i64 + 1).when(predicate, false), body]
     }
 
     /// Runs `action` in all active lanes if `predicate` is true in any, so it never splits a warp. It
     /// changes P2.
     pub fn if_any(self, predicate: u8, action: Vec<Op>) -> Vec<Op> {
-        let skip = [op::any(2, predicate), self.branch_by(action.len() as i64 + 1).when(2, false)];
-        skip.into_iter().chain(action).collect()
+        code![op::any(2, predicate), self.skip_unless(2, action)]
     }
 
     /// Sets [`ENTRY`] to the rank of the index in these special registers, less `first`.
@@ -158,8 +142,7 @@ impl Probes<'_> {
 
     /// `prologue` for a kernel that launches itself. The grids that it launches skip it, with P0 false.
     pub fn only_in_host_grid(self, prologue: Vec<Op>) -> Vec<Op> {
-        let skip = self.branch_by(prologue.len() as i64 + 1).when(0, false);
-        self.test_host_grid(ENTRY).into_iter().chain([skip]).chain(prologue).collect()
+        code![self.test_host_grid(ENTRY), self.skip_unless(0, prologue)]
     }
 
     /// Starts each thread's log, and leaves P0 true in the logged block. Threads that are not logged
@@ -191,7 +174,7 @@ impl Probes<'_> {
     pub fn append(self, log: &Log) -> Vec<Op> {
         let cursor = self.at(CURSOR);
         // It is bounded after it is loaded, since a wild local store of the kernel's can change it.
-        let mut code = match self.pass {
+        let load = match self.pass {
             Pass::Stream { .. } => {
                 vec![op::load_local(ADDRESS, 2, cursor), op::and(ADDRESS, ADDRESS, log.len - Log::ENTRY_LEN)]
             }
@@ -201,57 +184,52 @@ impl Probes<'_> {
                 op::set(ADDRESS + 1, (log.address >> 32) as u32),
             ],
         };
-        code.extend([
+        code![
+            load,
             op::store_global(self.sm, ADDRESS, 0, ENTRY, 4),
             op::add(ADDRESS, ADDRESS, log.row_len()),
             op::store_local(cursor, ADDRESS, 1),
-        ]);
-        code
+        ]
     }
 
     /// For before a loop's end or a call. Once in each 256th of the ring, the logged thread waits until the
     /// reader has cleared the entry that is half the ring ahead.
     pub fn pace(self, log: &Log) -> Vec<Op> {
         let [stretch, earlier, ahead] = [ENTRY, ENTRY + 1, ENTRY + 2];
-        let poll = [
+        let poll = vec![
             op::set(ahead, 0),
             op::load_host_byte(self.sm, ahead, ADDRESS).when(1, true),
             op::test(0, ahead, Is::Unequal, 0, PT),
             op::any(2, 0),
         ];
-        let mut wait = vec![
+        let wait = code![
             op::store_local(self.at(PACED_AT), stretch, 1),
             op::add(ADDRESS, ADDRESS, log.len / 2),
             op::and(ADDRESS, ADDRESS, log.len - Log::ENTRY_LEN),
+            self.repeat_while(2, poll),
         ];
-        wait.extend(poll);
-        wait.push(self.branch_by(-(poll.len() as i64)).when(2, true));
 
-        let mut code = self.borrow_with_predicates();
-        code.extend([
+        self.borrowing_predicates(code![
             op::load_local(ADDRESS, 2, self.at(CURSOR)),
             op::load_local(earlier, 1, self.at(PACED_AT)),
             op::and(stretch, ADDRESS, log.len - log.len / 256),
             op::test(0, ADDRESS + 1, Is::Equal, (log.address >> 32) as u32, PT),
             op::compare(1, stretch, Is::Unequal, earlier, 0),
-        ]);
-        code.extend(self.if_any(1, wait));
-        code.extend(self.restore_predicates());
-        code.extend(self.give_back());
-        code
+            self.if_any(1, wait),
+        ])
     }
 
     pub fn before(self, log: &Log, index: usize, site: &Site) -> Vec<Op> {
-        let mut code = self.borrow().to_vec();
-        code.extend([op::set(ENTRY, Tag::Before.header(index)), op::active_lanes(ENTRY + 1)]);
-        code.extend((!site.decoded.accesses.is_empty()).then(|| op::clock(ENTRY + 2)));
-        code.extend(self.append(log));
-        code.extend(self.give_back());
-        code
+        self.borrowing(code![
+            op::set(ENTRY, Tag::Before.header(index)),
+            op::active_lanes(ENTRY + 1),
+            (!site.decoded.accesses.is_empty()).then(|| op::clock(ENTRY + 2)),
+            self.append(log),
+        ])
     }
 
     pub fn after(self, log: &Log, index: usize, site: &Site) -> Vec<Op> {
-        let mut code = self.borrow().to_vec();
+        let mut code = Vec::new();
         for items in site.items.chunks(3) {
             for (to, &item) in (ENTRY + 1..).zip(items) {
                 match item {
@@ -267,10 +245,8 @@ impl Probes<'_> {
                     Item::Value(register) => code.push(self.fetch(to, register)),
                 }
             }
-            code.push(op::set(ENTRY, Tag::After.header(index)));
-            code.extend(self.append(log));
+            code.extend(code![op::set(ENTRY, Tag::After.header(index)), self.append(log)]);
         }
-        code.extend(self.give_back());
-        code
+        self.borrowing(code)
     }
 }

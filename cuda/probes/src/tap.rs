@@ -11,6 +11,8 @@ use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
 use rewarp_isa::sass::{Access, Condition, Flow, Register};
 use rewarp_trace::{Dim3, Span};
 
+use crate::code::code;
+use crate::elf::words_of;
 use crate::guard::{TARGET, WINDOW_LEN, WORK};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, PREDICATES, Probes, THREAD_RANK};
@@ -43,10 +45,17 @@ pub struct Table<'a> {
     stack_top: u32,
     /// With the taps of each instruction. `None` for a census.
     search: Option<(&'a Search, Vec<Vec<u32>>)>,
-    /// It is only the words of [`Flags`], and serves any grid.
-    is_flags: bool,
-    /// After those words come [`Marks`].
-    is_marks: bool,
+    form: Form,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    /// A counter, slots and hits.
+    Full,
+    /// Only the words of [`Flags`]. It serves any grid.
+    Flags,
+    /// Those words, and then [`Marks`].
+    Marks,
 }
 
 /// Which kinds of tap have applied.
@@ -97,15 +106,7 @@ impl<'a> Table<'a> {
         }
         let search =
             search.map(|it| it.taps_by_instruction(&kernel.code).map(|taps| (it, taps))).transpose()?;
-        Ok(Table {
-            grid,
-            blocks: start as u32..end as u32,
-            address,
-            stack_top,
-            search,
-            is_flags: false,
-            is_marks: false,
-        })
+        Ok(Table { grid, blocks: start as u32..end as u32, address, stack_top, search, form: Form::Full })
     }
 
     /// For any launch of the kernel. `address` has three zeroed words.
@@ -115,10 +116,8 @@ impl<'a> Table<'a> {
         address: u64,
         stack_top: u32,
     ) -> Result<Self, Error> {
-        Ok(Table {
-            is_flags: true,
-            ..Table::new(kernel, Some(search), Dim3::new(1, 1, 1), address, stack_top)?
-        })
+        let table = Table::new(kernel, Some(search), Dim3::new(1, 1, 1), address, stack_top)?;
+        Ok(Table { form: Form::Flags, ..table })
     }
 
     fn first_hit(&self) -> u32 {
@@ -158,6 +157,9 @@ impl<'a> Table<'a> {
             let (site, tap) = (kernel.sites.get(instruction as usize - 1)?, taps.get(number as usize)?);
             let access = site.decoded.accesses.get((thread >> THREAD_BITS) as usize);
             let address = u64::from(low) | u64::from(high) << 32;
+            let span = |it: &Access| {
+                it.address.map(|_| Span::new(address, it.count.map_or(it.size, |_| len).into()))
+            };
             Some(Hit {
                 tap: number,
                 instruction: instruction - 1,
@@ -165,19 +167,14 @@ impl<'a> Table<'a> {
                 thread: block_size.index_of((thread % (1 << THREAD_BITS)).into()),
                 arrival: 0,
                 words: words[HEAD_WORDS..][..tap.log.len()].to_vec(),
-                access: access.filter(|_| matches!(tap.moment, Moment::Access { .. })).map(|it| {
-                    (
-                        it.kind,
-                        it.address.map(|_| Span::new(address, it.count.map_or(it.size, |_| len).into())),
-                    )
-                }),
+                access: access
+                    .filter(|_| matches!(tap.moment, Moment::Access { .. }))
+                    .map(|it| (it.kind, span(it))),
             })
         };
         let records = bytes[self.first_hit() as usize..].chunks_exact(self.hit_len() as usize);
-        let records =
-            records.map(|it| it.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect());
         // A fault may have come before the first word, which is stored last.
-        let hits = records.filter(|words: &Vec<u32>| words[0] != 0).map(hit).collect::<Option<_>>();
+        let hits = records.map(words_of).filter(|words| words[0] != 0).map(hit).collect::<Option<_>>();
         let blocks = self.slots(bytes).map(|(block, count, _)| (block, count)).collect();
         Ok(Catch { hits: hits.ok_or(Error::Log)?, blocks })
     }
@@ -201,31 +198,30 @@ pub fn miss() -> Op {
 /// Misses unless the pair at [`TARGET`] is in `first..=last`, which may wrap round.
 pub fn require_within(first: u64, last: u64) -> Vec<Op> {
     let width = last.wrapping_sub(first);
-    let mut code = op::set_pair(WORK, first.wrapping_neg()).to_vec();
-    code.extend(op::add_wide(WORK, TARGET));
-    code.extend([
+    code![
+        op::set_pair(WORK, first.wrapping_neg()),
+        op::add_wide(WORK, TARGET),
         op::test(0, WORK, Is::Above, width as u32, PT),
         op::test(0, WORK + 1, Is::Equal, (width >> 32) as u32, 0),
         miss(),
         op::test(0, WORK + 1, Is::Above, (width >> 32) as u32, PT),
         miss(),
-    ]);
-    code
+    ]
 }
 
 impl Probes<'_> {
     /// Notes each thread's block and rank, and leaves P0 true in the table's blocks.
     pub fn table_prologue(self, table: &Table<'_>) -> Vec<Op> {
-        if table.is_flags {
+        if table.form != Form::Full {
             return vec![op::set(ENTRY, 0), op::test(0, ENTRY, Is::Below, 1, PT)];
         }
-        let mut code = self.rank(op::SR_THREAD, self.plan.block_size, 0);
-        code.push(op::store_local(self.at(THREAD_RANK), ENTRY, 1));
-        code.extend(self.rank(op::SR_BLOCK, table.grid, table.blocks.start));
-        code.extend([
+        let mut code = code![
+            self.rank(op::SR_THREAD, self.plan.block_size, 0),
+            op::store_local(self.at(THREAD_RANK), ENTRY, 1),
+            self.rank(op::SR_BLOCK, table.grid, table.blocks.start),
             op::store_local(self.at(BLOCK_SLOT), ENTRY, 1),
             op::test(0, ENTRY, Is::Below, table.blocks.len() as u32, PT),
-        ]);
+        ];
         if table.search.is_none() {
             code.extend(self.count(table, STARTED, 0));
         }
@@ -243,12 +239,11 @@ impl Probes<'_> {
 
     /// Adds to the block's count where `predicate` is true.
     fn count(self, table: &Table<'_>, amount: u32, predicate: u8) -> Vec<Op> {
-        let mut code = self.slot_address(table, 0).to_vec();
-        code.extend([
+        code![
+            self.slot_address(table, 0),
             op::set(ENTRY, amount),
             op::fetch_add(self.sm, ENTRY, ADDRESS, ENTRY).when(predicate, true),
-        ]);
-        code
+        ]
     }
 
     /// Code for before an instruction. `loops` says that it may branch backwards.
@@ -264,7 +259,7 @@ impl Probes<'_> {
                 if let Some(span) = tap.moment.watched(access.kind) {
                     let check = self.require_access(site, access, span);
                     code.extend(match access.address {
-                        None if table.is_flags => self.raise(table, Flags::UNDECODED_WORD, check),
+                        None if table.form != Form::Full => self.raise(table, Flags::UNDECODED_WORD, check),
                         _ => self.tap(table, tap, [index as u32, number, nth], check),
                     });
                 }
@@ -291,36 +286,31 @@ impl Probes<'_> {
         if !loops && !matches!(site.decoded.flow, Flow::Wait | Flow::Barrier | Flow::Collective) {
             return Vec::new();
         }
-        let mut code = self.borrow().to_vec();
-        code.extend(self.slot_address(table, 4));
-        code.extend([
+        self.borrowing(code![
+            self.slot_address(table, 4),
             op::load_local(ENTRY, 1, self.at(THREAD_RANK)),
             op::add(ENTRY, ENTRY, (index as u32) << THREAD_BITS),
             op::store_global(self.sm, ADDRESS, 0, ENTRY, 1),
-        ]);
-        code.extend(self.give_back());
-        code
+        ])
     }
 
     /// Runs `check`, and then `action` if any lane has not missed. In those, predicate [`HIT`] is true.
     pub(crate) fn where_hit(self, check: Vec<Op>, action: Vec<Op>) -> Vec<Op> {
-        let mut code = self.borrow_with_predicates();
-        code.push(op::set(IS_HIT, 1));
-        code.extend(check);
-        code.push(op::test(HIT, IS_HIT, Is::Unequal, 0, PT));
-        code.extend(self.if_any(HIT, action));
-        code.extend(self.restore_predicates());
-        code.extend(self.give_back());
-        code
+        self.borrowing_predicates(code![
+            op::set(IS_HIT, 1),
+            check,
+            op::test(HIT, IS_HIT, Is::Unequal, 0, PT),
+            self.if_any(HIT, action),
+        ])
     }
 
     /// Sets a word of the flags, where `check` does not miss.
     fn raise(self, table: &Table<'_>, word: u32, check: Vec<Op>) -> Vec<Op> {
-        let mut report = op::set_pair(ADDRESS, table.address).to_vec();
-        report.extend([
+        let report = code![
+            op::set_pair(ADDRESS, table.address),
             op::set(ENTRY, 1),
             op::store_global(self.sm, ADDRESS, 4 * word, ENTRY, 1).when(HIT, true),
-        ]);
+        ];
         self.where_hit(check, report)
     }
 
@@ -332,21 +322,20 @@ impl Probes<'_> {
         mut check: Vec<Op>,
     ) -> Vec<Op> {
         check.extend(tap.tests.iter().flat_map(|test| self.require_test(table, test)));
-        if table.is_marks {
-            return self.mark(table, number, check);
+        match table.form {
+            Form::Marks => return self.mark(table, number, check),
+            Form::Flags => return self.raise(table, (tap.moment == Moment::After).into(), check),
+            Form::Full => {}
         }
-        if table.is_flags {
-            return self.raise(table, (tap.moment == Moment::After).into(), check);
-        }
-        let mut report = self.count(table, 1, HIT);
-        report.extend(op::set_pair(ADDRESS, table.address));
-        report.extend([
+        let mut report = code![
+            self.count(table, 1, HIT),
+            op::set_pair(ADDRESS, table.address),
             op::set(ENTRY, 1),
             op::fetch_add(self.sm, ADDRESS, ADDRESS, ENTRY).when(HIT, true),
             op::test(HIT, ADDRESS, Is::Below, table.limit(), HIT),
             op::multiply_add(ADDRESS, ADDRESS, table.hit_len(), RZ),
             op::add(ADDRESS, ADDRESS, table.first_hit()),
-        ]);
+        ];
         let fetch = |nth: usize, to: u8| match nth {
             0 => vec![op::set(to, index + 1)],
             1 => vec![op::load_local(to, 1, self.at(BLOCK_SLOT))],
@@ -373,41 +362,40 @@ impl Probes<'_> {
     fn require_access(self, site: &Site, access: &Access, span: Span) -> Vec<Op> {
         let mut code = self.require(site.decoded.guard.into_iter().chain(access.condition));
         if let Some(address) = access.address {
-            code.extend(self.fetch_address(address));
-            code.push(op::store_local(self.at(HELD), TARGET, 2));
+            code.extend(code![self.fetch_address(address), op::store_local(self.at(HELD), TARGET, 2)]);
             if let Some(count) = access.count {
                 // It starts before the span ends, and its last byte is not before the span starts.
-                code.extend(require_within(0, span.end() - 1));
-                code.extend([
-                    self.fetch(WORK, count),
-                    op::and(WORK, WORK, u16::MAX.into()),
-                    op::multiply_add(WORK, WORK, access.size, RZ),
+                code.extend(code![
+                    require_within(0, span.end() - 1),
+                    self.fetch_bulk_len(WORK, count, access.size),
                     op::store_local(self.at(HELD + 8), WORK, 1),
                     op::set(WORK + 1, 0),
+                    op::add_wide(TARGET, WORK),
+                    require_within(span.start + 1, u64::MAX),
                 ]);
-                code.extend(op::add_wide(TARGET, WORK));
-                code.extend(require_within(span.start + 1, u64::MAX));
             } else {
-                code.extend(require_within(
-                    span.start.saturating_sub(u64::from(access.size) - 1),
-                    span.end() - 1,
-                ));
+                let earliest = span.start.saturating_sub(u64::from(access.size) - 1);
+                code.extend(require_within(earliest, span.end() - 1));
             }
         }
         code
     }
 
+    /// In bytes, of a copy of as many units as the low half of `count` says.
+    pub(crate) fn fetch_bulk_len(self, to: u8, count: Register, unit: u32) -> [Op; 3] {
+        [self.fetch(to, count), op::and(to, to, u16::MAX.into()), op::multiply_add(to, to, unit, RZ)]
+    }
+
     fn require_test(self, table: &Table<'_>, test: &Test) -> Vec<Op> {
-        let mut code = self.fetch_word(table, TARGET, test.low);
-        code.extend(
-            test.high.map_or(vec![op::set(TARGET + 1, 0)], |it| self.fetch_word(table, TARGET + 1, it)),
-        );
-        code.extend([
+        let high =
+            test.high.map_or(vec![op::set(TARGET + 1, 0)], |it| self.fetch_word(table, TARGET + 1, it));
+        code![
+            self.fetch_word(table, TARGET, test.low),
+            high,
             op::and(TARGET, TARGET, test.mask as u32),
             op::and(TARGET + 1, TARGET + 1, (test.mask >> 32) as u32),
-        ]);
-        code.extend(require_within(test.first, test.last));
-        code
+            require_within(test.first, test.last),
+        ]
     }
 
     /// [`Probes::fetch`] for predicates too, once they have been borrowed. It changes P0.
@@ -434,16 +422,15 @@ impl Probes<'_> {
             Word::BlockIndex(axis) => vec![op::special(to, op::SR_BLOCK[usize::from(axis)])],
             // The register may hold anything, so the address is kept inside the stack.
             Word::Local { base, offset } => {
-                let mut code = self.fetch_any(to, Register::at(base));
-                code.extend([
+                code![
+                    self.fetch_any(to, Register::at(base)),
                     op::add(to, to, offset.cast_unsigned()),
                     op::and(to, to, WINDOW_LEN as u32 - 4),
                     op::minimum(self.sm, to, to, table.stack_top - 4),
                     op::test(0, to, Is::Below, self.plan.scratch, PT),
                     op::set(to, self.plan.scratch).when(0, true),
                     op::load_local_at(to, to),
-                ]);
-                code
+                ]
             }
         }
     }

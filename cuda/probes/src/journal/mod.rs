@@ -170,15 +170,8 @@ impl Journal {
             let event = self.sites.get(site as usize)?.event;
             let entries =
                 rest.split_off(..if event.has_entries() { lanes.count_ones() as usize } else { 0 })?;
-            Some(Record {
-                site,
-                event,
-                lanes,
-                block,
-                warp: warp % 32,
-                barrier: (warp >> WARP_BITS) % 16,
-                entries,
-            })
+            let (warp, barrier) = (warp % 32, (warp >> WARP_BITS) % 16);
+            Some(Record { site, event, lanes, block, warp, barrier, entries })
         })
     }
 

@@ -8,9 +8,11 @@ use rewarp_isa::sass::Access;
 use rewarp_isa::sass::encode::{self as op, Is, Op, PT, RZ};
 use rewarp_isa::sync::ProbePoint;
 use rewarp_trace::Dim3;
-use rewarp_trace::history::{AccessKind, Space};
+use rewarp_trace::history::{AccessKind, Space, Windows};
 
 use super::{AccessSemantics, Coverage, EventSite, Journal, MemoryEvent, SLOT_LEN, WARP_BITS};
+use crate::code::code;
+use crate::elf::words_of;
 use crate::guard::{MAX_CLUSTER, TARGET, WINDOW_BITS, WORK};
 use crate::kernel::Site;
 use crate::record::{ADDRESS, BLOCK_SLOT, ENTRY, HELD, Probes, THREAD_RANK};
@@ -18,7 +20,7 @@ use crate::tap::{HIT, IS_HIT, miss, require_within};
 use crate::{Error, Kernel};
 
 /// The most that one event takes.
-const DEED_SLOTS: u32 = 33;
+const EVENT_SLOTS: u32 = 33;
 const MAX_SLOTS: u32 = 1 << 24;
 const FULL_FLAG: u32 = 4;
 /// Offsets into the scratch memory, where a history has its cursor. The first word is zero once the thread has found
@@ -57,13 +59,13 @@ impl Keeper {
         }
         journal.omissions.sort();
         journal.omissions.dedup();
-        let coverage = Coverage { slots: coverage.slots.min(MAX_SLOTS - 2 * DEED_SLOTS), ..coverage };
+        let coverage = Coverage { slots: coverage.slots.min(MAX_SLOTS - 2 * EVENT_SLOTS), ..coverage };
         Ok(Keeper { coverage, grid, address, points: all, journal })
     }
 
     /// At most 256 MiB.
     pub fn size(&self) -> u64 {
-        u64::from(1 + self.coverage.slots + DEED_SLOTS) * SLOT_LEN as u64
+        u64::from(1 + self.coverage.slots + EVENT_SLOTS) * SLOT_LEN as u64
     }
 
     /// `read` gives the bytes at an offset into its memory.
@@ -83,30 +85,27 @@ fn cluster_size(kernel: &Kernel<'_>) -> Option<Dim3> {
     let name = format!(".nv.info.{}", kernel.code.functions.first()?.container);
     let info = kernel.cubin.sections[kernel.cubin.section_named(&name)?].data;
     let (_, at) = attributes(info).find(|(attribute, _)| *attribute == ATTRIBUTE_CLUSTER_SIZE)?;
-    let [x, y, z] = info[at].as_chunks().0.first_chunk()?.map(u32::from_le_bytes);
+    let &[x, y, z] = words_of(&info[at]).first_chunk()?;
     Some(Dim3::new(x, y, z))
 }
 
 impl Probes<'_> {
     /// Notes each thread's block and rank, and leaves P0 true in the covered blocks, unless the journal is full.
     pub fn journal_prologue(self, keeper: &Keeper) -> Vec<Op> {
-        let mut code = self.rank(op::SR_THREAD, self.plan.block_size, 0);
-        code.extend([
+        let Coverage { head, tail, .. } = keeper.coverage;
+        code![
+            self.rank(op::SR_THREAD, self.plan.block_size, 0),
             op::store_local(self.at(THREAD_RANK), ENTRY, 1),
             op::set(ENTRY, 1),
             op::store_local(self.at(IS_ON), ENTRY, 1),
-        ]);
-        code.extend(self.rank(op::SR_BLOCK, keeper.grid, 0));
-        code.extend(op::set_pair(ADDRESS, keeper.address + u64::from(FULL_FLAG)));
-        let Coverage { head, tail, .. } = keeper.coverage;
-        code.extend([
+            self.rank(op::SR_BLOCK, keeper.grid, 0),
+            op::set_pair(ADDRESS, keeper.address + u64::from(FULL_FLAG)),
             op::store_local(self.at(BLOCK_SLOT), ENTRY, 1),
             op::load_global_byte(self.sm, ENTRY + 1, ADDRESS),
             op::test(0, ENTRY + 1, Is::Equal, 0, PT),
             op::add(ENTRY, ENTRY, head.wrapping_neg()),
             op::test(0, ENTRY, Is::AtLeast, tail.saturating_sub(head), 0),
-        ]);
-        code
+        ]
     }
 
     pub fn journal_before(self, keeper: &Keeper, index: usize, site: &Site) -> Vec<Op> {
@@ -114,11 +113,11 @@ impl Probes<'_> {
         for (number, point) in
             keeper.points[index].iter().filter(|(_, it)| !it.is_late || it.access.is_some())
         {
-            let mut check = vec![op::load_local(IS_HIT, 1, self.at(IS_ON))];
-            check.extend(self.require(site.decoded.guard));
-            check.extend(
+            let check = code![
+                op::load_local(IS_HIT, 1, self.at(IS_ON)),
+                self.require(site.decoded.guard),
                 point.access.iter().flat_map(|access| self.hold_entry(keeper, site, point.event, access)),
-            );
+            ];
             let action = if point.is_late { Vec::new() } else { self.enter(keeper, *number, point) };
             code.extend(self.where_hit(check, action));
         }
@@ -130,8 +129,10 @@ impl Probes<'_> {
         for (number, point) in keeper.points[index].iter().filter(|(_, it)| it.is_late) {
             let (flag, guard) =
                 if point.access.is_some() { (HOLDS, None) } else { (IS_ON, site.decoded.guard) };
-            let mut check = vec![op::load_local(IS_HIT, 1, self.at(flag))];
-            check.extend(self.require(guard.into_iter().chain(point.condition)));
+            let check = code![
+                op::load_local(IS_HIT, 1, self.at(flag)),
+                self.require(guard.into_iter().chain(point.condition)),
+            ];
             code.extend(self.where_hit(check, self.enter(keeper, *number, point)));
         }
         code
@@ -148,21 +149,18 @@ impl Probes<'_> {
             ]);
         }
         let fetch_address = |access: &Access| access.address.map_or(Vec::new(), |it| self.fetch_address(it));
-        let semantics = if let MemoryEvent::Access { semantics, .. } = event {
-            semantics
-        } else {
-            AccessSemantics::Plain
+        let semantics = match event {
+            MemoryEvent::Access { semantics, .. } => semantics,
+            _ => AccessSemantics::Plain,
         };
         match (semantics, access.value.filter(|_| access.kind == AccessKind::Store)) {
             // Copies from one place store the same.
             (AccessSemantics::Copy, _) => {
-                code.extend(fetch_address(&site.decoded.accesses[0]));
-                code.push(op::copy(WORK, TARGET));
+                code.extend(code![fetch_address(&site.decoded.accesses[0]), op::copy(WORK, TARGET)]);
             }
             (AccessSemantics::Bulk, _) => {
-                code.extend(
-                    access.address.and_then(|it| it.uniform).map(|(to, _)| self.fetch(WORK, to.plus(1))),
-                );
+                let uniform = access.address.and_then(|it| it.uniform);
+                code.extend(uniform.map(|(to, _)| self.fetch(WORK, to.plus(1))));
             }
             (_, Some(first)) => {
                 code.extend([
@@ -176,31 +174,26 @@ impl Probes<'_> {
             }
             (_, None) => code.push(op::load_local(WORK, 1, self.at(THREAD_RANK))),
         }
-        code.extend(match access.count {
-            Some(count) => vec![
-                self.fetch(WORK + 1, count),
-                op::and(WORK + 1, WORK + 1, u16::MAX.into()),
-                op::multiply_add(WORK + 1, WORK + 1, access.size, RZ),
-            ],
+        let len = match access.count {
+            Some(count) => self.fetch_bulk_len(WORK + 1, count, access.size).to_vec(),
             None => vec![op::set(WORK + 1, access.size)],
-        });
-        code.push(op::store_local(self.at(HELD + 8), WORK, 2));
-        code.extend(fetch_address(access));
-        // The low bits of a copy's address count the bytes that it fills with zeros.
-        code.extend([op::and(TARGET, TARGET, !(access.size - 1)), op::store_local(self.at(HELD), TARGET, 2)]);
+        };
+        code.extend(code![
+            len,
+            op::store_local(self.at(HELD + 8), WORK, 2),
+            fetch_address(access),
+            // The low bits of a copy's address count the bytes that it fills with zeros.
+            op::and(TARGET, TARGET, !(access.size - 1)),
+            op::store_local(self.at(HELD), TARGET, 2),
+        ]);
 
-        code.extend(
-            keeper
-                .coverage
-                .gaps_for(event)
-                .flat_map(|gap| require_within(gap.end(), gap.start.wrapping_sub(1))),
-        );
+        for gap in keeper.coverage.gaps_for(event) {
+            code.extend(require_within(gap.end(), gap.start.wrapping_sub(1)));
+        }
 
         let skips_shared = !keeper.coverage.shared && access.kind != AccessKind::Atomic;
-        for (space, window, count) in [
-            (Space::Local, self.plan.windows.local, 1),
-            (Space::Shared, self.plan.windows.shared, MAX_CLUSTER),
-        ] {
+        let Windows { local, shared } = self.plan.windows;
+        for (space, window, count) in [(Space::Local, local, 1), (Space::Shared, shared, MAX_CLUSTER)] {
             if access.space.is_none() && (space == Space::Local || skips_shared) {
                 code.extend([
                     op::shift_wide(WORK, TARGET, WINDOW_BITS),
@@ -218,16 +211,14 @@ impl Probes<'_> {
     fn enter(self, keeper: &Keeper, event_site: u32, point: &ProbePoint) -> Vec<Op> {
         let [first, lanes, leader, warp] = [ENTRY, ENTRY + 1, ENTRY + 2, ENTRY + 3];
         let (leads, is_full, room) = (0, 2, keeper.coverage.slots);
-        let mut code = vec![
+        let mut code = code![
             op::ballot(lanes, HIT),
             if point.access.is_some() { op::count_ones(first, lanes) } else { op::set(first, 0) },
             op::add(first, first, 1),
             op::highest_one(leader, lanes),
             op::special(warp, op::SR_LANE),
             op::compare(leads, warp, Is::Equal, leader, PT),
-        ];
-        code.extend(op::set_pair(ADDRESS, keeper.address));
-        code.extend([
+            op::set_pair(ADDRESS, keeper.address),
             op::fetch_add(self.sm, first, ADDRESS, first).when(leads, true),
             op::shuffle(first, first, leader),
             op::test(is_full, first, Is::AtLeast, room, PT),
@@ -243,9 +234,8 @@ impl Probes<'_> {
             op::multiply_add(warp, first, 1 << WARP_BITS, warp),
             op::load_local(leader, 1, self.at(BLOCK_SLOT)),
             op::set(first, event_site + 1),
-        ]);
-        let header = op::store_global(self.sm, ADDRESS, SLOT_LEN as u32, ENTRY, 4);
-        code.push(header.when(leads, true));
+            op::store_global(self.sm, ADDRESS, SLOT_LEN as u32, ENTRY, 4).when(leads, true),
+        ];
         if point.access.is_some() {
             code.extend([
                 op::special(first, op::SR_LOWER_LANES),

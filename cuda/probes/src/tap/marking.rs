@@ -6,7 +6,8 @@ use rewarp_isa::sass::Engine;
 use rewarp_isa::sass::encode::{self as op, Op};
 use rewarp_trace::{Span, SpanSet};
 
-use super::{HIT, Table};
+use super::{Form, HIT, Table};
+use crate::code::code;
 use crate::guard::{TARGET, WORK};
 use crate::record::{ENTRY, HELD, Probes};
 use crate::search::{Moment, Search, Tap};
@@ -56,11 +57,8 @@ impl Marks {
     /// An atomic both reads and writes.
     pub fn over(memory: &SpanSet, reads: bool, writes: bool) -> Result<Marks, Error> {
         let mut regions: SpanSet = memory.iter().map(|span| span.rounded_out(Self::PIECE)).collect();
-        let mut gaps: Vec<_> = regions
-            .iter()
-            .zip(regions.iter().skip(1))
-            .map(|(a, b)| Span::between(a.end(), b.start))
-            .collect();
+        let neighbours = regions.iter().zip(regions.iter().skip(1));
+        let mut gaps: Vec<_> = neighbours.map(|(a, b)| Span::between(a.end(), b.start)).collect();
         gaps.sort_by_key(|gap| std::cmp::Reverse(gap.len));
         let wide = gaps.iter().take(MAX_REGIONS - 1).take_while(|gap| gap.len > NEAR).count();
         gaps[wide..].iter().for_each(|&gap| regions.insert(gap));
@@ -79,7 +77,7 @@ impl Marks {
 
     /// `address` is a multiple of 4 GiB, with [`Marks::size`] zeroed bytes.
     pub fn table(&self, kernel: &Kernel<'_>, address: u64, stack_top: u32) -> Result<Table<'_>, Error> {
-        Ok(Table { is_marks: true, ..Table::of_flags(kernel, &self.search, address, stack_top)? })
+        Ok(Table { form: Form::Marks, ..Table::of_flags(kernel, &self.search, address, stack_top)? })
     }
 
     pub fn read(&self, table: &[u8]) -> SpanSet {
@@ -121,17 +119,17 @@ impl Probes<'_> {
     pub(super) fn mark(self, table: &Table<'_>, tap: u32, check: Vec<Op>) -> Vec<Op> {
         let region = table.search.as_ref().and_then(|(search, _)| layout(search).nth(tap as usize));
         let Some((span, first)) = region else { return Vec::new() };
-        let mut report = vec![op::load_local(TARGET, 2, self.at(HELD))];
-        report.extend(op::set_pair(WORK, span.start.wrapping_neg()));
-        report.extend(op::add_wide(TARGET, WORK));
-        report.extend([
+        let report = code![
+            op::load_local(TARGET, 2, self.at(HELD)),
+            op::set_pair(WORK, span.start.wrapping_neg()),
+            op::add_wide(TARGET, WORK),
             op::shift_wide(WORK, TARGET, PIECE_BITS),
             op::multiply_add(WORK, WORK, 4, op::RZ),
             op::add(WORK, WORK, first as u32),
             op::set(WORK + 1, (table.address >> 32) as u32),
             op::set(ENTRY, 1),
             op::store_global(self.sm, WORK, 0, ENTRY, 1).when(HIT, true),
-        ]);
+        ];
         self.where_hit(check, report)
     }
 }
