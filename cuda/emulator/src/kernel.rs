@@ -9,8 +9,7 @@ use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{Dim3, History, Span};
 
 use crate::layout::MAX_SHARED;
-use crate::link::Program;
-use crate::run::{self, Follower, Forecast, Observer};
+use crate::run::{self, Follower, Forecast, Observer, Program};
 use crate::{Error, Module};
 
 #[derive(Clone)]
@@ -137,12 +136,17 @@ pub enum Ending {
 }
 
 /// Something that a GPU may compute differently. It displays as a noun phrase.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
 pub enum Caveat {
+    #[error("approximate functions, whose last bits are the hardware's choice")]
     Approximation,
+    #[error("a multiplication and an addition that ptxas may fuse")]
     Fusion,
+    #[error("tensor-core sums, which each GPU generation rounds in its own way")]
     TensorCore,
+    #[error("floating-point atomics, whose rounding depends on their order")]
     FloatAtomics,
+    #[error("a clock or a multiprocessor's number")]
     Clock,
 }
 
@@ -152,18 +156,6 @@ impl Caveat {
 
     pub(crate) fn bit(self) -> u8 {
         1 << self as u8
-    }
-}
-
-impl std::fmt::Display for Caveat {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Caveat::Approximation => "approximate functions, whose last bits are the hardware's choice",
-            Caveat::Fusion => "a multiplication and an addition that ptxas may fuse",
-            Caveat::TensorCore => "tensor-core sums, which each GPU generation rounds in its own way",
-            Caveat::FloatAtomics => "floating-point atomics, whose rounding depends on their order",
-            Caveat::Clock => "a clock or a multiprocessor's number",
-        })
     }
 }
 
@@ -199,6 +191,7 @@ impl Kernel {
         };
         let most_threads = shape("maxntid").map_or(1024, |most| most.volume().min(1024));
         let shared = self.program()?.dynamic_shared_start + u64::from(launch.shared_bytes);
+        let (given, needed) = (launch.parameters.len() as u64, function.parameter_bytes());
         let reason = if !within(grid, [i32::MAX as u32, 65535, 65535]) {
             format!("a grid cannot be {grid}")
         } else if !within(block, [1024, 1024, 64]) || block.volume() > most_threads {
@@ -207,12 +200,8 @@ impl Kernel {
             format!("its blocks must be {required}, not {block}")
         } else if shared > MAX_SHARED {
             format!("it needs {shared} bytes of shared memory, and there are {MAX_SHARED}")
-        } else if (launch.parameters.len() as u64) < function.parameter_bytes() {
-            format!(
-                "it takes {} bytes of parameters, not {}",
-                function.parameter_bytes(),
-                launch.parameters.len()
-            )
+        } else if given < needed {
+            format!("it takes {needed} bytes of parameters, not {given}")
         } else {
             return Ok(());
         };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use rewarp_image::ptx::{self, Space};
+use rewarp_image::ptx::{self};
 use rewarp_trace::{FunctionAddress, Span, Variable};
 
 use crate::kernel::{Cache, Kernel};
@@ -76,7 +76,7 @@ impl Module {
         let placed: HashMap<_, _> = at.variables.iter().map(|v| (v.name.as_str(), v.span.start)).collect();
         let (mut variables, mut end) = (HashMap::new(), PRIVATE_VARIABLES);
         for (index, variable) in ptx.variables.iter().enumerate() {
-            let in_memory = matches!(variable.space, Space::Global | Space::Const);
+            let in_memory = variable.is_in_global_memory();
             let mut address = placed.get(variable.name.as_str()).copied().filter(|_| in_memory);
             if address.is_none() && in_memory && !variable.external {
                 let start = end.next_multiple_of(variable.align.max(16));

@@ -3,7 +3,7 @@
 //! The first word of the arena says how much of the rest is taken. A function that allocates notes that
 //! on entry and puts it back when it returns.
 
-use rewarp_image::ptx::{Body, Operand};
+use rewarp_image::ptx::Operand;
 use rewarp_trace::history::Cause;
 
 use super::decoder::Decoder;
@@ -14,12 +14,6 @@ use crate::run::{LANES, STACK_OVERFLOW, Source, Target, lanes};
 /// Sixteen times a GPU's default stack.
 pub const ARENA_BYTES: u32 = 16 << 10;
 const TAKEN_BYTES: u64 = 4;
-
-pub fn uses_arena(body: &Body) -> bool {
-    body.instructions
-        .iter()
-        .any(|instruction| matches!(instruction.opcode, "alloca" | "stacksave" | "stackrestore"))
-}
 
 fn save(d: &mut Decoder, target: Target) {
     d.emit(move |context| {
@@ -67,7 +61,7 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
             context.row(taken.low).map(|taken| (u64::from(taken) + TAKEN_BYTES).next_multiple_of(align));
         let ends: [u64; LANES] =
             std::array::from_fn(|lane| starts[lane].saturating_add(context.value(size, lane)));
-        context.accuse(|_, lane| {
+        context.fault_lanes(|_, lane| {
             (ends[lane] > ARENA_BYTES.into()).then(|| Cause::Other(STACK_OVERFLOW.to_owned()))
         })?;
         context.set_values(target, &starts);

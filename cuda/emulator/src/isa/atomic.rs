@@ -72,10 +72,8 @@ pub fn atomic(d: &mut Decoder) -> Option<()> {
     let operation = d.one_of(&["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"])?;
     let (window, at) = (d.take_window(), usize::from(d.opcode() == "atom"));
     let values = elements(d.operand(at + 1)?);
-    let ((ty, size), address) = (
-        take_shape(d, values).filter(|&(_, size)| size <= 16 && size.is_power_of_two())?,
-        d.address(at, window)?,
-    );
+    let (ty, size) = take_shape(d, values).filter(|&(_, size)| size <= 16 && size.is_power_of_two())?;
+    let address = d.address(at, window)?;
     let (compares, first) = (operation == "cas", d.pack(values, ty)?);
     let second = if compares { d.pack(elements(d.operand(at + 2)?), ty)? } else { Vec::new() };
     let change = if compares || operation == "exch" {

@@ -16,7 +16,11 @@ pub fn combine(d: &mut Decoder, operation: &str, target: Target, sources: [Sourc
 }
 
 pub fn logic(d: &mut Decoder) -> Option<()> {
-    let (ty, target) = (d.take_type().filter(|&ty| ty == Type::PRED || ty.is_integer())?, d.target()?);
+    let ty = d.take_type().filter(|&ty| ty == Type::PRED || ty.is_integer())?;
+    if d.opcode() == "cnot" {
+        return d.compute([ty], move |[a]| (a & ty.mask() == 0).into());
+    }
+    let target = d.target()?;
     let (operation, [a, b]) = match d.opcode() {
         "lop3" => {
             let (&Operand::Integer(table), [a, b, c, _]) = (d.operand(4)?, d.sources(ty)?) else {
@@ -28,11 +32,6 @@ pub fn logic(d: &mut Decoder) -> Option<()> {
                 let by_c = |at: usize| pick(c, entries[at + 1], entries[at]);
                 pick(a, pick(b, by_c(6), by_c(4)), pick(b, by_c(2), by_c(0)))
             });
-            return Some(());
-        }
-        "cnot" => {
-            let sources = d.sources(ty)?;
-            d.scalar(target, sources, move |[a]| (a & ty.mask() == 0).into());
             return Some(());
         }
         "not" => ("xor", [d.sources::<1>(ty)?[0], d.constant(ty.mask())]),
@@ -74,29 +73,28 @@ pub fn shift(d: &mut Decoder) -> Option<()> {
 }
 
 pub fn count(d: &mut Decoder) -> Option<()> {
-    let (ty, target) = (d.take_integer()?, d.target()?);
-    if d.opcode() == "fns" {
-        let sources = d.sources(ty)?;
-        d.scalar(target, sources, |[mask, base, offset]| {
-            nth_set_bit(mask as u32, base as u32, offset as i32).into()
-        });
-        return Some(());
-    }
-    let (sources, unused) = (d.sources(ty)?, 64 - ty.bits);
+    let ty = d.take_integer()?;
+    let unused = 64 - ty.bits;
     match d.opcode() {
-        "popc" => d.wide(target, sources, |[a]| a.count_ones().into()),
-        "clz" => d.scalar(target, sources, move |[a]| (a << unused).leading_zeros().min(ty.bits).into()),
-        "brev" => d.scalar(target, sources, move |[a]| a.reverse_bits() >> unused),
+        "fns" => d.compute([ty; 3], |[mask, base, offset]| {
+            nth_set_bit(mask as u32, base as u32, offset as i32).into()
+        }),
+        "popc" => {
+            let (target, sources) = (d.target()?, d.sources(ty)?);
+            d.wide(target, sources, |[a]| a.count_ones().into());
+            Some(())
+        }
+        "clz" => d.compute([ty], move |[a]| (a << unused).leading_zeros().min(ty.bits).into()),
+        "brev" => d.compute([ty], move |[a]| a.reverse_bits() >> unused),
         _ => {
             let as_shift = d.flag("shiftamt");
-            d.scalar(target, sources, move |[a]| {
+            d.compute([ty], move |[a]| {
                 let value = ty.integer(a);
                 let highest = (value ^ value >> 127).checked_ilog2();
                 highest.map_or(u32::MAX, |bit| if as_shift { ty.bits - 1 - bit } else { bit }).into()
-            });
+            })
         }
     }
-    Some(())
 }
 
 fn nth_set_bit(mask: u32, base: u32, offset: i32) -> u32 {
@@ -115,41 +113,28 @@ fn ones(count: u64) -> u64 {
 }
 
 pub fn field(d: &mut Decoder) -> Option<()> {
-    let (clamp, ty, target) = (d.one_of(&["clamp", "wrap"]) == Some("clamp"), d.take_integer()?, d.target()?);
+    let (clamp, ty) = (d.one_of(&["clamp", "wrap"]) == Some("clamp"), d.take_integer()?);
     let (bits, limit) = (u64::from(ty.bits), move |n: u64| if clamp { n.min(32) } else { n % 32 });
     // The manual says that only the low byte of a position counts, which holds for the 32-bit forms alone.
     let position = if bits == 64 { u64::MAX } else { 0xff };
     match d.opcode() {
-        "bfe" => {
-            let sources = d.typed_sources([ty, Type::B32, Type::B32])?;
-            d.scalar(target, sources, move |[a, start, len]| {
-                let (start, len) = (start & position, len & position);
-                let field = (ty.integer(a) >> start.min(bits)) as u64;
-                let negative = ty.is_signed() && len > 0 && field >> (len - 1).min(63) & 1 != 0;
-                if negative { field | !ones(len) } else { field & ones(len) }
-            });
-        }
-        "bfi" => {
-            let sources = d.typed_sources([ty, ty, Type::B32, Type::B32])?;
-            d.scalar(target, sources, move |[field, into, start, len]| {
-                let (start, len) = ((start & position) as u32, len & position);
-                let mask = ones(len).unbounded_shl(start);
-                into & !mask | field.unbounded_shl(start) & mask
-            });
-        }
-        "bmsk" => {
-            let sources = d.sources(ty)?;
-            d.scalar(target, sources, move |[start, len]| ones(limit(len)) << limit(start));
-        }
-        _ => {
-            let sources = d.sources(ty)?;
-            d.scalar(target, sources, move |[a, len]| match limit(len) {
-                0 => 0,
-                len => Type { bits: len as u32, ..ty }.integer(a) as u64,
-            });
-        }
+        "bfe" => d.compute([ty, Type::B32, Type::B32], move |[a, start, len]| {
+            let (start, len) = (start & position, len & position);
+            let field = (ty.integer(a) >> start.min(bits)) as u64;
+            let negative = ty.is_signed() && len > 0 && field >> (len - 1).min(63) & 1 != 0;
+            if negative { field | !ones(len) } else { field & ones(len) }
+        }),
+        "bfi" => d.compute([ty, ty, Type::B32, Type::B32], move |[field, into, start, len]| {
+            let (start, len) = ((start & position) as u32, len & position);
+            let mask = ones(len).unbounded_shl(start);
+            into & !mask | field.unbounded_shl(start) & mask
+        }),
+        "bmsk" => d.compute([ty; 2], move |[start, len]| ones(limit(len)) << limit(start)),
+        _ => d.compute([ty; 2], move |[a, len]| match limit(len) {
+            0 => 0,
+            len => Type { bits: len as u32, ..ty }.integer(a) as u64,
+        }),
     }
-    Some(())
 }
 
 pub fn permute(d: &mut Decoder) -> Option<()> {
@@ -164,8 +149,7 @@ pub fn permute(d: &mut Decoder) -> Option<()> {
         _ => None,
     });
     let ty = d.take_integer()?;
-    let (target, sources) = (d.target()?, d.sources(ty)?);
-    d.scalar(target, sources, move |[a, b, control]| {
+    d.compute([ty; 3], move |[a, b, control]| {
         let (bytes, control) =
             ((b << 32 | a).to_le_bytes(), selectors.map_or(control, |all| all[control as usize % 4]));
         let byte = |selector: u64| match bytes[selector as usize % 8] {
@@ -173,6 +157,5 @@ pub fn permute(d: &mut Decoder) -> Option<()> {
             byte => byte,
         };
         u32::from_le_bytes([0, 4, 8, 12].map(|shift| byte(control >> shift))).into()
-    });
-    Some(())
+    })
 }

@@ -2,8 +2,9 @@
 
 use super::decoder::Decoder;
 use super::types::Type;
-use super::{Barrier, Collective, Control, Reduction};
-use crate::run::{Context, LANES, Source, Stop, Target, lanes};
+use crate::run::{
+    Barrier, Collective, Context, Control, LANES, Reduction, Source, Stop, Target, lanes, lanes_where,
+};
 
 impl Decoder<'_> {
     /// Makes the lanes in `members` meet. What `finish` emits runs once they have.
@@ -68,10 +69,6 @@ pub fn shuffle(d: &mut Decoder) -> Option<()> {
 /// Gives a lane's result and flag from the values that its partners brought, their mask, and the lane.
 type Poll = Box<dyn Fn(&[u64; LANES], u32, usize) -> (u32, bool) + Send + Sync>;
 
-fn among(partners: u32, test: impl Fn(usize) -> bool) -> u32 {
-    lanes(partners).filter(|&lane| test(lane)).fold(0, |mask, lane| mask | 1 << lane)
-}
-
 /// `vote`, `match`, `redux` and `elect`.
 pub fn poll(d: &mut Decoder) -> Option<()> {
     let (members, targets) = (d.members()?, d.target_pair()?);
@@ -81,7 +78,7 @@ pub fn poll(d: &mut Decoder) -> Option<()> {
     let value = d.source(1, if d.opcode() == "vote" { Type::PRED } else { ty })?;
     let vote = |decide: fn(u32, u32) -> u32| -> Poll {
         Box::new(move |values, partners, _| {
-            (decide(among(partners, |lane| values[lane] != 0), partners), false)
+            (decide(lanes_where(partners, |lane| values[lane] != 0), partners), false)
         })
     };
     let reduce = |combine: fn(i128, i128) -> i128| -> Poll {
@@ -94,15 +91,12 @@ pub fn poll(d: &mut Decoder) -> Option<()> {
         ("vote", Some("any")) => vote(|yes, _| (yes != 0).into()),
         ("vote", Some("uni")) => vote(|yes, all| (yes == 0 || yes == all).into()),
         ("vote", Some("ballot")) => vote(|yes, _| yes),
-        ("match", Some("any")) => {
-            Box::new(|values, partners, own| (among(partners, |lane| values[lane] == values[own]), false))
-        }
+        ("match", Some("any")) => Box::new(|values, partners, own| {
+            (lanes_where(partners, |lane| values[lane] == values[own]), false)
+        }),
         ("match", Some("all")) => Box::new(|values, partners, own| {
-            if lanes(partners).all(|lane| values[lane] == values[own]) {
-                (partners, true)
-            } else {
-                (0, false)
-            }
+            let is_unanimous = lanes(partners).all(|lane| values[lane] == values[own]);
+            (if is_unanimous { partners } else { 0 }, is_unanimous)
         }),
         ("redux", Some("add")) => reduce(|a, b| a + b),
         ("redux", Some("min")) => reduce(i128::min),
@@ -157,10 +151,7 @@ pub fn barrier(d: &mut Decoder) -> Option<()> {
             (rest, d.source_of(predicate, Type::PRED)?, Some((d.target()?, reduction)));
     }
     let number = d.source_of(operands.first()?, Type::B32)?;
-    let threads = match operands.get(1) {
-        Some(threads) => Some(d.source_of(threads, Type::B32)?),
-        None => None,
-    };
+    let threads = if let Some(it) = operands.get(1) { Some(d.source_of(it, Type::B32)?) } else { None };
     d.control =
         Control::Barrier(Box::new(Barrier { number, threads, waits: kind != "arrive", vote, result }));
     Some(())

@@ -2,7 +2,7 @@
 
 use super::bits::combine;
 use super::decoder::Decoder;
-use super::float::{Manner, single};
+use super::float::{FloatMode, single};
 use super::format::{F32, F64, Rounding};
 use super::types::Type;
 use crate::run::{Source, Target};
@@ -53,8 +53,8 @@ fn test(
             d.wide(target, [a, b], move |[a, b]| relation.holds(f64::from_bits(a), f64::from_bits(b)).into())
         }
         Some(format) => {
-            let manner = Manner { format, flush, rounding: Rounding::Nearest, saturate: false, relu: false };
-            let value = move |bits: u64| manner.input(bits >> (element * ty.bits) & ty.mask());
+            let mode = FloatMode { format, flush, rounding: Rounding::Nearest, saturate: false, relu: false };
+            let value = move |bits: u64| mode.input(bits >> (element * ty.bits) & ty.mask());
             d.scalar(target, [a, b], move |[a, b]| relation.holds(value(a), value(b)).into());
         }
         None if ty.bits == 64 => {
@@ -125,7 +125,7 @@ pub fn select(d: &mut Decoder) -> Option<()> {
 pub fn classify(d: &mut Decoder) -> Option<()> {
     let class = d.one_of(&["finite", "infinite", "number", "notanumber", "normal", "subnormal"])?;
     let ty = d.take_type()?;
-    let (format, target, sources) = (ty.format()?, d.target()?, d.sources(ty)?);
+    let format = ty.format()?;
     // The manual counts zero as normal.
     let belongs: fn(f64, bool) -> bool = match class {
         "finite" => |value, _| value.is_finite(),
@@ -135,6 +135,5 @@ pub fn classify(d: &mut Decoder) -> Option<()> {
         "normal" => |value, subnormal| value.is_finite() && !subnormal,
         _ => |_, subnormal| subnormal,
     };
-    d.scalar(target, sources, move |[a]| belongs(format.value(a), format.flush(a) != a).into());
-    Some(())
+    d.compute([ty], move |[a]| belongs(format.value(a), format.flush(a) != a).into())
 }

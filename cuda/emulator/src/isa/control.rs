@@ -3,11 +3,11 @@
 use rewarp_image::ptx::Operand;
 use rewarp_trace::history::Cause;
 
+use super::alloca;
 use super::decoder::Decoder;
 use super::frame::{Home, call_lists, slots};
 use super::types::Type;
-use super::{Call, Callee, Control, alloca};
-use crate::run::{Context, Source, lanes, sign};
+use crate::run::{Call, Callee, Context, Control, Source, activity, lanes};
 use crate::runtime;
 
 pub fn jump(d: &mut Decoder) -> Option<()> {
@@ -28,7 +28,7 @@ pub fn jump(d: &mut Decoder) -> Option<()> {
         }
         ("exit", []) => Control::Exit,
         ("trap" | "brkpt", []) => {
-            d.emit(|context| context.accuse(|_, _| Some(Cause::Trap)));
+            d.emit(|context| context.fault_lanes(|_, _| Some(Cause::Trap)));
             Control::Exit
         }
         _ => return None,
@@ -95,10 +95,9 @@ pub fn call(d: &mut Decoder) -> Option<()> {
     let (scope, [callee, arguments, results]) = (d.scope, call_lists(d.instruction)?);
     let (mut offsets, _) = slots(scope.body, arguments.iter().chain(results));
     offsets.iter_mut().for_each(|offset| *offset += u64::from(scope.frame.local_bytes));
-    let declared = if let Operand::Symbol(name) = callee[0] {
-        Some(scope.module.ptx.function_index(name)?)
-    } else {
-        None
+    let declared = match callee[0] {
+        Operand::Symbol(name) => Some(scope.module.ptx.function_index(name)?),
+        _ => None,
     };
 
     results.iter().zip(&offsets[arguments.len()..]).try_for_each(|(result, &at)| from_slot(d, result, at))?;
@@ -130,7 +129,7 @@ pub fn sleep(d: &mut Decoder) -> Option<()> {
         context.in_turn()?;
         let longest = lanes(context.mask).map(|lane| context.value(duration, lane)).max().unwrap_or(0);
         context.warp.wakes = context.elapsed() + longest.min(LONGEST);
-        context.signs |= sign::POLLED | sign::LOOKED_OUT | sign::TIMED;
+        context.activity |= activity::POLLED | activity::LOOKED_OUT | activity::TIMED;
         Ok(())
     });
     d.control = Control::Pause;

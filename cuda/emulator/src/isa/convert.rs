@@ -1,7 +1,7 @@
 //! `cvt`.
 
 use super::decoder::Decoder;
-use super::float::{Manner, QUIET, canonical, single};
+use super::float::{FloatMode, QUIET, canonical, single};
 use super::format::{BF16, F16, F32, F64, Format, Rounding, TF32, power_of_two};
 use super::types::Type;
 use crate::run::Target;
@@ -15,7 +15,7 @@ pub fn convert(d: &mut Decoder) -> Option<()> {
     match (to.format(), from.format()) {
         _ if packs => pack(d, target, to, from),
         (None, None) => between_integers(d, target, to, from),
-        (None, Some(format)) => from_float(d, target, to, from, format, to_integer?),
+        (None, Some(_)) => from_float(d, target, to, from, to_integer?),
         (Some(format), None) => from_integer(d, target, format, from),
         (Some(_), Some(_)) => between_floats(d, target, to, from, to_integer),
     }
@@ -52,22 +52,16 @@ fn pack(d: &mut Decoder, target: Target, to: Type, from: Type) -> Option<()> {
     Some(())
 }
 
-fn from_float(
-    d: &mut Decoder,
-    target: Target,
-    to: Type,
-    from: Type,
-    format: Format,
-    rounding: Rounding,
-) -> Option<()> {
-    let (manner, sources) = (Manner::take(d, format), d.sources(from)?);
+fn from_float(d: &mut Decoder, target: Target, to: Type, from: Type, rounding: Rounding) -> Option<()> {
+    let format = from.format()?;
+    let (mode, sources) = (FloatMode::take(d, format), d.sources(from)?);
     if (format, to.bits, to.is_signed(), rounding) == (F32, 32, true, Rounding::Zero) && !target.is_wide() {
         d.words(target, sources, |[a]| single(a) as i32 as u32);
         return Some(());
     }
     let nan = if format == F64 || to.bits == 64 { to.integer(1 << (to.bits - 1)) } else { 0 };
     d.scalar(target, sources, move |[a]| {
-        let value = rounding.to_integer(manner.input(a & from.mask()));
+        let value = rounding.to_integer(mode.input(a & from.mask()));
         let whole = if value < 0.0 { (value as i64).into() } else { (value as u64).into() };
         (if value.is_nan() { nan } else { to.saturate(whole) }) as u64
     });
@@ -75,8 +69,8 @@ fn from_float(
 }
 
 fn from_integer(d: &mut Decoder, target: Target, format: Format, from: Type) -> Option<()> {
-    let (manner, sources) = (Manner::take(d, format), d.sources(from)?);
-    match (format, from.bits, manner.rounding, manner.saturate) {
+    let (mode, sources) = (FloatMode::take(d, format), d.sources(from)?);
+    match (format, from.bits, mode.rounding, mode.saturate) {
         (F32, 32, Rounding::Nearest, false) if from.is_signed() => {
             d.words(target, sources, |[a]| (a as i32 as f32).to_bits())
         }
@@ -85,12 +79,11 @@ fn from_integer(d: &mut Decoder, target: Target, format: Format, from: Type) -> 
             let (negative, magnitude) = (from.integer(a) < 0, from.integer(a).unsigned_abs() as u64);
             let size = match (64 - magnitude.leading_zeros()).checked_sub(format.fraction_bits + 1) {
                 Some(dropped @ 1..) => {
-                    manner.rounding.shorten(magnitude, dropped, negative) as f64
-                        * power_of_two(dropped as i32)
+                    mode.rounding.shorten(magnitude, dropped, negative) as f64 * power_of_two(dropped as i32)
                 }
                 _ => magnitude as f64,
             };
-            manner.output(if negative { -size } else { size })
+            mode.output(if negative { -size } else { size })
         }),
     }
     Some(())
@@ -103,11 +96,11 @@ fn between_floats(
     from: Type,
     to_integer: Option<Rounding>,
 ) -> Option<()> {
-    let (manner, finite) = (Manner::take(d, to.format()?), d.flag("satfinite"));
+    let (mode, finite) = (FloatMode::take(d, to.format()?), d.flag("satfinite"));
     // `.ftz` is about `f32` values only, and an H100 ignores it on the way to `f16`.
-    let flush = manner.flush && from.format() == Some(F32) && manner.format != F16;
-    let input = Manner { format: from.format()?, flush, ..manner };
-    let output = Manner { flush: manner.flush && manner.format == F32, ..manner };
+    let flush = mode.flush && from.format() == Some(F32) && mode.format != F16;
+    let input = FloatMode { format: from.format()?, flush, ..mode };
+    let output = FloatMode { flush: mode.flush && mode.format == F32, ..mode };
     let largest = if finite { output.format.largest() } else { f64::INFINITY };
     let element = move |bits: u64| {
         let value = input.input(bits & from.mask());
@@ -118,7 +111,7 @@ fn between_floats(
                     let cut = bits & 0xffff_e000;
                     if finite { cut - 0x2000 } else { cut }
                 }
-                (BF16, F32) if !manner.flush => (bits & from.mask()) << 16,
+                (BF16, F32) if !mode.flush => (bits & from.mask()) << 16,
                 (from, to) => convert_nan(if flush { F32.nan() } else { bits }, from, to),
             };
         }
@@ -132,10 +125,10 @@ fn between_floats(
     }
     let sources = d.sources(from)?;
     match (to_integer, input.format, output.format) {
-        (Some(rounding), F32, F32) if !manner.flush && !manner.saturate => {
+        (Some(rounding), F32, F32) if !mode.flush && !mode.saturate => {
             d.words(target, sources, move |[a]| canonical(rounding.to_integer(single(a).into()) as f32));
         }
-        (None, F32, F32) if manner.saturate && !manner.flush => {
+        (None, F32, F32) if mode.saturate && !mode.flush => {
             d.words(target, sources, |[a]| if single(a) > 0.0 { single(a).min(1.0).to_bits() } else { 0 });
         }
         _ if to.count == 2 => {

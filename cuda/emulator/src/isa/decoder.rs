@@ -5,13 +5,12 @@ use std::collections::HashMap;
 use rewarp_image::ptx::{Body, Instruction, Operand, Space};
 
 use super::format::{F64, Rounding};
-use super::frame::{Frame, Home};
+use super::frame::{Frame, Home, SharedLayout};
+use super::special;
 use super::types::Type;
-use super::{Action, Control, Op, special};
 use crate::Caveat;
-use crate::link::SharedLayout;
 use crate::module::Loaded;
-use crate::run::{Address, CONSTANT, Context, LANES, Row, Source, Stop, Target, Window};
+use crate::run::{Action, Address, CONSTANT, Context, Control, LANES, Op, Row, Source, Stop, Target, Window};
 
 /// What the names in a function mean.
 pub struct Scope<'a> {

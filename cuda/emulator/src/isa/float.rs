@@ -27,7 +27,7 @@ enum Operation {
 
 /// The modifiers that say how values enter and leave an instruction.
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct FloatMode {
     pub format: Format,
     pub rounding: Rounding,
     pub flush: bool,
@@ -35,10 +35,10 @@ pub struct Manner {
     pub relu: bool,
 }
 
-impl Manner {
-    pub fn take(d: &mut Decoder, format: Format) -> Manner {
+impl FloatMode {
+    pub fn take(d: &mut Decoder, format: Format) -> FloatMode {
         let rounding = d.take_rounding().unwrap_or(Rounding::Nearest);
-        Manner { format, rounding, flush: d.flag("ftz"), saturate: d.flag("sat"), relu: d.flag("relu") }
+        FloatMode { format, rounding, flush: d.flag("ftz"), saturate: d.flag("sat"), relu: d.flag("relu") }
     }
 
     #[inline(always)]
@@ -89,24 +89,23 @@ pub fn propagate<const N: usize>(result: f64, operands: [u64; N]) -> u64 {
     if result.is_nan() { nan } else { result.to_bits() }
 }
 
-fn take_float(d: &mut Decoder) -> Option<(Type, Manner, Target)> {
+fn take_float(d: &mut Decoder) -> Option<(Type, FloatMode, Target)> {
     let ty = d.take_type()?;
-    Some((ty, Manner::take(d, ty.format()?), d.target()?))
+    Some((ty, FloatMode::take(d, ty.format()?), d.target()?))
 }
 
 pub fn arithmetic(d: &mut Decoder) -> Option<()> {
-    let (ty, manner, target) = take_float(d)?;
-    let (one, zero) = (d.constant(manner.format.round(1.0, Rounding::Nearest)), Source::ZERO);
+    let (ty, mode, target) = take_float(d)?;
+    let (one, zero) = (d.constant(mode.format.round(1.0, Rounding::Nearest)), Source::ZERO);
+    let pair = |d: &mut Decoder| d.sources(ty).map(|[a, b]| [a, b, zero]);
     let (operation, sources) = match d.opcode() {
         "mad" | "fma" => (Operation::MultiplyAdd, d.sources(ty)?),
         "sqrt" => (Operation::Root, d.sources(ty).map(|[a]| [a, zero, zero])?),
         "rcp" => (Operation::Divide, d.sources(ty).map(|[a]| [one, a, zero])?),
-        opcode => {
-            let all = [("add", Operation::Add), ("sub", Operation::Subtract), ("mul", Operation::Multiply)];
-            let operation =
-                all.iter().find(|(name, _)| *name == opcode).map_or(Operation::Divide, |found| found.1);
-            (operation, d.sources(ty).map(|[a, b]| [a, b, zero])?)
-        }
+        "add" => (Operation::Add, pair(d)?),
+        "sub" => (Operation::Subtract, pair(d)?),
+        "mul" => (Operation::Multiply, pair(d)?),
+        _ => (Operation::Divide, pair(d)?),
     };
     let is_product =
         |operand: &Operand| matches!(operand, Operand::Register(r) if d.scope.frame.products[*r as usize]);
@@ -118,33 +117,33 @@ pub fn arithmetic(d: &mut Decoder) -> Option<()> {
     }
     if let Some(kind) = d.one_of(&["approx", "full"]) {
         d.caveat(Caveat::Approximation);
-        if manner.format == F64 {
+        if mode.format == F64 {
             d.scalar(target, [sources[1]], |[a]| coarse(a, f64::recip));
             return Some(());
         }
         if (d.opcode(), kind) == ("div", "approx") {
             // It multiplies by a reciprocal, which is zero where it would be subnormal.
             let reciprocal = move |b| F32.value(F32.flush(F32.round(b, Rounding::Nearest)));
-            d.scalar(target, sources, move |[a, b, _]| match (manner.input(a), manner.input(b)) {
-                (a, b) if b.abs() > power_of_two(126) => manner.output(a * reciprocal(1.0 / b)),
-                (a, b) => manner.output(a / b),
+            d.scalar(target, sources, move |[a, b, _]| match (mode.input(a), mode.input(b)) {
+                (a, b) if b.abs() > power_of_two(126) => mode.output(a * reciprocal(1.0 / b)),
+                (a, b) => mode.output(a / b),
             });
             return Some(());
         }
     }
-    let plain = manner.rounding == Rounding::Nearest && !manner.saturate && !manner.relu;
-    match (manner.format, plain) {
-        (F32, true) => native_single(d, operation, manner.flush, target, sources),
+    let plain = mode.rounding == Rounding::Nearest && !mode.saturate && !mode.relu;
+    match (mode.format, plain) {
+        (F32, true) => native_single(d, operation, mode.flush, target, sources),
         (F64, true) => native_double(d, operation, target, sources),
-        (F64, false) => d.scalar(target, sources, move |values| directed(operation, manner.rounding, values)),
+        (F64, false) => d.scalar(target, sources, move |values| directed(operation, mode.rounding, values)),
         (F32, false) => {
             d.scalar(target, sources, move |values| {
-                narrow(operation, Manner { format: F32, ..manner }, values)
+                narrow(operation, FloatMode { format: F32, ..mode }, values)
             });
         }
-        _ => d.scalar(target, sources, move |values| {
-            ty.each(values, |values| narrow(operation, manner, values))
-        }),
+        _ => {
+            d.scalar(target, sources, move |values| ty.each(values, |values| narrow(operation, mode, values)))
+        }
     }
     Some(())
 }
@@ -163,7 +162,7 @@ fn native_single(d: &mut Decoder, operation: Operation, flush: bool, target: Tar
 }
 
 /// A function whose result can be rounded up to the smallest normal number multiplies it by its second
-/// argument, before rounding. That applies the rule of [`Manner::output`] without leaving `f32`.
+/// argument, before rounding. That applies the rule of [`FloatMode::output`] without leaving `f32`.
 fn singles<const N: usize>(
     d: &mut Decoder,
     flush: bool,
@@ -211,13 +210,13 @@ fn native_double(d: &mut Decoder, operation: Operation, target: Target, [a, b, c
 /// For formats of up to 32 bits. Products are exact in `f64`, and a quotient or a root that is not exact
 /// cannot come near enough to a narrow number, or to the middle of two, to be rounded wrongly.
 #[inline(always)]
-fn narrow(operation: Operation, manner: Manner, [a, b, c]: [u64; 3]) -> u64 {
-    let (a, b) = (manner.input(a), manner.input(b));
-    manner.output(match operation {
-        Operation::Add => sum_to_odd(a, b, manner.rounding),
-        Operation::Subtract => sum_to_odd(a, -b, manner.rounding),
+fn narrow(operation: Operation, mode: FloatMode, [a, b, c]: [u64; 3]) -> u64 {
+    let (a, b) = (mode.input(a), mode.input(b));
+    mode.output(match operation {
+        Operation::Add => sum_to_odd(a, b, mode.rounding),
+        Operation::Subtract => sum_to_odd(a, -b, mode.rounding),
         Operation::Multiply => a * b,
-        Operation::MultiplyAdd => sum_to_odd(a * b, manner.input(c), manner.rounding),
+        Operation::MultiplyAdd => sum_to_odd(a * b, mode.input(c), mode.rounding),
         Operation::Divide => a / b,
         Operation::Root => a.sqrt(),
     })
@@ -268,7 +267,7 @@ fn coarse(bits: u64, function: fn(f64) -> f64) -> u64 {
 
 /// The results are those of the exact function, rounded: within the manual's bounds, but not a GPU's bits.
 pub fn approximate(d: &mut Decoder) -> Option<()> {
-    let (ty, manner, target) = take_float(d)?;
+    let (ty, mode, target) = take_float(d)?;
     let sources = d.flag("approx").then(|| d.sources(ty))??;
     let function: fn(f64) -> f64 = match d.opcode() {
         "rsqrt" => |value| value.sqrt().recip(),
@@ -279,11 +278,11 @@ pub fn approximate(d: &mut Decoder) -> Option<()> {
         _ => f64::tanh,
     };
     d.caveat(Caveat::Approximation);
-    match manner.format {
-        F64 if manner.flush => d.scalar(target, sources, move |[a]| coarse(a, function)),
+    match mode.format {
+        F64 if mode.flush => d.scalar(target, sources, move |[a]| coarse(a, function)),
         F64 => d.scalar(target, sources, move |[a]| propagate(function(f64::from_bits(a)), [a])),
         _ => d.scalar(target, sources, move |values| {
-            ty.each(values, |[a]| manner.output(function(manner.input(a))))
+            ty.each(values, |[a]| mode.output(function(mode.input(a))))
         }),
     }
     Some(())
@@ -304,11 +303,11 @@ pub fn choose(format: Format, largest: bool, [a, b]: [u64; 2]) -> u64 {
 }
 
 pub fn extreme(d: &mut Decoder) -> Option<()> {
-    let (ty, manner, target) = take_float(d)?;
+    let (ty, mode, target) = take_float(d)?;
     let (largest, nan_wins, by_size) =
         (d.opcode() == "max", d.flag("NaN"), d.flag("xorsign") && d.flag("abs"));
-    let (sources, format) = (d.sources(ty)?, manner.format);
-    if format == F32 && !manner.flush && !nan_wins && !by_size {
+    let (sources, format) = (d.sources(ty)?, mode.format);
+    if format == F32 && !mode.flush && !nan_wins && !by_size {
         d.words(target, sources, move |[a, b]| {
             let order = |bits: u32| bits as i32 ^ (bits as i32 >> 31 & i32::MAX);
             let first = single(b).is_nan() | !single(a).is_nan() & ((order(a) > order(b)) == largest);
@@ -319,7 +318,7 @@ pub fn extreme(d: &mut Decoder) -> Option<()> {
     d.scalar(target, sources, move |values| {
         ty.each(values, |[a, b]| {
             let kept = if by_size { format.sign() - 1 } else { u64::MAX };
-            let chosen = choose(format, largest, [manner.flushed(a) & kept, manner.flushed(b) & kept]);
+            let chosen = choose(format, largest, [mode.flushed(a) & kept, mode.flushed(b) & kept]);
             match format.value(chosen).is_nan() {
                 _ if nan_wins && (format.value(a).is_nan() || format.value(b).is_nan()) => format.nan(),
                 true => chosen,
@@ -331,8 +330,8 @@ pub fn extreme(d: &mut Decoder) -> Option<()> {
 }
 
 pub fn sign(d: &mut Decoder) -> Option<()> {
-    let (ty, manner, target) = take_float(d)?;
-    let (format, sign) = (manner.format, manner.format.sign());
+    let (ty, mode, target) = take_float(d)?;
+    let (format, sign) = (mode.format, mode.format.sign());
     if d.opcode() == "copysign" {
         let sources = d.sources(ty)?;
         d.wide(target, sources, move |[from, value]| from & sign | value & !sign);
@@ -341,13 +340,11 @@ pub fn sign(d: &mut Decoder) -> Option<()> {
     let (sources, negate) = (d.sources(ty)?, d.opcode() == "neg");
     let change = move |bits: u64| if negate { bits ^ sign } else { bits & !sign };
     match format {
-        F32 if !manner.flush => {
-            d.words(target, sources, move |[a]| canonical(single(change(a.into()) as u32)))
-        }
+        F32 if !mode.flush => d.words(target, sources, move |[a]| canonical(single(change(a.into()) as u32))),
         F64 => d.wide(target, sources, move |[a]| propagate(f64::from_bits(change(a)), [a])),
-        _ => d.scalar(target, sources, move |values| {
-            ty.each(values, |[a]| manner.output(manner.input(change(a))))
-        }),
+        _ => {
+            d.scalar(target, sources, move |values| ty.each(values, |[a]| mode.output(mode.input(change(a)))))
+        }
     }
     Some(())
 }

@@ -1,14 +1,15 @@
-//! Where a function's registers and variables are within a call of it.
+//! Where a function's registers and variables are within a call of it, and where shared variables are.
 //!
 //! Local memory holds its parameters and results, then its variables, then the slots of its own calls.
 //! Those slots *are* the callee's parameters and results, so a call copies nothing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rewarp_image::ptx::{self, Body, Instruction, Operand, Space};
 
 use super::registers;
-use crate::layout::PARAMETERS;
+use crate::layout::{PARAMETERS, RESERVED_SHARED};
+use crate::module::Loaded;
 use crate::run::Target;
 
 /// The row of the carry flag. The one before it is [`Target::DISCARD`].
@@ -78,9 +79,9 @@ impl Frame {
             }
         };
         if function.kernel {
-            interface()
-                .zip(&function.parameters)
-                .for_each(|(o, p)| place(o, Home::Fixed(PARAMETERS + p.offset)));
+            for (operand, parameter) in interface().zip(&function.parameters) {
+                place(operand, Home::Fixed(PARAMETERS + parameter.offset));
+            }
         } else {
             let offsets;
             (offsets, end) = slots(body, interface());
@@ -95,12 +96,9 @@ impl Frame {
         let mut reach = local_bytes;
         let calls = body.instructions.iter().filter(|instruction| instruction.opcode == "call");
         for [_, arguments, results] in calls.filter_map(call_lists) {
-            let (offsets, end) = slots(body, arguments.iter().chain(results));
-            arguments
-                .iter()
-                .chain(results)
-                .zip(offsets)
-                .for_each(|(o, at)| place(o, Home::Stack(local_bytes + at)));
+            let operands = arguments.iter().chain(results);
+            let (offsets, end) = slots(body, operands.clone());
+            operands.zip(offsets).for_each(|(operand, at)| place(operand, Home::Stack(local_bytes + at)));
             reach = reach.max(local_bytes + end);
         }
         Frame {
@@ -110,9 +108,13 @@ impl Frame {
             local_bytes: local_bytes as u32,
             reach: reach as u32,
             products: products(body),
-            uses_arena: super::uses_arena(body),
+            uses_arena: uses_arena(body),
         }
     }
+}
+
+pub fn uses_arena(body: &Body) -> bool {
+    body.instructions.iter().any(|it| matches!(it.opcode, "alloca" | "stacksave" | "stackrestore"))
 }
 
 pub fn states_rounding(instruction: &Instruction) -> bool {
@@ -123,14 +125,9 @@ fn products(body: &Body) -> Vec<bool> {
     let mut products = vec![false; body.registers.len()];
     for instruction in &body.instructions {
         let is_product = |operand: &Operand| matches!(operand, Operand::Register(r) if products[*r as usize]);
+        let is_float = |modifier: &&str| ["f1", "f3", "f6"].iter().any(|part| modifier.contains(part));
         let result = match instruction.opcode {
-            "mul" => {
-                !states_rounding(instruction)
-                    && instruction
-                        .modifiers
-                        .iter()
-                        .any(|m| m.contains("f1") || m.contains("f3") || m.contains("f6"))
-            }
+            "mul" => !states_rounding(instruction) && instruction.modifiers.iter().any(is_float),
             "mov" | "neg" => instruction.operands.iter().skip(1).any(is_product),
             _ => false,
         };
@@ -139,4 +136,42 @@ fn products(body: &Body) -> Vec<bool> {
         }
     }
     products
+}
+
+/// The addresses of the shared variables that a kernel can reach.
+pub struct SharedLayout {
+    pub of_module: HashMap<usize, u64>,
+    /// By index in the program, then in the body.
+    pub of_functions: HashMap<(usize, usize), u64>,
+    pub dynamic_start: u64,
+    pub static_end: u64,
+}
+
+impl SharedLayout {
+    pub fn new<'a>(module: &Loaded, bodies: &[Body<'a>], names: &BTreeSet<&'a str>) -> SharedLayout {
+        let (mut end, mut dynamic_align) = (RESERVED_SHARED, 16);
+        let mut place = |variable: &ptx::Variable| {
+            if variable.space != Space::Shared {
+                return None;
+            }
+            if variable.size == 0 {
+                dynamic_align = variable.align.max(dynamic_align);
+                return None;
+            }
+            let start = end.next_multiple_of(variable.align);
+            // Such a kernel is refused at its launch; the bound only keeps the sum from wrapping.
+            end = (start + variable.size).min(1 << 48);
+            Some(start)
+        };
+        let used: BTreeSet<_> =
+            names.iter().filter_map(|&name| Some(module.variables.get(name)?.0)).collect();
+        let of_module = used.iter().filter_map(|&i| Some((i, place(&module.ptx.variables[i])?))).collect();
+        let mut of_functions = HashMap::new();
+        for (function, body) in bodies.iter().enumerate() {
+            let variables = body.variables.iter().enumerate();
+            of_functions.extend(variables.filter_map(|(i, it)| Some(((function, i), place(it)?))));
+        }
+        let dynamic_start = end.next_multiple_of(dynamic_align);
+        SharedLayout { of_module, of_functions, dynamic_start, static_end: end }
+    }
 }

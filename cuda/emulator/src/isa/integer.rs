@@ -24,7 +24,7 @@ pub fn add(d: &mut Decoder) -> Option<()> {
     let (target, [a, b]) = (d.target()?, d.sources(ty)?);
     if carry_in.is_some() || carry_out.is_some() {
         let carry_in = carry_in.unwrap_or(d.constant(subtract.into()));
-        let targets = [target, carry_out.unwrap_or(Target::row(Target::DISCARD))];
+        let targets = [target, carry_out.unwrap_or(Target::NONE)];
         d.scalars(targets, [a, b, carry_in], move |[a, b, carry]| {
             sum(ty, a, if subtract { !b } else { b }, carry)
         });
@@ -83,14 +83,12 @@ pub fn multiply(d: &mut Decoder) -> Option<()> {
         }
         _ => {
             let factor = if short { Type { bits: 24, ..ty } } else { ty };
-            let shift = if part != "hi" {
-                0
-            } else if short {
-                16
-            } else {
-                ty.bits
+            let shift = match part {
+                "hi" if short => 16,
+                "hi" => ty.bits,
+                _ => 0,
             };
-            let targets = [target, carry_out.unwrap_or(Target::row(Target::DISCARD))];
+            let targets = [target, carry_out.unwrap_or(Target::NONE)];
             d.scalars(targets, [a, b, c, carry_in.unwrap_or(Source::ZERO)], move |[a, b, c, carry]| {
                 let product = (factor.integer(a).wrapping_mul(factor.integer(b)) >> shift) as u64;
                 match saturate {
@@ -106,8 +104,7 @@ pub fn multiply(d: &mut Decoder) -> Option<()> {
 /// Dividing by zero gives all ones, as on an H100.
 pub fn divide(d: &mut Decoder) -> Option<()> {
     let (remainder, ty) = (d.opcode() == "rem", d.take_integer()?);
-    let (target, sources) = (d.target()?, d.sources(ty)?);
-    d.scalar(target, sources, move |[a, b]| {
+    d.compute([ty; 2], move |[a, b]| {
         let (a, b) = (ty.integer(a) as u64, ty.integer(b) as u64);
         match (b, ty.is_signed(), remainder) {
             (0, ..) => u64::MAX,
@@ -116,8 +113,7 @@ pub fn divide(d: &mut Decoder) -> Option<()> {
             (_, false, false) => a / b,
             (_, false, true) => a % b,
         }
-    });
-    Some(())
+    })
 }
 
 pub fn extreme(d: &mut Decoder) -> Option<()> {
@@ -141,15 +137,14 @@ pub fn extreme(d: &mut Decoder) -> Option<()> {
 }
 
 pub fn magnitude(d: &mut Decoder) -> Option<()> {
-    let (ty, target) = (d.take_integer()?, d.target()?);
+    let ty = d.take_integer()?;
     if d.opcode() == "sad" {
-        let sources = d.sources(ty)?;
-        d.scalar(target, sources, move |[a, b, c]| {
+        return d.compute([ty; 3], move |[a, b, c]| {
             (ty.integer(a).abs_diff(ty.integer(b)) as u64).wrapping_add(c)
         });
-        return Some(());
     }
-    let (always, sources, sign) = (d.opcode() == "neg", d.sources(ty)?, 1 << (ty.bits - 1));
+    let (target, sources) = (d.target()?, d.sources(ty)?);
+    let (always, sign) = (d.opcode() == "neg", 1 << (ty.bits - 1));
     d.wide(target, sources, move |[a]| if always || a & sign != 0 { a.wrapping_neg() } else { a });
     Some(())
 }
@@ -159,11 +154,9 @@ pub fn dot(d: &mut Decoder) -> Option<()> {
     let skipped = if terms == 2 && d.one_of(&["lo", "hi"])? == "hi" { 16 } else { 0 };
     let (left, right) =
         (Type { bits: 32 / terms, ..d.take_integer()? }, Type { bits: 8, ..d.take_integer()? });
-    let (target, sources) = (d.target()?, d.sources(Type::B32)?);
-    d.scalar(target, sources, move |[a, b, c]| {
+    d.compute([Type::B32; 3], move |[a, b, c]| {
         let term =
             |n| left.integer(a >> (n * left.bits)) as i64 * right.integer(b >> (skipped + n * 8)) as i64;
         c.wrapping_add_signed((0..terms).map(term).sum())
-    });
-    Some(())
+    })
 }

@@ -4,10 +4,9 @@
 //! functions must be cheap and must accept anything. [`Decoder::scalar`] visits only the active lanes.
 #![allow(unsafe_code)]
 
-use super::Action;
 use super::decoder::Decoder;
 use super::types::Type;
-use crate::run::{Context, LANES, Row, Source, Stop, Target, lanes};
+use crate::run::{Action, Context, LANES, Row, Source, Stop, Target, lanes};
 
 /// Compiles an `#[inline(always)]` closure for the baseline processor and for AVX2, and picks one.
 pub fn accelerated(action: impl Fn(&mut Context) -> Result<(), Stop> + Send + Sync + 'static) -> Action {
@@ -115,6 +114,17 @@ impl Decoder<'_> {
         function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
     ) {
         self.scalars([target], sources, move |values| [function(values)]);
+    }
+
+    /// [`Decoder::scalar`] for a whole instruction, whose target is followed by sources of these types.
+    pub fn compute<const N: usize>(
+        &mut self,
+        types: [Type; N],
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Option<()> {
+        let (target, sources) = (self.target()?, self.typed_sources(types)?);
+        self.scalar(target, sources, function);
+        Some(())
     }
 
     pub fn scalars<const N: usize, const M: usize>(

@@ -72,11 +72,8 @@ fn multiply(d: &mut Decoder, size: [usize; 3], [result, left, right, addend]: [T
     let (b, c) = (fragment(d, 2, Role::B, right, size)?, fragment(d, 3, Role::Accumulator, addend, size)?);
     aligned(d, move |context| {
         let inputs = [&a, &b, &c].map(|fragment| fragment.read(context));
-        let types = [left, right, addend, result];
-        out.write(
-            context,
-            &tensor::multiply(arithmetic, types, size[2], inputs.each_ref().map(Vec::as_slice)),
-        );
+        let (types, inputs) = ([left, right, addend, result], inputs.each_ref().map(Vec::as_slice));
+        out.write(context, &tensor::multiply(arithmetic, types, size[2], inputs));
         Ok(())
     })
 }
@@ -120,7 +117,7 @@ pub fn wmma(d: &mut Decoder) -> Option<()> {
             let bit = (major * context.value(stride, lane) + minor) * u64::from(ty.bits);
             (context.place(&address, lane).plus(bit / 8), bit % 8)
         };
-        context.accuse(|context, lane| {
+        context.fault_lanes(|context, lane| {
             part.cells_of(lane)
                 .iter()
                 .find_map(|&cell| context.fault_at(locate(context, lane, cell).0, len as u64, len as u64))
@@ -178,7 +175,7 @@ pub fn rearrange(d: &mut Decoder) -> Option<()> {
             .enumerate()
             .filter(|(lane, _)| context.mask >> lane & 1 == 0)
             .find_map(|(_, cause)| cause.clone());
-        context.accuse(|_, lane| faults.get(lane).cloned().flatten().or_else(|| unowned.take()))?;
+        context.fault_lanes(|_, lane| faults.get(lane).cloned().flatten().or_else(|| unowned.take()))?;
         let len = if transposed { 2 } else { 4 };
         for (matrix, &row) in rows.iter().enumerate() {
             let mut words = *context.row(row);

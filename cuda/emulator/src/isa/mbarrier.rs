@@ -69,22 +69,18 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
     d.flag("noComplete");
     let (window, _) = (d.take_window(), d.take_type()?);
     if d.flag("pending_count") {
-        let (target, sources) = (d.target()?, d.sources(Type::B64)?);
-        d.scalar(target, sources, |[token]| State::from_bits(token).pending);
-        return Some(());
+        return d.compute([Type::B64], |[token]| State::from_bits(token).pending);
     }
     let answering = d.one_of(&["arrive", "arrive_drop", "test_wait", "try_wait"]);
     let at = usize::from(answering.is_some());
-    let target = if answering.is_some() { d.target()? } else { Target::row(Target::DISCARD) };
+    let target = if answering.is_some() { d.target()? } else { Target::NONE };
     let operand = if d.operand(at + 1).is_some() { d.source(at + 1, Type::B64)? } else { d.constant(1) };
     let (operands, token) = ((target, d.address(at, window)?, operand), |state: State, _| state.bits());
     match answering.or_else(|| d.one_of(&["init", "inval", "expect_tx", "complete_tx"]))? {
-        "init" => emit(
-            d,
-            operands,
-            |_, count| State { pending: count, expected: count, transactions: 0, phase: 0 },
-            token,
-        ),
+        "init" => {
+            let new = |count| State { pending: count, expected: count, transactions: 0, phase: 0 };
+            emit(d, operands, move |_, count| new(count), token)
+        }
         "inval" => emit(d, operands, |state, _| state, token),
         "expect_tx" => emit(d, operands, |state, bytes| state.advance(0, bytes), token),
         "complete_tx" => deliver(d, operands.1, operand),
@@ -109,7 +105,7 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
 
 /// Tells a barrier that so many bytes have come.
 pub fn deliver(d: &mut Decoder, barrier: Address, bytes: Source) {
-    let operands = (Target::row(Target::DISCARD), barrier, bytes);
+    let operands = (Target::NONE, barrier, bytes);
     emit(d, operands, |state, bytes| state.advance(0, bytes.wrapping_neg()), |_, _| 0);
 }
 
@@ -117,7 +113,7 @@ pub fn deliver(d: &mut Decoder, barrier: Address, bytes: Source) {
 pub fn arrive_after_copies(d: &mut Decoder) -> Option<()> {
     let (window, arrives, _) =
         (d.take_window(), d.flag("noinc"), d.take_type().filter(|_| d.flag("arrive"))?);
-    let operands = (Target::row(Target::DISCARD), d.address(0, window)?, d.constant(arrives.into()));
+    let operands = (Target::NONE, d.address(0, window)?, d.constant(arrives.into()));
     emit(d, operands, |state, arrivals| state.advance(arrivals, 0), |_, _| 0);
     Some(())
 }

@@ -29,79 +29,12 @@ mod video;
 
 use rewarp_image::ptx::Instruction;
 
-pub use alloca::{ARENA_BYTES, uses_arena};
+pub use alloca::ARENA_BYTES;
 pub use decoder::{Constants, Scope};
-pub use frame::Frame;
+pub use frame::{Frame, SharedLayout, uses_arena};
 
-use crate::run::{Context, Source, Stop, Target};
+use crate::run::{Action, Op};
 use decoder::Decoder;
-
-/// Acts for the lanes in `Context::mask`. If it fails, it has changed nothing that can be seen.
-pub type Action = Box<dyn Fn(&mut Context) -> Result<(), Stop> + Send + Sync>;
-
-pub struct Op {
-    pub action: Option<Action>,
-    /// Takes effect after the action.
-    pub control: Control,
-    /// The predicate's row, and all ones if it is negated.
-    pub guard: Option<(u32, u32)>,
-    /// Index in the program.
-    pub function: u32,
-    /// See [`crate::flow`].
-    pub rank: u32,
-    /// Lanes may be waiting here for others to catch up.
-    pub joins: bool,
-    pub caveats: u8,
-    /// Indices of the function's registers.
-    pub writes: Vec<u32>,
-}
-
-pub enum Control {
-    Next,
-    /// Goes on to the next instruction once the warp has slept.
-    Pause,
-    Branch(u32),
-    Table(Source, Vec<u32>),
-    Call(Box<Call>),
-    Return,
-    Exit,
-    Collective(Box<Collective>),
-    Barrier(Box<Barrier>),
-    Unsupported,
-}
-
-pub struct Call {
-    pub callee: Callee,
-    /// Fetches the results that go to registers.
-    pub epilogue: Option<Action>,
-    pub results: Vec<u32>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Callee {
-    /// Index in the program.
-    Direct(usize),
-    Indirect(Source),
-}
-
-/// An instruction at which lanes of a warp wait for each other.
-pub struct Collective {
-    pub members: Source,
-    /// What each lane shows the others.
-    pub value: Source,
-    pub finish: Option<Action>,
-}
-
-/// Gives a barrier's result from the numbers of true and false votes.
-pub type Reduction = fn([u32; 2]) -> u32;
-
-pub struct Barrier {
-    pub number: Source,
-    pub threads: Option<Source>,
-    pub waits: bool,
-    pub vote: Source,
-    pub result: Option<(Target, Reduction)>,
-}
 
 /// A function's instructions and the `ret` that its end implies; its prologue; and the rows of its frame.
 pub fn decode(scope: &Scope, constants: &mut Constants) -> (Vec<Op>, Option<Action>, u32) {

@@ -111,19 +111,16 @@ pub fn between_spaces(d: &mut Decoder) -> Option<()> {
         d.halves(target, sources, move |[[low, high]]| [low, high.wrapping_add(change)]);
         return Some(());
     }
-    let (target, sources, module) = (d.target()?, d.sources(Type::B64)?, d.scope.module);
     if d.instruction.modifiers.contains(&"const") {
-        let constants = module.variables_in_memory().filter(|(variable, _)| variable.space == Space::Const);
+        let constants = d.scope.module.variables_in_memory().filter(|(it, _)| it.space == Space::Const);
         let spans: Vec<_> = constants.map(|(variable, start)| Span::new(start, variable.size)).collect();
-        d.scalar(target, sources, move |[address]| spans.iter().any(|span| span.contains(address)).into());
-        return Some(());
+        return d.compute([Type::B64], move |[address]| spans.iter().any(|it| it.contains(address)).into());
     }
-    d.scalar(target, sources, move |[address]| {
+    d.compute([Type::B64], move |[address]| {
         u64::from(match (window, address >> 32 << 32) {
             (Window::Global, high) => high != SHARED_WINDOW && high != LOCAL_WINDOW,
             (Window::Param, high) => high == GRID_WORKSPACE,
             (_, high) => high == start,
         })
-    });
-    Some(())
+    })
 }

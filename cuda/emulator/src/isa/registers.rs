@@ -13,21 +13,11 @@ struct Life {
     lasting: bool,
 }
 
-fn mentions(operand: &Operand, visit: &mut impl FnMut(usize)) {
-    match operand {
-        Operand::Register(index) => visit(*index as usize),
-        Operand::Part(inner, _)
-        | Operand::Not(inner)
-        | Operand::Offset(inner, _)
-        | Operand::Address(inner, _) => {
-            mentions(inner, visit);
-        }
-        Operand::Pair(pair) => pair.iter().for_each(|item| mentions(item, visit)),
-        Operand::Vector(items) | Operand::List(items) | Operand::Coordinates(items) => {
-            items.iter().for_each(|item| mentions(item, visit));
-        }
-        _ => {}
-    }
+/// The indices of the registers in an operand.
+fn registers_in(operand: &Operand) -> impl Iterator<Item = usize> {
+    let index =
+        |leaf: &Operand| if let Operand::Register(index) = leaf { Some(*index as usize) } else { None };
+    operand.leaves().into_iter().filter_map(index)
 }
 
 fn lives(body: &Body) -> Vec<Life> {
@@ -51,15 +41,15 @@ fn lives(body: &Body) -> Vec<Life> {
         for (position, operand) in guard.chain(instruction.operands.iter().enumerate().rev()) {
             let whole = matches!(operand, Operand::Register(_) | Operand::Vector(_) | Operand::Pair(_));
             let sets = position == 0 && whole && !only_reads && instruction.guard.is_none();
-            mentions(operand, &mut |register| {
+            for register in registers_in(operand) {
                 let life = &mut lives[register];
                 life.lasting |= life.span.map_or(!sets, |(first, _)| first < stretch);
                 life.span = Some((life.span.map_or(at, |(first, _)| first), at));
-            });
+            }
         }
     }
-    for operand in body.parameters.iter().chain(&body.results) {
-        mentions(operand, &mut |register| lives[register].lasting = true);
+    for register in body.parameters.iter().chain(&body.results).flat_map(registers_in) {
+        lives[register].lasting = true;
     }
     lives
 }

@@ -6,7 +6,7 @@ use rewarp_trace::Dim3;
 use super::decoder::Decoder;
 use crate::Caveat;
 use crate::layout::{GRID_WORKSPACE, MULTIPROCESSORS, RESERVED_SHARED};
-use crate::run::{Context, LANES, Source, sign};
+use crate::run::{Context, LANES, Source, activity};
 
 /// The value of a name that is no register or variable.
 pub fn read(d: &mut Decoder, operand: &Operand) -> Option<Source> {
@@ -86,7 +86,7 @@ fn clock(d: &mut Decoder, shift: u32) -> Source {
     d.caveat(Caveat::Clock);
     d.emit(move |context| {
         context.in_turn()?;
-        context.signs |= sign::POLLED | sign::LOOKED_OUT | sign::TIMED;
+        context.activity |= activity::POLLED | activity::LOOKED_OUT | activity::TIMED;
         context.set_values(target, &[context.now() >> shift; LANES]);
         Ok(())
     });

@@ -73,13 +73,10 @@ fn pass(a: &[Term], b: &[Term], c: Term, result: Format) -> u64 {
 /// B, C and the result.
 pub fn multiply(arithmetic: Arithmetic, types: [Type; 4], depth: usize, [a, b, c]: [&[u64]; 3]) -> Vec<u64> {
     let columns = b.len() / depth;
-    let lines = |cell: usize| {
-        (
-            cell / columns * depth..cell / columns * depth + depth,
-            cell % columns * depth..cell % columns * depth + depth,
-        )
-    };
-    let pairs = |cell: usize| a[lines(cell).0].iter().copied().zip(b[lines(cell).1].iter().copied());
+    // Where the lines of A and of B that make a cell lie.
+    let line = |number: usize| number * depth..(number + 1) * depth;
+    let (of_a, of_b) = (|cell: usize| line(cell / columns), |cell: usize| line(cell % columns));
+    let pairs = |cell: usize| a[of_a(cell)].iter().copied().zip(b[of_b(cell)].iter().copied());
     let cells = c.iter().copied().enumerate();
     match (arithmetic, types.map(Type::format)) {
         (Arithmetic::Float { rounding, .. }, [Some(F64), ..]) => {
@@ -89,18 +86,13 @@ pub fn multiply(arithmetic: Arithmetic, types: [Type; 4], depth: usize, [a, b, c
             let eight_bits = types[0].bits == 8;
             let (a, b) = (terms(left, a, depth, eight_bits), terms(right, b, depth, eight_bits));
             let dot = |cell, c| {
-                let passes = a[lines(cell).0].chunks(width).zip(b[lines(cell).1].chunks(width));
-                passes
-                    .fold((addend, c), |(format, sum), (a, b)| {
-                        (result, pass(a, b, term(format, sum), result))
-                    })
-                    .1
+                let passes = a[of_a(cell)].chunks(width).zip(b[of_b(cell)].chunks(width));
+                let add = |(format, sum), (a, b)| (result, pass(a, b, term(format, sum), result));
+                passes.fold((addend, c), add).1
             };
             let then_add = |cell, c| {
-                result.round(
-                    sum_to_odd(result.value(dot(cell, 0)), addend.value(c), Rounding::Nearest),
-                    Rounding::Nearest,
-                )
+                let sum = sum_to_odd(result.value(dot(cell, 0)), addend.value(c), Rounding::Nearest);
+                result.round(sum, Rounding::Nearest)
             };
             cells.map(|(cell, c)| if eight_bits { then_add(cell, c) } else { dot(cell, c) }).collect()
         }

@@ -6,10 +6,10 @@ use rewarp_image::ptx::Operand;
 
 use super::decoder::Decoder;
 use super::lanes::accelerated;
+use super::mbarrier;
 use super::moves::elements;
 use super::types::Type;
-use super::{Action, mbarrier};
-use crate::run::{Address, Source, Window, lanes, sign};
+use crate::run::{Source, Window, activity, lanes};
 
 /// Takes the modifiers of caching and ordering. Returns whether the access is meant to communicate.
 /// One thread runs all of a launch's communicating blocks, so no order needs more than that.
@@ -32,6 +32,9 @@ pub fn take_shape(d: &mut Decoder, values: &[Operand]) -> Option<(Type, u32)> {
 
 /// Picks the instance of `Context::load` or `Context::store` for a size.
 macro_rules! sized {
+    ($method:ident $arguments:tt) => {
+        sized!($method $arguments; 1, 2, 4, 8, 16, 32)
+    };
     ($method:ident($size:expr, $address:expr, $rows:expr, $strong:expr); $($bytes:literal),*) => {
         match $size {
             $($bytes => {
@@ -46,18 +49,10 @@ macro_rules! sized {
     };
 }
 
-fn loading(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
-    sized!(load(size, address, rows, strong); 1, 2, 4, 8, 16, 32)
-}
-
-fn storing(size: u32, address: Address, rows: &[u32], strong: bool) -> Option<Action> {
-    sized!(store(size, address, rows, strong); 1, 2, 4, 8, 16, 32)
-}
-
 pub fn load(d: &mut Decoder) -> Option<()> {
     let (strong, window, registers) = (take_ordering(d), d.take_window(), elements(d.operand(0)?));
     let ((ty, size), address) = (take_shape(d, registers)?, d.address(1, window)?);
-    d.unpack(registers, ty, |d, rows| loading(size, address, rows, strong).map(|action| d.push(action)))?;
+    d.unpack(registers, ty, |d, rows| sized!(load(size, address, rows, strong)).map(|it| d.push(it)))?;
     if strong {
         order(d, Ordering::Acquire);
     }
@@ -71,7 +66,7 @@ pub fn store(d: &mut Decoder) -> Option<()> {
     if strong {
         order(d, Ordering::Release);
     }
-    d.push(storing(size, address, &rows, strong)?);
+    d.push(sized!(store(size, address, rows, strong))?);
     Some(())
 }
 
@@ -118,7 +113,7 @@ pub fn copy_async(d: &mut Decoder) -> Option<()> {
     };
     d.emit(move |context| {
         let available = context.values(available).map(|available| available.min(size));
-        context.accuse(|context, lane| {
+        context.fault_lanes(|context, lane| {
             let (source, target) = (context.place(&from, lane), context.place(&to, lane));
             let unreadable =
                 if available[lane] > 0 { context.fault_at(source, available[lane], size) } else { None };
@@ -142,7 +137,7 @@ fn copy_bulk(d: &mut Decoder) -> Option<()> {
     let signals = d.one_of(&["mbarrier::complete_tx::bytes", "bulk_group"])? != "bulk_group";
     let barrier = if signals { Some(d.address(3, Window::Shared)?) } else { None };
     d.emit(move |context| {
-        context.accuse(|context, lane| {
+        context.fault_lanes(|context, lane| {
             let len = context.value(size, lane);
             let mut ranges = [(from, len, 16), (to, len, 16)].into_iter().chain(barrier.map(|at| (at, 8, 8)));
             ranges.find_map(|(at, len, align)| context.fault_at(context.place(&at, lane), len, align))
@@ -163,9 +158,9 @@ pub fn fence(d: &mut Decoder) -> Option<()> {
     let within_block = d.flag("cta") || d.flag("proxy");
     d.ignore(|_| true);
     // A loop of plain loads and a fence is a wait too.
-    let signs = if within_block { sign::POLLED } else { sign::POLLED | sign::LOOKED_OUT };
+    let activity = if within_block { activity::POLLED } else { activity::POLLED | activity::LOOKED_OUT };
     d.emit(move |context| {
-        context.signs |= signs;
+        context.activity |= activity;
         atomic::fence(Ordering::SeqCst);
         Ok(())
     });

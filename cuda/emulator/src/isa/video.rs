@@ -57,10 +57,8 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
     let types = [result, d.take_integer()?, d.take_integer()?];
     let operands = [d.operand(0)?, d.operand(1)?, d.operand(2)?].map(split);
     let rest = if d.operand(3).is_some() { d.source(3, result)? } else { Source::ZERO };
-    let (target, sources) = (
-        d.target_of(operands[0].0)?,
-        [d.source_of(operands[1].0, result)?, d.source_of(operands[2].0, result)?, rest],
-    );
+    let target = d.target_of(operands[0].0)?;
+    let sources = [d.source_of(operands[1].0, result)?, d.source_of(operands[2].0, result)?, rest];
 
     // For each of the three: an element's type, and where the elements are. The SIMD forms choose their
     // inputs from both registers side by side, and the scalar forms are one element wide.
@@ -71,17 +69,13 @@ pub fn operation(d: &mut Decoder) -> Option<()> {
             None => (32 / count, (0..count).map(|n| second_register + n * 32 / count).collect()),
             Some(selector) => {
                 let (bits, numbers) = selection(selector)?;
-                (
-                    bits,
-                    numbers.iter().map(|n| n * bits + if count == 1 { second_register } else { 0 }).collect(),
-                )
+                let first = if count == 1 { second_register } else { 0 };
+                (bits, numbers.iter().map(|n| first + n * bits).collect())
             }
         };
         let fits = shifts.iter().all(|shift| shift + bits <= if index == 0 { 32 } else { 64 });
-        fields.push(
-            (fits && (index == 0 || shifts.len() == count as usize))
-                .then_some((Type { bits, ..ty }, shifts))?,
-        );
+        (fits && (index == 0 || shifts.len() == count as usize)).then_some(())?;
+        fields.push((Type { bits, ..ty }, shifts));
     }
     d.scalar(target, sources, move |[a, b, c]| {
         let (out, shifts) = &fields[0];

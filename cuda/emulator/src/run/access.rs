@@ -3,7 +3,7 @@
 use rewarp_trace::Span;
 use rewarp_trace::history::{AccessKind, Cause, Space};
 
-use super::context::{Context, LANES, Source, Stop, sign};
+use super::context::{Context, LANES, Source, Stop, activity};
 use super::observe::Phase;
 use crate::layout::{GRID_WORKSPACE, LOCAL_WINDOW, SHARED_WINDOW};
 
@@ -70,7 +70,7 @@ impl Context<'_> {
         let (bases, displacement) =
             (self.values(address.base.unwrap_or(Source::ZERO)), self.displacement(address));
         let places = bases.map(|base| address.window.resolve(base.wrapping_add(displacement)));
-        self.accuse(|context, lane| context.fault_at(places[lane], size, size))?;
+        self.fault_lanes(|context, lane| context.fault_at(places[lane], size, size))?;
         Ok(places)
     }
 
@@ -109,22 +109,22 @@ impl Context<'_> {
         if place.space == Space::Global {
             self.in_turn()?;
             let host = self.global.bytes(place.address, 1).is_some_and(|bytes| bytes.host);
-            self.signs |= sign::LOOKED_OUT | if host { sign::POLLED_HOST } else { 0 };
+            self.activity |= activity::LOOKED_OUT | if host { activity::POLLED_HOST } else { 0 };
         }
         Ok(())
     }
 
     #[inline(always)]
     pub fn note_poll(&mut self, place: SpaceAddress) {
-        self.signs |= sign::POLLED;
+        self.activity |= activity::POLLED;
         self.polled = self.polled.wrapping_add(place.address.wrapping_mul(place.address | 1));
     }
 
     #[inline(always)]
     pub fn note_write(&mut self, space: Space) {
-        self.signs |= match space {
-            Space::Global => sign::WROTE | sign::PROGRESSED,
-            Space::Shared => sign::WROTE,
+        self.activity |= match space {
+            Space::Global => activity::WROTE | activity::PROGRESSED,
+            Space::Shared => activity::WROTE,
             Space::Local | Space::Parameter => 0,
         };
     }

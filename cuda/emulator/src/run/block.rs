@@ -4,9 +4,9 @@ use std::mem;
 
 use rewarp_trace::history::{End, Offender, Thread};
 
-use super::context::{BlockMemory, Context, Job, LANES, Stop, lanes, sign};
+use super::context::{BlockMemory, Context, Job, LANES, Stop, activity, lanes};
 use super::log::Log;
-use super::warp::{Turn, Warp};
+use super::warp::{Arrival, Turn, Warp};
 use crate::Unfinished;
 
 /// Instructions in a warp's turn, with seed 0.
@@ -39,7 +39,7 @@ pub struct Block {
     random: Option<u64>,
     /// With a seed: the warps that run an instruction a turn while others can run, and the slices that it lets pass.
     slow: u32,
-    naps: u32,
+    skipped_slices: u32,
     is_hurried: bool,
 }
 
@@ -49,7 +49,7 @@ pub enum Slice {
     Finished,
     /// No warp of it can ever run again.
     Stuck,
-    /// It only polled or slept; with the signs that it showed.
+    /// It only polled or slept; with the activity that it showed.
     Waiting(u8),
     Busy,
 }
@@ -83,7 +83,7 @@ impl Block {
             barriers: Default::default(),
             random: (seed != 0).then(|| next_random(&mut seed) ^ rank.wrapping_mul(0xd134_2543_de82_ef95)),
             slow: 0,
-            naps: 0,
+            skipped_slices: 0,
             is_hurried: false,
         };
         block.change_pace();
@@ -92,20 +92,20 @@ impl Block {
 
     /// From now on it yields only to wait. Some block waits, perhaps for this one, and each of its slices is costly.
     pub fn hurry(&mut self) {
-        (self.naps, self.is_hurried) = (0, true);
+        (self.skipped_slices, self.is_hurried) = (0, true);
     }
 
     /// Short turns alone would keep all warps and blocks about level.
     fn change_pace(&mut self) {
         let Some(bits) = self.random.as_mut().map(next_random) else { return };
         self.slow = if bits & 1 == 0 { (bits >> 32) as u32 } else { 0 };
-        self.naps = if bits & 2 == 0 { 1 << ((bits >> 2) % 9) } else { 0 };
+        self.skipped_slices = if bits & 2 == 0 { 1 << ((bits >> 2) % 9) } else { 0 };
     }
 
     /// Runs until the block ends or should let another run. A warp that would fault is held for good.
     pub fn run(&mut self, context: &mut Context, offenders: &mut Vec<Offender>) -> Result<Slice, Stop> {
-        if self.naps > 0 {
-            self.naps -= 1;
+        if self.skipped_slices > 0 {
+            self.skipped_slices -= 1;
             return Ok(Slice::Busy);
         }
         mem::swap(&mut self.memory, &mut context.block);
@@ -115,7 +115,7 @@ impl Block {
     }
 
     fn rounds(&mut self, context: &mut Context, offenders: &mut Vec<Offender>) -> Result<Slice, Stop> {
-        let (began, mut signs, mut idle_rounds, mut spun) = (context.tally.steps, 0, 0, 0);
+        let (began, mut activity, mut idle_rounds, mut spun) = (context.tally.steps, 0, 0, 0);
         while self.runnable != 0 {
             let (mut seen, mut all_spun) = (0, true);
             let (order, count) = self.order();
@@ -132,19 +132,19 @@ impl Block {
             if context.overlay.as_ref().is_some_and(|overlay| overlay.is_full()) {
                 return Err(Stop::OutOfTurn);
             }
-            signs |= seen;
-            idle_rounds = if all_spun && seen & sign::WROTE == 0 { idle_rounds + 1 } else { 0 };
-            let (steps, looked_out) = (context.tally.steps - began, seen & sign::LOOKED_OUT != 0);
+            activity |= seen;
+            idle_rounds = if all_spun && seen & activity::WROTE == 0 { idle_rounds + 1 } else { 0 };
+            let (steps, looked_out) = (context.tally.steps - began, seen & activity::LOOKED_OUT != 0);
             let waits = looked_out && (idle_rounds > 0 || steps >= SHORT_SLICE) || idle_rounds >= IDLE_ROUNDS;
             if self.runnable != 0 && (waits || steps >= LONG_SLICE) {
-                return Ok(if waits && signs & sign::PROGRESSED == 0 {
-                    Slice::Waiting(signs)
+                return Ok(if waits && activity & activity::PROGRESSED == 0 {
+                    Slice::Waiting(activity)
                 } else {
                     Slice::Busy
                 });
             }
             // One that may be waiting runs on until that is known, since only then do further blocks begin.
-            let may_yield = self.runnable != 0 && signs & sign::LOOKED_OUT == 0 && !self.is_hurried;
+            let may_yield = self.runnable != 0 && activity & activity::LOOKED_OUT == 0 && !self.is_hurried;
             if let Some(bits) = self.random.as_mut().filter(|_| may_yield).map(next_random)
                 && bits.is_multiple_of(2)
             {
@@ -183,7 +183,7 @@ impl Block {
         match warp.turn(context, quantum, seen) {
             Ok(Turn::Busy) => {}
             Ok(Turn::Spun) => return Ok(true),
-            Ok(Turn::Arrived { barrier: number, threads, waits, votes }) => {
+            Ok(Turn::Arrived(Arrival { barrier: number, threads, waits }, votes)) => {
                 let barrier = &mut self.barriers[number];
                 barrier.arrivals += 1;
                 barrier.expected = threads.map(|threads| threads / LANES as u32);

@@ -8,7 +8,7 @@ use rewarp_trace::history::Cause;
 
 use super::log::Log;
 use super::overlay::Overlay;
-use crate::link::Program;
+use super::program::Program;
 use crate::memory::{Region, View};
 use crate::module::Loaded;
 use crate::{Launch, Options};
@@ -39,6 +39,7 @@ pub struct Target {
 impl Target {
     /// Row 0 of every frame takes what is not wanted.
     pub const DISCARD: u32 = 0;
+    pub const NONE: Target = Target { low: Target::DISCARD, high: Target::DISCARD };
 
     pub fn row(low: u32) -> Target {
         Target { low, high: Target::DISCARD }
@@ -76,7 +77,7 @@ pub enum Stop {
 }
 
 /// What instructions did lately, from which the schedulers tell waiting from work.
-pub mod sign {
+pub mod activity {
     /// Looked at something that another thread may change.
     pub const POLLED: u8 = 1;
     /// Changed shared or global memory.
@@ -96,6 +97,11 @@ pub fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
         mask &= mask.wrapping_sub(1);
         lane
     })
+}
+
+/// Those of the mask that pass a test.
+pub fn lanes_where(mask: u32, test: impl Fn(usize) -> bool) -> u32 {
+    lanes(mask).filter(|&lane| test(lane)).fold(0, |passed, lane| passed | 1 << lane)
 }
 
 /// What stays the same throughout a launch.
@@ -166,7 +172,7 @@ pub struct Context<'a> {
     /// The local address of the current frame, and the end of what the thread may touch.
     pub stack: u32,
     pub stack_end: u32,
-    pub signs: u8,
+    pub activity: u8,
     /// The sum of hashes of the addresses polled since the last backward branch.
     pub polled: u64,
     pub tally: Tally,
@@ -194,7 +200,7 @@ impl<'a> Context<'a> {
             base: 0,
             stack: 0,
             stack_end: 0,
-            signs: 0,
+            activity: 0,
             polled: 0,
             tally: Tally::default(),
             skipped: 0,
@@ -264,7 +270,10 @@ impl<'a> Context<'a> {
     }
 
     /// Makes offenders of the active lanes for which there is a cause.
-    pub fn accuse(&mut self, mut cause: impl FnMut(&mut Self, usize) -> Option<Cause>) -> Result<(), Stop> {
+    pub fn fault_lanes(
+        &mut self,
+        mut cause: impl FnMut(&mut Self, usize) -> Option<Cause>,
+    ) -> Result<(), Stop> {
         for lane in lanes(self.mask) {
             if let Some(cause) = cause(self, lane) {
                 self.offenders.push((lane, cause));

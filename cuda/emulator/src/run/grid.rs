@@ -7,11 +7,11 @@ use rewarp_trace::history::{Cause, End, Offender, Space, Windows};
 use rewarp_trace::{Dim3, History, Span};
 
 use super::block::{Block, LONG_SLICE, Slice};
-use super::context::{Context, Job, LANES, Row, Stop, sign};
+use super::context::{Context, Job, LANES, Row, Stop, activity};
 use super::group::STACK_OVERFLOW;
 use super::parallel::Forecast;
+use super::program::Program;
 use crate::layout::{self, GRID_WORKSPACE, LOCAL_WINDOW, PARAMETERS, SHARED_WINDOW, WINDOW_BYTES};
-use crate::link::Program;
 use crate::memory::Region;
 use crate::{Caveat, Ending, Error, Kernel, Launch, Memory, Options, Report, Unfinished};
 
@@ -46,7 +46,7 @@ struct Grid<'a> {
 }
 
 /// A stretch of rounds in which every block only waited.
-struct Lull {
+struct IdleStretch {
     rounds: u64,
     jumped: u64,
     began: Instant,
@@ -69,15 +69,8 @@ pub fn launch(
     let mut private = module.private_regions(program.uses_heap && options.heap.is_none());
     private.insert(0, own);
     let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let job = Job {
-        module,
-        program,
-        launch,
-        options,
-        private,
-        deadline,
-        thread_indices: thread_indices(launch.block),
-    };
+    let thread_indices = thread_indices(launch.block);
+    let job = Job { module, program, launch, options, private, deadline, thread_indices };
     let mut grid = Grid {
         context: Context::new(&job),
         forecast: &kernel.cache().forecast,
@@ -128,7 +121,7 @@ impl Grid<'_> {
         let per_multiprocessor = (64 / job.launch.block.volume().div_ceil(32)).min(32);
         let capacity = (per_multiprocessor * u64::from(layout::MULTIPROCESSORS)) as usize;
         let probed = job.options.probe.map(|probe| job.launch.grid.rank_of(probe.block));
-        let (mut lull, mut unbroken) = (None, 0);
+        let (mut idle, mut unbroken) = (None, 0);
         while (self.next < blocks || !self.resident.is_empty()) && self.overtime < LONG_SLICE {
             if self.resident.is_empty() && job.options.observer.is_none() && job.options.seed == 0 {
                 let end = probed.filter(|&rank| rank >= self.next).unwrap_or(blocks);
@@ -140,11 +133,11 @@ impl Grid<'_> {
                     }
                 }
             }
-            let (mut signs, mut waiting, began) = (Some(0), 0, self.context.tally.steps);
+            let (mut activity, mut waiting, began) = (Some(0), 0, self.context.tally.steps);
             for _ in 0..self.resident.len() {
                 let own = self.resident.pop_front().map_or(Ok(None), |block| self.slice(block))?;
                 waiting += usize::from(own.is_some());
-                signs = signs.zip(own).map(|(earlier, own)| earlier | own);
+                activity = activity.zip(own).map(|(earlier, own)| earlier | own);
             }
             if waiting > 0 {
                 self.resident.iter_mut().for_each(Block::hurry);
@@ -159,31 +152,32 @@ impl Grid<'_> {
             {
                 self.next += 1;
                 self.slice(Block::new(job, self.next - 1))?;
-                (signs, unbroken) = (None, 0);
+                (activity, unbroken) = (None, 0);
             }
-            let Some(signs) = signs else {
-                lull = None;
+            let Some(activity) = activity else {
+                idle = None;
                 continue;
             };
-            let lull = lull.get_or_insert_with(|| Lull { rounds: 0, jumped: 0, began: Instant::now() });
-            lull.rounds += 1;
+            let idle =
+                idle.get_or_insert_with(|| IdleStretch { rounds: 0, jumped: 0, began: Instant::now() });
+            idle.rounds += 1;
             self.context.check_time(true)?;
-            if !self.is_doomed() {
-                self.jump(lull, signs);
-            } else if lull.rounds > ROUNDS_AFTER_FAULT {
+            if !self.will_fail() {
+                self.jump(idle, activity);
+            } else if idle.rounds > ROUNDS_AFTER_FAULT {
                 break;
             }
         }
         Ok(())
     }
 
-    fn is_doomed(&self) -> bool {
+    fn will_fail(&self) -> bool {
         !self.stuck.is_empty() || !self.offenders.is_empty()
     }
 
-    /// Runs a block for a while. Returns its signs if it only waited.
+    /// Runs a block for a while. Returns its activity if it only waited.
     fn slice(&mut self, mut block: Block) -> Result<Option<u8>, Stop> {
-        let (began, known, doomed) = (self.context.tally.steps, self.offenders.len(), self.is_doomed());
+        let (began, known, was_failing) = (self.context.tally.steps, self.offenders.len(), self.will_fail());
         let slice = block.run(&mut self.context, &mut self.offenders);
         let steps = self.context.tally.steps - began;
         self.offender_count += (self.offenders.len() - known) as u64;
@@ -196,7 +190,7 @@ impl Grid<'_> {
                 self.stuck.extend(block.unfinished(self.context.job));
                 self.stuck.truncate(MAX_OFFENDERS);
             }
-            _ if doomed || self.is_doomed() => self.overtime += steps,
+            _ if was_failing || self.will_fail() => self.overtime += steps,
             _ => {}
         }
         if !matches!(slice, Ok(Slice::Finished | Slice::Stuck)) {
@@ -204,23 +198,23 @@ impl Grid<'_> {
         } else if block.memory.log.is_some() {
             self.probed = Some(block);
         }
-        Ok(if let Slice::Waiting(signs) = slice? { Some(signs) } else { None })
+        Ok(if let Slice::Waiting(activity) = slice? { Some(activity) } else { None })
     }
 
     /// Each jump is a small part of the wait so far, so a timeout is reached soon and passed by little.
-    fn jump(&mut self, lull: &mut Lull, signs: u8) {
-        let outside = signs & sign::POLLED_HOST != 0 || self.context.global.has_company();
-        if signs & sign::TIMED == 0 {
+    fn jump(&mut self, idle: &mut IdleStretch, activity: u8) {
+        let outside = activity & activity::POLLED_HOST != 0 || self.context.global.has_company();
+        if activity & activity::TIMED == 0 {
             if outside {
                 std::thread::yield_now();
             }
             return;
         }
-        let jump = (lull.jumped / 32).clamp(SMALLEST_JUMP, LARGEST_JUMP);
-        lull.jumped += jump;
+        let jump = (idle.jumped / 32).clamp(SMALLEST_JUMP, LARGEST_JUMP);
+        idle.jumped += jump;
         self.context.skipped += jump;
         if outside || self.context.job.options.real_time {
-            let ahead = Duration::from_nanos(lull.jumped).saturating_sub(lull.began.elapsed());
+            let ahead = Duration::from_nanos(idle.jumped).saturating_sub(idle.began.elapsed());
             let pause = ahead.min(Duration::from_nanos(LARGEST_JUMP)).min(MAX_SLEEP - self.slept);
             self.slept += pause;
             std::thread::sleep(pause);
@@ -236,16 +230,15 @@ impl Grid<'_> {
     fn report(mut self, in_time: bool) -> Result<Report, Error> {
         self.sort_offenders();
         let job = self.context.job;
-        let (end, ending) = match (
-            self.offenders.first().map(|first| error_code(&first.cause, &job.module.memory)),
-            self.stuck.first().map(|first| first.block),
-        ) {
-            (Some(code), _) => (
-                End::Killed,
-                Ending::Faulted { code, offenders: self.offenders, offender_count: self.offender_count },
-            ),
-            (None, Some(block)) => (End::TimedOut, Ending::Deadlocked { block }),
-            (None, None) => (End::TimedOut, if in_time { Ending::Finished } else { Ending::TimedOut }),
+        let end = if self.offenders.is_empty() { End::TimedOut } else { End::Killed };
+        let ending = match (self.offenders.first(), self.stuck.first()) {
+            (Some(first), _) => {
+                let code = error_code(&first.cause, &job.module.memory);
+                Ending::Faulted { code, offenders: self.offenders, offender_count: self.offender_count }
+            }
+            (None, Some(first)) => Ending::Deadlocked { block: first.block },
+            (None, None) if in_time => Ending::Finished,
+            (None, None) => Ending::TimedOut,
         };
         let mut unfinished = self.stuck;
         unfinished.extend(self.resident.iter().filter_map(|block| block.unfinished(job)));

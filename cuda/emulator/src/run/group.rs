@@ -6,8 +6,7 @@ use rewarp_trace::history::Cause;
 
 use super::context::{Context, LANES, STAGED_ROWS, Stop, ballot};
 use super::observe::Phase;
-use crate::isa::{Control, Op};
-use crate::link::Program;
+use super::program::{Control, Op};
 
 /// A GPU allows a thread 512 KiB of local memory.
 const MAX_LOCAL_BYTES: u32 = 512 << 10;
@@ -73,8 +72,7 @@ impl Group {
     /// Points the context at this group's lanes and frame.
     #[inline]
     pub fn focus(&self, context: &mut Context) {
-        let program = context.job.program;
-        let function = &program.functions[program.ops[self.pc as usize].function as usize];
+        let function = context.job.program.function_at(self.pc);
         (context.mask, context.base, context.stack) = (self.mask, self.base, self.stack);
         context.stack_end =
             self.stack.saturating_add(function.reach).saturating_add(STACK_SLACK).min(MAX_LOCAL_BYTES);
@@ -134,15 +132,14 @@ impl Group {
     /// Faults the active lanes if the stack has no room for another call.
     pub fn check_depth(&self, context: &mut Context) -> Result<(), Stop> {
         if self.base > MAX_ROWS || context.stack_end == MAX_LOCAL_BYTES {
-            context.accuse(|_, _| Some(Cause::Other(STACK_OVERFLOW.to_owned())))?;
+            context.fault_lanes(|_, _| Some(Cause::Other(STACK_OVERFLOW.to_owned())))?;
         }
         Ok(())
     }
 
     pub fn enter(&mut self, context: &mut Context, callee: usize) -> Result<(), Stop> {
-        let program: &Program = context.job.program;
-        let (caller, callee) =
-            (&program.functions[program.ops[self.pc as usize].function as usize], &program.functions[callee]);
+        let program = context.job.program;
+        let (caller, callee) = (program.function_at(self.pc), &program.functions[callee]);
         self.callers.push(Caller { pc: self.pc, base: self.base, stack: self.stack });
         (self.pc, self.base, self.stack) =
             (callee.entry, self.base + caller.rows as usize, self.stack + caller.local_bytes);

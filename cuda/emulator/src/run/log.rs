@@ -46,15 +46,15 @@ impl Log {
             return;
         };
         let thread = &mut self.threads[warp * LANES + lane];
+        let (step, space) = (thread.steps.len() as u32, place.space);
         for (piece, offset) in bytes.chunks(16).zip((0..).step_by(16)) {
             let mut value = [0; 16];
             value[..piece.len()].copy_from_slice(piece);
-            let (step, span) =
-                (thread.steps.len() as u32, Some(Span::new(place.address + offset, piece.len() as u64)));
+            let span = Some(Span::new(place.address + offset, piece.len() as u64));
             thread.accesses.push(Access {
                 step,
                 kind,
-                space: place.space,
+                space,
                 span,
                 value: Some(value),
                 began: tick,

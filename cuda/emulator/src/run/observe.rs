@@ -63,8 +63,7 @@ impl Sight<'_> {
 
     /// One word of a register of [`crate::Kernel::code`]. `None` if the running function does not have it.
     pub fn register(&self, thread: u32, index: u32, word: u8) -> Option<u32> {
-        let program = self.context.job.program;
-        let function = &program.functions[program.ops[self.instruction as usize].function as usize];
+        let function = self.context.job.program.function_at(self.instruction);
         let &(row, bits) = function.registers.get(index.checked_sub(function.first_register)? as usize)?;
         let bits = bits.checked_sub(32 * u16::from(word)).filter(|&bits| bits > 0)?;
         let value = self.context.row(row + u32::from(word))[thread as usize % 32];

@@ -45,12 +45,8 @@ fn pieces(address: u64, len: usize) -> impl Iterator<Item = (u64, usize, u64)> {
 
 impl Overlay {
     pub fn new() -> Overlay {
-        Overlay {
-            pages: Vec::new(),
-            indices: HashMap::new(),
-            recent: Box::new([(u64::MAX, 0); RECENT]),
-            bytes: 0,
-        }
+        let recent = Box::new([(u64::MAX, 0); RECENT]);
+        Overlay { pages: Vec::new(), indices: HashMap::new(), recent, bytes: 0 }
     }
 
     pub fn is_full(&self) -> bool {

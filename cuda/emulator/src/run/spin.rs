@@ -2,7 +2,7 @@
 //!
 //! A wrong answer changes only who runs next, and how fast the virtual clock goes.
 
-use super::context::sign;
+use super::context::activity;
 
 /// Repeats after which a loop counts as waiting.
 const REPEATS: u32 = 8;
@@ -19,17 +19,17 @@ pub struct SpinDetector {
 }
 
 impl SpinDetector {
-    pub fn pause(&mut self, signs: u8, polled: u64) {
-        self.unfinished = (self.unfinished.0 | signs, self.unfinished.1.wrapping_add(polled));
+    pub fn pause(&mut self, activity: u8, polled: u64) {
+        self.unfinished = (self.unfinished.0 | activity, self.unfinished.1.wrapping_add(polled));
     }
 
-    /// Takes the signs and the polled addresses of one time round.
-    pub fn loop_back(&mut self, signs: u8, polled: u64) -> bool {
-        self.pause(signs, polled);
-        let (signs, polled) = std::mem::take(&mut self.unfinished);
-        if signs & sign::WROTE != 0 {
+    /// Takes the activity and the polled addresses of one time round.
+    pub fn loop_back(&mut self, activity: u8, polled: u64) -> bool {
+        self.pause(activity, polled);
+        let (activity, polled) = std::mem::take(&mut self.unfinished);
+        if activity & activity::WROTE != 0 {
             *self = SpinDetector::default();
-        } else if signs & sign::POLLED != 0 {
+        } else if activity & activity::POLLED != 0 {
             self.polls += 1;
             self.repeats += u32::from(polled == self.anchor);
             if self.polls.is_power_of_two() {

@@ -4,16 +4,19 @@ use std::mem;
 
 use rewarp_trace::history::{Cause, End};
 
-use super::context::{Context, LANES, STAGED_MEMBERS, Stop, WarpMemory, ballot, blend, lanes, sign};
+use super::context::{
+    Context, LANES, STAGED_MEMBERS, Stop, WarpMemory, activity, ballot, blend, lanes, lanes_where,
+};
 use super::group::{Group, State};
 use super::log::Log;
 use super::observe::Phase;
+use super::program::{Barrier, Callee, Collective, Control, Op};
 use super::spin::SpinDetector;
-use crate::isa::{Barrier, Callee, Collective, Control, Op};
 
 /// Instructions for which some lanes may keep the warp's others from running.
-const PATIENCE: u64 = 1 << 17;
+const MAX_UNFAIR_STEPS: u64 = 1 << 17;
 
+#[derive(Default)]
 pub struct Warp {
     pub memory: WarpMemory,
     /// They hold every lane that has not exited.
@@ -24,7 +27,13 @@ pub struct Warp {
     spin: SpinDetector,
     /// The lanes whose predicate was true when they came to the barrier.
     votes: u32,
-    arrival: Option<(u32, Option<u32>, bool)>,
+    arrival: Option<Arrival>,
+}
+
+pub struct Arrival {
+    pub barrier: usize,
+    pub threads: Option<u32>,
+    pub waits: bool,
 }
 
 /// How a warp's turn ended.
@@ -33,28 +42,15 @@ pub enum Turn {
     Busy,
     /// All its lanes that can run only poll, or it sleeps.
     Spun,
-    /// All its lanes are at this barrier, with these many true and false predicates.
-    Arrived {
-        barrier: usize,
-        threads: Option<u32>,
-        waits: bool,
-        votes: [u32; 2],
-    },
+    /// All its lanes are at a barrier, with these many true and false predicates.
+    Arrived(Arrival, [u32; 2]),
     Exited,
 }
 
 impl Warp {
     pub fn new(index: u32, live: u32, stack: u32) -> Warp {
         let memory = WarpMemory { index, ..WarpMemory::default() };
-        Warp {
-            memory,
-            groups: vec![Group::new(live, stack)],
-            live,
-            unfair: 0,
-            spin: SpinDetector::default(),
-            votes: 0,
-            arrival: None,
-        }
+        Warp { memory, groups: vec![Group::new(live, stack)], live, ..Warp::default() }
     }
 
     /// Lends the warp's memory to the context for the time of `work`.
@@ -65,15 +61,15 @@ impl Warp {
         result
     }
 
-    /// Runs at most `quantum` instructions. `seen` gathers the signs.
+    /// Runs at most `quantum` instructions. `seen` gathers the activity.
     pub fn turn(&mut self, context: &mut Context, quantum: u64, seen: &mut u8) -> Result<Turn, Stop> {
         if self.memory.registers.is_empty() {
             (self.memory.registers, self.memory.local) = context.spare.pop().unwrap_or_default();
         }
         let deadline = context.tally.steps + quantum;
         let turn = self.within(context, |warp, context| warp.run(context, deadline, seen));
-        self.spin.pause(context.signs, mem::take(&mut context.polled));
-        *seen |= mem::take(&mut context.signs);
+        self.spin.pause(context.activity, mem::take(&mut context.polled));
+        *seen |= mem::take(&mut context.activity);
         if matches!(turn, Ok(Turn::Exited) | Err(_)) {
             // Every warp starts from zeros, so that an unset register does not depend on who ran before.
             self.memory.registers.clear();
@@ -87,11 +83,11 @@ impl Warp {
         let ops = &context.job.program.ops[..];
         while context.tally.steps < deadline {
             if context.warp.wakes > context.elapsed() {
-                context.signs |= sign::LOOKED_OUT | sign::TIMED;
+                context.activity |= activity::LOOKED_OUT | activity::TIMED;
                 return Ok(Turn::Spun);
             }
             let Some(index) = self.pick(ops) else {
-                match self.settle(context)? {
+                match self.when_none_ready(context)? {
                     Some(turn) => return Ok(turn),
                     None => continue,
                 }
@@ -101,11 +97,11 @@ impl Warp {
             group.focus(context);
             let control = group.run(context, deadline, alone);
             self.unfair = if alone { 0 } else { self.unfair + (context.tally.steps - began) };
-            if self.unfair > PATIENCE {
+            if self.unfair > MAX_UNFAIR_STEPS {
                 (self.unfair, group.state) = (0, State::Parked);
             }
             if let Some(op) = control? {
-                self.steer(context, index, op, seen)?;
+                self.run_control(context, index, op, seen)?;
             }
         }
         Ok(Turn::Busy)
@@ -139,7 +135,13 @@ impl Warp {
 
     /// Carries out a control instruction for the lanes in `context.mask`.
     #[inline]
-    fn steer(&mut self, context: &mut Context, index: usize, op: &Op, seen: &mut u8) -> Result<(), Stop> {
+    fn run_control(
+        &mut self,
+        context: &mut Context,
+        index: usize,
+        op: &Op,
+        seen: &mut u8,
+    ) -> Result<(), Stop> {
         let (program, taken) = (context.job.program, context.mask);
         match &op.control {
             Control::Next | Control::Pause => {
@@ -147,8 +149,7 @@ impl Warp {
                 self.groups[index].pc += 1;
             }
             Control::Branch(target) => {
-                self.groups[index].log(context, self.groups[index].mask);
-                self.pass_over(index, taken);
+                self.finish_jump(context, index, taken);
                 self.groups[index].pc = *target;
                 if program.ops[*target as usize].rank <= op.rank {
                     self.loop_back(context, index, seen);
@@ -157,9 +158,8 @@ impl Warp {
             Control::Table(selector, targets) => {
                 let choices = context.values(*selector);
                 let bad = |lane: usize| (choices[lane] >= targets.len() as u64).then_some(choices[lane]);
-                context.accuse(|_, lane| bad(lane).map(|target| Cause::BadCall { target }))?;
-                self.groups[index].log(context, self.groups[index].mask);
-                self.pass_over(index, taken);
+                context.fault_lanes(|_, lane| bad(lane).map(|target| Cause::BadCall { target }))?;
+                self.finish_jump(context, index, taken);
                 self.fan_out(index, &choices, |group, choice| {
                     group.pc = targets[choice as usize];
                     Ok(())
@@ -167,22 +167,20 @@ impl Warp {
             }
             Control::Call(call) => {
                 self.groups[index].check_depth(context)?;
-                let callees = match call.callee {
-                    Callee::Direct(function) => Err(function),
-                    Callee::Indirect(pointer) => Ok(resolve(context, context.values(pointer))?),
-                };
-                self.groups[index].log(context, self.groups[index].mask);
-                self.pass_over(index, taken);
-                match callees {
-                    Ok(callees) => {
-                        self.fan_out(index, &callees, |group, callee| group.enter(context, callee as usize))?
+                match call.callee {
+                    Callee::Direct(function) => {
+                        self.finish_jump(context, index, taken);
+                        self.groups[index].enter(context, function)?;
                     }
-                    Err(function) => self.groups[index].enter(context, function)?,
+                    Callee::Indirect(pointer) => {
+                        let callees = resolve(context, context.values(pointer))?;
+                        self.finish_jump(context, index, taken);
+                        self.fan_out(index, &callees, |group, callee| group.enter(context, callee as usize))?;
+                    }
                 }
             }
             Control::Return if !self.groups[index].callers.is_empty() => {
-                self.groups[index].log(context, self.groups[index].mask);
-                self.pass_over(index, taken);
+                self.finish_jump(context, index, taken);
                 let group = &mut self.groups[index];
                 if let Some(caller) = group.callers.pop() {
                     group.leave(context, caller)?;
@@ -195,7 +193,7 @@ impl Warp {
                 self.pass_over_logging(context, index, taken);
                 self.groups.remove(index);
                 self.live &= !taken;
-                context.signs |= sign::PROGRESSED;
+                context.activity |= activity::PROGRESSED;
                 self.conclude_meetings(context, false)?;
             }
             Control::Collective(collective) => {
@@ -226,6 +224,13 @@ impl Warp {
         }
     }
 
+    /// Logs the instruction for the whole group, and leaves only the lanes that jump in it.
+    #[inline(always)]
+    fn finish_jump(&mut self, context: &mut Context, index: usize, taken: u32) {
+        self.groups[index].log(context, self.groups[index].mask);
+        self.pass_over(index, taken);
+    }
+
     fn pass_over_logging(&mut self, context: &mut Context, index: usize, taken: u32) {
         self.groups[index].log(context, self.groups[index].mask & !taken);
         self.pass_over(index, taken);
@@ -241,8 +246,7 @@ impl Warp {
         loop {
             let group = &mut self.groups[index];
             let choice = choices[group.mask.trailing_zeros() as usize];
-            let alike =
-                lanes(group.mask).filter(|&lane| choices[lane] == choice).fold(0, |m, lane| m | 1 << lane);
+            let alike = lanes_where(group.mask, |lane| choices[lane] == choice);
             if alike == group.mask {
                 return send(group, choice);
             }
@@ -254,9 +258,9 @@ impl Warp {
     }
 
     fn loop_back(&mut self, context: &mut Context, index: usize, seen: &mut u8) {
-        let signs = mem::take(&mut context.signs);
-        *seen |= signs;
-        if self.spin.loop_back(signs, mem::take(&mut context.polled)) {
+        let activity = mem::take(&mut context.activity);
+        *seen |= activity;
+        if self.spin.loop_back(activity, mem::take(&mut context.polled)) {
             self.groups[index].state = State::Parked;
         }
     }
@@ -310,7 +314,7 @@ impl Warp {
         let number = context.value(barrier.number, first) as u32 % 16;
         let threads = barrier.threads.map(|threads| context.value(threads, first) as u32).filter(|&n| n != 0);
         if threads.is_some_and(|threads| threads % LANES as u32 != 0) {
-            context.accuse(|_, _| {
+            context.fault_lanes(|_, _| {
                 Some(Cause::Other("a barrier's thread count is not a multiple of 32".into()))
             })?;
         }
@@ -319,13 +323,13 @@ impl Warp {
                 observer.see_arrival(sight, number)
             });
         }
-        self.arrival = Some((number, threads, barrier.waits));
+        self.arrival = Some(Arrival { barrier: number as usize, threads, waits: barrier.waits });
         self.votes |= ballot(context.row(barrier.vote.low)) & context.mask;
         Ok(())
     }
 
     /// What to do when no group is ready: `None` if one now is.
-    fn settle(&mut self, context: &mut Context) -> Result<Option<Turn>, Stop> {
+    fn when_none_ready(&mut self, context: &mut Context) -> Result<Option<Turn>, Stop> {
         if self.lanes_in(State::Parked) != 0 {
             let parked = self.groups.iter_mut().filter(|group| group.state == State::Parked);
             parked.for_each(|group| group.state = State::Ready);
@@ -335,18 +339,9 @@ impl Warp {
             // The mask names lanes that will never come. PTX leaves the outcome open.
             return self.conclude_meetings(context, true).map(|()| None);
         }
-        Ok(Some(match self.arrival.take() {
-            Some((number, threads, waits)) => {
-                let yes = mem::take(&mut self.votes).count_ones();
-                Turn::Arrived {
-                    barrier: number as usize,
-                    threads,
-                    waits,
-                    votes: [yes, self.live.count_ones() - yes],
-                }
-            }
-            None => Turn::Exited,
-        }))
+        let Some(arrival) = self.arrival.take() else { return Ok(Some(Turn::Exited)) };
+        let yes = mem::take(&mut self.votes).count_ones();
+        Ok(Some(Turn::Arrived(arrival, [yes, self.live.count_ones() - yes])))
     }
 
     /// Lets the lanes go on from their barrier, whose threads had these many true and false predicates.
@@ -395,7 +390,7 @@ fn finish_meeting(context: &mut Context, group: &mut Group) -> Result<(), Stop> 
 /// From each active lane's function pointer to an index in the program.
 fn resolve(context: &mut Context, pointers: [u64; LANES]) -> Result<[u64; LANES], Stop> {
     let (job, mut callees, mut latest) = (context.job, [0; LANES], None);
-    context.accuse(|_, lane| {
+    context.fault_lanes(|_, lane| {
         let target = pointers[lane];
         if latest.is_none_or(|(known, _)| known != target) {
             let function = job.module.pointers().function(target);

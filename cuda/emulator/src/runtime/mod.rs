@@ -6,8 +6,7 @@ mod printf;
 use rewarp_trace::history::{Cause, Space};
 
 use crate::Output;
-use crate::isa::Action;
-use crate::run::{Context, SpaceAddress, Stop, Window, lanes};
+use crate::run::{Action, Context, SpaceAddress, Window};
 
 /// Bounds a string that has lost its terminator.
 const MAX_STRING: usize = 1 << 20;
@@ -83,12 +82,7 @@ pub fn builtin(name: &str, slots: Vec<u64>) -> Option<Action> {
     (slots.len() >= arguments).then_some(())?;
     Some(Box::new(move |context| {
         context.in_turn()?;
-        for lane in lanes(context.mask) {
-            if let Err(cause) = function(&mut Invocation { context, lane, slots: &slots }) {
-                context.offenders.push((lane, cause));
-            }
-        }
-        if context.offenders.is_empty() { Ok(()) } else { Err(Stop::Fault) }
+        context.fault_lanes(|context, lane| function(&mut Invocation { context, lane, slots: &slots }).err())
     }))
 }
 

@@ -91,17 +91,16 @@ impl Printer<'_, '_, '_> {
             _ => 8,
         };
         let Some(&letter) = rest.split_off_first() else { return Ok(false) };
+        let plain = |body: &[u8]| (String::new(), body.to_vec(), false);
         let (prefix, body, zeros) = match letter {
-            b'%' => (String::new(), vec![b'%'], false),
-            b'c' => (String::new(), vec![self.argument(4)? as u8], false),
+            b'%' => plain(b"%"),
+            b'c' => plain(&[self.argument(4)? as u8]),
             b's' => match self.argument(8)? {
-                0 => (String::new(), b"(null)".to_vec(), false),
-                address => {
-                    (String::new(), self.call.string(address, spec.precision.unwrap_or(MAX_STRING))?, false)
-                }
+                0 => plain(b"(null)"),
+                address => plain(&self.call.string(address, spec.precision.unwrap_or(MAX_STRING))?),
             },
             b'p' => match self.argument(8)? {
-                0 => (String::new(), b"(nil)".to_vec(), false),
+                0 => plain(b"(nil)"),
                 address => ("0x".to_owned(), format!("{address:x}").into_bytes(), true),
             },
             b'd' | b'i' | b'u' | b'o' | b'x' | b'X' => {
