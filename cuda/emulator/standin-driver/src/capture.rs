@@ -31,7 +31,7 @@ struct Member {
     stream: Arc<Stream>,
     place: CapturePoint,
     is_origin: bool,
-    is_spoilt: bool,
+    is_invalidated: bool,
 }
 
 static MEMBERS: Mutex<Vec<Member>> = Mutex::new(Vec::new());
@@ -46,18 +46,18 @@ pub fn place_of(stream: &Arc<Stream>) -> Option<CapturePoint> {
 
 /// As a `CUstreamCaptureStatus`.
 pub fn status(stream: &Arc<Stream>) -> i32 {
-    with_member(stream, |member| 1 + i32::from(member.is_spoilt)).unwrap_or(0)
+    with_member(stream, |member| 1 + i32::from(member.is_invalidated)).unwrap_or(0)
 }
 
-/// For a call that cannot be captured. As with the driver, it spoils the capture.
+/// For a call that cannot be captured. As with the driver, it invalidates the capture.
 pub fn forbid(stream: &Arc<Stream>) -> Result {
-    require(with_member(stream, |member| member.is_spoilt = true).is_none(), UNSUPPORTED)
+    require(with_member(stream, |member| member.is_invalidated = true).is_none(), UNSUPPORTED)
 }
 
 pub fn begin(stream: Arc<Stream>) -> Result {
     require(place_of(&stream).is_none(), ILLEGAL_STATE)?;
     let place = CapturePoint { graph: GRAPHS.add(Graph::default()), after: Vec::new() };
-    lock(&MEMBERS).push(Member { stream, place, is_origin: true, is_spoilt: false });
+    lock(&MEMBERS).push(Member { stream, place, is_origin: true, is_invalidated: false });
     Ok(())
 }
 
@@ -79,7 +79,7 @@ pub fn join(stream: Arc<Stream>, place: &CapturePoint) -> Result {
     joined.unwrap_or_else(|| {
         let mut members = lock(&MEMBERS);
         require(members.iter().any(|member| member.place.graph == place.graph), Status::INVALID_VALUE)?;
-        members.push(Member { stream, place: place.clone(), is_origin: false, is_spoilt: false });
+        members.push(Member { stream, place: place.clone(), is_origin: false, is_invalidated: false });
         Ok(())
     })
 }
@@ -90,7 +90,7 @@ pub fn end(stream: &Arc<Stream>) -> Result<Handle> {
     require(is_origin, UNMATCHED)?;
     let members: Vec<_> = lock(&MEMBERS).extract_if(.., |member| member.place.graph == last.graph).collect();
     let graph = GRAPHS.remove(last.graph)?;
-    require(members.iter().all(|member| !member.is_spoilt), INVALIDATED)?;
+    require(members.iter().all(|member| !member.is_invalidated), INVALIDATED)?;
     // Every other stream must have been waited for: the origin's last nodes are the graph's.
     let leading_on: HashSet<_> = graph.edges().into_iter().map(|(from, _)| from).chain(last.after).collect();
     require(graph.nodes().iter().all(|node| leading_on.contains(node)), UNJOINED)?;

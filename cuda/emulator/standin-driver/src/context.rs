@@ -12,7 +12,6 @@ use rewarp_driver::abi::Handle;
 use rewarp_emulator::exclusive::{self, Claim, Refusal};
 use rewarp_trace::Span;
 
-use crate::exports::PER_THREAD;
 use crate::handles::{self, Handles};
 use crate::image::Instance;
 use crate::space::{Owner, space};
@@ -23,10 +22,15 @@ use crate::{Result, capture, explain, host, limits, lock, pool, require};
 const MAX_HELD_TEXT: usize = 1 << 20;
 
 pub static CONTEXTS: Handles<Context> = Handles::new();
+/// The one that called `cuInit`. A forked child has none of the streams' threads, so, as on a GPU, it cannot use
+/// the device.
+pub static PROCESS: OnceLock<u32> = OnceLock::new();
 
 thread_local! {
     // No destructors, so that calls from exit handlers still work.
     pub static CURRENT: Cell<Handle> = const { Cell::new(Handle::NULL) };
+    /// In the call under way, a null stream means the thread's own.
+    pub static PER_THREAD: Cell<bool> = const { Cell::new(false) };
     static OWN_STREAM: Cell<Handle> = const { Cell::new(Handle::NULL) };
 }
 
@@ -56,6 +60,10 @@ struct Streams {
     busy: Vec<Arc<Stream>>,
 }
 
+pub fn initialized() -> Result {
+    require(PROCESS.get() == Some(&std::process::id()), Status::NOT_INITIALIZED)
+}
+
 /// The calling thread's context, unless a kernel's fault has ended it.
 pub fn current() -> Result<Arc<Context>> {
     named(CURRENT.get())
@@ -63,7 +71,7 @@ pub fn current() -> Result<Arc<Context>> {
 
 pub fn named(handle: Handle) -> Result<Arc<Context>> {
     require(!IS_STREAM_THREAD.get(), Status::NOT_PERMITTED)?;
-    crate::api::initialized()?;
+    initialized()?;
     let context = CONTEXTS.get(handle).map_err(|_| Status::INVALID_CONTEXT)?;
     context.health().map(|()| context)
 }

@@ -1,29 +1,14 @@
 //! A symbol for every function of the table, and `cuGetProcAddress`.
 #![allow(unsafe_code, non_snake_case)]
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::*;
 
+use crate::api::{self, enter};
 use crate::settings::{self, introduced};
-use crate::{Result, api, explain};
-
-thread_local! {
-    /// In the call under way, a null stream means the thread's own.
-    pub static PER_THREAD: Cell<bool> = const { Cell::new(false) };
-}
-
-/// `name` also keeps the compiler from merging two functions, which the shim tells apart by address.
-pub fn enter(name: &str, per_thread: bool, handler: impl FnOnce() -> Result) -> Status {
-    PER_THREAD.set(per_thread);
-    match catch_unwind(AssertUnwindSafe(handler)) {
-        Ok(result) => result.err().unwrap_or(Status::SUCCESS),
-        Err(_) => explain(Status::UNKNOWN, format!("the emulator met an internal error in {name}")),
-    }
-}
+use crate::{Result, lacking};
 
 macro_rules! export {
     ($name:ident, $handler:ident, $per_thread:literal, ($($argument:ident: $type:ty),*)) => {
@@ -31,7 +16,7 @@ macro_rules! export {
         extern "C" fn $name($($argument: $type),*) -> Status {
             #[allow(dead_code, clippy::too_many_arguments)]
             fn $handler($(_: $type),*) -> Result {
-                api::lacking(stringify!($handler))
+                lacking(stringify!($handler))
             }
             // A handler in `api` hides the refusal above.
             let handler = {

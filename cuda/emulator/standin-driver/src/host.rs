@@ -6,18 +6,18 @@ use std::sync::atomic::AtomicU64;
 use memmap2::MmapRaw;
 use rewarp_driver::Status;
 use rewarp_driver::abi::HostNode;
+use rewarp_emulator::Memory;
 use rewarp_trace::Span;
 
 use crate::Result;
-use crate::space::MEMORY;
 
 const ALREADY_REGISTERED: Status = Status(712);
 
 /// Lets kernels reach host memory.
-pub fn share(span: Span) -> Result {
+pub fn share(memory: &Memory, span: Span) -> Result {
     // SAFETY: pinned memory is unmapped only after its streams have been waited for, and the driver API
     // makes the program keep registered memory until it unregisters it, which waits too.
-    unsafe { MEMORY.map_host(span) }.map_err(|_| ALREADY_REGISTERED)
+    unsafe { memory.map_host(span) }.map_err(|_| ALREADY_REGISTERED)
 }
 
 /// The source of a copy, during the call that names it.

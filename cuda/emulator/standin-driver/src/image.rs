@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_emulator::{Kernel, Module, Placement};
-use rewarp_image::{HEAP_VARIABLE, debug, ptx};
+use rewarp_image::{HEAP_FUNCTIONS, HEAP_VARIABLE, debug, ptx};
 use rewarp_trace::{Span, Variable};
 
 use crate::context::{CONTEXTS, Context};
@@ -49,14 +49,10 @@ impl Image {
             rewarp_image::ptx_for(bytes, limits::SM).map_err(|it| unreadable(Status::INVALID_IMAGE, &it))?;
         let ptx =
             text.map(ptx::Module::parse).transpose().map_err(|it| unreadable(Status::INVALID_PTX, &it))?;
-        let (handle, has_page_kernels) = (
-            handles::fresh(),
-            [false, true].map(rewarp_driver::pages::ptx).iter().any(|ptx| bytes == ptx.as_bytes()),
-        );
-        IMAGES.set(
-            handle,
-            Image { handle, ptx: ptx.map(Arc::new), has_page_kernels, functions: Mutex::default() },
-        );
+        let has_page_kernels =
+            [false, true].map(rewarp_driver::pages::ptx).iter().any(|it| bytes == it.as_bytes());
+        let (handle, ptx) = (handles::fresh(), ptx.map(Arc::new));
+        IMAGES.set(handle, Image { handle, ptx, has_page_kernels, functions: Mutex::default() });
         Ok(handle)
     }
 
@@ -119,11 +115,8 @@ impl Image {
         }
         let ptx = self.ptx(wanted)?;
         let allocate = |size, kind| Ok(Span::new(space().allocate(size, kind, context.owner())?, size));
-        let in_memory = ptx.variables.iter().filter(|variable| {
-            matches!(variable.space, ptx::Space::Global | ptx::Space::Const)
-                && !variable.external
-                && variable.size > 0
-        });
+        let in_memory =
+            ptx.variables.iter().filter(|it| it.is_in_global_memory() && !it.external && it.size > 0);
         let variables = in_memory.map(|variable| {
             let span =
                 allocate(variable.size, if variable.managed { Kind::Managed } else { Kind::Variable })?;
@@ -132,11 +125,7 @@ impl Image {
         let variables = variables.collect::<Result<Vec<_>>>()?;
 
         let mut heap = lock(&context.heap);
-        if heap.is_none()
-            && ["malloc", "free", "__nv_aligned_device_malloc"]
-                .iter()
-                .any(|name| ptx.function(name).is_some())
-        {
+        if heap.is_none() && HEAP_FUNCTIONS.iter().any(|name| ptx.function(name).is_some()) {
             let span = allocate(lock(&context.limits)[limits::HEAP_LIMIT].max(1), Kind::Variable)?;
             MEMORY.fill(span, &[0]).map_err(|_| Status::OUT_OF_MEMORY)?;
             *heap = Some((span, None));

@@ -50,3 +50,7 @@ fn explain(status: Status, reason: impl ToString) -> Status {
     }
     status
 }
+
+fn lacking(what: &str) -> Result {
+    Err(explain(Status::NOT_SUPPORTED, format!("the emulator lacks {what}")))
+}

@@ -109,7 +109,7 @@ impl Space {
             let pages = memmap2::MmapOptions::new().len(size as usize).map_anon();
             let pages = MmapRaw::from(pages.map_err(|_| Status::OUT_OF_MEMORY)?);
             let span = Span::new(pages.as_ptr() as u64, size);
-            host::share(span)?;
+            host::share(&MEMORY, span)?;
             (span, Some(pages))
         };
         let span = Span::new(taken.start, size);
@@ -125,7 +125,7 @@ impl Space {
             Some(pages) => {
                 MEMORY.map_pages(span.start, pages).map_or(Err(Status::INVALID_VALUE), |()| Ok(Kind::Virtual))
             }
-            None => host::share(span).map(|()| Kind::Registered),
+            None => host::share(&MEMORY, span).map(|()| Kind::Registered),
         }?;
         self.allocations.insert(span.start, Allocation { span, kind, owner, taken: span, _pages: None });
         Ok(())

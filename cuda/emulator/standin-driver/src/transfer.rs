@@ -8,7 +8,7 @@ use rewarp_trace::{Rect, Span};
 
 use crate::space::{Kind, MEMORY, is_device_address, space};
 use crate::work::Work;
-use crate::{Result, capture, context, host, require};
+use crate::{Result, capture, context, host, lacking, require};
 
 /// An asynchronous copy from pageable memory is staged if it is this small, and otherwise waited for.
 const MAX_STAGED: u64 = 64 << 10;
@@ -36,7 +36,7 @@ impl Side {
 
 pub fn copy_layers(all: Memcpy3D, stream: Option<Handle>) -> Result {
     if [all.to, all.from].iter().any(|side| side.memory_type == MEMORY_TYPE_ARRAY) {
-        return crate::api::lacking("CUDA arrays");
+        return lacking("CUDA arrays");
     }
     (0..all.depth).try_for_each(|z| {
         let side = |side: Side3D| {
@@ -59,13 +59,8 @@ pub fn copy(to: Side, from: Side, stream: Option<Handle>) -> Result {
     let node = || {
         let side =
             |rows: Rect| Side3D { pitch: rows.pitch, ..Side3D::linear(MEMORY_TYPE_UNIFIED, rows.start) };
-        Ok(Work::Copy(Memcpy3D {
-            from: side(from),
-            to: side(to),
-            width: to.width,
-            height: to.height,
-            depth: 1,
-        }))
+        let Rect { width, height, .. } = to;
+        Ok(Work::Copy(Memcpy3D { from: side(from), to: side(to), width, height, depth: 1 }))
     };
     if let Some(captured) = stream.and_then(|it| capture::add(&context.stream(it).ok()?, node)) {
         return captured;
@@ -106,14 +101,8 @@ pub fn fill(rows: Rect, pattern: &[u8], stream: Option<Handle>) -> Result {
     let node = || {
         let Rect { start, width, height, pitch } = rows;
         let value = pattern.iter().rev().fold(0, |value, &byte| value << 8 | u32::from(byte));
-        Ok(Work::Memset(MemsetNode {
-            start,
-            pitch,
-            value,
-            element_size: size as u32,
-            width: width / size,
-            height,
-        }))
+        let element_size = size as u32;
+        Ok(Work::Memset(MemsetNode { start, pitch, value, element_size, width: width / size, height }))
     };
     if let Some(captured) = stream.and_then(|it| capture::add(&context.stream(it).ok()?, node)) {
         return captured;

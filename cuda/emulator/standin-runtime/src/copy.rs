@@ -1,6 +1,9 @@
 //! Copies and fills. Each has a synchronous form, here with no stream, and an asynchronous one.
 
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_HOST, Memcpy3D, Side3D};
+use rewarp_driver::abi::{
+    Handle, MEMORY_TYPE_ARRAY, MEMORY_TYPE_DEVICE as DEVICE, MEMORY_TYPE_HOST as HOST,
+    MEMORY_TYPE_UNIFIED as UNIFIED, Memcpy3D, Side3D,
+};
 use rewarp_driver::{Driver, Status};
 
 use crate::errors::{INVALID_DIRECTION, INVALID_PITCH};
@@ -41,12 +44,8 @@ pub struct Volume {
     kind: u32,
 }
 
-const DEVICE: u32 = 2;
-const UNIFIED: u32 = 4;
-
 /// The `CUmemorytype`s of the destination and the source, by `cudaMemcpyKind`.
 fn memory_types(kind: u32) -> Result<[u32; 2]> {
-    const HOST: u32 = MEMORY_TYPE_HOST;
     let all = [[HOST, HOST], [DEVICE, HOST], [HOST, DEVICE], [DEVICE, DEVICE], [UNIFIED, UNIFIED]];
     all.get(kind as usize).copied().ok_or(INVALID_DIRECTION)
 }

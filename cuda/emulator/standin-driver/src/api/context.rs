@@ -1,13 +1,12 @@
 use std::cell::RefCell;
-use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 
-use super::{check_device, initialized, offer, put};
-use crate::context::{CONTEXTS, CURRENT, Context, current};
+use super::{check_device, offer, put};
+use crate::context::{CONTEXTS, CURRENT, Context, current, initialized};
 use crate::settings::{DEVICES, MAX_DEVICES};
 use crate::{Result, handles, limits, lock, require};
 
@@ -84,14 +83,6 @@ pub fn cuCtxCreate_v2(context: *mut Handle, _flags: u32, device: i32) -> Result 
     cuCtxPushCurrent_v2(handle)
 }
 
-pub fn cuCtxCreate_v3(context: *mut Handle, _: *mut c_void, _: i32, flags: u32, device: i32) -> Result {
-    cuCtxCreate_v2(context, flags, device)
-}
-
-pub fn cuCtxCreate_v4(context: *mut Handle, _: *mut c_void, flags: u32, device: i32) -> Result {
-    cuCtxCreate_v2(context, flags, device)
-}
-
 pub fn cuCtxDestroy_v2(context: Handle) -> Result {
     require(device_of_primary(context).is_none(), Status::INVALID_CONTEXT)
         .and_then(|()| Context::destroy(context))?;
@@ -117,10 +108,6 @@ pub fn cuCtxSetCurrent(context: Handle) -> Result {
         Handle::NULL => cuCtxPopCurrent_v2(std::ptr::null_mut()).or(initialized()),
         _ => check_context(context).map(|()| CURRENT.set(context)),
     }
-}
-
-pub fn cuCtxGetDevice(device: *mut i32) -> Result {
-    cuCtxGetDevice_v2(device, Handle::NULL)
 }
 
 fn or_current(context: Handle) -> Handle {

@@ -50,16 +50,6 @@ pub fn copy_boxes(copies: &[BoxCopy], stream: Handle) -> Result {
     copies.iter().try_for_each(|&copy| copy_layers(copy.into(), Some(stream)))
 }
 
-pub fn cuMemcpyWithAttributesAsync(
-    to: u64,
-    from: u64,
-    size: usize,
-    _: *const c_void,
-    stream: Handle,
-) -> Result {
-    cuMemcpyAsync(to, from, size, stream)
-}
-
 pub fn cuMemcpy3DWithAttributesAsync(boxes: *const BoxCopy, _flags: u64, stream: Handle) -> Result {
     copy_boxes(slice(boxes, 1)?, stream)
 }

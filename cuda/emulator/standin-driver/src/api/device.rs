@@ -1,20 +1,13 @@
 use std::ffi::c_char;
-use std::sync::OnceLock;
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE};
 use rewarp_emulator::exclusive;
 
 use super::{offer, put};
+use crate::context::{PROCESS, initialized};
 use crate::settings::{DEVICES, DRIVER_VERSION};
 use crate::{Result, limits, require};
-
-/// A forked child has none of the streams' threads, so, as on a GPU, it cannot use the device.
-static PROCESS: OnceLock<u32> = OnceLock::new();
-
-pub fn initialized() -> Result {
-    require(PROCESS.get() == Some(&std::process::id()), Status::NOT_INITIALIZED)
-}
 
 pub(super) fn check_device(device: i32) -> Result {
     initialized().and(require((0..(*DEVICES)?).contains(&device), Status::INVALID_DEVICE))

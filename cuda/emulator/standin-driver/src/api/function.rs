@@ -4,13 +4,11 @@ use rewarp_driver::abi::{FUNCTION_SHARED_BYTES, Handle, LaunchConfig};
 use rewarp_driver::{Shape, Status};
 use rewarp_emulator::MULTIPROCESSORS;
 
-use super::{check_device, get, offer, put};
+use super::{Pointers, check_device, get, offer, put};
 use crate::image::FUNCTIONS;
 use crate::launch::MAX_DYNAMIC_SHARED_BYTES;
 use crate::work::{Launch, Work};
 use crate::{Result, limits, lock, require};
-
-type Pointers = *mut *mut c_void;
 
 pub fn cuFuncGetName(name: *mut *const c_char, function: Handle) -> Result {
     put(name, FUNCTIONS.get(function)?.c_name.as_ptr())
@@ -77,16 +75,6 @@ pub fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
 ) -> Result {
     require(threads > 0, Status::INVALID_VALUE)?;
     put(blocks.cast(), FUNCTIONS.get(function)?.resident_blocks(threads as u64, shared_bytes as u64)?)
-}
-
-pub fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
-    blocks: *mut i32,
-    function: Handle,
-    threads: i32,
-    shared_bytes: usize,
-    _flags: u32,
-) -> Result {
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes)
 }
 
 pub fn cuOccupancyMaxPotentialBlockSize(

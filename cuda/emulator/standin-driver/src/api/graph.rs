@@ -1,4 +1,4 @@
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
@@ -162,22 +162,6 @@ pub fn cuGraphInstantiateWithFlags(exec: *mut Handle, graph: Handle, _flags: u64
     get(exec).and_then(|_| put(exec, EXECS.add(Exec(Mutex::new(GRAPHS.get(graph)?.steps()?)))))
 }
 
-pub fn cuGraphInstantiate(
-    exec: *mut Handle,
-    graph: Handle,
-    _: *mut Handle,
-    _: *mut c_char,
-    _: usize,
-) -> Result {
-    cuGraphInstantiateWithFlags(exec, graph, 0)
-}
-
-pub use cuGraphInstantiate as cuGraphInstantiate_v2;
-
-pub fn cuGraphInstantiateWithParams(exec: *mut Handle, graph: Handle, _: *mut c_void) -> Result {
-    cuGraphInstantiateWithFlags(exec, graph, 0)
-}
-
 pub fn cuGraphExecUpdate(exec: Handle, graph: Handle, culprit: *mut Handle, result: *mut i32) -> Result {
     const TOPOLOGY_CHANGED: i32 = 2;
     let updated = EXECS.get(exec)?.update(&*GRAPHS.get(graph)?);
@@ -236,10 +220,6 @@ pub fn cuStreamBeginCapture(stream: Handle) -> Result {
     let context = of_stream(stream)?;
     let stream = context.stream(stream)?;
     require(!context.is_legacy(&stream), capture::UNSUPPORTED).and_then(|()| capture::begin(stream))
-}
-
-pub fn cuStreamBeginCapture_v2(stream: Handle, _mode: i32) -> Result {
-    cuStreamBeginCapture(stream)
 }
 
 pub fn cuStreamEndCapture(stream: Handle, graph: *mut Handle) -> Result {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 use rewarp_driver::Status;
 use rewarp_driver::abi::{
-    HANDLE_FILE_DESCRIPTOR, Handle, MEMORY_TYPE_HOST, MemAccess, MemProperties, POINTER_MEMORY_TYPE,
+    HANDLE_FILE_DESCRIPTOR, Handle, MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST, MemAccess, MemProperties,
+    POINTER_MEMORY_TYPE,
 };
 use rewarp_trace::Span;
 
@@ -66,10 +67,6 @@ pub fn cuMemAllocHost_v2(address: *mut *mut c_void, size: usize) -> Result {
     if size == 0 { put(address.cast(), 0u64) } else { allocate(address.cast(), size, Kind::Pinned) }
 }
 
-pub fn cuMemHostAlloc(address: *mut *mut c_void, size: usize, _flags: u32) -> Result {
-    cuMemAllocHost_v2(address, size)
-}
-
 pub fn cuMemFreeHost(address: *mut c_void) -> Result {
     free(address as u64, &[Kind::Pinned], Status::INVALID_VALUE)
 }
@@ -103,7 +100,6 @@ pub fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64) 
 }
 
 pub fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64) -> Result {
-    const MEMORY_TYPE_DEVICE: u32 = 2;
     let (span, kind) = space().find(address).ok_or(Status::INVALID_VALUE)?;
     let owner = space().owner_of(address).ok_or(Status::INVALID_VALUE)?;
     let is_managed = kind == Kind::Managed;

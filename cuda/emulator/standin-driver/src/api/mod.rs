@@ -15,8 +15,10 @@ mod peer;
 mod pool;
 mod private;
 mod stream;
+mod variants;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::{BoxCopy, Handle};
@@ -33,8 +35,12 @@ pub use peer::*;
 pub use pool::*;
 pub use private::*;
 pub use stream::*;
+pub use variants::*;
 
-use crate::{Result, explain, require};
+use crate::context::PER_THREAD;
+use crate::{Result, explain, lacking, require};
+
+type Pointers = *mut *mut c_void;
 
 /// The functions that have no signature in the table.
 pub fn untyped(name: &str, [first, second, _, fourth]: [usize; 4]) -> Result {
@@ -45,8 +51,13 @@ pub fn untyped(name: &str, [first, second, _, fourth]: [usize; 4]) -> Result {
     }
 }
 
-pub fn lacking(what: &str) -> Result {
-    Err(explain(Status::NOT_SUPPORTED, format!("the emulator lacks {what}")))
+/// `name` also keeps the compiler from merging two functions, which the shim tells apart by address.
+pub fn enter(name: &str, per_thread: bool, handler: impl FnOnce() -> Result) -> Status {
+    PER_THREAD.set(per_thread);
+    match catch_unwind(AssertUnwindSafe(handler)) {
+        Ok(result) => result.err().unwrap_or(Status::SUCCESS),
+        Err(_) => explain(Status::UNKNOWN, format!("the emulator met an internal error in {name}")),
+    }
 }
 
 /// Stores a result.

@@ -4,14 +4,12 @@ use std::os::unix::ffi::OsStrExt;
 use rewarp_driver::Status;
 use rewarp_driver::abi::{FatbinWrapper, Handle};
 
-use super::{c_bytes, get, initialized, offer, put, slice, text};
-use crate::Result;
-use crate::context::current;
+use super::{Pointers, c_bytes, get, offer, put, slice, text};
+use crate::context::{current, initialized};
 use crate::image::{FUNCTIONS, IMAGES, Image};
+use crate::{Result, lacking};
 
-type Values = *mut *mut c_void;
-
-fn load_data(handle: *mut Handle, start: *const c_void) -> Result {
+pub(super) fn load_data(handle: *mut Handle, start: *const c_void) -> Result {
     let mut start = start.cast::<u8>();
     if (0..4).all(|at| get(start.wrapping_add(at)) == Ok(&FatbinWrapper::MAGIC.to_le_bytes()[at])) {
         start = get(start.cast::<FatbinWrapper>())?.fatbin;
@@ -22,7 +20,7 @@ fn load_data(handle: *mut Handle, start: *const c_void) -> Result {
     put(handle, Image::load(len.map_or_else(|| c_bytes(start.cast()), |len| slice(start, len))?)?)
 }
 
-fn load_file(handle: *mut Handle, path: *const c_char) -> Result {
+pub(super) fn load_file(handle: *mut Handle, path: *const c_char) -> Result {
     initialized()?;
     let bytes = std::fs::read(OsStr::from_bytes(c_bytes(path)?)).map_err(|_| Status::FILE_NOT_FOUND)?;
     put(handle, Image::load(&bytes)?)
@@ -37,33 +35,6 @@ pub fn cuModuleLoadData(module: *mut Handle, image: *const c_void) -> Result {
 }
 
 pub use cuModuleLoadData as cuModuleLoadFatBinary;
-
-pub fn cuModuleLoadDataEx(
-    module: *mut Handle,
-    image: *const c_void,
-    _: u32,
-    _: *mut i32,
-    _: Values,
-) -> Result {
-    cuModuleLoadData(module, image)
-}
-
-macro_rules! library_loaders {
-    ($($name:ident($source:ty) = $load:ident;)*) => {$(
-        /// The options are for a compiler, and there is none.
-        pub fn $name(
-            library: *mut Handle, source: $source,
-            _: *mut i32, _: Values, _: u32, _: *mut i32, _: Values, _: u32,
-        ) -> Result {
-            $load(library, source)
-        }
-    )*};
-}
-
-library_loaders! {
-    cuLibraryLoadData(*const c_void) = load_data;
-    cuLibraryLoadFromFile(*const c_char) = load_file;
-}
 
 pub fn cuModuleUnload(module: Handle) -> Result {
     Image::unload(module)
@@ -112,6 +83,6 @@ pub use cuModuleGetGlobal_v2 as cuLibraryGetGlobal;
 pub use cuModuleGetGlobal_v2 as cuLibraryGetManaged;
 pub use cuModuleUnload as cuLibraryUnload;
 
-pub fn cuLinkCreate_v2(_: u32, _: *mut i32, _: Values, _: *mut Handle) -> Result {
-    super::lacking("a linker (cuLinkCreate)")
+pub fn cuLinkCreate_v2(_: u32, _: *mut i32, _: Pointers, _: *mut Handle) -> Result {
+    lacking("a linker (cuLinkCreate)")
 }

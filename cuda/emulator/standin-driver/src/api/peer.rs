@@ -8,7 +8,7 @@ use rewarp_driver::abi::{Handle, IpcHandle};
 use rewarp_trace::Span;
 
 use super::stream::EVENTS;
-use super::{check_device, cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, get, put};
+use super::{check_device, cuMemcpyDtoD_v2, get, put};
 use crate::context::{self, current};
 use crate::event::Event;
 use crate::sharing::SharedPages;
@@ -39,10 +39,6 @@ pub fn cuCtxDisablePeerAccess(peer: Handle) -> Result {
 pub fn cuMemcpyPeer(to: u64, to_context: Handle, from: u64, from_context: Handle, size: usize) -> Result {
     [to_context, from_context].into_iter().try_for_each(|context| context::named(context)?.synchronize())?;
     cuMemcpyDtoD_v2(to, from, size).and_then(|()| current()?.synchronize())
-}
-
-pub fn cuMemcpyPeerAsync(to: u64, _: Handle, from: u64, _: Handle, size: usize, stream: Handle) -> Result {
-    cuMemcpyDtoDAsync_v2(to, from, size, stream)
 }
 
 pub fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: u64) -> Result {

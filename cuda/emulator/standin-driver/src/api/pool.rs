@@ -2,7 +2,7 @@ use std::ffi::c_void;
 use std::os::fd::IntoRawFd;
 
 use rewarp_driver::Status;
-use rewarp_driver::abi::{Handle, IpcHandle, PoolProperties};
+use rewarp_driver::abi::{Handle, PoolProperties};
 
 use super::{check_device, get, lacking, put};
 use crate::context::of_stream;
@@ -86,7 +86,3 @@ pub fn cuMemPoolImportFromShareableHandle(
 }
 
 pub use super::cuIpcGetMemHandle as cuMemPoolExportPointer;
-
-pub fn cuMemPoolImportPointer(address: *mut u64, _pool: Handle, handle: *mut IpcHandle) -> Result {
-    super::cuIpcOpenMemHandle(address, *get(handle)?, 0)
-}

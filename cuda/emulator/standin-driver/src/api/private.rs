@@ -6,8 +6,7 @@ use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::loaders::{self, Load, LoadBare, LoadBinding};
 
-use super::{cuModuleLoadData, get, lacking, put};
-use crate::exports::enter;
+use super::{cuModuleLoadData, enter, get, lacking, put};
 use crate::{Result, explain};
 
 /// NVIDIA's runtime asks for it next, and cannot work without. Others, such as NVRTC, ask for other tables and do without.

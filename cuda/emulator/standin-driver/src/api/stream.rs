@@ -17,10 +17,6 @@ const GREATEST_PRIORITY: i32 = -5;
 
 pub(super) static EVENTS: Handles<Event> = Handles::new();
 
-pub fn cuStreamCreate(stream: *mut Handle, flags: u32) -> Result {
-    cuStreamCreateWithPriority(stream, flags, 0)
-}
-
 pub fn cuStreamCreateWithPriority(stream: *mut Handle, flags: u32, priority: i32) -> Result {
     require(flags <= STREAM_NON_BLOCKING, Status::INVALID_VALUE)?;
     put(stream, current()?.create_stream(flags == 0, priority.clamp(GREATEST_PRIORITY, 0)))
@@ -34,10 +30,8 @@ pub fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32) -> Resul
 
 pub fn cuStreamGetFlags(stream: Handle, flags: *mut u32) -> Result {
     let is_default = stream.0 <= Handle::LEGACY_STREAM.0;
-    put(
-        flags,
-        if of_stream(stream)?.stream(stream)?.blocking || is_default { 0 } else { STREAM_NON_BLOCKING },
-    )
+    let is_blocking = of_stream(stream)?.stream(stream)?.blocking || is_default;
+    put(flags, if is_blocking { 0 } else { STREAM_NON_BLOCKING })
 }
 
 pub fn cuStreamGetPriority(stream: Handle, priority: *mut i32) -> Result {
@@ -71,10 +65,6 @@ pub fn cuLaunchHostFunc(stream: Handle, function: *mut c_void, data: *mut c_void
     Work::Host(HostNode { function, data: data as usize }).submit(stream)
 }
 
-pub fn cuLaunchHostFunc_v2(stream: Handle, function: *mut c_void, data: *mut c_void, _mode: u32) -> Result {
-    cuLaunchHostFunc(stream, function, data)
-}
-
 pub fn cuStreamAddCallback(stream: Handle, function: *mut c_void, data: *mut c_void, _flags: u32) -> Result {
     type Callback = extern "C" fn(Handle, Status, usize);
     // SAFETY: see the parent module's header.
@@ -103,10 +93,6 @@ pub fn cuEventDestroy_v2(event: Handle) -> Result {
 
 pub fn cuEventRecord(event: Handle, stream: Handle) -> Result {
     EVENTS.get(event)?.record(&of_stream(stream)?, stream)
-}
-
-pub fn cuEventRecordWithFlags(event: Handle, stream: Handle, _flags: u32) -> Result {
-    cuEventRecord(event, stream)
 }
 
 pub fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Result {
