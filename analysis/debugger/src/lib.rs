@@ -16,10 +16,13 @@ mod error;
 mod expression;
 mod history;
 mod modules;
+mod motion;
 mod movement;
 mod session_cache;
+mod source_constants;
 #[cfg(test)]
 mod tests;
+mod unknown;
 mod values;
 mod views;
 
@@ -31,14 +34,14 @@ pub use breakpoints::breakpoint::{Breakpoint, StopConditions};
 pub use breakpoints::target::Target;
 pub use breakpoints::watch::{Change, WatchKind};
 pub use error::Error;
+pub use motion::{Direction, Motion, Stop};
 pub use movement::focus::Position;
-pub use movement::stepping::{Direction, Motion, Stop};
+pub use unknown::{Caveat, Unknown};
 pub use values::format::Format;
-pub use values::line_values::{LineValues, Pass};
-pub use values::location::{Located, ValueLocation};
-pub use values::value::{Caveat, Unknown};
 pub use views::examine::Examination;
 pub use views::inspect::{Evaluation, Frame, Listing, Register, SourceLine, Variables};
+pub use views::line_values::{LineValues, Pass};
+pub use views::location::{Located, ValueLocation};
 pub use views::outline::{Item, Items, Parts};
 pub use views::threads::{State, Survey, ThreadGroup, ThreadState};
 

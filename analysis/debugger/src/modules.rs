@@ -6,7 +6,7 @@ use std::ops::Range;
 use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{DebugInfo, full_name, parameter_types, source_files};
 use rewarp_image::{Code, all_code, code_for, ptx};
-use rewarp_trace::{KernelId, ModuleId, Trace};
+use rewarp_trace::{KernelId, KernelInfo, ModuleId, Trace};
 
 /// An image that cannot be read has nothing; replay says what is wrong with it.
 #[derive(Default)]
@@ -23,6 +23,10 @@ pub(crate) type Parameters = Vec<(Range<usize>, Option<String>)>;
 pub(crate) struct Modules {
     contents: HashMap<ModuleId, Contents>,
     parameters: HashMap<KernelId, Parameters>,
+}
+
+pub(crate) fn launched_kernels(trace: &Trace) -> impl Iterator<Item = &KernelInfo> {
+    trace.catalog().kernels.iter().filter(|kernel| kernel.launches > 0)
 }
 
 fn with_code<T>(trace: &Trace, module: ModuleId, work: impl FnOnce(Code) -> Option<T>) -> Option<T> {
@@ -66,7 +70,7 @@ impl Modules {
 
     /// Of every module that has a kernel that was launched.
     pub fn launched(&mut self, trace: &Trace) -> impl Iterator<Item = &Contents> {
-        for kernel in trace.catalog().kernels.iter().filter(|kernel| kernel.launches > 0) {
+        for kernel in launched_kernels(trace) {
             self.contents(trace, kernel.module);
         }
         self.contents.values()

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rewarp_history::Programs;
 use rewarp_replayer::{Error as Replay, Hang, Part, Session};
-use rewarp_trace::history::Code;
+use rewarp_trace::history::{Code, Fault};
 use rewarp_trace::{Caller, Dim3, Event, KernelId, Launch, SiteId, Span, SpanSet};
 
 use crate::error::{Error, Result};
@@ -16,7 +16,7 @@ use crate::history::block::Block;
 use crate::history::memory::{Gap, Outside};
 use crate::history::program::Program;
 use crate::modules::{Modules, Parameters};
-use crate::movement::stepping::Direction;
+use crate::motion::Direction;
 
 /// Memory is fetched from the device in pages of this size, and so many of them are kept.
 const PAGE: u64 = 64 << 10;
@@ -62,6 +62,14 @@ impl Recording {
         let stuck = self.session.hang()?.map(|hang| hang.launch);
         let last = self.session.fault()?.map(|fault| fault.launch).or(stuck);
         Ok(self.first_launch()..last.map_or(self.session.trace().catalog().end.launch, |last| last + 1))
+    }
+
+    pub fn fault_in(&mut self, launch: u64) -> Result<Option<Fault>> {
+        Ok(self.session.fault()?.filter(|fault| fault.launch == launch))
+    }
+
+    pub fn hang_in(&self, launch: u64) -> Option<&Rc<Hang>> {
+        self.hang.as_ref().filter(|hang| hang.launch == launch)
     }
 
     pub fn first_launch(&self) -> u64 {
@@ -119,28 +127,14 @@ impl Recording {
         if !from.goes_on(rank, direction) {
             return Ok(None);
         }
-        let edge = from.history.absolute(if direction == Direction::Forward {
-            timeline.last()
-        } else {
-            timeline.first()
-        });
-        let (capture, thread) = (from.capture(), from.launch().block.index_of(rank as u64));
-        let window = self.session.window(
-            capture.launch,
-            capture.block,
-            thread,
-            Part::Around(edge),
-            from.window.as_ref(),
-        )?;
+        let edge = from.history.absolute(direction.pick(timeline.last(), timeline.first()));
+        let ((launch, block), thread) = (from.id(), timeline.thread_index());
+        let window = self.session.window(launch, block, thread, Part::Around(edge), from.window.as_ref())?;
         if window.capture.history.code != *from.code() {
             return Ok(None);
         }
         let next = Block::of_window(from.program.clone(), window, from.launch().clone())?;
-        let other_edge = if direction == Direction::Forward {
-            next.thread(rank).last()
-        } else {
-            next.thread(rank).first()
-        };
+        let other_edge = direction.pick(next.thread(rank).last(), next.thread(rank).first());
         let step =
             next.relative(rank, edge).filter(|&step| step != other_edge || !next.goes_on(rank, direction));
         Ok(step.map(|step| (Rc::new(next), step)))
@@ -176,13 +170,10 @@ impl Outside for BlockContext<'_> {
             if pages.len() == KEPT_PAGES {
                 pages.clear();
             }
-            let bytes = pages
-                .entry((self.launch, page.start))
-                .or_insert_with(|| session.read(self.launch, page).ok());
-            if let Some(bytes) = bytes
-                .as_ref()
-                .and_then(|it| it.get((span.start - page.start) as usize..)?.get(..span.len as usize))
-            {
+            let fetch = || session.read(self.launch, page).ok();
+            let kept = pages.entry((self.launch, page.start)).or_insert_with(fetch).as_deref();
+            let start = (span.start - page.start) as usize;
+            if let Some(bytes) = kept.and_then(|it| it.get(start..start + span.len as usize)) {
                 return Ok(bytes.to_vec());
             }
         }

@@ -50,12 +50,10 @@ impl Block {
                 self.program.instruction(it).barrier
                     && self.program.barrier(it).is_some_and(|it| !it.is_for_whole_block())
             };
-            let ranks = if self.program.instructions().any(is_counted) {
-                0..self.capture.history.threads.len()
-            } else {
-                0..0
-            };
-            let threads: Vec<_> = ranks.map(|rank| self.timeline(rank).arrivals()).collect();
+            if !self.program.instructions().any(is_counted) {
+                return [Use::Unknown; _];
+            }
+            let threads: Vec<_> = self.timelines().map(Timeline::arrivals).collect();
             std::array::from_fn(|number| {
                 let visits = || threads.iter().map(|it| &it.by_number[number]);
                 let users = threads
@@ -85,7 +83,7 @@ impl Block {
         self.barrier_ticks.get_or_init(|| {
             let mut all = Ticks::default();
             for number in self.paired_barriers() {
-                for thread in (0..self.capture.history.threads.len()).map(|rank| self.timeline(rank)) {
+                for thread in self.timelines() {
                     let (ticks, steps) = (&mut all[number], &thread.arrivals().by_number[number].steps);
                     ticks.resize(ticks.len().max(steps.len()), 0);
                     for (tick, &step) in ticks.iter_mut().zip(steps) {

@@ -64,6 +64,10 @@ impl Block {
         Timeline { history: self, program: &self.program, rank, thread, indices }
     }
 
+    pub fn timelines(&self) -> impl Iterator<Item = Timeline<'_>> {
+        (0..self.indices.len()).map(|rank| self.timeline(rank))
+    }
+
     /// How many steps a thread has made in all, when it is at this one of the window.
     pub fn absolute(&self, step: u32) -> u64 {
         self.first_step + u64::from(step.saturating_sub(self.lead))

@@ -26,6 +26,7 @@ pub struct Program {
     toolkit_files: Vec<bool>,
     /// By instruction.
     places: Vec<OnceCell<Vec<CodeContext>>>,
+    decoded: Vec<OnceCell<Box<rewarp_isa::Instruction>>>,
     barriers: Vec<OnceCell<Option<Box<Barrier>>>>,
 }
 
@@ -52,6 +53,7 @@ impl Program {
             register_numbers,
             toolkit_files: info.files().iter().map(|file| file.is_toolkit()).collect(),
             places: vec![OnceCell::new(); code.instructions.len()],
+            decoded: vec![OnceCell::new(); code.instructions.len()],
             barriers: vec![OnceCell::new(); code.instructions.len()],
             code,
             info,
@@ -85,9 +87,14 @@ impl Program {
         &self.code().functions[self.instruction(instruction).function as usize]
     }
 
-    pub(crate) fn barrier(&self, instruction: u32) -> Option<&Barrier> {
+    pub fn decoded(&self, instruction: u32) -> &rewarp_isa::Instruction {
         let parse = || rewarp_isa::Instruction::parse(self.code.form, &self.instruction(instruction).text);
-        self.barriers[instruction as usize].get_or_init(|| parse().barrier().map(Box::new)).as_deref()
+        self.decoded[instruction as usize].get_or_init(|| Box::new(parse()))
+    }
+
+    pub(crate) fn barrier(&self, instruction: u32) -> Option<&Barrier> {
+        let barrier = || self.decoded(instruction).barrier().map(Box::new);
+        self.barriers[instruction as usize].get_or_init(barrier).as_deref()
     }
 
     /// The real function, then the calls inlined in it. An index into these is a *level*.

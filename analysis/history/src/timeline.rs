@@ -126,8 +126,12 @@ impl<'a> Timeline<'a> {
 
     /// Where the activation of this depth is, when the thread is at `step`.
     pub fn frame_step(self, step: u32, depth: u32) -> Option<u32> {
-        let mut calls = std::iter::successors(Some(step), |&step| self.activation(step).call());
-        calls.find(|&step| self.activation(step).depth == depth)
+        self.calls(step).find(|&step| self.activation(step).depth == depth)
+    }
+
+    /// This step, and then that of each call that is under way, innermost first.
+    pub fn calls(self, step: u32) -> impl Iterator<Item = u32> + use<'a> {
+        std::iter::successors(Some(step), move |&step| self.activation(step).call())
     }
 
     /// The steps at an instruction.
@@ -150,5 +154,10 @@ impl<'a> Timeline<'a> {
     pub fn previous_own(self, step: u32) -> Option<u32> {
         let stretch = self.stretch(step);
         if step == stretch.start { stretch.resumes } else { Some(step - 1) }
+    }
+
+    /// This step, and then the earlier ones of its activation.
+    pub fn own_steps_back(self, step: u32) -> impl Iterator<Item = u32> + use<'a> {
+        std::iter::successors(Some(step), move |&step| self.previous_own(step))
     }
 }

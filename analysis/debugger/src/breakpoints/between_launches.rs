@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use rewarp_replayer::{Touch, Watched};
-use rewarp_trace::{Event, Position as CodeContext};
+use rewarp_trace::{Event, Position as TracePosition, Rect};
 
 use crate::error::Result;
+use crate::motion::{Direction, Stop};
 use crate::movement::focus::{Focus, Landing, Position};
-use crate::movement::stepping::{Direction, Stop};
 use crate::values::format::render;
 use crate::{Change, Debugger, Format, Notice};
 
@@ -32,20 +32,17 @@ pub(crate) struct Events {
     /// A search has found it, and the debugger has not gone there yet.
     pub found: Option<EventHit>,
     /// The event that was last stopped at, which counts for as long as the debugger stays where that put it.
-    stop: Option<(CodeContext, Position)>,
+    stop: Option<(TracePosition, Position)>,
 }
 
-fn after(place: CodeContext) -> CodeContext {
-    CodeContext { event: place.event + 1, ..place }
+fn after(place: TracePosition) -> TracePosition {
+    TracePosition { event: place.event + 1, ..place }
 }
 
 impl Debugger {
-    fn event_here(&self) -> Option<CodeContext> {
-        self.events
-            .stop
-            .as_ref()
-            .filter(|(_, position)| *position == self.position())
-            .map(|(place, _)| *place)
+    fn event_here(&self) -> Option<TracePosition> {
+        let (place, position) = self.events.stop.as_ref()?;
+        (*position == self.position()).then_some(*place)
     }
 
     /// These launches and the events on both sides of them, up to the event that the debugger is at.
@@ -53,7 +50,7 @@ impl Debugger {
         &self,
         launches: Range<u64>,
         direction: Direction,
-    ) -> Result<Range<CodeContext>> {
+    ) -> Result<Range<TracePosition>> {
         let (session, all) = (&self.recording.session, self.recording.session.whole_run());
         let start = if launches.start > all.start.launch {
             session.position(launches.start - 1, true)?
@@ -71,26 +68,23 @@ impl Debugger {
 
     /// From an event's stop, other events may come before the launch that the debugger shows.
     pub(crate) fn event_on_the_way(&mut self, direction: Direction) -> Result<Option<EventHit>> {
-        let is_before = |here: CodeContext| here.launch <= self.capture().launch;
+        let is_before = |here: TracePosition| here.launch <= self.capture().launch;
         let Some(here) = self.event_here().filter(|&it| is_before(it) == (direction == Direction::Forward))
         else {
             return Ok(None);
         };
         let events = self.events_around(here.launch..here.launch, direction)?;
-        Ok(if let Some(Nearest::Event(hit)) = self.nearest_touch(events, direction)? {
-            Some(hit)
-        } else {
-            None
-        })
+        let Some(Nearest::Event(hit)) = self.nearest_touch(events, direction)? else { return Ok(None) };
+        Ok(Some(hit))
     }
 
     pub(crate) fn nearest_touch(
         &mut self,
-        mut events: Range<CodeContext>,
+        mut events: Range<TracePosition>,
         direction: Direction,
     ) -> Result<Option<Nearest>> {
         let watches =
-            self.breakpoints.enabled().filter_map(|it| Some((it, self.breakpoints.watch(it.number)?)));
+            self.breakpoints.enabled().filter_map(|it| Some((it, self.breakpoints.watches.get(&it.number)?)));
         let spans = watches
             .flat_map(|(it, watch)| watch.global().map(|span| ((it.number, it.terms.is_selective()), span)));
         let (owners, watched): (Vec<_>, Vec<Watched>) = spans.unzip();
@@ -112,20 +106,16 @@ impl Debugger {
                 };
                 let counts = |&index: &usize| {
                     let Watched { span, reads, writes } = watched[index];
-                    let meets = |rect: Option<rewarp_trace::Rect>| {
-                        rect.is_some_and(|it| it.bounds().intersection(span).is_some())
-                    };
+                    let meets =
+                        |rect: Option<Rect>| rect.is_some_and(|it| it.bounds().intersection(span).is_some());
                     let has_changed = touch.before[index] != touch.after[index];
                     // A condition, a block and a thread are about threads.
                     !owners[index].1
                         && (writes && (has_changed || reads && meets(written)) || reads && meets(read))
                 };
                 if let Some(index) = (0..watched.len()).rfind(counts) {
-                    return Ok(Some(Nearest::Event(EventHit {
-                        touch: Box::new(touch),
-                        number: owners[index].0,
-                        index,
-                    })));
+                    let hit = EventHit { touch: Box::new(touch), number: owners[index].0, index };
+                    return Ok(Some(Nearest::Event(hit)));
                 }
             }
             events = touches.rest;
@@ -134,30 +124,21 @@ impl Debugger {
     }
 
     /// Goes there. `None` if the hit is to be ignored.
-    pub(crate) fn stop_at_event(
-        &mut self,
-        EventHit { touch, number, index }: EventHit,
-    ) -> Result<Option<Stop>> {
+    pub(crate) fn stop_at_event(&mut self, hit: EventHit) -> Result<Option<Stop>> {
+        let EventHit { touch, number, index } = hit;
         let last = self.recording.reach()?.end.saturating_sub(1);
-        let edge = if touch.at.launch > last { Direction::Forward } else { Direction::Reverse };
-        let focus = Focus::open(
-            &mut self.recording,
-            touch.at.launch.min(last),
-            Default::default(),
-            Landing::Edge(edge),
-        )?;
+        let edge =
+            Landing::Edge(if touch.at.launch > last { Direction::Forward } else { Direction::Reverse });
+        let focus = Focus::open(&mut self.recording, touch.at.launch.min(last), Default::default(), edge)?;
         self.jump(focus);
         self.events.stop = Some((touch.at, self.position()));
 
-        let shape = self.breakpoints.watch(number).map(|watch| watch.shape());
+        let shape = self.breakpoints.watches.get(&number).map(|watch| watch.shape());
         let shown = |bytes: &Option<Vec<u8>>| match (bytes, shape) {
-            (Some(bytes), Some((info, ty))) if ty.size() == bytes.len() as u64 => render(
-                info,
-                ty,
-                (&bytes.iter().copied().map(Ok).collect::<Vec<_>>(), &[]),
-                Format::Natural,
-                None,
-            ),
+            (Some(bytes), Some((info, ty))) if ty.size() == bytes.len() as u64 => {
+                let bytes: Vec<_> = bytes.iter().copied().map(Ok).collect();
+                render(info, ty, (&bytes, &[]), Format::Natural, None)
+            }
             (Some(bytes), _) => format!("<bytes {:02x?} that it depends on>", &bytes[..bytes.len().min(16)]),
             (None, _) => "<not mapped>".into(),
         };

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use rewarp_trace::Dim3;
 
-use super::prefilter::check_condition;
-use super::target::{Spots, Target};
+use super::device_condition::{Plan, Site};
+use super::target::{Spots, Target, entrances};
 use super::watch::{Watch, WatchKind};
 use crate::Debugger;
 use crate::error::{Error, Result};
@@ -81,10 +81,7 @@ impl Breakpoints {
     }
 
     fn index(&self, number: u32) -> Result<usize> {
-        self.all
-            .iter()
-            .position(|breakpoint| breakpoint.number == number)
-            .ok_or(Error::NoSuchBreakpoint(number))
+        self.all.iter().position(|it| it.number == number).ok_or(Error::NoSuchBreakpoint(number))
     }
 
     pub fn remove(&mut self, number: u32) -> Result<()> {
@@ -103,10 +100,6 @@ impl Breakpoints {
         self.all.iter().filter(|breakpoint| !breakpoint.terms.disabled)
     }
 
-    pub fn watch(&self, number: u32) -> Option<&Watch> {
-        self.watches.get(&number)
-    }
-
     pub fn enabled_watches(&self) -> impl Iterator<Item = &Watch> {
         self.enabled().filter_map(|breakpoint| self.watches.get(&breakpoint.number))
     }
@@ -122,7 +115,7 @@ impl Breakpoints {
                 .map(|text| parse(text, &program.info).map_err(|error| error.to_string())),
             breakpoint: breakpoint.clone(),
         });
-        let armed: Rc<[_]> = armed.filter(|armed| armed.spots.all.iter().any(|it| !it.is_empty())).collect();
+        let armed: Rc<[_]> = armed.filter(|armed| !armed.spots.is_empty()).collect();
         self.armed.truncate(KEPT_PROGRAMS - 1);
         self.armed.insert(0, (program.clone(), armed.clone()));
         armed
@@ -222,7 +215,7 @@ impl Debugger {
     fn check_terms(&mut self, target: &Target, terms: &StopConditions) -> Result<()> {
         let block = self.focus.block.clone();
         let spots = Spots::of(target, &block);
-        let is_here = spots.all.iter().any(|it| !it.is_empty());
+        let is_here = !spots.is_empty();
         match (terms.block, terms.thread) {
             (Some(index), _) if is_here && !block.launch().grid.contains(index) => {
                 return Err(Error::NoSuchBlock { index, size: block.launch().grid });
@@ -235,7 +228,14 @@ impl Debugger {
         let Some(text) = &terms.condition else { return Ok(()) };
         match parse(text, &block.info) {
             Ok(condition) if is_here => {
-                check_condition(&condition, &spots, &block, &mut self.recording.around(&block), &self.values)
+                // It is enough that the condition makes sense at one of the places.
+                let (mut outside, mut failure) = (self.recording.around(&block), None);
+                for entrance in entrances(&spots, &block) {
+                    let site = Site::new(&block, &self.values, block.launch(), entrance);
+                    let Err(error) = Plan::all(&condition, site, &mut outside) else { return Ok(()) };
+                    failure.get_or_insert(error);
+                }
+                failure.map_or(Ok(()), Err)
             }
             Ok(condition) if matches!(target, Target::Watch { .. }) => {
                 self.with_evaluator(self.focus.frame(), |evaluator| evaluator.holds(&condition).map(drop)).0

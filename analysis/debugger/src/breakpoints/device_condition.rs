@@ -7,10 +7,12 @@ use rewarp_trace::history::{Form, Windows};
 use rewarp_trace::{Dim3, Launch, Span, SpanSet};
 
 use crate::error::Result;
-use crate::expression::{Bindings, Environment, Evaluator, Expression};
+use crate::expression::{Bindings, Environment, Evaluator, Expression, Values};
 use crate::history::memory::Outside;
-use crate::values::scene::{Index, Scene};
-use crate::values::value::{self, Area, Byte, Content, Number, Unknown, Value};
+use crate::history::program::Program;
+use crate::unknown::{Byte, Unknown};
+use crate::values::source::{Index, ValueSource};
+use crate::values::value::{self, Area, Content, Number, Value};
 
 /// Which register holds a variable can depend on the path taken, so each combination gets a plan, up to this many.
 const MAX_PLANS: usize = 16;
@@ -22,6 +24,19 @@ pub(crate) struct Site<'a> {
     pub names: Environment<'a>,
     pub launch: &'a Launch,
     pub instruction: u32,
+}
+
+impl<'a> Site<'a> {
+    /// With the names of the function at this level of the instruction.
+    pub fn new(
+        program: &'a Program,
+        values: &'a Values,
+        launch: &'a Launch,
+        (instruction, level): (u32, usize),
+    ) -> Self {
+        let names = Environment::new(program, &program.places(instruction)[level].scopes, values);
+        Site { names, launch, instruction }
+    }
 }
 
 pub(crate) struct Plan {
@@ -91,15 +106,10 @@ impl Plan {
         let tests = ranges.into_iter().filter_map(|(address, size, first, last)| {
             let aligned =
                 |address| word_at(&slots, address).filter(|&(_, byte)| byte == 0).map(|(word, _)| word);
-            let (high, mask) =
-                (if size == 8 { Some(aligned(address + 4)?) } else { None }, u64::MAX >> (64 - 8 * size));
-            Some(Test {
-                low: aligned(address)?,
-                high,
-                mask,
-                first: first as u64 & mask,
-                last: last as u64 & mask,
-            })
+            let high = if size == 8 { Some(aligned(address + 4)?) } else { None };
+            let mask = u64::MAX >> (64 - 8 * size);
+            let [first, last] = [first, last].map(|bound| bound as u64 & mask);
+            Some(Test { low: aligned(address)?, high, mask, first, last })
         });
         Ok((Plan { tests: tests.collect(), log, condition: condition.clone(), bindings, slots }, choices))
     }
@@ -193,7 +203,7 @@ impl Sample<'_> {
         match (location, program.code().form) {
             (Location::Register(name), Form::Ptx) => self.whole_register(name),
             (Location::Register(name), _) => {
-                let homes = program.info.homes(&program.function(at).container, name);
+                let homes = program.homes(at, name);
                 let words = (0..ty.size().div_ceil(4).min(4) as u32).map(|word| {
                     // A home begins at the instruction that writes it.
                     let mut live = homes.iter().filter(|it| {
@@ -217,11 +227,8 @@ impl Sample<'_> {
                     rewarp_isa::Instruction::Ptx(_) => None,
                 });
                 let (first, None) = (changes.next()?, changes.next()) else { return None };
-                let frame = first?.checked_add(offset)?;
-                Some(Slot::Stack {
-                    base: self.register_index("R1")?,
-                    offset: depot.checked_add_unsigned(frame)?,
-                })
+                let offset = depot.checked_add_unsigned(first?.checked_add(offset)?)?;
+                Some(Slot::Stack { base: self.register_index("R1")?, offset })
             }
             _ => None,
         }
@@ -249,7 +256,7 @@ impl Sample<'_> {
     }
 }
 
-impl Scene for Sample<'_> {
+impl ValueSource for Sample<'_> {
     fn launch(&self) -> &Launch {
         self.site.launch
     }
@@ -313,9 +320,7 @@ impl Scene for Sample<'_> {
             }
             _ => None,
         };
-        bytes.map_or_else(
-            || vec![Err(Unknown::NotLogged); span.len as usize],
-            |bytes| bytes.into_iter().map(Ok).collect(),
-        )
+        let Some(bytes) = bytes else { return vec![Err(Unknown::NotLogged); span.len as usize] };
+        bytes.into_iter().map(Ok).collect()
     }
 }

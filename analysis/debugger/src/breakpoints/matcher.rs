@@ -2,8 +2,6 @@
 
 use std::rc::Rc;
 
-use rewarp_trace::Dim3;
-
 use super::breakpoint::{Armed, Breakpoint, Breakpoints, StopConditions};
 use super::watch::{Change, WatchedAccess};
 use crate::Notice;
@@ -13,9 +11,9 @@ use crate::history::block::Block;
 use crate::history::memory::Outside;
 use crate::history::schedule::{Moment, Schedule};
 use crate::history::timeline::{Point, Timeline};
-use crate::movement::stepping::{Direction, Stop};
-use crate::values::scene::View;
-use crate::values::value::Unknown;
+use crate::motion::{Direction, Stop};
+use crate::unknown::Unknown;
+use crate::values::source::View;
 
 /// Within a step, a thread meets the breakpoints level by level, and then executes the instruction.
 pub(crate) const EXECUTION: usize = usize::MAX;
@@ -30,7 +28,7 @@ pub(crate) struct Hit {
     /// Or [`EXECUTION`], for watchpoints.
     pub level: usize,
     pub numbers: Vec<u32>,
-    sightings: Vec<WatchedAccess>,
+    accesses: Vec<WatchedAccess>,
 }
 
 /// Where a search of a block begins; what lies there does not count.
@@ -69,15 +67,15 @@ impl Report {
         if hit.level != EXECUTION {
             return (Point { step: hit.step, level: hit.level }, number.map(Stop::Breakpoint));
         }
-        let sighting = hit.numbers.into_iter().zip(hit.sightings).find(|&(it, _)| Some(it) == number);
-        let stop = sighting.map(|(number, sighting)| match sighting {
+        let access = hit.numbers.into_iter().zip(hit.accesses).find(|&(it, _)| Some(it) == number);
+        let stop = access.map(|(number, access)| match access {
             WatchedAccess::Left => Stop::LeftScope(number),
             WatchedAccess::Touched(change) => {
                 self.change = Some(change);
                 Stop::Watchpoint(number)
             }
         });
-        (timeline.innermost(hit.step + u32::from(direction == Direction::Forward)), stop)
+        (timeline.innermost(hit.step + direction.pick(1, 0)), stop)
     }
 }
 
@@ -94,9 +92,8 @@ pub(crate) struct BreakpointMatcher<'a> {
 }
 
 fn admits(terms: &StopConditions, timeline: Timeline) -> bool {
-    let is_thread = |thread: Dim3| timeline.block.launch().block.index_of(timeline.rank as u64) == thread;
     terms.block.is_none_or(|block| block == timeline.block.capture().block)
-        && terms.thread.is_none_or(is_thread)
+        && terms.thread.is_none_or(|thread| thread == timeline.thread_index())
 }
 
 impl<'a> BreakpointMatcher<'a> {
@@ -137,7 +134,7 @@ impl<'a> BreakpointMatcher<'a> {
     }
 
     /// As in gdb, a condition that cannot be evaluated stops.
-    fn verdict(&mut self, number: u32, holds: Result<Result<bool, Unknown>, String>) -> bool {
+    fn stops_on(&mut self, number: u32, holds: Result<Result<bool, Unknown>, String>) -> bool {
         match holds {
             Ok(Ok(holds)) => return holds,
             Ok(Err(Unknown::NotYetSet)) => {}
@@ -160,11 +157,10 @@ impl<'a> BreakpointMatcher<'a> {
         let holds = condition.as_ref().map_err(String::clone).and_then(|condition| {
             let (program, scopes) = (&timeline.block.program, &timeline.place(point).scopes);
             let mut view = View::new(timeline, (point.step, point.step), self.outside);
-            let mut evaluator =
-                Evaluator::new(&mut view, Environment { program, scopes, values: self.values, fixed: &[] });
+            let mut evaluator = Evaluator::new(&mut view, Environment::new(program, scopes, self.values));
             evaluator.holds(condition).map_err(|error| error.to_string())
         });
-        self.verdict(breakpoint.number, holds)
+        self.stops_on(breakpoint.number, holds)
     }
 
     /// The first at this step among the levels and numbers that are wanted.
@@ -192,7 +188,7 @@ impl<'a> BreakpointMatcher<'a> {
         found.sort_unstable();
         let &(level, _) = direction.first(found.iter())?;
         let numbers = found.iter().filter(|it| it.0 == level).map(|it| it.1).collect();
-        Some(Hit { rank: timeline.rank, step, level, numbers, sightings: Vec::new() })
+        Some(Hit { rank: timeline.rank, step, level, numbers, accesses: Vec::new() })
     }
 
     fn watch_at(&mut self, timeline: Timeline, step: u32, direction: Direction) -> Option<Hit> {
@@ -200,23 +196,23 @@ impl<'a> BreakpointMatcher<'a> {
             return None;
         }
         let mut hit =
-            Hit { rank: timeline.rank, step, level: EXECUTION, numbers: Vec::new(), sightings: Vec::new() };
+            Hit { rank: timeline.rank, step, level: EXECUTION, numbers: Vec::new(), accesses: Vec::new() };
         for index in 0..self.watching.len() {
             let Breakpoint { number, ref terms, .. } = self.watching[index];
             let Some(watch) = self.breakpoints.watches.get_mut(&number).filter(|_| admits(terms, timeline))
             else {
                 continue;
             };
-            let Some(sighting) = watch.sight((timeline, step), direction, (self.outside, self.values)) else {
+            let Some(access) = watch.check_step((timeline, step), direction, (self.outside, self.values))
+            else {
                 continue;
             };
-            let condition =
-                terms.condition.as_ref().filter(|_| matches!(sighting, WatchedAccess::Touched(_)));
+            let condition = terms.condition.as_ref().filter(|_| matches!(access, WatchedAccess::Touched(_)));
             let holds =
                 condition.map(|text| watch.holds(text, (timeline, step), (self.outside, self.values)));
-            if holds.is_none_or(|holds| self.verdict(number, holds.map_err(|error| error.to_string()))) {
+            if holds.is_none_or(|holds| self.stops_on(number, holds.map_err(|error| error.to_string()))) {
                 hit.numbers.push(number);
-                hit.sightings.push(sighting);
+                hit.accesses.push(access);
             }
         }
         Some(hit).filter(|hit| !hit.numbers.is_empty())
@@ -281,8 +277,7 @@ impl<'a> BreakpointMatcher<'a> {
             return Some((schedule.moment(own, step), level));
         }
         // No thread counts as ahead of one that has only just started.
-        let has_started = own.block.goes_on(own.rank, Direction::Reverse) || step > own.first_line().step;
-        has_started.then(|| (schedule.moment_before(own, step), EXECUTION))
+        own.has_started(step).then(|| (schedule.moment_before(own, step), EXECUTION))
     }
 
     /// The next hit by any thread of the block; with no origin, its first or last. The focus stays with its own
@@ -300,7 +295,7 @@ impl<'a> BreakpointMatcher<'a> {
         let mut best = None;
         if let Some(Origin { rank, step, level, .. }) = origin {
             let own = block.thread(rank);
-            let steps = if direction == Direction::Forward { step..own.len() } else { 0..step + 1 };
+            let steps = direction.pick(step..own.len(), 0..step + 1);
             let now =
                 (step + u32::from(level == EXECUTION && direction == Direction::Forward)).min(own.last());
             self.refresh_watches(own, now);
@@ -330,7 +325,7 @@ impl<'a> BreakpointMatcher<'a> {
         for other in block.threads().filter(may_hit) {
             let limit =
                 best.as_ref().map(|hit| (schedule.moment(block.thread(hit.rank), hit.step), hit.level));
-            let (low, high) = if direction == Direction::Forward { (bound, limit) } else { (limit, bound) };
+            let (low, high) = direction.pick((bound, limit), (limit, bound));
             let before = |(moment, _): Turn| schedule.steps_before(other, moment);
             let steps = low.map_or(0, before)..high.map_or(u32::MAX, |turn| before(turn) + 1);
             let is_between = |step: u32, level: usize| {

@@ -1,23 +1,21 @@
 //! Narrows a launch down to the threads that may have a hit, by a search of the whole grid. The histories of their
 //! blocks then decide, so a prefilter may let too much through but never too little.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use rewarp_replayer::{Found, Search, Tap, Test, Watched, Word};
-use rewarp_trace::history::Form;
 use rewarp_trace::{Dim3, KernelId, Launch, Span, SpanSet};
 
-use super::breakpoint::{Armed, ArmedProgram, Breakpoints};
+use super::breakpoint::{Armed, ArmedProgram, Breakpoint, Breakpoints};
 use super::device_condition::{Plan, Site};
-use super::target::{On, Spots};
+use super::target::entrances;
 use crate::Debugger;
 use crate::error::Result;
-use crate::expression::{Environment, Expression, Values};
-use crate::history::block::Block;
+use crate::expression::Environment;
 use crate::history::memory::Outside;
 use crate::history::program::Program;
-use crate::movement::stepping::Direction;
+use crate::motion::Direction;
 
 /// So many hits are fetched and judged at once.
 const BATCH: u32 = 1 << 18;
@@ -43,64 +41,6 @@ pub(crate) struct GridPrefilter {
     is_memory_stale: bool,
 }
 
-/// The instructions and levels at which a thread can come to these spots from somewhere else.
-fn entrances<'a>(spots: &'a Spots, program: &'a Program) -> impl Iterator<Item = (u32, usize)> + 'a {
-    let targets = program
-        .instructions()
-        .filter_map(|index| program.at_offset(index, program.decoded(index).branch_target()?));
-    let targets: HashSet<_> = targets.collect();
-    let all = program
-        .instructions()
-        .flat_map(|index| spots.all[index as usize].iter().map(move |&spot| (index, spot)));
-    all.filter_map(move |(index, (level, on))| {
-        let (now, instruction) = (program.places(index), program.instruction(index));
-        let before = index
-            .checked_sub(1)
-            .filter(|&before| program.instruction(before).function == instruction.function);
-        let may_begin = before.is_none_or(|before| {
-            let (earlier, is_line) = (program.places(before), on == On::Line);
-            // With -G, every block of PTX ends in a branch. Otherwise its listing does not show where they begin.
-            let may_be_target = targets.contains(&index)
-                || program.decoded(before).is_branch()
-                || program.code().form == Form::Ptx && now[0].scopes.is_empty();
-            let differs = |at: usize| {
-                earlier.get(at).is_none_or(|it| {
-                    it.inlined != now[at].inlined || (is_line || at < level) && it.line != now[at].line
-                })
-            };
-            program.is_glue(before)
-                || program.is_before_body(before) && !program.is_before_body(index)
-                || may_be_target && (is_line || level > 0)
-                || (0..=level).any(differs)
-        });
-        (on == On::Instruction || may_begin && !program.is_glue(index)).then_some((index, level))
-    })
-}
-
-/// Fails if the condition makes sense at none of the spots.
-pub(crate) fn check_condition(
-    condition: &Expression,
-    spots: &Spots,
-    block: &Block,
-    outside: &mut dyn Outside,
-    values: &Values,
-) -> Result<()> {
-    let mut failure = None;
-    for (instruction, level) in entrances(spots, block) {
-        let names = Environment {
-            program: block,
-            scopes: &block.places(instruction)[level].scopes,
-            values,
-            fixed: &[],
-        };
-        match Plan::all(condition, Site { names, launch: block.launch(), instruction }, outside) {
-            Ok(_) => return Ok(()),
-            Err(error) => failure = failure.or(Some(error)),
-        }
-    }
-    failure.map_or(Ok(()), Err)
-}
-
 fn index_tests(word: fn(u8) -> Word, index: Option<Dim3>) -> impl Iterator<Item = Test> {
     let axes = index.into_iter().flat_map(|Dim3 { x, y, z }| (0..).zip([x, y, z]));
     axes.map(move |(axis, value)| Test::within(word(axis), value, value))
@@ -109,11 +49,9 @@ fn index_tests(word: fn(u8) -> Word, index: Option<Dim3>) -> impl Iterator<Item 
 impl Debugger {
     /// The breakpoints in a launch's code that take a search, if there are any.
     pub(crate) fn armed_for(&mut self, launch: u64, kernel: KernelId) -> Result<Option<ArmedProgram>> {
-        if !self
-            .breakpoints
-            .enabled()
-            .any(|it| !it.is_once_a_launch() && self.recording.may_have(kernel, &it.target))
-        {
+        let is_searched =
+            |it: &Breakpoint| !it.is_once_a_launch() && self.recording.may_have(kernel, &it.target);
+        if !self.breakpoints.enabled().any(is_searched) {
             return Ok(None);
         }
         let code = self.recording.session.code(launch)?;
@@ -159,9 +97,9 @@ impl GridPrefilter {
                 threads.take_if(|_| !is_whole);
             }
             for hit in &found.hits {
-                let threads =
-                    prefilter.accessing.get_mut(&launch.grid.rank_of(hit.block)).and_then(Option::as_mut);
-                threads.into_iter().for_each(|threads| threads.extend([launch.block.rank_of(hit.thread)]));
+                if let Some(Some(threads)) = prefilter.accessing.get_mut(&launch.grid.rank_of(hit.block)) {
+                    threads.insert(launch.block.rank_of(hit.thread));
+                }
             }
         }
         Ok(prefilter)
@@ -175,22 +113,14 @@ impl GridPrefilter {
     fn add_taps(&mut self, armed: &Armed, program: &Program, debugger: &mut Debugger) {
         let terms = &armed.breakpoint.terms;
         let mut outside = debugger.recording.before(self.number, self.launch.kernel);
-        for (instruction, level) in entrances(&armed.spots, program) {
-            let names = Environment {
-                program,
-                scopes: &program.places(instruction)[level].scopes,
-                values: &debugger.values,
-                fixed: &[],
-            };
-            let site = Site { names, launch: &self.launch, instruction };
+        for entrance @ (instruction, _) in entrances(&armed.spots, program) {
+            let site = Site::new(program, &debugger.values, &self.launch, entrance);
             let condition = armed.condition.as_ref().and_then(|condition| condition.as_ref().ok());
             let plans = condition.and_then(|condition| Plan::all(condition, site, &mut outside).ok()?);
             for plan in plans.map_or(vec![None], |plans| plans.into_iter().map(Some).collect()) {
                 let mut tap = Tap::before(instruction);
-                tap.tests.extend(
-                    index_tests(Word::BlockIndex, terms.block)
-                        .chain(index_tests(Word::ThreadIndex, terms.thread)),
-                );
+                tap.tests.extend(index_tests(Word::BlockIndex, terms.block));
+                tap.tests.extend(index_tests(Word::ThreadIndex, terms.thread));
                 if let Some(plan) = &plan {
                     tap.tests.extend(&plan.tests);
                     tap.log.clone_from(&plan.log);
@@ -216,17 +146,14 @@ impl GridPrefilter {
             {
                 return Ok(everyone());
             }
-            let side = if direction == Direction::Forward { block..u64::MAX } else { 0..block + 1 };
+            let side = direction.pick(block..u64::MAX, 0..block + 1);
             let (mut room, mut far) = (BATCH.max(count), block);
             for (&rank, &count) in direction.along(self.counts.range(side)) {
                 let Some(left) = room.checked_sub(count) else { break };
                 (room, far) = (left, rank);
             }
-            let search = Search {
-                taps: self.taps.clone(),
-                blocks: block.min(far)..block.max(far) + 1,
-                limit: BATCH.max(count),
-            };
+            let blocks = block.min(far)..block.max(far) + 1;
+            let search = Search { taps: self.taps.clone(), blocks, limit: BATCH.max(count) };
             let found = debugger.recording.session.search(self.number, &search)?;
             self.judge(&found, debugger)?;
         }
@@ -240,11 +167,8 @@ impl GridPrefilter {
     fn judge(&mut self, found: &Found, debugger: &mut Debugger) -> Result<()> {
         let Launch { grid, block, kernel, .. } = self.launch;
         let is_whole = found.total == found.hits.len() as u64;
-        self.judged = found
-            .blocks
-            .iter()
-            .map(|&(index, _)| (grid.rank_of(index), is_whole.then(BTreeSet::new)))
-            .collect();
+        let blocks = found.blocks.iter().map(|&(index, _)| grid.rank_of(index));
+        self.judged = blocks.map(|rank| (rank, is_whole.then(BTreeSet::new))).collect();
         let (mut outside, mut read) = (debugger.recording.before(self.number, kernel), SpanSet::default());
         for hit in &found.hits {
             outside.check_interrupt()?;
@@ -252,7 +176,7 @@ impl GridPrefilter {
             let may_hold = match (self.plans.get(hit.tap as usize), &self.program) {
                 _ if threads.contains(&block.rank_of(hit.thread)) => continue,
                 (Some(Some(plan)), Some(program)) => {
-                    let names = Environment { program, scopes: &[], values: &debugger.values, fixed: &[] };
+                    let names = Environment::new(program, &[], &debugger.values);
                     let site = Site { names, launch: &self.launch, instruction: hit.instruction };
                     plan.may_hold(site, hit, &mut outside, (!self.is_memory_stale).then_some(&mut read))
                 }
@@ -271,13 +195,8 @@ impl GridPrefilter {
             });
         }
         for span in spans {
-            if debugger
-                .recording
-                .session
-                .accesses(self.number, Watched { span, reads: false, writes: true })?
-                .total
-                > 0
-            {
+            let stores = Watched { span, reads: false, writes: true };
+            if debugger.recording.session.accesses(self.number, stores)?.total > 0 {
                 self.is_memory_stale = true;
                 return self.judge(found, debugger);
             }

@@ -1,16 +1,18 @@
 //! Places in the code as the user names them, and the instructions that they stand for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use rewarp_image::debug::{Line, full_name, short_name};
 use rewarp_trace::KernelId;
+use rewarp_trace::history::Form;
 
 use super::watch::WatchKind;
 use crate::error::{Error, Result};
-use crate::expression::integer;
+use crate::expression::{ends_with_part, integer};
 use crate::history::program::Program;
 use crate::history::timeline::Timeline;
+use crate::modules::launched_kernels;
 use crate::session_cache::Recording;
 
 /// It is kept by name, so that it means the same in another launch.
@@ -49,11 +51,6 @@ fn file_name(path: &str) -> &str {
     path.rsplit(['/', '\\']).next().unwrap_or(path)
 }
 
-/// Whether `whole` is `tail`, or ends in it after a separator.
-pub(crate) fn ends_with_part(whole: &str, tail: &str, separator: &str) -> bool {
-    whole.strip_suffix(tail).is_some_and(|head| head.is_empty() || head.ends_with(separator))
-}
-
 /// The name may have namespaces, template arguments and parameters, or not.
 pub(crate) fn is_called(symbol: &str, name: &str) -> bool {
     let has_signature = || {
@@ -78,6 +75,11 @@ fn split_line(text: &str, current: Option<Line>) -> Option<(Option<&str>, u32)> 
     Some((Some(file.trim().trim_matches(['"', '\'']).trim_start_matches("./")), number.trim().parse().ok()?))
 }
 
+/// The two parts of `FUNCTION+OFFSET`.
+fn split_offset(address: &str) -> Option<(&str, &str)> {
+    address.rsplit_once('+').map(|(name, offset)| (name.trim(), offset.trim()))
+}
+
 /// Without the `FILE:` that gdb allows before it.
 fn function_name(text: &str) -> &str {
     let file = text.split_once(':').filter(|(file, name)| file.contains('.') && !name.starts_with(':'));
@@ -87,10 +89,8 @@ fn function_name(text: &str) -> &str {
 impl Program {
     /// The first instruction of a function with this name, and the function's level there.
     pub fn find_function(&self, name: &str) -> Result<(u32, usize)> {
-        let mut rejected = std::collections::HashSet::new();
-        let mut everywhere =
-            self.instructions().flat_map(|at| (0..self.places(at).len()).map(move |level| (at, level)));
-        let found = everywhere.find(|&(at, level)| {
+        let mut rejected = HashSet::new();
+        let found = self.levels().find(|&(at, level)| {
             rejected.insert(self.symbol(at, level)) && is_called(self.symbol(at, level), function_name(name))
         });
         found.ok_or_else(|| Error::NoSuchFunction(name.to_owned()))
@@ -114,10 +114,7 @@ impl Program {
     pub fn find_target(&self, text: &str, instruction: u32, line: Option<Line>) -> Result<Target> {
         if let Some(address) = text.strip_prefix('*') {
             let here = u64::from(self.instruction(instruction).offset);
-            let (function, offset) = match address
-                .rsplit_once('+')
-                .map(|(name, offset)| (name.trim(), offset.trim()))
-            {
+            let (function, offset) = match split_offset(address) {
                 Some(("$pc", offset)) => (instruction, integer(offset).and_then(|it| it.checked_add(here))),
                 Some((name, offset)) => (self.find_function(name)?.0, integer(offset)),
                 None if address.trim() == "$pc" => (instruction, Some(here)),
@@ -154,11 +151,11 @@ impl Recording {
         line: Option<Line>,
     ) -> Result<Target> {
         let (trace, here) = (self.session.trace(), program.find_target(text, instruction, line));
-        let mut kernels = trace.catalog().kernels.iter().filter(|kernel| kernel.launches > 0);
+        let mut kernels = launched_kernels(trace);
         if let Some(address) = text.strip_prefix('*') {
-            let elsewhere = address.rsplit_once('+').and_then(|(name, offset)| {
-                let container = kernels.find(|kernel| is_called(&kernel.name, name.trim()))?.name.clone();
-                Some(Target::Instruction { container, offset: integer(offset.trim())?.try_into().ok()? })
+            let elsewhere = split_offset(address).and_then(|(name, offset)| {
+                let container = kernels.find(|kernel| is_called(&kernel.name, name))?.name.clone();
+                Some(Target::Instruction { container, offset: integer(offset)?.try_into().ok()? })
             });
             return here.or_else(|error| {
                 elsewhere.filter(|_| matches!(error, Error::NoSuchFunction(_))).ok_or(error)
@@ -202,22 +199,17 @@ impl Recording {
     pub fn may_have(&mut self, kernel: KernelId, target: &Target) -> bool {
         let trace = self.session.trace();
         let kernel = trace.catalog().kernel(kernel);
+        let (modules, module) = (&mut self.modules, kernel.module);
         match target {
             Target::Kernel(name) => name.as_ref().is_none_or(|name| is_called(&kernel.name, name)),
-            Target::Line { path, number } => self
-                .modules
-                .contents(trace, kernel.module)
-                .lines
-                .get(path)
-                .is_some_and(|it| it.contains(number)),
-            Target::Function(name) => self
-                .modules
-                .contents(trace, kernel.module)
-                .symbols
-                .iter()
-                .any(|symbol| is_called(symbol, name)),
+            Target::Line { path, number } => {
+                modules.contents(trace, module).lines.get(path).is_some_and(|it| it.contains(number))
+            }
+            Target::Function(name) => {
+                modules.contents(trace, module).symbols.iter().any(|it| is_called(it, name))
+            }
             Target::Instruction { container, .. } => {
-                self.modules.contents(trace, kernel.module).symbols.contains(container)
+                modules.contents(trace, module).symbols.contains(container)
             }
             Target::Watch { .. } => false,
         }
@@ -242,22 +234,16 @@ impl Spots {
         let mut verdicts = HashMap::new();
         let spots = program.instructions().map(|index| {
             let (places, instruction) = (program.places(index), program.instruction(index));
-            let on = |level: usize| match target {
+            let mut on = |level: usize| match target {
                 Target::Line { path, number } => {
                     let is_it =
                         |line: Line| line.number == *number && program.info.files()[line.file].path == *path;
                     // A function's header line is all prologue, so a breakpoint on it is one on the function.
-                    let header = index.checked_sub(1).filter(|&before| {
-                        level == 0
-                            && program.is_before_body(before)
-                            && program.instruction(before).function == instruction.function
-                    });
+                    let header =
+                        program.previous(index).filter(|&it| level == 0 && program.is_before_body(it));
                     let on_header = header.and_then(|at| program.places(at)[0].line).is_some_and(is_it);
-                    places[level]
-                        .line
-                        .is_some_and(is_it)
-                        .then_some(On::Line)
-                        .or(on_header.then_some(On::Call))
+                    let on_line = places[level].line.is_some_and(is_it);
+                    on_line.then_some(On::Line).or(on_header.then_some(On::Call))
                 }
                 Target::Function(name) | Target::Kernel(Some(name)) => {
                     let symbol = program.symbol(index, level);
@@ -271,12 +257,13 @@ impl Spots {
                 }
                 Target::Watch { .. } => None,
             };
-            (0..places.len())
-                .zip((0..places.len()).map(on))
-                .filter_map(|(level, on)| Some((level, on?)))
-                .collect()
+            (0..places.len()).filter_map(|level| Some((level, on(level)?))).collect()
         });
         Spots { all: spots.collect() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.iter().all(Vec::is_empty)
     }
 
     /// The levels at which a thread comes to the target with this step.
@@ -292,4 +279,34 @@ impl Spots {
         };
         spots.iter().filter(begins).map(|&(level, _)| level)
     }
+}
+
+/// The instructions and levels at which a thread can come to these spots from somewhere else.
+pub(crate) fn entrances<'a>(
+    spots: &'a Spots,
+    program: &'a Program,
+) -> impl Iterator<Item = (u32, usize)> + 'a {
+    let target = |index| program.at_offset(index, program.decoded(index).branch_target()?);
+    let targets: HashSet<_> = program.instructions().filter_map(target).collect();
+    let all = (0..).zip(&spots.all).flat_map(|(index, own)| own.iter().map(move |&spot| (index, spot)));
+    all.filter_map(move |(index, (level, on))| {
+        let now = program.places(index);
+        let may_begin = program.previous(index).is_none_or(|before| {
+            let (earlier, is_line) = (program.places(before), on == On::Line);
+            // With -G, every block of PTX ends in a branch. Otherwise its listing does not show where they begin.
+            let may_be_target = targets.contains(&index)
+                || program.decoded(before).is_branch()
+                || program.code().form == Form::Ptx && now[0].scopes.is_empty();
+            let differs = |at: usize| {
+                earlier.get(at).is_none_or(|it| {
+                    it.inlined != now[at].inlined || (is_line || at < level) && it.line != now[at].line
+                })
+            };
+            program.is_glue(before)
+                || program.is_before_body(before) && !program.is_before_body(index)
+                || may_be_target && (is_line || level > 0)
+                || (0..=level).any(differs)
+        });
+        (on == On::Instruction || may_begin && !program.is_glue(index)).then_some((index, level))
+    })
 }

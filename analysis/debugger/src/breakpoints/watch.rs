@@ -14,9 +14,10 @@ use crate::expression::{Bindings, Environment, Evaluator, Expression, Values, pa
 use crate::history::memory::Outside;
 use crate::history::program::Program;
 use crate::history::timeline::Timeline;
-use crate::movement::stepping::Direction;
-use crate::values::scene::{Inputs, View};
-use crate::values::value::{Area, Byte, Content, Unknown, Value};
+use crate::motion::Direction;
+use crate::unknown::{Byte, Unknown};
+use crate::values::source::{Inputs, View};
+use crate::values::value::{Area, Content, Value};
 use crate::{Debugger, Format};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,8 +46,8 @@ pub(crate) struct Watch {
     expression: Expression,
     ty: Type,
     program: Rc<Program>,
-    /// Launch, block and rank.
-    owner: (u64, Dim3, usize),
+    /// The block and the thread's rank.
+    owner: ((u64, Dim3), usize),
     call: Option<Call>,
     fixed: Bindings,
     inputs: Inputs,
@@ -86,16 +87,13 @@ impl Debugger {
         let value =
             self.with_evaluator(frame, |it| it.evaluate(&expression).map(|value| detached(it, value))).0?;
         let activation = timeline.activation(frame.step);
+        let absolute = |step| block.history.absolute(step);
+        let start = if activation.start < block.history.lead { 0 } else { absolute(activation.start) };
         let call = Call {
             depth: activation.depth,
             function: timeline.instruction(frame.step).function,
             scopes: timeline.place(frame).scopes.clone(),
-            steps: if activation.start < block.history.lead {
-                0
-            } else {
-                block.history.absolute(activation.start)
-            }
-                ..timeline.return_from(frame.step).map_or(u64::MAX, |step| block.history.absolute(step)),
+            steps: start..timeline.return_from(frame.step).map_or(u64::MAX, absolute),
         };
         let ty = value.ty.clone();
         let is_local = matches!(value.content, Content::At(Area::Local { .. }, _));
@@ -108,20 +106,18 @@ impl Debugger {
         if is_fixed {
             expression = Expression::Literal(value);
         }
-        let (program, owner) =
-            (block.program.clone(), (block.capture().launch, block.capture().block, timeline.rank));
         let mut watch = Watch {
             kind,
             expression,
             ty,
-            program,
-            owner,
+            program: block.program.clone(),
+            owner: (block.id(), timeline.rank),
             call: Some(call),
             fixed: Vec::new(),
             inputs: Inputs::default(),
         };
         let reading =
-            watch.read(timeline, self.focus.top.step, &mut self.recording.around(&block), &self.values)?;
+            watch.read((timeline, self.focus.top.step), &mut self.recording.around(&block), &self.values)?;
         if !reading.inputs.is_of_frame && (by_location || !is_local) {
             watch.call = None;
         }
@@ -151,26 +147,19 @@ impl Watch {
     /// What a search of other blocks and launches must look for.
     pub fn global(&self) -> impl Iterator<Item = Watched> {
         let all = self.inputs.memory.iter().filter(|_| self.is_common() && !self.has(Space::Shared));
-        all.map(|&(_, span)| Watched {
-            span,
-            reads: self.kind != WatchKind::Change,
-            writes: self.kind != WatchKind::Read,
-        })
-    }
-
-    fn is_in_own_block(&self, timeline: Timeline) -> bool {
-        (timeline.block.capture().launch, timeline.block.capture().block) == (self.owner.0, self.owner.1)
+        let (reads, writes) = (self.kind != WatchKind::Change, self.kind != WatchKind::Read);
+        all.map(move |&(_, span)| Watched { span, reads, writes })
     }
 
     fn is_owner(&self, timeline: Timeline) -> bool {
-        self.is_in_own_block(timeline) && timeline.rank == self.owner.2
+        (timeline.block.id(), timeline.rank) == self.owner
     }
 
     /// Whether this thread can touch its memory from outside the call.
     fn reaches(&self, timeline: Timeline) -> bool {
         match self.has(Space::Local) {
             true => self.call.is_none() && self.is_owner(timeline),
-            false => !self.has(Space::Shared) || self.is_in_own_block(timeline),
+            false => !self.has(Space::Shared) || timeline.block.id() == self.owner.0,
         }
     }
 
@@ -206,14 +195,8 @@ impl Watch {
         (result, view.inputs, is_marked)
     }
 
-    fn read(
-        &self,
-        timeline: Timeline,
-        step: u32,
-        outside: &mut dyn Outside,
-        values: &Values,
-    ) -> Result<Reading> {
-        let (result, inputs, is_marked) = self.evaluate((timeline, step), (outside, values), |evaluator| {
+    fn read(&self, at: (Timeline, u32), outside: &mut dyn Outside, values: &Values) -> Result<Reading> {
+        let (result, inputs, is_marked) = self.evaluate(at, (outside, values), |evaluator| {
             let value = evaluator.evaluate(&self.expression)?;
             let bytes = evaluator.bytes(&value);
             let used = std::mem::take(&mut evaluator.used).into_iter();
@@ -222,8 +205,7 @@ impl Watch {
         });
         let (value, bytes, used) = result?;
         // What showing it reads, such as a pointer's text, is not watched.
-        let (text, ..) =
-            self.evaluate((timeline, step), (outside, values), |it| it.show(value, Format::Natural).1);
+        let (text, ..) = self.evaluate(at, (outside, values), |it| it.show(value, Format::Natural).1);
         Ok(Reading { bytes, text, is_marked, inputs, used })
     }
 
@@ -240,7 +222,7 @@ impl Watch {
     pub fn refresh(&mut self, timeline: Timeline, step: u32, outside: &mut dyn Outside, values: &Values) {
         if !matches!(self.expression, Expression::Literal(_))
             && (self.frame(timeline, step).is_some() || self.is_common() && self.reaches(timeline))
-            && let Ok(reading) = self.read(timeline, step, outside, values)
+            && let Ok(reading) = self.read((timeline, step), outside, values)
         {
             self.follow(reading);
         }
@@ -258,7 +240,7 @@ impl Watch {
     }
 
     /// What making this step does to it. The step must be finished.
-    pub fn sight(
+    pub fn check_step(
         &mut self,
         (timeline, step): (Timeline, u32),
         direction: Direction,
@@ -288,10 +270,8 @@ impl Watch {
         if !may_count {
             return None;
         }
-        let (old, new) = (
-            self.read(timeline, step, outside, values).ok()?,
-            self.read(timeline, step + 1, outside, values).ok()?,
-        );
+        let old = self.read((timeline, step), outside, values).ok()?;
+        let new = self.read((timeline, step + 1), outside, values).ok()?;
         let may_differ = |(old, new): (&Byte, &Byte)| match new {
             Ok(_) => old != new,
             Err(Unknown::NotYetSet | Unknown::OptimizedOut) => false,
@@ -301,7 +281,7 @@ impl Watch {
             || if self.kind == WatchKind::Change { is_stored && old.is_marked } else { is_stored || is_read };
         let only_read = !is_stored && !is_assigned;
         let change = Change { old: if only_read { &new } else { &old }.text.clone(), new: new.text.clone() };
-        self.follow(if direction == Direction::Forward { new } else { old });
+        self.follow(direction.pick(new, old));
         counts.then_some(WatchedAccess::Touched(change))
     }
 

@@ -3,7 +3,8 @@
 use rewarp_image::debug::{Encoding, Scalar, Type};
 
 use crate::error::{Error, Result};
-use crate::values::value::{Number, Unknown, Value, float_type, integer_type};
+use crate::unknown::Unknown;
+use crate::values::value::{Number, Value, float_type, integer_type};
 
 pub(super) struct Operand {
     pub scalar: Scalar,

@@ -1,23 +1,55 @@
 //! The value of an expression in one frame. What depends on an unknown value is unknown for the same reason.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
 
-use rewarp_image::debug::{Type, Window};
+use rewarp_image::debug::{Member, ScopeId, Type, Variable, Window};
 use rewarp_trace::Span;
 
 use super::arithmetic::{self, Operand};
-use super::names::{Bindings, Environment};
 use super::syntax::Expression;
 use crate::error::{Error, Result};
-use crate::values::scene::Scene;
-use crate::values::value::{self, Area, Byte, Content, Number, Unknown, Value, integer_type};
+use crate::history::program::Program;
+use crate::unknown::{Byte, Unknown};
+use crate::values::source::ValueSource;
+use crate::values::value::{self, Area, Content, Number, Value, integer_type};
 
 /// More than any block's shared memory. Of a larger value, only the start is shown.
 const MAX_READ: u64 = 256 << 10;
 const MAX_BASE_CLASSES: usize = 1000;
 
+pub(crate) type Bindings = Vec<(String, Value)>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Environment<'a> {
+    pub program: &'a Program,
+    /// Outermost first.
+    pub scopes: &'a [ScopeId],
+    pub values: &'a Values,
+    /// These names stand for these values, whatever the scopes say.
+    pub fixed: &'a [(String, Value)],
+}
+
+impl<'a> Environment<'a> {
+    pub fn new(program: &'a Program, scopes: &'a [ScopeId], values: &'a Values) -> Self {
+        Environment { program, scopes, values, fixed: &[] }
+    }
+
+    /// Innermost first.
+    pub fn locals(self) -> impl Iterator<Item = &'a Variable> {
+        self.scopes.iter().rev().flat_map(move |&scope| self.program.info.variables(scope))
+    }
+}
+
+/// `$1`, `$2` and so on, and the convenience variables; each with the program that defines its type.
+#[derive(Default)]
+pub(crate) struct Values {
+    pub earlier: Vec<(Value, Rc<Program>)>,
+    pub named: HashMap<String, (Value, Rc<Program>)>,
+}
+
 pub(crate) struct Evaluator<'a> {
-    pub scene: &'a mut dyn Scene,
+    pub source: &'a mut dyn ValueSource,
     pub names: Environment<'a>,
     /// What each name has stood for so far, apart from those that were fixed.
     pub used: Bindings,
@@ -32,14 +64,14 @@ fn wrong_type(action: &'static str, ty: &Type) -> Error {
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(scene: &'a mut dyn Scene, names: Environment<'a>) -> Self {
-        Evaluator { scene, names, used: Vec::new(), has_used_frame: false, wants_type_only: false }
+    pub fn new(source: &'a mut dyn ValueSource, names: Environment<'a>) -> Self {
+        Evaluator { source, names, used: Vec::new(), has_used_frame: false, wants_type_only: false }
     }
 
     pub fn evaluate(&mut self, expression: &Expression) -> Result<Value> {
         let value = match expression {
             Expression::Literal(value) => value.clone(),
-            Expression::Name(name) | Expression::Dollar(name) => self.look_up(name)?,
+            Expression::Name(name) => self.look_up(name)?,
             Expression::Member(whole, name) => {
                 let whole = self.evaluate(whole)?;
                 self.member(whole, name)?
@@ -124,14 +156,14 @@ impl<'a> Evaluator<'a> {
             Content::Bytes(bytes) => bytes.clone(),
             Content::Unknown(why) => vec![Err(*why); len as usize],
             Content::At(Area::Parameters, start) => {
-                let parameters = &self.scene.launch().parameters;
+                let parameters = &self.source.launch().parameters;
                 let byte = |index| parameters.get(start.checked_add(index)? as usize).copied();
                 (0..len).map(|index| byte(index).ok_or(Unknown::Unreadable)).collect()
             }
             Content::At(_, start) if self.wants_type_only || start.checked_add(len).is_none() => {
                 vec![Err(Unknown::Unreadable); len as usize]
             }
-            Content::At(area, start) => self.scene.read(*area, Span::new(*start, len)),
+            Content::At(area, start) => self.source.read(*area, Span::new(*start, len)),
         }
     }
 
@@ -220,10 +252,10 @@ impl<'a> Evaluator<'a> {
         let Type::Pointer(pointer) = &value.ty else { return None };
         let address = self.bits(value).and_then(|bits| Ok(advance(bits as u64, index?, &pointer.target)));
         let content = address.map_or_else(Content::Unknown, |address| match pointer.window {
-            Window::Generic => match self.scene.windows() {
-                Some(windows) => Content::at_generic(windows, address),
-                None => Content::At(Area::Global, address),
-            },
+            Window::Generic if let Some(windows) = self.source.windows() => {
+                Content::at_generic(windows, address)
+            }
+            Window::Generic => Content::At(Area::Global, address),
             Window::Shared => Content::At(Area::Shared, address),
             Window::Local => Content::At(Area::Local { since: 0 }, address),
         });
@@ -267,16 +299,15 @@ impl<'a> Evaluator<'a> {
         for _ in 0..MAX_BASE_CLASSES {
             let Some(record @ Value { ty: Type::Record { id, .. }, .. }) = records.pop_front() else { break };
             for member in &self.names.program.info.record(id).members {
-                let part = record.part(member.ty.clone(), member.offset);
-                match (&member.name, member.bits) {
-                    (None, None) => records.push_back(part),
-                    (Some(known), None) if known == name => return Ok(part),
-                    (Some(known), Some(field)) if known == name => {
-                        let bits = value::bit_field(member, field, &self.bytes(&part));
-                        // C computes with it as an `int` if that holds all its values.
-                        let is_promoted =
-                            matches!(part.ty, Type::Scalar(_)) && part.ty.size() >= 4 && field.1 < 32;
-                        return Ok(Value::from_bits(if is_promoted { int() } else { part.ty }, bits));
+                match &member.name {
+                    None if member.bits.is_none() => records.push_back(self.member_value(&record, member)),
+                    Some(known) if known == name => {
+                        let part = self.member_value(&record, member);
+                        // C computes with a bit field as an `int` if that holds all its values.
+                        let is_promoted = matches!(part.ty, Type::Scalar(_))
+                            && part.ty.size() >= 4
+                            && member.bits.is_some_and(|(_, width)| width < 32);
+                        return Ok(if is_promoted { part.part(int(), 0) } else { part });
                     }
                     _ => {}
                 }
@@ -285,8 +316,15 @@ impl<'a> Evaluator<'a> {
         Err(Error::NoSuchMember { ty: whole.ty.to_string(), name: name.to_owned() })
     }
 
+    /// A bit field is read now, since it has no address.
+    pub fn member_value(&mut self, record: &Value, member: &Member) -> Value {
+        let part = record.part(member.ty.clone(), member.offset);
+        let Some(field) = member.bits else { return part };
+        Value::from_bits(member.ty.clone(), value::bit_field(member, field, &self.bytes(&part)))
+    }
+
     pub fn generic_address(&self, area: Area, address: u64) -> Result<u64, Unknown> {
-        let windows = self.scene.windows().ok_or(Unknown::NotLogged);
+        let windows = self.source.windows().ok_or(Unknown::NotLogged);
         match area {
             Area::Shared => Ok(windows?.shared.start.wrapping_add(address)),
             Area::Local { .. } => Ok(windows?.local.start.wrapping_add(address)),

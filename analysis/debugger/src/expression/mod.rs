@@ -1,15 +1,15 @@
 //! C expressions, without side effects.
 
 mod arithmetic;
-mod constants;
 mod evaluate;
+mod lookup;
 mod names;
 mod show;
 mod syntax;
 mod types;
 
-pub(crate) use constants::Constant;
-pub(crate) use evaluate::Evaluator;
-pub(crate) use names::{Bindings, Environment, Values, parameter};
-pub(crate) use syntax::{Expression, integer, parse, parse_in};
+pub(crate) use evaluate::{Bindings, Environment, Evaluator, Values};
+pub(crate) use lookup::{ends_with_part, integer};
+pub(crate) use names::parameter;
+pub(crate) use syntax::{Expression, parse, parse_in};
 pub(crate) use types::{definition, parse_type};

@@ -1,42 +1,21 @@
 //! What the names in an expression stand for.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rewarp_image::debug::{DebugInfo, Enumeration, ScopeId, Type, Variable};
+use rewarp_image::debug::{DebugInfo, Enumeration, Type, Variable};
+use rewarp_trace::Dim3;
 
-use super::constants::{self, Constant, Reach};
-use super::evaluate::int;
+use super::arithmetic;
+use super::evaluate::{Environment, Evaluator, int};
+use super::lookup::{enclosing_function, nearest, without_anonymous};
 use super::types::{parse_type, translate};
-use super::{Evaluator, arithmetic};
-use crate::breakpoints::target::ends_with_part;
 use crate::error::{Error, Result};
 use crate::history::program::Program;
-use crate::values::scene::Index;
-use crate::values::value::{Area, Content, Value, float_type, integer_type};
-
-const MEANINGS_SHOWN: usize = 8;
-
-pub(crate) type Bindings = Vec<(String, Value)>;
-
-#[derive(Clone, Copy)]
-pub(crate) struct Environment<'a> {
-    pub program: &'a Program,
-    /// Outermost first.
-    pub scopes: &'a [ScopeId],
-    pub values: &'a Values,
-    /// These names stand for these values, whatever the scopes say.
-    pub fixed: &'a [(String, Value)],
-}
-
-/// `$1`, `$2` and so on, and the convenience variables; each with the program that defines its type.
-#[derive(Default)]
-pub(crate) struct Values {
-    pub earlier: Vec<(Value, Rc<Program>)>,
-    pub named: HashMap<String, (Value, Rc<Program>)>,
-}
+use crate::source_constants::{self, Constant, Reach};
+use crate::values::source::Index;
+use crate::values::value::{Area, Content, Value, array_of, float_type, integer_type};
 
 /// A kernel's parameter with no debug information: of the type in the kernel's symbol if that is known,
 /// and otherwise as words.
@@ -49,10 +28,7 @@ pub(crate) fn parameter((bytes, name): &(Range<usize>, Option<String>), info: &D
         (Some(ty), _) => ty,
         (None, 8) if name.ends_with('*') || name.is_empty() => Type::pointer_to(Type::Void),
         (None, 1 | 2 | 4) => Type::Scalar(integer_type(size as u8, false)),
-        _ => Type::Array {
-            element: Type::Scalar(integer_type(unit, false)).into(),
-            count: size / u64::from(unit),
-        },
+        _ => array_of(Type::Scalar(integer_type(unit, false)), size / u64::from(unit)),
     };
     Value { ty, content: Content::At(Area::Parameters, bytes.start as u64) }
 }
@@ -78,51 +54,9 @@ impl Global<'_> {
     }
 }
 
-fn without_anonymous(path: &str) -> String {
-    path.replace("(anonymous namespace)::", "")
-}
-
-/// What `name` means in some scopes: as in C++, the one in the innermost namespace around their function. Failing that,
-/// the only one in any namespace, since `using` leaves no trace.
-pub(super) fn nearest<T: Copy>(
-    name: &str,
-    (info, scopes): (&DebugInfo, &[ScopeId]),
-    known: impl Iterator<Item = (String, T)>,
-    is_defined: impl Fn(T) -> bool,
-    is_like: impl Fn(T, T) -> bool,
-) -> Result<Option<T>> {
-    let function =
-        scopes.first().filter(|_| !name.starts_with("::")).and_then(|&scope| info.function_name(scope));
-    let visible = without_anonymous;
-    let (name, around) = (name.trim_start_matches("::"), visible(&(function.unwrap_or_default() + "::")));
-    let rank = |(known, meaning): &(String, T)| {
-        let namespaces = visible(&known[..known.len() - name.len()]);
-        (around.starts_with(&namespaces).then_some(namespaces.len()), is_defined(*meaning))
-    };
-    let mut found: Vec<_> = known.filter(|(known, _)| ends_with_part(known, name, "::")).collect();
-    let best = found.iter().map(rank).max();
-    found.retain(|it| Some(rank(it)) == best);
-    match found.first() {
-        Some(&(_, first)) if !found.iter().all(|&(_, other)| is_like(first, other)) => {
-            let mut meanings: Vec<_> =
-                found.into_iter().map(|(known, _)| known).take(MEANINGS_SHOWN).collect();
-            meanings.dedup();
-            Err(Error::Ambiguous { name: name.to_owned(), meanings })
-        }
-        first => Ok(first.map(|&(_, meaning)| meaning)),
-    }
-}
-
-impl<'a> Environment<'a> {
-    /// Innermost first.
-    pub fn locals(self) -> impl Iterator<Item = &'a Variable> {
-        self.scopes.iter().rev().flat_map(move |&scope| self.program.info.variables(scope))
-    }
-}
-
 impl Evaluator<'_> {
     pub fn variable(&mut self, variable: &Variable) -> Value {
-        let value = self.scene.variable(variable);
+        let value = self.source.variable(variable);
         self.referent(value)
     }
 
@@ -141,8 +75,8 @@ impl Evaluator<'_> {
     fn named(&mut self, name: &str) -> Result<Value> {
         let names = self.names;
         let local = |name: &str| {
-            let all = names.scopes.iter().flat_map(|&scope| names.program.info.variables(scope));
-            all.into_iter().rfind(|variable| variable.name == name)
+            let mut all = names.scopes.iter().flat_map(|&scope| names.program.info.variables(scope));
+            all.rfind(|variable| variable.name == name)
         };
         if let Some(variable) = local(name) {
             self.has_used_frame = true;
@@ -159,13 +93,11 @@ impl Evaluator<'_> {
             return Ok(member);
         }
         Ok(match name.trim_start_matches("::") {
-            "threadIdx" => self.scene.index(Index::Thread),
-            "blockIdx" => self.scene.index(Index::Block),
-            "blockDim" => Value::of_index(self.scene.launch().block),
-            "gridDim" => Value::of_index(self.scene.launch().grid),
-            "clusterDim" => {
-                Value::of_index(self.scene.launch().cluster.unwrap_or(rewarp_trace::Dim3::new(1, 1, 1)))
-            }
+            "threadIdx" => self.source.index(Index::Thread),
+            "blockIdx" => self.source.index(Index::Block),
+            "blockDim" => Value::of_index(self.source.launch().block),
+            "gridDim" => Value::of_index(self.source.launch().grid),
+            "clusterDim" => Value::of_index(self.source.launch().cluster.unwrap_or(Dim3::new(1, 1, 1))),
             "warpSize" => Value::from_bits(int(), Ok(32)),
             "true" | "false" => arithmetic::truth(Ok(name == "true")),
             "nullptr" | "NULL" => Value::from_bits(Type::pointer_to(Type::Void), Ok(0)),
@@ -215,10 +147,7 @@ impl Evaluator<'_> {
     }
 
     fn function_name(&self) -> String {
-        let Environment { program, scopes, .. } = self.names;
-        without_anonymous(
-            &scopes.first().and_then(|&scope| program.info.function_name(scope)).unwrap_or_default(),
-        )
+        enclosing_function(&self.names.program.info, self.names.scopes)
     }
 
     /// Fails if the source declares a constant of this name that is seen here, and `hides` what was found.
@@ -231,15 +160,17 @@ impl Evaluator<'_> {
         let declared = declared.entry(name.to_owned()).or_insert_with(|| {
             let files = program.info.files().iter().enumerate();
             let texts =
-                files.filter_map(|(index, file)| Some((index, self.scene.outside().source(&file.path)?)));
+                files.filter_map(|(index, file)| Some((index, self.source.outside().source(&file.path)?)));
             let texts = texts.filter(|(_, text)| text.contains(name));
             texts
-                .flat_map(|(index, text)| constants::find(&text, name).into_iter().map(move |it| (index, it)))
+                .flat_map(|(index, text)| {
+                    source_constants::find(&text, name).into_iter().map(move |it| (index, it))
+                })
                 .collect()
         });
         let is_seen = |file: usize, constant: &Constant| match &constant.reach {
             Reach::Lines(lines) => {
-                let place = program.places(self.scene.instruction()).iter().find(|it| it.scopes == scopes);
+                let place = program.places(self.source.instruction()).iter().find(|it| it.scopes == scopes);
                 place.and_then(|it| it.line).is_some_and(|it| it.file == file && lines.contains(&it.number))
             }
             Reach::Path(path) => self.function_name().starts_with(path),
@@ -273,11 +204,11 @@ impl Evaluator<'_> {
             return kept(value);
         }
         if let Some(number) = name.strip_prefix("arg").and_then(|number| number.parse::<usize>().ok()) {
-            let all = self.scene.outside().parameters();
+            let all = self.source.outside().parameters();
             return Ok(parameter(all.get(number).ok_or(Error::NoSuchParameter(number))?, &program.info));
         }
         if name == "pc" {
-            let offset = program.instruction(self.scene.instruction()).offset;
+            let offset = program.instruction(self.source.instruction()).offset;
             return Ok(Value::from_bits(Type::pointer_to(Type::Void), Ok(offset.into())));
         }
         let register = program.find_register(name)?;
@@ -286,6 +217,6 @@ impl Evaluator<'_> {
         let is_float = register.name.starts_with("%f") && [4, 8].contains(&size);
         let scalar =
             if is_float { float_type(size) } else { integer_type(if size == 1 { 4 } else { size }, true) };
-        Ok(self.scene.register(&register.name, Type::Scalar(scalar)))
+        Ok(self.source.register(&register.name, Type::Scalar(scalar)))
     }
 }

@@ -4,8 +4,9 @@ use rewarp_image::debug::{Encoding, Type};
 use rewarp_trace::Span;
 
 use super::Evaluator;
-use crate::values::format::{self, Follower, Format, MAX_ELEMENTS};
-use crate::values::value::{Area, Byte, Content, Value};
+use crate::unknown::Byte;
+use crate::values::format::{self, Format, MAX_ELEMENTS, PointerReader};
+use crate::values::value::{Area, Content, Value};
 
 /// Text is read in aligned pieces, since it may end just before unmapped memory.
 const TEXT_PIECE: u64 = 64;
@@ -21,7 +22,7 @@ impl Evaluator<'_> {
         let marks: Vec<_> = match value.content {
             Content::At(Area::Global, start) => {
                 let bytes = (0..bytes.len() as u64).map(|index| Span::new(start.wrapping_add(index), 1));
-                bytes.map(|byte| self.scene.is_marked(byte)).collect()
+                bytes.map(|byte| self.source.is_marked(byte)).collect()
             }
             _ => Vec::new(),
         };
@@ -41,7 +42,7 @@ impl Evaluator<'_> {
             let count = TEXT_PIECE - start.wrapping_add(offset) % TEXT_PIECE;
             text.extend(match (area, start.checked_add(offset + count)) {
                 (Area::Global | Area::Constant, Some(end)) => {
-                    self.scene.read_text(area, Span::new(end - count, count))
+                    self.source.read_text(area, Span::new(end - count, count))
                 }
                 _ => self.bytes(&first.part(Type::Array { element, count }, offset)),
             });
@@ -50,7 +51,7 @@ impl Evaluator<'_> {
     }
 }
 
-impl Follower for Evaluator<'_> {
+impl PointerReader for Evaluator<'_> {
     fn follow(&mut self, pointer: &Type, address: u128) -> Vec<Byte> {
         let Some(target) = self.target(&Value::from_bits(pointer.clone(), Ok(address)), Ok(0)) else {
             return Vec::new();

@@ -2,9 +2,11 @@
 
 use rewarp_image::debug::{DebugInfo, Encoding, ScopeId, Type};
 
+use super::lookup::{integer, is_in_name, name_len};
 use super::types::parse_type;
 use crate::error::{Error, Result};
-use crate::values::value::{Number, Unknown, Value, float_type, integer_type};
+use crate::unknown::Unknown;
+use crate::values::value::{Number, Value, float_type, integer_type};
 
 /// It bounds the height of a tree, and so the recursion over it.
 const MAX_OPERATORS: usize = 200;
@@ -30,9 +32,8 @@ const LONG_SIGNS: [&str; 9] = ["||", "&&", "==", "!=", "<=", ">=", "<<", ">>", "
 #[derive(Clone, Debug)]
 pub(crate) enum Expression {
     Literal(Value),
+    /// With a `$`, it is a register, a parameter, an earlier value or a convenience variable.
     Name(String),
-    /// With its `$`: a register, a parameter, an earlier value or a convenience variable.
-    Dollar(String),
     /// `.` and `->` are one, as in gdb.
     Member(Box<Expression>, String),
     Index(Box<[Expression; 2]>),
@@ -52,17 +53,6 @@ pub(crate) fn parse_in(text: &str, info: &DebugInfo, scopes: &[ScopeId]) -> Resu
     let mut parser = Parser { rest: text.trim_start(), operators: 0, info, scopes };
     let expression = parser.conditional()?;
     if parser.rest.is_empty() { Ok(expression) } else { Err(parser.expected("an operator")) }
-}
-
-/// As C writes one, without a suffix.
-pub(crate) fn integer(text: &str) -> Option<u64> {
-    let (digits, radix) = match text.as_bytes() {
-        [b'0', b'x' | b'X', ..] => (&text[2..], 16),
-        [b'0', b'b' | b'B', ..] => (&text[2..], 2),
-        [b'0', ..] => (text, 8),
-        _ => (text, 10),
-    };
-    u64::from_str_radix(digits, radix).ok()
 }
 
 fn literal(token: &str) -> Option<Value> {
@@ -220,7 +210,7 @@ impl<'a> Parser<'a> {
                 let percent = usize::from(matches!(rest.first(), Some(b'%' | b'$')));
                 let name =
                     rest[percent..].iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_');
-                Ok(Expression::Dollar(self.take(1 + percent + name.count()).to_owned()))
+                Ok(Expression::Name(self.take(1 + percent + name.count()).to_owned()))
             }
             _ => self.name("a value").map(Expression::Name),
         }
@@ -264,17 +254,4 @@ fn numbered_character(text: &str) -> Option<(u8, usize)> {
     let (escape, _) = text.strip_prefix("'\\")?.split_once('\'')?;
     let (digits, radix) = escape.strip_prefix('x').map_or((escape, 8), |digits| (digits, 16));
     Some((u8::from_str_radix(digits, radix).ok()?, escape.len() + 3))
-}
-
-fn is_in_name(letter: char) -> bool {
-    letter.is_alphanumeric() || letter == '_'
-}
-
-/// Of the name that the text begins with, namespaces included.
-pub(super) fn name_len(text: &str) -> usize {
-    let mut rest = text.trim_start_matches(is_in_name);
-    while let Some(inner) = rest.strip_prefix("::") {
-        rest = inner.trim_start_matches(is_in_name);
-    }
-    text.len() - rest.len()
 }

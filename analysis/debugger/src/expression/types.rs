@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rewarp_image::debug::{DebugInfo, Encoding, Pointer, ScopeId, Type, Window};
 
-use super::names::nearest;
-use super::syntax::{integer, name_len};
+use super::lookup::{integer, name_len, nearest};
 use crate::error::{Error, Result};
+use crate::values::value::array_of;
 
 const IGNORED_WORDS: [&str; 9] =
     ["const", "volatile", "restrict", "__restrict__", "struct", "class", "union", "enum", "typename"];
@@ -76,7 +76,7 @@ pub(crate) fn parse_type<'a>(
         counts.push(integer(count.trim())?);
         rest = after.trim_start();
     }
-    let ty = counts.into_iter().rfold(ty, |element, count| Type::Array { element: element.into(), count });
+    let ty = counts.into_iter().rfold(ty, array_of);
     Some((ambiguity.map_or(Ok(if to_array.is_some() { point(ty, false) } else { ty }), Err), rest))
 }
 
@@ -161,7 +161,7 @@ fn built_in(name: &str) -> Option<Type> {
             let element = name.strip_suffix(['1', '2', '3', '4'])?;
             let is_scalar = !element.ends_with(['1', '2', '3', '4']);
             let count = name[element.len()..].parse().ok().filter(|_| is_scalar)?;
-            return Some(Type::Array { element: built_in(element)?.into(), count });
+            return Some(array_of(built_in(element)?, count));
         }
     };
     Some(Type::scalar(name, encoding, size))
@@ -175,9 +175,7 @@ pub(super) fn translate(ty: &Type, info: &DebugInfo) -> Result<Type> {
             let same = all.find(|(known, ty)| **known == **name && ty.size() == *size);
             same.ok_or_else(|| Error::NoSuchType(name.to_string()))?.1.clone()
         }
-        Type::Array { element, count } => {
-            Type::Array { element: translate(element, info)?.into(), count: *count }
-        }
+        Type::Array { element, count } => array_of(translate(element, info)?, *count),
         Type::Pointer(pointer) => Type::Pointer(Arc::new(Pointer {
             target: translate(&pointer.target, info).unwrap_or(Type::Void),
             ..**pointer

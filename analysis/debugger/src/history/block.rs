@@ -9,14 +9,14 @@ use std::sync::Arc;
 use rewarp_history::{AccessId, AccessIndex, WARP_SIZE};
 use rewarp_replayer::Window;
 use rewarp_trace::history::{Capture, End, Space};
-use rewarp_trace::{Launch, Span};
+use rewarp_trace::{Dim3, Launch, Span};
 
 use super::program::Program;
 use super::schedule::WarpOrder;
 use super::timeline::Timeline;
 use crate::error::Result;
-use crate::movement::stepping::Direction;
-use crate::values::value::Unknown;
+use crate::motion::Direction;
+use crate::unknown::Unknown;
 
 /// Whether a step begins a line depends on the few before it, so those must be real ones too.
 const WINDOW_MARGIN: u32 = 4;
@@ -28,7 +28,7 @@ pub(crate) struct Block {
     pub history: rewarp_history::Block,
     pub window: Option<Window>,
     pub shared_addresses: RefCell<HashMap<String, Result<u64, Unknown>>>,
-    warps: Vec<OnceCell<WarpOrder>>,
+    pub warps: Vec<OnceCell<WarpOrder>>,
     accesses: OnceCell<AccessIndex>,
 }
 
@@ -71,12 +71,22 @@ impl Block {
         &self.history.launch
     }
 
+    /// The number of the launch, and the index of the block.
+    pub fn id(&self) -> (u64, Dim3) {
+        (self.capture().launch, self.capture().block)
+    }
+
+    /// In the grid.
+    pub fn rank(&self) -> u64 {
+        self.launch().grid.rank_of(self.capture().block)
+    }
+
     pub fn thread(&self, rank: usize) -> Timeline<'_> {
         Timeline { block: self, indexed: self.history.timeline(rank) }
     }
 
     pub fn threads(&self) -> impl Iterator<Item = Timeline<'_>> {
-        (0..self.capture().history.threads.len()).map(|rank| self.thread(rank))
+        self.history.timelines().map(|indexed| Timeline { block: self, indexed })
     }
 
     pub fn warp_order(&self, warp: usize) -> &WarpOrder {
@@ -99,10 +109,7 @@ impl Block {
 
     /// Whether the thread has steps that lie past this window.
     pub fn goes_on(&self, rank: usize, direction: Direction) -> bool {
-        match direction {
-            Direction::Forward => self.thread(rank).thread.end == End::LogFull,
-            Direction::Reverse => self.history.first_step > 0,
-        }
+        direction.pick(self.thread(rank).thread.end == End::LogFull, self.history.first_step > 0)
     }
 
     /// All that may touch these bytes and some more, by thread and then by step.

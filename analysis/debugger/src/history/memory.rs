@@ -1,6 +1,6 @@
 //! Memory as it was when a thread was at a step.
 //!
-//! A load is as good a witness as a store: each byte has the value of the latest access that is over.
+//! A load tells a byte's value as well as a store does, so each byte has that of the latest access that is over.
 //! A read costs one pass over the block's accesses near those bytes.
 
 use std::ops::Range;
@@ -9,7 +9,7 @@ use rewarp_trace::history::{Access, AccessKind, End, Form, Space};
 use rewarp_trace::{Span, SpanSet};
 
 use super::timeline::Timeline;
-use crate::values::value::{Byte, Caveat, Unknown};
+use crate::unknown::{Byte, Caveat, Unknown};
 
 /// Why not all of some memory could be read.
 pub(crate) struct Gap {
@@ -71,7 +71,7 @@ enum When {
     Future,
 }
 
-/// What the witnesses say of one byte.
+/// What the accesses tell of one byte.
 #[derive(Clone, Copy, Default)]
 struct Evidence<'a> {
     /// Of those that are over.
@@ -83,19 +83,18 @@ struct Evidence<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    /// Each thread's witnesses come in order of step.
-    fn hear(&mut self, witness: &'a KnownAccess, is_own: bool) {
+    /// Each thread's accesses come in order of step.
+    fn add(&mut self, found: &'a KnownAccess, is_own: bool) {
         // A load is first only if it was over before any store began.
         let turn = |access: &Access| match access.kind {
             AccessKind::Load => (access.ended, 1),
             _ => (access.began, 0),
         };
-        if witness.when == When::Past {
-            self.latest =
-                self.latest.filter(|known| known.access.ended > witness.access.ended).or(Some(witness));
-            self.own = is_own.then_some(witness.access).or(self.own);
-        } else if self.next.is_none_or(|known| turn(witness.access) < turn(known)) {
-            self.next = Some(witness.access);
+        if found.when == When::Past {
+            self.latest = self.latest.filter(|known| known.access.ended > found.access.ended).or(Some(found));
+            self.own = is_own.then_some(found.access).or(self.own);
+        } else if self.next.is_none_or(|known| turn(found.access) < turn(known)) {
+            self.next = Some(found.access);
         }
     }
 
@@ -121,18 +120,18 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Why this witness, rather than the latest, may have had the last word.
-    fn rival(&self, witness: &KnownAccess, form: Form) -> Option<Unknown> {
+    /// Why this access, rather than the latest, may have had the last word.
+    fn rival(&self, found: &KnownAccess, form: Form) -> Option<Unknown> {
         // The lanes of one instruction have equal ticks, even where the clock stands still meanwhile.
         let ticks = |access: &Access| (access.began, access.ended);
         // In a history of PTX, the lanes of an atomic act in order, and the last of them is the latest.
-        let in_order = form == Form::Ptx && witness.access.kind == AccessKind::Atomic;
+        let in_order = form == Form::Ptx && found.access.kind == AccessKind::Atomic;
         let overlaps = |latest: &Access| {
-            witness.access.ended > latest.began || ticks(witness.access) == ticks(latest) && !in_order
+            found.access.ended > latest.began || ticks(found.access) == ticks(latest) && !in_order
         };
-        match (witness.when, self.latest) {
-            (When::Undecided, _) if witness.access.kind != AccessKind::Load => Some(Unknown::Unordered),
-            (When::Past, Some(latest)) if latest.rank != witness.rank && overlaps(latest.access) => {
+        match (found.when, self.latest) {
+            (When::Undecided, _) if found.access.kind != AccessKind::Load => Some(Unknown::Unordered),
+            (When::Past, Some(latest)) if latest.rank != found.rank && overlaps(latest.access) => {
                 Some(Unknown::Contended)
             }
             _ => None,
@@ -207,11 +206,11 @@ impl<'a> Memory<'a> {
 
     /// Shared or global memory.
     pub fn common(&mut self, space: Space, span: Span) -> Vec<Byte> {
-        let witnesses = self.witnesses(space, span);
+        let all = self.accesses_to(space, span);
         let mut evidence = vec![Evidence::default(); span.len as usize];
-        for witness in &witnesses {
-            let is_own = witness.rank == self.timeline.rank;
-            evidence[witness.bytes.clone()].iter_mut().for_each(|evidence| evidence.hear(witness, is_own));
+        for found in &all {
+            let is_own = found.rank == self.timeline.rank;
+            evidence[found.bytes.clone()].iter_mut().for_each(|evidence| evidence.add(found, is_own));
         }
         let mut bytes = match space {
             Space::Global if evidence.iter().any(|evidence| evidence.latest.is_none()) => self.constant(span),
@@ -231,10 +230,10 @@ impl<'a> Memory<'a> {
         for (index, byte) in bytes.iter_mut().enumerate() {
             *byte = settled(index).map_or(*byte, Ok);
         }
-        for witness in &witnesses {
-            for index in witness.bytes.clone() {
-                if let Some(why) = evidence[index].rival(witness, block.code().form)
-                    && byte_of(witness.access, address(index)) != bytes[index]
+        for found in &all {
+            for index in found.bytes.clone() {
+                if let Some(why) = evidence[index].rival(found, block.code().form)
+                    && byte_of(found.access, address(index)) != bytes[index]
                     && (why == Unknown::Unordered || settled(index).is_none())
                 {
                     bytes[index] = Err(why);
@@ -242,17 +241,17 @@ impl<'a> Memory<'a> {
             }
         }
         if !secondhand.is_empty() && space == Space::Global && block.launch().grid.volume() > 1 {
-            self.doubt_other_blocks(span, &secondhand);
+            self.note_other_blocks(span, &secondhand);
         }
         if !secondhand.is_empty() || bytes.contains(&Err(Unknown::NotYetSet)) {
-            self.doubt_unlogged();
+            self.note_unlogged_steps();
         }
         bytes
     }
 
-    fn witnesses(&self, space: Space, span: Span) -> Vec<KnownAccess<'a>> {
+    fn accesses_to(&self, space: Space, span: Span) -> Vec<KnownAccess<'a>> {
         let near = self.timeline.block.accesses_near(space, span);
-        let mut witnesses = Vec::new();
+        let mut all = Vec::new();
         for accesses in near.chunk_by(|one, other| one.0 == other.0) {
             let (other, mut undecided) = (self.timeline.block.thread(accesses[0].0 as usize), None);
             for access in accesses.iter().map(|&(_, index)| &other.thread.accesses[index as usize]) {
@@ -262,13 +261,13 @@ impl<'a> Memory<'a> {
                     range if access.step < range.end => When::Undecided,
                     _ => When::Future,
                 };
-                witnesses.push(KnownAccess { access, rank: other.rank, when, bytes });
+                all.push(KnownAccess { access, rank: other.rank, when, bytes });
             }
         }
-        witnesses
+        all
     }
 
-    fn doubt_other_blocks(&mut self, span: Span, addresses: &[u64]) {
+    fn note_other_blocks(&mut self, span: Span, addresses: &[u64]) {
         let Some(stored) = self.marks_others.then(|| self.outside.stored_by_others(span)).flatten() else {
             return self.caveat(Caveat::OtherBlocks);
         };
@@ -278,7 +277,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    fn doubt_unlogged(&mut self) {
+    fn note_unlogged_steps(&mut self) {
         let (timeline, step) = (self.timeline, self.step);
         let mut cut_short = timeline.block.threads().filter(|other| other.thread.end == End::LogFull);
         if cut_short.any(|other| timeline.undecided(step, *other).end == other.len()) {

@@ -10,7 +10,7 @@ use rewarp_trace::Variable;
 use rewarp_trace::history::{Code, Instruction, Register};
 
 use crate::error::{Error, Result};
-use crate::expression::Constant;
+use crate::source_constants::Constant;
 
 pub(crate) struct Program {
     pub checked: Rc<rewarp_history::Program>,
@@ -19,7 +19,6 @@ pub(crate) struct Program {
     pub constants: RefCell<HashMap<String, Vec<(usize, Constant)>>>,
     /// By instruction.
     glue: Vec<OnceCell<bool>>,
-    decoded: Vec<OnceCell<Box<rewarp_isa::Instruction>>>,
     /// By function.
     body_starts: Vec<OnceCell<u32>>,
     /// A template's symbol takes longer to demangle than a step takes.
@@ -39,7 +38,6 @@ impl Program {
         Ok(Program {
             checked: Rc::new(rewarp_history::Program::new(code.clone())?),
             glue: vec![OnceCell::new(); code.instructions.len()],
-            decoded: vec![OnceCell::new(); code.instructions.len()],
             body_starts: vec![OnceCell::new(); code.functions.len()],
             short_names: RefCell::default(),
             constants: RefCell::default(),
@@ -54,10 +52,14 @@ impl Program {
         self.short_names.borrow_mut().entry(symbol.to_owned()).or_insert(short_name(symbol)).clone()
     }
 
-    pub fn decoded(&self, instruction: u32) -> &rewarp_isa::Instruction {
-        let parse =
-            || rewarp_isa::Instruction::parse(self.code().form, &self.instruction(instruction).text).into();
-        self.decoded[instruction as usize].get_or_init(parse)
+    /// The instruction that is listed just before this one, if it is of the same function.
+    pub fn previous(&self, index: u32) -> Option<u32> {
+        index.checked_sub(1).filter(|&it| self.instruction(it).function == self.instruction(index).function)
+    }
+
+    /// Every instruction with each of its levels.
+    pub fn levels(&self) -> impl Iterator<Item = (u32, usize)> {
+        self.instructions().flat_map(|at| (0..self.places(at).len()).map(move |level| (at, level)))
     }
 
     /// The symbol of the function at this level.

@@ -87,8 +87,7 @@ fn next_group(lanes: &[Timeline], next: &[u32]) -> Option<(u32, u32)> {
 
 impl Schedule {
     pub fn moment(self, thread: Timeline, step: u32) -> Moment {
-        let (warp, warps) =
-            (thread.rank / WARP_SIZE, thread.block.capture().history.threads.len().div_ceil(WARP_SIZE));
+        let (warp, warps) = (thread.rank / WARP_SIZE, thread.block.warps.len());
         let order = thread.block.warp_order(warp);
         let runs = &order.lanes[thread.rank % WARP_SIZE];
         let (start, first_issue) = runs[runs.partition_point(|&(start, _)| start <= step) - 1];

@@ -4,9 +4,10 @@ use std::ops::Deref;
 
 use rewarp_history::Write;
 use rewarp_image::debug::CodeContext;
+use rewarp_trace::Dim3;
 
 use super::block::Block;
-use crate::values::value::Unknown;
+use crate::unknown::Unknown;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Timeline<'a> {
@@ -34,6 +35,10 @@ impl<'a> Timeline<'a> {
     /// The first step that can be stood on.
     pub fn first(self) -> u32 {
         self.block.first_stop().min(self.last())
+    }
+
+    pub fn thread_index(self) -> Dim3 {
+        self.block.launch().block.index_of(self.rank as u64)
     }
 
     pub fn place(self, point: Point) -> &'a CodeContext {

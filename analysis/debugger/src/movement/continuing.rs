@@ -13,13 +13,14 @@ use rewarp_trace::history::End;
 use rewarp_trace::{KernelId, Launch};
 
 use super::focus::{Focus, Landing};
-use super::stepping::{Direction, Stop};
 use crate::Debugger;
 use crate::breakpoints::between_launches::Nearest;
-use crate::breakpoints::matcher::{BreakpointMatcher, EXECUTION, Hit, Origin};
+use crate::breakpoints::matcher::{EXECUTION, Hit, Origin};
 use crate::breakpoints::prefilter::GridPrefilter;
 use crate::error::Result;
 use crate::history::block::Block;
+use crate::history::timeline::Timeline;
+use crate::motion::{Direction, Stop};
 
 /// Where the user began to continue from, and which way.
 #[derive(Clone, Copy)]
@@ -73,10 +74,10 @@ impl Debugger {
             },
         };
         self.anchor = Some(Anchor { launch: u64::MAX, block: 0, thread: 0, direction: Direction::Forward });
-        stop.map_or_else(|| self.run_on(Direction::Forward), Ok)
+        stop.map_or_else(|| self.continue_to_hit(Direction::Forward), Ok)
     }
 
-    pub(crate) fn run_on(&mut self, direction: Direction) -> Result<Stop> {
+    pub(crate) fn continue_to_hit(&mut self, direction: Direction) -> Result<Stop> {
         while self.breakpoints.enabled().next().is_some() {
             self.recording.check_interrupt()?;
             self.events.found = self.event_on_the_way(direction)?;
@@ -118,17 +119,10 @@ impl Debugger {
 
     fn search(&mut self, direction: Direction) -> Result<Found> {
         let Focus { block, rank, top, .. } = self.focus.clone();
-        let (launch, own) = (block.capture().launch, block.launch().grid.rank_of(block.capture().block));
         // Nothing of a launch lies before a thread that has only just started.
-        let has_started =
-            block.goes_on(rank, Direction::Reverse) || top.step > block.thread(rank).first_line().step;
-        let ring_direction = if has_started { direction } else { Direction::Forward };
-        self.anchor.get_or_insert(Anchor {
-            launch,
-            block: own,
-            thread: rank as u64,
-            direction: ring_direction,
-        });
+        let ring = if block.thread(rank).has_started(top.step) { direction } else { Direction::Forward };
+        let (launch, thread) = (block.capture().launch, rank as u64);
+        self.anchor.get_or_insert(Anchor { launch, block: block.rank(), thread, direction: ring });
         // An instruction that a watchpoint stopped for is met again on the way back.
         let origin = match self.last_hit {
             Some((origin, met)) if origin.level != EXECUTION || met == direction => origin,
@@ -144,7 +138,7 @@ impl Debugger {
     }
 
     fn search_beyond(&mut self, block: &Block, rank: usize, direction: Direction) -> Result<Found> {
-        let (number, own) = (block.capture().launch, block.launch().grid.rank_of(block.capture().block));
+        let (number, own) = (block.capture().launch, block.rank());
         if is_partial(block)
             && let Some(found) =
                 self.search_threads((number, block.launch()), own, Some((block, rank)), direction)?
@@ -155,12 +149,10 @@ impl Debugger {
             return Ok(Some(found));
         }
         let reach = self.recording.reach()?;
-        let is_stuck = self.focus.fault.is_some() || self.focus.hang.is_some();
-        match direction {
-            Direction::Forward if is_stuck => Ok(None),
-            Direction::Forward => self.search_launches(number + 1..reach.end, direction),
-            Direction::Reverse => self.search_launches(reach.start..number, direction),
+        if self.focus.is_stuck(direction) {
+            return Ok(None);
         }
+        self.search_launches(direction.pick(number + 1..reach.end, reach.start..number), direction)
     }
 
     fn anchor_in(&self, launch: u64, block: Option<u64>) -> Option<Anchor> {
@@ -176,26 +168,19 @@ impl Debugger {
         first_thread: Option<usize>,
         direction: Direction,
     ) -> Result<Found> {
-        let anchor =
-            self.anchor_in(block.capture().launch, Some(block.launch().grid.rank_of(block.capture().block)));
+        let anchor = self.anchor_in(block.capture().launch, Some(block.rank()));
         let first_warp = anchor.map_or(0, |anchor| anchor.first(anchor.thread / WARP_SIZE as u64)) as usize;
         loop {
-            let mut outside = self.recording.around(&block);
-            let mut matcher = BreakpointMatcher::new(
-                &block,
-                &mut self.breakpoints,
-                (&mut outside, &self.values),
-                &mut self.report,
-            );
-            matcher.first_thread = first_thread;
-            let is_idle = matcher.is_idle();
-            if let Some(hit) = matcher.next_hit(&block, origin, direction, first_warp)? {
+            let (is_idle, hit) = self.with_matcher(&block, first_thread, |matcher| {
+                (matcher.is_idle(), matcher.next_hit(&block, origin, direction, first_warp))
+            });
+            if let Some(hit) = hit? {
                 return Ok(Some((block, hit)));
             }
             let may_go_on = !is_idle && !block.thread(rank).is_empty();
             let next = if may_go_on { self.next_window(&block, rank, direction)? } else { None };
             let Some((next, step)) = next else { return Ok(None) };
-            let level = if direction == Direction::Forward { EXECUTION - 1 } else { 0 };
+            let level = direction.pick(EXECUTION - 1, 0);
             (block, origin) = (next, Some(Origin { rank, step, level, is_hit: true }));
         }
     }
@@ -211,17 +196,16 @@ impl Debugger {
     ) -> Result<Found> {
         // With no anchor, the search is from before the first launch.
         let is_start = left.is_none() && (self.capture().launch != number || self.anchor.is_none());
-        let mut threads = self
-            .sifted((number, launch), |prefilter, debugger| prefilter.threads(block, direction, debugger))?;
+        let mut threads = self.with_prefilter((number, launch), |prefilter, debugger| {
+            prefilter.threads(block, direction, debugger)
+        })?;
         let meets_start = is_start && block == 0 && self.has_kernel_breakpoint(launch.kernel);
         threads.extend(meets_start.then_some(0));
         let first = self.anchor_in(number, Some(block)).map_or(0, |anchor| anchor.first(anchor.thread));
         let threads =
             ring(threads, (first, launch.block.volume()), left.map(|(_, rank)| rank as u64), direction);
         let whole = |block: &Block| {
-            let is_whole = |thread: &crate::history::timeline::Timeline| {
-                thread.thread.end != End::LogFull && block.history.lead == 0
-            };
+            let is_whole = |it: &Timeline| it.thread.end != End::LogFull && block.history.lead == 0;
             block.threads().filter(is_whole).map(|thread| thread.rank as u64).collect::<Vec<_>>()
         };
         let mut done: HashSet<_> = left.map(|(block, _)| whole(block)).into_iter().flatten().collect();
@@ -229,12 +213,8 @@ impl Debugger {
             if done.contains(&rank) {
                 continue;
             }
-            let part = if direction == Direction::Forward { Part::First } else { Part::Last };
-            let history = self.recording.history(
-                number,
-                (launch.grid.index_of(block), launch.block.index_of(rank)),
-                part,
-            )?;
+            let thread = (launch.grid.index_of(block), launch.block.index_of(rank));
+            let history = self.recording.history(number, thread, direction.pick(Part::First, Part::Last))?;
             done.extend(whole(&history));
             let found =
                 self.search_history(history, (rank as usize, None), meets_start.then_some(0), direction)?;
@@ -260,11 +240,11 @@ impl Debugger {
     ) -> Result<Found> {
         let first = self.anchor_in(number, None).map_or(0, |anchor| anchor.first(anchor.block));
         let count = launch.grid.volume().max(1);
-        let last = (first + if direction == Direction::Forward { count - 1 } else { 0 }) % count;
+        let last = (first + direction.pick(count - 1, 0)) % count;
         if current == Some(last) {
             return Ok(None);
         }
-        let mut blocks = self.sifted((number, launch), |prefilter, _| Ok(prefilter.blocks()))?;
+        let mut blocks = self.with_prefilter((number, launch), |prefilter, _| Ok(prefilter.blocks()))?;
         blocks.extend((current.is_none() && self.has_kernel_breakpoint(launch.kernel)).then_some(0));
         for block in ring(blocks, (first, count), current, direction) {
             self.recording.check_interrupt()?;
@@ -276,7 +256,7 @@ impl Debugger {
     }
 
     /// Asks the launch's prefilter, which is kept while the breakpoints stay as they are.
-    fn sifted<T>(
+    fn with_prefilter<T>(
         &mut self,
         launch: (u64, &Launch),
         ask: impl FnOnce(&mut GridPrefilter, &mut Debugger) -> Result<T>,
@@ -303,7 +283,7 @@ impl Debugger {
     }
 
     fn search_launches(&mut self, mut launches: Range<u64>, direction: Direction) -> Result<Found> {
-        let (mut known, is_forward) = (HashMap::new(), direction == Direction::Forward);
+        let mut known = HashMap::new();
         loop {
             let mut next = None;
             for launch in direction.along(launches.clone()) {
@@ -312,11 +292,9 @@ impl Debugger {
                     break;
                 }
             }
-            let nearer = match next {
-                Some(next) if is_forward => launches.start..next,
-                Some(next) => next + 1..launches.end,
-                None => launches.clone(),
-            };
+            let nearer = next.map_or(launches.clone(), |next| {
+                direction.pick(launches.start..next, next + 1..launches.end)
+            });
             match self.nearest_touch(self.events_around(nearer, direction)?, direction)? {
                 Some(Nearest::Launch(launch)) => next = Some(launch),
                 Some(Nearest::Event(hit)) => (self.events.found, next) = (Some(hit), None),
@@ -326,7 +304,7 @@ impl Debugger {
             if let Some(found) = self.search_launch((next, &self.recording.launch(next)?), None, direction)? {
                 return Ok(Some(found));
             }
-            launches = if is_forward { next + 1..launches.end } else { launches.start..next };
+            launches = direction.pick(next + 1..launches.end, launches.start..next);
         }
         Ok(None)
     }

@@ -6,11 +6,11 @@ use rewarp_replayer::{Hang, LaunchSpec, Part};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Access, AccessKind, End, Fault, Outcome, Space};
 
-use super::stepping::Direction;
 use crate::Debugger;
 use crate::error::{Error, Result};
 use crate::history::block::Block;
 use crate::history::timeline::{Point, Timeline};
+use crate::motion::Direction;
 use crate::session_cache::Recording;
 
 /// A load that is further back than this is not what a spinning thread waits on.
@@ -67,7 +67,7 @@ impl Timeline<'_> {
 }
 
 impl Focus {
-    /// At the launch's fault or where it spins, or else at its first line. A shaken run's history comes first.
+    /// At the launch's fault or where it spins, or else at its first line. A chaos run's history comes first.
     pub fn enter(recording: &mut Recording, launch: u64) -> Result<Focus> {
         if let Some((block, thread, step)) = recording.session.shaken(launch)? {
             let mut focus = Focus::open(recording, launch, (block, thread), Landing::Natural)?;
@@ -75,12 +75,11 @@ impl Focus {
             return Ok(focus);
         }
         let culprit = |recording: &mut Recording| {
-            let fault = recording.session.fault()?.filter(|fault| fault.launch == launch);
-            let offender =
-                fault.and_then(|fault| fault.offenders.into_iter().next()).map(|it| (it.block, it.thread));
-            let running =
-                recording.hang.iter().filter(|hang| hang.launch == launch).flat_map(|hang| &hang.running);
-            Result::<_>::Ok(offender.or(running.map(|it| (it.block, it.thread)).next()))
+            let offender = recording.fault_in(launch)?.and_then(|fault| fault.offenders.into_iter().next());
+            let running = recording.hang_in(launch).and_then(|hang| hang.running.first());
+            Result::<_>::Ok(
+                offender.map(|it| (it.block, it.thread)).or(running.map(|it| (it.block, it.thread))),
+            )
         };
         let expected = culprit(recording)?;
         let focus = Focus::open(recording, launch, expected.unwrap_or_default(), Landing::Natural)?;
@@ -91,21 +90,30 @@ impl Focus {
         }
     }
 
+    pub fn of_edge(recording: &mut Recording, direction: Direction) -> Result<Focus> {
+        let launch = direction.opposite().first(recording.reach()?).ok_or(Error::NoLaunches)?;
+        if let Some(hang) = recording.session.hang()?.filter(|hang| hang.launch == launch) {
+            recording.hang = Some(Rc::new(hang));
+        }
+        let has_failed = recording.session.fault()?.is_some() || recording.hang_in(launch).is_some();
+        if direction == Direction::Forward && has_failed {
+            return Focus::enter(recording, launch);
+        }
+        let focus = Focus::open(recording, launch, Default::default(), Landing::Edge(direction))?;
+        if focus.is_stuck(direction) { Focus::enter(recording, launch) } else { Ok(focus) }
+    }
+
     pub fn open(
         recording: &mut Recording,
         launch: u64,
         (index, thread): (Dim3, Dim3),
         landing: Landing,
     ) -> Result<Focus> {
-        let fault = recording.session.fault()?.filter(|fault| fault.launch == launch);
-        let offends = fault
-            .iter()
-            .flat_map(|fault| &fault.offenders)
-            .any(|it| (it.block, it.thread) == (index, thread));
-        let mut running =
-            recording.hang.iter().filter(|hang| hang.launch == launch).flat_map(|hang| &hang.running);
+        let offenders = recording.fault_in(launch)?.map(|fault| fault.offenders).unwrap_or_default();
+        let offends = offenders.iter().any(|it| (it.block, it.thread) == (index, thread));
+        let running = recording.hang_in(launch).map_or(&[][..], |hang| &hang.running);
         let part = match landing {
-            Landing::Natural if offends || running.any(|it| it.block == index) => Part::Last,
+            Landing::Natural if offends || running.iter().any(|it| it.block == index) => Part::Last,
             Landing::Edge(Direction::Forward) => Part::Last,
             _ => Part::First,
         };
@@ -139,14 +147,14 @@ impl Focus {
         if let Some(previous) = previous.filter(|previous| previous.block.capture().launch == launch) {
             return Ok(Focus { block, rank, top, selected: 0, ..previous.clone() });
         }
-        let is_known = recording.hang.as_ref().is_some_and(|hang| hang.launch == launch);
+        let is_known = recording.hang_in(launch).is_some();
         if !is_known && block.capture().outcome == Outcome::Unfinished && block.capture().memory.is_empty() {
             recording.hang = recording.session.running(launch)?.map(Rc::new);
         }
         Ok(Focus {
             label: recording.session.label(launch)?.into(),
-            fault: recording.session.fault()?.filter(|fault| fault.launch == launch).map(Rc::new),
-            hang: recording.hang.clone().filter(|hang| hang.launch == launch),
+            fault: recording.fault_in(launch)?.map(Rc::new),
+            hang: recording.hang_in(launch).cloned(),
             block,
             rank,
             top,
@@ -178,6 +186,11 @@ impl Focus {
     /// Whether the thread has no steps past this one.
     pub fn is_at_edge(&self, direction: Direction) -> bool {
         self.top.step == self.timeline().edge(direction).step && !self.block.goes_on(self.rank, direction)
+    }
+
+    /// Whether no launch lies this way because this one faults or hangs.
+    pub fn is_stuck(&self, direction: Direction) -> bool {
+        direction == Direction::Forward && (self.fault.is_some() || self.hang.is_some())
     }
 
     /// Where another thread of the block is at present.
@@ -261,15 +274,18 @@ impl Debugger {
         Ok(is_new)
     }
 
-    /// Looks at a thread as [`Self::go_to_thread`] would find it, and stays here. `look` must not move.
-    pub(crate) fn glance<T>(
+    /// Looks at a thread of this block as [`Self::go_to_thread`] would find it, in this frame or else in the one
+    /// that would be selected there, and stays here. `look` must not move.
+    pub fn glance_at<T>(
         &mut self,
-        block: Dim3,
         thread: Dim3,
+        frame: Option<usize>,
         look: impl FnOnce(&mut Debugger) -> T,
     ) -> Result<T> {
-        let there = self.focus_on(block, thread)?;
-        Ok(self.look_from(there, look))
+        let there = self.focus_on(self.capture().block, thread)?;
+        self.look_from(there, |debugger| {
+            frame.map_or(Ok(()), |frame| debugger.select_frame(frame)).map(|()| look(debugger))
+        })
     }
 
     /// Looks at a thread of this launch where it spins or ends, and stays here. `look` must not move.
@@ -314,7 +330,7 @@ impl Debugger {
         let &Position { launch, block: index, thread, step, instruction, level, selected } = position;
         let find = |block: &Block| {
             let rank = Some(block.launch().block.rank_of(thread) as usize);
-            let rank = rank.filter(|_| (block.capture().launch, block.capture().block) == (launch, index))?;
+            let rank = rank.filter(|_| block.id() == (launch, index))?;
             let step =
                 block.relative(rank, step).filter(|&step| block.thread(rank).index(step) == instruction)?;
             Some((rank, Point { step, level: level.min(block.thread(rank).innermost(step).level) }))
@@ -329,22 +345,16 @@ impl Debugger {
         self.jump(Focus { selected, ..focus });
         Ok(())
     }
-}
 
-impl Focus {
-    pub fn of_edge(recording: &mut Recording, direction: Direction) -> Result<Focus> {
-        let launch = direction.opposite().first(recording.reach()?).ok_or(Error::NoLaunches)?;
-        if let Some(hang) = recording.session.hang()?.filter(|hang| hang.launch == launch) {
-            recording.hang = Some(Rc::new(hang));
-        }
-        let has_failed =
-            recording.session.fault()?.is_some() || recording.hang.iter().any(|it| it.launch == launch);
-        if direction == Direction::Forward && has_failed {
-            return Focus::enter(recording, launch);
-        }
-        let focus = Focus::open(recording, launch, Default::default(), Landing::Edge(direction))?;
-        let turns_out_badly =
-            direction == Direction::Forward && (focus.fault.is_some() || focus.hang.is_some());
-        if turns_out_badly { Focus::enter(recording, launch) } else { Ok(focus) }
+    /// To where a thread has made this many steps.
+    pub fn go_to_step(&mut self, launch: u64, (block, thread): (Dim3, Dim3), step: u64) -> Result<()> {
+        let history = self.recording.history(launch, (block, thread), Part::Around(step))?;
+        let rank = history.launch().block.rank_of(thread) as usize;
+        let step = history.relative(rank, step).ok_or(Error::PositionLost)?;
+        let top = history.thread(rank).innermost(step);
+        let mut focus = Focus::at(&mut self.recording, history, rank, top, Some(&self.focus))?;
+        focus.land(rank, step);
+        self.jump(focus);
+        Ok(())
     }
 }

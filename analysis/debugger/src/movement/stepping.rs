@@ -9,139 +9,11 @@ use rewarp_image::debug::CodeContext;
 use crate::breakpoints::matcher::BreakpointMatcher;
 use crate::breakpoints::target::Spots;
 use crate::error::Result;
+use crate::history::lines::common_calls;
 use crate::history::timeline::{Point, Timeline};
+use crate::motion::{Direction, Motion, Stop};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    Reverse,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Motion {
-    Step,
-    Next,
-    StepInstruction,
-    NextInstruction,
-    Finish,
-    Continue,
-    /// As `Next`, but it does not go round a loop: it stops only further on in the code, or in a caller.
-    Until,
-}
-
-/// Why a movement stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    Arrived,
-    Breakpoint(u32),
-    /// The thread is at its last step, and cannot go further.
-    End,
-    /// The thread is at its first step.
-    Start,
-    /// Forwards, the thread is just past the instruction; in reverse, it is about to execute it.
-    Watchpoint(u32),
-    /// The thread has left the call whose variables this watchpoint watches.
-    LeftScope(u32),
-}
-
-/// The outermost levels at which a step begins a line, and a call. All deeper levels begin there too.
-#[derive(Clone, Copy)]
-pub(crate) struct Beginnings {
-    pub line: usize,
-    pub call: usize,
-}
-
-impl Beginnings {
-    const NONE: Self = Beginnings { line: usize::MAX, call: usize::MAX };
-}
-
-impl Direction {
-    /// The first of these that is met.
-    pub(crate) fn first<T>(self, mut items: impl DoubleEndedIterator<Item = T>) -> Option<T> {
-        if self == Direction::Forward { items.next() } else { items.next_back() }
-    }
-
-    pub(crate) fn is_past<T: Ord>(self, item: T, origin: T) -> bool {
-        if self == Direction::Forward { item > origin } else { item < origin }
-    }
-
-    pub(crate) fn along<T>(self, mut items: impl DoubleEndedIterator<Item = T>) -> impl Iterator<Item = T> {
-        std::iter::from_fn(move || self.first(&mut items))
-    }
-
-    pub fn opposite(self) -> Direction {
-        if self == Direction::Forward { Direction::Reverse } else { Direction::Forward }
-    }
-}
-
-/// How many levels, from the outermost, are the same calls in both.
-fn common_calls(one: &[CodeContext], other: &[CodeContext]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one.inlined == other.inlined).count().max(1)
-}
-
-impl<'a> Timeline<'a> {
-    /// An optimised callee has no prologue: its first line is real work.
-    fn is_prologue(self, step: u32) -> bool {
-        self.block.is_before_body(self.index(step))
-            && (!self.places(step)[0].scopes.is_empty() || self.activation(step).depth == 0)
-    }
-
-    fn is_glue(self, step: u32) -> bool {
-        self.block.is_glue(self.index(step))
-    }
-
-    /// The last step of this call before this one, apart from glue.
-    fn previous_work(self, step: u32) -> Option<u32> {
-        let mut earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
-        earlier.find(|&step| !self.is_glue(step))
-    }
-
-    /// Where a line goes on after a call that was inlined in it, that call's last place. cuda-gdb stops there
-    /// in `-G` code, though not after a real call.
-    fn resumes_from(self, step: u32) -> Option<&'a CodeContext> {
-        let now = self.places(step);
-        let is_statement = !now[0].scopes.is_empty() && !self.is_glue(step);
-        let before = self.places(self.previous_work(step).filter(|_| is_statement)?);
-        before.last().filter(|_| before.len() > now.len())
-    }
-
-    pub fn beginnings(self, step: u32) -> Beginnings {
-        if self.is_prologue(step) || self.is_glue(step) {
-            return Beginnings::NONE;
-        }
-        let Some(previous) = self.previous_work(step).filter(|&step| !self.is_prologue(step)) else {
-            return Beginnings { line: 0, call: 0 };
-        };
-        let (before, now) = (self.places(previous), self.places(step));
-        let call = common_calls(before, now);
-        Beginnings {
-            line: (0..call).find(|&level| before[level].line != now[level].line).unwrap_or(call),
-            call,
-        }
-    }
-
-    /// The kernel's first statement, or the start of a later window.
-    pub fn first_line(self) -> Point {
-        let step = (self.first()..self.len()).find(|&step| !self.is_prologue(step));
-        Point { step: step.unwrap_or(self.first()), level: 0 }
-    }
-
-    /// The last step in this direction.
-    pub fn edge(self, direction: Direction) -> Point {
-        match direction {
-            Direction::Forward => self.innermost(self.last()),
-            Direction::Reverse => Point { step: self.first(), level: 0 },
-        }
-    }
-
-    /// The next step in this direction, if the window has it.
-    pub fn after(self, step: u32, direction: Direction) -> Option<u32> {
-        let next = step.checked_add_signed(if direction == Direction::Forward { 1 } else { -1 });
-        next.filter(|next| (self.first()..self.len()).contains(next))
-    }
-}
-
-/// A place that ends a journey, as the return of the selected frame does too.
+/// A place that ends a movement, as the return of the selected frame does too.
 pub(crate) struct Goal {
     pub spots: Spots,
     pub in_callees: bool,
@@ -161,7 +33,7 @@ pub(crate) struct Movement {
     level: usize,
     has_left_frame: bool,
     has_left_call: bool,
-    /// The latest step of the journey that the selected frame made itself.
+    /// The latest step of the movement that the selected frame made itself.
     last_inside: u64,
     /// Still inside a call that the selected frame was making.
     in_callee: bool,
@@ -177,8 +49,8 @@ impl Movement {
         motion: Motion,
         direction: Direction,
     ) -> Self {
-        let has_lines = timeline.stack(selected).any(|frame| timeline.place(frame).line.is_some());
-        let calls = std::iter::successors(Some(selected.step), |&step| timeline.activation(step).call());
+        let has_lines = timeline.has_lines(selected);
+        let calls = timeline.calls(selected.step);
         let mut calls: Vec<_> =
             calls.map(|step| (timeline.activation(step).depth, timeline.index(step))).collect();
         calls.reverse();
@@ -227,7 +99,7 @@ impl Movement {
         while let Some(mut step) = next {
             matcher.poll()?;
             let absolute = timeline.block.history.absolute(step);
-            let made = if direction == Direction::Forward { step.wrapping_sub(1) } else { step };
+            let made = direction.pick(step.wrapping_sub(1), step);
             if absolute != self.top.0
                 && let Some(stop) = matcher.stop_for_watch(timeline, made, direction)
             {
@@ -246,7 +118,7 @@ impl Movement {
             }
             if skips_callees && timeline.activation(step).depth > self.call().0 {
                 let stretch = timeline.stretch_around(step);
-                step = if direction == Direction::Forward { stretch.end - 1 } else { stretch.start };
+                step = direction.pick(stretch.end - 1, stretch.start);
             }
             next = timeline.after(step, direction);
         }
@@ -314,18 +186,13 @@ impl Movement {
                 if self.motion == Motion::Until && !self.has_left_frame && moved && !is_further {
                     return None;
                 }
-                if timeline.stack(timeline.innermost(step)).all(|frame| timeline.place(frame).line.is_none())
-                {
+                if !timeline.has_lines(timeline.innermost(step)) {
                     return moved.then(|| timeline.innermost(step));
                 }
                 let resumes =
                     self.has_left_frame && !self.has_left_call && self.direction == Direction::Forward;
-                self.line_beginning(
-                    timeline,
-                    step,
-                    |_| resumes,
-                    |level, place| level <= deepest && place.line.is_some(),
-                )
+                let wanted = |level, place: &CodeContext| level <= deepest && place.line.is_some();
+                self.line_beginning(timeline, step, |_| resumes, wanted)
             }
             Motion::Step => {
                 let deepest = if self.in_callee { level? } else { usize::MAX };

@@ -7,13 +7,15 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::{AccessKind, Form, Space};
 
 use super::focus::{Focus, Landing};
-use super::stepping::{Direction, Goal, Motion, Movement, Stop};
+use super::stepping::{Goal, Movement};
 use crate::breakpoints::matcher::BreakpointMatcher;
 use crate::breakpoints::target::Spots;
 use crate::error::{Error, Result};
 use crate::history::block::Block;
 use crate::history::timeline::Timeline;
-use crate::values::value::{self, Unknown, Value};
+use crate::motion::{Direction, Motion, Stop};
+use crate::unknown::Unknown;
+use crate::values::value::{self, Value};
 use crate::{Debugger, Evaluation, Format, Notice};
 
 impl Debugger {
@@ -32,11 +34,11 @@ impl Debugger {
             (self.report.change, self.returned) = (None, None);
             let may_cross = done == 0 && motion != Motion::Finish && self.focus.is_at_edge(direction);
             stop = match motion {
-                Motion::Continue => self.run_on(direction)?,
-                _ => self.journey(motion, direction, None)?,
+                Motion::Continue => self.continue_to_hit(direction)?,
+                _ => self.move_in_thread(motion, direction, None)?,
             };
             if may_cross && matches!(stop, Stop::End | Stop::Start) {
-                let crossed = self.cross(motion, direction);
+                let crossed = self.cross_launches(motion, direction);
                 stop = self.unless_out_of_reach(crossed)?.flatten().unwrap_or(stop);
             }
             match stop {
@@ -52,7 +54,7 @@ impl Debugger {
     pub fn travel_to(&mut self, location: &str, direction: Direction, in_callees: bool) -> Result<Stop> {
         let spots = Spots::of(&self.find_target(location)?, &self.focus.block);
         (self.report.change, self.returned) = (None, None);
-        self.journey(Motion::Finish, direction, Some(Goal { spots, in_callees }))
+        self.move_in_thread(Motion::Finish, direction, Some(Goal { spots, in_callees }))
     }
 
     /// What the function returned, if the last movement was a `Finish` from a real call that returns a scalar.
@@ -90,11 +92,24 @@ impl Debugger {
         Ok(next)
     }
 
+    /// `first_thread` is the one that meets the breakpoints on kernels.
+    pub(crate) fn with_matcher<T>(
+        &mut self,
+        block: &Block,
+        first_thread: Option<usize>,
+        work: impl FnOnce(&mut BreakpointMatcher) -> T,
+    ) -> T {
+        let world = (&mut self.recording.around(block) as _, &self.values);
+        let mut matcher = BreakpointMatcher::new(block, &mut self.breakpoints, world, &mut self.report);
+        matcher.first_thread = first_thread;
+        work(&mut matcher)
+    }
+
     fn is_in_outermost_frame(&self) -> bool {
         self.focus.timeline().stack(self.focus.frame()).nth(1).is_none()
     }
 
-    fn journey(&mut self, motion: Motion, direction: Direction, goal: Option<Goal>) -> Result<Stop> {
+    fn move_in_thread(&mut self, motion: Motion, direction: Direction, goal: Option<Goal>) -> Result<Stop> {
         let (mut block, rank, top, frame) =
             (self.focus.block.clone(), self.focus.rank, self.focus.top, self.focus.frame());
         let timeline = block.thread(rank);
@@ -105,7 +120,7 @@ impl Debugger {
         let scope = timeline.place(frame).scopes.first();
         let returns = scope.filter(|_| is_finish && frame.level == 0 && direction == Direction::Forward);
         let returns = returns.map(|&scope| block.info.return_type(scope).clone());
-        let mut journey = Movement::new(timeline, (top, frame), motion, direction)
+        let mut movement = Movement::new(timeline, (top, frame), motion, direction)
             .with_goal(goal)
             .like_cuda_gdb(self.enters_headers);
 
@@ -113,16 +128,11 @@ impl Debugger {
         let (point, stop) = loop {
             let timeline = block.thread(rank);
             if let Some(start) = start {
-                let mut outside = self.recording.around(&block);
-                let mut matcher = BreakpointMatcher::new(
-                    &block,
-                    &mut self.breakpoints,
-                    (&mut outside, &self.values),
-                    &mut self.report,
-                );
-                matcher.first_thread = Some(rank);
-                matcher.refresh_watches(timeline, start);
-                if let Some(end) = journey.walk(timeline, start, &mut matcher)? {
+                let end = self.with_matcher(&block, Some(rank), |matcher| {
+                    matcher.refresh_watches(timeline, start);
+                    movement.walk(timeline, start, matcher)
+                });
+                if let Some(end) = end? {
                     break end;
                 }
             }
@@ -142,11 +152,10 @@ impl Debugger {
     }
 
     /// `None` if there is no launch on that side.
-    fn cross(&mut self, motion: Motion, direction: Direction) -> Result<Option<Stop>> {
+    fn cross_launches(&mut self, motion: Motion, direction: Direction) -> Result<Option<Stop>> {
         let (here, reach) = (self.capture().launch, self.recording.reach()?);
-        let next = if direction == Direction::Forward { Some(here + 1) } else { here.checked_sub(1) };
-        let is_stuck =
-            direction == Direction::Forward && (self.focus.fault.is_some() || self.focus.hang.is_some());
+        let next = direction.pick(Some(here + 1), here.checked_sub(1));
+        let is_stuck = self.focus.is_stuck(direction);
         let Some(next) = next.filter(|next| reach.contains(next) && !is_stuck) else { return Ok(None) };
         if motion == Motion::Continue {
             return self.go_to_edge(direction).map(|()| Some(direction.running_out()));
@@ -167,12 +176,6 @@ impl Debugger {
         self.jump(focus);
         self.chosen = Some(chosen);
         Ok(Some(Stop::Arrived))
-    }
-}
-
-impl Direction {
-    pub(crate) fn running_out(self) -> Stop {
-        if self == Direction::Forward { Stop::End } else { Stop::Start }
     }
 }
 

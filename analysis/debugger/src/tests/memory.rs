@@ -2,7 +2,7 @@ use rewarp_trace::history::AccessKind::{Atomic, Load, Store};
 use rewarp_trace::history::Space::{Global, Local, Shared};
 
 use super::*;
-use crate::values::value::{Byte, Caveat, Unknown};
+use crate::unknown::{Byte, Caveat, Unknown};
 
 const ADDRESS: u64 = 0x1000;
 /// Of [`code`].

@@ -21,7 +21,7 @@ use crate::history::memory::{Memory, Outside};
 use crate::history::program::Program;
 use crate::history::timeline::{Point, Timeline};
 use crate::movement::stepping::Movement;
-use crate::values::scene::View;
+use crate::values::source::View;
 use crate::{Direction, Format, Motion, Stop, StopConditions};
 
 const WINDOWS: Windows = Windows { shared: Span::new(1 << 40, 1 << 24), local: Span::new(2 << 40, 1 << 24) };

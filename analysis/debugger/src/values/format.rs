@@ -2,7 +2,8 @@
 
 use rewarp_image::debug::{DebugInfo, Encoding, Pointer, RecordId, Scalar, Type};
 
-use super::value::{self, Byte, Number, Unknown};
+use super::value::{self, Number};
+use crate::unknown::{Byte, Unknown};
 
 /// gdb's own limits: on the scalars shown, and on equal elements before they are counted instead.
 pub(crate) const MAX_ELEMENTS: usize = 200;
@@ -26,7 +27,7 @@ pub enum Format {
 }
 
 /// What is needed to show a value beyond its own bytes.
-pub(crate) trait Follower {
+pub(crate) trait PointerReader {
     /// The bytes of the text that a pointer points at, or those of a reference's target.
     fn follow(&mut self, pointer: &Type, address: u128) -> Vec<Byte>;
 }
@@ -37,9 +38,9 @@ pub(crate) fn render(
     ty: &Type,
     (bytes, marks): (&[Byte], &[bool]),
     format: Format,
-    follower: Option<&mut dyn Follower>,
+    reader: Option<&mut dyn PointerReader>,
 ) -> String {
-    let text = Renderer { info, format, elements_left: MAX_ELEMENTS, bytes, marks, follower }.value(ty, 0, 0);
+    let text = Renderer { info, format, elements_left: MAX_ELEMENTS, bytes, marks, reader }.value(ty, 0, 0);
     match ty {
         Type::Pointer(_) if format == Format::Natural && !text.starts_with('<') => format!("({ty}) {text}"),
         _ => text,
@@ -60,7 +61,7 @@ struct Renderer<'a, 'f> {
     elements_left: usize,
     bytes: &'a [Byte],
     marks: &'a [bool],
-    follower: Option<&'f mut dyn Follower>,
+    reader: Option<&'f mut dyn PointerReader>,
 }
 
 fn slice<T>(all: &[T], offset: u64, len: u64) -> &[T] {
@@ -83,8 +84,8 @@ impl Renderer<'_, '_> {
     fn pointer(&mut self, ty: &Type, pointer: &Pointer, address: u128) -> String {
         let text = format!("{}{address:#x}", if pointer.reference { "@" } else { "" });
         let is_followed = address != 0 && (pointer.reference || self.is_text(&pointer.target));
-        let Some(follower) = self.follower.as_mut().filter(|_| is_followed) else { return text };
-        let bytes = follower.follow(ty, address);
+        let Some(reader) = self.reader.as_mut().filter(|_| is_followed) else { return text };
+        let bytes = reader.follow(ty, address);
         match quoted(&bytes) {
             _ if pointer.reference => {
                 format!("{text}: {}", render(self.info, &pointer.target, (&bytes, &[]), self.format, None))
@@ -134,12 +135,9 @@ impl Renderer<'_, '_> {
         while index < read && self.elements_left > 0 {
             let text = self.value(element, offset + index * size, depth);
             let repeats = (index..read).take_while(|&other| at(other) == at(index)).count();
-            parts.push(if repeats >= MAX_REPEATS {
-                format!("{text} <repeats {repeats} times>")
-            } else {
-                text
-            });
-            index += if repeats >= MAX_REPEATS { repeats as u64 } else { 1 };
+            let run = if repeats >= MAX_REPEATS { repeats as u64 } else { 1 };
+            parts.push(if run > 1 { format!("{text} <repeats {run} times>") } else { text });
+            index += run;
         }
         parts.extend((index < count).then(|| "...".to_owned()));
         parts

@@ -1,65 +1,11 @@
 //! Typed values, each byte of which may be unknown.
 
-use std::fmt;
-
 use half::{bf16, f16};
 use rewarp_image::debug::{Encoding, Member, Scalar, Type};
+use rewarp_trace::Dim3;
 use rewarp_trace::history::{Space, Windows};
 
-/// Why a value cannot be shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unknown {
-    #[error("not yet set")]
-    NotYetSet,
-    #[error("optimized out")]
-    OptimizedOut,
-    #[error("not in the history")]
-    NotLogged,
-    #[error("unordered: another thread stores here at about this time")]
-    Unordered,
-    #[error("unordered: several threads accessed it at once")]
-    Contended,
-    #[error("changed at about this time by a store that is not in the history")]
-    ChangedOutside,
-    #[error("unreadable")]
-    Unreadable,
-    #[error("location not understood")]
-    Unsupported,
-}
-
-/// Something to know about what went into a value.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Caveat {
-    /// What other blocks store to is not known.
-    OtherBlocks,
-    /// They store to some of its bytes.
-    StoredByOthers,
-    UnloggedSteps,
-    /// A `bool` may have been given a value that the debug information does not tell of.
-    UnlistedAssignment,
-    /// Why some of it could not be read.
-    Unreadable(String),
-}
-
-impl fmt::Display for Caveat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Caveat::OtherBlocks => f.write_str("global memory is shown without the stores of other blocks"),
-            Caveat::StoredByOthers => f.write_str(
-                "other blocks store to this memory in this launch, so it may have differed; <?> marks what they store to",
-            ),
-            Caveat::UnloggedSteps => {
-                f.write_str("memory is shown without the stores that the log had no room for")
-            }
-            Caveat::UnlistedAssignment => f.write_str(
-                "a bool may be out of date: nvcc leaves some assignments of conditions out of its debug information",
-            ),
-            Caveat::Unreadable(cause) => f.write_str(cause),
-        }
-    }
-}
-
-pub(crate) type Byte = Result<u8, Unknown>;
+use crate::unknown::{Byte, Unknown};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Value {
@@ -123,6 +69,10 @@ impl Area {
 }
 
 impl Value {
+    pub fn of_index(Dim3 { x, y, z }: Dim3) -> Value {
+        Value::from_bits(Type::uint3(), Ok(u128::from(z) << 64 | u128::from(y) << 32 | u128::from(x)))
+    }
+
     pub fn unknown(ty: &Type, why: Unknown) -> Value {
         Value { ty: ty.clone(), content: Content::Unknown(why) }
     }
@@ -186,6 +136,10 @@ pub(crate) fn integer_type(size: u8, signed: bool) -> Scalar {
     };
     let (prefix, encoding) = if signed { ("", Encoding::Signed) } else { ("unsigned ", Encoding::Unsigned) };
     Scalar { name: format!("{prefix}{name}").into(), encoding, size }
+}
+
+pub(crate) fn array_of(element: Type, count: u64) -> Type {
+    Type::Array { element: element.into(), count }
 }
 
 pub(crate) fn float_type(size: u8) -> Scalar {

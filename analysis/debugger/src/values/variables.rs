@@ -7,12 +7,12 @@
 use std::ops::Range;
 
 use rewarp_image::debug::{CodeContext, Encoding, Home, Location, Storage, Type, Variable};
-use rewarp_isa::ptx;
 use rewarp_trace::history::{AccessKind, Form, Space};
 
-use super::value::{Area, Content, Unknown, Value};
+use super::value::{Area, Content, Value};
 use crate::history::program::Program;
 use crate::history::timeline::Timeline;
+use crate::unknown::Unknown;
 
 /// The bits that a step wrote.
 type Definition = (u32, Result<u128, Unknown>);
@@ -27,6 +27,10 @@ fn is_bool(ty: &Type) -> bool {
 }
 
 impl Program {
+    /// Where machine code keeps a PTX register, in the function of this instruction.
+    pub fn homes(&self, instruction: u32, register: &str) -> &[Home] {
+        self.info.homes(&self.function(instruction).container, register)
+    }
     /// For a location that is the same for all threads.
     pub fn fixed_content(&self, location: &Location, ty: &Type) -> Result<Content, Unknown> {
         Ok(match location {
@@ -36,10 +40,8 @@ impl Program {
             Location::Module { symbol, offset, constant } => {
                 let recorded = self.module_variables.iter().find(|variable| variable.name == *symbol);
                 let start = recorded.ok_or(Unknown::OptimizedOut)?.span.start;
-                Content::At(
-                    if *constant { Area::Constant } else { Area::Global },
-                    start.wrapping_add(*offset),
-                )
+                let area = if *constant { Area::Constant } else { Area::Global };
+                Content::At(area, start.wrapping_add(*offset))
             }
             _ => return Err(Unknown::Unsupported),
         })
@@ -57,13 +59,11 @@ impl Timeline<'_> {
         });
         // A digest has each register's last write only, which may be another variable's.
         let began_in_digest = self.activation(step).start < self.block.history.lead;
-        let content = content.unwrap_or_else(Content::Unknown);
-        match content {
-            Content::Unknown(Unknown::NotYetSet) if began_in_digest => {
-                Value::unknown(&variable.ty, Unknown::NotLogged)
-            }
-            content => Value { ty: variable.ty.clone(), content },
-        }
+        let content = match content.unwrap_or_else(Content::Unknown) {
+            Content::Unknown(Unknown::NotYetSet) if began_in_digest => Content::Unknown(Unknown::NotLogged),
+            content => content,
+        };
+        Value { ty: variable.ty.clone(), content }
     }
 
     /// An inlined function in a loop begins each time with what it left in its registers the time before.
@@ -79,13 +79,12 @@ impl Timeline<'_> {
         };
         let passed =
             variable.locations.iter().filter_map(|(offsets, _)| self.last_visit(offsets.start, step));
-        let Some(set) = passed.chain(self.definition(name, 0, step).map(|(written, _)| written)).max() else {
+        let Some(set) = passed.chain(self.assigned_at(name, step)).max() else {
             return false;
         };
         let assignment = self.instruction(set).offset;
-        let earlier = std::iter::successors(Some(step), |&step| self.previous_own(step));
-        let mut since =
-            earlier.take(MAX_STEPS_TO_CALL).take_while(|&it| it > set.max(self.block.history.lead));
+        let earlier = self.own_steps_back(step).take(MAX_STEPS_TO_CALL);
+        let mut since = earlier.take_while(|&it| it > set.max(self.block.history.lead));
         // Its code may be scattered among its callers', but it is entered before its assignments.
         since.any(|it| {
             self.instruction(it).offset < assignment && self.places(it).iter().all(|it| it.inlined != *call)
@@ -99,16 +98,12 @@ impl Timeline<'_> {
             return false;
         }
         let written = match self.location(variable, step) {
-            Ok((Location::Register(name), step)) => {
-                self.definition(name, 0, step).map(|(written, _)| written)
-            }
+            Ok((Location::Register(name), step)) => self.assigned_at(name, step),
             Ok((Location::Constant(_), _)) | Err(Unknown::NotYetSet) => None,
             _ => return false,
         };
-        let earlier = std::iter::successors(self.previous_own(step), |&step| self.previous_own(step));
-        earlier
-            .take_while(|&step| Some(step) > written)
-            .any(|step| self.block.program.decoded(self.index(step)).makes_bool())
+        let mut since = self.own_steps_back(step).skip(1).take_while(|&step| Some(step) > written);
+        since.any(|step| self.block.decoded(self.index(step)).makes_bool())
     }
 
     /// Where a condition is assigned, nvcc may begin the entry before the instruction that fills its register,
@@ -116,14 +111,15 @@ impl Timeline<'_> {
     fn filled_late(self, offsets: &Range<u32>, name: &str, since: u32) -> Option<u32> {
         let is_filled_inside = match self.block.code().form {
             Form::Ptx => offsets.len() == 1,
-            Form::Sass { .. } => {
-                let homes = self.block.info.homes(&self.block.function(self.index(since)).container, name);
-                homes.iter().all(|home| home.offsets.start >= offsets.start)
-            }
+            Form::Sass { .. } => self
+                .block
+                .homes(self.index(since), name)
+                .iter()
+                .all(|home| home.offsets.start >= offsets.start),
         };
         let mut soon = (since..self.len()).take(MAX_SELECT_STEPS + 1).filter(|_| is_filled_inside);
         let after = soon.find(|&step| !offsets.contains(&self.instruction(step).offset))?;
-        self.definition(name, 0, after).filter(|&(written, _)| written >= since).map(|_| after)
+        (self.assigned_at(name, after)? >= since).then_some(after)
     }
 
     /// nvcc begins an entry at each assignment and ends it at the next one in order of address, whatever
@@ -154,7 +150,7 @@ impl Timeline<'_> {
             (Some(listed), None) => Ok((listed, step)),
             // Neighbouring entries for one register are merged, so an assignment may begin none.
             (Some(listed @ Location::Register(name)), Some((since, _)))
-                if self.definition(name, 0, step).is_some_and(|(written, _)| written >= since) =>
+                if self.assigned_at(name, step) >= Some(since) =>
             {
                 Ok((listed, step))
             }
@@ -181,10 +177,8 @@ impl Timeline<'_> {
             }
             Location::Shared { symbol, .. } if is_ptx => {
                 let mut known = self.block.shared_addresses.borrow_mut();
-                Content::At(
-                    Area::Shared,
-                    (*known.entry(symbol.clone()).or_insert_with(|| self.shared_address(symbol)))?,
-                )
+                let address = *known.entry(symbol.clone()).or_insert_with(|| self.shared_address(symbol));
+                Content::At(Area::Shared, address?)
             }
             _ => self.block.fixed_content(location, ty)?,
         })
@@ -201,8 +195,7 @@ impl Timeline<'_> {
     }
 
     fn ptx_register(self, name: &str, size: u64, step: u32) -> Result<u128, Unknown> {
-        let container = &self.block.function(self.index(step)).container;
-        let (homes, writes) = (self.block.info.homes(container, name), self.writes(name));
+        let (homes, writes) = (self.block.homes(self.index(step), name), self.writes(name));
         if homes.is_empty() && writes.is_empty() && self.block.code().form != Form::Ptx {
             return Err(Unknown::OptimizedOut);
         }
@@ -212,13 +205,18 @@ impl Timeline<'_> {
         })
     }
 
+    /// The step at which this call last wrote a PTX register.
+    fn assigned_at(self, name: &str, step: u32) -> Option<u32> {
+        self.definition(name, 0, step).map(|(written, _)| written)
+    }
+
     /// This call's last write of a word of a PTX register.
     fn definition(self, name: &str, word: u32, step: u32) -> Option<Definition> {
         if self.block.code().form == Form::Ptx {
             let write = self.last_write(name, step)?;
             return Some((write.step, self.written(write).map(|bits| bits >> (32 * word))));
         }
-        let homes = self.block.info.homes(&self.block.function(self.index(step)).container, name);
+        let homes = self.block.homes(self.index(step), name);
         let homes = || homes.iter().filter(|home| home.word == word);
         let latest = homes().filter_map(|home| self.write_at(home, step)).max_by_key(|&(step, _)| step);
         let lead = self.block.history.lead;
@@ -228,10 +226,8 @@ impl Timeline<'_> {
         // A digest may lack the write, as when a callee has restored the register since. While the register is
         // the value's home, it holds the value all the same.
         let offset = self.instruction(step).offset;
-        match &homes()
-            .find(|home| home.offsets.start < offset && offset <= home.offsets.end)
-            .map(|it| &it.storage)
-        {
+        let current = homes().find(|home| home.offsets.start < offset && offset <= home.offsets.end);
+        match current.map(|home| &home.storage) {
             Some(Storage::Register { name, shift }) => {
                 Some((0, self.register(name, step).map(|bits| bits >> shift)))
             }
@@ -270,29 +266,21 @@ impl Timeline<'_> {
     /// PTX leaves the layout of shared memory to the device, but any use of a variable's name gives its
     /// address away. One that the block never names, it never sets.
     fn shared_address(self, symbol: &str) -> Result<u64, Unknown> {
-        let instructions = &self.block.code().instructions;
-        let parsed = instructions.iter().map(|instruction| ptx::Instruction::parse(&instruction.text));
-        let mentions: Vec<_> = parsed.map(|it| Some((it.offset_from(symbol)?, it.gives_address()))).collect();
+        let mention = |index| match self.block.decoded(index) {
+            rewarp_isa::Instruction::Ptx(it) => Some((it.offset_from(symbol)?, it.gives_address())),
+            rewarp_isa::Instruction::Sass(_) => None,
+        };
+        let mentions: Vec<_> = self.block.instructions().map(mention).collect();
         let mut uses =
             self.block.threads().flat_map(|thread| (0..thread.len()).map(move |step| (thread, step)));
         let address = uses.find_map(|(thread, step)| {
-            let ((offset, gives_address), instruction) =
-                (mentions[thread.index(step) as usize]?, thread.instruction(step));
-            let address = if gives_address {
-                let register = &self.block.code().registers[*instruction.writes.first()? as usize];
-                let Content::At(_, address) = self.generic(thread.result(&register.name, step).ok()? as u64)
-                else {
-                    return None;
-                };
-                address
-            } else {
-                thread
-                    .accesses(step..step + 1)
-                    .iter()
-                    .find(|access| access.space == Space::Shared)?
-                    .span?
-                    .start
-            };
+            let (offset, gives_address) = mentions[thread.index(step) as usize]?;
+            if !gives_address {
+                let access = thread.accesses(step..step + 1).iter().find(|it| it.space == Space::Shared)?;
+                return access.span?.start.checked_sub(offset);
+            }
+            let result = thread.indexed.result(*thread.instruction(step).writes.first()?, step)?;
+            let Content::At(_, address) = self.generic(result as u64) else { return None };
             address.checked_sub(offset)
         });
         address.ok_or(Unknown::NotYetSet)

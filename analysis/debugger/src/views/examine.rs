@@ -1,10 +1,13 @@
 //! Memory and code by address, types, and the names that an expression could go on with.
 
+use std::collections::BTreeSet;
+
 use rewarp_image::debug::{Encoding, Type};
 use rewarp_trace::history::Instruction;
 
 use crate::error::{Error, Result};
 use crate::expression::{Evaluator, definition, parse_type};
+use crate::modules::launched_kernels;
 use crate::values::format::{MAX_ELEMENTS, quoted};
 use crate::values::value::{Area, Content, Value, integer_type};
 use crate::{Caveat, Debugger, Format};
@@ -51,9 +54,7 @@ impl Debugger {
         unit: Option<u8>,
         format: Format,
     ) -> Result<Examination> {
-        let expression = self.parse(text)?;
-        let (examined, caveats) = self.with_evaluator(self.focus.frame(), |evaluator| {
-            let value = evaluator.evaluate(&expression)?;
+        let ((units, unit, next), caveats) = self.with_value(text, |evaluator, value| {
             let (first, address) = first_byte(evaluator, value)?;
             let own = match &first.ty {
                 Type::Scalar(scalar) if unit.is_none_or(|unit| unit == scalar.size) => Some(scalar.clone()),
@@ -64,7 +65,7 @@ impl Debugger {
             let ty = Type::Scalar(own.filter(|own| own.size == unit).unwrap_or(integer_type(unit, true)));
             let (mut units, mut offset) = (Vec::new(), 0);
             for _ in 0..count {
-                evaluator.scene.outside().check_interrupt()?;
+                evaluator.source.outside().check_interrupt()?;
                 let value = first.part(ty.clone(), offset);
                 let text = (format == Format::String).then(|| evaluator.text_at(&value));
                 let len = text
@@ -72,10 +73,8 @@ impl Debugger {
                     .map(|text| text.iter().position(|it| *it == Ok(0)).map_or(MAX_ELEMENTS, |end| end + 1));
                 let unknown = text.iter().flatten().find_map(|byte| byte.err()).map(|why| format!("<{why}>"));
                 let shown = text.and_then(|text| quoted(&text)).or(unknown);
-                units.push((
-                    address.wrapping_add(offset),
-                    shown.unwrap_or_else(|| evaluator.show(value, format).1),
-                ));
+                let shown = shown.unwrap_or_else(|| evaluator.show(value, format).1);
+                units.push((address.wrapping_add(offset), shown));
                 offset += len.map_or(unit.into(), |len| len.min(MAX_ELEMENTS) as u64);
             }
             let space = match first.content {
@@ -83,20 +82,15 @@ impl Debugger {
                 Content::At(Area::Local { .. }, at) if at == address => "@local ",
                 _ => "",
             };
-            Result::<_>::Ok((units, unit, format!("({space}{ty} *) {:#x}", address.wrapping_add(offset))))
-        });
-        let (units, unit, next) = examined?;
+            Ok((units, unit, format!("({space}{ty} *) {:#x}", address.wrapping_add(offset))))
+        })?;
         Ok(Examination { units, unit, next, caveats })
     }
 
     /// The selected frame's function, from the instruction at the offset that an expression gives.
     pub fn instructions_at(&mut self, text: &str) -> Result<&[Instruction]> {
-        let expression = self.parse(text)?;
-        let (offset, _) = self.with_evaluator(self.focus.frame(), |evaluator| {
-            let value = evaluator.evaluate(&expression)?;
-            first_byte(evaluator, value).map(|(_, offset)| offset)
-        });
-        let (offset, listing) = (offset?, self.listing(None)?);
+        let ((_, offset), _) = self.with_value(text, first_byte)?;
+        let listing = self.listing(None)?;
         let start =
             listing.instructions.iter().position(|instruction| u64::from(instruction.offset) == offset);
         Ok(&listing.instructions
@@ -104,12 +98,10 @@ impl Debugger {
     }
 
     fn find_type(&mut self, text: &str) -> Result<Type> {
-        let block = self.focus.block.clone();
-        let of_value = self
-            .parse(text)
-            .and_then(|expression| self.with_evaluator(self.focus.frame(), |it| it.evaluate(&expression)).0);
-        let named = parse_type(text, &block.info, self.scopes()).filter(|(_, rest)| rest.is_empty());
-        of_value.map(|value| value.ty).or_else(|error| named.map_or(Err(error), |(ty, _)| ty))
+        let of_value = self.with_value(text, |_, value| Ok(value.ty));
+        let named =
+            parse_type(text, &self.focus.block.info, self.scopes()).filter(|(_, rest)| rest.is_empty());
+        of_value.map(|(ty, _)| ty).or_else(|error| named.map_or(Err(error), |(ty, _)| ty))
     }
 
     /// Of an expression, or of a type.
@@ -127,12 +119,8 @@ impl Debugger {
         let block = self.focus.block.clone();
         let mut names = Vec::new();
         if text.is_empty() {
-            let scopes = self.scopes();
-            let variables = scopes
-                .iter()
-                .flat_map(|&scope| block.info.variables(scope))
-                .chain(block.info.module_variables());
-            names.extend(variables.map(|variable| variable.name.clone()));
+            let locals = self.scopes().iter().flat_map(|&scope| block.info.variables(scope));
+            names.extend(locals.chain(block.info.module_variables()).map(|variable| variable.name.clone()));
             names.extend(["threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"].map(String::from));
         }
         let mut types: Vec<_> =
@@ -157,12 +145,9 @@ impl Debugger {
     /// The functions and files of this launch's code, and all kernels.
     pub fn location_names(&self) -> Vec<String> {
         let block = &self.focus.block;
-        let symbols = block
-            .instructions()
-            .flat_map(|at| (0..block.places(at).len()).map(move |level| block.symbol(at, level)));
-        let kernels = self.trace().catalog().kernels.iter().filter(|kernel| kernel.launches > 0);
-        let symbols: std::collections::BTreeSet<_> =
-            symbols.chain(kernels.map(|kernel| &*kernel.name)).collect();
+        let symbols = block.levels().map(|(at, level)| block.symbol(at, level));
+        let symbols: BTreeSet<_> =
+            symbols.chain(launched_kernels(self.trace()).map(|it| &*it.name)).collect();
         let files = block.info.files().iter().map(|file| format!("{}:", file.name()));
         symbols.into_iter().map(|symbol| block.short_name(symbol)).chain(files).collect()
     }

@@ -6,7 +6,7 @@ use rewarp_trace::history::Instruction;
 use crate::error::{Error, Result};
 use crate::expression::{self, Environment, Evaluator};
 use crate::history::timeline::{Point, Timeline};
-use crate::values::scene::View;
+use crate::values::source::View;
 use crate::values::value::Value;
 use crate::{Caveat, Debugger, Format, Unknown};
 
@@ -64,7 +64,7 @@ pub struct Listing<'a> {
 }
 
 impl Debugger {
-    fn source_line(&self, line: Line) -> SourceLine<'_> {
+    pub(crate) fn source_line(&self, line: Line) -> SourceLine<'_> {
         SourceLine { file: &self.focus.block.info.files()[line.file], number: line.number }
     }
 
@@ -142,7 +142,7 @@ impl Debugger {
         set
     }
 
-    /// Runs `work` in a frame, and returns its doubts too.
+    /// Runs `work` in a frame, and returns the caveats on what it read too.
     pub(crate) fn with_evaluator<T>(
         &mut self,
         frame: Point,
@@ -152,12 +152,7 @@ impl Debugger {
         let mut outside = self.recording.around(block);
         let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
         view.memory.marks_others = true;
-        let names = Environment {
-            program: block,
-            scopes: &timeline.place(frame).scopes,
-            values: &self.values,
-            fixed: &[],
-        };
+        let names = Environment::new(block, &timeline.place(frame).scopes, &self.values);
         (work(&mut Evaluator::new(&mut view, names)), view.memory.caveats)
     }
 
@@ -168,6 +163,19 @@ impl Debugger {
 
     pub(crate) fn scopes(&self) -> &[ScopeId] {
         &self.focus.timeline().place(self.focus.frame()).scopes
+    }
+
+    /// Evaluates a C expression in the selected frame, and runs `work` on its value.
+    pub(crate) fn with_value<T>(
+        &mut self,
+        text: &str,
+        work: impl FnOnce(&mut Evaluator, Value) -> Result<T>,
+    ) -> Result<(T, Vec<Caveat>)> {
+        let expression = self.parse(text)?;
+        let (result, caveats) = self.with_evaluator(self.focus.frame(), |evaluator| {
+            evaluator.evaluate(&expression).and_then(|value| work(evaluator, value))
+        });
+        Ok((result?, caveats))
     }
 
     fn show(&mut self, text: &str, format: Format) -> Result<((Value, String), Vec<Caveat>)> {
@@ -211,7 +219,7 @@ impl Debugger {
     /// The kernel's parameters as the launch passed them, `$arg0` and so on. They need no debug information.
     pub fn raw_arguments(&mut self) -> Variables {
         let (values, caveats) = self.with_evaluator(self.focus.frame(), |evaluator| {
-            let parameters = evaluator.scene.outside().parameters();
+            let parameters = evaluator.source.outside().parameters();
             let shown = parameters.iter().enumerate().map(|(number, parameter)| {
                 let value = expression::parameter(parameter, &evaluator.names.program.info);
                 (format!("$arg{number}"), evaluator.show(value, Format::Natural).1)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rewarp_image::debug::{Encoding, Type};
-use rewarp_trace::{Dim3, Span};
+use rewarp_trace::Span;
 
 use crate::error::{Error, Result};
 use crate::expression::{Evaluator, parameter};
@@ -84,25 +84,18 @@ impl Evaluator<'_> {
         let after_stem = |suffix: &str| whole.stem.as_ref().map(|stem| format!("{stem}{suffix}"));
         match (&value.ty, whole.parts) {
             (_, Parts::None) => Vec::new(),
-            (Type::Array { element, .. }, Parts::Elements(count)) => (wanted.start..wanted.end.min(count))
-                .map(|index| {
-                    let (name, offset) = (format!("[{index}]"), index.wrapping_mul(element.size()));
-                    self.item(
-                        name.clone(),
-                        after_stem(&name),
-                        value.part(Type::clone(element), offset),
-                        format,
-                    )
-                })
-                .collect(),
+            (Type::Array { element, .. }, Parts::Elements(count)) => {
+                let elements = (wanted.start..wanted.end.min(count)).map(|index| {
+                    let part = value.part(Type::clone(element), index.wrapping_mul(element.size()));
+                    let name = format!("[{index}]");
+                    self.item(name.clone(), after_stem(&name), part, format)
+                });
+                elements.collect()
+            }
             (&Type::Record { id, .. }, _) => {
                 let members = self.names.program.info.record(id).members.iter();
                 let members = members.take(wanted.end as usize).skip(wanted.start as usize).map(|member| {
-                    let mut part = value.part(member.ty.clone(), member.offset);
-                    if let Some(field) = member.bits {
-                        let bits = value::bit_field(member, field, &self.bytes(&part));
-                        part = Value::from_bits(part.ty, bits);
-                    }
+                    let part = self.member_value(&value, member);
                     match &member.name {
                         Some(name) => self.item(name.clone(), after_stem(&format!(".{name}")), part, format),
                         None => {
@@ -119,19 +112,6 @@ impl Evaluator<'_> {
 }
 
 impl Debugger {
-    /// Looks at a thread of this block as [`Self::go_to_thread`] would find it, in this frame or else in the one
-    /// that would be selected there, and stays here. `look` must not move.
-    pub fn glance_at<T>(
-        &mut self,
-        thread: Dim3,
-        frame: Option<usize>,
-        look: impl FnOnce(&mut Debugger) -> T,
-    ) -> Result<T> {
-        self.glance(self.capture().block, thread, |debugger| {
-            frame.map_or(Ok(()), |frame| debugger.select_frame(frame)).map(|()| look(debugger))
-        })?
-    }
-
     fn items(&mut self, make: impl FnOnce(&mut Evaluator) -> Result<Vec<Item>>) -> Result<Items> {
         let (all, caveats) = self.with_evaluator(self.focus.frame(), make);
         self.recording.check_interrupt()?;
@@ -156,7 +136,7 @@ impl Debugger {
                 Ok(items.collect())
             }
             names if parameters => {
-                let all = evaluator.scene.outside().parameters();
+                let all = evaluator.source.outside().parameters();
                 let items = all.iter().enumerate().map(|(number, it)| {
                     let name = format!("$arg{number}");
                     evaluator.item(name.clone(), Some(name), parameter(it, &names.program.info), format)
@@ -187,8 +167,7 @@ impl Debugger {
         self.with_evaluator(self.focus.frame(), |evaluator| {
             let mut bytes = Vec::new();
             for piece in span.pieces(MEMORY_PIECE) {
-                let element = Type::scalar("char", Encoding::Unsigned, 1).into();
-                let ty = Type::Array { element, count: piece.len };
+                let ty = value::array_of(Type::scalar("char", Encoding::Unsigned, 1), piece.len);
                 let read = evaluator.bytes(&Value { ty, content: Content::at_generic(windows, piece.start) });
                 bytes.extend(read.iter().map(|byte| byte.ok()));
                 if read.iter().any(Result::is_err) {
@@ -203,7 +182,6 @@ impl Debugger {
     pub fn line_of(&self, instruction: usize) -> Option<SourceLine<'_>> {
         let block = &self.focus.block;
         block.code().instructions.get(instruction)?;
-        let line = block.places(instruction as u32).last()?.line?;
-        Some(SourceLine { file: &block.info.files()[line.file], number: line.number })
+        Some(self.source_line(block.places(instruction as u32).last()?.line?))
     }
 }

@@ -47,12 +47,12 @@ impl Debugger {
     /// For each thread of the block, where [`Self::go_to_thread`] would find it.
     pub fn threads(&self) -> Vec<ThreadState<'_>> {
         let (block, own) = (&self.focus.block, self.focus.timeline());
-        let mut leaders = vec![None; block.capture().history.threads.len().div_ceil(WARP_SIZE)];
+        let mut leaders = vec![None; block.warps.len()];
         leaders[own.rank / WARP_SIZE] = Some((own, self.focus.top.step));
         let states = block.threads().map(|other| {
             let (rank, end) = (other.rank, &other.thread.end);
             let place = |state, frame| ThreadState {
-                index: block.launch().block.index_of(rank as u64),
+                index: other.thread_index(),
                 warp: rank / WARP_SIZE,
                 lane: rank % WARP_SIZE,
                 state,
@@ -83,8 +83,8 @@ impl Debugger {
                 _ if is_active => State::Active,
                 _ => State::Divergent,
             };
-            let frames = other.stack(there.top).enumerate();
-            let shown = frames.into_iter().find(|&(_, frame)| block.is_own(other.place(frame).line));
+            let shown =
+                other.stack(there.top).enumerate().find(|&(_, frame)| block.is_own(other.place(frame).line));
             let (number, point) = shown.unwrap_or((0, there.top));
             place(state, Some(self.describe(other, number, point)))
         });
@@ -111,7 +111,7 @@ impl Debugger {
         let mut survey = Survey { values: Vec::new(), caveats: Vec::new() };
         for thread in running {
             self.recording.check_interrupt()?;
-            let (shown, caveats) = self.glance(block.capture().block, thread, |debugger| {
+            let (shown, caveats) = self.glance_at(thread, None, |debugger| {
                 let (focus, timeline) = (debugger.focus.clone(), block.thread(debugger.focus.rank));
                 let mut frames = [focus.frame()].into_iter().chain(timeline.stack(focus.top));
                 let frame =

@@ -2,11 +2,12 @@
 
 use rewarp_image::debug::{Location, Storage, Type, Variable};
 use rewarp_trace::history::{AccessKind, Form, Space, Windows};
-use rewarp_trace::{Dim3, Launch, Span};
+use rewarp_trace::{Launch, Span};
 
-use super::value::{Area, Byte, Caveat, Unknown, Value};
+use super::value::{Area, Value};
 use crate::history::memory::{Memory, Outside};
 use crate::history::timeline::Timeline;
+use crate::unknown::{Byte, Caveat, Unknown};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Index {
@@ -14,7 +15,7 @@ pub(crate) enum Index {
     Block,
 }
 
-pub(crate) trait Scene {
+pub(crate) trait ValueSource {
     fn launch(&self) -> &Launch;
     fn outside(&mut self) -> &mut dyn Outside;
     fn windows(&self) -> Option<Windows>;
@@ -24,7 +25,7 @@ pub(crate) trait Scene {
     fn register(&mut self, name: &str, ty: Type) -> Value;
     fn read(&mut self, area: Area, span: Span) -> Vec<Byte>;
 
-    /// [`Scene::read`], where it does not matter if what follows a zero cannot be read.
+    /// [`ValueSource::read`], where it does not matter if what follows a zero cannot be read.
     fn read_text(&mut self, area: Area, span: Span) -> Vec<Byte> {
         self.read(area, span)
     }
@@ -32,12 +33,6 @@ pub(crate) trait Scene {
     /// Whether these global bytes, which have been read, may have been changed by another block.
     fn is_marked(&self, _span: Span) -> bool {
         false
-    }
-}
-
-impl Value {
-    pub fn of_index(Dim3 { x, y, z }: Dim3) -> Value {
-        Value::from_bits(Type::uint3(), Ok(u128::from(z) << 64 | u128::from(y) << 32 | u128::from(x)))
     }
 }
 
@@ -114,7 +109,7 @@ impl<'a> View<'a> {
         if block.code().form == Form::Ptx {
             return self.note_register(name, 0..u32::MAX);
         }
-        for home in block.info.homes(&block.function(self.instruction()).container, name) {
+        for home in block.homes(self.instruction(), name) {
             match &home.storage {
                 Storage::Register { name, .. } => self.note_register(name, home.offsets.clone()),
                 Storage::Spilled { .. } => self.inputs.moves.push(home.offsets.start.saturating_add(16)),
@@ -123,7 +118,7 @@ impl<'a> View<'a> {
     }
 }
 
-impl Scene for View<'_> {
+impl ValueSource for View<'_> {
     fn launch(&self) -> &Launch {
         self.memory.timeline.block.launch()
     }
@@ -141,11 +136,10 @@ impl Scene for View<'_> {
     }
 
     fn index(&mut self, index: Index) -> Value {
-        let (block, rank) = (self.memory.timeline.block, self.memory.timeline.rank);
-        Value::of_index(if index == Index::Block {
-            block.capture().block
-        } else {
-            block.launch().block.index_of(rank as u64)
+        let timeline = self.memory.timeline;
+        Value::of_index(match index {
+            Index::Block => timeline.block.capture().block,
+            Index::Thread => timeline.thread_index(),
         })
     }
 
@@ -183,10 +177,8 @@ impl Scene for View<'_> {
     fn read_text(&mut self, area: Area, span: Span) -> Vec<Byte> {
         let (earlier, bytes) = (self.memory.caveats.len(), self.read(area, span));
         if bytes.iter().map_while(|byte| byte.ok()).any(|byte| byte == 0) {
-            self.memory
-                .caveats
-                .extract_if(earlier.., |it| matches!(it, Caveat::Unreadable(_)))
-                .for_each(drop);
+            let unreadable = |it: &mut Caveat| matches!(it, Caveat::Unreadable(_));
+            self.memory.caveats.extract_if(earlier.., unreadable).for_each(drop);
         }
         bytes
     }

@@ -1,17 +1,16 @@
-//! Where an expression's value lies in the history, and the way to any step of any thread.
+//! Where an expression's value lies in the history.
 
 use rewarp_image::debug::{Encoding, Type};
-use rewarp_replayer::{Part, Window};
+use rewarp_replayer::Window;
+use rewarp_trace::Span;
 use rewarp_trace::history::Space;
-use rewarp_trace::{Dim3, Span};
 
-use super::scene::View;
-use super::value::{Area, Content, scalar_of};
 use crate::Debugger;
 use crate::error::{Error, Result};
 use crate::expression::{Environment, Evaluator};
 use crate::history::timeline::Timeline;
-use crate::movement::focus::Focus;
+use crate::values::source::View;
+use crate::values::value::{Area, Content, scalar_of};
 
 /// Larger values are not read to be located.
 const MAX_READ: u64 = 16;
@@ -52,11 +51,8 @@ impl Timeline<'_> {
             let at_home =
                 self.own_writes(name, step).find(|it| home.contains(&self.instruction(it.step).offset));
             let write = at_home.or_else(|| self.last_write(name, step))?;
-            let index = *self
-                .instruction(write.step)
-                .writes
-                .iter()
-                .find(|&&it| registers[it as usize].name == *name)?;
+            let written = &self.instruction(write.step).writes;
+            let index = *written.iter().find(|&&it| registers[it as usize].name == *name)?;
             Some((index, write.step + 1, self.written(write).ok()?.to_le_bytes()))
         });
         let writes: Vec<_> = writes.collect();
@@ -74,8 +70,7 @@ impl Debugger {
         let (timeline, expression) = (self.focus.timeline(), self.parse(text)?);
         let mut outside = self.recording.around(block);
         let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
-        let scopes = &timeline.place(frame).scopes;
-        let names = Environment { program: block, scopes, values: &self.values, fixed: &[] };
+        let names = Environment::new(block, &timeline.place(frame).scopes, &self.values);
         let mut evaluator = Evaluator::new(&mut view, names);
         let value = evaluator.evaluate(&expression)?;
         let value = evaluator.referent(value);
@@ -103,17 +98,5 @@ impl Debugger {
     /// The history in use, with the thread's rank and its step in that.
     pub fn window(&self) -> Option<(Window, (u32, u32))> {
         Some((self.focus.block.window.clone()?, (self.focus.rank as u32, self.focus.top.step)))
-    }
-
-    /// To where a thread has made this many steps.
-    pub fn go_to_step(&mut self, launch: u64, (block, thread): (Dim3, Dim3), step: u64) -> Result<()> {
-        let history = self.recording.history(launch, (block, thread), Part::Around(step))?;
-        let rank = history.launch().block.rank_of(thread) as usize;
-        let step = history.relative(rank, step).ok_or(Error::PositionLost)?;
-        let top = history.thread(rank).innermost(step);
-        let mut focus = Focus::at(&mut self.recording, history, rank, top, Some(&self.focus))?;
-        focus.land(rank, step);
-        self.jump(focus);
-        Ok(())
     }
 }

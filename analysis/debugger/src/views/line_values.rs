@@ -1,22 +1,27 @@
 //! Every value that a line produced for one thread.
 
-use rewarp_image::debug::{Type, Variable};
+use rewarp_image::debug::{DebugInfo, Member, Type, Variable};
 use rewarp_trace::history::{Access, AccessKind, Space};
 
-use super::scene::View;
-use super::value::{Area, Content, Unknown, Value, integer_type};
 use crate::breakpoints::breakpoint::Breakpoints;
 use crate::breakpoints::matcher::{BreakpointMatcher, Report};
 use crate::breakpoints::target::Spots;
 use crate::error::Result;
 use crate::expression::{Environment, Evaluator};
 use crate::history::timeline::{Point, Timeline};
-use crate::movement::stepping::{Direction, Motion, Movement};
+use crate::motion::{Direction, Motion};
+use crate::movement::stepping::Movement;
+use crate::unknown::Unknown;
+use crate::values::source::View;
+use crate::values::value::{Content, Value, array_of, integer_type};
 use crate::{Debugger, Format, Target};
 
 const MAX_PASSES: usize = 1000;
 /// Of one pass.
 const MAX_VALUES: usize = 32;
+
+/// Each name with the text of its value.
+type NamedValues = Vec<(String, String)>;
 
 pub struct LineValues {
     pub target: Target,
@@ -34,7 +39,7 @@ pub struct Pass {
     pub step: u64,
     pub is_current: bool,
     /// The variables that it assigned, or else the registers; then the memory that it stored to.
-    pub values: Vec<(String, String)>,
+    pub values: NamedValues,
 }
 
 impl Debugger {
@@ -48,42 +53,28 @@ impl Debugger {
         let around = starts.partition_point(|start| start.step <= now).saturating_sub(MAX_PASSES / 2);
         let earlier = around.min(starts.len().saturating_sub(MAX_PASSES));
 
+        let motion =
+            if let Target::Instruction { .. } = target { Motion::NextInstruction } else { Motion::Next };
         let mut passes = Vec::new();
         for &start in starts.iter().skip(earlier).take(MAX_PASSES) {
             self.recording.check_interrupt()?;
             let (none, report) = (&mut Breakpoints::default(), &mut Report::default());
             let mut outside = self.recording.around(&block);
-            let motion = if matches!(target, Target::Instruction { .. }) {
-                Motion::NextInstruction
-            } else {
-                Motion::Next
-            };
-            let end = Movement::new(timeline, (start, start), motion, Direction::Forward).walk(
-                timeline,
-                start.step,
-                &mut BreakpointMatcher::new(&block, none, (&mut outside, &self.values), report),
-            )?;
+            let mut matcher = BreakpointMatcher::new(&block, none, (&mut outside, &self.values), report);
+            let mut movement = Movement::new(timeline, (start, start), motion, Direction::Forward);
+            let end = movement.walk(timeline, start.step, &mut matcher)?;
             let end = end.map_or(timeline.last(), |(point, _)| point.step);
             let end = timeline.return_from(start.step).map_or(end, |after| end.min(after - 1));
             let values = self.produced(timeline, start, end, format);
-            passes.push(Pass {
-                step: block.history.absolute(start.step),
-                is_current: (start.step..end).contains(&now),
-                values,
-            });
+            let is_current = (start.step..end).contains(&now);
+            passes.push(Pass { step: block.history.absolute(start.step), is_current, values });
         }
         let is_window =
             [Direction::Forward, Direction::Reverse].iter().any(|&it| block.goes_on(timeline.rank, it));
         Ok(LineValues { target, later: starts.len() - earlier - passes.len(), passes, earlier, is_window })
     }
 
-    fn produced(
-        &mut self,
-        timeline: Timeline,
-        start: Point,
-        end: u32,
-        format: Format,
-    ) -> Vec<(String, String)> {
+    fn produced(&mut self, timeline: Timeline, start: Point, end: u32, format: Format) -> NamedValues {
         let (block, activation) = (timeline.block, timeline.activation(start.step));
         let own = || (start.step..end).filter(|&step| timeline.activation(step) == activation);
         // A variable that the line declares may have a scope that begins inside it.
@@ -91,7 +82,7 @@ impl Debugger {
         let mut scopes = timeline.place(start).scopes.clone();
         let later = timeline.places(last).get(start.level).map_or(&[][..], |place| &place.scopes);
         scopes.extend(later.iter().filter(|scope| !timeline.place(start).scopes.contains(scope)));
-        let names = Environment { program: block, scopes: &scopes, values: &self.values, fixed: &[] };
+        let names = Environment::new(block, &scopes, &self.values);
         let outside = &mut self.recording.around(block);
 
         let (mut values, mut bases) = (Vec::new(), Vec::new());
@@ -100,7 +91,8 @@ impl Debugger {
             let value = Evaluator::new(&mut view, names).variable(variable);
             let is_assigned = own().any(|step| view.inputs.is_assigned(timeline, step));
             let mut evaluator = Evaluator::new(&mut view, names);
-            bases.extend(Base::of(variable, &value, &mut evaluator));
+            bases.extend(Base::of(variable, &value, false));
+            bases.extend(evaluator.target(&value, Ok(0)).and_then(|it| Base::of(variable, &it, true)));
             if is_assigned && matches!(value.content, Content::Bytes(_)) {
                 values.push((variable.name.clone(), evaluator.show(value, format).1));
             }
@@ -118,7 +110,9 @@ impl Debugger {
         }
         let stores =
             timeline.accesses(start.step..end).iter().filter(|access| access.kind != AccessKind::Load);
-        for (name, value) in stores.filter_map(|store| name_store(store, &bases, block)).take(MAX_VALUES) {
+        for (name, value) in
+            stores.filter_map(|store| name_store(store, &bases, &block.info)).take(MAX_VALUES)
+        {
             values.push((name, evaluator.show(value, format).1));
         }
         values
@@ -135,33 +129,20 @@ struct Base {
 }
 
 impl Base {
-    fn of(
-        variable: &Variable,
-        value: &Value,
-        evaluator: &mut Evaluator,
-    ) -> impl Iterator<Item = Base> + use<> {
-        let at = |value: &Value, is_pointer| match value.content {
-            Content::At(area, address) if area != Area::Parameters => Some(Base {
-                name: variable.name.clone(),
-                ty: value.ty.clone(),
-                space: area.space()?,
-                address,
-                is_pointer,
-            }),
-            _ => None,
-        };
-        [at(value, false), evaluator.target(value, Ok(0)).and_then(|target| at(&target, true))]
-            .into_iter()
-            .flatten()
+    fn of(variable: &Variable, value: &Value, is_pointer: bool) -> Option<Base> {
+        let Content::At(area, address) = value.content else { return None };
+        Some(Base {
+            name: variable.name.clone(),
+            ty: value.ty.clone(),
+            space: area.space()?,
+            address,
+            is_pointer,
+        })
     }
 }
 
 /// The nearest variable's name for what was stored to, or else its address. Local memory with no name is left out.
-fn name_store(
-    store: &Access,
-    bases: &[Base],
-    program: &crate::history::program::Program,
-) -> Option<(String, Value)> {
+fn name_store(store: &Access, bases: &[Base], info: &DebugInfo) -> Option<(String, Value)> {
     let span = store.span.filter(|_| store.space != Space::Parameter)?;
     let named = bases.iter().filter(|base| base.space == store.space).filter_map(|base| {
         let distance = span.start.checked_sub(base.address)?;
@@ -180,9 +161,8 @@ fn name_store(
                     offset.checked_div(element.size()).filter(|index| index < count || *count == 0)?;
                 (name, ty, offset) = (format!("{name}[{index}]"), element, offset % element.size());
             } else if let Type::Record { id, .. } = ty {
-                let mut members = program.info.record(*id).members.iter();
-                let is_inside =
-                    |it: &&rewarp_image::debug::Member| offset.wrapping_sub(it.offset) < it.ty.size();
+                let mut members = info.record(*id).members.iter();
+                let is_inside = |it: &&Member| offset.wrapping_sub(it.offset) < it.ty.size();
                 let member = members.find(is_inside).filter(|it| it.bits.is_none() && name.len() < 1000)?;
                 name += &member.name.as_ref().map_or(" ".to_owned(), |name| format!(".{name}"));
                 (ty, offset) = (&member.ty, offset - member.offset);
@@ -195,19 +175,9 @@ fn name_store(
         None if store.space == Space::Local => return None,
         None => {
             let word = Type::Scalar(integer_type(span.len.clamp(1, 4) as u8, true));
-            let ty = if span.len > 4 {
-                Type::Array { element: word.into(), count: span.len.min(16) / 4 }
-            } else {
-                word
-            };
-            (
-                format!(
-                    "{} {:#x}",
-                    if store.space == Space::Shared { "shared" } else { "global" },
-                    span.start
-                ),
-                ty,
-            )
+            let ty = if span.len > 4 { array_of(word, span.len.min(16) / 4) } else { word };
+            let space = if store.space == Space::Shared { "shared" } else { "global" };
+            (format!("{space} {:#x}", span.start), ty)
         }
     };
     Some((name, Value::from_bits(ty, store.value.map(u128::from_le_bytes).ok_or(Unknown::NotLogged))))
