@@ -55,9 +55,9 @@ impl Log {
 /// its warp waits so that others can be listed too, and then it does what it was about to do.
 #[derive(Clone, Debug)]
 pub struct Guard {
-    /// At a multiple of 4 GiB, [`TABLE_LEN`] bytes: 0 for each [`GRANULE`] that certainly faults.
+    /// At a multiple of 4 GiB, [`crate::TABLE_LEN`] bytes: 0 for each [`crate::GRANULE`] that certainly faults.
     pub table: u64,
-    /// At a multiple of 4 GiB, [`OFFENDER_LIST_LEN`] zeroed bytes that outlive a fault.
+    /// At a multiple of 4 GiB, [`crate::OFFENDER_LIST_LEN`] zeroed bytes that outlive a fault.
     pub list: u64,
     /// Shared addresses from here on fault.
     pub shared_limit: u32,

@@ -77,9 +77,8 @@ impl Focus {
         let culprit = |recording: &mut Recording| {
             let offender = recording.fault_in(launch)?.and_then(|fault| fault.offenders.into_iter().next());
             let running = recording.hang_in(launch).and_then(|hang| hang.running.first());
-            Result::<_>::Ok(
-                offender.map(|it| (it.block, it.thread)).or(running.map(|it| (it.block, it.thread))),
-            )
+            let running = running.map(|it| (it.block, it.thread));
+            Result::<_>::Ok(offender.map(|it| (it.block, it.thread)).or(running))
         };
         let expected = culprit(recording)?;
         let focus = Focus::open(recording, launch, expected.unwrap_or_default(), Landing::Natural)?;

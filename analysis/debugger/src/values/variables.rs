@@ -31,6 +31,7 @@ impl Program {
     pub fn homes(&self, instruction: u32, register: &str) -> &[Home] {
         self.info.homes(&self.function(instruction).container, register)
     }
+
     /// For a location that is the same for all threads.
     pub fn fixed_content(&self, location: &Location, ty: &Type) -> Result<Content, Unknown> {
         Ok(match location {
@@ -111,11 +112,10 @@ impl Timeline<'_> {
     fn filled_late(self, offsets: &Range<u32>, name: &str, since: u32) -> Option<u32> {
         let is_filled_inside = match self.block.code().form {
             Form::Ptx => offsets.len() == 1,
-            Form::Sass { .. } => self
-                .block
-                .homes(self.index(since), name)
-                .iter()
-                .all(|home| home.offsets.start >= offsets.start),
+            Form::Sass { .. } => {
+                let homes = self.block.homes(self.index(since), name);
+                homes.iter().all(|home| home.offsets.start >= offsets.start)
+            }
         };
         let mut soon = (since..self.len()).take(MAX_SELECT_STEPS + 1).filter(|_| is_filled_inside);
         let after = soon.find(|&step| !offsets.contains(&self.instruction(step).offset))?;
