@@ -50,6 +50,7 @@ extern "C" fn cudaGetErrorName(error: Status) -> *const c_char {
         12 => c"cudaErrorInvalidPitchValue",
         13 => c"cudaErrorInvalidSymbol",
         21 => c"cudaErrorInvalidMemcpyDirection",
+        46 => c"cudaErrorDevicesUnavailable",
         98 => c"cudaErrorInvalidDeviceFunction",
         101 => c"cudaErrorInvalidDevice",
         200 => c"cudaErrorInvalidKernelImage",
