@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rewarp_origin::Spot;
 use rewarp_races::{Between, Extent, Race, Report, Side};
-use rewarp_replayer::{LaunchSpec, Session};
+use rewarp_replayer::{Budget, LaunchSpec, Session};
 use rewarp_trace::Trace;
 use rewarp_trace::history::AccessKind;
 use serde_json::{Value, json};
@@ -30,9 +30,9 @@ pub struct Arguments {
     /// Every launch
     #[arg(long, conflicts_with = "launch")]
     all: bool,
-    /// Stop after about this long, and say what is left
-    #[arg(long, value_name = "TIME", default_value = "120s", value_parser = crate::quantities::time)]
-    time: Duration,
+    /// Stop after about this long, and say what is left [default: after as much work as takes about 120s]
+    #[arg(long, value_name = "TIME",   value_parser = crate::quantities::time)]
+    time: Option<Duration>,
     #[arg(long)]
     json: bool,
 }
@@ -44,7 +44,8 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         None if all => Extent::All,
         None => Extent::Sample,
     };
-    let report = rewarp_races::find(&mut session, extent, time)?;
+    let budget = time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time);
+    let report = rewarp_races::find(&mut session, extent, budget)?;
     if json {
         writeln!(
             Results,

@@ -5,6 +5,7 @@
 //! endless kernel costs; the session starts another. The program that opens a session must run [`serve`]
 //! when it is started with [`WORKER_ARGUMENT`].
 
+mod budget;
 mod compare;
 mod device;
 mod drift;
@@ -17,6 +18,7 @@ mod worker;
 
 use serde::{Deserialize, Serialize};
 
+pub use budget::{Budget, Work};
 pub use compare::{Difference, Divergence};
 pub use device::gpu::VISIBLE_VARIABLE;
 pub use device::{DeviceKind, Finish, Running};

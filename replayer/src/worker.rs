@@ -24,6 +24,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
+use crate::budget::Meter;
 use crate::device::{self, Timeouts};
 use crate::engine::Findings;
 use crate::engine::order::Choices;
@@ -69,6 +70,8 @@ pub struct Worker {
     interrupt: Arc<AtomicBool>,
     /// It can answer no more, and should be dropped.
     pub is_spent: bool,
+    /// Of its latest answer.
+    pub meter: Meter,
 }
 
 impl Worker {
@@ -121,7 +124,7 @@ impl Worker {
             all.retain(|other| other.strong_count() > 0);
             all.push(Rc::downgrade(&process));
         });
-        Ok(Worker { process, socket, errors, interrupt, is_spent: false })
+        Ok(Worker { process, socket, errors, interrupt, is_spent: false, meter: Meter::default() })
     }
 
     /// Whether [`end_workers`] has ended it.
@@ -154,8 +157,8 @@ impl Worker {
             self.wait(launch_time.saturating_add(GRACE))?;
             match receive(&self.socket).map_err(|error| self.post_mortem(&error))? {
                 Message::Progress(launch) => progress(launch),
-                Message::Answer { result, is_spent } => {
-                    self.is_spent = is_spent;
+                Message::Answer { result, is_spent, meter } => {
+                    (self.is_spent, self.meter) = (is_spent, meter);
                     return result;
                 }
             }

@@ -2,10 +2,9 @@
 
 use std::collections::HashSet;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use rewarp_isa::dataflow::Kind;
-use rewarp_replayer::{Touch, Window};
+use rewarp_replayer::{Budget, Touch, Window, Work};
 use rewarp_trace::history::Space;
 use rewarp_trace::{Event, KernelId, Origin, Position, Rect, Span};
 
@@ -18,9 +17,9 @@ use crate::{Action, Allocations, Chain, End, Error, Link, Result, Spot, Tracer};
 
 /// A hop leads through memory to another block, launch or copy.
 const MAX_HOPS: usize = 32;
-/// These are made however long they take.
+/// These are made whatever they cost.
 const CERTAIN_HOPS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(20);
+const CHAIN_WORK: Work = Work::seconds(20);
 /// How many of a value's inputs are watched at once.
 const MAX_CANDIDATES: usize = 12;
 
@@ -50,7 +49,7 @@ pub struct Walk {
     /// The first good pointer that went into the first value.
     pub base: Option<u64>,
     pub max_hops: usize,
-    pub deadline: Option<Instant>,
+    pub budget: Option<Budget>,
     /// Where the last link wrote, if it is the host's.
     pub host_write: Option<(Position, Span, Option<Value>)>,
     /// The loads that the chain has come through.
@@ -72,7 +71,7 @@ impl Tracer<'_> {
         block.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
         let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
         if let Some(writers) = writers {
-            (walk.max_hops, walk.deadline) = (writers, None);
+            (walk.max_hops, walk.budget) = (writers, None);
         }
         let mut inputs = match subject {
             Subject::Memory(_, span) if span.len > 8 => return Err(Error::TooLarge(span.len)),
@@ -118,7 +117,7 @@ impl Tracer<'_> {
             allocations: Allocations::before(self.session.trace(), at)?,
             base: None,
             max_hops: MAX_HOPS,
-            deadline: Some(Instant::now() + PATIENCE),
+            budget: Some(self.session.budget(CHAIN_WORK)),
             host_write: None,
             followed: HashSet::new(),
         })
@@ -129,7 +128,7 @@ impl Tracer<'_> {
         let mut hops = 0;
         while let Some(here) = cursor.take() {
             if hops >= walk.max_hops
-                || hops >= CERTAIN_HOPS && walk.deadline.is_some_and(|it| Instant::now() > it)
+                || hops >= CERTAIN_HOPS && walk.budget.is_some_and(|it| self.session.has_used_up(&it))
             {
                 if let Cursor::Step(block, step) = here {
                     walk.chain.add_path(&block, &[step]);

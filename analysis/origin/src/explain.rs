@@ -2,10 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use rewarp_isa::dataflow::{Kind, Special};
-use rewarp_replayer::{Hang, Part as Stretch, Running, recorded_fault};
+use rewarp_replayer::{Hang, Part as Stretch, Running, Work, recorded_fault};
 use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
 
@@ -19,7 +18,7 @@ use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
 const MAX_HOPS: usize = 8;
 /// A thread that makes this many atomics on an awaited word is taken to poll it.
 const POLLS: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(2);
+const CHAIN_WORK: Work = Work::seconds(2);
 
 #[derive(Clone, Debug)]
 pub enum Explanation {
@@ -89,7 +88,7 @@ impl Tracer<'_> {
         max_hops: usize,
     ) -> Result<Walk> {
         let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
-        (walk.max_hops, walk.deadline) = (max_hops, Some(Instant::now() + PATIENCE));
+        (walk.max_hops, walk.budget) = (max_hops, Some(self.session.budget(CHAIN_WORK)));
         self.follow(Some(Cursor::Step(block.clone(), block.step(node, value))), &mut walk)?;
         Ok(walk)
     }

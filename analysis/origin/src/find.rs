@@ -7,10 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
-use rewarp_replayer::{Found, Search, Tap};
+use rewarp_replayer::{Found, Search, Tap, Work};
 use rewarp_trace::history::{Fidelity, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
 
@@ -30,7 +29,7 @@ const FALSE_ALARMS: u32 = 6;
 /// Once a NaN from outside has been computed with, this many more launches are examined for one that is made.
 const ALARMS_AFTER_INHERITED: u32 = 8;
 const MAX_HOPS: usize = 6;
-const PATIENCE: Duration = Duration::from_secs(3);
+const CHAIN_WORK: Work = Work::seconds(3);
 
 #[derive(Clone, Debug, Default)]
 pub struct Finding {
@@ -272,7 +271,7 @@ impl Tracer<'_> {
             words.filter(|word| (within.start..=bounds.start).contains(word)).max()
         });
 
-        (walk.max_hops, walk.deadline) = (MAX_HOPS, Some(Instant::now() + PATIENCE));
+        (walk.max_hops, walk.budget) = (MAX_HOPS, Some(self.session.budget(CHAIN_WORK)));
         self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
         // An atomic can make the value in memory, where no tap sees it.
         let maker = walk.chain.links.iter().position(|link| link.made == Some(wanted)).filter(|_| !is_made);

@@ -1,9 +1,8 @@
 //! The last writer of global memory, across the run.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-use rewarp_replayer::{Hit, Search, Touch, Watched};
+use rewarp_replayer::{Hit, Search, Touch, Watched, Work};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Position, Span};
 
@@ -13,7 +12,7 @@ use crate::{Chain, Result, Tracer};
 
 /// How many blocks are captured in search of the store whose value stayed.
 const TRIED_BLOCKS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_UPDATE_WORK: Work = Work::seconds(2);
 
 /// A store in a history.
 pub struct Store {
@@ -60,7 +59,7 @@ impl Tracer<'_> {
         Ok(None)
     }
 
-    /// Where one kernel alone has kept updating `span`: the first of those launches that is found in time, and how
+    /// Where one kernel alone has kept updating `span`: the first of those launches that is found within a budget, and how
     /// many later ones there are.
     pub(crate) fn first_update(
         &mut self,
@@ -70,8 +69,8 @@ impl Tracer<'_> {
         chain: &mut Chain,
     ) -> Result<Option<(Written, usize)>> {
         let (mut events, mut updates, mut first) = (self.session.whole_run().start..before, 0, None);
-        let began = Instant::now();
-        while !events.is_empty() && began.elapsed() < PATIENCE {
+        let budget = self.session.budget(FIRST_UPDATE_WORK);
+        while !events.is_empty() && !self.session.has_used_up(&budget) {
             let touches = self.session.last_touches(events, &[stores_to(span)])?;
             touches.caveats.into_iter().for_each(|caveat| chain.note(caveat));
             let own = touches

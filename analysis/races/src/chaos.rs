@@ -1,27 +1,24 @@
 //! Shakes one launch until it ends otherwise than a plain run does, and captures that.
 
-use std::time::{Duration, Instant};
-
 use rewarp_origin::{Place, Tracer};
-use rewarp_replayer::{Finish, RunOutcome, Session, describe_code};
+use rewarp_replayer::{Finish, RunOutcome, Session, Work, describe_code};
 use rewarp_trace::history::{AccessKind, Capture, End};
 use rewarp_trace::{Dim3, Launch};
 
 use crate::conflicts::{Accessor, Conflict};
-use crate::launch::RaceSearch;
+use crate::launch::{RaceSearch, USUAL_WORK};
 use crate::overtaking::{self, Overtaking};
-use crate::survey::USUAL_TIME;
 use crate::{Between, Report, Result, launch_of};
 
 const SLOTS: u32 = 1 << 21;
 /// With more accesses than this, a block's history may not reach its race, so only the warps that race are logged.
 const LONG_BLOCK_SLOTS: u32 = 1 << 18;
-/// Each of the two searches, without a history and with one, ends after so many runs or so much time.
+/// Each of the two searches, without a history and with one, ends after so many runs or so much work.
 const RUNS: u64 = 200;
-const TIME: Duration = Duration::from_secs(30);
+const WORK: Work = Work::seconds(30);
 /// Once a run shows the race, so many more are made in search of the recorded outcome.
 const FURTHER_RUNS: u64 = 8;
-const FURTHER_TIME: Duration = Duration::from_secs(3);
+const FURTHER_WORK: Work = Work::seconds(3);
 
 pub struct Chaos {
     /// The races inside the launch.
@@ -64,7 +61,7 @@ struct ChaosSearch<'a> {
 /// Tries `seed` and the seeds after it. The session keeps the history; [`Session::save_shaken`] saves it.
 pub fn shake(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
     let mut report = Report::default();
-    let races = RaceSearch::begin(session, number, SLOTS, Instant::now() + USUAL_TIME)?;
+    let races = RaceSearch::begin(session, number, SLOTS, session.budget(USUAL_WORK))?;
     let (is_long, conflicts) = (races.block_slots > LONG_BLOCK_SLOTS, races.conclude(session, &mut report)?);
     let (launch, plain) = (launch_of(session, number)?, session.trial(number, None)?);
     let mut search = ChaosSearch {
@@ -90,9 +87,9 @@ impl ChaosSearch<'_> {
         first: u64,
         mut run: impl FnMut(&mut Self, u64) -> Result<(RunOutcome, Option<(T, bool)>)>,
     ) -> Result<Option<(RunOutcome, T)>> {
-        let (mut best, mut end, mut deadline) = (None, RUNS, Instant::now() + TIME);
+        let (mut best, mut end, mut budget) = (None, RUNS, self.session.budget(WORK));
         for nth in 0.. {
-            if nth == end || nth > 0 && Instant::now() > deadline {
+            if nth == end || nth > 0 && self.session.has_used_up(&budget) {
                 break;
             }
             self.runs += 1;
@@ -100,7 +97,7 @@ impl ChaosSearch<'_> {
             let differs = (trial.finish, &trial.pages) != (self.plain.finish, &self.plain.pages);
             let Some((logged, shows)) = logged.filter(|_| differs) else { continue };
             if shows && best.as_ref().is_none_or(|((shown, _), _): &((bool, bool), _)| !shown) {
-                (end, deadline) = (nth + 1 + FURTHER_RUNS, Instant::now() + FURTHER_TIME);
+                (end, budget) = (nth + 1 + FURTHER_RUNS, self.session.budget(FURTHER_WORK));
             }
             let worth = (shows, !self.seeks_recorded || trial.meets_recording);
             if best.as_ref().is_none_or(|(known, _)| worth > *known) {

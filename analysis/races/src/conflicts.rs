@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::time::Instant;
 
+use rewarp_replayer::Budget;
 use rewarp_replayer::journal::{AccessSemantics, Journal, Location, MemoryEvent, Record};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Dim3, Launch, Span};
@@ -70,7 +70,7 @@ struct Examiner<'a> {
     communicates: bool,
 }
 
-pub fn examine(journal: &Journal, launch: &Launch, deadline: Instant) -> Verdict {
+pub fn examine(journal: &Journal, launch: &Launch, budget: Budget) -> Verdict {
     let cluster =
         launch.cluster.or(journal.cluster).filter(|it| it.volume() > 0).unwrap_or(Dim3::new(1, 1, 1));
     let mut examiner = Examiner {
@@ -88,7 +88,7 @@ pub fn examine(journal: &Journal, launch: &Launch, deadline: Instant) -> Verdict
     let ends: FxHashMap<_, _> = journal.records().map(|record| record.block).zip(1_u32..).collect();
     let mut is_partial = false;
     for (now, record) in (1..).zip(journal.records()) {
-        let is_late = now % RECORDS_BETWEEN_CLOCKS == 0 && Instant::now() > deadline;
+        let is_late = now % RECORDS_BETWEEN_CLOCKS == 0 && budget.is_overdue();
         if is_late || examiner.ordering.warps.len() == MAX_WARPS {
             is_partial = true;
             break;

@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
 
 use rewarp_image::HEAP_VARIABLE;
 use rewarp_origin::{Spot, Tracer};
 use rewarp_replayer::journal::{Coverage, Journal};
-use rewarp_replayer::{Finish, Session};
+use rewarp_replayer::{Budget, Finish, Session, Work};
 use rewarp_trace::history::{Code, Space};
 use rewarp_trace::{Launch, Span, SpanSet};
 use rustc_hash::FxHashSet;
@@ -18,6 +17,7 @@ use crate::{Between, Race, Report, Result, Side, footprint, launch_of};
 
 /// At each end of a grid that does not fit a journal.
 const SAMPLED_BLOCKS: u32 = 4;
+pub const USUAL_WORK: Work = Work::seconds(120);
 /// In bytes, but for bulk copies.
 const LONGEST_LOAD: u64 = 32;
 
@@ -26,7 +26,7 @@ pub struct RaceSearch {
     number: u64,
     launch: Launch,
     slots: u32,
-    deadline: Instant,
+    budget: Budget,
     verdicts: Vec<(Coverage, JoinHandle<Verdict>)>,
     limits: Vec<String>,
     /// The size of all its journals.
@@ -62,10 +62,10 @@ fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
 
 impl RaceSearch {
     /// Each run's journal has up to `slots`.
-    pub fn begin(session: &mut Session, number: u64, slots: u32, deadline: Instant) -> Result<Self> {
+    pub fn begin(session: &mut Session, number: u64, slots: u32, budget: Budget) -> Result<Self> {
         let (launch, verdicts, limits) = (launch_of(session, number)?, Vec::new(), Vec::new());
         let mut search =
-            RaceSearch { number, launch, slots, deadline, verdicts, limits, used_slots: 0, block_slots: 0 };
+            RaceSearch { number, launch, slots, budget, verdicts, limits, used_slots: 0, block_slots: 0 };
         search.run_enough(session).map(|()| search)
     }
 
@@ -135,9 +135,9 @@ impl RaceSearch {
             is_whole: !journal.is_cut_short,
             hangs: finish == Finish::TimedOut,
         };
-        let (launch, deadline) = (self.launch.clone(), self.deadline);
+        let (launch, budget) = (self.launch.clone(), self.budget);
         self.verdicts
-            .push((coverage, std::thread::spawn(move || conflicts::examine(&journal, &launch, deadline))));
+            .push((coverage, std::thread::spawn(move || conflicts::examine(&journal, &launch, budget))));
         Ok(run)
     }
 

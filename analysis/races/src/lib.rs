@@ -27,6 +27,7 @@ mod survey;
 pub use chaos::{Caught, Chaos, shake};
 pub use finding::{Between, Race, Report, Side};
 pub use footprint::{Footprint, footprint};
+pub use launch::USUAL_WORK;
 pub use overtaking::Overtaking;
 pub use rewarp_origin::Error;
 pub use survey::{Extent, find, within_launch};

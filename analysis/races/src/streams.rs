@@ -6,10 +6,9 @@ mod pairs;
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::time::Instant;
 
 use rewarp_origin::Spot;
-use rewarp_replayer::{Error as Replay, Session};
+use rewarp_replayer::{Budget, Error as Replay, Session};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Event, Rect, Span, SpanSet};
 
@@ -24,17 +23,19 @@ const MAX_ROWS: usize = 1 << 20;
 pub(crate) fn examine(
     session: &mut Session,
     only: Option<u64>,
-    deadline: Instant,
+    budget: Budget,
     report: &mut Report,
 ) -> Result<()> {
     host::examine(session, only, report)?;
     let pairs::Unordered { mut kinds, count } = pairs::find(session.trace(), only)?;
     let mut search = PairSearch { session, report, footprints: HashMap::new() };
     let (mut settled, mut most_launches) = (0, usize::MAX);
-    while !kinds.is_empty() && Instant::now() < deadline && search.footprints.len() < most_launches {
+    while !kinds.is_empty() && search.footprints.len() < most_launches && !search.session.has_used_up(&budget)
+    {
         let mut rest = Vec::new();
         for mut kind in kinds {
-            let is_affordable = Instant::now() < deadline && search.footprints.len() < most_launches;
+            let is_affordable =
+                search.footprints.len() < most_launches && !search.session.has_used_up(&budget);
             let Some(pair) = kind.samples.pop_front().filter(|_| is_affordable) else { continue };
             let is_race = search.examine(&pair)?;
             settled += if is_race { kind.count } else { 1 };
@@ -45,10 +46,10 @@ pub(crate) fn examine(
         most_launches = most_launches.min(search.footprints.len() + EXTRA_LAUNCHES);
     }
     if settled < count {
-        let why = if Instant::now() < deadline {
-            "; others like them were"
-        } else {
+        let why = if search.session.has_used_up(&budget) {
             ", as time ran out. See --time"
+        } else {
+            "; others like them were"
         };
         let left = count - settled;
         report.unexamined.push(format!(

@@ -1,13 +1,12 @@
 //! Chooses the launches of a trace to examine.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::time::{Duration, Instant};
 
-use rewarp_replayer::{Error as Replay, Session};
+use rewarp_replayer::{Budget, Error as Replay, Session};
 use rewarp_trace::{Event, KernelId};
 
 use crate::footprint::LAUNCH_SLOTS;
-use crate::launch::RaceSearch;
+use crate::launch::{RaceSearch, USUAL_WORK};
 use crate::{Error, Report, Result};
 
 /// Of the journal of each of many launches: 32 MiB.
@@ -18,10 +17,11 @@ const EXTRA_LAUNCHES: u64 = 100;
 const EXTRA_SLOTS: u64 = 1 << 23;
 /// The journals of so many launches are gone through at once.
 const OPEN_INQUIRIES: usize = 4;
+/// Reading so many takes about a minute.
+const MAX_EVENTS: u64 = 1 << 29;
 const EVENTS_BETWEEN_CLOCKS: u64 = 1 << 16;
 /// Kernels are disassembled this many at a time.
 const LISTED_TOGETHER: usize = 48;
-pub const USUAL_TIME: Duration = Duration::from_secs(120);
 
 /// Which launches to examine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,23 +35,21 @@ pub enum Extent {
 /// The races inside one launch.
 pub fn within_launch(session: &mut Session, launch: u64) -> Result<Report> {
     let mut report = Report::default();
-    RaceSearch::begin(session, launch, LAUNCH_SLOTS, Instant::now() + USUAL_TIME)?
+    RaceSearch::begin(session, launch, LAUNCH_SLOTS, session.budget(USUAL_WORK))?
         .conclude(session, &mut report)?;
     Ok(report)
 }
 
-/// The races inside launches and between streams. No run begins once `time` is up.
-pub fn find(session: &mut Session, extent: Extent, time: Duration) -> Result<Report> {
-    let (mut report, began, time) =
-        (Report::default(), Instant::now(), time.min(Duration::from_secs(1 << 30)));
-    let (only, deadline) =
-        (if let Extent::Launch(launch) = extent { Some(launch) } else { None }, began + time);
-    crate::streams::examine(session, only, began + time / 3, &mut report)?;
+/// The races inside launches and between streams. No run begins once `budget` is used up.
+pub fn find(session: &mut Session, extent: Extent, budget: Budget) -> Result<Report> {
+    let mut report = Report::default();
+    let only = if let Extent::Launch(launch) = extent { Some(launch) } else { None };
+    crate::streams::examine(session, only, budget.first_of(3), &mut report)?;
     match extent {
         Extent::Launch(launch) => {
-            drop(RaceSearch::begin(session, launch, LAUNCH_SLOTS, deadline)?.conclude(session, &mut report)?)
+            drop(RaceSearch::begin(session, launch, LAUNCH_SLOTS, budget)?.conclude(session, &mut report)?)
         }
-        _ => Survey { session, report: &mut report, deadline, failure: None, end: u64::MAX }.make(extent)?,
+        _ => Survey { session, report: &mut report, budget, failure: None, end: u64::MAX }.make(extent)?,
     }
     Ok(report)
 }
@@ -59,7 +57,7 @@ pub fn find(session: &mut Session, extent: Extent, time: Duration) -> Result<Rep
 struct Survey<'a> {
     session: &'a mut Session,
     report: &'a mut Report,
-    deadline: Instant,
+    budget: Budget,
     /// Why the first launch that could not be examined could not.
     failure: Option<Replay>,
     /// Replay cannot reach this launch.
@@ -75,7 +73,7 @@ impl Survey<'_> {
         let (firsts, lasts) = self.landmarks()?;
         for batch in firsts.chunks(LISTED_TOGETHER) {
             let kernels: BTreeSet<_> = batch.iter().map(|&(_, kernel)| kernel.0).collect();
-            if self.has_time() {
+            if self.has_budget() {
                 self.session.listings(&kernels.into_iter().map(KernelId).collect::<Vec<_>>())?;
             }
             self.examine(batch.iter().map(|&(launch, _)| launch), u64::MAX)?;
@@ -97,7 +95,7 @@ impl Survey<'_> {
         }
         let missed = firsts.iter().filter(|(launch, _)| !self.report.examined.contains(launch)).count();
         if examined < count {
-            let why = match (missed, self.has_time()) {
+            let why = match (missed, self.has_budget()) {
                 (0, true) => {
                     "; each kernel was. --all examines every launch, and --launch any one".to_owned()
                 }
@@ -114,19 +112,21 @@ impl Survey<'_> {
         Ok(())
     }
 
-    fn has_time(&self) -> bool {
-        Instant::now() < self.deadline
+    fn has_budget(&mut self) -> bool {
+        !self.session.has_used_up(&self.budget)
     }
 
     /// Each kernel's first launch in each of its first shapes, and its last launch.
     fn landmarks(&mut self) -> Result<(Firsts, BTreeSet<u64>)> {
-        let halfway = Instant::now() + self.deadline.saturating_duration_since(Instant::now()) / 2;
+        let half = self.budget.first_of(2);
         let (trace, mut firsts) = (self.session.trace(), Vec::new());
         let mut kernels = HashMap::<_, (Vec<_>, u64)>::new();
         let mut has_conditionals = false;
         for item in trace.lean_events(trace.start().event) {
             let (at, event) = item?;
-            if at.event.is_multiple_of(EVENTS_BETWEEN_CLOCKS) && Instant::now() > halfway {
+            if at.event.is_multiple_of(EVENTS_BETWEEN_CLOCKS)
+                && (at.event - trace.start().event >= MAX_EVENTS || half.is_overdue())
+            {
                 self.report.unexamined.push(format!(
                     "Time ran out before the trace was read past launch {}. See --time.",
                     at.launch
@@ -153,7 +153,7 @@ impl Survey<'_> {
     fn examine(&mut self, launches: impl IntoIterator<Item = u64>, mut room: u64) -> Result<()> {
         let (mut open, mut begun) = (VecDeque::<RaceSearch>::new(), self.report.examined.clone());
         for launch in launches {
-            if room == 0 || !self.has_time() {
+            if room == 0 || !self.has_budget() {
                 break;
             }
             if launch >= self.end || !begun.insert(launch) {
@@ -162,7 +162,7 @@ impl Survey<'_> {
             if open.len() == OPEN_INQUIRIES {
                 open.pop_front().map(|oldest| oldest.conclude(self.session, self.report)).transpose()?;
             }
-            match RaceSearch::begin(self.session, launch, SURVEY_SLOTS, self.deadline) {
+            match RaceSearch::begin(self.session, launch, SURVEY_SLOTS, self.budget) {
                 Ok(search) => {
                     room = room.saturating_sub(search.used_slots);
                     open.push_back(search);

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::str::FromStr;
-use std::time::{Duration, Instant};
 
 use rewarp_analysis::buffers::elements::{self, element_named};
 use rewarp_image::debug::full_name;
 use rewarp_origin::{Allocation, Allocations, Element, Statistics};
-use rewarp_replayer::{Error, Session};
+use rewarp_replayer::{Error, Session, Work};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Data, Position, Span, SpanSet, Trace};
 use serde_json::{Value, json};
@@ -26,7 +25,7 @@ const MIN_BYTES: u64 = 64;
 /// An allocation of this size may be a framework's pool of many tensors.
 const POOL_BYTES: u64 = 2 << 20;
 const SAMPLES: u64 = 64;
-const PATIENCE: Duration = Duration::from_secs(20);
+const SAMPLING_SECONDS: u64 = 20;
 
 /// `ADDRESS[:BYTES][:TYPE]`
 #[derive(Clone)]
@@ -320,7 +319,7 @@ fn sample(
             checkpoint.map(|hash_point| hash_point.at),
         ));
     }
-    let (began, mut lacking) = (Instant::now(), None);
+    let (budget, mut lacking) = (session.budget(Work::seconds(SAMPLING_SECONDS)), None);
     for (launch, checkpoint) in places {
         let pages = checkpoint.map(|at| session.trace().checkpoint(at)).transpose()?.flatten();
         let at: Position = if launch == end.launch {
@@ -340,8 +339,8 @@ fn sample(
                 Some(pages) => {
                     buffer.add_sample(launch, &stored_bytes(session.trace(), pages, buffer.span)?, true)
                 }
-                None if began.elapsed() > PATIENCE => {
-                    lacking = Some(format!("replay was given {PATIENCE:?} for them"))
+                None if session.has_used_up(&budget) => {
+                    lacking = Some(format!("replay was given about {SAMPLING_SECONDS}s of work for them"))
                 }
                 None => match session.read_at(at, buffer.span) {
                     Ok(bytes) => buffer.add_sample(launch, &bytes, false),

@@ -91,6 +91,11 @@ pub trait Device: Probing + RestorePointStore + Surveying {
         Ok(())
     }
 
+    /// How many instructions the threads of the launches that completed since the last call ran, if it can tell.
+    fn take_instruction_count(&mut self) -> u64 {
+        0
+    }
+
     /// What the launches since the last call used that the recording device computes in another way.
     fn take_caveats(&mut self) -> BTreeSet<String> {
         BTreeSet::new()

@@ -42,6 +42,7 @@ impl ReplayEngine<'_> {
             if stop(self, &event) {
                 return Ok(Halt::Asked);
             }
+            self.meter.charge(self.costs.of_event(&event));
             if self.try_queue(&event) {
                 self.state.note(&event);
                 continue;

@@ -2,6 +2,7 @@
 //! which the GPU ran them.
 
 mod apply;
+mod chaos;
 mod conditional;
 mod last_state;
 mod launch_context;
@@ -10,18 +11,18 @@ mod queue;
 mod results;
 mod retrial;
 mod seek;
-mod shaken;
 mod substitute;
 mod sweep;
 mod trust;
 pub mod unwatched;
 mod verify;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use rewarp_trace::{AddressSpace, Data, Event, KernelId, Launch, Position, Span, Trace, page};
 
+use crate::budget::{Costs, Meter, Work};
 use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
@@ -45,8 +46,8 @@ pub struct ReplayEngine<'a> {
     restore_points: BTreeMap<usize, State>,
     last_verified: Option<verify::VerifiedState>,
     plan: order::Plan,
-    /// The launches that the device has not been waited for.
-    queued: Vec<u64>,
+    /// The launches that the device has not been waited for, each with the work up to its end.
+    queued: Vec<(u64, Work)>,
     /// Memory no longer follows from `state`.
     is_spoiled: bool,
     /// A launch did not complete, so the device is of no more use.
@@ -56,8 +57,11 @@ pub struct ReplayEngine<'a> {
     findings: Findings,
     /// On the way to a launch that is run on the last state.
     skips_launches: bool,
-    /// Once it has been asked.
-    is_emulator: Option<bool>,
+    is_emulator: bool,
+    /// Of the present request.
+    pub meter: Meter,
+    costs: &'static Costs,
+    probed_kernels: HashSet<KernelId>,
 }
 
 /// All that the events so far have set up, apart from the contents of memory.
@@ -128,6 +132,8 @@ impl<'a> ReplayEngine<'a> {
         timeout: Duration,
         progress: impl FnMut(u64) + 'a,
     ) -> Self {
+        let is_emulator = matches!(device.gpu(), Ok(None));
+        let costs = if is_emulator { &Costs::EMULATOR } else { &Costs::GPU };
         ReplayEngine {
             trace,
             device,
@@ -146,11 +152,15 @@ impl<'a> ReplayEngine<'a> {
             results: Default::default(),
             findings: Findings::default(),
             skips_launches: false,
-            is_emulator: None,
+            is_emulator,
+            meter: Meter { spent: costs.start, guard_has_fired: false },
+            costs,
+            probed_kernels: HashSet::new(),
         }
     }
 
     pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
+        self.meter.charge(self.costs.of_host_bytes(span.len));
         match self.state.space.mapped.missing(span).first() {
             Some(hole) => Err(Error::not_mapped(self.trace, *hole)),
             None => self.device.read(span),
@@ -159,17 +169,38 @@ impl<'a> ReplayEngine<'a> {
 
     /// Each mapped page with its hash.
     pub fn hashes(&mut self) -> Result<Vec<(u64, u64)>, Error> {
+        self.charge_for_all_memory();
         let pages: Vec<_> = page::pages_of(&self.state.spans()).collect();
         Ok(pages.iter().map(|page| page.start).zip(self.device.hash(&pages)?).collect())
     }
 
-    /// [`ReplayEngine::run_with`] on the state before launch `number`.
+    /// For hashing or copying it on the device.
+    fn charge_for_all_memory(&mut self) {
+        let bytes = self.state.space.mapped.iter().map(|span| span.len).sum();
+        self.meter.charge(self.costs.of_device_bytes(bytes));
+    }
+
+    fn charge_if_first_probing(&mut self, kernel: KernelId) {
+        if self.probed_kernels.insert(kernel) {
+            self.meter.charge(self.costs.first_probing);
+        }
+    }
+
+    /// [`ReplayEngine::seek`], for a run with probes.
+    pub fn seek_to_probe(&mut self, number: u64) -> Result<Launch, Error> {
+        let launch = self.seek(number)?;
+        self.charge_if_first_probing(launch.kernel);
+        self.meter.charge(self.costs.probed_run);
+        Ok(launch)
+    }
+
+    /// A run with probes, on the state before launch `number`.
     pub fn run_at<T>(
         &mut self,
         number: u64,
         run: impl FnOnce(&mut dyn Device, &Call<'_>) -> Result<(T, Finish), Error>,
     ) -> Result<(T, Finish), Error> {
-        let launch = self.seek(number)?;
+        let launch = self.seek_to_probe(number)?;
         self.run_with(&launch, run)
     }
 
@@ -187,6 +218,11 @@ impl<'a> ReplayEngine<'a> {
         let call = self.state.call(self.trace, launch, self.timeout);
         self.is_spoiled = true;
         let result = run(&mut *self.device, &call);
+        self.meter.charge(self.costs.of_launch(launch));
+        self.meter.charge(match result {
+            Ok((_, Finish::TimedOut)) => Work::of_timeout(self.timeout),
+            _ => Work(self.device.take_instruction_count()),
+        });
         self.state.caveats.append(&mut self.device.take_caveats());
         self.is_spent |= !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_)));
         if result.is_ok() && !self.is_spent {

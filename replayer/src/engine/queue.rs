@@ -5,6 +5,7 @@ use rewarp_trace::Event;
 use super::ReplayEngine;
 use super::apply::Halt;
 use crate::Error;
+use crate::budget::Work;
 use crate::device::Finish;
 
 impl ReplayEngine<'_> {
@@ -42,7 +43,8 @@ impl ReplayEngine<'_> {
         // An error is an earlier launch's fault, which awaiting it shows; or else it comes again.
         let is_queued = self.device.queue(&call, &results).unwrap_or(false);
         if is_queued {
-            self.queued.push(self.state.next.launch);
+            self.meter.charge(self.costs.of_launch(launch));
+            self.queued.push((self.state.next.launch, self.meter.spent));
         }
         is_queued
     }
@@ -51,13 +53,22 @@ impl ReplayEngine<'_> {
     pub(super) fn await_queued(&mut self) -> Result<Option<Halt>, Error> {
         let Some(&last) = self.queued.last() else { return Ok(None) };
         let queued = std::mem::take(&mut self.queued);
-        let number = |index: u64| queued.get(index as usize).copied().unwrap_or(last);
-        let outcome = self.device.await_queued(&mut |index| (self.progress)(number(index)));
+        let nth = |index: u64| queued.get(index as usize).copied().unwrap_or(last);
+        let outcome = self.device.await_queued(&mut |index| (self.progress)(nth(index).0));
         if !matches!(outcome, Ok((_, Finish::Completed))) {
             (self.is_spoiled, self.is_spent) = (true, true);
         }
         let (index, finish) = outcome?;
-        self.timeout = self.timeouts.of(number(index));
-        Ok((finish != Finish::Completed).then_some(Halt::Failed { launch: number(index), finish }))
+        let (launch, spent) = nth(index);
+        self.timeout = self.timeouts.of(launch);
+        if finish == Finish::Completed {
+            return Ok(None);
+        }
+        // How many were queued behind it depends on timing, so they do not count.
+        self.meter.spent = spent;
+        if finish == Finish::TimedOut {
+            self.meter.charge(Work::of_timeout(self.timeout));
+        }
+        Ok(Some(Halt::Failed { launch, finish }))
     }
 }

@@ -1,15 +1,15 @@
 //! Replays a stretch that has diverged again: in another order, or to see which launch does not repeat.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::{Duration, Instant};
 
 use rewarp_trace::{Event, Position};
 
 use super::order::{Choices, Plan};
 use super::{ReplayEngine, Report, State};
-use crate::Error;
+use crate::{Budget, Error, Work};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+/// No round of runs begins once half of this is spent.
+const SEARCH_WORK: Work = Work::seconds(30);
 const RUNS: usize = 4;
 /// All of memory is hashed after each launch, so this many are looked at first, and then four times as many.
 const FIRST_LAUNCHES: usize = 64;
@@ -44,14 +44,14 @@ impl ReplayEngine<'_> {
 
     /// The first launch from the hash point at `from` up to rank `end` that was seen to give two results for one input.
     pub fn first_varying(&mut self, from: Position, end: u64) -> Result<Option<u64>, Error> {
-        let (deadline, mut count) = (Instant::now() + PATIENCE, FIRST_LAUNCHES);
+        let (budget, mut count) = (self.meter.budget(SEARCH_WORK), FIRST_LAUNCHES);
         loop {
-            let first = self.digests(from, end, count, deadline)?;
+            let first = self.digests(from, end, count, budget.first_of(2))?;
             for _ in 1..RUNS {
                 if self.is_spent {
                     return Ok(None);
                 }
-                let again = self.digests(from, end, first.len(), deadline + PATIENCE)?;
+                let again = self.digests(from, end, first.len(), budget)?;
                 if let Some((&(launch, _), _)) =
                     first.iter().zip(again).find(|(first, again)| *first != again)
                 {
@@ -71,7 +71,7 @@ impl ReplayEngine<'_> {
         from: Position,
         end: u64,
         count: usize,
-        deadline: Instant,
+        budget: Budget,
     ) -> Result<Vec<(u64, u64)>, Error> {
         self.seek_event(from)?;
         let (mut digests, mut latest) = (Vec::new(), None);
@@ -84,7 +84,7 @@ impl ReplayEngine<'_> {
             }
             let at = engine.state.next;
             latest = matches!(event, Event::Launch(_)).then_some(at.launch);
-            at.event >= end || digests.len() >= count || Instant::now() > deadline
+            at.event >= end || digests.len() >= count || engine.meter.has_used_up(&budget)
         })?;
         self.is_spoiled = true;
         Ok(digests)

@@ -69,6 +69,7 @@ impl ReplayEngine<'_> {
         }
         if let Some((slot, point)) = best {
             self.adopt(point)?;
+            self.charge_for_all_memory();
             self.is_spoiled = !self.device.load_restore_point(slot)?;
             if !self.is_spoiled {
                 return Ok(());
@@ -89,6 +90,7 @@ impl ReplayEngine<'_> {
             if let Some(slot) = (0..STASH_SLOTS).find(|slot| !self.restore_points.contains_key(slot))
                 && self.device.save_restore_point(slot, &self.state.spans())?
             {
+                self.charge_for_all_memory();
                 self.restore_points.insert(slot, self.state.clone());
                 return Ok(());
             }
@@ -187,6 +189,7 @@ impl ReplayEngine<'_> {
                 let (address, bytes) = run?;
                 self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
                 (self.progress)(self.state.next.launch);
+                self.meter.charge(self.costs.of_host_bytes(bytes.len() as u64));
                 self.device.write(address, &bytes)
             })
         })

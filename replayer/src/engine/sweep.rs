@@ -195,6 +195,9 @@ impl ReplayEngine<'_> {
     pub(super) fn launch_swept(&mut self, launch: &Launch) -> Result<Finish, Error> {
         let search =
             self.sweep.as_ref().map(|it| it.searches.get(&launch.kernel).unwrap_or(&it.usual).clone());
+        if search.as_ref().is_some_and(|search| !search.taps.is_empty()) {
+            self.charge_if_first_probing(launch.kernel);
+        }
         let (verdict, finish) = self.run_with(launch, |device, call| match search {
             Some(search) if !search.taps.is_empty() => device
                 .launch_flagging(call, &search)

@@ -74,16 +74,15 @@ pub fn doubt_of_history(history: &History, launch: u64, unwatched: &SpanSet) -> 
 impl ReplayEngine<'_> {
     /// The memory to watch while this launch runs, if any. A survey is slow, and on a GPU it rewrites the kernel; so
     /// a framework's pools, which no kernel was seen to get, do not cause one there.
-    pub(super) fn memory_to_survey(&mut self, launch: &Launch) -> Option<SpanSet> {
+    pub(super) fn memory_to_survey(&self, launch: &Launch) -> Option<SpanSet> {
         let (unwatched, number) = (&self.state.unwatched, self.state.next.launch);
         if unwatched.regions.is_empty() || unwatched.doubt.is_some() {
             return None;
         }
-        let is_emulator = *self.is_emulator.get_or_insert_with(|| matches!(self.device.gpu(), Ok(None)));
         let count = unwatched.launches.get(&launch.kernel).map_or(1, |count| count + 1);
         let is_sample = count <= FIRST_SURVEYED || count.is_power_of_two();
         let has_suspect = || unwatched.suspects > 0 && unwatched.before(number).any(|it| it.1);
-        let is_due = if is_emulator { is_sample || has_suspect() } else { is_sample && has_suspect() };
+        let is_due = if self.is_emulator { is_sample || has_suspect() } else { is_sample && has_suspect() };
         let mut spans: SpanSet = is_due.then(|| unwatched.before(number))?.map(|it| it.0).collect();
         // A survey cannot tell neighbours in one piece apart.
         for (span, _) in

@@ -1,7 +1,5 @@
 //! Decides how far a replay can be trusted.
 
-use std::time::{Duration, Instant};
-
 use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Event, Position, SpanSet};
 use serde::{Deserialize, Serialize};
@@ -10,10 +8,10 @@ use super::ReplayEngine;
 use super::apply::Halt;
 use super::substitute::Skipped;
 use crate::device::Finish;
-use crate::{Difference, Divergence, Error, recorded_fault};
+use crate::{Difference, Divergence, Error, Work, recorded_fault};
 
-/// How long the check of one launch replays beyond it, in search of recorded hashes.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How far the check of one launch replays beyond it, in search of recorded hashes.
+const ONWARD_WORK: Work = Work::seconds(10);
 
 /// The result of replaying a stretch of a trace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -112,15 +110,16 @@ impl ReplayEngine<'_> {
 
     /// Goes on from just after a launch, until it is known whether all up to it was right.
     fn check_onward(&mut self, number: u64) -> Result<Report, Error> {
-        let deadline = Instant::now() + PATIENCE;
+        let budget = self.meter.budget(ONWARD_WORK);
         let mut last_verified =
             self.last_verified.take().filter(|it| it.report.launches.start == self.state.restored_at.launch);
         loop {
             let shortcut = last_verified.as_ref().map(|it| it.at);
-            let onward = self.run_until(|ReplayEngine { state, .. }, event| {
-                let is_late = matches!(event, Event::Launch(_)) && Instant::now() > deadline;
+            let onward = self.run_until(|ReplayEngine { state, meter, .. }, event| {
                 let is_known = state.checked_at.launch > number || state.divergence.is_some();
-                is_known || is_late || Some(state.next) == shortcut
+                is_known
+                    || matches!(event, Event::Launch(_)) && meter.has_used_up(&budget)
+                    || Some(state.next) == shortcut
             });
             let halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
             let is_open = halt == Halt::Asked

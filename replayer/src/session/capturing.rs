@@ -1,7 +1,6 @@
 //! Histories: of a block if its log has room, else of a warp, else of one thread in windows.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Fidelity, Outcome, Thread};
@@ -12,9 +11,7 @@ use crate::engine::Examination;
 use crate::engine::unwatched::doubt_of_history;
 use crate::trim::{Wanted, WindowPlacement};
 use crate::worker::request::{self, Probed};
-use crate::{Error, describe_code};
-
-const SLOW_RUN: Duration = Duration::from_secs(2);
+use crate::{Error, Work, describe_code};
 
 /// Consecutive steps of a thread, from one run. If more follow, the thread ends as [`End::LogFull`].
 #[derive(Clone, Debug)]
@@ -117,31 +114,26 @@ impl Session {
             session.probe(launch, focus, &plain)
         };
 
-        let (mut warp_is_untried, began) = (false, Instant::now());
         if self.histories.long_thread != Some((launch, block, thread)) {
-            if let Some(whole) = probe(self, Scope::Block)? {
-                return Ok(whole);
+            for scope in [Scope::Block].into_iter().chain(has_warps.then_some(Scope::Warp)) {
+                if let Some(whole) = probe(self, scope)? {
+                    return Ok(whole);
+                }
             }
-            warp_is_untried = has_warps;
-        }
-        // A slow run suggests a thread that is too long for its warp's log too. Either order gives the same answer.
-        if warp_is_untried && began.elapsed() < SLOW_RUN {
-            if let Some(whole) = probe(self, Scope::Warp)? {
-                return Ok(whole);
-            }
-            warp_is_untried = false;
         }
         let alone = probe(self, Scope::Thread(wanted))?;
         let alone = alone.ok_or_else(|| Error::Device("the device logged no history".into()))?;
         if alone.first_step > 0 || alone.capture.history.threads[thread as usize].end == End::LogFull {
             self.histories.long_thread = Some((launch, block, thread));
-        } else if warp_is_untried {
-            return Ok(probe(self, Scope::Warp)?.unwrap_or(alone));
         }
         Ok(alone)
     }
 
-    pub(super) fn warn_of_clock(&mut self, logged: Option<&Logged>) {
+    /// Counts its steps as work, and warns if its clock ran backwards.
+    pub(super) fn note_history(&mut self, logged: Option<&Logged>) {
+        // How many steps a thread makes before its timeout depends on timing.
+        let threads = logged.iter().flat_map(|it| &it.history.threads).filter(|it| it.end != End::TimedOut);
+        self.workers.meter.charge(Work::of_log(threads.map(|it| it.steps.len() as u64).sum()));
         if logged.is_some_and(|it| !it.has_steady_clock()) {
             self.workers.warn(
                 "the GPU's clock ran backwards in this history, so shared and global memory may be shown wrongly; try again when no other program uses the GPU",
@@ -158,7 +150,7 @@ impl Session {
             (has_offence || !focus.has_offenders) && logged.iter().all(Logged::has_steady_clock)
         };
         let probed = self.ask_until(launch, &request::CaptureBlock { launch, focus }, is_good)?;
-        self.warn_of_clock(probed.logged.as_ref());
+        self.note_history(probed.logged.as_ref());
         let doubt =
             probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));
         let fidelity = match probed.before == plain.before {

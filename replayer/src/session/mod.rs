@@ -24,11 +24,11 @@ use rewarp_trace::history::{Capture, Code, Excerpt, Fault, Space};
 use rewarp_trace::{KernelId, Launch, Span, SpanSet, Trace};
 use serde_bytes::ByteBuf;
 
-use crate::Error;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
 use crate::worker::{Request, Setup, request};
+use crate::{Budget, Error, Work};
 
 pub use capturing::Window;
 pub use evidence::Evidence;
@@ -111,6 +111,16 @@ impl Session {
     /// driver's version.
     pub fn before_probing_gpu(&mut self, hook: impl FnOnce(u32, u32) + 'static) {
         self.workers.before_probing_gpu = Some(Box::new(hook));
+    }
+
+    /// An allowance of this much work from now on.
+    pub fn budget(&self, work: Work) -> Budget {
+        self.workers.meter.budget(work)
+    }
+
+    /// If only the budget's guard says so, the user is warned.
+    pub fn has_used_up(&mut self, budget: &Budget) -> bool {
+        self.workers.has_used_up(budget)
     }
 
     pub fn timeout(&self) -> Duration {

@@ -10,16 +10,17 @@ use std::time::{Duration, Instant};
 use rewarp_trace::{Event, Position};
 
 use super::Session;
+use crate::budget::Meter;
 use crate::device::{Finish, Timeouts};
 use crate::engine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
 use crate::launches::no_such_number;
 use crate::worker::{Request, request};
-use crate::{Divergence, Error, Report};
+use crate::{Budget, Divergence, Error, Report, Work};
 
 /// For one stretch between two sets of hashes.
 const MAX_TRIES: u32 = 64;
 /// For all stretches together.
-const PATIENCE: Duration = Duration::from_secs(60);
+const SEARCH_WORK: Work = Work::seconds(60);
 /// In another order a kernel may wait for ever. It gets this, and four times what the whole stretch took.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -28,7 +29,8 @@ pub(super) struct Ordering {
     pub plan: RefCell<Plan>,
     /// By the event of the hash point before the stretch.
     searches: BTreeMap<u64, OrderSearch>,
-    spent: Duration,
+    /// The work of those searches.
+    meter: Meter,
     /// No search may change the order.
     pub is_fixed: bool,
 }
@@ -40,7 +42,7 @@ pub struct OrderSearch {
     /// Besides the order that the marks suggest.
     pub tried: u32,
     pub has_matched: bool,
-    /// It ran out of tries or time.
+    /// It ran out of tries, or of its budget.
     pub is_cut_short: bool,
 }
 
@@ -67,13 +69,16 @@ pub(super) fn divergence_of(report: &Report) -> Option<u64> {
     report.divergence.as_ref().and_then(Divergence::unexplained_at)
 }
 
+fn is_stuck(report: &Report) -> bool {
+    matches!(report.failure, Some((_, Finish::TimedOut)))
+}
+
 /// More is better.
 fn merit(report: &Report) -> (bool, u64) {
-    let is_stuck = matches!(report.failure, Some((_, Finish::TimedOut)));
-    (
-        report.divergence.is_none() && !is_stuck,
-        if is_stuck { 0 } else { report.hash_points_checked + report.outputs_checked },
-    )
+    if is_stuck(report) {
+        return (false, 0);
+    }
+    (report.divergence.is_none(), report.hash_points_checked + report.outputs_checked)
 }
 
 impl Session {
@@ -213,18 +218,24 @@ impl Session {
         if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
             return Ok(false);
         }
-        let (began, before) = (Instant::now(), self.ordering.plan.borrow().choices.clone());
+        let budget = self.budget(SEARCH_WORK.less(self.ordering.meter.spent));
+        let before = self.ordering.plan.borrow().choices.clone();
         let mut best = before.clone();
-        let search = self.search_orders(from, &mut best);
+        let search = self.search_orders(from, &mut best, &budget);
         let is_better = best != before;
         self.ordering.plan.replace(Plan::new(best));
-        self.ordering.spent += began.elapsed();
+        self.ordering.meter.charge(self.workers.meter.spent_of(&budget));
         self.ordering.searches.insert(from.event, search?);
         Ok(is_better)
     }
 
     /// An order that gets past more outputs than `best` takes its place, and the search goes on from that.
-    fn search_orders(&mut self, from: Position, best: &mut Choices) -> Result<OrderSearch, Error> {
+    fn search_orders(
+        &mut self,
+        from: Position,
+        best: &mut Choices,
+        budget: &Budget,
+    ) -> Result<OrderSearch, Error> {
         let catalog = self.trace.catalog();
         let end = catalog
             .hash_points
@@ -238,7 +249,7 @@ impl Session {
         let (began, request) = (Instant::now(), request::Retry { from });
         let mut report: Report = self.ask(&request)?;
         let usual = self.timeouts.usual.min(LEAST_TIMEOUT + 4 * began.elapsed());
-        let mut seen = HashSet::from([best.clone()]);
+        let (mut seen, mut stuck) = (HashSet::from([best.clone()]), 0);
         while let Some(event) = divergence_of(&report) {
             // No order can match if one order gives two results.
             if self.ask(&request)?.divergence != report.divergence {
@@ -246,8 +257,7 @@ impl Session {
             }
             let (known, mut better) = (episodes.partition_point(|it| it.first_event() <= event), None);
             for choices in alternatives(&episodes[..known], best) {
-                search.is_cut_short =
-                    search.tried == MAX_TRIES || self.ordering.spent + began.elapsed() > PATIENCE;
+                search.is_cut_short = search.tried == MAX_TRIES || self.has_used_up(budget);
                 if search.is_cut_short {
                     break;
                 }
@@ -255,15 +265,20 @@ impl Session {
                     search.tried += 1;
                     self.ordering.plan.replace(Plan::new(choices.clone()));
                     let tried: Report = self.ask_within(Timeouts { usual, ..self.timeouts }, &request)?;
+                    stuck += u32::from(is_stuck(&tried));
                     if merit(&tried) > merit(&report) {
                         better = Some((choices, tried));
                         break;
                     }
                 }
             }
-            let Some(better) = better else { return Ok(search) };
+            let Some(better) = better else { break };
             (*best, report) = better;
             search.has_matched = merit(&report).0;
+        }
+        if stuck > 0 && !search.has_matched {
+            self.workers
+                .warn(&format!("in {stuck} of the orders that were tried, a launch was given up as endless"));
         }
         Ok(search)
     }

@@ -9,9 +9,9 @@ use rewarp_trace::{Dim3, Writer};
 
 use super::Session;
 use super::histories::{SHAKEN, is_shaken};
-use crate::Error;
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::worker::request::{self, ChaosLogging, ChaosRun};
+use crate::{Error, Work};
 
 /// How it ends, if one step shows the effect best: a thread's rank follows the first, and its step the second.
 const SIGHT: [&str; 2] = ["; see thread ", " at step "];
@@ -35,6 +35,7 @@ impl Session {
             if let (Some(journal), finish) =
                 self.ask_probed(launch, &request::KeepJournal { launch, coverage, faults })?
             {
+                self.workers.meter.charge(Work::of_log(journal.slots().into()));
                 return Ok((journal, finish));
             }
         }
@@ -94,7 +95,7 @@ impl Session {
     ) -> Result<(RunOutcome, ChaosRun), Error> {
         let is_good = |shaken: &ChaosRun| shaken.logged.iter().all(Logged::has_steady_clock);
         let mut shaken = self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good)?;
-        self.warn_of_clock(shaken.logged.as_ref());
+        self.note_history(shaken.logged.as_ref());
         let ChaosRun { finish, meets_recording, .. } = shaken;
         Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
     }

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use rewarp_trace::Scratch;
 
 use crate::Error;
+use crate::budget::{Budget, Meter};
 use crate::device::Timeouts;
 use crate::engine::Findings;
 use crate::engine::order::Choices;
 use crate::worker::{Request, Setup, Worker, request};
+
+const GUARD_WARNING: &str = "a search was stopped by the clock, since it took far longer than its work should; another run may get further";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Notice<'a> {
@@ -29,8 +33,12 @@ pub(super) struct Workers {
     pub setup: Setup,
     pub interrupt: Arc<AtomicBool>,
     pub before_probing_gpu: Option<Box<dyn FnOnce(u32, u32)>>,
+    /// All the work of the session.
+    pub meter: Meter,
     notify: Box<dyn FnMut(Notice<'_>)>,
     current: Option<Worker>,
+    /// The start of the latest budget whose guard has fired.
+    disclosed: Option<Instant>,
     /// For what the driver compiles; made with the first worker.
     cache: Option<Scratch>,
 }
@@ -41,14 +49,27 @@ impl Workers {
             setup,
             interrupt: Arc::default(),
             before_probing_gpu: None,
+            meter: Meter::default(),
             notify,
             current: None,
+            disclosed: None,
             cache: None,
         }
     }
 
     pub fn warn(&mut self, warning: &str) {
         (self.notify)(Notice::Warning(warning));
+    }
+
+    pub fn has_used_up(&mut self, budget: &Budget) -> bool {
+        let is_used_up = self.meter.has_used_up(budget);
+        // A search that has been stopped may ask again, and is told of once.
+        if std::mem::take(&mut self.meter.guard_has_fired)
+            && self.disclosed.replace(budget.began) != Some(budget.began)
+        {
+            self.warn(GUARD_WARNING);
+        }
+        is_used_up
     }
 
     /// `known` is as for [`Worker::ask`]. Progress is told on the way to launch `total`.
@@ -74,6 +95,11 @@ impl Workers {
         let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
         let answer = worker.ask(request, known, progress);
         (self.notify)(Notice::Done);
+        let Meter { spent, guard_has_fired } = std::mem::take(&mut worker.meter);
+        self.meter.charge(spent);
+        if guard_has_fired {
+            self.warn(GUARD_WARNING);
+        }
         self.current = (!worker.is_spent).then_some(worker);
         answer
     }

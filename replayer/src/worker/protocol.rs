@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::budget::Meter;
 use crate::device::DeviceKind;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,6 +26,7 @@ pub(super) enum Message<T> {
     Answer {
         result: Result<T, Error>,
         is_spent: bool,
+        meter: Meter,
     },
 }
 

@@ -199,18 +199,18 @@ fn answer<T: Serialize>(
 ) -> io::Result<()> {
     let result = work(engine);
     let is_spent = engine.is_spent || matches!(result, Err(Error::Device(_)));
-    send(socket, &Message::Answer { result, is_spent })
+    send(socket, &Message::Answer { result, is_spent, meter: std::mem::take(&mut engine.meter) })
 }
 
 fn offenders(engine: &mut ReplayEngine, number: u64) -> Result<(Vec<Offender>, u64), Error> {
-    let launch = engine.seek(number)?;
+    let launch = engine.seek_to_probe(number)?;
     engine.is_spent = true;
     let found = engine.run_with(&launch, |device, call| Ok((device.offenders(call)?, Finish::Completed)));
     found.map(|(offenders, _)| offenders)
 }
 
 fn capture(engine: &mut ReplayEngine, number: u64, focus: Focus) -> Result<Probed, Error> {
-    let launch = engine.seek(number)?;
+    let launch = engine.seek_to_probe(number)?;
     let before = engine.hashes()?;
     let (logged, finish) = engine.run_with(&launch, |device, call| device.capture(call, focus))?;
     let after = if finish == Finish::Completed { engine.hashes()? } else { Vec::new() };
@@ -223,7 +223,7 @@ fn run_with_chaos(
     seed: Option<u64>,
     logging: ChaosLogging,
 ) -> Result<ChaosRun, Error> {
-    let (launch, mut offenders, mut logged) = (engine.seek(number)?, Vec::new(), None);
+    let (launch, mut offenders, mut logged) = (engine.seek_to_probe(number)?, Vec::new(), None);
     let ((), finish) = engine.run_with(&launch, |device, call| {
         let finish;
         match (seed, logging) {
@@ -259,7 +259,7 @@ fn find(
     search: &Search,
     faults: bool,
 ) -> Result<Option<Found>, Error> {
-    let launch = engine.seek(number)?;
+    let launch = engine.seek_to_probe(number)?;
     let (catch, finish) = engine.run_with(&launch, |device, call| device.search(call, search, faults))?;
     Ok(catch.map(|Catch { mut hits, blocks }| {
         (0..).zip(&mut hits).for_each(|(arrival, hit)| hit.arrival = arrival);

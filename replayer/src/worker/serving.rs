@@ -13,6 +13,7 @@ use rewarp_trace::Trace;
 
 use super::protocol::{Message, Setup, receive, send};
 use super::request;
+use crate::budget::Meter;
 use crate::engine::ReplayEngine;
 use crate::{Error, device};
 
@@ -35,13 +36,10 @@ pub fn serve() -> ExitCode {
 fn answer_requests(socket: &UnixStream) -> io::Result<()> {
     let setup: Setup = receive(socket)?;
     let opened = Trace::open(Path::new(&setup.trace)).map_err(Error::from);
-    let (trace, (device, name)) = match opened
-        .and_then(|trace| device::open(&trace, setup.device).map(|device| (trace, device)))
-    {
-        Ok(both) => both,
-        Err(error) => return send(socket, &Message::<String>::Answer { result: Err(error), is_spent: true }),
-    };
-    send(socket, &Message::Answer { result: Ok(name), is_spent: false })?;
+    let opened = opened.and_then(|trace| device::open(&trace, setup.device).map(|device| (trace, device)));
+    let result = opened.as_ref().map(|(_, (_, name))| name).map_err(Error::clone);
+    send(socket, &Message::Answer { result, is_spent: opened.is_err(), meter: Meter::default() })?;
+    let Ok((trace, (device, _))) = opened else { return Ok(()) };
 
     let mut told = Instant::now();
     let engine = &mut ReplayEngine::new(&trace, device, setup.timeout, |launch| {

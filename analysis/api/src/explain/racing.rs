@@ -1,15 +1,13 @@
 //! The races that may explain a run which has no fault, hang or NaN that replay meets.
 
-use std::time::Duration;
-
 use rewarp_races::{Extent, Report};
-use rewarp_replayer::Session;
+use rewarp_replayer::{Session, Work};
 use rewarp_trace::Ending;
 use rewarp_trace::history::Fidelity;
 
 use crate::Result;
 
-const TIME: Duration = Duration::from_secs(15);
+const SEARCH_WORK: Work = Work::seconds(15);
 
 pub struct Suspicion {
     /// How replay differs from the recording.
@@ -28,12 +26,10 @@ impl Suspicion {
             return Ok(None);
         }
         let writer = replayed.divergence.and_then(|it| it.launch);
-        let report = match writer
-            .map(|launch| rewarp_races::find(session, Extent::Launch(launch), TIME))
-            .transpose()?
-        {
+        let mut find = |extent| rewarp_races::find(session, extent, session.budget(SEARCH_WORK));
+        let report = match writer.map(|launch| find(Extent::Launch(launch))).transpose()? {
             Some(report) if !report.races.is_empty() => report,
-            _ => rewarp_races::find(session, Extent::Sample, TIME)?,
+            _ => find(Extent::Sample)?,
         };
         Ok(Some(Suspicion { divergence, report }))
     }

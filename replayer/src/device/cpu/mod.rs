@@ -34,6 +34,7 @@ pub struct Cpu {
     modules: HashMap<ModuleId, Option<Module>>,
     save_restore_point: restore_points::Pages,
     caveats: BTreeSet<String>,
+    instruction_count: u64,
     armed: probing::sweeping::Armed,
     /// The seed of every recorded launch, once it has been looked up.
     seed: Option<u64>,
@@ -109,6 +110,10 @@ impl Cpu {
             ..watching
         };
         let report = kernel.run(&call.launch.into(), &options)?;
+        // How far another launch gets depends on timing.
+        if matches!(report.ending, Ending::Finished) {
+            self.instruction_count += report.instructions;
+        }
         if !was_emulated(call.trace) {
             self.caveats.extend(report.caveats.iter().map(ToString::to_string));
             self.caveats.extend(heap.map(|_| "device malloc, which gives other addresses".to_owned()));
@@ -169,6 +174,10 @@ impl Device for Cpu {
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         Ok(finish(call, &self.run(call, Options::default())?.ending))
+    }
+
+    fn take_instruction_count(&mut self) -> u64 {
+        std::mem::take(&mut self.instruction_count)
     }
 
     fn take_caveats(&mut self) -> BTreeSet<String> {

@@ -1,15 +1,13 @@
 //! Judges a run of a launch that was made in another way than replay makes it.
 
-use std::time::{Duration, Instant};
-
 use rewarp_trace::{Event, Launch};
 
 use super::ReplayEngine;
 use crate::device::Finish;
-use crate::{Error, recorded_fault};
+use crate::{Error, Work, recorded_fault};
 
-/// How long replay goes on in search of recorded hashes.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How far replay goes on in search of recorded hashes.
+const ONWARD_WORK: Work = Work::seconds(3);
 
 impl ReplayEngine<'_> {
     /// After [`ReplayEngine::run_with`]: whether the recording has the same fault, or replay from here meets the recorded
@@ -25,9 +23,9 @@ impl ReplayEngine<'_> {
         }
         self.state.note(&Event::Launch(launch));
         (self.state.divergence, self.is_spoiled) = (None, false);
-        let deadline = Instant::now() + PATIENCE;
-        let halt = self.run_until(|ReplayEngine { state, .. }, _| {
-            state.checked_at.launch > number || state.divergence.is_some() || Instant::now() > deadline
+        let budget = self.meter.budget(ONWARD_WORK);
+        let halt = self.run_until(|ReplayEngine { state, meter, .. }, _| {
+            state.checked_at.launch > number || state.divergence.is_some() || meter.has_used_up(&budget)
         });
         self.is_spoiled = true;
         match halt {
