@@ -200,7 +200,7 @@ impl Examination {
 
     fn open(&self, trace: &Path) -> Result<Session> {
         let device = Some(if self.device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        Ok(Session::open(trace, Options { device, timeout: PATIENCE, notify: Box::new(|_| {}) })?)
+        Ok(Session::open(trace, Options { device, ..Options::default() })?)
     }
 
     fn record(&self, command: &[OsString], timeout: Duration, trace: &Path) -> Result<Output> {

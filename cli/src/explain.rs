@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use rewarp_analysis::explain::{Caution, Explained, Similarity, explain};
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Wanted};
-use rewarp_replayer::{describe_code, recorded_fault};
+use rewarp_replayer::{SavedHistories, describe_code, recorded_fault};
 use rewarp_trace::history::{Cause, Fidelity};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
@@ -47,7 +47,7 @@ struct Page<'a> {
 }
 
 pub fn run(Arguments { replaying, json }: Arguments) -> Result {
-    let session = replaying.open()?;
+    let session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let trace = session.trace().reopen()?;
     let (lines, report) = views(&trace, &explain(session)?)?;
     match json {

@@ -76,7 +76,7 @@ enum Command {
         #[arg(long, value_name = "FILE", conflicts_with = "chaos")]
         image: Option<PathBuf>,
         #[command(flatten)]
-        shaking: replay::chaos::ChaosOption,
+        chaos: replay::chaos::ChaosOption,
         #[arg(long)]
         json: bool,
     },
@@ -136,7 +136,7 @@ fn run(command: Command) -> Result {
         Command::Replay {
             replaying,
             launch: Some(launch),
-            shaking: replay::chaos::ChaosOption { chaos: Some(seed) },
+            chaos: replay::chaos::ChaosOption { chaos: Some(seed) },
             json,
             ..
         } => replay::chaos::run(&mut replaying.open()?, &launch.single()?, seed, json),

@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
 
 use rewarp_recorder::{Secrets, Staging};
 use rewarp_replayer::{LaunchSpec, Options, Session};
@@ -59,8 +58,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result {
     refuse_unfit(&open_trace(&arguments.trace)?)?;
-    let options = Options { device: None, timeout: Duration::from_secs(60), notify: Box::new(|_| {}) };
-    let mut session = Session::open(&arguments.trace, options)?;
+    let mut session = Session::open(&arguments.trace, Options::default())?;
     let gaps = info::gaps(session.trace().catalog());
     if !gaps.is_empty() {
         tell(&format!(

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rewarp_replayer::{DeviceKind, Notice, Options, Session};
+use rewarp_replayer::{DeviceKind, Notice, Options, SavedHistories, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
@@ -30,12 +30,16 @@ pub struct Replaying {
 
 impl Replaying {
     pub fn open(&self) -> Result<Session> {
-        self.open_at(&self.trace, true)
+        self.open_with(SavedHistories::All)
+    }
+
+    pub fn open_with(&self, saved: SavedHistories) -> Result<Session> {
+        self.open_at(&self.trace, saved, true)
     }
 
     /// A trace that was made from this one, whose device has been named already.
     pub fn open_derived(&self, path: &Path) -> Result<Session> {
-        self.open_at(path, false)
+        self.open_at(path, SavedHistories::All, false)
     }
 
     /// The NVIDIA tool that this process runs under, unless the emulator is wanted.
@@ -43,7 +47,7 @@ impl Replaying {
         rewarp_replayer::tool().filter(|_| self.device != Some(Device::Cpu))
     }
 
-    fn open_at(&self, path: &Path, names_device: bool) -> Result<Session> {
+    fn open_at(&self, path: &Path, saved: SavedHistories, names_device: bool) -> Result<Session> {
         let mut progress = None;
         let notify = Box::new(move |notice: Notice<'_>| match notice {
             Notice::Device(name) => {
@@ -57,7 +61,7 @@ impl Replaying {
         });
         let device =
             self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        let mut session = Session::open(path, Options { device, timeout: Duration::from_secs(60), notify })?;
+        let mut session = Session::open_with(path, Options { device, notify, ..Options::default() }, saved)?;
         self.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
         session.before_probing_gpu(crate::doctor::prove);
         warn_of_damage(session.trace());

@@ -30,8 +30,8 @@ pub use launches::{Labels, LaunchSpec, label};
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{Evidence, Extent, Packed, Packing, Tried, Trust};
 pub use session::{
-    Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, RunOutcome, Session, Touch, Touches,
-    Watched, Window,
+    Found, Hang, Notice, Options, OrderSearch, Overtakers, Part, RunOutcome, SavedHistories, Session, Touch,
+    Touches, Watched, Window,
 };
 pub use worker::{WORKER_ARGUMENT, end_workers, serve};
 

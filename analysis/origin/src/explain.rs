@@ -135,8 +135,9 @@ impl Tracer<'_> {
     }
 
     fn explain_hang(&mut self, hang: Hang) -> Result<Explanation> {
-        self.session.hurry(&hang)?;
-        let spinner = hang.running.first().map(|running| self.spinner(&hang, running)).transpose()?.flatten();
+        let spinner = self.session.with_brief_timeout(&hang, |session| {
+            hang.running.first().map_or(Ok(None), |running| Tracer::new(session).spinner(&hang, running))
+        })??;
         Ok(Explanation::Hang(Box::new(Hung { label: self.session.label(hang.launch)?, hang, spinner })))
     }
 

@@ -1,4 +1,4 @@
-//! Shakes one launch until it ends otherwise than a plain run does, and captures that.
+//! Runs one launch with chaos until it ends otherwise than a plain run does, and captures that.
 
 use rewarp_origin::{Place, Tracer};
 use rewarp_replayer::{Finish, RunOutcome, Session, Work, describe_code};
@@ -23,7 +23,7 @@ const FURTHER_WORK: Work = Work::seconds(3);
 pub struct Chaos {
     /// The races inside the launch.
     pub report: Report,
-    /// How many shaken runs were made.
+    /// How many runs with chaos were made.
     pub runs: u64,
     /// A plain run meets the recording.
     pub plain_is_recorded: bool,
@@ -58,8 +58,8 @@ struct ChaosSearch<'a> {
     seeks_recorded: bool,
 }
 
-/// Tries `seed` and the seeds after it. The session keeps the history; [`Session::save_shaken`] saves it.
-pub fn shake(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
+/// Tries `seed` and the seeds after it. The session keeps the history; [`Session::save_chaos_history`] saves it.
+pub fn run_with_chaos(session: &mut Session, number: u64, seed: u64) -> Result<Chaos> {
     let mut report = Report::default();
     let races = RaceSearch::begin(session, number, SLOTS, session.budget(USUAL_WORK))?;
     let (is_long, conflicts) = (races.block_slots > LONG_BLOCK_SLOTS, races.conclude(session, &mut report)?);
@@ -125,7 +125,7 @@ impl ChaosSearch<'_> {
         let (number, seed, suspect) = (self.number, found.seed.unwrap_or_default(), self.suspect());
         self.seeks_recorded &= found.meets_recording;
         let faults = matches!(found.finish, Finish::Faulted(_));
-        let offenders = if faults { self.session.shaken_offenders(number, seed)? } else { Vec::new() };
+        let offenders = if faults { self.session.chaos_offenders(number, seed)? } else { Vec::new() };
         let suspected = self.launch.grid.index_of(suspect.map_or(0, |(_, party)| party.block.into()));
         let block = offenders.first().map_or(suspected, |offender| offender.block);
         let racing = self.conflicts.iter().flat_map(|it| it.parties).map(|party| party.instruction).collect();
@@ -173,7 +173,12 @@ impl ChaosSearch<'_> {
         };
         // Just after an access, the debugger knows what is there.
         let opening = sight.map(|(rank, step)| (rank, step + 1));
-        self.session.keep_shaken(capture, caught.seed, &format!("{}; {label}", caught.effect), opening)?;
+        self.session.keep_chaos_history(
+            capture,
+            caught.seed,
+            &format!("{}; {label}", caught.effect),
+            opening,
+        )?;
         let mut tracer = Tracer::new(self.session);
         let mut place = |(rank, step): (u32, u32)| {
             tracer.place_of_step(number, (block, self.launch.block.index_of(rank.into())), step)

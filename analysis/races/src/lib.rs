@@ -1,5 +1,5 @@
-//! Finds conflicting accesses with no ordering between them, and shakes a launch until they go wrong. Nothing here
-//! prints. `docs/reference/races.md` says what counts as ordering.
+//! Finds conflicting accesses with no ordering between them, and runs a launch with chaos until they go wrong.
+//! Nothing here prints. `docs/reference/races.md` says what counts as ordering.
 //!
 //! ```no_run
 //! # fn example(session: &mut rewarp_replayer::Session) -> Result<(), rewarp_races::Error> {
@@ -24,7 +24,7 @@ mod shadow;
 mod streams;
 mod survey;
 
-pub use chaos::{Caught, Chaos, shake};
+pub use chaos::{Caught, Chaos, run_with_chaos};
 pub use finding::{Between, Race, Report, Side};
 pub use footprint::{Footprint, footprint};
 pub use launch::USUAL_WORK;

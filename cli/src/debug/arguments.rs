@@ -15,7 +15,7 @@ pub struct Arguments {
     #[arg(long, value_name = "L")]
     pub(super) launch: Option<LaunchSpec>,
     #[command(flatten)]
-    pub(super) shaking: crate::replay::chaos::ChaosOption,
+    pub(super) chaos: crate::replay::chaos::ChaosOption,
     /// Step through plain runs, and not the histories that --chaos has added to the trace
     #[arg(long, conflicts_with = "chaos")]
     pub(super) plain: bool,

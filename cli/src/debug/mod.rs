@@ -25,7 +25,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use rewarp_debugger::{Debugger, Direction, Position};
-use rewarp_replayer::{LaunchSpec, Session, recorded_fault};
+use rewarp_replayer::{LaunchSpec, SavedHistories, Session, recorded_fault};
 
 use crate::output::destination::{TraceDestination, is_same_file};
 use crate::output::text::{self, tell};
@@ -41,7 +41,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// Runs the commands and files that were given, and then, unless `batch` is set, the standard input.
 pub fn run(
-    Arguments { replaying, launch, shaking, plain, image, batch, opening }: Arguments,
+    Arguments { replaying, launch, chaos, plain, image, batch, opening }: Arguments,
 ) -> Outcome<ExitCode> {
     let (mut session, launch, _trial_folder) = match image {
         Some(image) => {
@@ -50,12 +50,10 @@ pub fn run(
             let launch = launch.map(|_| rewarp_replayer::LaunchSpec::Number(trial.tried.launches.start));
             (trial.session, launch, Some(trial.folder))
         }
+        None if plain => (replaying.open_with(SavedHistories::WithoutChaos)?, launch, None),
         None => (replaying.open()?, launch, None),
     };
-    if plain {
-        session.ignore_shaken();
-    }
-    if let Some((launch, seed)) = launch.as_ref().zip(shaking.chaos) {
+    if let Some((launch, seed)) = launch.as_ref().zip(chaos.chaos) {
         crate::replay::chaos::run(&mut session, launch, seed, false)?;
     }
     if !batch {

@@ -20,10 +20,10 @@ pub struct ChaosOption {
     pub chaos: Option<u64>,
 }
 
-/// Shakes the launch and says what came of it.
+/// Runs the launch with chaos, and says what came of it.
 pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) -> Result {
     let launch = session.resolve(launch)?;
-    let chaos = rewarp_races::shake(session, launch, seed)?;
+    let chaos = rewarp_races::run_with_chaos(session, launch, seed)?;
     let has_history = chaos.caught.as_ref().is_some_and(|caught| caught.block.is_some());
     // The debugger would open it in the place of the recorded fault.
     let hides_fault = has_history
@@ -36,7 +36,7 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
     let is_saved = has_history
         && !hides_fault
         && session
-            .save_shaken()
+            .save_chaos_history()
             .inspect_err(|error| {
                 tell(&format!(
                     "the history is not saved: {error}; `save FILE` in `rewarp debug --chaos` keeps it"

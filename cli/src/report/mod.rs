@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use rewarp_analysis::explain::{Explained, explain};
 use rewarp_image::debug::full_name;
 use rewarp_origin::{Action, Explanation, Link};
-use rewarp_replayer::{LaunchSpec, Session};
+use rewarp_replayer::{LaunchSpec, SavedHistories, Session};
 use rewarp_trace::Dim3;
 use rewarp_trace::history::{Fidelity, Space};
 use serde_json::{Value, json};
@@ -121,7 +121,7 @@ fn section(title: &str, body: Markup) -> Markup {
 }
 
 pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> Result {
-    let mut session = replaying.open()?;
+    let mut session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let path = session.trace().path().to_owned();
     let destination = Destination::new(&output, Kind::Report, &path)?;
     // A mistake in the arguments is told before the long part.

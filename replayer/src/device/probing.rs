@@ -46,7 +46,7 @@ pub struct Focus {
     pub expected: Finish,
     /// Threads of this block are known to cause the fault.
     pub has_offenders: bool,
-    /// Of a shaken run, whose history is given even if it is not whole.
+    /// Of a run with chaos, whose history is given even if it is not whole.
     pub seed: Option<u64>,
 }
 
@@ -55,7 +55,7 @@ pub struct Focus {
 pub enum Scope {
     Block,
     Warp,
-    /// From the first of these to the second. Only for a shaken run.
+    /// From the first of these to the second. Only for a run with chaos.
     Warps(u32, u32),
     Thread(Wanted),
 }

@@ -148,7 +148,7 @@ impl Session {
             let warning = format!("the recording has {}, but replay does not meet it", describe_code(code));
             self.workers.warn(&warning);
         }
-        self.examined = None;
+        self.answers.examined = None;
         found
     }
 

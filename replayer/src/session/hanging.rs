@@ -12,7 +12,8 @@ use crate::Error;
 use crate::device::{Census, Finish, Running, Timeouts};
 use crate::worker::request;
 
-const HURRIED: Duration = Duration::from_millis(200);
+/// Tried for the runs of a launch that is known to hang.
+const BRIEF_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A launch whose time was up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,7 +30,7 @@ pub struct Hang {
 impl Session {
     /// The launch that was still running when the recording ended, if replay cannot finish it either.
     pub fn hang(&mut self) -> Result<Option<Hang>, Error> {
-        if self.hang.is_none() {
+        if self.answers.hang.is_none() {
             // A fault or a history that was saved is seen with no device; but a pack of a hang has nothing else to show.
             let is_pack_of_hang = self.trace.pack()?.is_some() && self.trace.saved_fault()?.is_none();
             let failure = match first_unfinished(&self.trace)? {
@@ -46,9 +47,10 @@ impl Session {
             let stuck = self
                 .confirm(failure.filter(|&(launch, _)| launch >= first))?
                 .filter(|&(_, finish)| is_hang(finish));
-            self.hang = Some(stuck.map(|(launch, _)| self.census(launch)).transpose()?.flatten());
+            self.answers.hang =
+                Some(stuck.map(|(launch, _)| self.census(launch, self.timeouts)).transpose()?.flatten());
         }
-        Ok(self.hang.clone().flatten())
+        Ok(self.answers.hang.clone().flatten())
     }
 
     /// A short wait shows nothing of a kernel that polls no memory: it may only be slow. So that one gets the usual time.
@@ -77,36 +79,44 @@ impl Session {
 
     /// Which blocks are still running, and where, when a launch's time is up. `None` if it ends in time.
     pub fn running(&mut self, launch: u64) -> Result<Option<Hang>, Error> {
-        if let Some(known) = self.hang.iter().flatten().find(|hang| hang.launch == launch) {
+        if let Some(known) = self.answers.hang.iter().flatten().find(|hang| hang.launch == launch) {
             return Ok(Some(known.clone()));
         }
-        if is_hang(self.examine(launch)?.finish) { self.census(launch) } else { Ok(None) }
+        if is_hang(self.examine(launch)?.finish) { self.census(launch, self.timeouts) } else { Ok(None) }
     }
 
-    /// Gives later runs of a hung launch less time, if it is stuck in the same way by then.
-    pub fn hurry(&mut self, hang: &Hang) -> Result<(), Error> {
-        let patient = self.timeouts;
-        if patient.short_from.is_some_and(|first| first == hang.launch) {
-            self.timeouts.short = HURRIED;
-            let early = self.census(hang.launch);
-            let blocks = |it: &Hang| {
-                it.running.iter().map(|it| (it.block, it.threads, it.instruction)).collect::<Vec<_>>()
-            };
-            if !matches!(&early, Ok(Some(early)) if early.finished == hang.finished && blocks(early) == blocks(hang))
-            {
-                self.timeouts = patient;
-            }
-            early?;
+    /// The runs of a hung launch that `ask` makes get less time, if it is stuck in the same way by then.
+    pub fn with_brief_timeout<T>(
+        &mut self,
+        hang: &Hang,
+        ask: impl FnOnce(&mut Self) -> T,
+    ) -> Result<T, Error> {
+        let usual = self.timeouts.short;
+        if self.hangs_alike_if_brief(hang)? {
+            self.timeouts.short = BRIEF_TIMEOUT;
         }
-        Ok(())
+        let answer = ask(self);
+        self.timeouts.short = usual;
+        Ok(answer)
     }
 
-    fn census(&mut self, launch: u64) -> Result<Option<Hang>, Error> {
+    fn hangs_alike_if_brief(&mut self, hang: &Hang) -> Result<bool, Error> {
+        if self.timeouts.short_from != Some(hang.launch) {
+            return Ok(false);
+        }
+        let blocks =
+            |it: &Hang| Vec::from_iter(it.running.iter().map(|it| (it.block, it.threads, it.instruction)));
+        let early = self.census(hang.launch, Timeouts { short: BRIEF_TIMEOUT, ..self.timeouts })?;
+        Ok(early.is_some_and(|early| early.finished == hang.finished && blocks(&early) == blocks(hang)))
+    }
+
+    fn census(&mut self, launch: u64, timeouts: Timeouts) -> Result<Option<Hang>, Error> {
         let grid = self.launch(launch)?.grid;
-        let (Census { mut running, not_started }, finish) = self.ask(&request::TakeCensus { launch })?;
+        let (Census { mut running, not_started }, finish) =
+            self.ask_within(timeouts, &request::TakeCensus { launch })?;
         running.sort_by_key(|it| grid.rank_of(it.block));
         let finished = grid.volume() - not_started - running.len() as u64;
-        let waited = self.timeouts.of(launch);
+        let waited = timeouts.of(launch);
         Ok(is_hang(finish).then_some(Hang { launch, waited, running, finished, not_started }))
     }
 }

@@ -11,8 +11,8 @@ use crate::Error;
 const KEPT_CAPTURES: usize = 8;
 const KEPT_STEPS: usize = 24 << 20;
 const WINDOW_STEPS: u32 = 1 << 21;
-/// How the outcome of a shaken run's history begins. The seed follows.
-pub(super) const SHAKEN: &str = "chaos with seed ";
+/// How the outcome of the history of a run with chaos begins. The seed follows.
+pub(super) const CHAOS_PREFIX: &str = "chaos with seed ";
 
 /// Which window of a long thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +22,19 @@ pub enum Part {
     Last,
 }
 
+/// Which of the histories in a trace a session answers from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SavedHistories {
+    All,
+    WithoutChaos,
+}
+
 pub(super) struct Histories {
     /// Of plain runs, oldest first.
     pub kept: Vec<Arc<Capture>>,
     /// It stands for its block, whole or not.
-    pub shaken: Option<Arc<Capture>>,
-    pub ignores_shaken: bool,
+    pub of_chaos: Option<Arc<Capture>>,
+    saved: SavedHistories,
     pub window_steps: u32,
     /// The launch, block and rank of the latest thread that was found to need windows.
     pub long_thread: Option<(u64, Dim3, u32)>,
@@ -35,24 +42,37 @@ pub(super) struct Histories {
     pub is_past_first_window: bool,
 }
 
-impl Default for Histories {
-    fn default() -> Self {
+fn is_of_chaos(capture: &Capture) -> bool {
+    matches!(&capture.outcome, Outcome::Differs(how) if how.starts_with(CHAOS_PREFIX))
+}
+
+impl Histories {
+    pub fn new(saved: SavedHistories) -> Self {
         Histories {
             kept: Vec::new(),
-            shaken: None,
-            ignores_shaken: false,
+            of_chaos: None,
+            saved,
             window_steps: WINDOW_STEPS,
             long_thread: None,
             is_past_first_window: false,
         }
     }
-}
 
-pub(super) fn is_shaken(capture: &Capture) -> bool {
-    matches!(&capture.outcome, Outcome::Differs(how) if how.starts_with(SHAKEN))
-}
+    /// The latest of a run of this launch with chaos, from this session or an earlier one.
+    pub fn of_chaos(&mut self, trace: &Trace, launch: u64) -> Result<Option<Arc<Capture>>, Error> {
+        if self.saved == SavedHistories::All
+            && self.of_chaos.as_ref().is_none_or(|kept| kept.launch != launch)
+        {
+            for block in trace.saved_blocks(launch).into_iter().rev() {
+                if let Some(saved) = trace.saved_capture(launch, block)?.filter(is_of_chaos) {
+                    self.of_chaos = Some(Arc::new(saved));
+                    break;
+                }
+            }
+        }
+        Ok(self.of_chaos.clone().filter(|kept| kept.launch == launch))
+    }
 
-impl Histories {
     /// One that was made or saved earlier.
     pub fn find(
         &self,
@@ -69,18 +89,20 @@ impl Histories {
             thread.is_none_or(|thread| thread.end != End::LogFull || thread.steps.len() >= enough)
         };
         let enough = if part == Part::First { size } else { usize::MAX };
-        // What was saved or shaken opens with no device, even if it is only the thread's start.
+        // What was saved, or run with chaos, opens with no device, even if it is only the thread's start.
         let least = if is_moving { enough } else { 1 };
-        if let Some(shaken) =
-            self.shaken.as_ref().filter(|it| (it.launch, it.block) == (launch, block) && serves(it, least))
+        if let Some(of_chaos) =
+            self.of_chaos.as_ref().filter(|it| (it.launch, it.block) == (launch, block) && serves(it, least))
         {
-            return Ok(Some(shaken.clone()));
+            return Ok(Some(of_chaos.clone()));
         }
         let mut same_block = self.kept.iter().filter(|it| (it.launch, it.block) == (launch, block));
         if let Some(kept) = same_block.find(|capture| serves(capture, enough)) {
             return Ok(Some(kept.clone()));
         }
-        let is_wanted = |saved: &Capture| serves(saved, least) && !(self.ignores_shaken && is_shaken(saved));
+        let is_wanted = |saved: &Capture| {
+            serves(saved, least) && (self.saved == SavedHistories::All || !is_of_chaos(saved))
+        };
         Ok(trace.saved_capture(launch, block)?.filter(is_wanted).map(Arc::new))
     }
 

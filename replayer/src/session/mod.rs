@@ -33,7 +33,7 @@ use crate::{Budget, Error, Work};
 pub use capturing::Window;
 pub use evidence::Evidence;
 pub use hanging::Hang;
-pub use histories::Part;
+pub use histories::{Part, SavedHistories};
 pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::RunOutcome;
@@ -60,23 +60,40 @@ pub struct Options {
     pub notify: Box<dyn FnMut(Notice<'_>)>,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Options { device: None, timeout: Duration::from_secs(60), notify: Box::new(|_| {}) }
+    }
+}
+
 pub struct Session {
     trace: Trace,
     timeouts: Timeouts,
     workers: Workers,
     histories: Histories,
     fault: Option<Option<Fault>>,
-    hang: Option<Option<Hang>>,
-    examined: Option<(u64, Arc<Examination>)>,
+    answers: Answers,
     codes: HashMap<KernelId, Arc<Code>>,
-    /// Latest first.
-    writes: Vec<searching::Writes>,
     ordering: ordering::Ordering,
     faulting: faulting::Faulting,
 }
 
+/// Those that hold only for the timeout, and the order of streams, with which they were found.
+#[derive(Default)]
+struct Answers {
+    hang: Option<Option<Hang>>,
+    examined: Option<(u64, Arc<Examination>)>,
+    /// Latest first.
+    writes: Vec<searching::Writes>,
+}
+
 impl Session {
+    /// The history of a run with chaos, if the trace has one, stands for its block.
     pub fn open(path: &Path, options: Options) -> Result<Self, Error> {
+        Self::open_with(path, options, SavedHistories::All)
+    }
+
+    pub fn open_with(path: &Path, options: Options, saved: SavedHistories) -> Result<Self, Error> {
         let trace = Trace::open(path)?;
         let short_from = if hanging::was_stopped(&trace) { hanging::first_unfinished(&trace)? } else { None };
         // Workers must read this very file, even if a later recording takes its name.
@@ -86,12 +103,10 @@ impl Session {
             trace,
             timeouts: Timeouts { usual: options.timeout, short_from, short: crate::device::SHORT_TIMEOUT },
             workers: Workers::new(setup, options.notify),
-            histories: Histories::default(),
+            histories: Histories::new(saved),
             fault: None,
-            examined: None,
-            hang: None,
+            answers: Answers::default(),
             codes: HashMap::new(),
-            writes: Vec::new(),
             ordering: Default::default(),
             faulting: Default::default(),
         })
@@ -130,10 +145,8 @@ impl Session {
     /// Until this is called, a launch that a killed program never saw end gets only a second.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeouts = Timeouts { usual: timeout, short_from: None, ..self.timeouts };
-        self.hang = None;
-        self.examined.take_if(|(_, plain)| plain.report.failure.is_some());
+        self.answers = Answers::default();
         self.histories.forget_timed_out();
-        self.writes.clear();
     }
 
     fn launch(&self, number: u64) -> Result<Launch, Error> {
@@ -213,7 +226,7 @@ impl Session {
     }
 
     fn examine(&mut self, launch: u64) -> Result<Arc<Examination>, Error> {
-        let examined = match self.examined.take().filter(|(known, _)| *known == launch) {
+        let examined = match self.answers.examined.take().filter(|(known, _)| *known == launch) {
             Some(known) => known,
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
@@ -227,7 +240,7 @@ impl Session {
                 (launch, Arc::new(self.qualify_opening(launch, self.qualify_examination(plain)?)))
             }
         };
-        Ok(self.examined.insert(examined).1.clone())
+        Ok(self.answers.examined.insert(examined).1.clone())
     }
 
     /// Global memory as it was before a launch.
@@ -279,8 +292,11 @@ impl Session {
 
     /// Probes slow a launch down, so one that is known to end gets the usual time.
     fn ask_probed<R: Request>(&mut self, launch: u64, request: &R) -> Result<R::Reply, Error> {
-        let ends =
-            self.examined.iter().any(|(known, plain)| *known == launch && plain.finish != Finish::TimedOut);
+        let ends = self
+            .answers
+            .examined
+            .iter()
+            .any(|(known, plain)| *known == launch && plain.finish != Finish::TimedOut);
         let short_from = self.timeouts.short_from.filter(|_| !ends);
         self.ask_within(Timeouts { short_from, ..self.timeouts }, request)
     }

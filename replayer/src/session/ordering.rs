@@ -133,14 +133,13 @@ impl Session {
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
         let kept = (
             self.ordering.plan.replace(Plan::new(choices)),
-            self.examined.take(),
+            take(&mut self.answers),
             take(&mut self.histories.kept),
         );
         self.ordering.is_fixed = true;
         let answer = ask(self);
         self.ordering.is_fixed = false;
-        (*self.ordering.plan.get_mut(), self.examined, self.histories.kept) = kept;
-        self.writes.clear();
+        (*self.ordering.plan.get_mut(), self.answers, self.histories.kept) = kept;
         Ok(answer)
     }
 

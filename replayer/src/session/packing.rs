@@ -151,11 +151,7 @@ impl Session {
 
     /// Another trace, on the same device and with the same time limits.
     fn open_alike(&self, path: &Path) -> Result<Session, Error> {
-        let options = Options {
-            device: self.workers.setup.device,
-            timeout: self.timeouts.usual,
-            notify: Box::new(|_| {}),
-        };
+        let options = Options { device: self.workers.setup.device, ..Options::default() };
         let mut other = Session::open(path, options)?;
         (other.timeouts, other.workers.interrupt) = (self.timeouts, self.workers.interrupt.clone());
         Ok(other)

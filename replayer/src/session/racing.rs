@@ -1,4 +1,4 @@
-//! Runs that look for races in one launch: with a journal, or shaken by a seed.
+//! Runs that look for races in one launch: with a journal, or with chaos from a seed.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use rewarp_trace::history::{Capture, Fidelity, Offender, Outcome};
 use rewarp_trace::{Dim3, Writer};
 
 use super::Session;
-use super::histories::{SHAKEN, is_shaken};
+use super::histories::CHAOS_PREFIX;
 use crate::device::{Finish, Focus, Logged, Scope};
 use crate::worker::request::{self, ChaosLogging, ChaosRun};
 use crate::{Error, Work};
@@ -48,12 +48,12 @@ impl Session {
     }
 
     /// The threads that fault with this seed, if the launch faults again.
-    pub fn shaken_offenders(&mut self, launch: u64, seed: u64) -> Result<Vec<Offender>, Error> {
+    pub fn chaos_offenders(&mut self, launch: u64, seed: u64) -> Result<Vec<Offender>, Error> {
         Ok(self.run_with_chaos(launch, Some(seed), ChaosLogging::Offenders)?.1.offenders)
     }
 
-    /// A shaken run with as much of the history of a block's warps as its log holds. A fault must be `expected`, or it takes the
-    /// history with it. The capture is not kept, and its outcome is the caller's to say: see [`Session::keep_shaken`].
+    /// A run with chaos, and as much of the history of a block's warps as its log holds. A fault must be `expected`, or it takes the
+    /// history with it. The capture is not kept, and its outcome is the caller's to say: see [`Session::keep_chaos_history`].
     pub fn shaken_capture(
         &mut self,
         launch: u64,
@@ -75,7 +75,7 @@ impl Session {
             has_offenders: false,
             seed: Some(seed),
         };
-        let (trial, shaken) = self.run_with_chaos(launch, Some(seed), ChaosLogging::Block(focus))?;
+        let (trial, run) = self.run_with_chaos(launch, Some(seed), ChaosLogging::Block(focus))?;
         let fidelity = match plain.fidelity_before() {
             Fidelity::Diverged(_) if trial.meets_recording && trial.finish == Finish::Completed => {
                 Fidelity::Verified
@@ -84,7 +84,7 @@ impl Session {
         };
         let outcome = Outcome::Differs(String::new());
         let capture = |history| Capture { launch, block, history, fidelity, outcome, memory: Vec::new() };
-        Ok((trial, shaken.logged.map(|it| capture(it.history))))
+        Ok((trial, run.logged.map(|it| capture(it.history))))
     }
 
     fn run_with_chaos(
@@ -93,16 +93,16 @@ impl Session {
         seed: Option<u64>,
         logging: ChaosLogging,
     ) -> Result<(RunOutcome, ChaosRun), Error> {
-        let is_good = |shaken: &ChaosRun| shaken.logged.iter().all(Logged::has_steady_clock);
-        let mut shaken = self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good)?;
-        self.note_history(shaken.logged.as_ref());
-        let ChaosRun { finish, meets_recording, .. } = shaken;
-        Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut shaken.pages), meets_recording }, shaken))
+        let is_good = |run: &ChaosRun| run.logged.iter().all(Logged::has_steady_clock);
+        let mut run = self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good)?;
+        self.note_history(run.logged.as_ref());
+        let ChaosRun { finish, meets_recording, .. } = run;
+        Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut run.pages), meets_recording }, run))
     }
 
     /// Makes this the history of its block, and gives it an outcome with the seed and with `effect`. `sight` is the
     /// rank of the thread to open it in, and the step.
-    pub fn keep_shaken(
+    pub fn keep_chaos_history(
         &mut self,
         mut capture: Capture,
         seed: u64,
@@ -111,43 +111,25 @@ impl Session {
     ) -> Result<(), Error> {
         let sight =
             sight.map_or(String::new(), |(rank, step)| format!("{}{rank}{}{step}", SIGHT[0], SIGHT[1]));
-        capture.outcome = Outcome::Differs(format!("{SHAKEN}{seed}: {effect}{sight}"));
+        capture.outcome = Outcome::Differs(format!("{CHAOS_PREFIX}{seed}: {effect}{sight}"));
         capture.memory = self.excerpts(&capture)?;
         self.histories.kept.retain(|kept| (kept.launch, kept.block) != (capture.launch, capture.block));
-        self.histories.shaken = Some(Arc::new(capture));
+        self.histories.of_chaos = Some(Arc::new(capture));
         Ok(())
     }
 
-    /// Adds the history that [`Session::keep_shaken`] was given to the trace's own file.
-    pub fn save_shaken(&mut self) -> Result<(), Error> {
-        let Some(capture) = &self.histories.shaken else { return Ok(()) };
+    /// Adds the history that [`Session::keep_chaos_history`] was given to the trace's own file.
+    pub fn save_chaos_history(&mut self) -> Result<(), Error> {
+        let Some(capture) = &self.histories.of_chaos else { return Ok(()) };
         let mut writer = Writer::adding_to(&self.trace)?;
         writer.save_capture(capture)?;
         Ok(writer.flush()?)
     }
 
-    /// From now on histories are of plain runs, whatever shaken ones the trace has.
-    pub fn ignore_shaken(&mut self) {
-        (self.histories.shaken, self.histories.ignores_shaken) = (None, true);
-    }
-
-    /// Where to open the latest history of a shaken run of this launch, from this session or an earlier one: its block,
+    /// Where to open the latest history of a run of this launch with chaos, from this session or an earlier one: its block,
     /// a thread, and perhaps that thread's step.
     pub fn shaken(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
-        if !self.histories.ignores_shaken
-            && self.histories.shaken.as_ref().is_none_or(|kept| kept.launch != launch)
-        {
-            for block in self.trace.saved_blocks(launch).into_iter().rev() {
-                let saved = self.trace.saved_capture(launch, block)?;
-                if let Some(saved) = saved.filter(is_shaken) {
-                    self.histories.shaken = Some(Arc::new(saved));
-                    break;
-                }
-            }
-        }
-        let Some(kept) = self.histories.shaken.as_ref().filter(|kept| kept.launch == launch) else {
-            return Ok(None);
-        };
+        let Some(kept) = self.histories.of_chaos(&self.trace, launch)? else { return Ok(None) };
         let sight = |how: &str| {
             let (rank, step) = how.rsplit_once(SIGHT[0])?.1.split_once(SIGHT[1])?;
             rank.parse().ok().zip(step.parse().ok())

@@ -23,7 +23,7 @@ impl Session {
         } else {
             self.copy_without_host_memory(path)?
         };
-        self.histories.shaken.iter().try_for_each(|capture| writer.save_capture(capture))?;
+        self.histories.of_chaos.iter().try_for_each(|capture| writer.save_capture(capture))?;
         self.fault.iter().flatten().try_for_each(|fault| writer.save_fault(fault))?;
         captures.iter().try_for_each(|capture| writer.save_capture(capture))?;
         Ok(writer.take_draft()?)

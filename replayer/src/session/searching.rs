@@ -137,16 +137,16 @@ impl Session {
     }
 
     fn writes(&mut self, launch: u64, span: Span) -> Result<&Found, Error> {
-        let writes = match self.writes.iter().position(|it| (it.launch, it.span) == (launch, span)) {
-            Some(index) => self.writes.remove(index),
+        let writes = match self.answers.writes.iter().position(|it| (it.launch, it.span) == (launch, span)) {
+            Some(index) => self.answers.writes.remove(index),
             None => Writes {
                 launch,
                 span,
                 found: self.accesses(launch, Watched { span, reads: false, writes: true })?,
             },
         };
-        self.writes.truncate(KEPT_WRITES - 1);
-        self.writes.insert(0, writes);
-        Ok(&self.writes[0].found)
+        self.answers.writes.truncate(KEPT_WRITES - 1);
+        self.answers.writes.insert(0, writes);
+        Ok(&self.answers.writes[0].found)
     }
 }

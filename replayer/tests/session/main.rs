@@ -6,7 +6,6 @@ mod searches;
 mod windows;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use rewarp_replayer::{DeviceKind, Options, Session, WORKER_ARGUMENT};
@@ -91,7 +90,7 @@ impl Rig {
 
         let on_gpu = std::env::var("REWARP_TEST_DEVICE").is_ok_and(|device| device == "gpu");
         let device = Some(if on_gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        let options = Options { device, timeout: Duration::from_secs(60), notify: Box::new(|_| {}) };
+        let options = Options { device, ..Options::default() };
         Rig { session: Session::open(&path, options).unwrap(), _trace: folder }
     }
 }

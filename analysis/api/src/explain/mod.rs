@@ -71,9 +71,9 @@ fn chain_of(failure: &Explanation) -> Option<&Chain> {
     }
 }
 
-/// It uses the session up, since the failing thread's variables are read with a debugger.
+/// It uses the session up, since the failing thread's variables are read with a debugger. The session should
+/// have been opened with [`rewarp_replayer::SavedHistories::WithoutChaos`], since those runs are not the recorded one.
 pub fn explain(mut session: Session) -> Result<Explained> {
-    session.ignore_shaken();
     let crashed = crash::find(session.trace())?;
     let failure = match &crashed {
         Some(crashed) if !crashed.is_own_choice() => Explanation::Nan(Box::default()),

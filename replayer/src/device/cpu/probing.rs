@@ -22,7 +22,7 @@ const LOG_BYTES: usize = 256 << 20;
 const STEP_BYTES: usize = 96;
 const NO_PANIC: &str = "a panic ends the worker";
 
-/// The emulator's seed for a shaken run. Its 0 is no shaking.
+/// The emulator's seed for a run with chaos. Its 0 is none.
 fn schedule(seed: u64) -> u64 {
     if seed == 0 { u64::MAX } else { seed }
 }

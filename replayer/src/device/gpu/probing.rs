@@ -216,18 +216,18 @@ impl Gpu {
         log: &Log,
         focus: Focus,
     ) -> Result<(Option<Logged>, Finish), Error> {
-        let (span, is_shaken) = (Span::new(log.address, log.len.into()), focus.seed.is_some());
+        let (span, has_chaos) = (Span::new(log.address, log.len.into()), focus.seed.is_some());
         let output = self.run_into(call, kernel, plan, delays(call, focus.seed), span)?;
         let end = cut_off(output.finish);
         let (logged, finish) = output.read(|memory| {
-            if !is_shaken && *memory.at(log.last_entry(focus.thread).into(), 4)? != [0; 4] {
+            if !has_chaos && *memory.at(log.last_entry(focus.thread).into(), 4)? != [0; 4] {
                 return Ok(None);
             }
             let history = kernel.history(plan, &memory.rows_of(log)?, &end)?;
             Ok(Some(Logged { history, seam: WindowPlacement::default() }))
         })?;
         match (logged, finish) {
-            (None, Finish::Faulted(code)) if !is_shaken => Err(Error::Probes(format!(
+            (None, Finish::Faulted(code)) if !has_chaos => Err(Error::Probes(format!(
                 "the launch does not fault without probes, but with them it has {}",
                 crate::describe_code(code)
             ))),
