@@ -72,7 +72,7 @@ pub fn run(
     let cannot_write = |error| destination.failed(error);
     let number = session.resolve(&launch)?;
     let at = session.position(number, after)?;
-    let parameters = session.trace().launch(number)?.map(|(_, launch)| launch.parameters).unwrap_or_default();
+    let parameters = session.launch(number)?.parameters;
     let left_out = session.trace().pack()?.map(|pack| pack.left_out).unwrap_or_default();
     let allocations = Allocations::before(session.trace(), at)?;
     if let Some(stray) = only.iter().find(|&&address| allocations.live_at(address).is_none()) {

@@ -55,7 +55,11 @@ impl Difference {
 
     /// In hexadecimal, and as a float if it looks like one.
     pub fn word(bytes: &[u8]) -> String {
-        word(bytes)
+        let digits: String = bytes.iter().rev().map(|byte| format!("{byte:02x}")).collect();
+        match bytes.try_into().map(f32::from_le_bytes) {
+            Ok(float) if (1e-20..1e20).contains(&float.abs()) => format!("0x{digits} ({float:e} as a float)"),
+            _ => format!("0x{digits}"),
+        }
     }
 
     pub fn place(&self) -> Option<Span> {
@@ -63,14 +67,6 @@ impl Difference {
             Difference::Bytes { place, .. } | Difference::Page { place, .. } => Some(*place),
             Difference::Fault { .. } => None,
         }
-    }
-}
-
-fn word(bytes: &[u8]) -> String {
-    let digits: String = bytes.iter().rev().map(|byte| format!("{byte:02x}")).collect();
-    match bytes.try_into().map(f32::from_le_bytes) {
-        Ok(float) if (1e-20..1e20).contains(&float.abs()) => format!("0x{digits} ({float:e} as a float)"),
-        _ => format!("0x{digits}"),
     }
 }
 
@@ -92,8 +88,8 @@ impl fmt::Display for Difference {
                     f,
                     "at {} the recording has {} and the replay {}",
                     position(*place, *allocation),
-                    word(recorded),
-                    word(replayed)
+                    Self::word(recorded),
+                    Self::word(replayed)
                 )
             }
             Difference::Page { place, recorded, replayed, allocation } => write!(

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use rewarp_image::debug::{full_name, short_name};
-use rewarp_trace::{Event, KernelId, Position, Trace};
+use rewarp_trace::{Event, KernelId, Launch, Position, Trace};
 
 use crate::Error;
 
@@ -93,6 +93,11 @@ pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
         }
         (first, end) => format!("there is no launch {number}; the trace has launches {first} to {}", end - 1),
     })
+}
+
+/// A launch, with the place of its call.
+pub(crate) fn get(trace: &Trace, number: u64) -> Result<(Position, Launch), Error> {
+    trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))
 }
 
 pub fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {

@@ -82,15 +82,14 @@ impl Worker {
         cache: &Path,
         interrupt: &Arc<AtomicBool>,
     ) -> Result<(Worker, String), Error> {
-        let failed = |error: io::Error| Error::Worker(error.to_string());
         let (mut starts, mut has_ended_others) = (0, false);
         loop {
             starts += 1;
-            let mut worker = Worker::spawn(cache, interrupt.clone()).map_err(failed)?;
+            let mut worker = Worker::spawn(cache, interrupt.clone()).map_err(Error::of_worker)?;
             match worker.send(setup).and_then(|()| worker.reply(Duration::ZERO, |_| {})) {
                 Err(Error::AddressesTaken(_)) if starts < STARTS => {}
                 Err(Error::SeveralGpus(chosen)) if starts < STARTS => {
-                    std::fs::write(cache.join(CHOSEN_GPU), chosen).map_err(failed)?;
+                    std::fs::write(cache.join(CHOSEN_GPU), chosen).map_err(Error::of_worker)?;
                 }
                 // The process that has it may be the worker of another session, such as the one that is being packed.
                 Err(Error::DeviceTaken) if !std::mem::replace(&mut has_ended_others, true) => {
@@ -184,12 +183,12 @@ impl Worker {
     fn post_mortem(&mut self, error: &io::Error) -> Error {
         self.is_spent = true;
         if error.kind() == io::ErrorKind::WouldBlock {
-            return Error::Worker("it stopped answering".into());
+            return Error::Worker("it stopped answering".to_owned().into());
         }
         let status = end(&self.process).map_or_else(|error| error.to_string(), |status| status.to_string());
         let mut output = String::new();
         let _ = self.errors.rewind().and_then(|()| (&self.errors).take(2000).read_to_string(&mut output));
-        Error::Worker(format!("it ended with {status} {}", output.trim()))
+        Error::Worker(format!("it ended with {status} {}", output.trim()).into())
     }
 }
 

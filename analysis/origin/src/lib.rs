@@ -31,7 +31,7 @@ use std::rc::Rc;
 use rewarp_history::{Damaged, Programs};
 use rewarp_replayer::{Hit, Part, Session, Window};
 use rewarp_trace::history::Code;
-use rewarp_trace::{Dim3, KernelId, Launch, Span};
+use rewarp_trace::{Dim3, KernelId, Span};
 
 pub use allocations::{Allocation, Allocations};
 pub use buffers::{Change, Element, Statistics, changes};
@@ -80,13 +80,9 @@ impl<'a> Tracer<'a> {
 
     fn open(&mut self, window: Window) -> Result<Rc<Block>> {
         let number = window.capture.launch;
-        let launch = self.launch(number)?;
+        let launch = self.session.launch(number)?;
         let program = self.program(launch.kernel, &window.capture.history.code)?;
         Block::new(window, launch, self.session.label(number)?, program).map(Rc::new)
-    }
-
-    fn launch(&self, number: u64) -> Result<Launch> {
-        Ok(self.session.trace().launch(number)?.ok_or(Damaged("its launch is not in the trace"))?.1)
     }
 
     fn program(&mut self, kernel: KernelId, code: &Code) -> Result<Rc<Program>> {

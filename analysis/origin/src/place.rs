@@ -28,7 +28,7 @@ impl Tracer<'_> {
         span: Span,
     ) -> Result<Place> {
         let code = self.session.code(launch)?;
-        let program = self.program(self.launch(launch)?.kernel, &code)?;
+        let program = self.program(self.session.launch(launch)?.kernel, &code)?;
         let listed =
             code.instructions.get(instruction as usize).ok_or(Damaged("an access is at no instruction"))?;
         let line = program.first_own(program.lines(instruction));

@@ -128,7 +128,7 @@ impl Tracer<'_> {
                 "launch {launch} stores there {} times, too often to tell their order; one of its last blocks is shown",
                 found.total
             ));
-            let grid = self.session.trace().launch(launch)?.map(|(_, it)| it.grid).unwrap_or_default();
+            let grid = self.session.launch(launch)?.grid;
             let last = found.blocks.last().map_or(0, |&(block, _)| grid.rank_of(block));
             search.blocks = last..last + 1;
             found = self.session.search(launch, &search)?;

@@ -8,7 +8,7 @@ use rewarp_trace::{Dim3, Launch};
 use crate::conflicts::{Accessor, Conflict};
 use crate::launch::{RaceSearch, USUAL_WORK};
 use crate::overtaking::{self, Overtaking};
-use crate::{Between, Report, Result, launch_of};
+use crate::{Between, Report, Result};
 
 const SLOTS: u32 = 1 << 21;
 /// With more accesses than this, a block's history may not reach its race, so only the warps that race are logged.
@@ -63,7 +63,7 @@ pub fn run_with_chaos(session: &mut Session, number: u64, seed: u64) -> Result<C
     let mut report = Report::default();
     let races = RaceSearch::begin(session, number, SLOTS, session.budget(USUAL_WORK))?;
     let (is_long, conflicts) = (races.block_slots > LONG_BLOCK_SLOTS, races.conclude(session, &mut report)?);
-    let (launch, plain) = (launch_of(session, number)?, session.trial(number, None)?);
+    let (launch, plain) = (session.launch(number)?, session.trial(number, None)?);
     let mut search = ChaosSearch {
         session,
         number,

@@ -13,7 +13,7 @@ use rewarp_trace::{Launch, Span, SpanSet};
 use rustc_hash::FxHashSet;
 
 use crate::conflicts::{self, Conflict, Verdict};
-use crate::{Between, Race, Report, Result, Side, footprint, launch_of};
+use crate::{Between, Race, Report, Result, Side, footprint};
 
 /// At each end of a grid that does not fit a journal.
 const SAMPLED_BLOCKS: u32 = 4;
@@ -63,7 +63,7 @@ fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
 impl RaceSearch {
     /// Each run's journal has up to `slots`.
     pub fn begin(session: &mut Session, number: u64, slots: u32, budget: Budget) -> Result<Self> {
-        let (launch, verdicts, limits) = (launch_of(session, number)?, Vec::new(), Vec::new());
+        let (launch, verdicts, limits) = (session.launch(number)?, Vec::new(), Vec::new());
         let mut search =
             RaceSearch { number, launch, slots, budget, verdicts, limits, used_slots: 0, block_slots: 0 };
         search.run_enough(session).map(|()| search)

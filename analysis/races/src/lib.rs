@@ -33,9 +33,3 @@ pub use rewarp_origin::Error;
 pub use survey::{Extent, find, within_launch};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// A launch that the session has resolved.
-fn launch_of(session: &rewarp_replayer::Session, number: u64) -> Result<rewarp_trace::Launch> {
-    let missing = || rewarp_replayer::Error::NoSuchLaunch(format!("there is no launch {number}"));
-    Ok(session.trace().launch(number)?.ok_or_else(missing)?.1)
-}

@@ -120,7 +120,7 @@ fn usual_spans(
     allocations: &Allocations,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Span>> {
-    let (_, launch) = session.trace().launch(subject.launch)?.ok_or("the launch is not in the trace")?;
+    let launch = session.launch(subject.launch)?;
     let pointers: BTreeSet<_> =
         launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
     let mut touched = match session.touched(subject.launch) {
@@ -259,11 +259,7 @@ fn read_around(
             states.push(State { title: title.clone(), bytes, unknown });
         }
     }
-    let trace = session.trace();
-    let signature = trace
-        .launch(launch)?
-        .map(|(_, it)| full_name(&trace.catalog().kernel(it.kernel).name))
-        .unwrap_or_default();
+    let signature = full_name(&session.trace().catalog().kernel(session.launch(launch)?.kernel).name);
     for buffer in buffers.iter_mut().filter(|it| it.is_guess) {
         buffer.type_name = elements::guess(buffer.states.iter().map(|it| &it.bytes[..]), &signature).into();
         buffer.element = element_named(&buffer.type_name)?.0;

@@ -99,7 +99,7 @@ impl Subject {
             .replay(Some(self.launch))
             .map_or_else(|it| Fidelity::Replayed(it.to_string()), |it| it.fidelity);
         let ((word, detail), trace) = (fidelity(&state), session.trace());
-        let (_, launch) = trace.launch(self.launch)?.ok_or("the launch is not in the trace")?;
+        let launch = session.launch(self.launch)?;
         Ok(markup!(
             "<p class=signature>{}</p><ul class=facts><li>launch {} {}<li>grid {}<li>block {}<li>stream {}\
              <li class=\"{}\">state: {}{}</ul>",

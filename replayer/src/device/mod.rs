@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rewarp_driver::Status;
 use rewarp_trace::{Array, DeviceInfo, Launch, Span, Texture, TextureId, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+pub use crate::error::Finish;
 
 mod cpu;
 mod forecast;
@@ -39,22 +39,6 @@ pub struct Call<'a> {
 pub struct Objects<'a> {
     pub arrays: &'a BTreeMap<u64, Array>,
     pub textures: &'a BTreeMap<TextureId, Texture>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Finish {
-    Completed,
-    /// With this `CUresult`.
-    Faulted(u32),
-    TimedOut,
-}
-
-impl Finish {
-    /// While other processes fault on the same GPU, the driver can report a failed assertion as a bare trap.
-    pub fn is_like(self, other: Finish) -> bool {
-        let traps = [Status::ASSERT, Status::LAUNCH_FAILED].map(|status| Finish::Faulted(status.0));
-        self == other || traps.contains(&self) && traps.contains(&other)
-    }
 }
 
 /// Every operation has finished when it returns. Addresses are the recorded ones, and callers pass only

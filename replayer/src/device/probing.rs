@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rewarp_probes::journal::{Coverage, Journal};
-use rewarp_probes::{Catch, Search};
+use rewarp_probes::{Catch, Hit, Search};
 use rewarp_trace::history::{Code, Offender};
 use rewarp_trace::{Dim3, History};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,17 @@ impl Timeouts {
         let is_short = self.short_from.is_some_and(|first| launch >= first);
         if is_short { self.usual.min(self.short) } else { self.usual }
     }
+}
+
+/// The answer to a [`Search`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    /// In order of block, thread and time. If `total` is greater than their number, they are any of them.
+    pub hits: Vec<Hit>,
+    pub total: u64,
+    /// Every block with hits, by rank, and how many it had.
+    pub blocks: Vec<(Dim3, u32)>,
+    pub finish: Finish,
 }
 
 /// Whose history is wanted.

@@ -4,6 +4,7 @@ use rewarp_trace::{Event, Launch};
 
 use super::ReplayEngine;
 use crate::device::Finish;
+use crate::recording::has_succeeded;
 use crate::{Error, Work, recorded_fault};
 
 /// How far replay goes on in search of recorded hashes.
@@ -15,10 +16,7 @@ impl ReplayEngine<'_> {
     pub fn meets_recording(&mut self, number: u64, launch: Launch, finish: Finish) -> Result<bool, Error> {
         let catalog = self.trace.catalog();
         if finish != Finish::Completed {
-            // A hash point shows that all work before it succeeded.
-            let succeeded =
-                catalog.hash_points.last().is_some_and(|hash_point| hash_point.at.launch > number);
-            return Ok(!succeeded
+            return Ok(!has_succeeded(self.trace, number)
                 && recorded_fault(catalog).is_some_and(|(code, _)| finish == Finish::Faulted(code)));
         }
         self.state.note(&Event::Launch(launch));

@@ -16,6 +16,7 @@ mod sweep;
 mod trust;
 pub mod unwatched;
 mod verify;
+mod watching;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
@@ -27,9 +28,10 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use last_state::{Anchor, Findings};
-pub use sweep::{EventMatch, Question, Swept, Unsure};
+pub use sweep::{Question, Swept, Unsure};
 pub use trust::Verdict;
 pub use verify::{Examination, Report};
+pub use watching::{Touch, Watched};
 
 pub struct ReplayEngine<'a> {
     pub trace: &'a Trace,
@@ -224,7 +226,8 @@ impl<'a> ReplayEngine<'a> {
             _ => Work(self.device.take_instruction_count()),
         });
         self.state.caveats.append(&mut self.device.take_caveats());
-        self.is_spent |= !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_)));
+        self.is_spent |=
+            !matches!(result, Ok((_, Finish::Completed)) | Err(Error::NeedsGpu(_) | Error::Image(_)));
         if result.is_ok() && !self.is_spent {
             self.device.after_launch()?;
         }

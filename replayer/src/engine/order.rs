@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rewarp_trace::{Data, Event, Events, Position, Trace};
 
 use crate::Error;
+use crate::recording::checkpoint_before;
 pub use episode::{Episode, addresses_given, alternatives};
 use scan::Scan;
 
@@ -26,14 +27,6 @@ pub struct Plan {
     scan: Option<(u64, Scan)>,
     /// By first rank: the number of the event that has each rank.
     windows: BTreeMap<u64, Vec<u64>>,
-}
-
-/// The start of the trace, if there is none.
-pub fn checkpoint_before(trace: &Trace, event: u64) -> Position {
-    let hash_points = &trace.catalog().hash_points;
-    let mut earlier =
-        hash_points[..hash_points.partition_point(|hash_point| hash_point.at.event <= event)].iter();
-    earlier.rfind(|hash_point| hash_point.checkpoint).map_or(trace.start(), |hash_point| hash_point.at)
 }
 
 /// The episodes from the hash point at `from` on that begin before event `end`.

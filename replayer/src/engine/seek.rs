@@ -6,10 +6,11 @@ use std::sync::mpsc::sync_channel;
 use rewarp_trace::{Data, Event, Launch, Position, Span};
 
 use super::apply::Halt;
-use super::order::{Ran, checkpoint_before};
+use super::order::Ran;
 use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
+use crate::recording::checkpoint_before;
 use crate::{Error, describe_code};
 
 /// On the way to a launch, restore points are left this many launches before it. Going back by some number of

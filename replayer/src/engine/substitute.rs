@@ -5,6 +5,7 @@ use rewarp_trace::{Position, Span};
 use super::ReplayEngine;
 use super::apply::Halt;
 use crate::Error;
+use crate::recording::checkpoints;
 
 /// Launches that were not run, because a checkpoint has their results.
 pub struct Skipped {
@@ -25,14 +26,12 @@ impl ReplayEngine<'_> {
             let (Err(Error::NeedsGpu(cause)), at) = (&halt, self.state.next) else {
                 return Ok((halt?, skipped));
             };
-            let mut hash_points = self.trace.catalog().hash_points.iter();
-            let Some(hash_point) = hash_points.find(|hash_point| hash_point.checkpoint && hash_point.at > at)
-            else {
+            let Some(checkpoint) = checkpoints(self.trace).find(|&it| it > at) else {
                 return Ok((halt?, None));
             };
             let first = Skipped { from: self.state.checked_at, launches: 0, cause: cause.clone() };
-            skipped.get_or_insert(first).launches += hash_point.at.launch.saturating_sub(at.launch);
-            self.restore_from(self.state.clone(), hash_point.at)?;
+            skipped.get_or_insert(first).launches += checkpoint.launch.saturating_sub(at.launch);
+            self.restore_from(self.state.clone(), checkpoint)?;
         }
     }
 

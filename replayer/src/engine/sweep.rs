@@ -7,10 +7,10 @@ use rewarp_probes::{Flags, Moment, Search, Tap};
 use rewarp_trace::{Event, KernelId, Launch, Origin, Position, Rect, Span};
 use serde::{Deserialize, Serialize};
 
-use super::ReplayEngine;
 use super::apply::Halt;
+use super::{ReplayEngine, Touch, Watched};
 use crate::device::Finish;
-use crate::{Divergence, Error, Watched};
+use crate::{Divergence, Error};
 
 /// An event is sought from the latest of this many launches to have run before it, or else from a checkpoint.
 const NEAR_LAUNCHES: usize = 8;
@@ -32,20 +32,12 @@ pub struct Question {
 }
 
 /// The bytes of each watched span, if it is mapped.
-pub type Contents = Vec<Option<Vec<u8>>>;
-
-#[derive(Serialize, Deserialize)]
-pub struct EventMatch {
-    pub at: Position,
-    pub event: Event,
-    pub before: Contents,
-    pub after: Contents,
-}
+type Contents = Vec<Option<Vec<u8>>>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Swept {
     /// The latest ones, in order.
-    pub matches: VecDeque<EventMatch>,
+    pub matches: VecDeque<Touch>,
     /// By kind, the latest event that may have accessed the bytes and left them as they were.
     pub unsure: BTreeMap<Unsure, Position>,
     /// How replay first differed from the recording.
@@ -113,11 +105,7 @@ impl ReplayEngine<'_> {
             None => self.restore(checkpoint)?,
         }
         match self.run_until(|engine, _| engine.state.next.event >= at.event)? {
-            Halt::Failed { launch, finish } => Err(Error::Unreachable {
-                failed: (launch, finish),
-                wanted: at.launch,
-                cause: format!("launch {launch} does not complete"),
-            }),
+            Halt::Failed { launch, finish } => Err(Error::unreachable(at.launch, (launch, finish))),
             _ => Ok(()),
         }
     }
@@ -265,7 +253,7 @@ impl Follower<'_> {
                 if self.swept.matches.len() as u64 >= (KEPT_BYTES / len.max(1)).clamp(1, KEPT_SIGHTINGS) {
                     self.swept.matches.pop_front();
                 }
-                self.swept.matches.push_back(EventMatch { at, event, before, after });
+                self.swept.matches.push_back(Touch { at, event, before, after });
             }
         }
         hash_point

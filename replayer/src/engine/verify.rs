@@ -8,6 +8,7 @@ use super::ReplayEngine;
 use super::apply::Halt;
 use super::substitute::Skipped;
 use crate::device::Finish;
+use crate::recording::{has_succeeded, hash_points};
 use crate::{Difference, Divergence, Error, Work, recorded_fault};
 
 /// How far the check of one launch replays beyond it, in search of recorded hashes.
@@ -91,11 +92,10 @@ impl ReplayEngine<'_> {
         let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
         let halt = self.run_until(|engine, _| engine.state.next.event > at.event)?;
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
-        let (finish, after, report) = match halt {
+        let (finish, after, mut report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
             _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
         };
-        let mut report = report;
         if is_checked && report.divergence.is_none() && self.state.unwatched.doubt.is_none() {
             report.fidelity = Fidelity::Verified;
         }
@@ -188,9 +188,7 @@ impl ReplayEngine<'_> {
         let recorded = recorded_fault(catalog).map(|(code, _)| code);
         let (recorded, replayed, launch) = match halt {
             Halt::Failed { launch, finish: finish @ Finish::Faulted(code) } => {
-                // A hash point shows that all work before it succeeded.
-                let succeeded = launch < self.findings.completed
-                    || catalog.hash_points.last().is_some_and(|hash_point| hash_point.at.launch > launch);
+                let succeeded = launch < self.findings.completed || has_succeeded(self.trace, launch);
                 if !succeeded && recorded.is_none_or(|recorded| finish.is_like(Finish::Faulted(recorded))) {
                     return None;
                 }
@@ -214,13 +212,8 @@ impl ReplayEngine<'_> {
         if suspects.end - suspects.start <= 1 {
             return Ok(suspects.clone().next());
         }
-        let checked = self
-            .trace
-            .catalog()
-            .hash_points
-            .iter()
-            .rfind(|hash_point| hash_point.at.launch <= suspects.start);
-        self.seek_event(checked.map_or(self.trace.start(), |hash_point| hash_point.at))?;
+        let checked = hash_points(self.trace).rfind(|at| at.launch <= suspects.start);
+        self.seek_event(checked.unwrap_or(self.trace.start()))?;
         let (mut writer, mut watched) = (None, None);
         self.run_until(|engine, event| {
             let (at, is_launch) = (engine.state.next, matches!(event, Event::Launch(_)));

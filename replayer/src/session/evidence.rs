@@ -1,14 +1,14 @@
 //! What the recording itself says of a failure, so that replay's failures can be told from the run's.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use rewarp_image::Variation;
 use rewarp_trace::history::Offender;
 use rewarp_trace::host::Host;
-use rewarp_trace::{Dim3, Event, KernelId, Trace};
+use rewarp_trace::{Dim3, Event, KernelId, Results, Trace};
 
-use super::hanging::first_unfinished;
+use crate::recording::{first_unfinished, last_hash_point};
 use crate::{Error, recorded_fault};
 
 /// Of the output since the last hash point, no more than this is searched for failed assertions.
@@ -42,8 +42,7 @@ impl Evidence {
             return Ok(Evidence { suspects: 0..u64::MAX, ..Evidence::default() });
         }
         let (mut streams, mut output) = (Vec::new(), Vec::new());
-        for item in trace.lean_events(catalog.hash_points.last().map_or(0, |hash_point| hash_point.at.event))
-        {
+        for item in trace.lean_events(last_hash_point(trace).event) {
             match item? {
                 (at, Event::Launch(launch))
                     if suspects.contains(&at.launch) && !streams.contains(&launch.stream) =>
@@ -73,7 +72,7 @@ impl Evidence {
 
     /// Puts the threads that the program printed first. False if it printed others, and so not this fault.
     pub fn agrees_with(&self, offenders: &mut [Offender], count: u64) -> bool {
-        let printed: std::collections::HashSet<_> = self.asserted.iter().collect();
+        let printed: HashSet<_> = self.asserted.iter().collect();
         let is_printed = |offender: &Offender| printed.contains(&(offender.block, offender.thread));
         offenders.sort_by_key(|offender| !is_printed(offender));
         let is_list_whole = !offenders.is_empty() && offenders.len() as u64 == count;
@@ -85,7 +84,7 @@ impl Evidence {
 pub fn first_without_results(trace: &Trace, launches: Range<u64>) -> Result<Option<u64>, Error> {
     const WINDOW: u64 = 4096;
     let Some((first, _)) = trace.launch(launches.start)? else { return Ok(None) };
-    let (mut variations, mut results, mut loaded) = (HashMap::new(), Default::default(), 0..0);
+    let (mut variations, mut results, mut loaded) = (HashMap::new(), BTreeMap::<_, Results>::new(), 0..0);
     for item in trace.lean_events(first.event) {
         let (at, Event::Launch(launch)) = item? else { continue };
         if at.launch >= launches.end {
@@ -101,10 +100,8 @@ pub fn first_without_results(trace: &Trace, launches: Range<u64>) -> Result<Opti
             loaded = at.launch..at.launch + WINDOW;
             results = trace.results(at.launch..at.launch + 2 * WINDOW)?;
         }
-        let next = std::collections::BTreeMap::range(&results, at.launch..).next();
-        if !next.is_some_and(|(_, results): (_, &rewarp_trace::Results)| {
-            results.first <= at.launch && results.is_whole
-        }) {
+        let next = results.range(at.launch..).next();
+        if !next.is_some_and(|(_, results)| results.first <= at.launch && results.is_whole) {
             return Ok(Some(at.launch));
         }
     }

@@ -4,15 +4,15 @@
 //! If replay has drifted off, each launch that may have failed is tried on the last state.
 
 use rewarp_trace::history::{Fault, Fidelity};
-use rewarp_trace::{Launch, Span, SpanSet, TriggerCause};
+use rewarp_trace::{Event, Launch, MemoryKind, Span, SpanSet, TriggerCause};
 
 use super::Session;
 use super::evidence::{Evidence, first_without_results};
 use crate::device::{Accesses, Finish};
-use crate::engine::order::checkpoint_before;
 use crate::engine::{Anchor, Examination, Findings};
+use crate::recording::{checkpoint_before, hash_points, last_hash_point};
 use crate::worker::request;
-use crate::{Error, describe_code, recorded_fault};
+use crate::{Error, describe_code, launches, recorded_fault};
 
 /// Each costs a new worker.
 const MAX_FAILING_CANDIDATES: usize = 4;
@@ -83,10 +83,8 @@ impl Session {
 
     /// If this launch is run on the last state, since replay does not arrive there.
     pub(super) fn opening_of(&self, launch: u64) -> Option<&Opening> {
-        self.faulting
-            .opening
-            .as_ref()
-            .filter(|_| self.faulting.findings.anchor.iter().any(|it| it.launch == launch))
+        let Faulting { opening, findings, .. } = &self.faulting;
+        opening.as_ref().filter(|_| findings.anchor.iter().any(|it| it.launch == launch))
     }
 
     /// How far the last state can be trusted as this launch's inputs, if the launch is run on it.
@@ -110,10 +108,8 @@ impl Session {
 
     /// Before a request that goes up to this launch, or to the end. The last state checks the launches after the last hash point.
     pub(super) fn place_last_state(&mut self, launch: Option<u64>) -> Result<(), Error> {
-        let last_hash_point =
-            self.trace.catalog().hash_points.last().map_or(0, |hash_point| hash_point.at.launch);
         if self.faulting.is_searched
-            || launch.is_some_and(|it| it < last_hash_point)
+            || launch.is_some_and(|it| it < last_hash_point(&self.trace).launch)
             || !self.has_last_state()?
         {
             return Ok(());
@@ -212,14 +208,8 @@ impl Session {
     }
 
     fn allocations_before(&self, launch: u64) -> Result<Vec<Span>, Error> {
-        let (at, _) =
-            self.trace.launch(launch)?.ok_or_else(|| crate::launches::no_such_number(&self.trace, launch))?;
-        let allocations = self.trace.address_space(at)?.allocations;
-        Ok(allocations
-            .iter()
-            .filter(|(_, it)| it.kind != rewarp_trace::MemoryKind::Variable)
-            .map(|&(span, _)| span)
-            .collect())
+        let allocations = self.trace.address_space(launches::get(&self.trace, launch)?.0)?.allocations;
+        Ok(allocations.iter().filter(|it| it.1.kind != MemoryKind::Variable).map(|it| it.0).collect())
     }
 
     /// All that the launch has a pointer into: the most that it is taken to store to, where probes cannot tell.
@@ -233,15 +223,10 @@ impl Session {
 
     /// Whether replay matches the last hash point before a launch, and has all results from there on.
     fn is_exact_since_hash_point(&mut self, launch: u64) -> Result<bool, Error> {
-        let hash_point = self
-            .trace
-            .catalog()
-            .hash_points
-            .iter()
-            .map(|hash_point| hash_point.at.launch)
-            .rfind(|&at| at <= launch);
-        let Some(hash_point) = hash_point else { return Ok(false) };
-        Ok(first_without_results(&self.trace, hash_point..launch)?.is_none()
+        let Some(hash_point) = hash_points(&self.trace).rfind(|at| at.launch <= launch) else {
+            return Ok(false);
+        };
+        Ok(first_without_results(&self.trace, hash_point.launch..launch)?.is_none()
             && !self.has_diverged_by(launch)?)
     }
 
@@ -306,7 +291,7 @@ impl Session {
         for item in self.trace.lean_events(self.position(fault.launch, true)?.event) {
             match item? {
                 (at, _) if at.launch >= suspects.end => break,
-                (at, rewarp_trace::Event::Launch(it)) if failing.iter().any(|(_, launch)| *launch == it) => {
+                (at, Event::Launch(it)) if failing.iter().any(|(_, launch)| *launch == it) => {
                     rivals.push(at.launch)
                 }
                 _ => {}

@@ -1,15 +1,13 @@
 //! Launches that do not end.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 use rewarp_driver::Status;
-use rewarp_trace::{Ending, Event, Order, Trace};
 
 use super::Session;
 use crate::Error;
 use crate::device::{Census, Finish, Running, Timeouts};
+use crate::recording::first_unfinished;
 use crate::worker::request;
 
 /// Tried for the runs of a launch that is known to hang.
@@ -124,44 +122,4 @@ impl Session {
 /// The emulator reports a deadlock as a display's watchdog reports a hang.
 fn is_hang(finish: Finish) -> bool {
     [Finish::TimedOut, Finish::Faulted(Status::LAUNCH_TIMEOUT.0)].contains(&finish)
-}
-
-/// Whether someone may have stopped the program because it was stuck.
-pub(super) fn was_stopped(trace: &Trace) -> bool {
-    match trace.catalog().ending {
-        Some(Ending::Signalled(number)) => {
-            [SIGINT, SIGTERM, SIGKILL, SIGQUIT, SIGHUP, SIGALRM].iter().any(|&signal| signal as i32 == number)
-        }
-        None | Some(Ending::Gone) => true,
-        Some(_) => false,
-    }
-}
-
-/// The first launch that the program never saw end.
-pub(super) fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
-    // By stream: its launches that may be unfinished lie in this range.
-    let (mut pending, mut cuda_events) = (HashMap::new(), HashMap::new());
-    for item in
-        trace.lean_events(trace.catalog().hash_points.last().map_or(0, |hash_point| hash_point.at.event))
-    {
-        match item? {
-            (at, Event::Launch(launch)) => {
-                pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1
-            }
-            (at, Event::Order(Order::CudaEventRecorded { cuda_event, stream })) => {
-                cuda_events.insert(cuda_event, (stream, at.launch));
-            }
-            (_, Event::Order(Order::CudaEventFinished(cuda_event))) => {
-                if let Some(&(stream, next)) = cuda_events.get(&cuda_event) {
-                    pending.entry(stream).and_modify(|launches| launches.start = launches.start.max(next));
-                }
-            }
-            (_, Event::Order(Order::StreamFinished(stream)) | Event::Read { stream: Some(stream), .. }) => {
-                pending.remove(&stream);
-            }
-            (_, Event::Order(Order::DeviceFinished)) => pending.clear(),
-            _ => {}
-        }
-    }
-    Ok(pending.into_values().filter(|launches| !launches.is_empty()).map(|launches| launches.start).min())
 }

@@ -27,6 +27,7 @@ use serde_bytes::ByteBuf;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
+use crate::recording::{first_unfinished, was_stopped};
 use crate::worker::{Request, Setup, request};
 use crate::{Budget, Error, Work};
 
@@ -37,8 +38,7 @@ pub use histories::{Part, SavedHistories};
 pub use ordering::{OrderSearch, Overtakers};
 pub use packing::{Extent, Packed, Packing, Tried};
 pub use racing::RunOutcome;
-pub use searching::{Found, Watched};
-pub use sweeping::{Touch, Touches};
+pub use sweeping::Touches;
 pub use trust::Trust;
 pub use workers::Notice;
 
@@ -95,7 +95,7 @@ impl Session {
 
     pub fn open_with(path: &Path, options: Options, saved: SavedHistories) -> Result<Self, Error> {
         let trace = Trace::open(path)?;
-        let short_from = if hanging::was_stopped(&trace) { hanging::first_unfinished(&trace)? } else { None };
+        let short_from = if was_stopped(&trace) { first_unfinished(&trace)? } else { None };
         // Workers must read this very file, even if a later recording takes its name.
         let setup =
             Setup { trace: trace.held_path().into(), device: options.device, timeout: options.timeout };
@@ -149,8 +149,8 @@ impl Session {
         self.histories.forget_timed_out();
     }
 
-    fn launch(&self, number: u64) -> Result<Launch, Error> {
-        Ok(self.trace.launch(number)?.ok_or_else(|| no_such_number(&self.trace, number))?.1)
+    pub fn launch(&self, number: u64) -> Result<Launch, Error> {
+        Ok(launches::get(&self.trace, number)?.1)
     }
 
     /// From a saved history that has been opened.
@@ -261,14 +261,13 @@ impl Session {
     /// The memory around a block's accesses, and its module's variables.
     fn excerpts(&mut self, capture: &Capture) -> Result<Vec<Excerpt>, Error> {
         let catalog = self.trace.catalog();
-        let launch =
-            self.trace.launch(capture.launch)?.map(|(_, launch)| catalog.kernel(launch.kernel).module);
-        let variables =
-            launch.into_iter().flat_map(|module| &catalog.module(module).variables).map(|it| it.span);
+        let module = catalog.module(catalog.kernel(self.launch(capture.launch)?.kernel).module);
+        let variables = module.variables.iter().map(|it| it.span);
         let accesses = capture.history.threads.iter().flat_map(|thread| &thread.accesses);
         let touched =
             accesses.filter(|access| access.space == Space::Global).filter_map(|access| access.span);
         let wanted: SpanSet = touched.map(|span| span.rounded_out(EXCERPT_UNIT)).chain(variables).collect();
+
         let known = wanted
             .iter()
             .flat_map(|span| catalog.addresses.overlapping(span).filter_map(move |it| it.intersection(span)));
@@ -299,6 +298,20 @@ impl Session {
             .any(|(known, plain)| *known == launch && plain.finish != Finish::TimedOut);
         let short_from = self.timeouts.short_from.filter(|_| !ends);
         self.ask_within(Timeouts { short_from, ..self.timeouts }, request)
+    }
+
+    /// A run that faults may lose its log, unless `request` is told that it will. Then it is made again.
+    fn ask_logged<T, R: Request<Reply = Option<T>>>(
+        &mut self,
+        launch: u64,
+        faults: bool,
+        request: impl Fn(bool) -> R,
+    ) -> Result<T, Error> {
+        let mut logged = self.ask_probed(launch, &request(faults))?;
+        if logged.is_none() {
+            logged = self.ask_probed(launch, &request(true))?;
+        }
+        logged.ok_or_else(|| Error::Device("the probed run left no log".into()))
     }
 
     /// A launch that fails only in replay does not bar the way.

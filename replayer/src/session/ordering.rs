@@ -12,8 +12,9 @@ use rewarp_trace::{Event, Position};
 use super::Session;
 use crate::budget::Meter;
 use crate::device::{Finish, Timeouts};
-use crate::engine::order::{Choices, Plan, Ran, alternatives, checkpoint_before, episodes};
-use crate::launches::no_such_number;
+use crate::engine::order::{Choices, Plan, Ran, alternatives, episodes};
+use crate::launches;
+use crate::recording::{checkpoint_before, checkpoints, hash_point_before, hash_points};
 use crate::worker::{Request, request};
 use crate::{Budget, Divergence, Error, Report, Work};
 
@@ -89,7 +90,7 @@ impl Session {
 
     /// The search that failed to mend this, if work overlapped before it.
     pub fn order_search(&self, divergence: &Divergence) -> Option<OrderSearch> {
-        let search = self.ordering.searches.get(&self.hash_point_before(divergence.event).event)?;
+        let search = self.ordering.searches.get(&hash_point_before(&self.trace, divergence.event).event)?;
         Some(*search).filter(|it| it.tried > 0 || it.is_cut_short)
     }
 
@@ -127,8 +128,8 @@ impl Session {
     /// Asks as if no stream had overtaken another around this launch. The answer is then not of the recorded run, so
     /// the session keeps nothing of it.
     pub fn in_call_order<T>(&mut self, launch: u64, ask: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
-        let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
-        let episodes = episodes(&self.trace, self.hash_point_before(at.event), at.event + 1)?;
+        let (at, _) = launches::get(&self.trace, launch)?;
+        let episodes = episodes(&self.trace, hash_point_before(&self.trace, at.event), at.event + 1)?;
         let mut choices = self.ordering.plan.borrow().choices.clone();
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
         let kept = (
@@ -145,22 +146,16 @@ impl Session {
 
     /// The first suspect that was seen to give two results for one input, in a few more replays.
     pub fn first_varying(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
-        self.ask(&request::FindVarying {
-            from: self.hash_point_before(divergence.event),
-            end: divergence.event,
-        })
+        let from = hash_point_before(&self.trace, divergence.event);
+        self.ask(&request::FindVarying { from, end: divergence.event })
     }
 
     /// Replays from the first checkpoint that this has no part in, to the end or the next divergence. `None` if no
     /// launch follows one.
     pub fn replay_after(&mut self, divergence: &Divergence) -> Result<Option<Report>, Error> {
-        let catalog = self.trace.catalog();
-        let next = catalog.hash_points.iter().find(|hash_point| {
-            hash_point.checkpoint
-                && hash_point.at.event >= divergence.event
-                && hash_point.at.launch > divergence.suspects.start
-        });
-        let next = next.map(|hash_point| hash_point.at).filter(|at| at.launch < catalog.end.launch);
+        let next = checkpoints(&self.trace)
+            .find(|at| at.event >= divergence.event && at.launch > divergence.suspects.start);
+        let next = next.filter(|at| at.launch < self.trace.catalog().end.launch);
         next.map(|from| self.replay_from(from)).transpose()
     }
 
@@ -172,7 +167,8 @@ impl Session {
             match divergence_of(&report) {
                 // What came before is not replayed again for each stretch that is mended, but once at the end.
                 Some(event) if self.mend_order(event)? => {
-                    from = checkpoint_before(&self.trace, self.hash_point_before(event).event).max(start);
+                    from = checkpoint_before(&self.trace, hash_point_before(&self.trace, event).event)
+                        .max(start);
                 }
                 _ if from == start => return Ok(report),
                 _ => from = start,
@@ -189,7 +185,8 @@ impl Session {
         loop {
             let answer = self.ask(request)?;
             let Some(event) = diverges(&answer) else { return Ok(answer) };
-            let (from, searched) = (self.hash_point_before(event).event, self.ordering.searches.len());
+            let (from, searched) =
+                (hash_point_before(&self.trace, event).event, self.ordering.searches.len());
             let is_better = self.mend_order(event)?;
             let search =
                 self.ordering.searches.get(&from).filter(|_| self.ordering.searches.len() > searched);
@@ -202,18 +199,9 @@ impl Session {
         }
     }
 
-    fn hash_point_before(&self, event: u64) -> Position {
-        self.trace
-            .catalog()
-            .hash_points
-            .iter()
-            .rfind(|hash_point| hash_point.at.event < event)
-            .map_or(self.trace.start(), |hash_point| hash_point.at)
-    }
-
     /// True if the stretch that has this event now has an order in which more of it matches. Each is searched once.
     fn mend_order(&mut self, event: u64) -> Result<bool, Error> {
-        let from = self.hash_point_before(event);
+        let from = hash_point_before(&self.trace, event);
         if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
             return Ok(false);
         }
@@ -235,12 +223,8 @@ impl Session {
         best: &mut Choices,
         budget: &Budget,
     ) -> Result<OrderSearch, Error> {
-        let catalog = self.trace.catalog();
-        let end = catalog
-            .hash_points
-            .iter()
-            .find(|hash_point| hash_point.at.event > from.event)
-            .map_or(catalog.end, |hash_point| hash_point.at);
+        let end =
+            hash_points(&self.trace).find(|at| at.event > from.event).unwrap_or(self.trace.catalog().end);
         let (episodes, mut search) = (episodes(&self.trace, from, end.event)?, OrderSearch::default());
         if alternatives(&episodes, best).next().is_none() {
             return Ok(search);

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use rewarp_trace::history::{Capture, Fidelity};
-use rewarp_trace::{Dim3, Draft, Event, Span, Trace, Writer};
+use rewarp_trace::{Dim3, Draft, Event, Trace, Writer};
 
 use super::{Options, Session};
 use crate::engine::{Examination, Report};
@@ -190,14 +190,6 @@ impl Session {
             self.trace.pack()?.is_none_or(|it| it.starts_recorded && is_first && it.trial.is_none());
         let starts_recorded = plain.starts_recorded && is_stored;
         Ok(Examination { starts_recorded, report: self.qualify(plain.report)?, ..plain })
-    }
-}
-
-impl Error {
-    /// For memory that a trace does not map.
-    pub fn not_mapped(trace: &Trace, span: Span) -> Error {
-        let left_out = trace.pack().ok().flatten().and_then(|pack| pack.left_out.overlapping(span).last());
-        left_out.map_or(Error::Unmapped(span.start), |gap| Error::LeftOut(gap.start.max(span.start)))
     }
 }
 

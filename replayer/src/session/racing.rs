@@ -31,15 +31,10 @@ pub struct RunOutcome {
 impl Session {
     /// One run of the whole grid.
     pub fn journal(&mut self, launch: u64, coverage: Coverage) -> Result<(Journal, Finish), Error> {
-        for faults in [false, true] {
-            if let (Some(journal), finish) =
-                self.ask_probed(launch, &request::KeepJournal { launch, coverage, faults })?
-            {
-                self.workers.meter.charge(Work::of_log(journal.slots().into()));
-                return Ok((journal, finish));
-            }
-        }
-        Err(Error::Device("the run left no journal".into()))
+        let (journal, finish) =
+            self.ask_logged(launch, false, |faults| request::KeepJournal { launch, coverage, faults })?;
+        self.workers.meter.charge(Work::of_log(journal.slots().into()));
+        Ok((journal, finish))
     }
 
     /// With a seed, the GPU delays warps by it and the emulator schedules them by it.

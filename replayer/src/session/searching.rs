@@ -4,48 +4,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rewarp_probes::{Hit, Moment, Search, Tap};
+use rewarp_probes::{Search, Tap};
 use rewarp_trace::history::Code;
 use rewarp_trace::{Dim3, Span, SpanSet};
-use serde::{Deserialize, Serialize};
 
 use super::Session;
-use crate::Error;
-use crate::device::Finish;
 use crate::worker::request;
+use crate::{Error, Found, Watched};
 
 const KEPT_CODES: usize = 64;
 /// Stores are looked for in this much memory at once, since the next question is likely to be about it too.
 const WRITTEN_UNIT: u64 = 4096;
 const KEPT_WRITES: usize = 16;
-
-/// The answer to a [`Search`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Found {
-    /// In order of block, thread and time. If `total` is greater than their number, they are any of them.
-    pub hits: Vec<Hit>,
-    pub total: u64,
-    /// Every block with hits, by rank, and how many it had.
-    pub blocks: Vec<(Dim3, u32)>,
-    pub finish: Finish,
-}
-
-/// Accesses to any byte of some global memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watched {
-    pub span: Span,
-    pub reads: bool,
-    pub writes: bool,
-}
-
-impl From<Watched> for Search {
-    fn from(Watched { span, reads, writes }: Watched) -> Search {
-        Search::new(vec![Tap {
-            moment: Moment::Access { span, reads, writes },
-            ..Tap::before(Tap::EVERYWHERE)
-        }])
-    }
-}
 
 /// The stores of a launch to some memory.
 pub(super) struct Writes {
@@ -82,13 +52,11 @@ impl Session {
             return Err(Error::NeedsGpu("the saved history is of other code than this device runs".into()));
         }
         let is_known = self.fault.iter().flatten().any(|fault| fault.launch == launch);
-        for faults in [false, true].into_iter().filter(|&faults| faults || !is_known) {
-            let search = search.clone();
-            if let Some(found) = self.ask_probed(launch, &request::RunSearch { launch, search, faults })? {
-                return Ok(found);
-            }
-        }
-        Err(Error::Device("the search left no result".into()))
+        self.ask_logged(launch, is_known, |faults| request::RunSearch {
+            launch,
+            search: search.clone(),
+            faults,
+        })
     }
 
     pub fn accesses(&mut self, launch: u64, watched: Watched) -> Result<Found, Error> {

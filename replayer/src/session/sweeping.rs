@@ -2,18 +2,18 @@
 //! would miss a store of an unchanged value, and no rule tells which addresses a kernel cannot reach.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 
 use rewarp_probes::Tap;
 use rewarp_trace::history::Code;
-use rewarp_trace::{Event, KernelId, Origin, Position, Span};
+use rewarp_trace::{KernelId, Position, Span};
 use serde_bytes::ByteBuf;
 
-use super::{Session, Watched};
+use super::Session;
 use crate::Error;
-use crate::engine::{EventMatch, Question, Swept, Unsure};
-use crate::launches::no_such_number;
+use crate::engine::{Question, Swept, Touch, Unsure, Watched};
+use crate::launches;
+use crate::recording::checkpoints;
 use crate::worker::request;
 
 /// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
@@ -21,16 +21,6 @@ use crate::worker::request;
 const NEAR_STRETCHES: [u64; 3] = [3, 60, 960];
 /// Bytes of a watched span are compared and sent with each touch.
 const MAX_WATCHED: u64 = 16 << 20;
-
-/// An event that accessed watched memory, or mapped, unmapped or allocated it.
-#[derive(Clone, Debug)]
-pub struct Touch {
-    pub at: Position,
-    pub event: Event,
-    /// The bytes of each watched span. `None` if it was not mapped, or if the launch did not complete.
-    pub before: Vec<Option<Vec<u8>>>,
-    pub after: Vec<Option<Vec<u8>>>,
-}
 
 #[derive(Clone, Debug)]
 pub struct Touches {
@@ -48,7 +38,7 @@ impl Session {
     /// The place of a launch, or that of the event after it, in the order in which the GPU ran them. Where streams
     /// overlapped, that is not the trace's own.
     pub fn position(&self, launch: u64, after: bool) -> Result<Position, Error> {
-        let (at, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        let (at, _) = launches::get(&self.trace, launch)?;
         let at = if self.trace.catalog().streams == 0 {
             at
         } else {
@@ -71,8 +61,7 @@ impl Session {
     pub fn changed_pages(&mut self, launch: u64) -> Result<Vec<Span>, Error> {
         let plain = self.examine(launch)?;
         if plain.finish != crate::Finish::Completed {
-            let cause = format!("launch {launch} does not complete");
-            return Err(Error::Unreachable { wanted: launch + 1, cause, failed: (launch, plain.finish) });
+            return Err(Error::unreachable(launch + 1, (launch, plain.finish)));
         }
         let changed = plain.before.iter().zip(&plain.after).filter(|(before, after)| before != after);
         let starts = changed.map(|(&(start, _), _)| start).collect();
@@ -126,14 +115,13 @@ impl Session {
             }
             let start = self.stretch_start(first..end, len, is_far)?;
             let swept = ask(self, start..end)?;
-            if let Some(failed @ (launch, _)) = swept.failed.filter(|&(launch, _)| launch + 1 < end.launch) {
-                let cause = format!("launch {launch} does not complete");
-                return Err(Error::Unreachable { wanted: end.launch, cause, failed });
+            if let Some(failed) = swept.failed.filter(|&(launch, _)| launch + 1 < end.launch) {
+                return Err(Error::unreachable(end.launch, failed));
             }
             let nearest = swept.matches.back().map_or(start, |it| it.at);
             touches.has_diverged |= swept.divergence.is_some();
             touches.caveats.extend(caveats(&swept, nearest..end));
-            touches.found = swept.matches.into_iter().rev().map(Touch::from).collect();
+            touches.found = swept.matches.into_iter().rev().collect();
             touches.rest.end = touches.found.last().map_or(start, |touch| touch.at);
         }
         Ok(touches)
@@ -172,14 +160,8 @@ impl Session {
             return Ok(events.start);
         };
         let at = Some(self.position(launch, false)?).filter(|at| events.contains(at)).unwrap_or(events.start);
-        let checkpoint = self
-            .trace
-            .catalog()
-            .hash_points
-            .iter()
-            .rfind(|hash_point| hash_point.checkpoint && hash_point.at <= at);
         Ok(if is_far {
-            checkpoint.map_or(events.start, |hash_point| hash_point.at.max(events.start))
+            checkpoints(&self.trace).rfind(|&it| it <= at).map_or(events.start, |it| it.max(events.start))
         } else {
             at
         })
@@ -193,7 +175,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
         cut_short.map(|(launch, _)| format!("the search ends at launch {launch}, which does not complete")),
     );
     let has_diverged = swept.divergence.is_some();
-    let found: Vec<_> = swept.matches.into_iter().map(Touch::from).collect();
+    let found = Vec::from(swept.matches);
     match found.last().filter(|_| swept.failed.is_none()) {
         Some(touch) => {
             rest.start = touch.at;
@@ -217,46 +199,4 @@ fn caveats(swept: &Swept, within: Range<Position>) -> Vec<String> {
     unsure
         .chain(swept.divergence.iter().map(|how| format!("replay differs from the recording: {how}")))
         .collect()
-}
-
-impl From<EventMatch> for Touch {
-    fn from(EventMatch { at, event, before, after }: EventMatch) -> Touch {
-        Touch { at, event, before, after }
-    }
-}
-
-impl fmt::Display for Touch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (what, rect) = match self.event {
-            Event::Launch(_) => return write!(f, "launch {}", self.at.launch),
-            Event::Write { to, origin, .. } => match origin {
-                Origin::Copy(_) => ("a copy from the host into", to),
-                Origin::Leftover => ("the leftovers in newly mapped memory,", to),
-                Origin::Initializer => ("a variable's initial value,", to),
-                Origin::Host => ("a store by the host within", to),
-                Origin::Shared => ("a store by another process or device within", to),
-                Origin::Result => ("the recorded results of earlier launches within", to),
-            },
-            Event::Read { from, .. } => ("a copy to the host of", from),
-            Event::Copy { to, .. } => ("a copy on the device into", to),
-            Event::Fill { to, .. } => ("a memset of", to),
-            Event::Map { span, .. } => ("the mapping of", span.into()),
-            Event::Unmap { span } => ("the unmapping of", span.into()),
-            Event::Allocate { span, .. } => ("the allocation of", span.into()),
-            Event::Conditional { .. } => {
-                return write!(f, "a conditional graph node before launch {}", self.at.launch);
-            }
-            _ => {
-                return write!(
-                    f,
-                    "a store by the host, seen at the checkpoint before launch {}",
-                    self.at.launch
-                );
-            }
-        };
-        let size = rect
-            .contiguous()
-            .map_or_else(|| format!("{} rows of {}", rect.height, rect.width), |it| it.len.to_string());
-        write!(f, "{what} {size} bytes at {:#x}, before launch {}", rect.start, self.at.launch)
-    }
 }

@@ -11,7 +11,7 @@ use super::evidence::with_code;
 use crate::Error;
 use crate::drift::{Number, Spread};
 use crate::engine::Verdict;
-use crate::launches::no_such_number;
+use crate::launches;
 use crate::worker::request;
 
 /// The types of buffers are taken from the parameters of the launches this near.
@@ -73,7 +73,7 @@ impl Session {
 
     /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.
     pub fn trust_of_all(&mut self, launch: u64, after: bool) -> Result<Vec<(Span, Trust)>, Error> {
-        let (called, _) = self.trace.launch(launch)?.ok_or_else(|| no_such_number(&self.trace, launch))?;
+        let (called, _) = launches::get(&self.trace, launch)?;
         let space = self.trace.address_space(called)?;
         let unallocated =
             space.device.iter().filter(|&span| space.allocations.overlapping(span).next().is_none());

@@ -106,8 +106,7 @@ impl Workers {
 
     fn start(&mut self) -> Result<Worker, Error> {
         let is_first = self.cache.is_none();
-        let cache = self.cache.take().map_or_else(Scratch::new, Ok);
-        let cache = cache.map_err(|error| Error::Worker(error.to_string()))?;
+        let cache = self.cache.take().map_or_else(Scratch::new, Ok).map_err(Error::of_worker)?;
         let (worker, device) = Worker::start(&self.setup, cache.path(), &self.interrupt)?;
         self.cache = Some(cache);
         if is_first {

@@ -17,7 +17,7 @@ use super::protocol::{Message, receive, send};
 use crate::device::{Accesses, Census, Finish, Focus, Footprint, Logged};
 use crate::drift::Number;
 use crate::engine::{Examination, Question, ReplayEngine, Report, Swept, Verdict};
-use crate::launches::no_such_number;
+use crate::launches;
 use crate::{Divergence, Error, Found};
 
 pub trait Request: Serialize {
@@ -93,7 +93,7 @@ requests! {
     Nothing to None => engine.device.gpu();
 
     ListCode { launch: u64 } -> Code,
-    Nothing to Some(*launch) => code(engine, launch);
+    Nothing to Some(*launch) => engine.device.listing(engine.trace, launches::get(engine.trace, launch)?.1.kernel);
 
     /// Without their images.
     ListKernels { kernels: Vec<KernelId> } -> Vec<Result<Code, Error>>,
@@ -160,8 +160,11 @@ requests! {
         Ok(engine.run_at(launch, |device, call| device.footprint(call, &within, accesses, faults))?.0)
     };
 
-    KeepJournal { launch: u64, coverage: Coverage, faults: bool } -> (Option<Journal>, Finish),
-    Probed to Some(*launch) => engine.run_at(launch, |device, call| device.journal(call, coverage, faults));
+    KeepJournal { launch: u64, coverage: Coverage, faults: bool } -> Option<(Journal, Finish)>,
+    Probed to Some(*launch) => {
+        let (journal, finish) = engine.run_at(launch, |device, call| device.journal(call, coverage, faults))?;
+        Ok(journal.zip(Some(finish)))
+    };
 
     RunWithChaos { launch: u64, seed: Option<u64>, logging: ChaosLogging } -> ChaosRun,
     Probed to Some(*launch) => run_with_chaos(engine, launch, seed, logging);
@@ -223,18 +226,17 @@ fn run_with_chaos(
     seed: Option<u64>,
     logging: ChaosLogging,
 ) -> Result<ChaosRun, Error> {
-    let (launch, mut offenders, mut logged) = (engine.seek_to_probe(number)?, Vec::new(), None);
-    let ((), finish) = engine.run_with(&launch, |device, call| {
-        let finish;
-        match (seed, logging) {
-            (_, ChaosLogging::Block(focus)) => (logged, finish) = device.capture(call, focus)?,
-            (Some(seed), _) => {
-                (offenders, finish) =
-                    device.run_with_chaos(call, seed, matches!(logging, ChaosLogging::Offenders))?
-            }
-            (None, _) => finish = device.launch(call)?,
+    let launch = engine.seek_to_probe(number)?;
+    let ((logged, offenders), finish) = engine.run_with(&launch, |device, call| match (seed, logging) {
+        (_, ChaosLogging::Block(focus)) => {
+            device.capture(call, focus).map(|(logged, finish)| ((logged, Vec::new()), finish))
         }
-        Ok(((), finish))
+        (Some(seed), _) => {
+            let (offenders, finish) =
+                device.run_with_chaos(call, seed, matches!(logging, ChaosLogging::Offenders))?;
+            Ok(((None, offenders), finish))
+        }
+        (None, _) => Ok((Default::default(), device.launch(call)?)),
     })?;
     let pages = if finish == Finish::Completed { engine.hashes()? } else { Vec::new() };
     let meets_recording = engine.meets_recording(number, launch, finish)?;
@@ -245,12 +247,6 @@ fn listings(engine: &mut ReplayEngine, kernels: &[KernelId]) -> Vec<Result<Code,
     engine.device.foresee(engine.trace, kernels);
     let bare = |&id| engine.device.listing(engine.trace, id).map(|code| Code { image: Vec::new(), ..code });
     kernels.iter().map(bare).collect()
-}
-
-fn code(engine: &mut ReplayEngine, number: u64) -> Result<Code, Error> {
-    let trace = engine.trace;
-    let (_, launch) = trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))?;
-    engine.device.listing(trace, launch.kernel)
 }
 
 fn find(

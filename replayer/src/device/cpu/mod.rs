@@ -6,6 +6,7 @@ mod surveying;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rewarp_driver::Status;
@@ -16,7 +17,7 @@ use rewarp_image::{HEAP_VARIABLE, ptx};
 use rewarp_trace::{ModuleId, Span, SpanSet, Trace, page};
 
 use super::{Call, Device, Finish};
-use crate::Error;
+use crate::{Cause, Error};
 
 pub const NAME: &str = "the emulator";
 
@@ -32,7 +33,7 @@ pub struct Cpu {
     mapped: SpanSet,
     /// `None` for machine code only.
     modules: HashMap<ModuleId, Option<Module>>,
-    save_restore_point: restore_points::Pages,
+    restore_points: restore_points::Pages,
     caveats: BTreeSet<String>,
     instruction_count: u64,
     armed: probing::sweeping::Armed,
@@ -45,6 +46,9 @@ impl From<rewarp_emulator::Error> for Error {
     fn from(error: rewarp_emulator::Error) -> Self {
         match error {
             rewarp_emulator::Error::Unsupported { .. } => Error::NeedsGpu(error.to_string()),
+            rewarp_emulator::Error::Ptx(_) | rewarp_emulator::Error::NoSuchKernel(_) => {
+                Error::Image(Cause(Arc::new(error)))
+            }
             _ => Error::Device(error.to_string()),
         }
     }

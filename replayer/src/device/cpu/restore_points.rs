@@ -16,8 +16,7 @@ pub type Pages = BTreeMap<usize, Vec<(Span, Option<Vec<u8>>)>>;
 
 impl RestorePointStore for Cpu {
     fn save_restore_point(&mut self, slot: usize, spans: &[Span]) -> Result<bool, Error> {
-        let mut kept =
-            self.save_restore_point.values().flatten().filter(|(_, bytes)| bytes.is_some()).count();
+        let mut kept = self.restore_points.values().flatten().filter(|(_, bytes)| bytes.is_some()).count();
         let mut pages = Vec::new();
         for span in page::pages_of(spans) {
             let bytes =
@@ -28,12 +27,12 @@ impl RestorePointStore for Cpu {
             }
             pages.push((span, bytes));
         }
-        self.save_restore_point.insert(slot, pages);
+        self.restore_points.insert(slot, pages);
         Ok(true)
     }
 
     fn load_restore_point(&mut self, slot: usize) -> Result<bool, Error> {
-        let Some(pages) = self.save_restore_point.get(&slot) else { return Ok(false) };
+        let Some(pages) = self.restore_points.get(&slot) else { return Ok(false) };
         pages.iter().try_for_each(|(span, bytes)| match bytes {
             Some(bytes) => self.memory.write(span.start, bytes),
             None => self.memory.fill(*span, &[0]),
@@ -42,7 +41,7 @@ impl RestorePointStore for Cpu {
     }
 
     fn discard(&mut self, slot: usize) -> Result<(), Error> {
-        self.save_restore_point.remove(&slot);
+        self.restore_points.remove(&slot);
         Ok(())
     }
 }

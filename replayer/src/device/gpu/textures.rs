@@ -54,8 +54,8 @@ impl RealArray {
         let level = |(index, &span): (u32, &Span)| {
             let array = if mipmapped { driver.level_of(handle, index)? } else { handle };
             let extent = driver.shape_of(array)?.extent().filter(|it| it.iter().product::<u64>() == span.len);
-            let extent =
-                extent.ok_or_else(|| Error::Trace("an array's shape does not fit its memory".into()))?;
+            let extent = extent
+                .ok_or_else(|| Error::Trace("an array's shape does not fit its memory".to_owned().into()))?;
             Ok(Level { span, array, extent, hashes: Vec::new() })
         };
         let levels = (0..).zip(&recorded.levels).map(level).collect::<Result<_, Error>>()?;
@@ -148,14 +148,14 @@ impl Textures {
         let level_in = |array: &Array| array.levels.iter().position(|level| level.start == texture.source);
         let found = wanted.arrays.iter().find_map(|(&start, array)| Some((start, array, level_in(array)?)));
         let (start, array, level) =
-            found.ok_or_else(|| Error::Trace("a texture is on an unknown array".into()))?;
+            found.ok_or_else(|| Error::Trace("a texture is on an unknown array".to_owned().into()))?;
         let real = match self.arrays.entry(start) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert(RealArray::new(driver, array)?),
         };
         match texture.kind {
             Resource::MIPMAP if !array.mipmapped => {
-                Err(Error::Trace("a texture's array has no levels".into()))
+                Err(Error::Trace("a texture's array has no levels".to_owned().into()))
             }
             Resource::MIPMAP => Ok(real.handle),
             _ => Ok(real.levels[level].array),

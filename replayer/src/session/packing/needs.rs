@@ -8,7 +8,8 @@ use rewarp_trace::conditional::{CONDITIONS, Step};
 use rewarp_trace::{AddressSpace, Event, KernelId, Launch, MemoryKind, Object, Rect, Span, SpanSet, Trace};
 
 use super::{Extent, Session, Stretch};
-use crate::device::Footprint;
+use crate::device::{Accesses, Footprint};
+use crate::recording::left_out;
 use crate::worker::request;
 use crate::{Error, Finish};
 
@@ -228,20 +229,14 @@ impl Session {
 
     /// With memory that a pack has left out.
     pub(super) fn footprint(&mut self, launch: u64, faults: bool) -> Result<Footprint, Error> {
-        let left_out = self.trace.pack()?.map(|pack| pack.left_out).unwrap_or_default();
+        let left_out = left_out(&self.trace)?;
         let within: SpanSet = self.trace.catalog().addresses.iter().chain(left_out.iter()).collect();
-        for faults in [faults, true] {
-            let request = request::MarkFootprint {
-                launch,
-                within: within.clone(),
-                accesses: crate::device::Accesses::All,
-                faults,
-            };
-            if let Some(footprint) = self.ask_probed(launch, &request)? {
-                return Ok(footprint);
-            }
-        }
-        Err(Error::Device("the probes left no marks".into()))
+        self.ask_logged(launch, faults, |faults| request::MarkFootprint {
+            launch,
+            within: within.clone(),
+            accesses: Accesses::All,
+            faults,
+        })
     }
 
     /// The memory that a pack of this launch would have.

@@ -7,7 +7,8 @@ use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Concurrency, Event, Position, Trace};
 
 use super::{Session, weaker};
-use crate::engine::order::{Choices, Plan, checkpoint_before};
+use crate::engine::order::{Choices, Plan};
+use crate::recording::{checkpoint_before, checkpoints, has_succeeded};
 use crate::{Error, Finish};
 
 pub struct Stretch {
@@ -178,9 +179,7 @@ impl Session {
         if first > last {
             return Err(Error::NoSuchLaunch(format!("launch {first} comes after launch {last}")));
         }
-        // A hash point shows that all work before it succeeded.
-        let succeeded =
-            self.trace.catalog().hash_points.last().is_some_and(|hash_point| hash_point.at.launch > last);
+        let succeeded = has_succeeded(&self.trace, last);
         let fault = if succeeded { None } else { self.fault()? };
         if let Some(faulty) = fault.as_ref().map(|it| it.launch).filter(|it| (first..last).contains(it)) {
             self.workers.warn(&format!("launch {faulty} faults, so those after it are left out"));
@@ -205,24 +204,18 @@ impl Session {
         Ok(stretch)
     }
 
-    fn verify(&mut self, stretch: &mut Stretch, has_succeeded: bool) -> Result<(), Error> {
+    fn verify(&mut self, stretch: &mut Stretch, succeeded: bool) -> Result<(), Error> {
         stretch.last = stretch.fault.as_ref().map_or(stretch.last, |fault| fault.launch);
         let (Range { start: first, end }, last) = (stretch.launches.clone(), stretch.last);
         // Nothing need run, so a pack is cut again where its kernels cannot.
-        if let Some(pack) = self.trace.pack()?.filter(|_| has_succeeded || stretch.fault.is_some()) {
+        if let Some(pack) = self.trace.pack()?.filter(|_| succeeded || stretch.fault.is_some()) {
             stretch.finish = stretch.fault.as_ref().map_or(Finish::Completed, |it| Finish::Faulted(it.code));
             stretch.starts_recorded = pack.starts_recorded && first == self.trace.start().launch;
             stretch.fidelity = pack.fidelity;
             return Ok(());
         }
         // Replay starts again at each checkpoint, so each part is judged by its last launch.
-        let checkpoints = self
-            .trace
-            .catalog()
-            .hash_points
-            .iter()
-            .filter(|hash_point| hash_point.checkpoint)
-            .map(|hash_point| hash_point.at.launch);
+        let checkpoints = checkpoints(&self.trace).map(|at| at.launch);
         let parts: Vec<_> =
             checkpoints.filter(|next| (first + 1..end).contains(next)).map(|next| next - 1).collect();
         for launch in parts.into_iter().chain([last]) {

@@ -12,6 +12,7 @@ use rewarp_trace::{Event, KernelId, Span, Trial, Variable, Writer};
 
 use super::cutting::Plan;
 use super::{Extent, Packing, Session, Stretch, naming};
+use crate::recording::left_out;
 use crate::{Error, Finish};
 
 /// Finding what each of more launches needs would take longer than copying all memory.
@@ -106,11 +107,8 @@ impl Session {
         let packing = &Packing { all_architectures: true, environment: true, ..Packing::default() };
         let (mut trial, failure, stray) = loop {
             let (kept, trial) = (self.needs(&source, &stretch, extent)?.kept(extent), Some(&replacement));
-            let draft = self.write_pack(
-                &source,
-                &Plan { stretch: &stretch, kept, packing, histories: &[], trial },
-                path,
-            )?;
+            let plan = Plan { stretch: &stretch, kept, packing, histories: &[], trial };
+            let draft = self.write_pack(&source, &plan, path)?;
             draft.replace(path).map_err(|source| rewarp_trace::Error::Write { path: path.into(), source })?;
             let mut trial = self.open_alike(path)?;
             let failure = trial.replay(None)?.failure;
@@ -141,7 +139,7 @@ impl Session {
     }
 
     fn first_stray(&mut self, failure: Option<(u64, Finish)>) -> Result<Option<(u64, Span)>, Error> {
-        let left_out = self.trace.pack()?.map(|pack| pack.left_out).unwrap_or_default();
+        let left_out = left_out(&self.trace)?;
         let end = failure.map_or(self.trace.catalog().end.launch, |(launch, _)| launch + 1);
         let mapped = self.trace.catalog().addresses.clone();
         for launch in (self.trace.start().launch..end).take_while(|_| left_out.iter().next().is_some()) {
@@ -169,7 +167,9 @@ impl Session {
         file: &'a [u8],
     ) -> Result<Replacement<'a>, Error> {
         let unreadable = |cause| {
-            Error::Image(format!("{name} is not a cubin, a fatbin, PTX or a program that has them: {cause}"))
+            Error::Image(
+                format!("{name} is not a cubin, a fatbin, PTX or a program that has them: {cause}").into(),
+            )
         };
         let candidates =
             images_in(file).map_err(unreadable)?.into_iter().filter_map(|it| Candidate::read(it).transpose());
@@ -187,9 +187,9 @@ impl Session {
             let old =
                 all_code(&old)?.pop().map(|(_, code)| code.parameters(&kernel.name)).transpose()?.flatten();
             if old.is_some() && old != new.code.parameters(&symbol)? {
-                return Err(Error::Image(format!(
-                    "in {name}, the parameters of {signature} have other sizes or places"
-                )));
+                return Err(Error::Image(
+                    format!("in {name}, the parameters of {signature} have other sizes or places").into(),
+                ));
             }
             let mut variables = Vec::new();
             for variable in &module.variables {
@@ -208,10 +208,9 @@ impl Session {
         }
         if kernels.is_empty() {
             let names: Vec<_> = used.iter().take(4).map(|&id| full_name(&catalog.kernel(id).name)).collect();
-            return Err(Error::Image(format!(
-                "{name} has none of the launched kernels, such as {}",
-                names.join(" or ")
-            )));
+            return Err(Error::Image(
+                format!("{name} has none of the launched kernels, such as {}", names.join(" or ")).into(),
+            ));
         }
         Ok(Replacement { name, kernels })
     }

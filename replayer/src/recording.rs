@@ -1,0 +1,89 @@
+//! What a trace itself tells, with no replay.
+
+use std::collections::HashMap;
+
+use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+use rewarp_driver::Status;
+use rewarp_trace::{Catalog, Ending, Event, Order, Position, SpanSet, Trace};
+
+use crate::Error;
+
+/// The `CUresult` of the kernel fault that the recorded program met, and where it was first reported.
+pub fn recorded_fault(catalog: &Catalog) -> Option<(u32, Position)> {
+    let faults = catalog.errors.iter().filter(|((_, code), _)| Status(*code).is_fault());
+    faults.map(|((_, code), seen)| (*code, seen.first)).min_by_key(|(_, first)| *first)
+}
+
+pub fn hash_points(trace: &Trace) -> impl DoubleEndedIterator<Item = Position> {
+    trace.catalog().hash_points.iter().map(|it| it.at)
+}
+
+pub fn checkpoints(trace: &Trace) -> impl DoubleEndedIterator<Item = Position> {
+    trace.catalog().hash_points.iter().filter(|it| it.checkpoint).map(|it| it.at)
+}
+
+/// Before all events, if there is none.
+pub fn last_hash_point(trace: &Trace) -> Position {
+    hash_points(trace).next_back().unwrap_or_default()
+}
+
+/// The start of the trace, if there is none.
+pub fn hash_point_before(trace: &Trace, event: u64) -> Position {
+    hash_points(trace).rfind(|at| at.event < event).unwrap_or(trace.start())
+}
+
+/// The start of the trace, if there is none.
+pub fn checkpoint_before(trace: &Trace, event: u64) -> Position {
+    let hash_points = &trace.catalog().hash_points;
+    let mut earlier =
+        hash_points[..hash_points.partition_point(|hash_point| hash_point.at.event <= event)].iter();
+    earlier.rfind(|hash_point| hash_point.checkpoint).map_or(trace.start(), |hash_point| hash_point.at)
+}
+
+/// A hash point shows that all work before it succeeded.
+pub fn has_succeeded(trace: &Trace, launch: u64) -> bool {
+    last_hash_point(trace).launch > launch
+}
+
+/// The memory that a pack lacks.
+pub fn left_out(trace: &Trace) -> Result<SpanSet, Error> {
+    Ok(trace.pack()?.map(|pack| pack.left_out).unwrap_or_default())
+}
+
+/// Whether someone may have stopped the program because it was stuck.
+pub fn was_stopped(trace: &Trace) -> bool {
+    match trace.catalog().ending {
+        Some(Ending::Signalled(number)) => {
+            [SIGINT, SIGTERM, SIGKILL, SIGQUIT, SIGHUP, SIGALRM].iter().any(|&signal| signal as i32 == number)
+        }
+        None | Some(Ending::Gone) => true,
+        Some(_) => false,
+    }
+}
+
+/// The first launch that the program never saw end.
+pub fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
+    // By stream: its launches that may be unfinished lie in this range.
+    let (mut pending, mut cuda_events) = (HashMap::new(), HashMap::new());
+    for item in trace.lean_events(last_hash_point(trace).event) {
+        match item? {
+            (at, Event::Launch(launch)) => {
+                pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1
+            }
+            (at, Event::Order(Order::CudaEventRecorded { cuda_event, stream })) => {
+                cuda_events.insert(cuda_event, (stream, at.launch));
+            }
+            (_, Event::Order(Order::CudaEventFinished(cuda_event))) => {
+                if let Some(&(stream, next)) = cuda_events.get(&cuda_event) {
+                    pending.entry(stream).and_modify(|launches| launches.start = launches.start.max(next));
+                }
+            }
+            (_, Event::Order(Order::StreamFinished(stream)) | Event::Read { stream: Some(stream), .. }) => {
+                pending.remove(&stream);
+            }
+            (_, Event::Order(Order::DeviceFinished)) => pending.clear(),
+            _ => {}
+        }
+    }
+    Ok(pending.into_values().filter(|launches| !launches.is_empty()).map(|launches| launches.start).min())
+}
