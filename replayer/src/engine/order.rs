@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rewarp_trace::{Data, Event, Events, Position, Trace};
 
 use crate::Error;
+use crate::launches::Called;
 use crate::recording::checkpoint_before;
 pub use episode::{Episode, addresses_given, alternatives};
 use scan::Scan;
@@ -60,8 +61,8 @@ impl Plan {
         (event - first < numbers.len() as u64).then_some((first, numbers))
     }
 
-    /// Where the launch at `called` ran.
-    pub fn place_of(&mut self, trace: &Trace, called: Position) -> Result<Position, Error> {
+    /// Where an event ran.
+    pub fn place_of(&mut self, trace: &Trace, Called(called): Called) -> Result<Position, Error> {
         self.reach(trace, called.event)?;
         let rank = self.window_at(called.event).and_then(|(first, numbers)| {
             Some(first + numbers.iter().position(|&number| number == called.event)? as u64)
@@ -70,8 +71,8 @@ impl Plan {
     }
 
     /// The bytes of a copy that has been reached, if they are not those of its call.
-    pub fn delivered(&self, event: u64) -> Option<&Data> {
-        self.scan.as_ref()?.1.delivered.get(&event)
+    pub fn delivered(&self, Called(at): Called) -> Option<&Data> {
+        self.scan.as_ref()?.1.delivered.get(&at.event)
     }
 }
 
@@ -125,7 +126,7 @@ impl<'a> Ran<'a> {
             self.settled = plan.reach(self.trace, at.event)?;
         }
         if let Event::Write { data, .. } = &mut event
-            && let Some(delivered) = plan.delivered(at.event)
+            && let Some(delivered) = plan.delivered(Called(at))
         {
             data.clone_from(delivered);
         }

@@ -9,7 +9,7 @@ use super::apply::Halt;
 use super::order::Ran;
 use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
-use crate::launches::no_such_number;
+use crate::launches::{Called, no_such_number};
 use crate::recording::checkpoint_before;
 use crate::{Error, describe_code};
 
@@ -57,7 +57,7 @@ impl ReplayEngine<'_> {
     /// A launch, and the place at which it ran.
     pub(super) fn find(&mut self, number: u64) -> Result<Option<(Position, Launch)>, Error> {
         let Some((called, launch)) = self.trace.launch(number)? else { return Ok(None) };
-        Ok(Some((self.plan.place_of(self.trace, called)?, launch)))
+        Ok(Some((self.plan.place_of(self.trace, Called(called))?, launch)))
     }
 
     /// To the latest state at hand that is on the way from `checkpoint`.

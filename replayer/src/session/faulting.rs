@@ -10,9 +10,10 @@ use super::Session;
 use super::evidence::{Evidence, first_without_results};
 use crate::device::{Accesses, Finish};
 use crate::engine::{Anchor, Examination, Findings};
+use crate::launches::{self, Called};
 use crate::recording::{checkpoint_before, hash_points, last_hash_point};
 use crate::worker::request;
-use crate::{Error, describe_code, launches, recorded_fault};
+use crate::{Error, describe_code, recorded_fault};
 
 /// Each costs a new worker.
 const MAX_FAILING_CANDIDATES: usize = 4;
@@ -208,7 +209,8 @@ impl Session {
     }
 
     fn allocations_before(&self, launch: u64) -> Result<Vec<Span>, Error> {
-        let allocations = self.trace.address_space(launches::get(&self.trace, launch)?.0)?.allocations;
+        let (Called(at), _) = launches::get(&self.trace, launch)?;
+        let allocations = self.trace.address_space(at)?.allocations;
         Ok(allocations.iter().filter(|it| it.1.kind != MemoryKind::Variable).map(|it| it.0).collect())
     }
 
@@ -288,7 +290,8 @@ impl Session {
         self.faulting.findings.anchor = None;
         let Some((mut fault, first)) = failing.first().cloned() else { return Ok(None) };
         let mut rivals = Vec::new();
-        for item in self.trace.lean_events(self.position(fault.launch, true)?.event) {
+        let (Called(called), _) = launches::get(&self.trace, fault.launch)?;
+        for item in self.trace.lean_events(called.event + 1) {
             match item? {
                 (at, _) if at.launch >= suspects.end => break,
                 (at, Event::Launch(it)) if failing.iter().any(|(_, launch)| *launch == it) => {

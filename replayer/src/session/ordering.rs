@@ -13,7 +13,7 @@ use super::Session;
 use crate::budget::Meter;
 use crate::device::{Finish, Timeouts};
 use crate::engine::order::{Choices, Plan, Ran, alternatives, episodes};
-use crate::launches;
+use crate::launches::{self, Called};
 use crate::recording::{checkpoint_before, checkpoints, hash_point_before, hash_points};
 use crate::worker::{Request, request};
 use crate::{Budget, Divergence, Error, Report, Work};
@@ -96,7 +96,7 @@ impl Session {
 
     /// Of the event that has this place in the trace: its rank in the order in which the GPU ran them.
     pub fn rank_of(&self, called: Position) -> Result<u64, Error> {
-        Ok(self.ordering.plan.borrow_mut().place_of(&self.trace, called)?.event)
+        Ok(self.ordering.plan.borrow_mut().place_of(&self.trace, Called(called))?.event)
     }
 
     /// Among these launches, those that ran before one that was called earlier.
@@ -128,7 +128,7 @@ impl Session {
     /// Asks as if no stream had overtaken another around this launch. The answer is then not of the recorded run, so
     /// the session keeps nothing of it.
     pub fn in_call_order<T>(&mut self, launch: u64, ask: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
-        let (at, _) = launches::get(&self.trace, launch)?;
+        let (Called(at), _) = launches::get(&self.trace, launch)?;
         let episodes = episodes(&self.trace, hash_point_before(&self.trace, at.event), at.event + 1)?;
         let mut choices = self.ordering.plan.borrow().choices.clone();
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));

@@ -38,11 +38,10 @@ impl Session {
     /// The place of a launch, or that of the event after it, in the order in which the GPU ran them. Where streams
     /// overlapped, that is not the trace's own.
     pub fn position(&self, launch: u64, after: bool) -> Result<Position, Error> {
-        let (at, _) = launches::get(&self.trace, launch)?;
-        let at = if self.trace.catalog().streams == 0 {
-            at
-        } else {
-            self.ordering.plan.borrow_mut().place_of(&self.trace, at)?
+        let (called, _) = launches::get(&self.trace, launch)?;
+        let at = match self.trace.catalog().streams {
+            0 => called.0,
+            _ => self.ordering.plan.borrow_mut().place_of(&self.trace, called)?,
         };
         Ok(Position { event: at.event + u64::from(after), launch: launch + u64::from(after) })
     }

@@ -8,6 +8,7 @@ use rewarp_trace::{Concurrency, Event, Position, Trace};
 
 use super::{Session, weaker};
 use crate::engine::order::{Choices, Plan};
+use crate::launches::Called;
 use crate::recording::{checkpoint_before, checkpoints, has_succeeded};
 use crate::{Error, Finish};
 
@@ -39,12 +40,12 @@ fn placed<'a>(
 ) -> impl Iterator<Item = Result<(u64, Position, Event), Error>> + use<'a> {
     let mut plan = Plan::new(choices.clone());
     trace.lean_events(first).map(move |item| {
-        let (called, mut event) = item?;
+        let (called, mut event) = item.map(|(at, event)| (Called(at), event))?;
         let at = plan.place_of(trace, called)?;
-        if let (Event::Write { data, .. }, Some(delivered)) = (&mut event, plan.delivered(called.event)) {
+        if let (Event::Write { data, .. }, Some(delivered)) = (&mut event, plan.delivered(called)) {
             data.clone_from(delivered);
         }
-        Ok((called.event, at, event))
+        Ok((called.0.event, at, event))
     })
 }
 
