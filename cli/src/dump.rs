@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use rewarp_analysis::buffers::elements::element_named;
 use rewarp_image::debug::short_name;
@@ -14,11 +13,13 @@ use serde_json::json;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use crate::Result;
 use crate::output::destination::{Destination, Kind};
+use crate::output::incomplete::print_json;
 use crate::output::origins::{allocation_json, hex};
-use crate::output::text::{self, Results, plain};
+use crate::output::text::{self, print};
+use crate::output::trust;
 use crate::session::Replaying;
+use crate::{Result, status};
 
 /// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
@@ -111,14 +112,10 @@ pub fn run(
         let pointed =
             pointers.iter().map(|offset| format!("; the parameter at byte {offset} points into it"));
         let part = if span == allocation.span { String::new() } else { format!("{} bytes of ", span.len) };
-        let own = if is_mixed {
-            format!("; {}", crate::output::trust::describe(&trust.fidelity))
-        } else {
-            String::new()
-        };
+        let own = if is_mixed { format!("; {}", trust::describe(&trust.fidelity)) } else { String::new() };
         lines.push(format!("{name}: {part}{allocation}{}{own}", pointed.collect::<String>()));
         let mut entry = allocation_json(allocation);
-        crate::output::trust::add_to(&mut entry, trust);
+        trust::add_to(&mut entry, trust);
         (entry["array_address"], entry["array_bytes"]) = (hex(span.start).into(), span.len.into());
         (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
         arrays.push(entry);
@@ -131,18 +128,15 @@ pub fn run(
     let fidelity = session
         .replay(Some(number))
         .map_or_else(|error| Fidelity::Replayed(error.to_string()), |it| it.fidelity);
-    let (fidelity, detail) = text::fidelity(&fidelity);
-    let (side, mut out) = (if after { "after" } else { "before" }, Results);
     if json {
-        let report = json!({ "launch": number, "after": after, "standing": fidelity, "detail": detail, "arrays": arrays });
-        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
+        let (word, detail) = text::fidelity(&fidelity);
+        let report =
+            json!({ "launch": number, "after": after, "standing": word, "detail": detail, "arrays": arrays });
+        print_json(report, session.trace())?;
     } else {
-        let detail = detail.map_or(String::new(), |it| format!(" ({it})"));
-        lines.push(format!(
-            "State {side} launch {number}: {fidelity}{detail}. Written to {}.",
-            output.display()
-        ));
-        lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+        let (side, fidelity) = (if after { "after" } else { "before" }, trust::describe(&fidelity));
+        lines.push(format!("State {side} launch {number}: {fidelity}. Written to {}.", output.display()));
+        print(&lines)?;
     }
-    Ok(if fidelity == "diverged" { ExitCode::from(crate::EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(status(matches!(fidelity, Fidelity::Diverged(_))))
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use rewarp_analysis::explain::{Caution, Explained, Similarity, explain};
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Wanted};
-use rewarp_replayer::{SavedHistories, describe_code, recorded_fault};
+use rewarp_replayer::{Running, SavedHistories, describe_code, recorded_fault};
 use rewarp_trace::history::{Cause, Fidelity};
 use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
@@ -20,7 +20,7 @@ use crate::output::origins::{
     link_json, place_json, place_text, space_name, spot_text,
 };
 use crate::output::sites::Follower;
-use crate::output::text::{Results, count, ending, plain, tell};
+use crate::output::text::{Results, count, ending, print, tell};
 use crate::output::{incomplete, trust};
 use crate::session::Replaying;
 
@@ -52,7 +52,7 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
     let (lines, report) = views(&trace, &explain(session)?)?;
     match json {
         true => writeln!(Results, "{report:#}")?,
-        false => lines.iter().try_for_each(|line| writeln!(Results, "{}", plain(&line.to_string())))?,
+        false => print(lines)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -104,7 +104,7 @@ fn caution(explained: &Explained) -> Option<String> {
             let drift = drift.as_ref().map_or(how.clone(), |(span, launch, spread)| {
                 format!("before launch {launch}, in the {} at {:#x}, {spread}", count(span.len, "byte"), span.start)
             });
-            let part = match Some(*from_launch) == explained.launch() {
+            let part = match Some(*from_launch) == explained.failure.launch() {
                 true => "This answer".into(),
                 false => format!("From launch {from_launch} back, this answer"),
             };
@@ -198,11 +198,8 @@ impl Page<'_> {
             "Launch {} {label} hung: in replay too, it had not ended after {:?}.",
             hang.launch, hang.waited
         ));
-        let running = hang
-            .running
-            .iter()
-            .take(BLOCKS_SHOWN)
-            .map(|it| format!("block {} thread {}", it.block, it.thread));
+        let shown = hang.running.iter().take(BLOCKS_SHOWN);
+        let running = shown.map(|it| format!("block {} thread {}", it.block, it.thread));
         let more = if hang.running.len() > BLOCKS_SHOWN { ", …" } else { "" };
         self.say(format!(
             "{} finished, {} had not started, and {} still ran: {}{more}.",
@@ -216,11 +213,9 @@ impl Page<'_> {
             self.json["place"] = place_json(self.trace, place);
         }
         self.launch("hang", hang.launch, label)?;
-        let running = hang
-            .running
-            .iter()
-            .map(|it| json!({ "block": index_json(it.block), "thread": index_json(it.thread) }));
-        self.json["running"] = running.collect();
+        let running =
+            |it: &Running| json!({ "block": index_json(it.block), "thread": index_json(it.thread) });
+        self.json["running"] = hang.running.iter().map(running).collect();
         self.json["finished_blocks"] = hang.finished.into();
         let Some(spinner) = spinner else { return Ok(()) };
         self.chain("the awaited value", &spinner.chain);

@@ -32,6 +32,10 @@ type Result<T = ExitCode> = std::result::Result<T, Box<dyn std::error::Error>>;
 const EXIT_FINDING: u8 = 1;
 const EXIT_ERROR: u8 = 2;
 
+fn status(has_finding: bool) -> ExitCode {
+    ExitCode::from(if has_finding { EXIT_FINDING } else { 0 })
+}
+
 /// A record-and-replay time-travel debugger for CUDA.
 #[derive(Parser)]
 #[command(version, after_help = "A launch L is a number, KERNEL#N, `last` or `fault`. All count from 0.")]

@@ -3,19 +3,20 @@
 use std::io::Write;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::str::FromStr;
 
 use rewarp_replayer::{Extent, LaunchSpec, Packing, Session};
+use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Dim3, Trace};
 use serde_json::json;
 
 use crate::info::{disclosure, table};
 use crate::output::destination::{TraceDestination, refuse_trace_itself};
+use crate::output::incomplete::print_json;
 use crate::output::origins::index_json;
 use crate::output::text::{Results, launches, size};
 use crate::session::Replaying;
-use crate::{EXIT_FINDING, Result};
+use crate::{Result, status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -156,27 +157,21 @@ pub fn run(
 
     let (first, end, bytes) = (pack.start().launch, pack.catalog().end.launch, pack.intact_len());
     let disclosure = disclosure::of(&pack)?.ok_or("the pack is damaged")?;
-    let has_diverged = disclosure.json["standing"] == "diverged";
-    let mut out = Results;
+    let has_diverged = pack.pack()?.is_some_and(|it| matches!(it.fidelity, Fidelity::Diverged(_)));
     if json {
-        let histories = packed
-            .histories
-            .iter()
-            .map(|&(launch, block)| json!({ "launch": launch, "block": index_json(block) }));
+        let history = |&(launch, block): &_| json!({ "launch": launch, "block": index_json(block) });
+        let histories = packed.histories.iter().map(history);
         let mut report = disclosure.json;
         (report["bytes"], report["first_launch"], report["launches"]) =
             (bytes.into(), first.into(), (end - first).into());
         (report["histories"], report["mismatch"]) = (histories.collect(), packed.mismatch.clone().into());
-        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
+        print_json(report, session.trace())?;
     } else {
         let mut rows =
             vec![("packed", format!("{} in {}, {}", launches(first..end), output.display(), size(bytes)))];
-        rows.extend(
-            packed
-                .histories
-                .iter()
-                .map(|(launch, block)| ("history", format!("launch {launch} block {block}"))),
-        );
+        for (launch, block) in &packed.histories {
+            rows.push(("history", format!("launch {launch} block {block}")));
+        }
         if packed.memory != packing.memory {
             rows.push(("memory", "whole allocations, since the pack did not replay with less".into()));
         }
@@ -184,11 +179,7 @@ pub fn run(
             ("diverged", format!("the pack does not replay as the trace does: {how}; if its kernels repeat, try --memory all"))
         }));
         rows.extend(disclosure.rows);
-        writeln!(out, "{}", table(&rows))?;
+        writeln!(Results, "{}", table(&rows))?;
     }
-    Ok(if packed.mismatch.is_some() || has_diverged {
-        ExitCode::from(EXIT_FINDING)
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(status(packed.mismatch.is_some() || has_diverged))
 }

@@ -1,8 +1,6 @@
 //! `rewarp races`
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use rewarp_origin::Spot;
@@ -12,11 +10,12 @@ use rewarp_trace::Trace;
 use rewarp_trace::history::AccessKind;
 use serde_json::{Value, json};
 
+use crate::output::incomplete::print_json;
 use crate::output::line::Line;
 use crate::output::origins::{code_text, hex, place_json, place_text, space_name};
-use crate::output::text::{Results, count, plain};
+use crate::output::text::{count, print};
 use crate::session::Replaying;
-use crate::{EXIT_FINDING, Result};
+use crate::{Result, status};
 
 const RACES_SHOWN: usize = 20;
 
@@ -47,11 +46,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
     let budget = time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time);
     let report = rewarp_races::find(&mut session, extent, budget)?;
     if json {
-        writeln!(
-            Results,
-            "{:#}",
-            crate::output::incomplete::marked(report_json(&session, &report)?, session.trace())
-        )?;
+        print_json(report_json(&session, &report)?, session.trace())?;
     } else {
         let mut lines = races_lines(session.trace(), &report.races);
         let found = if report.races.is_empty() {
@@ -59,19 +54,12 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         } else {
             count(report.races.len() as u64, "race")
         };
-        lines.push(
-            format!("{found} found; {} examined inside.", count(report.examined.len() as u64, "launch"))
-                .into(),
-        );
+        let examined = count(report.examined.len() as u64, "launch");
+        lines.push(format!("{found} found; {examined} examined inside.").into());
         lines.extend(gaps(&session, &report)?.into_iter().map(|gap| format!("not examined: {gap}").into()));
         print(&lines)?;
     }
-    Ok(if report.races.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FINDING) })
-}
-
-pub fn print(lines: &[Line]) -> io::Result<()> {
-    let mut out = Results;
-    lines.iter().try_for_each(|line| writeln!(out, "{}", plain(&line.to_string())))
+    Ok(status(!report.races.is_empty()))
 }
 
 /// Its name in JSON, and in words.
@@ -99,14 +87,8 @@ pub fn races_lines(trace: &Trace, races: &[Race]) -> Vec<Line> {
     let mut lines = Vec::new();
     for race in races.iter().take(RACES_SHOWN) {
         let (between, space) = (between_names(race.between).1, space_name(race.space));
-        lines.push(
-            format!(
-                "Race between {between}, on {} at {space} {:#x}:",
-                count(race.span.len, "byte"),
-                race.span.start
-            )
-            .into(),
-        );
+        let (bytes, address) = (count(race.span.len, "byte"), race.span.start);
+        lines.push(format!("Race between {between}, on {bytes} at {space} {address:#x}:").into());
         for Side { kind, spot } in [&race.first, &race.second] {
             match spot {
                 Spot::Thread(place) => lines.extend([
@@ -173,11 +155,8 @@ fn gaps(session: &Session, report: &Report) -> Result<Vec<String>> {
         let Some(&first) = launches.first() else { continue };
         let others =
             (launches.len() > 1).then(|| format!(" and {}", count(launches.len() as u64 - 1, "other")));
-        gaps.push(format!(
-            "In launch {first} {}{}, {what}.",
-            session.label(first)?,
-            others.unwrap_or_default()
-        ));
+        let (label, others) = (session.label(first)?, others.unwrap_or_default());
+        gaps.push(format!("In launch {first} {label}{others}, {what}."));
     }
     Ok(gaps)
 }

@@ -5,17 +5,15 @@ pub(crate) mod chaos;
 pub(crate) mod trial;
 pub(crate) mod under_tool;
 
-use std::io::{self, Write};
-use std::process::ExitCode;
-
 use rewarp_analysis::divergence::{Cause, Onward};
 use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code};
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
-use crate::output::text::{Results, count, launches, plain, tell};
+use crate::output::incomplete::print_json;
+use crate::output::text::{self, count, launches, print, tell};
 use crate::output::trust::Buffers;
-use crate::{EXIT_FINDING, Result, info};
+use crate::{Result, info, status};
 
 pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
     let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
@@ -28,38 +26,37 @@ pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Resu
     let judged =
         report.divergence.as_ref().filter(|it| it.difference.place().is_some() && !it.suspects.is_empty());
     let buffers = judged.and_then(|it| {
-        let buffers = match launch {
-            Some(launch) => Buffers::before(&mut session, launch),
-            None => Buffers::after(&mut session, it.suspects.end - 1),
-        };
-        unless_failed(buffers, "judge each allocation")
+        let buffers = session.trust_of_all(launch.unwrap_or(it.suspects.end - 1), launch.is_none());
+        unless_failed(buffers.map(Buffers), "judge each allocation")
     });
     let overtakers = session.overtakers(report.launches.clone())?;
     if !json {
         let orders = matched.iter().map(ToString::to_string).chain(describe(&session, overtakers)?);
         let orders = orders.map(|line| format!("order: {line}"));
-        say(as_text(&session, &report)?
-            .into_iter()
-            .chain(buffers.iter().flat_map(Buffers::lines))
-            .chain(orders)
-            .chain(cause.iter().flat_map(cause::lines)))?;
+        print(
+            as_text(&session, &report)?
+                .into_iter()
+                .chain(buffers.iter().flat_map(Buffers::lines))
+                .chain(orders)
+                .chain(cause.iter().flat_map(cause::lines)),
+        )?;
     }
     let onward =
         unexplained.zip(cause.as_ref()).filter(|_| launch.is_none()).and_then(|(divergence, cause)| {
             unless_failed(Onward::after(&mut session, divergence, cause), "go on").flatten()
         });
     if json {
-        let mut all = crate::output::incomplete::marked(as_json(&session, &report)?, session.trace());
+        let mut all = as_json(&session, &report)?;
         all["orders_found"] = matched.len().into();
         all["launches_out_of_order"] = overtakers.count.into();
         all["allocations"] = buffers.as_ref().map(Buffers::json).into();
         all["cause"] = cause.as_ref().map(cause::json).into();
         all["onward"] = onward.as_ref().map(|it| cause::onward_json(&session, it)).transpose()?.into();
-        writeln!(Results, "{all:#}")?;
+        print_json(all, session.trace())?;
     } else {
-        say(onward.map(|it| cause::onward_lines(&session, &it)).transpose()?.into_iter().flatten())?;
+        print(onward.map(|it| cause::onward_lines(&session, &it)).transpose()?.into_iter().flatten())?;
     }
-    Ok(status(&report))
+    Ok(status(report.divergence.is_some()))
 }
 
 /// The divergence is still reported if the runs that follow it fail.
@@ -75,21 +72,22 @@ fn describe_failure(session: &Session, (launch, finish): (u64, Finish)) -> Resul
     })
 }
 
+fn failure_json(session: &Session, failure: Option<(u64, Finish)>) -> Result<Value> {
+    let Some((launch, finish)) = failure else { return Ok(Value::Null) };
+    let label = session.label(launch)?;
+    Ok(match finish {
+        Finish::Faulted(code) => json!({ "kind": "fault", "launch": launch, "label": label, "code": code }),
+        _ => json!({ "kind": "timeout", "launch": launch, "label": label }),
+    })
+}
+
 /// The report alone, with no further runs.
 pub fn show(session: &Session, report: &Report, json: bool) -> Result {
     match json {
-        true => writeln!(
-            Results,
-            "{:#}",
-            crate::output::incomplete::marked(as_json(session, report)?, session.trace())
-        )?,
-        false => say(as_text(session, report)?.into_iter())?,
+        true => print_json(as_json(session, report)?, session.trace())?,
+        false => print(as_text(session, report)?)?,
     }
-    Ok(status(report))
-}
-
-fn status(report: &Report) -> ExitCode {
-    if report.divergence.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS }
+    Ok(status(report.divergence.is_some()))
 }
 
 fn describe(session: &Session, overtakers: Overtakers) -> Result<Option<String>> {
@@ -103,16 +101,8 @@ fn describe(session: &Session, overtakers: Overtakers) -> Result<Option<String>>
     )))
 }
 
-fn say(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
-    lines.try_for_each(|line| writeln!(Results, "{}", plain(&line)))
-}
-
 fn fidelity(report: &Report) -> (&'static str, Option<&str>) {
-    match &report.fidelity {
-        Fidelity::Recorded | Fidelity::Verified => ("verified", None),
-        Fidelity::Replayed(reason) => ("replayed", Some(reason)),
-        Fidelity::Diverged(reason) => ("diverged", Some(reason)),
-    }
+    text::fidelity(if report.fidelity == Fidelity::Recorded { &Fidelity::Verified } else { &report.fidelity })
 }
 
 /// The call that taints some of the launches that ran, and the first of those.
@@ -163,10 +153,9 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
 }
 
 fn as_json(session: &Session, report: &Report) -> Result<Value> {
-    let label = |launch: Option<u64>| launch.map(|launch| session.label(launch)).transpose();
     let (word, reason) = fidelity(report);
-    let writer = label(report.divergence.as_ref().and_then(|divergence| divergence.launch))?;
-    let failed = label(report.failure.map(|(launch, _)| launch))?;
+    let writer = report.divergence.as_ref().and_then(|divergence| divergence.launch);
+    let writer = writer.map(|launch| session.label(launch)).transpose()?;
     Ok(json!({
         "standing": word,
         "reason": reason,
@@ -186,9 +175,6 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
             "difference": it.difference.to_string(),
             "drift": it.drift,
         })),
-        "failure": report.failure.map(|(launch, finish)| match finish {
-            Finish::Faulted(code) => json!({ "kind": "fault", "launch": launch, "label": failed, "code": code }),
-            _ => json!({ "kind": "timeout", "launch": launch, "label": failed }),
-        }),
+        "failure": failure_json(session, report.failure)?,
     }))
 }

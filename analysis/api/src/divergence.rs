@@ -4,33 +4,37 @@ use std::collections::HashSet;
 
 use rewarp_replayer::{Divergence, Finish, OrderSearch, Report, Session};
 use rewarp_trace::{Event, KernelId};
+use serde::Serialize;
 
 use crate::Result;
 
 /// Each takes several replays of its stretch. Later divergences are only counted.
 const MAX_DIAGNOSES: usize = 8;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
-    FloatAtomics,
-    RaceInLaunch,
+    /// It adds floats atomically.
+    NeverRepeats,
+    /// Inside the launch.
+    Race,
     /// It varies, and has neither.
     Varies,
-    Streams,
+    /// Of work on different streams.
+    Overlap,
     Unknown,
 }
 
+#[derive(Serialize)]
 pub struct Cause {
     pub kind: Kind,
-    /// With its label.
-    pub launch: Option<(u64, String)>,
+    pub launch: Option<u64>,
+    pub label: Option<String>,
     /// That launch gave two results for one input. Otherwise it is only the last to write the bytes that differ.
+    #[serde(rename = "seen_varying")]
     pub is_seen_varying: bool,
+    #[serde(skip)]
     pub search: Option<OrderSearch>,
-}
-
-fn kernel_of(session: &Session, launch: u64) -> Result<Option<KernelId>> {
-    Ok(session.trace().launch(launch)?.map(|(_, launch)| launch.kernel))
 }
 
 impl Cause {
@@ -38,26 +42,26 @@ impl Cause {
         let search = session.order_search(divergence);
         let varying = session.first_varying(divergence)?;
         let suspect = varying.or(divergence.launch);
-        let kernel = suspect.map(|launch| kernel_of(session, launch)).transpose()?.flatten();
+        let kernel = suspect.map(|launch| session.launch(launch)).transpose()?.map(|it| it.kernel);
         // A kernel that cannot be listed or probed has no cause to show.
         let code = kernel.and_then(|kernel| session.listings(&[kernel]).ok()?.pop()?.ok());
         let has_atomics =
             code.is_some_and(|it| rewarp_isa::instructions(&it).any(|it| it.adds_floats_atomically()));
         let inside = suspect.and_then(|launch| rewarp_races::within_launch(session, launch).ok());
         let kind = match () {
-            () if inside.is_some_and(|it| !it.races.is_empty()) => Kind::RaceInLaunch,
-            () if has_atomics && (varying.is_some() || search.is_none()) => Kind::FloatAtomics,
+            () if inside.is_some_and(|it| !it.races.is_empty()) => Kind::Race,
+            () if has_atomics && (varying.is_some() || search.is_none()) => Kind::NeverRepeats,
             () if varying.is_some() => Kind::Varies,
-            () if search.is_some() => Kind::Streams,
+            () if search.is_some() => Kind::Overlap,
             () => Kind::Unknown,
         };
-        let launch = suspect.filter(|_| !matches!(kind, Kind::Streams | Kind::Unknown));
-        let launch = launch.map(|number| session.label(number).map(|label| (number, label))).transpose()?;
-        Ok(Cause { kind, launch, is_seen_varying: varying.is_some(), search })
+        let launch = suspect.filter(|_| !matches!(kind, Kind::Overlap | Kind::Unknown));
+        let label = launch.map(|launch| session.label(launch)).transpose()?;
+        Ok(Cause { kind, launch, label, is_seen_varying: varying.is_some(), search })
     }
 
     fn kernel(&self, session: &Session) -> Result<Option<KernelId>> {
-        self.launch.as_ref().map_or(Ok(None), |&(launch, _)| kernel_of(session, launch))
+        self.launch.map(|launch| Ok(session.launch(launch)?.kernel)).transpose()
     }
 }
 

@@ -38,22 +38,15 @@ impl Allocations {
                 if freed.len() >= KEPT_FREED {
                     freed.pop_first();
                 }
-                freed.insert(
-                    span.start,
-                    Allocation { freed_before: Some(at.launch), ..Allocation::new(span, allocated) },
-                );
+                let allocation = Allocation::new(span, allocated);
+                freed.insert(span.start, Allocation { freed_before: Some(at.launch), ..allocation });
             }
         }
         let variables = trace.catalog().modules.iter().flat_map(|module| &module.variables);
         let names: BTreeMap<_, _> = variables.map(|variable| (variable.span, &variable.name)).collect();
         let live = space.allocations.iter().map(|&(span, allocated)| {
-            (
-                span,
-                Allocation {
-                    name: names.get(&span).map(|&name| name.clone()),
-                    ..Allocation::new(span, allocated)
-                },
-            )
+            let name = names.get(&span).map(|&name| name.clone());
+            (span, Allocation { name, ..Allocation::new(span, allocated) })
         });
         Ok(Allocations { live: live.collect(), freed })
     }

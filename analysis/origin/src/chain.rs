@@ -69,7 +69,8 @@ impl Tracer<'_> {
     ) -> Result<Chain> {
         let (block, at) = (self.open(window)?, At { rank, step });
         block.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
-        let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
+        let mut walk =
+            self.walk_at(self.session.position(block.capture.launch, false)?, MAX_HOPS, CHAIN_WORK)?;
         if let Some(writers) = writers {
             (walk.max_hops, walk.budget) = (writers, None);
         }
@@ -111,13 +112,21 @@ impl Tracer<'_> {
         Ok(walk.chain)
     }
 
-    pub(crate) fn walk_at(&self, at: Position) -> Result<Walk> {
+    /// The chain that leads to `value`, which global memory held at `address` before the event at `before`.
+    pub fn origin_of_memory(&mut self, before: Position, address: u64, value: Value) -> Result<Chain> {
+        let (mut walk, span) =
+            (self.walk_at(before, MAX_HOPS, CHAIN_WORK)?, Span::new(address, value.size.into()));
+        self.follow(Some(Cursor::Memory { before, span, value: Some(value) }), &mut walk)?;
+        Ok(walk.chain)
+    }
+
+    pub(crate) fn walk_at(&self, at: Position, max_hops: usize, work: Work) -> Result<Walk> {
         Ok(Walk {
             chain: Chain::default(),
             allocations: Allocations::before(self.session.trace(), at)?,
             base: None,
-            max_hops: MAX_HOPS,
-            budget: Some(self.session.budget(CHAIN_WORK)),
+            max_hops,
+            budget: Some(self.session.budget(work)),
             host_write: None,
             followed: HashSet::new(),
         })
@@ -273,13 +282,7 @@ impl Tracer<'_> {
         let ty = value.map_or(Type::Untyped, |it| it.ty);
         let value = touch.after[index].as_ref().map(|bytes| Value::of_bytes(bytes, ty));
         let bounds = match (&store, &touch.event) {
-            (Some(Store { node, .. }), _) => {
-                if let Part::Stored(_, part) = node.part {
-                    part
-                } else {
-                    span
-                }
-            }
+            (Some(Store { node, .. }), _) if let Part::Stored(_, part) = node.part => part,
             (_, Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. }) => {
                 row_at(*to, span)
             }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use rewarp_isa::dataflow::{Kind, Special};
-use rewarp_replayer::{Hang, Part as Stretch, Running, Work, recorded_fault};
+use rewarp_replayer::{Hang, Running, Work, recorded_fault};
 use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
 
@@ -61,6 +61,36 @@ pub struct Spinner {
     pub silent: Option<(Dim3, Vec<Link>)>,
 }
 
+impl Explanation {
+    /// The launch that is blamed.
+    pub fn launch(&self) -> Option<u64> {
+        match self {
+            Explanation::Fault(faulted) => Some(faulted.fault.launch),
+            Explanation::Hang(hung) => Some(hung.hang.launch),
+            _ => self.place().map(|place| place.launch),
+        }
+    }
+
+    /// The instruction that is blamed.
+    pub fn place(&self) -> Option<&Place> {
+        match self {
+            Explanation::Fault(faulted) => faulted.place.as_ref(),
+            Explanation::Hang(hung) => hung.spinner.as_ref().map(|spinner| &spinner.place),
+            _ => self.chain()?.links.first()?.place(),
+        }
+    }
+
+    /// From that instruction back to where its bad value was made.
+    pub fn chain(&self) -> Option<&Chain> {
+        match self {
+            Explanation::Fault(faulted) => Some(&faulted.chain),
+            Explanation::Hang(hung) => hung.spinner.as_ref().map(|spinner| &spinner.chain),
+            Explanation::Nan(finding) => finding.first.as_ref().map(|first| &first.chain),
+            Explanation::FaultNotRepeated(_) => None,
+        }
+    }
+}
+
 impl Tracer<'_> {
     pub fn explain(&mut self) -> Result<Explanation> {
         if let Some(fault) = self.session.fault()? {
@@ -87,8 +117,8 @@ impl Tracer<'_> {
         value: Option<Value>,
         max_hops: usize,
     ) -> Result<Walk> {
-        let mut walk = self.walk_at(self.session.position(block.capture.launch, false)?)?;
-        (walk.max_hops, walk.budget) = (max_hops, Some(self.session.budget(CHAIN_WORK)));
+        let mut walk =
+            self.walk_at(self.session.position(block.capture.launch, false)?, max_hops, CHAIN_WORK)?;
         self.follow(Some(Cursor::Step(block.clone(), block.step(node, value))), &mut walk)?;
         Ok(walk)
     }
@@ -142,8 +172,7 @@ impl Tracer<'_> {
     }
 
     fn spinner(&mut self, hang: &Hang, running: &Running) -> Result<Option<Spinner>> {
-        let window = self.session.window(hang.launch, running.block, running.thread, Stretch::Last, None)?;
-        let block = self.open(window)?;
+        let block = self.block(hang.launch, running.block, running.thread)?;
         let rank = block.launch.block.rank_of(running.thread) as u32;
         let Some(last) = block.last_step(rank) else { return Ok(None) };
         let polled = block.polled(rank);
@@ -168,7 +197,7 @@ impl Tracer<'_> {
     fn holder(&mut self, block: &Rc<Block>, node: Node, span: Span) -> Result<Chain> {
         let (launch, polling) = (block.capture.launch, block.step(node, None));
         let before = self.session.position(launch, false)?;
-        let mut walk = self.walk_at(before)?;
+        let mut walk = self.walk_at(before, 0, CHAIN_WORK)?;
         walk.chain.add_path(block, &[polling]);
         let mut hits = self.session.accesses(launch, stores_to(span))?.hits;
         let mut counts = HashMap::<_, usize>::new();
@@ -200,11 +229,8 @@ impl Tracer<'_> {
         span: Span,
     ) -> Result<Option<(Dim3, Vec<Link>)>> {
         let grid = spinning.launch.grid;
-        let writers: HashSet<_> = self
-            .stores_in(hang.launch, &[span], &mut Chain::default())?
-            .iter()
-            .map(|hit| hit.block)
-            .collect();
+        let stores = self.stores_in(hang.launch, &[span], &mut Chain::default())?;
+        let writers: HashSet<_> = stores.iter().map(|hit| hit.block).collect();
         let is_silent =
             |block: &Dim3| !writers.contains(block) && hang.running.iter().all(|it| it.block != *block);
         let silent = (0..grid.volume()).map(|rank| grid.index_of(rank)).find(is_silent);

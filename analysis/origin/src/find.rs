@@ -4,7 +4,7 @@
 //! path. So a value counts only if it is stored. A sweep finds launches that store its bits, and their histories
 //! tell whether floating-point arithmetic made those.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -95,14 +95,11 @@ impl Tracer<'_> {
         if let Some(tail) = symptom.and_then(|it| it.tail).filter(|it| it.start > trace.start()) {
             let end = self.session.position(tail.end - 1, true)?;
             let mut finding = self.find_among(tail.start..end, Wanted::Nan)?;
-            if finding
-                .first
-                .as_ref()
-                .is_some_and(|it| it.is_made && it.chain.diverged.iter().all(|it| it.0 < tail.start.launch))
-            {
-                finding
-                    .notes
-                    .push(format!("the search began at launch {}, where the tail does", tail.start.launch));
+            let is_sure =
+                |it: &First| it.is_made && it.chain.diverged.iter().all(|it| it.0 < tail.start.launch);
+            if finding.first.as_ref().is_some_and(is_sure) {
+                let note = format!("the search began at launch {}, where the tail does", tail.start.launch);
+                finding.notes.push(note);
                 return Ok(finding);
             }
         }
@@ -215,8 +212,7 @@ impl Tracer<'_> {
             return Ok((None, fired));
         }
         let stores = self.session.search(launch, &Search::new(taps.stores.clone()))?;
-        let computing: std::collections::HashSet<_> =
-            results.blocks.iter().map(|&(block, _)| block).collect();
+        let computing: HashSet<_> = results.blocks.iter().map(|&(block, _)| block).collect();
         let mut blocks: Vec<Dim3> = stores.blocks.iter().map(|&(block, _)| block).collect();
         blocks.sort_by_key(|block| !computing.contains(block));
         // With no result of its own, a launch can only hand on a NaN, and one block shows that.
@@ -254,8 +250,7 @@ impl Tracer<'_> {
         let makers =
             if taps.is_empty() { None } else { Some(self.session.search(launch, &Search::new(taps))?) };
         let threads = makers.filter(|it| it.total == it.hits.len() as u64 && it.total > 0).map(|found| {
-            let threads: std::collections::HashSet<_> =
-                found.hits.iter().map(|hit| (hit.block, hit.thread)).collect();
+            let threads: HashSet<_> = found.hits.iter().map(|hit| (hit.block, hit.thread)).collect();
             (threads.len() as u64, found.blocks.len() as u64)
         });
 
@@ -264,14 +259,13 @@ impl Tracer<'_> {
         let bounds = bounds
             .map(|(start, end)| Span::between(start, end))
             .filter(|_| stores.total == stores.hits.len() as u64 && wanted != Wanted::Infinity);
-        let mut walk = self.walk_at(self.session.position(launch, false)?)?;
+        let mut walk = self.walk_at(self.session.position(launch, false)?, MAX_HOPS, CHAIN_WORK)?;
         let argument = bounds.and_then(|bounds| {
             let within = walk.allocations.live_at(bounds.start).filter(|it| it.span.covers(bounds))?.span;
             let words = block.launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
             words.filter(|word| (within.start..=bounds.start).contains(word)).max()
         });
 
-        (walk.max_hops, walk.budget) = (MAX_HOPS, Some(self.session.budget(CHAIN_WORK)));
         self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
         // An atomic can make the value in memory, where no tap sees it.
         let maker = walk.chain.links.iter().position(|link| link.made == Some(wanted)).filter(|_| !is_made);

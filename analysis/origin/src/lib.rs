@@ -21,7 +21,6 @@ mod flow;
 mod link;
 mod path;
 mod place;
-mod returned;
 mod taps;
 mod value;
 mod writer;

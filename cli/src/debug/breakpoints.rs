@@ -173,10 +173,8 @@ impl Prompt {
     }
 
     pub(super) fn delete_breakpoints(&mut self, arguments: &str) -> Outcome {
-        Ok(self
-            .numbers(arguments)?
-            .into_iter()
-            .try_for_each(|number| self.debugger.delete_breakpoint(number))?)
+        let mut numbers = self.numbers(arguments)?.into_iter();
+        Ok(numbers.try_for_each(|number| self.debugger.delete_breakpoint(number))?)
     }
 
     fn list_breakpoints(&self, wanted: fn(&Breakpoint) -> bool, if_none: &str) -> Outcome {
@@ -195,17 +193,11 @@ impl Prompt {
                 (terms.ignore > 0)
                     .then(|| format!("; to be passed over {}", count(terms.ignore, "more time"))),
             ];
-            say(format_args!(
-                "{number:<4} {kind}{}{}",
-                describe(breakpoint),
-                remarks.into_iter().flatten().collect::<String>()
-            ))?;
-            self.scripts
-                .all
-                .get(number)
-                .into_iter()
-                .flatten()
-                .try_for_each(|line| say(format_args!("         {line}")))?;
+            let remarks: String = remarks.into_iter().flatten().collect();
+            say(format_args!("{number:<4} {kind}{}{remarks}", describe(breakpoint)))?;
+            for line in self.scripts.all.get(number).into_iter().flatten() {
+                say(format_args!("         {line}"))?;
+            }
         }
         if all.is_empty() { say(if_none) } else { Ok(()) }
     }

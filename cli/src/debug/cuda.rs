@@ -111,19 +111,13 @@ impl Prompt {
         for item in trace.events(0) {
             let (at, Event::Launch(launch)) = item? else { continue };
             let (name, nth) = labels.next(launch.kernel);
-            match at.launch {
-                number if number > here + LAUNCHES_AROUND => break,
-                number if number + LAUNCHES_AROUND < here => {}
-                number => rows.push((
-                    number == here,
-                    [
-                        number.to_string(),
-                        format!("{name}#{nth}"),
-                        launch.grid.to_string(),
-                        launch.block.to_string(),
-                        launch.stream.0.to_string(),
-                    ],
-                )),
+            if at.launch > here + LAUNCHES_AROUND {
+                break;
+            }
+            if at.launch + LAUNCHES_AROUND >= here {
+                let (grid, block) = (launch.grid.to_string(), launch.block.to_string());
+                let (number, stream) = (at.launch.to_string(), launch.stream.0.to_string());
+                rows.push((at.launch == here, [number, format!("{name}#{nth}"), grid, block, stream]));
             }
         }
         table(["Launch", "Kernel", "GridDim", "BlockDim", "Stream"], rows)
@@ -212,41 +206,18 @@ impl Prompt {
         let (threads, own) = (self.debugger.threads(), self.debugger.thread());
         let rows = threads.chunks(WARP_SIZE as usize).map(|lanes| {
             let mask = |wanted: &[State]| {
-                format!(
-                    "{:#010x}",
-                    lanes
-                        .iter()
-                        .filter(|it| wanted.contains(&it.state))
-                        .fold(0u32, |mask, it| mask | 1 << it.lane)
-                )
+                let lanes = lanes.iter().filter(|it| wanted.contains(&it.state));
+                format!("{:#010x}", lanes.fold(0u32, |mask, it| mask | 1 << it.lane))
             };
-            let first = lanes
-                .iter()
-                .min_by_key(|it| (it.index != own, it.frame.is_none()))
-                .expect("a warp has lanes");
+            let first = lanes.iter().min_by_key(|it| (it.index != own, it.frame.is_none()));
+            let first = first.expect("a warp has lanes");
             let [state, offset, place] = cells(first);
             let place = if place.is_empty() { state } else { place };
-            let masks = [
-                &[State::Active, State::Faulted][..],
-                &[State::Divergent],
-                &[State::AtBarrier],
-                &[State::Exited],
-            ]
-            .map(mask);
-            let [active, divergent, waiting, exited] = masks;
-            (
-                first.index == own,
-                [
-                    first.warp.to_string(),
-                    active,
-                    divergent,
-                    waiting,
-                    exited,
-                    first.index.to_string(),
-                    offset,
-                    place,
-                ],
-            )
+            let active = mask(&[State::Active, State::Faulted]);
+            let [divergent, waiting, exited] =
+                [State::Divergent, State::AtBarrier, State::Exited].map(|state| mask(&[state]));
+            let (warp, index) = (first.warp.to_string(), first.index.to_string());
+            (first.index == own, [warp, active, divergent, waiting, exited, index, offset, place])
         });
         table(
             ["Warp", "Active", "Divergent", "At barrier", "Exited", "ThreadIdx", "PC", "Place"],

@@ -54,12 +54,8 @@ fn is_examination(letters: &str) -> bool {
 }
 
 pub(super) fn show_instruction(instruction: &Instruction, is_current: bool) -> Outcome {
-    say(format_args!(
-        "{} {:#06x}  {}",
-        if is_current { "=>" } else { "  " },
-        instruction.offset,
-        instruction.text
-    ))
+    let mark = if is_current { "=>" } else { "  " };
+    say(format_args!("{mark} {:#06x}  {}", instruction.offset, instruction.text))
 }
 
 pub(super) fn show_doubts(caveats: &[Caveat]) -> Outcome {
@@ -203,19 +199,13 @@ impl Prompt {
         let line_values = self.debugger.line_values(location, format)?;
         let passes = line_values.earlier + line_values.passes.len() + line_values.later;
         let extent = if line_values.is_window { " in this window of it" } else { "" };
-        say(format_args!(
-            "The thread ran {} {}{extent}.",
-            line_values.target,
-            crate::output::text::count(passes as u64, "time")
-        ))?;
+        let times = crate::output::text::count(passes as u64, "time");
+        say(format_args!("The thread ran {} {times}{extent}.", line_values.target))?;
         for (number, pass) in (line_values.earlier + 1..).zip(&line_values.passes) {
             let values: Vec<_> = pass.values.iter().map(|(name, text)| format!("{name} = {text}")).collect();
             let values = if values.is_empty() { "no value".to_owned() } else { values.join(", ") };
-            say(format_args!(
-                "{} {number:<4} step {:<8} {values}",
-                if pass.is_current { '*' } else { ' ' },
-                pass.step
-            ))?;
+            let mark = if pass.is_current { '*' } else { ' ' };
+            say(format_args!("{mark} {number:<4} step {:<8} {values}", pass.step))?;
         }
         if passes > line_values.passes.len() {
             note(format_args!("only the {} passes around the present are shown", line_values.passes.len()))?;

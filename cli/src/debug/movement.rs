@@ -3,7 +3,7 @@
 use rewarp_debugger::{Change, Debugger, Direction, Error, Frame, Motion, Stop};
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
-use rewarp_trace::history::{self, Cause, End, Fidelity, Space};
+use rewarp_trace::history::{self, Capture, Cause, End, Fidelity, Space};
 
 use super::output::{Style, note, say_in_parts};
 use super::{Outcome, Prompt, no_arguments, number_of, say};
@@ -65,14 +65,8 @@ pub(super) fn index_of(text: &str) -> Outcome<Dim3> {
 impl Prompt {
     /// The stop line up to its place.
     fn whereabouts(&self) -> String {
-        let (debugger, capture) = (&self.debugger, self.debugger.capture());
-        format!(
-            "launch {} {} block {} thread {} at ",
-            capture.launch,
-            debugger.label(),
-            capture.block,
-            debugger.thread()
-        )
+        let (&Capture { launch, block, .. }, debugger) = (self.debugger.capture(), &self.debugger);
+        format!("launch {launch} {} block {block} thread {} at ", debugger.label(), debugger.thread())
     }
 
     /// The stop line, then the source line, the instruction if it is asked for or there is no line, and the displays.
@@ -249,11 +243,8 @@ impl Prompt {
     }
 
     fn find_bookmark(&self, name: &str) -> Outcome<usize> {
-        Ok(self
-            .bookmarks
-            .iter()
-            .position(|it| it.0 == name)
-            .ok_or_else(|| format!("there is no bookmark \"{name}\""))?)
+        let index = self.bookmarks.iter().position(|it| it.0 == name);
+        Ok(index.ok_or_else(|| format!("there is no bookmark \"{name}\""))?)
     }
 
     pub(super) fn go_to_bookmark(&mut self, name: &str) -> Outcome {

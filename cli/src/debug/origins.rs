@@ -11,7 +11,7 @@ use rewarp_trace::history::Space;
 use rewarp_trace::{Position, Span};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
-use crate::output::origins::{action_text, chain_lines, first_lines};
+use crate::output::origins::{action_text, against, chain_lines, first_lines};
 use crate::output::text::count;
 
 fn element_of((encoding, size): (Encoding, u8)) -> Element {
@@ -40,9 +40,8 @@ fn after_slash(arguments: &str) -> (Option<&str>, &str) {
 impl Prompt {
     fn located(&mut self, expression: &str) -> Outcome<Located> {
         self.require_device_frame()?;
-        Ok(self
-            .debugger
-            .locate(Some(expression).filter(|it| !it.is_empty()).ok_or("an expression is needed")?)?)
+        let expression = Some(expression).filter(|it| !it.is_empty()).ok_or("an expression is needed")?;
+        Ok(self.debugger.locate(expression)?)
     }
 
     fn before_launch(&mut self, after: bool) -> Outcome<Position> {
@@ -66,12 +65,9 @@ impl Prompt {
             ValueLocation::Memory(space, span) => Subject::Memory(space, span),
             ValueLocation::Registers(registers) => Subject::Registers(registers),
             ValueLocation::Parameters(offset) => {
-                let chain = Chain {
-                    end: rewarp_origin::End::Parameter { number: None, offset: offset as u32 },
-                    ..Chain::default()
-                };
+                let end = rewarp_origin::End::Parameter { number: None, offset: offset as u32 };
                 value.map_or(Ok(()), |value| say(format_args!("{expression} = {value}")))?;
-                return self.show_chain(chain);
+                return self.show_chain(Chain { end, ..Chain::default() });
             }
             ValueLocation::Nowhere => {
                 return Err(format!(
@@ -134,10 +130,7 @@ impl Prompt {
         if !arguments.is_empty() {
             let address = value_of(&self.located(arguments)?).ok_or("the address is not known")?.bits;
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
-            return say(format_args!(
-                "{address:#x} is {}.",
-                crate::output::origins::against(address, nearest)
-            ));
+            return say(format_args!("{address:#x} is {}.", against(address, nearest)));
         }
         let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().fidelity.clone());
         let spans: Vec<_> = allocations.live().map(|it| it.span).collect();

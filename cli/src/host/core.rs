@@ -1,6 +1,5 @@
 //! `rewarp core`
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,7 +13,8 @@ use serde_json::json;
 use super::signal_name;
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
-use crate::output::text::{Results, count, plain, size, tell};
+use crate::output::incomplete::print_json;
+use crate::output::text::{count, plain, print, size, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -104,25 +104,20 @@ pub fn run(Arguments { trace, launch, output, json }: Arguments) -> Result {
     };
     let program = core::program(&checkpoint).map(String::from_utf8_lossy);
     let (path, bytes) = (output.to_string_lossy(), checkpoint.pieces.iter().map(|(span, _)| span.len).sum());
-    let mut out = Results;
     if json {
-        let signal = if let Occasion::Signal(signal) = checkpoint.occasion {
-            Some(signal_name(signal.number))
-        } else {
-            None
-        };
+        let signal = if let Occasion::Signal(it) = checkpoint.occasion { Some(it.number) } else { None };
         let report = json!({
             "core": path, "program": program, "launch": has_launch.then_some(number), "label": label,
-            "launches_made": at.launch, "occasion": occasion, "signal": signal,
+            "launches_made": at.launch, "occasion": occasion, "signal": signal.map(signal_name),
             "threads": checkpoint.threads.len(), "memory_bytes": bytes, "notes": checkpoint.notes,
         });
-        writeln!(out, "{:#}", crate::output::incomplete::marked(report, session.trace()))?;
+        print_json(report, session.trace())?;
         return Ok(ExitCode::SUCCESS);
     }
     let threads = count(checkpoint.threads.len() as u64, "thread");
     let mut lines = vec![format!("{path} has the program {when}: {threads} and {} of memory.", size(bytes))];
     lines.extend(checkpoint.notes.iter().map(|note| format!("note: {note}")));
     lines.extend(program.map(|program| format!("Open it in gdb together with {program}")));
-    lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+    print(&lines)?;
     Ok(ExitCode::SUCCESS)
 }

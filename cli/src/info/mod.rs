@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use rewarp_image::debug::short_name;
 use rewarp_replayer::{describe_code, recorded_fault};
-use rewarp_trace::{Catalog, Ending, Gap, KernelId, Tally, Trace};
+use rewarp_trace::{Catalog, DeviceInfo, Ending, Gap, KernelId, Tally, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -94,54 +94,31 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         false => format!("; {}, first after {}", count(gap.count, "time"), count(gap.first.launch, "launch")),
     };
     let mut rows = Vec::new();
-    rows.extend(
-        catalog
-            .program
-            .iter()
-            .map(|it| ("program", format!("{} (process {})", it.command.join(" "), it.pid))),
-    );
+    if let Some(it) = &catalog.program {
+        rows.push(("program", format!("{} (process {})", it.command.join(" "), it.pid)));
+    }
     rows.push(("ending", format!("the program {}", text::ending(catalog.ending.as_ref()))));
     let has_several = catalog.devices.len() > 1;
-    rows.extend(catalog.devices.iter().map(|(context, it)| {
+    for (context, DeviceInfo { name, sm, driver_version, .. }) in &catalog.devices {
+        let (major, minor) = (driver_version / 1000, driver_version % 1000 / 10);
         let place = format!("; context {} on device {}", context.id.0, context.ordinal);
-        (
-            "device",
-            format!(
-                "{} (sm_{}, CUDA {}.{}){}",
-                it.name,
-                it.sm,
-                it.driver_version / 1000,
-                it.driver_version % 1000 / 10,
-                if has_several { &place } else { "" }
-            ),
-        )
-    }));
+        let place = if has_several { &place } else { "" };
+        rows.push(("device", format!("{name} (sm_{sm}, CUDA {major}.{minor}){place}")));
+    }
     rows.push(("trace", format!("{}, {}", size(trace.intact_len()), count(catalog.end.event, "event"))));
     let (kernels, modules) =
         (count(catalog.kernels_at_hand().count() as u64, "kernel"), count(images(catalog), "image"));
     let launches = catalog.end.launch - if is_pack { first } else { 0 };
-    rows.push((
-        "launches",
-        format!("{launches} of {kernels} from {modules}, on {}", count(streams(catalog), "stream")),
-    ));
-    rows.extend(match pack {
-        Some(pack) => Some((
-            "pack",
-            format!("{}, of the run's {}", text::launches(first..catalog.end.launch), pack.run_launches),
-        )),
-        None => {
-            (first > 0).then(|| ("kept", format!("from launch {first} on; --keep-last dropped the rest")))
-        }
-    });
-    rows.push((
-        "memory",
-        [
-            tally(catalog.allocations, "allocation"),
-            tally(catalog.copies, "copy"),
-            tally(catalog.fills, "memset"),
-        ]
-        .join(", "),
-    ));
+    let streams = count(streams(catalog), "stream");
+    rows.push(("launches", format!("{launches} of {kernels} from {modules}, on {streams}")));
+    if let Some(pack) = pack {
+        let packed = text::launches(first..catalog.end.launch);
+        rows.push(("pack", format!("{packed}, of the run's {}", pack.run_launches)));
+    } else if first > 0 {
+        rows.push(("kept", format!("from launch {first} on; --keep-last dropped the rest")));
+    }
+    let memory = [(catalog.allocations, "allocation"), (catalog.copies, "copy"), (catalog.fills, "memset")];
+    rows.push(("memory", memory.map(|(it, noun)| tally(it, noun)).join(", ")));
     let (with_bytes, all) = (checkpoints(catalog), catalog.hash_points.len() as u64);
     let last = catalog.hash_points.last().map_or(String::new(), |hash_point| {
         format!("; the last after {}", count(hash_point.at.launch, "launch"))
@@ -154,37 +131,32 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         Some(names) => (!names.is_empty()).then(|| ("secrets", format!("blanked: {}", names.join(", ")))),
     }));
     rows.extend(trace.chaos()?.map(|seed| ("chaos", format!("streams were delayed, with seed {seed}"))));
-    let fences = count(catalog.fences, "time");
-    rows.extend(
-        (catalog.fences > 0).then(|| ("fences", format!("the program was held {fences} for a checkpoint"))),
-    );
-    rows.extend(
-        (trace.saved_captures() > 0).then(|| ("histories", format!("{} saved", trace.saved_captures()))),
-    );
-    rows.extend(
-        catalog
-            .errors
-            .iter()
-            .map(|((call, code), gap)| ("error", format!("{call}: {}{}", describe_code(*code), seen(gap)))),
-    );
-    rows.extend(
-        catalog.unsupported.iter().map(|(call, gap)| ("not recorded", format!("{call}{}", seen(gap)))),
-    );
+    if catalog.fences > 0 {
+        rows.push((
+            "fences",
+            format!("the program was held {} for a checkpoint", count(catalog.fences, "time")),
+        ));
+    }
+    if trace.saved_captures() > 0 {
+        rows.push(("histories", format!("{} saved", trace.saved_captures())));
+    }
+    for ((call, code), gap) in &catalog.errors {
+        rows.push(("error", format!("{call}: {}{}", describe_code(*code), seen(gap))));
+    }
+    for (call, gap) in &catalog.unsupported {
+        rows.push(("not recorded", format!("{call}{}", seen(gap))));
+    }
     rows.extend(host_readers(catalog).map(|reader| ("not recorded", describe_host_reader(catalog, reader))));
-    rows.extend(
-        taint(catalog)
-            .filter(|(_, first)| *first < catalog.end.launch)
-            .map(|(call, first)| ("tainted", format!("launches from {first} on may depend on {call}"))),
-    );
-    rows.extend((catalog.exchanges > 0).then(|| {
-        (
+    if let Some((call, first)) = taint(catalog).filter(|(_, first)| *first < catalog.end.launch) {
+        rows.push(("tainted", format!("launches from {first} on may depend on {call}")));
+    }
+    if catalog.exchanges > 0 {
+        let launches = count(catalog.exchanges, "launch");
+        rows.push((
             "peers",
-            format!(
-                "{} may wait for a peer; replay takes their results from the trace",
-                count(catalog.exchanges, "launch")
-            ),
-        )
-    }));
+            format!("{launches} may wait for a peer; replay takes their results from the trace"),
+        ));
+    }
 
     let mut by_name = BTreeMap::<_, u64>::new();
     catalog
@@ -203,12 +175,6 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
 }
 
 fn as_json(trace: &Trace) -> Value {
-    let mut report = contents_json(trace);
-    report["triggers"] = triggers::json(trace);
-    crate::output::incomplete::marked(report, trace)
-}
-
-fn contents_json(trace: &Trace) -> Value {
     let catalog = trace.catalog();
     let tally = |tally: Tally| json!({ "count": tally.count, "bytes": tally.bytes });
     let kernels = catalog.kernels_at_hand().map(|(id, it)| {
@@ -224,7 +190,8 @@ fn contents_json(trace: &Trace) -> Value {
         .unsupported
         .iter()
         .map(|(call, gap)| json!({ "call": call, "count": gap.count, "launches_before": gap.first.launch }));
-    json!({
+    let report = json!({
+        "triggers": triggers::json(trace),
         "program": catalog.program.as_ref().map(|it| json!({ "command": it.command, "pid": it.pid, "started": it.started })),
         "ending": match &catalog.ending {
             Some(Ending::Exited(status)) => json!({ "kind": "exited", "status": status }),
@@ -265,5 +232,6 @@ fn contents_json(trace: &Trace) -> Value {
         "contexts": catalog.devices.iter().map(|(context, it)| {
             json!({ "context": context.id.0, "device": context.ordinal, "name": it.name, "sm": it.sm })
         }).collect::<Value>(),
-    })
+    });
+    crate::output::incomplete::marked(report, trace)
 }

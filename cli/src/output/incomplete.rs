@@ -1,9 +1,11 @@
 //! What every command says of a trace that ends before its program did.
 
+use std::io::{self, Write};
+
 use rewarp_trace::{Ending, Trace};
 use serde_json::{Value, json};
 
-use super::text::{count, tell};
+use super::text::{Results, count, tell};
 
 /// `None` if the trace has the whole run.
 fn reason(trace: &Trace) -> Option<String> {
@@ -33,4 +35,9 @@ pub fn marked(mut report: Value, trace: &Trace) -> Value {
     report["incomplete"] =
         reason(trace).map(|reason| json!({ "reason": reason, "launches": launches })).into();
     report
+}
+
+/// A command's report, [`marked`].
+pub fn print_json(report: Value, trace: &Trace) -> io::Result<()> {
+    writeln!(Results, "{:#}", marked(report, trace))
 }

@@ -66,6 +66,11 @@ impl Write for Results {
     }
 }
 
+/// Results, made plain.
+pub fn print(lines: impl IntoIterator<Item = impl ToString>) -> io::Result<()> {
+    lines.into_iter().try_for_each(|line| writeln!(Results, "{}", plain(&line.to_string())))
+}
+
 pub fn is_output_closed() -> bool {
     IS_OUTPUT_CLOSED.load(Ordering::Relaxed)
 }

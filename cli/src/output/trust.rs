@@ -1,6 +1,6 @@
 //! How far each allocation can be trusted, in words and in JSON.
 
-use rewarp_replayer::{Session, Trust};
+use rewarp_replayer::Trust;
 use rewarp_trace::Span;
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::origins::hex;
 use super::text;
 use super::text::count;
-use crate::Result;
 
 const BUFFERS_SHOWN: usize = 8;
 
@@ -33,17 +32,9 @@ pub fn add_to(entry: &mut Value, Trust { fidelity, drift, .. }: &Trust) {
 }
 
 /// Every buffer of the program's around one launch.
-pub struct Buffers(Vec<(Span, Trust)>);
+pub struct Buffers(pub Vec<(Span, Trust)>);
 
 impl Buffers {
-    pub fn after(session: &mut Session, launch: u64) -> Result<Self> {
-        Ok(Buffers(session.trust_of_all(launch, true)?))
-    }
-
-    pub fn before(session: &mut Session, launch: u64) -> Result<Self> {
-        Ok(Buffers(session.trust_of_all(launch, false)?))
-    }
-
     fn with(&self, word: &str) -> impl Iterator<Item = &(Span, Trust)> {
         self.0.iter().filter(move |(_, trust)| text::fidelity(&trust.fidelity).0 == word)
     }

@@ -9,22 +9,22 @@ use crate::Result;
 use crate::output::text::{count, launches};
 
 pub fn lines(cause: &Cause) -> impl Iterator<Item = String> {
-    let name =
-        cause.launch.as_ref().map_or(String::new(), |(number, label)| format!("launch {number} {label}"));
+    let name = cause
+        .launch
+        .zip(cause.label.as_ref())
+        .map_or(String::new(), |(number, label)| format!("launch {number} {label}"));
     let subject = if cause.is_seen_varying { name + " gives other results each time, and" } else { name };
     let verdict = match cause.kind {
-        Kind::FloatAtomics => Some(format!(
+        Kind::NeverRepeats => Some(format!(
             "never repeats: {subject} adds floats atomically, so its rounding depends on the order of its threads; \
                  no race was found in it"
         )),
-        Kind::RaceInLaunch => {
-            Some(format!("race: {subject} has accesses that nothing orders; see `rewarp races`"))
-        }
+        Kind::Race => Some(format!("race: {subject} has accesses that nothing orders; see `rewarp races`")),
         Kind::Varies => Some(format!(
             "varies: {subject} has no float atomics and no race that was found; it may depend on the order of other \
                  atomics, or on the clock"
         )),
-        Kind::Streams => {
+        Kind::Overlap => {
             Some("overlap: such work may have interleaved; `rewarp races` tells if it conflicts".into())
         }
         Kind::Unknown => None,
@@ -33,20 +33,9 @@ pub fn lines(cause: &Cause) -> impl Iterator<Item = String> {
 }
 
 pub fn json(cause: &Cause) -> Value {
-    let kind = match cause.kind {
-        Kind::FloatAtomics => "never_repeats",
-        Kind::RaceInLaunch => "race",
-        Kind::Varies => "varies",
-        Kind::Streams => "overlap",
-        Kind::Unknown => "unknown",
-    };
-    json!({
-        "kind": kind,
-        "launch": cause.launch.as_ref().map(|it| it.0),
-        "label": cause.launch.as_ref().map(|it| &it.1),
-        "seen_varying": cause.is_seen_varying,
-        "orders_tried": cause.search.map(|it| it.tried + 1),
-    })
+    let mut json = json!(cause);
+    json["orders_tried"] = cause.search.map(|it| it.tried + 1).into();
+    json
 }
 
 pub fn onward_lines(session: &Session, onward: &Onward) -> Result<Vec<String>> {

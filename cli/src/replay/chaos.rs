@@ -1,17 +1,15 @@
 //! `--chaos` of `rewarp replay` and `rewarp debug`.
 
-use std::io::Write;
-use std::process::ExitCode;
-
 use rewarp_races::{Caught, Chaos};
 use rewarp_replayer::{Finish, LaunchSpec, Session, recorded_fault};
 use serde_json::{Value, json};
 
+use crate::output::incomplete::print_json;
 use crate::output::line::Line;
 use crate::output::origins::{code_text, index_json, place_json, place_text};
-use crate::output::text::{Results, count, tell};
-use crate::races::{print, races_json, races_lines};
-use crate::{EXIT_FINDING, Result};
+use crate::output::text::{count, print, tell};
+use crate::races::{races_json, races_lines};
+use crate::{Result, status};
 
 #[derive(clap::Args)]
 pub struct ChaosOption {
@@ -44,15 +42,11 @@ pub fn run(session: &mut Session, launch: &LaunchSpec, seed: u64, json: bool) ->
             })
             .is_ok();
     if json {
-        writeln!(
-            Results,
-            "{:#}",
-            crate::output::incomplete::marked(as_json(session, launch, &chaos, is_saved)?, session.trace())
-        )?;
+        print_json(as_json(session, launch, &chaos, is_saved)?, session.trace())?;
     } else {
         print(&as_lines(session, launch, &chaos, is_saved)?)?;
     }
-    Ok(if chaos.caught.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(status(chaos.caught.is_some()))
 }
 
 fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Result<Vec<Line>> {
@@ -82,13 +76,8 @@ fn as_lines(session: &Session, launch: u64, chaos: &Chaos, is_saved: bool) -> Re
             } else {
                 "came before this store"
             };
-            lines.extend(
-                ["In that run, this load".into()]
-                    .into_iter()
-                    .chain(shown(load))
-                    .chain([link.into()])
-                    .chain(shown(store)),
-            );
+            lines.push("In that run, this load".into());
+            lines.extend(shown(load).into_iter().chain([link.into()]).chain(shown(store)));
         }
         (Some(place), None) => {
             lines.extend(["That run is best seen at".into()].into_iter().chain(shown(place)))

@@ -1,22 +1,23 @@
 //! `--image`: rebuilt kernels on recorded inputs, and what they change.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::process::ExitCode;
 
 use rewarp_analysis::buffers::{Change, changes};
 use rewarp_image::debug::short_name;
-use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried, describe_code};
+use rewarp_replayer::{Difference, Finish, LaunchSpec, Session, Tried};
 use rewarp_trace::{Scratch, Span};
 use serde_json::{Value, json};
 
+use super::{describe_failure, failure_json};
+use crate::output::incomplete::print_json;
 use crate::output::origins::{allocation_json, hex, index_json};
-use crate::output::text::{Results, count, fidelity, launches, plain, tell};
+use crate::output::text::{count, fidelity, launches, print, tell};
+use crate::output::trust;
 use crate::pack::Launches;
 use crate::session::Replaying;
-use crate::{EXIT_FINDING, Result};
+use crate::{Result, status};
 
 const MAX_IMAGE_BYTES: u64 = 2 << 30;
 const CHANGES_SHOWN: usize = 20;
@@ -76,23 +77,19 @@ impl TrialTrace {
     }
 
     pub fn heading(&self) -> Result<Vec<String>> {
-        let ((image, kernels), (word, detail)) = (self.kernels()?, fidelity(&self.tried.fidelity));
-        let range = launches(self.tried.launches.clone());
-        let lines = vec![
+        let ((image, kernels), range) = (self.kernels()?, launches(self.tried.launches.clone()));
+        Ok(vec![
             format!("trial: {range} with {} from {image}; this is not the recorded run", kernels.join(", ")),
-            format!("inputs: {word}{}", detail.map_or(String::new(), |it| format!(" ({it})"))),
-        ];
-        Ok(lines)
+            format!("inputs: {}", trust::describe(&self.tried.fidelity)),
+        ])
     }
 }
 
 fn change_text(change: &Change) -> String {
-    let whose =
-        change.allocation.as_ref().map_or("memory outside all allocations".into(), ToString::to_string);
-    let offset = change
-        .allocation
-        .as_ref()
-        .map_or(hex(change.place.start), |it| format!("byte {}", change.place.start - it.span.start));
+    let (whose, offset) = match &change.allocation {
+        Some(it) => (it.to_string(), format!("byte {}", change.place.start - it.span.start)),
+        None => ("memory outside all allocations".into(), hex(change.place.start)),
+    };
     let [recorded, tried] = [&change.recorded, &change.tried].map(|word| Difference::word(word));
     format!("  {} of {whose}; first at {offset}, from {recorded} to {tried}", count(change.bytes, "byte"))
 }
@@ -109,18 +106,8 @@ fn change_json(change: &Change) -> Value {
 }
 
 fn outcome(session: &Session, failure: Option<(u64, Finish)>) -> Result<(String, Value)> {
-    let Some((launch, finish)) = failure else { return Ok(("nothing faults".into(), Value::Null)) };
-    let label = session.label(launch)?;
-    Ok(match finish {
-        Finish::Faulted(code) => (
-            format!("launch {launch} {label} faults with {}", describe_code(code)),
-            json!({ "kind": "fault", "launch": launch, "label": label, "code": code }),
-        ),
-        _ => (
-            format!("launch {launch} {label} does not end"),
-            json!({ "kind": "timeout", "launch": launch, "label": label }),
-        ),
-    })
+    let text = failure.map_or(Ok("nothing faults".into()), |it| describe_failure(session, it))?;
+    Ok((text, failure_json(session, failure)?))
 }
 
 /// `rewarp replay --image`
@@ -142,11 +129,7 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
     }
 
     // A launch that fails leaves no memory, so the two are compared after the last that both complete.
-    let end = [recorded_failure, failure]
-        .into_iter()
-        .flatten()
-        .map(|(launch, _)| launch)
-        .fold(launches.end, u64::min);
+    let end = recorded_failure.iter().chain(&failure).map(|it| it.0).fold(launches.end, u64::min);
     let (mut compared, mut found) = (Value::Null, Vec::new());
     if end > launches.start || failure.is_none_or(|(launch, _)| launch > end) {
         let (launch, has_completed) = (end.max(launches.start + 1) - 1, end > launches.start);
@@ -163,7 +146,6 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
         compared =
             json!({ "after_launch": launch, "with": if has_completed { "results" } else { "inputs" } });
     }
-    let mut out = Results;
     if json {
         let (image, kernels) = trial.kernels()?;
         let report = json!({
@@ -178,9 +160,9 @@ pub fn run(replaying: &Replaying, launch: Option<Launches>, image: &Path, json: 
             "compared": compared,
             "changes": found.iter().map(change_json).collect::<Value>(),
         });
-        writeln!(out, "{:#}", crate::output::incomplete::marked(report, source.trace()))?;
+        print_json(report, source.trace())?;
     } else {
-        lines.iter().try_for_each(|line| writeln!(out, "{}", plain(line)))?;
+        print(&lines)?;
     }
-    Ok(if failure.is_some() { ExitCode::from(EXIT_FINDING) } else { ExitCode::SUCCESS })
+    Ok(status(failure.is_some()))
 }

@@ -19,7 +19,7 @@ use rewarp_trace::history::{Fidelity, Space};
 use serde_json::{Value, json};
 
 use crate::output::destination::{Destination, Kind};
-use crate::output::text::{Results, fidelity, plain, size};
+use crate::output::text::{Results, fidelity, print, size};
 use crate::session::Replaying;
 use crate::{Result, explain, info};
 use buffers::{Buffer, Chosen};
@@ -62,14 +62,14 @@ impl Subject {
     ) -> Result<Option<Subject>> {
         let trace = session.trace();
         let fault = trace.saved_fault()?.map(|fault| fault.launch);
-        let blamed = explained.and_then(Explained::launch).or(fault);
+        let failure = explained.map(|it| &it.failure);
+        let blamed = failure.and_then(Explanation::launch).or(fault);
         let last = (trace.start().launch..trace.catalog().end.launch).next_back();
         let Some(launch) = chosen.map(|it| session.resolve(it)).transpose()?.or(blamed).or(last) else {
             return Ok(None);
         };
         let has_failed = blamed == Some(launch);
-        let failure = explained.map(|it| &it.failure);
-        let links = explained.and_then(Explained::chain).into_iter().flat_map(|chain| &chain.links);
+        let links = failure.and_then(Explanation::chain).into_iter().flat_map(|chain| &chain.links);
         let stored = match failure {
             Some(Explanation::Nan(finding)) => {
                 finding.first.as_ref().and_then(|first| Some(first.stored?.1.start))
@@ -83,7 +83,7 @@ impl Subject {
             _ => None,
         });
         let ends = fault.is_none() && matches!(failure, None | Some(Explanation::Nan(_)));
-        let thread = explained.and_then(Explained::place).map(|place| (place.block, place.thread));
+        let thread = failure.and_then(Explanation::place).map(|place| (place.block, place.thread));
         Ok(Some(Subject {
             launch,
             has_failed,
@@ -171,20 +171,17 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     file.write_all(page.as_bytes()).and_then(|()| file.flush()).map_err(|error| destination.failed(error))?;
     destination.finish()?;
 
-    let mut out = Results;
     if json {
         let buffers: Value = buffers.iter().map(Buffer::json).collect();
         let launch = subject.map(|it| it.launch);
         let report = json!({ "incomplete": explanation["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explanation, "buffers": buffers, "notes": notes });
-        writeln!(out, "{report:#}")?;
+        writeln!(Results, "{report:#}")?;
     } else {
         let written = format!("Written to {} ({}).", output.display(), size(page.len() as u64));
-        writeln!(
-            out,
-            "{}\n{} It shows the command line, source lines, and values from memory.",
-            plain(&headline),
-            plain(&written)
-        )?;
+        print([
+            headline,
+            format!("{written} It shows the command line, source lines, and values from memory."),
+        ])?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,7 @@ mod racing;
 mod returned;
 
 use rewarp_debugger::Debugger;
-use rewarp_origin::{Chain, Explanation, Place, Tracer};
+use rewarp_origin::{Explanation, Place, Tracer};
 use rewarp_replayer::{LaunchSpec, Session};
 use rewarp_trace::history::Fidelity;
 
@@ -27,48 +27,6 @@ pub struct Explained {
     /// Races are looked for only if nothing else explains the run.
     pub suspicion: Result<Option<Suspicion>>,
     pub host_crash: Option<HostCrash>,
-}
-
-impl Explained {
-    /// The launch that is blamed.
-    pub fn launch(&self) -> Option<u64> {
-        launch_of(&self.failure)
-    }
-
-    /// The instruction that is blamed.
-    pub fn place(&self) -> Option<&Place> {
-        place_of(&self.failure)
-    }
-
-    /// From that instruction back to where its bad value was made.
-    pub fn chain(&self) -> Option<&Chain> {
-        chain_of(&self.failure)
-    }
-}
-
-fn launch_of(failure: &Explanation) -> Option<u64> {
-    match failure {
-        Explanation::Fault(faulted) => Some(faulted.fault.launch),
-        Explanation::Hang(hung) => Some(hung.hang.launch),
-        _ => place_of(failure).map(|place| place.launch),
-    }
-}
-
-fn place_of(failure: &Explanation) -> Option<&Place> {
-    match failure {
-        Explanation::Fault(faulted) => faulted.place.as_ref(),
-        Explanation::Hang(hung) => hung.spinner.as_ref().map(|spinner| &spinner.place),
-        _ => chain_of(failure)?.links.first()?.place(),
-    }
-}
-
-fn chain_of(failure: &Explanation) -> Option<&Chain> {
-    match failure {
-        Explanation::Fault(faulted) => Some(&faulted.chain),
-        Explanation::Hang(hung) => hung.spinner.as_ref().map(|spinner| &spinner.chain),
-        Explanation::Nan(finding) => finding.first.as_ref().map(|first| &first.chain),
-        Explanation::FaultNotRepeated(_) => None,
-    }
 }
 
 /// It uses the session up, since the failing thread's variables are read with a debugger. The session should
@@ -95,12 +53,12 @@ pub fn explain(mut session: Session) -> Result<Explained> {
             asserted: session.evidence()?.asserted.first().copied(),
         });
     }
-    let (caution, last_state) = match launch_of(&failure).zip(chain_of(&failure)) {
+    let (caution, last_state) = match failure.launch().zip(failure.chain()) {
         Some((launch, chain)) => (Caution::of(&mut session, launch, chain)?, session.opening(launch)),
         None => Default::default(),
     };
     // A thread that spins has no last step to show.
-    let place = place_of(&failure).filter(|it| it.line.is_some() && !matches!(failure, Explanation::Hang(_)));
+    let place = failure.place().filter(|it| it.line.is_some() && !matches!(failure, Explanation::Hang(_)));
     let variables = place.and_then(|place| variables_at(session, place)).unwrap_or_default();
     Ok(Explained { failure, caution, last_state, variables, suspicion, host_crash })
 }
