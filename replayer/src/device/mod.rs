@@ -75,7 +75,7 @@ pub trait Device: Probing + RestorePointStore + Surveying {
         Ok(())
     }
 
-    /// How many instructions the threads of the launches that completed since the last call ran, if it can tell.
+    /// How many instructions threads have run since the last call, if it can tell.
     fn take_instruction_count(&mut self) -> u64 {
         0
     }

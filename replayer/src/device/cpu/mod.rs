@@ -114,8 +114,8 @@ impl Cpu {
             ..watching
         };
         let report = kernel.run(&call.launch.into(), &options)?;
-        // How far another launch gets depends on timing.
-        if matches!(report.ending, Ending::Finished) {
+        // How far a launch gets before its timeout depends on timing.
+        if !matches!(report.ending, Ending::TimedOut) {
             self.instruction_count += report.instructions;
         }
         if !was_emulated(call.trace) {
