@@ -15,18 +15,18 @@ use std::process::{Command, ExitCode, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use rewarp_driver::Driver;
-use rewarp_replayer::{DeviceKind, Options, Session};
+use rewarp_replayer::{Options, Session};
 use rewarp_trace::{DeviceInfo, Scratch, Trace};
 
+use crate::choices::Device;
 use crate::output::destination::{Destination, Kind};
 use crate::output::text::{Results, count, plain, tell};
-use crate::session::Device;
-use crate::{EXIT_FINDING, Result};
+use crate::{Result, status};
 
 pub use first_use::prove;
 
 const DEFAULT_REPORT: &str = "rewarp-doctor.json";
-/// For a launch, and for the recording of a sample.
+/// For the recording of a sample.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
@@ -110,7 +110,7 @@ pub fn run(Arguments { device, json, output, timeout, sample, faulting, command 
             .and_then(write)
             .unwrap_or_else(|error| tell(&format!("{error}; choose a place with -o"))),
     }
-    Ok(if examination.first_failure().is_none() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FINDING) })
+    Ok(status(examination.first_failure().is_some()))
 }
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
@@ -199,8 +199,7 @@ impl Examination {
     }
 
     fn open(&self, trace: &Path) -> Result<Session> {
-        let device = Some(if self.device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        Ok(Session::open(trace, Options { device, ..Options::default() })?)
+        Ok(Session::open(trace, Options { device: Some(self.device.kind()), ..Options::default() })?)
     }
 
     fn record(&self, command: &[OsString], timeout: Duration, trace: &Path) -> Result<Output> {

@@ -18,6 +18,7 @@ use crate::output::incomplete::print_json;
 use crate::output::origins::{allocation_json, hex};
 use crate::output::text::{self, print};
 use crate::output::trust;
+use crate::quantities::address;
 use crate::session::Replaying;
 use crate::{Result, status};
 
@@ -43,10 +44,6 @@ pub struct Arguments {
     dtype: (Element, &'static str),
     #[arg(long)]
     json: bool,
-}
-
-pub fn address(text: &str) -> std::result::Result<u64, std::num::ParseIntError> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
 }
 
 /// Begins an array of one dimension, in version 1.0 of numpy's format.

@@ -19,7 +19,7 @@ use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, place_json, place_text, space_name, spot_text,
 };
-use crate::output::sites::Follower;
+use crate::output::sites::{Follower, events_with_callers};
 use crate::output::text::{Results, count, ending, print, tell};
 use crate::output::{incomplete, trust};
 use crate::session::Replaying;
@@ -292,11 +292,9 @@ impl Page<'_> {
     /// Says where on the host it came from. A thread with no Python frames, such as that of PyTorch's backward
     /// pass, works for one that has them, so the latest launch of such a thread is named too.
     fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
-        let (trace, start) = (self.trace, self.trace.start());
+        let trace = self.trace;
         let (mut follower, mut site, mut scripted) = (Follower::new(trace.catalog()), None, None);
-        let earlier = if start.event > 0 { trace.live_events(start)? } else { Vec::new() };
-        for item in earlier.into_iter().map(|event| Ok((start, event))).chain(trace.lean_events(start.event))
-        {
+        for item in events_with_callers(trace)? {
             match item? {
                 (_, Event::Caller(caller)) => {
                     if let rewarp_trace::Caller::At(new) = caller {

@@ -1,5 +1,6 @@
 //! The `rewarp` command.
 
+mod choices;
 mod debug;
 mod doctor;
 mod dump;
@@ -25,6 +26,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use rewarp_replayer::WORKER_ARGUMENT;
 
+use choices::Launches;
 use session::Replaying;
 
 type Result<T = ExitCode> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -75,7 +77,7 @@ enum Command {
         /// Only this launch, from the checkpoint before it to the hashes after it; L..L with --image or under
         /// cuda-gdb, compute-sanitizer or ncu
         #[arg(long, value_name = "L")]
-        launch: Option<pack::Launches>,
+        launch: Option<Launches>,
         /// Try the kernels of this cubin, fatbin, PTX or program on the recorded inputs, and show what changes
         #[arg(long, value_name = "FILE", conflicts_with = "chaos")]
         image: Option<PathBuf>,
@@ -147,9 +149,7 @@ fn run(command: Command) -> Result {
         Command::Replay { replaying, launch, image, json, .. } => match (replaying.tool(), image) {
             (Some(tool), image) => replay::under_tool::run(tool, &replaying, launch, image.as_deref(), json),
             (None, Some(image)) => replay::trial::run(&replaying, launch, &image, json),
-            (None, None) => {
-                replay::run(replaying.open()?, launch.map(pack::Launches::single).transpose()?, json)
-            }
+            (None, None) => replay::run(replaying.open()?, launch.map(Launches::single).transpose()?, json),
         },
         Command::Report(arguments) => report::run(arguments),
         Command::Pack(arguments) => pack::run(arguments),

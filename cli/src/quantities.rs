@@ -1,4 +1,4 @@
-//! Sizes, times and shares as users type them.
+//! Sizes, times, shares and addresses as users type them.
 
 use std::time::Duration;
 
@@ -83,6 +83,10 @@ pub fn keep_last(text: &str) -> Result<Kept, &'static str> {
 pub fn percent(text: &str) -> Result<f64, &'static str> {
     let parsed = split(text).filter(|&(number, unit)| number <= 100.0 && ["", "%"].contains(&unit));
     parsed.map(|(number, _)| number / 100.0).ok_or("it must be a percentage above 0 and up to 100")
+}
+
+pub fn address(text: &str) -> Result<u64, std::num::ParseIntError> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
 }
 
 #[cfg(test)]

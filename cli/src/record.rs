@@ -16,8 +16,8 @@ use rewarp_recorder::{Budget, HostSide, Options, Outcome, Pattern, Staging};
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::Trace;
 
+use crate::choices::Device;
 use crate::output::text::{count, size, tell};
-use crate::session::Device;
 use crate::{Result, info, quantities};
 
 pub const SHIM: &[u8] = include_bytes!(env!("REWARP_SHIM"));

@@ -4,18 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rewarp_replayer::{DeviceKind, Notice, Options, SavedHistories, Session};
+use rewarp_replayer::{Notice, Options, SavedHistories, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
+use crate::choices::Device;
 use crate::output::text::{count, size, tell};
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Device {
-    Gpu,
-    /// The PTX emulator
-    Cpu,
-}
 
 #[derive(clap::Args)]
 pub struct Replaying {
@@ -59,9 +53,11 @@ impl Replaying {
             }
             Notice::Done => progress = None,
         });
-        let device =
-            self.device.map(|device| if device == Device::Gpu { DeviceKind::Gpu } else { DeviceKind::Cpu });
-        let mut session = Session::open_with(path, Options { device, notify, ..Options::default() }, saved)?;
+        let mut session = Session::open_with(
+            path,
+            Options { device: self.device.map(Device::kind), notify, ..Options::default() },
+            saved,
+        )?;
         self.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
         session.before_probing_gpu(crate::doctor::prove);
         warn_of_damage(session.trace());

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::Examination;
+use crate::choices::Device;
 use crate::output::text::tell;
-use crate::session::Device;
 
 /// Those on which rewarp's own GPU checks run.
 const TESTED_ARCHITECTURES: [u32; 1] = [90];

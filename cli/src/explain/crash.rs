@@ -6,11 +6,10 @@ use rewarp_trace::{Ending, Position};
 use serde_json::{Value, json};
 
 use super::Page;
-use crate::host::signal_name;
 use crate::output::line::Line;
 use crate::output::origins::{against, chain_json, chain_lines, hex, place_json, place_text, source_text};
 use crate::output::sites;
-use crate::output::text::{count, ending, size};
+use crate::output::text::{count, ending, signal_name, size};
 
 const FRAMES_SHOWN: usize = 32;
 const VALUES_SHOWN: usize = 16;

@@ -6,7 +6,7 @@ use rewarp_races::Between;
 
 use super::Page;
 use crate::output::line::Line;
-use crate::races::{races_json, races_lines};
+use crate::output::races::{races_json, races_lines};
 
 impl Page<'_> {
     pub(super) fn races(&mut self, Suspicion { divergence, report }: &Suspicion) {

@@ -10,11 +10,10 @@ use rewarp_trace::host::{Checkpoint, Occasion};
 use rewarp_trace::{Position, Trace};
 use serde_json::json;
 
-use super::signal_name;
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
 use crate::output::incomplete::print_json;
-use crate::output::text::{count, plain, print, size, tell};
+use crate::output::text::{count, plain, print, signal_name, size, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {

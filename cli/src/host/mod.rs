@@ -3,15 +3,10 @@
 pub mod core;
 pub mod printed;
 
-use nix::sys::signal::Signal;
 use rewarp_trace::Trace;
 use serde_json::{Value, json};
 
 use crate::output::text::count;
-
-pub fn signal_name(number: i32) -> String {
-    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
-}
 
 /// For `info`: the row about checkpoints of the host, if there is anything to say, and the same in JSON.
 pub fn summary(trace: &Trace) -> (Option<String>, Value) {

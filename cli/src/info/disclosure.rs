@@ -29,8 +29,8 @@ struct Contents {
 
 fn contents(trace: &Trace) -> Result<Contents> {
     let (mut all, sites) = (Contents::default(), &trace.catalog().sites);
-    let fidelity = trace.live_events(trace.start())?.into_iter().map(Ok);
-    for event in fidelity.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
+    let live = trace.live_events(trace.start())?.into_iter().map(Ok);
+    for event in live.chain(trace.lean_events(0).map(|item| item.map(|(_, event)| event))) {
         match event? {
             Event::Map { span, kind: MemoryKind::Pinned | MemoryKind::Managed } => all.pinned.insert(span),
             Event::Allocate { span, .. } => all.allocations.push(span),

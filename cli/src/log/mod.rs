@@ -9,12 +9,13 @@ use std::process::ExitCode;
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_replayer::{Labels, describe_code};
 use rewarp_trace::conditional::Step;
-use rewarp_trace::{Dim3, Event, Launch, Origin, Rect, StreamId};
+use rewarp_trace::{Event, Launch, Origin, Rect, StreamId};
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::host::printed::Printed;
-use crate::output::sites::Follower;
+use crate::output::origins::index_json;
+use crate::output::sites::{Follower, events_with_callers};
 use crate::output::text::{plain, size};
 use crate::session::open_trace;
 
@@ -65,8 +66,7 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
-    let fidelity = trace.live_events(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
-    for item in fidelity.map(|event| Ok((trace.start(), event))).chain(trace.lean_events(0)) {
+    for item in events_with_callers(&trace)? {
         let (at, event) = item?;
         let entry = match event {
             Event::Launch(ref launch) => {
@@ -194,12 +194,11 @@ impl Entry<'_> {
     }
 
     fn json(&self, caller: &mut Follower) -> Value {
-        let triple = |Dim3 { x, y, z }| [x, y, z];
         match *self {
             Entry::Launch { number, name, nth, symbol, launch, is_exchange, tainted_by } => {
                 let mut json = json!({
                     "kind": "launch", "launch": number, "kernel": name, "nth": nth, "symbol": symbol,
-                    "grid": triple(launch.grid), "block": triple(launch.block),
+                    "grid": index_json(launch.grid), "block": index_json(launch.block),
                     "shared_bytes": launch.shared_bytes, "stream": launch.stream.0,
                     "exchange": is_exchange, "tainted_by": tainted_by,
                 });

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
 use crate::output::origins::{hex, index_json};
-use crate::output::sites::Follower;
+use crate::output::sites::{Follower, events_with_callers};
 use crate::output::text::{count, tell};
 use crate::session::open_trace;
 
@@ -133,8 +133,7 @@ pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
     write!(export.out, "{{\"traceEvents\":[\n{title}").map_err(failed)?;
     export.name_track(RANGE_TRACK, "NVTX").map_err(failed)?;
 
-    let fidelity = trace.live_events(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
-    for item in fidelity.map(|event| Ok((trace.start(), event))).chain(trace.lean_events(0)) {
+    for item in events_with_callers(&trace)? {
         let written = match item? {
             (at, Event::Launch(launch)) => {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));

@@ -5,6 +5,7 @@ pub(crate) mod incomplete;
 pub(crate) mod interruption;
 pub(crate) mod line;
 pub(crate) mod origins;
+pub(crate) mod races;
 pub(crate) mod sites;
 pub(crate) mod text;
 pub(crate) mod trust;

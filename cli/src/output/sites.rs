@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_image::debug::{full_name, short_name};
-use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
+use rewarp_trace::{
+    Caller, Catalog, Error, Event, Frame, FrameId, KernelId, NvtxRange, Position, SiteId, Sites, Source,
+    Trace,
+};
 use serde_json::{Value, json};
 
 use super::text::count;
@@ -133,6 +136,14 @@ impl HostFrame {
 pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
     let levels: Vec<_> = stack.iter().flat_map(|(frame, names)| levels_of((frame, names))).collect();
     (levels.iter().map(HostFrame::of).collect(), levels.iter().map(Level::json).collect())
+}
+
+/// All of a trace's events, after those that say where on the host it begins.
+pub fn events_with_callers(
+    trace: &Trace,
+) -> Result<impl Iterator<Item = Result<(Position, Event), Error>>, Error> {
+    let callers = trace.live_events(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
+    Ok(callers.map(|event| Ok((trace.start(), event))).chain(trace.lean_events(0)))
 }
 
 /// Follows a trace's events, and knows where the next launch comes from.

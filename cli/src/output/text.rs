@@ -108,13 +108,14 @@ pub fn size(bytes: u64) -> indicatif::BinaryBytes {
     indicatif::BinaryBytes(bytes)
 }
 
+pub fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
+}
+
 pub fn ending(ending: Option<&Ending>) -> String {
     match ending {
         Some(Ending::Exited(code)) => format!("exited with status {code}"),
-        Some(&Ending::Signalled(number)) => match Signal::try_from(number) {
-            Ok(signal) => format!("was killed by {signal}"),
-            Err(_) => format!("was killed by signal {number}"),
-        },
+        Some(&Ending::Signalled(number)) => format!("was killed by {}", signal_name(number)),
         Some(Ending::Gone) => "ended; only the status of the process that rewarp started is known".into(),
         Some(Ending::Abandoned(reason)) => format!("went on after the recording had to stop: {reason}"),
         None => "is still running, or the recorder was killed".into(),

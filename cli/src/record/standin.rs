@@ -8,8 +8,8 @@ use rewarp_driver::Driver;
 use rewarp_recorder::Staging;
 
 use crate::Result;
+use crate::choices::Device;
 use crate::output::text::tell;
-use crate::session::Device;
 
 /// Under the names that they declare. The last two depend on the one before them.
 const LIBRARIES: [(&str, &[u8]); 4] = [

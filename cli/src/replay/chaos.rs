@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use crate::output::incomplete::print_json;
 use crate::output::line::Line;
 use crate::output::origins::{code_text, index_json, place_json, place_text};
+use crate::output::races::{races_json, races_lines};
 use crate::output::text::{count, print, tell};
-use crate::races::{races_json, races_lines};
 use crate::{Result, status};
 
 #[derive(clap::Args)]

@@ -11,11 +11,11 @@ use rewarp_trace::{Scratch, Span};
 use serde_json::{Value, json};
 
 use super::{describe_failure, failure_json};
+use crate::choices::Launches;
 use crate::output::incomplete::print_json;
 use crate::output::origins::{allocation_json, hex, index_json};
 use crate::output::text::{count, fidelity, launches, print, tell};
 use crate::output::trust;
-use crate::pack::Launches;
 use crate::session::Replaying;
 use crate::{Result, status};
 

@@ -10,8 +10,8 @@ use rewarp_trace::Scratch;
 
 use super::trial::TrialTrace;
 use crate::Result;
+use crate::choices::Launches;
 use crate::output::text::{launches, tell};
-use crate::pack::Launches;
 use crate::session::Replaying;
 
 /// The recorded addresses collide with a new process's own about once in seventy starts. This counts the starts.

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 use super::Subject;
 use crate::Result;
-use crate::dump::address;
 use crate::output::origins::hex;
 use crate::output::text::{count, size};
+use crate::quantities::address;
 
 const MAX_BUFFERS: usize = 6;
 const MAX_BYTES: u64 = 16 << 20;
