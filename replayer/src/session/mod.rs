@@ -188,7 +188,11 @@ impl Session {
     pub fn replay(&mut self, launch: Option<u64>) -> Result<Report, Error> {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
-            None => self.replay_from(self.trace.start()).and_then(|report| self.qualify(report)),
+            None => {
+                let report =
+                    self.despite_lost_trap(|it| it.replay_from(it.trace.start()), |report| report.failure)?;
+                self.qualify(report)
+            }
         }
     }
 
@@ -230,13 +234,10 @@ impl Session {
             Some(known) => known,
             None => {
                 let diverges = |plain: &Examination| ordering::divergence_of(&plain.report);
-                let mut plain = self.ask_in_matching_order(&request::Examine { launch }, diverges)?;
-                if plain.finish == Finish::TimedOut
-                    && self.fault.iter().flatten().any(|it| it.launch == launch)
-                {
-                    // It has faulted before, so the driver has lost a trap.
-                    plain = self.ask_in_matching_order(&request::Examine { launch }, diverges)?;
-                }
+                let plain = self.despite_lost_trap(
+                    |session| session.ask_in_matching_order(&request::Examine { launch }, diverges),
+                    |plain| Some((launch, plain.finish)),
+                )?;
                 (launch, Arc::new(self.qualify_opening(launch, self.qualify_examination(plain)?)))
             }
         };
