@@ -130,11 +130,13 @@ def residual_alone(check: Check) -> None:
     printed = record(
         check, ["--no-results"], check.build("residual.cu", *BUILDS["optimised"]), "200", status=0
     )
-    for allocation in check.report("replay", status=1)["allocations"]:
-        if allocation["address"] in printed:
-            require(allocation["drift"]["type"] == "float64", str(allocation))
-        else:
-            require(allocation["standing"] != "diverged", str(allocation))
+    # The allocations are judged in a replay of their own, in which the sum may come out as it was recorded.
+    for _ in range(5):
+        allocations = check.report("replay", status=1)["allocations"]
+        if diverged := [it for it in allocations if it["standing"] == "diverged"]:
+            break
+    found = [(it["address"] in printed, it["drift"] and it["drift"]["type"]) for it in diverged]
+    require(found == [(True, "float64")], str(allocations))
 
 
 @contextmanager

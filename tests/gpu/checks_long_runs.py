@@ -31,7 +31,7 @@ def record(check: Check, options: list[str], mode: str, mib: int, length: str) -
 def described(check: Check) -> Any:
     info = check.report("info")
     check.notes.append(
-        f"{info['launches']} launches, {info['checkpoints']} checkpoints, {info['cuts']} cuts, "
+        f"{info['launches']} launches, {info['checkpoints']} checkpoints, {info['cuts']} hash points, "
         f"{info['fences']} fences, {info['bytes'] >> 20} MiB"
     )
     return info

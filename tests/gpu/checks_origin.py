@@ -35,10 +35,11 @@ def late_fault(build: str, check: Check) -> None:
     report, thread = explain(check, "illegal_access"), "block (10,0,0) thread (181,0,0)"
     place = f"launch 6273 bin_particles#3136 {thread} at illegal_access_late.cu:34"
     require_fields(report, place=place, threads=1)
-    require_fields(report["base_allocation"], bytes=256)
+    require_fields(
+        report["base_allocation"], bytes=256, address=hex(int(report["address"], 16) - 0x3FFFFFFFC)
+    )
     require_links(
         report["origin"]["links"],
-        {"action": "computes", "operands": "*0x3fffffffc*"},
         {"action": "loads", "value": "-0.0078125"},
         {"place": f"launch 6272 advect#3136 {thread} at *.cu:27", "action": "stores", "value": "-0.0078125"},
     )

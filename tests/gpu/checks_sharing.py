@@ -156,4 +156,5 @@ CHECKS = {
     "tools-one-launch": one_launch_under_tools,
 }
 # ncu holds the GPU while it profiles, and beside other processes streams overtake each other elsewhere.
+TRAPPING = ["pack-pytorch", "pack-and-mend"]
 ALONE = ("tools-one-launch", "pack-overtaking")

@@ -39,7 +39,7 @@ def require_verified(check: Check, traces: int = 1) -> None:
         require(not info["unsupported"], f"not recorded: {info['unsupported']}; replay: {replay}")
         require(replay["standing"] == "verified", f"replay: {replay}")
         require(replay["launches_verified"] == info["launches"] > 0, f"replay: {replay}")
-        check.notes.append(f"{info['launches']} launches verified by {replay['cuts_checked']} cuts")
+        check.notes.append(f"{info['launches']} launches verified by {replay['cuts_checked']} hash points")
 
 
 def counted(check: Check, run: Callable[..., Result], *command: str) -> str:

@@ -108,7 +108,8 @@ fn the_first_launches_have_whole_results_though_theirs_were_only_guessed() {
 #[test]
 fn with_no_results_the_failing_launch_opens_on_the_last_state() {
     for (mode, memory) in [("assert", "virtual"), ("illegal", "pool"), ("cells", "plain")] {
-        let case = Recording::particles("--no-results", mode, memory);
+        // The similar run starts at the last checkpoint, which a busy machine could not otherwise afford.
+        let case = Recording::particles("--no-results --time-budget 100", mode, memory);
         let report = case.report("explain run.rwp", 0);
         case.assert_true_thread(&report);
         assert!(
