@@ -17,7 +17,14 @@ pub struct Scratch(PathBuf);
 impl Scratch {
     /// In the system's place for temporary files.
     pub fn new() -> io::Result<Self> {
-        Self::inside(&std::env::temp_dir())
+        let parent = std::env::temp_dir();
+        let name = |error: io::Error| {
+            io::Error::new(
+                error.kind(),
+                format!("temporary files cannot go in {} (TMPDIR): {error}", parent.display()),
+            )
+        };
+        Self::inside(&parent).map_err(name)
     }
 
     pub fn inside(parent: &Path) -> io::Result<Self> {

@@ -44,3 +44,10 @@ fn times_take_units_and_an_ambiguous_one_is_explained() {
     assert!(run.out.contains("timeout 5400 "), "{run:#?}");
     assert!(folder.run("rewarp record --timeout 50ms sleep 60", 124).errors.contains("killed after 50ms"));
 }
+
+#[test]
+fn a_missing_temporary_folder_is_named() {
+    let line = "rewarp record --device cpu -o run.rwp ./fail; TMPDIR=/no/folder rewarp replay run.rwp";
+    let run = Folder::new().run(line, 2);
+    assert!(run.errors.contains("/no/folder (TMPDIR)"), "{run:#?}");
+}
