@@ -72,7 +72,7 @@ pub fn run(
     let at = session.position(number, after)?;
     let parameters = session.launch(number)?.parameters;
     let left_out = session.trace().pack()?.map(|pack| pack.left_out).unwrap_or_default();
-    let allocations = Allocations::before(session.trace(), at)?;
+    let allocations = Allocations::before(&session, at)?;
     if let Some(stray) = only.iter().find(|&&address| allocations.live_at(address).is_none()) {
         return Err(format!("no allocation holds {stray:#x} at launch {number}").into());
     }

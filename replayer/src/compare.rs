@@ -9,8 +9,8 @@ use crate::{Drift, describe_code};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Divergence {
-    /// The event at which it shows.
-    pub event: u64,
+    /// Of the event at which it shows.
+    pub rank: u64,
     /// The launches between the last hashes that matched and that event.
     pub suspects: std::ops::Range<u64>,
     /// The last of them to change the differing bytes in replay, or the one that faulted.
@@ -107,7 +107,7 @@ impl fmt::Display for Difference {
 impl Divergence {
     /// Its event, unless the emulator's arithmetic may explain it.
     pub(crate) fn unexplained_at(&self) -> Option<u64> {
-        self.drift.is_none().then_some(self.event)
+        self.drift.is_none().then_some(self.rank)
     }
 }
 

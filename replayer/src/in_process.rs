@@ -7,6 +7,7 @@ use rewarp_trace::history::Fidelity;
 
 use crate::device::gpu::Gpu;
 use crate::engine::ReplayEngine;
+use crate::recording::start_of;
 use crate::{Difference, Divergence, Error, Report};
 
 /// A breakpoint or a profile may hold a launch for any time.
@@ -38,7 +39,7 @@ pub(crate) fn replay_here(trace: &Trace) -> Result<Report, Error> {
     crate::end_workers();
     let (gpu, _) = Gpu::open(trace, false)?;
     let mut engine = ReplayEngine::new(trace, Box::new(gpu), NO_TIMEOUT, |_| {});
-    let report = engine.verify(trace.start()).map(|mut report| {
+    let report = engine.verify(start_of(trace)).map(|mut report| {
         // compute-sanitizer ends a launch before its bad access, with an error of its own.
         let is_other_code = |it: &mut Divergence| {
             matches!(it.difference, Difference::Fault { recorded: Some(_), replayed: Some(_) })

@@ -95,14 +95,9 @@ pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
     })
 }
 
-/// A place in the order of the program's calls, which is the trace's own. Elsewhere in the replayer a bare [`Position`]
-/// is a place in the order in which the GPU ran them; `Plan::place_of` leads from this to that.
-#[derive(Clone, Copy)]
-pub(crate) struct Called(pub Position);
-
-pub(crate) fn get(trace: &Trace, number: u64) -> Result<(Called, Launch), Error> {
+pub(crate) fn get(trace: &Trace, number: u64) -> Result<(Position, Launch), Error> {
     let (at, launch) = trace.launch(number)?.ok_or_else(|| no_such_number(trace, number))?;
-    Ok((Called(at), launch))
+    Ok((at, launch))
 }
 
 pub fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {

@@ -13,6 +13,7 @@ mod engine;
 mod error;
 mod in_process;
 mod launches;
+mod position;
 mod recording;
 mod session;
 mod trim;
@@ -28,6 +29,7 @@ pub use engine::{Report, Touch, Watched};
 pub use error::{Cause, Error, Finish, describe_code};
 pub use in_process::tool;
 pub use launches::{Labels, LaunchSpec, label};
+pub use position::RunPosition;
 pub use recording::recorded_fault;
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{

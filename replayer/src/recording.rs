@@ -7,6 +7,7 @@ use rewarp_driver::Status;
 use rewarp_trace::{Catalog, Ending, Event, Order, Position, SpanSet, Trace};
 
 use crate::Error;
+use crate::RunPosition;
 
 /// The `CUresult` of the kernel fault that the recorded program met, and where it was first reported.
 pub fn recorded_fault(catalog: &Catalog) -> Option<(u32, Position)> {
@@ -14,30 +15,40 @@ pub fn recorded_fault(catalog: &Catalog) -> Option<(u32, Position)> {
     faults.map(|((_, code), seen)| (*code, seen.first)).min_by_key(|(_, first)| *first)
 }
 
-pub fn hash_points(trace: &Trace) -> impl DoubleEndedIterator<Item = Position> {
-    trace.catalog().hash_points.iter().map(|it| it.at)
+pub fn start_of(trace: &Trace) -> RunPosition {
+    RunPosition::at_rest(trace.start())
 }
 
-pub fn checkpoints(trace: &Trace) -> impl DoubleEndedIterator<Item = Position> {
-    trace.catalog().hash_points.iter().filter(|it| it.checkpoint).map(|it| it.at)
+pub fn end_of(trace: &Trace) -> RunPosition {
+    RunPosition::at_rest(trace.catalog().end)
+}
+
+pub fn hash_points(trace: &Trace) -> impl DoubleEndedIterator<Item = RunPosition> {
+    trace.catalog().hash_points.iter().map(|it| RunPosition::at_rest(it.at))
+}
+
+pub fn checkpoints(trace: &Trace) -> impl DoubleEndedIterator<Item = RunPosition> {
+    trace.catalog().hash_points.iter().filter(|it| it.checkpoint).map(|it| RunPosition::at_rest(it.at))
 }
 
 /// Before all events, if there is none.
-pub fn last_hash_point(trace: &Trace) -> Position {
+pub fn last_hash_point(trace: &Trace) -> RunPosition {
     hash_points(trace).next_back().unwrap_or_default()
 }
 
 /// The start of the trace, if there is none.
-pub fn hash_point_before(trace: &Trace, event: u64) -> Position {
-    hash_points(trace).rfind(|at| at.event < event).unwrap_or(trace.start())
+pub fn hash_point_before(trace: &Trace, event: u64) -> RunPosition {
+    hash_points(trace).rfind(|at| at.rank < event).unwrap_or(start_of(trace))
 }
 
 /// The start of the trace, if there is none.
-pub fn checkpoint_before(trace: &Trace, event: u64) -> Position {
+pub fn checkpoint_before(trace: &Trace, event: u64) -> RunPosition {
     let hash_points = &trace.catalog().hash_points;
     let mut earlier =
         hash_points[..hash_points.partition_point(|hash_point| hash_point.at.event <= event)].iter();
-    earlier.rfind(|hash_point| hash_point.checkpoint).map_or(trace.start(), |hash_point| hash_point.at)
+    earlier
+        .rfind(|hash_point| hash_point.checkpoint)
+        .map_or(start_of(trace), |it| RunPosition::at_rest(it.at))
 }
 
 /// A hash point shows that all work before it succeeded.
@@ -65,7 +76,7 @@ pub fn was_stopped(trace: &Trace) -> bool {
 pub fn first_unfinished(trace: &Trace) -> Result<Option<u64>, Error> {
     // By stream: its launches that may be unfinished lie in this range.
     let (mut pending, mut cuda_events) = (HashMap::new(), HashMap::new());
-    for item in trace.lean_events(last_hash_point(trace).event) {
+    for item in trace.lean_events(last_hash_point(trace).rank) {
         match item? {
             (at, Event::Launch(launch)) => {
                 pending.entry(launch.stream).or_insert(at.launch..0).end = at.launch + 1

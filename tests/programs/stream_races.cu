@@ -271,9 +271,19 @@ static void atomics() {
     printf("saw %u\n", first_of(it.data));
 }
 
+// The consumer's buffer is allocated behind the launches that it overtakes.
+static void fresh() {
+    Rig it;
+    unsigned *buffer;
+    for (int value = 2; value < 22; ++value) produce<<<1, kLanes, 0, new_stream()>>>(it.other, 2, 10 * SLOW);
+    CHECK(cudaMallocAsync(&buffer, kLanes * sizeof(unsigned), it.b));
+    consume<<<1, kLanes, 0, it.b>>>(buffer, it.data, 0);
+    printf("saw %u\nat %p\n", first_of(buffer), buffer);
+}
+
 int main(int, char **given) {
     return run_mode(given, {{"rare", rare}, {"straddle", straddle}, {"backlog", backlog}, {"copy", copy}, {"fault", fault},
                             {"interleaved", interleaved}, {"graph", graph}, {"refill", refill}, {"ordered", ordered},
                             {"atomics", atomics}, {"ignored", ignored}, {"cold", cold},
-                            {"regraph", regraph}});
+                            {"regraph", regraph}, {"fresh", fresh}});
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rewarp_trace::{AddressSpace, Allocated, MemoryKind, Position, Span, SpanMap, Trace};
+use rewarp_replayer::{RunPosition, Session};
+use rewarp_trace::{AddressSpace, Allocated, MemoryKind, Span, SpanMap};
 
 use crate::Result;
 
@@ -29,19 +30,19 @@ pub struct Allocations {
 
 impl Allocations {
     /// It costs a pass over the earlier events.
-    pub fn before(trace: &Trace, at: Position) -> Result<Allocations> {
+    pub fn before(session: &Session, at: RunPosition) -> Result<Allocations> {
+        let trace = session.trace();
         let (start, mut freed) = (trace.start(), BTreeMap::new());
         let mut space = if start.event > 0 { trace.address_space(start)? } else { AddressSpace::default() };
-        for item in trace.lean_events(start.event).take(at.event.saturating_sub(start.event) as usize) {
-            let (at, event) = item?;
-            for (span, allocated) in space.apply(&event, Some(at.launch)) {
+        session.visit_before(at, |at, event| {
+            for (span, allocated) in space.apply(event, Some(at.launch)) {
                 if freed.len() >= KEPT_FREED {
                     freed.pop_first();
                 }
                 let allocation = Allocation::new(span, allocated);
                 freed.insert(span.start, Allocation { freed_before: Some(at.launch), ..allocation });
             }
-        }
+        })?;
         let variables = trace.catalog().modules.iter().flat_map(|module| &module.variables);
         let names: BTreeMap<_, _> = variables.map(|variable| (variable.span, &variable.name)).collect();
         let live = space.allocations.iter().map(|&(span, allocated)| {

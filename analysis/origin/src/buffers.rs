@@ -1,7 +1,7 @@
 //! Questions about whole buffers.
 
-use rewarp_replayer::Session;
-use rewarp_trace::{Position, Span, page};
+use rewarp_replayer::{RunPosition, Session};
+use rewarp_trace::{Span, page};
 
 use crate::value::{Float, Type, Value};
 use crate::{Allocation, Allocations, Result};
@@ -73,7 +73,7 @@ impl Statistics {
         }
     }
 
-    pub fn of(session: &mut Session, at: Position, span: Span, element: Element) -> Result<Statistics> {
+    pub fn of(session: &mut Session, at: RunPosition, span: Span, element: Element) -> Result<Statistics> {
         let mut statistics = Statistics::default();
         for piece in Span::new(0, span.len).pieces(PIECE) {
             let piece = Span::new(span.start.saturating_add(piece.start), piece.len);
@@ -91,7 +91,7 @@ impl Statistics {
 /// In order of address. A store of an unchanged value is no change.
 pub fn changes(session: &mut Session, launch: u64) -> Result<Vec<Change>> {
     let (before, after) = (session.position(launch, false)?, session.position(launch, true)?);
-    let allocations = Allocations::before(session.trace(), before)?;
+    let allocations = Allocations::before(session, before)?;
     let pages = session.changed_pages(launch)?;
     let mut changes: Vec<Change> = Vec::new();
     // Going back and forth costs a replay of the launch, so many pages are read on each side.

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use rewarp_isa::dataflow::Kind;
-use rewarp_replayer::{Budget, Touch, Window, Work};
+use rewarp_replayer::{Budget, RunPosition, Touch, Window, Work};
 use rewarp_trace::history::Space;
-use rewarp_trace::{Event, KernelId, Origin, Position, Rect, Span};
+use rewarp_trace::{Event, KernelId, Origin, Rect, Span};
 
 use crate::block::{At, Block, When};
 use crate::flow::{From, Input, Part};
@@ -33,7 +33,7 @@ pub enum Subject {
 
 pub enum Cursor {
     Step(Rc<Block>, Step),
-    Memory { before: Position, span: Span, value: Option<Value> },
+    Memory { before: RunPosition, span: Span, value: Option<Value> },
 }
 
 /// Global memory that a block read and had not written.
@@ -51,7 +51,7 @@ pub struct Walk {
     pub max_hops: usize,
     pub budget: Option<Budget>,
     /// Where the last link wrote, if it is the host's.
-    pub host_write: Option<(Position, Span, Option<Value>)>,
+    pub host_write: Option<(RunPosition, Span, Option<Value>)>,
     /// The loads that the chain has come through.
     followed: HashSet<(KernelId, u32)>,
 }
@@ -113,17 +113,17 @@ impl Tracer<'_> {
     }
 
     /// The chain that leads to `value`, which global memory held at `address` before the event at `before`.
-    pub fn origin_of_memory(&mut self, before: Position, address: u64, value: Value) -> Result<Chain> {
+    pub fn origin_of_memory(&mut self, before: RunPosition, address: u64, value: Value) -> Result<Chain> {
         let (mut walk, span) =
             (self.walk_at(before, MAX_HOPS, CHAIN_WORK)?, Span::new(address, value.size.into()));
         self.follow(Some(Cursor::Memory { before, span, value: Some(value) }), &mut walk)?;
         Ok(walk.chain)
     }
 
-    pub(crate) fn walk_at(&self, at: Position, max_hops: usize, work: Work) -> Result<Walk> {
+    pub(crate) fn walk_at(&self, at: RunPosition, max_hops: usize, work: Work) -> Result<Walk> {
         Ok(Walk {
             chain: Chain::default(),
-            allocations: Allocations::before(self.session.trace(), at)?,
+            allocations: Allocations::before(self.session, at)?,
             base: None,
             max_hops,
             budget: Some(self.session.budget(work)),
@@ -334,7 +334,7 @@ impl Tracer<'_> {
     }
 
     /// Adds the last write before an allocation, and gives whether there was one.
-    fn add_owner(&mut self, mut before: Position, span: Span, ty: Type, walk: &mut Walk) -> Result<bool> {
+    fn add_owner(&mut self, mut before: RunPosition, span: Span, ty: Type, walk: &mut Walk) -> Result<bool> {
         loop {
             let Some(written) = self.last_write(before, &[span], &mut walk.chain)? else { return Ok(false) };
             before = written.touch.at;
@@ -343,7 +343,7 @@ impl Tracer<'_> {
                 Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. } => return Ok(false),
                 _ => walk.chain.links.extend(link_of(written, span, ty)),
             }
-            if let Some(owner) = Allocations::before(self.session.trace(), before)?.live_at(span.start) {
+            if let Some(owner) = Allocations::before(self.session, before)?.live_at(span.start) {
                 walk.chain.note(format!("those bytes then belonged to {owner}"));
             }
             return Ok(true);

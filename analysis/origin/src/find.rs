@@ -9,9 +9,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
-use rewarp_replayer::{Found, Search, Tap, Work};
+use rewarp_replayer::{Found, RunPosition, Search, Tap, Work};
 use rewarp_trace::history::{Fidelity, Space};
-use rewarp_trace::{Dim3, Event, KernelId, Position, Span, TriggerCause};
+use rewarp_trace::{Dim3, Event, KernelId, Span, TriggerCause};
 
 use crate::block::{At, Block};
 use crate::chain::Cursor;
@@ -94,7 +94,7 @@ impl Tracer<'_> {
         let symptom = triggers.iter().find(|it| it.cause == TriggerCause::Nan).or(triggers.last());
         if let Some(tail) = symptom.and_then(|it| it.tail).filter(|it| it.start > trace.start()) {
             let end = self.session.position(tail.end - 1, true)?;
-            let mut finding = self.find_among(tail.start..end, Wanted::Nan)?;
+            let mut finding = self.find_among(RunPosition::at_rest(tail.start)..end, Wanted::Nan)?;
             let is_sure =
                 |it: &First| it.is_made && it.chain.diverged.iter().all(|it| it.0 < tail.start.launch);
             if finding.first.as_ref().is_some_and(is_sure) {
@@ -115,7 +115,7 @@ impl Tracer<'_> {
         Ok(self.session.trust_of_all(capture.launch, true)?.iter().any(|(_, trust)| trust.has_odd_nan))
     }
 
-    fn find_among(&mut self, mut events: Range<Position>, wanted: Wanted) -> Result<Finding> {
+    fn find_among(&mut self, mut events: Range<RunPosition>, wanted: Wanted) -> Result<Finding> {
         let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
         let mut refusal = None;
         let kernels: Vec<_> = self.session.trace().catalog().kernels_at_hand().map(|(id, _)| id).collect();
@@ -166,11 +166,11 @@ impl Tracer<'_> {
             if wanted == Wanted::Nan
                 && suspect.as_ref().map(|it| self.is_invented(it)).transpose()? == Some(true)
             {
-                let mut hash_points = self.session.trace().catalog().hash_points.iter();
-                let next = hash_points
-                    .find(|hash_point| hash_point.checkpoint && hash_point.at.event > touch.at.event);
-                (events.start, is_unsure) =
-                    (next.map_or(events.end, |hash_point| hash_point.at.min(events.end)), true);
+                let checkpoints =
+                    self.session.trace().catalog().hash_points.iter().filter(|it| it.checkpoint);
+                let next =
+                    checkpoints.map(|it| RunPosition::at_rest(it.at)).find(|at| at.rank > touch.at.rank);
+                (events.start, is_unsure) = (next.map_or(events.end, |at| at.min(events.end)), true);
                 notes.note("where replay has NaNs that the recording contradicts, the search went on at the next checkpoint".into());
                 continue;
             }

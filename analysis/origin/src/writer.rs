@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use rewarp_replayer::{Hit, Search, Touch, Watched, Work};
+use rewarp_replayer::{Hit, RunPosition, Search, Touch, Watched, Work};
 use rewarp_trace::history::{AccessKind, Space};
-use rewarp_trace::{Dim3, Event, KernelId, Position, Span};
+use rewarp_trace::{Dim3, Event, KernelId, Span};
 
 use crate::block::{At, Block, When, Writer};
 use crate::flow::{Node, Part};
@@ -40,7 +40,7 @@ impl Tracer<'_> {
     /// The last event before `before` that wrote to, mapped or allocated any byte of these spans.
     pub(crate) fn last_write(
         &mut self,
-        before: Position,
+        before: RunPosition,
         spans: &[Span],
         chain: &mut Chain,
     ) -> Result<Option<Written>> {
@@ -63,7 +63,7 @@ impl Tracer<'_> {
     /// many later ones there are.
     pub(crate) fn first_update(
         &mut self,
-        before: Position,
+        before: RunPosition,
         span: Span,
         kernel: KernelId,
         chain: &mut Chain,

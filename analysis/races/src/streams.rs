@@ -119,7 +119,7 @@ impl PairSearch<'_> {
         if let Some(launch) = [second, first].into_iter().find(|it| matches!(it.event, Event::Launch(_))) {
             let _ = self.session.replay(Some(launch.at.launch));
         }
-        if self.session.rank_of(second.at)? < self.session.rank_of(first.at)? {
+        if self.session.place_of(second.at)? < self.session.place_of(first.at)? {
             note += " In this run, the one that was called later came first.";
             std::mem::swap(&mut one, &mut other);
         }

@@ -6,9 +6,9 @@ use rewarp_image::debug::Encoding;
 use rewarp_origin::{
     Allocations, Chain, Element, Float, Spot, Statistics, Subject, Tracer, Type, Value, Wanted, changes,
 };
-use rewarp_replayer::LaunchSpec;
+use rewarp_replayer::{LaunchSpec, RunPosition};
+use rewarp_trace::Span;
 use rewarp_trace::history::Space;
-use rewarp_trace::{Position, Span};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
 use crate::output::origins::{action_text, against, chain_lines, first_lines};
@@ -44,7 +44,7 @@ impl Prompt {
         Ok(self.debugger.locate(expression)?)
     }
 
-    fn before_launch(&mut self, after: bool) -> Outcome<Position> {
+    fn before_launch(&mut self, after: bool) -> Outcome<RunPosition> {
         let launch = self.debugger.capture().launch;
         Ok(self.debugger.session().position(launch, after)?)
     }
@@ -126,7 +126,7 @@ impl Prompt {
 
     pub(super) fn info_allocations(&mut self, arguments: &str) -> Outcome {
         let at = self.before_launch(false)?;
-        let allocations = Allocations::before(self.debugger.trace(), at)?;
+        let allocations = Allocations::before(self.debugger.session(), at)?;
         if !arguments.is_empty() {
             let address = value_of(&self.located(arguments)?).ok_or("the address is not known")?.bits;
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
@@ -188,7 +188,7 @@ impl Prompt {
         let address = value_of(&located)
             .filter(|it| it.size == 8 && !matches!(it.ty, Type::Float(_)))
             .map(|it| it.bits);
-        let allocations = Allocations::before(self.debugger.trace(), before)?;
+        let allocations = Allocations::before(self.debugger.session(), before)?;
         let rest = address.and_then(|it| Some(Span::between(it, allocations.live_at(it)?.span.end())));
         let (span, encoding) = match (rest, &located.location) {
             (Some(rest), _) => (rest, located.pointee),

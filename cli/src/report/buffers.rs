@@ -9,7 +9,7 @@ use rewarp_image::debug::full_name;
 use rewarp_origin::{Allocation, Allocations, Element, Statistics};
 use rewarp_replayer::{Error, Session, Work};
 use rewarp_trace::history::{AccessKind, Space};
-use rewarp_trace::{Data, Position, Span, SpanSet, Trace};
+use rewarp_trace::{Data, Span, SpanSet, Trace};
 use serde_json::{Value, json};
 
 use super::Subject;
@@ -155,7 +155,7 @@ pub fn gather(
     chosen: &[Chosen],
 ) -> Result<(Vec<Buffer>, Vec<String>)> {
     let (launch, mut notes) = (subject.launch, Vec::new());
-    let allocations = Allocations::before(session.trace(), session.position(launch, false)?)?;
+    let allocations = Allocations::before(session, session.position(launch, false)?)?;
     let holder = |address: u64| {
         allocations
             .live_at(address)
@@ -294,7 +294,7 @@ fn sample(
     notes: &mut Vec<String>,
 ) -> Result<()> {
     let Range { start, end } = session.whole_run();
-    let at_end = Allocations::before(session.trace(), end)?;
+    let at_end = Allocations::before(session, end)?;
     let lives: Vec<_> = buffers.iter().map(|it| life(&at_end, &it.allocation, subject.launch + 1)).collect();
     let Some(first) = lives.iter().map(|life| life.start.max(start.launch)).min() else { return Ok(()) };
     let last = if subject.unfinished.is_some() { subject.launch } else { end.launch };
@@ -318,7 +318,7 @@ fn sample(
     let (budget, mut lacking) = (session.budget(Work::seconds(SAMPLING_SECONDS)), None);
     for (launch, checkpoint) in places {
         let pages = checkpoint.map(|at| session.trace().checkpoint(at)).transpose()?.flatten();
-        let at: Position = if launch == end.launch {
+        let at = if launch == end.launch {
             session.position(launch - 1, true)?
         } else {
             session.position(launch, false)?

@@ -145,6 +145,18 @@ fn each_kind_of_overtaking_replays_and_is_named() {
 }
 
 #[test]
+fn a_launch_that_overtakes_has_the_buffer_that_was_allocated_just_before_it() {
+    let case = record_in(Folder::new(), &[], &built(MODES, &[]), &["fresh"]);
+    assert_ne!(case.assert_verified()["launches_out_of_order"], 0);
+    let dumped = case.folder.run("rewarp dump run.rwp --device cpu --launch last -o out.npz --json", 0).out;
+    let (dumped, address) =
+        (serde_json::from_str::<Value>(&dumped).unwrap(), &case.last_line()["at ".len()..]);
+    let is_buffer =
+        |it: &Value| it["address"] == address && it["bytes"] == 128 && it["made_before_launch"].is_u64();
+    assert!(dumped["arrays"].as_array().unwrap().iter().any(is_buffer), "{address}: {dumped:#}");
+}
+
+#[test]
 fn other_orders_are_tried_until_one_matches_or_none_is_left() {
     let case = failing(MODES, &["rare"]);
     let lose_times = |event: &mut Event| {

@@ -1,9 +1,10 @@
 //! Applies events, and checks memory against the outputs and hashes among them.
 
-use rewarp_trace::{Data, Event, HashPoint, Launch, Position, Rect, Span, page};
+use rewarp_trace::{Data, Event, HashPoint, Launch, Rect, Span, page};
 
 use super::ReplayEngine;
 use super::order::Ran;
+use crate::RunPosition;
 use crate::device::Finish;
 use crate::{Difference, Divergence, Drift, Error};
 
@@ -30,7 +31,7 @@ impl ReplayEngine<'_> {
     }
 
     fn apply_until(&mut self, mut stop: impl FnMut(&mut Self, &Event) -> bool) -> Result<Halt, Error> {
-        let mut ran = Ran::new(self.trace, &mut self.plan, self.state.next.event)?;
+        let mut ran = Ran::new(self.trace, &mut self.plan, self.state.next.rank)?;
         while let Some((at, event)) = ran.next(&mut self.plan)? {
             self.state.next = at;
             if self.is_at_anchor(at, &event) {
@@ -66,7 +67,7 @@ impl ReplayEngine<'_> {
         Ok(Halt::EndOfTrace)
     }
 
-    pub(super) fn apply(&mut self, at: Position, event: &Event) -> Result<Finish, Error> {
+    pub(super) fn apply(&mut self, at: RunPosition, event: &Event) -> Result<Finish, Error> {
         match event {
             Event::Launch(_) if self.state.launch_context.is_exchange => {}
             Event::Launch(_) | Event::Conditional { .. } | Event::Read { .. } | Event::HashPoint(_)
@@ -120,7 +121,7 @@ impl ReplayEngine<'_> {
         Ok(Finish::Completed)
     }
 
-    fn apply_launch(&mut self, at: Position, launch: &Launch) -> Result<Finish, Error> {
+    fn apply_launch(&mut self, at: RunPosition, launch: &Launch) -> Result<Finish, Error> {
         let finish = match () {
             () if let Some(barrier) = self.barrier_before(launch) => {
                 self.pass_over(at, barrier);
@@ -150,7 +151,7 @@ impl ReplayEngine<'_> {
         if holds {
             Ok(())
         } else {
-            Err(Error::Inconsistent { event: self.state.next.event, cause: otherwise.into() })
+            Err(Error::Inconsistent { event: self.state.next.rank, cause: otherwise.into() })
         }
     }
 
@@ -193,7 +194,7 @@ impl ReplayEngine<'_> {
         self.spread(to, data, |engine, address, bytes| engine.device.write(address, bytes))
     }
 
-    fn check_output(&mut self, at: Position, from: Rect, data: &Data) -> Result<(), Error> {
+    fn check_output(&mut self, at: RunPosition, from: Rect, data: &Data) -> Result<(), Error> {
         self.spread(from, data, |engine, address, recorded| {
             if engine.state.divergence.is_none() {
                 let replayed = engine.device.read(Span::new(address, recorded.len() as u64))?;
@@ -207,7 +208,7 @@ impl ReplayEngine<'_> {
         Ok(())
     }
 
-    pub(super) fn check_hash_point(&mut self, at: Position, hash_point: &HashPoint) -> Result<(), Error> {
+    pub(super) fn check_hash_point(&mut self, at: RunPosition, hash_point: &HashPoint) -> Result<(), Error> {
         hash_point.spans.iter().try_for_each(|&span| self.require_mapped(span.into()))?;
         let bytes = self.trace.bytes(&hash_point.hashes)?;
         let (hashes, _) = bytes.as_chunks();
@@ -248,7 +249,7 @@ impl ReplayEngine<'_> {
     }
 
     /// The host's stores to pinned memory may be seen only in a checkpoint. `pinned` has the recorded hashes.
-    fn take_pinned(&mut self, at: Position, pinned: &[(Span, u64)]) -> Result<(), Error> {
+    fn take_pinned(&mut self, at: RunPosition, pinned: &[(Span, u64)]) -> Result<(), Error> {
         let replayed = self.device.hash(&pinned.iter().map(|&(page, _)| page).collect::<Vec<_>>())?;
         let stale: Vec<_> =
             pinned.iter().zip(replayed).filter(|((_, recorded), it)| recorded != it).collect();
@@ -279,11 +280,11 @@ impl ReplayEngine<'_> {
         }))
     }
 
-    pub(super) fn divergence(&self, at: Position, difference: Difference) -> Divergence {
+    pub(super) fn divergence(&self, at: RunPosition, difference: Difference) -> Divergence {
         let (suspects, causes) = (self.state.checked_at.launch..at.launch, self.state.caveats.clone());
         let may_be_rounding = !causes.is_empty() && difference.place().is_some();
         let drift = may_be_rounding.then(|| Drift { causes, ..Drift::default() });
-        Divergence { event: at.event, suspects, launch: None, difference, drift }
+        Divergence { rank: at.rank, suspects, launch: None, difference, drift }
     }
 }
 

@@ -2,18 +2,19 @@
 
 use std::time::Instant;
 
+use rewarp_trace::StreamId;
 use rewarp_trace::conditional::{Step, place_of};
-use rewarp_trace::{Position, StreamId};
 
 use super::ReplayEngine;
 use crate::Error;
+use crate::RunPosition;
 use crate::device::Finish;
 
 impl ReplayEngine<'_> {
     /// All of it has the time of one launch.
     pub(super) fn run_conditional(
         &mut self,
-        at: Position,
+        at: RunPosition,
         steps: &[Step],
         stream: StreamId,
     ) -> Result<Finish, Error> {

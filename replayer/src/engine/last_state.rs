@@ -5,11 +5,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use rewarp_trace::{Event, KernelId, LastPage, Launch, Position, Span, SpanSet};
+use rewarp_trace::{Event, KernelId, LastPage, Launch, Span, SpanSet};
 use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
 use super::apply::Halt;
+use crate::RunPosition;
 use crate::device::Finish;
 use crate::{Difference, Error};
 
@@ -56,7 +57,7 @@ impl ReplayEngine<'_> {
             .map(|(&barrier, &(_, finish))| (barrier, finish))
     }
 
-    pub(super) fn pass_over(&mut self, at: Position, (barrier, finish): (u64, Finish)) {
+    pub(super) fn pass_over(&mut self, at: RunPosition, (barrier, finish): (u64, Finish)) {
         let code =
             if let Finish::Faulted(code) = finish { code } else { rewarp_driver::Status::LAUNCH_TIMEOUT.0 };
         let mut divergence = self.divergence(at, Difference::Fault { recorded: None, replayed: Some(code) });
@@ -95,14 +96,14 @@ impl ReplayEngine<'_> {
         self.seek(launch).map(|_| self.state.divergence.clone())
     }
 
-    pub(super) fn is_at_anchor(&self, at: Position, event: &Event) -> bool {
+    pub(super) fn is_at_anchor(&self, at: RunPosition, event: &Event) -> bool {
         self.findings.anchor.as_ref().is_some_and(|anchor| anchor.launch == at.launch)
             && matches!(event, Event::Launch(_))
             && !self.state.is_past_anchor
     }
 
     /// As at a hash point. No launch is still running.
-    pub(super) fn check_last_state(&mut self, at: Position) -> Result<(), Error> {
+    pub(super) fn check_last_state(&mut self, at: RunPosition) -> Result<(), Error> {
         self.state.is_past_anchor = true;
         let Some(Anchor { excused, .. }) =
             self.findings.anchor.clone().filter(|_| self.state.divergence.is_none())
@@ -146,9 +147,9 @@ impl ReplayEngine<'_> {
 
     /// Goes to the event at `at` with no launch run, and then gives memory the last state's bytes. What that lacks is
     /// as the last checkpoint and the copies since have left it.
-    pub(super) fn seek_in_last_state(&mut self, at: Position) -> Result<(), Error> {
-        let is_on_the_way = self.state.is_last_state && self.state.next.event <= at.event;
-        if is_on_the_way && self.state.next.event == at.event && !self.is_spoiled {
+    pub(super) fn seek_in_last_state(&mut self, at: RunPosition) -> Result<(), Error> {
+        let is_on_the_way = self.state.is_last_state && self.state.next.rank <= at.rank;
+        if is_on_the_way && self.state.next.rank == at.rank && !self.is_spoiled {
             return Ok(());
         }
         if !is_on_the_way {
@@ -156,7 +157,7 @@ impl ReplayEngine<'_> {
         }
         (self.state.is_last_state, self.state.is_past_anchor) = (true, true);
         self.skips_launches = true;
-        let halt = self.run_until(|engine, _| engine.state.next.event >= at.event);
+        let halt = self.run_until(|engine, _| engine.state.next.rank >= at.rank);
         self.skips_launches = false;
         halt?;
         self.is_spoiled = true;
@@ -177,7 +178,7 @@ impl ReplayEngine<'_> {
                 continue;
             }
             self.seek_in_last_state(at)?;
-            let halt = match self.run_until(|engine, _| engine.state.next.event > at.event) {
+            let halt = match self.run_until(|engine, _| engine.state.next.rank > at.rank) {
                 Err(Error::NeedsGpu(_)) => Halt::NeedsGpu,
                 halt => halt?,
             };

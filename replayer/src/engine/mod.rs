@@ -21,8 +21,9 @@ mod watching;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use rewarp_trace::{AddressSpace, Data, Event, KernelId, Launch, Position, Span, Trace, page};
+use rewarp_trace::{AddressSpace, Data, Event, KernelId, Launch, Span, Trace, page};
 
+use crate::RunPosition;
 use crate::budget::{Costs, Meter, Work};
 use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
@@ -69,7 +70,7 @@ pub struct ReplayEngine<'a> {
 /// All that the events so far have set up, apart from the contents of memory.
 #[derive(Clone, Default)]
 struct State {
-    next: Position,
+    next: RunPosition,
     /// One more than the highest launch that has run.
     reached: u64,
     space: AddressSpace,
@@ -78,9 +79,9 @@ struct State {
     launch_context: launch_context::LaunchContext,
     unwatched: unwatched::Unwatched,
     /// Where memory was last set from a checkpoint, or from nothing.
-    restored_at: Position,
+    restored_at: RunPosition,
     /// Where all of memory was last known to be right.
-    checked_at: Position,
+    checked_at: RunPosition,
     /// The first, since `restored_at`.
     divergence: Option<Divergence>,
     /// The first unsupported call. It outlasts checkpoints, which lack the memory that it may have made.

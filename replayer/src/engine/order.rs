@@ -1,8 +1,5 @@
 //! The order in which the GPU ran the events. It is that of the calls, apart from *windows* in which one stream
 //! overtook another.
-//!
-//! In replay, a [`Position`]'s `event` is a rank in this order. Its `launch` is a launch's own number, which never
-//! changes; for other events it is one more than the highest that has run.
 
 mod episode;
 mod scan;
@@ -11,9 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rewarp_trace::{Data, Event, Events, Position, Trace};
 
-use crate::Error;
-use crate::launches::Called;
 use crate::recording::checkpoint_before;
+use crate::{Error, RunPosition};
 pub use episode::{Episode, addresses_given, alternatives};
 use scan::Scan;
 
@@ -31,7 +27,7 @@ pub struct Plan {
 }
 
 /// The episodes from the hash point at `from` on that begin before event `end`.
-pub fn episodes(trace: &Trace, from: Position, end: u64) -> Result<Vec<Episode>, Error> {
+pub fn episodes(trace: &Trace, from: RunPosition, end: u64) -> Result<Vec<Episode>, Error> {
     let (mut scan, mut all) = (Scan::new(trace, from, true)?, Vec::new());
     scan.go_past(trace, end, |episode| all.extend((episode.first_event() < end).then_some(episode)));
     Ok(all)
@@ -45,11 +41,11 @@ impl Plan {
     /// Afterwards the order is known from the checkpoint before `event` up to the event that it gives.
     fn reach(&mut self, trace: &Trace, event: u64) -> Result<u64, Error> {
         let from = checkpoint_before(trace, event);
-        let kept = self.scan.take().filter(|(first, scan)| (*first..=scan.settled()).contains(&from.event));
-        self.windows = if kept.is_some() { self.windows.split_off(&from.event) } else { BTreeMap::new() };
+        let kept = self.scan.take().filter(|(first, scan)| (*first..=scan.settled()).contains(&from.rank));
+        self.windows = if kept.is_some() { self.windows.split_off(&from.rank) } else { BTreeMap::new() };
         let scan = kept.map_or_else(|| Scan::new(trace, from, false), |(_, scan)| Ok(scan))?;
-        let (_, scan) = self.scan.insert((from.event, scan));
-        scan.delivered = scan.delivered.split_off(&from.event);
+        let (_, scan) = self.scan.insert((from.rank, scan));
+        scan.delivered = scan.delivered.split_off(&from.rank);
         scan.go_past(trace, event, |episode| {
             self.windows.extend(episode.windows(&episode.order(&self.choices)))
         });
@@ -62,16 +58,16 @@ impl Plan {
     }
 
     /// Where an event ran.
-    pub fn place_of(&mut self, trace: &Trace, Called(called): Called) -> Result<Position, Error> {
+    pub fn place_of(&mut self, trace: &Trace, called: Position) -> Result<RunPosition, Error> {
         self.reach(trace, called.event)?;
         let rank = self.window_at(called.event).and_then(|(first, numbers)| {
             Some(first + numbers.iter().position(|&number| number == called.event)? as u64)
         });
-        Ok(Position { event: rank.unwrap_or(called.event), ..called })
+        Ok(RunPosition { rank: rank.unwrap_or(called.event), launch: called.launch })
     }
 
     /// The bytes of a copy that has been reached, if they are not those of its call.
-    pub fn delivered(&self, Called(at): Called) -> Option<&Data> {
+    pub fn delivered(&self, at: Position) -> Option<&Data> {
         self.scan.as_ref()?.1.delivered.get(&at.event)
     }
 }
@@ -81,7 +77,7 @@ pub struct Ran<'a> {
     trace: &'a Trace,
     events: Events<'a>,
     /// The rest of a window.
-    ready: VecDeque<(Position, Event)>,
+    ready: VecDeque<(RunPosition, Event)>,
     /// The plan holds up to here.
     settled: u64,
 }
@@ -98,12 +94,14 @@ impl<'a> Ran<'a> {
         Ok(ran)
     }
 
-    pub fn next(&mut self, plan: &mut Plan) -> Result<Option<(Position, Event)>, Error> {
+    pub fn next(&mut self, plan: &mut Plan) -> Result<Option<(RunPosition, Event)>, Error> {
         if let Some(ready) = self.ready.pop_front() {
             return Ok(Some(ready));
         }
         let Some((at, event)) = self.read(plan)? else { return Ok(None) };
-        let Some(numbers) = plan.windows.get(&at.event).cloned() else { return Ok(Some((at, event))) };
+        let Some(numbers) = plan.windows.get(&at.event).cloned() else {
+            return Ok(Some((RunPosition::at_rest(at), event)));
+        };
         let mut called = vec![Some((at, event))];
         for _ in 1..numbers.len() {
             called.push(self.read(plan)?);
@@ -115,7 +113,7 @@ impl<'a> Ran<'a> {
             // That event belongs to the launch that was called next, wherever it runs.
             let launch = if is_launch || matches!(event, Event::Current(_)) { own.launch } else { reached };
             reached = reached.max(launch + u64::from(is_launch));
-            self.ready.push_back((Position { event: rank, launch }, event));
+            self.ready.push_back((RunPosition { rank, launch }, event));
         }
         Ok(self.ready.pop_front())
     }
@@ -126,7 +124,7 @@ impl<'a> Ran<'a> {
             self.settled = plan.reach(self.trace, at.event)?;
         }
         if let Event::Write { data, .. } = &mut event
-            && let Some(delivered) = plan.delivered(Called(at))
+            && let Some(delivered) = plan.delivered(at)
         {
             data.clone_from(delivered);
         }

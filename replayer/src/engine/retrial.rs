@@ -2,10 +2,11 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rewarp_trace::{Event, Position};
+use rewarp_trace::Event;
 
 use super::order::{Choices, Plan};
 use super::{ReplayEngine, Report, State};
+use crate::RunPosition;
 use crate::{Budget, Error, Work};
 
 /// No round of runs begins once half of this is spent.
@@ -20,7 +21,7 @@ impl ReplayEngine<'_> {
         let all = self.plan.choices.keys().chain(choices.keys());
         let changed = all.filter(|first| self.plan.choices.get(first) != choices.get(first)).min().copied();
         let Some(changed) = changed else { return };
-        self.give_up_states(|state| state.next.event >= changed);
+        self.give_up_states(|state| state.next.rank >= changed);
         self.plan = Plan::new(choices);
     }
 
@@ -34,16 +35,16 @@ impl ReplayEngine<'_> {
     }
 
     /// From the hash point at `from` to the next hashes, or to a divergence.
-    pub fn retry(&mut self, from: Position) -> Result<Report, Error> {
+    pub fn retry(&mut self, from: RunPosition) -> Result<Report, Error> {
         self.seek_event(from)?;
         let halt = self.run_until(|ReplayEngine { state, .. }, _| {
-            state.checked_at.event > from.event || state.divergence.is_some()
+            state.checked_at.rank > from.rank || state.divergence.is_some()
         })?;
         Ok(self.bare_report(halt))
     }
 
     /// The first launch from the hash point at `from` up to rank `end` that was seen to give two results for one input.
-    pub fn first_varying(&mut self, from: Position, end: u64) -> Result<Option<u64>, Error> {
+    pub fn first_varying(&mut self, from: RunPosition, end: u64) -> Result<Option<u64>, Error> {
         let (budget, mut count) = (self.meter.budget(SEARCH_WORK), FIRST_LAUNCHES);
         loop {
             let first = self.digests(from, end, count, budget.first_of(2))?;
@@ -68,7 +69,7 @@ impl ReplayEngine<'_> {
     /// Launches, each with a hash of all memory after it.
     fn digests(
         &mut self,
-        from: Position,
+        from: RunPosition,
         end: u64,
         count: usize,
         budget: Budget,
@@ -84,7 +85,7 @@ impl ReplayEngine<'_> {
             }
             let at = engine.state.next;
             latest = matches!(event, Event::Launch(_)).then_some(at.launch);
-            at.event >= end || digests.len() >= count || engine.meter.has_used_up(&budget)
+            at.rank >= end || digests.len() >= count || engine.meter.has_used_up(&budget)
         })?;
         self.is_spoiled = true;
         Ok(digests)

@@ -3,15 +3,15 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
 
-use rewarp_trace::{Data, Event, Launch, Position, Span};
+use rewarp_trace::{Data, Event, Launch, Span};
 
 use super::apply::Halt;
 use super::order::Ran;
 use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
-use crate::launches::{Called, no_such_number};
-use crate::recording::checkpoint_before;
-use crate::{Error, describe_code};
+use crate::launches::no_such_number;
+use crate::recording::{checkpoint_before, start_of};
+use crate::{Error, RunPosition, describe_code};
 
 /// On the way to a launch, restore points are left this many launches before it. Going back by some number of
 /// launches then replays a few times that number at most.
@@ -29,7 +29,7 @@ impl ReplayEngine<'_> {
         }
         let checkpoint = self.checkpoint_before(at);
         let is_on_the_way = |state: &State| {
-            state.restored_at == checkpoint && state.next.event <= at.event && !state.is_last_state
+            state.restored_at == checkpoint && state.next.rank <= at.rank && !state.is_last_state
         };
         self.go_back(checkpoint, is_on_the_way)?;
         for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
@@ -38,7 +38,7 @@ impl ReplayEngine<'_> {
             }
             let halt = self.run_until(|ReplayEngine { state, .. }, event| {
                 let is_rung = rung < number && state.next.launch >= rung && matches!(event, Event::Launch(_));
-                is_rung || state.next.event == at.event
+                is_rung || state.next.rank == at.rank
             })?;
             if let Halt::Failed { launch, finish } = halt {
                 let cause = match finish {
@@ -55,16 +55,20 @@ impl ReplayEngine<'_> {
     }
 
     /// A launch, and the place at which it ran.
-    pub(super) fn find(&mut self, number: u64) -> Result<Option<(Position, Launch)>, Error> {
+    pub(super) fn find(&mut self, number: u64) -> Result<Option<(RunPosition, Launch)>, Error> {
         let Some((called, launch)) = self.trace.launch(number)? else { return Ok(None) };
-        Ok(Some((self.plan.place_of(self.trace, Called(called))?, launch)))
+        Ok(Some((self.plan.place_of(self.trace, called)?, launch)))
     }
 
     /// To the latest state at hand that is on the way from `checkpoint`.
-    fn go_back(&mut self, checkpoint: Position, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
+    fn go_back(
+        &mut self,
+        checkpoint: RunPosition,
+        is_on_the_way: impl Fn(&State) -> bool,
+    ) -> Result<(), Error> {
         let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
         let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
-        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.event <= self.state.next.event);
+        let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.rank <= self.state.next.rank);
         if !self.is_spoiled && is_on_the_way(&self.state) && is_ahead {
             return Ok(());
         }
@@ -95,7 +99,7 @@ impl ReplayEngine<'_> {
                 self.restore_points.insert(slot, self.state.clone());
                 return Ok(());
             }
-            let uselessness = |point: &State| (!is_on_the_way(point), point.next.event.abs_diff(here.event));
+            let uselessness = |point: &State| (!is_on_the_way(point), point.next.rank.abs_diff(here.rank));
             let worst = self.restore_points.iter().max_by_key(|(_, point)| uselessness(point));
             let Some((&slot, _)) = worst else { return Ok(()) };
             self.restore_points.remove(&slot);
@@ -104,26 +108,26 @@ impl ReplayEngine<'_> {
     }
 
     /// The start of the trace, if there is none.
-    pub(super) fn checkpoint_before(&self, at: Position) -> Position {
-        checkpoint_before(self.trace, at.event)
+    pub(super) fn checkpoint_before(&self, at: RunPosition) -> RunPosition {
+        checkpoint_before(self.trace, at.rank)
     }
 
     /// Sets memory from the checkpoint at `hash_point`. That hash point is the next event, so it checks the result.
-    pub(super) fn restore(&mut self, hash_point: Position) -> Result<(), Error> {
+    pub(super) fn restore(&mut self, hash_point: RunPosition) -> Result<(), Error> {
         let mut state = State::default();
         if self.load_saved(hash_point)? {
-            self.trace.live_events(hash_point)?.iter().for_each(|event| state.note(event));
+            self.trace.live_events(hash_point.in_trace())?.iter().for_each(|event| state.note(event));
             return self.set_memory(state, hash_point);
         }
-        self.require(self.trace.start() == state.next, "it begins with no checkpoint")?;
+        self.require(start_of(self.trace) == state.next, "it begins with no checkpoint")?;
         self.saved.clear();
         self.restore_from(state, hash_point)
     }
 
     /// [`ReplayEngine::restore`] from an earlier state, which `saved` belongs to.
-    pub(super) fn restore_from(&mut self, mut state: State, hash_point: Position) -> Result<(), Error> {
-        let mut ran = Ran::new(self.trace, &mut self.plan, state.next.event)?;
-        while state.next.event < hash_point.event
+    pub(super) fn restore_from(&mut self, mut state: State, hash_point: RunPosition) -> Result<(), Error> {
+        let mut ran = Ran::new(self.trace, &mut self.plan, state.next.rank)?;
+        while state.next.rank < hash_point.rank
             && let Some((_, event)) = ran.next(&mut self.plan)?
         {
             state.note(&event);
@@ -134,11 +138,15 @@ impl ReplayEngine<'_> {
     }
 
     /// Gives `saved` the pages of the checkpoint at `hash_point`, if that is stored beside the events.
-    pub(super) fn load_saved(&mut self, hash_point: Position) -> Result<bool, Error> {
-        Ok(self.trace.checkpoint(hash_point)?.map(|pages| self.saved = pages.into_iter().collect()).is_some())
+    pub(super) fn load_saved(&mut self, hash_point: RunPosition) -> Result<bool, Error> {
+        Ok(self
+            .trace
+            .checkpoint(hash_point.in_trace())?
+            .map(|pages| self.saved = pages.into_iter().collect())
+            .is_some())
     }
 
-    fn set_memory(&mut self, state: State, hash_point: Position) -> Result<(), Error> {
+    fn set_memory(&mut self, state: State, hash_point: RunPosition) -> Result<(), Error> {
         self.adopt(State::default())?;
         self.adopt(State {
             next: hash_point,

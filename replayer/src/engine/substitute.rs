@@ -1,16 +1,17 @@
 //! Where the emulator cannot repeat what a GPU did, the recording takes its place.
 
-use rewarp_trace::{Position, Span};
+use rewarp_trace::Span;
 
 use super::ReplayEngine;
 use super::apply::Halt;
 use crate::Error;
+use crate::RunPosition;
 use crate::recording::checkpoints;
 
 /// Launches that were not run, because a checkpoint has their results.
 pub struct Skipped {
     /// All that came before had been checked up to here.
-    pub from: Position,
+    pub from: RunPosition,
     pub launches: u64,
     /// For the first of them.
     pub cause: String,

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use rewarp_probes::{Flags, Moment, Search, Tap};
-use rewarp_trace::{Event, KernelId, Launch, Origin, Position, Rect, Span};
+use rewarp_trace::{Event, KernelId, Launch, Origin, Rect, Span};
 use serde::{Deserialize, Serialize};
 
 use super::apply::Halt;
 use super::{ReplayEngine, Touch, Watched};
+use crate::RunPosition;
 use crate::device::Finish;
 use crate::{Divergence, Error};
 
@@ -19,7 +20,7 @@ const KEPT_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Question {
-    pub start: Position,
+    pub start: RunPosition,
     /// The number of the first event that is left out.
     pub end: u64,
     pub last_launch: u64,
@@ -39,7 +40,7 @@ pub struct Swept {
     /// The latest ones, in order.
     pub matches: VecDeque<Touch>,
     /// By kind, the latest event that may have accessed the bytes and left them as they were.
-    pub unsure: BTreeMap<Unsure, Position>,
+    pub unsure: BTreeMap<Unsure, RunPosition>,
     /// How replay first differed from the recording.
     pub divergence: Option<String>,
     /// The event at which it did, unless arithmetic may be the cause.
@@ -88,14 +89,14 @@ fn meets(rect: Rect, span: Span) -> bool {
 
 impl ReplayEngine<'_> {
     /// Afterwards `at` is the next event.
-    pub fn seek_event(&mut self, at: Position) -> Result<(), Error> {
+    pub fn seek_event(&mut self, at: RunPosition) -> Result<(), Error> {
         let checkpoint = self.checkpoint_before(at);
-        if !self.is_spoiled && self.state.next.event == at.event && self.state.restored_at == checkpoint {
+        if !self.is_spoiled && self.state.next.rank == at.rank && self.state.restored_at == checkpoint {
             return Ok(());
         }
         let mut near = None;
         for launch in (checkpoint.launch..=at.launch).rev().take(NEAR_LAUNCHES) {
-            if self.find(launch)?.is_some_and(|(place, _)| place.event <= at.event) {
+            if self.find(launch)?.is_some_and(|(place, _)| place.rank <= at.rank) {
                 near = Some(launch);
                 break;
             }
@@ -104,7 +105,7 @@ impl ReplayEngine<'_> {
             Some(launch) => drop(self.seek(launch)?),
             None => self.restore(checkpoint)?,
         }
-        match self.run_until(|engine, _| engine.state.next.event >= at.event)? {
+        match self.run_until(|engine, _| engine.state.next.rank >= at.rank)? {
             Halt::Failed { launch, finish } => Err(Error::unreachable(at.launch, (launch, finish))),
             _ => Ok(()),
         }
@@ -126,7 +127,7 @@ impl ReplayEngine<'_> {
         if !everywhere.is_empty() {
             let mut kernels = BTreeSet::new();
             for item in
-                self.trace.lean_events(start.event).take(question.end.saturating_sub(start.event) as usize)
+                self.trace.lean_events(start.rank).take(question.end.saturating_sub(start.rank) as usize)
             {
                 if let (_, Event::Launch(launch)) = item? {
                     kernels.insert(launch.kernel);
@@ -154,7 +155,7 @@ impl ReplayEngine<'_> {
             let halt = self.run_until(|engine, event| {
                 let latest = follower.verify_latest(engine);
                 let at = engine.state.next;
-                if at.event >= question.end || question.stops_at_first && !follower.swept.matches.is_empty() {
+                if at.rank >= question.end || question.stops_at_first && !follower.swept.matches.is_empty() {
                     return true;
                 }
                 // A kernel that does not repeat has led replay astray, and a checkpoint puts it right.
@@ -229,12 +230,12 @@ struct Follower<'a> {
     swept: Swept,
     contents: Contents,
     /// The event that has been applied and not yet judged.
-    latest: Option<(Position, Event)>,
+    latest: Option<(RunPosition, Event)>,
 }
 
 impl Follower<'_> {
     /// Gives the place of that event, if it is a hash point.
-    fn verify_latest(&mut self, engine: &mut ReplayEngine<'_>) -> Option<Position> {
+    fn verify_latest(&mut self, engine: &mut ReplayEngine<'_>) -> Option<RunPosition> {
         let ((at, event), watched) = (self.latest.take()?, &self.question.watched);
         let hash_point = matches!(event, Event::HashPoint(_)).then_some(at);
         let of_launches = engine.sweep.as_mut().and_then(|sweep| sweep.verdict.take());

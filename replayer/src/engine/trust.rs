@@ -1,11 +1,12 @@
 //! Judges each allocation by itself, where replay as a whole has diverged.
 
-use rewarp_trace::{Event, HashPoint, Position, Span, SpanSet, page};
+use rewarp_trace::{Event, HashPoint, Span, SpanSet, page};
 use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
 use super::apply::Halt;
 use crate::Error;
+use crate::RunPosition;
 use crate::drift::{Number, Spread};
 
 /// Replay goes on for at most this many launches, in search of recorded bytes to measure against.
@@ -64,7 +65,7 @@ impl ReplayEngine<'_> {
     /// Of these spans, which are in order, as they are before the event at `at`.
     pub fn verify_spans(
         &mut self,
-        at: Position,
+        at: RunPosition,
         spans: &[(Span, Option<Number>)],
     ) -> Result<Vec<Verdict>, Error> {
         self.seek_event(at)?;
@@ -79,12 +80,12 @@ impl ReplayEngine<'_> {
         let (mut subjects, mut failure) = (Vec::from_iter(spans.iter().map(subject)), None);
         let mut is_over = false;
         while !is_over && subjects.iter().any(Subject::is_open) {
-            let (mut evidence, skipped) = (None, self.state.next.event);
+            let (mut evidence, skipped) = (None, self.state.next.rank);
             let halt = self.run_until(|engine, event| {
                 let here = engine.state.next;
                 let is_anchor = engine.state.is_past_anchor && matches!(event, Event::Launch(_));
                 if is_anchor
-                    || matches!(event, Event::HashPoint(_) | Event::Read { .. }) && here.event >= skipped
+                    || matches!(event, Event::HashPoint(_) | Event::Read { .. }) && here.rank >= skipped
                 {
                     evidence = Some((here, event.clone()));
                     return true;
@@ -139,7 +140,7 @@ impl ReplayEngine<'_> {
 
     fn verify_at_hash_point(
         &mut self,
-        at: Position,
+        at: RunPosition,
         hash_point: &HashPoint,
         subjects: &mut [Subject],
     ) -> Result<(), Error> {
@@ -154,7 +155,7 @@ impl ReplayEngine<'_> {
         self.verify_by_pages(at.launch, pages.collect(), &SpanSet::default(), subjects)
     }
 
-    fn verify_at_anchor(&mut self, at: Position, subjects: &mut [Subject]) -> Result<(), Error> {
+    fn verify_at_anchor(&mut self, at: RunPosition, subjects: &mut [Subject]) -> Result<(), Error> {
         let pages = self.trace.last_state()?.map_or(Ok(Vec::new()), |(_, state)| state.pages(self.trace))?;
         let excused = self.findings.anchor.as_ref().map(|it| it.excused.clone()).unwrap_or_default();
         self.verify_by_pages(

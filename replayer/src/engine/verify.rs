@@ -1,15 +1,15 @@
 //! Decides how far a replay can be trusted.
 
 use rewarp_trace::history::Fidelity;
-use rewarp_trace::{Event, Position, SpanSet};
+use rewarp_trace::{Event, SpanSet};
 use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
 use super::apply::Halt;
 use super::substitute::Skipped;
 use crate::device::Finish;
-use crate::recording::{has_succeeded, hash_points};
-use crate::{Difference, Divergence, Error, Work, recorded_fault};
+use crate::recording::{end_of, has_succeeded, hash_points, start_of};
+use crate::{Difference, Divergence, Error, RunPosition, Work, recorded_fault};
 
 /// How far the check of one launch replays beyond it, in search of recorded hashes.
 const ONWARD_WORK: Work = Work::seconds(10);
@@ -47,14 +47,14 @@ pub struct Examination {
 /// The state before the last launch that was examined and verified. A run that reaches the same need not go on to
 /// the recorded hashes again.
 pub struct VerifiedState {
-    at: Position,
+    at: RunPosition,
     hashes: Vec<(u64, u64)>,
     report: Report,
 }
 
 impl ReplayEngine<'_> {
     /// Replays the trace from its start or a checkpoint, up to its end or the first divergence.
-    pub fn verify(&mut self, start: Position) -> Result<Report, Error> {
+    pub fn verify(&mut self, start: RunPosition) -> Result<Report, Error> {
         self.restore(start)?;
         let (halt, skipped) = self.run_all()?;
         let mut report = self.report(halt)?;
@@ -73,7 +73,7 @@ impl ReplayEngine<'_> {
 
     /// Replays from the last checkpoint, to find the launch that a recorded fault came from.
     pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
-        self.restore(self.checkpoint_before(self.trace.catalog().end))?;
+        self.restore(self.checkpoint_before(end_of(self.trace)))?;
         Ok(match self.run_until(|_, _| false)? {
             Halt::Failed { launch, finish } => Some((launch, finish)),
             _ => None,
@@ -90,7 +90,7 @@ impl ReplayEngine<'_> {
         // The launch that failed has no hashes after it, but the last state has checked all before it.
         let is_checked = self.state.is_past_anchor && self.state.checked_at == at;
         let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
-        let halt = self.run_until(|engine, _| engine.state.next.event > at.event)?;
+        let halt = self.run_until(|engine, _| engine.state.next.rank > at.rank)?;
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
         let (finish, after, mut report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
@@ -197,7 +197,7 @@ impl ReplayEngine<'_> {
             Halt::EndOfTrace => (Some(recorded?), None, None),
             _ => return None,
         };
-        let at = Position {
+        let at = RunPosition {
             launch: launch.map_or(self.state.next.launch, |launch| launch + 1),
             ..self.state.next
         };
@@ -213,7 +213,7 @@ impl ReplayEngine<'_> {
             return Ok(suspects.clone().next());
         }
         let checked = hash_points(self.trace).rfind(|at| at.launch <= suspects.start);
-        self.seek_event(checked.unwrap_or(self.trace.start()))?;
+        self.seek_event(checked.unwrap_or(start_of(self.trace)))?;
         let (mut writer, mut watched) = (None, None);
         self.run_until(|engine, event| {
             let (at, is_launch) = (engine.state.next, matches!(event, Event::Launch(_)));
@@ -224,7 +224,7 @@ impl ReplayEngine<'_> {
                 }
                 watched = is_launch.then_some((at.launch, bytes));
             }
-            at.event == divergence.event
+            at.rank == divergence.rank
         })?;
         Ok(writer)
     }

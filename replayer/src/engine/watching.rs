@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use crate::RunPosition;
 use rewarp_probes::{Moment, Search, Tap};
-use rewarp_trace::{Event, Origin, Position, Span};
+use rewarp_trace::{Event, Origin, Span};
 use serde::{Deserialize, Serialize};
 
 /// Accesses to any byte of some global memory.
@@ -26,7 +27,7 @@ impl From<Watched> for Search {
 /// An event that accessed watched memory, or mapped, unmapped or allocated it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Touch {
-    pub at: Position,
+    pub at: RunPosition,
     pub event: Event,
     /// The bytes of each watched span. `None` if it was not mapped, or if the launch did not complete.
     pub before: Vec<Option<Vec<u8>>>,

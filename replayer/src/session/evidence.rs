@@ -42,7 +42,7 @@ impl Evidence {
             return Ok(Evidence { suspects: 0..u64::MAX, ..Evidence::default() });
         }
         let (mut streams, mut output) = (Vec::new(), Vec::new());
-        for item in trace.lean_events(last_hash_point(trace).event) {
+        for item in trace.lean_events(last_hash_point(trace).rank) {
             match item? {
                 (at, Event::Launch(launch))
                     if suspects.contains(&at.launch) && !streams.contains(&launch.stream) =>

@@ -10,7 +10,7 @@ use super::Session;
 use super::evidence::{Evidence, first_without_results};
 use crate::device::{Accesses, Finish};
 use crate::engine::{Anchor, Examination, Findings};
-use crate::launches::{self, Called};
+use crate::launches;
 use crate::recording::{checkpoint_before, hash_points, last_hash_point};
 use crate::worker::request;
 use crate::{Error, describe_code, recorded_fault};
@@ -99,7 +99,7 @@ impl Session {
 
     /// The first launch since the checkpoint before `launch` that may have given other results in replay.
     pub fn first_without_results(&self, launch: u64) -> Result<Option<u64>, Error> {
-        let start = checkpoint_before(&self.trace, self.position(launch, false)?.event);
+        let start = checkpoint_before(&self.trace, self.position(launch, false)?.rank);
         first_without_results(&self.trace, start.launch..launch)
     }
 
@@ -219,7 +219,7 @@ impl Session {
     }
 
     fn allocations_before(&self, launch: u64) -> Result<Vec<Span>, Error> {
-        let (Called(at), _) = launches::get(&self.trace, launch)?;
+        let (at, _) = launches::get(&self.trace, launch)?;
         let allocations = self.trace.address_space(at)?.allocations;
         Ok(allocations.iter().filter(|it| it.1.kind != MemoryKind::Variable).map(|it| it.0).collect())
     }
@@ -300,7 +300,7 @@ impl Session {
         self.faulting.findings.anchor = None;
         let Some((mut fault, first)) = failing.first().cloned() else { return Ok(None) };
         let mut rivals = Vec::new();
-        let (Called(called), _) = launches::get(&self.trace, fault.launch)?;
+        let (called, _) = launches::get(&self.trace, fault.launch)?;
         for item in self.trace.lean_events(called.event + 1) {
             match item? {
                 (at, _) if at.launch >= suspects.end => break,

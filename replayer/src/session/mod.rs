@@ -27,9 +27,11 @@ use serde_bytes::ByteBuf;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
-use crate::recording::{first_unfinished, was_stopped};
+use crate::recording::{first_unfinished, start_of, was_stopped};
 use crate::worker::{Request, Setup, request};
 use crate::{Budget, Error, Work};
+use histories::Histories;
+use workers::Workers;
 
 pub use capturing::Window;
 pub use evidence::Evidence;
@@ -41,9 +43,6 @@ pub use racing::RunOutcome;
 pub use sweeping::Touches;
 pub use trust::Trust;
 pub use workers::Notice;
-
-use histories::Histories;
-use workers::Workers;
 
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
@@ -189,8 +188,8 @@ impl Session {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
             None => {
-                let report =
-                    self.despite_lost_trap(|it| it.replay_from(it.trace.start()), |report| report.failure)?;
+                let report = self
+                    .despite_lost_trap(|it| it.replay_from(start_of(&it.trace)), |report| report.failure)?;
                 self.qualify(report)
             }
         }

@@ -13,10 +13,9 @@ use super::Session;
 use crate::budget::Meter;
 use crate::device::{Finish, Timeouts};
 use crate::engine::order::{Choices, Plan, Ran, alternatives, episodes};
-use crate::launches::{self, Called};
-use crate::recording::{checkpoint_before, checkpoints, hash_point_before, hash_points};
+use crate::recording::{checkpoint_before, checkpoints, end_of, hash_point_before, hash_points};
 use crate::worker::{Request, request};
-use crate::{Budget, Divergence, Error, Report, Work};
+use crate::{Budget, Divergence, Error, Report, RunPosition, Work, launches};
 
 /// For one stretch between two sets of hashes.
 const MAX_TRIES: u32 = 64;
@@ -90,13 +89,35 @@ impl Session {
 
     /// The search that failed to mend this, if work overlapped before it.
     pub fn order_search(&self, divergence: &Divergence) -> Option<OrderSearch> {
-        let search = self.ordering.searches.get(&hash_point_before(&self.trace, divergence.event).event)?;
+        let search = self.ordering.searches.get(&hash_point_before(&self.trace, divergence.rank).rank)?;
         Some(*search).filter(|it| it.tried > 0 || it.is_cut_short)
     }
 
-    /// Of the event that has this place in the trace: its rank in the order in which the GPU ran them.
-    pub fn rank_of(&self, called: Position) -> Result<u64, Error> {
-        Ok(self.ordering.plan.borrow_mut().place_of(&self.trace, Called(called))?.event)
+    /// Of the event that has this place in the trace: its place in the order in which the GPU ran them.
+    pub fn place_of(&self, called: Position) -> Result<RunPosition, Error> {
+        match self.trace.catalog().streams {
+            0 => Ok(RunPosition::at_rest(called)),
+            _ => self.ordering.plan.borrow_mut().place_of(&self.trace, called),
+        }
+    }
+
+    /// Visits the events that ran before `end`, in the order of their calls.
+    pub fn visit_before(
+        &self,
+        end: RunPosition,
+        mut visit: impl FnMut(Position, &Event),
+    ) -> Result<(), Error> {
+        let (start, settled) = (self.trace.start().event, hash_point_before(&self.trace, end.rank).rank);
+        let (mut events, mut unseen) = (self.trace.lean_events(start), end.rank.saturating_sub(start));
+        while unseen > 0
+            && let Some((at, event)) = events.next().transpose()?
+        {
+            if at.event < settled || self.place_of(at)?.rank < end.rank {
+                visit(at, &event);
+                unseen -= 1;
+            }
+        }
+        Ok(())
     }
 
     /// Among these launches, those that ran before one that was called earlier.
@@ -105,7 +126,7 @@ impl Session {
         let first = self.trace.launch(launches.start)?.filter(|_| self.trace.catalog().streams > 0);
         let Some((first, _)) = first else { return Ok(found) };
         let plan = &mut *self.ordering.plan.borrow_mut();
-        let mut ran = Ran::new(&self.trace, plan, checkpoint_before(&self.trace, first.event).event)?;
+        let mut ran = Ran::new(&self.trace, plan, checkpoint_before(&self.trace, first.event).rank)?;
         // The first that has not run, and the later ones that have.
         let (mut awaited, mut ahead) = (launches.start, BTreeSet::new());
         while awaited < launches.end
@@ -128,7 +149,7 @@ impl Session {
     /// Asks as if no stream had overtaken another around this launch. The answer is then not of the recorded run, so
     /// the session keeps nothing of it.
     pub fn in_call_order<T>(&mut self, launch: u64, ask: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
-        let (Called(at), _) = launches::get(&self.trace, launch)?;
+        let (at, _) = launches::get(&self.trace, launch)?;
         let episodes = episodes(&self.trace, hash_point_before(&self.trace, at.event), at.event + 1)?;
         let mut choices = self.ordering.plan.borrow().choices.clone();
         choices.extend(episodes.iter().map(|it| (it.first_event(), it.call_order())));
@@ -146,20 +167,20 @@ impl Session {
 
     /// The first suspect that was seen to give two results for one input, in a few more replays.
     pub fn first_varying(&mut self, divergence: &Divergence) -> Result<Option<u64>, Error> {
-        let from = hash_point_before(&self.trace, divergence.event);
-        self.ask(&request::FindVarying { from, end: divergence.event })
+        let from = hash_point_before(&self.trace, divergence.rank);
+        self.ask(&request::FindVarying { from, end: divergence.rank })
     }
 
     /// Replays from the first checkpoint that this has no part in, to the end or the next divergence. `None` if no
     /// launch follows one.
     pub fn replay_after(&mut self, divergence: &Divergence) -> Result<Option<Report>, Error> {
         let next = checkpoints(&self.trace)
-            .find(|at| at.event >= divergence.event && at.launch > divergence.suspects.start);
+            .find(|at| at.rank >= divergence.rank && at.launch > divergence.suspects.start);
         let next = next.filter(|at| at.launch < self.trace.catalog().end.launch);
         next.map(|from| self.replay_from(from)).transpose()
     }
 
-    pub(super) fn replay_from(&mut self, start: Position) -> Result<Report, Error> {
+    pub(super) fn replay_from(&mut self, start: RunPosition) -> Result<Report, Error> {
         self.evidence()?;
         let (timeouts, mut from) = (Timeouts { short_from: None, ..self.timeouts }, start);
         loop {
@@ -167,8 +188,8 @@ impl Session {
             match divergence_of(&report) {
                 // What came before is not replayed again for each stretch that is mended, but once at the end.
                 Some(event) if self.mend_order(event)? => {
-                    from = checkpoint_before(&self.trace, hash_point_before(&self.trace, event).event)
-                        .max(start);
+                    from =
+                        checkpoint_before(&self.trace, hash_point_before(&self.trace, event).rank).max(start);
                 }
                 _ if from == start => return Ok(report),
                 _ => from = start,
@@ -185,8 +206,7 @@ impl Session {
         loop {
             let answer = self.ask(request)?;
             let Some(event) = diverges(&answer) else { return Ok(answer) };
-            let (from, searched) =
-                (hash_point_before(&self.trace, event).event, self.ordering.searches.len());
+            let (from, searched) = (hash_point_before(&self.trace, event).rank, self.ordering.searches.len());
             let is_better = self.mend_order(event)?;
             let search =
                 self.ordering.searches.get(&from).filter(|_| self.ordering.searches.len() > searched);
@@ -202,7 +222,7 @@ impl Session {
     /// True if the stretch that has this event now has an order in which more of it matches. Each is searched once.
     fn mend_order(&mut self, event: u64) -> Result<bool, Error> {
         let from = hash_point_before(&self.trace, event);
-        if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.event) {
+        if self.ordering.is_fixed || self.ordering.searches.contains_key(&from.rank) {
             return Ok(false);
         }
         let budget = self.budget(SEARCH_WORK.less(self.ordering.meter.spent));
@@ -212,20 +232,19 @@ impl Session {
         let is_better = best != before;
         self.ordering.plan.replace(Plan::new(best));
         self.ordering.meter.charge(self.workers.meter.spent_of(&budget));
-        self.ordering.searches.insert(from.event, search?);
+        self.ordering.searches.insert(from.rank, search?);
         Ok(is_better)
     }
 
     /// An order that gets past more outputs than `best` takes its place, and the search goes on from that.
     fn search_orders(
         &mut self,
-        from: Position,
+        from: RunPosition,
         best: &mut Choices,
         budget: &Budget,
     ) -> Result<OrderSearch, Error> {
-        let end =
-            hash_points(&self.trace).find(|at| at.event > from.event).unwrap_or(self.trace.catalog().end);
-        let (episodes, mut search) = (episodes(&self.trace, from, end.event)?, OrderSearch::default());
+        let end = hash_points(&self.trace).find(|at| at.rank > from.rank).unwrap_or(end_of(&self.trace));
+        let (episodes, mut search) = (episodes(&self.trace, from, end.rank)?, OrderSearch::default());
         if alternatives(&episodes, best).next().is_none() {
             return Ok(search);
         }

@@ -6,15 +6,14 @@ use std::ops::Range;
 
 use rewarp_probes::Tap;
 use rewarp_trace::history::Code;
-use rewarp_trace::{KernelId, Position, Span};
+use rewarp_trace::{KernelId, Span};
 use serde_bytes::ByteBuf;
 
 use super::Session;
-use crate::Error;
 use crate::engine::{Question, Swept, Touch, Unsure, Watched};
-use crate::launches;
-use crate::recording::checkpoints;
+use crate::recording::{checkpoints, end_of, start_of};
 use crate::worker::request;
+use crate::{Error, RunPosition, launches};
 
 /// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
 /// ones that begin at checkpoints.
@@ -27,7 +26,7 @@ pub struct Touches {
     /// The nearest ones, nearest first. Empty only if there is none in the whole range.
     pub found: Vec<Touch>,
     /// The part of the range that lies beyond them.
-    pub rest: Range<Position>,
+    pub rest: Range<RunPosition>,
     /// Why there may be a nearer one.
     pub caveats: Vec<String>,
     /// Replay differed from the recording on the way.
@@ -37,22 +36,18 @@ pub struct Touches {
 impl Session {
     /// The place of a launch, or that of the event after it, in the order in which the GPU ran them. Where streams
     /// overlapped, that is not the trace's own.
-    pub fn position(&self, launch: u64, after: bool) -> Result<Position, Error> {
-        let (called, _) = launches::get(&self.trace, launch)?;
-        let at = match self.trace.catalog().streams {
-            0 => called.0,
-            _ => self.ordering.plan.borrow_mut().place_of(&self.trace, called)?,
-        };
-        Ok(Position { event: at.event + u64::from(after), launch: launch + u64::from(after) })
+    pub fn position(&self, launch: u64, after: bool) -> Result<RunPosition, Error> {
+        let at = self.place_of(launches::get(&self.trace, launch)?.0)?;
+        Ok(RunPosition { rank: at.rank + u64::from(after), launch: launch + u64::from(after) })
     }
 
     /// All events that the trace has.
-    pub fn whole_run(&self) -> Range<Position> {
-        self.trace.start()..self.trace.catalog().end
+    pub fn whole_run(&self) -> Range<RunPosition> {
+        start_of(&self.trace)..end_of(&self.trace)
     }
 
     /// Global memory as it was before any event.
-    pub fn read_at(&mut self, at: Position, span: Span) -> Result<Vec<u8>, Error> {
+    pub fn read_at(&mut self, at: RunPosition, span: Span) -> Result<Vec<u8>, Error> {
         self.ask(&request::ReadAt { at, span }).map(ByteBuf::into_vec)
     }
 
@@ -76,7 +71,7 @@ impl Session {
     /// [`Session::accesses`] tells the threads of a launch.
     pub fn touches(
         &mut self,
-        events: Range<Position>,
+        events: Range<RunPosition>,
         watched: &[Watched],
         backwards: bool,
     ) -> Result<Touches, Error> {
@@ -84,22 +79,26 @@ impl Session {
     }
 
     /// [`Session::touches`] backwards, for a caller that wants many at once.
-    pub fn last_touches(&mut self, events: Range<Position>, watched: &[Watched]) -> Result<Touches, Error> {
+    pub fn last_touches(
+        &mut self,
+        events: Range<RunPosition>,
+        watched: &[Watched],
+    ) -> Result<Touches, Error> {
         self.sweep_for(events, watched, Some(&[]))
     }
 
     /// With `near` stretches to begin with, it goes backwards.
     fn sweep_for(
         &mut self,
-        events: Range<Position>,
+        events: Range<RunPosition>,
         watched: &[Watched],
         near: Option<&[u64]>,
     ) -> Result<Touches, Error> {
         if watched.iter().try_fold(MAX_WATCHED, |room, it| room.checked_sub(it.span.len)).is_none() {
             return Err(rewarp_probes::Error::Search("it watches more than 16 MiB").into());
         }
-        let ask = |session: &mut Self, events: Range<Position>| {
-            let (start, end, watched) = (events.start, events.end.event, watched.to_vec());
+        let ask = |session: &mut Self, events: Range<RunPosition>| {
+            let (start, end, watched) = (events.start, events.end.rank, watched.to_vec());
             let (last_launch, taps) = (events.end.launch, BTreeMap::new());
             session.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: near.is_none() })
         };
@@ -130,10 +129,10 @@ impl Session {
     /// [`crate::Moment::After`] and at other moments, one of each kind must apply. Taps may test registers only.
     pub fn first_tapped(
         &mut self,
-        events: Range<Position>,
+        events: Range<RunPosition>,
         taps: BTreeMap<KernelId, Vec<Tap>>,
     ) -> Result<Touches, Error> {
-        let (start, end) = (events.start, events.end.event);
+        let (start, end) = (events.start, events.end.rank);
         let (last_launch, watched) = (events.end.launch, Vec::new());
         Ok(forwards(
             self.sweep(Question { start, end, last_launch, watched, taps, stops_at_first: true })?,
@@ -153,7 +152,12 @@ impl Session {
         }
     }
 
-    fn stretch_start(&self, events: Range<Position>, launches: u64, is_far: bool) -> Result<Position, Error> {
+    fn stretch_start(
+        &self,
+        events: Range<RunPosition>,
+        launches: u64,
+        is_far: bool,
+    ) -> Result<RunPosition, Error> {
         let Some(launch) = events.end.launch.checked_sub(launches).filter(|&it| it > events.start.launch)
         else {
             return Ok(events.start);
@@ -167,7 +171,7 @@ impl Session {
     }
 }
 
-fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
+fn forwards(swept: Swept, mut rest: Range<RunPosition>) -> Touches {
     let mut caveats = caveats(&swept, rest.clone());
     let cut_short = swept.failed.filter(|_| swept.matches.is_empty());
     caveats.extend(
@@ -185,7 +189,7 @@ fn forwards(swept: Swept, mut rest: Range<Position>) -> Touches {
     Touches { found, rest, caveats, has_diverged }
 }
 
-fn caveats(swept: &Swept, within: Range<Position>) -> Vec<String> {
+fn caveats(swept: &Swept, within: Range<RunPosition>) -> Vec<String> {
     let unsure = swept.unsure.iter().map(|(&kind, &at)| (kind, at));
     let unsure = unsure.filter(|(_, at)| within.contains(at)).map(|(kind, at)| match kind {
         Unsure::Launch => format!("probes cannot see all that launch {} does, nor perhaps others like it", at.launch),

@@ -11,7 +11,7 @@ use super::evidence::with_code;
 use crate::Error;
 use crate::drift::{Number, Spread};
 use crate::engine::Verdict;
-use crate::launches::{self, Called};
+use crate::launches;
 use crate::worker::request;
 
 /// The types of buffers are taken from the parameters of the launches this near.
@@ -73,7 +73,7 @@ impl Session {
 
     /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.
     pub fn trust_of_all(&mut self, launch: u64, after: bool) -> Result<Vec<(Span, Trust)>, Error> {
-        let (Called(called), _) = launches::get(&self.trace, launch)?;
+        let (called, _) = launches::get(&self.trace, launch)?;
         let space = self.trace.address_space(called)?;
         let unallocated =
             space.device.iter().filter(|&span| space.allocations.overlapping(span).next().is_none());
@@ -97,7 +97,7 @@ impl Session {
     fn numbers_in(&self, launch: u64, spans: &[Span]) -> Result<Vec<Option<Number>>, Error> {
         let first = launch.saturating_sub(NEAR_LAUNCHES).max(self.trace.start().launch);
         let (mut pointers, mut found) = (HashMap::new(), vec![Vec::new(); spans.len()]);
-        let (Called(start), _) = launches::get(&self.trace, first)?;
+        let (start, _) = launches::get(&self.trace, first)?;
         for item in self.trace.lean_events(start.event) {
             let (at, Event::Launch(it)) = item? else { continue };
             if at.launch > launch + NEAR_LAUNCHES {

@@ -8,12 +8,13 @@ use std::os::unix::net::UnixStream;
 use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{Catch, Search};
 use rewarp_trace::history::{Code, Offender};
-use rewarp_trace::{KernelId, Position, Span, SpanSet};
+use rewarp_trace::{KernelId, Span, SpanSet};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::protocol::{Message, receive, send};
+use crate::RunPosition;
 use crate::device::{Accesses, Census, Finish, Focus, Footprint, Logged};
 use crate::drift::Number;
 use crate::engine::{Examination, Question, ReplayEngine, Report, Swept, Verdict};
@@ -99,13 +100,13 @@ requests! {
     ListKernels { kernels: Vec<KernelId> } -> Vec<Result<Code, Error>>,
     Nothing to None => Ok(listings(engine, &kernels));
 
-    Verify { from: Position } -> Report,
+    Verify { from: RunPosition } -> Report,
     Plain to None => engine.verify(from);
 
-    Retry { from: Position } -> Report,
+    Retry { from: RunPosition } -> Report,
     Plain to None => engine.retry(from);
 
-    FindVarying { from: Position, end: u64 } -> Option<u64>,
+    FindVarying { from: RunPosition, end: u64 } -> Option<u64>,
     Plain to None => engine.first_varying(from, end);
 
     RunTail {} -> Option<(u64, Finish)>,
@@ -117,7 +118,7 @@ requests! {
     Read { launch: u64, span: Span } -> ByteBuf,
     Plain to Some(*launch) => engine.seek(launch).and_then(|_| engine.read(span)).map(ByteBuf::from);
 
-    ReadAt { at: Position, span: Span } -> ByteBuf,
+    ReadAt { at: RunPosition, span: Span } -> ByteBuf,
     Plain to Some(at.launch) => engine.seek_event(at).and_then(|()| engine.read(span)).map(ByteBuf::from);
 
     /// The mapped pages that start at these addresses, which are in order.
@@ -139,7 +140,7 @@ requests! {
     DivergenceAt { launch: u64 } -> Option<Divergence>,
     Plain to Some(*launch) => engine.divergence_at(launch);
 
-    VerifySpans { at: Position, spans: Vec<(Span, Option<Number>)> } -> Vec<Verdict>,
+    VerifySpans { at: RunPosition, spans: Vec<(Span, Option<Number>)> } -> Vec<Verdict>,
     Plain to Some(at.launch) => engine.verify_spans(at, &spans);
 
     /// The first offenders, and how many there are.

@@ -3,8 +3,8 @@
 pub mod elements;
 
 use rewarp_origin::{Allocation, Allocations};
-use rewarp_replayer::Session;
-use rewarp_trace::{Position, Span};
+use rewarp_replayer::{RunPosition, Session};
+use rewarp_trace::Span;
 
 use crate::{Error, Result};
 
@@ -22,8 +22,11 @@ pub struct Change {
 }
 
 /// Between the source's memory at one place and the trial's at another.
-pub fn changes(source: (&mut Session, Position), trial: (&mut Session, Position)) -> Result<Vec<Change>> {
-    let (allocations, mut changes) = (Allocations::before(source.0.trace(), source.1)?, Vec::<Change>::new());
+pub fn changes(
+    source: (&mut Session, RunPosition),
+    trial: (&mut Session, RunPosition),
+) -> Result<Vec<Change>> {
+    let (allocations, mut changes) = (Allocations::before(source.0, source.1)?, Vec::<Change>::new());
     let (last, _) = trial.0.trace().launch(trial.1.launch - 1)?.ok_or(Error::TrialReplaced)?;
     let mapped = trial.0.trace().address_space(last)?.mapped;
     for piece in mapped.iter().flat_map(|span| span.pieces(PIECE)) {

@@ -4,7 +4,7 @@ use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use rewarp_origin::{Allocation, Allocations, Chain, Tracer};
 use rewarp_replayer::{Session, recorded_fault};
 use rewarp_trace::host::Crash;
-use rewarp_trace::{Ending, Position, Trace};
+use rewarp_trace::{Ending, Position};
 
 use super::returned::{self, Returned};
 use crate::Result;
@@ -30,8 +30,8 @@ pub struct TracedCopy {
 }
 
 /// `None` if the program did not end in a crash, or a kernel's fault came first.
-pub(super) fn find(trace: &Trace) -> Result<Option<HostCrash>> {
-    let catalog = trace.catalog();
+pub(super) fn find(session: &Session) -> Result<Option<HostCrash>> {
+    let (trace, catalog) = (session.trace(), session.trace().catalog());
     // A handler that let it go on launching had dealt with the signal.
     let is_last = |crash: &Crash| !crash.signal.is_handled || crash.at.launch == catalog.end.launch;
     let crash = trace.host_news()?.1.filter(is_last);
@@ -49,7 +49,8 @@ pub(super) fn find(trace: &Trace) -> Result<Option<HostCrash>> {
     let access =
         crash.as_ref().map(|it| it.signal).filter(|it| it.code > 0 && [SIGSEGV, SIGBUS].contains(&it.number));
     let address = access.map(|signal| signal.address);
-    let allocation = address.and_then(|it| Allocations::before(trace, at).ok()?.live_at(it).cloned());
+    let allocation = address
+        .and_then(|it| Allocations::before(session, session.place_of(at).ok()?).ok()?.live_at(it).cloned());
     Ok(Some(HostCrash { signal, crash, at, address, allocation, copies: Vec::new() }))
 }
 
@@ -64,8 +65,9 @@ impl HostCrash {
             returned::before(session.trace(), self.at)?.into_iter().filter(|copy| !copy.values.is_empty());
         let follow = |copy: Returned| {
             let index = copy.odd.unwrap_or(0);
-            let origin =
-                Tracer::new(session).origin_of_memory(copy.at, copy.address_of(index), copy.values[index]);
+            let origin = session.place_of(copy.at).map_err(Into::into).and_then(|at| {
+                Tracer::new(session).origin_of_memory(at, copy.address_of(index), copy.values[index])
+            });
             TracedCopy { copy, origin }
         };
         Ok(HostCrash { copies: copies.map(follow).collect(), ..self })

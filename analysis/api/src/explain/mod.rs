@@ -32,7 +32,7 @@ pub struct Explained {
 /// It uses the session up, since the failing thread's variables are read with a debugger. The session should
 /// have been opened with [`rewarp_replayer::SavedHistories::WithoutChaos`], since those runs are not the recorded one.
 pub fn explain(mut session: Session) -> Result<Explained> {
-    let crashed = crash::find(session.trace())?;
+    let crashed = crash::find(&session)?;
     let failure = match &crashed {
         Some(crashed) if !crashed.is_own_choice() => Explanation::Nan(Box::default()),
         _ => Tracer::new(&mut session).explain()?,

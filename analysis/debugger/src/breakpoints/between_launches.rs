@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use rewarp_replayer::{Touch, Watched};
-use rewarp_trace::{Event, Position as TracePosition, Rect};
+use rewarp_replayer::{RunPosition, Touch, Watched};
+use rewarp_trace::{Event, Rect};
 
 use crate::error::Result;
 use crate::motion::{Direction, Stop};
@@ -32,15 +32,15 @@ pub(crate) struct Events {
     /// A search has found it, and the debugger has not gone there yet.
     pub found: Option<EventHit>,
     /// The event that was last stopped at, which counts for as long as the debugger stays where that put it.
-    stop: Option<(TracePosition, Position)>,
+    stop: Option<(RunPosition, Position)>,
 }
 
-fn after(place: TracePosition) -> TracePosition {
-    TracePosition { event: place.event + 1, ..place }
+fn after(place: RunPosition) -> RunPosition {
+    RunPosition { rank: place.rank + 1, ..place }
 }
 
 impl Debugger {
-    fn event_here(&self) -> Option<TracePosition> {
+    fn event_here(&self) -> Option<RunPosition> {
         let (place, position) = self.events.stop.as_ref()?;
         (*position == self.position()).then_some(*place)
     }
@@ -50,7 +50,7 @@ impl Debugger {
         &self,
         launches: Range<u64>,
         direction: Direction,
-    ) -> Result<Range<TracePosition>> {
+    ) -> Result<Range<RunPosition>> {
         let (session, all) = (&self.recording.session, self.recording.session.whole_run());
         let start = if launches.start > all.start.launch {
             session.position(launches.start - 1, true)?
@@ -68,7 +68,7 @@ impl Debugger {
 
     /// From an event's stop, other events may come before the launch that the debugger shows.
     pub(crate) fn event_on_the_way(&mut self, direction: Direction) -> Result<Option<EventHit>> {
-        let is_before = |here: TracePosition| here.launch <= self.capture().launch;
+        let is_before = |here: RunPosition| here.launch <= self.capture().launch;
         let Some(here) = self.event_here().filter(|&it| is_before(it) == (direction == Direction::Forward))
         else {
             return Ok(None);
@@ -80,7 +80,7 @@ impl Debugger {
 
     pub(crate) fn nearest_touch(
         &mut self,
-        mut events: Range<TracePosition>,
+        mut events: Range<RunPosition>,
         direction: Direction,
     ) -> Result<Option<Nearest>> {
         let watches =

@@ -7,6 +7,7 @@ use rewarp_trace::{Concurrency, Data, Event, Order, Origin, Position, StreamId, 
 
 use super::episode::{Episode, Work, addresses_given};
 use crate::Error;
+use crate::RunPosition;
 
 /// Work on the two sides of this bound keeps the order of its calls.
 const MAX_EPISODE: usize = 1 << 15;
@@ -62,15 +63,15 @@ fn is_barrier(event: &Event) -> bool {
 
 impl Scan {
     /// All work before `from` has finished.
-    pub fn new(trace: &Trace, from: Position, notes_pointers: bool) -> Result<Self, Error> {
+    pub fn new(trace: &Trace, from: RunPosition, notes_pointers: bool) -> Result<Self, Error> {
         let mut happens_before = HappensBefore::default();
         if trace.catalog().streams > 0 || trace.catalog().devices.len() > 1 {
-            trace.live_events(from)?.iter().for_each(|event| drop(happens_before.follow(event)));
+            trace.live_events(from.in_trace())?.iter().for_each(|event| drop(happens_before.follow(event)));
         }
         Ok(Scan {
             delivered: BTreeMap::new(),
             notes_pointers,
-            next: from.event,
+            next: from.rank,
             happens_before,
             open: Open::default(),
             closed: VecDeque::new(),

@@ -6,14 +6,15 @@ use std::path::Path;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::host::Host;
 use rewarp_trace::{
-    Caller, Concurrency, Data, Dim3, Draft, Event, Launch, Object, Order, Origin, Pack, Position, Program,
-    Rect, Span, SpanSet, Trace, Writer, page,
+    Caller, Concurrency, Data, Dim3, Draft, Event, Launch, Object, Order, Origin, Pack, Program, Rect, Span,
+    SpanSet, Trace, Writer, page,
 };
 
 use super::naming::Names;
 use super::needs::{kept_parts, within};
 use super::trial::Replacement;
 use super::{Packing, Session, Stretch, reported_error};
+use crate::RunPosition;
 use crate::{Error, Finish, recorded_fault};
 
 /// Memory is read this much at a time.
@@ -54,8 +55,8 @@ impl Session {
             setup.extend(cutter.kept_parts(event)?);
         }
         let first = stretch.launches.start;
-        let start = Position { event: stretch.places.start.event.max(first), launch: first };
-        cutter.writer.begin_at(start, &setup, &cutter.names.earlier_launches)?;
+        let start = RunPosition { rank: stretch.places.start.rank.max(first), launch: first };
+        cutter.writer.begin_at(start.in_trace(), &setup, &cutter.names.earlier_launches)?;
         cutter.checkpoint(self, stretch.places.start)?;
         let pack = cutter.description()?;
         let expects = plan.trial.is_none();
@@ -65,7 +66,7 @@ impl Session {
         if expects {
             cutter.add_results()?;
         }
-        cutter.add_output(0..stretch.places.start.event)?;
+        cutter.add_output(0..stretch.places.start.rank)?;
         stretch.earlier_nodes.iter().try_for_each(|node| cutter.writer.append(node))?;
         for item in stretch.events(source) {
             let (at, event) = item?;
@@ -85,7 +86,7 @@ impl Session {
         if expects && stretch.finish == Finish::Completed {
             cutter.checkpoint(self, stretch.places.end)?;
         }
-        cutter.add_output(stretch.places.end.event..u64::MAX)?;
+        cutter.add_output(stretch.places.end.rank..u64::MAX)?;
         let mut writer = cutter.writer;
         if plan.trial.is_none() && matches!(stretch.finish, Finish::Faulted(_)) {
             reported_error(source).iter().try_for_each(|error| writer.append(error))?;
@@ -141,7 +142,7 @@ impl Cutter<'_> {
     }
 
     /// Of the kept memory as it is at `at` in the source.
-    fn checkpoint(&mut self, session: &mut Session, at: Position) -> Result<(), Error> {
+    fn checkpoint(&mut self, session: &mut Session, at: RunPosition) -> Result<(), Error> {
         let (spans, mut hashes, mut chunks) = (Vec::from_iter(self.mapped.iter()), Vec::new(), Vec::new());
         for piece in spans.iter().flat_map(|span| span.pieces(PIECE)) {
             let bytes = session.read_at(at, piece)?;
@@ -159,7 +160,7 @@ impl Cutter<'_> {
         Ok(self.writer.add_hash_point(here, &spans, &hashes, Some(&chunks))?)
     }
 
-    fn add(&mut self, at: Position, event: Event) -> Result<(), Error> {
+    fn add(&mut self, at: RunPosition, event: Event) -> Result<(), Error> {
         let (stream, queued) = match event {
             Event::Concurrency(Concurrency::Queued { .. }) => {
                 self.queued = Some(event);
@@ -182,7 +183,7 @@ impl Cutter<'_> {
             queued.iter().chain([part]).try_for_each(|event| self.writer.append(event))?;
             // Its place stands in for its time, which gives replay the order that was found for the trace.
             if let Some(stream) = stream.filter(|_| self.plan.stretch.is_reordered) {
-                let reached = Concurrency::Reached(vec![(0, Some(at.event.cast_signed()))]);
+                let reached = Concurrency::Reached(vec![(0, Some(at.rank.cast_signed()))]);
                 self.writer.append(&Event::Concurrency(Concurrency::Mark { stream, is_start: false }))?;
                 self.writer.append(&Event::Concurrency(reached))?;
             }
@@ -210,7 +211,7 @@ impl Cutter<'_> {
     fn add_host_memory(&mut self) -> Result<(), Error> {
         let places = self.source.host_checkpoints().into_iter().enumerate();
         let earlier = places.filter(|(_, at)| {
-            self.plan.packing.host_memory && at.event <= self.plan.stretch.places.start.event
+            self.plan.packing.host_memory && at.event <= self.plan.stretch.places.start.rank
         });
         let latest = earlier.max_by_key(|&(_, at)| at);
         Ok(latest.map_or(Ok(()), |(index, _)| self.writer.copy_host_checkpoint(self.source, index))?)

@@ -6,12 +6,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rewarp_image::debug::{short_name, source_files};
 use rewarp_image::{all_code, narrowed};
 use rewarp_trace::conditional::Step;
-use rewarp_trace::{
-    Caller, Event, FrameId, Kernel, KernelId, Module, ModuleId, Position, Site, SiteId, Trace, Writer,
-};
+use rewarp_trace::{Caller, Event, FrameId, Kernel, KernelId, Module, ModuleId, Site, SiteId, Trace, Writer};
 
 use super::cutting::Plan;
-use crate::Error;
+use crate::{Error, RunPosition};
 
 /// The pack's identifier for each of the trace's, and the events that declare them.
 #[derive(Default)]
@@ -27,7 +25,7 @@ pub struct Names {
 /// The kernels that these events launch, and the sites that they do it from.
 pub fn used(
     source: &Trace,
-    events: impl Iterator<Item = Result<(Option<Position>, Event), Error>>,
+    events: impl Iterator<Item = Result<(Option<RunPosition>, Event), Error>>,
 ) -> Result<(BTreeSet<KernelId>, BTreeSet<SiteId>), Error> {
     let (mut kernels, mut sites, mut site) = (BTreeSet::new(), BTreeSet::new(), None);
     for item in events {

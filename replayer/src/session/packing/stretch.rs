@@ -4,18 +4,18 @@
 use std::ops::{Range, RangeInclusive};
 
 use rewarp_trace::history::{Fault, Fidelity};
-use rewarp_trace::{Concurrency, Event, Position, Trace};
+use rewarp_trace::{Concurrency, Event, Trace};
 
 use super::{Session, weaker};
+use crate::RunPosition;
 use crate::engine::order::{Choices, Plan};
-use crate::launches::Called;
 use crate::recording::{checkpoint_before, checkpoints, has_succeeded};
 use crate::{Error, Finish};
 
 pub struct Stretch {
     pub launches: Range<u64>,
     /// As replay counts them.
-    pub places: Range<Position>,
+    pub places: Range<RunPosition>,
     /// The launch that does not complete, or else the one that ran last.
     pub last: u64,
     pub finish: Finish,
@@ -37,15 +37,15 @@ fn placed<'a>(
     trace: &'a Trace,
     choices: &Choices,
     first: u64,
-) -> impl Iterator<Item = Result<(u64, Position, Event), Error>> + use<'a> {
+) -> impl Iterator<Item = Result<(u64, RunPosition, Event), Error>> + use<'a> {
     let mut plan = Plan::new(choices.clone());
     trace.lean_events(first).map(move |item| {
-        let (called, mut event) = item.map(|(at, event)| (Called(at), event))?;
+        let (called, mut event) = item.map(|(at, event)| (at, event))?;
         let at = plan.place_of(trace, called)?;
         if let (Event::Write { data, .. }, Some(delivered)) = (&mut event, plan.delivered(called)) {
             data.clone_from(delivered);
         }
-        Ok((called.0.event, at, event))
+        Ok((called.event, at, event))
     })
 }
 
@@ -66,13 +66,13 @@ impl Stretch {
     pub fn events<'a>(
         &self,
         trace: &'a Trace,
-    ) -> impl Iterator<Item = Result<(Position, Event), Error>> + use<'a> {
-        let ranks = self.places.start.event..self.places.end.event;
+    ) -> impl Iterator<Item = Result<(RunPosition, Event), Error>> + use<'a> {
+        let ranks = self.places.start.rank..self.places.end.rank;
         let all =
             placed(trace, &self.choices, self.calls.start).take((self.calls.end - self.calls.start) as usize);
         let own = all.map(|item| item.map(|(_, at, event)| (at, event)));
         own.filter(move |item| {
-            item.iter().all(|(at, event)| ranks.contains(&at.event) || is_about_call(event))
+            item.iter().all(|(at, event)| ranks.contains(&at.rank) || is_about_call(event))
         })
     }
 
@@ -80,7 +80,7 @@ impl Stretch {
     pub fn all_events<'a>(
         &'a self,
         trace: &'a Trace,
-    ) -> impl Iterator<Item = Result<(Option<Position>, Event), Error>> {
+    ) -> impl Iterator<Item = Result<(Option<RunPosition>, Event), Error>> {
         let own = self.events(trace).map(|item| item.map(|(at, event)| (Some(at), event)));
         self.setup.iter().map(|event| Ok((None, event.clone()))).chain(own)
     }
@@ -89,19 +89,19 @@ impl Stretch {
     fn of(trace: &Trace, choices: Choices, mut launches: Range<u64>) -> Result<Stretch, Error> {
         let (places, last, calls, is_reordered) = loop {
             let (places, last) = places_of(trace, &choices, &launches)?;
-            let from = checkpoint_before(trace, places.start.event).event;
+            let from = checkpoint_before(trace, places.start.rank).rank;
             let (mut wider, mut calls, mut is_reordered) = (launches.clone(), None::<Range<u64>>, false);
-            let (mut unseen, mut latest) = (places.end.event - places.start.event, 0);
+            let (mut unseen, mut latest) = (places.end.rank - places.start.rank, 0);
             for item in placed(trace, &choices, from) {
                 let (number, at, event) = item?;
-                if !(places.start.event..places.end.event).contains(&at.event) {
+                if !(places.start.rank..places.end.rank).contains(&at.rank) {
                     continue;
                 }
                 if let Event::Launch(_) = event {
                     wider = wider.start.min(at.launch)..wider.end.max(at.launch + 1);
                 }
                 calls.get_or_insert(number..number).end = number + 1;
-                is_reordered |= at.event < std::mem::replace(&mut latest, at.event);
+                is_reordered |= at.rank < std::mem::replace(&mut latest, at.rank);
                 unseen -= 1;
                 if unseen == 0 {
                     break;
@@ -114,12 +114,12 @@ impl Stretch {
         };
 
         let (checkpoint, mut earlier_nodes, mut failure) =
-            (checkpoint_before(trace, places.start.event), Vec::new(), None);
-        let all = placed(trace, &choices, checkpoint.event)
+            (checkpoint_before(trace, places.start.rank), Vec::new(), None);
+        let all = placed(trace, &choices, checkpoint.rank)
             .map_while(|item| item.map_err(|it| failure = Some(it)).ok());
-        let (mut unseen, calls_start) = (places.start.event - checkpoint.event, calls.start);
+        let (mut unseen, calls_start) = (places.start.rank - checkpoint.rank, calls.start);
         let earlier = all.map_while(|(number, at, event)| {
-            let has_run = at.event < places.start.event;
+            let has_run = at.rank < places.start.rank;
             let is_earlier = if is_about_call(&event) { number < calls_start } else { has_run };
             let goes_on = unseen > 0 || number < calls_start;
             unseen -= u64::from(has_run);
@@ -130,7 +130,7 @@ impl Stretch {
             Event::Concurrency(Concurrency::GraphEnd(_)) => earlier_nodes.clear(),
             _ => {}
         });
-        let setup = trace.live_events_after(checkpoint, earlier)?;
+        let setup = trace.live_events_after(checkpoint.in_trace(), earlier)?;
         failure.map_or(Ok(()), Err)?;
         Ok(Stretch {
             launches,
@@ -155,10 +155,10 @@ fn places_of(
     trace: &Trace,
     choices: &Choices,
     launches: &Range<u64>,
-) -> Result<(Range<Position>, u64), Error> {
+) -> Result<(Range<RunPosition>, u64), Error> {
     let missing = || crate::launches::no_such_number(trace, launches.start);
     let (first, _) = trace.launch(launches.start)?.ok_or_else(missing)?;
-    let (mut start, mut end, mut last) = (None::<Position>, 0, launches.start);
+    let (mut start, mut end, mut last) = (None::<RunPosition>, 0, launches.start);
     for item in placed(trace, choices, first.event) {
         let (_, at, event) = item?;
         let launch = match event {
@@ -167,10 +167,10 @@ fn places_of(
             Event::Conditional { .. } => at.launch - 1,
             _ => continue,
         };
-        start = start.filter(|start| start.event < at.event).or(Some(at));
-        (end, last) = (end, last).max((at.event + 1, launch));
+        start = start.filter(|start| start.rank < at.rank).or(Some(at));
+        (end, last) = (end, last).max((at.rank + 1, launch));
     }
-    Ok((start.ok_or_else(missing)?..Position { event: end, launch: launches.end }, last))
+    Ok((start.ok_or_else(missing)?..RunPosition { rank: end, launch: launches.end }, last))
 }
 
 impl Session {
