@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rewarp_trace::Trace;
 use rewarp_trace::history::Fidelity;
+use rewarp_trace::{Trace, procfs};
 
 use crate::device::gpu::Gpu;
 use crate::engine::ReplayEngine;
@@ -20,10 +20,7 @@ const TOOLS: [(&str, &str); 3] = [
 ];
 
 fn debugger() -> Option<&'static str> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:"))?.trim();
-    std::fs::read_to_string(format!("/proc/{tracer}/comm"))
-        .ok()?
+    procfs::status(procfs::status("self", "TracerPid")?, "Name")?
         .starts_with("cuda-gdb")
         .then_some("cuda-gdb")
 }

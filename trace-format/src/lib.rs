@@ -27,6 +27,7 @@ pub mod history;
 pub mod host;
 mod pack;
 pub mod page;
+pub mod procfs;
 mod scratch;
 mod span_map;
 

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rewarp_trace::Scratch;
+use rewarp_trace::{Scratch, procfs};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
@@ -12,9 +12,7 @@ static SURVIVES_CTRL_C: AtomicBool = AtomicBool::new(false);
 
 /// Signals that are ignored, as under `nohup`, stay so.
 pub fn clean_up_at_signals() -> io::Result<()> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = procfs::status("self", "SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     let is_heeded = |signal: &i32| mask.unwrap_or(0) >> (signal - 1) & 1 == 0;
     let mut signals =
         Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU, SIGXFSZ].into_iter().filter(is_heeded))?;

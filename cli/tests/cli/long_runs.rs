@@ -183,6 +183,16 @@ fn a_snapshot_is_whole_while_the_program_goes_on() {
     assert!(run.status.code() == Some(2) && run.errors.contains("is being recorded"), "{run:#?}");
 }
 
+#[test]
+fn a_snapshot_finds_a_program_whose_name_the_kernel_cuts_within_a_character() {
+    let folder = Folder::empty();
+    std::os::unix::fs::symlink(shared("long_runs.cu", DEBUG), folder.path("wärmeleitung-ä")).unwrap();
+    let mut live = Live::of(&[], &folder.path("wärmeleitung-ä"), &["stencil", "16", "stdin"]);
+    let run = Run::of(rewarp().args(["snapshot", &live.recorder.id().to_string()]));
+    assert!(run.status.success(), "{run:#?}");
+    live.succeed();
+}
+
 fn assert_replays_to_its_end(trace: &Path) {
     let (launches, report) = (Trace::open(trace).unwrap().catalog().end.launch, replay(trace));
     assert!(report["divergence"].is_null() && report["launches"] == launches, "{report:#}");

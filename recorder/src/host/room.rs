@@ -3,6 +3,8 @@
 
 use std::path::{Path, PathBuf};
 
+use rewarp_trace::procfs::text;
+
 use super::maps::field;
 
 /// A copy is given up if less than this is left.
@@ -17,10 +19,6 @@ const GROUPS: [(&str, &str, [&str; 3]); 2] = [
         ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "],
     ),
 ];
-
-fn text(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
-}
 
 fn kibibytes(text: &str, name: &str) -> Option<u64> {
     field(text, name).map(|count| count << 10)

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use rewarp_ring::host::register::{ORIG_RAX, R8, R9, R10, RAX, RDI, RDX, RIP, RSI, RSP};
 use rewarp_trace::host::Thread;
+use rewarp_trace::procfs;
 
 use super::maps::field;
 
@@ -83,7 +84,7 @@ impl Sleep {
 }
 
 fn status(thread: u32) -> String {
-    String::from_utf8_lossy(&std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default()).into_owned()
+    procfs::text(format!("/proc/{thread}/status"))
 }
 
 /// `data` is empty, or has the size that the request needs.

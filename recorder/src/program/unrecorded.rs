@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rewarp_trace::procfs;
+
 const FIRST_LOOK: Duration = Duration::from_millis(250);
 /// Looks get rarer up to this, since each reads a file for every thread of the program.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
@@ -33,7 +35,7 @@ impl<'a> UnrecordedScanner<'a> {
         while let Some(pid) = pending.pop() {
             pending.extend(children(pid));
             if self.is_unrecorded(pid) && !is_reader(pid) && self.named.insert(pid) {
-                let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+                let name = procfs::text(format!("/proc/{pid}/comm"));
                 warn(&format!(
                     "process {pid} ({}) uses CUDA without the recorder, so its launches are not seen; whatever starts \
                      it must pass on LD_PRELOAD and the REWARP_ variables, or else start `rewarp record` itself",

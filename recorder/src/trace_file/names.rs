@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rewarp_trace::Job;
+use rewarp_trace::{Job, procfs};
 
 /// The variables that give a rank, the number of ranks, and the job's name. A launcher that runs inside another comes
 /// first: torchrun, Open MPI, MPICH, Slurm.
@@ -14,7 +14,7 @@ const LAUNCHERS: [(&str, &str, &[&str]); 4] = [
 ];
 
 fn environment(pid: u32) -> String {
-    String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()).into_owned()
+    procfs::text(format!("/proc/{pid}/environ"))
 }
 
 /// Each rank may have a recorder of its own, all with the same `output`, so the rank must be in the name.

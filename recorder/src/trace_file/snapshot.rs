@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{getsockopt, sockopt};
 use rewarp_ring::Consumer;
 use rewarp_ring::host::CheckpointTiming;
-use rewarp_trace::{Draft, Position, Trace, TriggerCause, Writer, codec};
+use rewarp_trace::{Draft, Position, Trace, TriggerCause, Writer, codec, procfs};
 
 use crate::Error;
 use crate::hash_points::HashPoints;
@@ -120,10 +120,7 @@ fn answer(mut asker: &UnixStream, checkpoint: Option<u64>, trace: &Path) {
 
 /// Those that are being recorded, among a process and its descendants.
 pub fn recorded_processes(pid: u32) -> io::Result<Vec<u32>> {
-    let parent_of = |pid: u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok().filter(|&it| it != 0)
-    };
+    let parent_of = |pid: u32| procfs::status(pid, "PPid")?.parse().ok().filter(|&it| it != 0);
     let (sockets, prefix) = (std::fs::read("/proc/net/unix")?, format!("@{}", name(0).trim_end_matches('0')));
     let sockets = String::from_utf8_lossy(&sockets);
     let mut found: Vec<u32> =

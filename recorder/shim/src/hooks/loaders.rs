@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::loaders::{LOAD, LOAD_BARE, LOAD_BINDING, Load, LoadBare, LoadBinding, TABLE_ID};
+use rewarp_trace::procfs;
 
 use crate::call::{self, Call, Entry};
 use crate::real::driver;
@@ -60,8 +61,7 @@ fn replace_entries() -> Result<(), String> {
         }
         REAL[index].store(real, Ordering::Release);
     }
-    let maps = std::fs::read("/proc/self/maps").map_err(|error| format!("/proc/self/maps: {error}"))?;
-    let maps = String::from_utf8_lossy(&maps);
+    let maps = procfs::text("/proc/self/maps");
     // SAFETY: each entry is an aligned word of the table, and its hook has its signature.
     let stored = hooks.into_iter().try_for_each(|(index, hook)| unsafe { store(entry(index), hook, &maps) });
     stored.map_err(|error| format!("the driver's table of loaders cannot be changed: {error}"))

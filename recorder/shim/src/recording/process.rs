@@ -5,6 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::time::Duration;
 
+use rewarp_trace::procfs;
+
 use super::{Recording, outside_hooks, with_recording};
 use crate::host::{signals, spawn};
 use crate::mode;
@@ -45,8 +47,7 @@ pub fn watch_process() -> io::Result<()> {
 
 /// A program whose `main` calls `pthread_exit` ends with its last thread. The first is still counted then.
 fn is_last_thread() -> bool {
-    let status = std::fs::read("/proc/self/status").unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
+    let status = procfs::text("/proc/self/status");
     status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 

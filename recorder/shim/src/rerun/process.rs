@@ -3,6 +3,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use rewarp_trace::procfs;
+
 use crate::mode;
 
 const EXIT_DEPARTED: i32 = 1;
@@ -63,8 +65,7 @@ pub fn tell(lines: &[String]) {
 }
 
 pub fn is_debugged() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.lines().filter_map(|line| line.strip_prefix("TracerPid:")).any(|pid| pid.trim() != "0")
+    procfs::status("self", "TracerPid").is_some_and(|pid| pid != "0")
 }
 
 /// The kernel's id of the calling thread.
@@ -75,8 +76,7 @@ pub fn this_task() -> u32 {
 
 /// Whether a thread of this process waits for something, or has ended.
 pub fn is_asleep(task: u32) -> bool {
-    let status = std::fs::read(format!("/proc/self/task/{task}/status")).unwrap_or_default();
-    !String::from_utf8_lossy(&status).contains("\nState:\tR")
+    procfs::status(task, "State").is_none_or(|state| !state.starts_with('R'))
 }
 
 /// Stops in the debugger, if there is one.

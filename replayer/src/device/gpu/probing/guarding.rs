@@ -3,7 +3,7 @@
 use rewarp_driver::abi::{DEVICE_RESERVED_SHARED_BYTES, FUNCTION_SHARED_BYTES, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::DRIVER_ADDRESSES;
 use rewarp_probes::{GRANULE, GRANULES, Guard, OFFENDER_LIST_LEN, Plan};
-use rewarp_trace::Span;
+use rewarp_trace::{Span, procfs};
 
 use super::HOLD_MS;
 use super::output::PinnedLog;
@@ -47,7 +47,7 @@ impl Gpu {
     /// reservations with nothing behind them. Most move from one process to the next, so another run gets past
     /// them; in the one that does not, only a heap is of use to a kernel.
     pub(super) fn fill_guard_table(&mut self) -> Result<(), Error> {
-        let maps = std::fs::read_to_string("/proc/self/maps").map_err(Error::of_worker)?;
+        let maps = procfs::text("/proc/self/maps");
         let heap_len = self.driver.limit(LIMIT_HEAP_SIZE)?;
         let drivers = maps.lines().filter_map(|line| {
             let (range, permissions) = line.split_once(' ')?;
