@@ -66,7 +66,7 @@ impl Cause {
 }
 
 /// The rest of the trace, replayed from the checkpoint after each divergence.
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub struct Onward {
     pub first_launch: u64,
     pub launches_verified: u64,

@@ -33,4 +33,11 @@ pub enum Error {
     TrialReplaced,
 }
 
+/// Within a result, an error is its message.
+impl serde::Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;

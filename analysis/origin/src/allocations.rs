@@ -5,12 +5,13 @@ use std::fmt;
 
 use rewarp_replayer::{RunPosition, Session};
 use rewarp_trace::{AddressSpace, Allocated, MemoryKind, Span, SpanMap};
+use serde::Serialize;
 
 use crate::Result;
 
 const KEPT_FREED: usize = 1 << 16;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Allocation {
     pub span: Span,
     pub kind: MemoryKind,

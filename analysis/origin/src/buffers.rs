@@ -2,6 +2,7 @@
 
 use rewarp_replayer::{RunPosition, Session};
 use rewarp_trace::{Span, page};
+use serde::Serialize;
 
 use crate::value::{Float, Type, Value};
 use crate::{Allocation, Allocations, Result};
@@ -17,7 +18,7 @@ pub struct Element {
     pub size: u8,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Statistics {
     pub count: u64,
     pub zeros: u64,
@@ -32,7 +33,7 @@ pub struct Statistics {
 }
 
 /// The bytes of one allocation, or of memory outside all of them, that differ after a launch.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Change {
     pub allocation: Option<Allocation>,
     /// From the first to the last.

@@ -7,6 +7,7 @@ use rewarp_isa::dataflow::{Kind, Special};
 use rewarp_replayer::{Hang, Running, Work, recorded_fault};
 use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
+use serde::Serialize;
 
 use crate::block::{At, Block};
 use crate::chain::{Cursor, Walk, enter};
@@ -20,7 +21,7 @@ const MAX_HOPS: usize = 8;
 const POLLS: usize = 8;
 const CHAIN_WORK: Work = Work::seconds(2);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub enum Explanation {
     Fault(Box<Faulted>),
     /// The recording has this `CUresult`, and replay does not meet it.
@@ -30,7 +31,7 @@ pub enum Explanation {
     Nan(Box<Finding>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Faulted {
     pub fault: Fault,
     pub label: String,
@@ -43,7 +44,7 @@ pub struct Faulted {
     pub chain: Chain,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Hung {
     pub hang: Hang,
     pub label: String,
@@ -51,7 +52,7 @@ pub struct Hung {
     pub spinner: Option<Spinner>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Spinner {
     pub place: Place,
     /// From the load that it repeats, or else from the condition of its loop.

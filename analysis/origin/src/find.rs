@@ -12,6 +12,7 @@ use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
 use rewarp_replayer::{Found, RunPosition, Search, Tap, Work};
 use rewarp_trace::history::{Fidelity, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Span, TriggerCause};
+use serde::Serialize;
 
 use crate::block::{At, Block};
 use crate::chain::Cursor;
@@ -31,7 +32,7 @@ const ALARMS_AFTER_INHERITED: u32 = 8;
 const MAX_HOPS: usize = 6;
 const CHAIN_WORK: Work = Work::seconds(3);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Finding {
     pub first: Option<First>,
     /// Why there may be an earlier one.
@@ -40,7 +41,7 @@ pub struct Finding {
     pub is_unsure: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct First {
     /// Its first link is the instruction.
     pub chain: Chain,

@@ -3,6 +3,7 @@
 use rewarp_isa::dataflow::{Kind, Special};
 use rewarp_trace::history::{self, AccessKind, Fidelity, Space};
 use rewarp_trace::{Dim3, Span};
+use serde::Serialize;
 
 use crate::block::{At, Block};
 use crate::flow::{Input, Part};
@@ -13,7 +14,7 @@ use crate::value::{Type, Value, Wanted};
 const KEPT_AT_EACH_END: usize = 5;
 const MAX_OPERANDS: usize = 4;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Chain {
     /// Latest first. Each one's value goes into the one before it.
     pub links: Vec<Link>,
@@ -26,7 +27,7 @@ pub struct Chain {
     pub diverged: Option<(u64, String)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Link {
     pub spot: Spot,
     pub action: Action,
@@ -39,7 +40,7 @@ pub struct Link {
     pub skipped: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub enum Spot {
     Thread(Box<Place>),
     /// A copy, a memset or another event, in words; and the launch that comes next.
@@ -49,7 +50,7 @@ pub enum Spot {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub enum Action {
     Computes {
         operation: String,
@@ -66,7 +67,7 @@ pub enum Action {
     Branches,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Place {
     pub launch: u64,
     /// `KERNEL#N`
@@ -82,13 +83,13 @@ pub struct Place {
     pub line: Option<SourceLine>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct SourceLine {
     pub path: String,
     pub number: u32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub enum End {
     /// The last link brought it from the host.
     Host,

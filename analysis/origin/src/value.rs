@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 pub use rewarp_isa::dataflow::{Float, Type};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Value {
     pub bits: u64,
     /// In bytes, from 1 to 8.
@@ -13,7 +15,7 @@ pub struct Value {
 }
 
 /// What a search looks for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Wanted {
     Nan,
     Infinity,

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use rewarp_origin::Spot;
 use rewarp_trace::Span;
 use rewarp_trace::history::{AccessKind, Space};
+use serde::Serialize;
 
 const MAX_RACES: usize = 1000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
     /// One for each pair of places in the code.
     pub races: Vec<Race>,
@@ -21,7 +22,7 @@ pub struct Report {
 }
 
 /// Two accesses to the same bytes, at least one of which changes them, with no ordering between them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Race {
     pub between: Between,
     pub space: Space,
@@ -34,7 +35,7 @@ pub struct Race {
 }
 
 /// Narrowest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub enum Between {
     Lanes,
     Warps,
@@ -46,7 +47,7 @@ pub enum Between {
     Host,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Side {
     pub kind: AccessKind,
     /// A thread's `step` is 0 unless its history was needed to find its line.

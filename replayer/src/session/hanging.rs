@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rewarp_driver::Status;
+use serde::Serialize;
 
 use super::Session;
 use crate::Error;
@@ -14,7 +15,7 @@ use crate::worker::request;
 const BRIEF_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A launch whose time was up.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Hang {
     pub launch: u64,
     pub waited: Duration,

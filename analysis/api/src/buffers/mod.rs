@@ -5,6 +5,7 @@ pub mod elements;
 use rewarp_origin::{Allocation, Allocations};
 use rewarp_replayer::{RunPosition, Session};
 use rewarp_trace::Span;
+use serde::Serialize;
 
 use crate::{Error, Result};
 
@@ -12,6 +13,7 @@ use crate::{Error, Result};
 const PIECE: u64 = 16 << 20;
 
 /// The bytes of one allocation, or of memory outside all of them, that the new code leaves otherwise.
+#[derive(Serialize)]
 pub struct Change {
     pub allocation: Option<Allocation>,
     pub bytes: u64,

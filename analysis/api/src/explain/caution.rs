@@ -3,10 +3,11 @@
 use rewarp_origin::Chain;
 use rewarp_replayer::{Session, Spread};
 use rewarp_trace::Span;
+use serde::Serialize;
 
 use crate::Result;
 
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub struct Caution {
     /// Why another launch may be the one that failed.
     pub uncertain_launch: Option<String>,
@@ -14,6 +15,7 @@ pub struct Caution {
 }
 
 /// The answer comes from a run that is only similar to the recorded one.
+#[derive(Serialize)]
 pub enum Similarity {
     Diverged {
         /// The latest launch that the answer shows in a state which differs from the recording.

@@ -5,12 +5,14 @@ use rewarp_origin::{Allocation, Allocations, Chain, Tracer};
 use rewarp_replayer::{Session, recorded_fault};
 use rewarp_trace::host::Crash;
 use rewarp_trace::{Ending, Position};
+use serde::Serialize;
 
 use super::returned::{self, Returned};
 use crate::Result;
 
 const CRASHES: [i32; 7] = [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS];
 
+#[derive(Serialize)]
 pub struct HostCrash {
     pub signal: i32,
     /// Older traces have only the ending.
@@ -23,6 +25,7 @@ pub struct HostCrash {
     pub copies: Vec<TracedCopy>,
 }
 
+#[derive(Serialize)]
 pub struct TracedCopy {
     pub copy: Returned,
     /// Of the value that stands out, or else the first. The rest is worth having where that cannot be replayed.
@@ -71,5 +74,23 @@ impl HostCrash {
             TracedCopy { copy, origin }
         };
         Ok(HostCrash { copies: copies.map(follow).collect(), ..self })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_serialises_with_its_copies_and_their_errors() {
+        let path =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/host_segfault_late-emulated.rwp");
+        let session = Session::open(path.as_ref(), Default::default()).unwrap();
+        let mut crash = find(&session).unwrap().unwrap();
+        let copy = returned::before(session.trace(), crash.at).unwrap().remove(0);
+        crash.copies.push(TracedCopy { copy, origin: Err(rewarp_origin::Error::NoSuchStep) });
+        let json = serde_json::to_value(&crash).unwrap();
+        assert_eq!((&json["signal"], &json["copies"][0]["copy"]["odd"]), (&SIGSEGV.into(), &11.into()));
+        assert_eq!(json["copies"][0]["origin"]["Err"], rewarp_origin::Error::NoSuchStep.to_string());
     }
 }

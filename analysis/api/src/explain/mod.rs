@@ -9,6 +9,7 @@ use rewarp_debugger::Debugger;
 use rewarp_origin::{Explanation, Place, Tracer};
 use rewarp_replayer::{LaunchSpec, Session};
 use rewarp_trace::history::Fidelity;
+use serde::Serialize;
 
 use crate::{Error, Result};
 pub use caution::{Caution, Similarity};
@@ -16,6 +17,7 @@ pub use crash::{HostCrash, TracedCopy};
 pub use racing::Suspicion;
 pub use returned::Returned;
 
+#[derive(Serialize)]
 pub struct Explained {
     /// On the device. After a crash of the host it may be a NaN with no first one, which stands for none.
     pub failure: Explanation,

@@ -4,11 +4,13 @@ use rewarp_races::{Extent, Report};
 use rewarp_replayer::{Session, Work};
 use rewarp_trace::Ending;
 use rewarp_trace::history::Fidelity;
+use serde::Serialize;
 
 use crate::Result;
 
 const SEARCH_WORK: Work = Work::seconds(15);
 
+#[derive(Serialize)]
 pub struct Suspicion {
     /// How replay differs from the recording.
     pub divergence: Option<String>,

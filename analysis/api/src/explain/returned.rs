@@ -3,6 +3,7 @@
 use rewarp_origin::{Float, Type, Value};
 use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Data, Event, Position, Rect, Span, Trace};
+use serde::Serialize;
 
 use crate::Result;
 
@@ -12,6 +13,7 @@ const CHUNKS_LOOKED_AT: usize = 64;
 /// A value stands out if it is this many times as large as most.
 const OUTLIER: f64 = 1000.0;
 
+#[derive(Serialize)]
 pub struct Returned {
     pub at: Position,
     pub from: Rect,

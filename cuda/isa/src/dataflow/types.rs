@@ -2,7 +2,9 @@
 
 use half::{bf16, f16};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub enum Float {
     Half,
     Brain,
@@ -10,7 +12,7 @@ pub enum Float {
     Double,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub enum Type {
     #[default]
     Untyped,
