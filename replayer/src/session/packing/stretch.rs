@@ -40,7 +40,7 @@ fn placed<'a>(
 ) -> impl Iterator<Item = Result<(u64, RunPosition, Event), Error>> + use<'a> {
     let mut plan = Plan::new(choices.clone());
     trace.lean_events(first).map(move |item| {
-        let (called, mut event) = item.map(|(at, event)| (at, event))?;
+        let (called, mut event) = item?;
         let at = plan.place_of(trace, called)?;
         if let (Event::Write { data, .. }, Some(delivered)) = (&mut event, plan.delivered(called)) {
             data.clone_from(delivered);
