@@ -3,6 +3,7 @@
 mod cutting;
 mod naming;
 mod needs;
+mod plan;
 mod stretch;
 mod trial;
 
@@ -84,7 +85,7 @@ impl Session {
         loop {
             let kept = needs.kept(packed.memory);
             let plan =
-                cutting::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
+                plan::Plan { stretch: &stretch, kept, packing, histories: &packed.histories, trial: None };
             let draft = self.write_pack(&source, &plan, path)?;
             let mut pack = self.open_alike(&draft.path())?;
             if packed.memory != Extent::All && !matches!(stretch.fidelity, Fidelity::Diverged(_)) {

@@ -123,7 +123,7 @@ impl Session {
 
     /// Where to open the latest history of a run of this launch with chaos, from this session or an earlier one: its block,
     /// a thread, and perhaps that thread's step.
-    pub fn shaken(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
+    pub fn saved_chaos_thread(&mut self, launch: u64) -> Result<Option<(Dim3, Dim3, Option<u32>)>, Error> {
         let Some(kept) = self.histories.of_chaos(&self.trace, launch)? else { return Ok(None) };
         let sight = |how: &str| {
             let (rank, step) = how.rsplit_once(SIGHT[0])?.1.split_once(SIGHT[1])?;

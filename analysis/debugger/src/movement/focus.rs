@@ -69,7 +69,7 @@ impl Timeline<'_> {
 impl Focus {
     /// At the launch's fault or where it spins, or else at its first line. A chaos run's history comes first.
     pub fn enter(recording: &mut Recording, launch: u64) -> Result<Focus> {
-        if let Some((block, thread, step)) = recording.session.shaken(launch)? {
+        if let Some((block, thread, step)) = recording.session.saved_chaos_thread(launch)? {
             let mut focus = Focus::open(recording, launch, (block, thread), Landing::Natural)?;
             step.into_iter().for_each(|step| focus.land(focus.rank, step));
             return Ok(focus);

@@ -6,27 +6,18 @@ use std::path::Path;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::host::Host;
 use rewarp_trace::{
-    Caller, Concurrency, Data, Dim3, Draft, Event, Launch, Object, Order, Origin, Pack, Program, Rect, Span,
+    Caller, Concurrency, Data, Draft, Event, Launch, Object, Order, Origin, Pack, Program, Rect, Span,
     SpanSet, Trace, Writer, page,
 };
 
 use super::naming::Names;
 use super::needs::{kept_parts, within};
-use super::trial::Replacement;
-use super::{Packing, Session, Stretch, reported_error};
-use crate::RunPosition;
-use crate::{Error, Finish, recorded_fault};
+use super::plan::{Plan, Replacement};
+use super::{Session, reported_error};
+use crate::{Error, Finish, RunPosition, recorded_fault};
 
 /// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
-
-pub struct Plan<'a> {
-    pub stretch: &'a Stretch,
-    pub kept: SpanSet,
-    pub packing: &'a Packing,
-    pub histories: &'a [(u64, Dim3)],
-    pub trial: Option<&'a Replacement<'a>>,
-}
 
 struct Cutter<'a> {
     source: &'a Trace,

@@ -8,7 +8,7 @@ use rewarp_image::{all_code, narrowed};
 use rewarp_trace::conditional::Step;
 use rewarp_trace::{Caller, Event, FrameId, Kernel, KernelId, Module, ModuleId, Site, SiteId, Trace, Writer};
 
-use super::cutting::Plan;
+use super::plan::Plan;
 use crate::{Error, RunPosition};
 
 /// The pack's identifier for each of the trace's, and the events that declare them.

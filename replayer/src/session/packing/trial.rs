@@ -8,9 +8,9 @@ use rewarp_image::cubin::Cubin;
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_image::{Code, HEAP_VARIABLE, all_code, images_in, ptx};
 use rewarp_trace::history::{Fault, Fidelity};
-use rewarp_trace::{Event, KernelId, Span, Trial, Variable, Writer};
+use rewarp_trace::{Event, Span, Variable, Writer};
 
-use super::cutting::Plan;
+use super::plan::{Plan, Rebuilt, Replacement};
 use super::{Extent, Packing, Session, Stretch, naming};
 use crate::recording::left_out;
 use crate::{Error, Finish};
@@ -30,18 +30,6 @@ pub struct Tried {
     pub fault: Option<Fault>,
     /// The first launch that accessed memory which a pack has left out, and where. From there on the trial means nothing.
     pub stray: Option<(u64, Span)>,
-}
-
-pub struct Replacement<'a> {
-    name: &'a str,
-    pub kernels: BTreeMap<KernelId, Rebuilt<'a>>,
-}
-
-pub struct Rebuilt<'a> {
-    pub image: &'a [u8],
-    pub symbol: String,
-    /// Those that keep their recorded addresses and contents.
-    pub variables: Vec<Variable>,
 }
 
 /// One image of the file. Symbols with internal linkage change from build to build, so keys are demangled.
@@ -78,15 +66,6 @@ impl<'a> Candidate<'a> {
             functions: functions.into_iter().map(|it| (full_name(&it), it)).collect(),
             variables: variables.map(|(name, size)| (full_name(&name), (name, size))).collect(),
         }))
-    }
-}
-
-impl Replacement<'_> {
-    pub fn description(&self) -> Trial {
-        Trial {
-            image: self.name.into(),
-            kernels: self.kernels.values().map(|it| it.symbol.clone()).collect(),
-        }
     }
 }
 
