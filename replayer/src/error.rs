@@ -55,6 +55,9 @@ pub enum Error {
     Probes(String),
     #[error("the replay worker failed: {0}")]
     Worker(Cause),
+    /// The thread that made the launch is still in the driver, so the process must end without its exit handlers.
+    #[error("launch {launch} did not end within {limit:?} under the tool; --timeout sets a tenth of that")]
+    StuckUnderTool { launch: u64, limit: std::time::Duration },
     #[error("interrupted")]
     Interrupted,
     #[error("the memory at {0:#x} is unknown: it was left out of this pack")]

@@ -69,6 +69,11 @@ pub fn run(
                 .exec()
                 .into())
         }
+        Err(error @ Error::StuckUnderTool { .. }) => {
+            drop((session, folder));
+            tell(&error.to_string());
+            signal_hook::low_level::exit(2)
+        }
         report => crate::replay::show(&session, &report?, json),
     }
 }

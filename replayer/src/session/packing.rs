@@ -101,9 +101,9 @@ impl Session {
     }
 
     /// [`Session::replay`] of all launches, on the GPU and in this process, which then runs no other kernels. That is
-    /// what cuda-gdb, compute-sanitizer and ncu need. A process can do it once, and there is no timeout.
+    /// what cuda-gdb, compute-sanitizer and ncu need. A process can do it once.
     pub fn replay_here(&mut self) -> Result<Report, Error> {
-        self.qualify(crate::in_process::replay_here(&self.trace)?)
+        self.qualify(crate::in_process::replay_here(self.trace.reopen()?, self.timeouts.usual)?)
     }
 
     /// For each history, the thread that must be in it if the block does not fit.

@@ -61,7 +61,7 @@ fn replace_entries() -> Result<(), String> {
         }
         REAL[index].store(real, Ordering::Release);
     }
-    let maps = procfs::text("/proc/self/maps");
+    let maps = procfs::own_maps().map_err(|error| error.to_string())?;
     // SAFETY: each entry is an aligned word of the table, and its hook has its signature.
     let stored = hooks.into_iter().try_for_each(|(index, hook)| unsafe { store(entry(index), hook, &maps) });
     stored.map_err(|error| format!("the driver's table of loaders cannot be changed: {error}"))

@@ -47,7 +47,7 @@ impl Gpu {
     /// reservations with nothing behind them. Most move from one process to the next, so another run gets past
     /// them; in the one that does not, only a heap is of use to a kernel.
     pub(super) fn fill_guard_table(&mut self) -> Result<(), Error> {
-        let maps = procfs::text("/proc/self/maps");
+        let maps = procfs::own_maps().map_err(|error| Error::Probes(error.to_string()))?;
         let heap_len = self.driver.limit(LIMIT_HEAP_SIZE)?;
         let drivers = maps.lines().filter_map(|line| {
             let (range, permissions) = line.split_once(' ')?;
