@@ -6,6 +6,7 @@ use rewarp_debugger::{Error, Format, StopConditions, Target, WatchKind};
 use serde_json::{Value, json};
 
 use super::memory::target_at;
+use super::requests::{Source, Wanted, address};
 use super::stack::View;
 use super::{Adapter, Outcome, wire};
 use crate::debug::number_of;
@@ -30,15 +31,16 @@ struct Datum {
 #[derive(Default)]
 pub struct Breakpoints {
     /// Each as the editor asked for it, with the answer that it got.
-    groups: HashMap<Group, Vec<(Value, Value)>>,
+    groups: HashMap<Group, Vec<(Wanted, Value)>>,
     data: wire::Handles<Datum>,
 }
 
 /// A hit condition is the number of the first hit that stops.
-fn terms_of(wanted: &Value) -> Outcome<StopConditions> {
-    let given = |name: &str| wanted[name].as_str().map(str::trim).filter(|text| !text.is_empty());
-    let first_hit: u64 = number_of(given("hitCondition").unwrap_or_default(), 1)?;
-    let condition = given("condition").map(String::from);
+fn terms_of(wanted: &Wanted) -> Outcome<StopConditions> {
+    let [condition, hits] =
+        [&wanted.condition, &wanted.hit_condition].map(|it| it.as_deref().unwrap_or_default().trim());
+    let first_hit: u64 = number_of(hits, 1)?;
+    let condition = (!condition.is_empty()).then(|| condition.to_owned());
     Ok(StopConditions { condition, ignore: first_hit.saturating_sub(1), ..StopConditions::default() })
 }
 
@@ -51,24 +53,24 @@ impl Adapter {
     fn replace(
         &mut self,
         group: Group,
-        arguments: &Value,
-        set: impl Fn(&mut Self, &Value, StopConditions) -> Outcome<u32>,
+        all: Vec<Wanted>,
+        set: impl Fn(&mut Self, &Wanted, StopConditions) -> Outcome<u32>,
     ) -> Outcome<Value> {
         let (mut old, mut new) = (self.breakpoints.groups.remove(&group).unwrap_or_default(), Vec::new());
         // The console's `delete` may have taken some.
         let existing = self.prompt.debugger.breakpoints();
         old.retain(|(_, answer)| existing.iter().any(|it| Some(it.number) == number_in(answer)));
-        for wanted in wire::list(arguments, "breakpoints") {
-            let answer = match old.iter().position(|(known, _)| known == wanted) {
+        for wanted in all {
+            let answer = match old.iter().position(|(known, _)| *known == wanted) {
                 Some(index) => old.swap_remove(index).1,
-                None => match terms_of(wanted).and_then(|terms| set(self, wanted, terms)) {
+                None => match terms_of(&wanted).and_then(|terms| set(self, &wanted, terms)) {
                     Ok(number) => json!({ "id": number, "verified": true, "line": self.line_of(number) }),
                     Err(error) => {
-                        json!({ "verified": false, "line": wanted["line"], "message": plain(&error.to_string()) })
+                        json!({ "verified": false, "line": wanted.line, "message": plain(&error.to_string()) })
                     }
                 },
             };
-            new.push((wanted.clone(), answer));
+            new.push((wanted, answer));
         }
         let answers: Vec<_> = new.iter().map(|(_, answer)| answer.clone()).collect();
         self.breakpoints.groups.insert(group, new);
@@ -89,11 +91,11 @@ impl Adapter {
     }
 
     /// The program may have been built in another folder, so it takes the longest end of the path that fits.
-    pub(super) fn set_line_breakpoints(&mut self, arguments: &Value) -> Outcome<Value> {
-        let path = self.path_of(&arguments["source"])?;
-        let group = arguments["source"]["path"].as_str().unwrap_or(&path).to_owned();
-        self.replace(Group::Lines(group), arguments, |it, wanted, terms| {
-            let line = wire::number(wanted, "line")?.saturating_add((1 - it.first.0).into());
+    pub(super) fn set_line_breakpoints(&mut self, source: &Source, all: Vec<Wanted>) -> Outcome<Value> {
+        let path = self.path_of(source)?;
+        let group = source.path.as_deref().unwrap_or(&path).to_owned();
+        self.replace(Group::Lines(group), all, |it, wanted, terms| {
+            let line = wanted.line.ok_or("\"line\" must be given")?.saturating_add((1 - it.first.0).into());
             let mut end = path.as_str();
             loop {
                 match (it.prompt.debugger.find_target(&format!("{end}:{line}")), end.split_once('/')) {
@@ -104,23 +106,25 @@ impl Adapter {
         })
     }
 
-    pub(super) fn set_function_breakpoints(&mut self, arguments: &Value) -> Outcome<Value> {
-        self.replace(Group::Functions, arguments, |it, wanted, terms| {
-            let target = it.prompt.debugger.find_target(wire::text(wanted, "name")?.trim())?;
+    pub(super) fn set_function_breakpoints(&mut self, all: Vec<Wanted>) -> Outcome<Value> {
+        self.replace(Group::Functions, all, |it, wanted, terms| {
+            let target = it.prompt.debugger.find_target(wanted.name.trim())?;
             it.set(target, terms)
         })
     }
 
-    pub(super) fn set_instruction_breakpoints(&mut self, arguments: &Value) -> Outcome<Value> {
-        self.replace(Group::Instructions, arguments, |it, wanted, terms| {
-            it.set(target_at(&it.prompt.debugger, wire::address(wanted, "instructionReference")?)?, terms)
+    pub(super) fn set_instruction_breakpoints(&mut self, all: Vec<Wanted>) -> Outcome<Value> {
+        self.replace(Group::Instructions, all, |it, wanted, terms| {
+            it.set(
+                target_at(&it.prompt.debugger, address(&wanted.instruction_reference, wanted.offset)?)?,
+                terms,
+            )
         })
     }
 
     /// For a variable of a holder, or else for an expression.
-    fn datum(&mut self, arguments: &Value) -> Outcome<Datum> {
-        let name = wire::text(arguments, "name")?;
-        let (view, item) = match arguments["variablesReference"].as_u64().filter(|&reference| reference > 0) {
+    fn datum(&mut self, name: &str, holder: Option<u64>, frame: Option<u64>) -> Outcome<Datum> {
+        let (view, item) = match holder.filter(|&reference| reference > 0) {
             Some(reference) => {
                 let (view, contents) = self.holders.get(reference)?;
                 let index = name.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.parse().ok());
@@ -130,7 +134,7 @@ impl Adapter {
                 (view, items.all.into_iter().find(|item| plain(&item.name) == name))
             }
             None => {
-                let view = self.view(arguments)?;
+                let view = self.view(frame)?;
                 (view, self.look(view, |debugger| debugger.expression_item(name, Format::Natural))?.all.pop())
             }
         };
@@ -139,8 +143,13 @@ impl Adapter {
         Ok(Datum { view, expression, is_in_memory: item.address.is_some() })
     }
 
-    pub(super) fn data_breakpoint_info(&mut self, arguments: &Value) -> Outcome<Value> {
-        Ok(match self.datum(arguments) {
+    pub(super) fn data_breakpoint_info(
+        &mut self,
+        name: &str,
+        holder: Option<u64>,
+        frame: Option<u64>,
+    ) -> Outcome<Value> {
+        Ok(match self.datum(name, holder, frame) {
             Ok(datum) => json!({
                 "description": plain(&datum.expression),
                 "accessTypes": if datum.is_in_memory { json!(["write", "read", "readWrite"]) } else { json!(["write"]) },
@@ -150,10 +159,10 @@ impl Adapter {
         })
     }
 
-    pub(super) fn set_data_breakpoints(&mut self, arguments: &Value) -> Outcome<Value> {
-        self.replace(Group::Data, arguments, |it, wanted, terms| {
-            let datum = it.breakpoints.data.get(number_of(wire::text(wanted, "dataId")?, 0)?)?;
-            let kind = match wanted["accessType"].as_str() {
+    pub(super) fn set_data_breakpoints(&mut self, all: Vec<Wanted>) -> Outcome<Value> {
+        self.replace(Group::Data, all, |it, wanted, terms| {
+            let datum = it.breakpoints.data.get(number_of(&wanted.data_id, 0)?)?;
+            let kind = match wanted.access_type.as_deref() {
                 Some("read") => WatchKind::Read,
                 Some("readWrite") => WatchKind::Access,
                 _ => WatchKind::Change,

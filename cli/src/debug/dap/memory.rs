@@ -10,7 +10,7 @@ use rewarp_trace::Span;
 use rewarp_trace::history::Instruction;
 use serde_json::{Value, json};
 
-use super::{Adapter, Outcome, wire};
+use super::{Adapter, Outcome};
 use crate::output::text::plain;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -44,9 +44,7 @@ pub fn target_at(debugger: &Debugger, address: u64) -> Outcome<Target> {
 }
 
 impl Adapter {
-    pub(super) fn read_memory(&mut self, arguments: &Value) -> Outcome<Value> {
-        let (start, count) =
-            (wire::address(arguments, "memoryReference")?, wire::number(arguments, "count")?);
+    pub(super) fn read_memory(&mut self, start: u64, count: u64) -> Outcome<Value> {
         let (bytes, caveats) = self.prompt.debugger.read_memory(Span::new(start, count.min(MAX_BYTES)));
         self.note(caveats)?;
         let known: Vec<_> = bytes.iter().map_while(|&byte| byte).collect();
@@ -58,13 +56,12 @@ impl Adapter {
     }
 
     /// It gives just as many instructions as were asked for, so some may be fillers.
-    pub(super) fn disassemble(&mut self, arguments: &Value) -> Outcome<Value> {
-        let count = Some(wire::number(arguments, "instructionCount")?).filter(|&it| it <= MAX_INSTRUCTIONS);
-        let count =
-            count.ok_or_else(|| format!("at most {MAX_INSTRUCTIONS} instructions are given at once"))?;
-        let (base, skipped) = (wire::address(arguments, "memoryReference")?, &arguments["instructionOffset"]);
+    pub(super) fn disassemble(&mut self, base: u64, skipped: i64, count: u64) -> Outcome<Value> {
+        if count > MAX_INSTRUCTIONS {
+            return Err(format!("at most {MAX_INSTRUCTIONS} instructions are given at once").into());
+        }
         let instructions = (0..count).map(|number| {
-            let steps = number.wrapping_add_signed(skipped.as_i64().unwrap_or(0));
+            let steps = number.wrapping_add_signed(skipped);
             self.describe_instruction(base.wrapping_add(steps.wrapping_mul(INSTRUCTION_BYTES)))
         });
         Ok(json!({ "instructions": instructions.collect::<Vec<_>>() }))

@@ -6,6 +6,7 @@
 mod breakpoints;
 mod memory;
 mod moving;
+mod requests;
 mod stack;
 mod variables;
 mod wire;
@@ -22,38 +23,8 @@ use serde_json::{Value, json};
 
 use super::output::{keep_for_console, take_console};
 use super::{Arguments, Outcome, Prompt};
+use requests::{Message, Request};
 use wire::{Client, Handles};
-
-type Handler = fn(&mut Adapter, &Value) -> Outcome<Value>;
-
-/// Those that need an open trace.
-const REQUESTS: &[(&str, Handler)] = &[
-    ("configurationDone", Adapter::configuration_done),
-    ("setBreakpoints", Adapter::set_line_breakpoints),
-    ("setFunctionBreakpoints", Adapter::set_function_breakpoints),
-    ("setInstructionBreakpoints", Adapter::set_instruction_breakpoints),
-    ("dataBreakpointInfo", Adapter::data_breakpoint_info),
-    ("setDataBreakpoints", Adapter::set_data_breakpoints),
-    ("setExceptionBreakpoints", |_, _| Ok(json!({}))),
-    ("continue", |it, arguments| it.travel(arguments, Motion::Continue, Forward)),
-    ("reverseContinue", |it, arguments| it.travel(arguments, Motion::Continue, Reverse)),
-    ("next", |it, arguments| it.travel(arguments, Motion::Next, Forward)),
-    ("stepBack", |it, arguments| it.travel(arguments, Motion::Next, Reverse)),
-    ("stepIn", |it, arguments| it.travel(arguments, Motion::Step, Forward)),
-    ("stepOut", |it, arguments| it.travel(arguments, Motion::Finish, Forward)),
-    ("restart", Adapter::restart),
-    // `listen` has interrupted the movement, which has reported its stop.
-    ("pause", |_, _| Ok(Value::Null)),
-    ("exceptionInfo", Adapter::exception_info),
-    ("threads", Adapter::threads),
-    ("stackTrace", Adapter::stack_trace),
-    ("source", Adapter::source_text),
-    ("scopes", Adapter::scopes),
-    ("variables", Adapter::variables),
-    ("evaluate", Adapter::evaluate),
-    ("readMemory", Adapter::read_memory),
-    ("disassemble", Adapter::disassemble),
-];
 
 const CAPABILITIES: [&str; 15] = [
     "supportsConfigurationDoneRequest",
@@ -93,13 +64,13 @@ struct Adapter {
 }
 
 /// Reads ahead, so that a long search can be interrupted.
-fn listen(interrupt: Arc<OnceLock<Arc<AtomicBool>>>) -> mpsc::Receiver<io::Result<Value>> {
+fn listen(interrupt: Arc<OnceLock<Arc<AtomicBool>>>) -> mpsc::Receiver<io::Result<Message>> {
     let (sender, requests) = mpsc::channel();
     std::thread::spawn(move || {
         let stop = || interrupt.get().into_iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
         while let Some(message) = wire::read_message(&mut io::stdin().lock()).transpose() {
-            match message.as_ref().map(|it| it["command"].as_str()) {
-                Ok(Some("pause" | "disconnect")) => stop(),
+            match message.as_ref().map(|it| it.command.as_str()) {
+                Ok("pause" | "disconnect") => stop(),
                 Ok(_) => {}
                 Err(_) => return drop(sender.send(message)),
             }
@@ -117,32 +88,29 @@ pub fn serve() -> Outcome<ExitCode> {
     crate::output::text::repeat_to(move |line| drop(console.output(line)));
     let interrupt = Arc::new(OnceLock::new());
     let (mut adapter, mut first) = (None::<Adapter>, (1, 1));
-    for request in listen(interrupt.clone()) {
-        let request = request.map_err(|error| format!("cannot read the editor's message: {error}"))?;
-        let (Some(command), true) = (request["command"].as_str(), request["seq"].is_u64()) else {
-            return Err("the editor's message is not a request with a \"seq\" and a \"command\"".into());
-        };
-        let arguments = &request["arguments"];
-        match (command, &mut adapter) {
-            ("disconnect", _) => {
-                client.respond(&request, Ok(Value::Null))?;
+    for message in listen(interrupt.clone()) {
+        let message = message.map_err(|error| format!("cannot read the editor's message: {error}"))?;
+        match (message.request(), &mut adapter) {
+            (Err(error), _) => client.respond(&message, Err(error))?,
+            (Ok(Request::Disconnect), _) => {
+                client.respond(&message, Ok(Value::Null))?;
                 break;
             }
-            (_, Some(adapter)) => adapter.answer(command, &request)?,
-            ("initialize", None) => {
-                first = ["linesStartAt1", "columnsStartAt1"].map(|it| (arguments[it] != false).into()).into();
-                client.respond(&request, Ok(CAPABILITIES.into_iter().map(|name| (name, true)).collect()))?;
+            (Ok(request), Some(adapter)) => adapter.answer(request, &message)?,
+            (Ok(Request::Initialize { lines_start_at1, columns_start_at1 }), None) => {
+                first = [lines_start_at1, columns_start_at1].map(|it| it.unwrap_or(true).into()).into();
+                client.respond(&message, Ok(CAPABILITIES.into_iter().map(|name| (name, true)).collect()))?;
             }
-            ("launch" | "attach", None) => match open(arguments) {
+            (Ok(Request::Launch(settings)), None) => match open(&settings) {
                 Ok((mut prompt, runs_to_breakpoint)) => {
                     interrupt.get_or_init(|| prompt.debugger.session().interrupt_flag());
                     adapter = Some(Adapter::new(prompt, client.clone(), first, runs_to_breakpoint));
-                    client.respond(&request, Ok(Value::Null))?;
+                    client.respond(&message, Ok(Value::Null))?;
                     client.event("initialized", Value::Null)?;
                 }
-                Err(error) => client.respond(&request, Err(error))?,
+                Err(error) => client.respond(&message, Err(error))?,
             },
-            _ => client.respond(&request, Err("no trace is open; send a launch request first".into()))?,
+            _ => client.respond(&message, Err("no trace is open; send a launch request first".into()))?,
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -162,7 +130,8 @@ fn word_of(setting: &Value) -> Option<String> {
 fn open(settings: &Value) -> Outcome<(Prompt, bool)> {
     let option = |name: &str| word_of(&settings[name]).map(|word| format!("--{name}={word}"));
     let options = ["launch", "device", "timeout"].into_iter().filter_map(option);
-    let words = options.chain(["--".to_owned(), wire::text(settings, "trace")?.to_owned()]);
+    let trace = settings["trace"].as_str().ok_or("\"trace\" must be given, as a string")?;
+    let words = options.chain(["--".to_owned(), trace.to_owned()]);
     let parser = Arguments::augment_args(clap::Command::new("dap").no_binary_name(true));
     let matches = parser.try_get_matches_from(words).map_err(|error| {
         error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
@@ -201,15 +170,61 @@ impl Adapter {
     }
 
     /// Only a failure to write to the editor is an error.
-    fn answer(&mut self, command: &str, request: &Value) -> Outcome {
+    fn answer(&mut self, request: Request, message: &Message) -> Outcome {
         self.prompt.debugger.session().interrupt_flag().store(false, Ordering::Relaxed);
-        let answer = match REQUESTS.iter().find(|(name, _)| *name == command) {
-            Some((_, handler)) => handler(self, &request["arguments"]),
-            None => Err(format!("rewarp does not take a \"{command}\" request here").into()),
-        };
+        let answer = self.handle(request, &message.command);
         self.show_printed()?;
-        self.client.respond(request, answer)?;
+        self.client.respond(message, answer)?;
         self.due.take().map_or(Ok(()), |due| self.carry_out(due))
+    }
+
+    fn handle(&mut self, request: Request, command: &str) -> Outcome<Value> {
+        use Request::*;
+        match request {
+            ConfigurationDone => self.configuration_done(),
+            SetBreakpoints { source, breakpoints } => {
+                self.set_line_breakpoints(&source, breakpoints.unwrap_or_default())
+            }
+            SetFunctionBreakpoints { breakpoints } => self.set_function_breakpoints(breakpoints),
+            SetInstructionBreakpoints { breakpoints } => self.set_instruction_breakpoints(breakpoints),
+            DataBreakpointInfo { name, variables_reference, frame_id } => {
+                self.data_breakpoint_info(&name, variables_reference, frame_id)
+            }
+            SetDataBreakpoints { breakpoints } => self.set_data_breakpoints(breakpoints),
+            SetExceptionBreakpoints => Ok(json!({})),
+            Continue(movement) => self.travel(movement, Motion::Continue, Forward),
+            ReverseContinue(movement) => self.travel(movement, Motion::Continue, Reverse),
+            Next(movement) => self.travel(movement, Motion::Next, Forward),
+            StepBack(movement) => self.travel(movement, Motion::Next, Reverse),
+            StepIn(movement) => self.travel(movement, Motion::Step, Forward),
+            StepOut(movement) => self.travel(movement, Motion::Finish, Forward),
+            Restart => self.restart(),
+            // `listen` has interrupted the movement, which has reported its stop.
+            Pause => Ok(Value::Null),
+            ExceptionInfo { thread_id } => self.exception_info(thread_id),
+            Threads => self.threads(),
+            StackTrace { thread_id, start_frame, levels } => {
+                self.stack_trace(thread_id, start_frame.unwrap_or(0), levels)
+            }
+            Source { source, source_reference } => {
+                self.source_text(source.and_then(|it| it.source_reference).or(source_reference))
+            }
+            Scopes { frame_id } => self.scopes(frame_id),
+            Variables(page) => self.variables(page),
+            Evaluate { expression, frame_id, context, format } => {
+                self.evaluate(expression.trim(), frame_id, context.as_deref() == Some("repl"), format)
+            }
+            ReadMemory { memory_reference, offset, count } => {
+                self.read_memory(requests::address(&memory_reference, offset)?, count)
+            }
+            Disassemble { memory_reference, offset, instruction_offset, instruction_count } => {
+                let base = requests::address(&memory_reference, offset)?;
+                self.disassemble(base, instruction_offset.unwrap_or(0), instruction_count)
+            }
+            Initialize { .. } | Launch(_) | Disconnect | Other => {
+                Err(format!("rewarp does not take a \"{command}\" request here").into())
+            }
+        }
     }
 
     fn show_printed(&mut self) -> io::Result<()> {

@@ -5,8 +5,9 @@ use rewarp_replayer::describe_code;
 use rewarp_trace::history::End;
 use serde_json::{Value, json};
 
+use super::requests::Movement;
 use super::stack::View;
-use super::{Adapter, Outcome, wire};
+use super::{Adapter, Outcome};
 use crate::debug::movement::{describe_cause, first_hit_at_hand};
 use crate::debug::output::take_console;
 use crate::output::text::{plain, tell};
@@ -37,26 +38,26 @@ fn first_hit(debugger: &mut Debugger) -> Result<Stop, Error> {
 }
 
 impl Adapter {
-    pub(super) fn configuration_done(&mut self, _: &Value) -> Outcome<Value> {
+    pub(super) fn configuration_done(&mut self) -> Outcome<Value> {
         let runs = self.runs_to_breakpoint && !self.prompt.debugger.breakpoints().is_empty();
         self.due = Some(if runs { Due::Restart } else { Due::Announce("entry") });
         Ok(Value::Null)
     }
 
-    pub(super) fn restart(&mut self, _: &Value) -> Outcome<Value> {
+    pub(super) fn restart(&mut self) -> Outcome<Value> {
         self.due = Some(Due::Restart);
         Ok(Value::Null)
     }
 
     pub(super) fn travel(
         &mut self,
-        arguments: &Value,
+        movement: Movement,
         motion: Motion,
         direction: Direction,
     ) -> Outcome<Value> {
-        let (thread, debugger) = (self.thread(arguments)?, &mut self.prompt.debugger);
+        let (thread, debugger) = (self.thread(movement.thread_id)?, &mut self.prompt.debugger);
         debugger.go_to_thread(debugger.capture().block, thread)?;
-        let by_instruction = arguments["granularity"] == "instruction";
+        let by_instruction = movement.granularity.as_deref() == Some("instruction");
         let motion = match motion {
             Motion::Next if by_instruction => Motion::NextInstruction,
             Motion::Step if by_instruction => Motion::StepInstruction,
@@ -146,8 +147,8 @@ impl Adapter {
         Ok(self.client.event("stopped", body)?)
     }
 
-    pub(super) fn exception_info(&mut self, arguments: &Value) -> Outcome<Value> {
-        let (thread, debugger) = (self.thread(arguments)?, &mut self.prompt.debugger);
+    pub(super) fn exception_info(&mut self, id: u64) -> Outcome<Value> {
+        let (thread, debugger) = (self.thread(id)?, &mut self.prompt.debugger);
         let cause = debugger.glance_at(thread, None, |debugger| failure(debugger))?;
         Ok(json!({
             "exceptionId": debugger.fault().map_or("fault".to_owned(), |fault| describe_code(fault.code)),
@@ -156,9 +157,9 @@ impl Adapter {
         }))
     }
 
-    /// The thread of a request. Its number is its rank in the block, from 1.
-    pub(super) fn thread(&self, arguments: &Value) -> Outcome<rewarp_trace::Dim3> {
-        let (id, shape) = (wire::number(arguments, "threadId")?, self.prompt.debugger.launch().block);
+    /// A thread's number is its rank in the block, from 1.
+    pub(super) fn thread(&self, id: u64) -> Outcome<rewarp_trace::Dim3> {
+        let shape = self.prompt.debugger.launch().block;
         let rank = id.checked_sub(1).filter(|&rank| rank < shape.volume());
         Ok(shape.index_of(rank.ok_or_else(|| format!("there is no thread {id}: the block is {shape}"))?))
     }

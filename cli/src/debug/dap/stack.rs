@@ -9,6 +9,7 @@ use rewarp_trace::Dim3;
 use serde_json::{Value, json};
 
 use super::memory::{Line, address_of, owned};
+use super::requests::Source;
 use super::{Adapter, Outcome, wire};
 use crate::output::text::plain;
 
@@ -54,15 +55,15 @@ fn device_levels(debugger: &mut Debugger) -> Vec<Level> {
 }
 
 impl Adapter {
-    pub(super) fn threads(&mut self, _: &Value) -> Outcome<Value> {
+    pub(super) fn threads(&mut self) -> Outcome<Value> {
         let shape = self.prompt.debugger.launch().block;
         let thread = |rank| json!({ "id": rank + 1, "name": format!("thread {}", shape.index_of(rank)) });
         Ok(json!({ "threads": (0..shape.volume()).map(thread).collect::<Vec<_>>() }))
     }
 
     /// The thread's frames, a label with its launch and block, and the host's frames at that launch.
-    pub(super) fn stack_trace(&mut self, arguments: &Value) -> Outcome<Value> {
-        let (thread, debugger) = (self.thread(arguments)?, &mut self.prompt.debugger);
+    pub(super) fn stack_trace(&mut self, id: u64, start: usize, count: Option<usize>) -> Outcome<Value> {
+        let (thread, debugger) = (self.thread(id)?, &mut self.prompt.debugger);
         let mut levels = debugger.glance_at(thread, None, device_levels)?;
         let capture = debugger.capture();
         let name = format!("launch {} {} block {}", capture.launch, debugger.label(), capture.block);
@@ -75,8 +76,8 @@ impl Adapter {
             hint: "subtle",
         }));
 
-        let (total, start) = (levels.len(), arguments["startFrame"].as_u64().unwrap_or(0) as usize);
-        let count = arguments["levels"].as_u64().filter(|&count| count > 0).map_or(total, |it| it as usize);
+        let total = levels.len();
+        let count = count.filter(|&count| count > 0).unwrap_or(total);
         let frames = levels.into_iter().skip(start).take(count).map(|level| {
             let source = level.line.as_ref().map(|(file, _)| self.describe_source(file));
             json!({
@@ -93,10 +94,10 @@ impl Adapter {
     }
 
     /// That of the request's `frameId`, or else the present one.
-    pub(super) fn view(&self, arguments: &Value) -> Outcome<View> {
+    pub(super) fn view(&self, frame: Option<u64>) -> Outcome<View> {
         let debugger = &self.prompt.debugger;
         let present = View { thread: debugger.thread(), frame: Some(debugger.selected_frame().number) };
-        arguments["frameId"].as_u64().map_or(Ok(present), |id| self.frames.get(id))
+        frame.map_or(Ok(present), |id| self.frames.get(id))
     }
 
     /// `look` must not move.
@@ -130,11 +131,12 @@ impl Adapter {
     }
 
     /// The path of a source that the editor names: as it was recorded, if that is known.
-    pub(super) fn path_of(&mut self, source: &Value) -> Outcome<String> {
-        if let Some(reference) = source["sourceReference"].as_u64().filter(|&reference| reference > 0) {
+    pub(super) fn path_of(&mut self, source: &Source) -> Outcome<String> {
+        if let Some(reference) = source.source_reference.filter(|&reference| reference > 0) {
             return Ok(self.sources.referenced.get(reference)?.path);
         }
-        let path = wire::text(source, "path").or_else(|_| wire::text(source, "name"))?;
+        let path =
+            source.path.as_deref().or(source.name.as_deref()).ok_or("the source has no path and no name")?;
         if self.sources.in_editor.insert(path.into()) {
             self.sources.described.retain(|_, source| source["path"].is_string());
         }
@@ -142,12 +144,8 @@ impl Adapter {
         Ok(known.map_or(path, |(recorded, _)| recorded).to_owned())
     }
 
-    pub(super) fn source_text(&mut self, arguments: &Value) -> Outcome<Value> {
-        let reference = wire::number(&arguments["source"], "sourceReference");
-        let file = self
-            .sources
-            .referenced
-            .get(reference.or_else(|_| wire::number(arguments, "sourceReference"))?)?;
+    pub(super) fn source_text(&mut self, reference: Option<u64>) -> Outcome<Value> {
+        let file = self.sources.referenced.get(reference.ok_or("\"sourceReference\" must be given")?)?;
         let lines = self.prompt.sources.lines(self.prompt.debugger.trace(), &file);
         // After an error here, VS Code would show no variables for that file's frames.
         let advice = [format!("// Cannot find {}. Put a copy beside the trace, and start again.", file.path)];

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use rewarp_debugger::{Debugger, Error, Format, Item, Items, Parts};
 use serde_json::{Value, json};
 
+use super::requests::{Page, ValueFormat};
 use super::stack::View;
-use super::{Adapter, Outcome, wire};
+use super::{Adapter, Outcome};
 use crate::debug::commands;
 use crate::output::text::plain;
 
@@ -24,8 +25,8 @@ pub enum Contents {
     Parts(Rc<Item>),
 }
 
-fn format_of(arguments: &Value) -> Format {
-    if arguments["format"]["hex"] == true { Format::Hexadecimal } else { Format::Natural }
+fn format_of(format: Option<ValueFormat>) -> Format {
+    if format.and_then(|it| it.hex) == Some(true) { Format::Hexadecimal } else { Format::Natural }
 }
 
 /// A line among variables that is none.
@@ -56,8 +57,8 @@ impl Contents {
 }
 
 impl Adapter {
-    pub(super) fn scopes(&mut self, arguments: &Value) -> Outcome<Value> {
-        let view = self.frames.get(wire::number(arguments, "frameId")?)?;
+    pub(super) fn scopes(&mut self, frame: u64) -> Outcome<Value> {
+        let view = self.frames.get(frame)?;
         let all = [
             ("Locals", Contents::Locals),
             ("Arguments", Contents::Arguments),
@@ -74,19 +75,19 @@ impl Adapter {
         Ok(json!({ "scopes": scopes.collect::<Vec<_>>() }))
     }
 
-    pub(super) fn variables(&mut self, arguments: &Value) -> Outcome<Value> {
-        let (view, contents) = self.holders.get(wire::number(arguments, "variablesReference")?)?;
+    pub(super) fn variables(&mut self, page: Page) -> Outcome<Value> {
+        let (view, contents) = self.holders.get(page.variables_reference)?;
         let elements = match &contents {
             Contents::Parts(whole) if let Parts::Elements(count) = whole.parts => Some(count),
             _ => None,
         };
-        if arguments["filter"] == if elements.is_some() { "named" } else { "indexed" } {
+        if page.filter.as_deref() == Some(if elements.is_some() { "named" } else { "indexed" }) {
             return Ok(json!({ "variables": [] }));
         }
-        let start = arguments["start"].as_u64().unwrap_or(0);
-        let wanted = arguments["count"].as_u64().filter(|&count| count > 0).unwrap_or(u64::MAX);
+        let start = page.start.unwrap_or(0);
+        let wanted = page.count.filter(|&count| count > 0).unwrap_or(u64::MAX);
         let read =
-            |debugger: &mut _| contents.items(debugger, start, wanted.min(MAX_PARTS), format_of(arguments));
+            |debugger: &mut _| contents.items(debugger, start, wanted.min(MAX_PARTS), format_of(page.format));
         let mut variables = match self.look(view, read) {
             Err(error) if matches!(error.downcast_ref(), Some(Error::NoVariables)) => {
                 vec![remark("(none)", "this code has no information on variables; build it with -G")]
@@ -129,10 +130,16 @@ impl Adapter {
 
     /// In the debug console, a line that has no value as an expression may be a command of the prompt. One letter
     /// alone is not, since `d` or `q` is more likely a variable that is out of scope.
-    pub(super) fn evaluate(&mut self, arguments: &Value) -> Outcome<Value> {
-        let (text, view) = (wire::text(arguments, "expression")?.trim(), self.view(arguments)?);
-        match self.look(view, |debugger| debugger.expression_item(text, format_of(arguments))) {
-            Err(_) if arguments["context"] == "repl" && text.len() > 1 && commands::find(text).is_ok() => {
+    pub(super) fn evaluate(
+        &mut self,
+        text: &str,
+        frame: Option<u64>,
+        is_console: bool,
+        format: Option<ValueFormat>,
+    ) -> Outcome<Value> {
+        let view = self.view(frame)?;
+        match self.look(view, |debugger| debugger.expression_item(text, format_of(format))) {
+            Err(_) if is_console && text.len() > 1 && commands::find(text).is_ok() => {
                 Ok(json!({ "result": self.command(text, view)?, "variablesReference": 0 }))
             }
             items => {

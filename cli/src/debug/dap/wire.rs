@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde_json::{Value, json};
 
 use super::Outcome;
+use super::requests::Message;
 use crate::output::text::plain;
 
 const MAX_HEADER_LINE: u64 = 1 << 10;
 const MAX_MESSAGE: usize = 16 << 20;
 
 /// `None` at the end of the input.
-pub fn read_message(input: &mut impl BufRead) -> io::Result<Option<Value>> {
+pub fn read_message(input: &mut impl BufRead) -> io::Result<Option<Message>> {
     let mut length = None;
     loop {
         let mut line = String::new();
@@ -65,12 +66,12 @@ impl Client {
         output.flush()
     }
 
-    pub fn respond(&self, request: &Value, answer: Outcome<Value>) -> io::Result<()> {
+    pub fn respond(&self, request: &Message, answer: Outcome<Value>) -> io::Result<()> {
         let message = answer.as_ref().err().map(|error| plain(&error.to_string()));
         self.send(json!({
             "type": "response",
-            "request_seq": request["seq"],
-            "command": request["command"],
+            "request_seq": request.seq,
+            "command": request.command,
             "success": answer.is_ok(),
             "message": message,
             "body": answer.unwrap_or_else(|_| json!({})),
@@ -88,27 +89,6 @@ impl Client {
             _ => self.event("output", json!({ "category": "console", "output": text })),
         }
     }
-}
-
-pub fn text<'a>(arguments: &'a Value, name: &str) -> Outcome<&'a str> {
-    Ok(arguments[name].as_str().ok_or_else(|| format!("\"{name}\" must be given, as a string"))?)
-}
-
-pub fn number(arguments: &Value, name: &str) -> Outcome<u64> {
-    Ok(arguments[name].as_u64().ok_or_else(|| format!("\"{name}\" must be given, as a number from 0 up"))?)
-}
-
-pub fn list<'a>(arguments: &'a Value, name: &str) -> &'a [Value] {
-    arguments[name].as_array().map_or(&[], Vec::as_slice)
-}
-
-/// A memory reference, plus the request's `offset`.
-pub fn address(arguments: &Value, name: &str) -> Outcome<u64> {
-    let reference = text(arguments, name)?;
-    let base =
-        reference.strip_prefix("0x").map_or(reference.parse(), |digits| u64::from_str_radix(digits, 16));
-    let base = base.map_err(|_| format!("\"{reference}\" is not an address"))?;
-    Ok(base.wrapping_add_signed(arguments["offset"].as_i64().unwrap_or(0)))
 }
 
 /// Things that the editor knows by numbers from 1. No number is used twice, so a stale one finds nothing.
