@@ -6,7 +6,7 @@ use super::decoder::Decoder;
 use super::float::{choose, propagate};
 use super::format::{F32, F64, Rounding, sum_to_odd};
 use super::moves::elements;
-use super::transfer::{take_ordering, take_shape};
+use super::transfer::take_shape;
 use super::types::Type;
 use crate::Caveat;
 use crate::run::{Address, Context, LANES, SpaceAddress, Stop, Target, lanes};
@@ -67,7 +67,7 @@ fn change_words(
 }
 
 pub fn atomic(d: &mut Decoder) -> Option<()> {
-    take_ordering(d);
+    d.take_ordering();
     d.flag("noftz");
     let operation = d.one_of(&["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"])?;
     let (window, at) = (d.take_window(), usize::from(d.opcode() == "atom"));

@@ -115,6 +115,19 @@ impl<'a> Decoder<'a> {
         Some(found)
     }
 
+    /// Takes the modifiers of caching and ordering. Returns whether the access is meant to communicate.
+    /// One thread runs all of a launch's communicating blocks, so no order needs more than that.
+    pub fn take_ordering(&mut self) -> bool {
+        let strong =
+            self.one_of(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cv"]).is_some();
+        self.ignore(|modifier| {
+            let hints =
+                ["weak", "mmio", "nc", "ca", "cg", "cs", "lu", "wb", "wt", "cta", "cluster", "gpu", "sys"];
+            hints.contains(&modifier) || modifier.starts_with("L1::") || modifier.starts_with("L2::")
+        });
+        strong
+    }
+
     pub fn one_of(&mut self, names: &[&str]) -> Option<&'a str> {
         self.take(|modifier| names.contains(&modifier).then_some(modifier))
     }

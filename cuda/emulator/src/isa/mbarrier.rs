@@ -1,7 +1,6 @@
 //! Barriers in shared memory. PTX leaves their 64 bits opaque, and this layout is the emulator's own.
 
 use super::decoder::Decoder;
-use super::transfer::take_ordering;
 use super::types::Type;
 use crate::run::{Address, Source, Target, lanes};
 
@@ -65,7 +64,7 @@ fn emit(
 }
 
 pub fn operation(d: &mut Decoder) -> Option<()> {
-    take_ordering(d);
+    d.take_ordering();
     d.flag("noComplete");
     let (window, _) = (d.take_window(), d.take_type()?);
     if d.flag("pending_count") {

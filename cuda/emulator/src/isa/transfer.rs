@@ -11,18 +11,6 @@ use super::moves::elements;
 use super::types::Type;
 use crate::run::{Source, Window, activity, lanes};
 
-/// Takes the modifiers of caching and ordering. Returns whether the access is meant to communicate.
-/// One thread runs all of a launch's communicating blocks, so no order needs more than that.
-pub fn take_ordering(d: &mut Decoder) -> bool {
-    let strong = d.one_of(&["volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cv"]).is_some();
-    d.ignore(|modifier| {
-        let hints =
-            ["weak", "mmio", "nc", "ca", "cg", "cs", "lu", "wb", "wt", "cta", "cluster", "gpu", "sys"];
-        hints.contains(&modifier) || modifier.starts_with("L1::") || modifier.starts_with("L2::")
-    });
-    strong
-}
-
 /// The type of an element, and the size of the whole access.
 pub fn take_shape(d: &mut Decoder, values: &[Operand]) -> Option<(Type, u32)> {
     let count = d.take(|modifier| modifier.strip_prefix('v')?.parse::<u8>().ok()).unwrap_or(1);
@@ -50,7 +38,7 @@ macro_rules! sized {
 }
 
 pub fn load(d: &mut Decoder) -> Option<()> {
-    let (strong, window, registers) = (take_ordering(d), d.take_window(), elements(d.operand(0)?));
+    let (strong, window, registers) = (d.take_ordering(), d.take_window(), elements(d.operand(0)?));
     let ((ty, size), address) = (take_shape(d, registers)?, d.address(1, window)?);
     d.unpack(registers, ty, |d, rows| sized!(load(size, address, rows, strong)).map(|it| d.push(it)))?;
     if strong {
@@ -60,7 +48,7 @@ pub fn load(d: &mut Decoder) -> Option<()> {
 }
 
 pub fn store(d: &mut Decoder) -> Option<()> {
-    let (strong, window, values) = (take_ordering(d), d.take_window(), elements(d.operand(1)?));
+    let (strong, window, values) = (d.take_ordering(), d.take_window(), elements(d.operand(1)?));
     let ((ty, size), address) = (take_shape(d, values)?, d.address(0, window)?);
     let rows = d.pack(values, ty)?;
     if strong {
@@ -92,7 +80,7 @@ pub fn copy_async(d: &mut Decoder) -> Option<()> {
         return mbarrier::arrive_after_copies(d);
     }
     let has_policy = d.flag("L2::cache_hint");
-    take_ordering(d);
+    d.take_ordering();
     let windows = (d.take_window(), d.take_window());
     let (to, from) = (d.address(0, Window::Shared)?, d.address(1, Window::Global)?);
     let operands = &d.operands()[..d.operands().len() - usize::from(has_policy)];
@@ -131,7 +119,7 @@ pub fn copy_async(d: &mut Decoder) -> Option<()> {
 
 /// The plain form of `cp.async.bulk`, with no tensor map, which Thrust uses on sm_90.
 fn copy_bulk(d: &mut Decoder) -> Option<()> {
-    take_ordering(d);
+    d.take_ordering();
     let (to_window, from_window) = (d.take_window(), d.take_window());
     let (to, from, size) = (d.address(0, to_window)?, d.address(1, from_window)?, d.source(2, Type::B32)?);
     let signals = d.one_of(&["mbarrier::complete_tx::bytes", "bulk_group"])? != "bulk_group";

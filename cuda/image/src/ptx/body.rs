@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use super::Result;
 use super::cursor::Cursor;
-use super::declaration::{Space, Type, Variable};
+use super::declaration::{Space, Variable};
 use super::expression::MAX_NESTING;
-use super::module::{self, Function, Parameter};
-use super::operand::{self, Operand};
+use super::function::{Function, Parameter};
+use super::operand::{self, Operand, Resolver};
+use super::types::Type;
 
 #[derive(Clone, Debug, Default)]
 pub struct Body<'a> {
@@ -106,14 +107,14 @@ struct Family {
     vector: u64,
 }
 
-pub(super) struct Names<'a> {
+struct Names<'a> {
     body: Body<'a>,
     scopes: Vec<Scope<'a>>,
     current: usize,
 }
 
-impl<'a> Names<'a> {
-    pub fn resolve(&mut self, name: &'a str) -> Operand<'a> {
+impl<'a> Resolver<'a> for Names<'a> {
+    fn resolve(&mut self, name: &'a str) -> Operand<'a> {
         if name == "_" {
             return Operand::Sink;
         }
@@ -139,11 +140,13 @@ impl<'a> Names<'a> {
         Operand::Symbol(name)
     }
 
-    pub fn element_size(&self, array: &Operand) -> Option<u64> {
+    fn element_size(&self, array: &Operand) -> Option<u64> {
         let Operand::Variable(index) = array else { return None };
         Some(self.body.variables[*index as usize].element.bytes())
     }
+}
 
+impl<'a> Names<'a> {
     fn add_register(&mut self, scope: usize, name: &'a str, element: Type, vector: u64) -> Operand<'a> {
         let mut add = |name| {
             self.body.registers.push(Register { name, element });
@@ -179,7 +182,7 @@ impl<'a> Names<'a> {
     fn directive(&mut self, directive: &str, cursor: &mut Cursor<'a>) -> Result<()> {
         match (directive, Space::from_name(directive)) {
             ("loc", _) => self.body.locations.push(location(cursor, self.body.instructions.len() as u32)?),
-            ("file", _) => drop(module::file(cursor)?),
+            ("file", _) => drop(file(cursor)?),
             ("extern", _) => {}
             (_, Some(space)) => {
                 let specifiers = cursor.specifiers(space)?;
@@ -309,4 +312,17 @@ pub(super) fn location<'a>(cursor: &mut Cursor<'a>, ordinal: u32) -> Result<Loca
         }
     }
     Ok(location)
+}
+
+/// `.file 1 "path"`, perhaps with a folder before the path, or a time and a size after it.
+pub(super) fn file(cursor: &mut Cursor) -> Result<(u32, String)> {
+    let (number, mut path) = (cursor.count()?, cursor.string()?);
+    if cursor.peek() == Some(b'"') {
+        let name = cursor.string()?;
+        path = if name.starts_with('/') { name } else { format!("{path}/{name}") };
+    }
+    while cursor.eat(",") {
+        cursor.literal()?;
+    }
+    Ok((number, path))
 }

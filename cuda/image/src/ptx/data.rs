@@ -2,8 +2,8 @@
 
 use super::Result;
 use super::cursor::Cursor;
-use super::declaration::{Kind, Type};
 use super::expression::{Constant, MAX_NESTING};
+use super::types::{Kind, Type};
 
 /// Zeros that a short row of an initialiser may stand for. It keeps a small text from taking much memory.
 const MAX_PADDING: u64 = 1 << 16;

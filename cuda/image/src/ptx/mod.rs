@@ -18,17 +18,21 @@ mod cursor;
 mod data;
 mod declaration;
 mod expression;
+mod function;
 mod module;
 mod operand;
 #[cfg(test)]
 mod tests;
+mod types;
 
 pub use body::{Body, Instruction, Label, Location, Register, SourcePosition};
 pub(crate) use cursor::escape;
 pub use data::{Data, Reference};
-pub use declaration::{Kind, Space, Type, Variable};
-pub use module::{Function, Module, Parameter};
+pub use declaration::{Space, Variable};
+pub use function::{Function, Parameter};
+pub use module::Module;
 pub use operand::Operand;
+pub use types::{Kind, Type};
 
 /// The text is not PTX.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -7,6 +7,7 @@ use super::body::{self, Body};
 use super::cursor::{Cursor, Extent};
 use super::data::Data;
 use super::declaration::{Space, Variable};
+use super::function::{Function, Parameter};
 
 #[derive(Clone, Debug, Default)]
 pub struct Module {
@@ -27,42 +28,6 @@ pub struct Module {
     text: String,
     function_indices: HashMap<String, usize>,
     sections: Vec<(String, Extent)>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Function {
-    /// The symbol, mangled.
-    pub name: String,
-    /// An `.entry`.
-    pub kernel: bool,
-    pub parameters: Vec<Parameter>,
-    pub results: Vec<Parameter>,
-    /// Such as `("maxntid", [128, 1, 1])`.
-    pub directives: Vec<(String, Vec<u32>)>,
-    body: Option<Extent>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Parameter {
-    /// For a kernel, into the parameter bytes of a launch.
-    pub offset: u64,
-    pub variable: Variable,
-}
-
-impl Function {
-    /// Whether the module has its code.
-    pub fn is_defined(&self) -> bool {
-        self.body.is_some()
-    }
-
-    /// The size of a launch's parameter bytes.
-    pub fn parameter_bytes(&self) -> u64 {
-        self.parameters.last().map_or(0, |last| last.offset + last.variable.size)
-    }
-
-    pub fn directive(&self, name: &str) -> Option<&[u32]> {
-        self.directives.iter().find(|(known, _)| known == name).map(|(_, values)| values.as_slice())
-    }
 }
 
 impl Module {
@@ -128,7 +93,7 @@ impl Module {
                     }
                 }
                 "file" => {
-                    let (number, path) = file(cursor)?;
+                    let (number, path) = body::file(cursor)?;
                     self.files.insert(number, path);
                 }
                 "loc" => drop(body::location(cursor, 0)?),
@@ -203,19 +168,6 @@ fn version(cursor: &mut Cursor) -> Result<(u32, u32)> {
     let numbers = cursor.advance(len).split_once('.');
     let version = numbers.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
     version.ok_or_else(|| cursor.expected("a version"))
-}
-
-/// `.file 1 "path"`, perhaps with a folder before the path, or a time and a size after it.
-pub(super) fn file(cursor: &mut Cursor) -> Result<(u32, String)> {
-    let (number, mut path) = (cursor.count()?, cursor.string()?);
-    if cursor.peek() == Some(b'"') {
-        let name = cursor.string()?;
-        path = if name.starts_with('/') { name } else { format!("{path}/{name}") };
-    }
-    while cursor.eat(",") {
-        cursor.literal()?;
-    }
-    Ok((number, path))
 }
 
 fn function(cursor: &mut Cursor, kernel: bool, sm: u32) -> Result<Function> {

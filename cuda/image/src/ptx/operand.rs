@@ -1,7 +1,6 @@
 //! Operands of instructions.
 
 use super::Result;
-use super::body::Names;
 use super::cursor::Cursor;
 use super::expression::{Constant, MAX_NESTING};
 
@@ -61,8 +60,14 @@ impl<'a> Operand<'a> {
     }
 }
 
+/// What names mean at an instruction.
+pub(super) trait Resolver<'a> {
+    fn resolve(&mut self, name: &'a str) -> Operand<'a>;
+    fn element_size(&self, array: &Operand) -> Option<u64>;
+}
+
 /// The operands in `text`, which is all that follows an instruction's modifiers.
-pub(super) fn parse<'a>(text: &'a str, call: bool, names: &mut Names<'a>) -> Vec<Operand<'a>> {
+pub(super) fn parse<'a>(text: &'a str, call: bool, names: &mut dyn Resolver<'a>) -> Vec<Operand<'a>> {
     let mut parser = Parser { cursor: Cursor::new(text), call, names };
     let mut operands = Vec::new();
     while parser.cursor.peek().is_some() {
@@ -82,7 +87,7 @@ struct Parser<'a, 'n> {
     cursor: Cursor<'a>,
     /// Parentheses enclose lists, not expressions.
     call: bool,
-    names: &'n mut Names<'a>,
+    names: &'n mut dyn Resolver<'a>,
 }
 
 impl<'a> Parser<'a, '_> {
