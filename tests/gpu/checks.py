@@ -294,8 +294,8 @@ FAULTS = {
     "overflow": "with",
 }
 
-# While several processes trap on one GPU, its driver sometimes reports none of it, so these take turns.
-TRAPPING = ("fault-*", "assert-*", "many-offenders-assert", "pytorch-assert")
+FAULTING = ["fault-*", "assert-*", "many-offenders-*", "pytorch-assert", "illegal-access-*", "virtual-call-*"]
+FAULTING += ["across-devices", "endless-kernel"]
 # cuda-gdb and faults in other processes hold each other up, so these run with nothing beside them.
 ALONE = {"gemm-registers"}
 

@@ -298,3 +298,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "cover-exports": exports,
     "added-time": added_time,
 }
+
+FAULTING = ["cover-pageable"]

@@ -258,5 +258,6 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "drift-killed": killed,
 }
 ALONE = ("drift-full-card", "drift-graph-network")
-TRAPPING = ["drift-assert-*", "drift-cells-*", "drift-pool", "drift-virtual", "drift-last-state-virtual"]
-TRAPPING += ["drift-off-assert", "drift-off-cells", "drift-killed"]
+FAULTING = ["drift-assert-*", "drift-cells-*", "drift-pool", "drift-virtual", "drift-last-state-virtual"]
+FAULTING += ["drift-off-assert", "drift-off-cells", "drift-killed"]
+FAULTING += ["drift-illegal-*", "drift-off-illegal", "drift-last-state-pool"]

@@ -88,3 +88,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "host-fault": fault,
     "host-pytorch": pytorch,
 }
+
+FAULTING = ["host-fault"]

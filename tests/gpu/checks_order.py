@@ -168,4 +168,4 @@ ALONE = [
     "order-pinned-reuse",
     "order-chaos-rates",
 ]
-TRAPPING = ["overtaking-fault"]
+FAULTING = ["overtaking-fault"]

@@ -191,3 +191,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "origin-far": partial(known_writers, "far", "optimised"),
     "origin-dump": dump,
 }
+
+FAULTING = ["explain-fault-*", "explain-vtable-*"]

@@ -132,3 +132,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "nested-launches": nested_launches,
     "hang": hang,
 }
+
+FAULTING = ["doctor"]

@@ -114,7 +114,7 @@ def narrow(check: Check) -> None:
     check.notes.append(f"caught in {', '.join(str(report['runs']) for report in shaken)} runs")
 
 
-TRAPPING = ["races-narrow"]
+FAULTING = ["races-narrow"]
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "races-pytorch": partial(pytorch, script="torch_training.py"),

@@ -114,7 +114,7 @@ def framework(check: Check, mode: str) -> None:
 
 
 ALONE = {"rerun-speed"}
-TRAPPING = ("rerun-gdb-*",)
+FAULTING = ("rerun-gdb-*",)
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     "rerun-torch-training": training,

@@ -82,9 +82,8 @@ def pack_and_mend(check: Check) -> None:
     shutil.copy(check.bench.folder / name, check.bench.folder / "late.rwp")
     require(STOP in step_with_no_gpu(check, "late.rwp"), "it does not open at the fault")
 
-    with ThreadPoolExecutor() as pool:
-        for job in [pool.submit(part, check, name) for part in (mend, get_variables, sanitize, report)]:
-            job.result()
+    for part in (mend, get_variables, sanitize, report):
+        part(check, name)
     check.notes.append(f"a pack of {packed['bytes'] >> 10} KiB")
 
 
@@ -155,6 +154,6 @@ CHECKS = {
     "pack-overtaking": pack_overtaking,
     "tools-one-launch": one_launch_under_tools,
 }
+FAULTING = ["pack-pytorch", "pack-and-mend"]
 # ncu holds the GPU while it profiles, and beside other processes streams overtake each other elsewhere.
-TRAPPING = ["pack-pytorch", "pack-and-mend"]
 ALONE = ("tools-one-launch", "pack-overtaking")

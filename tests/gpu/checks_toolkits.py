@@ -121,4 +121,4 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "heap-and-many-children": lambda check: shifted_heap(check, "heap-and-children", "32768"),
     "own-child": own_child,
 }
-TRAPPING = ["toolkit-*-assert", "toolkit-*-doctor"]
+FAULTING = ["toolkit-*-assert", "toolkit-*-doctor"]

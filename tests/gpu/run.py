@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
@@ -28,14 +29,24 @@ from harness import Bench, Check, require
 
 HERE = Path(__file__).resolve().parent
 MOST_BYTES_OF_A_KEPT_TRACE = 1 << 20
-# Each has CHECKS. It may list in ALONE those that need the GPU to themselves, and in TRAPPING patterns of
-# those that must take turns.
+# Each has CHECKS. It may list in ALONE those that need the GPU to themselves, and in FAULTING patterns of
+# those whose kernels fault. Those must take turns: with a few at once the driver loses traps, and with a dozen
+# it can stop offering the GPU to any process.
 GROUPS = [importlib.import_module(path.stem) for path in sorted(HERE.glob("checks*.py"))]
 CHECKS: dict[str, Callable[[Check], None]] = {
     name: check for group in GROUPS for name, check in group.CHECKS.items()
 }
 ALONE = [name for group in GROUPS for name in getattr(group, "ALONE", ())]
-TRAPPING = [pattern for group in GROUPS for pattern in getattr(group, "TRAPPING", ())]
+FAULTING = [pattern for group in GROUPS for pattern in getattr(group, "FAULTING", ())]
+GPU_IS_LOST = threading.Event()
+
+
+def driver_starts() -> bool:
+    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
+    try:
+        return subprocess.run([sys.executable, "-c", probe], timeout=30).returncode == 0
+    except subprocess.TimeoutExpired:
+        return False
 
 
 def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
@@ -44,12 +55,15 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
         check = Check(name, bench, log, min(began + timeout, deadline))
         try:
             require(began < deadline, "not run, since the time of --total was over")
+            require(not GPU_IS_LOST.is_set(), "not run, since the driver no longer starts")
             CHECKS[name](check)
             passed, detail = True, "; ".join(check.notes)
         # A check must not end the run, whatever it raises: `map` takes a StopIteration for its own end.
         except (Exception, SystemExit) as error:
             traceback.print_exc(file=log)
             passed, detail = False, f"{type(error).__name__}: {error}"
+    if not passed and began < deadline and not GPU_IS_LOST.is_set() and not driver_starts():
+        GPU_IS_LOST.set()
     for trace in () if passed else traces_of(check):
         if trace.stat().st_size < MOST_BYTES_OF_A_KEPT_TRACE:
             shutil.copy(trace, bench.folder / "logs")
@@ -101,10 +115,10 @@ def main() -> int:
         deadline = time.monotonic() + arguments.total
         run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
         shared = [name for name in names if name not in ALONE]
-        trapping = [name for name in shared if any(fnmatch.fnmatch(name, pattern) for pattern in TRAPPING)]
+        faulting = [name for name in shared if any(fnmatch.fnmatch(name, pattern) for pattern in FAULTING)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            others = {name: pool.submit(run, name) for name in shared if name not in trapping}
-            outcomes = {name: run(name) for name in trapping}
+            others = {name: pool.submit(run, name) for name in shared if name not in faulting}
+            outcomes = {name: run(name) for name in faulting}
         outcomes |= {name: future.result() for name, future in others.items()}
         outcomes |= {name: run(name) for name in names if name in ALONE}
         results = [outcomes[name] for name in names]
