@@ -54,7 +54,7 @@ mod runtime;
 
 pub use error::Error;
 pub use kernel::{Caveat, Ending, Kernel, Launch, Options, Output, Probe, Report, Sink, Unfinished};
-pub use memory::Memory;
+pub use memory::{Change, Memory};
 pub use module::{Module, Placement};
 pub use run::{Follower, Observer, Phase, Sight};
 

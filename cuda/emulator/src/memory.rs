@@ -4,6 +4,8 @@
 //! copied in and out through raw pointers, or changed by atomic instructions.
 #![allow(unsafe_code)]
 
+mod changes;
+
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
@@ -13,6 +15,8 @@ use rewarp_trace::Span;
 
 use crate::Error;
 use crate::layout::RESERVED;
+pub use changes::Change;
+use changes::{Log, Watch};
 
 const PAGE: u64 = 4096;
 
@@ -25,6 +29,7 @@ struct Shared {
     /// In order of address. A running launch holds a snapshot, which keeps what it lists alive.
     regions: RwLock<Arc<Vec<Region>>>,
     views: AtomicUsize,
+    log: Option<Arc<Log>>,
 }
 
 #[derive(Clone)]
@@ -34,6 +39,7 @@ pub(crate) struct Region {
     pointer: *mut u8,
     /// `None` for the host's memory.
     owner: Option<Arc<dyn Send + Sync>>,
+    watch: Option<Arc<Watch>>,
 }
 
 // SAFETY: the pointer's target lives as long as `owner`, or as `map_host` requires, on any thread.
@@ -48,7 +54,12 @@ impl Region {
         let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon();
         let pages =
             MmapRaw::from(pages.map_err(|error| Error::CannotMap { span, reason: error.to_string() })?);
-        Ok(Region { span, pointer: pages.as_mut_ptr().wrapping_add(lead), owner: Some(Arc::new(pages)) })
+        Ok(Region {
+            span,
+            pointer: pages.as_mut_ptr().wrapping_add(lead),
+            owner: Some(Arc::new(pages)),
+            watch: None,
+        })
     }
 
     /// Cheaper to make than [`Region::zeroed`]. `start` is a multiple of 16.
@@ -56,13 +67,24 @@ impl Region {
         assert!(start.is_multiple_of(16));
         let mut cells = vec![0u128; len.div_ceil(16)];
         let pointer = cells.as_mut_ptr().cast();
-        Region { span: Span::new(start, len as u64), pointer, owner: Some(Arc::new(cells)) }
+        Region { span: Span::new(start, len as u64), pointer, owner: Some(Arc::new(cells)), watch: None }
     }
 
     fn part(&self, span: Span) -> Option<Region> {
         let span = self.span.intersection(span)?;
         let pointer = self.pointer.wrapping_add((span.start - self.span.start) as usize);
-        Some(Region { span, pointer, owner: self.owner.clone() })
+        Some(Region {
+            span,
+            pointer,
+            owner: self.owner.clone(),
+            watch: self.watch.as_ref().map(|it| it.part(span)),
+        })
+    }
+
+    fn contents(&self, span: Span) -> Vec<u8> {
+        let mut contents = vec![0; span.len as usize];
+        self.bytes(span.start, span.len).inspect(|bytes| bytes.read(0, &mut contents));
+        contents
     }
 
     #[inline(always)]
@@ -72,6 +94,7 @@ impl Region {
             pointer: self.pointer.wrapping_add(offset as usize),
             len: len as usize,
             host: self.owner.is_none(),
+            region: Some(self),
             life: PhantomData,
         })
     }
@@ -101,15 +124,27 @@ impl Memory {
         Memory::default()
     }
 
+    /// One that has [`Memory::take_changes`].
+    pub fn watched() -> Memory {
+        Memory(Arc::new(Shared { log: Some(Arc::default()), ..Shared::default() }))
+    }
+
+    /// The pages of [`Memory::map`] that have been written or unmapped since the last call, in that order. With
+    /// `keeps_bytes`, the next call also gives what they held. No launch may be running.
+    pub fn take_changes(&self, keeps_bytes: bool) -> Vec<Change> {
+        self.0.log.as_ref().map_or(Vec::new(), |log| log.take(keeps_bytes))
+    }
+
     /// Maps zeros, which take no room until they are written. The span must not overlap a mapped one.
     pub fn map(&self, span: Span) -> Result<(), Error> {
-        self.insert(Region::zeroed(span)?)
+        let region = Region::zeroed(span)?;
+        self.insert(Region { watch: self.0.log.as_ref().map(|log| Watch::new(span, log)), ..region })
     }
 
     /// Maps all of `pages`, which may be mapped elsewhere too, and in other processes.
     pub fn map_pages(&self, start: u64, pages: Arc<MmapRaw>) -> Result<(), Error> {
         let span = Span::new(start, pages.len() as u64);
-        self.insert(Region { span, pointer: pages.as_mut_ptr(), owner: Some(pages) })
+        self.insert(Region { span, pointer: pages.as_mut_ptr(), owner: Some(pages), watch: None })
     }
 
     /// Lets kernels reach the process's own memory, at the same addresses.
@@ -119,7 +154,7 @@ impl Memory {
     /// began before that has ended.
     pub unsafe fn map_host(&self, span: Span) -> Result<(), Error> {
         let pointer = std::ptr::with_exposed_provenance_mut(span.start as usize);
-        self.insert(Region { span, pointer, owner: None })
+        self.insert(Region { span, pointer, owner: None, watch: None })
     }
 
     /// Unmaps whatever is mapped in `span`, which may be part of a mapping or several.
@@ -128,6 +163,9 @@ impl Memory {
         let regions = Arc::make_mut(&mut guard);
         let first = regions.partition_point(|region| region.span.end() <= span.start);
         let last = regions.partition_point(|region| region.span.start < span.end());
+        for region in &regions[first..last] {
+            region.watch.iter().for_each(|watch| watch.before_unmap(span, |page| region.contents(page)));
+        }
         let outside = [Span::between(0, span.start), Span::between(span.end(), u64::MAX)];
         let kept: Vec<_> =
             regions[first..last].iter().flat_map(|r| outside.map(|side| r.part(side))).collect();
@@ -275,6 +313,7 @@ impl<'a> View<'a> {
         };
         macro_rules! exchange {
             ($atomic:ident, $bytes:ident) => {{
+                $bytes.before_write(0, len);
                 // SAFETY: `$bytes` is valid for the atomic's size, and the match below checks its alignment.
                 let cell = unsafe { $atomic::from_ptr($bytes.pointer.cast()) };
                 cell.update(Ordering::SeqCst, Ordering::SeqCst, |old| change(old.into()) as _).into()
@@ -309,16 +348,25 @@ pub(crate) struct Bytes<'a> {
     len: usize,
     /// The host can change it at any time.
     pub host: bool,
+    region: Option<&'a Region>,
     life: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> From<&'a mut [u8]> for Bytes<'a> {
     fn from(slice: &'a mut [u8]) -> Self {
-        Bytes { pointer: slice.as_mut_ptr(), len: slice.len(), host: false, life: PhantomData }
+        Bytes { pointer: slice.as_mut_ptr(), len: slice.len(), host: false, region: None, life: PhantomData }
     }
 }
 
 impl Bytes<'_> {
+    #[inline(always)]
+    fn before_write(self, offset: usize, len: usize) {
+        if let Some(region @ Region { watch: Some(watch), .. }) = self.region {
+            let start = region.span.start + (self.pointer.addr() - region.pointer.addr() + offset) as u64;
+            watch.before_write(Span::new(start, len as u64), |page| region.contents(page));
+        }
+    }
+
     #[inline(always)]
     pub fn read(self, offset: usize, into: &mut [u8]) {
         assert!(into.len() <= self.len && offset <= self.len - into.len());
@@ -329,6 +377,7 @@ impl Bytes<'_> {
     #[inline(always)]
     pub fn write(self, offset: usize, from: &[u8]) {
         assert!(from.len() <= self.len && offset <= self.len - from.len());
+        self.before_write(offset, from.len());
         // SAFETY: as in `read`.
         unsafe { std::ptr::copy(from.as_ptr(), self.pointer.add(offset), from.len()) }
     }

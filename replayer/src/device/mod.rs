@@ -1,5 +1,5 @@
 //! What the replayer needs of a device. A device lives in a worker process, which is thrown away once
-//! a launch has not [`Finish::Completed`].
+//! a launch has not [`Finish::Completed`], unless the device survives that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -73,6 +73,11 @@ pub trait Device: Probing + RestorePointStore + Surveying {
     /// After any run that has completed.
     fn after_launch(&mut self) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// Whether it is still of use after a launch that did not complete.
+    fn survives_failures(&self) -> bool {
+        false
     }
 
     /// How many instructions threads have run since the last call, if it can tell.

@@ -162,6 +162,13 @@ impl<'a> ReplayEngine<'a> {
         }
     }
 
+    /// Between requests.
+    pub fn recover(&mut self) {
+        if self.is_spent && self.device.survives_failures() {
+            (self.is_spent, self.is_spoiled) = (false, true);
+        }
+    }
+
     pub fn read(&mut self, span: Span) -> Result<Vec<u8>, Error> {
         self.meter.charge(self.costs.of_host_bytes(span.len));
         match self.state.space.mapped.missing(span).first() {

@@ -32,6 +32,23 @@ impl ReplayEngine<'_> {
             state.restored_at == checkpoint && state.next.rank <= at.rank && !state.is_last_state
         };
         self.go_back(checkpoint, is_on_the_way)?;
+        let Halt::Failed { launch, finish } = self.climb(number, at, is_on_the_way)? else {
+            return Ok(launch);
+        };
+        let cause = match finish {
+            Finish::Faulted(code) => format!("launch {launch} faults first, with {}", describe_code(code)),
+            _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
+        };
+        Err(Error::Unreachable { wanted: number, cause, failed: (launch, finish) })
+    }
+
+    /// Goes on to launch `number`, which ran `at`, and leaves restore points on the way.
+    pub(super) fn climb(
+        &mut self,
+        number: u64,
+        at: RunPosition,
+        is_on_the_way: impl Fn(&State) -> bool,
+    ) -> Result<Halt, Error> {
         for rung in LADDER.into_iter().filter_map(|distance| number.checked_sub(distance)) {
             if rung < self.state.reached && rung < number {
                 continue;
@@ -40,18 +57,12 @@ impl ReplayEngine<'_> {
                 let is_rung = rung < number && state.next.launch >= rung && matches!(event, Event::Launch(_));
                 is_rung || state.next.rank == at.rank
             })?;
-            if let Halt::Failed { launch, finish } = halt {
-                let cause = match finish {
-                    Finish::Faulted(code) => {
-                        format!("launch {launch} faults first, with {}", describe_code(code))
-                    }
-                    _ => format!("launch {launch} does not end within {:?} (see --timeout)", self.timeout),
-                };
-                return Err(Error::Unreachable { wanted: number, cause, failed: (launch, finish) });
+            if let Halt::Failed { .. } = halt {
+                return Ok(halt);
             }
-            self.keep_restore_point(is_on_the_way)?;
+            self.keep_restore_point(&is_on_the_way)?;
         }
-        Ok(launch)
+        Ok(Halt::Asked)
     }
 
     /// A launch, and the place at which it ran.

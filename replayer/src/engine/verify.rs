@@ -73,7 +73,17 @@ impl ReplayEngine<'_> {
 
     /// Replays from the last checkpoint, to find the launch that a recorded fault came from.
     pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
-        self.restore(self.checkpoint_before(end_of(self.trace)))?;
+        let (checkpoint, last) =
+            (self.checkpoint_before(end_of(self.trace)), end_of(self.trace).launch.saturating_sub(1));
+        self.restore(checkpoint)?;
+        // The next requests are about the launch that fails, which is near the end.
+        if self.device.survives_failures()
+            && let Some((at, _)) = self.find(last)?.filter(|(at, _)| at.rank >= checkpoint.rank)
+            && let Halt::Failed { launch, finish } =
+                self.climb(last, at, |state| state.restored_at == checkpoint)?
+        {
+            return Ok(Some((launch, finish)));
+        }
         Ok(match self.run_until(|_, _| false)? {
             Halt::Failed { launch, finish } => Some((launch, finish)),
             _ => None,

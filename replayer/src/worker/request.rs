@@ -202,6 +202,7 @@ fn answer<T: Serialize>(
     work: impl FnOnce(&mut ReplayEngine) -> Result<T, Error>,
 ) -> io::Result<()> {
     let result = work(engine);
+    engine.recover();
     let is_spent = engine.is_spent || matches!(result, Err(Error::Device(_)));
     send(socket, &Message::Answer { result, is_spent, meter: std::mem::take(&mut engine.meter) })
 }

@@ -14,7 +14,7 @@ use rewarp_emulator::exclusive::{self, Claim, Refusal};
 use rewarp_emulator::{Ending, Kernel, Memory, Module, Options, Placement, Report};
 use rewarp_image::debug::short_name;
 use rewarp_image::{HEAP_VARIABLE, ptx};
-use rewarp_trace::{ModuleId, Span, SpanSet, Trace, page};
+use rewarp_trace::{ModuleId, Span, SpanSet, Trace};
 
 use super::{Call, Device, Finish};
 use crate::{Cause, Error};
@@ -33,7 +33,7 @@ pub struct Cpu {
     mapped: SpanSet,
     /// `None` for machine code only.
     modules: HashMap<ModuleId, Option<Module>>,
-    restore_points: restore_points::Pages,
+    tracked: restore_points::Tracked,
     caveats: BTreeSet<String>,
     instruction_count: u64,
     armed: probing::sweeping::Armed,
@@ -60,7 +60,7 @@ impl Cpu {
             Refusal::Taken => Error::DeviceTaken,
             setting => Error::Device(setting.to_string()),
         })?;
-        Ok(Cpu { _claim: claim, ..Cpu::default() })
+        Ok(Cpu { _claim: claim, memory: Memory::watched(), ..Cpu::default() })
     }
 
     fn module(&mut self, trace: &Trace, id: ModuleId) -> Result<Option<Module>, Error> {
@@ -143,7 +143,7 @@ fn finish(call: &Call<'_>, ending: &Ending) -> Finish {
 impl Device for Cpu {
     fn map(&mut self, span: Span) -> Result<(), Error> {
         // It may lie in the padding around a variable.
-        self.memory.unmap(span);
+        self.unmap(span)?;
         self.mapped.insert(span);
         Ok(self.memory.map(span)?)
     }
@@ -151,6 +151,7 @@ impl Device for Cpu {
     fn unmap(&mut self, span: Span) -> Result<(), Error> {
         self.memory.unmap(span);
         self.mapped.remove(span);
+        self.follow_changes(false);
         Ok(())
     }
 
@@ -173,11 +174,16 @@ impl Device for Cpu {
     }
 
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {
-        pages.iter().map(|&span| Ok(page::hash(&self.read(span)?))).collect()
+        self.hash_pages(pages)
     }
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
         Ok(finish(call, &self.run(call, Options::default())?.ending))
+    }
+
+    /// While it poses as a device of a cluster, it is lost like one.
+    fn survives_failures(&self) -> bool {
+        exclusive::folder().is_none()
     }
 
     fn take_instruction_count(&mut self) -> u64 {
