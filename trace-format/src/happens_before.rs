@@ -11,7 +11,7 @@ const MAX_LANES: usize = 256;
 const MAX_CUDA_EVENTS: usize = 1 << 14;
 
 /// Work that runs one piece after another: a stream, or one branch of a graph on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lane(pub StreamId, u32);
 
 /// One piece of work's place in the order.
@@ -146,6 +146,11 @@ impl HappensBefore {
     /// The step up to which the host has seen a lane's work finish.
     pub fn finished(&self, lane: Lane) -> u64 {
         self.busy.iter().find(|it| it.lane == lane).map_or(self.steps, |it| it.finished)
+    }
+
+    /// Those with work that the host has not seen finish.
+    pub fn busy_lanes(&self) -> impl Iterator<Item = Lane> {
+        self.busy.iter().map(|it| it.lane)
     }
 
     pub fn work(&mut self, stream: StreamId) -> Stamp {

@@ -1,7 +1,7 @@
 //! Finds the pairs of work that nothing orders. A loop makes the same pairs again and again, so they are sorted into
 //! kinds, and a few of each are kept.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem::discriminant;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use std::rc::Rc;
 use rewarp_replayer::addresses_given;
 use rewarp_trace::happens_before::{HappensBefore, Lane, Stamp};
 use rewarp_trace::{Concurrency, Event, Order, Position, Trace};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Result;
 
@@ -101,7 +101,7 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
     let mut happens_before = HappensBefore::default();
     trace.live_events(trace.start())?.iter().for_each(|event| drop(happens_before.follow(event)));
     let (mut kinds, mut count) = (FxHashMap::<(u64, u64), Kind>::default(), 0);
-    let (mut lanes, mut beside) = (HashMap::<Lane, VecDeque<Rc<Work>>>::new(), None);
+    let (mut lanes, mut beside) = (FxHashMap::<Lane, VecDeque<Rc<Work>>>::default(), None);
     for item in trace.lean_events(0) {
         let (at, event) = item?;
         let stamp = happens_before.follow(&event);
@@ -128,9 +128,8 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
             }
         }
         if !lanes.contains_key(&work.stamp.lane) {
-            lanes.retain(|&lane, all| {
-                all.back().is_some_and(|it| it.stamp.step > happens_before.finished(lane))
-            });
+            let busy: FxHashSet<_> = happens_before.busy_lanes().collect();
+            lanes.retain(|lane, _| busy.contains(lane));
         }
         let (finished, own) =
             (happens_before.finished(work.stamp.lane), lanes.entry(work.stamp.lane).or_default());

@@ -2,10 +2,11 @@
 //! they allow.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rewarp_trace::happens_before::{Lane, Stamp};
 use rewarp_trace::{Event, KernelId, Span, Trace};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Choices;
 
@@ -85,18 +86,24 @@ impl Episode {
     /// By these times, as far as the program's own order allows. Work that has none stays behind all earlier calls,
     /// unless a later mark shows that it had ended.
     fn sorted_by(&self, time: impl Fn(&Work) -> Option<i64>) -> Vec<u32> {
-        let mut lanes: HashMap<Lane, Vec<(u64, i64)>> = HashMap::new();
+        // Each lane's steps with their keys, which only grow; and the lanes by their last keys.
+        let (mut lanes, mut by_key) = (FxHashMap::<Lane, Vec<(u64, i64)>>::default(), BTreeSet::new());
         let (mut keys, mut latest) = (Vec::with_capacity(self.work.len()), i64::MIN);
         for work in &self.work {
-            let awaited = lanes.iter().filter_map(|(lane, steps)| {
-                let rival = work.stamp.rivals.iter().find(|(rival, _)| rival == lane);
-                let count =
-                    rival.map_or(steps.len(), |(_, awaited)| steps.partition_point(|it| it.0 <= *awaited));
-                Some(steps[..count].last()?.1)
+            let Stamp { lane, step, ref rivals } = work.stamp;
+            let partly_awaited = rivals.iter().filter_map(|(rival, awaited)| {
+                let steps = lanes.get(rival)?;
+                Some(steps[..steps.partition_point(|it| it.0 <= *awaited)].last()?.1)
             });
+            let rivals: FxHashSet<_> = rivals.iter().map(|&(rival, _)| rival).collect();
+            let wholly_awaited =
+                by_key.iter().rfind(|(_, other)| !rivals.contains(other)).map(|&(key, _)| key);
             let own = time(work).unwrap_or(latest.min(work.times.1.unwrap_or(i64::MAX)));
-            let key = awaited.fold(own, i64::max);
-            lanes.entry(work.stamp.lane).or_default().push((work.stamp.step, key));
+            let key = partly_awaited.chain(wholly_awaited).fold(own, i64::max);
+            let steps = lanes.entry(lane).or_default();
+            steps.last().inspect(|&&(_, last)| _ = by_key.remove(&(last, lane)));
+            steps.push((step, key));
+            by_key.insert((key, lane));
             latest = latest.max(key);
             keys.push(key);
         }
