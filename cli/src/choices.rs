@@ -37,9 +37,9 @@ impl FromStr for Launches {
 }
 
 impl Launches {
-    /// With none given, all that the trace has.
+    /// With none given, all that the trace has since its last hole.
     pub fn or_all(given: Option<&Launches>, session: &mut Session) -> Result<RangeInclusive<u64>> {
-        let all = Launches(LaunchSpec::Number(session.trace().start().launch), Some(LaunchSpec::Last));
+        let all = Launches(LaunchSpec::Number(session.whole_run().start.launch), Some(LaunchSpec::Last));
         let Launches(first, last) = given.unwrap_or(&all);
         Ok(session.resolve(first)?..=session.resolve(last.as_ref().unwrap_or(first))?)
     }

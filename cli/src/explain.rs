@@ -261,10 +261,13 @@ impl Page<'_> {
                     None if *is_unsure => {
                         "No launch faulted or hung. Replay drifts from the recording, so rewarp cannot tell whether a NaN was made, or where.".into()
                     }
+                    None if !self.trace.holes().is_empty() => {
+                        "No launch faulted or hung, and none that can be replayed computed and stored a NaN.".into()
+                    }
                     None => "No launch faulted or hung, and no NaN was computed and stored.".into(),
                 });
                 self.say(format!("The program {ending}."));
-                self.json["cannot_tell"] = (*is_unsure).into();
+                self.json["cannot_tell"] = (*is_unsure || !self.trace.holes().is_empty()).into();
                 self.json["failure"] = Value::Null;
             }
         }

@@ -36,7 +36,10 @@ pub struct Arguments {
     /// Keep only the end of the run: a size such as 8G, or a time such as 10min
     #[arg(long, value_name = "SIZE|TIME", value_parser = quantities::keep_last)]
     keep_last: Option<quantities::Kept>,
-    /// Thin out old checkpoints to keep a trace under this size [default: 32G, or half of the free disk]
+    /// Never drop calls or inputs, even past the size cap, so that all can be replayed and rerun
+    #[arg(long, conflicts_with = "keep_last")]
+    keep_all: bool,
+    /// Drop old checkpoints, then inputs, then calls to stay under this size [default: 32G or four times the GPU memory in use, within half of the free disk]
     #[arg(long, value_name = "SIZE", value_parser = quantities::size)]
     max_size: Option<u64>,
     /// The share of the program's time that hashes and checkpoints may take [default: 2]
@@ -101,7 +104,7 @@ struct Run {
 }
 
 pub fn run(arguments: Arguments) -> Result {
-    let Arguments { exact, keep_last, max_size, keep_secrets, timeout, command, .. } = arguments;
+    let Arguments { exact, keep_last, keep_all, max_size, keep_secrets, timeout, command, .. } = arguments;
     let (keep_last, reading) = keep_last.map(|it| (it.value, it.reading)).unzip();
     reading.flatten().inspect(|reading| tell(reading));
     let budget = Budget {
@@ -118,7 +121,7 @@ pub fn run(arguments: Arguments) -> Result {
     let seed =
         arguments.chaos.map(|seed| seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000 + 1));
     let (options, is_emulated) = (
-        Options { budget, max_size, keep_last, snapshot_on: arguments.snapshot_on, keep_secrets },
+        Options { budget, max_size, keep_last, keep_all, snapshot_on: arguments.snapshot_on, keep_secrets },
         standin::is_wanted(arguments.device)?,
     );
     let host = if arguments.no_host_memory { HostSide::Output } else { HostSide::Memory };
@@ -201,6 +204,7 @@ fn summarize(trace: &Trace) {
     if trace.start().launch > 0 {
         tell(&format!("it keeps those from launch {} on", trace.start().launch));
     }
+    rewarp_replayer::describe_holes(trace).inspect(|holes| tell(holes));
     let gaps = info::gaps(catalog);
     if !gaps.is_empty() {
         tell(&format!(

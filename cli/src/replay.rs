@@ -6,7 +6,7 @@ pub(crate) mod trial;
 pub(crate) mod under_tool;
 
 use rewarp_analysis::divergence::{Cause, Onward};
-use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code};
+use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code, describe_holes};
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
@@ -18,6 +18,7 @@ use crate::{Result, info, status};
 pub fn run(mut session: Session, launch: Option<LaunchSpec>, json: bool) -> Result {
     let launch = launch.map(|spec| session.resolve(&spec)).transpose()?;
     let report = session.replay(launch)?;
+    describe_holes(session.trace()).filter(|_| launch.is_none()).inspect(|holes| tell(holes));
     let matched: Vec<_> = session.order_searches().into_iter().filter(|search| search.has_matched).collect();
     // The emulator's own arithmetic has been measured, and replay has gone on past it.
     let unexplained = report.divergence.as_ref().filter(|it| it.drift.is_none());

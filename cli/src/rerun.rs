@@ -126,9 +126,11 @@ fn refuse_unfit(trace: &Trace) -> Result<()> {
     let is_api_log = |item| matches!(item, Ok((_, Event::ApiLog(_))));
     let cause = if trace.pack()?.is_some() {
         "it is a pack, which has only some launches; rerun the trace that it was made from".into()
+    } else if let Some(holes) = rewarp_replayer::describe_holes(trace) {
+        format!("a rerun needs the whole run, but {holes}; record with --keep-all")
     } else if trace.start().event > 0 {
         format!(
-            "it begins at launch {}, and a rerun needs the whole run; record without --keep-last",
+            "it begins at launch {}, and a rerun needs the whole run; record with --keep-all, and without --keep-last",
             trace.start().launch
         )
     } else if !trace.lean_events(0).take(FIRST_EVENTS).any(is_api_log) {

@@ -110,7 +110,7 @@ impl Collector {
         })?;
         events.welcome(retention.window());
         Ok(Collector {
-            triggers: Triggers::new(events.counters(), retention.cap),
+            triggers: Triggers::new(events.counters()),
             symptoms: Symptoms::new(options.snapshot_on.clone()),
             deadline: deadline.clone(),
             pid,
@@ -263,6 +263,7 @@ impl Collector {
             _ => {}
         }
         self.writer.append(&event)?;
+        self.retention.note(&event);
         self.host.note(&event);
         sources.note(&event);
         symbolizer.note(event);
@@ -304,7 +305,7 @@ impl Collector {
                         self.take_event(symbolizer, sources)?;
                     }
                 }
-                self.triggers.take(note, &self.hash_points, &mut self.writer)?;
+                self.triggers.take(note, self.retention.cap, &self.hash_points, &mut self.writer)?;
             }
             Note::GaveUp => self.hash_points.forget_pages(),
             Note::Waited(ms) if ms >= NOTABLE_WAIT_MS => (self.warn)(&format!(

@@ -67,9 +67,11 @@ pub enum Error {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub budget: Budget,
-    /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or half of the disk's free space, whichever is less.
+    /// Of each trace. With none, [`DEFAULT_MAX_SIZE`] or more for a large state, within half of the disk's free space.
     pub max_size: Option<u64>,
     pub keep_last: Option<KeepLast>,
+    /// No event or input is dropped, whatever the cap.
+    pub keep_all: bool,
     /// A line of output that matches is a trigger.
     pub snapshot_on: Option<Pattern>,
     /// Blank no [`Secrets`].

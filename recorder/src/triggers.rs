@@ -20,7 +20,6 @@ const SHARES_OF_CAP: (u64, u64) = (2, 4);
 
 pub struct Triggers {
     counters: SharedCounters,
-    cap: u64,
     results: Vec<Results>,
     results_bytes: u64,
     /// Each with the trace's length at the time.
@@ -59,9 +58,9 @@ fn bytes_of(hashes: &[u64]) -> Vec<u8> {
 }
 
 impl Triggers {
-    pub fn new(counters: SharedCounters, cap: u64) -> Self {
+    pub fn new(counters: SharedCounters) -> Self {
         let (results, requested, arriving) = Default::default();
-        Triggers { counters, cap, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
+        Triggers { counters, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
     }
 
     pub fn request(&mut self, cause: TriggerCause, at: Position) {
@@ -110,12 +109,17 @@ impl Triggers {
     }
 
     /// The events that it refers to have been written.
-    pub fn take(&mut self, note: TriggerNote, hash_points: &HashPoints, writer: &mut Writer) -> Fallible {
+    pub fn take(
+        &mut self,
+        note: TriggerNote,
+        cap: u64,
+        hash_points: &HashPoints,
+        writer: &mut Writer,
+    ) -> Fallible {
         let arriving = &mut self.arriving;
         match note {
             TriggerNote::Begin(cause) => {
-                arriving.allowance =
-                    self.cap / if cause.ends_run() { SHARES_OF_CAP.0 } else { SHARES_OF_CAP.1 };
+                arriving.allowance = cap / if cause.ends_run() { SHARES_OF_CAP.0 } else { SHARES_OF_CAP.1 };
             }
             TriggerNote::Page(hash, bytes) if arriving.bytes < arriving.allowance => {
                 arriving.bytes += bytes.len() as u64;

@@ -33,6 +33,9 @@ pub enum Error {
     NoSuchLaunch(String),
     #[error("launch {wanted} is out of reach: {cause}")]
     Unreachable { wanted: u64, cause: String, failed: (u64, Finish) },
+    /// It needs a hole of the trace.
+    #[error("{0}")]
+    NotKept(String),
     #[error("the grid is {grid}, so it has no block {block}")]
     NoSuchBlock { block: rewarp_trace::Dim3, grid: rewarp_trace::Dim3 },
     #[error("cannot access memory at {0:#x}: the program had nothing mapped there")]
@@ -121,6 +124,18 @@ impl Error {
 
     pub(crate) fn unreachable(wanted: u64, failed: (u64, Finish)) -> Error {
         Error::Unreachable { wanted, cause: format!("launch {} does not complete", failed.0), failed }
+    }
+
+    /// For a launch, or the events before it.
+    pub(crate) fn not_kept(trace: &Trace, launch: u64) -> Error {
+        let stretches = trace.stretches().filter(|it| it.start.launch < it.end.launch);
+        let nearest = stretches
+            .map(|it| launch.clamp(it.start.launch, it.end.launch - 1))
+            .min_by_key(|it| it.abs_diff(launch));
+        let advice = nearest.map_or(String::new(), |it| format!("; the nearest that can is launch {it}"));
+        Error::NotKept(format!(
+            "launch {launch} cannot be replayed, since its inputs were dropped to stay under the size cap{advice}"
+        ))
     }
 
     /// For memory that a trace does not map.

@@ -87,9 +87,12 @@ pub(crate) fn no_such_number(trace: &Trace, number: u64) -> Error {
         (first, end) if matches!(trace.pack(), Ok(Some(_))) => {
             format!("launch {number} is not in this pack, which has launches {first} to {}", end - 1)
         }
-        (first, end) if first == end => format!("--keep-last has dropped all {end} launches"),
+        (first, end) if first == end => format!("--keep-last or the size cap has dropped all {end} launches"),
         (first, end) if number < first => {
-            format!("--keep-last has dropped launch {number}; the trace has launches {first} to {}", end - 1)
+            format!(
+                "--keep-last or the size cap has dropped launch {number}; the trace has launches {first} to {}",
+                end - 1
+            )
         }
         (first, end) => format!("there is no launch {number}; the trace has launches {first} to {}", end - 1),
     })

@@ -30,7 +30,7 @@ pub use error::{Cause, Error, Finish, describe_code};
 pub use in_process::tool;
 pub use launches::{Labels, LaunchSpec, label};
 pub use position::RunPosition;
-pub use recording::recorded_fault;
+pub use recording::{describe_holes, recorded_fault};
 pub use rewarp_probes::{Hit, Moment, Search, Tap, Test, Word, journal};
 pub use session::{
     Evidence, Extent, Hang, Notice, Options, OrderSearch, Overtakers, Packed, Packing, Part, RunOutcome,

@@ -1,6 +1,7 @@
 //! What a trace itself tells, with no replay.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 use rewarp_driver::Status;
@@ -17,6 +18,25 @@ pub fn recorded_fault(catalog: &Catalog) -> Option<(u32, Position)> {
 
 pub fn start_of(trace: &Trace) -> RunPosition {
     RunPosition::at_rest(trace.start())
+}
+
+/// The stretch that can be replayed up to `at`. It is empty in a hole.
+pub fn stretch_around(trace: &Trace, at: RunPosition) -> Range<RunPosition> {
+    let stretch = trace.stretches().find(|it| (it.start.event..=it.end.event).contains(&at.rank));
+    stretch.map_or(at..at, |it| RunPosition::at_rest(it.start)..RunPosition::at_rest(it.end))
+}
+
+/// What an answer about the whole run has not looked at, if the trace has holes.
+pub fn describe_holes(trace: &Trace) -> Option<String> {
+    let holes = trace.holes().iter().filter(|hole| hole.start.launch < hole.end.launch);
+    let ranges: Vec<_> =
+        holes.map(|hole| format!("{} to {}", hole.start.launch, hole.end.launch - 1)).collect();
+    (!ranges.is_empty()).then(|| {
+        format!(
+            "launches {} cannot be replayed, since their inputs were dropped to stay under the size cap",
+            ranges.join(" and ")
+        )
+    })
 }
 
 pub fn end_of(trace: &Trace) -> RunPosition {

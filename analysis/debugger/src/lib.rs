@@ -94,7 +94,7 @@ impl Debugger {
         let mut recording = Recording::new(session);
         let focus = match launch.map(|spec| recording.session.resolve(spec)).transpose()? {
             Some(number) => Focus::enter(&mut recording, number)?,
-            None => Focus::of_edge(&mut recording, Direction::Forward)?,
+            None => Focus::of_edge(&mut recording, u64::MAX, Direction::Forward)?,
         };
         Ok(Debugger {
             recording,
@@ -136,7 +136,7 @@ impl Debugger {
         self.focus.block.launch()
     }
 
-    /// Where on the host the launch came from. The first call costs a pass over the trace's events.
+    /// Where on the host the launch came from.
     pub fn site(&mut self) -> Result<Option<SiteId>> {
         Ok(self.recording.origin(self.focus.block.capture().launch)?.1)
     }

@@ -18,6 +18,8 @@ use crate::history::program::Program;
 use crate::modules::{Modules, Parameters};
 use crate::motion::Direction;
 
+/// The kernels and sites of this many launches are read together.
+const LAUNCHES_AT_ONCE: u64 = 1 << 17;
 /// Memory is fetched from the device in pages of this size, and so many of them are kept.
 const PAGE: u64 = 64 << 10;
 const KEPT_PAGES: usize = 1024;
@@ -30,7 +32,8 @@ pub(crate) struct Recording {
     interrupt: Arc<AtomicBool>,
     programs: Programs<Program>,
     /// From the earliest launch on; read when first needed.
-    launches: Vec<(KernelId, Option<SiteId>)>,
+    /// From this launch on.
+    launches: (u64, Vec<(KernelId, Option<SiteId>)>),
     /// By launch and address; `None` for one that is not all there.
     pages: HashMap<(u64, u64), Option<Vec<u8>>>,
 }
@@ -52,16 +55,17 @@ impl Recording {
             modules: Modules::default(),
             hang: None,
             programs: Programs::default(),
-            launches: Vec::new(),
+            launches: Default::default(),
             pages: HashMap::new(),
         }
     }
 
-    /// The launches that can be gone to. None ran after one that faulted or never ended.
-    pub fn reach(&mut self) -> Result<Range<u64>> {
+    /// The launches that can be gone to from this one. None ran after one that faulted or never ended.
+    pub fn reach(&mut self, from: u64) -> Result<Range<u64>> {
         let stuck = self.session.hang()?.map(|hang| hang.launch);
         let last = self.session.fault()?.map(|fault| fault.launch).or(stuck);
-        Ok(self.first_launch()..last.map_or(self.session.trace().catalog().end.launch, |last| last + 1))
+        let Range { start, end } = self.session.trace().stretch_of(from);
+        Ok(start.launch..last.map_or(end.launch, |last| end.launch.min(last + 1)))
     }
 
     pub fn fault_in(&mut self, launch: u64) -> Result<Option<Fault>> {
@@ -72,31 +76,30 @@ impl Recording {
         self.hang.as_ref().filter(|hang| hang.launch == launch)
     }
 
-    pub fn first_launch(&self) -> u64 {
-        self.session.trace().start().launch
-    }
-
     pub fn launch(&self, number: u64) -> Result<Launch> {
         Ok(self.session.trace().launch(number)?.ok_or(Error::NoLaunches)?.1)
     }
 
     /// A launch's kernel, and where on the host it came from.
     pub fn origin(&mut self, number: u64) -> Result<(KernelId, Option<SiteId>)> {
-        if self.launches.is_empty() {
+        let trace = self.session.trace();
+        let first = trace.start().launch.max(number / LAUNCHES_AT_ONCE * LAUNCHES_AT_ONCE);
+        if self.launches.0 != first || self.launches.1.is_empty() {
+            let (start, _) = trace.launch(first)?.ok_or(Error::NoLaunches)?;
             let (mut site, mut launches) = (None, Vec::new());
-            for item in self.session.trace().events(0) {
+            let live = trace.live_events(start)?.into_iter().map(|event| Ok((start, event)));
+            for item in live.chain(trace.lean_events(start.event)) {
                 match item? {
+                    (at, _) if at.launch == first + LAUNCHES_AT_ONCE => break,
                     (_, Event::Caller(Caller::At(now))) => site = now,
-                    (at, Event::Launch(launch)) if at.launch >= self.first_launch() => {
-                        launches.push((launch.kernel, site))
-                    }
+                    (_, Event::Launch(launch)) => launches.push((launch.kernel, site)),
                     _ => {}
                 }
             }
-            self.launches = launches;
+            self.launches = (first, launches);
         }
-        let index = number.checked_sub(self.first_launch()).ok_or(Error::NoLaunches)?;
-        self.launches.get(index as usize).copied().ok_or(Error::NoLaunches)
+        let index = number.checked_sub(first).ok_or(Error::NoLaunches)?;
+        self.launches.1.get(index as usize).copied().ok_or(Error::NoLaunches)
     }
 
     pub fn program(&mut self, kernel: KernelId, code: &Code) -> Result<Rc<Program>> {

@@ -86,7 +86,18 @@ impl Watch {
 impl Tracer<'_> {
     /// Costs a replay of the run up to the answer.
     pub fn find(&mut self, wanted: Wanted) -> Result<Finding> {
-        self.find_among(self.session.whole_run(), wanted)
+        let mut found = Finding::default();
+        found.notes.extend(rewarp_replayer::describe_holes(self.session.trace()));
+        for stretch in Vec::from_iter(self.session.trace().stretches()) {
+            let events = RunPosition::at_rest(stretch.start)..RunPosition::at_rest(stretch.end);
+            let Finding { first, notes, is_unsure } = self.find_among(events, wanted)?;
+            found.notes.extend(Vec::from_iter(notes.into_iter().filter(|it| !found.notes.contains(it))));
+            found.is_unsure |= is_unsure;
+            if first.is_some() {
+                return Ok(Finding { first, ..found });
+            }
+        }
+        Ok(found)
     }
 
     /// The NaN that the program met. A tail is the only part of its run that replays exactly, so that is searched first.
@@ -119,7 +130,7 @@ impl Tracer<'_> {
     fn find_among(&mut self, mut events: Range<RunPosition>, wanted: Wanted) -> Result<Finding> {
         let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
         let mut refusal = None;
-        let kernels: Vec<_> = self.session.trace().catalog().kernels_at_hand().map(|(id, _)| id).collect();
+        let kernels: Vec<_> = self.session.kernels_among(&events)?;
         for (&kernel, listing) in kernels.iter().zip(self.session.listings(&kernels)?) {
             match listing {
                 Ok(code) => drop(watches.insert(

@@ -44,8 +44,10 @@ impl Tracer<'_> {
         spans: &[Span],
         chain: &mut Chain,
     ) -> Result<Option<Written>> {
-        let (watched, mut events) =
-            (Vec::from_iter(spans.iter().copied().map(stores_to)), self.session.whole_run().start..before);
+        let (watched, mut events) = (
+            Vec::from_iter(spans.iter().copied().map(stores_to)),
+            self.session.stretch_around(before).start..before,
+        );
         while !events.is_empty() {
             let touches = self.session.touches(events, &watched, true)?;
             touches.caveats.into_iter().for_each(|caveat| chain.note(caveat));
@@ -55,6 +57,13 @@ impl Tracer<'_> {
                 }
             }
             events = touches.rest;
+        }
+        if events.start.rank > self.session.trace().start().event {
+            let cause = format!(
+                "it was set before launch {}; earlier inputs were dropped to stay under the size cap",
+                events.start.launch
+            );
+            return Err(rewarp_replayer::Error::NotKept(cause).into());
         }
         Ok(None)
     }
@@ -68,7 +77,8 @@ impl Tracer<'_> {
         kernel: KernelId,
         chain: &mut Chain,
     ) -> Result<Option<(Written, usize)>> {
-        let (mut events, mut updates, mut first) = (self.session.whole_run().start..before, 0, None);
+        let (mut events, mut updates, mut first) =
+            (self.session.stretch_around(before).start..before, 0, None);
         let budget = self.session.budget(FIRST_UPDATE_WORK);
         while !events.is_empty() && !self.session.has_used_up(&budget) {
             let touches = self.session.last_touches(events, &[stores_to(span)])?;

@@ -176,6 +176,7 @@ impl PairSearch<'_> {
         match answer {
             Err(Error::Replay(
                 error @ (Replay::Unreachable { .. }
+                | Replay::NotKept(_)
                 | Replay::NeedsGpu(_)
                 | Replay::NeedsPeer(_)
                 | Replay::Probes(_)),

@@ -69,7 +69,11 @@ type Firsts = Vec<(u64, KernelId)>;
 
 impl Survey<'_> {
     fn make(mut self, extent: Extent) -> Result<()> {
-        let all = self.session.trace().start().launch..self.session.trace().catalog().end.launch;
+        let stretches =
+            Vec::from_iter(self.session.trace().stretches().map(|it| it.start.launch..it.end.launch));
+        self.report
+            .unexamined
+            .extend(rewarp_replayer::describe_holes(self.session.trace()).map(|it| format!("The {it}.")));
         let (firsts, lasts) = self.landmarks()?;
         for batch in firsts.chunks(LISTED_TOGETHER) {
             let kernels: BTreeSet<_> = batch.iter().map(|&(_, kernel)| kernel.0).collect();
@@ -81,7 +85,8 @@ impl Survey<'_> {
         // If the fault is out of reach, its kernel's other launches have said why.
         let fault = self.session.fault().unwrap_or_default().map(|fault| fault.launch);
         self.examine(fault, u64::MAX)?;
-        let count = all.end - all.start;
+        let count: u64 = stretches.iter().map(|it| it.end - it.start).sum();
+        let all = stretches.into_iter().flatten();
         if extent == Extent::All {
             self.examine(all, u64::MAX)?;
         } else {
@@ -122,11 +127,12 @@ impl Survey<'_> {
         let (trace, mut firsts) = (self.session.trace(), Vec::new());
         let mut kernels = HashMap::<_, (Vec<_>, u64)>::new();
         let mut has_conditionals = false;
-        for item in trace.lean_events(trace.start().event) {
+        let events = trace
+            .stretches()
+            .flat_map(|it| trace.lean_events(it.start.event).take((it.end.event - it.start.event) as usize));
+        for (read, item) in (0..).zip(events) {
             let (at, event) = item?;
-            if at.event.is_multiple_of(EVENTS_BETWEEN_CLOCKS)
-                && (at.event - trace.start().event >= MAX_EVENTS || half.is_overdue())
-            {
+            if at.event.is_multiple_of(EVENTS_BETWEEN_CLOCKS) && (read >= MAX_EVENTS || half.is_overdue()) {
                 self.report.unexamined.push(format!(
                     "Time ran out before the trace was read past launch {}. See --time.",
                     at.launch

@@ -115,7 +115,15 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         let packed = text::launches(first..catalog.end.launch);
         rows.push(("pack", format!("{packed}, of the run's {}", pack.run_launches)));
     } else if first > 0 {
-        rows.push(("kept", format!("from launch {first} on; --keep-last dropped the rest")));
+        rows.push(("kept", format!("from launch {first} on; --keep-last or the size cap dropped the rest")));
+    }
+    if !trace.holes().is_empty() {
+        let stretches: Vec<_> =
+            trace.stretches().map(|it| text::launches(it.start.launch..it.end.launch)).collect();
+        rows.push((
+            "replayable",
+            format!("{}; the size cap dropped the inputs of the others", stretches.join(", ")),
+        ));
     }
     let memory = [(catalog.allocations, "allocation"), (catalog.copies, "copy"), (catalog.fills, "memset")];
     rows.push(("memory", memory.map(|(it, noun)| tally(it, noun)).join(", ")));
@@ -208,6 +216,7 @@ fn as_json(trace: &Trace) -> Value {
         "events": catalog.end.event,
         "launches": catalog.end.launch,
         "first_launch": trace.start().launch,
+        "replayable": trace.stretches().map(|it| json!({ "first_launch": it.start.launch, "launches": it.end.launch - it.start.launch })).collect::<Value>(),
         "fences": catalog.fences,
         "chaos": trace.chaos().ok().flatten(),
         "checkpoint_launches": catalog.hash_points.iter().filter(|it| it.checkpoint).map(|it| it.at.launch).collect::<Value>(),

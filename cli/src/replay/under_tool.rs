@@ -33,7 +33,7 @@ pub fn run(
             trial.heading()?.iter().for_each(|line| tell(line));
             (trial.session, trial.folder)
         }
-        None if launch.is_none() => (replaying.open()?, folder),
+        None if launch.is_none() && source.trace().holes().is_empty() => (replaying.open()?, folder),
         None => {
             let (mut packing, path) = (Packing::default(), folder.path().join("launch.rwp"));
             packing.histories = Some(Vec::new());

@@ -23,6 +23,7 @@ mod rerun;
 mod secrets;
 mod sharing;
 mod sites;
+mod size_cap;
 mod support;
 mod toolkits;
 mod untrusted;

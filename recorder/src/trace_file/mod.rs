@@ -3,5 +3,6 @@
 pub(crate) mod names;
 pub(crate) mod replacing;
 pub(crate) mod retention;
+pub(crate) mod sizes;
 pub(crate) mod snapshot;
-pub(crate) mod thinning;
+mod thinning;

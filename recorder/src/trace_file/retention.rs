@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rewarp_ring::Consumer;
-use rewarp_trace::{ChunkId, Position, Trace, Writer};
+use rewarp_trace::{ChunkId, Event, Position, Trace, Writer};
 
 use super::replacing::LiveFile;
 use super::thinning::{Copy, Plan};
@@ -16,6 +16,8 @@ use crate::Options;
 use crate::hash_points::HashPoints;
 
 pub const DEFAULT_MAX_SIZE: u64 = 32 << 30;
+/// The default cap has room for this many copies of the GPU memory in use.
+const STATES_PER_CAP: u64 = 4;
 
 /// In eighths of the cap: the size at which a trace is rewritten, and what it is cut down to.
 const TRIGGER: u64 = 7;
@@ -33,7 +35,10 @@ pub enum KeepLast {
 pub struct Retention {
     file: LiveFile,
     keep_last: Option<KeepLast>,
+    keep_all: bool,
     pub cap: u64,
+    largest_cap: u64,
+    mapped_bytes: u64,
     trigger: u64,
     /// For [`KeepLast::Time`]: some checkpoints that are after the trace's start, oldest first.
     checkpoints: VecDeque<(Position, Instant)>,
@@ -53,16 +58,21 @@ impl Retention {
     pub fn new(mut file: LiveFile, options: &Options, warn: fn(&str)) -> Self {
         let free = nix::sys::statvfs::statvfs(file.path())
             .map(|disk| disk.blocks_available() * disk.fragment_size());
-        let cap = match (options.keep_last, options.max_size) {
-            (Some(KeepLast::Size(size)), max) => size.min(max.unwrap_or(size)),
-            (_, max) => {
-                max.unwrap_or(DEFAULT_MAX_SIZE.min(free.ok().filter(|&it| it > 0).unwrap_or(u64::MAX) / 2))
+        let (cap, largest_cap) = match (options.keep_last, options.max_size) {
+            (Some(KeepLast::Size(size)), max) => [size.min(max.unwrap_or(size)); 2].into(),
+            (_, Some(max)) => (max, max),
+            (_, None) => {
+                let room = free.ok().filter(|&it| it > 0).unwrap_or(u64::MAX) / 2;
+                (DEFAULT_MAX_SIZE.min(room), room)
             }
         };
         Retention {
             file,
             keep_last: options.keep_last,
+            keep_all: options.keep_all,
             cap,
+            largest_cap,
+            mapped_bytes: 0,
             trigger: cap / 8 * TRIGGER,
             checkpoints: VecDeque::new(),
             start_time: Instant::now(),
@@ -75,6 +85,16 @@ impl Retention {
         }
     }
 
+    pub fn note(&mut self, event: &Event) {
+        match *event {
+            Event::Map { span, .. } => self.mapped_bytes = self.mapped_bytes.saturating_add(span.len),
+            Event::Unmap { span } => self.mapped_bytes = self.mapped_bytes.saturating_sub(span.len),
+            _ => return,
+        }
+        self.cap = self.mapped_bytes.saturating_mul(STATES_PER_CAP).clamp(self.cap, self.largest_cap);
+        self.trigger = self.trigger.max(self.cap / 8 * TRIGGER);
+    }
+
     /// Sizes are looked at only after a flush, so a small cap needs one this often.
     pub fn flush_bytes(&self) -> u64 {
         (self.cap / 32).max(4096)
@@ -82,7 +102,7 @@ impl Retention {
 
     /// How far the program may be ahead. A checkpoint that is asked for comes that many bytes late.
     pub fn window(&self) -> u64 {
-        if self.keep_last.is_some() { (self.cap / 16).max(128 << 10) } else { u64::MAX }
+        if self.keep_all { u64::MAX } else { (self.cap / 16).max(128 << 10) }
     }
 
     pub fn is_rewriting(&self) -> bool {
@@ -107,13 +127,13 @@ impl Retention {
         }
     }
 
-    /// Events can be dropped only up to a checkpoint, so this asks for one when the budgets give too few.
+    /// Events and inputs can be dropped only up to a checkpoint, so this asks for one when the budgets give too few.
     pub fn steer(&mut self, ring: &Consumer, hash_points: &HashPoints, size: u64) {
         ring.set_paused(self.is_rewriting());
         let growth = size.saturating_sub(*self.size_at_checkpoint.get_or_insert(size));
         let is_late = |period: Duration| growth > 0 && self.last_checkpoint.elapsed() > period / 2;
-        let is_needed =
-            self.keep_last.is_some() && growth > self.cap / 8 || self.period().is_some_and(is_late);
+        let will_drop = self.keep_last.is_some() || !self.keep_all && size > self.cap / 2;
+        let is_needed = will_drop && growth > self.cap / 8 || self.period().is_some_and(is_late);
         let is_answered = self.request <= hash_points.answered.map_or(0, |(answers, _)| answers);
         if is_needed && is_answered && hash_points.unsaved_bytes() == 0 {
             self.request = ring.request_checkpoint();
@@ -155,14 +175,12 @@ impl Retention {
             }
         }
         self.size_at_checkpoint = self.size_at_checkpoint.map(|it| (it + writer.size()).saturating_sub(size));
-        let step = (self.cap / if self.keep_last.is_some() { 8 } else { 2 }).max(writer.size() / 8);
+        let step = (self.cap / if self.keep_all { 2 } else { 8 }).max(writer.size() / 8);
         self.trigger = (self.cap / 8 * TRIGGER).max(writer.size() + step);
         if writer.size() > self.cap {
-            let advice = match self.keep_last {
-                Some(KeepLast::Size(_)) => {
-                    "its images, one checkpoint and the events since do not fit in less"
-                }
-                _ => "its events and inputs are all kept; --keep-last SIZE drops old ones",
+            let advice = match self.keep_all {
+                true => "--keep-all keeps its events and inputs",
+                false => "its images, one checkpoint and the events since do not fit in less",
             };
             let path = self.path().display().to_string();
             self.warn_once(&format!("{path} has grown past its size cap: {advice}"));
@@ -202,12 +220,15 @@ impl Retention {
         }
         let (path, new_path, target) = (self.file.held_path(), self.path().to_owned(), self.cap / 8 * TARGET);
         let is_by_size = matches!(self.keep_last, Some(KeepLast::Size(_)));
+        let keep_all = self.keep_all;
         let rewrite = move || {
             let trace = Trace::open(&path)?;
             let plan = if is_by_size {
                 Plan::last(&trace, target)
+            } else if keep_all {
+                Plan::thin(&trace, None, target)
             } else {
-                Plan::thin(&trace, oldest_wanted, target)
+                Plan::fit(&trace, oldest_wanted, target)
             }?;
             if oldest_wanted.is_none() && plan.size.saturating_add(unsaved) > trace.intact_len() / 8 * 7 {
                 return Ok(None);

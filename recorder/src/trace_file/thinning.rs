@@ -1,152 +1,27 @@
 //! Chooses what a smaller trace keeps, and copies that.
 
-use std::collections::BinaryHeap;
 use std::path::Path;
 
-use rewarp_trace::{Catalog, ChunkId, Error, HashPointInfo, Position, ResultsBatch, Trace, Trigger, Writer};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rewarp_trace::{Catalog, Error, HashPointInfo, Hole, Position, ResultsBatch, Trace, Writer};
+use rustc_hash::FxHashSet;
 
-/// Of the target, for checkpoints of the host. The newest is kept whatever it takes.
-const HOST_SHARE: u64 = 4;
-/// Of the target, for tails, and again for other results. A last state is kept whatever it takes.
-const RESULTS_SHARE: u64 = 3;
+use super::sizes::{Kept, SizeCounter, by_worth};
 
-/// What is kept of the results and triggers.
-#[derive(Default)]
-struct Kept {
-    batches: Vec<ResultsBatch>,
-    triggers: Vec<Trigger>,
-    /// Those of the tails.
-    checkpoints: Vec<HashPointInfo>,
-}
+/// In thirds of the target: the largest that a trace with all its inputs may be. More would leave little room to grow.
+const WHOLE_THIRDS: u64 = 5;
+/// Of the target, the least for the latest inputs.
+const INPUTS_SHARE: u64 = 2;
 
 pub struct Plan {
     kept: Kept,
     start: Position,
+    /// Besides those that the trace has.
+    holes: Vec<Hole>,
     hash_points: Vec<HashPointInfo>,
     /// Indices into [`Trace::host_checkpoints`], in order.
     hosts: Vec<usize>,
     /// About what the copy takes.
     pub size: u64,
-}
-
-/// Adds up what parts of a trace take, counting each chunk once.
-struct SizeCounter<'a> {
-    trace: &'a Trace,
-    counted: FxHashSet<ChunkId>,
-    /// What is still to be counted of the events, oldest first: a number, a size, and a chunk that is last used there.
-    events: Vec<(u64, u64, Option<ChunkId>)>,
-    total: u64,
-}
-
-impl<'a> SizeCounter<'a> {
-    /// They begin with the images and sources, which are always kept.
-    fn new(trace: &'a Trace) -> Result<Self, Error> {
-        let mut last_uses = FxHashMap::default();
-        for item in trace.lean_events(0) {
-            let (at, mut event) = item?;
-            if !matches!(event, rewarp_trace::Event::HashPoint(_)) {
-                last_uses
-                    .extend(event.data_mut().iter().flat_map(|it| it.chunks()).map(|&id| (id, at.event)));
-            }
-        }
-        let frames = trace.event_sizes()?.into_iter().map(|(at, size)| (at.event, size, None));
-        let mut events: Vec<_> =
-            frames.chain(last_uses.into_iter().map(|(id, at)| (at, 0, Some(id)))).collect();
-        events.sort_unstable_by_key(|&(event, ..)| event);
-        let mut sizes = SizeCounter { trace, counted: FxHashSet::default(), events, total: 0 };
-        trace.catalog().data().try_for_each(|data| sizes.add(0, data.chunks()))?;
-        Ok(sizes)
-    }
-
-    fn add(&mut self, size: u64, chunks: &[ChunkId]) -> Result<(), Error> {
-        self.total += size;
-        for &id in chunks.iter().filter(|&&id| self.counted.insert(id)) {
-            self.total += self.trace.chunk_size(id)?;
-        }
-        Ok(())
-    }
-
-    fn add_events_from(&mut self, start: Position) -> Result<(), Error> {
-        while let Some((_, size, chunk)) = self.events.pop_if(|(event, ..)| *event >= start.event) {
-            self.add(size, chunk.as_slice())?;
-        }
-        Ok(())
-    }
-
-    fn add_hash_point(&mut self, hash_point: HashPointInfo) -> Result<(), Error> {
-        self.trace.parts_of_hash_point(hash_point).and_then(|(size, chunks)| self.add(size, &chunks))
-    }
-
-    /// Adds these unless they take the total past `limit`.
-    fn add_within(&mut self, limit: u64, parts: &[(u64, Vec<ChunkId>)]) -> Result<bool, Error> {
-        let chunks = parts.iter().flat_map(|(_, chunks)| chunks).filter(|id| !self.counted.contains(id));
-        let (before, new) = (self.total, Vec::from_iter(chunks.copied()));
-        self.add(parts.iter().map(|(size, _)| size).sum(), &new)?;
-        let fits = self.total <= limit;
-        if !fits {
-            new.iter().for_each(|id| _ = self.counted.remove(id));
-            self.total = before;
-        }
-        Ok(fits)
-    }
-
-    /// Adds whole tails, the last and then the earliest first, and then the newest of the other results.
-    fn add_results(&mut self, target: u64) -> Result<Kept, Error> {
-        let (trace, mut kept) = (self.trace, Kept { triggers: self.trace.triggers()?, ..Kept::default() });
-        kept.triggers.iter().try_for_each(|trigger| self.add(0, &trigger.chunks(trace)?))?;
-        let (limit, count) = (self.total + target / RESULTS_SHARE, kept.triggers.len());
-        for index in (0..count).map(|index| (index + count - 1) % count) {
-            let Some(tail) = kept.triggers[index].tail else { continue };
-            let launches = tail.start.launch..=tail.end;
-            let batches = trace.results_batches().iter().copied();
-            let batches: Vec<_> = batches
-                .filter(|it| it.first_launch < tail.end && it.last_launch >= tail.start.launch)
-                .collect();
-            let hash_points = trace.catalog().hash_points.iter().copied();
-            let hash_points: Vec<_> = hash_points
-                .filter(|hash_point| hash_point.checkpoint && launches.contains(&hash_point.at.launch))
-                .collect();
-            let parts = batches.iter().map(|&batch| trace.parts_of_results(batch));
-            let parts =
-                parts.chain(hash_points.iter().map(|&hash_point| trace.parts_of_hash_point(hash_point)));
-            if self.add_within(limit, &parts.collect::<Result<Vec<_>, _>>()?)? {
-                kept.batches.extend(batches);
-                kept.checkpoints.extend(hash_points);
-            } else {
-                kept.triggers[index].tail = None;
-                kept.triggers[index].notes.push("its tail was dropped to stay under the size cap".into());
-            }
-        }
-        let limit = self.total + target / RESULTS_SHARE;
-        for &batch in trace.results_batches().iter().rev().filter(|batch| !batch.is_tail) {
-            if !self.add_within(limit, &[trace.parts_of_results(batch)?])? {
-                break;
-            }
-            kept.batches.push(batch);
-        }
-        kept.batches.sort_by_key(|batch| (batch.is_tail, batch.first_launch));
-        kept.batches.dedup();
-        Ok(kept)
-    }
-
-    /// Adds checkpoints of the host, the older the fewer, and gives them.
-    fn add_hosts(&mut self, target: u64) -> Result<Vec<usize>, Error> {
-        let mut all: Vec<_> = self.trace.host_checkpoints().into_iter().zip(0..).collect();
-        all.sort_unstable();
-        // Several may be at one place.
-        let places = (0..).zip(&all).map(|(rank, (at, _))| Position { event: rank, launch: at.launch });
-        let (limit, mut chosen) = (self.total + target / HOST_SHARE, Vec::new());
-        for index in by_worth(places.collect()).map(|place| all[place.event as usize].1) {
-            let part = (self.trace.host_checkpoint_size(index)?, self.trace.host_checkpoint(index)?.chunks());
-            if !self.add_within(if chosen.is_empty() { u64::MAX } else { limit }, &[part])? {
-                break;
-            }
-            chosen.push(index);
-        }
-        chosen.sort_unstable();
-        Ok(chosen)
-    }
 }
 
 impl Plan {
@@ -170,29 +45,95 @@ impl Plan {
             Some((index, size)) => Plan {
                 kept,
                 start: hash_points[index].at,
+                holes: Vec::new(),
                 hash_points: hash_points[index..].to_vec(),
                 hosts,
                 size,
             },
-            None => {
-                Plan { kept, start: trace.start(), hash_points: hash_points.clone(), hosts, size: u64::MAX }
-            }
+            None => Plan {
+                kept,
+                start: trace.start(),
+                holes: Vec::new(),
+                hash_points: hash_points.clone(),
+                hosts,
+                size: u64::MAX,
+            },
         })
     }
 
-    /// All events from the last checkpoint that is no later than `oldest`, with as many hash points as fit in `target` bytes:
-    /// the older, the fewer. The last checkpoint is always among them, and hashes get an eighth of the target at least.
+    /// [`Plan::thin`], unless that leaves too little room. Then old inputs go, and old events if they alone are too many.
+    pub fn fit(trace: &Trace, oldest: Option<Position>, target: u64) -> Result<Self, Error> {
+        let whole = Plan::thin(trace, oldest, target)?;
+        if whole.size <= target / 3 * WHOLE_THIRDS {
+            return Ok(whole);
+        }
+        let (mut sizes, latest) = (SizeCounter::new(trace)?, trace.last_stretch());
+        let mut first = whole.start.max(first_event_within(trace, target)?);
+        sizes.add_frames_from(first);
+        let (hosts, kept) = (sizes.add_hosts(target)?, sizes.add_results(target)?);
+        let mut stretches = sizes.add_triggered_stretches(&kept.triggers, first, target)?;
+        let checkpoints = trace
+            .catalog()
+            .hash_points
+            .iter()
+            .rev()
+            .filter(|it| it.checkpoint && it.at.launch < latest.end.launch);
+        let (limit, mut start) = (target.max(sizes.total + target / INPUTS_SHARE), None);
+        for at in checkpoints.map(|it| it.at).filter(|&at| at > latest.start).chain([latest.start]) {
+            let before = sizes.total;
+            sizes.add_events_from(at)?;
+            if start.is_some() && (sizes.total > limit || at < first) {
+                sizes.total = before;
+                break;
+            }
+            start = Some(at);
+        }
+        let start = start.unwrap_or(latest.start);
+        first = first.min(start);
+        stretches.push(start..latest.end);
+        stretches.sort_by_key(|it| it.start);
+        let (mut holes, mut reached) = (Vec::new(), first);
+        for stretch in stretches {
+            holes.extend((reached < stretch.start).then_some(reached..stretch.start));
+            reached = reached.max(stretch.end);
+        }
+        let plan = Plan { kept, start: first, holes, hash_points: Vec::new(), hosts, size: 0 };
+        let cut = plan.with_hash_points(trace, sizes, target)?;
+        // Where it is the state that is large, little is gained.
+        Ok(if cut.size + target / 4 < whole.size { cut } else { whole })
+    }
+
+    /// All events from the last checkpoint that is no later than `oldest`, with as many hash points as fit in `target` bytes.
     pub fn thin(trace: &Trace, oldest: Option<Position>, target: u64) -> Result<Self, Error> {
         let (mut sizes, all) = (SizeCounter::new(trace)?, &trace.catalog().hash_points);
         let first = all.iter().rfind(|hash_point| hash_point.checkpoint && Some(hash_point.at) <= oldest);
         let start = first.map_or(trace.start(), |hash_point| hash_point.at);
-        let all = &all[all.partition_point(|hash_point| hash_point.at < start)..];
         sizes.add_events_from(start)?;
         let (hosts, kept) = (sizes.add_hosts(target)?, sizes.add_results(target)?);
-        let mut hash_points: Vec<_> =
-            all.first().filter(|hash_point| hash_point.at == start).copied().into_iter().collect();
+        Plan { kept, start, holes: Vec::new(), hash_points: Vec::new(), hosts, size: 0 }
+            .with_hash_points(trace, sizes, target)
+    }
+
+    fn can_replay(&self, at: Position) -> bool {
+        at >= self.start && !self.holes.iter().any(|hole| hole.contains(&at))
+    }
+
+    /// The older, the fewer. Each stretch's first checkpoint and the last of all are among them, and hashes get an eighth of
+    /// the target at least.
+    fn with_hash_points(self, trace: &Trace, mut sizes: SizeCounter<'_>, target: u64) -> Result<Self, Error> {
+        let all: Vec<_> =
+            trace.catalog().hash_points.iter().copied().filter(|it| self.can_replay(it.at)).collect();
+        let holes = || self.holes.iter().chain(trace.holes());
+        let mut hash_points: Vec<_> = all
+            .iter()
+            .copied()
+            .filter(|it| it.at == self.start || holes().any(|hole| hole.end == it.at))
+            .collect();
         hash_points.iter().try_for_each(|&hash_point| sizes.add_hash_point(hash_point))?;
-        hash_points.extend(kept.checkpoints.iter().filter(|hash_point| hash_point.at > start));
+        hash_points.extend(self.kept.checkpoints.iter().filter(|hash_point| self.can_replay(hash_point.at)));
+        let last_of_stretches =
+            all.iter().filter(|it| holes().any(|hole| hole.start.event == it.at.event + 1));
+        hash_points.extend(last_of_stretches.map(|it| HashPointInfo { checkpoint: false, ..*it }));
         let (mut size, mut limit) = (sizes.total, target / 8 * 7);
         for checkpoint in [true, false] {
             let taken: FxHashSet<_> = hash_points.iter().map(|hash_point| hash_point.at.event).collect();
@@ -211,29 +152,23 @@ impl Plan {
         }
         hash_points.sort_by_key(|hash_point| hash_point.at);
         hash_points.dedup_by_key(|hash_point| hash_point.at);
-        Ok(Plan { kept, start, hash_points, hosts, size })
+        Ok(Plan { hash_points, size, ..self })
     }
 }
 
-/// The newest place first, and then each time one that halves the widest gap, where gaps are measured by the
-/// logarithm of age. So any first few of them are spaced in proportion to their age.
-fn by_worth(places: Vec<Position>) -> impl Iterator<Item = Position> {
-    let newest = places.last().map_or(0, |at| at.launch);
-    // The offset keeps the newest from taking all.
-    let age = move |launch: u64| ((newest - launch + newest / 64 + 1) as f64).ln();
-    // Each is its width, the launches at its ends, and the places that are inside it.
-    let gap = move |from: u64, to: u64, first: usize, end: usize| {
-        ((age(from) - age(to)).to_bits(), from, to, first, end)
-    };
-    let mut gaps = BinaryHeap::from([gap(0, newest, 0, places.len().saturating_sub(1))]);
-    places.last().copied().into_iter().chain(std::iter::from_fn(move || {
-        let (_, from, to, first, end) = std::iter::from_fn(|| gaps.pop()).find(|it| it.3 < it.4)?;
-        let middle = (age(from) + age(to)) / 2.0;
-        let index = first + places[first..end - 1].partition_point(|at| age(at.launch) > middle);
-        let launch = places[index].launch;
-        gaps.extend([gap(from, launch, first, index), gap(launch, to, index + 1, end)]);
-        Some(places[index])
-    }))
+/// The trace's start, unless its events take more than `target`. Then the place from which they take half of that.
+fn first_event_within(trace: &Trace, target: u64) -> Result<Position, Error> {
+    let mut frames = trace.event_sizes()?;
+    frames.sort_unstable();
+    let mut left: u64 = frames.iter().map(|(_, size)| size).sum();
+    if left <= target {
+        return Ok(trace.start());
+    }
+    let first = frames.into_iter().find(|(_, size)| {
+        left -= size;
+        left <= target / 2
+    });
+    Ok(first.map_or(trace.start(), |(at, _)| at))
 }
 
 /// A new trace that follows a growing one.
@@ -250,6 +185,7 @@ pub struct Copy {
 impl Copy {
     pub fn new(trace: &Trace, plan: &Plan, path: &Path) -> Result<Self, Error> {
         let mut writer = Writer::continuing(trace, plan.start, path)?;
+        writer.add_holes(&plan.holes)?;
         for &hash_point in &plan.hash_points {
             writer.copy_hash_point(trace, hash_point)?;
         }
@@ -264,9 +200,7 @@ impl Copy {
             writer.copy_results(trace, batch)?;
         }
         for trigger in &plan.kept.triggers {
-            let tail = trigger.tail.filter(|tail| tail.end > plan.start.launch);
-            let tail = tail.map(|tail| rewarp_trace::Tail { start: tail.start.max(plan.start), ..tail });
-            writer.copy_trigger(trace, &Trigger { tail, ..trigger.clone() })?;
+            writer.copy_trigger(trace, trigger)?;
         }
         let (decided_results, decided_triggers) =
             (trace.results_batches().iter().copied().collect(), plan.kept.triggers.len());
@@ -307,24 +241,5 @@ impl Copy {
             self.writer.copy_host_checkpoint(trace, index)?;
         }
         Ok(self.writer.position().event - before)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_first_few_places_are_spaced_by_age() {
-        let places: Vec<_> = (1..=1000).map(|n| Position { event: n, launch: 10 * n }).collect();
-        let ranked: Vec<_> = by_worth(places).map(|at| at.launch).collect();
-        assert_eq!(
-            (ranked[0], ranked.iter().collect::<FxHashSet<_>>().len(), ranked.len()),
-            (10_000, 1000, 1000)
-        );
-        let mut kept = [&[0], &ranked[..8]].concat();
-        kept.sort_unstable();
-        let gaps: Vec<_> = kept.array_windows().map(|[from, to]| to - from).collect();
-        assert!(gaps.is_sorted_by(|older, newer| older > newer) && gaps[0] < 5000, "{gaps:?}");
     }
 }

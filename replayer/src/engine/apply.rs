@@ -43,6 +43,9 @@ impl ReplayEngine<'_> {
             if stop(self, &event) {
                 return Ok(Halt::Asked);
             }
+            if self.trace.hole_at(at.rank).is_some() {
+                return Err(Error::not_kept(self.trace, at.launch));
+            }
             self.meter.charge(self.costs.of_event(&event));
             if self.try_queue(&event) {
                 self.state.note(&event);

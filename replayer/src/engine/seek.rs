@@ -24,6 +24,9 @@ impl ReplayEngine<'_> {
     /// memory on the device, if there was room to keep one.
     pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
         let (at, launch) = self.find(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
+        if self.trace.hole_at(at.rank).is_some() {
+            return Err(Error::not_kept(self.trace, number));
+        }
         if self.findings.anchor.as_ref().is_some_and(|anchor| anchor.launch == number && anchor.takes_over) {
             return self.seek_in_last_state(at).map(|()| launch);
         }

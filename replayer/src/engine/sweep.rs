@@ -90,6 +90,13 @@ fn meets(rect: Rect, span: Span) -> bool {
 impl ReplayEngine<'_> {
     /// Afterwards `at` is the next event.
     pub fn seek_event(&mut self, at: RunPosition) -> Result<(), Error> {
+        if self
+            .trace
+            .hole_at(at.rank)
+            .is_some_and(|hole| hole.start.event < at.rank || hole.start == self.trace.start())
+        {
+            return Err(Error::not_kept(self.trace, at.launch));
+        }
         let checkpoint = self.checkpoint_before(at);
         if !self.is_spoiled && self.state.next.rank == at.rank && self.state.restored_at == checkpoint {
             return Ok(());

@@ -131,7 +131,11 @@ impl ReplayEngine<'_> {
                     || matches!(event, Event::Launch(_)) && meter.has_used_up(&budget)
                     || Some(state.next) == shortcut
             });
-            let halt = if let Err(Error::NeedsGpu(_)) = onward { Halt::NeedsGpu } else { onward? };
+            let halt = match onward {
+                Err(Error::NeedsGpu(_)) => Halt::NeedsGpu,
+                Err(Error::NotKept(_)) => Halt::Asked,
+                halt => halt?,
+            };
             let is_open = halt == Halt::Asked
                 && self.state.checked_at.launch <= number
                 && self.state.divergence.is_none();

@@ -27,7 +27,7 @@ use serde_bytes::ByteBuf;
 use crate::device::{DeviceKind, Finish, Timeouts};
 use crate::engine::{Examination, Report};
 use crate::launches::{self, LaunchSpec, no_such_number};
-use crate::recording::{first_unfinished, start_of, was_stopped};
+use crate::recording::{first_unfinished, was_stopped};
 use crate::worker::{Request, Setup, request};
 use crate::{Budget, Error, Work};
 use histories::Histories;
@@ -183,13 +183,13 @@ impl Session {
         launches::label(&self.trace, launch)
     }
 
-    /// Replays the whole trace, or else one launch from the checkpoint before it to the hashes after it.
+    /// Replays the trace's last stretch, or else one launch from the checkpoint before it to the hashes after it.
     pub fn replay(&mut self, launch: Option<u64>) -> Result<Report, Error> {
         match launch {
             Some(launch) => Ok(self.examine(launch)?.report.clone()),
             None => {
                 let report = self
-                    .despite_lost_trap(|it| it.replay_from(start_of(&it.trace)), |report| report.failure)?;
+                    .despite_lost_trap(|it| it.replay_from(it.whole_run().start), |report| report.failure)?;
                 self.qualify(report)
             }
         }

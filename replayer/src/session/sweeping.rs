@@ -1,17 +1,18 @@
 //! Questions about many launches and copies at once. Every launch runs with probes, since hashes and comparisons
 //! would miss a store of an unchanged value, and no rule tells which addresses a kernel cannot reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rewarp_probes::Tap;
+use rewarp_trace::conditional::Step;
 use rewarp_trace::history::Code;
-use rewarp_trace::{KernelId, Span};
+use rewarp_trace::{Event, KernelId, Span};
 use serde_bytes::ByteBuf;
 
 use super::Session;
 use crate::engine::{Question, Swept, Touch, Unsure, Watched};
-use crate::recording::{checkpoints, end_of, start_of};
+use crate::recording::{checkpoints, end_of, hash_point_before, hash_points, stretch_around};
 use crate::worker::request;
 use crate::{Error, RunPosition, launches};
 
@@ -41,9 +42,14 @@ impl Session {
         Ok(RunPosition { rank: at.rank + u64::from(after), launch: launch + u64::from(after) })
     }
 
-    /// All events that the trace has.
+    /// All events that the trace has since its last hole.
     pub fn whole_run(&self) -> Range<RunPosition> {
-        start_of(&self.trace)..end_of(&self.trace)
+        self.stretch_around(end_of(&self.trace))
+    }
+
+    /// The events on both sides of `at` that can be replayed.
+    pub fn stretch_around(&self, at: RunPosition) -> Range<RunPosition> {
+        stretch_around(&self.trace, at)
     }
 
     /// Global memory as it was before any event.
@@ -60,6 +66,30 @@ impl Session {
         let changed = plain.before.iter().zip(&plain.after).filter(|(before, after)| before != after);
         let starts = changed.map(|(&(start, _), _)| start).collect();
         self.ask(&request::FindPages { launch, starts })
+    }
+
+    /// Those that these events may run. Listing a kernel is slow, and a long run has hundreds that only its start uses.
+    pub fn kernels_among(&self, events: &Range<RunPosition>) -> Result<Vec<KernelId>, Error> {
+        let mut kernels = BTreeSet::new();
+        // Work may have run out of turn, but not past a hash point.
+        let first = hash_point_before(&self.trace, events.start.rank + 1).rank;
+        let end = hash_points(&self.trace)
+            .find(|at| at.rank >= events.end.rank)
+            .unwrap_or(self.stretch_around(events.end).end);
+        for item in self.trace.lean_events(first).take(end.rank.saturating_sub(first) as usize) {
+            match item?.1 {
+                Event::Launch(launch) => _ = kernels.insert(launch.kernel),
+                Event::Conditional { steps, .. } => {
+                    kernels.extend(
+                        steps.iter().filter_map(|step| {
+                            if let Step::Launch(it) = step { Some(it.kernel) } else { None }
+                        }),
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(kernels.into_iter().collect())
     }
 
     /// The listings of these kernels, without their images.

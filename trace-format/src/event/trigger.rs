@@ -132,9 +132,17 @@ impl Trigger {
 }
 
 impl Trace {
-    /// In order.
+    /// In order. A tail is given only as far as it can be replayed.
     pub fn triggers(&self) -> Result<Vec<Trigger>, Error> {
-        self.index().triggers.iter().map(|&offset| Frame::whole_at(self.file(), offset)?.value()).collect()
+        let read = |&offset| {
+            let trigger: Trigger = Frame::whole_at(self.file(), offset)?.value()?;
+            let tail = trigger.tail.map(|it| Tail {
+                start: it.start.max(self.stretch_of(it.end.saturating_sub(1)).start),
+                ..it
+            });
+            Ok(Trigger { tail: tail.filter(|it| it.start.launch < it.end), ..trigger })
+        };
+        self.index().triggers.iter().map(read).collect()
     }
 
     /// With what it was taken for.

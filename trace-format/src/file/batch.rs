@@ -18,8 +18,8 @@ const CHUNKS_FOR_DIRECTORY: usize = 8;
 #[derive(Clone, Copy)]
 pub enum Content {
     Payload(Kind),
-    /// A chunk's whole frame, from another trace.
-    ChunkFrame,
+    /// From another trace.
+    WholeFrame(Kind),
 }
 
 struct Batch {
@@ -36,7 +36,8 @@ impl Batch {
 
     /// Fills `frames`, chunks first, and gives the directory that goes before them.
     fn encode(&mut self) -> Vec<u8> {
-        let is_chunk = |content| matches!(content, Content::Payload(Kind::CHUNK) | Content::ChunkFrame);
+        let is_chunk =
+            |content| matches!(content, Content::Payload(Kind::CHUNK) | Content::WholeFrame(Kind::CHUNK));
         self.items.sort_by_key(|&(content, ..)| !is_chunk(content));
         self.frames.clear();
         let (mut entries, mut chunks, mut chunk_bytes) = (Vec::new(), 0, 0);
@@ -45,7 +46,7 @@ impl Batch {
                 Content::Payload(kind) => {
                     self.encoder.encode(kind, key, &self.bytes[place], &mut self.frames)
                 }
-                Content::ChunkFrame => self.frames.extend_from_slice(&self.bytes[place]),
+                Content::WholeFrame(_) => self.frames.extend_from_slice(&self.bytes[place]),
             }
             if is_chunk(content) {
                 entries.extend(key);

@@ -34,11 +34,12 @@ impl Kind {
     pub const RESULTS: Kind = Kind(11);
     pub const TAIL_RESULTS: Kind = Kind(12);
     pub const TRIGGER: Kind = Kind(13);
+    pub const HOLE: Kind = Kind(14);
 
     /// Of a payload.
     pub fn limit(self) -> usize {
         match self {
-            Kind::CHUNK => page::SIZE as usize,
+            Kind::CHUNK | Kind::HOLE => page::SIZE as usize,
             Kind::RESULTS | Kind::TAIL_RESULTS | Kind::TRIGGER => 64 << 20,
             Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT | Kind::INVOCATION => 64 << 20,
             Kind::HASH_POINT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::frame::{self, FILE_HEADER_LEN, Frame, HEADER_LEN, Key, Kind, damaged};
 use super::source::Source;
+use super::stretches::{Hole, hole_at, tidied};
 use super::summary::Front;
 use crate::{Catalog, ChunkId, Error, HashPointInfo, Position, ResultsBatch, codec};
 
@@ -28,6 +29,7 @@ pub struct Index {
     pub hosts: Vec<(Position, usize)>,
     pub results: Vec<ResultsBatch>,
     pub triggers: Vec<usize>,
+    pub holes: Vec<Hole>,
     pub intact_len: usize,
     /// Directories, and chunks that are in none.
     holders: Vec<usize>,
@@ -56,11 +58,13 @@ impl Index {
             damage = Some(error);
         }
         index.results.sort_by_key(|batch| (batch.is_tail, batch.first_launch));
-        let Index { catalog, hash_points, start, .. } = &mut index;
+        let Index { catalog, hash_points, start, holes, .. } = &mut index;
+        *holes = tidied(std::mem::take(holes), *start..catalog.end);
         let mut last = *start;
         hash_points.retain(|_, (HashPointInfo { at, .. }, _)| {
             let is_in_order = (last.event..catalog.end.event).contains(&at.event)
-                && (last.launch..=catalog.end.launch).contains(&at.launch);
+                && (last.launch..=catalog.end.launch).contains(&at.launch)
+                && hole_at(holes, at.event).is_none();
             last = if is_in_order { *at } else { last };
             is_in_order
         });
@@ -91,6 +95,7 @@ impl Index {
                 Kind::INVOCATION => self.invocation = Some(offset),
                 Kind::RESULTS | Kind::TAIL_RESULTS => self.results.push(ResultsBatch::at(&frame, offset)),
                 Kind::TRIGGER => self.triggers.push(offset),
+                Kind::HOLE => self.holes.push(frame.value()?..at),
                 Kind::HOST => self.hosts.push((at, offset)),
                 _ => {}
             }

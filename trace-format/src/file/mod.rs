@@ -8,5 +8,6 @@ pub(crate) mod hash_point;
 pub(crate) mod index;
 pub(crate) mod reader;
 pub(crate) mod source;
+pub(crate) mod stretches;
 pub(crate) mod summary;
 pub(crate) mod writer;

@@ -73,7 +73,7 @@ impl Trace {
         &self.index.catalog
     }
 
-    /// The place of the first event. If earlier ones were dropped, a checkpoint is there.
+    /// The place of the first event. If earlier ones were dropped, a checkpoint or a hole is there.
     pub fn start(&self) -> Position {
         self.index.start
     }

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -12,9 +13,13 @@ use super::batch::{Content, Output};
 use super::events::Form;
 use super::frame::{self, Frame, Key, Kind, MAGIC, VERSION, capture_key};
 use super::hash_point::StoredHashPoint;
+use super::index::Index;
+use super::stretches::{Hole, hole_at, tidied};
 use super::summary::Summary;
 use crate::history::{Capture, Fault};
-use crate::{ChunkId, Data, Draft, Error, Event, HashPointInfo, Position, Span, Trace, codec, page};
+use crate::{
+    ChunkId, Concurrency, Data, Draft, Error, Event, HashPointInfo, Position, Span, Trace, codec, page,
+};
 
 /// Events are compressed together up to this size; finding one costs decoding its frame.
 const EVENTS_PER_FRAME_BYTES: usize = 256 << 10;
@@ -27,6 +32,8 @@ const REMEMBERED_CHUNKS: usize = 1 << 21;
 const INLINE_LIST_BYTES: usize = 8 << 10;
 const BYTES_PER_COPY: usize = 1 << 20;
 const EVENTS_PER_STEP: u64 = 1 << 14;
+/// What a copy delivered is logged at most this many events after it, or else replay does not use it.
+const DELIVERY_EVENTS: u64 = 1 << 20;
 
 pub struct Writer {
     path: PathBuf,
@@ -40,6 +47,7 @@ pub struct Writer {
     /// `None` if it would lack some event.
     summary: Option<Summary>,
     bytes_to_summary: usize,
+    holes: Vec<Hole>,
 }
 
 impl Writer {
@@ -83,7 +91,7 @@ impl Writer {
     }
 
     /// A [draft](Writer::draft) that begins at `start` of another trace, with all that was in force there. Events
-    /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint there.
+    /// and launches keep their numbers. Unless `start` is the very first place, it needs a checkpoint or a hole there.
     pub fn continuing(trace: &Trace, start: Position, path: &Path) -> Result<Self, Error> {
         let mut writer = Writer::draft(path)?;
         trace.invocation()?.iter().try_for_each(|invocation| writer.add_invocation(invocation))?;
@@ -93,7 +101,19 @@ impl Writer {
             (writer.frame_start, writer.next, writer.summary) = (start, start, Some(summary));
             writer.write_summary()?;
         }
+        writer.add_holes(trace.holes())?;
         Ok(writer)
+    }
+
+    /// Events that are copied into these afterwards lose their inputs and outputs.
+    pub fn add_holes(&mut self, holes: &[Hole]) -> Result<(), Error> {
+        let start = self.next;
+        for hole in holes.iter().filter(|hole| hole.end > start) {
+            self.write_value(Kind::HOLE, frame::position_key(hole.end), &hole.start)?;
+        }
+        self.holes =
+            tidied([&self.holes, holes].concat(), self.next..Position { event: u64::MAX, launch: u64::MAX });
+        Ok(())
     }
 
     /// Makes a trace that has no events yet begin at `start`, with what `setup` puts in force. `launches` has each
@@ -134,6 +154,7 @@ impl Writer {
             next,
             summary: None,
             bytes_to_summary: EVENT_BYTES_PER_SUMMARY,
+            holes: Vec::new(),
         })
     }
 
@@ -205,13 +226,59 @@ impl Writer {
 
     /// Appends the events of `trace` from this writer's position up to number `end`, with their bytes.
     pub fn copy_events(&mut self, trace: &Trace, end: u64) -> Result<(), Error> {
+        for hole in self.holes.clone() {
+            let is_first = hole.start.event <= trace.start().event;
+            let plain_from = hole.start.event.saturating_add(if is_first { 0 } else { DELIVERY_EVENTS });
+            self.copy_frames(trace, plain_from..hole.end.event.min(end))?;
+        }
+        self.copy_each_event(trace, end)
+    }
+
+    fn copy_each_event(&mut self, trace: &Trace, end: u64) -> Result<(), Error> {
         for item in
             trace.events_in(Form::Moment, self.next.event).take(end.saturating_sub(self.next.event) as usize)
         {
-            let (_, mut event) = item?;
-            self.copy_chunks(trace, event.data_mut().map_or(&[], |data| data.chunks()))?;
+            let (at, mut event) = item?;
+            let is_needed = match (hole_at(&self.holes, at.event), &mut event) {
+                (None, _) | (_, Event::Module(_) | Event::Source { .. }) => true,
+                // The copy may lie before the hole.
+                (Some(_), Event::Concurrency(Concurrency::Delivered { data, .. })) => {
+                    data.chunks().iter().all(|&id| trace.chunk_size(id).is_ok())
+                }
+                _ => false,
+            };
+            self.copy_chunks(
+                trace,
+                event.data_mut().filter(|_| is_needed).map_or(&[], |data| data.chunks()),
+            )?;
             self.append(&event)?;
         }
+        Ok(())
+    }
+
+    /// Copies up to the last summary among `events`, which need no bytes of their own. From the first summary on, frames
+    /// are copied as they are: a hole may have hundreds of millions of events, and is copied again and again.
+    fn copy_frames(&mut self, trace: &Trace, events: Range<u64>) -> Result<(), Error> {
+        let Index { summaries, events: frames, .. } = trace.index();
+        let wanted = events.start.max(self.next.event)..events.end;
+        let within: Vec<_> = summaries.iter().filter(|(at, _)| wanted.contains(&at.event)).collect();
+        let [&(first, first_offset), .., &(last, last_offset)] = within[..] else { return Ok(()) };
+        self.copy_each_event(trace, first.event)?;
+        self.end_frame()?;
+        let summary = trace.summary_at(last)?;
+        summary.catalog.data().try_for_each(|data| self.copy_chunks(trace, data.chunks()))?;
+        let mut offsets: Vec<_> = frames.iter().chain(summaries).map(|&(_, offset)| offset).collect();
+        offsets.retain(|&offset| first_offset < offset && offset <= last_offset);
+        offsets.sort_unstable();
+        for offset in offsets {
+            let frame = Frame::whole_at(trace.file(), offset)?;
+            self.write(
+                Content::WholeFrame(frame.kind),
+                frame.key,
+                &trace.file().read(offset, frame.end() - offset)?,
+            )?;
+        }
+        (self.frame_start, self.next, self.summary) = (last, last, Some(summary));
         Ok(())
     }
 
@@ -270,7 +337,7 @@ impl Writer {
     pub fn copy_chunks(&mut self, trace: &Trace, chunks: &[ChunkId]) -> Result<(), Error> {
         for &id in chunks {
             if self.is_new(id) {
-                self.write(Content::ChunkFrame, id.0, &trace.chunk_frame(id)?)?;
+                self.write(Content::WholeFrame(Kind::CHUNK), id.0, &trace.chunk_frame(id)?)?;
             }
         }
         Ok(())

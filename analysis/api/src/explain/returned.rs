@@ -55,7 +55,7 @@ pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
                 }
                 _ => continue,
             };
-            if data.size() > 0 {
+            if data.size() > 0 && trace.hole_at(at.event).is_none() {
                 reads.truncate(MOST_COPIES - 1);
                 reads.retain(|(earlier, ..)| earlier.launch == at.launch);
                 reads.insert(0, (at, from, data));

@@ -51,7 +51,9 @@ impl Debugger {
         launches: Range<u64>,
         direction: Direction,
     ) -> Result<Range<RunPosition>> {
-        let (session, all) = (&self.recording.session, self.recording.session.whole_run());
+        let session = &self.recording.session;
+        let stretch = session.trace().stretch_of(self.capture().launch);
+        let all = RunPosition::at_rest(stretch.start)..RunPosition::at_rest(stretch.end);
         let start = if launches.start > all.start.launch {
             session.position(launches.start - 1, true)?
         } else {
@@ -126,7 +128,7 @@ impl Debugger {
     /// Goes there. `None` if the hit is to be ignored.
     pub(crate) fn stop_at_event(&mut self, hit: EventHit) -> Result<Option<Stop>> {
         let EventHit { touch, number, index } = hit;
-        let last = self.recording.reach()?.end.saturating_sub(1);
+        let last = self.recording.reach(self.capture().launch)?.end.saturating_sub(1);
         let edge =
             Landing::Edge(if touch.at.launch > last { Direction::Forward } else { Direction::Reverse });
         let focus = Focus::open(&mut self.recording, touch.at.launch.min(last), Default::default(), edge)?;

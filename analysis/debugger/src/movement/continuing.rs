@@ -65,7 +65,7 @@ impl Debugger {
     pub fn restart(&mut self) -> Result<Stop> {
         (self.anchor, self.report.change, self.returned) = (None, None, None);
         self.events = Default::default();
-        let launches = self.recording.reach()?;
+        let launches = self.reach_of_search()?;
         let stop = match self.search_launches(launches, Direction::Forward)? {
             Some((block, hit)) => self.stop_at(block, hit, Direction::Forward)?,
             None => match self.events.found.take() {
@@ -148,11 +148,21 @@ impl Debugger {
         if let Some(found) = self.search_launch((number, block.launch()), Some(own), direction)? {
             return Ok(Some(found));
         }
-        let reach = self.recording.reach()?;
+        let reach = self.reach_of_search()?;
         if self.focus.is_stuck(direction) {
             return Ok(None);
         }
         self.search_launches(direction.pick(number + 1..reach.end, reach.start..number), direction)
+    }
+
+    fn reach_of_search(&mut self) -> Result<Range<u64>> {
+        self.note_holes();
+        self.recording.reach(self.capture().launch)
+    }
+
+    pub(crate) fn note_holes(&mut self) {
+        let holes = rewarp_replayer::describe_holes(self.trace());
+        holes.into_iter().for_each(|holes| self.report.note(crate::Notice::OnTheWay(holes)));
     }
 
     fn anchor_in(&self, launch: u64, block: Option<u64>) -> Option<Anchor> {

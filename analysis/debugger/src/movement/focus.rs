@@ -89,12 +89,13 @@ impl Focus {
         }
     }
 
-    pub fn of_edge(recording: &mut Recording, direction: Direction) -> Result<Focus> {
-        let launch = direction.opposite().first(recording.reach()?).ok_or(Error::NoLaunches)?;
+    /// Of the stretch that has launch `from`.
+    pub fn of_edge(recording: &mut Recording, from: u64, direction: Direction) -> Result<Focus> {
+        let launch = direction.opposite().first(recording.reach(from)?).ok_or(Error::NoLaunches)?;
         if let Some(hang) = recording.session.hang()?.filter(|hang| hang.launch == launch) {
             recording.hang = Some(Rc::new(hang));
         }
-        let has_failed = recording.session.fault()?.is_some() || recording.hang_in(launch).is_some();
+        let has_failed = recording.fault_in(launch)?.is_some() || recording.hang_in(launch).is_some();
         if direction == Direction::Forward && has_failed {
             return Focus::enter(recording, launch);
         }
@@ -239,7 +240,7 @@ impl Debugger {
     /// To the first instruction of the first launch; or forwards to the fault, or to where the recording hangs, or
     /// else to the end of the last launch.
     pub fn go_to_edge(&mut self, direction: Direction) -> Result<()> {
-        let focus = Focus::of_edge(&mut self.recording, direction)?;
+        let focus = Focus::of_edge(&mut self.recording, self.focus.block.capture().launch, direction)?;
         self.jump(focus);
         Ok(())
     }

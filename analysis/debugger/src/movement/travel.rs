@@ -153,10 +153,13 @@ impl Debugger {
 
     /// `None` if there is no launch on that side.
     fn cross_launches(&mut self, motion: Motion, direction: Direction) -> Result<Option<Stop>> {
-        let (here, reach) = (self.capture().launch, self.recording.reach()?);
+        let (here, reach) = (self.capture().launch, self.recording.reach(self.capture().launch)?);
         let next = direction.pick(Some(here + 1), here.checked_sub(1));
         let is_stuck = self.focus.is_stuck(direction);
-        let Some(next) = next.filter(|next| reach.contains(next) && !is_stuck) else { return Ok(None) };
+        let Some(next) = next.filter(|next| reach.contains(next) && !is_stuck) else {
+            self.note_holes();
+            return Ok(None);
+        };
         if motion == Motion::Continue {
             return self.go_to_edge(direction).map(|()| Some(direction.running_out()));
         }
