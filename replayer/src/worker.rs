@@ -75,8 +75,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Also gives the device's name. `cache` is a folder for what the driver compiles and
-    /// nvdisasm lists.
+    /// Also gives the device's name. `cache` is a folder for what a session's workers share.
     pub fn start(
         setup: &Setup,
         cache: &Path,
@@ -111,7 +110,7 @@ impl Worker {
             .envs(
                 std::fs::read_to_string(cache.join(CHOSEN_GPU)).map(|it| (device::gpu::VISIBLE_VARIABLE, it)),
             )
-            .env(device::LISTINGS_VARIABLE, cache)
+            .env(device::SESSION_CACHE_VARIABLE, cache)
             // Ctrl-C at a terminal is for the session to deal with.
             .process_group(0)
             .stdin(OwnedFd::from(theirs))

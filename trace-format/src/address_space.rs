@@ -1,8 +1,10 @@
 //! What is mapped and allocated at some point of a trace. All that reads a trace goes by these rules.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Event, MemoryKind, Position, Span, SpanMap, SpanSet, Trace};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct AddressSpace {
     pub mapped: SpanSet,
     /// The parts of `mapped` that are [`MemoryKind::Device`], and those that are [`MemoryKind::Pinned`].
@@ -12,7 +14,7 @@ pub struct AddressSpace {
     pub allocations: SpanMap<Allocated>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocated {
     pub kind: MemoryKind,
     /// The launch that came next, if that is known.

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Span;
 
 /// The spans must not overlap. Unlike those of a [`crate::SpanSet`], neighbours stay apart.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SpanMap<T> {
     by_start: BTreeMap<u64, (Span, T)>,
 }

@@ -62,8 +62,10 @@ impl Recording {
 
     /// The launches that can be gone to from this one. None ran after one that faulted or never ended.
     pub fn reach(&mut self, from: u64) -> Result<Range<u64>> {
-        let stuck = self.session.hang()?.map(|hang| hang.launch);
-        let last = self.session.fault()?.map(|fault| fault.launch).or(stuck);
+        let last = match self.session.fault()? {
+            Some(fault) => Some(fault.launch),
+            None => self.session.hang()?.map(|hang| hang.launch),
+        };
         let Range { start, end } = self.session.trace().stretch_of(from);
         Ok(start.launch..last.map_or(end.launch, |last| end.launch.min(last + 1)))
     }

@@ -298,6 +298,23 @@ fn a_snapshot_ends_with_steps_that_verify() {
     assert_eq!(report["standing"], "verified", "{report:#}");
 }
 
+/// A device that poses as a cluster's is lost at each fault, as a GPU is.
+#[test]
+fn workers_that_a_fault_ends_hand_the_state_on() {
+    let case =
+        Recording::of_drifting("particles.cu", "--time-budget 0.001", "assert 300 1024 plain 0.0005", 1);
+    let lost = "REWARP_EMULATED_EXCLUSIVE=$PWD XDG_CACHE_HOME=$PWD/cache rewarp";
+    let explained = case.folder.run(&format!("{lost} explain run.rwp --json"), 0).json();
+    case.assert_true_thread(&explained);
+    // How far a chain goes depends on the work that it takes.
+    let start = |report: &Value| report["origin"]["links"].as_array().unwrap()[..12].to_vec();
+    assert_eq!(start(&explained), start(&case.report("explain run.rwp", 0)));
+
+    let watch = "for _ in {1..600}; do [ -s out ] || sleep 0.1; done; ls tmp/*/handoff >&2";
+    let run = case.folder.run(&format!("({watch}) | {lost} debug run.rwp >out && cat out"), 0);
+    assert!(run.out.contains("verified") && run.errors.contains("/handoff"), "{run:#?}");
+}
+
 #[test]
 fn the_size_cap_spares_the_tail() {
     let case = Recording::of_drifting("scatter_nan.cu", "--max-size 24M", "900 16384 0.00001", 1);

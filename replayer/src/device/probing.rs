@@ -12,8 +12,8 @@ use super::{Call, Finish};
 use crate::Error;
 use crate::trim::{Wanted, WindowPlacement};
 
-/// The worker's folder for nvdisasm's listings, which outlast it.
-pub const LISTINGS_VARIABLE: &str = "REWARP_LISTINGS";
+/// The folder for what outlasts a worker: nvdisasm's listings, and the handoff.
+pub const SESSION_CACHE_VARIABLE: &str = "REWARP_SESSION_CACHE";
 /// For a launch that the recording never saw end, since waiting for it is how that recording ended.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -66,7 +66,7 @@ impl ReplayEngine<'_> {
     }
 
     /// Those that say something about replay's memory.
-    fn last_pages(&self) -> Result<Vec<LastPage>, Error> {
+    pub(super) fn last_pages(&self) -> Result<Vec<LastPage>, Error> {
         let mut pages =
             self.trace.last_state()?.map_or(Ok(Vec::new()), |(_, state)| state.pages(self.trace))?;
         let is_shared = |span| self.state.launch_context.shared.overlapping(span).next().is_some();

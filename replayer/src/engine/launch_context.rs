@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use rewarp_trace::{Array, Context, ContextId, Event, Object, Span, SpanSet, Texture, TextureId};
+use serde::{Deserialize, Serialize};
 
 use crate::device::Objects;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LaunchContext {
     /// Memory that a peer can write to.
     pub shared: SpanSet,

@@ -4,6 +4,7 @@
 mod apply;
 mod chaos;
 mod conditional;
+mod handoff;
 mod last_state;
 mod launch_context;
 pub mod order;
@@ -19,9 +20,11 @@ mod verify;
 mod watching;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rewarp_trace::{AddressSpace, Data, Event, KernelId, Launch, Span, Trace, page};
+use serde::{Deserialize, Serialize};
 
 use crate::RunPosition;
 use crate::budget::{Costs, Meter, Work};
@@ -47,6 +50,8 @@ pub struct ReplayEngine<'a> {
     saved: BTreeMap<u64, Data>,
     /// The states whose memory the device keeps, by slot.
     restore_points: BTreeMap<usize, State>,
+    /// The file through which the workers of a session share a restore point.
+    pub handoff: Option<PathBuf>,
     last_verified: Option<verify::VerifiedState>,
     plan: order::Plan,
     /// The launches that the device has not been waited for, each with the work up to its end.
@@ -68,7 +73,7 @@ pub struct ReplayEngine<'a> {
 }
 
 /// All that the events so far have set up, apart from the contents of memory.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct State {
     next: RunPosition,
     /// One more than the highest launch that has run.
@@ -146,6 +151,7 @@ impl<'a> ReplayEngine<'a> {
             state: State::default(),
             saved: BTreeMap::new(),
             restore_points: BTreeMap::new(),
+            handoff: None,
             last_verified: None,
             plan: order::Plan::default(),
             queued: Vec::new(),

@@ -20,7 +20,7 @@ pub struct ResultsWindow {
     launches: Range<u64>,
     results: BTreeMap<u64, Results>,
     /// Graphs whose results were not replay's own: by their last launch, the first that may not repeat.
-    mended_graphs: BTreeMap<u64, u64>,
+    pub mended_graphs: BTreeMap<u64, u64>,
 }
 
 impl ResultsWindow {

@@ -34,8 +34,14 @@ impl ReplayEngine<'_> {
         let is_on_the_way = |state: &State| {
             state.restored_at == checkpoint && state.next.rank <= at.rank && !state.is_last_state
         };
-        self.go_back(checkpoint, is_on_the_way)?;
-        let Halt::Failed { launch, finish } = self.climb(number, at, is_on_the_way)? else {
+        let mut halt = Halt::Asked;
+        if !self.go_back(is_on_the_way)? {
+            halt = self.restore_for(checkpoint, at)?;
+        }
+        if halt == Halt::Asked {
+            halt = self.climb(number, at, is_on_the_way)?;
+        }
+        let Halt::Failed { launch, finish } = halt else {
             return Ok(launch);
         };
         let cause = match finish {
@@ -74,29 +80,25 @@ impl ReplayEngine<'_> {
         Ok(Some((self.plan.place_of(self.trace, called)?, launch)))
     }
 
-    /// To the latest state at hand that is on the way from `checkpoint`.
-    fn go_back(
-        &mut self,
-        checkpoint: RunPosition,
-        is_on_the_way: impl Fn(&State) -> bool,
-    ) -> Result<(), Error> {
+    /// To the latest state at hand that is on the way. False if there is none.
+    fn go_back(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<bool, Error> {
         let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
         let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
         let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.rank <= self.state.next.rank);
         if !self.is_spoiled && is_on_the_way(&self.state) && is_ahead {
-            return Ok(());
+            return Ok(true);
         }
         if let Some((slot, point)) = best {
             self.adopt(point)?;
             self.charge_for_all_memory();
             self.is_spoiled = !self.device.load_restore_point(slot)?;
             if !self.is_spoiled {
-                return Ok(());
+                return Ok(true);
             }
             self.restore_points.clear();
             (0..STASH_SLOTS).try_for_each(|slot| self.device.discard(slot))?;
         }
-        self.restore(checkpoint)
+        Ok(false)
     }
 
     /// If room is short, it takes the place of one that is not on the way, or else of the farthest.
@@ -161,23 +163,26 @@ impl ReplayEngine<'_> {
     }
 
     fn set_memory(&mut self, state: State, hash_point: RunPosition) -> Result<(), Error> {
-        self.adopt(State::default())?;
-        self.adopt(State {
-            next: hash_point,
-            reached: hash_point.launch,
-            restored_at: hash_point,
-            checked_at: hash_point,
-            ..state
-        })?;
-        let saved = std::mem::take(&mut self.saved);
+        let (at, saved) = (hash_point, std::mem::take(&mut self.saved));
         let pages: Vec<_> =
             saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();
+        self.set_pages(
+            State { next: at, reached: at.launch, restored_at: at, checked_at: at, ..state },
+            &pages,
+        )?;
+        (self.saved, self.is_spoiled) = (saved, false);
+        Ok(())
+    }
+
+    /// Maps what `state` has, with zeros in all but these pages, which are in order.
+    pub(super) fn set_pages(&mut self, state: State, pages: &[(Span, &Data)]) -> Result<(), Error> {
+        self.adopt(State::default())?;
+        self.adopt(state)?;
         let runs = pages.chunk_by(|(a, first), (b, second)| a.end() == b.start && first == second);
         self.write_pages(&runs.clone().map(|alike| alike[0]).collect::<Vec<_>>())?;
         for alike in runs.filter(|alike| alike.len() > 1) {
             self.repeat(alike[0].0, Span::between(alike[0].0.start, alike[alike.len() - 1].0.end()))?;
         }
-        (self.saved, self.is_spoiled) = (saved, false);
         Ok(())
     }
 

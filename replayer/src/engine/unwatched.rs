@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use rewarp_probes::Marks;
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Event, History, KernelId, Launch, Span, SpanSet};
+use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
 use crate::Error;
@@ -14,7 +15,7 @@ use crate::device::{Accesses, Finish, Footprint};
 /// Where not every launch can be surveyed, a kernel's first so many are, and then each whose count is a power of two.
 const FIRST_SURVEYED: u64 = 16;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Unwatched {
     /// By start: each region, and whether it is a suspect.
     regions: BTreeMap<u64, (Span, bool)>,

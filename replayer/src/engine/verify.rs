@@ -55,6 +55,8 @@ pub struct VerifiedState {
 impl ReplayEngine<'_> {
     /// Replays the trace from its start or a checkpoint, up to its end or the first divergence.
     pub fn verify(&mut self, start: RunPosition) -> Result<Report, Error> {
+        // They would only take room.
+        self.give_up_states(|_| true);
         self.restore(start)?;
         let (halt, skipped) = self.run_all()?;
         let mut report = self.report(halt)?;
@@ -75,7 +77,9 @@ impl ReplayEngine<'_> {
     pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
         let (checkpoint, last) =
             (self.checkpoint_before(end_of(self.trace)), end_of(self.trace).launch.saturating_sub(1));
-        self.restore(checkpoint)?;
+        if let Halt::Failed { launch, finish } = self.restore_for(checkpoint, end_of(self.trace))? {
+            return Ok(Some((launch, finish)));
+        }
         // The next requests are about the launch that fails, which is near the end.
         if self.device.survives_failures()
             && let Some((at, _)) = self.find(last)?.filter(|(at, _)| at.rank >= checkpoint.rank)

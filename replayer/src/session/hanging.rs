@@ -32,7 +32,8 @@ impl Session {
         if self.answers.hang.is_none() {
             // A fault or a history that was saved is seen with no device; but a pack of a hang has nothing else to show.
             let is_pack_of_hang = self.trace.pack()?.is_some() && self.trace.saved_fault()?.is_none();
-            let failure = match first_unfinished(&self.trace)? {
+            let has_fault = self.fault.iter().flatten().any(|fault| !fault.offenders.is_empty());
+            let failure = match first_unfinished(&self.trace)?.filter(|_| !has_fault) {
                 Some(_) if self.trace.saved_captures() == 0 || is_pack_of_hang => {
                     match self.ask(&request::RunTail {}) {
                         Err(Error::NeedsGpu(_)) => None,

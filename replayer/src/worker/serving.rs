@@ -50,6 +50,8 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
             }
         }
     });
+    engine.handoff =
+        std::env::var_os(device::SESSION_CACHE_VARIABLE).map(|cache| Path::new(&cache).join("handoff"));
     loop {
         let (choices, findings, tag);
         (engine.timeouts, choices, findings, tag) = receive(socket)?;

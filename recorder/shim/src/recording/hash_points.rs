@@ -338,7 +338,14 @@ impl Recording {
             saving.lane.send_hash_point(moment, &layout.spans, &hashes, None);
             if is_due {
                 self.hash_points.lacks_room = false;
-                self.schedule.put_off_holding(bytes);
+                if let Some(wait) = self.schedule.put_off_holding(bytes).filter(|_| !is_last) {
+                    tell(&format!(
+                        "a checkpoint of {:.1} GiB would hold the program up, and --time-budget allows that only in {:.0} min; \
+                         until then, reaching a failure replays all since the last one, or from the start",
+                        bytes as f64 / f64::from(1 << 30),
+                        wait / 60.0
+                    ));
+                }
             }
             return Some(false);
         }

@@ -61,6 +61,7 @@ pub struct Schedule {
     pub requests: u64,
     answered: u64,
     is_paused: bool,
+    has_told_of_wait: bool,
 }
 
 impl Default for Schedule {
@@ -88,6 +89,7 @@ impl Default for Schedule {
             requests: 0,
             answered: 0,
             is_paused: false,
+            has_told_of_wait: false,
         }
     }
 }
@@ -162,10 +164,12 @@ impl Schedule {
         self.age() >= self.time_to_hold_for(bytes)
     }
 
-    /// Memory may become free before that time.
-    pub fn put_off_holding(&mut self, bytes: u64) {
+    /// Memory may become free before that time. The first time that it is far off, this gives the seconds until then.
+    pub fn put_off_holding(&mut self, bytes: u64) -> Option<f64> {
         let age = self.age();
         self.put_off(self.time_to_hold_for(bytes).clamp(age, age + RETRY_STAGING));
+        let wait = self.time_to_hold_for(bytes) - age;
+        (wait > RETRY_STAGING && !std::mem::replace(&mut self.has_told_of_wait, true)).then_some(wait)
     }
 
     pub fn is_small(bytes: u64) -> bool {

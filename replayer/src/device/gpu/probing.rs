@@ -25,7 +25,7 @@ use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG};
 use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
-use crate::device::{Call, Census, Finish, Focus, LISTINGS_VARIABLE, Logged, Probing, Running, Scope};
+use crate::device::{Call, Census, Finish, Focus, Logged, Probing, Running, SESSION_CACHE_VARIABLE, Scope};
 use crate::trim::{Trimmer, Wanted, WindowPlacement};
 use output::output_address;
 
@@ -191,7 +191,7 @@ impl Gpu {
             return Ok(known.clone());
         }
         let disassembler =
-            Disassembler::find()?.caching_in(std::env::var_os(LISTINGS_VARIABLE).map(Into::into));
+            Disassembler::find()?.caching_in(std::env::var_os(SESSION_CACHE_VARIABLE).map(Into::into));
         let kernel = Rc::new(Kernel::read(self.cubin(call)?, kernel_name(call), &disassembler)?);
         if self.probes.kernels.len() >= KEPT_KERNELS {
             self.probes.kernels.clear();

@@ -14,7 +14,7 @@ use super::{Gpu, Loaded, recorded_module, run};
 use crate::Error;
 use crate::device::gpu::memory::SWEEP_FLAGS;
 use crate::device::sweeping::with_idle_call;
-use crate::device::{Call, Device, Finish, LISTINGS_VARIABLE, Probing, Sweeping};
+use crate::device::{Call, Device, Finish, Probing, SESSION_CACHE_VARIABLE, Sweeping};
 
 const FLAGS: Span = Span::new(SWEEP_FLAGS, PAGE);
 const MAX_LISTING_THREADS: usize = 16;
@@ -39,7 +39,7 @@ impl Sweeping for Gpu {
     /// nvdisasm takes a large part of a second for each kernel, so several run at once.
     fn foresee(&mut self, trace: &Trace, kernels: &[KernelId]) {
         let Ok(disassembler) = Disassembler::find() else { return };
-        let disassembler = &disassembler.caching_in(std::env::var_os(LISTINGS_VARIABLE).map(Into::into));
+        let disassembler = &disassembler.caching_in(std::env::var_os(SESSION_CACHE_VARIABLE).map(Into::into));
         let mut wanted = Vec::new();
         for &id in kernels {
             // A failure comes again when the kernel is needed, and is reported then.
