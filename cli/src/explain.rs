@@ -29,6 +29,9 @@ const VARIABLES_SHOWN: usize = 16;
 /// In letters.
 const VALUE_SHOWN: usize = 60;
 
+/// A launch with Python frames is looked for among this many before the one that failed.
+const SCRIPTED_LAUNCHES: u64 = 1 << 18;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -297,7 +300,10 @@ impl Page<'_> {
     fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
         let trace = self.trace;
         let (mut follower, mut site, mut scripted) = (Follower::new(trace.catalog()), None, None);
-        for item in events_with_callers(trace)? {
+        let first = trace
+            .launch(number.saturating_sub(SCRIPTED_LAUNCHES))?
+            .filter(|(at, _)| at.launch > trace.start().launch);
+        for item in events_with_callers(trace, first.map_or(trace.start(), |(at, _)| at))? {
             match item? {
                 (_, Event::Caller(caller)) => {
                     if let rewarp_trace::Caller::At(new) = caller {

@@ -130,7 +130,7 @@ pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
     let (from, before) = trace.tally(|_, launches| among(launches) <= nth)?;
     let mut seen = among(&before);
     if nth < seen {
-        let cause = if trace.pack()?.is_some() { "packing" } else { "--keep-last" };
+        let cause = if trace.pack()?.is_some() { "packing" } else { "--keep-last or the size cap" };
         return Err(Error::NoSuchLaunch(format!(
             "{cause} has dropped {name}#{nth}, and all before {name}#{seen}"
         )));

@@ -1,7 +1,10 @@
 //! What is mapped and allocated at some point of a trace. All that reads a trace goes by these rules.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
+use crate::file::summary::Summary;
 use crate::{Error, Event, MemoryKind, Position, Span, SpanMap, SpanSet, Trace};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,6 +59,33 @@ impl Trace {
         let mut space = AddressSpace::default();
         self.live_events(at)?.iter().for_each(|event| drop(space.apply(event, None)));
         Ok(space)
+    }
+
+    /// Ranges of events, in order, outside which none before `end` allocates or frees. The last goes up to `end`. A long
+    /// run mostly does neither, which its summaries show.
+    pub fn allocating_events(&self, end: u64) -> Result<Vec<Range<u64>>, Error> {
+        let summaries = self.index().summaries.iter().map(|&(at, _)| at).filter(|at| at.event <= end);
+        let places: Vec<_> = [self.start()].into_iter().chain(summaries).collect();
+        let key = |index: usize| {
+            let Summary { catalog, live } = self.summary_at(places[index])?;
+            let mut live = live.events();
+            live.retain(|event| matches!(event, Event::Map { .. } | Event::Allocate { .. }));
+            Ok::<_, Error>((catalog.allocations.count, catalog.modules.len(), live))
+        };
+        let (mut ranges, mut first) = (Vec::<Range<u64>>::new(), (0, key(0)?));
+        // The ends of the intervals that are still open, the nearest last.
+        let mut ends = vec![(places.len() - 1, key(places.len() - 1)?)];
+        while let Some(last) = ends.pop() {
+            if first.1 != last.1 && first.0 + 1 < last.0 {
+                let middle = first.0.midpoint(last.0);
+                ends.extend([last, (middle, key(middle)?)]);
+                continue;
+            }
+            ranges.extend((first.1 != last.1).then(|| places[first.0].event..places[last.0].event));
+            first = last;
+        }
+        ranges.push(places[first.0].event..end);
+        Ok(ranges)
     }
 }
 

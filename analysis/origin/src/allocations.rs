@@ -30,12 +30,11 @@ pub struct Allocations {
 }
 
 impl Allocations {
-    /// It costs a pass over the earlier events.
     pub fn before(session: &Session, at: RunPosition) -> Result<Allocations> {
         let trace = session.trace();
         let (start, mut freed) = (trace.start(), BTreeMap::new());
         let mut space = if start.event > 0 { trace.address_space(start)? } else { AddressSpace::default() };
-        session.visit_before(at, |at, event| {
+        session.visit_allocating_before(at, |at, event| {
             for (span, allocated) in space.apply(event, Some(at.launch)) {
                 if freed.len() >= KEPT_FREED {
                     freed.pop_first();

@@ -66,7 +66,7 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
-    for item in events_with_callers(&trace)? {
+    for item in events_with_callers(&trace, trace.start())? {
         let (at, event) = item?;
         let entry = match event {
             Event::Launch(ref launch) => {

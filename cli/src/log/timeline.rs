@@ -133,7 +133,7 @@ pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
     write!(export.out, "{{\"traceEvents\":[\n{title}").map_err(failed)?;
     export.name_track(RANGE_TRACK, "NVTX").map_err(failed)?;
 
-    for item in events_with_callers(&trace)? {
+    for item in events_with_callers(&trace, trace.start())? {
         let written = match item? {
             (at, Event::Launch(launch)) => {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));

@@ -138,12 +138,13 @@ pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
     (levels.iter().map(HostFrame::of).collect(), levels.iter().map(Level::json).collect())
 }
 
-/// All of a trace's events, after those that say where on the host it begins.
+/// A trace's events from `first` on, after those that say where on the host that is.
 pub fn events_with_callers(
     trace: &Trace,
+    first: Position,
 ) -> Result<impl Iterator<Item = Result<(Position, Event), Error>>, Error> {
-    let callers = trace.live_events(trace.start())?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
-    Ok(callers.map(|event| Ok((trace.start(), event))).chain(trace.lean_events(0)))
+    let callers = trace.live_events(first)?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
+    Ok(callers.map(move |event| Ok((first, event))).chain(trace.lean_events(first.event)))
 }
 
 /// Follows a trace's events, and knows where the next launch comes from.

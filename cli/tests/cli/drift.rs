@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
+use rewarp_trace::{HashPointInfo, Trace, Writer};
 use serde_json::Value;
 
 use crate::support::*;
@@ -301,8 +302,16 @@ fn a_snapshot_ends_with_steps_that_verify() {
 /// A device that poses as a cluster's is lost at each fault, as a GPU is.
 #[test]
 fn workers_that_a_fault_ends_hand_the_state_on() {
-    let case =
-        Recording::of_drifting("particles.cu", "--time-budget 0.001", "assert 300 1024 plain 0.0005", 1);
+    let case = Recording::particles("", "assert", "plain");
+    // With no checkpoint, the way to the fault is long.
+    let trace = Trace::open(&case.trace).unwrap();
+    let mut copy = Writer::continuing(&trace, trace.start(), &case.trace).unwrap();
+    copy.copy_run(&trace, trace.catalog().end.event, false, |_| {}).unwrap();
+    for &hash_point in &trace.catalog().hash_points {
+        copy.copy_hash_point(&trace, HashPointInfo { checkpoint: false, ..hash_point }).unwrap();
+    }
+    copy.rename(&case.trace).unwrap();
+
     let lost = "REWARP_EMULATED_EXCLUSIVE=$PWD XDG_CACHE_HOME=$PWD/cache rewarp";
     let explained = case.folder.run(&format!("{lost} explain run.rwp --json"), 0).json();
     case.assert_true_thread(&explained);
@@ -310,7 +319,7 @@ fn workers_that_a_fault_ends_hand_the_state_on() {
     let start = |report: &Value| report["origin"]["links"].as_array().unwrap()[..12].to_vec();
     assert_eq!(start(&explained), start(&case.report("explain run.rwp", 0)));
 
-    let watch = "for _ in {1..600}; do [ -s out ] || sleep 0.1; done; ls tmp/*/handoff >&2";
+    let watch = "for _ in {1..600}; do [ -s out ] || sleep 0.1; done; ls tmp/.rewarp-*/handoff >&2";
     let run = case.folder.run(&format!("({watch}) | {lost} debug run.rwp >out && cat out"), 0);
     assert!(run.out.contains("verified") && run.errors.contains("/handoff"), "{run:#?}");
 }

@@ -353,11 +353,11 @@ fn mistakes_are_answered_and_the_session_goes_on() {
             .refusal("evaluate", json!({ "expression": "quit", "context": "hover" }))
             .contains("no variable")
     );
-    assert!(editor.refusal("next", json!({})).contains("threadId"));
     assert!(editor.refusal("modules", json!({})).contains("modules"));
     editor.ask("pause", json!({ "threadId": 1 }));
     assert_eq!(editor.evaluate("1 + 1")["result"], "2");
     editor.finish();
+    assert!(Editor::start().refusal("next", json!({})).contains("threadId"));
 
     for (input, complaint) in
         [("Content-Length: 99999999999\r\n\r\n", "at most"), ("{\"seq\": 1}\n", "Content-Length")]

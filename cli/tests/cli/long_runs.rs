@@ -139,7 +139,7 @@ fn keep_last_drops_the_start_and_keeps_all_names() {
     assert!(debug(&live.trace, "mix#599", &[]).out.contains("launch 599 mix#599 "));
     for dropped in ["3", "mix#3"] {
         let run = debug(&live.trace, dropped, &[]);
-        assert!(run.status.code() == Some(2) && run.errors.contains("has dropped launch"), "{run:#?}");
+        assert!(run.status.code() == Some(2) && run.errors.contains("size cap has dropped"), "{run:#?}");
     }
 }
 

@@ -68,9 +68,9 @@ fn the_way_to_an_early_nan_is_kept_and_saved() {
     assert_eq!(case.json("replay", &["--launch", "80"], 0)["standing"], "verified");
 
     let copy = case.folder.path("copy.rwp");
-    let commands = ["continue", "continue", &format!("save {}", copy.display())];
+    let commands = ["continue", "continue", "continue", &format!("save {}", copy.display())];
     let shown = case.debug(&["--launch", "80"], &commands);
-    assert_in_order(&shown, &["cannot be replayed", &format!("launch {} ", kept[0].end - 1)]);
+    assert_in_order(&shown, &[&format!("launch {} ", kept[0].end - 1), "cannot be replayed"]);
     assert_eq!(Trace::open(&copy).unwrap().holes(), Trace::open(&case.trace).unwrap().holes());
 }
 

@@ -35,7 +35,8 @@ impl ReplayEngine<'_> {
             state.restored_at == checkpoint && state.next.rank <= at.rank && !state.is_last_state
         };
         let mut halt = Halt::Asked;
-        if !self.go_back(is_on_the_way)? {
+        // A new worker is on the way from the trace's start, but has it all before it.
+        if !self.go_back(is_on_the_way)? || self.state.next.rank == 0 {
             halt = self.restore_for(checkpoint, at)?;
         }
         if halt == Halt::Asked {

@@ -101,13 +101,21 @@ impl Session {
         }
     }
 
-    /// Visits the events that ran before `end`, in the order of their calls.
-    pub fn visit_before(
+    /// Visits the events that ran before `end`, in the order of their calls, but may pass over any that neither allocate
+    /// nor free.
+    pub fn visit_allocating_before(
         &self,
         end: RunPosition,
         mut visit: impl FnMut(Position, &Event),
     ) -> Result<(), Error> {
-        let (start, settled) = (self.trace.start().event, hash_point_before(&self.trace, end.rank).rank);
+        let settled = hash_point_before(&self.trace, end.rank).rank;
+        let mut ranges = self.trace.allocating_events(settled)?;
+        let start = ranges.pop().map_or(settled, |last| last.start);
+        for range in ranges {
+            for item in self.trace.lean_events(range.start).take((range.end - range.start) as usize) {
+                item.map(|(at, event)| visit(at, &event))?;
+            }
+        }
         let (mut events, mut unseen) = (self.trace.lean_events(start), end.rank.saturating_sub(start));
         while unseen > 0
             && let Some((at, event)) = events.next().transpose()?
