@@ -82,7 +82,7 @@ impl ReplayEngine<'_> {
     }
 
     /// To the latest state at hand that is on the way. False if there is none.
-    fn go_back(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<bool, Error> {
+    pub(super) fn go_back(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<bool, Error> {
         let points = self.restore_points.iter().filter(|(_, state)| is_on_the_way(state));
         let best = points.max_by_key(|(_, state)| state.next).map(|(&slot, state)| (slot, state.clone()));
         let is_ahead = best.as_ref().is_none_or(|(_, point)| point.next.rank <= self.state.next.rank);

@@ -4,9 +4,9 @@ use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Event, SpanSet};
 use serde::{Deserialize, Serialize};
 
-use super::ReplayEngine;
 use super::apply::Halt;
 use super::substitute::Skipped;
+use super::{ReplayEngine, State};
 use crate::device::Finish;
 use crate::recording::{end_of, has_succeeded, hash_points, start_of};
 use crate::{Difference, Divergence, Error, RunPosition, Work, recorded_fault};
@@ -55,9 +55,12 @@ pub struct VerifiedState {
 impl ReplayEngine<'_> {
     /// Replays the trace from its start or a checkpoint, up to its end or the first divergence.
     pub fn verify(&mut self, start: RunPosition) -> Result<Report, Error> {
-        // They would only take room.
-        self.give_up_states(|_| true);
-        self.restore(start)?;
+        // The emulator always repeats, so what it has just replayed from there need not be replayed again.
+        let is_on_the_way =
+            |it: &State| it.restored_at == start && it.divergence.is_none() && !it.is_last_state;
+        if !(self.is_emulator && self.go_back(is_on_the_way)?) {
+            self.restore(start)?;
+        }
         let (halt, skipped) = self.run_all()?;
         let mut report = self.report(halt)?;
         if let Some(Skipped { from, launches, cause }) = skipped {

@@ -240,3 +240,18 @@ impl Schedule {
         (self.next_checkpoint, self.wanted_since) = (time + (share * time).clamp(least, most), None);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_wait_for_a_checkpoint_is_told_once() {
+        let mut schedule = Schedule { checkpoint_share: 0.005, ..Schedule::default() };
+        assert_eq!(schedule.put_off_holding(1 << 30), None);
+        assert!(
+            schedule.put_off_holding(42_000_000_000).is_some_and(|wait| (7900.0..=8000.0).contains(&wait))
+        );
+        assert_eq!(schedule.put_off_holding(42_000_000_000), None);
+    }
+}
