@@ -43,7 +43,11 @@ impl ReplayEngine<'_> {
             let first =
                 |it: &Findings| it.barriers.keys().copied().chain(it.anchor.iter().map(|it| it.launch)).min();
             let first = first(&findings).into_iter().chain(first(&self.findings)).min().unwrap_or(0);
-            self.give_up_states(|state| state.next.launch >= first || state.reached > first);
+            // The state just before that launch holds, unless a last state has been compared with it or put in its place.
+            self.give_up_states(|state| {
+                state.next.launch.max(state.reached) > first
+                    || state.next.launch == first && state.is_past_anchor
+            });
             self.findings = findings;
         }
     }
