@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -215,8 +214,8 @@ def killed(check: Check) -> None:
         return not triggers
 
     program, dice = check.build("particles.cu", *BUILDS["optimised"], "-lcuda"), random.Random(0)
-    with ThreadPoolExecutor(4) as pool:
-        early = list(pool.map(kill_at, range(20), [dice.uniform(0, 1.2) for _ in range(20)]))
+    # One at a time: four that faulted and were killed together have left a GPU unusable.
+    early = [kill_at(number, dice.uniform(0, 1.2)) for number in range(20)]
     check.notes.append(
         f"{sum(early[1::2])} of 10 were killed between the fault and the end of its last state"
     )
@@ -257,7 +256,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     "drift-graph-network": graph_network,
     "drift-killed": killed,
 }
-ALONE = ("drift-full-card", "drift-graph-network")
+ALONE = ("drift-full-card", "drift-graph-network", "drift-killed")
 FAULTING = ["drift-assert-*", "drift-cells-*", "drift-pool", "drift-virtual", "drift-last-state-virtual"]
-FAULTING += ["drift-off-assert", "drift-off-cells", "drift-killed"]
+FAULTING += ["drift-off-assert", "drift-off-cells"]
 FAULTING += ["drift-illegal-*", "drift-off-illegal", "drift-last-state-pool"]

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -102,8 +101,7 @@ def narrow(check: Check) -> None:
     def shake(launch: int) -> Any:
         return check.report("replay", "--launch", str(launch), "--chaos", status=int(launch < 3))
 
-    with ThreadPoolExecutor() as pool:
-        *shaken, steady = pool.map(shake, range(4))
+    *shaken, steady = map(shake, range(4))
     require(steady["caught"] is None and not steady["races"], f"{steady}")
     for report, mark in zip(shaken, ["// LOAD", "// FAULT", "// OTHER BLOCK"], strict=True):
         caught = report["caught"]

@@ -30,7 +30,7 @@ from harness import Bench, Check, require
 HERE = Path(__file__).resolve().parent
 MOST_BYTES_OF_A_KEPT_TRACE = 1 << 20
 # Each has CHECKS. It may list in ALONE those that need the GPU to themselves, and in FAULTING patterns of
-# those whose kernels fault. Those must take turns: with a few at once the driver loses traps, and with a dozen
+# those whose kernels fault. Those must take turns: with a few at once the driver loses traps, and
 # it can stop offering the GPU to any process.
 GROUPS = [importlib.import_module(path.stem) for path in sorted(HERE.glob("checks*.py"))]
 CHECKS: dict[str, Callable[[Check], None]] = {
