@@ -19,7 +19,7 @@ use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, place_json, place_text, space_name, spot_text,
 };
-use crate::output::sites::{Follower, events_with_callers};
+use crate::output::sites::Follower;
 use crate::output::text::{Results, count, ending, print, tell};
 use crate::output::{incomplete, trust};
 use crate::session::Replaying;
@@ -303,7 +303,7 @@ impl Page<'_> {
         let first = trace
             .launch(number.saturating_sub(SCRIPTED_LAUNCHES))?
             .filter(|(at, _)| at.launch > trace.start().launch);
-        for item in events_with_callers(trace, first.map_or(trace.start(), |(at, _)| at))? {
+        for item in trace.events_with_callers(first.map_or(trace.start(), |(at, _)| at))? {
             match item? {
                 (_, Event::Caller(caller)) => {
                     if let rewarp_trace::Caller::At(new) = caller {

@@ -51,6 +51,12 @@ impl Labels {
         Self::after(trace, &trace.tally(|_, _| false).map_or(Vec::new(), |(_, launches)| launches))
     }
 
+    /// For the launches from a place that is no later than `launch`, unless the trace begins later. It gives that place too.
+    pub fn near(trace: &Trace, launch: u64) -> Result<(Position, Self), Error> {
+        let (from, before) = trace.tally(|at, _| at.launch <= launch)?;
+        Ok((from, Self::after(trace, &before)))
+    }
+
     /// `launches` has those of each kernel so far.
     fn after(trace: &Trace, launches: &[u64]) -> Self {
         let (mut indices, mut groups) = (HashMap::new(), Vec::<(String, u64)>::new());
@@ -104,8 +110,7 @@ pub(crate) fn get(trace: &Trace, number: u64) -> Result<(Position, Launch), Erro
 }
 
 pub fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
-    let (from, before) = trace.tally(|at, _| at.launch <= wanted)?;
-    let mut labels = Labels::after(trace, &before);
+    let (from, mut labels) = Labels::near(trace, wanted)?;
     for item in launches(trace, from).take_while(|_| from.launch <= wanted) {
         let (number, kernel) = item?;
         let (name, nth) = labels.next(kernel);

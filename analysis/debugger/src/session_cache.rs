@@ -31,8 +31,7 @@ pub(crate) struct Recording {
     pub hang: Option<Rc<Hang>>,
     interrupt: Arc<AtomicBool>,
     programs: Programs<Program>,
-    /// From the earliest launch on; read when first needed.
-    /// From this launch on.
+    /// The ones that were read last, with the number of the first.
     launches: (u64, Vec<(KernelId, Option<SiteId>)>),
     /// By launch and address; `None` for one that is not all there.
     pages: HashMap<(u64, u64), Option<Vec<u8>>>,
@@ -89,8 +88,7 @@ impl Recording {
         if self.launches.0 != first || self.launches.1.is_empty() {
             let (start, _) = trace.launch(first)?.ok_or(Error::NoLaunches)?;
             let (mut site, mut launches) = (None, Vec::new());
-            let live = trace.live_events(start)?.into_iter().map(|event| Ok((start, event)));
-            for item in live.chain(trace.lean_events(start.event)) {
+            for item in trace.events_with_callers(start)? {
                 match item? {
                     (at, _) if at.launch == first + LAUNCHES_AT_ONCE => break,
                     (_, Event::Caller(Caller::At(now))) => site = now,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use rewarp_debugger::{Debugger, State, ThreadGroup, ThreadState};
+use rewarp_replayer::Labels;
 use rewarp_trace::history::Access;
 use rewarp_trace::{Dim3, Event};
 
@@ -106,17 +107,18 @@ impl Prompt {
     pub(super) fn info_kernels(&mut self, arguments: &str) -> Outcome {
         no_arguments(arguments)?;
         let (trace, here) = (self.debugger.trace(), self.debugger.capture().launch);
-        let (first, mut rows) = (trace.launch(here.saturating_sub(LAUNCHES_AROUND))?, Vec::new());
-        let session = self.debugger.session();
-        for item in session.trace().lean_events(first.map_or(0, |(at, _)| at.event)) {
+        let ((from, mut labels), mut rows) =
+            (Labels::near(trace, here.saturating_sub(LAUNCHES_AROUND))?, Vec::new());
+        for item in trace.lean_events(from.event) {
             let (at, Event::Launch(launch)) = item? else { continue };
+            let (name, nth) = labels.next(launch.kernel);
             if at.launch > here + LAUNCHES_AROUND {
                 break;
             }
             if at.launch + LAUNCHES_AROUND >= here {
                 let (grid, block) = (launch.grid.to_string(), launch.block.to_string());
                 let (number, stream) = (at.launch.to_string(), launch.stream.0.to_string());
-                rows.push((at.launch == here, [number, session.label(at.launch)?, grid, block, stream]));
+                rows.push((at.launch == here, [number, format!("{name}#{nth}"), grid, block, stream]));
             }
         }
         table(["Launch", "Kernel", "GridDim", "BlockDim", "Stream"], rows)

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::host::printed::Printed;
 use crate::output::origins::index_json;
-use crate::output::sites::{Follower, events_with_callers};
+use crate::output::sites::Follower;
 use crate::output::text::{plain, size};
 use crate::session::open_trace;
 
@@ -66,7 +66,7 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
-    for item in events_with_callers(&trace, trace.start())? {
+    for item in trace.events_with_callers(trace.start())? {
         let (at, event) = item?;
         let entry = match event {
             Event::Launch(ref launch) => {

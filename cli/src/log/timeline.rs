@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::output::destination::{Destination, Kind};
 use crate::output::origins::{hex, index_json};
-use crate::output::sites::{Follower, events_with_callers};
+use crate::output::sites::Follower;
 use crate::output::text::{count, tell};
 use crate::session::open_trace;
 
@@ -133,7 +133,7 @@ pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
     write!(export.out, "{{\"traceEvents\":[\n{title}").map_err(failed)?;
     export.name_track(RANGE_TRACK, "NVTX").map_err(failed)?;
 
-    for item in events_with_callers(&trace, trace.start())? {
+    for item in trace.events_with_callers(trace.start())? {
         let written = match item? {
             (at, Event::Launch(launch)) => {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_image::debug::{full_name, short_name};
-use rewarp_trace::{
-    Caller, Catalog, Error, Event, Frame, FrameId, KernelId, NvtxRange, Position, SiteId, Sites, Source,
-    Trace,
-};
+use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
 use serde_json::{Value, json};
 
 use super::text::count;
@@ -136,15 +133,6 @@ impl HostFrame {
 pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
     let levels: Vec<_> = stack.iter().flat_map(|(frame, names)| levels_of((frame, names))).collect();
     (levels.iter().map(HostFrame::of).collect(), levels.iter().map(Level::json).collect())
-}
-
-/// A trace's events from `first` on, after those that say where on the host that is.
-pub fn events_with_callers(
-    trace: &Trace,
-    first: Position,
-) -> Result<impl Iterator<Item = Result<(Position, Event), Error>>, Error> {
-    let callers = trace.live_events(first)?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
-    Ok(callers.map(move |event| Ok((first, event))).chain(trace.lean_events(first.event)))
 }
 
 /// Follows a trace's events, and knows where the next launch comes from.

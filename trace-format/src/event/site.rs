@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FrameId, KernelId, SiteId};
+use crate::{Error, Event, FrameId, KernelId, Position, SiteId, Trace};
 
 /// A frame and a site are each defined once, so a launch in a loop costs at most a [`Caller::At`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,5 +119,16 @@ impl Sites {
             Caller::Inside(_) => {}
             Caller::Names { frame, sources } => self.frames[frame.0 as usize].1.clone_from(sources),
         }
+    }
+}
+
+impl Trace {
+    /// The events from `first` on, after those that say where on the host that is.
+    pub fn events_with_callers(
+        &self,
+        first: Position,
+    ) -> Result<impl Iterator<Item = Result<(Position, Event), Error>>, Error> {
+        let callers = self.live_events(first)?.into_iter().filter(|it| matches!(it, Event::Caller(_)));
+        Ok(callers.map(move |event| Ok((first, event))).chain(self.lean_events(first.event)))
     }
 }
