@@ -3,6 +3,7 @@
 //   pass
 //   fault: the last batch has a label that is far out of range.
 //   nan: the batch of step 20 makes one NaN, and the run goes on.
+//   race: `average` has a stream of its own, which nothing waits for.
 //   old-index: an index that was set at the very start is used at the very end, and is far out of range.
 #include <cstdio>
 #include <cstdlib>
@@ -33,13 +34,15 @@ int main(int, char **argv) {
     cudaMalloc(&bins, kBins * sizeof(int));
     cudaMalloc(&old_index, sizeof(int));
     cudaMalloc(&mean, sizeof(float));
+    cudaStream_t stream = 0;
+    if (ending == "race") cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
     cudaMemcpy(old_index, &far, sizeof far, cudaMemcpyHostToDevice);
     for (long step = 0; step < steps; step++) {
         for (int &word : batch) word = lrand48();
         batch[0] = ending == "fault" && step == steps - 1 ? far : step % kBins;
         batch[1] = ending == "nan" && step == 20 ? 0 : 3;
         cudaMemcpy(on_device, batch.data(), batch.size() * sizeof(int), cudaMemcpyHostToDevice);
-        average<<<1, 1>>>(on_device, mean);
+        average<<<1, 1, 0, stream>>>(on_device, mean);
         for (long launch = 2; launch < launches; launch++) idle<<<1, 1>>>();
         count<<<1, 1>>>(on_device, bins);
         if (cudaMemcpy(&got, mean, sizeof got, cudaMemcpyDeviceToHost)) return 1;

@@ -84,6 +84,12 @@ fn no_answer_is_made_up_for_what_was_dropped() {
 }
 
 #[test]
+fn a_race_between_streams_is_shown_where_it_can_be_replayed() {
+    let text = recorded(&[], "race").text("races", &[], 1);
+    assert!(text.contains("Race between") && !text.contains("nothing was compared"), "{text}");
+}
+
+#[test]
 fn keep_all_passes_the_cap_and_says_so() {
     let case = recorded(&["--keep-all"], "pass");
     assert!(case.run.errors.contains("has grown past its size cap"), "{:#?}", case.run);

@@ -112,8 +112,12 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
             _ => {}
         }
         let Some(stamp) = stamp else { continue };
+        let has_overlapped = beside.take() == Some(stamp.lane.0);
+        // It cannot be examined, and would take the place of a sample that can.
+        if trace.hole_at(at.event).is_some() {
+            continue;
+        }
         let work = Rc::new(Work::new(trace, at, event, stamp));
-        let has_overlapped = beside.take() == Some(work.stamp.lane.0);
         for (lane, awaited) in &work.stamp.rivals {
             let unordered =
                 lanes.get(lane).into_iter().flatten().rev().take_while(|it| it.stamp.step > *awaited);
