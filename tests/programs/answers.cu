@@ -211,7 +211,8 @@ static void graph() {
     }
 }
 
-// The workers begin alike, in an order that the environment picks.
+// The workers begin alike, in an order that the environment picks. Each makes a round before the next begins, and any
+// of their kernels could reach `variable`.
 static void threads() {
     std::vector<std::thread> workers;
     unsigned sums[3] = {};
@@ -221,13 +222,13 @@ static void threads() {
             while (turn != (getenv("BACKWARDS") ? 2 - worker : worker)) usleep(100);
             unsigned *device, *buffer = pinned();
             CHECK(cudaMalloc(&device, kBytes));
-            ++turn;
             cudaStream_t stream = new_stream();
             for (int round = 0; round < 20 + (getenv("LONGER") && worker == 1); ++round) {
                 stamp<<<1, kCount, 0, stream>>>(device, worker);
                 CHECK(cudaMemcpyAsync(buffer, device, kBytes, cudaMemcpyDeviceToHost, stream));
                 CHECK(cudaStreamSynchronize(stream));
                 sums[worker] = sums[worker] * 31 + buffer[0];
+                turn += round == 0;
             }
         });
     }

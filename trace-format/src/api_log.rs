@@ -27,7 +27,8 @@ pub enum ApiLog {
     Held(crate::Launch),
     /// What a [`Delivery`] brought. With no bytes, it was never seen.
     Arrived { ticket: u64, data: Data },
-    /// What the work of `owner` left in pinned or managed memory.
+    /// What the work of `owner` left in pinned or managed memory. With [`HostThread::NOBODY`], it is a shared page that no
+    /// work has changed, to which later ones are compared.
     Left { address: u64, data: Data, owner: HostThread },
     /// There was more of that than the budget allows.
     Withheld(Span),

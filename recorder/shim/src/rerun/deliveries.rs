@@ -142,6 +142,10 @@ impl Rerun {
         for (address, left) in std::mem::take(&mut before.left) {
             let Some(home @ (live, _)) = self.home_of(address, &left) else { continue };
             let last = self.applied_at(home).map(|it| (it.event, it.shared.is_some()));
+            if left.is_baseline() {
+                last.map_or_else(|| self.apply(home, &left), |_| Ok(()))?;
+                continue;
+            }
             self.differing.remove(&live);
             // Until the owner has got this far, it is a state of its future.
             if last.is_none_or(|(event, _)| event < left.event)
@@ -169,7 +173,7 @@ impl Rerun {
         let to = Span::new(live, left.data.size());
         let bytes = self.bytes_for(to.into(), &left.data, left.event)?;
         let has_each_call = left.sharing.as_ref().is_some_and(|it| it.has_each_call);
-        if let Some(to) = host_rows(to)? {
+        if let Some(to) = host_rows(to)?.filter(|_| !left.is_baseline()) {
             // Other threads may have made stores that the recording saw only later.
             match self.applied_at(home).and_then(|it| it.shared.as_ref()).filter(|it| it.len() == bytes.len())
             {

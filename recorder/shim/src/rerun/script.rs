@@ -44,6 +44,13 @@ pub struct Left {
     pub sharing: Option<Arc<Sharing>>,
 }
 
+impl Left {
+    /// It is only what the page's later contents are compared to, and is never stored.
+    pub fn is_baseline(&self) -> bool {
+        self.owner == HostThread::NOBODY
+    }
+}
+
 /// See [`ApiLog::Shared`].
 pub struct Sharing {
     region: Span,

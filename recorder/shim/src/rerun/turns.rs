@@ -84,7 +84,7 @@ impl Rerun {
     }
 
     fn page_out_of_turn(&mut self, Matched { thread, entry }: &Matched) -> Result<Option<u64>, Stop> {
-        for (&address, left) in &entry.before.left {
+        for (&address, left) in entry.before.left.iter().filter(|(_, left)| !left.is_baseline()) {
             let Some(sharing) = left.sharing.as_ref().filter(|_| !self.is_stored(address, left)) else {
                 continue;
             };

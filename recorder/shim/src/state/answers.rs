@@ -30,6 +30,8 @@ pub struct State {
     arrivals: arrivals::Arrivals,
     /// By start: the regions that work has reached, and whose work did so last.
     owners: BTreeMap<u64, (Span, HostThread)>,
+    /// The starts of those that have had pages logged.
+    with_results: BTreeSet<u64>,
     /// By start: those that the work of more than one thread has reached.
     pub sharers: BTreeMap<u64, Sharers>,
     /// Of the graph that is being launched; and of those whose calls are not yet logged, by thread.
@@ -61,14 +63,16 @@ struct Promise {
 }
 
 impl State {
-    pub fn reached(&mut self, region: Span) {
-        let thread = threads::current();
+    /// True if the calling thread is the second whose work reaches it.
+    pub fn reached(&mut self, region: Span) -> bool {
+        let (thread, was_shared) = (threads::current(), self.sharers.contains_key(&region.start));
         if let Some((_, other)) = self.owners.insert(region.start, (region, thread))
-            && (other != thread || self.sharers.contains_key(&region.start))
+            && (other != thread || was_shared)
         {
             self.sharers.entry(region.start).or_insert_with(|| Sharers::new(region, other)).add(thread);
         }
         self.promises.iter_mut().filter(|it| it.region == region).for_each(|it| it.hashes = None);
+        !was_shared && self.sharers.contains_key(&region.start)
     }
 
     /// Whether the calling thread's own work was the last to reach a region. Another's may have been queued after this
@@ -127,6 +131,7 @@ impl Answers<'_> {
         if let Some((region, _)) = freed.and_then(|start| self.state.owners.remove(&start)) {
             self.state.take_withheld(region).for_each(drop);
             self.state.sharers.remove(&region.start);
+            self.state.with_results.remove(&region.start);
         }
     }
 
@@ -143,6 +148,7 @@ impl Answers<'_> {
         }
         let has_news = !by_region.is_empty();
         for (region, pages) in by_region {
+            self.state.with_results.extend(self.state.has_owner(region).then_some(region.start));
             if region.len > SMALL_REGION && !self.afford(pages.iter().map(|page| page.len).sum()) {
                 self.state.withheld.extend(pages);
                 match late.as_mut().and_then(|late| Some((late, self.promise(region)?))) {

@@ -5,7 +5,7 @@ use rewarp_trace::api_log::{ApiLog, HostThread};
 use rewarp_trace::{Event, Span, page};
 use twox_hash::XxHash3_64;
 
-use super::{Answers, SMALL_REGION};
+use super::{Answers, SMALL_REGION, State};
 use crate::api_log::threads;
 use crate::state::memory::Memory;
 
@@ -58,6 +58,23 @@ impl Sharers {
 }
 
 impl Answers<'_> {
+    /// Logs the pages of a newly shared region that no work has changed. They hold no thread's results, so they put
+    /// the threads in no order. `known` has each page's `hash` as work was last given it.
+    pub fn log_unchanged(&mut self, region: Span, known: &[Option<u64>], hash: fn(&[u8]) -> u64) {
+        let State { sharers, with_results, changed, .. } = &mut *self.state;
+        let is_fresh = |it: &&mut Sharers| !it.logged.is_empty() && !with_results.contains(&region.start);
+        let Some(sharers) = sharers.get_mut(&region.start).filter(is_fresh) else { return };
+        self.log.event(sharers.event());
+        for (page, &known) in region.pieces(page::SIZE).zip(known).filter(|(it, _)| !changed.contains(it)) {
+            let bytes = self.memory.host_bytes(page).into_owned();
+            if known == Some(hash(&bytes)) {
+                sharers.note_logged(page, &bytes);
+                let (address, owner) = (page.start, HostThread::NOBODY);
+                self.log.event_with(&bytes, |data| Event::ApiLog(ApiLog::Left { address, data, owner }));
+            }
+        }
+    }
+
     /// Notes the changed pages of the shared regions that the calling thread has work on. True if there are any.
     pub fn look_at_shared(&mut self, has_waited: bool) -> bool {
         let (thread, mut pages) = (threads::current(), Vec::new());

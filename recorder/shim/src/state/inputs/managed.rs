@@ -129,9 +129,13 @@ impl Inputs<'_> {
     pub fn reach_managed(&mut self, span: Span, stream: StreamId) {
         let Some(region) = self.state.managed.all.get_mut(&span.start) else { return };
         region.add_user(stream);
-        self.answers.reached(span);
         let was_lent = std::mem::replace(&mut region.state, Turn::Reached) == Turn::Lent;
-        if !was_lent || region.news(&region.hash_on_host(self.memory, page::hash)).next().is_none() {
+        let has_news = was_lent && region.news(&region.hash_on_host(self.memory, page::hash)).next().is_some();
+        if self.answers.reached(span) {
+            let known = region.hashes.clone();
+            self.answers().log_unchanged(span, &known, page::hash);
+        }
+        if !has_news {
             return;
         }
         // That work may yet have made the changes, through a pointer that was not seen. If it does not end, the

@@ -95,7 +95,9 @@ impl Inputs<'_> {
         } else if self.log_pinned(&mut region) {
             self.state.indirect.note_lent(span.start);
         }
-        self.answers.reached(span);
+        if self.answers.reached(span) && !region.state.is_shared {
+            self.answers().log_unchanged(span, &region.hashes, XxHash3_64::oneshot);
+        }
         region.add_user(stream);
         self.state.watched.all.insert(span.start, region);
     }
