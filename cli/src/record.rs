@@ -36,16 +36,16 @@ pub struct Arguments {
     /// Keep only the end of the run: a size such as 8G, or a time such as 10min
     #[arg(long, value_name = "SIZE|TIME", value_parser = quantities::keep_last)]
     keep_last: Option<quantities::Kept>,
-    /// Never drop calls or inputs, even past the size cap, so that all can be replayed and rerun
+    /// Keep every call, input and output, even past the size cap and the disk rate, so that all can be replayed and rerun
     #[arg(long, conflicts_with = "keep_last")]
     keep_all: bool,
-    /// Drop old checkpoints, then inputs, then calls to stay under this size [default: 32G or four times the GPU memory in use, within half of the free disk]
+    /// Drop old checkpoints, then inputs, then calls to stay under this size [default: 32G or six times the GPU memory in use, within half of the free disk]
     #[arg(long, value_name = "SIZE", value_parser = quantities::size)]
     max_size: Option<u64>,
     /// The share of the program's time that hashes and checkpoints may take [default: 2]
     #[arg(long, value_name = "PERCENT", value_parser = quantities::percent)]
     time_budget: Option<f64>,
-    /// What checkpoints may save each second, before compression [default: 512M]
+    /// What checkpoints may save each second, before compression; repeated copies get a quarter of it each way [default: 512M]
     #[arg(long, value_name = "SIZE", value_parser = quantities::rate)]
     disk_rate: Option<u64>,
     /// The most memory for the tail, or 0 for no tail [default: up to a third of the GPU's free memory]
@@ -111,6 +111,7 @@ pub fn run(arguments: Arguments) -> Result {
         time_share: arguments.time_budget.unwrap_or(Budget::default().time_share),
         bytes_per_second: arguments.disk_rate.unwrap_or(Budget::default().bytes_per_second),
         exact,
+        keeps_copies: keep_all || keep_last.is_some(),
         results: !arguments.no_results,
         last_state: !arguments.no_last_state,
         tail_share: arguments.tail_time.unwrap_or(Budget::default().tail_share),

@@ -254,10 +254,12 @@ impl Collector {
                 ranges.iter_mut().for_each(|range| range.name = secrets.blanked(&range.name));
             }
             Event::Read { ref data, .. } => {
-                let bytes = if let Data::Inline(bytes) = data { Some(&bytes[..]) } else { None };
-                if let Some(cause) = self.symptoms.read(data.size(), bytes) {
+                if let Some(cause) = self.symptoms.read(data.size(), data.inline()) {
                     self.triggers.request(cause, self.writer.position());
                 }
+            }
+            Event::Write { data: Data::Withheld { .. }, .. } => {
+                self.triggers.note_withheld(self.writer.position())
             }
             Event::Moment => self.hash_points.add_moment(self.writer.position()),
             _ => {}
@@ -296,6 +298,7 @@ impl Collector {
             Note::Results(results) => self.triggers.add_results(results, &mut self.writer)?,
             Note::Trigger(note) => {
                 if let TriggerNote::Checkpoint { .. }
+                | TriggerNote::HashPoint { .. }
                 | TriggerNote::LastState { .. }
                 | TriggerNote::End { .. } = note
                 {

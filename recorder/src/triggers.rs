@@ -1,9 +1,12 @@
 //! Writes the results that the shim sends, and puts together what it sends at a trigger.
 
+use std::collections::VecDeque;
+
 use rewarp_ring::host::SharedCounters;
 use rewarp_ring::trigger::TriggerNote;
 use rewarp_trace::{
-    ChunkId, Data, LastState, Position, Progress, Results, Span, Tail, Trigger, TriggerCause, Writer, page,
+    ChunkId, Data, LastState, Position, Progress, Results, Span, SuppliedInput, Tail, Trigger, TriggerCause,
+    Writer, page,
 };
 use rustc_hash::FxHashMap;
 
@@ -17,6 +20,8 @@ const TAIL_BATCH: usize = 256;
 const INLINE_BYTES: u64 = 16 << 10;
 /// One trigger may store this share of the size cap: if the run ends there, and if it goes on.
 const SHARES_OF_CAP: (u64, u64) = (2, 4);
+/// More than a tail can hold.
+const REMEMBERED_INPUTS: usize = 1 << 17;
 
 pub struct Triggers {
     counters: SharedCounters,
@@ -25,6 +30,9 @@ pub struct Triggers {
     /// Each with the trace's length at the time.
     requested: Vec<(TriggerCause, Position)>,
     arriving: Arriving,
+    /// The places of the latest withheld inputs, from number `first_withheld` on.
+    withheld: VecDeque<Position>,
+    first_withheld: u64,
     /// The checkpoint that ends the tail of the latest snapshot.
     pub end_of_snapshot: Option<Position>,
 }
@@ -39,8 +47,10 @@ struct Arriving {
     /// Latest first, as they come.
     results: Vec<Results>,
     checkpoints: Vec<Checkpoint>,
+    /// Each with its number.
+    inputs: Vec<(u64, Data)>,
     /// A page of the tail is missing, so nothing before it is of use.
-    is_tail_hash_point: bool,
+    is_cut_short: bool,
     last_state: Option<(Vec<Span>, Vec<u64>, Progress)>,
     /// With the GPU idle, the last state is a hash point too.
     last_place: Option<Position>,
@@ -59,8 +69,35 @@ fn bytes_of(hashes: &[u64]) -> Vec<u8> {
 
 impl Triggers {
     pub fn new(counters: SharedCounters) -> Self {
-        let (results, requested, arriving) = Default::default();
-        Triggers { counters, results, results_bytes: 0, requested, arriving, end_of_snapshot: None }
+        let (results, results_bytes, requested, arriving, withheld, first_withheld) = Default::default();
+        Triggers {
+            counters,
+            results,
+            results_bytes,
+            requested,
+            arriving,
+            withheld,
+            first_withheld,
+            end_of_snapshot: None,
+        }
+    }
+
+    pub fn note_withheld(&mut self, at: Position) {
+        if self.withheld.len() == REMEMBERED_INPUTS {
+            self.withheld.pop_front();
+            self.first_withheld += 1;
+        }
+        self.withheld.push_back(at);
+    }
+
+    fn supply_input(&self, number: u64, data: Data, writer: &mut Writer) -> Fallible {
+        let place =
+            |number: u64| self.withheld.get(number.checked_sub(self.first_withheld)? as usize).copied();
+        let Some(at) = place(number) else { return Ok(()) };
+        let start =
+            number.checked_sub(1).and_then(place).map_or(at, |it| Position { event: it.event + 1, ..it });
+        let around = start..place(number + 1).unwrap_or(writer.position());
+        Ok(writer.supply_input(at, &SuppliedInput { around, data })?)
     }
 
     pub fn request(&mut self, cause: TriggerCause, at: Position) {
@@ -128,8 +165,8 @@ impl Triggers {
             TriggerNote::Page(..) => {}
             TriggerNote::Hashes(part) => arriving.hashes.extend(part),
             TriggerNote::Results { launch, first, spans } => {
-                let pieces = arriving.pieces_of(&spans, writer)?.filter(|_| !arriving.is_tail_hash_point);
-                arriving.is_tail_hash_point = pieces.is_none();
+                let pieces = arriving.pieces_of(&spans, writer)?.filter(|_| !arriving.is_cut_short);
+                arriving.is_cut_short = pieces.is_none();
                 arriving.results.extend(pieces.map(|pieces| Results {
                     launch,
                     first,
@@ -140,14 +177,25 @@ impl Triggers {
             TriggerNote::Checkpoint { moment, spans } => {
                 let hashes = std::mem::take(&mut arriving.hashes);
                 let chunks = arriving.chunks_of(&spans, &hashes, None).collect::<Option<Vec<_>>>();
-                let whole = hash_points.place_of(moment).zip(chunks).filter(|_| !arriving.is_tail_hash_point);
-                arriving.is_tail_hash_point = whole.is_none();
+                let whole = hash_points.place_of(moment).zip(chunks).filter(|_| !arriving.is_cut_short);
+                arriving.is_cut_short = whole.is_none();
                 arriving.checkpoints.extend(whole.map(|(at, chunks)| Checkpoint {
                     at,
                     spans,
                     hashes,
                     chunks,
                 }));
+            }
+            TriggerNote::HashPoint { moment, spans } => {
+                let hashes = bytes_of(&std::mem::take(&mut arriving.hashes));
+                if let Some(at) = hash_points.place_of(moment) {
+                    writer.add_hash_point(at, &spans, &hashes, None)?;
+                }
+            }
+            TriggerNote::Input { number, span } => {
+                let pieces = arriving.pieces_of(&[span], writer)?.filter(|_| !arriving.is_cut_short);
+                arriving.is_cut_short = pieces.is_none();
+                arriving.inputs.extend(pieces.into_iter().flatten().map(|(_, data)| (number, data)));
             }
             TriggerNote::LastState { spans, progress, moment } => {
                 arriving.last_place = moment.and_then(|moment| hash_points.place_of(moment));
@@ -170,10 +218,13 @@ impl Triggers {
     ) -> Fallible {
         self.flush(writer)?;
         let mut arriving = std::mem::take(&mut self.arriving);
-        let mut requested = self.requested.extract_if(.., |&mut (requested, _)| requested == cause);
-        let at = requested.next().map_or(writer.position(), |(_, at)| at);
+        let requested = self.requested.extract_if(.., |&mut (requested, _)| requested == cause).next();
+        let at = requested.map_or(writer.position(), |(_, at)| at);
         if arriving.bytes >= arriving.allowance {
             notes.push("not all of it was saved, since that would take too much of the size cap".into());
+        }
+        for (number, data) in std::mem::take(&mut arriving.inputs) {
+            self.supply_input(number, data, writer)?;
         }
         arriving.results.reverse();
         arriving.results.chunks(TAIL_BATCH).try_for_each(|batch| writer.add_results(batch, true))?;

@@ -112,6 +112,9 @@ causes! {
     rewarp_probes::Error => |it| Error::Probes(format!("{it}")),
 }
 
+/// Why a hole lacks its inputs.
+pub const NOT_KEPT: &str = "did not fit the size cap or the disk's rate";
+
 /// A `CUresult` in words.
 pub fn describe_code(code: u32) -> String {
     Status(code).to_string()
@@ -133,9 +136,7 @@ impl Error {
             .map(|it| launch.clamp(it.start.launch, it.end.launch - 1))
             .min_by_key(|it| it.abs_diff(launch));
         let advice = nearest.map_or(String::new(), |it| format!("; the nearest that can is launch {it}"));
-        Error::NotKept(format!(
-            "launch {launch} cannot be replayed, since its inputs were dropped to stay under the size cap{advice}"
-        ))
+        Error::NotKept(format!("launch {launch} cannot be replayed, since its inputs {NOT_KEPT}{advice}"))
     }
 
     /// For memory that a trace does not map.

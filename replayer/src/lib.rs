@@ -26,7 +26,7 @@ pub use device::{DeviceKind, Found, Running};
 pub use drift::{Drift, Number, Spread};
 pub use engine::order::addresses_given;
 pub use engine::{Report, Touch, Watched};
-pub use error::{Cause, Error, Finish, describe_code};
+pub use error::{Cause, Error, Finish, NOT_KEPT, describe_code};
 pub use in_process::tool;
 pub use launches::{Labels, LaunchSpec, label};
 pub use position::RunPosition;

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 use rewarp_driver::Status;
-use rewarp_trace::{Catalog, Ending, Event, Order, Position, SpanSet, Trace};
+use rewarp_driver::heap::DRIVER_ADDRESSES;
+use rewarp_trace::{Catalog, Ending, Event, Order, Position, Span, SpanSet, Trace};
 
-use crate::Error;
-use crate::RunPosition;
+use crate::{Error, NOT_KEPT, RunPosition};
 
 /// The `CUresult` of the kernel fault that the recorded program met, and where it was first reported.
 pub fn recorded_fault(catalog: &Catalog) -> Option<(u32, Position)> {
@@ -28,15 +28,16 @@ pub fn stretch_around(trace: &Trace, at: RunPosition) -> Range<RunPosition> {
 
 /// What an answer about the whole run has not looked at, if the trace has holes.
 pub fn describe_holes(trace: &Trace) -> Option<String> {
-    let holes = trace.holes().iter().filter(|hole| hole.start.launch < hole.end.launch);
-    let ranges: Vec<_> =
-        holes.map(|hole| format!("{} to {}", hole.start.launch, hole.end.launch - 1)).collect();
-    (!ranges.is_empty()).then(|| {
-        format!(
-            "launches {} cannot be replayed, since their inputs were dropped to stay under the size cap",
-            ranges.join(" and ")
-        )
-    })
+    const MOST_NAMED: usize = 3;
+    let holes = trace.holes().iter().map(|it| it.start.launch..it.end.launch);
+    let holes: Vec<_> = holes.filter(|it| !it.is_empty()).collect();
+    let named = |it: &Range<u64>| format!("{} to {}", it.start, it.end - 1);
+    let all = holes.first()?.start..holes.last()?.end;
+    let launches = match holes.len() {
+        ..=MOST_NAMED => format!("launches {}", Vec::from_iter(holes.iter().map(named)).join(" and ")),
+        _ => format!("{} of launches {}", holes.iter().map(|it| it.end - it.start).sum::<u64>(), named(&all)),
+    };
+    Some(format!("{launches} cannot be replayed, since their inputs {NOT_KEPT}"))
 }
 
 pub fn end_of(trace: &Trace) -> RunPosition {
@@ -69,6 +70,12 @@ pub fn checkpoint_before(trace: &Trace, event: u64) -> RunPosition {
     earlier
         .rfind(|hash_point| hash_point.checkpoint)
         .map_or(start_of(trace), |it| RunPosition::at_rest(it.at))
+}
+
+/// Whether kernels call `malloc`, some of whose state is the driver's and so is in no copy of memory.
+pub fn has_heap(trace: &Trace) -> bool {
+    let drivers = Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end);
+    trace.catalog().addresses.overlapping(drivers).next().is_some()
 }
 
 /// A hash point shows that all work before it succeeded.

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what recording and seeking cost, beside native runs and NVIDIA's tools, and prints a Markdown table.
 
-It needs a rewarp binary, the CUDA toolkit and an idle GPU; three rows need PyTorch. Rows run one at a time.
+It needs a rewarp binary, the CUDA toolkit and an idle GPU; four rows need PyTorch. Rows run one at a time.
 """
 
 import argparse
@@ -243,13 +243,28 @@ def exact(bench: Bench) -> Figures:
     return {**figures, "trace, KiB a launch that changes a page": info["bytes"] / count / 1024}
 
 
+def step_times(bench: Bench, name: str, *arguments: str) -> Figures:
+    """Of a program that prints `step_us`."""
+    if not os.path.exists(name):
+        subprocess.run(["nvcc", "-O2", "-arch=native", str(PROGRAMS / f"{name}.cu"), "-o", name], check=True)
+    native, recorded = (run(f"./{name}", *arguments).value("step_us") for run in (bench.run, bench.record))
+    return {
+        "native, µs a step": native,
+        "recorded, × native": recorded / native,
+        "trace, GiB": os.stat(TRACE).st_size / GIB,
+    }
+
+
 def residual(bench: Bench) -> Figures:
-    subprocess.run(
-        ["nvcc", "-O2", "-arch=native", str(PROGRAMS / "residual.cu"), "-o", "residual"], check=True
-    )
-    command = ["./residual", str(int(bench.seconds * 4000)), str(1 << 25)]
-    native, recorded = bench.run(*command).value("step_us"), bench.record(*command).value("step_us")
-    return {"native, µs a step": native, "recorded, × native": recorded / native}
+    return step_times(bench, "residual", str(int(bench.seconds * 4000)), str(1 << 25))
+
+
+def stream(bench: Bench, mode: str) -> Figures:
+    return step_times(bench, "streamed_copies", mode, str(int(bench.seconds * 700)), str(64 << 10), "timed")
+
+
+def images(bench: Bench) -> Figures:
+    return bench.slowdown(sys.executable, str(PROGRAMS / "torch_images.py"), str(bench.seconds))
 
 
 def graph_network(bench: Bench) -> Figures:
@@ -265,6 +280,9 @@ ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "pytorch-short": (partial(pytorch, length=512), "The same, where the host sets the pace", True),
     "residual": (residual, "A stencil on 512 MiB with an atomic residual", True),
     "graph-network": (graph_network, "A graph network whose scatters write 100 MB", True),
+    "downloads": (partial(stream, mode="download"), "64 MiB downloaded each step", True),
+    "uploads": (partial(stream, mode="pinned"), "64 MiB uploaded each step", True),
+    "images": (images, "ResNet-50 fed 154 MB a step", True),
     "checkpoint": (checkpoint, "Checkpoint of 8 GiB", True),
     "driver-checkpoint": (driver_checkpoint, "The driver's checkpoint of 8 GiB", False),
     "ten-million": (ten_million, "10 million empty launches", True),

@@ -88,9 +88,16 @@ static void stencil() {
     print_digest("digest", grids[0]);
 }
 
+static size_t nearly_all_free_bytes() {
+    size_t free, total;
+    CHECK(cudaMemGetInfo(&free, &total));
+    return free - (64 << 20);
+}
+
 // Fills all pages, and then changes the same 1% of them again and again. Prints each slow step and its time.
-static void sparse() {
+template <bool kFillsCard> static void sparse() {
     unsigned *data = random_words();
+    if (kFillsCard) zeroed<char>(nearly_all_free_bytes());
     const size_t pages = words / kPageWords;
     std::vector<std::pair<unsigned, double>> slow;
     touch<<<1, 256>>>(data, pages, 100, 0);
@@ -218,12 +225,6 @@ static void freeing() {
     });
 }
 
-static size_t nearly_all_free_bytes() {
-    size_t free, total;
-    CHECK(cudaMemGetInfo(&free, &total));
-    return free - (64 << 20);
-}
-
 // Now and then it takes all the memory that the driver calls free, and that must never be less than at first.
 static void greedy() {
     unsigned *data = random_words();
@@ -256,7 +257,8 @@ static void full() {
 int main(int count, char **given) {
     if (count != 4) return fprintf(stderr, "usage: long_runs MODE KIB LENGTH\n"), 2;
     words = atoll(given[2]) * 1024 / sizeof(unsigned);
-    return run_mode(given, {{"launches", launches}, {"stencil", stencil}, {"sparse", sparse},
+    return run_mode(given, {{"launches", launches}, {"stencil", stencil}, {"sparse", sparse<false>},
+                            {"sparse-full", sparse<true>},
                             {"small-steps", small_steps}, {"inputs", inputs}, {"unrepeatable", unrepeatable},
                             {"two-streams", two_streams}, {"waiting", waiting}, {"capturing", capturing},
                             {"freeing", freeing}, {"greedy", greedy}, {"full", full}, {"idle-steps", idle_steps}});

@@ -18,6 +18,8 @@ pub enum Error {
     Damaged { offset: u64, cause: String },
     #[error("the trace is damaged: an event refers to bytes that are not in the file")]
     MissingChunk,
+    #[error("the trace lacks the bytes of a copy that came too fast for the disk; record with --keep-all")]
+    Withheld,
     #[error("a record of {0} bytes is more than one frame of a trace can hold")]
     TooLarge(usize),
 }

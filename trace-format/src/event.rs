@@ -50,12 +50,19 @@ pub enum Data {
         len: u64,
         chunks: Vec<ChunkId>,
     },
+    /// Of a copy that came faster than the disk's budget allows. `head` is its first few bytes. An input is given
+    /// in this form only if no tail has supplied it, and then lies in a [`crate::Hole`].
+    Withheld {
+        len: u64,
+        #[serde(with = "serde_bytes")]
+        head: Vec<u8>,
+    },
 }
 
 impl Data {
     pub fn chunks(&self) -> &[ChunkId] {
         match self {
-            Data::Inline(_) => &[],
+            Data::Inline(_) | Data::Withheld { .. } => &[],
             Data::Chunks { chunks, .. } => chunks,
         }
     }
@@ -63,8 +70,20 @@ impl Data {
     pub fn size(&self) -> u64 {
         match self {
             Data::Inline(bytes) => bytes.len() as u64,
-            Data::Chunks { len, .. } => *len,
+            Data::Chunks { len, .. } | Data::Withheld { len, .. } => *len,
         }
+    }
+
+    /// The bytes that are in the event itself, unless they are chunks.
+    pub fn inline(&self) -> Option<&[u8]> {
+        match self {
+            Data::Inline(bytes) | Data::Withheld { head: bytes, .. } => Some(bytes),
+            Data::Chunks { .. } => None,
+        }
+    }
+
+    pub fn is_withheld(&self) -> bool {
+        matches!(self, Data::Withheld { .. })
     }
 }
 

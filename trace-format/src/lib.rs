@@ -48,6 +48,7 @@ pub use file::frame::{MAGIC, VERSION};
 pub use file::reader::{Damage, Trace};
 pub use file::source::held_path;
 pub use file::stretches::Hole;
+pub use file::withheld::SuppliedInput;
 pub use file::writer::Writer;
 pub use geometry::{Dim3, Rect, Span, SpanSet};
 pub use history::History;

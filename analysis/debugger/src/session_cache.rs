@@ -65,7 +65,12 @@ impl Recording {
             Some(fault) => Some(fault.launch),
             None => self.session.hang()?.map(|hang| hang.launch),
         };
+        let from = from.min(last.unwrap_or(from));
         let Range { start, end } = self.session.trace().stretch_of(from);
+        // In a hole, only the last state can open it.
+        if last == Some(from) && !(start.launch..end.launch).contains(&from) {
+            return Ok(from..from + 1);
+        }
         Ok(start.launch..last.map_or(end.launch, |last| end.launch.min(last + 1)))
     }
 

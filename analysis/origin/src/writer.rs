@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use rewarp_replayer::{Hit, RunPosition, Search, Touch, Watched, Work};
+use rewarp_replayer::{Hit, NOT_KEPT, RunPosition, Search, Touch, Watched, Work};
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Dim3, Event, KernelId, Span};
 
@@ -59,10 +59,8 @@ impl Tracer<'_> {
             events = touches.rest;
         }
         if events.start.rank > self.session.trace().start().event {
-            let cause = format!(
-                "it was set before launch {}; earlier inputs were dropped to stay under the size cap",
-                events.start.launch
-            );
+            let cause =
+                format!("it was set before launch {}; earlier inputs {NOT_KEPT}", events.start.launch);
             return Err(rewarp_replayer::Error::NotKept(cause).into());
         }
         Ok(None)

@@ -118,12 +118,16 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
         rows.push(("kept", format!("from launch {first} on; --keep-last or the size cap dropped the rest")));
     }
     if !trace.holes().is_empty() {
-        let stretches: Vec<_> =
-            trace.stretches().map(|it| text::launches(it.start.launch..it.end.launch)).collect();
-        rows.push((
-            "replayable",
-            format!("{}; the size cap dropped the inputs of the others", stretches.join(", ")),
-        ));
+        const MOST_NAMED: usize = 8;
+        let stretches =
+            trace.stretches().map(|it| it.start.launch..it.end.launch).filter(|it| !it.is_empty());
+        let mut stretches: Vec<_> = stretches.map(text::launches).collect();
+        if stretches.len() > MOST_NAMED {
+            let older = count((stretches.len() - MOST_NAMED + 1) as u64, "older stretch");
+            stretches.splice(..=stretches.len() - MOST_NAMED, [older]);
+        }
+        let named = if stretches.is_empty() { "none".into() } else { stretches.join(", ") };
+        rows.push(("replayable", format!("{named}; the inputs of the others {}", rewarp_replayer::NOT_KEPT)));
     }
     let memory = [(catalog.allocations, "allocation"), (catalog.copies, "copy"), (catalog.fills, "memset")];
     rows.push(("memory", memory.map(|(it, noun)| tally(it, noun)).join(", ")));

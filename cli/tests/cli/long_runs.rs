@@ -30,7 +30,11 @@ impl Live {
 
     /// For another program that prints `started` and its id.
     pub fn of(options: &[&str], program: &Path, arguments: &[&str]) -> Live {
-        let (mut command, _folder, _watchdog) = (rewarp(), tempfile::tempdir().unwrap(), Watchdog::start());
+        Live::by(rewarp(), options, program, arguments)
+    }
+
+    fn by(mut command: Command, options: &[&str], program: &Path, arguments: &[&str]) -> Live {
+        let (_folder, _watchdog) = (tempfile::tempdir().unwrap(), Watchdog::start());
         let trace = _folder.path().join("a run.rwp");
         command.args(["record", "--device", "cpu", "-o"]).arg(&trace).args(options);
         command.arg(program).args(arguments);
@@ -245,4 +249,18 @@ fn a_full_disk_ends_the_recording_and_not_the_program() {
 fn a_process_that_is_not_the_recorders_child_tells_its_own_status() {
     let trace = Live::start(&["sh", "-c", r#""$@"; true"#, "sh"], ["launches", "0", "3"]).succeed();
     assert!(trace.catalog().ending == Some(Ending::Exited(0)) && trace.catalog().clock.is_some());
+}
+
+#[test]
+fn a_full_device_gets_its_checkpoint_through_the_hosts_memory() {
+    let (mut command, program) = (rewarp(), shared("long_runs.cu", DEBUG));
+    command.env("REWARP_EMULATED_MEMORY", "64");
+    // This budget allows the program to be held for a few MiB only.
+    let options = ["--time-budget", "0.002", "--no-host-memory"];
+    let mut live = Live::by(command, &options, &program, &["sparse", "36864", "stdin"]);
+    live.until(|trace| !checkpoints(trace.catalog()).is_empty());
+    let launch = checkpoints(live.succeed().catalog())[0].to_string();
+    let shown = run_on_cpu("debug", |it| it.arg(&live.trace).args(["--batch", "--launch", &launch]));
+    assert!(shown.expect(0).out.contains(&format!("State before launch {launch}: recorded")));
+    assert_eq!(replay(&live.trace)["standing"], "verified");
 }

@@ -24,6 +24,7 @@ mod secrets;
 mod sharing;
 mod sites;
 mod size_cap;
+mod streaming;
 mod support;
 mod toolkits;
 mod untrusted;

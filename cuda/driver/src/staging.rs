@@ -16,6 +16,8 @@ const RESERVATION_UNIT: u64 = 32 << 20;
 const MAPPING_UNIT: u64 = 2 << 20;
 /// Memory is mapped a piece at a time, so that a checkpoint can be given up in between.
 const PIECE_LEN: u64 = 1 << 30;
+/// Pinning is slow, and may hold up the program's calls meanwhile.
+const HOST_PIECE_LEN: u64 = 32 << 20;
 
 type Result<T> = std::result::Result<T, CallError>;
 
@@ -142,46 +144,61 @@ impl PageList {
     }
 }
 
-/// Device memory for one run's changed pages. Its first page counts the others.
+/// Memory for one run's changed pages: the device's, and after that the host's. Its first page counts the others.
 pub struct Staging {
     driver: &'static Driver,
     address: u64,
     reserved: u64,
     len: u64,
-    mapped: u64,
+    /// How much of that is the device's.
+    device_len: u64,
+    /// Where each mapped piece ends.
+    ends: Vec<u64>,
 }
 
 impl Staging {
-    /// It has no memory until it has been grown.
-    pub fn reserve(driver: &'static Driver, pages: usize) -> Result<Self> {
-        let len = ((pages as u64 + 1) * PAGE_LEN as u64).next_multiple_of(MAPPING_UNIT);
+    /// For so many pages on the device and on the host. It has no memory until it has been grown.
+    pub fn reserve(driver: &'static Driver, on_device: usize, on_host: usize) -> Result<Self> {
+        let len_of = |pages: usize| ((pages * PAGE_LEN) as u64).next_multiple_of(MAPPING_UNIT);
+        let len = len_of(on_device + on_host + 1);
+        let device_len = if on_host == 0 { len } else { len_of(on_device) };
         let reserved = len.next_multiple_of(RESERVATION_UNIT);
         let address = get!(driver.cuMemAddressReserve(reserved as usize, 0, CHECKPOINT_STAGING, 0))?;
-        Ok(Staging { driver, address, reserved, len, mapped: 0 })
+        Ok(Staging { driver, address, reserved, len, device_len, ends: Vec::new() })
+    }
+
+    fn mapped(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
     }
 
     /// The device memory that it takes now.
     pub fn size(&self) -> u64 {
-        self.mapped
+        self.mapped().min(self.device_len)
     }
 
     /// Maps one more piece. False if there was none left.
     pub fn grow(&mut self, device: i32) -> Result<bool> {
-        let len = PIECE_LEN.min(self.len - self.mapped);
-        if len > 0 {
-            self.driver.map(device, self.address + self.mapped, len)?;
-            self.mapped += len;
+        let (driver, start) = (self.driver, self.mapped());
+        let is_on_device = start < self.device_len;
+        let end = if is_on_device {
+            self.device_len.min(start + PIECE_LEN)
+        } else {
+            self.len.min(start + HOST_PIECE_LEN)
+        };
+        match end - start {
+            0 => return Ok(false),
+            len if is_on_device => driver.map(device, self.address + start, len)?,
+            len => driver.map_from_host(device, self.address + start, len)?,
         }
-        Ok(len > 0)
+        self.ends.push(end);
+        Ok(true)
     }
 
     /// Unmaps one piece. False if there was none left.
     pub fn shrink(&mut self) -> bool {
-        let Some(last) = self.mapped.checked_sub(1) else { return false };
-        let start = last / PIECE_LEN * PIECE_LEN;
+        let Some(end) = self.ends.pop() else { return false };
         // It fails only if the context is gone or has faulted.
-        let _ = self.driver.unmap(self.address + start, self.mapped - start);
-        self.mapped = start;
+        let _ = self.driver.unmap(self.address + self.mapped(), end - self.mapped());
         true
     }
 
@@ -193,7 +210,7 @@ impl Staging {
     }
 
     pub(crate) fn room(&self) -> (u64, usize) {
-        (self.address, (self.mapped as usize / PAGE_LEN).saturating_sub(1))
+        (self.address, (self.mapped() as usize / PAGE_LEN).saturating_sub(1))
     }
 }
 

@@ -11,6 +11,8 @@ pub struct Budget {
     pub bytes_per_second: u64,
     /// A checkpoint after every launch, whatever it costs.
     pub exact: bool,
+    /// Every copy's bytes go to the disk, however fast they come.
+    pub keeps_copies: bool,
     /// Whether the results of launches that may not repeat are kept, and whether a last state is taken.
     pub results: bool,
     pub last_state: bool,
@@ -25,6 +27,7 @@ impl Default for Budget {
             time_share: 0.02,
             bytes_per_second: 512 << 20,
             exact: false,
+            keeps_copies: false,
             results: true,
             last_state: true,
             tail_share: 0.1,
@@ -43,11 +46,12 @@ impl Budget {
 
     /// The name and value of the environment variable that gives it to the shim.
     pub fn variable(self) -> (&'static str, String) {
-        let Budget { time_share, bytes_per_second, exact, results, last_state, tail_share, tail_bytes } =
-            self;
-        let tail_bytes = tail_bytes.map_or("-".into(), |bytes| bytes.to_string());
+        let Budget {
+            time_share, bytes_per_second, exact, keeps_copies, results, last_state, tail_share, ..
+        } = self;
+        let tail_bytes = self.tail_bytes.map_or("-".into(), |bytes| bytes.to_string());
         let text = format!(
-            "{time_share} {bytes_per_second} {exact} {results} {last_state} {tail_share} {tail_bytes}"
+            "{time_share} {bytes_per_second} {exact} {keeps_copies} {results} {last_state} {tail_share} {tail_bytes}"
         );
         (Self::VARIABLE, text)
     }
@@ -59,6 +63,7 @@ impl Budget {
             time_share: words.next()?.parse().ok()?,
             bytes_per_second: words.next()?.parse().ok()?,
             exact: words.next()?.parse().ok()?,
+            keeps_copies: words.next()?.parse().ok()?,
             results: words.next()?.parse().ok()?,
             last_state: words.next()?.parse().ok()?,
             tail_share: words.next()?.parse().ok()?,

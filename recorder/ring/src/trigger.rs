@@ -52,6 +52,16 @@ pub enum TriggerNote {
         moment: u64,
         spans: Vec<Span>,
     },
+    /// The hashes alone of a checkpoint at the tail's end.
+    HashPoint {
+        moment: u64,
+        spans: Vec<Span>,
+    },
+    /// Withheld inputs count from 0. It is cut into pages like results.
+    Input {
+        number: u64,
+        span: Span,
+    },
     /// Its pages come afterwards, as far as there is time.
     LastState {
         spans: Vec<Span>,

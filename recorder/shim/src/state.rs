@@ -16,4 +16,5 @@ pub mod results;
 pub mod saving;
 pub mod schedule;
 pub mod sites;
+pub mod streaming;
 pub mod timeline;

@@ -1,5 +1,6 @@
 //! What `/proc` tells of a process's memory.
 
+use rewarp_trace::procfs::field;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -83,11 +84,6 @@ impl Map {
     pub fn is_rewarps(&self, staging: &Path) -> bool {
         self.name.starts_with(staging) || self.is_named("/memfd:rewarp-")
     }
-}
-
-/// The number after `name`, in a file such as `status` or `meminfo`.
-pub fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 /// `list` is `maps`, or `smaps`, which takes as long as a fork.

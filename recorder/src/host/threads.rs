@@ -13,7 +13,7 @@ use rewarp_ring::host::register::{ORIG_RAX, R8, R9, R10, RAX, RDI, RDX, RIP, RSI
 use rewarp_trace::host::Thread;
 use rewarp_trace::procfs;
 
-use super::maps::field;
+use rewarp_trace::procfs::field;
 
 /// A thread in the middle of a long system call stops only at its end.
 const PATIENCE: Duration = Duration::from_millis(100);

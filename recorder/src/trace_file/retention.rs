@@ -17,7 +17,7 @@ use crate::hash_points::HashPoints;
 
 pub const DEFAULT_MAX_SIZE: u64 = 32 << 30;
 /// The default cap has room for this many copies of the GPU memory in use.
-const STATES_PER_CAP: u64 = 4;
+const STATES_PER_CAP: u64 = 6;
 
 /// In eighths of the cap: the size at which a trace is rewritten, and what it is cut down to.
 const TRIGGER: u64 = 7;

@@ -68,6 +68,7 @@ impl<'a> SizeCounter<'a> {
     }
 
     /// For each trigger after which the run went on, earliest first: the stretch that leads up to it, if that fits.
+    /// The first may take all that is left of the target, since it has a whole checkpoint.
     pub fn add_triggered_stretches(
         &mut self,
         triggers: &[Trigger],
@@ -89,7 +90,7 @@ impl<'a> SizeCounter<'a> {
                 let mut part =
                     trace.parts_of_hash_point(HashPointInfo { at: stretch.start, checkpoint: true })?;
                 visit_chunks(trace, stretch.clone(), |_, id| part.1.push(id))?;
-                if self.add_within(limit, &[part])? {
+                if self.add_within(if chosen.is_empty() { limit.max(target) } else { limit }, &[part])? {
                     chosen.push(stretch);
                     break;
                 }
@@ -115,7 +116,8 @@ impl<'a> SizeCounter<'a> {
         Ok(fits)
     }
 
-    /// Adds whole tails, the last and then the earliest first, and then the newest of the other results.
+    /// Adds whole tails, the last and then the earliest first, and then the newest of the other results. The first tail
+    /// may take all that is left of the target.
     pub fn add_results(&mut self, target: u64) -> Result<Kept, Error> {
         let (trace, mut kept) = (self.trace, Kept { triggers: self.trace.triggers()?, ..Kept::default() });
         kept.triggers.iter().try_for_each(|trigger| self.add(0, &trigger.chunks(trace)?))?;
@@ -141,6 +143,7 @@ impl<'a> SizeCounter<'a> {
             let parts = batches.iter().map(|&batch| trace.parts_of_results(batch));
             let parts =
                 parts.chain(hash_points.iter().map(|&hash_point| trace.parts_of_hash_point(hash_point)));
+            let limit = if kept.checkpoints.is_empty() { limit.max(target) } else { limit };
             if self.add_within(limit, &parts.collect::<Result<Vec<_>, _>>()?)? {
                 kept.batches.extend(batches);
                 kept.checkpoints.extend(hash_points);

@@ -43,7 +43,10 @@ impl ReplayEngine<'_> {
             if stop(self, &event) {
                 return Ok(Halt::Asked);
             }
-            if self.trace.hole_at(at.rank).is_some() {
+            // The last state stands in for withheld inputs, up to the launch that is run on it.
+            let needs_no_inputs =
+                self.skips_launches || self.state.is_last_state && matches!(event, Event::Launch(_));
+            if self.trace.hole_at(at.rank).is_some() && !needs_no_inputs {
                 return Err(Error::not_kept(self.trace, at.launch));
             }
             self.meter.charge(self.costs.of_event(&event));
@@ -73,7 +76,11 @@ impl ReplayEngine<'_> {
     pub(super) fn apply(&mut self, at: RunPosition, event: &Event) -> Result<Finish, Error> {
         match event {
             Event::Launch(_) if self.state.launch_context.is_exchange => {}
-            Event::Launch(_) | Event::Conditional { .. } | Event::Read { .. } | Event::HashPoint(_)
+            Event::Launch(_)
+            | Event::Conditional { .. }
+            | Event::Read { .. }
+            | Event::HashPoint(_)
+            | Event::Write { data: Data::Withheld { .. }, .. }
                 if self.skips_launches => {}
             Event::Launch(launch) => return self.apply_launch(at, launch),
             Event::Map { span, .. } => {
@@ -190,10 +197,11 @@ impl ReplayEngine<'_> {
             }
             (self.progress)(self.state.next.launch);
         }
-        self.require(total == rect.size(), "its bytes do not fill their place")
+        self.require(total == rect.size() || data.is_withheld(), "its bytes do not fill their place")
     }
 
     pub(super) fn write(&mut self, to: Rect, data: &Data) -> Result<(), Error> {
+        self.require(!data.is_withheld(), "an input has no bytes")?;
         self.spread(to, data, |engine, address, bytes| engine.device.write(address, bytes))
     }
 
@@ -213,13 +221,7 @@ impl ReplayEngine<'_> {
 
     pub(super) fn check_hash_point(&mut self, at: RunPosition, hash_point: &HashPoint) -> Result<(), Error> {
         hash_point.spans.iter().try_for_each(|&span| self.require_mapped(span.into()))?;
-        let bytes = self.trace.bytes(&hash_point.hashes)?;
-        let (hashes, _) = bytes.as_chunks();
-        self.require(
-            page::pages_of(&hash_point.spans).take(hashes.len() + 1).count() == hashes.len(),
-            "a cut lacks hashes",
-        )?;
-        let all = page::pages_of(&hash_point.spans).zip(hashes.iter().map(|hash| u64::from_le_bytes(*hash)));
+        let all = self.trace.page_hashes(hash_point)?.into_iter();
         let is_shared = |page| self.state.launch_context.shared.overlapping(page).next().is_some();
         let (pinned, rest): (Vec<_>, Vec<_>) =
             all.partition(|&(page, _)| self.state.space.pinned.covers(page));

@@ -9,7 +9,6 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
-use rewarp_driver::heap::DRIVER_ADDRESSES;
 use rewarp_trace::{Data, Event, KernelId, Span, codec, page};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +16,7 @@ use super::apply::Halt;
 use super::order::Choices;
 use super::{ReplayEngine, State};
 use crate::device::Finish;
+use crate::recording::has_heap;
 use crate::{Error, RunPosition, Work};
 
 /// It lies this many launches before the first suspect, since a search for the cause looks back from there.
@@ -45,10 +45,7 @@ impl ReplayEngine<'_> {
     /// The launch before which it lies, if that is between `checkpoint` and launch `goal`.
     fn handoff_launch(&self, checkpoint: RunPosition, goal: u64) -> Option<u64> {
         let launch = self.findings.completed.checked_sub(MARGIN)?;
-        // Some of the state of device-side `malloc` is the driver's.
-        let drivers = Span::between(DRIVER_ADDRESSES.start, DRIVER_ADDRESSES.end);
-        let has_heap = self.trace.catalog().addresses.overlapping(drivers).next().is_some();
-        let is_of_use = self.handoff.is_some() && !self.device.survives_failures() && !has_heap;
+        let is_of_use = self.handoff.is_some() && !self.device.survives_failures() && !has_heap(self.trace);
         (is_of_use && checkpoint.launch < launch && launch <= goal).then_some(launch)
     }
 
@@ -84,12 +81,9 @@ impl ReplayEngine<'_> {
     fn known_pages(&mut self) -> Result<HashMap<(Span, u64), Data>, Error> {
         let (mut known, checkpoint) = (HashMap::new(), self.state.restored_at);
         if self.load_saved(checkpoint)?
-            && let Some((_, Event::HashPoint(it))) =
-                self.trace.lean_events(checkpoint.rank).next().transpose()?
+            && let Some(hash_point) = self.trace.hash_point(checkpoint.in_trace())?
         {
-            let hashes = self.trace.bytes(&it.hashes)?;
-            let pages = page::pages_of(&it.spans)
-                .zip(hashes.as_chunks().0.iter().map(|hash| u64::from_le_bytes(*hash)));
+            let pages = self.trace.page_hashes(&hash_point)?.into_iter();
             known.extend(pages.filter_map(|key| Some((key, self.saved.get(&key.0.start)?.clone()))));
         }
         let last = self.last_pages()?.into_iter().filter(|page| page.hash != page::ZERO_HASH);

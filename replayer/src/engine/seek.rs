@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
 
-use rewarp_trace::{Data, Event, Launch, Span};
+use rewarp_trace::{Data, Event, HashPoint, Launch, Span, SpanSet};
 
 use super::apply::Halt;
 use super::order::Ran;
 use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
-use crate::recording::{checkpoint_before, start_of};
+use crate::recording::{checkpoint_before, has_heap, start_of};
 use crate::{Error, RunPosition, describe_code};
 
 /// On the way to a launch, restore points are left this many launches before it. Going back by some number of
@@ -24,11 +24,11 @@ impl ReplayEngine<'_> {
     /// memory on the device, if there was room to keep one.
     pub fn seek(&mut self, number: u64) -> Result<Launch, Error> {
         let (at, launch) = self.find(number)?.ok_or_else(|| no_such_number(self.trace, number))?;
-        if self.trace.hole_at(at.rank).is_some() {
-            return Err(Error::not_kept(self.trace, number));
-        }
         if self.findings.anchor.as_ref().is_some_and(|anchor| anchor.launch == number && anchor.takes_over) {
             return self.seek_in_last_state(at).map(|()| launch);
+        }
+        if self.trace.hole_at(at.rank).is_some() {
+            return Err(Error::not_kept(self.trace, number));
         }
         let checkpoint = self.checkpoint_before(at);
         let is_on_the_way = |state: &State| {
@@ -134,7 +134,9 @@ impl ReplayEngine<'_> {
         let mut state = State::default();
         if self.load_saved(hash_point)? {
             self.trace.live_events(hash_point.in_trace())?.iter().for_each(|event| state.note(event));
-            return self.set_memory(state, hash_point);
+            let is_in_use = self.state.space.mapped.iter().next().is_some() && !has_heap(self.trace);
+            let hashes = self.trace.hash_point(hash_point.in_trace())?.filter(|_| is_in_use);
+            return self.set_memory(state, hash_point, hashes);
         }
         self.require(start_of(self.trace) == state.next, "it begins with no checkpoint")?;
         self.saved.clear();
@@ -151,7 +153,7 @@ impl ReplayEngine<'_> {
             self.note_saved(&event);
         }
         self.load_saved(hash_point)?;
-        self.set_memory(state, hash_point)
+        self.set_memory(state, hash_point, None)
     }
 
     /// Gives `saved` the pages of the checkpoint at `hash_point`, if that is stored beside the events.
@@ -163,22 +165,48 @@ impl ReplayEngine<'_> {
             .is_some())
     }
 
-    fn set_memory(&mut self, state: State, hash_point: RunPosition) -> Result<(), Error> {
-        let (at, saved) = (hash_point, std::mem::take(&mut self.saved));
-        let pages: Vec<_> =
+    /// With `hashes`, the pages that already have theirs are left as they are.
+    fn set_memory(&mut self, state: State, at: RunPosition, hashes: Option<HashPoint>) -> Result<(), Error> {
+        let saved = std::mem::take(&mut self.saved);
+        let mut pages: Vec<_> =
             saved.iter().map(|(&address, data)| (Span::new(address, data.size()), data)).collect();
-        self.set_pages(
-            State { next: at, reached: at.launch, restored_at: at, checked_at: at, ..state },
-            &pages,
-        )?;
+        let state = State { next: at, reached: at.launch, restored_at: at, checked_at: at, ..state };
+        if let Some(hashes) = hashes {
+            self.adopt(state)?;
+            let right = self.pages_as_recorded(&hashes)?;
+            pages.retain(|&(page, _)| !right.covers(page));
+            let mut zeros = self.state.space.mapped.clone();
+            right.iter().chain(pages.iter().map(|page| page.0)).for_each(|span| zeros.remove(span));
+            zeros.iter().try_for_each(|span| self.device.fill(span, 0, 1))?;
+            self.write_alike_once(&pages)?;
+        } else {
+            self.set_pages(state, &pages)?;
+        }
         (self.saved, self.is_spoiled) = (saved, false);
         Ok(())
+    }
+
+    fn pages_as_recorded(&mut self, hash_point: &HashPoint) -> Result<SpanSet, Error> {
+        hash_point.spans.iter().try_for_each(|&span| self.require_mapped(span.into()))?;
+        let recorded = self.trace.page_hashes(hash_point)?;
+        let replayed = self.device.hash(&Vec::from_iter(recorded.iter().map(|page| page.0)))?;
+        Ok(recorded
+            .into_iter()
+            .zip(replayed)
+            .filter(|(page, hash)| page.1 == *hash)
+            .map(|it| it.0.0)
+            .collect())
     }
 
     /// Maps what `state` has, with zeros in all but these pages, which are in order.
     pub(super) fn set_pages(&mut self, state: State, pages: &[(Span, &Data)]) -> Result<(), Error> {
         self.adopt(State::default())?;
         self.adopt(state)?;
+        self.write_alike_once(pages)
+    }
+
+    /// Neighbours with the same bytes are copied on the device.
+    fn write_alike_once(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
         let runs = pages.chunk_by(|(a, first), (b, second)| a.end() == b.start && first == second);
         self.write_pages(&runs.clone().map(|alike| alike[0]).collect::<Vec<_>>())?;
         for alike in runs.filter(|alike| alike.len() > 1) {

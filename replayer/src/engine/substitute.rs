@@ -18,12 +18,15 @@ pub struct Skipped {
 }
 
 impl ReplayEngine<'_> {
-    /// Runs to the end of the trace, or to a divergence that other arithmetic does not explain.
+    /// Runs to the end of the trace or a hole, or to a divergence that other arithmetic does not explain.
     pub(super) fn run_all(&mut self) -> Result<(Halt, Option<Skipped>), Error> {
         let mut skipped = None;
         loop {
             let halt =
                 self.run_until(|it, _| it.state.divergence.as_ref().is_some_and(|it| it.drift.is_none()));
+            if let Err(Error::NotKept(_)) = halt {
+                return Ok((Halt::Asked, skipped));
+            }
             let (Err(Error::NeedsGpu(cause)), at) = (&halt, self.state.next) else {
                 return Ok((halt?, skipped));
             };

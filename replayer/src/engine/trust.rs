@@ -144,10 +144,8 @@ impl ReplayEngine<'_> {
         hash_point: &HashPoint,
         subjects: &mut [Subject],
     ) -> Result<(), Error> {
-        let hashes = self.trace.bytes(&hash_point.hashes)?;
-        let hashes = hashes.as_chunks().0.iter().map(|hash| u64::from_le_bytes(*hash));
         let has_bytes = hash_point.checkpoint && self.load_saved(at)?;
-        let pages = page::pages_of(&hash_point.spans).zip(hashes).map(|(span, hash)| {
+        let pages = self.trace.page_hashes(hash_point)?.into_iter().map(|(span, hash)| {
             let zeros =
                 || (hash == page::ZERO_HASH).then(|| rewarp_trace::Data::Inline(vec![0; span.len as usize]));
             (span, hash, self.saved.get(&span.start).filter(|_| has_bytes).cloned().or_else(zeros))

@@ -78,6 +78,13 @@ impl ReplayEngine<'_> {
 
     /// Replays from the last checkpoint, to find the launch that a recorded fault came from.
     pub fn run_tail(&mut self) -> Result<Option<(u64, Finish)>, Error> {
+        match self.run_from_last_checkpoint() {
+            Err(Error::NotKept(_)) => Ok(None),
+            failure => failure,
+        }
+    }
+
+    fn run_from_last_checkpoint(&mut self) -> Result<Option<(u64, Finish)>, Error> {
         let (checkpoint, last) =
             (self.checkpoint_before(end_of(self.trace)), end_of(self.trace).launch.saturating_sub(1));
         if let Halt::Failed { launch, finish } = self.restore_for(checkpoint, end_of(self.trace))? {
@@ -179,6 +186,9 @@ impl ReplayEngine<'_> {
                 "it ends in the recorded fault, which left no hashes".into()
             }
             (Some(_), _) => "it ends in a fault that the program did not live to see".into(),
+            (None, Halt::Asked) if self.trace.hole_at(state.next.rank).is_some() => {
+                "the trace lacks inputs that come before the next recorded hashes".into()
+            }
             (None, Halt::Asked) => "the next recorded hashes are too far away to check".into(),
             (None, Halt::NeedsGpu) => {
                 "a launch that needs a GPU comes before the next recorded hashes".into()

@@ -12,7 +12,7 @@ use serde_bytes::ByteBuf;
 
 use super::Session;
 use crate::engine::{Question, Swept, Touch, Unsure, Watched};
-use crate::recording::{checkpoints, end_of, hash_point_before, hash_points, stretch_around};
+use crate::recording::{checkpoints, hash_point_before, hash_points, stretch_around};
 use crate::worker::request;
 use crate::{Error, RunPosition, launches};
 
@@ -42,9 +42,9 @@ impl Session {
         Ok(RunPosition { rank: at.rank + u64::from(after), launch: launch + u64::from(after) })
     }
 
-    /// All events that the trace has since its last hole.
+    /// All events, or those of the last stretch if the trace has holes.
     pub fn whole_run(&self) -> Range<RunPosition> {
-        self.stretch_around(end_of(&self.trace))
+        self.stretch_around(RunPosition::at_rest(self.trace.last_stretch().start))
     }
 
     /// The events on both sides of `at` that can be replayed.

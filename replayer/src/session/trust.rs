@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rewarp_image::debug::{full_name, parameter_types};
 use rewarp_trace::history::Fidelity;
-use rewarp_trace::{Event, Span};
+use rewarp_trace::{Event, Span, SpanSet};
 
 use super::Session;
 use super::evidence::with_code;
@@ -12,6 +12,7 @@ use crate::Error;
 use crate::drift::{Number, Spread};
 use crate::engine::Verdict;
 use crate::launches;
+use crate::recording::checkpoint_before;
 use crate::worker::request;
 
 /// The types of buffers are taken from the parameters of the launches this near.
@@ -51,7 +52,12 @@ impl Session {
         let overall =
             if plain.starts_recorded && !after { Fidelity::Recorded } else { plain.report.fidelity.clone() };
         if !matches!(overall, Fidelity::Diverged(_)) || self.trace.pack()?.is_some() {
-            return Ok(vec![overall.into(); spans.len()]);
+            let unseen = self.pinned_in_doubt(launch, &overall, plain.unwatched.clone())?;
+            let fidelity = |&span: &Span| match unseen.overlapping(span).next() {
+                Some(_) => Fidelity::Replayed("the recorder did not look at this pinned memory".into()),
+                None => overall.clone(),
+            };
+            return Ok(spans.iter().map(fidelity).map(Trust::from).collect());
         }
         let subjects = spans.iter().copied().zip(self.numbers_in(launch, spans)?).collect();
         let request = request::VerifySpans { at: self.position(launch, after)?, spans: subjects };
@@ -69,6 +75,26 @@ impl Session {
             Trust { fidelity, drift: spread, has_odd_nan }
         };
         Ok(spans.iter().zip(self.ask(&request)?).map(trust).collect())
+    }
+
+    /// What a recorded or verified state does not vouch for. No hash checks pinned memory, and a checkpoint leaves out
+    /// the buffers of streamed copies.
+    fn pinned_in_doubt(
+        &self,
+        launch: u64,
+        overall: &Fidelity,
+        mut unwatched: SpanSet,
+    ) -> Result<SpanSet, Error> {
+        match overall {
+            Fidelity::Verified => {}
+            Fidelity::Recorded => {
+                let checkpoint = checkpoint_before(&self.trace, self.position(launch, false)?.rank);
+                let spans = self.trace.hash_point(checkpoint.in_trace())?.into_iter().flat_map(|it| it.spans);
+                spans.for_each(|span| unwatched.remove(span));
+            }
+            _ => unwatched = SpanSet::default(),
+        }
+        Ok(unwatched)
     }
 
     /// [`Session::trust`] of each allocation and variable, and of the virtual memory that is in none.

@@ -30,10 +30,12 @@ pub enum TriggerCause {
     Nan,
     /// Its output matched `--snapshot-on`.
     Pattern,
+    /// The program or its context ended well, while the tail had inputs that the trace lacked.
+    Exit,
 }
 
 impl TriggerCause {
-    /// Whether the GPU does no more for the program afterwards.
+    /// Whether the run has failed, and the GPU does no more for the program afterwards.
     pub fn ends_run(self) -> bool {
         matches!(self, Self::Fault | Self::Timeout | Self::Signal | Self::FailingExit)
     }
@@ -49,6 +51,7 @@ impl fmt::Display for TriggerCause {
             Self::Snapshot => "snapshot",
             Self::Nan => "NaN",
             Self::Pattern => "matching output",
+            Self::Exit => "exit",
         })
     }
 }
@@ -136,9 +139,9 @@ impl Trace {
     pub fn triggers(&self) -> Result<Vec<Trigger>, Error> {
         let read = |&offset| {
             let trigger: Trigger = Frame::whole_at(self.file(), offset)?.value()?;
-            let tail = trigger.tail.map(|it| Tail {
-                start: it.start.max(self.stretch_of(it.end.saturating_sub(1)).start),
-                ..it
+            let tail = trigger.tail.and_then(|Tail { start, end }| {
+                let stretch = self.stretches().rfind(|it| it.start.launch < end)?;
+                Some(Tail { start: start.max(stretch.start), end: end.min(stretch.end.launch) })
             });
             Ok(Trigger { tail: tail.filter(|it| it.start.launch < it.end), ..trigger })
         };

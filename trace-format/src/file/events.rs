@@ -1,4 +1,4 @@
-//! Reads events in order, and puts in their places the hash points that are stored beside them.
+//! Reads events in order, and puts in their places the hash points and inputs that are stored beside them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,6 +8,7 @@ use crate::{Data, Error, Event, HashPoint, HashPointInfo, Position, Trace, codec
 
 /// What is given for an [`Event::Moment`] that has a hash point.
 pub(crate) enum Form {
+    /// All events are as they are stored, so withheld inputs have no bytes either.
     Moment,
     HashPoint,
     /// With the pages that have been given as [`Event::Saved`], by address.
@@ -78,6 +79,13 @@ impl<'a> Events<'a> {
             (Some((at, Event::Unmap { span })), Form::HashPointAndPages(given)) => {
                 given.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
                 Ok(Some((at, Event::Unmap { span })))
+            }
+            (
+                Some((at, Event::Write { to, data: data @ Data::Withheld { .. }, origin })),
+                Form::HashPoint | Form::HashPointAndPages(_),
+            ) => {
+                let data = self.trace.supplied_input(at.event)?.map_or(data, |(_, input)| input.data);
+                Ok(Some((at, Event::Write { to, data, origin })))
             }
             (stored, _) => Ok(stored),
         }

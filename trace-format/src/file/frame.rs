@@ -35,12 +35,14 @@ impl Kind {
     pub const TAIL_RESULTS: Kind = Kind(12);
     pub const TRIGGER: Kind = Kind(13);
     pub const HOLE: Kind = Kind(14);
+    pub const WITHHELD: Kind = Kind(15);
+    pub const INPUT: Kind = Kind(16);
 
     /// Of a payload.
     pub fn limit(self) -> usize {
         match self {
-            Kind::CHUNK | Kind::HOLE => page::SIZE as usize,
-            Kind::RESULTS | Kind::TAIL_RESULTS | Kind::TRIGGER => 64 << 20,
+            Kind::CHUNK | Kind::HOLE | Kind::WITHHELD => page::SIZE as usize,
+            Kind::RESULTS | Kind::TAIL_RESULTS | Kind::TRIGGER | Kind::INPUT => 64 << 20,
             Kind::EVENTS | Kind::DIRECTORY | Kind::FAULT | Kind::INVOCATION => 64 << 20,
             Kind::HASH_POINT | Kind::CHECKPOINT | Kind::SUMMARY => 256 << 20,
             _ => codec::LIMIT,

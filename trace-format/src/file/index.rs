@@ -7,6 +7,7 @@ use super::frame::{self, FILE_HEADER_LEN, Frame, HEADER_LEN, Key, Kind, damaged}
 use super::source::Source;
 use super::stretches::{Hole, hole_at, tidied};
 use super::summary::Front;
+use super::withheld::WithheldInputs;
 use crate::{Catalog, ChunkId, Error, HashPointInfo, Position, ResultsBatch, codec};
 
 const DIRECTORY_ENTRY_LEN: usize = 20;
@@ -30,6 +31,9 @@ pub struct Index {
     pub results: Vec<ResultsBatch>,
     pub triggers: Vec<usize>,
     pub holes: Vec<Hole>,
+    /// All but one at the end that a tail may yet fill.
+    pub lasting_holes: Vec<Hole>,
+    pub withheld: WithheldInputs,
     pub intact_len: usize,
     /// Directories, and chunks that are in none.
     holders: Vec<usize>,
@@ -58,8 +62,8 @@ impl Index {
             damage = Some(error);
         }
         index.results.sort_by_key(|batch| (batch.is_tail, batch.first_launch));
+        index.find_holes();
         let Index { catalog, hash_points, start, holes, .. } = &mut index;
-        *holes = tidied(std::mem::take(holes), *start..catalog.end);
         let mut last = *start;
         hash_points.retain(|_, (HashPointInfo { at, .. }, _)| {
             let is_in_order = (last.event..catalog.end.event).contains(&at.event)
@@ -71,6 +75,22 @@ impl Index {
         catalog.hash_points.extend(hash_points.values().map(|(hash_point, _)| hash_point));
         catalog.hash_points.sort_by_key(|hash_point| hash_point.at);
         (index, damage)
+    }
+
+    /// Adds those that withheld inputs leave to those that frames name.
+    fn find_holes(&mut self) {
+        let (all, mut open) = (self.start..self.catalog.end, None);
+        let checkpoints = self.hash_points.values().map(|it| it.0).filter(|it| it.checkpoint);
+        let mut checkpoints = checkpoints.map(|it| it.at).filter(|&at| at < all.end).peekable();
+        for missing in self.withheld.missing() {
+            while checkpoints.next_if(|&at| at < missing.end).is_some() {}
+            match checkpoints.peek() {
+                Some(&end) => self.holes.push(missing.start..end),
+                None => open = open.or(Some(missing.start..all.end)),
+            }
+        }
+        self.lasting_holes = tidied(std::mem::take(&mut self.holes), all.clone());
+        self.holes = tidied(self.lasting_holes.iter().cloned().chain(open).collect(), all);
     }
 
     fn walk(&mut self, file: &Source, len: usize) -> Result<(), Error> {
@@ -96,6 +116,8 @@ impl Index {
                 Kind::RESULTS | Kind::TAIL_RESULTS => self.results.push(ResultsBatch::at(&frame, offset)),
                 Kind::TRIGGER => self.triggers.push(offset),
                 Kind::HOLE => self.holes.push(frame.value()?..at),
+                Kind::WITHHELD => self.withheld.runs.push(frame.value()?..at),
+                Kind::INPUT => drop(self.withheld.supplied.insert(at.event, (frame.value()?, offset))),
                 Kind::HOST => self.hosts.push((at, offset)),
                 _ => {}
             }

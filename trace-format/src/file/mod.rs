@@ -10,4 +10,5 @@ pub(crate) mod reader;
 pub(crate) mod source;
 pub(crate) mod stretches;
 pub(crate) mod summary;
+pub(crate) mod withheld;
 pub(crate) mod writer;

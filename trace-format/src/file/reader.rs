@@ -10,8 +10,11 @@ use super::hash_point::StoredHashPoint;
 use super::index::{Chunks, Index, read_summary};
 use super::source::Source;
 use super::summary::{Front, LiveState, Summary};
+use super::withheld::SuppliedInput;
 use crate::history::{Capture, Fault};
-use crate::{Catalog, ChunkId, Data, Dim3, Error, Event, HashPointInfo, Launch, Position, codec, page};
+use crate::{
+    Catalog, ChunkId, Data, Dim3, Error, Event, HashPoint, HashPointInfo, Launch, Position, Span, codec, page,
+};
 
 pub struct Trace {
     file: Source,
@@ -204,6 +207,13 @@ impl Trace {
         if from == to { Ok(()) } else { Err(damaged(events.offset, "a cut is not where it says")) }
     }
 
+    /// What a tail has given the withheld input that is event number `event`, with that event's place.
+    pub(crate) fn supplied_input(&self, event: u64) -> Result<Option<(Position, SuppliedInput)>, Error> {
+        let Some(&(_, offset)) = self.index.withheld.supplied.get(&event) else { return Ok(None) };
+        let frame = Frame::whole_at(&self.file, offset)?;
+        Ok(Some((frame.position(), frame.value()?)))
+    }
+
     /// It has its pages only if `hash_point` asks for them.
     pub(crate) fn stored_hash_point(
         &self,
@@ -237,6 +247,24 @@ impl Trace {
         let data = |len, id| Data::Chunks { len, chunks: vec![id] };
         let pages = filled.map(|(page, _)| Some((page.start, data(page.len, chunks.next()?))));
         pages.collect::<Option<_>>().map(Some).ok_or_else(|| damaged(offset, "a checkpoint lacks pages"))
+    }
+
+    /// The hash point at `at`, if there is one.
+    pub fn hash_point(&self, at: Position) -> Result<Option<HashPoint>, Error> {
+        Ok(match self.lean_events(at.event).next().transpose()? {
+            Some((_, Event::HashPoint(hash_point))) => Some(hash_point),
+            _ => None,
+        })
+    }
+
+    /// Each page with its recorded hash.
+    pub fn page_hashes(&self, hash_point: &HashPoint) -> Result<Vec<(Span, u64)>, Error> {
+        let bytes = self.bytes(&hash_point.hashes)?;
+        let (hashes, pages) = (bytes.as_chunks().0, || page::pages_of(&hash_point.spans));
+        if pages().take(hashes.len() + 1).count() != hashes.len() {
+            return Err(damaged(0, "a hash point lacks hashes"));
+        }
+        Ok(pages().zip(hashes.iter().map(|hash| u64::from_le_bytes(*hash))).collect())
     }
 
     /// What [`crate::Writer::copy_hash_point`] would write: about how large a frame, and which chunks.
@@ -282,6 +310,9 @@ impl Trace {
     }
 
     pub fn bytes(&self, data: &Data) -> Result<Vec<u8>, Error> {
+        if data.is_withheld() {
+            return Err(Error::Withheld);
+        }
         let mut bytes = Vec::new();
         // One chunk can be named any number of times, so a small file can ask for more than there is.
         let room = data.size().min(data.chunks().len() as u64 * page::SIZE) as usize;
@@ -298,9 +329,9 @@ impl Trace {
         if bytes.len() as u64 == data.size() { Ok(bytes) } else { Err(Error::MissingChunk) }
     }
 
-    /// The bytes of `data`, a chunk at a time.
+    /// The bytes of `data`, a chunk at a time. Of withheld bytes, it gives only the head.
     pub fn pieces(&self, data: &Data) -> impl Iterator<Item = Result<Vec<u8>, Error>> {
-        let inline = if let Data::Inline(bytes) = data { Some(Ok(bytes.clone())) } else { None };
+        let inline = data.inline().map(|bytes| Ok(bytes.to_vec()));
         inline.into_iter().chain(data.chunks().iter().map(|&id| self.chunk(id)))
     }
 

@@ -1,11 +1,11 @@
-//! The parts of a trace that can be replayed. Between them lie *holes*, whose events are all there but whose inputs and
-//! outputs were dropped to stay under the size cap.
+//! The parts of a trace that can be replayed. Between them lie *holes*, whose events are all there but whose inputs were
+//! withheld, or dropped to stay under the size cap.
 
 use std::ops::Range;
 
 use crate::{Position, Trace};
 
-/// It ends at a checkpoint, and has no hash points.
+/// It ends at a checkpoint or with the trace, and has no hash points.
 pub type Hole = Range<Position>;
 
 /// Those of a file, in order and within `all`. Any that contradicts the ones before it is joined to them.
@@ -41,23 +41,26 @@ impl Trace {
         hole_at(self.holes(), event)
     }
 
-    /// In order. The last one goes to the end of the trace.
+    /// In order.
     pub fn stretches(&self) -> impl DoubleEndedIterator<Item = Range<Position>> {
         let holes = self.holes();
         let first = usize::from(holes.first().is_some_and(|hole| hole.start == self.start()));
-        (first..=holes.len()).map(|index| {
+        let ends_in_hole = holes.last().is_some_and(|hole| hole.end == self.catalog().end);
+        (first..holes.len() + usize::from(!ends_in_hole)).map(|index| {
             let start = index.checked_sub(1).map_or(self.start(), |before| holes[before].end);
             start..holes.get(index).map_or(self.catalog().end, |hole| hole.start)
         })
     }
 
-    /// The one that has this launch, or else the next.
+    /// The one that has this launch, or else the next, or else the last.
     pub fn stretch_of(&self, launch: u64) -> Range<Position> {
-        let end = self.catalog().end;
-        self.stretches().find(|it| launch < it.end.launch || it.end == end).unwrap_or(end..end)
+        self.stretches().find(|it| launch < it.end.launch).unwrap_or_else(|| self.last_stretch())
     }
 
+    /// The last that has launches, if any has.
     pub fn last_stretch(&self) -> Range<Position> {
-        self.stretch_of(u64::MAX)
+        let (with_launches, end) =
+            (self.stretches().rfind(|it| it.start.launch < it.end.launch), self.catalog().end);
+        with_launches.or_else(|| self.stretches().next_back()).unwrap_or(end..end)
     }
 }

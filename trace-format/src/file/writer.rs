@@ -16,6 +16,7 @@ use super::hash_point::StoredHashPoint;
 use super::index::Index;
 use super::stretches::{Hole, hole_at, tidied};
 use super::summary::Summary;
+use super::withheld::SuppliedInput;
 use crate::history::{Capture, Fault};
 use crate::{
     ChunkId, Concurrency, Data, Draft, Error, Event, HashPointInfo, Position, Span, Trace, codec, page,
@@ -42,12 +43,18 @@ pub struct Writer {
     output: Output,
     stored: HashSet<ChunkId>,
     events: Vec<u8>,
+    /// Where its own events begin.
+    start: Position,
     frame_start: Position,
     next: Position,
     /// `None` if it would lack some event.
     summary: Option<Summary>,
     bytes_to_summary: usize,
     holes: Vec<Hole>,
+    /// From the first withheld input among `events` to just after the last.
+    withheld: Option<Range<Position>>,
+    /// The events whose inputs have been copied from another trace's tails.
+    copied_inputs: HashSet<u64>,
 }
 
 impl Writer {
@@ -98,10 +105,11 @@ impl Writer {
         if start != Position::default() {
             let summary = trace.summary_at(start)?;
             summary.catalog.data().try_for_each(|data| writer.copy_chunks(trace, data.chunks()))?;
-            (writer.frame_start, writer.next, writer.summary) = (start, start, Some(summary));
+            (writer.start, writer.frame_start, writer.next) = (start, start, start);
+            writer.summary = Some(summary);
             writer.write_summary()?;
         }
-        writer.add_holes(trace.holes())?;
+        writer.add_holes(&trace.index().lasting_holes)?;
         Ok(writer)
     }
 
@@ -150,11 +158,14 @@ impl Writer {
             output: Output::new(file, len)?,
             stored: HashSet::new(),
             events: Vec::new(),
+            start: next,
             frame_start: next,
             next,
             summary: None,
             bytes_to_summary: EVENT_BYTES_PER_SUMMARY,
             holes: Vec::new(),
+            withheld: None,
+            copied_inputs: HashSet::new(),
         })
     }
 
@@ -182,12 +193,23 @@ impl Writer {
 
     pub fn append(&mut self, event: &Event) -> Result<(), Error> {
         codec::encode(event, &mut self.events);
+        let at = self.next;
         self.next.pass(event);
+        if matches!(event, Event::Write { data: Data::Withheld { .. }, .. })
+            && hole_at(&self.holes, at.event).is_none()
+        {
+            self.withheld.get_or_insert(at..at).end = self.next;
+        }
         self.summary.take_if(|summary| summary.note(event).is_err());
         if self.events.len() >= EVENTS_PER_FRAME_BYTES {
             self.end_frame()?;
         }
         Ok(())
+    }
+
+    /// Gives the withheld input at `at` its bytes, whose chunks have been stored.
+    pub fn supply_input(&mut self, at: Position, input: &SuppliedInput) -> Result<(), Error> {
+        self.write_value(Kind::INPUT, frame::position_key(at), input)
     }
 
     /// Gives the [`Event::Moment`] at `at` its hashes. With the stored chunk of each page whose hash is not that of
@@ -231,7 +253,23 @@ impl Writer {
             let plain_from = hole.start.event.saturating_add(if is_first { 0 } else { DELIVERY_EVENTS });
             self.copy_frames(trace, plain_from..hole.end.event.min(end))?;
         }
-        self.copy_each_event(trace, end)
+        self.copy_each_event(trace, end)?;
+        self.copy_inputs(trace)
+    }
+
+    /// A tail may have supplied events that were copied earlier.
+    fn copy_inputs(&mut self, trace: &Trace) -> Result<(), Error> {
+        for (&event, _) in trace.index().withheld.supplied.range(..self.next.event) {
+            if event >= self.start.event
+                && hole_at(&self.holes, event).is_none()
+                && self.copied_inputs.insert(event)
+                && let Some((at, input)) = trace.supplied_input(event)?
+            {
+                self.copy_chunks(trace, input.data.chunks())?;
+                self.supply_input(at, &input)?;
+            }
+        }
+        Ok(())
     }
 
     fn copy_each_event(&mut self, trace: &Trace, end: u64) -> Result<(), Error> {
@@ -382,6 +420,9 @@ impl Writer {
     fn end_frame(&mut self) -> Result<(), Error> {
         if self.events.is_empty() {
             return Ok(());
+        }
+        if let Some(run) = self.withheld.take() {
+            self.write_value(Kind::WITHHELD, frame::position_key(run.end), &run.start)?;
         }
         let (mut events, start) = (std::mem::take(&mut self.events), self.frame_start);
         self.frame_start = self.next;

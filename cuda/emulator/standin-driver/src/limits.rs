@@ -4,7 +4,7 @@ use rewarp_emulator::MULTIPROCESSORS;
 
 pub const NAME: &str = "rewarp emulator";
 pub const SM: u32 = 90;
-pub const MEMORY_BYTES: u64 = 80 << 30;
+pub const MOST_MEMORY_BYTES: u64 = 80 << 30;
 
 pub const BLOCK_THREADS: u32 = 1024;
 pub const BLOCK_SHARED_BYTES: u32 = 48 << 10;

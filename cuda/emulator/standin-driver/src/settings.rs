@@ -1,4 +1,4 @@
-//! What the environment asks the stand-in to be: how many devices it has, and how old a driver it is.
+//! What the environment asks the stand-in to be: how many devices it has, how large they are, and how old a driver it is.
 
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use rewarp_driver::Status;
 use rewarp_driver::timing::CHAOS_VARIABLE;
 
+use crate::limits::MOST_MEMORY_BYTES;
 use crate::{Result, explain};
 
 pub const MAX_DEVICES: usize = 8;
@@ -21,6 +22,14 @@ fn setting(variable: &str, default: i32, expected: &str, parse: fn(&str) -> Opti
 pub static DEVICES: LazyLock<Result<i32>> = LazyLock::new(|| {
     let parse = |text: &str| text.parse().ok().filter(|count| (1..=MAX_DEVICES as i32).contains(count));
     setting("REWARP_EMULATED_DEVICES", 1, "a number from 1 to 8", parse)
+});
+
+/// Of each device, in bytes.
+pub static MEMORY_BYTES: LazyLock<Result<u64>> = LazyLock::new(|| {
+    const MOST: i32 = (MOST_MEMORY_BYTES >> 20) as i32;
+    let parse = |text: &str| text.parse().ok().filter(|mib| (2..=MOST).contains(mib));
+    setting("REWARP_EMULATED_MEMORY", MOST, "a number of MiB from 2 to 81920", parse)
+        .map(|mib| (mib as u64 & !1) << 20)
 });
 
 pub static DRIVER_VERSION: LazyLock<Result<i32>> = LazyLock::new(|| {

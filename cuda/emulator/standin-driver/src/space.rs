@@ -11,14 +11,15 @@ use rewarp_emulator::Memory;
 use rewarp_trace::Span;
 
 use crate::arena::{Arena, BLOCK};
-use crate::limits::MEMORY_BYTES;
+use crate::limits::MOST_MEMORY_BYTES;
+use crate::settings::MEMORY_BYTES;
 use crate::sharing::SharedPages;
 use crate::{Result, host, lock, require};
 
 /// Linux puts a process's memory tens of terabytes above these, or near zero. They are a terabyte apart, so
 /// that a wild index faults, and low enough for a GPU to reserve when it replays the trace.
-const ALLOCATIONS: Span = Span::new(0x2000 << 32, MEMORY_BYTES);
-const VARIABLES: Span = Span::new(0x2100 << 32, MEMORY_BYTES);
+const ALLOCATIONS: u64 = 0x2000 << 32;
+const VARIABLES: Span = Span::new(0x2100 << 32, MOST_MEMORY_BYTES);
 const RESERVATIONS: Span = Span::new(0x2200 << 32, 0x800 << 32);
 
 pub static MEMORY: LazyLock<Memory> = LazyLock::new(Memory::new);
@@ -73,7 +74,7 @@ pub fn space() -> MutexGuard<'static, Space> {
     static SPACE: LazyLock<Mutex<Space>> = LazyLock::new(|| {
         Mutex::new(Space {
             allocations: BTreeMap::new(),
-            device: Arena::new(ALLOCATIONS, 512),
+            device: Arena::new(Span::new(ALLOCATIONS, MEMORY_BYTES.unwrap_or(0)), 512),
             variables: Arena::new(VARIABLES, 256),
             reservations: Arena::new(RESERVATIONS, BLOCK),
             exports: BTreeMap::new(),
@@ -84,7 +85,7 @@ pub fn space() -> MutexGuard<'static, Space> {
 
 /// Whether the host would crash on this address, whatever the program has allocated.
 pub fn is_device_address(address: u64) -> bool {
-    Span::between(ALLOCATIONS.start, RESERVATIONS.end()).contains(address)
+    Span::between(ALLOCATIONS, RESERVATIONS.end()).contains(address)
 }
 
 impl Space {

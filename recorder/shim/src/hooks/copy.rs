@@ -20,12 +20,14 @@ fn perform(call: Call, stream: Handle, record: impl FnOnce(&mut Recording, Strea
     })
 }
 
-fn copy(call: Undecoded, transfers: &[Transfer], returns: Returns, stream: Handle) -> Status {
-    call.serve_on(stream, Operation::Copy { transfers, returns }, |call| {
+fn copy(call: Undecoded, transfers: &[Transfer], returns: Returns, handle: Handle) -> Status {
+    call.serve_on(handle, Operation::Copy { transfers, returns }, |call| {
         if let ([only], Returns::WhenDone) = (transfers, returns) {
             with_recording(|recording| recording.before_waited_copy(only));
         }
-        perform(call, stream, |recording, stream| recording.copies(transfers, stream, returns))
+        perform(call, handle, |recording, stream| {
+            recording.copies(transfers, (call.stream(handle), stream), returns)
+        })
     })
 }
 

@@ -141,7 +141,14 @@ impl Recording {
 
     fn late_results(&self, layers: &[Layer], is_late: bool) -> Vec<Part> {
         let awaited = (0..).zip(layers).filter(|(_, layer)| self.memory.is_late_result(*layer.to, is_late));
-        awaited.map(|(index, layer)| Part::new(Destination::OfCopy(index), layer.to)).collect()
+        awaited.map(|(index, layer)| self.result_of_copy(index, layer.to)).collect()
+    }
+
+    fn result_of_copy(&self, index: u32, to: Rows) -> Part {
+        Part {
+            is_streamed: self.inputs.downloads.is_streamed(*to),
+            ..Part::new(Destination::OfCopy(index), to)
+        }
     }
 
     /// A copy's result is taken as the next host node finds it, if there is one.
@@ -155,7 +162,7 @@ impl Recording {
                 if self.memory.is_late_result(*to, true) {
                     let readings = nodes.get(functions).map_or(&[][..], |node| &node.copies);
                     let in_turn = readings.iter().find(|reading| reading.rows() == to).cloned();
-                    parts.push(Part { in_turn, ..Part::new(Destination::OfCopy(copies), to) });
+                    parts.push(Part { in_turn, ..self.result_of_copy(copies, to) });
                 }
                 copies += 1;
             }

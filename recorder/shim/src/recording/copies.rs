@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use rewarp_driver::abi::{Handle, MemsetNode};
-use rewarp_trace::{Concurrency, Event, Order, Origin, StreamId};
+use rewarp_trace::{Concurrency, Data, Event, Order, Origin, Rect, StreamId};
 
 use super::Recording;
 use crate::api_log::Returns;
@@ -44,7 +44,7 @@ impl Recording {
         self.memory.note_destination(transfer.layers().next().map(|it| *it.to).filter(|to| to.start != 0));
     }
 
-    pub fn copies(&mut self, transfers: &[Transfer], stream: StreamId, returns: Returns) {
+    pub fn copies(&mut self, transfers: &[Transfer], stream: (Handle, StreamId), returns: Returns) {
         for &transfer in transfers {
             let is_pageable = |it: Layer| self.memory.is_pageable(*it.to);
             let timing = match returns {
@@ -56,7 +56,7 @@ impl Recording {
         }
     }
 
-    pub(super) fn copy(&mut self, transfer: Transfer, stream: StreamId, timing: Timing) {
+    pub(super) fn copy(&mut self, transfer: Transfer, (handle, stream): (Handle, StreamId), timing: Timing) {
         let Some(layers) = self.layers(transfer) else {
             return self.log.unsupported("a copy to or from an array that is not recorded");
         };
@@ -90,28 +90,19 @@ impl Recording {
                     self.inputs().input_in_turn(layer.from, to, Origin::Copy(stream), stream);
                 }
                 (Residence::Device, source) => {
-                    let (bytes, origin) = (self.input(layer.from, stream, timing), Origin::Copy(stream));
-                    self.inputs().note_pointers(to.bounds(), &bytes);
-                    let pinned_source = (source == Residence::Pinned).then_some(from.start);
-                    if timing != Timing::Waited && self.inputs.held.is_empty() {
-                        self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
-                    }
-                    self.inputs().work_with(stream, &bytes, |data| Event::Write { to, data, origin });
-                    let is_in_graph = timing == Timing::BeforeGraph;
-                    let can_watch = timing == Timing::Queued && self.memory.is_on_device(to) || is_in_graph;
-                    if source == Residence::Pinned && can_watch {
-                        self.timeline().watch_delivery(to, from, &bytes, stream, is_in_graph);
-                    }
+                    self.upload(layer, source == Residence::Pinned, (handle, stream), timing)
                 }
                 (Residence::Pinned, Residence::Device) if timing != Timing::Waited => {
-                    self.inputs.downloads.expect(to, stream);
+                    let is_streamed = self.is_streamed_output(to, from);
+                    self.inputs.downloads.expect(to, stream, is_streamed);
                     self.inputs().work(stream, Event::Copy { to, from, stream });
                 }
                 (_, Residence::Device) if timing.is_late() => {}
                 (_, Residence::Device) => {
                     self.inputs().release_held_for(stream);
                     self.inputs().finish_exchanges();
-                    self.inputs().log_output(from, &layer.to.bytes(), Some(stream));
+                    let is_streamed = self.is_streamed_output(to, from);
+                    self.inputs().log_output(from, &layer.to.bytes(), Some(stream), is_streamed);
                     host_has_result = true;
                 }
                 _ => {}
@@ -127,6 +118,72 @@ impl Recording {
         } else if timing == Timing::Waited {
             self.timeline().check_sources(None);
             self.inputs().reclaim_managed();
+        }
+    }
+
+    /// A copy from the host, whose source is pinned or pageable.
+    fn upload(
+        &mut self,
+        layer: Layer,
+        is_pinned: bool,
+        (handle, stream): (Handle, StreamId),
+        timing: Timing,
+    ) {
+        let (to, from, origin) = (*layer.to, *layer.from, Origin::Copy(stream));
+        let bytes = self.input(layer.from, stream, timing);
+        self.inputs().note_pointers(to.bounds(), &bytes);
+        if timing != Timing::Waited && self.inputs.held.is_empty() {
+            let pinned_source = is_pinned.then_some(from.start);
+            self.log.event(Event::Concurrency(Concurrency::Queued { pinned_source }));
+        }
+        if let Some(span) = to.contiguous().filter(|_| !timing.is_late())
+            && self.streaming.inputs.is_streamed(to, self.schedule.budget, || self.schedule.age())
+        {
+            self.note_streamed(from);
+            if self.results().withhold_input(
+                span,
+                is_pinned.then_some(from),
+                (handle, stream),
+                timing == Timing::Waited,
+            ) {
+                self.schedule.input_withheld();
+                self.streaming.inputs.tell_once(
+                    "uploads outrun --disk-rate, so from now on only the last ones before a failure or the exit are kept; \
+                     --keep-all keeps them all",
+                );
+                let data = Data::Withheld { len: span.len, head: Vec::new() };
+                return self.log.event(Event::Write { to, data, origin });
+            }
+            if self.results.tail.trouble.is_some() {
+                self.streaming.inputs.tell_once(
+                    "uploads outrun --disk-rate and the tail cannot take them (see --tail-memory and --tail-time), so \
+                     they slow the program down",
+                );
+            }
+        }
+        self.inputs().work_with(stream, &bytes, |data| Event::Write { to, data, origin });
+        let is_in_graph = timing == Timing::BeforeGraph;
+        if is_pinned && (timing == Timing::Queued && self.memory.is_on_device(to) || is_in_graph) {
+            self.timeline().watch_delivery(to, from, &bytes, stream, is_in_graph);
+        }
+    }
+
+    fn is_streamed_output(&mut self, to: Rect, from: Rect) -> bool {
+        let is_streamed =
+            self.streaming.outputs.is_streamed(from, self.schedule.budget, || self.schedule.age());
+        if is_streamed {
+            self.note_streamed(to);
+            self.streaming.outputs.tell_once(
+                "downloads outrun --disk-rate, so from now on their bytes are not kept; `rerun` needs --keep-all",
+            );
+        }
+        is_streamed
+    }
+
+    /// Of a streamed copy's end on the host.
+    fn note_streamed(&mut self, end: Rect) {
+        if let Some(region) = self.memory.pinned_at(end.start) {
+            self.inputs().expose(region.start, |it| it.is_streamed = true);
         }
     }
 

@@ -178,7 +178,7 @@ impl Recording {
                     self.logged_kernel(function).map(|it| describe(it.id, shape, stream, parameters.clone()));
                 self.launched(launch.map_or(Prepared::Unknown, Prepared::Launch));
             }
-            Work::Copy(copy) => self.copy(copy, stream, timing),
+            Work::Copy(copy) => self.copy(copy, (handle, stream), timing),
             Work::Memset(memset) => self.fill(memset, stream, timing),
             Work::MemoryOperations(ref operations) => self.inputs().memory_operations(operations, stream),
             Work::Allocate(span) => {

@@ -18,7 +18,7 @@ use rustc_hash::FxHashSet;
 
 use super::Recording;
 use crate::host::{self, checkpoint, coarse_clock};
-use crate::state::drain::{self, Drain, Outcome};
+use crate::state::drain::{self, Drain, Outcome, Room};
 use crate::state::gpu::Context;
 use crate::state::log::tell;
 use crate::state::memory::pages_of;
@@ -51,6 +51,8 @@ pub struct HashPoints {
     layout: Arc<Layout>,
     /// The checkpoint that is due has to hold the program while its pages are read.
     lacks_room: bool,
+    /// That has proved too slow, so the host's memory is borrowed too.
+    spills: bool,
     /// A checkpoint was withdrawn, so the next one had better not be queued.
     needs_fence: bool,
     /// By [`coarse_clock`].
@@ -166,6 +168,7 @@ impl Recording {
         self.stop_hash_points();
         self.inputs().release_held();
         self.timeline().finish_marks();
+        self.save_withheld_inputs();
     }
 
     pub fn exiting(&mut self, status: i32) {
@@ -273,8 +276,9 @@ impl Recording {
         {
             let (all, needed) = (self.layout().pages.len(), self.hash_points.changed_pages);
             let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
+            let room = Room { needed: needed.unwrap_or(0), wanted, spills: self.hash_points.spills };
             self.hash_points.queue.prepare_list(handle, all);
-            self.hash_points.drain = Drain::start(handle, device, needed.unwrap_or(0), wanted);
+            self.hash_points.drain = Drain::start(handle, device, room);
         }
         self.hash_points.drain.is_none() || self.is_drain_ready() || self.has_few_changes()
     }
@@ -336,8 +340,10 @@ impl Recording {
         if !is_checkpoint {
             let moment = self.mark_moment(false);
             saving.lane.send_hash_point(moment, &layout.spans, &hashes, None);
-            if is_due {
-                self.hash_points.lacks_room = false;
+            let lacked_room = is_due && std::mem::take(&mut self.hash_points.lacks_room);
+            if lacked_room && !self.hash_points.spills {
+                self.hash_points.spills = true;
+            } else if is_due {
                 if let Some(wait) = self.schedule.put_off_holding(bytes).filter(|_| !is_last) {
                     tell(&format!(
                         "a checkpoint of {:.1} GiB would hold the program up, and --time-budget allows that only in {:.0} min; \
@@ -385,7 +391,7 @@ impl Recording {
     }
 
     pub(super) fn layout(&mut self) -> Arc<Layout> {
-        let spans = self.memory.lasting_spans();
+        let spans = self.inputs.saved_spans(&self.memory);
         if spans != self.hash_points.layout.spans {
             self.hash_points.layout = Arc::new(Layout { pages: pages_of(&spans), spans });
         }

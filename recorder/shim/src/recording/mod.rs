@@ -94,6 +94,7 @@ pub struct Recording {
     inputs: state::inputs::State,
     results: state::results::State,
     schedule: Schedule,
+    streaming: state::streaming::Streaming,
     timeline: state::timeline::State,
     triggers: triggers::Triggers,
     variables: allocations::ServedVariables,

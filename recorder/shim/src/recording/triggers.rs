@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | A fault, a failing exit | The thread that meets it | is held |
 //! | A fatal signal, `_exit` | Its handler or hook, which leaves the work to the tending thread | is held |
+//! | Another exit, if inputs were withheld | The thread that exits, or ends the context | is held |
 //! | `--timeout` | The collector | is held |
 //! | A snapshot, a NaN, matching output | The collector | goes on, while a thread writes |
 
@@ -25,7 +26,7 @@ use crate::state::drain;
 use crate::state::exports::Export;
 use crate::state::gpu::Context;
 use crate::state::memory::pages_of;
-use crate::state::results::tail::{self, Record};
+use crate::state::results::tail::{self, Input, Record};
 use crate::wait::within;
 use remote::{Outcome, Remote};
 use sending::Sender;
@@ -37,6 +38,9 @@ const PATIENCE_FOR_COPY: Duration = Duration::from_secs(4);
 const PATIENCE_FOR_WRITER: Duration = Duration::from_secs(100);
 /// A request waits this long for a launch to give the tail a closing checkpoint; a snapshot, for its own.
 const GRACE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
+/// The host may have queued many inputs behind the work that failed. Those past this many bytes are left out.
+const SOURCE_BYTES: u64 = 512 << 20;
+
 #[derive(Default)]
 pub struct Triggers {
     has_ended: bool,
@@ -165,6 +169,19 @@ impl Recording {
         }
     }
 
+    /// The context may be about to end, and without them the end of the run could not be replayed.
+    pub(super) fn save_withheld_inputs(&mut self) {
+        if self.results.tail.has_inputs && !self.triggers.has_ended {
+            self.log.await_collector();
+            self.await_tail_writer();
+        }
+        if self.results.tail.has_inputs && !self.triggers.has_ended {
+            let requested = self.log.requested_trigger().filter(|cause| !cause.ends_run());
+            self.write_tail(requested.unwrap_or(TriggerCause::Exit));
+            self.await_tail_writer();
+        }
+    }
+
     /// At an exit that is no failure, what has been asked for is still written.
     pub(super) fn finish_triggers(&mut self) {
         sudden_end::disarm();
@@ -208,14 +225,31 @@ impl Recording {
             self.settle();
         }
         let progress = Progress { is_idle, ..self.results.progress() };
+        // A batch that ends meanwhile must be in one of these lists, so this one comes first.
+        let under_way =
+            self.results.batches.as_ref().map(|batches| self.results.tail.inputs_under_way(batches));
         let records = self.results.batches.as_ref().map(|batches| self.results.tail.good_records(batches));
         let end = progress.unended.unwrap_or(self.results.launches);
         self.results().flush_results(cause == TriggerCause::Fault);
         if let Some(mut sender) = self.begin_trigger(cause) {
+            self.send_sources(&mut sender, &under_way.unwrap_or_default());
             self.save(&mut sender, cause, progress, &records.unwrap_or_default());
             sender.end(end);
         }
         sudden_end::disarm();
+    }
+
+    /// Withheld inputs that never reached the tail are still in their pinned sources.
+    fn send_sources(&self, sender: &mut Sender, inputs: &[Input]) {
+        let mut sent = 0;
+        for &input in inputs {
+            if let Some(rows) =
+                input.pinned_source.and_then(|it| self.memory.host_rows(it)).filter(|_| sent < SOURCE_BYTES)
+            {
+                sender.input(input, &rows.bytes());
+                sent += input.to.len;
+            }
+        }
     }
 
     fn save(&mut self, sender: &mut Sender, cause: TriggerCause, progress: Progress, records: &[Record]) {

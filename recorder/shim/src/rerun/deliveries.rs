@@ -58,6 +58,13 @@ pub fn of_operations(operations: &[MemOp]) -> Result<Stores, Stop> {
 impl Rerun {
     /// `data` as it belongs at `to`.
     pub(super) fn bytes_for(&self, to: Rect, data: &Data, event: u64) -> Result<Vec<u8>, Stop> {
+        if data.is_withheld() {
+            let lines = vec![
+                "the trace lacks the result of this copy".into(),
+                "  the program read back more than --disk-rate allows; record with --keep-all".into(),
+            ];
+            return Err(Stop::departure(lines, None));
+        }
         if data.size() != to.size() {
             return Err(Stop::error("the trace has a copy's result with another size than the copy"));
         }

@@ -1,4 +1,4 @@
-//! The thread of one checkpoint. It borrows device memory for the changed pages, moves them to the collector while
+//! The thread of one checkpoint. It borrows memory for the changed pages, moves them to the collector while
 //! the program runs on, and gives the memory back: at once, if the program turns out to need it.
 //!
 //! It never takes the recording's lock, so a thread that holds that lock may wait for it.
@@ -13,6 +13,7 @@ use rewarp_driver::staging::{Hashed, PageList, Staging};
 use rewarp_driver::{CallError, Status};
 use rewarp_ring::Note;
 use rewarp_trace::page;
+use rewarp_trace::procfs::MemoryLimits;
 
 use super::gpu::Context;
 use super::results::tail;
@@ -23,6 +24,8 @@ use crate::wait::within;
 /// Left for other processes, and for what the driver allocates in calls that the shim does not see: this much, or
 /// this share of the free memory.
 const LEFT_FREE: (u64, u64) = (1 << 30, 8);
+/// It pins at most this share of the memory that the host has left.
+const SHARE_OF_HOST: u64 = 2;
 /// Memory that gets no hash point in this time is given back.
 const PATIENCE_FOR_HASH_POINT: Duration = Duration::from_secs(3);
 const PATIENCE_FOR_MEMORY: Duration = Duration::from_secs(10);
@@ -97,13 +100,22 @@ pub enum Outcome {
         began: f64,
         answers: u64,
     },
-    /// The device has too little memory to spare.
+    /// There is too little memory to spare.
     NoRoom,
     /// This many pages had changed, which is more than there was room for.
     Overflowed(usize),
     /// Its hash point was withdrawn, for work that could not wait for it.
     Withdrawn,
     GaveUp,
+}
+
+/// In pages.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub needed: usize,
+    pub wanted: usize,
+    /// The host's memory may make up for what the device lacks.
+    pub spills: bool,
 }
 
 /// There is at most one at a time.
@@ -113,8 +125,7 @@ pub struct Drain {
 }
 
 impl Drain {
-    /// Borrows room for `wanted` pages, or for as few as `needed`.
-    pub fn start(context: Handle, device: i32, needed: usize, wanted: usize) -> Option<Self> {
+    pub fn start(context: Handle, device: i32, room: Room) -> Option<Self> {
         struct Turn;
         impl Drop for Turn {
             fn drop(&mut self) {
@@ -128,7 +139,7 @@ impl Drain {
             let (_turn, mut outcome) = (turn, Outcome::GaveUp);
             Context::run(context, || {
                 let _ = driver().on_new_stream(|stream| {
-                    outcome = match borrow(device, needed, wanted, stream) {
+                    outcome = match borrow(device, room, stream) {
                         Ok(true) => await_job().map_or(Outcome::GaveUp, |job| job.run(stream)),
                         Ok(false) if must_stop() => Outcome::GaveUp,
                         _ => Outcome::NoRoom,
@@ -164,13 +175,16 @@ impl Drain {
     }
 }
 
-fn borrow(device: i32, needed: usize, wanted: usize, stream: Handle) -> Result<bool, CallError> {
+fn borrow(device: i32, Room { needed, wanted, spills }: Room, stream: Handle) -> Result<bool, CallError> {
     let free = driver().free_memory()?;
     let spare = (free.saturating_sub(LEFT_FREE.0.max(free / LEFT_FREE.1)) / page::SIZE) as usize;
-    if spare <= needed {
+    // Pinning is slow, so there the margin for more changes is small.
+    let on_host = if spare > needed { 0 } else { needed + needed / 16 + 1 - spare };
+    let fits = || on_host as u64 * page::SIZE <= MemoryLimits::of(std::process::id()).left() / SHARE_OF_HOST;
+    if on_host > 0 && !(spills && fits()) {
         return Ok(false);
     }
-    loan().staging = Some(Staging::reserve(driver(), wanted.min(spare))?);
+    loan().staging = Some(Staging::reserve(driver(), wanted.min(spare), on_host)?);
     while loan().staging.as_mut().map_or(Ok(false), |staging| staging.grow(device))? {
         if must_stop() {
             return Ok(false);

@@ -60,6 +60,17 @@ impl State {
         self.watched.forget(span);
     }
 
+    /// Whether hashes and checkpoints take in this span. A stream's pinned buffers can have gigabytes, which change all
+    /// the time and cross the bus slowly. Replay needs them only for a copy that is on its way there.
+    pub fn is_worth_saving(&self, span: Span) -> bool {
+        !self.indirect.only_streams(span.start) || self.downloads.streams_copying_to(span).next().is_some()
+    }
+
+    /// What hashes and checkpoints cover, in order.
+    pub fn saved_spans(&self, memory: &Memory) -> Vec<Span> {
+        memory.lasting_spans().into_iter().filter(|&span| self.is_worth_saving(span)).collect()
+    }
+
     /// Whether the active context waits for a peer.
     pub fn is_exchanging(&self, gpu: &Gpu) -> bool {
         !self.exchanges.is_empty()

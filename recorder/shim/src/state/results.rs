@@ -1,4 +1,4 @@
-//! What launches that may not repeat really wrote.
+//! What launches that may not repeat really wrote, and what streamed inputs brought.
 //!
 //! Behind each such launch, on its stream, one kernel copies what it writes. Few bytes go to pinned memory, and from
 //! there to the disk. More than the disk's budget allows go to the tail. The program never waits for either.
@@ -10,11 +10,13 @@ mod budget;
 mod footprints;
 pub mod tail;
 
+use std::time::Duration;
+
 use rewarp_driver::abi::Handle;
 use rewarp_driver::moves::Move;
 use rewarp_image::Variation;
 use rewarp_ring::Note;
-use rewarp_trace::{Progress, Span, StreamId};
+use rewarp_trace::{Progress, Rect, Span, StreamId};
 
 use super::gpu::{Context, Gpu};
 use super::inputs;
@@ -23,6 +25,7 @@ use super::memory::Memory;
 use super::schedule::Schedule;
 use super::timeline::{Overlap, Turns};
 use crate::host::sudden_end;
+use crate::wait::within;
 use batches::{Batch, Batches};
 use budget::DiskBudget;
 use footprints::{Footprints, Guess};
@@ -31,12 +34,14 @@ use footprints::{Footprints, Guess};
 const LIKELY_SUMS: u64 = 64 << 10;
 /// A checkpoint that is due waits for streams to join, unless they have not done so for this many seconds.
 const PATIENCE_FOR_JOIN: f64 = 0.1;
+const PATIENCE_FOR_INPUT: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct State {
     /// How many launches the trace has, with those that are held back.
     pub launches: u64,
-    /// The next launch is the first since streams have joined, and a rolling checkpoint could come behind it.
+    withheld_inputs: u64,
+    /// The next launch is the first since streams have joined or an input was streamed, and a rolling checkpoint could come behind it.
     pub is_at_join: bool,
     last_join: f64,
     launching: Option<Box<Launching>>,
@@ -117,7 +122,7 @@ impl State {
                 self.footprints.distrust_surveys();
             }
             (Overlap::Beside(_), None) => {}
-            (Overlap::Joins, _) => self.is_at_join = self.tail.prefers_joins,
+            (Overlap::Joins, _) => self.is_at_join |= self.tail.prefers_joins,
         }
     }
 
@@ -128,31 +133,75 @@ impl State {
 }
 
 impl Results<'_> {
-    /// Just before the driver gets it.
-    #[cold]
-    pub fn expect_results(&mut self, varying: Varying<'_>, handle: Handle, stream: StreamId) {
+    /// Whether a batch can be queued in the active context.
+    fn prepare_batch(&mut self) -> bool {
         let budget = self.schedule.budget;
         if !budget.results
             || budget.exact
             || !self.inputs.held.is_empty()
             || self.inputs.is_exchanging(self.gpu)
         {
-            return;
+            return false;
         }
         let Some(context) = self.gpu.contexts.active().filter(|context| context.pages.is_some()) else {
-            return;
+            return false;
         };
         if self.state.batches.is_none() && !self.state.has_failed {
             self.state.batches = Context::run(context.handle, || Batches::new(context));
             self.state.has_failed = self.state.batches.is_none();
         }
         if self.state.batches.as_ref().is_none_or(|batches| batches.context != context.handle) {
-            return;
+            return false;
         }
         if self.state.batches.as_ref().is_some_and(Batches::is_filling) {
             self.collect_results();
         }
-        if self.state.batches.as_ref().is_some_and(Batches::has_room) {
+        self.state.batches.as_ref().is_some_and(Batches::has_room)
+    }
+
+    /// Just after the driver has got a streamed copy to `to`. False if the trace needs its bytes now.
+    #[cold]
+    pub fn withhold_input(
+        &mut self,
+        to: Span,
+        pinned_source: Option<Rect>,
+        (handle, stream): (Handle, StreamId),
+        is_waited: bool,
+    ) -> bool {
+        if !(self.memory.has_lasting_blocks(to) && self.may_copy(to) && self.prepare_batch()) {
+            return false;
+        }
+        let (now, share) = (self.schedule.age(), self.schedule.budget.tail_share);
+        let State { batches: Some(batches), tail, withheld_inputs, is_at_join, .. } = &mut *self.state else {
+            return false;
+        };
+        *is_at_join = true;
+        let (mut memory, number) = (tail::memory(), batches.next());
+        let input = tail::Input { number: *withheld_inputs, to, pinned_source };
+        let is_queued = Context::run(batches.context, || {
+            let moves = tail.add_input(&mut memory, (batches, stream), input, share, now)?;
+            let mut batch = Batch::new(stream, None);
+            batch.touches = Some(vec![to]);
+            batches.queue(batch, &moves, handle);
+            Some(())
+        });
+        drop(memory);
+        if is_queued.is_none() {
+            return false;
+        }
+        // After such a call, work on any stream may change the destination.
+        if is_waited && !within(PATIENCE_FOR_INPUT, || batches.has_ended(number)) {
+            tail.void_from(number);
+            return false;
+        }
+        *withheld_inputs += 1;
+        true
+    }
+
+    /// Just before the driver gets it.
+    #[cold]
+    pub fn expect_results(&mut self, varying: Varying<'_>, handle: Handle, stream: StreamId) {
+        if self.prepare_batch() {
             let guess = Context::run(self.state.context(), || self.guess_footprint(&varying, handle));
             let (variation, first) = (varying.variation, self.state.launches + varying.lead);
             let copying = Some(Copying { variation, first, guess });
@@ -231,8 +280,9 @@ impl Results<'_> {
     /// True if it has been queued.
     pub fn add_checkpoint(&mut self, moment: u64, behind: (Handle, StreamId)) -> bool {
         let State { batches: Some(batches), tail, .. } = &mut *self.state else { return false };
-        let (spans, stamp) = (self.memory.lasting_spans(), self.turns.latest_stamp());
-        let on_host = self.memory.host_regions().map(|span| span.len).sum();
+        let (spans, stamp) = (self.inputs.saved_spans(self.memory), self.turns.latest_stamp());
+        let on_host =
+            self.memory.host_regions().filter(|&it| self.inputs.is_worth_saving(it)).map(|it| it.len).sum();
         let (state, budget) = (tail::State { spans, on_host, moment, stamp }, self.schedule.budget);
         self.gpu
             .contexts
@@ -244,7 +294,11 @@ impl Results<'_> {
     pub fn forget(&mut self) {
         self.flush_results(true);
         tail::release();
-        *self.state = State { launches: self.state.launches, ..State::default() };
+        *self.state = State {
+            launches: self.state.launches,
+            withheld_inputs: self.state.withheld_inputs,
+            ..State::default()
+        };
     }
 
     /// Sends the results that have arrived. It does not wait, for the GPU or the collector.

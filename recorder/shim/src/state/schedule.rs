@@ -20,9 +20,10 @@ const CHECKPOINT_SPACING: (f64, f64, f64) = (0.01, 1.0, 300.0);
 /// But any hash point that finds the GPU idle is one, if it saves no more than this, and they average this rate.
 const SMALL_BYTES: f64 = 32e6;
 const SMALL_BYTES_PER_SECOND: f64 = 4e6;
-/// A checkpoint that holds the program is expected to go at this speed, and may overdraw its budget by this much.
+/// A checkpoint that holds the program is expected to go at this speed, and may use this many seconds' worth of the
+/// time budget in advance.
 const HELD_BYTES_PER_SECOND: f64 = 1e9;
-const OVERDRAFT: f64 = 2.0;
+const OVERDRAFT: f64 = 100.0;
 /// While that cannot be afforded, spare memory is looked for this often.
 const RETRY_STAGING: f64 = 60.0;
 /// A checkpoint waits this long for a moment of the program's own, before the program is held for one.
@@ -33,6 +34,9 @@ const FENCE_PATIENCE: (f64, f64) = (2.0, 8.0);
 const FENCE_REST: f64 = 20.0;
 /// After a checkpoint of the host no hash point is due for this long, so that one step does not have both stalls.
 const HOST_REST: f64 = 0.01;
+/// For this long after an input was withheld, a checkpoint leads only as far as the next such input. So each then waits
+/// until the run is twice as old as at the last.
+const STREAMING_REST: f64 = 1.0;
 
 pub struct Schedule {
     pub budget: Budget,
@@ -49,6 +53,8 @@ pub struct Schedule {
     hash_cost: f64,
     checkpoint_seconds: f64,
     next_checkpoint: f64,
+    last_checkpoint: f64,
+    streams_until: f64,
     /// When the bytes saved so far are paid for, at the disk's rate and at that of small checkpoints.
     disk_paid: f64,
     small_paid: f64,
@@ -80,6 +86,8 @@ impl Default for Schedule {
             hash_cost: 0.0,
             checkpoint_seconds: 0.0,
             next_checkpoint: 0.0,
+            last_checkpoint: 0.0,
+            streams_until: 0.0,
             disk_paid: 0.0,
             small_paid: 0.0,
             wanted_since: None,
@@ -153,11 +161,17 @@ impl Schedule {
                 && !self.is_paused
                 && age >= self.next_checkpoint.max(self.rest_end)
                 && is_affordable
+                && age >= self.streams_until.min(2.0 * self.last_checkpoint)
+    }
+
+    pub fn input_withheld(&mut self) {
+        self.streams_until = self.age() + STREAMING_REST;
     }
 
     /// When the program may be held while this many bytes are saved.
     fn time_to_hold_for(&self, bytes: u64) -> f64 {
-        (self.checkpoint_seconds + bytes as f64 / HELD_BYTES_PER_SECOND - OVERDRAFT) / self.checkpoint_share
+        let advance = OVERDRAFT * self.budget.time_share;
+        (self.checkpoint_seconds + bytes as f64 / HELD_BYTES_PER_SECOND - advance) / self.checkpoint_share
     }
 
     pub fn may_hold_for(&self, bytes: u64) -> bool {
@@ -225,7 +239,7 @@ impl Schedule {
         if Self::is_small(bytes) {
             self.small_paid = self.small_paid.max(began) + bytes as f64 / SMALL_BYTES_PER_SECOND;
         }
-        self.answered = answers;
+        (self.answered, self.last_checkpoint) = (answers, began);
         self.put_off(began);
     }
 

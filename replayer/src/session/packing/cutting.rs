@@ -314,6 +314,7 @@ impl Cutter<'_> {
         let (skipped, pages) = (range.start / page::SIZE, range.rounded_out(page::SIZE));
         let (bytes, start) = match data {
             Data::Inline(bytes) => (bytes.clone(), range.start),
+            Data::Withheld { .. } => return Err(rewarp_trace::Error::Withheld.into()),
             Data::Chunks { len, chunks } => {
                 let chunks = chunks.iter().skip(skipped as usize).take((pages.len / page::SIZE) as usize);
                 let len = pages.end().min(*len).saturating_sub(pages.start);

@@ -6,7 +6,7 @@ use rewarp_emulator::exclusive;
 
 use super::{offer, put};
 use crate::context::{PROCESS, initialized};
-use crate::settings::{DEVICES, DRIVER_VERSION};
+use crate::settings::{DEVICES, DRIVER_VERSION, MEMORY_BYTES};
 use crate::{Result, limits, require};
 
 pub(super) fn check_device(device: i32) -> Result {
@@ -15,7 +15,7 @@ pub(super) fn check_device(device: i32) -> Result {
 
 pub fn cuInit(flags: u32) -> Result {
     require(flags == 0, Status::INVALID_VALUE)?;
-    DEVICES.and(*DRIVER_VERSION)?;
+    DEVICES.and(*DRIVER_VERSION).and(*MEMORY_BYTES)?;
     PROCESS.get_or_init(std::process::id);
     initialized()
 }
@@ -50,7 +50,7 @@ pub fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32) -> Res
 }
 
 pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: i32) -> Result {
-    check_device(device).and_then(|()| put(bytes.cast(), limits::MEMORY_BYTES))
+    check_device(device).and_then(|()| put(bytes.cast(), (*MEMORY_BYTES)?))
 }
 
 pub fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: i32) -> Result {

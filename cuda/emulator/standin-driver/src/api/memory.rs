@@ -15,7 +15,7 @@ use super::{check_device, get, lacking, offer, put};
 use crate::arena::BLOCK;
 use crate::context::{current, synchronize_all};
 use crate::handles::Handles;
-use crate::limits::MEMORY_BYTES;
+use crate::settings::MEMORY_BYTES;
 use crate::sharing::SharedPages;
 use crate::space::{Kind, Owner, space};
 use crate::work::GraphMemory;
@@ -88,7 +88,7 @@ pub fn cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, _flags
 pub fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Result {
     current()?;
     offer(free.cast(), space().free_bytes());
-    offer(total.cast(), MEMORY_BYTES);
+    offer(total.cast(), (*MEMORY_BYTES)?);
     Ok(())
 }
 
@@ -161,7 +161,7 @@ pub fn cuMemAddressFree(address: u64, _size: usize) -> Result {
 }
 
 pub fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, _flags: u64) -> Result {
-    whole_blocks(size).and(require(size as u64 <= MEMORY_BYTES, Status::OUT_OF_MEMORY))?;
+    whole_blocks(size).and(require(size as u64 <= (*MEMORY_BYTES)?, Status::OUT_OF_MEMORY))?;
     let &MemProperties { location: device, handle_kinds, .. } = get(properties)?;
     check_device(device)?;
     let physical = if handle_kinds == 0 {

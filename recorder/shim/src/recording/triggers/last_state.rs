@@ -25,7 +25,11 @@ impl Recording {
         if progress.is_idle {
             self.release_retired_blocks();
         }
-        let spans = if progress.is_idle { self.memory.lasting_spans() } else { self.readable_spans(remotes) };
+        let spans = if progress.is_idle {
+            self.inputs.saved_spans(&self.memory)
+        } else {
+            self.readable_spans(remotes)
+        };
         let pages = pages_of(&spans);
         let mut hashes = Vec::with_capacity(pages.len());
         let source =
@@ -87,7 +91,8 @@ impl Recording {
     fn readable_spans(&self, remotes: &[Remote]) -> Vec<Span> {
         let opened = remotes.iter().flat_map(|remote| remote.opened.iter());
         let blocks = opened.flat_map(|span| self.memory.blocks_in(span));
-        let mut spans: Vec<_> = blocks.chain(self.memory.host_regions()).collect();
+        let on_host = self.memory.host_regions().filter(|&span| self.inputs.is_worth_saving(span));
+        let mut spans: Vec<_> = blocks.chain(on_host).collect();
         spans.sort_unstable();
         spans
     }

@@ -9,13 +9,13 @@ use rustc_hash::FxHashSet;
 
 use super::remote::Outcome;
 use crate::state::log::{HashPointLane, tell};
-use crate::state::results::tail::{Content, Record};
+use crate::state::results::tail::{Content, Input, Record};
 
 const HASHES_PER_NOTE: usize = 1 << 17;
 const BYTES_PER_READ: u64 = 8 << 20;
 /// The tail is written from its end backwards, a checkpoint at a time. Once it is long enough, it goes on only within these.
 const FURTHER_BACK: (Duration, u64) = (Duration::from_secs(1), 512 << 20);
-/// It is long enough with this share of the results that lie between two checkpoints.
+/// It is long enough with this share of the results and inputs that lie between two checkpoints.
 const LONG_ENOUGH: f64 = 0.75;
 const NOTABLE_WAIT: Duration = Duration::from_secs(3);
 
@@ -55,7 +55,7 @@ impl Sender {
             self.lane.note(&Note::Trigger(TriggerNote::Page(hash, bytes.to_vec())));
             self.bytes += bytes.len() as u64;
         }
-        if self.cause.ends_run()
+        if (self.cause.ends_run() || self.cause == TriggerCause::Exit)
             && self.began.elapsed() > NOTABLE_WAIT
             && !std::mem::replace(&mut self.has_told, true)
         {
@@ -66,6 +66,16 @@ impl Sender {
     pub fn note(&self, hashes: &[u64], note: TriggerNote) {
         let parts = hashes.chunks(HASHES_PER_NOTE).map(|part| TriggerNote::Hashes(part.to_vec()));
         parts.chain([note]).for_each(|note| self.lane.note(&Note::Trigger(note)));
+    }
+
+    /// One that is not in the tail's memory.
+    pub fn input(&mut self, input: Input, bytes: &[u8]) {
+        let hashes: Vec<_> = bytes.chunks(page::SIZE as usize).map(page::hash).collect();
+        hashes
+            .iter()
+            .zip(bytes.chunks(page::SIZE as usize))
+            .for_each(|(&hash, bytes)| self.page(hash, bytes));
+        self.note(&hashes, TriggerNote::Input { number: input.number, span: input.to });
     }
 
     /// `read` gives the bytes of the tail's memory.
@@ -87,13 +97,19 @@ impl Sender {
             {
                 continue;
             }
-            if let Err(cause) = self.record(record, read, began + self.patience()) {
+            // A large one could use up all that the trigger may store, and its hashes check as much.
+            let is_check = is_checkpoint(record)
+                && results == 0
+                && index > 0
+                && record.bytes() > FURTHER_BACK.1
+                && matches!(self.cause, TriggerCause::Nan | TriggerCause::Pattern);
+            if let Err(cause) = self.record(record, !is_check, read, began + self.patience()) {
                 return self.notes.push(format!("some of the tail is lost: {cause}"));
             }
             let is_dear = began.elapsed() > FURTHER_BACK.0 || self.bytes - bytes_before > FURTHER_BACK.1;
             match record.content {
-                Content::Results { .. } => results += record.bytes(),
-                Content::Checkpoint { .. } if is_dear && !is_short => return,
+                Content::Results { .. } | Content::Input(_) => results += record.bytes(),
+                Content::Checkpoint { .. } if is_dear && !is_short && !is_check => return,
                 Content::Checkpoint { .. } => {}
             }
         }
@@ -102,6 +118,7 @@ impl Sender {
     fn record(
         &mut self,
         record: &Record,
+        with_pages: bool,
         read: &mut dyn FnMut(Span) -> Outcome<Vec<u8>>,
         deadline: Instant,
     ) -> Outcome<()> {
@@ -117,14 +134,18 @@ impl Sender {
                 for piece in part.pieces(page::SIZE) {
                     let bytes = &bytes[(piece.start - part.start) as usize..][..piece.len as usize];
                     hashes.push(page::hash(bytes));
-                    self.page(hashes[hashes.len() - 1], bytes);
+                    if with_pages {
+                        self.page(hashes[hashes.len() - 1], bytes);
+                    }
                 }
             }
         }
         let spans = record.pieces.iter().map(|&(span, _)| span).collect();
         let note = match record.content {
             Content::Results { first, launch } => TriggerNote::Results { launch, first, spans },
-            Content::Checkpoint { moment } => TriggerNote::Checkpoint { moment, spans },
+            Content::Input(input) => TriggerNote::Input { number: input.number, span: input.to },
+            Content::Checkpoint { moment } if with_pages => TriggerNote::Checkpoint { moment, spans },
+            Content::Checkpoint { moment } => TriggerNote::HashPoint { moment, spans },
         };
         self.note(&hashes, note);
         Ok(())

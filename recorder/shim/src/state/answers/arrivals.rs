@@ -46,12 +46,14 @@ pub struct Part {
     pub to: Rows,
     /// If a host function may use the buffer before the host next calls.
     pub in_turn: Option<Reading>,
+    /// The trace does not get its bytes.
+    pub is_streamed: bool,
 }
 
 impl Part {
     /// It gets its ticket when it is expected.
     pub fn new(destination: Destination, to: Rows) -> Self {
-        Part { delivery: Delivery { ticket: 0, to: destination }, to, in_turn: None }
+        Part { delivery: Delivery { ticket: 0, to: destination }, to, in_turn: None, is_streamed: false }
     }
 }
 
@@ -81,7 +83,7 @@ impl Answers<'_> {
     pub fn read_arrivals_in_turn(&mut self) {
         let mut all = std::mem::take(&mut self.state.arrivals.pending);
         for Pending { stream, parts, .. } in all.iter_mut().filter(|_| self.gpu.streams.may_ask()) {
-            for part in parts.iter_mut().filter(|part| part.in_turn.is_none()) {
+            for part in parts.iter_mut().filter(|part| part.in_turn.is_none() && !part.is_streamed) {
                 part.in_turn = self.gpu.read_in_turn(part.to, *stream);
             }
         }
@@ -130,11 +132,12 @@ impl Answers<'_> {
 
     fn log_arrival(
         &mut self,
-        &Part { delivery: Delivery { ticket, .. }, to, ref in_turn }: &Part,
+        &Part { delivery: Delivery { ticket, .. }, to, ref in_turn, is_streamed }: &Part,
         has_ended: bool,
     ) {
         let event = |data| Event::ApiLog(ApiLog::Arrived { ticket, data });
         match in_turn {
+            _ if is_streamed => self.log.event(event(Data::Withheld { len: to.size(), head: Vec::new() })),
             Some(reading) if has_ended => self.log.event_with(reading.now(), event),
             None if has_ended && (self.memory.is_shared_with_host(to.bounds()) || is_mapped(to.bounds())) => {
                 self.log.event_with(&to.bytes(), event);

@@ -62,6 +62,8 @@ pub struct Exposure {
     pub was_reached: bool,
     /// It is an end of copies, as a framework's pool is. Stale bytes in a kernel's parameters often point there.
     pub is_copied: bool,
+    /// Some of those were part of a stream.
+    pub is_streamed: bool,
 }
 
 impl Exposure {
@@ -82,6 +84,11 @@ impl Indirect {
     pub fn forget(&mut self, span: Span) {
         self.all.extract_if(span.start..span.end(), |_, _| true).for_each(drop);
         self.candidates.extract_if(span.start..span.end(), |_| true).for_each(drop);
+    }
+
+    /// Whether the region at `start` only stages a stream, as far as is known.
+    pub fn only_streams(&self, start: u64) -> bool {
+        self.all.get(&start).is_some_and(|it| it.is_streamed && !it.is_known_to_gpu())
     }
 
     /// Before the inputs of new work are logged.
@@ -108,7 +115,8 @@ fn cost_of(bytes: u64) -> f64 {
 
 impl Inputs<'_> {
     pub fn note_pinned(&mut self, span: Span) {
-        let exposure = Exposure { span, is_stored: false, was_reached: false, is_copied: false };
+        let exposure =
+            Exposure { span, is_stored: false, was_reached: false, is_copied: false, is_streamed: false };
         let indirect = &mut self.state.indirect;
         indirect.all.insert(span.start, exposure);
         indirect.candidates.extend(exposure.is_candidate().then_some(span.start));

@@ -130,7 +130,8 @@ impl Inputs<'_> {
         let Some(region) = self.state.managed.all.get_mut(&span.start) else { return };
         region.add_user(stream);
         let was_lent = std::mem::replace(&mut region.state, Turn::Reached) == Turn::Lent;
-        let has_news = was_lent && region.news(&region.hash_on_host(self.memory, page::hash)).next().is_some();
+        let has_news =
+            was_lent && region.news(&region.hash_on_host(self.memory, page::hash)).next().is_some();
         if self.answers.reached(span) {
             let known = region.hashes.clone();
             self.answers().log_unchanged(span, &known, page::hash);

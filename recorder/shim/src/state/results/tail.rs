@@ -1,32 +1,26 @@
-//! The tail: a ring of rolling checkpoints, and of the results that are too many for the disk. It is in spare device
-//! memory, or else in the host's, and reaches the trace only at a trigger. A program that has no such results has none.
+//! The tail: a ring of rolling checkpoints, and of the results and inputs that are too many for the disk. It is in spare
+//! device memory, or else in the host's, and reaches the trace only at a trigger. A program that has neither has no tail.
 //!
 //! The host is often ahead of the GPU. So a record that has lost its place stays good until the batch that took the
 //! place has begun.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+mod memory;
 
-use rewarp_driver::HostBuffer;
-use rewarp_driver::abi::{COMPUTE_MODE_EXCLUSIVE_PROCESS, DEVICE_COMPUTE_MODE, Handle};
-use rewarp_driver::addresses::{HOST_TAIL, TAIL};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rewarp_driver::abi::Handle;
 use rewarp_driver::moves::Move;
 use rewarp_ring::Budget;
 use rewarp_trace::happens_before::Stamp;
-use rewarp_trace::{Span, StreamId};
+use rewarp_trace::{Rect, Span, StreamId};
 
-use super::batches::{Batch, Batches, Waiter};
+use super::batches::{Batch, Batches};
 use super::budget::{Allowance, Doubtful, Pause};
-use crate::real::driver;
 use crate::state::gpu::Context;
+pub use memory::{Memory, make_room, memory, release};
 
-/// Unless the user gives a size, it takes at most this share of the device's free memory, and always leaves this much.
-const SHARE_OF_FREE: u64 = 3;
-const LEFT_FREE: u64 = 1 << 30;
-/// Pinning holds the program, so the host's memory comes in small pieces, and there is little of it.
-const HOST_LIMIT: u64 = 256 << 20;
-const PIECES: (u64, u64) = (256 << 20, 32 << 20);
 /// Beside two checkpoints, it wants room for results: this many times the state, and at least this many bytes.
 const ROOM_FOR_RESULTS: (u64, u64) = (4, 1 << 30);
 /// How fast copies go, in bytes a second: within an H100, within an older device, and to or from the host.
@@ -36,121 +30,6 @@ const ADVANCE: f64 = 1.5;
 /// Checkpoints lie at least this many seconds apart, and take at most this share of the tail's time, unless room is short.
 const CHECKPOINT_SPACING: (f64, f64) = (0.1, 0.2);
 const MAX_RECORDS: usize = 1 << 16;
-
-static MEMORY: Mutex<Option<Memory>> = Mutex::new(None);
-
-/// Its lock is held while a copy into it is queued, so that any thread can give it back.
-pub fn memory() -> MutexGuard<'static, Option<Memory>> {
-    MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Gives the memory back. True if the device had lent any.
-pub fn release() -> bool {
-    memory().take().is_some_and(|memory| memory.on_device() > 0)
-}
-
-/// For a call of the program's that has failed for want of memory.
-pub fn make_room() -> bool {
-    let is_on_device = memory().as_ref().is_some_and(|memory| memory.on_device() > 0);
-    is_on_device && release()
-}
-
-pub struct Memory {
-    context: Handle,
-    /// `None` if it is the host's.
-    device: Option<i32>,
-    /// All addresses that it may come to use, and how much of that has memory.
-    addresses: Span,
-    len: u64,
-    buffers: Vec<HostBuffer>,
-    waiter: Waiter,
-    /// The latest batch of each stream that writes to it.
-    writers: Vec<(StreamId, u64)>,
-}
-
-impl Memory {
-    fn new(context: &Context, waiter: Waiter, budget: Budget, least: u64) -> Option<Self> {
-        let free = driver().free_memory().ok()?;
-        let spare = budget.tail_bytes.unwrap_or(free / SHARE_OF_FREE).min(free.saturating_sub(LEFT_FREE));
-        // There, no second process could read it after a fault.
-        let is_exclusive = driver().device_attribute(context.device, DEVICE_COMPUTE_MODE)
-            == Ok(COMPUTE_MODE_EXCLUSIVE_PROCESS);
-        let (spare, on_host) = (spare / PIECES.0 * PIECES.0, budget.tail_bytes.unwrap_or(HOST_LIMIT));
-        let (device, addresses) = match () {
-            () if spare >= least && !is_exclusive => {
-                (Some(context.device), Span::new(driver().reserve_near(TAIL, spare).ok()?, spare))
-            }
-            () if on_host >= least => (None, Span::new(HOST_TAIL, on_host / 4096 * 4096)),
-            () => return None,
-        };
-        let (buffers, writers) = (Vec::new(), Vec::new());
-        Some(Memory { context: context.handle, device, addresses, len: 0, buffers, waiter, writers })
-    }
-
-    pub fn on_device(&self) -> u64 {
-        self.device.map_or(0, |_| self.len)
-    }
-
-    /// Each is mapped by itself.
-    pub fn device_pieces(&self) -> impl Iterator<Item = Span> {
-        let start = self.addresses.start;
-        (0..self.on_device() / PIECES.0).map(move |index| Span::new(start + index * PIECES.0, PIECES.0))
-    }
-
-    pub fn holds(&self, span: Span) -> bool {
-        Span::new(self.addresses.start, self.len).covers(span)
-    }
-
-    pub fn read_on_host(&mut self, span: Span) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(span.len as usize);
-        for buffer in &mut self.buffers {
-            let whole = Span::new(buffer.address(), buffer.bytes().len() as u64);
-            if let Some(part) = whole.intersection(span) {
-                bytes.extend(&buffer.bytes()[(part.start - whole.start) as usize..][..part.len as usize]);
-            }
-        }
-        bytes
-    }
-
-    fn grow_to(&mut self, len: u64) -> bool {
-        while self.len < len.min(self.addresses.len) {
-            let address = self.addresses.start + self.len;
-            let added = match self.device {
-                Some(device) => (driver().free_memory().is_ok_and(|free| free >= LEFT_FREE + PIECES.0)
-                    && driver().map_exportable(device, address, PIECES.0).is_ok())
-                .then_some(PIECES.0),
-                None => {
-                    let len = PIECES.1.min(self.addresses.len - self.len);
-                    HostBuffer::at(driver(), address, len as usize)
-                        .ok()
-                        .map(|it| self.buffers.push(it))
-                        .map(|()| len)
-                }
-            };
-            let Some(added) = added else { break };
-            self.len += added;
-        }
-        self.len >= len
-    }
-
-    fn is_in_use(&self) -> bool {
-        self.writers.iter().any(|&(_, batch)| !self.waiter.stamps.has_ended(batch))
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        let writers: Vec<_> = self.writers.iter().map(|&(_, batch)| batch).collect();
-        self.waiter.await_or_cancel(&writers, writers.iter().max().map_or(0, |latest| latest + 1));
-        // These fail only if the context is gone or has faulted.
-        Context::run(self.context, || {
-            self.device_pieces().for_each(|piece| _ = driver().unmap(piece.start, piece.len));
-            if self.device.is_some() {
-                let _ = driver().free_reservation(self.addresses.start, self.addresses.len);
-            }
-        });
-    }
-}
 
 #[derive(Clone)]
 pub struct Record {
@@ -176,6 +55,10 @@ impl Record {
         self.is_void.store(true, Ordering::SeqCst);
     }
 
+    fn lies_in(&self, places: [Span; 2]) -> bool {
+        places.iter().any(|span| span.intersection(self.place).is_some())
+    }
+
     pub fn bytes(&self) -> u64 {
         self.place.len
     }
@@ -185,6 +68,16 @@ impl Record {
 pub enum Content {
     Results { first: u64, launch: u64 },
     Checkpoint { moment: u64 },
+    Input(Input),
+}
+
+#[derive(Clone, Copy)]
+pub struct Input {
+    /// Withheld inputs count from 0.
+    pub number: u64,
+    pub to: Span,
+    /// The program leaves it as it is until the copy has ended.
+    pub pinned_source: Option<Rect>,
 }
 
 pub struct Wanted<'a> {
@@ -216,12 +109,17 @@ pub struct Tail {
     next: u64,
     wanted_len: u64,
     state_len: u64,
-    /// The most bytes of one launch's results. It is 0 while none have been too many for the disk.
+    /// The most bytes of one input, or of one launch's results. It is 0 while none have been too many for the disk.
     largest: u64,
     since_checkpoint: u64,
     next_checkpoint: f64,
     /// The batch of the latest checkpoint.
     checkpoint: Option<u64>,
+    /// The checkpoints that still have their place.
+    checkpoints: Vec<Record>,
+    /// Inputs have asked for room, and some have got it since it was last written.
+    is_for_inputs: bool,
+    pub has_inputs: bool,
     /// Work on another stream has spoilt a checkpoint, so they are better taken where streams join.
     pub prefers_joins: bool,
     /// Of its memory, once it has had any.
@@ -243,6 +141,8 @@ impl Tail {
     /// Forgets all records. The next results begin a new tail.
     pub fn reset(&mut self) {
         self.records.clear();
+        self.checkpoints.clear();
+        self.has_inputs = false;
         (self.replaced, self.largest, self.checkpoint, self.is_frozen) = (0, 0, None, false);
     }
 
@@ -255,7 +155,7 @@ impl Tail {
     fn pay(&mut self, seconds: f64, share: f64, now: f64) -> bool {
         let is_affordable = self.time.spend(seconds, share, ADVANCE * share, now);
         if !is_affordable {
-            self.stop("copying the results would take more time than --tail-time allows", now);
+            self.stop("its copies would take more time than --tail-time allows", now);
         }
         is_affordable
     }
@@ -289,6 +189,36 @@ impl Tail {
         }
     }
 
+    /// Gives the moves of the next batch, unless the input has to go to the disk. The tail takes one only if it
+    /// then still has a checkpoint before it, since nothing else can stand in for an input.
+    pub fn add_input(
+        &mut self,
+        memory: &mut Option<Memory>,
+        (batches, stream): (&Batches, StreamId),
+        input @ Input { to: span, .. }: Input,
+        share: f64,
+        now: f64,
+    ) -> Option<Vec<Move>> {
+        if self.is_frozen || self.pause.is_on(now) {
+            return None;
+        }
+        (self.largest, self.is_for_inputs) = (self.largest.max(span.len), true);
+        // One that is refused counts too, so that a checkpoint falls due.
+        self.since_checkpoint += span.len;
+        let memory = memory.as_mut().filter(|_| self.is_running())?;
+        let taken = self.place_for(memory, &[span])?;
+        // Once other streams have spoilt a checkpoint, one that has not ended may be spoilt yet.
+        let stays = |it: &Record| {
+            !it.is_void() && (!self.prefers_joins || batches.has_ended(it.batch)) && !it.lies_in(taken)
+        };
+        let (mut moves, seconds) = (Vec::new(), span.len as f64 / self.speed?);
+        let is_added = self.checkpoints.iter().any(stays)
+            && self.pay(seconds, share, now)
+            && self.add(memory, (batches.next(), stream), Content::Input(input), &[span], &mut moves);
+        self.has_inputs |= is_added;
+        is_added.then_some(moves)
+    }
+
     pub fn wants_checkpoint(&self, now: f64, is_closing: bool) -> bool {
         // The older checkpoint must last until the next but one replaces it.
         let room = self.wanted_len.saturating_sub(2 * self.state_len + 4 * self.largest) / 2;
@@ -311,10 +241,14 @@ impl Tail {
         let (mut memory, len) = (memory(), state.spans.iter().map(|span| span.len).sum::<u64>());
         let least = 2 * len + 6 * self.largest;
         if memory.is_none() && !self.is_running() {
-            (*memory, self.next) = (Memory::new(context, batches.waiter.clone(), budget, least), 0);
+            (*memory, self.next) =
+                (Memory::new(context, batches.waiter.clone(), budget, least, self.is_for_inputs), 0);
         }
         let Some(memory) = memory.as_mut().filter(|memory| memory.addresses.len >= least) else {
-            self.stop("two checkpoints and a few results do not fit in its memory (see --tail-memory)", now);
+            self.stop(
+                "two checkpoints and a few results or inputs do not fit in its memory (see --tail-memory)",
+                now,
+            );
             return false;
         };
         let speed = match memory.device {
@@ -335,11 +269,21 @@ impl Tail {
             return false;
         }
         self.records.back_mut().into_iter().for_each(|record| record.stamp = state.stamp.clone());
+        self.checkpoints.extend(self.records.back().cloned());
         batches.queue(Batch::new(stream, None), &moves, handle);
         self.next_checkpoint =
             now + CHECKPOINT_SPACING.0.max(seconds / (CHECKPOINT_SPACING.1 * budget.tail_share));
         (self.since_checkpoint, self.checkpoint, self.trouble) = (0, Some(batch), None);
         true
+    }
+
+    /// Where the next record would go, and the rest of the ring if it has to skip that.
+    fn place_for(&self, memory: &mut Memory, spans: &[Span]) -> Option<[Span; 2]> {
+        let len = spans.iter().map(|span| span.len.next_multiple_of(16)).sum::<u64>();
+        if self.next + len <= self.wanted_len && memory.grow_to(self.next + len) {
+            return Some([Span::new(self.next, len), Span::new(0, 0)]);
+        }
+        memory.grow_to(len).then(|| [Span::new(0, len), Span::between(self.next, u64::MAX)])
     }
 
     fn add(
@@ -350,17 +294,10 @@ impl Tail {
         spans: &[Span],
         moves: &mut Vec<Move>,
     ) -> bool {
-        let len = spans.iter().map(|span| span.len.next_multiple_of(16)).sum::<u64>();
-        let fits = self.next + len <= self.wanted_len && memory.grow_to(self.next + len);
-        if !fits && !memory.grow_to(len) {
-            return false;
-        }
-        let (place, skipped) = match fits {
-            true => (Span::new(self.next, len), Span::new(0, 0)),
-            false => (Span::new(0, len), Span::between(self.next, u64::MAX)),
-        };
+        let Some(taken @ [place, _]) = self.place_for(memory, spans) else { return false };
+        self.checkpoints.retain(|it| !it.lies_in(taken));
         while let Some(oldest) = self.records.get_mut(self.replaced)
-            && [place, skipped].iter().any(|span| span.intersection(oldest.place).is_some())
+            && oldest.lies_in(taken)
         {
             oldest.replaced_by = Some(batch);
             self.replaced += 1;
@@ -441,6 +378,14 @@ impl Tail {
             !it.is_void() && batches.has_ended(it.batch) && !it.replaced_by.is_some_and(has_begun)
         };
         self.records.iter().filter(is_good).cloned().collect()
+    }
+
+    /// Oldest first. Work that did not wait for them may have run.
+    pub fn inputs_under_way(&self, batches: &Batches) -> Vec<Input> {
+        let records = self.records.iter().filter(|it| !batches.has_ended(it.batch));
+        records
+            .filter_map(|it| if let Content::Input(input) = it.content { Some(input) } else { None })
+            .collect()
     }
 
     /// The records that will be good once all batches have ended.
