@@ -272,6 +272,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     # The first body runs in 3 of the 4 launches. The second has two kernels, and runs twice in each.
     "cover-graph-if": partial(conditional, mode="if", in_bodies=3),
     "cover-graph-while": partial(conditional, mode="while", in_bodies=16),
+    "cover-managed-queries": partial(managed, build=("managed_variables.cu", *OPTIMISED), mode="queries"),
     "cover-managed-reset": partial(managed, build=("managed_variables.cu", *OPTIMISED), mode="reset"),
     "cover-managed-meanwhile": partial(
         managed, build=("managed_variables.cu", *OPTIMISED), mode="filled-meanwhile"

@@ -66,7 +66,55 @@ static void filled_meanwhile() {
     puts("ok");
 }
 
+static int range_attribute(cudaMemRangeAttribute attribute, const char *start, size_t size) {
+    int value = -7;
+    CHECK(cudaMemRangeGetAttribute(&value, sizeof value, attribute, start, size));
+    return value;
+}
+
+// The expected answers are those that the runtime's manual gives.
+static void queries() {
+    constexpr size_t kPage = 4096;
+    char *pages, *neighbour;
+    unsigned *plain = zeroed();
+    CHECK(cudaMallocManaged(&pages, 4 * kPage));
+    CHECK(cudaMallocManaged(&neighbour, 8));
+    for (void *pointer : {(void *)(pages + 5), (void *)&total, (void *)plain}) {
+        cudaPointerAttributes found;
+        CHECK(cudaPointerGetAttributes(&found, pointer));
+        REQUIRE(found.type == (pointer == plain ? cudaMemoryTypeDevice : cudaMemoryTypeManaged));
+        REQUIRE(found.devicePointer == pointer && found.hostPointer == (pointer == plain ? nullptr : pointer));
+    }
+#if CUDART_VERSION >= 13000
+    const cudaMemLocation device = {cudaMemLocationTypeDevice, 0}, host = {cudaMemLocationTypeHost, 0};
+#else
+    const int device = 0, host = cudaCpuDeviceId;
+#endif
+    CHECK(cudaMemAdvise(pages + 1, kPage, cudaMemAdviseSetReadMostly, device));
+    REQUIRE(range_attribute(cudaMemRangeAttributeReadMostly, pages, 2 * kPage) == 1);
+    REQUIRE(range_attribute(cudaMemRangeAttributeReadMostly, pages, 2 * kPage + 1) == 0);
+    REQUIRE(range_attribute(cudaMemRangeAttributeReadMostly, neighbour, 8) == 0);
+    CHECK(cudaMemAdvise(pages, 4 * kPage, cudaMemAdviseSetPreferredLocation, device));
+    CHECK(cudaMemAdvise(pages, kPage, cudaMemAdviseSetPreferredLocation, host));
+    REQUIRE(range_attribute(cudaMemRangeAttributePreferredLocation, pages, kPage) == cudaCpuDeviceId);
+    REQUIRE(range_attribute(cudaMemRangeAttributePreferredLocation, pages + kPage, kPage) == 0);
+    REQUIRE(range_attribute(cudaMemRangeAttributePreferredLocation, pages, 2 * kPage) == cudaInvalidDeviceId);
+    CHECK(cudaMemAdvise(pages, kPage, cudaMemAdviseSetAccessedBy, device));
+    int users[2];
+    CHECK(cudaMemRangeGetAttribute(users, sizeof users, cudaMemRangeAttributeAccessedBy, pages, kPage));
+    REQUIRE(users[0] == 0 && users[1] == cudaInvalidDeviceId);
+    REQUIRE(range_attribute(cudaMemRangeAttributeLastPrefetchLocation, pages, kPage) == cudaInvalidDeviceId);
+    CHECK(cudaMemPrefetchAsync(pages, kPage, device, 0));
+    REQUIRE(range_attribute(cudaMemRangeAttributeLastPrefetchLocation, pages, kPage) == 0);
+    REQUIRE(cudaMemRangeGetAttribute(users, 8, cudaMemRangeAttributeReadMostly, pages, kPage) == cudaErrorInvalidValue);
+    REQUIRE(cudaMemRangeGetAttribute(users, 4, cudaMemRangeAttributeReadMostly, plain, 4) == cudaErrorInvalidValue);
+    cudaGetLastError();
+    mix<<<1, kCount>>>(plain, plain, 1);
+    CHECK(cudaDeviceSynchronize());
+    puts("ok");
+}
+
 int main(int, char **given) {
     return run_mode(given, {{"variables", variables}, {"devices", devices}, {"reset", reset},
-                            {"filled-meanwhile", filled_meanwhile}});
+                            {"filled-meanwhile", filled_meanwhile}, {"queries", queries}});
 }

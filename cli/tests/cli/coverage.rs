@@ -107,6 +107,7 @@ verified! {
     a_graph_built_by_hand: "graph_nodes.cu" "by-hand" prints "d6c6bf15\n3 calls" in 3;
     the_device_heap: "device_side.cu" "heap" prints "640c42df" in 19;
     managed_variables: "managed_variables.cu" "variables" prints "ok" in 2;
+    managed_queries: "managed_variables.cu" "queries" prints "ok" in 1;
     managed_variables_after_a_reset: "managed_variables.cu" "reset" prints "ok" in 3;
     managed_memory_filled_while_a_kernel_runs: "managed_variables.cu" "filled-meanwhile" prints "ok" in 6;
     waits_queued_before_their_writes: "contexts.cu" "memory-operations" prints "fd6d79bd" in 7;

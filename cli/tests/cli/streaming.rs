@@ -71,7 +71,8 @@ fn a_prefetched_batch_is_kept_in_the_tail_or_else_on_the_disk() {
 #[test]
 fn a_fault_whose_tail_is_lost_opens_on_the_last_state() {
     const INPUT_FRAME: u32 = 16;
-    let case = recorded(&[], "pinned", "fault");
+    // Each copy waits for the launch before it, so only one launch can be the one that failed.
+    let case = recorded(&[], "pageable", "fault");
     let whole = std::fs::read(&case.trace).unwrap();
     let (mut kept, mut rest) = (whole[..12].to_vec(), &whole[12..]);
     while !rest.is_empty() {

@@ -146,6 +146,13 @@ macro_rules! driver_functions {
                     stream: Handle);
                 fn cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address: u64, size: usize,
                     location: u64, flags: u32, stream: Handle);
+                fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64);
+                fn cuPointerGetAttributes(count: u32, attributes: *const i32, values: *const *mut c_void,
+                    address: u64);
+                fn cuMemRangeGetAttribute(value: *mut c_void, size: usize, attribute: i32, address: u64,
+                    len: usize);
+                fn cuMemRangeGetAttributes(values: *const *mut c_void, sizes: *const usize,
+                    attributes: *const i32, count: usize, address: u64, len: usize);
                 fn cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream: Handle, address: u64,
                     size: usize, flags: u32);
                 fn cuMemAllocAsync | cuMemAllocAsync_ptsz(address: *mut u64, size: usize, stream: Handle);
@@ -287,7 +294,6 @@ macro_rules! driver_functions {
                 fn cuCtxSetCurrent(context: Handle);
                 fn cuCtxGetDevice(device: *mut i32);
                 fn cuCtxGetLimit(value: *mut usize, limit: i32);
-                fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64);
                 fn cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, flags: u32);
                 fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, wanted: u64,
                     flags: u64);
@@ -446,13 +452,13 @@ macro_rules! driver_functions {
                 cuMemGetAddressRange cuMemGetAllocationPropertiesFromHandle cuMemGetAttribute
                 cuMemGetAttribute_v2 cuMemGetHandleForAddressRange cuMemGetInfo cuMemGetLocationInfo
                 cuMemHostGetDevicePointer cuMemHostGetFlags cuMemPoolGetAccess cuMemPoolSetAccess
-                cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
-                cuMemRangeGetAttributes cuMemSetMemPool cuMipmappedArrayGetMemoryRequirements
+                cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz
+                cuMemSetMemPool cuMipmappedArrayGetMemoryRequirements
                 cuMipmappedArrayGetSparseProperties cuModuleGetLoadingMode cuModuleGetSurfRef
                 cuModuleGetTexRef cuMulticastCreate cuMulticastGetGranularity cuMulticastUnbind
                 cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveClusters
                 cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize cuParamSetSize
-                cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv cuPointerGetAttributes
+                cuParamSetTexRef cuParamSetf cuParamSeti cuParamSetv
                 cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
                 cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
                 cuStreamGetAttribute_ptsz cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz

@@ -32,3 +32,32 @@ int cudaGraphAddDependencies(void *graph, void *from, void *to, unsigned long co
     }
 BATCH()
 BATCH(_ptsz)
+
+/* CUDA 12 names a device, or -1 for the host. Its second forms name a location, as all of CUDA 13's do. */
+typedef struct { int kind, id; } location;
+int rewarpMemAdvise(void *address, unsigned long size, int advice, location to);
+#if MAJOR >= 13
+#define SECOND(name, form) name##form
+#define FIRST_PREFETCH(form)
+#else
+#define SECOND(name, form) name##_v2##form
+static location of_device(int device) { return (location){device < 0 ? 2 : 1, device}; }
+int cudaMemAdvise(void *address, unsigned long size, int advice, int device) {
+    return rewarpMemAdvise(address, size, advice, of_device(device));
+}
+#define FIRST_PREFETCH(form) \
+    int cudaMemPrefetchAsync##form(void *address, unsigned long size, int device, void *stream) { \
+        return rewarpMemPrefetchAsync##form(address, size, of_device(device), stream); \
+    }
+#endif
+int SECOND(cudaMemAdvise, )(void *address, unsigned long size, int advice, location to) {
+    return rewarpMemAdvise(address, size, advice, to);
+}
+#define PREFETCH(form) \
+    int rewarpMemPrefetchAsync##form(void *address, unsigned long size, location to, void *stream); \
+    FIRST_PREFETCH(form) \
+    int SECOND(cudaMemPrefetchAsync, form)(void *address, unsigned long size, location to, int flags, void *stream) { \
+        return rewarpMemPrefetchAsync##form(address, size, to, stream); \
+    }
+PREFETCH()
+PREFETCH(_ptsz)

@@ -75,6 +75,17 @@ impl<'a> Entry<'a> for Undecoded<'a> {
     }
 }
 
+/// A question that the shim may answer itself, and that neither the trace nor a rerun needs. Programs ask about plain
+/// memory too, so its failure is no news.
+#[derive(Clone, Copy)]
+pub struct Unlogged<'a>(pub Call<'a>);
+
+impl<'a> Entry<'a> for Unlogged<'a> {
+    fn run(call: Call<'a>, hook: impl Fn(Self) -> Status) -> Status {
+        hook(Unlogged(call))
+    }
+}
+
 /// A call that is made from inside a hook goes straight to the driver.
 pub fn enter(call: Call<'_>, handler: impl Fn(Call<'_>) -> Status) -> Status {
     mode::unless_nested(|| handler(Call { real: &|| drain::with_room(call.real), ..call }))

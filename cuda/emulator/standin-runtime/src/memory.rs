@@ -1,10 +1,12 @@
 use std::ffi::c_void;
 
 use rewarp_driver::Driver;
-use rewarp_driver::abi::{Handle, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE, PoolProperties};
+use rewarp_driver::abi::{Handle, LOCATION_DEVICE, MEMORY_TYPE_HOST, POINTER_MEMORY_TYPE, PoolProperties};
 
 use crate::copy::{Extent, Pitched};
 use crate::{Result, put};
+
+const DEVICE_CPU: i32 = -1;
 
 /// The part of `cudaPointerAttributes` that CUDA 12 and 13 share.
 #[repr(C)]
@@ -23,6 +25,10 @@ forward! {
     cudaHostUnregister(address: *mut c_void) = cuMemHostUnregister;
     cudaHostGetDevicePointer(address: *mut u64, host: *mut c_void, flags: u32) = cuMemHostGetDevicePointer_v2;
     cudaMemGetInfo(free: *mut usize, total: *mut usize) = cuMemGetInfo_v2;
+    cudaMemRangeGetAttribute(value: *mut c_void, size: usize, attribute: i32, address: u64, len: usize) =
+        cuMemRangeGetAttribute;
+    cudaMemRangeGetAttributes(values: *const *mut c_void, sizes: *const usize, attributes: *const i32, count: usize,
+        address: u64, len: usize) = cuMemRangeGetAttributes;
     cudaFree(address: u64) = cuMemFree_v2;
     cudaMallocAsync | cudaMallocAsync_ptsz(address: *mut u64, size: usize, stream: Handle) = cuMemAllocAsync;
     cudaMallocFromPoolAsync | cudaMallocFromPoolAsync_ptsz(address: *mut u64, size: usize, pool: Handle,
@@ -78,10 +84,16 @@ runtime! {
         };
         put(attributes, PointerAttributes { kind, device, on_device, on_host })
     }
-    // Hints about where managed memory should be. It is in one place, so their arguments are not read.
-    fn cudaMemPrefetchAsync | cudaMemPrefetchAsync_ptsz() |_| { Ok(()) }
-    fn cudaMemPrefetchAsync_v2 | cudaMemPrefetchAsync_v2_ptsz() |_| { Ok(()) }
+    // `facade.c` gives the program the forms that its version of CUDA has.
+    fn rewarpMemPrefetchAsync | rewarpMemPrefetchAsync_ptsz(address: u64, size: usize, location: u64, stream: Handle)
+        |driver| {
+        let (is_device, device) = (location as i32 == LOCATION_DEVICE, (location >> 32) as i32);
+        call!(driver.cuMemPrefetchAsync(address, size, if is_device { device } else { DEVICE_CPU }, stream))
+    }
+    fn rewarpMemAdvise(address: u64, size: usize, advice: i32, location: u64) |driver| {
+        let (is_device, device) = (location as i32 == LOCATION_DEVICE, (location >> 32) as i32);
+        call!(driver.cuMemAdvise(address, size, advice, if is_device { device } else { DEVICE_CPU }))
+    }
+    // Managed memory is in one place, so the arguments are not read.
     fn cudaStreamAttachMemAsync | cudaStreamAttachMemAsync_ptsz() |_| { Ok(()) }
-    fn cudaMemAdvise() |_| { Ok(()) }
-    fn cudaMemAdvise_v2() |_| { Ok(()) }
 }

@@ -5,6 +5,7 @@
 //! is the reason for every unsafe operation below this module.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn, non_snake_case, clippy::too_many_arguments)]
 
+mod advice;
 mod arguments;
 mod array;
 mod context;

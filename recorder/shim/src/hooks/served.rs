@@ -13,6 +13,7 @@ use rewarp_driver::{HostBuffer, Status};
 use rewarp_image::ManagedVariable;
 use rewarp_trace::{Span, SpanMap, Variable, page};
 
+use super::advice::Advice;
 use crate::host::memory::Rows;
 use crate::real::driver;
 use crate::recording::{modules, with_recording};
@@ -21,8 +22,8 @@ use crate::recording::{modules, with_recording};
 const FLAGS: u32 = 3;
 
 /// By start. It is apart from the recording, which may stop before the program frees them.
-fn served() -> MutexGuard<'static, SpanMap<()>> {
-    static SERVED: Mutex<SpanMap<()>> = Mutex::new(SpanMap::new());
+fn served() -> MutexGuard<'static, SpanMap<Advice>> {
+    static SERVED: Mutex<SpanMap<Advice>> = Mutex::new(SpanMap::new());
     SERVED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -34,7 +35,7 @@ pub(super) fn allocate(size: usize) -> Result<Rows, Status> {
         start.cast::<u8>().write_bytes(0, size);
     }
     let span = Span::new(start as u64, size as u64);
-    served().insert(span, ());
+    served().insert(span, Advice::default());
     // SAFETY: it stays until the program frees it.
     Ok(unsafe { Rows::new(span) })
 }
@@ -68,7 +69,7 @@ pub(super) fn serve_variables(
         let mut memory =
             HostBuffer::at(driver(), span.start, span.len.next_multiple_of(page::SIZE) as usize)?;
         memory.bytes()[..span.len as usize].iter_mut().zip(initial).for_each(|(to, byte)| *to = byte);
-        served().insert(span, ());
+        served().insert(span, Advice::default());
         // Like the changed image, it is never freed.
         let memory = Box::leak(Box::new(memory));
         // SAFETY: the span is in that memory.
@@ -88,6 +89,22 @@ pub(super) fn free(address: u64) -> Option<Status> {
         .filter(|&status| status != Status::INVALID_VALUE)
 }
 
-pub(super) fn holds(address: u64) -> bool {
-    served().at(address).is_some()
+pub(super) fn allocation_at(address: u64) -> Option<Span> {
+    served().span_at(address)
+}
+
+/// Gives `action` the advice of the allocation that `range` begins in, and the pages of `range`. `None` if it is not
+/// served. The call is invalid if `range` leaves the allocation, or if `action` gives nothing.
+pub(super) fn with_advice(
+    range: Span,
+    action: impl FnOnce(&mut Advice, Span) -> Option<()>,
+) -> Option<Status> {
+    const HOST_PAGE: u64 = 4096;
+    let mut served = served();
+    let allocation = served.span_at(range.start)?;
+    // Natively, each allocation begins a page.
+    let within = Span::new(range.start - allocation.start, range.len);
+    let is_valid = range.len > 0 && range.len <= allocation.len.next_multiple_of(HOST_PAGE) - within.start;
+    let done = is_valid.then(|| action(served.get_or_default(allocation), within.rounded_out(HOST_PAGE)));
+    Some(done.flatten().map_or(Status::INVALID_VALUE, |()| Status::SUCCESS))
 }

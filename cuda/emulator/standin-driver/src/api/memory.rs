@@ -226,6 +226,11 @@ pub fn cuMemAllocManaged(address: *mut u64, size: usize, _flags: u32) -> Result 
     allocate(address, size, Kind::Managed)
 }
 
+/// The recorder answers for the managed memory that it serves, and there is no other under it.
+pub fn cuMemRangeGetAttribute(_: *mut c_void, _: usize, _: i32, _: u64, _: usize) -> Result {
+    Err(Status::INVALID_VALUE)
+}
+
 /// A hint about where managed memory should be. It is in one place.
 pub fn cuMemAdvise<A, B, C, D>(_: A, _: B, _: C, _: D) -> Result {
     Ok(())
