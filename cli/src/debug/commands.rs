@@ -111,7 +111,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "stats", "[/TYPE] EXPRESSION", Call(Prompt::statistics), "Show the minimum, maximum and NaN count of an array, or from a pointer on";
     "list" "l", "[LOCATION|FIRST,LAST|-]", Call(Prompt::list), "Show source lines";
     "disassemble", "[FUNCTION]", Call(Prompt::disassemble), "Show a function's instructions";
-    "backtrace" "bt" "where", "[full] [N]", Call(Prompt::backtrace), "Show the stack, then the host's at the launch; or the innermost N frames";
+    "backtrace" "bt" "where", "[full] [[-]N]", Call(Prompt::backtrace), "Show the stack, then the host's at the launch; or the innermost N frames, or the device's outermost";
     "frame" "f", "[N]", Call(Prompt::frame), "Select a frame, or show the selected one";
     "up", "[N]", Call(Prompt::up), "Select a caller";
     "down", "[N]", Call(Prompt::down), "Select a callee";

@@ -77,8 +77,12 @@ impl Prompt {
             ("full" | "-full", rest) => (true, rest),
             _ => (false, arguments),
         };
-        let (limit, own) = (number_of(limit, usize::MAX)?, self.debugger.frame_count());
-        for number in 0..own.min(limit) {
+        let own = self.debugger.frame_count();
+        let (first, limit) = match limit.strip_prefix('-').filter(|it| !it.is_empty()) {
+            Some(outermost) => (own.saturating_sub(number_of(outermost, 0)?), own),
+            None => (0, number_of(limit, usize::MAX)?),
+        };
+        for number in first..own.min(limit) {
             self.show_frame(number)?;
             if is_full && let Ok(locals) = self.debugger.locals(number) {
                 show_variables(locals, "No locals.", "        ")?;

@@ -59,7 +59,7 @@ pub(crate) struct Evaluator<'a> {
     wants_type_only: bool,
 }
 
-fn wrong_type(action: &'static str, ty: &Type) -> Error {
+pub(super) fn wrong_type(action: &'static str, ty: &Type) -> Error {
     Error::WrongType { action, ty: ty.to_string() }
 }
 
@@ -76,12 +76,13 @@ impl<'a> Evaluator<'a> {
                 let whole = self.evaluate(whole)?;
                 self.member(whole, name)?
             }
-            Expression::Index(operands) => {
-                let (whole, index) = (self.evaluate(&operands[0])?, self.evaluate(&operands[1])?);
-                self.element(whole, &index)?
+            Expression::Index(whole, indices) => {
+                let whole = self.evaluate(whole)?;
+                let indices = indices.iter().map(|it| self.evaluate(it)).collect::<Result<Vec<_>>>()?;
+                self.indexed(whole, indices)?
             }
             Expression::Unary(sign, operand) => match (*sign, self.evaluate(operand)?) {
-                ("*", pointer) => self.element(pointer, &Value::from_bits(int(), Ok(0)))?,
+                ("*", pointer) => self.indexed(pointer, vec![Value::from_bits(int(), Ok(0))])?,
                 ("&", value) => self.address_of(value)?,
                 (sign, value) => arithmetic::unary(sign, &self.operand(&value)?)?,
             },
@@ -225,11 +226,16 @@ impl<'a> Evaluator<'a> {
     /// Where a base class lies in a class that derives from it, at any remove.
     fn base_offset(&self, derived: &Type, base: &Type) -> Option<u64> {
         let Type::Record { name: wanted, .. } = base else { return None };
+        self.base_where(derived, |name| name == &**wanted).map(|(_, offset)| offset)
+    }
+
+    /// The class itself, or its nearest base, that has such a name.
+    fn base_where(&self, derived: &Type, is_wanted: impl Fn(&str) -> bool) -> Option<(Type, u64)> {
         let mut records = VecDeque::from([(derived, 0u64)]);
         for _ in 0..MAX_BASE_CLASSES {
-            let (Type::Record { id, name, .. }, offset) = records.pop_front()? else { continue };
-            if name == wanted {
-                return Some(offset);
+            let (ty @ Type::Record { id, name, .. }, offset) = records.pop_front()? else { continue };
+            if is_wanted(name) {
+                return Some((ty.clone(), offset));
             }
             let bases = self.names.program.info.record(*id).members.iter().filter(|it| it.name.is_none());
             records.extend(bases.map(|it| (&it.ty, offset.wrapping_add(it.offset))));
@@ -242,7 +248,7 @@ impl<'a> Evaluator<'a> {
         self.base_offset(from, to).or_else(|| self.base_offset(to, from).map(u64::wrapping_neg)).unwrap_or(0)
     }
 
-    fn operand(&mut self, value: &Value) -> Result<Operand> {
+    pub(super) fn operand(&mut self, value: &Value) -> Result<Operand> {
         let scalar = value::scalar_of(&value.ty).ok_or_else(|| wrong_type("compute with", &value.ty))?;
         Ok(Operand { number: self.bits(value).map(|bits| Number::decode(&scalar, bits)), scalar })
     }
@@ -267,7 +273,7 @@ impl<'a> Evaluator<'a> {
         is_reference.then(|| self.target(&value, Ok(0))).flatten().unwrap_or(value)
     }
 
-    fn element(&mut self, whole: Value, index: &Value) -> Result<Value> {
+    pub(super) fn element(&mut self, whole: Value, index: &Value) -> Result<Value> {
         let index = self.operand(index)?.integer("index with")?;
         let Type::Array { element, count } = &whole.ty else {
             let target = self.target(&whole, index).filter(|target| target.ty != Type::Void);
@@ -289,6 +295,12 @@ impl<'a> Evaluator<'a> {
 
     pub fn member(&mut self, whole: Value, name: &str) -> Result<Value> {
         let whole = self.target(&whole, Ok(0)).unwrap_or(whole);
+        if let Some((class, name)) = name.rsplit_once("::")
+            && let Some((base, offset)) =
+                self.base_where(&whole.ty, |it| it.split('<').next() == class.rsplit("::").next())
+        {
+            return self.member(whole.part(base, offset), name);
+        }
         // With no debug information, a vector type is an array.
         if let Type::Array { element, count: count @ 1..=4 } = &whole.ty
             && let Some(index) = ["x", "y", "z", "w"][..*count as usize].iter().position(|&axis| axis == name)

@@ -1,6 +1,7 @@
 //! C expressions, without side effects.
 
 mod arithmetic;
+mod containers;
 mod evaluate;
 mod lookup;
 mod names;

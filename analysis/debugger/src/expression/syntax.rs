@@ -36,7 +36,8 @@ pub(crate) enum Expression {
     Name(String),
     /// `.` and `->` are one, as in gdb.
     Member(Box<Expression>, String),
-    Index(Box<[Expression; 2]>),
+    /// An `mdspan` takes several indices.
+    Index(Box<Expression>, Vec<Expression>),
     Unary(&'static str, Box<Expression>),
     Binary(&'static str, Box<[Expression; 2]>),
     Conditional(Box<[Expression; 3]>),
@@ -142,6 +143,14 @@ impl<'a> Parser<'a> {
         self.eat(&[close])?.map(|_| inner).ok_or_else(|| self.expected(close))
     }
 
+    fn indices(&mut self) -> Result<Vec<Expression>> {
+        let mut indices = vec![self.conditional()?];
+        while self.eat(&[","])?.is_some() {
+            indices.push(self.conditional()?);
+        }
+        self.eat(&["]"])?.map(|_| indices).ok_or_else(|| self.expected("]"))
+    }
+
     /// An expression whose operators are those of `BINARY[loosest..]`.
     fn binary(&mut self, loosest: usize) -> Result<Expression> {
         let mut left = self.unary()?;
@@ -178,7 +187,7 @@ impl<'a> Parser<'a> {
         let mut expression = self.primary()?;
         while let Some(sign) = self.eat(&[".", "->", "["])? {
             expression = match sign {
-                "[" => Expression::Index(Box::new([expression, self.enclosed("]")?])),
+                "[" => Expression::Index(Box::new(expression), self.indices()?),
                 _ => Expression::Member(Box::new(expression), self.name("a member's name")?),
             };
         }

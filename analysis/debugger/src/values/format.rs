@@ -1,7 +1,8 @@
 //! Values as gdb writes them.
 
-use rewarp_image::debug::{DebugInfo, Encoding, Pointer, RecordId, Scalar, Type};
+use rewarp_image::debug::{DebugInfo, Encoding, Pointer, RecordId, Scalar, Type, Window};
 
+use super::library::{Container, Extent, Field, array_of_view, container};
 use super::value::{self, Number};
 use crate::unknown::{Byte, Unknown};
 
@@ -113,6 +114,12 @@ impl Renderer<'_, '_> {
                 return self.marked(text, offset, ty.size());
             }
             Type::Array { element, count } => self.elements(element, *count, offset, depth + 1),
+            Type::Record { .. }
+                if let Some(text) =
+                    container(self.info, ty).and_then(|it| self.container(it, offset, depth + 1)) =>
+            {
+                return text;
+            }
             Type::Record { id, .. } => self.members(*id, offset, depth + 1),
             _ => {
                 let text = self.leaf(ty, value::bits(bytes, ty.size()));
@@ -123,6 +130,55 @@ impl Renderer<'_, '_> {
             self.elements_left = self.elements_left.saturating_sub(1);
         }
         format!("{{{}}}", parts.join(", "))
+    }
+
+    /// `None` if it depends on bytes that are not known.
+    fn container(&mut self, container: Container, start: u64, depth: usize) -> Option<String> {
+        let bytes = self.bytes;
+        let bits = |it: &Field| {
+            value::bits(slice(bytes, start.saturating_add(it.offset), it.ty.size()), it.ty.size()).ok()
+        };
+        let mut shown = |it: &Field| self.value(&it.ty, start.saturating_add(it.offset), depth);
+        Some(match container {
+            Container::Array(elements) => shown(&elements),
+            Container::Optional { engaged, .. } if bits(&engaged)? == 0 => "nullopt".into(),
+            Container::Optional { value, .. } => format!("{{{}}}", shown(&value)),
+            Container::Tuple(fields) => {
+                format!("{{{}}}", Vec::from_iter(fields.iter().map(shown)).join(", "))
+            }
+            Container::Complex([real, imaginary]) => {
+                format!("{} + {}i", shown(&real), shown(&imaginary)).replace("+ -", "- ")
+            }
+            Container::View { pointer, extents, is_by_column } => {
+                let extents = extents.iter().map(|it| match it {
+                    Extent::Fixed(count) => Some(*count),
+                    Extent::Stored(field) => Some(bits(field)? as u64),
+                });
+                let (extents, address) = (extents.collect::<Option<Vec<_>>>()?, bits(&pointer)?);
+                let shape = Vec::from_iter(extents.iter().map(u64::to_string)).join("×");
+                let order = if is_by_column && extents.len() > 1 { " by column" } else { "" };
+                let (head, target) = (
+                    format!("{shape}{order} at {address:#x}"),
+                    array_of_view(&pointer.ty, &extents, is_by_column)?,
+                );
+                let reference = Pointer {
+                    target: target.clone(),
+                    to_const: false,
+                    reference: true,
+                    window: Window::Generic,
+                };
+                match self.reader.as_mut().filter(|_| address != 0 && target.size() > 0) {
+                    Some(reader) => {
+                        let bytes = reader.follow(&Type::Pointer(reference.into()), address);
+                        format!(
+                            "{{{head}: {}}}",
+                            render(self.info, &target, (&bytes, &[]), self.format, None)
+                        )
+                    }
+                    None => format!("{{{head}}}"),
+                }
+            }
+        })
     }
 
     fn elements(&mut self, element: &Type, count: u64, offset: u64, depth: usize) -> Vec<String> {

@@ -164,7 +164,9 @@ impl ValueSource for View<'_> {
     }
 
     fn read(&mut self, area: Area, span: Span) -> Vec<Byte> {
-        self.inputs.memory.extend(area.space().map(|space| (space, span)));
+        // Copies change constant memory between launches, at its global address.
+        let space = area.space().or((area == Area::Constant).then_some(Space::Global));
+        self.inputs.memory.extend(space.map(|space| (space, span)));
         match area {
             Area::Global => self.memory.common(Space::Global, span),
             Area::Shared => self.memory.common(Space::Shared, span),
