@@ -2,11 +2,12 @@
 
 mod crash;
 mod racing;
+mod wrong_value;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use rewarp_analysis::explain::{Caution, Explained, Similarity, explain};
+use rewarp_analysis::explain::{Caution, Explained, HostMemory, Numeral, Similarity, explain};
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Wanted};
 use rewarp_replayer::{Running, SavedHistories, describe_code, recorded_fault};
 use rewarp_trace::history::{Cause, Fidelity};
@@ -14,6 +15,7 @@ use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::output::defects::{allocation_calls, defect_lines, refusal_json, refusal_lines};
 use crate::output::line::Line;
 use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
@@ -26,6 +28,8 @@ use crate::session::Replaying;
 
 const BLOCKS_SHOWN: usize = 8;
 const VARIABLES_SHOWN: usize = 16;
+/// A thread inside so many is likely to recurse.
+const MANY_CALLS: u32 = 12;
 /// In letters.
 const VALUE_SHOWN: usize = 60;
 
@@ -36,6 +40,9 @@ const SCRIPTED_LAUNCHES: u64 = 1 << 18;
 pub struct Arguments {
     #[command(flatten)]
     replaying: Replaying,
+    /// Follow this number, which came back from the device, and not the run's failure
+    #[arg(long, value_name = "NUMBER", allow_hyphen_values = true)]
+    value: Option<Numeral>,
     #[arg(long)]
     json: bool,
 }
@@ -49,10 +56,10 @@ struct Page<'a> {
     json: Value,
 }
 
-pub fn run(Arguments { replaying, json }: Arguments) -> Result {
+pub fn run(Arguments { replaying, value, json }: Arguments) -> Result {
     let session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let trace = session.trace().reopen()?;
-    let (lines, report) = views(&trace, &explain(session)?)?;
+    let (lines, report) = views(&trace, &explain(session, value.as_ref())?)?;
     match json {
         true => writeln!(Results, "{report:#}")?,
         false => print(lines)?,
@@ -62,7 +69,9 @@ pub fn run(Arguments { replaying, json }: Arguments) -> Result {
 
 /// In words and in JSON.
 pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)> {
-    let Explained { failure, last_state, variables, suspicion, host_crash, .. } = explained;
+    let Explained { failure, wrong_value, refusals, last_state, variables, suspicion, host_crash, .. } =
+        explained;
+    let mut races = suspicion.as_ref().ok().and_then(Option::as_ref);
     let caution = caution(explained);
     let mut page = Page {
         trace,
@@ -70,8 +79,14 @@ pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)>
         lines: caution.iter().map(Line::from).collect(),
         json: json!({ "ending": ending(trace.catalog().ending.as_ref()), "caution": caution }),
     };
+    page.possible_causes(&explained.possible_causes);
     match failure {
-        Explanation::Fault(faulted) => page.fault(faulted)?,
+        Explanation::Nan(finding) if wrong_value.is_some() => {
+            let found = races.take_if(|it| !it.report.races.is_empty());
+            wrong_value.iter().try_for_each(|wrong| page.wrong_value(wrong, refusals, found))?;
+            page.notes(&finding.notes);
+        }
+        Explanation::Fault(faulted) => page.fault(faulted, explained.host_memory)?,
         Explanation::Hang(hung) => page.hang(hung)?,
         Explanation::Nan(finding) if finding.first.is_none() && host_crash.is_some() => {
             page.json["failure"] = "host_crash".into()
@@ -90,9 +105,16 @@ pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)>
     if caution.is_some() {
         page.lines.retain(|line| !line.to_string().starts_with("note: replay differs from the recording"));
     }
-    match suspicion {
-        Ok(suspicion) => suspicion.iter().for_each(|suspicion| page.races(suspicion)),
-        Err(error) => tell(&format!("races were not looked for: {error}")),
+    races.inspect(|suspicion| page.races(suspicion));
+    if let Err(error) = suspicion {
+        tell(&format!("races were not looked for: {error}"));
+    }
+    // Libraries try launches that are refused, so those are news only where nothing else has failed.
+    if failure.launch().is_none() && !refusals.is_empty() {
+        let told = wrong_value.as_ref().filter(|_| explained.defect().is_none()).and_then(|it| it.refusal);
+        let others = refusals.iter().enumerate().filter(|&(index, _)| Some(index) != told);
+        page.lines.extend(others.flat_map(|(_, it)| [Line::Gap].into_iter().chain(refusal_lines(trace, it))));
+        page.json["refused"] = refusals.iter().map(|it| refusal_json(trace, it)).collect();
     }
     host_crash.iter().for_each(|crash| page.host_crash(crash));
     Ok((page.lines, incomplete::marked(page.json, trace)))
@@ -107,7 +129,7 @@ fn caution(explained: &Explained) -> Option<String> {
             let drift = drift.as_ref().map_or(how.clone(), |(span, launch, spread)| {
                 format!("before launch {launch}, in the {} at {:#x}, {spread}", count(span.len, "byte"), span.start)
             });
-            let part = match Some(*from_launch) == explained.failure.launch() {
+            let part = match Some(*from_launch) == explained.launch() {
                 true => "This answer".into(),
                 false => format!("From launch {from_launch} back, this answer"),
             };
@@ -121,7 +143,7 @@ fn caution(explained: &Explained) -> Option<String> {
     [uncertain, similar].into_iter().flatten().reduce(|first, second| format!("{first} {second}"))
 }
 
-fn cause_text(cause: &Cause) -> (&'static str, String) {
+pub fn cause_text(cause: &Cause) -> (&'static str, String) {
     match *cause {
         Cause::Unmapped { space, address } => {
             ("illegal_access", format!("an illegal access to {} address {address:#x}", space_name(space)))
@@ -148,7 +170,8 @@ impl Page<'_> {
         self.lines.extend([Line::Place(place_text(place)), Line::code(code_text(self.trace, place))]);
     }
 
-    fn fault(&mut self, Faulted { fault, label, place, nearest, base, chain }: &Faulted) -> Result<()> {
+    fn fault(&mut self, faulted: &Faulted, host_memory: Option<HostMemory>) -> Result<()> {
+        let Faulted { fault, label, place, nearest, base, chain, alignment, depth } = faulted;
         let (offender, error) = (fault.offenders.first(), describe_code(fault.code));
         let (kind, cause) = offender.map_or(("fault", error.clone()), |it| cause_text(&it.cause));
         self.say(format!("Launch {} {label} failed with {cause}.", fault.launch));
@@ -168,8 +191,26 @@ impl Page<'_> {
             | Cause::BadCall { target: address } => Some(address),
             _ => None,
         });
-        if let Some((address, nearest)) = address.zip(nearest.as_ref()) {
+        if *depth >= MANY_CALLS {
+            self.say(format!("The thread was {depth} calls deep."));
+        }
+        if let Some((address, unit)) = address.zip(*alignment) {
+            self.say(format!(
+                "An access of {unit} bytes needs a multiple of {unit}, and this is {} past one.",
+                address % unit
+            ));
+        }
+        if let Some(memory) = host_memory {
+            let (name, text) = match memory {
+                HostMemory::Stack => ("stack", "on the host's stack"),
+                HostMemory::Static => ("static", "in the host's static data"),
+                HostMemory::Heap => ("heap", "in plain host memory"),
+            };
+            self.say(format!("The address is {text}, which the device cannot reach."));
+            self.json["host_memory"] = name.into();
+        } else if let Some((address, nearest)) = address.zip(nearest.as_ref()) {
             self.say(format!("The address is {}.", against(address, nearest)));
+            self.lines.extend(allocation_calls(self.trace, nearest));
             if let Some(base) = base.as_ref().filter(|&base| base != nearest) {
                 let (sign, distance) =
                     (if address < base.span.start { '-' } else { '+' }, address.abs_diff(base.span.start));
@@ -274,12 +315,26 @@ impl Page<'_> {
                 self.json["failure"] = Value::Null;
             }
         }
-        self.lines.extend(notes.iter().map(|note| format!("note: {note}").into()));
-        self.json["notes"] = json!(notes);
+        self.notes(notes);
         Ok(())
     }
 
+    fn notes(&mut self, notes: &[String]) {
+        self.lines.extend(notes.iter().map(|note| format!("note: {note}").into()));
+        self.json["notes"] = json!(notes);
+    }
+
     fn chain(&mut self, subject: &str, chain: &Chain) {
+        self.variables();
+        for defect in chain.defects.iter().take(1) {
+            self.say("This goes into it:");
+            self.lines.extend(defect_lines(self.trace, defect));
+        }
+        self.origin(subject, chain);
+        self.defects(chain, 1);
+    }
+
+    fn variables(&mut self) {
         let known =
             self.variables.iter().filter(|(_, value)| !value.starts_with('<') && value.len() <= VALUE_SHOWN);
         let known: Vec<_> =
@@ -288,6 +343,9 @@ impl Page<'_> {
             .extend((!known.is_empty()).then(|| format!("The thread had {}.", known.join(", ")).into()));
         self.json["variables"] =
             self.variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+    }
+
+    fn origin(&mut self, subject: &str, chain: &Chain) {
         if !chain.links.is_empty() {
             self.lines.extend([Line::Gap, Line::Heading(format!("Where {subject} came from:"))]);
             self.lines.extend(chain_lines(self.trace, chain));

@@ -1,5 +1,6 @@
 //! The `rewarp` command.
 
+mod check;
 mod choices;
 mod debug;
 mod doctor;
@@ -90,6 +91,8 @@ enum Command {
     Debug(debug::Arguments),
     /// Say what failed, where, and where the bad value came from
     Explain(explain::Arguments),
+    /// Find overruns, reads of unwritten memory, and other mistakes that need not fault
+    Check(check::Arguments),
     /// Find accesses that conflict and have no ordering between them
     Races(races::Arguments),
     /// Write the allocations before or after a launch to a file that numpy reads
@@ -157,6 +160,7 @@ fn run(command: Command) -> Result {
         Command::Core(arguments) => host::core::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
         Command::Races(arguments) => races::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Dap => debug::dap::serve(),

@@ -13,6 +13,8 @@ use crate::output::text::{count, print};
 use crate::session::Replaying;
 use crate::{Result, status};
 
+const NOT_LOOKED_FOR: &str = "not looked for: the host's own accesses to pinned or managed memory, other than stores under a copy; and other processes.";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -51,6 +53,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         let examined = count(report.examined.len() as u64, "launch");
         lines.push(format!("{found} found; {examined} examined inside.").into());
         lines.extend(gaps(&session, &report)?.into_iter().map(|gap| format!("not examined: {gap}").into()));
+        lines.extend(report.races.is_empty().then(|| NOT_LOOKED_FOR.into()));
         print(&lines)?;
     }
     Ok(status(!report.races.is_empty()))
@@ -70,7 +73,7 @@ fn report_json(session: &Session, report: &Report) -> Result<Value> {
 }
 
 /// All that was not examined, in sentences.
-fn gaps(session: &Session, report: &Report) -> Result<Vec<String>> {
+pub fn gaps(session: &Session, report: &Report) -> Result<Vec<String>> {
     let mut gaps = report.unexamined.clone();
     for (what, launches) in &report.limits {
         let Some(&first) = launches.first() else { continue };

@@ -216,6 +216,10 @@ fn summarize(trace: &Trace) {
     let notes: std::collections::BTreeSet<_> =
         trace.triggers().unwrap_or_default().into_iter().flat_map(|trigger| trigger.notes).collect();
     notes.iter().for_each(|note| tell(note));
+    for refusal in rewarp_analysis::refusals::of(trace).unwrap_or_default() {
+        let (launches, error) = (count(refusal.count, "launch"), describe_code(refusal.code));
+        tell(&format!("the driver refused {launches} with {error}; `rewarp explain {path}` says which"));
+    }
     if let Some((code, _)) = recorded_fault(catalog) {
         tell(&format!("a kernel failed with {}; `rewarp debug {path}` opens at it", describe_code(code)));
     }

@@ -1,8 +1,8 @@
 //! Watches what the program reads back and prints, for a reason to write the tail out.
 
 use regex::bytes::Regex;
-use rewarp_trace::TriggerCause;
 use rewarp_trace::host::Channel;
+use rewarp_trace::{TriggerCause, has_nan};
 use rustc_hash::FxHashMap;
 
 /// Of each cause. A job that has gone wrong often goes on saying so.
@@ -23,17 +23,6 @@ pub struct Symptoms {
     is_nan_coming: bool,
     nans: u32,
     matches: u32,
-}
-
-/// The bytes have no type, so only the NaNs that arithmetic makes count. As integers, others are common: -1 is one.
-fn has_nan(bytes: &[u8]) -> bool {
-    let is_single =
-        |word: &[u8; 4]| matches!(u32::from_le_bytes(*word), 0x7fff_ffff | 0x7fc0_0000 | 0xffc0_0000);
-    let is_double = |word: &[u8; 8]| u64::from_le_bytes(*word) << 1 == 0x7ff8 << 49;
-    let is_half = |bytes: [u8; 2]| matches!(u16::from_le_bytes(bytes), 0x7fff | 0x7fc0 | 0x7e00);
-    bytes.as_chunks().0.iter().any(is_single)
-        || bytes.as_chunks().0.iter().any(is_double)
-        || bytes.try_into().is_ok_and(is_half)
 }
 
 impl Symptoms {

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Span};
+use crate::{Data, Error, Event, Origin, SiteId, Span, StreamId, Trace};
 
 /// A host thread, named after who started it and with what function, so that it is the same in every run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,6 +37,64 @@ pub enum ApiLog {
     Shared { region: Span, threads: Vec<HostThread>, has_each_call: bool },
     /// The thread's next call, a copy or memset to such a region, has begun.
     CopyBegun,
+    /// The next copy, memset, allocation, free or error is that of a call which was made here.
+    CalledFrom(CallSite),
+    /// The driver did not take this launch. Its [`Event::Error`] follows.
+    Refused(crate::Launch),
+    /// This allocation is freed in the stream's turn. Its [`Event::Free`] follows.
+    QueuedFree { span: Span, stream: StreamId },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallSite {
+    pub site: SiteId,
+    pub thread: HostThread,
+}
+
+/// Follows a trace's events, and gives those that have an [`ApiLog::CalledFrom`] their site.
+#[derive(Default)]
+pub struct CallSites(Option<CallSite>);
+
+impl CallSites {
+    pub fn follow(&mut self, event: &Event) -> Option<CallSite> {
+        if let Event::ApiLog(ApiLog::CalledFrom(call)) = *event {
+            self.0 = Some(call);
+        }
+        self.0.take_if(|_| event.can_have_call_site())
+    }
+}
+
+impl Event {
+    pub fn can_have_call_site(&self) -> bool {
+        matches!(
+            self,
+            Event::Write { origin: Origin::Copy(_), .. }
+                | Event::Read { stream: Some(_), .. }
+                | Event::Copy { .. }
+                | Event::Fill { .. }
+                | Event::Allocate { .. }
+                | Event::Free { .. }
+                | Event::Error { .. }
+                | Event::ApiLog(ApiLog::QueuedFree { .. })
+        )
+    }
+}
+
+impl Trace {
+    /// That of the event with this number.
+    pub fn call_site(&self, event: u64) -> Result<Option<CallSite>, Error> {
+        // The recorder may put the program's output, and the names of a whole stack, between the two events.
+        const BETWEEN: u64 = 512;
+        let mut sites = CallSites::default();
+        for item in self.lean_events(event.saturating_sub(BETWEEN)) {
+            let (at, each) = item?;
+            let site = sites.follow(&each);
+            if at.event >= event {
+                return Ok(site.filter(|_| at.event == event));
+            }
+        }
+        Ok(None)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

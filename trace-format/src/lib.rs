@@ -40,7 +40,7 @@ pub use event::invocation::{Invocation, Job};
 pub use event::object::{Array, Object, Texture, TextureId};
 pub use event::results::{Results, ResultsBatch};
 pub use event::site::{Caller, Frame, NvtxRange, Site, Sites, Source};
-pub use event::trigger::{LastPage, LastState, Progress, Tail, Trigger, TriggerCause};
+pub use event::trigger::{LastPage, LastState, Progress, Tail, Trigger, TriggerCause, has_nan};
 pub use event::*;
 pub use file::catalog::{Catalog, Gap, HashPointInfo, KernelInfo, Position, Tally};
 pub use file::events::Events;

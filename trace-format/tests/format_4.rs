@@ -1,5 +1,6 @@
 //! What format 4 adds: results, triggers with their tail and last state, and marks of unwatched memory.
 
+use rewarp_trace::api_log::{ApiLog, CallSite, HostThread};
 use rewarp_trace::*;
 
 const SPAN: Span = Span::new(0x7f00_0000_0000, 8);
@@ -75,6 +76,8 @@ fn the_bytes_of_format_4_stay_as_they_are() {
         line_of(&results(4, 2)),
         line_of(&trigger(Data::default())),
         line_of(&[Fault, Timeout, Signal, FailingExit, Snapshot, Nan, Pattern]),
+        line_of(&ApiLog::CalledFrom(CallSite { site: SiteId(3), thread: HostThread::MAIN })),
+        line_of(&ApiLog::QueuedFree { span: Span::new(16, 8), stream: StreamId(2) }),
     ];
     let lines: String = events.iter().map(line_of).chain(others).collect();
     assert_eq!(lines, include_str!("format-4.hex"));

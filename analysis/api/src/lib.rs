@@ -1,10 +1,12 @@
-//! Answers about a whole trace, as typed results: what failed and why, why a replay diverged, what a buffer holds, and
+//! Answers about a whole trace, as typed results: what failed and why, what kernels did wrong, why a replay diverged, what a buffer holds, and
 //! cores of the host. Nothing here prints. Text, JSON and HTML are views of these results.
 
 pub mod buffers;
+pub mod check;
 pub mod core;
 pub mod divergence;
 pub mod explain;
+pub mod refusals;
 
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
@@ -27,6 +29,10 @@ pub enum Error {
         .asserted.map_or(String::new(), |(block, thread)| format!(" in block {block} thread {thread}"))
     )]
     FaultNotRepeated { code: u32, asserted: Option<(Dim3, Dim3)> },
+    #[error(
+        "{0} is in none of the last data that came back from the device; `find {0}` in `rewarp debug` searches what kernels stored"
+    )]
+    NotReturned(String),
     #[error("the checkpoint of the host is damaged: its memory is out of order")]
     DamagedCheckpoint,
     #[error("the trial has been replaced")]

@@ -138,7 +138,7 @@ impl<'a> Timeline<'a> {
     }
 
     /// The steps at which the thread waits for the whole block.
-    fn barriers(self) -> &'a [u32] {
+    pub fn barriers(self) -> &'a [u32] {
         let is_whole = |step: u32, barrier: &Barrier| {
             let counted = || barrier.counted(|name| self.value_of(name, step));
             barrier.is_for_whole_block()

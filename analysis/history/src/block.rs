@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rewarp_trace::Launch;
-use rewarp_trace::history::{Capture, End, Thread};
+use rewarp_trace::history::{Capture, End, Space, Thread};
 
 use crate::barriers::{Ticks, Uses};
 use crate::timeline::Indices;
@@ -71,6 +71,28 @@ impl Block {
     /// How many steps a thread has made in all, when it is at this one of the window.
     pub fn absolute(&self, step: u32) -> u64 {
         self.first_step + u64::from(step.saturating_sub(self.lead))
+    }
+
+    /// PTX leaves the layout of shared memory to the device, but any use of a variable's name gives its address away.
+    pub fn shared_address(&self, symbol: &str) -> Option<u64> {
+        let mention = |index| match self.program.decoded(index) {
+            rewarp_isa::Instruction::Ptx(it) => Some((it.offset_from(symbol)?, it.gives_address())),
+            rewarp_isa::Instruction::Sass(_) => None,
+        };
+        let mentions: Vec<_> = self.program.instructions().map(mention).collect();
+        mentions.iter().flatten().next()?;
+        let window = self.capture.history.windows.shared;
+        let mut uses = self.timelines().flat_map(|thread| (0..thread.len()).map(move |step| (thread, step)));
+        uses.find_map(|(thread, step)| {
+            let (offset, gives_address) = mentions[thread.index(step) as usize]?;
+            let address = match gives_address {
+                true => thread.result(*thread.instruction(step).writes.first()?, step)? as u64,
+                false => {
+                    thread.accesses(step..step + 1).iter().find(|it| it.space == Space::Shared)?.span?.start
+                }
+            };
+            (if window.contains(address) { address - window.start } else { address }).checked_sub(offset)
+        })
     }
 
     /// Whether some of the block's steps are not in the history.

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use rewarp_replayer::{RunPosition, Session};
-use rewarp_trace::{AddressSpace, Allocated, MemoryKind, Span, SpanMap};
+use rewarp_trace::{AddressSpace, Event, MemoryKind, Position, Span, SpanMap, SpanSet, Trace};
 use serde::Serialize;
 
 use crate::Result;
 
 const KEPT_FREED: usize = 1 << 16;
+/// The driver maps device memory in these.
+const BLOCK: u64 = 2 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Allocation {
@@ -20,36 +22,86 @@ pub struct Allocation {
     /// The launch that came next; `None` if it is older than the trace's first event.
     pub made_before: Option<u64>,
     pub freed_before: Option<u64>,
+    /// The numbers of the events that made and freed it.
+    pub made_by: Option<u64>,
+    pub freed_by: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Allocations {
+    space: AddressSpace,
     live: SpanMap<Allocation>,
     /// The latest to be freed at each start.
     freed: BTreeMap<u64, Allocation>,
+    names: BTreeMap<Span, String>,
+    /// The blocks that allocations were cut from. Memory that the program maps itself has no allocations.
+    carved: SpanSet,
 }
 
 impl Allocations {
-    pub fn before(session: &Session, at: RunPosition) -> Result<Allocations> {
-        let trace = session.trace();
-        let (start, mut freed) = (trace.start(), BTreeMap::new());
-        let mut space = if start.event > 0 { trace.address_space(start)? } else { AddressSpace::default() };
-        session.visit_allocating_before(at, |at, event| {
-            for (span, allocated) in space.apply(event, Some(at.launch)) {
-                if freed.len() >= KEPT_FREED {
-                    freed.pop_first();
-                }
-                let allocation = Allocation::new(span, allocated);
-                freed.insert(span.start, Allocation { freed_before: Some(at.launch), ..allocation });
-            }
-        })?;
+    pub fn at_start(trace: &Trace) -> Result<Allocations> {
+        let start = trace.start();
+        let space = if start.event > 0 { trace.address_space(start)? } else { AddressSpace::default() };
         let variables = trace.catalog().modules.iter().flat_map(|module| &module.variables);
-        let names: BTreeMap<_, _> = variables.map(|variable| (variable.span, &variable.name)).collect();
-        let live = space.allocations.iter().map(|&(span, allocated)| {
-            let name = names.get(&span).map(|&name| name.clone());
-            (span, Allocation { name, ..Allocation::new(span, allocated) })
-        });
-        Ok(Allocations { live: live.collect(), freed })
+        let names = variables.map(|variable| (variable.span, variable.name.clone())).collect();
+        let mut all = Allocations { names, ..Allocations::default() };
+        space.allocations.iter().for_each(|&(span, allocated)| all.add(span, allocated.kind, None));
+        Ok(Allocations { space, ..all })
+    }
+
+    pub fn before(session: &Session, at: RunPosition) -> Result<Allocations> {
+        let mut all = Allocations::at_start(session.trace())?;
+        session.visit_allocating_before(at, |at, event| all.follow(at, event))?;
+        Ok(all)
+    }
+
+    /// What a launch may use is decided by the order of the calls, whenever it ran.
+    pub(crate) fn at_call_of(trace: &Trace, launch: u64) -> Result<Allocations> {
+        let mut all = Allocations::at_start(trace)?;
+        let end = trace.launch(launch)?.map_or(trace.catalog().end, |(at, _)| at);
+        for range in trace.allocating_events(end.event)? {
+            for item in trace.lean_events(range.start).take((range.end - range.start) as usize) {
+                item.map(|(at, event)| all.follow(at, &event))?;
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn follow(&mut self, at: Position, event: &Event) {
+        for (span, _) in self.space.apply(event, Some(at.launch)) {
+            if self.freed.len() >= KEPT_FREED {
+                self.freed.pop_first();
+            }
+            let (freed_before, freed_by) = (Some(at.launch), Some(at.event));
+            let freed =
+                self.live.remove(span.start).map(|(_, it)| Allocation { freed_before, freed_by, ..it });
+            self.freed.extend(freed.map(|it| (span.start, it)));
+        }
+        if let Event::Unmap { span } = *event {
+            self.carved.remove(span);
+        }
+        if let Event::Allocate { span, kind } | Event::Map { span, kind: kind @ MemoryKind::Variable } =
+            *event
+        {
+            self.add(span, kind, Some(at));
+        }
+    }
+
+    fn add(&mut self, span: Span, kind: MemoryKind, at: Option<Position>) {
+        let (name, (made_before, made_by)) =
+            (self.names.get(&span).cloned(), at.map(|at| (at.launch, at.event)).unzip());
+        let allocation =
+            Allocation { span, kind, name, made_before, made_by, freed_before: None, freed_by: None };
+        self.live.insert(span, allocation);
+        self.carved.insert(span.rounded_out(BLOCK));
+    }
+
+    /// Whether an access there does not fault, although the program has not allocated all of those bytes.
+    pub fn is_stray(&self, span: Span) -> bool {
+        let is_allocated = |address| self.live.at(address).is_some();
+        !(is_allocated(span.start) && is_allocated(span.end().saturating_sub(1)))
+            && self.carved.covers(span)
+            && (self.space.device.covers(span) || self.space.pinned.covers(span))
     }
 
     /// In order of address.
@@ -72,10 +124,6 @@ impl Allocations {
 }
 
 impl Allocation {
-    fn new(span: Span, Allocated { kind, before_launch }: Allocated) -> Allocation {
-        Allocation { span, kind, name: None, made_before: before_launch, freed_before: None }
-    }
-
     pub fn kind_name(&self) -> &'static str {
         match self.kind {
             MemoryKind::Device => "device",

@@ -12,6 +12,7 @@ use rewarp_replayer::Window;
 use rewarp_trace::history::{Access, AccessKind, Code, Form, Function, Instruction, Space, Thread};
 use rewarp_trace::{KernelId, Launch, Module, Span, Trace};
 
+use crate::shared_arrays::{self, SharedArray};
 use crate::value::Value;
 use crate::{Result, SourceLine};
 
@@ -26,6 +27,7 @@ pub struct Program {
     pub decoded_instructions: Vec<DecodedInstruction>,
     /// For machine code: each `__constant__` variable's offset in its bank, and its recorded place.
     pub constants: Vec<(u64, Span)>,
+    shared_arrays: OnceCell<Vec<SharedArray>>,
 }
 
 impl Deref for Program {
@@ -43,7 +45,12 @@ impl Program {
             checked: Rc::new(rewarp_history::Program::new(code.clone())?),
             decoded_instructions: decoded_instructions(code),
             constants: constants(code, trace, module).unwrap_or_default(),
+            shared_arrays: OnceCell::new(),
         })
+    }
+
+    pub fn shared_arrays(&self) -> &[SharedArray] {
+        self.shared_arrays.get_or_init(|| shared_arrays::declared(self.code()).unwrap_or_default())
     }
 
     /// Of these lines, the first outside the toolkit's headers, or else the first.
@@ -73,6 +80,7 @@ pub struct Block {
     pub label: String,
     pub program: Rc<Program>,
     stores: OnceCell<AccessIndex>,
+    shared_arrays: OnceCell<Vec<SharedArray>>,
 }
 
 impl Deref for Block {
@@ -126,7 +134,11 @@ impl Block {
     pub fn new(window: Window, launch: Launch, label: String, program: Rc<Program>) -> Result<Block> {
         let placement = (window.lead, window.first_step);
         let history = rewarp_history::Block::new(program.checked.clone(), window.capture, launch, placement)?;
-        Ok(Block { history, label, program, stores: OnceCell::new() })
+        Ok(Block { history, label, program, stores: OnceCell::new(), shared_arrays: OnceCell::new() })
+    }
+
+    pub fn shared_arrays(&self) -> &[SharedArray] {
+        self.shared_arrays.get_or_init(|| self.place_shared_arrays())
     }
 
     pub fn code(&self) -> &Code {

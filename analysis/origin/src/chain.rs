@@ -9,17 +9,19 @@ use rewarp_trace::history::Space;
 use rewarp_trace::{Event, KernelId, Origin, Rect, Span};
 
 use crate::block::{At, Block, When};
-use crate::flow::{From, Input, Part};
+use crate::flow::{From, Input, Node, Part};
 use crate::path::{Route, Slice, Step};
 use crate::value::{Type, Value};
 use crate::writer::{Store, Written};
-use crate::{Action, Allocations, Chain, End, Error, Link, Result, Spot, Tracer};
+use crate::{Action, Allocations, Chain, End, Error, Link, Misuse, Result, Spot, Tracer};
 
 /// A hop leads through memory to another block, launch or copy.
 const MAX_HOPS: usize = 32;
 /// These are made whatever they cost.
 const CERTAIN_HOPS: usize = 3;
 const CHAIN_WORK: Work = Work::seconds(20);
+const NEAR_HOPS: usize = 8;
+pub const NEAR_WORK: Work = Work::seconds(2);
 /// How many of a value's inputs are watched at once.
 const MAX_CANDIDATES: usize = 12;
 
@@ -52,6 +54,12 @@ pub struct Walk {
     pub budget: Option<Budget>,
     /// Where the last link wrote, if it is the host's.
     pub host_write: Option<(RunPosition, Span, Option<Value>)>,
+    /// Where the allocation was made, if the chain ends in memory that nothing has written since.
+    allocated: Option<RunPosition>,
+    /// The step of the chain's first defect.
+    misused: Option<(Rc<Block>, At)>,
+    /// The address that the chain begins with is not a multiple of this.
+    pub missed_alignment: Option<u64>,
     /// The loads that the chain has come through.
     followed: HashSet<(KernelId, u32)>,
 }
@@ -117,7 +125,41 @@ impl Tracer<'_> {
         let (mut walk, span) =
             (self.walk_at(before, MAX_HOPS, CHAIN_WORK)?, Span::new(address, value.size.into()));
         self.follow(Some(Cursor::Memory { before, span, value: Some(value) }), &mut walk)?;
+        self.complete_defects(&mut walk)?;
         Ok(walk.chain)
+    }
+
+    /// Adds a read of unwritten memory that the chain ends in, and the origin of the first defect's address.
+    pub(crate) fn complete_defects(&mut self, walk: &mut Walk) -> Result<()> {
+        if let Some(allocated) = walk.allocated {
+            let read = self.first_unwritten_read(&walk.chain, allocated)?;
+            walk.chain.defects.extend(read);
+        }
+        if let Some(((block, at), defect)) = walk.misused.take().zip(walk.chain.defects.first_mut())
+            && let Misuse::Stray { span, .. } | Misuse::Overrun { span, .. } = defect.misuse
+        {
+            let (node, address) =
+                (Node { at, part: Part::Address }, Value::new(span.start, 8, Type::Untyped));
+            let mut own = self.walk_near(&block)?;
+            self.follow(Some(Cursor::Step(block.clone(), block.step(node, Some(address)))), &mut own)?;
+            defect.address = Some(Chain { defects: Vec::new(), ..own.chain });
+        }
+        Ok(())
+    }
+
+    /// For a chain that is a part of an explanation, and begins in this block.
+    pub(crate) fn walk_near(&self, block: &Block) -> Result<Walk> {
+        self.walk_at(self.session.position(block.capture.launch, false)?, NEAR_HOPS, NEAR_WORK)
+    }
+
+    fn note_defects(&mut self, block: &Rc<Block>, node: Node, walk: &mut Walk) -> Result<()> {
+        for (at, defect) in self.defects_behind(block, node, &walk.allocations, &mut walk.chain)? {
+            if !walk.chain.defects.iter().any(|known| known.repeats(&defect)) {
+                walk.misused.get_or_insert_with(|| (block.clone(), at));
+                walk.chain.defects.push(defect);
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn walk_at(&self, at: RunPosition, max_hops: usize, work: Work) -> Result<Walk> {
@@ -128,6 +170,9 @@ impl Tracer<'_> {
             max_hops,
             budget: Some(self.session.budget(work)),
             host_write: None,
+            allocated: None,
+            misused: None,
+            missed_alignment: None,
             followed: HashSet::new(),
         })
     }
@@ -147,6 +192,7 @@ impl Tracer<'_> {
             }
             let next = match here {
                 Cursor::Step(block, step) => {
+                    self.note_defects(&block, step.node, walk)?;
                     let routes = walk.routes(&block, step);
                     self.leave(&block, routes, walk)
                 }
@@ -302,7 +348,7 @@ impl Tracer<'_> {
         if let Some(store) = store {
             return Ok(Some(enter(store, value)));
         }
-        walk.chain.push(event_link(&touch, part, value));
+        walk.chain.push(self.event_link(&touch, part, value)?);
         walk.chain.end = match touch.event {
             Event::Copy { to, from, .. } => {
                 let offset = part.start.saturating_sub(to.start);
@@ -311,6 +357,7 @@ impl Tracer<'_> {
                 return Ok(Some(Cursor::Memory { before: touch.at, span, value }));
             }
             Event::Allocate { .. } => {
+                walk.allocated = Some(touch.at);
                 End::NeverWritten { has_owner: self.add_owner(touch.at, span, ty, walk)? }
             }
             Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. } => {
@@ -341,7 +388,7 @@ impl Tracer<'_> {
             match written.touch.event {
                 Event::Allocate { .. } => continue,
                 Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. } => return Ok(false),
-                _ => walk.chain.links.extend(link_of(written, span, ty)),
+                _ => walk.chain.links.extend(self.link_of(written, span, ty)?),
             }
             if let Some(owner) = Allocations::before(self.session, before)?.live_at(span.start) {
                 walk.chain.note(format!("those bytes then belonged to {owner}"));
@@ -359,8 +406,25 @@ impl Tracer<'_> {
                 Event::Allocate { .. } | Event::Map { .. } | Event::Write { origin: Origin::Leftover, .. }
             )
         });
-        walk.chain.overwritten = written.and_then(|it| link_of(it, span, old.ty)).map(Box::new);
+        let link = written.map(|it| self.link_of(it, span, old.ty)).transpose()?;
+        walk.chain.overwritten = link.flatten().map(Box::new);
         Ok(())
+    }
+
+    fn event_link(&self, touch: &Touch, span: Span, value: Option<Value>) -> Result<Link> {
+        let call = self.session.trace().call_site(self.session.event_at(touch.at)?)?;
+        let spot = Spot::Event { description: touch.to_string(), launch: touch.at.launch, call };
+        let is_write =
+            !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. } | Event::Unmap { .. });
+        Ok(Link::new(spot, if is_write { Action::Stores(Space::Global, span) } else { Action::Takes }, value))
+    }
+
+    fn link_of(&self, Written { touch, store, .. }: Written, span: Span, ty: Type) -> Result<Option<Link>> {
+        let value = touch.after[0].as_ref().map(|bytes| Value::of_bytes(bytes, ty));
+        match store {
+            Some(Store { block, node }) => Ok(block.link(&block.step(node, value), true)),
+            None => self.event_link(&touch, span, value).map(Some),
+        }
     }
 }
 
@@ -383,27 +447,16 @@ fn row_at(rect: Rect, span: Span) -> Span {
     rect.contiguous().into_iter().chain(rows).find(|it| it.intersection(span).is_some()).unwrap_or(span)
 }
 
-fn event_link(touch: &Touch, span: Span, value: Option<Value>) -> Link {
-    let spot = Spot::Event { description: touch.to_string(), launch: touch.at.launch };
-    let is_write = !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. } | Event::Unmap { .. });
-    Link::new(spot, if is_write { Action::Stores(Space::Global, span) } else { Action::Takes }, value)
-}
-
-fn link_of(Written { touch, store, .. }: Written, span: Span, ty: Type) -> Option<Link> {
-    let value = touch.after[0].as_ref().map(|bytes| Value::of_bytes(bytes, ty));
-    match store {
-        Some(Store { block, node }) => block.link(&block.step(node, value), true),
-        None => Some(event_link(&touch, span, value)),
-    }
-}
-
 impl Walk {
     /// One route that ends the chain, or else those to global memory that it may take. Never empty.
     fn routes(&mut self, block: &Block, start: Step) -> Vec<Route> {
-        let (mut path, mut exit) = (vec![start], None);
-        if let Some(class) = start.value.and_then(Value::class) {
-            let trail = block.trail(start, class, true);
-            (path, exit) = (trail.path, trail.exit);
+        let (mut path, mut exit) = (block.way_to_overflow(start).unwrap_or_else(|| vec![start]), None);
+        if let Some(class) = path.last().and_then(|it| it.value?.class())
+            && let Some(special) = path.pop()
+        {
+            let trail = block.trail(special, class, true);
+            path.extend(trail.path);
+            exit = trail.exit;
         }
         let mut routes = match exit {
             Some(input) => vec![Route { path, input }],
@@ -439,10 +492,15 @@ impl Walk {
         let picked: Vec<_> = (0..slice.leaves.len()).map(is_picked).collect();
         let is_again =
             |leaf| self.followed.contains(&(block.launch.kernel, block.index(slice.user(leaf).node.at)));
+        let alignment = self.missed_alignment.take();
+        let is_misaligned =
+            |leaf: usize| pointers[leaf].zip(alignment).is_some_and(|(it, unit)| it % unit != 0);
         // Follow a valid pointer only when the value being traced is itself a valid pointer.
         let rank = |leaf: usize| {
             let order = match &slice.leaves[leaf].0.from {
-                From::End(End::Unset(_)) => 0,
+                _ if is_misaligned(leaf) => return (false, 0),
+                From::End(End::Unset(_) | End::AbsentLane(_)) => 0,
+                From::Outside(_) if slice.is_sign_of_another(leaf) => return (true, 7),
                 From::Outside(_) if is_again(leaf) => 4,
                 From::Outside(_) => 1,
                 From::End(End::Unknown(_)) => 2,

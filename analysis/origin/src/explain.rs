@@ -4,22 +4,20 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use rewarp_isa::dataflow::{Kind, Special};
-use rewarp_replayer::{Hang, Running, Work, recorded_fault};
+use rewarp_replayer::{Hang, Running, recorded_fault};
 use rewarp_trace::history::{AccessKind, Cause, End as Ending, Fault, Space};
 use rewarp_trace::{Dim3, Span};
 use serde::Serialize;
 
 use crate::block::{At, Block};
-use crate::chain::{Cursor, Walk, enter};
+use crate::chain::{Cursor, NEAR_WORK, enter};
 use crate::flow::{Node, Part};
 use crate::value::{Type, Value};
 use crate::writer::stores_to;
 use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
 
-const MAX_HOPS: usize = 8;
 /// A thread that makes this many atomics on an awaited word is taken to poll it.
 const POLLS: usize = 8;
-const CHAIN_WORK: Work = Work::seconds(2);
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Explanation {
@@ -41,6 +39,10 @@ pub struct Faulted {
     pub nearest: Option<Allocation>,
     /// The allocation that a pointer went into the address from.
     pub base: Option<Allocation>,
+    /// What a misaligned address should be a multiple of.
+    pub alignment: Option<u64>,
+    /// How many calls the thread was inside.
+    pub depth: u32,
     pub chain: Chain,
 }
 
@@ -111,23 +113,18 @@ impl Tracer<'_> {
         }
     }
 
-    fn walk_from(
-        &mut self,
-        block: &Rc<Block>,
-        node: Node,
-        value: Option<Value>,
-        max_hops: usize,
-    ) -> Result<Walk> {
-        let mut walk =
-            self.walk_at(self.session.position(block.capture.launch, false)?, max_hops, CHAIN_WORK)?;
-        self.follow(Some(Cursor::Step(block.clone(), block.step(node, value))), &mut walk)?;
-        Ok(walk)
-    }
-
     fn explain_fault(&mut self, fault: Fault) -> Result<Explanation> {
         let label = self.session.label(fault.launch)?;
-        let mut found =
-            Faulted { fault, label, place: None, nearest: None, base: None, chain: Chain::default() };
+        let mut found = Faulted {
+            fault,
+            label,
+            place: None,
+            nearest: None,
+            base: None,
+            alignment: None,
+            depth: 0,
+            chain: Chain::default(),
+        };
         let Some(offender) = found.fault.offenders.first().cloned() else {
             return Ok(Explanation::Fault(Box::new(found)));
         };
@@ -137,7 +134,7 @@ impl Tracer<'_> {
         else {
             return Ok(Explanation::Fault(Box::new(found)));
         };
-        found.place = Some(block.place(at));
+        (found.place, found.depth) = (Some(block.place(at)), block.depth(at));
         let (address, is_global) = match offender.cause {
             Cause::Unmapped { space, address } | Cause::Misaligned { space, address } => {
                 (Some(address), space == Space::Global)
@@ -151,8 +148,15 @@ impl Tracer<'_> {
             block.last_decision(block.own_frame(at))
         };
         if let Some(node) = node {
-            let mut walk =
-                self.walk_from(&block, node, address.map(|it| Value::new(it, 8, Type::Untyped)), MAX_HOPS)?;
+            let mut walk = self.walk_near(&block)?;
+            if let Cause::Misaligned { address, .. } = offender.cause {
+                found.alignment =
+                    block.program.decoded(block.index(at)).access_size().filter(|it| address % it != 0);
+                walk.missed_alignment = found.alignment;
+            }
+            let start = block.step(node, address.map(|it| Value::new(it, 8, Type::Untyped)));
+            self.follow(Some(Cursor::Step(block.clone(), start)), &mut walk)?;
+            self.complete_defects(&mut walk)?;
             // A bad pointer from the host often replaced a good one.
             if walk.host_write.is_some_and(|(_, span, _)| span.len == 8) {
                 self.add_overwritten(&mut walk)?;
@@ -188,7 +192,10 @@ impl Tracer<'_> {
             return Ok(Some(Spinner { place: block.place(node.at), chain, silent: None }));
         }
         // Each run of this launch takes until its time is up, so the chain stops at the first store.
-        let chain = self.walk_from(&block, node, None, 1)?.chain;
+        let mut walk = self.walk_near(&block)?;
+        walk.max_hops = 1;
+        self.follow(Some(Cursor::Step(block.clone(), block.step(node, None))), &mut walk)?;
+        let chain = walk.chain;
         let span = polled.and_then(|(_, span)| span);
         let silent = span.map(|span| self.silent_block(hang, &block, span)).transpose()?.flatten();
         Ok(Some(Spinner { place: block.place(node.at), chain, silent }))
@@ -198,7 +205,7 @@ impl Tracer<'_> {
     fn holder(&mut self, block: &Rc<Block>, node: Node, span: Span) -> Result<Chain> {
         let (launch, polling) = (block.capture.launch, block.step(node, None));
         let before = self.session.position(launch, false)?;
-        let mut walk = self.walk_at(before, 0, CHAIN_WORK)?;
+        let mut walk = self.walk_at(before, 0, NEAR_WORK)?;
         walk.chain.add_path(block, &[polling]);
         let mut hits = self.session.accesses(launch, stores_to(span))?.hits;
         let mut counts = HashMap::<_, usize>::new();

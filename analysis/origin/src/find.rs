@@ -10,8 +10,9 @@ use std::rc::Rc;
 
 use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
 use rewarp_replayer::{Found, RunPosition, Search, Tap, Work};
+use rewarp_trace::api_log::CallSites;
 use rewarp_trace::history::{Fidelity, Space};
-use rewarp_trace::{Dim3, Event, KernelId, Span, TriggerCause};
+use rewarp_trace::{Data, Dim3, Event, KernelId, Position, Span, Tail, Trace, TriggerCause, has_nan};
 use serde::Serialize;
 
 use crate::block::{At, Block};
@@ -29,6 +30,8 @@ const TRAILS_FOR_EACH_STORE: usize = 64;
 const FALSE_ALARMS: u32 = 6;
 /// Once a NaN from outside has been computed with, this many more launches are examined for one that is made.
 const ALARMS_AFTER_INHERITED: u32 = 8;
+const EVENTS_BEFORE_SYMPTOM: u64 = 1 << 21;
+const READS_AFTER_SYMPTOM: usize = 1024;
 const MAX_HOPS: usize = 6;
 const CHAIN_WORK: Work = Work::seconds(3);
 
@@ -90,7 +93,8 @@ impl Tracer<'_> {
         found.notes.extend(rewarp_replayer::describe_holes(self.session.trace()));
         for stretch in Vec::from_iter(self.session.trace().stretches()) {
             let events = RunPosition::at_rest(stretch.start)..RunPosition::at_rest(stretch.end);
-            let Finding { first, notes, is_unsure } = self.find_among(events, wanted)?;
+            let Finding { first, notes, is_unsure } =
+                self.find_among(events, wanted, ALARMS_AFTER_INHERITED)?;
             found.notes.extend(Vec::from_iter(notes.into_iter().filter(|it| !found.notes.contains(it))));
             found.is_unsure |= is_unsure;
             if first.is_some() {
@@ -100,13 +104,21 @@ impl Tracer<'_> {
         Ok(found)
     }
 
-    /// The NaN that the program met. A tail is the only part of its run that replays exactly, so that is searched first.
+    /// The NaN that the program met. The search begins where it last read a clean value, and then with the tail, which
+    /// is the only part of a drifting run that replays exactly.
     pub(crate) fn find_nan(&mut self) -> Result<Finding> {
-        let (trace, triggers) = (self.session.trace(), self.session.trace().triggers()?);
+        let triggers = self.session.trace().triggers()?;
         let symptom = triggers.iter().find(|it| it.cause == TriggerCause::Nan).or(triggers.last());
+        let nan = symptom.filter(|it| it.cause == TriggerCause::Nan);
+        let end = nan.map_or(self.session.trace().catalog().end, |it| it.at);
+        if let Some(finding) = self.find_since_clean_read(end, symptom.and_then(|it| it.tail))? {
+            return Ok(finding);
+        }
+        let trace = self.session.trace();
         if let Some(tail) = symptom.and_then(|it| it.tail).filter(|it| it.start > trace.start()) {
             let end = self.session.position(tail.end - 1, true)?;
-            let mut finding = self.find_among(RunPosition::at_rest(tail.start)..end, Wanted::Nan)?;
+            let mut finding =
+                self.find_among(RunPosition::at_rest(tail.start)..end, Wanted::Nan, ALARMS_AFTER_INHERITED)?;
             let is_sure =
                 |it: &First| it.is_made && it.chain.diverged.iter().all(|it| it.0 < tail.start.launch);
             if finding.first.as_ref().is_some_and(is_sure) {
@@ -118,6 +130,39 @@ impl Tracer<'_> {
         self.find(Wanted::Nan)
     }
 
+    /// NaNs from before a clean value have died out, unless the first one after it is inherited. Then the search goes
+    /// back ever further, so its cost depends on the distance to the cause.
+    fn find_since_clean_read(&mut self, before: Position, tail: Option<Tail>) -> Result<Option<Finding>> {
+        let Some((symptom, clean)) = reads_before(self.session.trace(), before)? else { return Ok(None) };
+        let end = self.session.place_of(symptom)?;
+        let earliest = self
+            .session
+            .stretch_around(end)
+            .start
+            .max(RunPosition::at_rest(tail.map(|it| it.start).unwrap_or_default()));
+        for read in std::iter::successors(Some(1), |back| Some(4 * back))
+            .map_while(|back| clean.iter().nth_back(back - 1))
+        {
+            let start = self.session.place_of(*read)?;
+            if start < earliest {
+                break;
+            }
+            let mut finding = self.find_among(start..end, Wanted::Nan, 0)?;
+            if finding
+                .first
+                .as_ref()
+                .is_some_and(|it| it.is_made && it.chain.diverged.iter().all(|it| it.0 < start.launch))
+            {
+                finding.notes.push(format!(
+                    "the search began at launch {}, where the program had read no NaN yet",
+                    start.launch
+                ));
+                return Ok(Some(finding));
+            }
+        }
+        Ok(None)
+    }
+
     /// Whether the recording shows that it had no such NaN, although replay has.
     fn is_invented(&mut self, suspect: &Suspect) -> Result<bool> {
         let capture = &suspect.block.capture;
@@ -127,7 +172,13 @@ impl Tracer<'_> {
         Ok(self.session.trust_of_all(capture.launch, true)?.iter().any(|(_, trust)| trust.has_odd_nan))
     }
 
-    fn find_among(&mut self, mut events: Range<RunPosition>, wanted: Wanted) -> Result<Finding> {
+    /// `patience` is how many more launches are examined after one that inherits a NaN.
+    fn find_among(
+        &mut self,
+        mut events: Range<RunPosition>,
+        wanted: Wanted,
+        mut patience: u32,
+    ) -> Result<Finding> {
         let (mut notes, mut watches) = (Chain::default(), BTreeMap::new());
         let mut refusal = None;
         let kernels: Vec<_> = self.session.kernels_among(&events)?;
@@ -145,7 +196,7 @@ impl Tracer<'_> {
                 Err(error) => return Err(error.into()),
             }
         }
-        let (mut best, mut patience, mut is_unsure) = (None::<Suspect>, ALARMS_AFTER_INHERITED, false);
+        let (mut best, mut is_unsure) = (None::<Suspect>, false);
         while !events.is_empty()
             && !best.as_ref().is_some_and(|it| it.is_made || wanted != Wanted::Nan || patience == 0)
         {
@@ -279,6 +330,7 @@ impl Tracer<'_> {
         });
 
         self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
+        self.complete_defects(&mut walk)?;
         // An atomic can make the value in memory, where no tap sees it.
         let maker = walk.chain.links.iter().position(|link| link.made == Some(wanted)).filter(|_| !is_made);
         if let Some(index) = maker {
@@ -294,6 +346,30 @@ impl Tracer<'_> {
         let stored = bounds.map(|bounds| (stores.total.min(bounds.len / u64::from(size)), bounds, size));
         Ok(First { chain: walk.chain, is_made, threads, stored, argument })
     }
+}
+
+/// Takes the last copy to the host that has a NaN, up to `end`. Of the copies of that size from that line, it gives the one
+/// with which the NaNs began, and those before it.
+fn reads_before(trace: &Trace, end: Position) -> Result<Option<(Position, Vec<Position>)>> {
+    let (mut reads, mut calls) = (Vec::new(), CallSites::default());
+    for item in trace.lean_events(end.event.saturating_sub(EVENTS_BEFORE_SYMPTOM)) {
+        let (at, event) = item?;
+        match (calls.follow(&event), event) {
+            _ if at.event > end.event => break,
+            (call, Event::Read { data, .. }) => reads.push((at, (call, data.size()), data)),
+            _ => {}
+        }
+    }
+    let is_dirty =
+        |data: &Data| trace.pieces(data).next().is_some_and(|head| head.is_ok_and(|it| has_nan(&it)));
+    let Some(&(last, kind, _)) = reads.iter().rev().take(READS_AFTER_SYMPTOM).find(|it| is_dirty(&it.2))
+    else {
+        return Ok(None);
+    };
+    reads.retain(|it| it.1 == kind && it.0 <= last);
+    let first = reads[..reads.len() - 1].partition_point(|it| !is_dirty(&it.2));
+    let earlier = reads[..first].iter().map(|it| it.0).filter(|at| at.launch < reads[first].0.launch);
+    Ok(Some((reads[first].0, earlier.collect())))
 }
 
 /// The earlier, unless only the later one made the value.

@@ -11,8 +11,9 @@ use crate::value::{Float, Type, Value};
 /// The emulator keeps a kernel's parameters at this address, and its other own memory around it.
 const EMULATED_PARAMETERS: Span = Span::new((0xf003 << 32) + 256, 1 << 16);
 /// How far before the call of a division's slow path its operands are checked.
-const DIVISION_STEPS: u32 = 64;
+const DIVISION_STEPS: u32 = 128;
 const VARIABLES_BANK: u32 = 3;
+pub const A_REGISTER: &str = "a register";
 
 /// A value that a step produced or used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +53,12 @@ pub struct Input {
     pub operand: usize,
 }
 
+impl Input {
+    pub fn node(&self) -> Option<Node> {
+        if let From::Node(node) = self.from { Some(node) } else { None }
+    }
+}
+
 /// One of the routines that ptxas calls for the rare cases of a division or a root. Their results are put
 /// together with integer instructions, so each counts as one operation.
 pub struct Routine {
@@ -60,11 +67,11 @@ pub struct Routine {
     pub ty: Type,
 }
 
-fn ended(end: End) -> Vec<Input> {
+pub fn ended(end: End) -> Vec<Input> {
     vec![Input { from: From::End(end), value: None, operand: 0 }]
 }
 
-fn unknown(cause: &str) -> Vec<Input> {
+pub fn unknown(cause: &str) -> Vec<Input> {
     ended(End::Unknown(cause.into()))
 }
 
@@ -125,7 +132,7 @@ impl Block {
         }
     }
 
-    fn own_value(&self, Node { at, part }: Node) -> Option<Value> {
+    pub fn own_value(&self, Node { at, part }: Node) -> Option<Value> {
         let ty = self.decoded(at).result;
         match part {
             Part::Result { slot, count } => {
@@ -241,7 +248,7 @@ impl Block {
         sources.iter().enumerate().flat_map(|(operand, source)| self.read(at, source, operand)).collect()
     }
 
-    fn bits(&self, at: At, source: &Source) -> Option<u64> {
+    pub fn bits(&self, at: At, source: &Source) -> Option<u64> {
         match &source.operand {
             Operand::Registers(registers) if (1..=2).contains(&registers.len()) => {
                 registers.iter().try_rfold(0, |high: u64, &it| Some(high << 32 | self.register(at, it)?))
@@ -274,7 +281,7 @@ impl Block {
                 }
                 return inputs;
             }
-            Operand::Registers(_) => End::Unset("a register"),
+            Operand::Registers(_) => End::Unset(A_REGISTER),
             Operand::Immediate(_) => End::Constant,
             &Operand::Parameter(offset) => End::Parameter { number: None, offset },
             &Operand::Bank { number: VARIABLES_BANK, offset } => match self.constant(at, offset, source.size)
@@ -304,7 +311,7 @@ impl Block {
                 From::Node(Node { at: At { step, ..at }, part: Part::Result { slot, count: 1 } })
             }
             Some(_) => From::End(End::Unknown("an instruction whose result is not logged wrote it".into())),
-            None => From::End(End::Unset("a register")),
+            None => From::End(End::Unset(A_REGISTER)),
         }
     }
 
@@ -380,27 +387,6 @@ impl Block {
         }
     }
 
-    /// The lane is the one that the instruction names, or the thread's own if that is out of range.
-    fn shuffled(&self, node: Node) -> Vec<Input> {
-        let (at, decoded) = (node.at, self.decoded(node.at));
-        let [data, distance, ..] = &decoded.sources[..] else { return Vec::new() };
-        let (own, distance) = (at.rank % 32, self.bits(at, distance).unwrap_or(0) as u32 % 32);
-        let widths = [32, 16, 8, 4, 2].into_iter();
-        let named: Vec<_> = match decoded.special {
-            Some(Special::ShuffleXor) => vec![own ^ distance],
-            Some(Special::ShuffleDown) => vec![own + distance],
-            Some(Special::ShuffleUp) => vec![own.wrapping_sub(distance)],
-            _ => widths.map(|width| own / width * width + distance % width).collect(),
-        };
-        let result = self.own_value(node).map(|it| it.bits);
-        let mut lanes =
-            named.into_iter().filter(|&lane| lane < 32).filter_map(|lane| self.partner(at, lane)).chain([at]);
-        match lanes.find(|&there| self.bits(there, data) == result) {
-            Some(there) => self.read(there, data, 0),
-            None => unknown("it comes from a lane whose steps are not in this history"),
-        }
-    }
-
     /// A float division names its operands when it checks them. Other routines show theirs by reading them.
     fn arguments(&self, routine: &Routine, result: At) -> Vec<Input> {
         let call = routine.call;
@@ -408,7 +394,7 @@ impl Block {
             (call.step.saturating_sub(DIVISION_STEPS)..call.step).rev().map(|step| At { step, ..call });
         if routine.name == "div"
             && routine.ty == Type::Float(Float::Single)
-            && let Some(check) = before.find(|&at| self.decoded(at).is(Special::DivisionCheck))
+            && let Some(check) = before.clone().find(|&at| self.decoded(at).is(Special::DivisionCheck))
         {
             return self.read_all(check, &self.decoded(check).sources);
         }
@@ -426,7 +412,17 @@ impl Block {
         let arguments = firsts.map(|&first| {
             self.registers(call, (first..first + words).collect(), routine.ty, 4 * words as u8)
         });
+        let mut arguments: Vec<_> = arguments.collect();
+        // A root also gets what the fast path has computed so far, which is NaN for a negative number.
+        let estimate = before.find(|&at| routine.name != "div" && self.decoded(at).is(Special::Estimate));
+        let high_word = estimate.and_then(|at| self.bits(at, self.decoded(at).sources.first()?));
+        let is_own =
+            |inputs: &Vec<Input>| inputs.iter().any(|it| it.value.map(|it| it.bits >> 32) == high_word);
+        if let Some(own) = arguments.iter().position(is_own).filter(|_| high_word.is_some()) {
+            arguments = vec![arguments.swap_remove(own)];
+        }
         arguments
+            .into_iter()
             .enumerate()
             .flat_map(|(operand, inputs)| inputs.into_iter().map(move |it| Input { operand, ..it }))
             .collect()

@@ -1,10 +1,12 @@
 //! The answer to "where did this come from?", and how a path through a history becomes part of it.
 
 use rewarp_isa::dataflow::{Kind, Special};
+use rewarp_trace::api_log::CallSite;
 use rewarp_trace::history::{self, AccessKind, Fidelity, Space};
-use rewarp_trace::{Dim3, Span};
+use rewarp_trace::{Dim3, Span, SpanSet};
 use serde::Serialize;
 
+use crate::Defect;
 use crate::block::{At, Block};
 use crate::flow::{Input, Part};
 use crate::path::Step;
@@ -25,6 +27,13 @@ pub struct Chain {
     pub notes: Vec<String>,
     /// The latest launch that it shows in a state which differs from the recording, and how that differs.
     pub diverged: Option<(u64, String)>,
+    /// Those that go into the value in the blocks that the chain passes, whether or not its links do.
+    pub defects: Vec<Defect>,
+    /// It passes shared arrays whose bounds the build does not tell.
+    pub lacks_bounds: bool,
+    /// Some of the global memory that goes into the value there.
+    #[serde(skip)]
+    pub inputs: SpanSet,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -47,6 +56,7 @@ pub enum Spot {
     Event {
         description: String,
         launch: u64,
+        call: Option<CallSite>,
     },
 }
 
@@ -104,6 +114,8 @@ pub enum End {
     Special(String),
     /// Nothing had written to this kind of place.
     Unset(&'static str),
+    /// A shuffle read this lane, which had no part in it.
+    AbsentLane(u32),
     /// Nothing has written to it since it was allocated. The links after the allocation tell whose leftovers it
     /// holds; with none, the memory is as the driver gave it.
     NeverWritten {
@@ -129,6 +141,11 @@ impl Link {
 }
 
 impl Chain {
+    /// The NaN or infinity that it passes first, and where that was made.
+    pub fn overflow(&self) -> Option<(Wanted, &Place)> {
+        self.links.iter().find_map(|link| link.made.zip(link.place()))
+    }
+
     pub(crate) fn note(&mut self, note: String) {
         if !self.notes.contains(&note) {
             self.notes.push(note);

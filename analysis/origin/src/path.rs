@@ -50,12 +50,32 @@ impl Slice {
         self.steps[self.leaves[leaf].1].0
     }
 
+    /// Whether the leaf is the upper half of a small 64-bit integer, whose lower half is a leaf too. Machine code
+    /// handles them apart.
+    pub fn is_sign_of_another(&self, leaf: usize) -> bool {
+        let (Input { from: From::Outside(upper), value: Some(value), .. }, _) = self.leaves[leaf] else {
+            return false;
+        };
+        let is_lower = |other: usize| {
+            self.user(other).node.at == self.user(leaf).node.at
+                && matches!(self.leaves[other].0.from, From::Outside(lower) if lower.len == 4 && lower.end() == upper.start)
+        };
+        (upper.len, upper.start % 8) == (4, 4)
+            && matches!(value.signed(), 0 | -1)
+            && !matches!(value.ty, Type::Float(_))
+            && (0..self.leaves.len()).any(is_lower)
+    }
+
     pub fn route(&self, leaf: usize) -> Route {
         let (input, user) = self.leaves[leaf].clone();
-        let indices = std::iter::successors(Some(user), |&index| self.steps[index].1);
+        Route { path: self.path_to(user), input }
+    }
+
+    fn path_to(&self, step: usize) -> Vec<Step> {
+        let indices = std::iter::successors(Some(step), |&index| self.steps[index].1);
         let mut path: Vec<_> = indices.map(|index| self.steps[index].0).collect();
         path.reverse();
-        Route { path, input }
+        path
     }
 }
 
@@ -77,6 +97,50 @@ impl Block {
         inputs
     }
 
+    /// Where one factor of a product is zero, the other makes no difference.
+    pub fn without_idle_factor(&self, node: Node, mut inputs: Vec<Input>) -> Vec<Input> {
+        let is_product =
+            matches!(node.part, Part::Result { .. }) && self.decoded(node.at).is(Special::Product);
+        let factor = |operand| inputs.iter().find(|it| it.operand == operand).and_then(|it| it.value);
+        if let Some((first, second)) =
+            factor(0).zip(factor(1)).filter(|_| is_product && self.routine(node).is_none())
+            && first.is_zero() != second.is_zero()
+            && first.class().or(second.class()).is_none()
+        {
+            inputs.retain(|it| it.operand != usize::from(first.is_zero()));
+        }
+        inputs
+    }
+
+    /// The inputs that made the step's value what it is.
+    fn deciding_inputs(&self, step: &Step) -> Vec<Input> {
+        let mut inputs = self.without_idle_factor(step.node, self.inputs_of(step));
+        let is_chosen =
+            |it: &Input| it.value.zip(step.value).is_some_and(|(own, result)| own.bits == result.bits);
+        // A value that was clamped to a constant says more than the constant.
+        if self.decoded(step.node.at).is(Special::Extremum)
+            && inputs.iter().any(|it| is_chosen(it) && it.node().is_some_and(|it| !self.is_constant(it)))
+        {
+            inputs.retain(is_chosen);
+        }
+        inputs
+    }
+
+    pub fn is_constant(&self, node: Node) -> bool {
+        self.decoded(node.at).kind == Kind::Move
+            && self.inputs(node, None).iter().all(|it| matches!(it.from, From::End(crate::End::Constant)))
+    }
+
+    /// The way from a zero to an infinity that was computed on the way to it, as in `1 / inf`.
+    pub fn way_to_overflow(&self, start: Step) -> Option<Vec<Step>> {
+        start.value.filter(|it| it.is_zero())?;
+        let near = self.slice_within(start, NEAR_NODES);
+        let overflows = |(step, _): &(Step, _)| {
+            self.is_arithmetic(step.node) && step.value.is_some_and(|it| it.is(Wanted::Infinity))
+        };
+        Some(near.path_to(near.steps.iter().position(overflows)?))
+    }
+
     pub fn slice(&self, start: Step) -> Slice {
         self.slice_within(start, MAX_NODES)
     }
@@ -85,7 +149,7 @@ impl Block {
         let mut slice = Slice { steps: vec![(start, None)], leaves: Vec::new() };
         let (mut seen, mut pending, mut constants) = (HashSet::from([start.node]), VecDeque::from([0]), 0);
         while let Some(user) = pending.pop_front().filter(|_| slice.leaves.len() < MAX_LEAVES) {
-            for input in self.inputs_of(&slice.steps[user].0) {
+            for input in self.deciding_inputs(&slice.steps[user].0) {
                 match input.from {
                     From::Node(node) if slice.steps.len() < nodes && seen.insert(node) => {
                         pending.push_back(slice.steps.len());

@@ -52,6 +52,10 @@ impl Value {
         Value { bits: self.bits ^ signs.sum::<u64>(), ..self }
     }
 
+    pub(crate) fn is_zero(self) -> bool {
+        self.bits == 0 || self.lanes().next().is_some() && self.lanes().all(|it| it == 0.0)
+    }
+
     /// The numbers in it, if it is of a floating-point type.
     pub fn lanes(self) -> impl Iterator<Item = f64> {
         let float = if let Type::Float(float) = self.ty { Some(float) } else { None };

@@ -65,6 +65,9 @@ struct Examiner<'a> {
     shadow: Shadow,
     /// Those with a flag or an mbarrier in shared memory.
     flagged_blocks: FxHashSet<u32>,
+    /// By block and global word: when an atomic there last gave a result. It has then come after all earlier ones, so
+    /// the block that draws the last ticket may reset the counter.
+    answers: FxHashMap<(u32, u64), u32>,
     /// By pair of acts, each with its time.
     conflicts: BTreeMap<([u32; 2], Between), (u32, Conflict)>,
     communicates: bool,
@@ -82,6 +85,7 @@ pub fn examine(journal: &Journal, launch: &Launch, budget: Budget) -> Verdict {
         ordering: Ordering::default(),
         shadow: Shadow::default(),
         flagged_blocks: FxHashSet::default(),
+        answers: FxHashMap::default(),
         conflicts: BTreeMap::new(),
         communicates: false,
     };
@@ -137,11 +141,12 @@ impl Examiner<'_> {
             }
             MemoryEvent::Answer { space } => {
                 for (_, entry) in record.entries() {
-                    self.acquire(
-                        warp,
-                        self.locate(block, self.journal.location(space, entry.address)),
-                        entry.len,
-                    );
+                    let place @ (owner, address) =
+                        self.locate(block, self.journal.location(space, entry.address));
+                    self.acquire(warp, place, entry.len);
+                    let words = words_of(address, entry.len)
+                        .filter(|&(word, _)| owner.is_none() && self.contested.has(word));
+                    self.answers.extend(words.map(|(word, _)| ((block, word), now)));
                 }
             }
             MemoryEvent::Signal { is_own } => {
@@ -271,7 +276,10 @@ impl Examiner<'_> {
                 true if old.warp == new.warp => Between::Lanes,
                 true => Between::Warps,
             };
-            if self.conflicts.len() == MAX_CONFLICTS {
+            let has_seen = between == Between::Blocks
+                && (old.kind, old.semantics) == (AccessKind::Atomic, AccessSemantics::Strong)
+                && self.answers.get(&(later.block, word)).is_some_and(|&time| time > old.time);
+            if has_seen && new.semantics != AccessSemantics::Narrow || self.conflicts.len() == MAX_CONFLICTS {
                 return;
             }
             let party = |touch: &Touch, warp: &Warp, lane: u32| Accessor {

@@ -43,6 +43,8 @@ pub enum Between {
     Copy,
     Blocks,
     Streams,
+    /// A free in one stream's turn, and work of another that uses the memory.
+    Free,
     /// The host changed a pinned buffer under a copy.
     Host,
 }
@@ -60,6 +62,7 @@ impl Side {
             && match (&self.spot, &other.spot) {
                 (Spot::Thread(a), Spot::Thread(b)) if a.line.is_some() => a.line == b.line,
                 (Spot::Thread(a), Spot::Thread(b)) => (a.offset, &a.function) == (b.offset, &b.function),
+                (Spot::Event { call: Some(a), .. }, Spot::Event { call: Some(b), .. }) => a.site == b.site,
                 (Spot::Event { description: a, .. }, Spot::Event { description: b, .. }) => a == b,
                 _ => false,
             }
@@ -88,7 +91,7 @@ impl Report {
         }
     }
 
-    pub(crate) fn limit(&mut self, launch: u64, what: impl Into<String>) {
+    pub fn limit(&mut self, launch: u64, what: impl Into<String>) {
         self.limits.entry(what.into()).or_default().insert(launch);
     }
 }

@@ -42,20 +42,20 @@ struct Run {
     hangs: bool,
 }
 
+pub fn launches_children(code: &Code) -> bool {
+    const LAUNCHERS: [&str; 2] = ["cudaLaunchDevice", "cudaCDP2LaunchDevice"];
+    rewarp_isa::instructions(code).any(|it| LAUNCHERS.iter().any(|name| it.names_symbol_with(name)))
+        || code.functions.iter().any(|it| LAUNCHERS.iter().any(|name| it.name.contains(name)))
+}
+
 /// What a kernel does that its journal does not show.
 fn unseen(code: &Code) -> impl Iterator<Item = &'static str> {
-    const LAUNCHERS: [&str; 2] = ["cudaLaunchDevice", "cudaCDP2LaunchDevice"];
-    let instructions: Vec<_> = rewarp_isa::instructions(code).collect();
-    let is_called = |name| {
-        instructions.iter().any(|it| it.names_symbol_with(name))
-            || code.functions.iter().any(|it| it.name.contains(name))
-    };
     let kinds = [
         (
-            instructions.iter().any(|it| it.copies_out_in_bulk()),
+            rewarp_isa::instructions(code).any(|it| it.copies_out_in_bulk()),
             "waits for bulk copies out of shared memory were not examined",
         ),
-        (LAUNCHERS.into_iter().any(is_called), "the kernels that it launches were not examined"),
+        (launches_children(code), "the kernels that it launches were not examined"),
     ];
     kinds.into_iter().filter_map(|(is_there, what)| is_there.then_some(what))
 }

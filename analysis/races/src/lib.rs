@@ -26,10 +26,11 @@ mod survey;
 
 pub use chaos::{Caught, Chaos, run_with_chaos};
 pub use finding::{Between, Race, Report, Side};
-pub use footprint::{Footprint, footprint};
-pub use launch::USUAL_WORK;
+pub use footprint::{Footprint, LAUNCH_SLOTS, footprint};
+pub use launch::{USUAL_WORK, launches_children};
 pub use overtaking::Overtaking;
 pub use rewarp_origin::Error;
+pub use streams::examine as between_streams;
 pub use survey::{Extent, find, within_launch};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use rewarp_origin::Spot;
 use rewarp_replayer::{Budget, Error as Replay, Session};
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Event, Rect, Span, SpanSet};
 
@@ -20,12 +21,7 @@ const EXTRA_LAUNCHES: usize = 64;
 const MAX_ROWS: usize = 1 << 20;
 
 /// With `only`, just the pairs that have that launch.
-pub(crate) fn examine(
-    session: &mut Session,
-    only: Option<u64>,
-    budget: Budget,
-    report: &mut Report,
-) -> Result<()> {
+pub fn examine(session: &mut Session, only: Option<u64>, budget: Budget, report: &mut Report) -> Result<()> {
     host::examine(session, only, report)?;
     let pairs::Unordered { mut kinds, count } = pairs::find(session.trace(), only)?;
     let mut search = PairSearch { session, report, footprints: HashMap::new() };
@@ -123,7 +119,9 @@ impl PairSearch<'_> {
             note += " In this run, the one that was called later came first.";
             std::mem::swap(&mut one, &mut other);
         }
-        let (between, space, note) = (Between::Streams, Space::Global, Some(note));
+        let frees = [first, second].iter().any(|it| matches!(it.event, Event::ApiLog(_)));
+        let (between, space, note) =
+            (if frees { Between::Free } else { Between::Streams }, Space::Global, Some(note));
         self.report.add(Race { between, space, span, first: one, second: other, note });
         Ok(true)
     }
@@ -161,6 +159,7 @@ impl PairSearch<'_> {
             Event::Copy { to, from, .. } => (Some(from), Some(to)),
             Event::Write { to, .. } | Event::Fill { to, .. } => (None, Some(to)),
             Event::Read { from, .. } => (Some(from), None),
+            Event::ApiLog(ApiLog::QueuedFree { span, .. }) => (None, Some(span.into())),
             _ => return Ok(None),
         };
         let [loads, stores] = [loads, stores].map(|rect| rect.map(rows).unwrap_or_default());
@@ -210,11 +209,15 @@ impl PairSearch<'_> {
             Event::Read { from, .. } => {
                 format!("the copy of {} bytes from {:#x} to the host", from.size(), from.start)
             }
+            Event::ApiLog(ApiLog::QueuedFree { span, .. }) => {
+                format!("the free of {} bytes at {:#x}", span.len, span.start)
+            }
             _ => return Ok(None),
         };
+        let call = self.session.trace().call_site(work.at.event)?;
         let description = format!("{what} on stream {stream}, {}", place_in_run(self.session, launch)?);
         let kind = if writes { AccessKind::Store } else { AccessKind::Load };
-        Ok(Some(Side { kind, spot: Spot::Event { description, launch } }))
+        Ok(Some(Side { kind, spot: Spot::Event { description, launch, call } }))
     }
 }
 

@@ -93,7 +93,7 @@ impl Prompt {
             Spot::Thread(place) => {
                 self.debugger.go_to_step(place.launch, (place.block, place.thread), place.step)
             }
-            Spot::Event { description, launch } => {
+            Spot::Event { description, launch, .. } => {
                 say(format_args!("Link {number} is {description}."))?;
                 self.debugger.go_to_launch(&LaunchSpec::Number(*launch))
             }
@@ -130,7 +130,9 @@ impl Prompt {
         if !arguments.is_empty() {
             let address = value_of(&self.located(arguments)?).ok_or("the address is not known")?.bits;
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
-            return say(format_args!("{address:#x} is {}.", against(address, nearest)));
+            say(format_args!("{address:#x} is {}.", against(address, nearest)))?;
+            return crate::output::defects::allocation_calls(self.debugger.session().trace(), nearest)
+                .try_for_each(say);
         }
         let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().fidelity.clone());
         let spans: Vec<_> = allocations.live().map(|it| it.span).collect();

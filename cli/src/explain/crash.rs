@@ -69,7 +69,7 @@ impl Page<'_> {
         });
     }
 
-    fn after(&self, at: Position) -> String {
+    pub(super) fn after(&self, at: Position) -> String {
         let Some(launch) = at.launch.checked_sub(1) else { return "before any launch".into() };
         let label = rewarp_replayer::label(self.trace, launch);
         format!("after launch {launch}{}", label.map_or(String::new(), |label| format!(" {label}")))

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rewarp_image::debug::{short_name, source_files};
 use rewarp_image::{Code, all_code, ptx_for};
+use rewarp_trace::api_log::{ApiLog, CallSite};
 use rewarp_trace::host::Host;
 use rewarp_trace::{Caller, Event, Frame, MemoryKind, Span, SpanSet, Trace};
 use serde_json::{Value, json};
@@ -36,7 +37,8 @@ fn contents(trace: &Trace) -> Result<Contents> {
             Event::Allocate { span, .. } => all.allocations.push(span),
             Event::Host(Host::Output { bytes, .. }) => all.output_bytes += bytes.len() as u64,
             Event::Caller(Caller::Inside(ranges)) => all.ranges.extend(ranges.into_iter().map(|it| it.name)),
-            Event::Caller(Caller::At(Some(site))) => {
+            Event::Caller(Caller::At(Some(site)))
+            | Event::ApiLog(ApiLog::CalledFrom(CallSite { site, .. })) => {
                 for &frame in sites.site(site).native.iter().chain(&sites.site(site).python) {
                     let (frame, sources) = sites.frame(frame);
                     all.host_files.extend(sources.iter().filter_map(|source| source.file.clone()));

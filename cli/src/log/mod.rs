@@ -2,12 +2,14 @@
 
 pub(crate) mod timeline;
 
+use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_replayer::{Labels, describe_code};
+use rewarp_trace::api_log::CallSites;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::{Event, Launch, Origin, Rect, StreamId};
 use serde_json::{Value, json};
@@ -15,7 +17,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::host::printed::Printed;
 use crate::output::origins::index_json;
-use crate::output::sites::Follower;
+use crate::output::sites::{self, Follower};
 use crate::output::text::{plain, size};
 use crate::session::open_trace;
 
@@ -65,9 +67,11 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     // In JSON an entry waits for what is printed after it. So the array has only the kinds that it always had.
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
+    let (mut calls, mut places) = (CallSites::default(), HashMap::new());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
     for item in trace.events_with_callers(trace.start())? {
         let (at, event) = item?;
+        let call = calls.follow(&event);
         let entry = match event {
             Event::Launch(ref launch) => {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));
@@ -121,10 +125,13 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
         };
         if !json {
             write_lines(&mut out, &mut printed)?;
-            writeln!(out, "{}", plain(&entry.text(&mut caller)))?;
+            let called = places.entry(call).or_insert_with(|| sites::called(trace.catalog(), call));
+            let called = called.as_ref().map_or(String::new(), |it| format!(", {it}"));
+            writeln!(out, "{}", plain(&(entry.text(&mut caller) + &called)))?;
             continue;
         }
-        let next = entry.json(&mut caller);
+        let mut next = entry.json(&mut caller);
+        sites::add_call(&mut next, trace.catalog(), call);
         waiting = Some(match waiting {
             Some(earlier) => writeln!(out, "{},", with(earlier, "output", &mut printed)).map(|()| next)?,
             None => writeln!(out, "[").map(|()| with(next, "earlier_output", &mut printed))?,

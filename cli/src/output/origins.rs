@@ -8,6 +8,7 @@ use rewarp_trace::{Dim3, Span, Trace};
 use serde_json::{Value, json};
 
 use super::line::Line;
+use super::sites;
 use super::text::count;
 
 pub fn space_name(space: Space) -> &'static str {
@@ -18,13 +19,16 @@ pub fn space_name(space: Space) -> &'static str {
     }
 }
 
-pub fn place_text(place: &Place) -> String {
-    let Place { launch, label, block, thread, .. } = place;
-    let code = match &place.line {
+pub fn line_text(place: &Place) -> String {
+    match &place.line {
         Some(line) => format!("{}:{}", line.path.rsplit(['/', '\\']).next().unwrap_or_default(), line.number),
         None => format!("{}+{:#x}", short_name(&place.function), place.offset),
-    };
-    format!("launch {launch} {label} block {block} thread {thread} at {code}")
+    }
+}
+
+pub fn place_text(place: &Place) -> String {
+    let Place { launch, label, block, thread, .. } = place;
+    format!("launch {launch} {label} block {block} thread {thread} at {}", line_text(place))
 }
 
 pub fn source_text(trace: &Trace, line: &SourceLine) -> Option<String> {
@@ -89,6 +93,7 @@ fn end_text(chain: &Chain) -> String {
         End::Constant => "It is a constant.".into(),
         End::Special(name) => format!("It comes from {name}."),
         End::Unset(place) => format!("It is in {place} that nothing had written."),
+        End::AbsentLane(lane) => format!("It was read from lane {lane}, which had no part in the shuffle."),
         End::NeverWritten { has_owner: true } => {
             format!(
                 "It was never written since it was allocated; it is the leftover of #{}.",
@@ -111,6 +116,9 @@ pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
         }
         lines.push(Line::Numbered(number, spot_text(link)));
         let code = link.place().map(|place| code_text(trace, place)).unwrap_or_default();
+        if let Spot::Event { call, .. } = link.spot {
+            lines.extend(sites::called(trace.catalog(), call).map(Line::code));
+        }
         lines.extend((!code.is_empty() && code != last_code).then(|| Line::code(code.clone())));
         lines.push(Line::detail(action_text(link)));
         last_code = code;
@@ -215,8 +223,9 @@ pub fn link_json(trace: &Trace, link: &Link) -> Value {
     });
     match &link.spot {
         Spot::Thread(place) => json["place"] = place_json(trace, place),
-        Spot::Event { description, launch } => {
-            json["event"] = json!({ "text": description, "before_launch": launch })
+        Spot::Event { description, launch, call } => {
+            json["event"] = json!({ "text": description, "before_launch": launch });
+            sites::add_call(&mut json["event"], trace.catalog(), *call);
         }
     }
     if let Action::Computes { operation, operands } = &link.action {
@@ -232,7 +241,7 @@ pub fn chain_json(trace: &Trace, chain: &Chain) -> Value {
         End::Parameter { .. } => "parameter",
         End::Constant => "constant",
         End::Special(_) => "special",
-        End::Unset(_) | End::NeverWritten { .. } => "never_written",
+        End::Unset(_) | End::AbsentLane(_) | End::NeverWritten { .. } => "never_written",
         End::Unfinished => "unfinished",
         End::Unknown(_) => "unknown",
     };

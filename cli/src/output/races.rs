@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::line::Line;
 use super::origins::{code_text, hex, place_json, place_text, space_name};
+use super::sites;
 use super::text::count;
 
 const RACES_SHOWN: usize = 20;
@@ -20,11 +21,12 @@ fn between_names(between: Between) -> (&'static str, &'static str) {
         Between::Copy => ("copy", "an asynchronous copy and a thread"),
         Between::Blocks => ("blocks", "blocks"),
         Between::Streams => ("streams", "streams"),
+        Between::Free => ("free", "a free and another stream's work"),
         Between::Host => ("host", "the host and a copy"),
     }
 }
 
-fn kind_name(kind: AccessKind) -> &'static str {
+pub fn kind_name(kind: AccessKind) -> &'static str {
     match kind {
         AccessKind::Load => "load",
         AccessKind::Store => "store",
@@ -45,8 +47,9 @@ pub fn races_lines(trace: &Trace, races: &[Race]) -> Vec<Line> {
                     Line::Detail(2, format!("{:<6} {}", kind_name(*kind), place_text(place))),
                     Line::Code(11, code_text(trace, place)),
                 ]),
-                Spot::Event { description, .. } => {
-                    lines.push(Line::Detail(2, format!("{:<6} {description}", kind_name(*kind))))
+                Spot::Event { description, call, .. } => {
+                    lines.push(Line::Detail(2, format!("{:<6} {description}", kind_name(*kind))));
+                    lines.extend(sites::called(trace.catalog(), *call).map(|text| Line::Detail(11, text)));
                 }
             }
         }
@@ -67,8 +70,10 @@ pub fn races_json(trace: &Trace, races: &[Race]) -> Value {
             side["access"] = kind_name(*kind).into();
             side
         }
-        Spot::Event { description, launch } => {
-            json!({ "access": kind_name(*kind), "text": description, "next_launch": launch })
+        Spot::Event { description, launch, call } => {
+            let mut side = json!({ "access": kind_name(*kind), "text": description, "next_launch": launch });
+            sites::add_call(&mut side, trace.catalog(), *call);
+            side
         }
     };
     let race = |race: &Race| {

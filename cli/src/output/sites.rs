@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_image::debug::{full_name, short_name};
+use rewarp_trace::api_log::{CallSite, HostThread};
 use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
 use serde_json::{Value, json};
 
 use super::text::count;
 
 const PLACES_SHOWN: usize = 3;
+const CALLERS_SHOWN: usize = 2;
 const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
-const HEADER_LIBRARIES: [&str; 4] = ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/"];
+const HEADER_LIBRARIES: [&str; 5] =
+    ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/", "/cuda_runtime.h"];
 const RUNTIME_FILES: [&str; 3] = ["libcudart.so", "libcuda.so", "librewarp_standin"];
 /// The static runtime's.
 const RUNTIME_FUNCTIONS: [&str; 5] =
@@ -53,7 +56,9 @@ impl Level<'_> {
     /// On the host, a kernel's own name belongs to a stub that launches it.
     fn is_runtime(&self, kernel: &str) -> bool {
         let is_runtime = |name: String| {
-            name == kernel || name.contains(STUB) || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it))
+            name.split('<').next() == Some(kernel)
+                || name.contains(STUB)
+                || RUNTIME_FUNCTIONS.iter().any(|it| name.starts_with(it))
         };
         self.code.is_some_and(|(object, _)| RUNTIME_FILES.iter().any(|it| file_name(object).starts_with(it)))
             || self.source.function.as_deref().map(short_name).is_some_and(is_runtime)
@@ -87,16 +92,57 @@ fn outside_runtime<'a>(native: &'a [Level<'a>], kernel: &str) -> impl Iterator<I
     native[inner..].iter().skip_while(move |level| level.is_runtime(kernel))
 }
 
-/// The one frame that a user would look for: the innermost of their own, as far as paths tell.
-fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
-    let (sites, kernel) = (&catalog.sites, short_name(&catalog.kernel(kernel).name));
+/// The frames that a user would look for, innermost first: their own, as far as paths tell. `kernel` is empty for a
+/// call that launches none.
+fn own_places(sites: &Sites, site: SiteId, kernel: &str) -> Vec<String> {
     let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
-    let native = || outside_runtime(&native, &kernel);
-    (python.iter().find(|level| level.has_line_outside(&PYTHON_LIBRARIES)))
-        .or_else(|| python.iter().find(|level| level.has_line_outside(&[])))
-        .or_else(|| native().find(|level| level.has_line_outside(&HEADER_LIBRARIES)))
-        .or_else(|| native().next())?
-        .text()
+    let native = || outside_runtime(&native, kernel);
+    let choices: [Vec<_>; 4] = [
+        python.iter().filter(|level| level.has_line_outside(&PYTHON_LIBRARIES)).collect(),
+        python.iter().filter(|level| level.has_line_outside(&[])).collect(),
+        native().filter(|level| level.has_line_outside(&HEADER_LIBRARIES)).collect(),
+        native().take(1).collect(),
+    ];
+    choices.into_iter().find(|it| !it.is_empty()).into_iter().flatten().filter_map(Level::text).collect()
+}
+
+fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
+    own_places(&catalog.sites, site, &short_name(&catalog.kernel(kernel).name)).into_iter().next()
+}
+
+/// Where a launch that was refused came from.
+pub fn launched(catalog: &Catalog, call: Option<CallSite>, kernel: &str) -> Option<String> {
+    own_places(&catalog.sites, call?.site, kernel).into_iter().next()
+}
+
+/// Where a call that is no launch was made, with the caller of that function.
+pub fn called(catalog: &Catalog, call: Option<CallSite>) -> Option<String> {
+    call_place(catalog, call).map(|place| format!("called at {place}"))
+}
+
+pub fn call_place(catalog: &Catalog, call: Option<CallSite>) -> Option<String> {
+    let CallSite { site, thread } = call?;
+    let mut places = own_places(&catalog.sites, site, "");
+    places.truncate(CALLERS_SHOWN);
+    let thread =
+        if thread == HostThread::MAIN { String::new() } else { format!(", on {}", thread_name(thread)) };
+    (!places.is_empty()).then(|| format!("{}{thread}", places.join(", from ")))
+}
+
+/// A thread's name is a hash that is the same in every run.
+fn thread_name(thread: HostThread) -> String {
+    if thread == HostThread::MAIN {
+        "the main thread".into()
+    } else {
+        format!("host thread {:04x}", thread.0 as u16)
+    }
+}
+
+pub fn add_call(json: &mut Value, catalog: &Catalog, call: Option<CallSite>) {
+    if let Some(CallSite { site, thread }) = call {
+        json["place"] = own_places(&catalog.sites, site, "").into_iter().next().into();
+        json["host_thread"] = thread_name(thread).into();
+    }
 }
 
 /// One function of the host's stack at a launch.

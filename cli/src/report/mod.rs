@@ -63,13 +63,13 @@ impl Subject {
         let trace = session.trace();
         let fault = trace.saved_fault()?.map(|fault| fault.launch);
         let failure = explained.map(|it| &it.failure);
-        let blamed = failure.and_then(Explanation::launch).or(fault);
+        let blamed = explained.and_then(Explained::launch).or(fault);
         let last = (trace.start().launch..trace.catalog().end.launch).next_back();
         let Some(launch) = chosen.map(|it| session.resolve(it)).transpose()?.or(blamed).or(last) else {
             return Ok(None);
         };
         let has_failed = blamed == Some(launch);
-        let links = failure.and_then(Explanation::chain).into_iter().flat_map(|chain| &chain.links);
+        let links = explained.and_then(Explained::chain).into_iter().flat_map(|chain| &chain.links);
         let stored = match failure {
             Some(Explanation::Nan(finding)) => {
                 finding.first.as_ref().and_then(|first| Some(first.stored?.1.start))
@@ -83,7 +83,7 @@ impl Subject {
             _ => None,
         });
         let ends = fault.is_none() && matches!(failure, None | Some(Explanation::Nan(_)));
-        let thread = failure.and_then(Explanation::place).map(|place| (place.block, place.thread));
+        let thread = explained.and_then(Explained::place).map(|place| (place.block, place.thread));
         Ok(Some(Subject {
             launch,
             has_failed,
@@ -126,7 +126,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     let destination = Destination::new(&output, Kind::Report, &path)?;
     // A mistake in the arguments is told before the long part.
     launch.iter().filter(|it| **it != LaunchSpec::Fault).try_for_each(|it| session.resolve(it).map(drop))?;
-    let explained = explain(session);
+    let explained = explain(session, None);
 
     let mut session = replaying.open_derived(&path)?;
     let (lines, explanation) = match &explained {

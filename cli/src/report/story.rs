@@ -64,9 +64,8 @@ fn sources(trace: &Trace, explained: &Explained) -> Markup {
     fn line_of(place: &Place) -> Option<(&str, u64)> {
         place.line.as_ref().map(|line| (&*line.path, line.number.into()))
     }
-    let links = explained.failure.chain().into_iter().flat_map(|chain| &chain.links);
-    let (failing, mut named) =
-        (explained.failure.place().and_then(line_of), BTreeMap::<_, BTreeSet<_>>::new());
+    let links = explained.chain().into_iter().flat_map(|chain| &chain.links);
+    let (failing, mut named) = (explained.place().and_then(line_of), BTreeMap::<_, BTreeSet<_>>::new());
     for (path, line) in links.filter_map(|link| line_of(link.place()?)).chain(failing) {
         named.entry(path).or_default().insert(line);
     }

@@ -190,7 +190,11 @@ fn the_runtime_of_cuda_12_is_replaced_despite_an_rpath() {
     let recording = record(&build(&program("runtime_api.cu"), &flags), &[]);
     recording.assert_prints_and_verifies(RUNTIME_API_OUTPUT);
     assert!(
-        recording.run.errors.lines().all(|line| line.starts_with("rewarp: recorded")),
+        recording
+            .run
+            .errors
+            .lines()
+            .all(|line| line.starts_with("rewarp: recorded") || line.contains("refused 2 launches")),
         "{:#?}",
         recording.run
     );

@@ -16,6 +16,7 @@ mod order;
 mod ordinary_input;
 mod origins;
 mod outputs;
+mod planted;
 mod probing;
 mod races;
 mod recorded_process;

@@ -83,7 +83,8 @@ fn a_missing_barrier_is_named_and_its_interleaving_is_kept() {
 
     let case = Recording::of(&["--chaos=3"], &ranking(name, &[OPTIMISED, &["-DMENDED"]].concat()), &[]);
     assert_eq!(case.run.out, "ok\n");
-    assert_eq!(case.text("races", &[], 0), "No race found; 6 launches examined inside.\n");
+    let text = case.text("races", &[], 0);
+    assert!(text.starts_with("No race found; 6 launches examined inside.\nnot looked for: "), "{text}");
 }
 
 #[test]

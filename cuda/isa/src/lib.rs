@@ -112,6 +112,15 @@ impl Instruction {
             && has_part(&["f16", "bf16", "f32", "f64"])
     }
 
+    /// The bytes that a load, store or atomic moves for each thread. Its address must be a multiple of that.
+    pub fn access_size(&self) -> Option<u64> {
+        match self {
+            Instruction::Sass(instruction) => instruction.accesses.first().map(|it| it.size.into()),
+            Instruction::Ptx(instruction) => instruction.access_size(),
+        }
+        .filter(|size| size.is_power_of_two())
+    }
+
     /// From shared to global memory.
     pub fn copies_out_in_bulk(&self) -> bool {
         let kinds = ["UBLKCP.G.S", "UBLKRED.G.S", "async.bulk.global.shared"];

@@ -26,6 +26,14 @@ impl Instruction {
         self.text.opcode() == "ld"
     }
 
+    pub(crate) fn access_size(&self) -> Option<u64> {
+        let number =
+            |kinds: &[char]| self.text.modifiers().find_map(|it| it.strip_prefix(kinds)?.parse::<u64>().ok());
+        let bits = number(&['b', 's', 'u', 'f'])
+            .filter(|_| matches!(self.text.opcode(), "ld" | "st" | "atom" | "red"))?;
+        number(&['v']).unwrap_or(1).checked_mul(bits / 8)
+    }
+
     /// Whether its result is always the address that it names, if it names one.
     pub fn gives_address(&self) -> bool {
         self.text.guard().is_none() && matches!(self.text.opcode(), "mov" | "cvta")

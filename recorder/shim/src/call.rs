@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
-use rewarp_trace::StreamId;
+use rewarp_trace::{SiteId, StreamId};
 
 use crate::api_log::{CallArgs, Operation, Role};
 use crate::recording::{Recording, answers, with_recording};
 use crate::state::drain;
 use crate::state::inputs::exchanges;
+use crate::state::log::from_site;
 use crate::{mode, rerun};
 
 #[derive(Clone, Copy)]
@@ -47,15 +48,26 @@ impl<'a> Undecoded<'a> {
                 Status::SUCCESS => return Status::SUCCESS,
                 failure => answers::record(args, &|| failure),
             },
+            Operation::Copy { .. }
+            | Operation::Fill(_)
+            | Operation::Allocate { .. }
+            | Operation::Free { .. } => from_site(site_of_caller(), || answers::record(args, &make)),
             _ => answers::record(args, &make),
         };
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
         {
-            with_recording(|recording| recording.error(args.function, status));
+            from_site(site_of_caller(), || {
+                with_recording(|recording| recording.error(args.function, status))
+            });
         }
         status
     }
+}
+
+fn site_of_caller() -> Option<SiteId> {
+    let python = crate::caller::python::interpreter();
+    with_recording(|recording| recording.sites.of_caller(python, &mut recording.log))?
 }
 
 /// What a hook takes first.

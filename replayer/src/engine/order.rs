@@ -66,6 +66,12 @@ impl Plan {
         Ok(RunPosition { rank: rank.unwrap_or(called.event), launch: called.launch })
     }
 
+    /// The number of the event that ran at `rank`.
+    pub fn event_at(&mut self, trace: &Trace, rank: u64) -> Result<u64, Error> {
+        self.reach(trace, rank)?;
+        Ok(self.window_at(rank).map_or(rank, |(first, numbers)| numbers[(rank - first) as usize]))
+    }
+
     /// The bytes of a copy that has been reached, if they are not those of its call.
     pub fn delivered(&self, at: Position) -> Option<&Data> {
         self.scan.as_ref()?.1.delivered.get(&at.event)

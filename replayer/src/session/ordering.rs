@@ -101,6 +101,14 @@ impl Session {
         }
     }
 
+    /// The number in the trace of the event that ran there.
+    pub fn event_at(&self, at: RunPosition) -> Result<u64, Error> {
+        match self.trace.catalog().streams {
+            0 => Ok(at.rank),
+            _ => self.ordering.plan.borrow_mut().event_at(&self.trace, at.rank),
+        }
+    }
+
     /// Visits the events that ran before `end`, in the order of their calls, but may pass over any that neither allocate
     /// nor free.
     pub fn visit_allocating_before(

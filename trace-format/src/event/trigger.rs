@@ -165,3 +165,14 @@ impl Writer {
         self.add_trigger(trigger)
     }
 }
+
+/// The bytes have no type, so only the NaNs that arithmetic makes count. As integers, others are common: -1 is one.
+pub fn has_nan(bytes: &[u8]) -> bool {
+    let is_single =
+        |word: &[u8; 4]| matches!(u32::from_le_bytes(*word), 0x7fff_ffff | 0x7fc0_0000 | 0xffc0_0000);
+    let is_double = |word: &[u8; 8]| u64::from_le_bytes(*word) << 1 == 0x7ff8 << 49;
+    let is_half = |bytes: [u8; 2]| matches!(u16::from_le_bytes(bytes), 0x7fff | 0x7fc0 | 0x7e00);
+    bytes.as_chunks().0.iter().any(is_single)
+        || bytes.as_chunks().0.iter().any(is_double)
+        || bytes.try_into().is_ok_and(is_half)
+}

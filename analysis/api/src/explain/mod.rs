@@ -1,41 +1,114 @@
-//! What went wrong in a run: a kernel's fault, a hang, a crash of the host, a NaN, or else a race.
+//! What went wrong in a run: a kernel's fault, a hang, a crash of the host, a NaN, a wrong value, or else a race.
 
+mod address;
 mod caution;
 mod crash;
+mod numeral;
 mod racing;
 mod returned;
+mod symptom;
 
 use rewarp_debugger::Debugger;
-use rewarp_origin::{Explanation, Place, Tracer};
-use rewarp_replayer::{LaunchSpec, Session};
-use rewarp_trace::history::Fidelity;
+use rewarp_origin::{Chain, Defect, Explanation, Link, Misuse, Place, Tracer};
+use rewarp_replayer::{LaunchSpec, Session, Work, recorded_fault};
+use rewarp_trace::history::{Cause, Fidelity, Space};
+use rewarp_trace::{Ending, Trace};
 use serde::Serialize;
 
+use crate::check::check;
+use crate::refusals::{self, Refusal};
 use crate::{Error, Result};
+pub use address::HostMemory;
 pub use caution::{Caution, Similarity};
 pub use crash::{HostCrash, TracedCopy};
+pub use numeral::Numeral;
 pub use racing::Suspicion;
 pub use returned::Returned;
+pub use symptom::{Choice, Symptom};
+
+const CHECK_WORK: Work = Work::seconds(4);
 
 #[derive(Serialize)]
 pub struct Explained {
-    /// On the device. After a crash of the host it may be a NaN with no first one, which stands for none.
+    /// On the device. It may be a NaN with no first one, which stands for none.
     pub failure: Explanation,
+    /// What the address of an illegal access is, if it is the host's.
+    pub host_memory: Option<HostMemory>,
+    /// Only where there is no failure on the device.
+    pub wrong_value: Option<WrongValue>,
+    pub refusals: Vec<Refusal>,
+    /// What a short check finds in a failed run, if it is not plain which value the program objected to.
+    pub possible_causes: Vec<Defect>,
     pub caution: Caution,
     /// Present if the failing launch was run on the last state.
     pub last_state: Option<Fidelity>,
-    /// Of the thread that failed: each name with its value.
+    /// Of the thread that failed, or else of the one with the first defect: each name with its value.
     pub variables: Vec<(String, String)>,
     /// Races are looked for only if nothing else explains the run.
     pub suspicion: Result<Option<Suspicion>>,
     pub host_crash: Option<HostCrash>,
 }
 
-/// It uses the session up, since the failing thread's variables are read with a debugger. The session should
-/// have been opened with [`rewarp_replayer::SavedHistories::WithoutChaos`], since those runs are not the recorded one.
-pub fn explain(mut session: Session) -> Result<Explained> {
-    let crashed = crash::find(&session)?;
+#[derive(Serialize)]
+pub struct WrongValue {
+    pub symptom: Symptom,
+    pub origin: Result<Chain, rewarp_origin::Error>,
+    /// Into [`Explained::refusals`]: one of a kernel that the value came through.
+    pub refusal: Option<usize>,
+}
+
+impl WrongValue {
+    fn follow(session: &mut Session, symptom: Symptom, refusals: &[Refusal]) -> Result<WrongValue> {
+        let origin = symptom.origin(session);
+        let places = origin.iter().flat_map(|chain| &chain.links).filter_map(Link::place);
+        let kernels = places.map(|it| Ok(session.launch(it.launch)?.kernel)).collect::<Result<Vec<_>>>()?;
+        let refusal = refusals.iter().position(|refusal| {
+            refusal.at < symptom.copy.at
+                && refusal.launch.as_ref().is_some_and(|it| kernels.contains(&it.kernel))
+        });
+        Ok(WrongValue { symptom, origin, refusal })
+    }
+
+    /// Its chain, if replay has the value that the program had.
+    fn true_origin(&self) -> Option<&Chain> {
+        let (chain, own) = (self.origin.as_ref().ok()?, self.symptom.value());
+        let replayed = chain.links.first()?.value.filter(|it| it.size == own.size);
+        (chain.diverged.is_none() && replayed.is_none_or(|it| it.bits == own.bits)).then_some(chain)
+    }
+}
+
+impl Explained {
+    /// From the failure or the wrong value, back to its cause.
+    pub fn chain(&self) -> Option<&Chain> {
+        self.failure.chain().or_else(|| self.wrong_value.as_ref()?.origin.as_ref().ok())
+    }
+
+    pub fn defect(&self) -> Option<&Defect> {
+        self.chain()?.defects.first()
+    }
+
+    /// The instruction that is blamed.
+    pub fn place(&self) -> Option<&Place> {
+        self.failure.place().or_else(|| {
+            let chain = self.wrong_value.as_ref()?.origin.as_ref().ok()?;
+            let defect = chain.defects.first().map(|it| &it.place);
+            defect.or(chain.overflow().map(|(_, place)| place)).or(chain.links.iter().find_map(Link::place))
+        })
+    }
+
+    pub fn launch(&self) -> Option<u64> {
+        self.failure.launch().or_else(|| Some(self.place()?.launch))
+    }
+}
+
+/// It explains `value` if that is given, and else the run's failure. It uses the session up, since the failing thread's
+/// variables are read with a debugger. The session should have been opened with
+/// [`rewarp_replayer::SavedHistories::WithoutChaos`], since those runs are not the recorded one.
+pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explained> {
+    let crashed = crash::find(&session)?.filter(|_| value.is_none());
+    let (symptom, is_sure) = symptom_of(&session, value)?;
     let failure = match &crashed {
+        _ if is_sure => Explanation::Nan(Box::default()),
         Some(crashed) if !crashed.is_own_choice() => Explanation::Nan(Box::default()),
         _ => Tracer::new(&mut session).explain()?,
     };
@@ -45,8 +118,28 @@ pub fn explain(mut session: Session) -> Result<Explained> {
         Explanation::Nan(finding) => finding.first.is_none(),
         _ => false,
     };
-    let suspicion =
-        if is_unexplained && host_crash.is_none() { Suspicion::of(&mut session) } else { Ok(None) };
+    let refusals = refusals::of(session.trace())?;
+    let mut wrong_value = symptom
+        .filter(|_| is_unexplained)
+        .map(|it| WrongValue::follow(&mut session, it, &refusals))
+        .transpose()?;
+    let mut possible_causes = Vec::new();
+    if is_unexplained && (wrong_value.is_some() || has_given_up(session.trace())) {
+        possible_causes = check_briefly(&mut session, wrong_value.as_mut());
+    }
+    let suspicion = match wrong_value.as_ref().and_then(|it| Some((it, it.true_origin()?))) {
+        _ if !is_unexplained || host_crash.is_some() || !possible_causes.is_empty() => Ok(None),
+        None if has_given_up(session.trace()) && !refusals.is_empty() => Ok(None),
+        Some((wrong, chain))
+            if wrong.refusal.is_some() || !chain.defects.is_empty() || chain.overflow().is_some() =>
+        {
+            Ok(None)
+        }
+        Some((wrong, chain)) if wrong.symptom.choice <= Choice::Printed => {
+            Suspicion::along(&mut session, chain)
+        }
+        _ => Suspicion::of(&mut session),
+    };
     if let Explanation::FaultNotRepeated(code) = failure
         && !suspicion.iter().flatten().any(|it| !it.report.races.is_empty())
     {
@@ -55,14 +148,92 @@ pub fn explain(mut session: Session) -> Result<Explained> {
             asserted: session.evidence()?.asserted.first().copied(),
         });
     }
-    let (caution, last_state) = match failure.launch().zip(failure.chain()) {
-        Some((launch, chain)) => (Caution::of(&mut session, launch, chain)?, session.opening(launch)),
-        None => Default::default(),
+    let host_memory = match &failure {
+        Explanation::Fault(faulted) => faulted.fault.offenders.first().and_then(|it| match it.cause {
+            Cause::Unmapped { space: Space::Global, address } => address::on_host(session.trace(), address),
+            _ => None,
+        }),
+        _ => None,
     };
-    // A thread that spins has no last step to show.
-    let place = failure.place().filter(|it| it.line.is_some() && !matches!(failure, Explanation::Hang(_)));
-    let variables = place.and_then(|place| variables_at(session, place)).unwrap_or_default();
-    Ok(Explained { failure, caution, last_state, variables, suspicion, host_crash })
+    let (caution, last_state, variables) = Default::default();
+    let mut found = Explained {
+        failure,
+        host_memory,
+        wrong_value,
+        refusals,
+        possible_causes,
+        caution,
+        last_state,
+        variables,
+        suspicion,
+        host_crash,
+    };
+    if let Some((launch, chain)) = found.launch().zip(found.chain()) {
+        (found.caution, found.last_state) =
+            (Caution::of(&mut session, launch, chain)?, session.opening(launch));
+    }
+    // A thread that spins has no last step to show, and a journal does not count steps.
+    let place =
+        found.place().filter(|it| it.line.is_some() && !matches!(found.failure, Explanation::Hang(_)));
+    let place = place.filter(|it| it.step > 0 || found.wrong_value.is_none());
+    found.variables = place.and_then(|place| variables_at(session, place)).unwrap_or_default();
+    Ok(found)
+}
+
+fn has_given_up(trace: &Trace) -> bool {
+    matches!(trace.catalog().ending, Some(Ending::Exited(1..))) && recorded_fault(trace.catalog()).is_none()
+}
+
+/// A chain follows one input of each value, so a check must find others that nothing wrote; it adds those. It gives all
+/// that it finds if the value may be the wrong one to follow.
+fn check_briefly(session: &mut Session, wrong: Option<&mut WrongValue>) -> Vec<Defect> {
+    let is_sure = wrong.as_ref().is_some_and(|it| it.symptom.choice <= Choice::Printed);
+    let chain = match wrong {
+        Some(WrongValue { refusal: Some(_), .. }) => return Vec::new(),
+        Some(WrongValue { origin: Ok(chain), .. })
+            if !chain.defects.is_empty() || chain.overflow().is_some() =>
+        {
+            return Vec::new();
+        }
+        wrong => wrong.and_then(|it| it.origin.as_mut().ok()),
+    };
+    let mut found = check(session, None, session.budget(CHECK_WORK)).map(|it| it.defects).unwrap_or_default();
+    if let Some(chain) = chain {
+        let goes_in = |defect: &mut Defect| match &defect.misuse {
+            Misuse::Unwritten { allocation: Some(it), .. } => {
+                chain.inputs.overlapping(it.span).next().is_some()
+                    && chain
+                        .links
+                        .iter()
+                        .filter_map(Link::place)
+                        .any(|it| it.function == defect.place.function)
+            }
+            _ => false,
+        };
+        let on_way = Vec::from_iter(found.extract_if(.., goes_in));
+        chain.defects = on_way;
+        found.retain(|_| !is_sure && chain.defects.is_empty());
+    }
+    found
+}
+
+/// Also whether it is so plainly what the program complained of that no NaN need be looked for.
+fn symptom_of(session: &Session, value: Option<&Numeral>) -> Result<(Option<Symptom>, bool)> {
+    let (trace, catalog) = (session.trace(), session.trace().catalog());
+    if let Some(value) = value {
+        return Ok((Some(Symptom::asked(trace, value)?), true));
+    }
+    if !has_given_up(trace) {
+        return Ok((None, false));
+    }
+    let printed = symptom::printed(trace)?;
+    let symptom = Symptom::of_failure(trace, &printed)?;
+    let has_nan = printed.iter().flatten().any(Numeral::is_nan)
+        || symptom.iter().flat_map(|it| &it.copy.values).any(|it| it.lanes().any(f64::is_nan));
+    // Work that the program gave up on may have hung.
+    let has_ended = symptom.as_ref().is_some_and(|it| it.copy.at.launch == catalog.end.launch);
+    let is_sure = has_ended && !has_nan && symptom.as_ref().is_some_and(|it| it.choice == Choice::Printed);
+    Ok((symptom, is_sure))
 }
 
 /// `None` for code with no information on variables.

@@ -1,5 +1,6 @@
 //! The races that may explain a run which has no fault, hang or NaN that replay meets.
 
+use rewarp_origin::{Chain, Spot};
 use rewarp_races::{Extent, Report};
 use rewarp_replayer::{Session, Work};
 use rewarp_trace::Ending;
@@ -9,6 +10,7 @@ use serde::Serialize;
 use crate::Result;
 
 const SEARCH_WORK: Work = Work::seconds(15);
+const LAUNCHES_ALONG: usize = 8;
 
 #[derive(Serialize)]
 pub struct Suspicion {
@@ -18,6 +20,27 @@ pub struct Suspicion {
 }
 
 impl Suspicion {
+    /// Only those of the launches that a value came through.
+    pub(super) fn along(session: &mut Session, chain: &Chain) -> Result<Option<Suspicion>> {
+        let mut launches = Vec::from_iter(chain.links.iter().map(|link| match &link.spot {
+            Spot::Thread(place) => place.launch,
+            Spot::Event { launch, .. } => *launch,
+        }));
+        launches.dedup();
+        launches.retain(|&launch| launch < session.trace().catalog().end.launch);
+        let budget = session.budget(SEARCH_WORK);
+        for launch in launches.into_iter().take(LAUNCHES_ALONG) {
+            match rewarp_races::find(session, Extent::Launch(launch), budget)? {
+                report if !report.races.is_empty() => {
+                    return Ok(Some(Suspicion { divergence: None, report }));
+                }
+                _ if session.has_used_up(&budget) => break,
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
     /// `None` if the program succeeded and replay agrees with it.
     pub(super) fn of(session: &mut Session) -> Result<Option<Suspicion>> {
         let replayed = session.replay(None)?;

@@ -1,5 +1,7 @@
 //! The last data that the program got from the device before some place.
 
+use std::collections::VecDeque;
+
 use rewarp_origin::{Float, Type, Value};
 use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Data, Event, Position, Rect, Span, Trace};
@@ -8,6 +10,7 @@ use serde::Serialize;
 use crate::Result;
 
 const MOST_COPIES: usize = 3;
+const MOST_EVENTS: u64 = 1 << 22;
 /// Of each copy.
 const CHUNKS_LOOKED_AT: usize = 64;
 /// A value stands out if it is this many times as large as most.
@@ -33,57 +36,80 @@ impl Returned {
     }
 }
 
-/// The last copy before `end`, and those just before it with no launch between. Latest first. A page that kernels left in
-/// managed or mapped memory counts as a copy.
-pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
-    let (mut reads, mut window) = (Vec::<(Position, Rect, Data)>::new(), 1 << 10);
+/// A copy back, before its bytes are read.
+pub struct Copy {
+    pub at: Position,
+    pub from: Rect,
+    data: Data,
+}
+
+impl Copy {
+    pub fn bytes(&self, trace: &Trace) -> Result<Vec<u8>> {
+        let pieces = trace.pieces(&self.data).take(CHUNKS_LOOKED_AT);
+        Ok(pieces.collect::<std::result::Result<Vec<_>, _>>()?.concat())
+    }
+
+    pub fn with(&self, values: Vec<Value>) -> Returned {
+        Returned { at: self.at, from: self.from, odd: odd_one(&values), values }
+    }
+}
+
+/// At least the last `wanted` copies before `end`, if there are so many. Latest first. A page that kernels left in managed
+/// or mapped memory counts as a copy.
+pub fn copies_before(trace: &Trace, end: Position, wanted: usize) -> Result<Vec<Copy>> {
+    let mut window = 1 << 10;
     loop {
-        let first = end.event.saturating_sub(window);
+        let (first, mut copies) = (end.event.saturating_sub(window), VecDeque::<Copy>::new());
         for item in trace.lean_events(first) {
             let (at, from, data) = match item? {
                 (at, _) if at.event >= end.event => break,
                 (at, Event::Read { from, data, .. }) => (at, from, data),
                 (at, Event::ApiLog(ApiLog::Left { address, data, .. })) => {
                     let page = Span::new(address, data.size());
-                    let is_copied = |(earlier, copy, _): &(Position, Rect, Data)| {
-                        earlier.launch == at.launch && copy.bounds().intersection(page).is_some()
-                    };
-                    if reads.iter().any(is_copied) {
+                    let mut beside = copies.iter().take_while(|it| it.at.launch == at.launch);
+                    if beside.any(|it| it.from.bounds().intersection(page).is_some()) {
                         continue;
                     }
                     (at, page.into(), data)
                 }
                 _ => continue,
             };
-            if data.size() > 0 && trace.hole_at(at.event).is_none() {
-                reads.truncate(MOST_COPIES - 1);
-                reads.retain(|(earlier, ..)| earlier.launch == at.launch);
-                reads.insert(0, (at, from, data));
+            if data.size() > 0 && trace.hole_at(at.event).is_none() && !matches!(data, Data::Withheld { .. })
+            {
+                copies.truncate(wanted.max(MOST_COPIES) - 1);
+                copies.push_front(Copy { at, from, data });
             }
         }
-        if !reads.is_empty() || first <= trace.start().event {
-            break;
+        if copies.len() >= wanted
+            || first <= trace.start().event
+            || !copies.is_empty() && window >= MOST_EVENTS
+        {
+            return Ok(copies.into());
         }
         window *= 8;
     }
-    let read = |(at, from, data): (Position, Rect, Data)| {
-        let bytes =
-            trace.pieces(&data).take(CHUNKS_LOOKED_AT).collect::<std::result::Result<Vec<_>, _>>()?.concat();
-        let values = values(&bytes);
-        Ok(Returned { at, from, odd: odd_one(&values), values })
-    };
-    reads.into_iter().map(read).collect()
 }
 
-fn number(value: Value) -> f64 {
+/// The last copy before `end`, and those just before it with no launch between. Latest first.
+pub fn before(trace: &Trace, end: Position) -> Result<Vec<Returned>> {
+    let copies = copies_before(trace, end, 1)?;
+    let last = copies.iter().filter(|it| it.at.launch == copies[0].at.launch);
+    last.map(|copy| Ok(copy.with(values(&copy.bytes(trace)?)))).collect()
+}
+
+pub fn values_as(bytes: &[u8], size: usize, ty: Type) -> Vec<Value> {
+    bytes.chunks_exact(size).map(|it| Value::of_bytes(it, ty)).collect()
+}
+
+pub fn number(value: Value) -> f64 {
     match (value.ty, 64 - 8 * u32::from(value.size)) {
         (Type::Float(float), _) => float.decode(value.bits),
         (_, unused) => ((value.bits << unused).cast_signed() >> unused) as f64,
     }
 }
 
-fn values(bytes: &[u8]) -> Vec<Value> {
-    let all = |size: usize, ty| bytes.chunks(size).map(|it| Value::of_bytes(it, ty)).collect::<Vec<_>>();
+pub fn values(bytes: &[u8]) -> Vec<Value> {
+    let all = |size: usize, ty| values_as(bytes, size, ty);
     if !bytes.len().is_multiple_of(4) {
         return all(1, Type::Unsigned);
     }
@@ -99,7 +125,7 @@ fn values(bytes: &[u8]) -> Vec<Value> {
     match () {
         () if is_ordinary(&doubles) && (are_zeros(0) || !is_ordinary(&singles)) => doubles,
         () if is_ordinary(&singles) => singles,
-        () if are_zeros(1) && integers.len() > 2 => all(8, Type::Signed),
+        () if are_zeros(1) && !are_zeros(0) && integers.len() > 2 => all(8, Type::Signed),
         () => integers,
     }
 }
@@ -111,9 +137,14 @@ fn odd_one(values: &[Value]) -> Option<usize> {
     let mut negatives =
         (0..values.len()).filter(|&it| values[it].ty == Type::Signed && number(values[it]) < 0.0);
     let negative = negatives.next().filter(|_| 4 * (negatives.count() + 1) <= values.len());
+    let mut zeros = (0..values.len()).filter(|&it| values[it].bits == 0);
+    let zero = zeros
+        .next()
+        .filter(|_| matches!(values[0].ty, Type::Float(_)) && 8 * (zeros.count() + 1) <= values.len());
     (!largest.is_finite() || largest > OUTLIER * usual.max(1.0) && values.len() > 1)
         .then_some(index)
         .or(negative)
+        .or(zero)
 }
 
 #[cfg(test)]

@@ -177,7 +177,9 @@ impl Timeline<'_> {
             }
             Location::Shared { symbol, .. } if is_ptx => {
                 let mut known = self.block.shared_addresses.borrow_mut();
-                let address = *known.entry(symbol.clone()).or_insert_with(|| self.shared_address(symbol));
+                // One that the block never names, it never sets.
+                let find = || self.block.history.shared_address(symbol).ok_or(Unknown::NotYetSet);
+                let address = *known.entry(symbol.clone()).or_insert_with(find);
                 Content::At(Area::Shared, address?)
             }
             _ => self.block.fixed_content(location, ty)?,
@@ -261,28 +263,5 @@ impl Timeline<'_> {
                 })
             }
         }
-    }
-
-    /// PTX leaves the layout of shared memory to the device, but any use of a variable's name gives its
-    /// address away. One that the block never names, it never sets.
-    fn shared_address(self, symbol: &str) -> Result<u64, Unknown> {
-        let mention = |index| match self.block.decoded(index) {
-            rewarp_isa::Instruction::Ptx(it) => Some((it.offset_from(symbol)?, it.gives_address())),
-            rewarp_isa::Instruction::Sass(_) => None,
-        };
-        let mentions: Vec<_> = self.block.instructions().map(mention).collect();
-        let mut uses =
-            self.block.threads().flat_map(|thread| (0..thread.len()).map(move |step| (thread, step)));
-        let address = uses.find_map(|(thread, step)| {
-            let (offset, gives_address) = mentions[thread.index(step) as usize]?;
-            if !gives_address {
-                let access = thread.accesses(step..step + 1).iter().find(|it| it.space == Space::Shared)?;
-                return access.span?.start.checked_sub(offset);
-            }
-            let result = thread.indexed.result(*thread.instruction(step).writes.first()?, step)?;
-            let Content::At(_, address) = self.generic(result as u64) else { return None };
-            address.checked_sub(offset)
-        });
-        address.ok_or(Unknown::NotYetSet)
     }
 }

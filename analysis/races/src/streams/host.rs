@@ -145,7 +145,7 @@ pub fn examine(session: &Session, only: Option<u64>, report: &mut Report) -> Res
             ),
             None => "In this run, the copy happened to come first.".into(),
         };
-        let side = |kind, description| Side { kind, spot: Spot::Event { description, launch } };
+        let side = |kind, description| Side { kind, spot: Spot::Event { description, launch, call: None } };
         let (load, store) = (side(AccessKind::Load, copy), side(AccessKind::Store, store));
         let (first, second) = if difference.is_some() { (store, load) } else { (load, store) };
         let (between, space, span) = (Between::Host, Space::Global, source);

@@ -7,6 +7,7 @@ use std::mem::discriminant;
 use std::rc::Rc;
 
 use rewarp_replayer::addresses_given;
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::happens_before::{HappensBefore, Lane, Stamp};
 use rewarp_trace::{Concurrency, Event, Order, Position, Trace};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -52,10 +53,18 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
+/// A free conflicts with all uses of its memory, as a memset would.
+fn as_work(event: &Event) -> Option<Event> {
+    let &Event::ApiLog(ApiLog::QueuedFree { span, stream }) = event else { return None };
+    Some(Event::Fill { to: span.into(), value: 0, element_size: 1, stream })
+}
+
 impl Work {
     fn new(trace: &Trace, at: Position, event: Event, stamp: Stamp) -> Self {
-        let pointers = addresses_given(trace, &event);
-        let (shape, parameters) = match event {
+        let work = as_work(&event);
+        let work = work.as_ref().unwrap_or(&event);
+        let pointers = addresses_given(trace, work);
+        let (shape, parameters) = match *work {
             Event::Launch(ref launch) => {
                 (hash((launch.kernel, launch.grid, launch.block)), &launch.parameters[..])
             }
@@ -104,7 +113,7 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
     let (mut lanes, mut beside) = (FxHashMap::<Lane, VecDeque<Rc<Work>>>::default(), None);
     for item in trace.lean_events(0) {
         let (at, event) = item?;
-        let stamp = happens_before.follow(&event);
+        let stamp = happens_before.follow(as_work(&event).as_ref().unwrap_or(&event));
         match event {
             // The function may tell the host that the stream has got there.
             Event::Order(Order::HostFunction(stream)) => happens_before.order(Order::StreamFinished(stream)),

@@ -47,12 +47,19 @@ impl Config {
         Config { grid, block, shared_bytes, stream, attributes: std::ptr::null(), attribute_count: 0 }
     }
 
+    /// A bad shape goes to the driver too, where the recorder sees it refused.
     fn launch(&self, driver: &Driver, function: usize, parameters: Pointers) -> Result {
-        let &Config { grid: Dim3(grid), block: Dim3(block), stream, attributes, attribute_count, .. } = self;
+        let &Config { grid: Dim3(grid), block: Dim3(block), .. } = self;
+        let outcome = self.submit(driver, function, parameters);
         let mut bounds = grid.iter().chain(&block).zip([i32::MAX as u32, 65535, 65535, 1024, 1024, 64]);
         if !bounds.all(|(size, most)| (1..=most).contains(size)) || block.iter().product::<u32>() > 1024 {
             return Err(INVALID_CONFIGURATION);
         }
+        outcome
+    }
+
+    fn submit(&self, driver: &Driver, function: usize, parameters: Pointers) -> Result {
+        let &Config { grid: Dim3(grid), block: Dim3(block), stream, attributes, attribute_count, .. } = self;
         let shared_bytes = self.shared_bytes.try_into().map_err(|_| Status::INVALID_VALUE)?;
         let config = LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count };
         let kernel = kernel(driver, function)?;

@@ -33,11 +33,17 @@ pub struct DecodedInstruction {
 pub enum Special {
     /// In machine code, which subtracts by negating an operand.
     Sum,
+    /// It multiplies its first two sources.
+    Product,
+    /// A minimum or a maximum.
+    Extremum,
     Comparison {
         is_for_equality: bool,
     },
     /// It tells whether a division needs its slow path, and has the division's operands.
     DivisionCheck,
+    /// The first guess at a double's root or reciprocal. It has the high word of the argument.
+    Estimate,
     CompareAndSwap,
     /// Shuffles that name a lane by its distance. Others name it by its number.
     ShuffleXor,

@@ -79,6 +79,8 @@ fn special_of(text: &Text) -> Option<Special> {
         "shfl" if text.has("down") => Special::ShuffleDown,
         "shfl" if text.has("up") => Special::ShuffleUp,
         "stmatrix" | "wmma" => Special::MatrixStore,
+        "mul" | "mad" | "fma" => Special::Product,
+        "min" | "max" => Special::Extremum,
         "setp" | "set" => Special::Comparison { is_for_equality: text.has_any(&["eq", "ne", "equ", "neu"]) },
         _ if text.has("cas") => Special::CompareAndSwap,
         _ if text.has("param") => Special::ParameterAccess,

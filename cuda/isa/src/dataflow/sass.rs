@@ -122,12 +122,15 @@ fn width(op: &sass::Instruction) -> u8 {
 fn special_of(op: &sass::Instruction) -> Option<Special> {
     Some(match op.opcode() {
         "FCHK" => Special::DivisionCheck,
+        "MUFU" if op.mnemonic().contains("64H") => Special::Estimate,
         "SHFL" if op.has("BFLY") => Special::ShuffleXor,
         "SHFL" if op.has("DOWN") => Special::ShuffleDown,
         "SHFL" if op.has("UP") => Special::ShuffleUp,
         "STSM" => Special::MatrixStore,
         "UTMASTG" | "UTMAREDG" | "UBLKCP" | "UBLKRED" => Special::BulkStore,
         "WARPGROUP" => Special::ProductWait,
+        "FMUL" | "DMUL" | "HMUL2" | "FFMA" | "DFMA" | "HFMA2" | "IMAD" => Special::Product,
+        opcode if opcode.contains("MNMX") => Special::Extremum,
         opcode if opcode.contains("ADD") => Special::Sum,
         opcode if opcode.contains("SETP") || matches!(opcode, "FSET" | "HSET2") => {
             Special::Comparison { is_for_equality: op.text.has_any(&["EQ", "NE", "EQU", "NEU"]) }

@@ -30,6 +30,8 @@ unsafe fn launch(
                 if status.is_ok() {
                     recording.sites.note_caller(python, &mut recording.log);
                     recording.launched(prepared);
+                } else if !status.is_fault() {
+                    recording.refused(prepared);
                 }
                 recording.keep_results(status.is_ok());
                 recording.work_queued();

@@ -51,6 +51,7 @@ pub fn cuMemFreeAsync(call: Undecoded, address: u64, stream: Handle) -> Status {
     call.serve(Operation::Free { address, size: 1, stays: false }, |call| {
         call.enqueue(stream, |recording, stream| {
             recording.shield_allocation(address, Some(stream));
+            recording.note_queued_free(address, stream);
             recording.free_in_stream(address);
         })
     })

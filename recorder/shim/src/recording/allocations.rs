@@ -6,6 +6,7 @@ use std::time::Duration;
 use rewarp_driver::HostBuffer;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{ContextId, Event, MemoryKind, Origin, Span, StreamId};
 
 use super::Recording;
@@ -155,6 +156,14 @@ impl Recording {
     pub fn after_free(&mut self) {
         self.inputs().reclaim_lent(None);
         self.inputs().reclaim_managed();
+    }
+
+    /// Work of other streams may still use the allocation, which `races` looks for.
+    pub fn note_queued_free(&mut self, address: u64, stream: StreamId) {
+        if let Some(span) = self.memory.allocation_at(address) {
+            self.inputs().release_held();
+            self.log.event(Event::ApiLog(ApiLog::QueuedFree { span, stream }));
+        }
     }
 
     pub fn free_in_stream(&mut self, address: u64) {

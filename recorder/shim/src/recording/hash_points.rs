@@ -343,15 +343,13 @@ impl Recording {
             let lacked_room = is_due && std::mem::take(&mut self.hash_points.lacks_room);
             if lacked_room && !self.hash_points.spills {
                 self.hash_points.spills = true;
-            } else if is_due {
-                if let Some(wait) = self.schedule.put_off_holding(bytes).filter(|_| !is_last) {
-                    tell(&format!(
-                        "a checkpoint of {:.1} GiB would hold the program up, and --time-budget allows that only in {:.0} min; \
-                         until then, reaching a failure replays all since the last one, or from the start",
-                        bytes as f64 / f64::from(1 << 30),
-                        wait / 60.0
-                    ));
-                }
+            } else if is_due && let Some(wait) = self.schedule.put_off_holding(bytes).filter(|_| !is_last) {
+                tell(&format!(
+                    "a checkpoint of {:.1} GiB would hold the program up, and --time-budget allows that only in {:.0} min; \
+                     until then, reaching a failure replays all since the last one, or from the start",
+                    bytes as f64 / f64::from(1 << 30),
+                    wait / 60.0
+                ));
             }
             return Some(false);
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{DEVICE_READS_PAGEABLE_MEMORY, Handle};
 use rewarp_image::Variation;
+use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
@@ -218,6 +219,13 @@ impl Recording {
             Prepared::Nothing => return,
         }
         self.schedule.launched();
+    }
+
+    #[cold]
+    pub fn refused(&mut self, prepared: Prepared) {
+        if let Prepared::Launch(launch) = prepared {
+            self.log.event(Event::ApiLog(ApiLog::Refused(launch)));
+        }
     }
 
     /// Only whole parameters count: a structure often holds a host pointer that no kernel follows.

@@ -1,14 +1,15 @@
 //! Sends events to the collector. It connects with the first one, so a process that never uses the GPU
 //! leaves no trace.
 
+use std::cell::Cell;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use rewarp_ring::{Kind, Note, Producer, SOCKET_VARIABLE};
-use rewarp_trace::api_log::{ApiLog, HostThread};
-use rewarp_trace::{Data, Ending, Event, Launch, Program, Span, TriggerCause, codec, page};
+use rewarp_trace::api_log::{ApiLog, CallSite, HostThread};
+use rewarp_trace::{Data, Ending, Event, Launch, Program, SiteId, Span, TriggerCause, codec, page};
 
 use crate::api_log::threads;
 use crate::mode;
@@ -17,6 +18,18 @@ use crate::wait::within;
 /// Shorter data stays in its event, where it costs less than a chunk's header and name.
 const INLINE_LIMIT: usize = 1024;
 const HASHES_PER_NOTE: usize = 1 << 17;
+
+thread_local! {
+    static CALL_SITE: Cell<Option<SiteId>> = const { Cell::new(None) };
+}
+
+/// The events that this thread logs for the call that `make` makes say that it comes from `site`.
+pub fn from_site<T>(site: Option<SiteId>, make: impl FnOnce() -> T) -> T {
+    CALL_SITE.set(site);
+    let made = make();
+    CALL_SITE.set(None);
+    made
+}
 
 #[derive(Default)]
 pub struct Log {
@@ -50,6 +63,12 @@ impl Log {
     }
 
     pub fn event(&mut self, event: Event) {
+        if event.can_have_call_site()
+            && !self.is_catching_up
+            && let Some(site) = CALL_SITE.get()
+        {
+            self.copy(&Event::ApiLog(ApiLog::CalledFrom(CallSite { site, thread: threads::current() })));
+        }
         self.copy(&event);
     }
 

@@ -74,7 +74,7 @@ impl Sites {
 
     /// There is one copy of it, so equal stack pointers mean equal innermost frames.
     #[inline(never)]
-    fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+    pub fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
         let top = InnermostFrame::here().or_else(crate::host::stack::left_at);
         let native = top.as_ref().map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
         match native.and_then(|native| self.recognised.get(&fingerprint(native, python))) {

@@ -1,0 +1,45 @@
+//! The device memory that nothing has written since it was allocated. In doubt, memory counts as written.
+
+use rewarp_trace::{Event, MemoryKind, Origin, Span, SpanSet};
+
+/// A copy with more rows counts for all that lies between them too.
+const MAX_ROWS: u64 = 1 << 16;
+
+#[derive(Default)]
+pub struct Unwritten(SpanSet);
+
+impl Unwritten {
+    /// For all events but launches.
+    pub fn follow(&mut self, event: &Event) {
+        match *event {
+            Event::Allocate { span, kind: MemoryKind::Device } => self.0.insert(span),
+            Event::Allocate { span, .. } | Event::Share { span } | Event::Unmap { span } => {
+                self.0.remove(span)
+            }
+            Event::Write { origin: Origin::Leftover, .. } => {}
+            Event::Write { to, .. } | Event::Copy { to, .. } | Event::Fill { to, .. } => {
+                match to.contiguous().is_some() || to.height > MAX_ROWS {
+                    true => self.0.remove(to.bounds()),
+                    false => to.rows().for_each(|row| self.0.remove(row)),
+                }
+            }
+            Event::Conditional { .. } | Event::Unsupported { .. } | Event::Exchange => self.forget(),
+            _ => {}
+        }
+    }
+
+    /// After work whose stores are not known.
+    pub fn forget(&mut self) {
+        self.0 = SpanSet::default();
+    }
+
+    pub fn store(&mut self, span: Span) {
+        if self.0.overlapping(span).next().is_some() {
+            self.0.remove(span);
+        }
+    }
+
+    pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.0.overlapping(span).filter_map(move |it| it.intersection(span))
+    }
+}

@@ -1,0 +1,252 @@
+//! Bugs that `explain` must name within its first lines, and `check` must find. `planted.json` has the answers.
+
+use rewarp_toolkit::{build_text, program};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FIRST_LINES: usize = 15;
+
+fn record(name: &str, build: &[&str], arguments: &[&str]) -> Recording {
+    Recording::of(
+        &[],
+        &shared(&format!("{name}.cu"), &[build, &["-Xcompiler=-g", "--extended-lambda"]].concat()),
+        arguments,
+    )
+}
+
+fn phrases(list: &Value) -> Vec<&str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+}
+
+fn kinds(report: &Value) -> Vec<&str> {
+    report["defects"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap()).collect()
+}
+
+fn answers_all(build: &[&str]) {
+    let answers: Value = serde_json::from_slice(&std::fs::read(program("planted.json")).unwrap()).unwrap();
+    for (name, answer) in answers.as_object().unwrap() {
+        let case = record(name, build, &[]);
+        let value = answer["value"].as_str().map_or(Vec::new(), |it| vec!["--value", it]);
+        let text = case.text("explain", &value, 0);
+        assert_in_order(
+            &Vec::from_iter(text.lines().take(FIRST_LINES)).join("\n"),
+            &phrases(&answer["says"]),
+        );
+        assert_in_order(&text, &phrases(&answer["goes_on"]));
+        let failure = answer["failure"].as_str().unwrap();
+        assert_eq!(case.json("explain", &value, 0)["failure"], failure, "{name}");
+        assert_eq!(text.contains("Race between"), failure == "race", "{text}");
+
+        let is_clean = ["wrong_value", "nan"].contains(&failure);
+        let report = case.json("check", &[], i32::from(!is_clean));
+        match failure {
+            _ if is_clean => assert_eq!(report["examined"], report["launches"]),
+            "race" => assert_eq!(report["races"][0]["between"], "free"),
+            "refused_launch" => assert_eq!(report["refused"][0]["count"], 7),
+            "fault" | "illegal_access" | "misaligned_access" => assert!(report["fault"]["launch"].is_u64()),
+            _ => assert_eq!(kinds(&report), [failure], "{name}"),
+        }
+    }
+}
+
+#[test]
+fn debug_builds_are_explained() {
+    answers_all(DEBUG);
+}
+
+#[test]
+fn optimised_builds_are_explained() {
+    answers_all(OPTIMISED);
+}
+
+#[test]
+fn a_misaligned_address_is_followed_to_its_misaligned_part() {
+    let report = record("misaligned_vector", OPTIMISED, &[]).json("explain", &[], 0);
+    assert!(report["origin"]["end_text"].as_str().unwrap().ends_with("parameter 0."), "{report:#}");
+}
+
+#[test]
+fn a_value_that_never_came_back_is_an_error() {
+    let case = record("view_stride", OPTIMISED, &[]);
+    let ask =
+        |value| run_on_cpu("explain", |it| it.arg(&case.trace).args(["--value", value])).expect(2).errors;
+    assert!(ask("-123456.5").contains("-123456.5 is in none of the last data"));
+    assert!(ask("twelve").contains("it is not a number"));
+}
+
+#[test]
+fn copies_and_launches_of_templates_have_their_lines() {
+    let log = |name, flags: &[&str]| {
+        Run::of(rewarp().arg("log").arg(&record(name, OPTIMISED, &[]).trace).args(flags)).expect(0)
+    };
+    let entries = log("short_memcpy", &["--json"]).json();
+    let copy = entries.as_array().unwrap().iter().find(|it| it["kind"] == "copy").unwrap();
+    assert_eq!(
+        (&copy["place"], &copy["host_thread"]),
+        (&json!("short_memcpy.cu:27"), &json!("the main thread"))
+    );
+    let log = log("template_launch_site", &[]).out;
+    assert_in_order(&log, &["from template_launch_site.cu:10", "from template_launch_site.cu:11"]);
+}
+
+#[test]
+fn the_block_with_the_last_ticket_may_reset_the_counter() {
+    assert!(record("last_block_reset", OPTIMISED, &[]).text("races", &[], 0).starts_with("No race found"));
+}
+
+#[test]
+fn correct_library_code_has_no_defect() {
+    for build in [DEBUG, OPTIMISED] {
+        let report = Recording::of(&[], &shared("cub_sort_scan.cu", build), &["3000"]).json("check", &[], 0);
+        assert_eq!(report["examined"], report["launches"]);
+    }
+}
+
+#[test]
+fn mapped_memory_and_barriers_for_some_warps_are_no_defects() {
+    let text = r#"#include <cuda.h>
+    __global__ void hand_over(int *out) {
+        __shared__ int word;
+        if (threadIdx.x == 32) word = 5;
+        if (threadIdx.x >= 32) asm volatile("bar.sync 2, 32;");
+        __syncthreads();
+        out[threadIdx.x] = word;
+    }
+    template <class F> F get(const char *name) {
+        void *found;
+        cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault);
+        return (F)found;
+    }
+    #define CALL(name, ...) if (get<decltype(&name)>(#name)(__VA_ARGS__)) return 2
+    int main() {
+        cudaFree(0);
+        CUdeviceptr out;
+        CUmemGenericAllocationHandle memory;
+        CUmemAllocationProp properties = {CU_MEM_ALLOCATION_TYPE_PINNED, {}, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+        CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        CALL(cuMemAddressReserve, &out, 2 << 20, 0, 0, 0);
+        CALL(cuMemCreate, &memory, 2 << 20, &properties, 0);
+        CALL(cuMemMap, out, 2 << 20, 0, memory, 0);
+        CALL(cuMemSetAccess, out, 2 << 20, &access, 1);
+        hand_over<<<1, 64>>>((int *)out);
+        return cudaDeviceSynchronize();
+    }"#;
+    let case =
+        Recording::of(&[], &build_text("mapped.cu", text, &[DEBUG, &["-cudart", "shared"]].concat()), &[]);
+    assert!(case.run.status.success(), "{:#?}", case.run);
+    assert!(case.text("check", &[], 0).starts_with("No defect found; 1 launch examined."));
+}
+
+#[test]
+fn other_shapes_of_those_bugs_are_named_with_their_lines() {
+    let source = std::fs::read_to_string(program("more_bugs.cu")).unwrap();
+    for (mode, kind) in [
+        ("negative-index", "tile[-1]"),
+        ("row-past-tile", "outside the shared array tile"),
+        ("unwritten-shared", "shared memory that nothing had written"),
+        ("uncleared-counter", "shared memory that nothing had written"),
+        ("unwritten-local", "local memory that nothing had written"),
+        ("no-memset", "global memory that nothing had written"),
+        ("rounded-grid", "global memory that nothing had written"),
+        ("one-past-end", "0 bytes past the end"),
+        ("freed-pool", "memory that had been freed"),
+        ("short-warp", "which the block does not have"),
+        ("lane-outside-mask", "lane 31"),
+        ("uneven-loop", "different barriers"),
+        ("wide-block", "at most 1024 threads"),
+        ("float-overflow", "made the infinity"),
+        ("misaligned-offset", "2 past one"),
+        ("host-vector", "plain host memory"),
+        ("endless-recursion", "stack overflow"),
+        ("early-free", "between a free and"),
+        ("stray-memset", "a memset of 8 bytes"),
+        ("narrow-2d-copy", "4 rows of 16 bytes"),
+    ] {
+        let lines = (1..).zip(source.lines()).filter(|(_, line)| line.ends_with(&format!("// {mode}")));
+        let places = Vec::from_iter(lines.map(|(number, _)| format!("more_bugs.cu:{number}")));
+        for build in [DEBUG, OPTIMISED] {
+            let case = record("more_bugs", build, &[mode]);
+            // The emulator's pool happens not to hand that memory out again, so the run passes.
+            let text =
+                if mode == "early-free" { case.text("check", &[], 1) } else { case.text("explain", &[], 0) };
+            assert!(text.contains(kind) && places.iter().any(|it| text.contains(it)), "{mode}: {text}");
+        }
+    }
+}
+
+#[test]
+fn containers_bases_and_constants_work_at_the_prompt() {
+    let flags = [DEBUG, &["-std=c++20", "--expt-relaxed-constexpr"]].concat();
+    let case = Recording::of(&[], &shared("library_types.cu", &flags), &[]);
+    let shown = |expressions: &[&str]| {
+        let commands = Vec::from_iter(expressions.iter().map(|it| format!("print {it}")));
+        let text = case.debug(
+            &["--launch", "0"],
+            &Vec::from_iter(["next"].into_iter().chain(commands.iter().map(String::as_str))),
+        );
+        let values = text.lines().filter_map(|line| Some(line.strip_prefix('$')?.split_once(" = ")?.1));
+        Vec::from_iter(values.map(|it| it.replace(" at 0x200000000000", "")))
+    };
+    for library in ["c", "h"] {
+        let (expressions, values): (Vec<_>, Vec<_>) = [
+            ("X.array", "{1, 2, 3}"),
+            ("X.array[1] + X.span[3] + X.fixed[1]", "26"),
+            ("X.span", "{4: {10, 11, 12, 13}}"),
+            ("X.fixed", "{2: {10, 11}}"),
+            ("X.some", "{1.5}"),
+            ("*X.some", "1.5"),
+            ("X.none", "nullopt"),
+            ("X.tuple[0]", "7"),
+            ("X.tuple[2]", "97 'a'"),
+            ("X.complex", "1 - 2i"),
+        ]
+        .map(|(expression, value)| (expression.replace('X', library), value))
+        .into_iter()
+        .unzip();
+        assert_eq!(shown(&Vec::from_iter(expressions.iter().map(String::as_str))), values);
+    }
+    assert_eq!(
+        shown(&["c.tuple", "c.matrix", "c.matrix[1, 0]", "c.columns", "c.columns[1, 2]", "derived.Base::x"]),
+        [
+            "{7, 2.5, 97 'a'}",
+            "{2×3: {{10, 11, 12}, {13, 14, 15}}}",
+            "13",
+            "{2×3 by column: {{10, 11}, {12, 13}, {14, 15}}}",
+            "15",
+            "1"
+        ]
+    );
+    let commands =
+        ["break sum", "continue", "delete", "print Base::x", "print x", "bt -1", "watch scale", "continue"];
+    let text = case.debug(&["--launch", "0"], &commands);
+    assert_in_order(
+        &text,
+        &["$1 = 1", "$2 = 2\n#1 ", "a copy from the host", "Old value = 1", "New value = 3"],
+    );
+}
+
+#[test]
+fn an_overflow_that_died_out_is_not_blamed_for_a_later_nan() {
+    let text = r#"#include <cmath>
+    #include <cstdio>
+    __global__ void scale(float *scratch, int step) { float big = step == 3 ? 1e30f : 1; *scratch = big * big - big * big * big; }
+    __global__ void update(float *state, int step) { if (step == 40) state[1] = sqrtf(state[0] - 2); }
+    __global__ void measure(const float *state, float *loss, int step) { *loss = step < LATER ? 1 : state[1] + 1; }
+    int main() {
+        float *cells, loss = 0;
+        cudaMalloc(&cells, 16), cudaMemset(cells, 0, 16);
+        for (int step = 0; !std::isnan(loss); step++) {
+            scale<<<1, 1>>>(cells + 2, step), update<<<1, 1>>>(cells, step), measure<<<1, 1>>>(cells, cells + 3, step);
+            cudaMemcpy(&loss, cells + 3, 4, cudaMemcpyDefault);
+        }
+        return puts("loss is nan"), 1;
+    }"#;
+    // The NaN is read back at once, or lies unread for some steps.
+    for later in ["-DLATER=0", "-DLATER=50"] {
+        let program = build_text("died_out.cu", text, &[DEBUG, &["-cudart", "shared", later]].concat());
+        let case = Recording::of(&[], &program, &[]);
+        assert_eq!(case.json("explain", &[], 0)["label"], "update#40");
+        assert!(case.debug(&[], &["find nan"]).contains("scale#3"));
+    }
+}
