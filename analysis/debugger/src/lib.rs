@@ -166,6 +166,15 @@ impl Debugger {
         (self.focus.top.step == timeline.last()).then_some(&timeline.thread.end)
     }
 
+    /// Whether the thread has ended in the last launch of a run that ended. Global memory then has what all blocks
+    /// stored. A saved history has only its own block.
+    pub fn is_after_run(&self) -> bool {
+        self.end() == Some(&End::Exited)
+            && self.capture().launch + 1 == self.trace().catalog().end.launch
+            && self.capture().memory.is_empty()
+            && !self.focus.is_stuck(Direction::Forward)
+    }
+
     /// Why there are no lines or variables, if the image's debug information could not be read.
     pub fn debug_info_error(&self) -> Option<&str> {
         self.focus.block.info_error.as_deref()

@@ -44,6 +44,7 @@ pub(crate) struct BlockContext<'a> {
     kernel: KernelId,
     /// `None` where other blocks are not to be asked about.
     block: Option<Dim3>,
+    pub is_after_launch: bool,
 }
 
 impl Recording {
@@ -152,11 +153,11 @@ impl Recording {
     pub fn around(&mut self, block: &Block) -> BlockContext<'_> {
         let (launch, kernel) = (block.capture().launch, block.launch().kernel);
         let block = block.capture().memory.is_empty().then_some(block.capture().block);
-        BlockContext { recording: self, launch, kernel, block }
+        BlockContext { recording: self, launch, kernel, block, is_after_launch: false }
     }
 
     pub fn before(&mut self, launch: u64, kernel: KernelId) -> BlockContext<'_> {
-        BlockContext { recording: self, launch, kernel, block: None }
+        BlockContext { recording: self, launch, kernel, block: None, is_after_launch: false }
     }
 
     pub fn check_interrupt(&self) -> Result<()> {
@@ -194,6 +195,11 @@ impl Outside for BlockContext<'_> {
             };
             Gap { read, cause: error.to_string() }
         })
+    }
+
+    fn after(&mut self, span: Span) -> Option<Vec<u8>> {
+        let session = self.is_after_launch.then_some(&mut self.recording.session)?;
+        session.read_at(session.position(self.launch, true).ok()?, span).ok()
     }
 
     fn stored_by_others(&mut self, span: Span) -> Option<SpanSet> {

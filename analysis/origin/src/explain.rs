@@ -18,6 +18,8 @@ use crate::{Allocation, Chain, End, Finding, Link, Place, Result, Tracer};
 
 /// A thread that makes this many atomics on an awaited word is taken to poll it.
 const POLLS: usize = 8;
+/// A block that ends without storing to an awaited word is suspect if so many others store there for each such one.
+const RARE_SILENCE: u64 = 8;
 
 #[derive(Clone, Debug, Serialize)]
 pub enum Explanation {
@@ -59,7 +61,7 @@ pub struct Spinner {
     pub place: Place,
     /// From the load that it repeats, or else from the condition of its loop.
     pub chain: Chain,
-    /// Where other blocks store to what it reads: the first block that ended without doing so, with its last branch
+    /// Where nearly all other blocks store to what it reads: the first block that ended without doing so, with its last branch
     /// and the comparison behind that.
     pub silent: Option<(Dim3, Vec<Link>)>,
 }
@@ -241,13 +243,24 @@ impl Tracer<'_> {
         let writers: HashSet<_> = stores.iter().map(|hit| hit.block).collect();
         let is_silent =
             |block: &Dim3| !writers.contains(block) && hang.running.iter().all(|it| it.block != *block);
+        // Where many blocks end without a store, they are not meant to make one.
+        let most = (writers.len() as u64 / RARE_SILENCE).max(1);
+        let count = hang.finished.saturating_sub(
+            writers.iter().filter(|it| hang.running.iter().all(|running| running.block != **it)).count()
+                as u64,
+        );
         let silent = (0..grid.volume()).map(|rank| grid.index_of(rank)).find(is_silent);
-        let Some(index) = silent.filter(|_| !writers.is_empty() && hang.finished > writers.len() as u64)
+        let Some((index, store)) = silent
+            .zip(stores.first())
+            .filter(|_| (1..=most).contains(&count) && count < writers.len() as u64)
         else {
             return Ok(None);
         };
-        let block = self.block(hang.launch, index, Dim3::default())?;
-        let Some(exit) = block.last_step(0).filter(|_| block.thread(0).end == Ending::Exited) else {
+        let (block, rank) = (
+            self.block(hang.launch, index, store.thread)?,
+            spinning.launch.block.rank_of(store.thread) as u32,
+        );
+        let Some(exit) = block.last_step(rank).filter(|_| block.thread(rank).end == Ending::Exited) else {
             return Ok(None);
         };
         let branch = block.last_decision(exit).map(|node| block.step(node, None));

@@ -187,6 +187,11 @@ impl Block {
                 let conditions = decoded.guard.iter().chain(&decoded.condition);
                 conditions.flat_map(|&it| self.predicate(at, it)).collect()
             }
+            (Part::Result { slot, .. }, _)
+                if let Some(Special::MatrixLoad { is_transposed }) = decoded.special =>
+            {
+                self.matrix_elements(node, slot.into(), is_transposed)
+            }
             (_, Kind::Opaque(what)) => {
                 return unknown(&format!("it comes from {what}, which is not followed"));
             }
@@ -338,6 +343,9 @@ impl Block {
                 if self.is_partial() || self.launch.cluster.is_some_and(|it| it.volume() > 1) =>
             {
                 From::End(End::Unknown("the store to shared memory is not in this history".into()))
+            }
+            (_, Space::Shared) if matches!(self.writer(when, space, span, None), Writer::Store { .. }) => {
+                From::End(End::Unknown("no store in this history left that value in shared memory".into()))
             }
             (_, Space::Shared) => From::End(End::Unset("shared memory")),
             _ => From::End(End::Unset("local memory")),

@@ -293,6 +293,10 @@ impl Block {
                 Some(AccessKind::Atomic) => Action::Updates(space, span),
                 _ => Action::Stores(space, span),
             },
+            // The carry of a 64-bit sum says nothing.
+            _ if !is_edge && decoded.is(Special::Sum) && value.is_some_and(|it| it.ty == Type::Predicate) => {
+                return None;
+            }
             _ if routine.is_some()
                 || made.is_some()
                 || !self.passes_on(node)

@@ -124,6 +124,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "info display", "", Call(Prompt::info_display), "Show the expressions that are shown at every stop";
     "info allocations", "[ADDRESS]", Call(Prompt::info_allocations), "Show the live allocations, or the one nearest an address";
     "info changes", "", Call(Prompt::info_changes), "Show the memory that this launch changes";
+    "info accesses", "[launch]", Call(Prompt::info_accesses), "Show the global memory that this thread, or the whole launch, loads and stores";
     "info bookmarks", "", Call(Prompt::info_bookmarks), "Show the bookmarks";
     "info cuda kernels", "", Call(Prompt::info_kernels), "Show the launches around this one";
     "info cuda blocks", "", Call(Prompt::info_blocks), "Show which blocks faulted or were still running, and on what";

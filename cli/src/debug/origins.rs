@@ -6,13 +6,16 @@ use rewarp_image::debug::Encoding;
 use rewarp_origin::{
     Allocations, Chain, Element, Float, Spot, Statistics, Subject, Tracer, Type, Value, Wanted, changes,
 };
+use rewarp_races::{Footprint, footprint};
 use rewarp_replayer::{LaunchSpec, RunPosition};
-use rewarp_trace::Span;
-use rewarp_trace::history::Space;
+use rewarp_trace::history::{End, Space};
+use rewarp_trace::{Span, SpanSet};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
 use crate::output::origins::{action_text, against, chain_lines, first_lines};
 use crate::output::text::count;
+
+const SPANS_SHOWN: usize = 16;
 
 fn element_of((encoding, size): (Encoding, u8)) -> Element {
     let ty = match (encoding, size) {
@@ -181,6 +184,49 @@ impl Prompt {
                 ),
             })
         })
+    }
+
+    pub(super) fn info_accesses(&mut self, arguments: &str) -> Outcome {
+        let (launch, mut sets) = (self.debugger.capture().launch, <[SpanSet; 3]>::default());
+        let is_whole = if arguments == "launch" {
+            let Footprint { mut loads, stores, atomics, polls, is_complete, .. } =
+                footprint(self.debugger.session(), launch)?;
+            polls.iter().for_each(|span| loads.insert(span));
+            sets = [loads, stores, atomics];
+            is_complete
+        } else {
+            no_arguments(arguments)?;
+            let (window, (rank, _)) = self.debugger.window().ok_or("this history has no accesses")?;
+            let thread = &window.capture.history.threads[rank as usize];
+            let global =
+                thread.accesses.iter().filter(|it| it.space == Space::Global && it.step >= window.lead);
+            global
+                .clone()
+                .filter_map(|it| Some((it.kind, it.span?)))
+                .for_each(|(kind, span)| sets[kind as usize].insert(span));
+            window.first_step == 0 && thread.end != End::LogFull && global.clone().all(|it| it.span.is_some())
+        };
+        let before = self.before_launch(false)?;
+        let allocations = Allocations::before(self.debugger.session(), before)?;
+        for (set, verb) in sets.iter().zip(["loads", "stores", "updates"]) {
+            for span in set.iter().take(SPANS_SHOWN) {
+                let place = allocations
+                    .nearest(span.start)
+                    .map_or(String::new(), |it| format!(", {}", against(span.start, it)));
+                say(format_args!("{verb} {} at {:#x}{place}", count(span.len, "byte"), span.start))?;
+            }
+            let more = set.iter().skip(SPANS_SHOWN).count() as u64;
+            if more > 0 {
+                say(format_args!("{verb} {}", count(more, "more range")))?;
+            }
+        }
+        match is_whole {
+            false => say("Other accesses may not have been logged."),
+            true if sets.iter().all(|set| set.iter().next().is_none()) => {
+                say("No global memory is accessed.")
+            }
+            true => Ok(()),
+        }
     }
 
     /// Of an array, or from a pointer to the end of its allocation.

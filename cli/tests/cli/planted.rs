@@ -250,3 +250,72 @@ fn an_overflow_that_died_out_is_not_blamed_for_a_later_nan() {
         assert!(case.debug(&[], &["find nan"]).contains("scale#3"));
     }
 }
+
+#[test]
+fn the_end_of_a_run_has_the_stores_of_all_blocks_and_a_thread_lists_its_accesses() {
+    let text = r#"__global__ void count(int *p) { p[blockIdx.x] += 1; }
+    int main() { int *p; cudaMalloc(&p, 16), cudaMemset(p, 0, 16); count<<<4, 1>>>(p), count<<<4, 1>>>(p); return cudaDeviceSynchronize(); }"#;
+    let case =
+        Recording::of(&[], &build_text("count.cu", text, &[DEBUG, &["-cudart", "shared"]].concat()), &[]);
+    let text =
+        case.debug(&[], &["print p[0]@4", "origin p[3]", "reverse-continue", "launch 1", "print p[3]"]);
+    assert_in_order(&text, &["$1 = {2, 2, 2, 2}\n", "count#1 block (3,0,0)", "stored 2", "$2 = 1 <?>"]);
+
+    let case = record("view_stride", DEBUG, &[]);
+    let text =
+        case.debug(&["--launch", "gemv#15"], &["cuda thread 1", "info accesses", "info accesses launch"]);
+    let of_thread = ["loads 48 bytes", ", 48 bytes into", "stores 4 bytes"];
+    assert_in_order(&text, &[&of_thread[..], &["loads 1536 bytes", "stores 128 bytes"]].concat());
+}
+
+#[test]
+fn a_chain_goes_through_a_warps_load_of_matrices() {
+    let text = r#"__global__ void fill(unsigned short *p) { p[threadIdx.x] = 1000 + threadIdx.x; }
+    __global__ void load(const unsigned short *p, unsigned *out) {
+        __shared__ __align__(16) unsigned short tile[128];
+        int t = threadIdx.x;
+        for (int i = t; i < 128; i += 32) tile[i] = p[i];
+        __syncwarp();
+        unsigned first, second, place = __cvta_generic_to_shared(tile + t % 16 * 8);
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2" KIND ".shared.b16 {%0, %1}, [%2];" : "=r"(first), "=r"(second) : "r"(place));
+        out[t] = second;
+    }
+    int main() {
+        unsigned short *p;
+        unsigned *out;
+        cudaMalloc(&p, 256), cudaMalloc(&out, 128);
+        fill<<<1, 128>>>(p), load<<<1, 32>>>(p, out);
+        return cudaDeviceSynchronize();
+    }"#;
+    // Lane 13 gets row 3, columns 2 and 3, of the second matrix; or else column 3 of rows 2 and 3.
+    for (kind, element) in [("", 64 + 3 * 8 + 2), (".trans", 64 + 2 * 8 + 3)] {
+        let source = format!("#define KIND {kind:?}\n{text}");
+        let case = Recording::of(
+            &[],
+            &build_text("matrices.cu", &source, &[DEBUG, &["-cudart", "shared"]].concat()),
+            &[],
+        );
+        let shown = case.debug(&[], &["origin out[13]"]);
+        assert_in_order(&shown, &["ldmatrix", &format!("fill#0 block (0,0,0) thread ({element},0,0)")]);
+    }
+}
+
+#[test]
+fn a_hang_is_not_blamed_on_a_block_that_was_never_to_store() {
+    let text = r#"__global__ void gather(int *arrived) {
+        if (blockIdx.x % 2) return;
+        if (blockIdx.x < 6) atomicAdd(arrived, 1);
+        else while (*(volatile int *)arrived < 4) {}
+    }
+    int main() { int *p; cudaMalloc(&p, 4), cudaMemset(p, 0, 4); gather<<<8, 1>>>(p); return cudaDeviceSynchronize(); }"#;
+    let program = build_text("gather.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
+    let case = Recording::of(&["--timeout", "3"], &program, &[]);
+    let report = case.json("explain", &[], 0);
+    assert!(report["failure"] == "hang" && report["silent_block"].is_null(), "{report:#}");
+}
+
+#[test]
+fn a_bad_64_bit_index_is_followed_by_its_lower_half_in_machine_code() {
+    let text = run_on_cpu("explain", |it| it.arg(fixture("torch_bad_index-pack"))).expect(0).out;
+    assert!(text.contains("loaded 5000 from global"), "{text}");
+}

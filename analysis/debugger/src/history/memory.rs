@@ -23,6 +23,11 @@ pub(crate) trait Outside {
     /// Global memory as it was before the launch, or why it cannot be read.
     fn before(&mut self, span: Span) -> Result<Vec<u8>, Gap>;
 
+    /// Global memory as the whole launch left it, if that is what is looked at.
+    fn after(&mut self, _span: Span) -> Option<Vec<u8>> {
+        None
+    }
+
     /// The bytes that other blocks store to, if that can be found out.
     fn stored_by_others(&mut self, _span: Span) -> Option<SpanSet> {
         None
@@ -206,6 +211,9 @@ impl<'a> Memory<'a> {
 
     /// Shared or global memory.
     pub fn common(&mut self, space: Space, span: Span) -> Vec<Byte> {
+        if let Some(bytes) = (space == Space::Global).then(|| self.outside.after(span)).flatten() {
+            return bytes.into_iter().map(Ok).collect();
+        }
         let all = self.accesses_to(space, span);
         let mut evidence = vec![Evidence::default(); span.len as usize];
         for found in &all {

@@ -148,8 +148,10 @@ impl Debugger {
         frame: Point,
         work: impl FnOnce(&mut Evaluator) -> T,
     ) -> (T, Vec<Caveat>) {
-        let (block, timeline) = (&self.focus.block, self.focus.timeline());
+        let (block, timeline, is_after_launch) =
+            (&self.focus.block, self.focus.timeline(), self.is_after_run());
         let mut outside = self.recording.around(block);
+        outside.is_after_launch = is_after_launch;
         let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
         view.memory.marks_others = true;
         let names = Environment::new(block, &timeline.place(frame).scopes, &self.values);

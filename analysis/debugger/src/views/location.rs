@@ -68,7 +68,9 @@ impl Debugger {
     pub fn locate(&mut self, text: &str) -> Result<Located> {
         let (block, frame) = (&self.focus.block, self.focus.frame());
         let (timeline, expression) = (self.focus.timeline(), self.parse(text)?);
+        let is_after_launch = self.is_after_run();
         let mut outside = self.recording.around(block);
+        outside.is_after_launch = is_after_launch;
         let mut view = View::new(timeline, (self.focus.top.step, frame.step), &mut outside);
         let names = Environment::new(block, &timeline.place(frame).scopes, &self.values);
         let mut evaluator = Evaluator::new(&mut view, names);

@@ -51,6 +51,10 @@ pub enum Special {
     ShuffleUp,
     /// In PTX, a load or store of a parameter of the kernel or of a call.
     ParameterAccess,
+    /// A warp loads 8×8 matrices of 16-bit elements, each row from the address of one lane.
+    MatrixLoad {
+        is_transposed: bool,
+    },
     /// A warp stores a matrix, so a thread's address is not for its own data.
     MatrixStore,
     /// It may copy from shared to global memory in bulk.

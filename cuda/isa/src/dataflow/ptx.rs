@@ -78,6 +78,9 @@ fn special_of(text: &Text) -> Option<Special> {
         "shfl" if text.has("bfly") => Special::ShuffleXor,
         "shfl" if text.has("down") => Special::ShuffleDown,
         "shfl" if text.has("up") => Special::ShuffleUp,
+        "ldmatrix" if text.has("m8n8") && text.has("b16") => {
+            Special::MatrixLoad { is_transposed: text.has("trans") }
+        }
         "stmatrix" | "wmma" => Special::MatrixStore,
         "mul" | "mad" | "fma" => Special::Product,
         "min" | "max" => Special::Extremum,

@@ -126,6 +126,9 @@ fn special_of(op: &sass::Instruction) -> Option<Special> {
         "SHFL" if op.has("BFLY") => Special::ShuffleXor,
         "SHFL" if op.has("DOWN") => Special::ShuffleDown,
         "SHFL" if op.has("UP") => Special::ShuffleUp,
+        "LDSM" if op.has("16") && op.text.has_any(&["M88", "MT88"]) => {
+            Special::MatrixLoad { is_transposed: op.has("MT88") }
+        }
         "STSM" => Special::MatrixStore,
         "UTMASTG" | "UTMAREDG" | "UBLKCP" | "UBLKRED" => Special::BulkStore,
         "WARPGROUP" => Special::ProductWait,

@@ -1,13 +1,14 @@
-//! Which lane a shuffle's value came from.
+//! Values that come from other lanes of a warp: by a shuffle, or from the addresses that they give a matrix load.
 
 use rewarp_history::WARP_SIZE;
 use rewarp_isa::dataflow::{Kind, Special};
-use rewarp_trace::history::End as Ending;
+use rewarp_trace::Span;
+use rewarp_trace::history::{End as Ending, Form, Space};
 
 use crate::End;
-use crate::block::{At, Block};
+use crate::block::{At, Block, When};
 use crate::flow::{Input, Node, ended, unknown};
-use crate::value::Type;
+use crate::value::{Type, Value};
 
 const LANES: u32 = WARP_SIZE as u32;
 
@@ -31,6 +32,32 @@ impl Block {
             Some(there) => self.read(there, data, 0),
             None => unknown("it comes from a lane whose steps are not in this history"),
         }
+    }
+
+    /// A lane gets two elements of the `matrix`th: neighbours in a row, or in a column if it is transposed.
+    pub fn matrix_elements(&self, node: Node, matrix: u32, is_transposed: bool) -> Vec<Input> {
+        let (quad, pair) = (node.at.rank % LANES / 4, node.at.rank % 4 * 2);
+        let bytes = self.own_value(node).map(Value::bytes);
+        let element = |nth: u32| {
+            let (row, column) = if is_transposed { (pair + nth, quad) } else { (quad, pair + nth) };
+            // The emulator logs what a lane gets, and a GPU the row that it names.
+            let (giver, access, offset) = match (self.code().form, is_transposed) {
+                (Form::Ptx, true) => (node.at, 2 * matrix + nth, 0),
+                (Form::Ptx, false) => (node.at, matrix, nth),
+                _ => (self.partner(node.at, 8 * matrix + row)?, 0, column),
+            };
+            let start = self.accesses(giver).get(access as usize)?.span?.start;
+            let span = Span::new(start.saturating_add(2 * u64::from(offset)), 2);
+            let found = bytes.as_ref().and_then(|it| it.chunks(2).nth(nth as usize));
+            Some(Input {
+                operand: nth as usize,
+                ..self.memory(When::During(giver), Space::Shared, span, found).pop()?
+            })
+        };
+        element(0).zip(element(1)).map_or_else(
+            || unknown("the rows of this matrix are not in the history"),
+            |it| <[_; 2]>::from(it).into(),
+        )
     }
 
     /// The one that the instruction names, or the thread's own if that is outside its segment of the warp.
