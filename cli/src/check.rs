@@ -1,9 +1,7 @@
 //! `rewarp check`
 
-use std::time::Duration;
-
 use rewarp_analysis::check::{Checked, check};
-use rewarp_replayer::{Budget, LaunchSpec, SavedHistories, describe_code};
+use rewarp_replayer::{LaunchSpec, SavedHistories, describe_code};
 use rewarp_trace::history::Fault;
 use serde_json::{Value, json};
 
@@ -14,7 +12,7 @@ use crate::output::line::Line;
 use crate::output::races::{races_json, races_lines};
 use crate::output::text::{count, print};
 use crate::races::gaps;
-use crate::session::Replaying;
+use crate::session::{Replaying, TimeLimit};
 use crate::{Result, status};
 
 const NOT_LOOKED_FOR: &str = "not looked for: overruns of local arrays, or within one allocation; and races, which `rewarp races` finds.";
@@ -26,9 +24,8 @@ pub struct Arguments {
     /// Only this launch [default: all, or else the first ones and the last]
     #[arg(long, value_name = "L")]
     launch: Option<LaunchSpec>,
-    /// Stop after about this long, and say what is left [default: after as much work as takes about 120s]
-    #[arg(long, value_name = "TIME", value_parser = crate::quantities::time)]
-    time: Option<Duration>,
+    #[command(flatten)]
+    time: TimeLimit,
     #[arg(long)]
     json: bool,
 }
@@ -36,7 +33,7 @@ pub struct Arguments {
 pub fn run(Arguments { replaying, launch, time, json }: Arguments) -> Result {
     let mut session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let only = launch.map(|spec| session.resolve(&spec)).transpose()?;
-    let budget = time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time);
+    let budget = time.budget(&session);
     let checked = check(&mut session, only, budget)?;
     let (Checked { defects, fault, refusals, report }, trace) = (&checked, session.trace());
     let cause = |fault: &Fault| {

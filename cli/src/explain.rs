@@ -171,7 +171,7 @@ impl Page<'_> {
     }
 
     fn fault(&mut self, faulted: &Faulted, host_memory: Option<HostMemory>) -> Result<()> {
-        let Faulted { fault, label, place, nearest, base, chain, alignment, depth } = faulted;
+        let Faulted { fault, label, place, nearest, base, chain, alignment, depth, assertion } = faulted;
         let (offender, error) = (fault.offenders.first(), describe_code(fault.code));
         let (kind, cause) = offender.map_or(("fault", error.clone()), |it| cause_text(&it.cause));
         self.say(format!("Launch {} {label} failed with {cause}.", fault.launch));
@@ -191,6 +191,10 @@ impl Page<'_> {
             | Cause::BadCall { target: address } => Some(address),
             _ => None,
         });
+        if let Some((place, condition)) = assertion {
+            self.say(format!("The program printed that `{condition}` failed, at {place}."));
+            self.json["assertion"] = condition.as_str().into();
+        }
         if *depth >= MANY_CALLS {
             self.say(format!("The thread was {depth} calls deep."));
         }

@@ -1,16 +1,15 @@
 //! `rewarp races`
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use rewarp_races::{Extent, Report};
-use rewarp_replayer::{Budget, LaunchSpec, Session};
+use rewarp_replayer::{LaunchSpec, Session};
 use serde_json::{Value, json};
 
 use crate::output::incomplete::print_json;
 use crate::output::races::{races_json, races_lines};
 use crate::output::text::{count, print};
-use crate::session::Replaying;
+use crate::session::{Replaying, TimeLimit};
 use crate::{Result, status};
 
 const NOT_LOOKED_FOR: &str = "not looked for: the host's own accesses to pinned or managed memory, other than stores under a copy; and other processes.";
@@ -25,9 +24,8 @@ pub struct Arguments {
     /// Every launch
     #[arg(long, conflicts_with = "launch")]
     all: bool,
-    /// Stop after about this long, and say what is left [default: after as much work as takes about 120s]
-    #[arg(long, value_name = "TIME",   value_parser = crate::quantities::time)]
-    time: Option<Duration>,
+    #[command(flatten)]
+    time: TimeLimit,
     #[arg(long)]
     json: bool,
 }
@@ -39,7 +37,7 @@ pub fn run(Arguments { replaying, launch, all, time, json }: Arguments) -> Resul
         None if all => Extent::All,
         None => Extent::Sample,
     };
-    let budget = time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time);
+    let budget = time.budget(&session);
     let report = rewarp_races::find(&mut session, extent, budget)?;
     if json {
         print_json(report_json(&session, &report)?, session.trace())?;

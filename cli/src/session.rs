@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rewarp_replayer::{Notice, Options, SavedHistories, Session};
+use rewarp_replayer::{Budget, Notice, Options, SavedHistories, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
@@ -20,6 +20,20 @@ pub struct Replaying {
     /// Give up on a launch that runs for longer than this [default: 60s; 1s where a killed program was stuck]
     #[arg(long, value_name = "TIME", value_parser = crate::quantities::time)]
     timeout: Option<Duration>,
+}
+
+/// For the commands that examine as many launches as they can.
+#[derive(clap::Args)]
+pub struct TimeLimit {
+    /// Stop after about this long, and say what is left [default: after as much work as takes about 120s]
+    #[arg(long, value_name = "TIME", value_parser = crate::quantities::time)]
+    time: Option<Duration>,
+}
+
+impl TimeLimit {
+    pub fn budget(&self, session: &Session) -> Budget {
+        self.time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time)
+    }
 }
 
 impl Replaying {

@@ -43,6 +43,8 @@ pub struct Faulted {
     pub base: Option<Allocation>,
     /// What a misaligned address should be a multiple of.
     pub alignment: Option<u64>,
+    /// Of a failed assertion that the program printed: `FILE:LINE`, and its condition.
+    pub assertion: Option<(String, String)>,
     /// How many calls the thread was inside.
     pub depth: u32,
     pub chain: Chain,
@@ -124,12 +126,16 @@ impl Tracer<'_> {
             nearest: None,
             base: None,
             alignment: None,
+            assertion: None,
             depth: 0,
             chain: Chain::default(),
         };
         let Some(offender) = found.fault.offenders.first().cloned() else {
             return Ok(Explanation::Fault(Box::new(found)));
         };
+        if offender.cause == Cause::Assert {
+            found.assertion = self.session.evidence()?.assertion.clone();
+        }
         let block = self.block(found.fault.launch, offender.block, offender.thread)?;
         let rank = block.launch.block.rank_of(offender.thread) as u32;
         let Some(at) = block.last_step(rank).filter(|_| matches!(block.thread(rank).end, Ending::Faulted(_)))

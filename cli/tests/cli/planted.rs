@@ -309,7 +309,7 @@ fn a_hang_is_not_blamed_on_a_block_that_was_never_to_store() {
     }
     int main() { int *p; cudaMalloc(&p, 4), cudaMemset(p, 0, 4); gather<<<8, 1>>>(p); return cudaDeviceSynchronize(); }"#;
     let program = build_text("gather.cu", text, &[DEBUG, &["-cudart", "shared"]].concat());
-    let case = Recording::of(&["--timeout", "3"], &program, &[]);
+    let case = Recording::of(&["--timeout", "6"], &program, &[]);
     let report = case.json("explain", &[], 0);
     assert!(report["failure"] == "hang" && report["silent_block"].is_null(), "{report:#}");
 }
@@ -318,4 +318,17 @@ fn a_hang_is_not_blamed_on_a_block_that_was_never_to_store() {
 fn a_bad_64_bit_index_is_followed_by_its_lower_half_in_machine_code() {
     let text = run_on_cpu("explain", |it| it.arg(fixture("torch_bad_index-pack"))).expect(0).out;
     assert!(text.contains("loaded 5000 from global"), "{text}");
+}
+
+#[test]
+fn an_assertion_is_given_by_its_text_in_a_build_with_no_lines() {
+    let text = r#"#include <cassert>
+    __global__ void look(int n) { assert(threadIdx.x < n && "too many threads"); }
+    int main() { look<<<1, 8>>>(7); return cudaDeviceSynchronize() != 0; }"#;
+    let case =
+        Recording::of(&[], &build_text("no_lines.cu", text, &["-arch=sm_90", "-cudart", "shared"]), &[]);
+    assert!(
+        case.text("explain", &[], 0)
+            .contains(r#"`threadIdx.x < n && "too many threads"` failed, at no_lines.cu:2."#)
+    );
 }

@@ -21,6 +21,8 @@ pub struct Evidence {
     pub is_one_stream: bool,
     /// The block and thread of each failed assertion that was printed.
     pub asserted: Vec<(Dim3, Dim3)>,
+    /// The first of those, as `FILE:LINE` and the condition.
+    pub assertion: Option<(String, String)>,
 }
 
 /// The driver prints `FILE:LINE: FUNCTION: block: [X,Y,Z], thread: [X,Y,Z] Assertion ...`.
@@ -31,6 +33,12 @@ fn asserting_thread(line: &str) -> Option<(Dim3, Dim3)> {
     };
     let (block, rest) = line.split_once(": block: [")?.1.split_once("], thread: [")?;
     index(block).zip(index(rest.split_once("] Assertion")?.0))
+}
+
+fn assertion(line: &str) -> Option<(String, String)> {
+    let (place, condition) =
+        (line.split_once(": ")?.0, line.split_once("] Assertion `")?.1.rsplit_once('`')?.0);
+    asserting_thread(line).map(|_| (place.rsplit('/').next().unwrap_or(place).into(), condition.into()))
 }
 
 impl Evidence {
@@ -63,10 +71,12 @@ impl Evidence {
             suspects.start = suspects.start.max(state.progress.ended.map_or(0, |ended| ended + 1));
             suspects.end = suspects.end.min(state.progress.unended.map_or(u64::MAX, |unended| unended + 1));
         }
+        let output = String::from_utf8_lossy(&output);
         Ok(Evidence {
             suspects,
             is_one_stream,
-            asserted: String::from_utf8_lossy(&output).lines().filter_map(asserting_thread).collect(),
+            asserted: output.lines().filter_map(asserting_thread).collect(),
+            assertion: output.lines().find_map(assertion),
         })
     }
 

@@ -146,11 +146,14 @@ impl Checker<'_> {
     fn scan(&mut self, number: u64, launch: &Launch, coverage: Coverage) -> Result<Option<u32>> {
         let (journal, finish) = self.session.journal(number, coverage)?;
         let kernel = self.kernels.get_mut(&launch.kernel).expect("it is added before its first journal");
-        let Scan { strays, suspects, blocks, has_shared } =
+        let Scan { strays, suspects, blocks, has_shared, has_more_suspects } =
             Scan::of(&journal, kernel, &self.allocations, &mut self.unwritten);
         let report = &mut self.found.report;
         if has_shared && kernel.shared_arrays.is_empty() {
             report.limit(number, "the bounds of shared arrays are not known; a -G build has them");
+        }
+        if has_more_suspects {
+            report.limit(number, "its kernel has too many suspect blocks for all to be examined");
         }
         journal.omissions.iter().for_each(|what| report.limit(number, format!("{what} were not examined")));
         if journal.is_cut_short {

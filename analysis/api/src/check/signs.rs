@@ -10,7 +10,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::unwritten::Unwritten;
 
-const HISTORIES_A_KERNEL: u32 = 48;
+const HISTORIES_A_KERNEL: u32 = 64;
+/// Divergent code meets in ever new ways, which must not use up the histories.
+const FOR_MEETINGS: u32 = 24;
 /// Beyond the most that a block can have.
 const SHARED_BYTES: u64 = 1 << 18;
 
@@ -67,6 +69,8 @@ pub struct Scan {
     pub suspects: BTreeMap<u32, Suspect>,
     pub blocks: u32,
     pub has_shared: bool,
+    /// The kernel has had all its histories.
+    pub has_more_suspects: bool,
 }
 
 #[derive(Default)]
@@ -186,7 +190,10 @@ impl Scanner<'_> {
 
     /// The first block with a sign stands for all that have it.
     fn note(&mut self, sign: Sign, block: u32, thread: u32) {
-        if self.kernel.histories < HISTORIES_A_KERNEL && self.kernel.signs.insert(sign) {
+        let most = if let Sign::Meets(..) = sign { FOR_MEETINGS } else { HISTORIES_A_KERNEL };
+        if self.kernel.histories >= most {
+            self.found.has_more_suspects |= !self.kernel.signs.contains(&sign);
+        } else if self.kernel.signs.insert(sign) {
             self.found.suspects.entry(block).or_insert_with(|| {
                 self.kernel.histories += 1;
                 Suspect { thread, unwritten: SpanSet::default() }
