@@ -35,13 +35,17 @@ pub fn run(Arguments { replaying, launch, time, json }: Arguments) -> Result {
     let only = launch.map(|spec| session.resolve(&spec)).transpose()?;
     let budget = time.budget(&session);
     let checked = check(&mut session, only, budget)?;
-    let (Checked { defects, fault, refusals, report }, trace) = (&checked, session.trace());
+    let (Checked { defects, fault, refusals, diverged, report }, trace) = (&checked, session.trace());
     let cause = |fault: &Fault| {
         fault.offenders.first().map_or(describe_code(fault.code), |it| cause_text(&it.cause).1)
     };
     let gaps = gaps(&session, report)?;
+    let caution = diverged.as_ref().map(|(launch, how)| {
+        format!("From launch {launch} at the latest, this is of a run that is only similar to the recorded one: {how}.")
+    });
     if json {
         let report = json!({
+            "caution": caution,
             "defects": defects.iter().map(|it| defect_json(trace, it)).collect::<Value>(),
             "fault": fault.as_ref().map(|it| json!({ "launch": it.launch, "text": cause(it) })),
             "refused": refusals.iter().map(|it| refusal_json(trace, it)).collect::<Value>(),
@@ -64,6 +68,7 @@ pub fn run(Arguments { replaying, launch, time, json }: Arguments) -> Result {
     }
     let mut lines =
         Vec::from_iter(findings.into_iter().flat_map(|lines| lines.into_iter().chain([Line::Gap])));
+    lines.splice(0..0, caution.map(Line::from));
     lines.extend(races_lines(trace, &report.races));
     let found =
         if checked.findings() == 0 { "No defect".into() } else { count(checked.findings() as u64, "defect") };

@@ -14,6 +14,14 @@ use crate::output::text::{count, ending, signal_name, size};
 const FRAMES_SHOWN: usize = 32;
 const VALUES_SHOWN: usize = 16;
 
+pub(super) fn kind_of(value: rewarp_origin::Value) -> String {
+    format!(
+        "{}-bit {}",
+        8 * value.size,
+        if matches!(value.ty, Type::Float(_)) { "floats" } else { "integers" }
+    )
+}
+
 impl Page<'_> {
     pub(super) fn host_crash(
         &mut self,
@@ -82,8 +90,7 @@ impl Page<'_> {
         self.say(format!("{heading}: {} from {:#x}, {}.", size(from.size()), from.start, self.after(at)));
         let first = index - index % VALUES_SHOWN;
         let shown: Vec<_> = values[first..].iter().take(VALUES_SHOWN).map(ToString::to_string).collect();
-        let kind = if matches!(values[0].ty, Type::Float(_)) { "floats" } else { "integers" };
-        let kind = format!("{}-bit {kind}", 8 * values[0].size);
+        let kind = kind_of(values[0]);
         let more = if first + shown.len() < values.len() { " …" } else { "" };
         self.say(format!("It looks like {kind}; from element {first}: {}{more}", shown.join(" ")));
         if odd.is_some() {

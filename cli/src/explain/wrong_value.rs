@@ -6,6 +6,7 @@ use rewarp_origin::{Chain, Defect, Link};
 use serde_json::json;
 
 use super::Page;
+use super::crash::kind_of;
 use crate::Result;
 use crate::output::defects::{defect_json, defect_lines, names, refusal_lines};
 use crate::output::line::Line;
@@ -55,7 +56,7 @@ impl Page<'_> {
             self.json["place"] = place_json(self.trace, place);
         }
         races.inspect(|races| self.races(races));
-        self.symptom(symptom);
+        self.symptom(symptom, blamed.is_some() || refusal.is_some() || races.is_some());
         match writer {
             Some(place) if blamed.is_none() => {
                 self.say(format!("Launch {} {} stored it.", place.launch, place.label));
@@ -94,7 +95,7 @@ impl Page<'_> {
         self.json["possible_causes"] = defects.iter().map(|it| defect_json(self.trace, it)).collect();
     }
 
-    fn symptom(&mut self, symptom: &Symptom) {
+    fn symptom(&mut self, symptom: &Symptom, has_cause: bool) {
         let &Symptom { ref copy, element, choice, others } = symptom;
         let (value, end) = (symptom.value(), ending(self.trace.catalog().ending.as_ref()));
         let data = format!(
@@ -104,7 +105,7 @@ impl Page<'_> {
             self.after(copy.at)
         );
         self.say(match choice {
-            Choice::Asked => format!("{value} is element {element} of {data}."),
+            Choice::Asked => format!("{value} is element {element} of {data}, taken as {}.", kind_of(value)),
             Choice::Printed => {
                 format!("The program {end}. It had printed {value}, which is element {element} of {data}.")
             }
@@ -121,7 +122,7 @@ impl Page<'_> {
                 count(others as u64, "other time")
             ));
         }
-        if choice > Choice::Printed {
+        if choice > Choice::Printed || choice == Choice::Printed && !has_cause {
             self.say("It need not be what the program objected to; --value NUMBER follows another.");
         }
         let choice = match choice {

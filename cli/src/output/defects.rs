@@ -4,6 +4,7 @@ use rewarp_analysis::refusals::Refusal;
 use rewarp_image::debug::short_name;
 use rewarp_origin::{Allocation, Defect, Misuse, SharedArray};
 use rewarp_replayer::describe_code;
+use rewarp_trace::api_log::CallSite;
 use rewarp_trace::history::AccessKind;
 use rewarp_trace::{Span, Trace};
 use serde_json::{Value, json};
@@ -160,6 +161,10 @@ pub fn defect_json(trace: &Trace, defect: &Defect) -> Value {
     json
 }
 
+fn launched(trace: &Trace, call: Option<CallSite>) -> Option<String> {
+    sites::call_places(trace.catalog(), call?.site).into_iter().next()
+}
+
 pub fn refusal_lines(trace: &Trace, refusal: &Refusal) -> Vec<Line> {
     let Refusal { code, count: number, at, launch, call, shared_limit, .. } = refusal;
     let kernel = launch.as_ref().map(|it| short_name(&trace.catalog().kernel(it.kernel).name));
@@ -170,10 +175,7 @@ pub fn refusal_lines(trace: &Trace, refusal: &Refusal) -> Vec<Line> {
     );
     text.extend(kernel.as_ref().map(|it| format!(", of {it}")));
     text.extend(launch.iter().map(|it| format!(" with grid {} and block {}", it.grid, it.block)));
-    text.extend(
-        sites::launched(trace.catalog(), *call, kernel.as_deref().unwrap_or_default())
-            .map(|it| format!(", from {it}")),
-    );
+    text.extend(launched(trace, *call).map(|it| format!(", from {it}")));
     let shared = launch.as_ref().zip(*shared_limit).map(|(launch, limit)| {
         format!(
             "It asked for {} bytes of dynamic shared memory, against a limit of {limit}.",
@@ -190,7 +192,7 @@ pub fn refusal_json(trace: &Trace, refusal: &Refusal) -> Value {
     let kernel = refusal.launch.as_ref().map(|it| short_name(&trace.catalog().kernel(it.kernel).name));
     json!({
         "error": describe_code(refusal.code), "count": refusal.count, "next_launch": refusal.at.launch,
-        "place": sites::launched(trace.catalog(), refusal.call, kernel.as_deref().unwrap_or_default()),
+        "place": launched(trace, refusal.call),
         "kernel": kernel, "shared_bytes": refusal.launch.as_ref().map(|it| it.shared_bytes), "shared_limit": refusal.shared_limit,
     })
 }

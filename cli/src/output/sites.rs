@@ -110,9 +110,14 @@ fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
     own_places(&catalog.sites, site, &short_name(&catalog.kernel(kernel).name)).into_iter().next()
 }
 
-/// Where a launch that was refused came from.
-pub fn launched(catalog: &Catalog, call: Option<CallSite>, kernel: &str) -> Option<String> {
-    own_places(&catalog.sites, call?.site, kernel).into_iter().next()
+/// Of a call that the trace has no launch for. One that was refused has a stub, and then its kernel, in its stack.
+pub fn call_places(catalog: &Catalog, site: SiteId) -> Vec<String> {
+    let native = levels(&catalog.sites, &catalog.sites.site(site).native);
+    let names = native.iter().filter_map(|level| level.source.function.as_deref().map(short_name));
+    let after_stub = names.skip_while(|name| !name.contains(STUB)).find(|name| !name.contains(STUB));
+    let kernel = after_stub.as_deref().and_then(|name| name.split('<').next());
+    let kernel = kernel.filter(|&name| catalog.kernels.iter().any(|it| short_name(&it.name) == name));
+    own_places(&catalog.sites, site, kernel.unwrap_or_default())
 }
 
 /// Where a call that is no launch was made, with the caller of that function.
@@ -122,7 +127,7 @@ pub fn called(catalog: &Catalog, call: Option<CallSite>) -> Option<String> {
 
 pub fn call_place(catalog: &Catalog, call: Option<CallSite>) -> Option<String> {
     let CallSite { site, thread } = call?;
-    let mut places = own_places(&catalog.sites, site, "");
+    let mut places = call_places(catalog, site);
     places.truncate(CALLERS_SHOWN);
     let thread =
         if thread == HostThread::MAIN { String::new() } else { format!(", on {}", thread_name(thread)) };
@@ -140,7 +145,7 @@ fn thread_name(thread: HostThread) -> String {
 
 pub fn add_call(json: &mut Value, catalog: &Catalog, call: Option<CallSite>) {
     if let Some(CallSite { site, thread }) = call {
-        json["place"] = own_places(&catalog.sites, site, "").into_iter().next().into();
+        json["place"] = call_places(catalog, site).into_iter().next().into();
         json["host_thread"] = thread_name(thread).into();
     }
 }

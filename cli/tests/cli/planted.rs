@@ -86,6 +86,11 @@ fn copies_and_launches_of_templates_have_their_lines() {
         (&copy["place"], &copy["host_thread"]),
         (&json!("short_memcpy.cu:27"), &json!("the main thread"))
     );
+    assert!(
+        log("silent_launch_failure", &[])
+            .out
+            .contains("(CUDA error 1), called at silent_launch_failure.cu:28")
+    );
     let log = log("template_launch_site", &[]).out;
     assert_in_order(&log, &["from template_launch_site.cu:10", "from template_launch_site.cu:11"]);
 }
@@ -331,4 +336,10 @@ fn an_assertion_is_given_by_its_text_in_a_build_with_no_lines() {
         case.text("explain", &[], 0)
             .contains(r#"`threadIdx.x < n && "too many threads"` failed, at no_lines.cu:2."#)
     );
+}
+
+#[test]
+fn a_check_of_a_run_that_replay_does_not_repeat_says_so_first() {
+    let text = run_on_cpu("check", |it| it.arg(fixture("rounding-optimised"))).expect(0).out;
+    assert!(text.starts_with("From launch 2 at the latest, this is of a run that is only similar"), "{text}");
 }

@@ -10,9 +10,9 @@ use rewarp_isa::dataflow::{Kind, decoded_instructions};
 use rewarp_origin::{Allocations, Defect, Misuse, Tracer};
 use rewarp_races::{Between, LAUNCH_SLOTS, Report};
 use rewarp_replayer::journal::Coverage;
-use rewarp_replayer::{Budget, Error as Replay, Finish, Session};
+use rewarp_replayer::{Budget, Error as Replay, Finish, Session, describe_code, recorded_fault};
 use rewarp_trace::api_log::ApiLog;
-use rewarp_trace::history::Fault;
+use rewarp_trace::history::{Fault, Fidelity};
 use rewarp_trace::{Event, KernelId, Launch, SpanSet};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -23,6 +23,8 @@ use signs::{Kernel, Scan};
 use unwritten::Unwritten;
 
 const MAX_DEFECTS: usize = 1000;
+/// Each costs a replay from one checkpoint to the next hashes.
+const TRUSTS_ASKED: usize = 8;
 
 #[derive(Default, Serialize)]
 pub struct Checked {
@@ -30,6 +32,8 @@ pub struct Checked {
     pub defects: Vec<Defect>,
     pub fault: Option<Fault>,
     pub refusals: Vec<Refusal>,
+    /// The first launch of those with a defect, or else the last, around which replay differs from the recording, and how.
+    pub diverged: Option<(u64, String)>,
     /// Its races are with frees. It also says what was examined, and what was not.
     pub report: Report,
 }
@@ -109,11 +113,29 @@ pub fn check(session: &mut Session, only: Option<u64>, budget: Budget) -> Result
         found.report.races.extend(streams.races.into_iter().filter(|it| it.between == Between::Free));
     }
     let (all, examined) = (end.saturating_sub(trace.start().launch), found.report.examined.len() as u64);
+    for launch in found
+        .defects
+        .iter()
+        .map(|it| it.place.launch)
+        .chain(found.report.examined.last().copied())
+        .take(TRUSTS_ASKED)
+    {
+        if let Ok(Fidelity::Diverged(how)) = session.replay(Some(launch)).map(|it| it.fidelity) {
+            found.diverged = Some((launch, how));
+            break;
+        }
+    }
     let gaps = &mut found.report.unexamined;
+    if let Some((code, _)) =
+        recorded_fault(trace.catalog()).filter(|_| found.fault.is_none() && only.is_none())
+    {
+        gaps.push(format!("The program met {}, but replay does not.", describe_code(code)));
+    }
     gaps.extend(rewarp_replayer::describe_holes(&trace).map(|it| format!("The {it}.")));
-    if only.is_some() {
+    if only.is_some() || trace.start().event > 0 || trace.pack()?.is_some() {
         gaps.push("Reads of global memory that nothing wrote are found only in a whole run.".into());
-    } else if examined < all {
+    }
+    if only.is_none() && examined < all {
         gaps.push(format!(
             "{} of the {all} launches were not examined. See --time and --launch.",
             all - examined

@@ -128,7 +128,7 @@ pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explaine
         possible_causes = check_briefly(&mut session, wrong_value.as_mut());
     }
     let suspicion = match wrong_value.as_ref().and_then(|it| Some((it, it.true_origin()?))) {
-        _ if !is_unexplained || host_crash.is_some() || !possible_causes.is_empty() => Ok(None),
+        _ if !is_unexplained || host_crash.is_some() => Ok(None),
         None if has_given_up(session.trace()) && !refusals.is_empty() => Ok(None),
         Some((wrong, chain))
             if wrong.refusal.is_some() || !chain.defects.is_empty() || chain.overflow().is_some() =>
@@ -197,7 +197,10 @@ fn check_briefly(session: &mut Session, wrong: Option<&mut WrongValue>) -> Vec<D
         }
         wrong => wrong.and_then(|it| it.origin.as_mut().ok()),
     };
-    let mut found = check(session, None, session.budget(CHECK_WORK)).map(|it| it.defects).unwrap_or_default();
+    let checked = check(session, None, session.budget(CHECK_WORK)).unwrap_or_default();
+    // What only a similar run did is no cause of this one's failure.
+    let mut found = checked.defects;
+    found.retain(|it| checked.diverged.as_ref().is_none_or(|&(launch, _)| it.place.launch < launch));
     if let Some(chain) = chain {
         let goes_in = |defect: &mut Defect| match &defect.misuse {
             Misuse::Unwritten { allocation: Some(it), .. } => {
