@@ -84,6 +84,10 @@ pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)>
         Explanation::Nan(finding) if wrong_value.is_some() => {
             let found = races.take_if(|it| !it.report.races.is_empty());
             wrong_value.iter().try_for_each(|wrong| page.wrong_value(wrong, refusals, found))?;
+            if finding.is_unsure {
+                page.say("Replay drifts from the recording, so rewarp cannot tell whether a NaN was made, or where.");
+            }
+            page.json["cannot_tell"] = finding.is_unsure.into();
             page.notes(&finding.notes);
         }
         Explanation::Fault(faulted) => page.fault(faulted, explained.host_memory)?,

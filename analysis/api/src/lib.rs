@@ -33,6 +33,8 @@ pub enum Error {
         "{0} is in none of the last data that came back from the device; `find {0}` in `rewarp debug` searches what kernels stored"
     )]
     NotReturned(String),
+    #[error("replay differs from the recording, and has {0} there")]
+    OtherValue(rewarp_origin::Value),
     #[error("the checkpoint of the host is damaged: its memory is out of order")]
     DamagedCheckpoint,
     #[error("the trial has been replaced")]

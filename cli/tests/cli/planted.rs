@@ -1,6 +1,7 @@
 //! Bugs that `explain` must name within its first lines, and `check` must find. `planted.json` has the answers.
 
 use rewarp_toolkit::{build_text, program};
+use rewarp_trace::Event;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -342,4 +343,43 @@ fn an_assertion_is_given_by_its_text_in_a_build_with_no_lines() {
 fn a_check_of_a_run_that_replay_does_not_repeat_says_so_first() {
     let text = run_on_cpu("check", |it| it.arg(fixture("rounding-optimised"))).expect(0).out;
     assert!(text.starts_with("From launch 2 at the latest, this is of a run that is only similar"), "{text}");
+}
+
+#[test]
+fn a_nan_that_was_read_comes_before_a_number_that_was_printed() {
+    let text = r#"#include <cmath>
+    #include <cstdio>
+    __global__ void step(float *loss, int *place, float x) { *loss = sqrtf(x), *place = 4321; }
+    int main() {
+        float *loss, got;
+        int *place, index;
+        cudaMalloc(&loss, 4), cudaMalloc(&place, 4);
+        step<<<1, 1>>>(loss, place, -1);
+        cudaMemcpy(&got, loss, 4, cudaMemcpyDefault), cudaMemcpy(&index, place, 4, cudaMemcpyDefault);
+        return printf("bad at %d\n", index), 1;
+    }"#;
+    let case =
+        Recording::of(&[], &build_text("index.cu", text, &[DEBUG, &["-cudart", "shared"]].concat()), &[]);
+    assert_eq!(case.json("explain", &[], 0)["failure"], "nan");
+}
+
+#[test]
+fn a_value_that_replay_does_not_have_gets_no_chain() {
+    let case = record("view_stride", OPTIMISED, &[]);
+    let other = case.folder.path("other.rwp");
+    rewrite(&case.trace, &other, |event, _| {
+        if let Event::Launch(launch) = event
+            && launch.grid.x == 1
+        {
+            // `cols`
+            launch.parameters[8] = 5;
+        }
+    });
+    let explain = |options: &[&str]| run_on_cpu("explain", |it| it.arg(&other).args(options)).expect(0).out;
+    let (asked, unasked) = (explain(&["--value", "882"]), explain(&[]));
+    assert!(asked.contains("cannot be found: replay differs") && !asked.contains("came from"), "{asked}");
+    assert!(
+        unasked.contains("Replay differs from the recording") && !unasked.contains("came from"),
+        "{unasked}"
+    );
 }

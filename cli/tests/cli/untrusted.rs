@@ -231,7 +231,8 @@ fn text_from_a_trace_stays_text() {
     });
     let listing = ["debug", "--batch", "-ex", "list", "-ex", "info cuda kernels"];
     let packing = ["pack", "--launch", "fault", "-o", "out.rwp"];
-    for command in [&["info"], &["log"], &["replay"], &["explain"], &["races"], STEPPING, &listing, &packing]
+    for command in
+        [&["info"], &["log"], &["replay"], &["explain"], &["check"], &["races"], STEPPING, &listing, &packing]
     {
         let run = capped(command, &path);
         let all = run.out + &run.errors;

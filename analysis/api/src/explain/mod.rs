@@ -12,7 +12,7 @@ use rewarp_debugger::Debugger;
 use rewarp_origin::{Chain, Defect, Explanation, Link, Misuse, Place, Tracer};
 use rewarp_replayer::{LaunchSpec, Session, Work, recorded_fault};
 use rewarp_trace::history::{Cause, Fidelity, Space};
-use rewarp_trace::{Ending, Trace};
+use rewarp_trace::{Ending, Trace, TriggerCause};
 use serde::Serialize;
 
 use crate::check::check;
@@ -52,14 +52,22 @@ pub struct Explained {
 #[derive(Serialize)]
 pub struct WrongValue {
     pub symptom: Symptom,
-    pub origin: Result<Chain, rewarp_origin::Error>,
+    pub origin: Result<Chain>,
     /// Into [`Explained::refusals`]: one of a kernel that the value came through.
     pub refusal: Option<usize>,
 }
 
 impl WrongValue {
     fn follow(session: &mut Session, symptom: Symptom, refusals: &[Refusal]) -> Result<WrongValue> {
-        let origin = symptom.origin(session);
+        let origin = symptom.origin(session).map_err(Error::from).and_then(|chain| {
+            let own = symptom.value();
+            match chain.links.first().and_then(|it| it.value) {
+                Some(replayed) if replayed.size == own.size && replayed.bits != own.bits => {
+                    Err(Error::OtherValue(replayed))
+                }
+                _ => Ok(chain),
+            }
+        });
         let places = origin.iter().flat_map(|chain| &chain.links).filter_map(Link::place);
         let kernels = places.map(|it| Ok(session.launch(it.launch)?.kernel)).collect::<Result<Vec<_>>>()?;
         let refusal = refusals.iter().position(|refusal| {
@@ -69,11 +77,9 @@ impl WrongValue {
         Ok(WrongValue { symptom, origin, refusal })
     }
 
-    /// Its chain, if replay has the value that the program had.
+    /// Its chain, if that is of the recorded run.
     fn true_origin(&self) -> Option<&Chain> {
-        let (chain, own) = (self.origin.as_ref().ok()?, self.symptom.value());
-        let replayed = chain.links.first()?.value.filter(|it| it.size == own.size);
-        (chain.diverged.is_none() && replayed.is_none_or(|it| it.bits == own.bits)).then_some(chain)
+        self.origin.as_ref().ok().filter(|chain| chain.diverged.is_none())
     }
 }
 
@@ -106,9 +112,16 @@ impl Explained {
 /// [`rewarp_replayer::SavedHistories::WithoutChaos`], since those runs are not the recorded one.
 pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explained> {
     let crashed = crash::find(&session)?.filter(|_| value.is_none());
-    let (symptom, is_sure) = symptom_of(&session, value)?;
+    let (mut symptom, is_sure) = symptom_of(&session, value)?;
+    let refusals = refusals::of(session.trace())?;
+    let follow = |session: &mut Session, symptom: Option<Symptom>| {
+        let wrong = symptom.map(|it| WrongValue::follow(session, it, &refusals)).transpose()?;
+        // Where replay has another value, its drift is the news, which the searches for NaNs and races tell.
+        Result::<_>::Ok(wrong.filter(|it| value.is_some() || !matches!(it.origin, Err(Error::OtherValue(_)))))
+    };
+    let mut wrong_value = follow(&mut session, symptom.take_if(|_| is_sure))?;
     let failure = match &crashed {
-        _ if is_sure => Explanation::Nan(Box::default()),
+        _ if wrong_value.is_some() => Explanation::Nan(Box::default()),
         Some(crashed) if !crashed.is_own_choice() => Explanation::Nan(Box::default()),
         _ => Tracer::new(&mut session).explain()?,
     };
@@ -118,11 +131,7 @@ pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explaine
         Explanation::Nan(finding) => finding.first.is_none(),
         _ => false,
     };
-    let refusals = refusals::of(session.trace())?;
-    let mut wrong_value = symptom
-        .filter(|_| is_unexplained)
-        .map(|it| WrongValue::follow(&mut session, it, &refusals))
-        .transpose()?;
+    wrong_value = wrong_value.or(follow(&mut session, symptom.filter(|_| is_unexplained))?);
     let mut possible_causes = Vec::new();
     if is_unexplained && (wrong_value.is_some() || has_given_up(session.trace())) {
         possible_causes = check_briefly(&mut session, wrong_value.as_mut());
@@ -231,8 +240,10 @@ fn symptom_of(session: &Session, value: Option<&Numeral>) -> Result<(Option<Symp
     }
     let printed = symptom::printed(trace)?;
     let symptom = Symptom::of_failure(trace, &printed)?;
+    let last_data = returned::before(trace, catalog.end)?;
     let has_nan = printed.iter().flatten().any(Numeral::is_nan)
-        || symptom.iter().flat_map(|it| &it.copy.values).any(|it| it.lanes().any(f64::is_nan));
+        || last_data.iter().any(Returned::has_nan)
+        || trace.triggers()?.iter().any(|it| it.cause == TriggerCause::Nan);
     // Work that the program gave up on may have hung.
     let has_ended = symptom.as_ref().is_some_and(|it| it.copy.at.launch == catalog.end.launch);
     let is_sure = has_ended && !has_nan && symptom.as_ref().is_some_and(|it| it.choice == Choice::Printed);

@@ -27,6 +27,13 @@ pub struct Returned {
 }
 
 impl Returned {
+    /// Whatever type its bytes look like.
+    pub fn has_nan(&self) -> bool {
+        let bytes = self.values.iter().flat_map(|it| it.bits.to_le_bytes().into_iter().take(it.size.into()));
+        rewarp_trace::has_nan(&Vec::from_iter(bytes))
+            || self.values.iter().any(|it| it.lanes().any(f64::is_nan))
+    }
+
     pub fn address_of(&self, index: usize) -> u64 {
         let (offset, width) = (index as u64 * u64::from(self.values[index].size), self.from.width.max(1));
         self.from
