@@ -339,7 +339,7 @@ impl Page<'_> {
             self.lines.extend(defect_lines(self.trace, defect));
         }
         self.origin(subject, chain);
-        self.defects(chain, 1);
+        self.other_defects(chain);
     }
 
     fn variables(&mut self) {

@@ -42,7 +42,7 @@ pub use event::results::{Results, ResultsBatch};
 pub use event::site::{Caller, Frame, NvtxRange, Site, Sites, Source};
 pub use event::trigger::{LastPage, LastState, Progress, Tail, Trigger, TriggerCause, has_nan};
 pub use event::*;
-pub use file::catalog::{Catalog, Gap, HashPointInfo, KernelInfo, Position, Tally};
+pub use file::catalog::{Catalog, Gap, HashPointInfo, KernelInfo, MAX_BLOCK_THREADS, Position, Tally};
 pub use file::events::Events;
 pub use file::frame::{MAGIC, VERSION};
 pub use file::reader::{Damage, Trace};

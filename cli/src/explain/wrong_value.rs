@@ -74,7 +74,7 @@ impl Page<'_> {
                 self.variables();
                 defect.inspect(|defect| self.address_origin(defect));
                 self.origin(&value.to_string(), chain);
-                self.defects(chain, 1);
+                self.other_defects(chain);
             }
             Err(error) => self.say(format!("What wrote it cannot be found: {error}.")),
         }
@@ -144,9 +144,9 @@ impl Page<'_> {
         }
     }
 
-    /// Those on a chain, but for the first `told`.
-    pub(super) fn defects(&mut self, chain: &Chain, told: usize) {
-        for defect in chain.defects.iter().take(DEFECTS_SHOWN).skip(told) {
+    /// Those on a chain, but for the first, which the page begins with. The JSON has them all.
+    pub(super) fn other_defects(&mut self, chain: &Chain) {
+        for defect in chain.defects.iter().take(DEFECTS_SHOWN).skip(1) {
             self.lines.extend([Line::Gap, Line::Heading("This goes into it:".into())]);
             self.lines.extend(defect_lines(self.trace, defect));
         }

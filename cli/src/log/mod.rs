@@ -67,7 +67,9 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
     // In JSON an entry waits for what is printed after it. So the array has only the kinds that it always had.
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
     let mut caller = Follower::new(trace.catalog());
-    let (mut calls, mut places) = (CallSites::default(), HashMap::new());
+    let mut calls = CallSites::default();
+    // A few call sites make nearly all the entries, so each is put into words once.
+    let (mut places, mut fields) = (HashMap::new(), HashMap::new());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
     for item in trace.events_with_callers(trace.start())? {
         let (at, event) = item?;
@@ -131,7 +133,9 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
             continue;
         }
         let mut next = entry.json(&mut caller);
-        sites::add_call(&mut next, trace.catalog(), call);
+        for (name, value) in fields.entry(call).or_insert_with(|| sites::call_fields(trace.catalog(), call)) {
+            next[*name] = value.clone();
+        }
         waiting = Some(match waiting {
             Some(earlier) => writeln!(out, "{},", with(earlier, "output", &mut printed)).map(|()| next)?,
             None => writeln!(out, "[").map(|()| with(next, "earlier_output", &mut printed))?,

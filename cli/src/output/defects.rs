@@ -6,7 +6,7 @@ use rewarp_origin::{Allocation, Defect, Misuse, SharedArray};
 use rewarp_replayer::describe_code;
 use rewarp_trace::api_log::CallSite;
 use rewarp_trace::history::AccessKind;
-use rewarp_trace::{Span, Trace};
+use rewarp_trace::{MAX_BLOCK_THREADS, Span, Trace};
 use serde_json::{Value, json};
 
 use super::line::Line;
@@ -15,8 +15,6 @@ use super::origins::{
 };
 use super::sites;
 use super::text::count;
-
-const MAX_THREADS: u64 = 1024;
 
 /// Its name in JSON, and what the launch did.
 pub fn names(misuse: &Misuse) -> (&'static str, String) {
@@ -182,8 +180,8 @@ pub fn refusal_lines(trace: &Trace, refusal: &Refusal) -> Vec<Line> {
             launch.shared_bytes
         )
     });
-    let threads = launch.as_ref().filter(|it| it.block.volume() > MAX_THREADS);
-    let threads = threads.map(|_| format!("A block can have at most {MAX_THREADS} threads."));
+    let threads = launch.as_ref().filter(|it| it.block.volume() > MAX_BLOCK_THREADS);
+    let threads = threads.map(|_| format!("A block can have at most {MAX_BLOCK_THREADS} threads."));
     let headline = format!("The driver refused {} with {}.", count(*number, "launch"), describe_code(*code));
     [headline, text + "."].into_iter().chain(shared).chain(threads).map(Line::from).collect()
 }

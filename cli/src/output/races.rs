@@ -26,7 +26,7 @@ fn between_names(between: Between) -> (&'static str, &'static str) {
     }
 }
 
-pub fn kind_name(kind: AccessKind) -> &'static str {
+fn kind_name(kind: AccessKind) -> &'static str {
     match kind {
         AccessKind::Load => "load",
         AccessKind::Store => "store",

@@ -143,11 +143,16 @@ fn thread_name(thread: HostThread) -> String {
     }
 }
 
+/// The fields that a call adds to an object in JSON.
+pub fn call_fields(catalog: &Catalog, call: Option<CallSite>) -> Vec<(&'static str, Value)> {
+    call.map_or(Vec::new(), |CallSite { site, thread }| {
+        let place = call_places(catalog, site).into_iter().next();
+        vec![("place", place.into()), ("host_thread", thread_name(thread).into())]
+    })
+}
+
 pub fn add_call(json: &mut Value, catalog: &Catalog, call: Option<CallSite>) {
-    if let Some(CallSite { site, thread }) = call {
-        json["place"] = call_places(catalog, site).into_iter().next().into();
-        json["host_thread"] = thread_name(thread).into();
-    }
+    call_fields(catalog, call).into_iter().for_each(|(name, value)| json[name] = value);
 }
 
 /// One function of the host's stack at a launch.

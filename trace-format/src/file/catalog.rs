@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// CUDA's own limits on a launch.
-const MAX_BLOCK_THREADS: u64 = 1024;
+pub const MAX_BLOCK_THREADS: u64 = 1024;
 const MAX_PARAMETER_BYTES: usize = 32 << 10;
 /// Replay takes a step for each row of a copy or a memset.
 const MAX_ROWS: u64 = 1 << 32;

@@ -77,6 +77,12 @@ impl WrongValue {
         Ok(WrongValue { symptom, origin, refusal })
     }
 
+    /// Whether a refusal, a defect or an overflow on its way accounts for it.
+    fn has_cause(&self) -> bool {
+        self.refusal.is_some()
+            || self.origin.as_ref().is_ok_and(|it| !it.defects.is_empty() || it.overflow().is_some())
+    }
+
     /// Its chain, if that is of the recorded run.
     fn true_origin(&self) -> Option<&Chain> {
         self.origin.as_ref().ok().filter(|chain| chain.diverged.is_none())
@@ -139,11 +145,7 @@ pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explaine
     let suspicion = match wrong_value.as_ref().and_then(|it| Some((it, it.true_origin()?))) {
         _ if !is_unexplained || host_crash.is_some() => Ok(None),
         None if has_given_up(session.trace()) && !refusals.is_empty() => Ok(None),
-        Some((wrong, chain))
-            if wrong.refusal.is_some() || !chain.defects.is_empty() || chain.overflow().is_some() =>
-        {
-            Ok(None)
-        }
+        Some((wrong, _)) if wrong.has_cause() => Ok(None),
         Some((wrong, chain)) if wrong.symptom.choice <= Choice::Printed => {
             Suspicion::along(&mut session, chain)
         }
@@ -197,15 +199,10 @@ fn has_given_up(trace: &Trace) -> bool {
 /// that it finds if the value may be the wrong one to follow.
 fn check_briefly(session: &mut Session, wrong: Option<&mut WrongValue>) -> Vec<Defect> {
     let is_sure = wrong.as_ref().is_some_and(|it| it.symptom.choice <= Choice::Printed);
-    let chain = match wrong {
-        Some(WrongValue { refusal: Some(_), .. }) => return Vec::new(),
-        Some(WrongValue { origin: Ok(chain), .. })
-            if !chain.defects.is_empty() || chain.overflow().is_some() =>
-        {
-            return Vec::new();
-        }
-        wrong => wrong.and_then(|it| it.origin.as_mut().ok()),
-    };
+    if wrong.as_ref().is_some_and(|it| it.has_cause()) {
+        return Vec::new();
+    }
+    let chain = wrong.and_then(|it| it.origin.as_mut().ok());
     let checked = check(session, None, session.budget(CHECK_WORK)).unwrap_or_default();
     // What only a similar run did is no cause of this one's failure.
     let mut found = checked.defects;
@@ -239,11 +236,11 @@ fn symptom_of(session: &Session, value: Option<&Numeral>) -> Result<(Option<Symp
         return Ok((None, false));
     }
     let printed = symptom::printed(trace)?;
-    let symptom = Symptom::of_failure(trace, &printed)?;
     let last_data = returned::before(trace, catalog.end)?;
     let has_nan = printed.iter().flatten().any(Numeral::is_nan)
         || last_data.iter().any(Returned::has_nan)
         || trace.triggers()?.iter().any(|it| it.cause == TriggerCause::Nan);
+    let symptom = Symptom::of_failure(trace, &printed, last_data)?;
     // Work that the program gave up on may have hung.
     let has_ended = symptom.as_ref().is_some_and(|it| it.copy.at.launch == catalog.end.launch);
     let is_sure = has_ended && !has_nan && symptom.as_ref().is_some_and(|it| it.choice == Choice::Printed);

@@ -81,8 +81,7 @@ pub fn copies_before(trace: &Trace, end: Position, wanted: usize) -> Result<Vec<
                 }
                 _ => continue,
             };
-            if data.size() > 0 && trace.hole_at(at.event).is_none() && !matches!(data, Data::Withheld { .. })
-            {
+            if data.size() > 0 && trace.hole_at(at.event).is_none() && !data.is_withheld() {
                 copies.truncate(wanted.max(MOST_COPIES) - 1);
                 copies.push_front(Copy { at, from, data });
             }

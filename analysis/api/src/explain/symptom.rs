@@ -61,9 +61,12 @@ impl Symptom {
         found.unwrap_or_else(|| Err(Error::NotReturned(numeral.text.clone())))
     }
 
-    /// `printed` are the numbers in the last lines of the program's output.
-    pub(super) fn of_failure(trace: &Trace, printed: &[Vec<Numeral>]) -> Result<Option<Symptom>> {
-        let mut copies = returned::before(trace, trace.catalog().end)?;
+    /// `printed` are the numbers in the last lines of the program's output, and `copies` the last data that it got.
+    pub(super) fn of_failure(
+        trace: &Trace,
+        printed: &[Vec<Numeral>],
+        mut copies: Vec<Returned>,
+    ) -> Result<Option<Symptom>> {
         copies.retain(|copy| !copy.values.is_empty());
         let of = |copy, element, choice| Symptom { copy, element, choice, others: 0 };
         // Most messages have the index before the value, as "row 3 is 7.5" does.
