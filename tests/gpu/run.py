@@ -41,6 +41,10 @@ FAULTING = [pattern for group in GROUPS for pattern in getattr(group, "FAULTING"
 GPU_IS_LOST = threading.Event()
 
 
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
 def driver_starts() -> bool:
     probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
     try:
@@ -78,6 +82,7 @@ def run_one(name: str, bench: Bench, timeout: float, deadline: float) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="checks: " + ", ".join(CHECKS))
     parser.add_argument("patterns", nargs="*", metavar="CHECK", help="names, or patterns such as 'fault-*'")
+    parser.add_argument("--skip", action="append", default=[], metavar="CHECK", help="leave these out")
     parser.add_argument("--rewarp", default="rewarp", help="the binary to check")
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each check")
@@ -91,9 +96,10 @@ def main() -> int:
     if repeated := [name for name, count in uses.items() if count > 1]:
         parser.error(f"more than one check is named {', '.join(repeated)}")
     patterns = arguments.patterns or ["*"]
-    if unknown := [pattern for pattern in patterns if not fnmatch.filter(CHECKS, pattern)]:
+    if unknown := [pattern for pattern in patterns + arguments.skip if not fnmatch.filter(CHECKS, pattern)]:
         parser.error(f"no check matches {', '.join(unknown)}")
-    names = [name for name in CHECKS if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    skipped = [name for name in CHECKS if matches(name, arguments.skip)]
+    names = [name for name in CHECKS if matches(name, patterns) and name not in skipped]
     for tool in (arguments.rewarp, "nvcc", "nvidia-smi"):
         if not shutil.which(tool):
             parser.error(f"{tool} was not found")
@@ -115,7 +121,7 @@ def main() -> int:
         deadline = time.monotonic() + arguments.total
         run = partial(run_one, bench=bench, timeout=arguments.timeout, deadline=deadline)
         shared = [name for name in names if name not in ALONE]
-        faulting = [name for name in shared if any(fnmatch.fnmatch(name, pattern) for pattern in FAULTING)]
+        faulting = [name for name in shared if matches(name, FAULTING)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
             others = {name: pool.submit(run, name) for name in shared if name not in faulting}
             outcomes = {name: run(name) for name in faulting}
@@ -126,6 +132,8 @@ def main() -> int:
         for part in kept if arguments.out else ():
             shutil.make_archive(str(arguments.out / part), "gztar", bench.folder / part)
     print(f"{results.count(True)} passed, {results.count(False)} failed")
+    if skipped:
+        print(f"skipped: {', '.join(skipped)}")
     return 0 if all(results) else 1
 
 
