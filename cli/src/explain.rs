@@ -19,7 +19,7 @@ use crate::output::defects::{allocation_calls, defect_lines, refusal_json, refus
 use crate::output::line::Line;
 use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
-    link_json, place_json, place_text, space_name, spot_text,
+    link_json, outline_lines, place_json, place_text, space_name, spot_text,
 };
 use crate::output::sites::Follower;
 use crate::output::text::{Results, count, ending, print, tell};
@@ -355,6 +355,7 @@ impl Page<'_> {
 
     fn origin(&mut self, subject: &str, chain: &Chain) {
         if !chain.links.is_empty() {
+            self.lines.extend(outline_lines(self.trace, chain));
             self.lines.extend([Line::Gap, Line::Heading(format!("Where {subject} came from:"))]);
             self.lines.extend(chain_lines(self.trace, chain));
             self.json["origin"] = chain_json(self.trace, chain);

@@ -65,6 +65,9 @@ enum Command {
         /// Only launches of kernels with this in their name
         #[arg(long, value_name = "TEXT")]
         kernel: Option<String>,
+        /// Allocations, frees and the host's waits too
+        #[arg(long, conflicts_with_all = ["kernel", "timeline"])]
+        all: bool,
         /// Write them to a file that Perfetto opens, by stream
         #[arg(long, value_name = "FILE.json", conflicts_with = "json")]
         timeline: Option<PathBuf>,
@@ -141,7 +144,7 @@ fn run(command: Command) -> Result {
         Command::Log { trace, kernel, timeline: Some(file), .. } => {
             log::timeline::run(&trace, kernel.as_deref(), &file)
         }
-        Command::Log { trace, kernel, json, .. } => log::run(&trace, kernel.as_deref(), json),
+        Command::Log { trace, kernel, all, json, .. } => log::run(&trace, kernel.as_deref(), all, json),
         Command::Replay {
             replaying,
             launch: Some(launch),

@@ -26,11 +26,6 @@ FEATURES = 64
 OFF = ("--tail-memory", "0", "--no-last-state")
 
 
-def line_of(check: Check, source: str, marker: str) -> int:
-    lines = (check.bench.folder / source).read_text().splitlines()
-    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {marker}"))
-
-
 def particles(check: Check) -> str:
     return check.build("particles.cu", *BUILDS["optimised"], "-lcuda")
 
@@ -66,7 +61,7 @@ def opens_exactly(check: Check, *arguments: str) -> None:
     require_true_thread(report, printed)
     require(report["caution"] is None, str(report["caution"]))
     store = next(link["place"] for link in report["origin"]["links"] if link["action"] == "stores")
-    expected = (launch - 1, line_of(check, "particles.cu", "STORE"), thread_of(report["place"]))
+    expected = (launch - 1, check.line_of("particles.cu", "// STORE"), thread_of(report["place"]))
     require((store["launch"], store["line"], thread_of(store)) == expected, str(store))
     shown = check.debug([f"launch {launch - 1}"])
     require(report["place"]["text"] in shown, shown)

@@ -26,8 +26,7 @@ def explain(check: Check, failure: str) -> Any:
 
 
 def line_of(check: Check, source: str, mark: str) -> str:
-    lines = (check.bench.folder / source).read_text().splitlines()
-    return f"{source}:{next(number for number, line in enumerate(lines, 1) if line.endswith(mark))}"
+    return f"{source}:{check.line_of(source, mark)}"
 
 
 def late_fault(build: str, check: Check) -> None:

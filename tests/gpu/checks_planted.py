@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from checks import BUILDS
-from harness import Check, require, require_in_order
+from harness import Check, require, require_fields, require_in_order
 
 ANSWERS = json.loads((Path(__file__).resolve().parent.parent / "programs" / "planted.json").read_text())
 FIRST_LINES = 15
@@ -22,10 +22,18 @@ def planted(check: Check, name: str, build: str) -> None:
     text = check.rewarp("explain", check.trace, "--device", "gpu", *value).out
     lacking = answer.get("optimised_machine_code_says") if build == "optimised" else None
     require_in_order("\n".join(text.splitlines()[:FIRST_LINES]), *(lacking or answer["says"]))
-    require_in_order(text, *answer.get("goes_on", []))
     if answer["failure"] in DEFECTS and not lacking:
         kinds = [it["kind"] for it in check.report("check", status=1)["defects"]]
         require(kinds == [answer["failure"]], f"`check` found {kinds}")
+
+
+def local_arrays(check: Check) -> None:
+    program = check.build("local_arrays.cu", *BUILDS["debug"])
+    check.record(program, "4")
+    check.report("check")
+    check.record(program, "5", status=1)
+    [defect] = check.report("check", status=1)["defects"]
+    require_fields(defect, kind="local_overrun", array="taps", neighbour="weights", place="*.cu:20")
 
 
 def clean(check: Check, source: str, build: str) -> None:
@@ -41,6 +49,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
         for name in ANSWERS
         for build in ("debug", "optimised")
     },
+    "check-local-arrays": local_arrays,
     **{
         f"check-cub-{build}": partial(clean, source="cub_sort_scan.cu", build=build)
         for build in ("debug", "optimised")

@@ -122,6 +122,11 @@ class Check:
     def rewarp(self, *arguments: str, status: int | None = 0, env: Mapping[str, str] = {}) -> Result:
         return self.run(self.bench.rewarp, *arguments, status=status, env=env)
 
+    def line_of(self, source: str, mark: str) -> int:
+        """The first line that ends with the mark."""
+        lines = (self.bench.folder / source).read_text().splitlines()
+        return next(number for number, line in enumerate(lines, 1) if line.endswith(mark))
+
     @property
     def trace(self) -> str:
         return f"{self.name}.rwp"

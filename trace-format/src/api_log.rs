@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Error, Event, Origin, SiteId, Span, StreamId, Trace};
+use crate::{Data, Error, Event, Order, Origin, SiteId, Span, StreamId, Trace};
 
 /// A host thread, named after who started it and with what function, so that it is the same in every run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum ApiLog {
     Shared { region: Span, threads: Vec<HostThread>, has_each_call: bool },
     /// The thread's next call, a copy or memset to such a region, has begun.
     CopyBegun,
-    /// The next copy, memset, allocation, free or error is that of a call which was made here.
+    /// The next copy, memset, allocation, free, wait or error is that of a call which was made here.
     CalledFrom(CallSite),
     /// The driver did not take this launch. Its [`Event::Error`] follows.
     Refused(crate::Launch),
@@ -74,6 +74,9 @@ impl Event {
                 | Event::Fill { .. }
                 | Event::Allocate { .. }
                 | Event::Free { .. }
+                | Event::Order(
+                    Order::StreamFinished(_) | Order::CudaEventFinished(_) | Order::DeviceFinished
+                )
                 | Event::Error { .. }
                 | Event::ApiLog(ApiLog::QueuedFree { .. })
         )

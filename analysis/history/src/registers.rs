@@ -73,6 +73,20 @@ impl<'a> Timeline<'a> {
         self.written(self.visible_writes(register, step).next()?)
     }
 
+    /// The local address at which the stack variables of this step's function begin. `depot` is as in
+    /// [`rewarp_image::debug::Location::Stack`].
+    pub fn stack_variables(self, depot: i64, step: u32) -> Option<u64> {
+        let number = |name: &str| self.program.register_numbers.get(name).copied();
+        if self.program.code().form == Form::Ptx {
+            return Some(self.value(number("%SPL")?, step)? as u64);
+        }
+        // R1 is the stack pointer. A kernel begins by loading it.
+        let pointer = number("R1")?;
+        let on_entry = self.writes_before(pointer, self.activation(step).start).next();
+        let write = on_entry.or(self.writes(pointer).first().copied())?;
+        Some((self.written(write)? as u64).wrapping_add_signed(depot))
+    }
+
     /// What this step wrote to a register.
     pub fn result(self, register: u32, step: u32) -> Option<u128> {
         self.written(self.writes_before(register, step + 1).next().filter(|write| write.step == step)?)

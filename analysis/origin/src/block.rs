@@ -1,6 +1,7 @@
 //! One block's history, as steps that read and write values.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::rc::Rc;
 
@@ -12,7 +13,9 @@ use rewarp_replayer::Window;
 use rewarp_trace::history::{Access, AccessKind, Code, Form, Function, Instruction, Space, Thread};
 use rewarp_trace::{KernelId, Launch, Module, Span, Trace};
 
-use crate::shared_arrays::{self, SharedArray};
+use crate::arrays::Array;
+use crate::local_arrays::{self, Frame};
+use crate::shared_arrays;
 use crate::value::Value;
 use crate::{Result, SourceLine};
 
@@ -27,7 +30,8 @@ pub struct Program {
     pub decoded_instructions: Vec<DecodedInstruction>,
     /// For machine code: each `__constant__` variable's offset in its bank, and its recorded place.
     pub constants: Vec<(u64, Span)>,
-    shared_arrays: OnceCell<Vec<SharedArray>>,
+    shared_arrays: OnceCell<Vec<Array>>,
+    frames: OnceCell<BTreeMap<u32, Frame>>,
 }
 
 impl Deref for Program {
@@ -46,10 +50,15 @@ impl Program {
             decoded_instructions: decoded_instructions(code),
             constants: constants(code, trace, module).unwrap_or_default(),
             shared_arrays: OnceCell::new(),
+            frames: OnceCell::new(),
         })
     }
 
-    pub fn shared_arrays(&self) -> &[SharedArray] {
+    pub fn frames(&self) -> &BTreeMap<u32, Frame> {
+        self.frames.get_or_init(|| local_arrays::frames(self))
+    }
+
+    pub fn shared_arrays(&self) -> &[Array] {
         self.shared_arrays.get_or_init(|| shared_arrays::declared(self.code()).unwrap_or_default())
     }
 
@@ -80,7 +89,7 @@ pub struct Block {
     pub label: String,
     pub program: Rc<Program>,
     stores: OnceCell<AccessIndex>,
-    shared_arrays: OnceCell<Vec<SharedArray>>,
+    shared_arrays: OnceCell<Vec<Array>>,
 }
 
 impl Deref for Block {
@@ -137,7 +146,7 @@ impl Block {
         Ok(Block { history, label, program, stores: OnceCell::new(), shared_arrays: OnceCell::new() })
     }
 
-    pub fn shared_arrays(&self) -> &[SharedArray] {
+    pub fn shared_arrays(&self) -> &[Array] {
         self.shared_arrays.get_or_init(|| self.place_shared_arrays())
     }
 
@@ -191,7 +200,7 @@ impl Block {
     }
 
     /// This step, and the calls around it.
-    fn frames(&self, at: At) -> impl Iterator<Item = At> + Clone {
+    pub fn frames(&self, at: At) -> impl Iterator<Item = At> + Clone {
         std::iter::successors(Some(at), |&at| self.caller(at))
     }
 

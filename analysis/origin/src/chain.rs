@@ -24,6 +24,7 @@ const NEAR_HOPS: usize = 8;
 pub const NEAR_WORK: Work = Work::seconds(2);
 /// How many of a value's inputs are watched at once.
 const MAX_CANDIDATES: usize = 12;
+const MAX_PASSED_OVER: usize = 2;
 
 /// What a thread has at a step.
 #[derive(Clone, Debug)]
@@ -36,6 +37,15 @@ pub enum Subject {
 pub enum Cursor {
     Step(Rc<Block>, Step),
     Memory { before: RunPosition, span: Span, value: Option<Value> },
+}
+
+impl Cursor {
+    fn value(&self) -> Option<Value> {
+        match self {
+            Cursor::Step(_, step) => step.value,
+            Cursor::Memory { value, .. } => *value,
+        }
+    }
 }
 
 /// Global memory that a block read and had not written.
@@ -51,6 +61,8 @@ pub struct Walk {
     /// The first good pointer that went into the first value.
     pub base: Option<u64>,
     pub max_hops: usize,
+    /// That takes all inputs of each value, so it is left out where nobody is shown them.
+    finds_defects: bool,
     pub budget: Option<Budget>,
     /// Where the last link wrote, if it is the host's.
     pub host_write: Option<(RunPosition, Span, Option<Value>)>,
@@ -79,6 +91,7 @@ impl Tracer<'_> {
         block.last_step(rank).filter(|last| step <= last.step).ok_or(Error::NoSuchStep)?;
         let mut walk =
             self.walk_at(self.session.position(block.capture.launch, false)?, MAX_HOPS, CHAIN_WORK)?;
+        walk.finds_defects = false;
         if let Some(writers) = writers {
             (walk.max_hops, walk.budget) = (writers, None);
         }
@@ -140,9 +153,9 @@ impl Tracer<'_> {
         {
             let (node, address) =
                 (Node { at, part: Part::Address }, Value::new(span.start, 8, Type::Untyped));
-            let mut own = self.walk_near(&block)?;
+            let mut own = Walk { finds_defects: false, ..self.walk_near(&block)? };
             self.follow(Some(Cursor::Step(block.clone(), block.step(node, Some(address)))), &mut own)?;
-            defect.address = Some(Chain { defects: Vec::new(), ..own.chain });
+            defect.address = Some(own.chain);
         }
         Ok(())
     }
@@ -168,6 +181,7 @@ impl Tracer<'_> {
             allocations: Allocations::before(self.session, at)?,
             base: None,
             max_hops,
+            finds_defects: true,
             budget: Some(self.session.budget(work)),
             host_write: None,
             allocated: None,
@@ -181,8 +195,10 @@ impl Tracer<'_> {
     pub(crate) fn follow(&mut self, mut cursor: Option<Cursor>, walk: &mut Walk) -> Result<()> {
         let mut hops = 0;
         while let Some(here) = cursor.take() {
+            // The place where a NaN or an infinity was made is the answer, so the way there is worth any cost.
+            let is_certain = hops < CERTAIN_HOPS || here.value().and_then(Value::class).is_some();
             if hops >= walk.max_hops
-                || hops >= CERTAIN_HOPS && walk.budget.is_some_and(|it| self.session.has_used_up(&it))
+                || !is_certain && walk.budget.is_some_and(|it| self.session.has_used_up(&it))
             {
                 if let Cursor::Step(block, step) = here {
                     walk.chain.add_path(&block, &[step]);
@@ -192,7 +208,9 @@ impl Tracer<'_> {
             }
             let next = match here {
                 Cursor::Step(block, step) => {
-                    self.note_defects(&block, step.node, walk)?;
+                    if walk.finds_defects {
+                        self.note_defects(&block, step.node, walk)?;
+                    }
                     let routes = walk.routes(&block, step);
                     self.leave(&block, routes, walk)
                 }
@@ -231,6 +249,12 @@ impl Tracer<'_> {
         let Candidate { route, span } = &candidates[found.as_ref().map_or(0, |(index, _)| *index)];
         walk.chain.add_path(block, &route.path);
         walk.followed.extend(load(route));
+        let mut shown = HashSet::from([load(route)]);
+        let others = candidates.iter().filter(|it| shown.insert(load(&it.route)));
+        let others = others.filter_map(|it| block.link(it.route.path.last()?, true)).take(MAX_PASSED_OVER);
+        if let Some(link) = walk.chain.links.last_mut() {
+            link.passed_over.extend(others);
+        }
         match found?.1 {
             Latest::Beside(Some(store)) => Ok(Some(enter(store, route.input.value))),
             Latest::Beside(None) => {

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::block::{At, Block};
 use crate::flow::{A_REGISTER, From, Node, Part};
-use crate::{Action, Allocation, Allocations, Chain, End, Place, Result, SharedArray, Tracer};
+use crate::{Action, Allocation, Allocations, Array, Chain, End, Place, Result, Tracer};
 
 /// Of one block.
 const MAX_NODES: usize = 400_000;
@@ -36,7 +36,7 @@ pub enum Misuse {
     /// Global memory that is in no live allocation.
     Stray { access: AccessKind, span: Span, nearest: Option<Allocation> },
     /// `neighbour` is the array that the bytes are in.
-    Overrun { access: AccessKind, span: Span, array: SharedArray, neighbour: Option<SharedArray> },
+    Overrun { access: AccessKind, space: Space, span: Span, array: Array, neighbour: Option<Array> },
     /// `filled` is what the last copy or memset to the allocation wrote, with that event's number.
     Unwritten { space: Space, span: Span, allocation: Option<Allocation>, filled: Option<(Rect, u64)> },
     /// `left` is the last branch of that lane's thread, if the block has one.
@@ -82,6 +82,7 @@ impl Block {
     /// `unwritten` is global memory that nothing had written.
     pub fn sources(&self, mut pending: Vec<Node>, unwritten: &SpanSet) -> Sources {
         let (mut found, mut judged) = (Sources::default(), HashSet::new());
+        let mut judged_local = HashSet::new();
         let mut seen: HashSet<_> = pending.iter().copied().collect();
         let most = seen.len() + MAX_NODES;
         while let Some(node @ Node { at, .. }) = pending.pop() {
@@ -90,6 +91,9 @@ impl Block {
                     (Space::Global, Some(span)) => found.global.push((at, access.kind, span)),
                     (Space::Shared, Some(span)) => {
                         self.judge_shared((at, access.kind, span), &mut judged, &mut found)
+                    }
+                    (Space::Local, Some(span)) => {
+                        self.judge_local((at, access.kind, span), &mut judged_local, &mut found)
                     }
                     _ => {}
                 }
@@ -143,10 +147,27 @@ impl Block {
         {
             found.add(self, at, || Misuse::Overrun {
                 access,
+                space: Space::Shared,
                 span,
                 array: array.clone(),
                 neighbour: within.cloned(),
             });
+        }
+    }
+
+    /// All threads have their variables at the same local addresses, so each instruction is judged once for each.
+    fn judge_local(
+        &self,
+        (at, access, span): (At, AccessKind, Span),
+        judged: &mut HashSet<(u32, u64)>,
+        found: &mut Sources,
+    ) {
+        if !self.program.frames().is_empty()
+            && judged.insert((self.index(at), span.start))
+            && let Some(array) = self.overrun_local(at, span)
+        {
+            let neighbour = self.local_variable_at(at, span.start);
+            found.add(self, at, || Misuse::Overrun { access, space: Space::Local, span, array, neighbour });
         }
     }
 
@@ -177,16 +198,18 @@ impl Block {
                 .filter(|it| it.step >= self.lead)
                 .map(move |it| (At { rank, step: it.step }, it))
         });
-        let nodes = accesses.filter(|(_, it)| matches!(it.space, Space::Global | Space::Shared)).flat_map(
-            |(at, it)| {
-                let stored = it.span.filter(|_| it.space == Space::Global && it.kind != AccessKind::Load);
-                stored
-                    .map(|span| Part::Stored(Space::Global, span))
-                    .into_iter()
-                    .chain([Part::Address])
-                    .map(move |part| Node { at, part })
-            },
-        );
+        let has_bounds = |space| match space {
+            Space::Local => !self.program.frames().is_empty(),
+            _ => space != Space::Parameter,
+        };
+        let nodes = accesses.filter(|(_, it)| has_bounds(it.space)).flat_map(|(at, it)| {
+            let stored = it.span.filter(|_| it.space == Space::Global && it.kind != AccessKind::Load);
+            stored
+                .map(|span| Part::Stored(Space::Global, span))
+                .into_iter()
+                .chain([Part::Address])
+                .map(move |part| Node { at, part })
+        });
         nodes.collect()
     }
 }
@@ -198,7 +221,7 @@ fn unwritten_in(space: Space, span: Span) -> Misuse {
 /// What [`Tracer::examine_block`] finds.
 pub struct Examined {
     pub defects: Vec<Defect>,
-    pub shared_arrays: Vec<SharedArray>,
+    pub shared_arrays: Vec<Array>,
     /// The block has too many steps for all to be looked at.
     pub is_partial: bool,
 }

@@ -12,6 +12,7 @@
 //! ```
 
 mod allocations;
+mod arrays;
 mod block;
 mod buffers;
 mod chain;
@@ -21,6 +22,7 @@ mod find;
 mod flow;
 mod lanes;
 mod link;
+mod local_arrays;
 mod path;
 mod place;
 mod shared_arrays;
@@ -36,13 +38,13 @@ use rewarp_trace::history::Code;
 use rewarp_trace::{Dim3, KernelId, Span};
 
 pub use allocations::{Allocation, Allocations};
+pub use arrays::Array;
 pub use buffers::{Change, Element, Statistics, changes};
 pub use chain::Subject;
 pub use defects::{Defect, Examined, Misuse};
 pub use explain::{Explanation, Faulted, Hung, Spinner};
 pub use find::{Finding, First};
 pub use link::{Action, Chain, End, Link, Place, SourceLine, Spot};
-pub use shared_arrays::SharedArray;
 pub use value::{Float, Type, Value, Wanted};
 
 use block::{Block, Program};

@@ -47,6 +47,8 @@ pub struct Link {
     pub chooses: bool,
     /// How many links were left out before it.
     pub skipped: usize,
+    /// Loads that went into the value as this one did, and that the chain could as well have followed.
+    pub passed_over: Vec<Link>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -128,7 +130,7 @@ pub enum End {
 
 impl Link {
     pub(crate) fn new(spot: Spot, action: Action, value: Option<Value>) -> Link {
-        Link { spot, action, value, made: None, chooses: false, skipped: 0 }
+        Link { spot, action, value, made: None, chooses: false, skipped: 0, passed_over: Vec::new() }
     }
 
     pub fn place(&self) -> Option<&Place> {
@@ -144,6 +146,17 @@ impl Chain {
     /// The NaN or infinity that it passes first, and where that was made.
     pub fn overflow(&self) -> Option<(Wanted, &Place)> {
         self.links.iter().find_map(|link| link.made.zip(link.place()))
+    }
+
+    /// The number of one link for each launch or event that it passes: the one that made a NaN or an infinity there, or
+    /// else the first.
+    pub fn outline(&self) -> Vec<usize> {
+        let launch = |number: &usize| self.links[*number].place().map(|it| it.launch);
+        let numbers = Vec::from_iter(0..self.links.len());
+        let stays = numbers.chunk_by(|one, next| launch(one).is_some() && launch(one) == launch(next));
+        stays
+            .map(|stay| *stay.iter().rfind(|&&it| self.links[it].made.is_some()).unwrap_or(&stay[0]))
+            .collect()
     }
 
     pub(crate) fn note(&mut self, note: String) {

@@ -1,31 +1,18 @@
 //! A kernel's shared arrays, and which of them an address was computed from.
 
-use std::collections::{HashSet, VecDeque};
-
 use rewarp_image::cubin::Cubin;
 use rewarp_image::ptx;
 use rewarp_trace::Span;
-use rewarp_trace::history::{Code, Form, Space};
-use serde::Serialize;
+use rewarp_trace::history::{Code, Form};
 
 use crate::End;
+use crate::arrays::{Array, BehindAddress};
 use crate::block::{At, Block};
 use crate::flow::{From, Node, Part};
 
-/// How far behind an address its array is looked for.
-const NEAR_NODES: usize = 256;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct SharedArray {
-    /// Mangled.
-    pub symbol: String,
-    /// In PTX its start is 0 until a history tells it. Dynamic shared memory has no length.
-    pub span: Span,
-}
-
 /// ptxas keeps the symbols of shared memory only in a `-G` build.
-pub fn declared(code: &Code) -> Option<Vec<SharedArray>> {
-    let array = |symbol: &str, start, len| SharedArray { symbol: symbol.into(), span: Span::new(start, len) };
+pub fn declared(code: &Code) -> Option<Vec<Array>> {
+    let array = |symbol: &str, start, len| Array { symbol: symbol.into(), span: Span::new(start, len) };
     if code.form == Form::Ptx {
         let module = ptx::Module::parse(std::str::from_utf8(&code.image).ok()?).ok()?;
         let bodies = code.functions.iter().filter_map(|it| module.body(module.function(&it.name)?).ok());
@@ -41,48 +28,35 @@ pub fn declared(code: &Code) -> Option<Vec<SharedArray>> {
 }
 
 impl Block {
-    pub fn place_shared_arrays(&self) -> Vec<SharedArray> {
+    pub fn place_shared_arrays(&self) -> Vec<Array> {
         let placed = self.program.shared_arrays().iter().filter_map(|array| {
             let start = match self.code().form {
                 Form::Ptx => self.shared_address(&array.symbol)?,
                 Form::Sass { .. } => array.span.start,
             };
             let len = if array.span.len == 0 { self.launch.shared_bytes.into() } else { array.span.len };
-            Some(SharedArray { span: Span::new(start, len), ..array.clone() })
+            Some(Array { span: Span::new(start, len), ..array.clone() })
         });
         placed.collect()
     }
 
     /// The array that the access at `at` took its address from, if `span` is in none of those.
-    pub fn overrun_array(&self, at: At, span: Span) -> Option<&SharedArray> {
-        let start = Node { at, part: Part::Address };
-        let (mut pending, mut seen) = (VecDeque::from([start]), HashSet::from([start]));
-        let (mut bases, mut may_have_other) = (Vec::new(), false);
-        while let Some(node) = pending.pop_front().filter(|_| seen.len() < NEAR_NODES) {
-            let is_loaded = node != start
-                && self.accesses(node.at).iter().any(|it| matches!(it.space, Space::Global | Space::Shared));
-            if is_loaded {
-                may_have_other |= self.own_value(node).is_some_and(|it| it.size == 8);
-            } else if let Some(array) = self.array_named(node) {
-                bases.push(array);
-            } else {
-                let nodes = self.inputs(node, None).into_iter().filter_map(|it| it.node());
-                pending.extend(nodes.filter(|&it| seen.insert(it)));
-            }
-        }
+    pub fn overrun_array(&self, at: At, span: Span) -> Option<&Array> {
+        let BehindAddress { bases, has_loaded_pointer: mut may_have_other, is_partial } =
+            self.bases_of_address(at, |node| self.array_named(node));
         if self.code().form != Form::Ptx {
             // There any constant passes for the array that starts at it, zero above all, and dynamic memory has no symbol.
             let end = self.shared_arrays().iter().map(|it| it.span.end()).max()?;
             let has_only_zero = bases.iter().all(|it| it.span.start == 0);
-            may_have_other |= has_only_zero && seen.len() >= NEAR_NODES
-                || self.launch.shared_bytes > 0 && span.start >= end;
+            may_have_other |=
+                has_only_zero && is_partial || self.launch.shared_bytes > 0 && span.start >= end;
         }
         let is_outside = !may_have_other && bases.iter().all(|it| !it.span.covers(span));
         bases.into_iter().max_by_key(|it| it.span.start > 0).filter(|_| is_outside)
     }
 
     /// The array whose address the step takes.
-    fn array_named(&self, node: Node) -> Option<&SharedArray> {
+    fn array_named(&self, node: Node) -> Option<&Array> {
         let Part::Result { .. } = node.part else { return None };
         if let rewarp_isa::Instruction::Ptx(instruction) = self.program.decoded(self.index(node.at)) {
             return self.shared_arrays().iter().find(|it| instruction.offset_from(&it.symbol).is_some());

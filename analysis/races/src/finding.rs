@@ -45,7 +45,7 @@ pub enum Between {
     Streams,
     /// A free in one stream's turn, and work of another that uses the memory.
     Free,
-    /// The host changed a pinned buffer under a copy.
+    /// The host changed a pinned buffer under a copy, or did not wait for a copy's result.
     Host,
 }
 

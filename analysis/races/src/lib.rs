@@ -30,6 +30,7 @@ pub use footprint::{Footprint, LAUNCH_SLOTS, footprint};
 pub use launch::{USUAL_WORK, launches_children};
 pub use overtaking::Overtaking;
 pub use rewarp_origin::Error;
+pub use streams::downloads::examine as unawaited_results;
 pub use streams::examine as between_streams;
 pub use survey::{Extent, find, within_launch};
 

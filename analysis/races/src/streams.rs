@@ -1,6 +1,8 @@
 //! Races between launches and copies that the program has not ordered, and between the host and its copies. They are
 //! found from the calls, so it does not matter how the run happened to go.
 
+mod bystanders;
+pub mod downloads;
 mod host;
 mod pairs;
 
@@ -23,9 +25,11 @@ const MAX_ROWS: usize = 1 << 20;
 /// With `only`, just the pairs that have that launch.
 pub fn examine(session: &mut Session, only: Option<u64>, budget: Budget, report: &mut Report) -> Result<()> {
     host::examine(session, only, report)?;
+    downloads::examine(session, only, report)?;
     let pairs::Unordered { mut kinds, count } = pairs::find(session.trace(), only)?;
+    let mut settled = bystanders::dismiss(session, &mut kinds, budget, report)?;
     let mut search = PairSearch { session, report, footprints: HashMap::new() };
-    let (mut settled, mut most_launches) = (0, usize::MAX);
+    let mut most_launches = usize::MAX;
     while !kinds.is_empty() && search.footprints.len() < most_launches && !search.session.has_used_up(&budget)
     {
         let mut rest = Vec::new();

@@ -12,6 +12,7 @@ use rewarp_trace::history::{End, Space};
 use rewarp_trace::{Span, SpanSet};
 
 use super::{Outcome, Prompt, no_arguments, number_of, say};
+use crate::output::defects;
 use crate::output::origins::{action_text, against, chain_lines, first_lines};
 use crate::output::text::count;
 
@@ -134,8 +135,7 @@ impl Prompt {
             let address = value_of(&self.located(arguments)?).ok_or("the address is not known")?.bits;
             let nearest = allocations.nearest(address).ok_or("nothing had been allocated")?;
             say(format_args!("{address:#x} is {}.", against(address, nearest)))?;
-            return crate::output::defects::allocation_calls(self.debugger.session().trace(), nearest)
-                .try_for_each(say);
+            return defects::allocation_calls(self.debugger.session().trace(), nearest).try_for_each(say);
         }
         let (launch, overall) = (self.debugger.capture().launch, self.debugger.capture().fidelity.clone());
         let spans: Vec<_> = allocations.live().map(|it| it.span).collect();
@@ -146,12 +146,15 @@ impl Prompt {
             "{:<18} {:>12}  {:<8}  {:<18} {:<8}  Name",
             "Address", "Bytes", "Kind", "Made before launch", "State"
         ))?;
+        let trace = self.debugger.session().trace();
         allocations.live().zip(trusts).try_for_each(|(it, trust)| {
             let (state, detail) = crate::output::text::fidelity(&trust.fidelity);
             let detail =
                 detail.filter(|_| trust.fidelity != overall).map_or(String::new(), |it| format!(" ({it})"));
             let made = it.made_before.map_or("?".into(), |launch| launch.to_string());
             let name = it.name.as_deref().map(rewarp_image::debug::short_name).unwrap_or_default();
+            let site = defects::called(trace, it.made_by).filter(|_| name.is_empty());
+            let name = site.map_or(name, |site| format!("made at {site}"));
             let line = format!(
                 "{:<#18x} {:>12}  {:<8}  {made:<18} {state:<8}  {name}{detail}",
                 it.span.start,

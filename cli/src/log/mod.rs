@@ -11,12 +11,12 @@ use rewarp_image::debug::{full_name, short_name};
 use rewarp_replayer::{Labels, describe_code};
 use rewarp_trace::api_log::CallSites;
 use rewarp_trace::conditional::Step;
-use rewarp_trace::{Event, Launch, Origin, Rect, StreamId};
+use rewarp_trace::{Event, Launch, Order, Origin, Rect, Span, StreamId};
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::host::printed::Printed;
-use crate::output::origins::index_json;
+use crate::output::origins::{hex, index_json};
 use crate::output::sites::{self, Follower};
 use crate::output::text::{plain, size};
 use crate::session::open_trace;
@@ -43,6 +43,10 @@ enum Entry<'a> {
         value: u32,
         stream: StreamId,
     },
+    Allocation(Span),
+    Free(u64),
+    /// For a stream, a CUDA event or the device.
+    Wait(Order),
     Error {
         call: &'a str,
         code: u32,
@@ -57,7 +61,7 @@ enum Entry<'a> {
     },
 }
 
-pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
+pub fn run(path: &Path, kernel: Option<&str>, all: bool, json: bool) -> Result {
     let trace = open_trace(path)?;
     let kernels = &trace.catalog().kernels;
     let is_wanted =
@@ -121,6 +125,9 @@ pub fn run(path: &Path, kernel: Option<&str>, json: bool) -> Result {
                 printed.note(event);
                 continue;
             }
+            Event::Allocate { span, .. } if all => Entry::Allocation(span),
+            Event::Free { address } if all => Entry::Free(address),
+            Event::Order(order) if all && event.can_have_call_site() => Entry::Wait(order),
             Event::Error { ref call, code } => Entry::Error { call, code },
             Event::Unsupported { ref call } => Entry::Unsupported { call },
             _ => continue,
@@ -170,6 +177,14 @@ fn address(place: Rect) -> String {
     format!("{:#x}", place.start)
 }
 
+fn awaited(order: Order) -> String {
+    match order {
+        Order::StreamFinished(stream) => format!("stream {}", stream.0),
+        Order::CudaEventFinished(event) => format!("event {}", event.0),
+        _ => "the device".into(),
+    }
+}
+
 impl Entry<'_> {
     fn text(&self, caller: &mut Follower) -> String {
         let end = |place: Option<Rect>| place.map_or("host".into(), address);
@@ -196,6 +211,9 @@ impl Entry<'_> {
             Entry::Memset { to, value, stream } => {
                 format!("memset {} at {} to {value:#x} stream {}", size(to.size()), address(to), stream.0)
             }
+            Entry::Allocation(span) => format!("allocation of {} at {:#x}", size(span.len), span.start),
+            Entry::Free(address) => format!("free of {address:#x}"),
+            Entry::Wait(order) => format!("wait for {}", awaited(order)),
             Entry::Error { call, code } => format!("error from {call}: {}", describe_code(code)),
             Entry::Conditional { ref kernels, stream } => {
                 format!("conditional node stream {} kernels: {}", stream.0, kernels.join(", "))
@@ -222,6 +240,11 @@ impl Entry<'_> {
             Entry::Memset { to, value, stream } => {
                 json!({ "kind": "memset", "to": address(to), "value": value, "bytes": to.size(), "stream": stream.0 })
             }
+            Entry::Allocation(span) => {
+                json!({ "kind": "allocation", "address": hex(span.start), "bytes": span.len })
+            }
+            Entry::Free(address) => json!({ "kind": "free", "address": hex(address) }),
+            Entry::Wait(order) => json!({ "kind": "wait", "for": awaited(order) }),
             Entry::Error { call, code } => {
                 json!({ "kind": "error", "call": call, "code": code, "message": describe_code(code) })
             }

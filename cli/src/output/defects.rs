@@ -2,10 +2,10 @@
 
 use rewarp_analysis::refusals::Refusal;
 use rewarp_image::debug::short_name;
-use rewarp_origin::{Allocation, Defect, Misuse, SharedArray};
+use rewarp_origin::{Allocation, Array, Defect, Misuse};
 use rewarp_replayer::describe_code;
 use rewarp_trace::api_log::CallSite;
-use rewarp_trace::history::AccessKind;
+use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{MAX_BLOCK_THREADS, Span, Trace};
 use serde_json::{Value, json};
 
@@ -25,8 +25,9 @@ pub fn names(misuse: &Misuse) -> (&'static str, String) {
             ("use_after_free", "used memory that had been freed".into())
         }
         Misuse::Stray { .. } => ("out_of_bounds", "went outside an allocation".into()),
-        Misuse::Overrun { array, .. } => {
-            ("shared_overrun", format!("went outside the shared array {}", array_name(array)))
+        Misuse::Overrun { array, space, .. } => {
+            let kind = if *space == Space::Shared { "shared_overrun" } else { "local_overrun" };
+            (kind, format!("went outside the {} array {}", space_name(*space), array_name(array)))
         }
         Misuse::Unwritten { space, .. } => {
             ("unwritten_read", format!("read {} memory that nothing had written", space_name(*space)))
@@ -38,7 +39,7 @@ pub fn names(misuse: &Misuse) -> (&'static str, String) {
     }
 }
 
-fn array_name(array: &SharedArray) -> String {
+fn array_name(array: &Array) -> String {
     let name = short_name(&array.symbol);
     name.rsplit("::").next().unwrap_or(&name).to_owned()
 }
@@ -52,7 +53,7 @@ fn accessed(access: AccessKind, span: Span) -> String {
     format!("It {verb} {}", count(span.len, "byte"))
 }
 
-fn called(trace: &Trace, event: Option<u64>) -> Option<String> {
+pub fn called(trace: &Trace, event: Option<u64>) -> Option<String> {
     sites::call_place(trace.catalog(), trace.call_site(event?).ok()?)
 }
 
@@ -75,8 +76,8 @@ pub fn defect_lines(trace: &Trace, Defect { place, misuse, .. }: &Defect) -> Vec
             lines.push(format!("{} at {:#x}{place}.", accessed(*access, *span), span.start).into());
             lines.extend(nearest.iter().flat_map(|it| allocation_calls(trace, it)));
         }
-        Misuse::Overrun { access, span, array, neighbour } => {
-            let element = |array: &SharedArray| {
+        Misuse::Overrun { access, span, array, neighbour, .. } => {
+            let element = |array: &Array| {
                 let offset = span.start.wrapping_sub(array.span.start).cast_signed();
                 format!("{}[{}]", array_name(array), offset.div_euclid(span.len.max(1).cast_signed()))
             };
@@ -141,8 +142,8 @@ pub fn defect_json(trace: &Trace, defect: &Defect) -> Value {
         Misuse::Stray { span, nearest, .. } => {
             json!({ "memory": memory("global", span), "allocation": nearest.as_ref().map(allocation_json) })
         }
-        Misuse::Overrun { span, array, neighbour, .. } => json!({
-            "memory": memory("shared", span), "array": array_name(array), "neighbour": neighbour.as_ref().map(array_name),
+        Misuse::Overrun { space, span, array, neighbour, .. } => json!({
+            "memory": memory(space_name(*space), span), "array": array_name(array), "neighbour": neighbour.as_ref().map(array_name),
         }),
         Misuse::Unwritten { space, span, allocation, .. } => {
             json!({ "memory": memory(space_name(*space), span), "allocation": allocation.as_ref().map(allocation_json) })

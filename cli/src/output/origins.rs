@@ -11,6 +11,8 @@ use super::line::Line;
 use super::sites;
 use super::text::count;
 
+const NEAREST_IN_OUTLINE: usize = 2;
+
 pub fn space_name(space: Space) -> &'static str {
     match space {
         Space::Global => "global",
@@ -121,9 +123,25 @@ pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
         }
         lines.extend((!code.is_empty() && code != last_code).then(|| Line::code(code.clone())));
         lines.push(Line::detail(action_text(link)));
+        let other = |it: &Link| {
+            let place = it.place().map_or(String::new(), |place| format!(" at {}", line_text(place)));
+            Line::detail(format!("not followed: it also {}{place}", action_text(it)))
+        };
+        lines.extend(link.passed_over.iter().map(other));
         last_code = code;
     }
     lines.push(end_text(chain).into());
+    let forks = chain.links.iter().enumerate().filter(|(_, it)| !it.passed_over.is_empty());
+    let forks = Vec::from_iter(forks.map(|(number, _)| format!("#{number}")));
+    if !forks.is_empty() {
+        let forks = forks.join(", ");
+        lines.push(
+            format!(
+                "At {forks} the chain took the input that was written last; the cause may lie behind another."
+            )
+            .into(),
+        );
+    }
     lines.extend(
         chain
             .overwritten
@@ -132,6 +150,37 @@ pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
     );
     lines.extend(chain.notes.iter().map(|note| format!("note: {note}").into()));
     lines
+}
+
+/// A line for each launch or event before the first, so that the first screen has the answer. Of many, it keeps the nearest,
+/// those that made a NaN or an infinity, and the last.
+pub fn outline_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
+    let outline = chain.outline();
+    let is_kept = |&(nth, &number): &(usize, &usize)| {
+        nth <= NEAREST_IN_OUTLINE || nth + 1 == outline.len() || chain.links[number].made.is_some()
+    };
+    let line = |(_, &number): (usize, &usize)| {
+        let link = &chain.links[number];
+        let (value, verb) = (shown(link.value), if link.made.is_some() { "made" } else { "stored" });
+        let from = match &link.spot {
+            Spot::Thread(place) => {
+                sites::launched_from(trace, place.launch).map(|it| format!("launched from {it}"))
+            }
+            Spot::Event { call, .. } => sites::called(trace.catalog(), *call),
+        };
+        let what = match link.action {
+            Action::Takes if link.place().is_none() => format!("{value} was there at"),
+            _ => format!("{value} was {verb} by"),
+        };
+        Line::detail(format!(
+            "#{number}: {what} {}{}",
+            spot_text(link),
+            from.map_or(String::new(), |it| format!(", {it}"))
+        ))
+    };
+    let lines = Vec::from_iter(outline.iter().enumerate().skip(1).filter(is_kept).map(line));
+    let heading = (!lines.is_empty()).then(|| Line::from("What led to it, latest first:"));
+    heading.into_iter().chain(lines).collect()
 }
 
 /// What a search has found, without its chain.
@@ -219,10 +268,14 @@ pub fn link_json(trace: &Trace, link: &Link) -> Value {
         "made": link.made.map(|it| it.to_string()),
         "chooses": link.chooses,
         "skipped": link.skipped,
+        "passed_over": link.passed_over.iter().map(|it| link_json(trace, it)).collect::<Value>(),
         "memory": memory.map(|(space, it)| json!({ "space": space_name(space), "address": hex(it.start), "bytes": it.len })),
     });
     match &link.spot {
-        Spot::Thread(place) => json["place"] = place_json(trace, place),
+        Spot::Thread(place) => {
+            json["place"] = place_json(trace, place);
+            json["launched_from"] = sites::launched_from(trace, place.launch).into();
+        }
         Spot::Event { description, launch, call } => {
             json["event"] = json!({ "text": description, "before_launch": launch });
             sites::add_call(&mut json["event"], trace.catalog(), *call);

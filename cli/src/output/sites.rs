@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_trace::api_log::{CallSite, HostThread};
-use rewarp_trace::{Caller, Catalog, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source};
+use rewarp_trace::{
+    Caller, Catalog, Event, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source, Trace,
+};
 use serde_json::{Value, json};
 
 use super::text::count;
@@ -204,6 +206,20 @@ impl<'a> Follower<'a> {
         Follower { catalog, site: None, ranges: Vec::new(), places: HashMap::new() }
     }
 
+    /// As it is just before a launch, and that launch's kernel.
+    pub fn at_launch(trace: &'a Trace, launch: u64) -> Result<Option<(Self, KernelId)>, rewarp_trace::Error> {
+        let Some((at, _)) = trace.launch(launch)? else { return Ok(None) };
+        let mut follower = Follower::new(trace.catalog());
+        for item in trace.events_with_callers(at)? {
+            match item?.1 {
+                Event::Caller(caller) => follower.note(caller),
+                Event::Launch(launch) => return Ok(Some((follower, launch.kernel))),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
     pub fn note(&mut self, event: Caller) {
         match event {
             Caller::At(site) => self.site = site,
@@ -238,6 +254,12 @@ impl<'a> Follower<'a> {
         launch["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
         launch["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
     }
+}
+
+/// The line of the host's that made a launch.
+pub fn launched_from(trace: &Trace, launch: u64) -> Option<String> {
+    let (mut follower, kernel) = Follower::at_launch(trace, launch).ok()??;
+    follower.place(kernel).map(str::to_owned)
 }
 
 /// The places that launched these kernels, busiest first.

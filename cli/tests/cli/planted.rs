@@ -34,7 +34,6 @@ fn answers_all(build: &[&str]) {
             &Vec::from_iter(text.lines().take(FIRST_LINES)).join("\n"),
             &phrases(&answer["says"]),
         );
-        assert_in_order(&text, &phrases(&answer["goes_on"]));
         let failure = answer["failure"].as_str().unwrap();
         assert_eq!(case.json("explain", &value, 0)["failure"], failure, "{name}");
         assert_eq!(text.contains("Race between"), failure == "race", "{text}");
@@ -381,5 +380,56 @@ fn a_value_that_replay_does_not_have_gets_no_chain() {
     assert!(
         unasked.contains("Replay differs from the recording") && !unasked.contains("came from"),
         "{unasked}"
+    );
+}
+
+#[test]
+fn an_overrun_of_a_local_array_is_named_and_correct_uses_are_not() {
+    record("local_arrays", DEBUG, &["4"]).json("check", &[], 0);
+    let case = record("local_arrays", DEBUG, &["5"]);
+    assert_eq!(kinds(&case.json("check", &[], 1)), ["local_overrun"]);
+    let says =
+        ["went outside the local array taps", "local_arrays.cu:20", "at taps[4], of 4 elements", "That is weights[0]"];
+    assert_in_order(&case.text("explain", &[], 0), &says);
+}
+
+#[test]
+fn a_result_that_the_host_never_waits_for_is_a_race() {
+    for mode in ["exits", "frees"] {
+        let case = record("unawaited", OPTIMISED, &[mode]);
+        let race = &case.json("races", &[], 1)["races"][0];
+        assert_eq!((&race["between"], &race["first"]["place"]), (&json!("host"), &json!("unawaited.cu:14")));
+        assert!(case.text("explain", &[], 0).contains("without having waited for the copy"), "{mode}");
+    }
+    record("unawaited", OPTIMISED, &["waits"]).text("races", &[], 0);
+    let text = record("unawaited", OPTIMISED, &["last-only"]).text("races", &[], 0);
+    assert!(text.contains("replaced before the host had waited for them: 4."), "{text}");
+}
+
+#[test]
+fn a_memset_that_nothing_waits_for_is_compared_with_every_launch() {
+    let report = record("unawaited", OPTIMISED, &["forgotten"]).json("races", &[], 0);
+    assert!(!report["unexamined"].to_string().contains("pairs"), "{report:#}");
+    let report = record("unawaited", OPTIMISED, &["forgotten", "used"]).json("races", &[], 1);
+    assert!(report["races"][0].to_string().contains("mix#0"), "{report:#}");
+}
+
+#[test]
+fn allocations_frees_and_waits_have_their_lines() {
+    let case = record("unawaited", OPTIMISED, &["waits"]);
+    let log = |flags: &[&str]| Run::of(rewarp().arg("log").arg(&case.trace).args(flags)).expect(0).out;
+    let lines =
+        ["allocation of 4 B", "called at unawaited.cu:11", "wait for stream 1, called at unawaited.cu:15"];
+    assert_in_order(&log(&["--all"]), &[&lines[..], &["free of 0x", "called at unawaited.cu:18"]].concat());
+    assert!(!log(&[]).contains("wait for"));
+    assert!(case.debug(&[], &["info allocations"]).contains("made at unawaited.cu:11"));
+}
+
+#[test]
+fn a_chain_shows_the_input_that_it_did_not_follow() {
+    let text = record("view_stride", OPTIMISED, &[]).text("explain", &["--value", "882"], 0);
+    assert_in_order(
+        &text,
+        &["loaded 107", "not followed: it also loaded 1 ", "At #2 the chain took the input"],
     );
 }

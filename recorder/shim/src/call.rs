@@ -50,6 +50,7 @@ impl<'a> Undecoded<'a> {
             },
             Operation::Copy { .. }
             | Operation::Fill(_)
+            | Operation::Wait
             | Operation::Allocate { .. }
             | Operation::Free { .. } => from_site(site_of_caller(), || answers::record(args, &make)),
             _ => answers::record(args, &make),

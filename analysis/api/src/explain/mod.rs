@@ -147,7 +147,7 @@ pub fn explain(mut session: Session, value: Option<&Numeral>) -> Result<Explaine
         None if has_given_up(session.trace()) && !refusals.is_empty() => Ok(None),
         Some((wrong, _)) if wrong.has_cause() => Ok(None),
         Some((wrong, chain)) if wrong.symptom.choice <= Choice::Printed => {
-            Suspicion::along(&mut session, chain)
+            Suspicion::along(&mut session, chain, wrong.symptom.copy.from.bounds())
         }
         _ => Suspicion::of(&mut session),
     };

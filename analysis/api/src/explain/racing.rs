@@ -3,8 +3,8 @@
 use rewarp_origin::{Chain, Spot};
 use rewarp_races::{Extent, Report};
 use rewarp_replayer::{Session, Work};
-use rewarp_trace::Ending;
 use rewarp_trace::history::Fidelity;
+use rewarp_trace::{Ending, Span};
 use serde::Serialize;
 
 use crate::Result;
@@ -20,8 +20,15 @@ pub struct Suspicion {
 }
 
 impl Suspicion {
-    /// Only those of the launches that a value came through.
-    pub(super) fn along(session: &mut Session, chain: &Chain) -> Result<Option<Suspicion>> {
+    /// Only those of the launches that a value came through, and of the place that it came back `from`.
+    pub(super) fn along(session: &mut Session, chain: &Chain, from: Span) -> Result<Option<Suspicion>> {
+        // The value may be an old one, which the host found there because it did not wait for the next.
+        let mut report = Report::default();
+        rewarp_races::unawaited_results(session, None, &mut report)?;
+        report.races.retain(|race| race.span.intersection(from).is_some());
+        if !report.races.is_empty() {
+            return Ok(Some(Suspicion { divergence: None, report }));
+        }
         let mut launches = Vec::from_iter(chain.links.iter().map(|link| match &link.spot {
             Spot::Thread(place) => place.launch,
             Spot::Event { launch, .. } => *launch,

@@ -169,10 +169,7 @@ impl Timeline<'_> {
             }
             Location::Stack { depot, offset } => {
                 let since = self.activation(step).start;
-                let start = match is_ptx {
-                    true => self.register("%SPL", step)? as u64,
-                    false => self.stack_on_entry(since)?.wrapping_add_signed(*depot),
-                };
+                let start = self.stack_variables(*depot, step).ok_or(Unknown::NotYetSet)?;
                 Content::At(Area::Local { since }, start.wrapping_add(*offset))
             }
             Location::Shared { symbol, .. } if is_ptx => {
@@ -188,12 +185,6 @@ impl Timeline<'_> {
 
     pub fn generic(self, address: u64) -> Content {
         Content::at_generic(self.block.capture().history.windows, address)
-    }
-
-    /// R1 is the stack pointer. A kernel begins by loading it.
-    fn stack_on_entry(self, start: u32) -> Result<u64, Unknown> {
-        let write = self.last_write("R1", start).or(self.writes("R1").first().copied());
-        Ok(self.written(write.ok_or(Unknown::NotYetSet)?)? as u64)
     }
 
     fn ptx_register(self, name: &str, size: u64, step: u32) -> Result<u128, Unknown> {

@@ -39,7 +39,11 @@ pub struct Kind {
     /// The first is the latest that really overlapped, if any did.
     pub samples: VecDeque<Pair>,
     pub count: u64,
+    /// Of the later work in its last pair, or else the launch after that.
+    pub last_launch: u64,
     has_overlapped: bool,
+    /// The earlier work of its first pair, and whether another pair has another.
+    first: Option<(Position, bool)>,
 }
 
 pub struct Unordered {
@@ -93,8 +97,16 @@ impl Work {
 }
 
 impl Kind {
-    fn add(&mut self, pair: impl FnOnce() -> Pair, has_overlapped: bool) {
-        self.count += 1;
+    /// Whether one piece of work is the earlier in all its pairs.
+    pub fn has_one_first(&self) -> bool {
+        self.first.is_some_and(|(_, has_others)| !has_others)
+    }
+
+    fn add(&mut self, first: &Rc<Work>, second: &Rc<Work>, has_overlapped: bool) {
+        let (pair, (known, has_others)) =
+            (|| (first.clone(), second.clone()), self.first.get_or_insert((first.at, false)));
+        *has_others |= *known != first.at;
+        (self.count, self.last_launch) = (self.count + 1, second.at.launch);
         if has_overlapped {
             if std::mem::replace(&mut self.has_overlapped, true) && self.count > FIRST_SAMPLES {
                 self.samples.pop_front();
@@ -136,7 +148,7 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
                 let key = (rival.family, work.family);
                 count += 1;
                 if kinds.len() < MAX_KINDS || kinds.contains_key(&key) {
-                    kinds.entry(key).or_default().add(|| (rival.clone(), work.clone()), has_overlapped);
+                    kinds.entry(key).or_default().add(rival, &work, has_overlapped);
                 }
             }
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::lines::Lines;
 use super::{CodeContext, Enumeration, InlinedCall, Line, Location, Record, Type};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ScopeId(pub(super) usize);
 
 #[derive(Clone, Debug)]
