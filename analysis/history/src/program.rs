@@ -109,6 +109,14 @@ impl Program {
         self.places(instruction).iter().rev().filter_map(|place| place.line)
     }
 
+    pub(crate) fn stack_pointer(&self) -> Option<u32> {
+        self.register_numbers.get("R1").copied().filter(|_| self.code.form != Form::Ptx)
+    }
+
+    pub fn is_stack_pointer(&self, register: u32) -> bool {
+        self.stack_pointer() == Some(register)
+    }
+
     /// Whether the line is in the program's own source.
     pub fn is_own(&self, line: Option<Line>) -> bool {
         line.is_some_and(|line| !self.toolkit_files[line.file])

@@ -76,12 +76,11 @@ impl<'a> Timeline<'a> {
     /// The local address at which the stack variables of this step's function begin. `depot` is as in
     /// [`rewarp_image::debug::Location::Stack`].
     pub fn stack_variables(self, depot: i64, step: u32) -> Option<u64> {
-        let number = |name: &str| self.program.register_numbers.get(name).copied();
         if self.program.code().form == Form::Ptx {
-            return Some(self.value(number("%SPL")?, step)? as u64);
+            return Some(self.value(*self.program.register_numbers.get("%SPL")?, step)? as u64);
         }
-        // R1 is the stack pointer. A kernel begins by loading it.
-        let pointer = number("R1")?;
+        // A kernel begins by loading it.
+        let pointer = self.program.stack_pointer()?;
         let on_entry = self.writes_before(pointer, self.activation(step).start).next();
         let write = on_entry.or(self.writes(pointer).first().copied())?;
         Some((self.written(write)? as u64).wrapping_add_signed(depot))

@@ -9,6 +9,7 @@ use rewarp_trace::history::Space;
 use rewarp_trace::{Event, KernelId, Origin, Rect, Span};
 
 use crate::block::{At, Block, When};
+use crate::experiment::Factor;
 use crate::flow::{From, Input, Node, Part};
 use crate::path::{Route, Slice, Step};
 use crate::value::{Type, Value};
@@ -68,6 +69,8 @@ pub struct Walk {
     pub host_write: Option<(RunPosition, Span, Option<Value>)>,
     /// Where the allocation was made, if the chain ends in memory that nothing has written since.
     allocated: Option<RunPosition>,
+    /// The launch that the chain has last entered, where that left the value, and the value.
+    pub result: Option<(u64, Span, Value)>,
     /// The step of the chain's first defect.
     misused: Option<(Rc<Block>, At)>,
     /// The address that the chain begins with is not a multiple of this.
@@ -185,6 +188,7 @@ impl Tracer<'_> {
             budget: Some(self.session.budget(work)),
             host_write: None,
             allocated: None,
+            result: None,
             misused: None,
             missed_alignment: None,
             followed: HashSet::new(),
@@ -238,7 +242,10 @@ impl Tracer<'_> {
                 from => {
                     walk.chain.add_path(block, &route.path);
                     walk.chain.end = if let From::End(end) = from { end } else { End::Unfinished };
-                    return Ok(None);
+                    return match walk.chain.end {
+                        End::Unknown(_) => self.experiment(block.capture.launch, walk),
+                        _ => Ok(None),
+                    };
                 }
             }
         }
@@ -369,6 +376,9 @@ impl Tracer<'_> {
             true => it,
             false => Value::new(it.bits >> (8 * (part.start - span.start)), part.len as u8, Type::Untyped),
         });
+        if let Event::Launch(_) = touch.event {
+            walk.result = value.map(|value| (touch.at.launch, part, value));
+        }
         if let Some(store) = store {
             return Ok(Some(enter(store, value)));
         }
@@ -393,7 +403,8 @@ impl Tracer<'_> {
             }
             Event::Unmap { .. } => End::Unknown("that memory had been given back to the driver".into()),
             Event::Launch(_) | Event::Conditional { .. } => {
-                End::Unknown("the probes do not show which thread wrote it".into())
+                walk.chain.end = End::Unknown("the probes do not show which thread wrote it".into());
+                return self.experiment(touch.at.launch, walk);
             }
             _ => {
                 walk.host_write =
@@ -402,6 +413,27 @@ impl Tracer<'_> {
             }
         };
         Ok(None)
+    }
+
+    /// Goes on to an input of this launch that the chain's value depends on, if the chain knows where the launch left that.
+    fn experiment(&mut self, launch: u64, walk: &mut Walk) -> Result<Option<Cursor>> {
+        let Some((_, result, value)) = walk.result.take().filter(|it| it.0 == launch) else {
+            return Ok(None);
+        };
+        let description = format!("launch {launch} {}", self.session.label(launch)?);
+        let link = |it: &Factor| {
+            let spot = Spot::Event { description: description.clone(), launch, call: None };
+            Link::new(spot, Action::Loads(Space::Global, it.span), Some(it.value))
+        };
+        let factors = self.factors(launch, result, value)?;
+        let Some((first, others)) = factors.split_first() else { return Ok(None) };
+        walk.chain.push(Link { passed_over: others.iter().map(link).collect(), ..link(first) });
+        walk.chain.note(format!(
+            "the history of launch {launch} does not show the way; its input is the one without which its result goes, in runs \
+             with parts of its inputs set to zero"
+        ));
+        let before = self.session.position(launch, false)?;
+        Ok(Some(Cursor::Memory { before, span: first.span, value: Some(first.value) }))
     }
 
     /// Adds the last write before an allocation, and gives whether there was one.

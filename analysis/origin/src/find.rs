@@ -12,7 +12,7 @@ use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
 use rewarp_replayer::{Found, RunPosition, Search, Tap, Work};
 use rewarp_trace::api_log::CallSites;
 use rewarp_trace::history::{Fidelity, Space};
-use rewarp_trace::{Data, Dim3, Event, KernelId, Position, Span, Tail, Trace, TriggerCause, has_nan};
+use rewarp_trace::{Data, Dim3, Event, KernelId, Position, Span, Trace, TriggerCause, has_nan};
 use serde::Serialize;
 
 use crate::block::{At, Block};
@@ -20,7 +20,7 @@ use crate::chain::Cursor;
 use crate::flow::{From, Node, Part};
 use crate::path::Step;
 use crate::taps::{Taps, outcomes, stored_as};
-use crate::value::{Float, Type, Wanted};
+use crate::value::{Float, Type, Value, Wanted};
 use crate::{Chain, Result, Tracer};
 
 const EXAMINED_BLOCKS: usize = 4;
@@ -32,7 +32,7 @@ const FALSE_ALARMS: u32 = 6;
 const ALARMS_AFTER_INHERITED: u32 = 8;
 const EVENTS_BEFORE_SYMPTOM: u64 = 1 << 21;
 const READS_AFTER_SYMPTOM: usize = 1024;
-const MAX_HOPS: usize = 6;
+const MAX_HOPS: usize = 10;
 const CHAIN_WORK: Work = Work::seconds(3);
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -65,6 +65,8 @@ struct Suspect {
     /// Of the stored values.
     size: u8,
     stores: Found,
+    /// Where the launch left a NaN, if only an experiment can tell what went into it.
+    result: Option<(Span, Value)>,
 }
 
 struct Watch {
@@ -111,7 +113,8 @@ impl Tracer<'_> {
         let symptom = triggers.iter().find(|it| it.cause == TriggerCause::Nan).or(triggers.last());
         let nan = symptom.filter(|it| it.cause == TriggerCause::Nan);
         let end = nan.map_or(self.session.trace().catalog().end, |it| it.at);
-        if let Some(finding) = self.find_since_clean_read(end, symptom.and_then(|it| it.tail))? {
+        let since_clean_read = self.find_since_clean_read(end)?;
+        if let Some((finding, true)) = since_clean_read {
             return Ok(finding);
         }
         let trace = self.session.trace();
@@ -127,19 +130,15 @@ impl Tracer<'_> {
                 return Ok(finding);
             }
         }
-        self.find(Wanted::Nan)
+        since_clean_read.map_or_else(|| self.find(Wanted::Nan), |(finding, _)| Ok(finding))
     }
 
     /// NaNs from before a clean value have died out, unless the first one after it is inherited. Then the search goes
-    /// back ever further, so its cost depends on the distance to the cause.
-    fn find_since_clean_read(&mut self, before: Position, tail: Option<Tail>) -> Result<Option<Finding>> {
+    /// back ever further, so its cost depends on the distance to the cause. It also gives whether replay is exact there.
+    fn find_since_clean_read(&mut self, before: Position) -> Result<Option<(Finding, bool)>> {
         let Some((symptom, clean)) = reads_before(self.session.trace(), before)? else { return Ok(None) };
         let end = self.session.place_of(symptom)?;
-        let earliest = self
-            .session
-            .stretch_around(end)
-            .start
-            .max(RunPosition::at_rest(tail.map(|it| it.start).unwrap_or_default()));
+        let earliest = self.session.stretch_around(end).start;
         for read in std::iter::successors(Some(1), |back| Some(4 * back))
             .map_while(|back| clean.iter().nth_back(back - 1))
         {
@@ -148,16 +147,13 @@ impl Tracer<'_> {
                 break;
             }
             let mut finding = self.find_among(start..end, Wanted::Nan, 0)?;
-            if finding
-                .first
-                .as_ref()
-                .is_some_and(|it| it.is_made && it.chain.diverged.iter().all(|it| it.0 < start.launch))
-            {
+            if let Some(first) = finding.first.as_ref().filter(|it| it.is_made) {
+                let is_exact = first.chain.diverged.iter().all(|it| it.0 < start.launch);
                 finding.notes.push(format!(
                     "the search began at launch {}, where the program had read no NaN yet",
                     start.launch
                 ));
-                return Ok(Some(finding));
+                return Ok(Some((finding, is_exact)));
             }
         }
         Ok(None)
@@ -292,7 +288,9 @@ impl Tracer<'_> {
                 is_made: step.made.is_some(),
                 size,
                 stores: stores.clone(),
+                result: None,
             });
+            let found = found.map(|it| self.settle_hidden_operands(it, wanted)).transpose()?;
             best = better(best, found);
             if best.as_ref().is_some_and(|it: &Suspect| it.is_made || wanted != Wanted::Nan) {
                 break;
@@ -301,9 +299,22 @@ impl Tracer<'_> {
         Ok((best, fired))
     }
 
+    /// A product whose factors are not in the history has made its NaN only if they have none.
+    fn settle_hidden_operands(&mut self, mut suspect: Suspect, wanted: Wanted) -> Result<Suspect> {
+        let is_hidden = matches!(suspect.block.decoded(suspect.step.node.at).kind, Kind::Opaque(_));
+        if suspect.is_made && is_hidden && wanted == Wanted::Nan {
+            let launch = suspect.block.capture.launch;
+            suspect.result = self.new_nan(launch)?;
+            let factors =
+                suspect.result.map(|(span, value)| self.factors(launch, span, value)).transpose()?;
+            suspect.is_made = factors.iter().flatten().next().is_some_and(|it| !it.value.is(Wanted::Nan));
+        }
+        Ok(suspect)
+    }
+
     fn describe(
         &mut self,
-        Suspect { block, step, is_made, size, stores }: Suspect,
+        Suspect { block, step, is_made, size, stores, result }: Suspect,
         wanted: Wanted,
     ) -> Result<First> {
         let launch = block.capture.launch;
@@ -329,7 +340,11 @@ impl Tracer<'_> {
             words.filter(|word| (within.start..=bounds.start).contains(word)).max()
         });
 
+        walk.result = result.map(|(span, value)| (launch, span, value));
         self.follow(Some(Cursor::Step(block, step)), &mut walk)?;
+        if result.is_some() && !is_made {
+            walk.chain.links.iter_mut().take(1).for_each(|link| link.made = None);
+        }
         self.complete_defects(&mut walk)?;
         // An atomic can make the value in memory, where no tap sees it.
         let maker = walk.chain.links.iter().position(|link| link.made == Some(wanted)).filter(|_| !is_made);

@@ -17,6 +17,7 @@ mod block;
 mod buffers;
 mod chain;
 mod defects;
+mod experiment;
 mod explain;
 mod find;
 mod flow;
@@ -78,11 +79,13 @@ pub struct Tracer<'a> {
     programs: Programs<Program>,
     /// The latest search for a launch's stores that saw all of them.
     stores: Option<(u64, Vec<Span>, Vec<Hit>)>,
+    /// The latest one's launch and result, and what it found.
+    experiment: Option<((u64, Span), Vec<experiment::Factor>)>,
 }
 
 impl<'a> Tracer<'a> {
     pub fn new(session: &'a mut Session) -> Self {
-        Tracer { session, programs: Programs::default(), stores: None }
+        Tracer { session, programs: Programs::default(), stores: None, experiment: None }
     }
 
     /// A block's history, with this thread's last steps in it.

@@ -151,9 +151,13 @@ impl Chain {
     /// The number of one link for each launch or event that it passes: the one that made a NaN or an infinity there, or
     /// else the first.
     pub fn outline(&self) -> Vec<usize> {
-        let launch = |number: &usize| self.links[*number].place().map(|it| it.launch);
+        let is_same_stay = |&one: &usize, &next: &usize| match (&self.links[one], &self.links[next]) {
+            // An experiment has found that input of the launch.
+            (_, Link { spot: Spot::Event { .. }, action: Action::Loads(..), .. }) => true,
+            (one, next) => one.place().zip(next.place()).is_some_and(|(one, next)| one.launch == next.launch),
+        };
         let numbers = Vec::from_iter(0..self.links.len());
-        let stays = numbers.chunk_by(|one, next| launch(one).is_some() && launch(one) == launch(next));
+        let stays = numbers.chunk_by(is_same_stay);
         stays
             .map(|stay| *stay.iter().rfind(|&&it| self.links[it].made.is_some()).unwrap_or(&stay[0]))
             .collect()
@@ -165,8 +169,19 @@ impl Chain {
         }
     }
 
-    /// Loads and stores of machine code have no type, so they take that of the instruction that made the value.
-    pub(crate) fn push(&mut self, link: Link) {
+    /// Loads and stores of machine code have no type, so they take that of the instruction that made or used the value.
+    pub(crate) fn push(&mut self, mut link: Link) {
+        if let Some((value @ Value { ty: Type::Untyped, .. }, user)) =
+            link.value.as_mut().zip(self.links.last())
+        {
+            let operands = if let Action::Computes { operands, .. } = &user.action {
+                &operands[..]
+            } else {
+                &[user.value][..]
+            };
+            let used = operands.iter().flatten().find(|it| it.has_lane(*value));
+            value.ty = used.map_or(value.ty, |it| it.ty);
+        }
         if let Some(value @ Value { ty: Type::Float(_), .. }) = link.value {
             let later = self.links.iter_mut().rev().map_while(|it| it.value.as_mut());
             later.take_while(|it| **it == value.typed(Type::Untyped)).for_each(|it| *it = value);
@@ -306,6 +321,7 @@ impl Block {
                 Some(AccessKind::Atomic) => Action::Updates(space, span),
                 _ => Action::Stores(space, span),
             },
+            _ if !is_edge && decoded.is(Special::Permutation) && made.is_none() => return None,
             // The carry of a 64-bit sum says nothing.
             _ if !is_edge && decoded.is(Special::Sum) && value.is_some_and(|it| it.ty == Type::Predicate) => {
                 return None;

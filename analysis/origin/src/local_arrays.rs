@@ -81,13 +81,21 @@ impl Block {
     pub fn overrun_local(&self, at: At, span: Span) -> Option<Array> {
         // A step that adds its own offset to the frame's address names a variable or a temporary outright.
         let (_, own_start) = self.frame(at).unzip();
-        let base = self.decoded(at).address.first().and_then(|it| self.bits(at, it));
-        if base.zip(own_start).is_some_and(|(base, start)| self.points_to(base, start)) {
+        let base = self.decoded(at).address.first()?;
+        let is_direct =
+            self.bits(at, base).zip(own_start).is_some_and(|(it, start)| self.points_to(it, start));
+        if is_direct || base.registers().iter().any(|&it| self.program.is_stack_pointer(it)) {
             return None;
         }
         let named = |node: Node| {
-            let address = matches!(node.part, Part::Result { .. }).then(|| self.address_in_frame(node))??;
-            Some(self.local_variable_at(node.at, address))
+            let Part::Result { .. } = node.part else { return None };
+            // The stack pointer comes from the caller's, but no variable of the caller's is reached by way of it.
+            let moves_stack =
+                self.instruction(node.at).writes.iter().any(|&it| self.program.is_stack_pointer(it));
+            match self.address_in_frame(node) {
+                Some(address) => Some(self.local_variable_at(node.at, address)),
+                None => moves_stack.then_some(None),
+            }
         };
         let behind = self.bases_of_address(at, named);
         // The compiler's temporaries have no known bounds.

@@ -65,6 +65,12 @@ impl Value {
         })
     }
 
+    /// Whether it is of a floating-point type, and is or has a number with the bits of `part`.
+    pub(crate) fn has_lane(self, part: Value) -> bool {
+        let Type::Float(float) = self.ty else { return false };
+        part.size >= float.size() && self.bytes().chunks(part.size.into()).any(|it| it == part.bytes())
+    }
+
     pub(crate) fn is(self, wanted: Wanted) -> bool {
         match (wanted, self.ty) {
             (Wanted::Nan, _) => self.lanes().any(f64::is_nan),

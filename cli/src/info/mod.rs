@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use rewarp_driver::Status;
 use rewarp_image::debug::short_name;
 use rewarp_replayer::{describe_code, recorded_fault};
 use rewarp_trace::{Catalog, DeviceInfo, Ending, Gap, KernelId, Tally, Trace};
@@ -41,8 +42,8 @@ pub fn run(path: &Path, json: bool) -> Result {
 
 /// Kernels that may have read plain host memory, each with a pointer to it that it was given.
 pub fn host_readers(catalog: &Catalog) -> impl Iterator<Item = (KernelId, u64)> {
-    // A device that cannot read such memory has not, unless it faulted.
-    let has_fault = recorded_fault(catalog).is_some();
+    // A device that cannot read such memory has not, unless it faulted at an address.
+    let has_fault = recorded_fault(catalog).is_some_and(|(code, _)| code == Status::ILLEGAL_ADDRESS.0);
     let readers = catalog.host_pointers.iter().filter(move |(_, (_, readable))| *readable || has_fault);
     readers.map(|(&kernel, &(address, _))| (kernel, address))
 }

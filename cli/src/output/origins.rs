@@ -136,10 +136,8 @@ pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
     if !forks.is_empty() {
         let forks = forks.join(", ");
         lines.push(
-            format!(
-                "At {forks} the chain took the input that was written last; the cause may lie behind another."
-            )
-            .into(),
+            format!("At {forks} the chain took one of several inputs; the cause may lie behind another.")
+                .into(),
         );
     }
     lines.extend(

@@ -388,8 +388,12 @@ fn an_overrun_of_a_local_array_is_named_and_correct_uses_are_not() {
     record("local_arrays", DEBUG, &["4"]).json("check", &[], 0);
     let case = record("local_arrays", DEBUG, &["5"]);
     assert_eq!(kinds(&case.json("check", &[], 1)), ["local_overrun"]);
-    let says =
-        ["went outside the local array taps", "local_arrays.cu:20", "at taps[4], of 4 elements", "That is weights[0]"];
+    let says = [
+        "went outside the local array taps",
+        "local_arrays.cu:20",
+        "at taps[4], of 4 elements",
+        "That is weights[0]",
+    ];
     assert_in_order(&case.text("explain", &[], 0), &says);
 }
 
@@ -428,8 +432,18 @@ fn allocations_frees_and_waits_have_their_lines() {
 #[test]
 fn a_chain_shows_the_input_that_it_did_not_follow() {
     let text = record("view_stride", OPTIMISED, &[]).text("explain", &["--value", "882"], 0);
-    assert_in_order(
-        &text,
-        &["loaded 107", "not followed: it also loaded 1 ", "At #2 the chain took the input"],
-    );
+    assert_in_order(&text, &["loaded 107", "not followed: it also loaded 1 ", "At #2 the chain took one"]);
+}
+
+#[test]
+fn experiments_lead_through_a_product_that_the_history_does_not_show() {
+    for (arguments, element, end) in [(&[][..], "inf", "70000"), (&["large"], "5000", "5000")] {
+        let text = record("tensor_product", OPTIMISED, arguments).text("explain", &[], 0);
+        let (loaded, left) = (format!("loaded {element} from global"), format!("left {end} at global"));
+        let store = "narrow#1 block (0,0,0) thread (55,0,0) at tensor_product.cu:11";
+        assert_in_order(
+            &text,
+            &["came from:", "multiply#0", &loaded, store, &left, "an input from the host"],
+        );
+    }
 }

@@ -2,6 +2,7 @@
 
 mod capturing;
 mod evidence;
+mod experiments;
 mod faulting;
 mod hanging;
 mod histories;

@@ -161,6 +161,18 @@ requests! {
         Ok(engine.run_at(launch, |device, call| device.footprint(call, &within, accesses, faults))?.0)
     };
 
+    /// What a launch leaves in `result` if `zeroed` holds zeros when it begins. `None` if it then does not complete.
+    RunWithZeros { launch: u64, zeroed: Vec<Span>, result: Span } -> Option<ByteBuf>,
+    Plain to Some(*launch) => {
+        let launch = engine.seek(launch)?;
+        let (bytes, _) = engine.run_with(&launch, |device, call| {
+            zeroed.iter().try_for_each(|&span| device.fill(span, 0, 1))?;
+            let finish = device.launch(call)?;
+            Ok(((finish == Finish::Completed).then(|| device.read(result)).transpose()?, finish))
+        })?;
+        Ok(bytes.map(ByteBuf::from))
+    };
+
     KeepJournal { launch: u64, coverage: Coverage, faults: bool } -> Option<(Journal, Finish)>,
     Probed to Some(*launch) => {
         let (journal, finish) = engine.run_at(launch, |device, call| device.journal(call, coverage, faults))?;

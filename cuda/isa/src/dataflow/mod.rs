@@ -45,6 +45,8 @@ pub enum Special {
     /// The first guess at a double's root or reciprocal. It has the high word of the argument.
     Estimate,
     CompareAndSwap,
+    /// It picks bytes, as machine code does to move a value of 16 bits.
+    Permutation,
     /// Shuffles that name a lane by its distance. Others name it by its number.
     ShuffleXor,
     ShuffleDown,

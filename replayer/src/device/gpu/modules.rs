@@ -126,6 +126,11 @@ impl Loaded {
         Ok(*function)
     }
 
+    /// Each constant's recorded place, and its address in this module's bank.
+    pub fn constants(&self) -> &[(Span, u64)] {
+        &self.constants
+    }
+
     pub fn unload(self) -> Result<(), Error> {
         Ok(self.driver.unload_module(self.handle)?)
     }

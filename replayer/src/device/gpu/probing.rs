@@ -18,7 +18,7 @@ use rewarp_probes::journal::{Coverage, Journal};
 use rewarp_probes::{
     Catch, Delays, Disassembler, Kernel, Log, Pass, Plan, SCRATCH_LEN, Search, Stream, Table, WINDOW_LEN,
 };
-use rewarp_trace::history::{Code, End, Offender, Windows};
+use rewarp_trace::history::{Code, End, History, Offender, Space, Windows};
 use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
 
 use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG};
@@ -48,6 +48,8 @@ pub struct Cache {
     cubins: HashMap<ModuleId, &'static [u8]>,
     kernels: HashMap<KernelId, Rc<Kernel<'static>>>,
     layout: Option<Layout>,
+    /// [`Loaded::constants`] of the latest probed run.
+    constants: Vec<(Span, u64)>,
     sweep: sweeping::Sweep,
 }
 
@@ -87,11 +89,12 @@ impl Probing for Gpu {
         let faults = matches!(focus.expected, Finish::Faulted(_));
         let list = faults.then(|| self.add_guard(call, &mut plan, hold)).transpose()?;
         let log = plan.log.insert(log_for(call, focus)).clone();
-        let (logged, finish) = match focus.scope {
+        let (mut logged, finish) = match focus.scope {
             Scope::Thread(wanted) => self.follow(call, &kernel, &plan, wanted, focus)?,
             _ => self.log_whole(call, &kernel, &plan, &log, focus)?,
         };
         list.into_iter().for_each(|list| list.release(finish));
+        logged.iter_mut().for_each(|it| relocate_constants(&mut it.history, &self.probes.constants));
         Ok((logged, finish))
     }
 
@@ -153,6 +156,18 @@ impl Probing for Gpu {
             Census { running: running.collect(), not_started: launch.grid.volume() - begun.len() as u64 },
             finish,
         ))
+    }
+}
+
+/// A pointer to a constant, which `-G` code makes for each use, leads to the bank of the module that replay has loaded.
+fn relocate_constants(history: &mut History, constants: &[(Span, u64)]) {
+    let accesses = history.threads.iter_mut().flat_map(|thread| &mut thread.accesses);
+    for span in accesses.filter(|it| it.space == Space::Global).filter_map(|it| it.span.as_mut()) {
+        if let Some((recorded, bank)) =
+            constants.iter().find(|(it, bank)| Span::new(*bank, it.len).covers(*span))
+        {
+            span.start = recorded.start + (span.start - bank);
+        }
     }
 }
 
@@ -332,6 +347,7 @@ impl Gpu {
         let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
         self.memory.set_stack_size((stack + plan.extra_stack).into())?;
         let mut probed = Loaded::new(driver, &kernel.probe_for(pass, module, plan)?, module)?;
+        self.probes.constants = probed.constants().to_vec();
         if plan.guard.is_some() {
             probed.prepare(call)?;
             self.fill_guard_table()?;
