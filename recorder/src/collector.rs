@@ -239,7 +239,12 @@ impl Collector {
             sources.note_chunk(&self.message);
             return Ok(received);
         }
-        let mut event: Event = codec::decode(&mut &self.message[..])?;
+        let mut event = match kind {
+            Kind::Launch => {
+                Event::Launch(rewarp_ring::launch::decode(&self.message).ok_or("a launch is cut short")?)
+            }
+            _ => codec::decode(&mut &self.message[..])?,
+        };
         if let Some(Data::Chunks { chunks, .. }) = event.data_mut() {
             *chunks = std::mem::take(&mut self.chunks);
         }

@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 pub mod host;
+pub mod launch;
 mod liveness;
 mod protocol;
 pub mod reader;
@@ -57,6 +58,8 @@ pub enum Kind {
     Event,
     /// Up to a page of the next event's bulk bytes.
     Chunk,
+    /// As [`launch`] lays it out.
+    Launch,
 }
 
 /// Invariant: the producer writes only between `SENT` and `TAKEN + CAPACITY`, the consumer reads only
@@ -204,6 +207,7 @@ impl Producer {
     }
 
     /// [`Producer::send`] for a message in two parts.
+    #[inline]
     pub fn send_joined(&mut self, kind: Kind, first: &[u8], second: &[u8]) -> io::Result<()> {
         let len = first.len() + second.len();
         if len > MAX_MESSAGE_LEN {
@@ -213,7 +217,7 @@ impl Producer {
         if end > self.0.limit {
             self.await_room(end)?;
         }
-        let header = (len as u32) << 1 | u32::from(kind == Kind::Chunk);
+        let header = (len as u32) << 2 | kind as u32;
         self.put(&header.to_le_bytes());
         if !first.is_empty() {
             self.put(first);
@@ -331,14 +335,18 @@ impl Consumer {
         let (mut header, available) = ([0; HEADER_LEN], self.0.limit.wrapping_sub(self.0.position));
         self.take(&mut header);
         let header = u32::from_le_bytes(header);
-        let len = header as usize >> 1;
+        let len = header as usize >> 2;
         if len > MAX_MESSAGE_LEN || (HEADER_LEN + len) as u64 > available {
             return Err(io::Error::other("the program wrote over the recorder's ring"));
         }
         message.resize(len, 0);
         self.take(message);
         self.0.counter(TAKEN).store(self.0.position, Ordering::Release);
-        Ok(Received::Message(if header & 1 == 1 { Kind::Chunk } else { Kind::Event }))
+        Ok(Received::Message(match header & 3 {
+            0 => Kind::Event,
+            1 => Kind::Chunk,
+            _ => Kind::Launch,
+        }))
     }
 
     fn look_for_more(&mut self) -> bool {

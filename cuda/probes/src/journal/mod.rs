@@ -18,7 +18,7 @@ const SLOT_LEN: usize = 16;
 const WARP_BITS: u32 = 8;
 
 /// What a journal is to hold.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Coverage {
     /// The blocks whose ranks are under `head`, or at least `tail`.
     pub head: u32,

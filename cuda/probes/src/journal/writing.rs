@@ -70,14 +70,19 @@ impl Keeper {
 
     /// `read` gives the bytes at an offset into its memory.
     pub fn finish<E>(
-        self,
+        &self,
         shared_window: u64,
         mut read: impl FnMut(u64, u64) -> Result<Vec<u8>, E>,
     ) -> Result<Journal, E> {
         let taken = u32::from_le_bytes(read(0, 4)?.as_chunks().0[0]);
         let len = u64::from(taken.min(self.coverage.slots)) * SLOT_LEN as u64;
         let slots = if len == 0 { Vec::new() } else { read(SLOT_LEN as u64, len)? };
-        Ok(Journal { slots, shared_window, is_cut_short: taken > self.coverage.slots, ..self.journal })
+        Ok(Journal {
+            slots,
+            shared_window,
+            is_cut_short: taken > self.coverage.slots,
+            ..self.journal.clone()
+        })
     }
 }
 

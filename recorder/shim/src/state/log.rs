@@ -73,11 +73,14 @@ impl Log {
     }
 
     pub fn launch(&mut self, launch: Launch) {
-        let event = Event::Launch(launch);
-        self.copy(&event);
-        if let Event::Launch(launch) = event {
-            self.spare_parameters = launch.parameters;
-        }
+        crate::host::output::catch_up();
+        self.name_speaker();
+        self.send_joined(
+            Kind::Launch,
+            rewarp_ring::launch::head_of(&launch).as_flattened(),
+            &launch.parameters,
+        );
+        self.spare_parameters = launch.parameters;
     }
 
     fn copy(&mut self, event: &Event) {
@@ -114,11 +117,18 @@ impl Log {
     }
 
     fn send(&mut self, kind: Kind, message: &[u8]) {
+        self.send_joined(kind, &[], message);
+    }
+
+    #[inline]
+    fn send_joined(&mut self, kind: Kind, first: &[u8], second: &[u8]) {
         if self.failed || self.ring.is_none() && mode::is_rerun() {
             return;
         }
-        let sent = self.connected().and_then(|ring| ring.send(kind, message));
-        self.check(sent);
+        let sent = self.connected().and_then(|ring| ring.send_joined(kind, first, second));
+        if sent.is_err() {
+            self.check(sent);
+        }
     }
 
     fn check(&mut self, outcome: io::Result<()>) {

@@ -107,6 +107,7 @@ impl Gpu {
         for (&limit, &value) in call.limits {
             let is_fixed = limit == LIMIT_HEAP_SIZE && self.heap.is_some();
             if self.limits.insert(limit, value) != Some(value) && !is_fixed {
+                self.end_journals()?;
                 self.driver.set_limit(limit, value)?;
             }
         }
@@ -232,6 +233,9 @@ impl Device for Gpu {
     }
 
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error> {
+        if self.minds_large_stack(call) {
+            self.restore_stack()?;
+        }
         self.apply_limits(call)?;
         let finish = run(self.driver, self.modules.plain(call)?, call)?;
         self.queue.proven.insert(call.launch.kernel);

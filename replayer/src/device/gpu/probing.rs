@@ -50,6 +50,7 @@ pub struct Cache {
     layout: Option<Layout>,
     /// [`Loaded::constants`] of the latest probed run.
     constants: Vec<(Span, u64)>,
+    journaling: journal::Journaling,
     sweep: sweeping::Sweep,
 }
 
@@ -306,6 +307,7 @@ impl Gpu {
 
     /// The size of a thread's stack in a plain run.
     fn plain_stack(&mut self, call: &Call<'_>) -> Result<u32, Error> {
+        self.restore_stack()?;
         self.apply_limits(call)?;
         let function = self.modules.plain(call)?.prepare(call)?;
         Ok(self
@@ -344,7 +346,7 @@ impl Gpu {
         pass: Pass<'_>,
     ) -> Result<Finish, Error> {
         let (driver, (_, module)) = (self.driver, recorded_module(call));
-        let (limit, stack) = (driver.limit(LIMIT_STACK_SIZE)?, self.plain_stack(call)?);
+        let (stack, limit) = (self.plain_stack(call)?, driver.limit(LIMIT_STACK_SIZE)?);
         self.memory.set_stack_size((stack + plan.extra_stack).into())?;
         let mut probed = Loaded::new(driver, &kernel.probe_for(pass, module, plan)?, module)?;
         self.probes.constants = probed.constants().to_vec();

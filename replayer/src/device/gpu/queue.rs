@@ -72,6 +72,7 @@ impl Gpu {
     pub(super) fn try_queue(&mut self, call: &Call<'_>, results: &[(u64, Vec<u8>)]) -> Result<bool, Error> {
         let mover = self.pages.mover();
         if !self.queue.proven.contains(&call.launch.kernel)
+            || self.minds_large_stack(call)
             || mover.is_none() && !results.is_empty()
             || *call.limits != self.limits
             || !self.can_count()?

@@ -63,6 +63,7 @@ impl Sweeping for Gpu {
         call: &Call<'_>,
         search: &Rc<Search>,
     ) -> Result<(Option<Flags>, Finish), Error> {
+        self.restore_stack()?;
         if call.limits.iter().any(|(limit, value)| self.limits.get(limit) != Some(value)) {
             self.end_sweep()?;
             self.apply_limits(call)?;
