@@ -10,8 +10,8 @@ use std::process::ExitCode;
 use rewarp_analysis::explain::{Caution, Explained, HostMemory, Numeral, Similarity, explain};
 use rewarp_origin::{Chain, Explanation, Faulted, Finding, Hung, Place, Wanted};
 use rewarp_replayer::{Running, SavedHistories, describe_code, recorded_fault};
+use rewarp_trace::Trace;
 use rewarp_trace::history::{Cause, Fidelity};
-use rewarp_trace::{Event, Trace};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -21,7 +21,7 @@ use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, outline_lines, place_json, place_text, space_name, spot_text,
 };
-use crate::output::sites::Follower;
+use crate::output::sites::{self, Follower};
 use crate::output::text::{Results, count, ending, print, tell};
 use crate::output::{incomplete, trust};
 use crate::session::Replaying;
@@ -32,9 +32,6 @@ const VARIABLES_SHOWN: usize = 16;
 const MANY_CALLS: u32 = 12;
 /// In letters.
 const VALUE_SHOWN: usize = 60;
-
-/// A launch with Python frames is looked for among this many before the one that failed.
-const SCRIPTED_LAUNCHES: u64 = 1 << 18;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -366,37 +363,17 @@ impl Page<'_> {
     /// pass, works for one that has them, so the latest launch of such a thread is named too.
     fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
         let trace = self.trace;
-        let (mut follower, mut site, mut scripted) = (Follower::new(trace.catalog()), None, None);
-        let first = trace
-            .launch(number.saturating_sub(SCRIPTED_LAUNCHES))?
-            .filter(|(at, _)| at.launch > trace.start().launch);
-        for item in trace.events_with_callers(first.map_or(trace.start(), |(at, _)| at))? {
-            match item? {
-                (_, Event::Caller(caller)) => {
-                    if let rewarp_trace::Caller::At(new) = caller {
-                        site = new;
-                    }
-                    follower.note(caller);
-                }
-                (at, Event::Launch(launch)) => {
-                    if site.is_some_and(|it| !trace.catalog().sites.site(it).python.is_empty()) {
-                        scripted = Some((at.launch, site, launch.kernel));
-                    }
-                    if at.launch == number {
-                        let from = follower.text(launch.kernel);
-                        self.lines
-                            .extend((!from.is_empty()).then(|| format!("It was launched{from}.").into()));
-                        self.json["host"] = json!({});
-                        follower.add_to(&mut self.json["host"], launch.kernel);
-                        break;
-                    }
-                }
-                _ => {}
-            }
+        let mut is_scripted = false;
+        if let Some((mut follower, kernel)) = Follower::at_launch(trace, number)? {
+            let from = follower.text(kernel);
+            self.lines.extend((!from.is_empty()).then(|| format!("It was launched{from}.").into()));
+            self.json["host"] = json!({});
+            follower.add_to(&mut self.json["host"], kernel);
+            is_scripted = follower.has_python();
         }
-        if let Some((launch, site, kernel)) = scripted.filter(|&(launch, ..)| launch != number) {
-            let mut follower = Follower::new(trace.catalog());
-            follower.note(rewarp_trace::Caller::At(site));
+        let scripted =
+            (!is_scripted).then(|| sites::latest_from_python(trace, number)).transpose()?.flatten();
+        if let Some((launch, mut follower, kernel)) = scripted {
             self.json["latest_python"] = json!({ "launch": launch });
             follower.add_to(&mut self.json["latest_python"], kernel);
             let frames = self.json["latest_python"]["python_stack"].as_array().into_iter().flatten();

@@ -16,7 +16,8 @@ BAD_LABEL = "32005"
 
 
 def explained(check: Check, *command: str) -> Any:
-    check.record(sys.executable, *command, status=1)
+    # After a fault, PyTorch may abort while it exits.
+    require(check.record(sys.executable, *command, status=None).status != 0, "the program passed")
     check.rewarp("info", check.trace)
     began = time.monotonic()
     report = json.loads(check.rewarp("explain", check.trace, "--json", env={"REWARP_TIMINGS": "1"}).out)

@@ -134,7 +134,7 @@ class Check:
     def record(
         self,
         *command: str,
-        status: int = 0,
+        status: int | None = 0,
         env: Mapping[str, str] = {},
         host: bool = False,
         options: Sequence[str] = (),

@@ -28,6 +28,7 @@ pub mod host;
 mod pack;
 pub mod page;
 pub mod procfs;
+pub mod returns;
 mod scratch;
 mod span_map;
 

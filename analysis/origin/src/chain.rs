@@ -55,6 +55,18 @@ struct Candidate {
     span: Span,
 }
 
+impl Candidate {
+    /// Of two halves in one word, it keeps the one that is a NaN or an infinity, since they may have different writers.
+    fn new(mut route: Route, mut span: Span) -> Candidate {
+        if let Some((offset, lane)) =
+            route.input.value.filter(|it| u64::from(it.size) == span.len).and_then(Value::special_lane)
+        {
+            (span, route.input.value) = (Span::new(span.start + offset, lane.size.into()), Some(lane));
+        }
+        Candidate { route, span }
+    }
+}
+
 pub struct Walk {
     pub chain: Chain,
     /// Of where the walk began. They tell which values are good pointers.
@@ -238,7 +250,7 @@ impl Tracer<'_> {
         let mut candidates = Vec::new();
         for route in routes {
             match route.input.from.clone() {
-                From::Outside(span) => candidates.push(Candidate { route, span }),
+                From::Outside(span) => candidates.push(Candidate::new(route, span)),
                 from => {
                     walk.chain.add_path(block, &route.path);
                     walk.chain.end = if let From::End(end) = from { end } else { End::Unfinished };

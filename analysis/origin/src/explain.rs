@@ -130,7 +130,7 @@ impl Tracer<'_> {
             depth: 0,
             chain: Chain::default(),
         };
-        let Some(offender) = found.fault.offenders.first().cloned() else {
+        let Some(mut offender) = found.fault.offenders.first().cloned() else {
             return Ok(Explanation::Fault(Box::new(found)));
         };
         if offender.cause == Cause::Assert {
@@ -143,6 +143,15 @@ impl Tracer<'_> {
             return Ok(Explanation::Fault(Box::new(found)));
         };
         (found.place, found.depth) = (Some(block.place(at)), block.depth(at));
+        // Optimised machine code does not check its stack, but stores past the end.
+        let base = block.decoded(at).address.iter().flat_map(|it| it.registers());
+        if let (Cause::Unmapped { space: Space::Local, .. }, &[&only]) =
+            (&offender.cause, &Vec::from_iter(base)[..])
+            && block.program.is_stack_pointer(only)
+        {
+            offender.cause = Cause::Other("a stack overflow".into());
+            found.fault.offenders[0].cause = offender.cause.clone();
+        }
         let (address, is_global) = match offender.cause {
             Cause::Unmapped { space, address } | Cause::Misaligned { space, address } => {
                 (Some(address), space == Space::Global)

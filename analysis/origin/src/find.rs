@@ -10,8 +10,8 @@ use std::rc::Rc;
 
 use rewarp_isa::dataflow::{Kind, Special, decoded_instructions};
 use rewarp_replayer::{Found, RunPosition, Search, Tap, Work};
-use rewarp_trace::api_log::CallSites;
 use rewarp_trace::history::{Fidelity, Space};
+use rewarp_trace::returns::Returns;
 use rewarp_trace::{Data, Dim3, Event, KernelId, Position, Span, Trace, TriggerCause, has_nan};
 use serde::Serialize;
 
@@ -366,14 +366,13 @@ impl Tracer<'_> {
 /// Takes the last copy to the host that has a NaN, up to `end`. Of the copies of that size from that line, it gives the one
 /// with which the NaNs began, and those before it.
 fn reads_before(trace: &Trace, end: Position) -> Result<Option<(Position, Vec<Position>)>> {
-    let (mut reads, mut calls) = (Vec::new(), CallSites::default());
+    let (mut reads, mut returns) = (Vec::new(), Returns::default());
     for item in trace.lean_events(end.event.saturating_sub(EVENTS_BEFORE_SYMPTOM)) {
         let (at, event) = item?;
-        match (calls.follow(&event), event) {
-            _ if at.event > end.event => break,
-            (call, Event::Read { data, .. }) => reads.push((at, (call, data.size()), data)),
-            _ => {}
+        if at.event > end.event {
+            break;
         }
+        reads.extend(returns.follow(at, &event).map(|it| (it.at, (it.call, it.data.size()), it.data)));
     }
     let is_dirty =
         |data: &Data| trace.pieces(data).next().is_some_and(|head| head.is_ok_and(|it| has_nan(&it)));

@@ -97,6 +97,15 @@ impl Value {
         [Wanted::Nan, Wanted::Infinity].into_iter().find(|&class| self.is(class))
     }
 
+    /// The first number in it that is a NaN, or else an infinity, and its offset in bytes.
+    pub(crate) fn special_lane(self) -> Option<(u64, Value)> {
+        let (Type::Float(float), class) = (self.ty, self.class()?) else { return None };
+        let offsets = (0..self.size.into()).step_by(float.size().into());
+        offsets
+            .map(|it| (it, Value::new(self.bits >> (8 * it), float.size(), self.ty)))
+            .find(|it| it.1.is(class))
+    }
+
     pub fn signed(self) -> i64 {
         let spare = 64 - 8 * u32::from(self.size);
         (self.bits << spare).cast_signed() >> spare

@@ -13,6 +13,8 @@ use super::text::count;
 
 const PLACES_SHOWN: usize = 3;
 const CALLERS_SHOWN: usize = 2;
+/// A launch with Python frames is looked for among so many before another.
+const PYTHON_DISTANCES: [u64; 2] = [1 << 12, 1 << 18];
 const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 const HEADER_LIBRARIES: [&str; 5] =
     ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/", "/cuda_runtime.h"];
@@ -228,6 +230,10 @@ impl<'a> Follower<'a> {
         }
     }
 
+    pub fn has_python(&self) -> bool {
+        self.site.is_some_and(|it| !self.catalog.sites.site(it).python.is_empty())
+    }
+
     fn place(&mut self, kernel: KernelId) -> Option<&str> {
         let site = self.site?;
         self.places.entry((site, kernel)).or_insert_with(|| place(self.catalog, site, kernel)).as_deref()
@@ -254,6 +260,33 @@ impl<'a> Follower<'a> {
         launch["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
         launch["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
     }
+}
+
+/// The last launch before this one whose thread ran Python, with its place and its kernel.
+pub fn latest_from_python(
+    trace: &Trace,
+    before: u64,
+) -> Result<Option<(u64, Follower<'_>, KernelId)>, rewarp_trace::Error> {
+    for distance in PYTHON_DISTANCES {
+        let first = trace.launch(before.saturating_sub(distance))?.map(|(at, _)| at);
+        let first = first.filter(|at| at.launch > trace.start().launch);
+        let (mut follower, mut latest) = (Follower::new(trace.catalog()), None);
+        for item in trace.events_with_callers(first.unwrap_or(trace.start()))? {
+            match item? {
+                (at, _) if at.launch >= before => break,
+                (_, Event::Caller(caller)) => follower.note(caller),
+                (at, Event::Launch(launch)) if follower.has_python() => {
+                    latest = Some((at.launch, follower.site, launch.kernel))
+                }
+                _ => {}
+            }
+        }
+        if latest.is_some() || first.is_none() {
+            let follower = |site| Follower { site, ..Follower::new(trace.catalog()) };
+            return Ok(latest.map(|(launch, site, kernel)| (launch, follower(site), kernel)));
+        }
+    }
+    Ok(None)
 }
 
 /// The line of the host's that made a launch.

@@ -447,3 +447,27 @@ fn experiments_lead_through_a_product_that_the_history_does_not_show() {
         );
     }
 }
+
+#[test]
+fn a_value_that_was_awaited_by_an_event_is_followed() {
+    let text = r#"#include <cstdio>
+    __global__ void halve(float *x, int step) { *x = step == 30 ? *x * 0 / 0 : 1000.5f + step; }
+    int main() {
+        float *x, *seen;
+        cudaEvent_t done;
+        cudaMalloc(&x, 4), cudaMallocHost(&seen, 4), cudaEventCreate(&done);
+        for (int step = 0; step <= 30; ++step) {
+            halve<<<1, 1>>>(x, step);
+            cudaMemcpyAsync(seen, x, 4, cudaMemcpyDefault);
+            cudaEventRecord(done), cudaEventSynchronize(done);
+        }
+        return *seen != *seen;
+    }"#;
+    let case =
+        Recording::of(&[], &build_text("awaited.cu", text, &[DEBUG, &["-cudart", "shared"]].concat()), &[]);
+    assert_eq!(case.json("explain", &["--value", "1012.5"], 0)["label"], "halve#12");
+    assert!(
+        case.text("explain", &[], 0)
+            .contains("the search began at launch 30, where the program had read no NaN")
+    );
+}

@@ -183,6 +183,11 @@ impl<'a> Kernel<'a> {
         &self.code
     }
 
+    /// Whether it calls nothing but the routines that ptxas adds for divisions and roots, which use no stack.
+    pub fn has_fixed_stack(&self) -> bool {
+        self.code.functions.iter().skip(1).all(|it| it.name.contains("__cuda_sm")) && !self.calls_driver()
+    }
+
     /// Whether it calls the driver's own code, such as `printf`, whose frames the cubin does not state.
     pub fn calls_driver(&self) -> bool {
         self.sites.iter().any(|site| site.calls_driver)

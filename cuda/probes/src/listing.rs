@@ -66,22 +66,31 @@ impl Disassembler {
         cubin: &Cubin<'_>,
         symbols: &[usize],
     ) -> Result<HashMap<String, Vec<Listed>>, Error> {
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((cubin.bytes, symbols));
-        let kept = self.cache.as_ref().map(|folder| folder.join(format!("{key:x}.sass")));
-        let listing = match kept.iter().find_map(|path| std::fs::read_to_string(path).ok()) {
-            Some(listing) => listing,
-            None => {
-                let listing = self.run_whatever_its_age(cubin, symbols)?;
-                if let Some(path) = kept {
-                    // A listing that cannot be kept is only made again.
-                    let partial = path.with_extension("partial");
-                    let _ = std::fs::write(&partial, &listing).and_then(|()| std::fs::rename(partial, path));
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(cubin.bytes);
+        let kept = |section: usize| Some(self.cache.as_ref()?.join(format!("{key:x}-{section}.sass")));
+        let (mut all, mut missing) = (HashMap::new(), Vec::new());
+        for (symbol, section) in symbols.iter().filter_map(|&it| Some((it, cubin.symbols[it].section?))) {
+            match kept(section).and_then(|path| std::fs::read_to_string(path).ok()) {
+                Some(lines) => {
+                    drop(all.insert(cubin.sections[section].name.to_owned(), instructions(&lines)))
                 }
-                listing
+                None => missing.push(symbol),
             }
-        };
-        let sections = listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','));
-        Ok(sections.map(|(name, lines)| (name.to_owned(), instructions(lines))).collect())
+        }
+        if missing.is_empty() {
+            return Ok(all);
+        }
+        let listing = self.run_whatever_its_age(cubin, &missing)?;
+        for (name, lines) in
+            listing.split("\t.section\t").skip(1).filter_map(|section| section.split_once(','))
+        {
+            if let Some(path) = cubin.section_named(name).and_then(kept) {
+                // A listing that cannot be kept is only made again.
+                let _ = keep(&path, lines);
+            }
+            all.insert(name.to_owned(), instructions(lines));
+        }
+        Ok(all)
     }
 
     /// An nvdisasm of CUDA 12 refuses the header that came with CUDA 13, but reads the code behind it. That pair is
@@ -115,6 +124,13 @@ impl Disassembler {
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+/// Other threads and processes may be keeping or reading the same.
+fn keep(path: &Path, lines: &str) -> std::io::Result<()> {
+    let file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    std::fs::write(&file, lines)?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 fn with_old_header(cubin: &Cubin<'_>) -> Vec<u8> {

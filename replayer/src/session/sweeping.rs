@@ -19,6 +19,8 @@ use crate::{Error, RunPosition, launches};
 /// Replay only goes forwards, so a search backwards takes stretches of this many launches, and then ever longer
 /// ones that begin at checkpoints.
 const NEAR_STRETCHES: [u64; 3] = [3, 60, 960];
+const FORESEEN_KERNELS: usize = 128;
+const FORESEEN_EVENTS: usize = 1 << 14;
 /// Bytes of a watched span are compared and sent with each touch.
 const MAX_WATCHED: u64 = 16 << 20;
 
@@ -90,6 +92,21 @@ impl Session {
             }
         }
         Ok(kernels.into_iter().collect())
+    }
+
+    /// Disassembles, all at once, the first kernels of those that these launches run.
+    pub fn foresee(&mut self, launches: Range<u64>) -> Result<(), Error> {
+        let (first, mut kernels) =
+            (self.trace.launch(launches.start.max(self.trace.start().launch))?, BTreeSet::new());
+        let events = first.iter().flat_map(|(at, _)| self.trace.lean_events(at.event)).take(FORESEEN_EVENTS);
+        for item in events {
+            match item? {
+                (at, _) if at.launch >= launches.end || kernels.len() == FORESEEN_KERNELS => break,
+                (_, Event::Launch(launch)) => _ = kernels.insert(launch.kernel),
+                _ => {}
+            }
+        }
+        self.ask(&request::Foresee { kernels: kernels.into_iter().collect() })
     }
 
     /// The listings of these kernels, without their images.

@@ -96,6 +96,13 @@ requests! {
     ListCode { launch: u64 } -> Code,
     Nothing to Some(*launch) => engine.device.listing(engine.trace, launches::get(engine.trace, launch)?.1.kernel);
 
+    /// Makes later requests about these kernels quicker.
+    Foresee { kernels: Vec<KernelId> } -> (),
+    Nothing to None => {
+        engine.device.foresee(engine.trace, &kernels);
+        Ok(())
+    };
+
     /// Without their images.
     ListKernels { kernels: Vec<KernelId> } -> Vec<Result<Code, Error>>,
     Nothing to None => Ok(listings(engine, &kernels));

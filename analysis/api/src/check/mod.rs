@@ -72,6 +72,8 @@ pub fn check(session: &mut Session, only: Option<u64>, budget: Budget) -> Result
     let mut checker = Checker { session, found, allocations, unwritten, kernels: FxHashMap::default() };
     let (mut wanted, mut has_leapt) = (only.map_or(0..end, |it| it..it + 1), only.is_some());
     let (mut has_queued_frees, mut failure) = (false, None);
+    // What goes wrong here goes wrong again at a launch, and is reported there.
+    let _ = checker.session.foresee(wanted.clone());
     for item in trace.lean_events(0) {
         let (at, event) = item?;
         checker.allocations.follow(at, &event);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use rewarp_origin::{Float, Type, Value};
 use rewarp_trace::api_log::ApiLog;
+use rewarp_trace::returns::{Return, Returns};
 use rewarp_trace::{Data, Event, Position, Rect, Span, Trace};
 use serde::Serialize;
 
@@ -48,9 +49,15 @@ pub struct Copy {
     pub at: Position,
     pub from: Rect,
     data: Data,
+    is_found: bool,
 }
 
 impl Copy {
+    /// A copy that the program waits for by its stream is in the trace twice.
+    fn is_twin_of(&self, other: &Return) -> bool {
+        self.is_found != other.is_found && self.data == other.data
+    }
+
     pub fn bytes(&self, trace: &Trace) -> Result<Vec<u8>> {
         let pieces = trace.pieces(&self.data).take(CHUNKS_LOOKED_AT);
         Ok(pieces.collect::<std::result::Result<Vec<_>, _>>()?.concat())
@@ -67,23 +74,28 @@ pub fn copies_before(trace: &Trace, end: Position, wanted: usize) -> Result<Vec<
     let mut window = 1 << 10;
     loop {
         let (first, mut copies) = (end.event.saturating_sub(window), VecDeque::<Copy>::new());
+        let mut returns = Returns::default();
         for item in trace.lean_events(first) {
-            let (at, from, data) = match item? {
-                (at, _) if at.event >= end.event => break,
-                (at, Event::Read { from, data, .. }) => (at, from, data),
-                (at, Event::ApiLog(ApiLog::Left { address, data, .. })) => {
+            let (at, event) = item?;
+            let (at, from, data, is_found) = match (returns.follow(at, &event), event) {
+                _ if at.event >= end.event => break,
+                (Some(it), _) if copies.iter().take(MOST_COPIES).any(|known| known.is_twin_of(&it)) => {
+                    continue;
+                }
+                (Some(it), _) => (it.at, it.from, it.data, it.is_found),
+                (_, Event::ApiLog(ApiLog::Left { address, data, .. })) => {
                     let page = Span::new(address, data.size());
                     let mut beside = copies.iter().take_while(|it| it.at.launch == at.launch);
                     if beside.any(|it| it.from.bounds().intersection(page).is_some()) {
                         continue;
                     }
-                    (at, page.into(), data)
+                    (at, page.into(), data, false)
                 }
                 _ => continue,
             };
             if data.size() > 0 && trace.hole_at(at.event).is_none() && !data.is_withheld() {
                 copies.truncate(wanted.max(MOST_COPIES) - 1);
-                copies.push_front(Copy { at, from, data });
+                copies.push_front(Copy { at, from, data, is_found });
             }
         }
         if copies.len() >= wanted

@@ -62,6 +62,10 @@ impl Modules {
         })
     }
 
+    pub fn sm(&self) -> u32 {
+        self.sm
+    }
+
     /// The cubin that the driver runs for the call's module.
     pub fn machine_code(&self, call: &Call<'_>) -> Result<Vec<u8>, Error> {
         machine_code(self.driver, self.sm, call)

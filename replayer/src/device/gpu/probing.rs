@@ -2,30 +2,26 @@
 
 mod guarding;
 mod journal;
+mod kernels;
 mod output;
 mod surveying;
 mod sweeping;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::rc::Rc;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use rewarp_driver::Shape;
 use rewarp_driver::abi::{FUNCTION_LOCAL_BYTES, Handle, LIMIT_STACK_SIZE};
 use rewarp_probes::journal::{Coverage, Journal};
-use rewarp_probes::{
-    Catch, Delays, Disassembler, Kernel, Log, Pass, Plan, SCRATCH_LEN, Search, Stream, Table, WINDOW_LEN,
-};
+use rewarp_probes::{Catch, Delays, Kernel, Log, Pass, Plan, SCRATCH_LEN, Search, Stream, Table, WINDOW_LEN};
 use rewarp_trace::history::{Code, End, History, Offender, Space, Windows};
-use rewarp_trace::{Dim3, KernelId, ModuleId, Span};
+use rewarp_trace::{Dim3, Span};
 
 use super::memory::{DEVICE_LOG, GUARD_TABLE, HOST_LOG};
 use super::modules::{Loaded, kernel_name, recorded_module};
 use super::{Gpu, run};
 use crate::Error;
-use crate::device::{Call, Census, Finish, Focus, Logged, Probing, Running, SESSION_CACHE_VARIABLE, Scope};
+use crate::device::{Call, Census, Finish, Focus, Logged, Probing, Running, Scope};
 use crate::trim::{Trimmer, Wanted, WindowPlacement};
 use output::output_address;
 
@@ -39,14 +35,11 @@ const HOLD_MS: u32 = 150;
 const HOLD_FOR_FOCUS_MS: u32 = 2_000;
 const HOLD_FOR_FOCUS_FAULT_MS: u32 = 20_000;
 const RING: Span = Span::new(HOST_LOG.start, 32 << 20);
-const KEPT_KERNELS: usize = 64;
 
 /// What one probed run learns for the next.
 #[derive(Default)]
 pub struct Cache {
-    /// Like the loaded modules, they stay until the worker ends.
-    cubins: HashMap<ModuleId, &'static [u8]>,
-    kernels: HashMap<KernelId, Rc<Kernel<'static>>>,
+    kernels: kernels::Kernels,
     layout: Option<Layout>,
     /// [`Loaded::constants`] of the latest probed run.
     constants: Vec<(Span, u64)>,
@@ -202,27 +195,6 @@ fn log_for(call: &Call<'_>, focus: Focus) -> Log {
 }
 
 impl Gpu {
-    fn kernel(&mut self, call: &Call<'_>) -> Result<Rc<Kernel<'static>>, Error> {
-        if let Some(known) = self.probes.kernels.get(&call.launch.kernel) {
-            return Ok(known.clone());
-        }
-        let disassembler =
-            Disassembler::find()?.caching_in(std::env::var_os(SESSION_CACHE_VARIABLE).map(Into::into));
-        let kernel = Rc::new(Kernel::read(self.cubin(call)?, kernel_name(call), &disassembler)?);
-        if self.probes.kernels.len() >= KEPT_KERNELS {
-            self.probes.kernels.clear();
-        }
-        self.probes.kernels.insert(call.launch.kernel, kernel.clone());
-        Ok(kernel)
-    }
-
-    fn cubin(&mut self, call: &Call<'_>) -> Result<&'static [u8], Error> {
-        Ok(match self.probes.cubins.entry(recorded_module(call).0) {
-            Entry::Occupied(known) => known.get(),
-            Entry::Vacant(place) => place.insert(self.modules.machine_code(call)?.leak()),
-        })
-    }
-
     /// Logs a block or a warp, and decodes the log if the thread in focus had room.
     fn log_whole(
         &mut self,

@@ -22,7 +22,7 @@ pub struct Journaling {
     armed: Vec<Armed>,
     /// While the stack's limit is raised for the probes: what it was, and what it is.
     stack: Option<(u64, u64)>,
-    /// Kernels that make no calls, so that they run alike under any limit.
+    /// Kernels that run alike under any limit.
     leaves: HashSet<KernelId>,
 }
 
@@ -102,7 +102,7 @@ impl Gpu {
             Loaded::new(self.driver, &kernel.probe_for(Pass::Journal(&keeper), module, &plan)?, module)?;
         let stack = (self.plain_stack(call)? + plan.extra_stack).into();
         let Journaling { armed, leaves, .. } = &mut self.probes.journaling;
-        leaves.extend((kernel.code().functions.len() == 1 && !kernel.calls_driver()).then_some(key.0));
+        leaves.extend((kernel.has_fixed_stack()).then_some(key.0));
         if armed.len() == KEPT_MODULES {
             armed.remove(0).probed.unload()?;
         }

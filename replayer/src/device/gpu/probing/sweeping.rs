@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rewarp_driver::abi::LIMIT_STACK_SIZE;
-use rewarp_probes::{Disassembler, Flags, Kernel, Pass, Search, Table};
+use rewarp_probes::{Disassembler, Flags, Pass, Search, Table};
 use rewarp_trace::history::Code;
 use rewarp_trace::{KernelId, Span, Trace};
 
@@ -14,10 +13,9 @@ use super::{Gpu, Loaded, recorded_module, run};
 use crate::Error;
 use crate::device::gpu::memory::SWEEP_FLAGS;
 use crate::device::sweeping::with_idle_call;
-use crate::device::{Call, Device, Finish, Probing, SESSION_CACHE_VARIABLE, Sweeping};
+use crate::device::{Call, Device, Finish, Probing, Sweeping};
 
 const FLAGS: Span = Span::new(SWEEP_FLAGS, PAGE);
-const MAX_LISTING_THREADS: usize = 16;
 
 #[derive(Default)]
 pub struct Sweep {
@@ -36,26 +34,8 @@ struct Armed {
 }
 
 impl Sweeping for Gpu {
-    /// nvdisasm takes a large part of a second for each kernel, so several run at once.
     fn foresee(&mut self, trace: &Trace, kernels: &[KernelId]) {
-        let Ok(disassembler) = Disassembler::find() else { return };
-        let disassembler = &disassembler.caching_in(std::env::var_os(SESSION_CACHE_VARIABLE).map(Into::into));
-        let mut wanted = Vec::new();
-        for &id in kernels {
-            // A failure comes again when the kernel is needed, and is reported then.
-            if !self.probes.kernels.contains_key(&id) && !self.probes.sweep.armed.contains_key(&id) {
-                let cubin = with_idle_call(trace, id, |call| self.cubin(call));
-                wanted.extend(cubin.map(|cubin| (cubin, &trace.catalog().kernel(id).name)));
-            }
-        }
-        let next = AtomicUsize::new(0);
-        let list = || {
-            while let Some((cubin, name)) = wanted.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let _ = Kernel::read(cubin, name, disassembler);
-            }
-        };
-        let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(MAX_LISTING_THREADS));
-        std::thread::scope(|scope| (0..threads.min(wanted.len())).for_each(|_| drop(scope.spawn(list))));
+        self.list_all(trace, kernels);
     }
 
     fn launch_flagging(
