@@ -149,7 +149,8 @@ impl Session {
                 && logged.iter().all(|it| it.history.threads.iter().any(shows_offence));
             (has_offence || !focus.has_offenders) && logged.iter().all(Logged::has_steady_clock)
         };
-        let probed = self.ask_until(launch, &request::CaptureBlock { launch, focus }, is_good)?;
+        let probed =
+            self.ask_until(launch, &request::CaptureBlock { launch, focus }, is_good, |it| Some(it.finish))?;
         self.note_history(probed.logged.as_ref());
         let doubt =
             probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));

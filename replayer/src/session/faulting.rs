@@ -149,20 +149,6 @@ impl Session {
         found
     }
 
-    /// While other processes fault on the same GPU, the driver can lose a trap. So a run is made once more if it hangs
-    /// at a launch that may have faulted in the recording.
-    pub(super) fn despite_lost_trap<T>(
-        &mut self,
-        run: impl Fn(&mut Self) -> Result<T, Error>,
-        failure: impl Fn(&T) -> Option<(u64, Finish)>,
-    ) -> Result<T, Error> {
-        let first = run(self)?;
-        let Some((launch, Finish::TimedOut)) = failure(&first) else { return Ok(first) };
-        let is_suspect =
-            recorded_fault(self.trace.catalog()).is_some() && self.evidence()?.suspects.contains(&launch);
-        if is_suspect { run(self) } else { Ok(first) }
-    }
-
     fn search_fault(&mut self, code: u32) -> Result<Option<Fault>, Error> {
         let (end, suspects) = (self.trace.catalog().end.event, self.evidence()?.suspects.clone());
         let is_suspect =

@@ -9,6 +9,7 @@ mod histories;
 mod ordering;
 mod packing;
 mod racing;
+mod retrying;
 mod saving;
 mod searching;
 mod sweeping;
@@ -48,9 +49,6 @@ pub use workers::Notice;
 /// A saved capture has the memory around each access, in pieces of this size, up to a total.
 const EXCERPT_UNIT: u64 = 4096;
 const EXCERPT_LIMIT: u64 = 4 << 20;
-/// A guarded run can miss its fault by chance. A wild address may fall among the worker's own, where no check
-/// blames it; and while other processes fault on the same GPU, the driver sometimes never reports a trap.
-const GUARDED_RUNS: usize = 3;
 
 pub struct Options {
     /// With none, the GPU where one fits.
@@ -208,25 +206,13 @@ impl Session {
     }
 
     fn blame(&mut self, launch: u64, code: u32) -> Result<Fault, Error> {
-        let (offenders, offender_count) =
-            self.ask_until(launch, &request::FindOffenders { launch }, |(found, _)| !found.is_empty())?;
+        let (offenders, offender_count) = self.ask_until(
+            launch,
+            &request::FindOffenders { launch },
+            |(found, _)| !found.is_empty(),
+            |_| None,
+        )?;
         Ok(Fault { launch, code, offenders, offender_count })
-    }
-
-    /// For a run that faults, and so gets a new worker each time.
-    fn ask_until<R: Request>(
-        &mut self,
-        launch: u64,
-        request: &R,
-        is_good: impl Fn(&R::Reply) -> bool,
-    ) -> Result<R::Reply, Error> {
-        for _ in 1..GUARDED_RUNS {
-            let answer = self.ask_probed(launch, request)?;
-            if is_good(&answer) {
-                return Ok(answer);
-            }
-        }
-        self.ask_probed(launch, request)
     }
 
     fn examine(&mut self, launch: u64) -> Result<Arc<Examination>, Error> {

@@ -89,7 +89,10 @@ impl Session {
         logging: ChaosLogging,
     ) -> Result<(RunOutcome, ChaosRun), Error> {
         let is_good = |run: &ChaosRun| run.logged.iter().all(Logged::has_steady_clock);
-        let mut run = self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good)?;
+        let mut run =
+            self.ask_until(launch, &request::RunWithChaos { launch, seed, logging }, is_good, |it| {
+                Some(it.finish)
+            })?;
         self.note_history(run.logged.as_ref());
         let ChaosRun { finish, meets_recording, .. } = run;
         Ok((RunOutcome { seed, finish, pages: std::mem::take(&mut run.pages), meets_recording }, run))
