@@ -105,7 +105,7 @@ impl Survey<'_> {
                     "; each kernel was. --all examines every launch, and --launch any one".to_owned()
                 }
                 (_, true) => String::new(),
-                (0, false) => ", as time ran out; each kernel was. See --time".to_owned(),
+                (0, false) => ", as time ran out. See --time".to_owned(),
                 (_, false) => format!(
                     ", as time ran out; {missed} of them are the first of their kernel and shape. See --time"
                 ),
