@@ -6,12 +6,14 @@ pub(crate) mod trial;
 pub(crate) mod under_tool;
 
 use rewarp_analysis::divergence::{Cause, Onward};
-use rewarp_replayer::{Finish, LaunchSpec, Overtakers, Report, Session, describe_code, describe_holes};
+use rewarp_replayer::{
+    Finish, LaunchSpec, Overtakers, Repairs, Report, Session, describe_code, describe_holes,
+};
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
 
 use crate::output::incomplete::print_json;
-use crate::output::text::{self, count, launches, print, tell};
+use crate::output::text::{self, count, launches, print, size, tell};
 use crate::output::trust::Buffers;
 use crate::{Result, info, status};
 
@@ -124,6 +126,18 @@ fn as_text(session: &Session, report: &Report) -> Result<Vec<String>> {
             launches(report.launches.start..report.verified_up_to)
         ));
     }
+    let Repairs { sketches, words, reruns, .. } = report.repairs;
+    if sketches > 0 {
+        let reruns =
+            if reruns > 0 { format!(", with {}", count(reruns, "further run")) } else { String::new() };
+        lines.push(format!("repaired: {}, by {}{reruns}", count(words, "word"), count(sketches, "sketch")));
+    }
+    if let bytes @ 1.. = report.unverified.all().iter().map(|span| span.len).sum() {
+        lines.push(format!(
+            "not verified: {} with float sums, of which only the rounded values were recorded",
+            size(bytes)
+        ));
+    }
     match (&report.divergence, reason) {
         (Some(divergence), Some(reason)) => {
             lines.push(format!("{word}: {reason}"));
@@ -157,6 +171,9 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
     let (word, reason) = fidelity(report);
     let writer = report.divergence.as_ref().and_then(|divergence| divergence.launch);
     let writer = writer.map(|launch| session.label(launch)).transpose()?;
+    let unverified = report.unverified.all();
+    let unverified =
+        unverified.iter().map(|span| json!({ "address": format!("{:#x}", span.start), "bytes": span.len }));
     Ok(json!({
         "standing": word,
         "reason": reason,
@@ -165,6 +182,8 @@ fn as_json(session: &Session, report: &Report) -> Result<Value> {
         "launches_verified": report.verified_up_to - report.launches.start,
         "cuts_checked": report.hash_points_checked,
         "outputs_checked": report.outputs_checked,
+        "repairs": report.repairs,
+        "unverified": Vec::from_iter(unverified),
         "tainted": taint(session, report).map(|(call, first)| json!({ "call": call, "first_launch": first })),
         "exchanges": session.trace().catalog().exchanges,
         "divergence": report.divergence.as_ref().map(|it| json!({

@@ -127,8 +127,7 @@ impl Triggers {
     }
 
     pub fn add_results(&mut self, results: Vec<Results>, writer: &mut Writer) -> Fallible {
-        self.results_bytes +=
-            results.iter().flat_map(|it| &it.pieces).map(|(_, data)| data.size() + 16).sum::<u64>();
+        self.results_bytes += results.iter().map(|it| it.bytes() + 16 * it.pieces.len() as u64).sum::<u64>();
         self.results.extend(results);
         if self.results_bytes >= BATCH_BYTES { self.flush(writer) } else { Ok(()) }
     }
@@ -172,6 +171,7 @@ impl Triggers {
                     first,
                     is_whole: true,
                     pieces,
+                    sketch: None,
                 }));
             }
             TriggerNote::Checkpoint { moment, spans } => {

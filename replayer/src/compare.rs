@@ -26,6 +26,8 @@ pub enum Difference {
     Bytes { place: Span, recorded: Vec<u8>, replayed: Vec<u8>, allocation: Option<Span> },
     /// The first page that differs, where the trace has only its hash.
     Page { place: Span, recorded: u64, replayed: u64, allocation: Option<Span> },
+    /// Rounded sums that launch `source` made, in which more words differ than their sketch can repair.
+    Sketch { place: Span, source: u64, allocation: Option<Span> },
     /// One run has a fault that the other lacks. Each is a `CUresult`.
     Fault { recorded: Option<u32>, replayed: Option<u32> },
 }
@@ -64,7 +66,9 @@ impl Difference {
 
     pub fn place(&self) -> Option<Span> {
         match self {
-            Difference::Bytes { place, .. } | Difference::Page { place, .. } => Some(*place),
+            Difference::Bytes { place, .. }
+            | Difference::Page { place, .. }
+            | Difference::Sketch { place, .. } => Some(*place),
             Difference::Fault { .. } => None,
         }
     }
@@ -95,6 +99,12 @@ impl fmt::Display for Difference {
             Difference::Page { place, recorded, replayed, allocation } => write!(
                 f,
                 "the page at {} has hash {recorded:016x} in the recording and {replayed:016x} in the replay",
+                position(*place, *allocation)
+            ),
+            Difference::Sketch { place, source, allocation } => write!(
+                f,
+                "the sums of launch {source}, as rounded into the {} bytes at {}, differ in more places than their sketch can repair",
+                place.len,
                 position(*place, *allocation)
             ),
             Difference::Fault { recorded, replayed } => {

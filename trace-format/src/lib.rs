@@ -30,6 +30,7 @@ pub mod page;
 pub mod procfs;
 pub mod returns;
 mod scratch;
+pub mod sketch;
 mod span_map;
 
 pub use address_space::{AddressSpace, Allocated};
@@ -39,7 +40,7 @@ pub use event::concurrency::Concurrency;
 pub use event::conditional;
 pub use event::invocation::{Invocation, Job};
 pub use event::object::{Array, Object, Texture, TextureId};
-pub use event::results::{Results, ResultsBatch};
+pub use event::results::{Results, ResultsBatch, Sketch};
 pub use event::site::{Caller, Frame, NvtxRange, Site, Sites, Source};
 pub use event::trigger::{LastPage, LastState, Progress, Tail, Trigger, TriggerCause, has_nan};
 pub use event::*;

@@ -11,6 +11,7 @@ fn results(launch: u64, byte: u8) -> Results {
         first: launch,
         is_whole: true,
         pieces: vec![(SPAN.start + u64::from(byte), Data::Inline(vec![byte]))],
+        sketch: None,
     }
 }
 
@@ -72,8 +73,11 @@ fn line_of(value: &impl serde::Serialize) -> String {
 fn the_bytes_of_format_4_stay_as_they_are() {
     use TriggerCause::*;
     let events = [Event::Unwatched { span: SPAN, is_suspect: true }, Event::Current(vec![SPAN.start])];
+    let [accumulators, written, spans] = [16, 32, 48].map(|start| vec![Span::new(start, 8)]);
+    let sketch = Sketch { source: 3, accumulators, written, spans, sums: vec![5, 6] };
     let others = [
         line_of(&results(4, 2)),
+        line_of(&Results { sketch: Some(sketch.into()), ..results(4, 2) }),
         line_of(&trigger(Data::default())),
         line_of(&[Fault, Timeout, Signal, FailingExit, Snapshot, Nan, Pattern]),
         line_of(&ApiLog::CalledFrom(CallSite { site: SiteId(3), thread: HostThread::MAIN })),

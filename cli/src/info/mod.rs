@@ -147,7 +147,7 @@ pub fn rows(trace: &Trace) -> Result<Vec<(&'static str, String)>> {
     if catalog.fences > 0 {
         rows.push((
             "fences",
-            format!("the program was held {} for a checkpoint", count(catalog.fences, "time")),
+            format!("the program was held {} until the GPU was idle", count(catalog.fences, "time")),
         ));
     }
     if trace.saved_captures() > 0 {

@@ -21,6 +21,7 @@ pub mod moves;
 pub mod pages;
 pub mod raw;
 mod sharing;
+pub mod sketches;
 mod spilling;
 pub mod staging;
 mod status;

@@ -48,7 +48,7 @@ pub struct Mover {
     driver: &'static Driver,
     kernel: Handle,
     /// The address of `control` in hash.ptx.
-    control: u64,
+    pub(crate) control: u64,
     /// The kernel waits by itself for the one before it, which takes the stream about a microsecond less.
     starts_early: bool,
 }

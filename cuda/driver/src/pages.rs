@@ -107,6 +107,32 @@ impl PageReader {
         Ok(())
     }
 
+    /// Replaces each of many scattered 32-bit words with what `change` makes of its index and value.
+    pub fn change_words(
+        &mut self,
+        addresses: &[u64],
+        change: impl Fn(usize, [u8; 4]) -> [u8; 4],
+    ) -> Result<(), CallError> {
+        const BATCH: usize = LIST_LEN / ENTRY_LEN;
+        let staged = self.buffer.address() + LIST_LEN as u64;
+        for (first, batch) in (0..).step_by(BATCH).zip(addresses.chunks(BATCH)) {
+            let places: Vec<_> = (staged..).step_by(4).take(batch.len()).collect();
+            self.copy_words(batch, &places)?;
+            let words = &mut self.buffer.bytes()[LIST_LEN..].as_chunks_mut().0[..batch.len()];
+            words.iter_mut().zip(first..).for_each(|(word, index)| *word = change(index, *word));
+            self.copy_words(&places, batch)?;
+        }
+        Ok(())
+    }
+
+    fn copy_words(&mut self, from: &[u64], to: &[u64]) -> Result<(), CallError> {
+        let words: Vec<_> = from.iter().map(|&address| (address, 4)).collect();
+        write_entries(self.buffer.bytes(), &words, |index| to[index]);
+        let (list, shape) = (self.buffer.address(), Shape::linear(words.len() as u32, THREADS));
+        self.driver.launch(self.copy_kernel, shape, self.stream, &list.to_le_bytes())?;
+        self.driver.synchronize(self.stream)
+    }
+
     /// Queues the hashing of `pages`, on `stream` or else the reader's own, and does not wait. Those whose hashes are
     /// not as known are copied to the staging memory, if that is given.
     pub fn queue(

@@ -18,16 +18,20 @@ pub enum Variation {
     None,
     /// It adds floats atomically, in any order, and makes plain stores too. Those do repeat.
     SumsAndStores,
-    /// Anything that it writes may differ: it only adds floats atomically, uses an atomic's result, or reads a clock.
+    /// It adds floats atomically, and anything that it writes may differ: it makes no plain stores, or varies otherwise too.
+    Sums,
+    /// Anything that it writes may differ: it uses an atomic's result, or reads a clock.
     Any,
 }
 
 fn variation_of(effects: &[Repeatability]) -> Variation {
-    use Repeatability::{Stores, Sums, Varies};
+    use Repeatability::{Stores, Sums, SumsAndVaries, Varies};
     match [Varies, Sums, Stores].map(|effect| effects.contains(&effect)) {
+        _ if effects.contains(&SumsAndVaries) => Variation::Sums,
         [false, false, _] => Variation::None,
         [false, true, true] => Variation::SumsAndStores,
-        _ => Variation::Any,
+        [_, true, _] => Variation::Sums,
+        [true, false, _] => Variation::Any,
     }
 }
 

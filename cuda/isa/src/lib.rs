@@ -35,6 +35,8 @@ pub enum Repeatability {
     Stores,
     /// It adds floats atomically, so the sum's rounding depends on the order of the threads.
     Sums,
+    /// Likewise, and it gives the thread the sum so far. With no optimisation, every such addition does.
+    SumsAndVaries,
     /// It gives a thread a value that depends on timing: an atomic's result, or a clock.
     Varies,
 }

@@ -68,7 +68,11 @@ pub fn repeatability(
     let is_private = has(|it| it.starts_with("shared") || it == "local" || it == "param");
     let is_float = has(|it| it.starts_with('f') || it.starts_with("bf"));
     if opcode == "atom" && (has(|it| it == "cas" || it == "exch") || is_used()) {
-        return Some(Repeatability::Varies);
+        return Some(if is_float && !is_private {
+            Repeatability::SumsAndVaries
+        } else {
+            Repeatability::Varies
+        });
     }
     match opcode {
         "atom" | "red" if is_float => {

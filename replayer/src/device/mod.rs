@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use rewarp_trace::sketch::Correction;
 use rewarp_trace::{Array, DeviceInfo, Launch, Span, Texture, TextureId, Trace};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,7 @@ mod cpu;
 mod forecast;
 pub mod gpu;
 mod probing;
+mod repairing;
 mod restore_points;
 mod surveying;
 mod sweeping;
@@ -55,12 +57,23 @@ pub trait Device: Probing + RestorePointStore + Surveying {
     fn fill(&mut self, span: Span, value: u32, element_size: u8) -> Result<(), Error>;
     /// [`rewarp_trace::page::hash`] of each page.
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error>;
+    /// [`rewarp_trace::sketch::sums_of`] each group, one after another.
+    fn sketch(&mut self, groups: &[Span]) -> Result<Vec<u8>, Error> {
+        repairing::sketch_on_host(self, groups)
+    }
+    fn correct(&mut self, corrections: &[Correction]) -> Result<(), Error> {
+        repairing::correct_on_host(self, corrections)
+    }
 
     /// Before any run of a launch, plain or watched.
     fn before_launch(&mut self, _objects: Objects<'_>) -> Result<(), Error> {
         Ok(())
     }
     fn launch(&mut self, call: &Call<'_>) -> Result<Finish, Error>;
+    /// A device whose threads always run in one order has another for each `order` but 0.
+    fn launch_in_order(&mut self, call: &Call<'_>, _order: u64) -> Result<Finish, Error> {
+        self.launch(call)
+    }
     /// Starts a launch that has no arrays or textures and does not wait for it, or else declines. Only more of the
     /// same may come before [`Device::await_queued`]. After the launch, each of `results` is written at its address.
     fn queue(&mut self, _call: &Call<'_>, _results: &[(u64, Vec<u8>)]) -> Result<bool, Error> {

@@ -4,8 +4,10 @@ use rewarp_trace::Span;
 
 use crate::Error;
 
-/// Each copy has a slot below this number.
+/// Each copy for seeking has a slot below this number.
 pub const STASH_SLOTS: usize = 12;
+/// For running a few launches again. It is filled often, so it need not be emptied first.
+pub const RERUN_SLOT: usize = STASH_SLOTS;
 
 pub trait RestorePointStore {
     /// Copies `spans` aside, in an empty slot. False if there is no room.

@@ -59,6 +59,7 @@ impl ReplayEngine<'_> {
             }
             (self.progress)(at.launch);
             self.is_spoiled = true;
+            self.note_in_stretch(at, &event);
             match self.apply(at, &event)? {
                 Finish::Completed => self.state.note(&event),
                 finish => {
@@ -132,6 +133,7 @@ impl ReplayEngine<'_> {
     }
 
     fn apply_launch(&mut self, at: RunPosition, launch: &Launch) -> Result<Finish, Error> {
+        self.prepare_repair(at, launch)?;
         let finish = match () {
             () if let Some(barrier) = self.barrier_before(launch) => {
                 self.pass_over(at, barrier);
@@ -141,6 +143,7 @@ impl ReplayEngine<'_> {
             () if let Some(spans) = self.memory_to_survey(launch) => self.launch_surveyed(launch, &spans)?,
             () => self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1,
         };
+        let finish = if finish == Finish::Completed { self.repair(at)? } else { finish };
         if finish == Finish::Completed {
             self.put_results(at.launch)?;
         }
@@ -227,7 +230,8 @@ impl ReplayEngine<'_> {
             all.partition(|&(page, _)| self.state.space.pinned.covers(page));
         let (pages, recorded): (Vec<_>, Vec<_>) =
             rest.into_iter().filter(|&(page, _)| !is_shared(page)).unzip();
-        let replayed = self.device.hash(&pages)?;
+        let mut replayed = self.device.hash(&pages)?;
+        self.state.accumulators.excuse(&pages, &recorded, &mut replayed);
         if recorded != replayed && (hash_point.checkpoint || self.state.divergence.is_none()) {
             self.load_saved(self.checkpoint_before(at))?;
         }

@@ -92,7 +92,13 @@ impl ReplayEngine<'_> {
     /// The pages in which the state before a launch is not the last state.
     pub fn compare_with_last_state(&mut self, launch: u64) -> Result<SpanSet, Error> {
         self.seek(launch)?;
-        Ok(self.differing_last_pages()?.into_iter().map(|(page, _)| page.span).collect())
+        let sums: SpanSet = self.state.accumulators.spans().collect();
+        Ok(self
+            .differing_last_pages()?
+            .into_iter()
+            .map(|(page, _)| page.span)
+            .filter(|&it| !sums.covers(it))
+            .collect())
     }
 
     /// How replay has differed by the time that it gets to a launch.
@@ -109,11 +115,12 @@ impl ReplayEngine<'_> {
     /// As at a hash point. No launch is still running.
     pub(super) fn check_last_state(&mut self, at: RunPosition) -> Result<(), Error> {
         self.state.is_past_anchor = true;
-        let Some(Anchor { excused, .. }) =
+        let Some(Anchor { mut excused, .. }) =
             self.findings.anchor.clone().filter(|_| self.state.divergence.is_none())
         else {
             return Ok(());
         };
+        self.state.accumulators.spans().for_each(|span| excused.insert(span));
         for (page, replayed) in self.differing_last_pages()? {
             if let Some(difference) = self.unexcused_difference(page, replayed, &excused)? {
                 self.state.divergence = Some(self.divergence(at, difference));

@@ -1,6 +1,7 @@
 //! A device with the state of one moment of a trace. Events are applied one at a time, in the order in
 //! which the GPU ran them.
 
+pub mod accumulators;
 mod apply;
 mod chaos;
 mod conditional;
@@ -9,6 +10,7 @@ mod last_state;
 mod launch_context;
 pub mod order;
 mod queue;
+mod repair;
 mod results;
 mod retrial;
 mod seek;
@@ -32,6 +34,7 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use last_state::{Anchor, Findings};
+pub use repair::Repairs;
 pub use sweep::{Question, Swept, Unsure};
 pub use trust::Verdict;
 pub use verify::{Examination, Report};
@@ -62,6 +65,10 @@ pub struct ReplayEngine<'a> {
     pub is_spent: bool,
     sweep: Option<sweep::Sweep>,
     results: results::ResultsWindow,
+    /// While replay is between a source and its rounder, and could run them again.
+    stretch: Option<repair::Stretch>,
+    /// The launch that replay is on its way to.
+    sought: Option<u64>,
     findings: Findings,
     /// On the way to a launch that is run on the last state.
     skips_launches: bool,
@@ -83,6 +90,7 @@ struct State {
     limits: BTreeMap<i32, u64>,
     launch_context: launch_context::LaunchContext,
     unwatched: unwatched::Unwatched,
+    accumulators: accumulators::Accumulators,
     /// Where memory was last set from a checkpoint, or from nothing.
     restored_at: RunPosition,
     /// Where all of memory was last known to be right.
@@ -98,6 +106,7 @@ struct State {
     is_last_state: bool,
     hash_points_checked: u64,
     outputs_checked: u64,
+    repairs: Repairs,
 }
 
 impl State {
@@ -115,6 +124,7 @@ impl State {
         self.space.apply(event, None);
         self.launch_context.note(event);
         self.unwatched.note(self.next.launch, event);
+        self.accumulators.note(event);
         self.next.pass(event);
     }
 
@@ -159,6 +169,8 @@ impl<'a> ReplayEngine<'a> {
             is_spent: false,
             sweep: None,
             results: Default::default(),
+            stretch: None,
+            sought: None,
             findings: Findings::default(),
             skips_launches: false,
             is_emulator,

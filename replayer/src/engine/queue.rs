@@ -27,6 +27,7 @@ impl ReplayEngine<'_> {
             }
         };
         if self.skips_launches
+            || self.stretch.is_some()
             || self.barrier_before(launch).is_some()
             || self.memory_to_survey(launch).is_some()
         {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rewarp_trace::{Data, Results, Span, page};
+use rewarp_trace::{Data, Results, Sketch, Span, page};
 
 use super::ReplayEngine;
 use crate::Error;
@@ -18,6 +18,7 @@ type Pieces = Vec<(u64, Vec<u8>)>;
 #[derive(Default)]
 pub struct ResultsWindow {
     launches: Range<u64>,
+    /// With those of the few launches after these, whose sketches may have a source among them.
     results: BTreeMap<u64, Results>,
     /// Graphs whose results were not replay's own: by their last launch, the first that may not repeat.
     pub mended_graphs: BTreeMap<u64, u64>,
@@ -34,16 +35,33 @@ impl ResultsWindow {
 }
 
 impl ReplayEngine<'_> {
-    pub(super) fn results_of(&mut self, launch: u64) -> Result<Option<&Results>, Error> {
+    fn load_results(&mut self, launch: u64) -> Result<(), Error> {
         if !self.results.launches.contains(&launch) && !self.trace.results_batches().is_empty() {
             let launches = launch / WINDOW * WINDOW..(launch / WINDOW + 1) * WINDOW;
-            (self.results.results, self.results.launches) = (self.trace.results(launches.clone())?, launches);
+            self.results.results = self.trace.results(launches.start..launches.end + Sketch::MAX_DISTANCE)?;
+            self.results.launches = launches;
         }
-        Ok(self.results.results.get(&launch).filter(|results| !results.pieces.is_empty()))
+        Ok(())
     }
 
-    /// Each piece with its address. `None` if they are too large, or a graph's, and so need [`ReplayEngine::put_results`].
+    pub(super) fn results_of(&mut self, launch: u64) -> Result<Option<&Results>, Error> {
+        self.load_results(launch)?;
+        Ok(self.results.results.get(&launch).filter(|it| !it.pieces.is_empty() || it.sketch.is_some()))
+    }
+
+    /// The sketch that has this source, with its launch.
+    pub(super) fn sketch_from(&mut self, source: u64) -> Result<Option<(u64, &Sketch)>, Error> {
+        self.load_results(source)?;
+        Ok(Sketch::from_source(&self.results.results, source))
+    }
+
+    /// Each piece with its address. `None` if they are too large, or a graph's, or have to do with a sketch.
     pub(super) fn results_to_queue(&mut self, launch: u64) -> Result<Option<Pieces>, Error> {
+        if self.sketch_from(launch)?.is_some()
+            || self.results_of(launch)?.is_some_and(|it| it.sketch.is_some())
+        {
+            return Ok(None);
+        }
         let Some(Results { first, pieces, .. }) = self.results_of(launch)?.cloned() else {
             return Ok(Some(Vec::new()));
         };
@@ -67,6 +85,7 @@ impl ReplayEngine<'_> {
         let before = if pages.is_empty() { Vec::new() } else { self.device.hash(&pages)? };
         for (span, (_, data)) in spans.iter().zip(&pieces).filter(|(span, _)| mapped.contains(span)) {
             self.write((*span).into(), data)?;
+            self.state.accumulators.overwrite(*span);
         }
         if !pages.is_empty() && self.device.hash(&pages)? != before {
             let graphs = &mut self.results.mended_graphs;

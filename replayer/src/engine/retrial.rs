@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rewarp_trace::Event;
+use rewarp_trace::{Event, Span, page};
 
 use super::order::{Choices, Plan};
 use super::{ReplayEngine, Report, State};
@@ -78,7 +78,9 @@ impl ReplayEngine<'_> {
         let (mut digests, mut latest) = (Vec::new(), None);
         self.run_until(|engine, event| {
             if let Some(launch) = latest.take() {
-                let Ok(hashes) = engine.hashes() else { return true };
+                let Ok(mut hashes) = engine.hashes() else { return true };
+                // Sums that a sketch makes up for are no cause of a divergence.
+                hashes.retain(|&(start, _)| !engine.state.accumulators.meet(Span::new(start, page::SIZE)));
                 let mut hasher = DefaultHasher::new();
                 hashes.hash(&mut hasher);
                 digests.push((launch, hasher.finish()));

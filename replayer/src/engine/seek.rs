@@ -63,11 +63,13 @@ impl ReplayEngine<'_> {
             if rung < self.state.reached && rung < number {
                 continue;
             }
+            self.sought = Some(number);
             let halt = self.run_until(|ReplayEngine { state, .. }, event| {
                 let is_rung = rung < number && state.next.launch >= rung && matches!(event, Event::Launch(_));
                 is_rung || state.next.rank == at.rank
-            })?;
-            if let Halt::Failed { .. } = halt {
+            });
+            self.sought = None;
+            if let halt @ Halt::Failed { .. } = halt? {
                 return Ok(halt);
             }
             self.keep_restore_point(&is_on_the_way)?;
@@ -105,7 +107,10 @@ impl ReplayEngine<'_> {
     /// If room is short, it takes the place of one that is not on the way, or else of the farthest.
     fn keep_restore_point(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
         let here = self.state.next;
-        if self.restore_points.values().any(|point| point.next == here && is_on_the_way(point)) {
+        // From the middle of a stretch, its launches could not be run again.
+        if self.stretch.is_some()
+            || self.restore_points.values().any(|point| point.next == here && is_on_the_way(point))
+        {
             return Ok(());
         }
         loop {
@@ -254,7 +259,7 @@ impl ReplayEngine<'_> {
 
     /// Maps and unmaps what it takes to have `state`'s addresses.
     fn adopt(&mut self, state: State) -> Result<(), Error> {
-        self.is_spoiled = true;
+        (self.is_spoiled, self.stretch) = (true, None);
         for span in self.state.spans().into_iter().flat_map(|span| state.space.mapped.missing(span)) {
             self.device.unmap(span)?;
             self.state.space.mapped.remove(span);

@@ -1,6 +1,6 @@
 //! Judges each allocation by itself, where replay as a whole has diverged.
 
-use rewarp_trace::{Event, HashPoint, Span, SpanSet, page};
+use rewarp_trace::{Event, HashPoint, Results, Span, SpanSet, page};
 use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
@@ -126,8 +126,7 @@ impl ReplayEngine<'_> {
             Event::Free { address } => (vec![Span::new(address, 1)], true),
             Event::Unmap { span } => (vec![span], true),
             Event::Launch(_) => {
-                let pieces = self.results_of(self.state.next.launch)?.into_iter().flat_map(|it| &it.pieces);
-                (pieces.map(|(address, data)| Span::new(*address, data.size())).collect(), false)
+                (self.results_of(self.state.next.launch)?.map(Results::spans).unwrap_or_default(), false)
             }
             _ => return Ok(()),
         };

@@ -4,9 +4,10 @@ use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Event, SpanSet};
 use serde::{Deserialize, Serialize};
 
+use super::accumulators::Unverified;
 use super::apply::Halt;
 use super::substitute::Skipped;
-use super::{ReplayEngine, State};
+use super::{Repairs, ReplayEngine, State};
 use crate::device::Finish;
 use crate::recording::{end_of, has_succeeded, hash_points, start_of};
 use crate::{Difference, Divergence, Error, RunPosition, Work, recorded_fault};
@@ -26,6 +27,9 @@ pub struct Report {
     pub verified_up_to: u64,
     pub hash_points_checked: u64,
     pub outputs_checked: u64,
+    pub repairs: Repairs,
+    /// At its end; or, in an [`Examination`], around the launch.
+    pub unverified: Unverified,
     /// The launch that did not complete.
     pub failure: Option<(u64, Finish)>,
 }
@@ -114,7 +118,9 @@ impl ReplayEngine<'_> {
         // The launch that failed has no hashes after it, but the last state has checked all before it.
         let is_checked = self.state.is_past_anchor && self.state.checked_at == at;
         let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
+        let sums = self.find_sums()?;
         let halt = self.run_until(|engine, _| engine.state.next.rank > at.rank)?;
+        let sums = sums.joined(self.state.accumulators.left_by(number), number);
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
         let (finish, after, mut report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
@@ -129,6 +135,9 @@ impl ReplayEngine<'_> {
         if report.fidelity == Fidelity::Verified && !is_checked {
             self.last_verified = Some(VerifiedState { at, hashes: before.clone(), report: report.clone() });
         }
+        // Sums that still differ at the next hashes were changed in place, if they were changed at all.
+        let is_at_hashes = report.fidelity == Fidelity::Verified && !is_checked && !starts_recorded;
+        report.unverified = if is_at_hashes { sums.joined(report.unverified, number) } else { sums };
         Ok(Examination { report, starts_recorded, unwatched, finish, before, after })
     }
 
@@ -210,6 +219,8 @@ impl ReplayEngine<'_> {
                 .min(state.unwatched.doubt.as_ref().map_or(u64::MAX, |it| it.0)),
             hash_points_checked: state.hash_points_checked,
             outputs_checked: state.outputs_checked,
+            repairs: state.repairs,
+            unverified: state.accumulators.unverified(),
             failure,
         }
     }

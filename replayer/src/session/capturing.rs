@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use rewarp_trace::Dim3;
 use rewarp_trace::history::{Capture, End, Fidelity, Outcome, Thread};
+use rewarp_trace::{Dim3, Sketch, Span, page};
 
 use super::{Part, Session};
 use crate::device::{Finish, Focus, Logged, Scope};
@@ -152,9 +152,17 @@ impl Session {
         let probed =
             self.ask_until(launch, &request::CaptureBlock { launch, focus }, is_good, |it| Some(it.finish))?;
         self.note_history(probed.logged.as_ref());
-        let doubt =
-            probed.logged.as_ref().and_then(|it| doubt_of_history(&it.history, launch, &plain.unwatched));
-        let fidelity = match probed.before == plain.before {
+        let doubt = probed.logged.as_ref().and_then(|Logged { history, .. }| {
+            doubt_of_history(history, launch, &plain.unwatched)
+                .or_else(|| plain.report.unverified.doubt_of_history(history, launch))
+        });
+        let sums = plain.report.unverified.before(launch);
+        let is_alike = |(plain, probed): (&(u64, u64), _)| {
+            plain == probed || sums.overlapping(Span::new(plain.0, page::SIZE)).next().is_some()
+        };
+        let fidelity = match plain.before.len() == probed.before.len()
+            && plain.before.iter().zip(&probed.before).all(is_alike)
+        {
             true => match (plain.fidelity_before(), doubt) {
                 (Fidelity::Recorded | Fidelity::Verified, Some(doubt)) => Fidelity::Replayed(doubt),
                 (fidelity, _) => fidelity,
@@ -162,7 +170,9 @@ impl Session {
             false => Fidelity::Diverged("the launches before it give other results in each replay".into()),
         };
         let (block, mut outcome) = (focus.block, outcome(plain, &probed));
-        let has_results = self.trace.results(launch..launch + 1)?.values().any(|it| !it.pieces.is_empty());
+        let results = self.trace.results(launch..launch + 1 + Sketch::MAX_DISTANCE)?;
+        let has_results = results.get(&launch).is_some_and(|it| it.bytes() > 0)
+            || Sketch::from_source(&results, launch).is_some();
         if let Outcome::Differs(how) = &mut outcome
             && has_results
             && plain.finish == probed.finish
@@ -210,7 +220,16 @@ fn outcome(plain: &Examination, probed: &Probed) -> Outcome {
         Finish::Faulted(code) => format!("fails with {}", describe_code(code)),
         Finish::TimedOut => "runs out of time".into(),
     };
-    let mut differing = plain.after.iter().zip(&probed.after).filter(|(plain, probed)| plain != probed);
+    // Each replay has sums of its own, so a page that has any may have differed before the launch.
+    let sums = plain.report.unverified.all();
+    let began_apart = |index: usize, start: u64| {
+        plain.before.get(index) != probed.before.get(index)
+            && sums.overlapping(Span::new(start, page::SIZE)).next().is_some()
+    };
+    let pages = plain.after.iter().zip(&probed.after).enumerate();
+    let mut differing = pages
+        .filter(|&(index, (plain, probed))| plain != probed && !began_apart(index, plain.0))
+        .map(|it| it.1);
     match (plain.finish, differing.next()) {
         (finish, _) if !finish.is_like(probed.finish) => Outcome::Differs(format!(
             "the plain run {} and the probed run {}",

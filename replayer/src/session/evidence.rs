@@ -6,7 +6,7 @@ use std::ops::Range;
 use rewarp_image::Variation;
 use rewarp_trace::history::Offender;
 use rewarp_trace::host::Host;
-use rewarp_trace::{Dim3, Event, KernelId, Results, Trace};
+use rewarp_trace::{Dim3, Event, KernelId, Results, Sketch, Trace};
 
 use crate::recording::{first_unfinished, last_hash_point};
 use crate::{Error, recorded_fault};
@@ -90,7 +90,7 @@ impl Evidence {
     }
 }
 
-/// The first of these launches that may not repeat, and whose results the trace does not have whole.
+/// The first of these launches that may not repeat, and whose results the trace has neither whole nor a sketch for.
 pub fn first_without_results(trace: &Trace, launches: Range<u64>) -> Result<Option<u64>, Error> {
     const WINDOW: u64 = 4096;
     let Some((first, _)) = trace.launch(launches.start)? else { return Ok(None) };
@@ -111,7 +111,9 @@ pub fn first_without_results(trace: &Trace, launches: Range<u64>) -> Result<Opti
             results = trace.results(at.launch..at.launch + 2 * WINDOW)?;
         }
         let next = results.range(at.launch..).next();
-        if !next.is_some_and(|(_, results)| results.first <= at.launch && results.is_whole) {
+        if !next.is_some_and(|(_, results)| results.first <= at.launch && results.is_whole)
+            && Sketch::from_source(&results, at.launch).is_none()
+        {
             return Ok(Some(at.launch));
         }
     }

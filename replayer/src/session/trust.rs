@@ -10,7 +10,7 @@ use super::Session;
 use super::evidence::with_code;
 use crate::Error;
 use crate::drift::{Number, Spread};
-use crate::engine::Verdict;
+use crate::engine::{Verdict, accumulators};
 use crate::launches;
 use crate::recording::checkpoint_before;
 use crate::worker::request;
@@ -51,10 +51,15 @@ impl Session {
         }
         let overall =
             if plain.starts_recorded && !after { Fidelity::Recorded } else { plain.report.fidelity.clone() };
+        let sums = plain.report.unverified.before(launch + u64::from(after));
+        let has_sums = |span: Span| sums.overlapping(span).next().is_some();
         if !matches!(overall, Fidelity::Diverged(_)) || self.trace.pack()?.is_some() {
             let unseen = self.pinned_in_doubt(launch, &overall, plain.unwatched.clone())?;
             let fidelity = |&span: &Span| match unseen.overlapping(span).next() {
                 Some(_) => Fidelity::Replayed("the recorder did not look at this pinned memory".into()),
+                None if overall == Fidelity::Verified && has_sums(span) => {
+                    Fidelity::Replayed(accumulators::REASON.into())
+                }
                 None => overall.clone(),
             };
             return Ok(spans.iter().map(fidelity).map(Trust::from).collect());
@@ -63,6 +68,7 @@ impl Session {
         let request = request::VerifySpans { at: self.position(launch, after)?, spans: subjects };
         let trust = |(span, Verdict { matches, spread, has_odd_nan }): (&Span, Verdict)| {
             let fidelity = match (matches, &spread) {
+                (Some(true), _) if has_sums(*span) => Fidelity::Replayed(accumulators::REASON.into()),
                 (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Fidelity::Verified,
                 (Some(false), Some((launch, spread))) => {
                     Fidelity::Diverged(format!("before launch {launch}, {spread}"))

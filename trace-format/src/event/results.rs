@@ -9,7 +9,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::file::frame::{self, Frame, Kind};
-use crate::{ChunkId, Data, Error, Trace, Writer};
+use crate::{ChunkId, Data, Error, Span, Trace, Writer, page};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Results {
@@ -21,6 +21,54 @@ pub struct Results {
     pub is_whole: bool,
     /// Addresses, with their bytes.
     pub pieces: Vec<(u64, Data)>,
+    pub sketch: Option<Box<Sketch>>,
+}
+
+/// Stands in for the float sums of an earlier launch, the *source*, which were too many to store. This launch rounded
+/// them, so its output differs from run to run in only a few words, and the sketch tells replay which.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sketch {
+    /// It is at most [`Sketch::MAX_DISTANCE`] launches earlier.
+    pub source: u64,
+    /// Where the source left its sums. Replay cannot repeat those.
+    pub accumulators: Vec<Span>,
+    /// All that the two launches write, which replay puts back before it runs them again.
+    pub written: Vec<Span>,
+    /// The rounded output, in whole 32-bit words.
+    pub spans: Vec<Span>,
+    /// [`crate::sketch::sums_of`] each group of each span.
+    #[serde(with = "serde_bytes")]
+    pub sums: Vec<u8>,
+}
+
+impl Sketch {
+    pub const MAX_DISTANCE: u64 = 8;
+
+    /// The one among `results` that has this source, with its launch.
+    pub fn from_source(results: &BTreeMap<u64, Results>, source: u64) -> Option<(u64, &Sketch)> {
+        let near = results.range(source..=source.saturating_add(Self::MAX_DISTANCE));
+        let mut sketches = near.filter_map(|(&launch, results)| Some((launch, results.sketch.as_deref()?)));
+        sketches.find(|&(launch, sketch)| sketch.source == source && launch > source)
+    }
+
+    /// Whether a source's stored results make a sketch needless. The recorder knows where an accumulator ends only to
+    /// within a page.
+    pub fn is_needless(accumulators: &[Span], stored: &[Span]) -> bool {
+        let certain = |it: &Span| Span::new(it.start, it.len.saturating_sub(page::SIZE));
+        accumulators.iter().map(certain).all(|span| stored.iter().any(|it| it.covers(span)))
+    }
+}
+
+impl Results {
+    /// Of its pieces and its sketch.
+    pub fn bytes(&self) -> u64 {
+        let sums = self.sketch.as_ref().map_or(0, |sketch| sketch.sums.len() as u64);
+        self.pieces.iter().fold(sums, |bytes, (_, data)| bytes.saturating_add(data.size()))
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        self.pieces.iter().map(|(address, data)| Span::new(*address, data.size())).collect()
+    }
 }
 
 /// One frame of results.
@@ -64,7 +112,8 @@ impl Trace {
                 for mut part in self.read_batch(batch)?.into_iter().filter(|it| launches.contains(&it.launch))
                 {
                     let (pieces, is_whole) = (std::mem::take(&mut part.pieces), part.is_whole);
-                    let all = found.entry(part.launch).or_insert(part);
+                    let (sketch, all) = (part.sketch.take(), found.entry(part.launch).or_insert(part));
+                    all.sketch = all.sketch.take().or(sketch);
                     all.pieces.extend(pieces);
                     all.is_whole |= is_whole;
                 }

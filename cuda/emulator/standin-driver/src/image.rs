@@ -49,8 +49,8 @@ impl Image {
             rewarp_image::ptx_for(bytes, limits::SM).map_err(|it| unreadable(Status::INVALID_IMAGE, &it))?;
         let ptx =
             text.map(ptx::Module::parse).transpose().map_err(|it| unreadable(Status::INVALID_PTX, &it))?;
-        let has_page_kernels =
-            [false, true].map(rewarp_driver::pages::ptx).iter().any(|it| bytes == it.as_bytes());
+        let has_page_kernels = bytes == rewarp_driver::sketches::PTX.as_bytes()
+            || [false, true].map(rewarp_driver::pages::ptx).iter().any(|it| bytes == it.as_bytes());
         let (handle, ptx) = (handles::fresh(), ptx.map(Arc::new));
         IMAGES.set(handle, Image { handle, ptx, has_page_kernels, functions: Mutex::default() });
         Ok(handle)

@@ -1,9 +1,9 @@
-//! The recorder's own kernels (`cuda/driver/src/hash.ptx`), done natively. Emulated, they would use up its
-//! time budget, and the trace would get few checkpoints.
+//! The recorder's own kernels (`hash.ptx` and `sketch.ptx` in `cuda/driver/src`), done natively. Emulated, they would
+//! use up its time budget, and the trace would get few checkpoints.
 
 use rewarp_driver::Status;
 use rewarp_emulator::{Error, Launch};
-use rewarp_trace::{Span, page};
+use rewarp_trace::{Span, page, sketch};
 
 use crate::Result;
 use crate::space::MEMORY;
@@ -11,6 +11,9 @@ use crate::space::MEMORY;
 pub fn run(kernel: &str, launch: &Launch) -> Result {
     if kernel == "move_spans" {
         return move_spans(launch.parameters).map_err(|_| Status::ILLEGAL_ADDRESS);
+    }
+    if kernel == rewarp_driver::sketches::KERNEL {
+        return sketch_span(launch.parameters).map_err(|_| Status::ILLEGAL_ADDRESS);
     }
     let mut parameters = [[0; 8]; 3];
     parameters.as_flattened_mut().iter_mut().zip(launch.parameters).for_each(|(to, from)| *to = *from);
@@ -37,12 +40,30 @@ pub fn run(kernel: &str, launch: &Launch) -> Result {
     done.map_err(|_| Status::ILLEGAL_ADDRESS)
 }
 
-fn move_spans(parameters: &[u8]) -> std::result::Result<(), Error> {
-    let words: Vec<_> = parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-    let Some((&[control, stamp, batch, count], moves)) = words.split_first_chunk() else { return Ok(()) };
+fn words_of(parameters: &[u8]) -> Vec<u64> {
+    parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()
+}
+
+fn is_cancelled(control: u64, batch: u64) -> std::result::Result<bool, Error> {
     let mut first_wanted = [0; 8];
     MEMORY.read(control, &mut first_wanted)?;
-    if batch >= u64::from_le_bytes(first_wanted) {
+    Ok(batch < u64::from_le_bytes(first_wanted))
+}
+
+fn sketch_span(parameters: &[u8]) -> std::result::Result<(), Error> {
+    let [control, batch, from, len, to] = words_of(parameters)[..] else { return Ok(()) };
+    let span = Span::new(from, if is_cancelled(control, batch)? { 0 } else { len });
+    sketch::groups_of(span).zip((to..).step_by(sketch::SUMS_LEN)).try_for_each(|(group, to)| {
+        let mut bytes = vec![0; group.len as usize];
+        MEMORY.read(group.start, &mut bytes)?;
+        MEMORY.write(to, &sketch::sums_of(&bytes))
+    })
+}
+
+fn move_spans(parameters: &[u8]) -> std::result::Result<(), Error> {
+    let words = words_of(parameters);
+    let Some((&[control, stamp, batch, count], moves)) = words.split_first_chunk() else { return Ok(()) };
+    if !is_cancelled(control, batch)? {
         let mut moves = moves.as_chunks().0.iter().take(count as usize);
         moves.try_for_each(|&[from, to, len]| MEMORY.copy(to, Span::new(from, len)))?;
     }

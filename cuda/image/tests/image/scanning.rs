@@ -132,7 +132,7 @@ fn kernels_that_may_not_repeat_are_told_from_those_that_do() {
     let kernels = [
         ("plain", "f[t] = i[t]", Variation::None),
         ("counts", "atomicAdd(i + t % 4, t); atomicMax(i + 9, t)", Variation::None),
-        ("sums", "atomicAdd(f, 1.5f * t)", Variation::Any),
+        ("sums", "atomicAdd(f, 1.5f * t)", Variation::Sums),
         ("residual", "f[t] = t; atomicAdd(d, 0.5 * t)", Variation::SumsAndStores),
         ("slots", "f[atomicAdd(i + t % 4, 1)] = t", Variation::Any),
         ("swaps", "atomicExch(i, t)", Variation::Any),
@@ -147,7 +147,12 @@ fn kernels_that_may_not_repeat_are_told_from_those_that_do() {
         for (name, _, expected) in kernels {
             let found = code.variation(name).unwrap();
             // With no optimisation an atomic is a function, which always gives its result.
-            let is_cautious = build.ends_with("-G") && found == Variation::Any && name != "plain";
+            let cautious =
+                if ["sums", "residual"].contains(&name) { Variation::Sums } else { Variation::Any };
+            // There the function that adds floats cannot tell shared memory from global.
+            let is_cautious = build.ends_with("-G")
+                && name != "plain"
+                && (found == cautious || name == "tile" && found == Variation::Sums);
             assert!(found == expected || is_cautious, "{name} in {build}: {found:?}");
         }
     }

@@ -41,8 +41,9 @@ impl Op {
             // Compare-and-swap: generic, shared and global.
             0x18b | 0x18d | 0x1a9 => Some(Repeatability::Varies),
             // ATOM, ATOMS and ATOMG.
+            0x18a | 0x1a8 if is_used && is_float && !is_exchange => Some(Repeatability::SumsAndVaries),
             0x18a | 0x18c | 0x1a8 if is_used || is_exchange => Some(Repeatability::Varies),
-            0x1a2 | 0x1a3 if is_used => Some(Repeatability::Varies),
+            0x1a2 | 0x1a3 if is_used => Some(Repeatability::SumsAndVaries),
             // Those again, and RED.
             0x18a | 0x1a8 | 0x18e if is_float => Some(Repeatability::Sums),
             // ATOM, ATOMG and RED of floats; UTMAREDG and UBLKRED.

@@ -88,8 +88,8 @@ impl Recording {
                 lead: 0,
             };
             self.results().expect_results(varying, handle, stream);
-        } else if self.results.is_at_join {
-            self.results().expect_join(handle, stream);
+        } else if self.results.watches_repeating() {
+            self.results().expect_repeating(function, &parameters, handle, stream);
         }
         Prepared::Launch(describe(id, shape, stream, parameters))
     }

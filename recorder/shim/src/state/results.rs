@@ -1,13 +1,15 @@
 //! What launches that may not repeat really wrote, and what streamed inputs brought.
 //!
 //! Behind each such launch, on its stream, one kernel copies what it writes. Few bytes go to pinned memory, and from
-//! there to the disk. More than the disk's budget allows go to the tail. The program never waits for either.
+//! there to the disk. More than the disk's budget allows go to the tail. The program never waits for either. Where a later
+//! launch rounds such results, `sketches` gives the disk a small stand-in for them too.
 //!
 //! A wrong guess of what a launch writes costs only exactness, since hashes still judge the replay.
 
 mod batches;
 mod budget;
 mod footprints;
+mod sketches;
 pub mod tail;
 
 use std::time::Duration;
@@ -29,6 +31,7 @@ use crate::wait::within;
 use batches::{Batch, Batches};
 use budget::DiskBudget;
 use footprints::{Footprints, Guess};
+use sketches::{Role, Sketches};
 
 /// If a kernel that sums and stores writes a span as small as this, that is taken to hold its sums.
 const LIKELY_SUMS: u64 = 64 << 10;
@@ -42,7 +45,7 @@ pub struct State {
     pub launches: u64,
     withheld_inputs: u64,
     /// The next launch is the first since streams have joined or an input was streamed, and a rolling checkpoint could come behind it.
-    pub is_at_join: bool,
+    is_at_join: bool,
     last_join: f64,
     launching: Option<Box<Launching>>,
     /// Only the first context to need them gets any.
@@ -50,6 +53,7 @@ pub struct State {
     has_failed: bool,
     budget: DiskBudget,
     footprints: Footprints,
+    sketches: Sketches,
     pub tail: tail::Tail,
 }
 
@@ -69,6 +73,7 @@ struct Launching {
     stream: StreamId,
     /// `None` if it repeats.
     copying: Option<Copying>,
+    role: Option<Role>,
 }
 
 struct Copying {
@@ -79,9 +84,9 @@ struct Copying {
 
 pub struct Results<'a> {
     pub state: &'a mut State,
-    pub gpu: &'a Gpu,
+    pub gpu: &'a mut Gpu,
     pub inputs: &'a inputs::State,
-    pub log: &'a Log,
+    pub log: &'a mut Log,
     pub memory: &'a Memory,
     pub schedule: &'a Schedule,
     pub turns: &'a Turns,
@@ -100,6 +105,12 @@ impl State {
     #[inline]
     pub fn are_expected(&self) -> bool {
         self.launching.is_some()
+    }
+
+    /// Whether [`Results::expect_repeating`] has anything to do.
+    #[inline]
+    pub fn watches_repeating(&self) -> bool {
+        self.is_at_join || self.sketches.await_rounder()
     }
 
     pub fn progress(&self) -> Progress {
@@ -202,34 +213,47 @@ impl Results<'_> {
     #[cold]
     pub fn expect_results(&mut self, varying: Varying<'_>, handle: Handle, stream: StreamId) {
         if self.prepare_batch() {
+            let role = self.role_of_varying(&varying);
             let guess = Context::run(self.state.context(), || self.guess_footprint(&varying, handle));
             let (variation, first) = (varying.variation, self.state.launches + varying.lead);
             let copying = Some(Copying { variation, first, guess });
-            self.state.launching = Some(Box::new(Launching { handle, stream, copying }));
+            self.state.launching = Some(Box::new(Launching { handle, stream, copying, role }));
         }
     }
 
-    /// Just before the driver gets a launch that repeats, if [`State::is_at_join`].
+    /// Just before the driver gets a launch that repeats.
     #[cold]
-    pub fn expect_join(&mut self, handle: Handle, stream: StreamId) {
+    pub fn expect_repeating(&mut self, kernel: Handle, parameters: &[u8], handle: Handle, stream: StreamId) {
+        let role = self.role_of_repeating(kernel, parameters);
         let (context, results) = (self.gpu.contexts.active().map(|it| it.handle), &mut *self.state);
         let has_room = results.batches.iter().any(|it| Some(it.context) == context && it.has_room());
-        results.launching = has_room.then(|| Box::new(Launching { handle, stream, copying: None }));
-        results.is_at_join = has_room;
+        results.is_at_join &= has_room;
+        results.launching = (results.is_at_join || role.is_some())
+            .then(|| Box::new(Launching { handle, stream, copying: None, role }));
     }
 
     /// Just after the driver has got a launch or refused it. Gives its stream, if a checkpoint could come behind it.
     pub fn keep_results(&mut self, is_queued: bool) -> Option<(Handle, StreamId)> {
-        let Launching { handle, stream, copying } = *self.state.launching.take()?;
-        let is_logged = match copying {
+        let Launching { handle, stream, copying, role } = *self.state.launching.take()?;
+        let stored = match copying {
             Some(copying) => self.copy_results(copying, handle, stream, is_queued),
-            None => is_queued && self.inputs.held.is_empty() && !self.inputs.is_exchanging(self.gpu),
-        };
-        is_logged.then_some((handle, stream))
+            None => (is_queued && self.inputs.held.is_empty() && !self.inputs.is_exchanging(self.gpu))
+                .then(Vec::new),
+        }?;
+        if let Some(role) = role {
+            self.play(role, stored, (handle, stream));
+        }
+        Some((handle, stream))
     }
 
-    /// False if the launch is not in the trace.
-    fn copy_results(&mut self, copying: Copying, handle: Handle, stream: StreamId, is_queued: bool) -> bool {
+    /// Gives the spans that go to the disk, or `None` if the launch is not in the trace.
+    fn copy_results(
+        &mut self,
+        copying: Copying,
+        handle: Handle,
+        stream: StreamId,
+        is_queued: bool,
+    ) -> Option<Vec<Span>> {
         let Copying { variation, first, guess } = copying;
         let Guess { mut spans, is_learned, key, survey } = guess;
         let is_surveyed = survey.map(|survey| self.finish_survey(survey, handle)).is_some();
@@ -239,7 +263,7 @@ impl Results<'_> {
         let (now, rate) = (self.schedule.age(), self.schedule.budget.bytes_per_second);
         let share = self.schedule.budget.tail_share;
         let State { batches: Some(batches), budget, tail, launches, .. } = &mut *self.state else {
-            return false;
+            return None;
         };
 
         let launch = is_logged.then(|| *launches - 1);
@@ -251,7 +275,7 @@ impl Results<'_> {
             let Some(to) = to.flatten() else { break };
             moves.push(Move { from: span.start, to, len: span.len });
         }
-        let rest = &spans[moves.len()..];
+        let (stored, rest) = spans.split_at(moves.len());
         let is_doubtful =
             variation == Variation::SumsAndStores && spans.first().is_some_and(|it| it.len <= LIKELY_SUMS);
         batch.is_whole = rest.is_empty() || is_doubtful && !moves.is_empty();
@@ -263,7 +287,7 @@ impl Results<'_> {
             tail.add_results(&mut memory, batches, wanted, stream, now, &mut moves);
         }
         batches.queue(batch, &moves, handle);
-        is_logged
+        is_logged.then(|| stored.to_vec())
     }
 
     /// Whether a rolling checkpoint is due behind the launch, with no other work in flight beside it.

@@ -181,6 +181,12 @@ impl Device for Cpu {
         Ok(finish(call, &self.run(call, Options::default())?.ending))
     }
 
+    fn launch_in_order(&mut self, call: &Call<'_>, order: u64) -> Result<Finish, Error> {
+        // These are far from the small seeds that people choose.
+        let seed = order.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Ok(finish(call, &self.run(call, Options { seed, ..Options::default() })?.ending))
+    }
+
     /// While it poses as a device of a cluster, it is lost like one.
     fn survives_failures(&self) -> bool {
         exclusive::folder().is_none()

@@ -23,10 +23,14 @@ impl Hasher {
         self.reader.as_ref().map(|reader| reader.mover)
     }
 
-    pub fn hash(&mut self, pages: &[Span], mut heap: Option<&mut Heap>) -> Result<Vec<u64>, Error> {
-        // Copies and fills may still be running, and the reader has a stream of its own.
+    /// Copies and fills may still be running, and the reader has a stream of its own, so this waits for them.
+    pub fn idle_reader(&mut self) -> Result<Option<&mut PageReader>, Error> {
         self.driver.synchronize(Handle::NULL)?;
-        if let Some(reader) = &mut self.reader {
+        Ok(self.reader.as_mut())
+    }
+
+    pub fn hash(&mut self, pages: &[Span], mut heap: Option<&mut Heap>) -> Result<Vec<u64>, Error> {
+        if let Some(reader) = self.idle_reader()? {
             return Ok(reader.hash(&pages.iter().map(|page| (page.start, page.len)).collect::<Vec<_>>())?);
         }
         let hash = |&Span { start, len }: &Span| {

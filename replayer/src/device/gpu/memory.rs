@@ -10,7 +10,7 @@ use rewarp_probes::TABLE_LEN;
 use rewarp_trace::{Span, SpanMap, SpanSet};
 
 use crate::Error;
-use crate::device::STASH_SLOTS;
+use crate::device::RERUN_SLOT;
 
 /// The driver honours a wanted address only in these units.
 const RESERVATION_UNIT: u64 = 32 << 20;
@@ -26,7 +26,7 @@ const SPILL_STEP: u64 = 2 << 30;
 const HEADROOM: u64 = 4 << 30;
 
 const STASH_SLOT_LEN: u64 = 128 << 30;
-const RESTORE_POINTS: Span = Span::new(addresses::RESTORE_POINTS, STASH_SLOTS as u64 * STASH_SLOT_LEN);
+const RESTORE_POINTS: Span = Span::new(addresses::RESTORE_POINTS, (RERUN_SLOT as u64 + 1) * STASH_SLOT_LEN);
 pub const DEVICE_LOG: Span = Span::new(addresses::DEVICE_LOG, 512 << 20);
 pub const GUARD_TABLE: Span = Span::new(addresses::GUARD_TABLE, TABLE_LEN);
 pub const HOST_LOG: Span = Span::new(addresses::HOST_LOG, 256 << 20);
@@ -167,6 +167,7 @@ impl Memory {
     /// Makes room for copies of `spans`, if the device has that to spare.
     pub fn map_restore_point(&mut self, slot: usize, spans: &[Span]) -> Result<(), Error> {
         let len: u64 = spans.iter().map(|span| span.len.next_multiple_of(16)).sum();
+        self.restore_points.remove(&slot);
         if len <= STASH_SLOT_LEN && len + HEADROOM <= self.driver.free_memory()? {
             self.back(Span::new(restore_point_slot(slot).start, len))?;
             self.restore_points.insert(slot, spans.to_vec());

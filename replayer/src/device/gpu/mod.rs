@@ -7,6 +7,7 @@ mod memory;
 mod modules;
 mod probing;
 mod queue;
+mod repairing;
 mod restore_points;
 mod textures;
 
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::{Description, Driver, Shape, Status};
+use rewarp_trace::sketch::Correction;
 use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
@@ -40,6 +42,7 @@ pub struct Gpu {
     textures: Textures,
     queue: queue::Queue,
     probes: probing::Cache,
+    repairer: Option<repairing::Repairer>,
     /// If the trace has one.
     heap: Option<Heap>,
     limits: BTreeMap<i32, u64>,
@@ -96,6 +99,7 @@ impl Gpu {
                 textures: Textures::default(),
                 probes: probing::Cache::default(),
                 queue: queue::Queue::default(),
+                repairer: None,
                 heap,
                 limits: BTreeMap::new(),
             },
@@ -222,6 +226,14 @@ impl Device for Gpu {
 
     fn hash(&mut self, pages: &[Span]) -> Result<Vec<u64>, Error> {
         self.pages.hash(pages, self.heap.as_mut())
+    }
+
+    fn sketch(&mut self, groups: &[Span]) -> Result<Vec<u8>, Error> {
+        self.sketch_groups(groups)
+    }
+
+    fn correct(&mut self, corrections: &[Correction]) -> Result<(), Error> {
+        self.correct_words(corrections)
     }
 
     fn before_launch(&mut self, objects: Objects<'_>) -> Result<(), Error> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use rewarp_trace::conditional::Step;
+use rewarp_trace::history::Fidelity;
 use rewarp_trace::host::Host;
 use rewarp_trace::{
     Caller, Concurrency, Data, Draft, Event, Launch, Object, Order, Origin, Pack, Program, Rect, Span,
@@ -13,7 +14,8 @@ use rewarp_trace::{
 use super::naming::Names;
 use super::needs::{kept_parts, within};
 use super::plan::{Plan, Replacement};
-use super::{Session, reported_error};
+use super::{Session, reported_error, weaker};
+use crate::engine::accumulators;
 use crate::{Error, Finish, RunPosition, recorded_fault};
 
 /// Memory is read this much at a time.
@@ -122,10 +124,13 @@ impl Cutter<'_> {
             Some(pack) => pack.launches_before_error,
             None => recorded_fault(self.source.catalog()).map(|(_, at)| at.launch),
         };
+        let has_sums = stretch.sums.iter().any(|span| self.plan.kept.overlapping(span).next().is_some());
+        let of_sums =
+            if has_sums { Fidelity::Replayed(accumulators::REASON.into()) } else { Fidelity::Recorded };
         Ok(Pack {
             run_launches: earlier.as_ref().map_or(self.source.catalog().end.launch, |pack| pack.run_launches),
             left_out,
-            fidelity: stretch.fidelity.clone(),
+            fidelity: weaker(stretch.fidelity.clone(), of_sums),
             starts_recorded: stretch.starts_recorded,
             launches_before_error: launches_before_error.filter(|_| stretch.finish != Finish::Completed),
             trial: self.plan.trial.map(Replacement::description).or(earlier.and_then(|pack| pack.trial)),
@@ -188,6 +193,7 @@ impl Cutter<'_> {
         let mut all: Vec<_> =
             self.source.results(self.plan.stretch.launches.clone())?.into_values().collect();
         for results in &mut all {
+            results.sketch.take_if(|sketch| !sketch.spans.iter().all(|&span| self.plan.kept.covers(span)));
             for (address, data) in std::mem::take(&mut results.pieces) {
                 let (span, bytes) = (Span::new(address, data.size()), self.source.bytes(&data)?);
                 for part in self.plan.kept.overlapping(span).filter_map(|kept| kept.intersection(span)) {

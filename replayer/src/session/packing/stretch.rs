@@ -4,7 +4,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use rewarp_trace::history::{Fault, Fidelity};
-use rewarp_trace::{Concurrency, Event, Trace};
+use rewarp_trace::{Concurrency, Event, SpanSet, Trace};
 
 use super::{Session, weaker};
 use crate::RunPosition;
@@ -22,6 +22,8 @@ pub struct Stretch {
     pub fault: Option<Fault>,
     pub fidelity: Fidelity,
     pub starts_recorded: bool,
+    /// Float sums at its start and end that are replay's own.
+    pub sums: SpanSet,
     /// What is in force at its start.
     pub setup: Vec<Event>,
     /// Those so far of a graph that it begins in the middle of. Its own refer to them.
@@ -140,6 +142,7 @@ impl Stretch {
             fault: None,
             fidelity: Fidelity::Verified,
             starts_recorded: false,
+            sums: SpanSet::default(),
             setup,
             earlier_nodes,
             is_reordered,
@@ -230,6 +233,10 @@ impl Session {
         let failure = plain.report.failure.filter(|&(launch, _)| launch == last);
         stretch.finish = failure.map_or(Finish::Completed, |(_, finish)| finish);
         stretch.starts_recorded = plain.starts_recorded && first == last;
+        if plain.report.repairs.sketches > 0 || plain.report.unverified.all().iter().next().is_some() {
+            stretch.sums = plain.report.unverified.all();
+            self.examine(first)?.report.unverified.all().iter().for_each(|span| stretch.sums.insert(span));
+        }
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use rewarp_driver::HostBuffer;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::addresses::RESULTS;
 use rewarp_driver::moves::{Move, Mover, Stamps};
-use rewarp_trace::{Data, Progress, Results, Span, StreamId};
+use rewarp_trace::{Data, Progress, Results, Sketch, Span, StreamId};
 
 use crate::real::driver;
 use crate::state::gpu::Context;
@@ -29,12 +29,14 @@ pub struct Batch {
     launches: Option<(u64, u64)>,
     /// Each with its place in the ring, which counts on past the ring's end.
     pieces: Vec<(Span, u64)>,
+    /// With the place of its sums, which come before the pieces.
+    sketch: Option<(Box<Sketch>, Span)>,
     /// The program's memory that it reads. `None` stands for all.
     pub touches: Option<Vec<Span>>,
     pub is_whole: bool,
     /// The footprint that was not yet known, and may since have shown that it is whole.
     pub guessed: Option<u64>,
-    is_void: bool,
+    pub is_void: bool,
 }
 
 impl Batch {
@@ -43,6 +45,7 @@ impl Batch {
             stream,
             launches,
             pieces: Vec::new(),
+            sketch: None,
             touches: None,
             is_whole: false,
             guessed: None,
@@ -51,7 +54,13 @@ impl Batch {
     }
 
     fn bytes(&self) -> u64 {
-        self.pieces.iter().map(|(span, _)| span.len).sum()
+        self.places().map(|place| place.len).sum()
+    }
+
+    /// In the ring, in order.
+    fn places(&self) -> impl Iterator<Item = Span> {
+        let pieces = self.pieces.iter().map(|&(span, place)| Span::new(place, span.len));
+        self.sketch.iter().map(|&(_, place)| place).chain(pieces)
     }
 }
 
@@ -59,7 +68,7 @@ impl Batch {
 #[derive(Clone)]
 pub struct Waiter {
     context: Handle,
-    mover: Mover,
+    pub mover: Mover,
     pub stamps: Arc<Stamps>,
 }
 
@@ -152,16 +161,28 @@ impl Batches {
 
     /// Gives the address that `span` is to be copied to.
     pub fn reserve(&mut self, batch: &mut Batch, span: Span) -> Option<u64> {
-        let mut place = self.used.end.next_multiple_of(16);
-        if place % RING_LEN + span.len > RING_LEN {
-            place = place.next_multiple_of(RING_LEN);
-        }
-        if place + span.len - self.used.start > RING_LEN || batch.bytes() + span.len > BYTES_PER_NOTE {
-            return None;
-        }
-        self.used.end = place + span.len;
+        let place = self.take_room(batch, span.len)?;
         batch.pieces.push((span, place));
         Some(self.ring.address() + place % RING_LEN)
+    }
+
+    /// Gives the address for the `len` bytes of sums that `sketch` is to get.
+    pub fn reserve_sums(&mut self, batch: &mut Batch, sketch: Sketch, len: u64) -> Option<u64> {
+        let place = self.take_room(batch, len)?;
+        batch.sketch = Some((sketch.into(), Span::new(place, len)));
+        Some(self.ring.address() + place % RING_LEN)
+    }
+
+    fn take_room(&mut self, batch: &Batch, len: u64) -> Option<u64> {
+        let mut place = self.used.end.next_multiple_of(16);
+        if place % RING_LEN + len > RING_LEN {
+            place = place.next_multiple_of(RING_LEN);
+        }
+        if place + len - self.used.start > RING_LEN || batch.bytes() + len > BYTES_PER_NOTE {
+            return None;
+        }
+        self.used.end = place + len;
+        Some(place)
     }
 
     /// It fails only after a fault, which the program's own next call reports. The batch then never ends.
@@ -195,19 +216,28 @@ impl Batches {
             let has_ended = self.has_ended(self.first);
             let Some(batch) = self.pending.pop_front_if(|_| has_ended || passes_over) else { break };
             self.first += 1;
-            self.used.start = batch.pieces.last().map_or(self.used.start, |&(span, place)| place + span.len);
+            self.used.start = batch.places().last().map_or(self.used.start, Span::end);
             let Some((first, launch)) = batch.launches.filter(|_| has_ended) else { continue };
             self.latest_ended = Some(launch);
             if !batch.is_void && (batch.is_whole || !batch.pieces.is_empty()) {
                 bytes += batch.bytes();
                 let ring = self.ring.bytes();
-                let pieces = batch.pieces.iter().map(|&(span, place)| {
-                    (
-                        span.start,
-                        Data::Inline(ring[(place % RING_LEN) as usize..][..span.len as usize].to_vec()),
-                    )
+                let read =
+                    |place: u64, len: u64| ring[(place % RING_LEN) as usize..][..len as usize].to_vec();
+                let pieces = batch
+                    .pieces
+                    .iter()
+                    .map(|&(span, place)| (span.start, Data::Inline(read(place, span.len))));
+                let sketch = batch
+                    .sketch
+                    .map(|(sketch, place)| Sketch { sums: read(place.start, place.len), ..*sketch }.into());
+                taken.push(Results {
+                    launch,
+                    first,
+                    is_whole: batch.is_whole,
+                    pieces: pieces.collect(),
+                    sketch,
                 });
-                taken.push(Results { launch, first, is_whole: batch.is_whole, pieces: pieces.collect() });
             }
         }
         (!taken.is_empty()).then_some(taken)

@@ -12,6 +12,9 @@ const PAUSES: (f64, f64, f64) = (2.0, 4.0, 300.0);
 const FOR_DOUBTFUL: (f64, f64) = (0.25, 1.0);
 /// Such results are taken from the start if a launch's cost less than this, and else once they have fitted for this long.
 const TRIAL: (f64, f64) = (5e-6, 0.5);
+/// The share of the time that studies may take, and how many seconds in advance: for kernels that have had a rounder, and
+/// for the others.
+const FOR_STUDIES: [(f64, f64); 2] = [(0.02, 2.0), (0.002, 0.5)];
 
 /// An allowance that comes at a steady rate, and can be saved up to a limit.
 #[derive(Default)]
@@ -29,6 +32,11 @@ impl Allowance {
             self.paid = paid;
         }
         is_affordable
+    }
+
+    /// For a cost that is known only afterwards.
+    fn owe(&mut self, cost: f64, rate: f64, now: f64) {
+        self.paid = self.paid.max(now) + cost / rate;
     }
 }
 
@@ -98,6 +106,39 @@ impl DiskBudget {
             self.refused = len;
         }
         is_admitted
+    }
+}
+
+/// Sketches have a share of the disk to themselves, since one gap among them loses the rest of a run.
+#[derive(Default)]
+pub struct SketchBudget {
+    disk: Allowance,
+    /// As in [`FOR_STUDIES`], with the index of the one that the latest study draws on.
+    studies: ([Allowance; 2], usize),
+    pause: Pause,
+}
+
+impl SketchBudget {
+    pub fn admits(&mut self, len: u64, now: f64, disk_rate: u64) -> bool {
+        self.disk.spend(len as f64, SHARE_OF_DISK * disk_rate as f64, BURST_BYTES, now)
+    }
+
+    pub fn admits_study(&mut self, is_promising: bool, now: f64) -> bool {
+        let (allowances, index) = &mut self.studies;
+        *index = usize::from(!is_promising);
+        let (share, advance) = FOR_STUDIES[*index];
+        !self.pause.is_on(now) && allowances[*index].spend(0.0, share, advance, now)
+    }
+
+    /// The GPU has stood idle between these times. Waiting for it to get there cost nothing.
+    pub fn studied(&mut self, began: f64, now: f64) {
+        let (allowances, index) = &mut self.studies;
+        allowances[*index].owe(now - began, FOR_STUDIES[*index].0, now);
+    }
+
+    /// The GPU did not fall idle.
+    pub fn study_failed(&mut self, now: f64) {
+        self.pause.begin(now);
     }
 }
 

@@ -57,10 +57,10 @@ struct Footprint {
 
 /// From a pointer up to the next one or the end of its allocation; or an allocation that none points into.
 #[derive(Clone, Copy)]
-struct Region {
-    span: Span,
+pub struct Region {
+    pub span: Span,
     /// The first word of the parameters that points here.
-    word: Option<usize>,
+    pub word: Option<usize>,
     is_allocation: bool,
 }
 
@@ -167,7 +167,7 @@ impl Results<'_> {
         is_mapped && !self.inputs.watched.touches_shared(span)
     }
 
-    fn regions_of(&self, parameters: &[u8]) -> Vec<Region> {
+    pub(super) fn regions_of(&self, parameters: &[u8]) -> Vec<Region> {
         let words = parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).enumerate();
         let regions = words.filter_map(|(word, pointer)| {
             let container = self.memory.container_of(pointer)?;
