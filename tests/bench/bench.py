@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what recording and seeking cost, beside native runs and NVIDIA's tools, and prints a Markdown table.
 
-It needs a rewarp binary, the CUDA toolkit and an idle GPU; four rows need PyTorch. Rows run one at a time.
+It needs a rewarp binary, the CUDA toolkit and an idle GPU; six rows need PyTorch. Rows run one at a time.
 """
 
 import argparse
@@ -271,6 +271,17 @@ def graph_network(bench: Bench) -> Figures:
     return bench.slowdown(sys.executable, str(PROGRAMS / "torch_graph_network.py"), str(bench.seconds))
 
 
+def attention(bench: Bench, backend: str, length: int) -> Figures:
+    steps = int(600 * bench.scale)
+    script = str(PROGRAMS / "torch_attention.py")
+    figures = bench.slowdown(sys.executable, script, backend, str(steps), str(length))
+    replay = [bench.rewarp, "replay", TRACE, "--device", "gpu", "--json"]
+    report = json.loads(subprocess.check_output(replay, timeout=2 * PATIENCE))
+    if report["standing"] != "verified":
+        raise RuntimeError(f"the replay is not verified: {report['reason']}")
+    return {**figures, "sketches, KiB a step": report["repairs"]["bytes"] / steps / 1024}
+
+
 # Each with its title, and whether it is repeated.
 ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "launches": (launches, "1 million empty launches", True),
@@ -280,6 +291,8 @@ ROWS: dict[str, tuple[Callable[[Bench], Figures], str, bool]] = {
     "pytorch-short": (partial(pytorch, length=512), "The same, where the host sets the pace", True),
     "residual": (residual, "A stencil on 512 MiB with an atomic residual", True),
     "graph-network": (graph_network, "A graph network whose scatters write 100 MB", True),
+    "flash": (partial(attention, backend="flash", length=512), "A Llama with FlashAttention", True),
+    "cudnn": (partial(attention, backend="cudnn", length=4096), "With cuDNN's attention, on 4,096", True),
     "downloads": (partial(stream, mode="download"), "64 MiB downloaded each step", True),
     "uploads": (partial(stream, mode="pinned"), "64 MiB uploaded each step", True),
     "images": (images, "ResNet-50 fed 154 MB a step", True),

@@ -8,16 +8,19 @@
 //   apart   Another launch comes between the sums and their rounding.
 //   coin    Which of two warps comes first decides many sums at each end of the accumulator.
 //   wide    Large terms cancel, so that the sums differ even after rounding.
+//   blocked Another stream waits for the host until all steps have been queued.
 //   fail    It exits with 1.
 //   assert  An assertion fails in the last step.
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cassert>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <thread>
 #include <vector>
 
 constexpr int kThreads = 256, kTerms = 3, kTossed = 1024;
@@ -64,6 +67,12 @@ __global__ void update(float *weights, const __half *gradient, const float *scra
     weights[i] = value - floorf(value);
 }
 
+std::atomic<bool> is_queued;
+
+void await_queueing(void *) {
+    while (!is_queued) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 template <class T>
 T *allocate(size_t elements) {
     T *buffer;
@@ -83,6 +92,10 @@ int main(int argc, char **argv) {
     int *counter = allocate<int>(1);
     cudaMemcpy(weights, values.data(), most * sizeof(float), cudaMemcpyHostToDevice);
     printf("weights %p sums %p\n", weights, pool);
+    if (cudaStream_t other; has("blocked")) {
+        cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking);
+        cudaLaunchHostFunc(other, await_queueing, nullptr);
+    }
 
     for (int step = 0; step < steps; ++step) {
         int n = most, scratched = 0;
@@ -99,8 +112,10 @@ int main(int argc, char **argv) {
         if (has("apart")) count<<<1, 1>>>(counter);
         narrow<<<blocks, kThreads>>>(sums, gradient, n);
         if (scratched) widen<<<blocks, kThreads>>>(gradient, sums, scratched);
-        update<<<blocks, kThreads>>>(weights, gradient, sums, scratched, n, has("assert") && step == steps - 1);
+        bool is_last = has("assert") && step == steps - 1;
+        update<<<blocks, kThreads>>>(weights, gradient, scratched ? sums : nullptr, scratched, n, is_last);
     }
+    is_queued = true;
     cudaMemcpy(values.data(), weights, most * sizeof(float), cudaMemcpyDeviceToHost);
-    return cudaGetLastError() != cudaSuccess || has("fail");
+    return cudaDeviceSynchronize() != cudaSuccess || has("fail");
 }

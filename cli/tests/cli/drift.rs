@@ -1,6 +1,8 @@
 //! Programs that never run the same way twice. The emulator orders their atomics in one way when they are recorded,
 //! and in another in replay.
 
+mod sketches;
+
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
@@ -48,6 +50,17 @@ impl Recording {
     #[track_caller]
     fn report(&self, command: &str, status: i32) -> Value {
         serde_json::from_str(&self.folder.run(&format!("rewarp {command} --json"), status).out).unwrap()
+    }
+
+    /// Their hashes stay.
+    fn drop_checkpoints(&self) {
+        let trace = Trace::open(&self.trace).unwrap();
+        let mut copy = Writer::continuing(&trace, trace.start(), &self.trace).unwrap();
+        copy.copy_run(&trace, trace.catalog().end.event, false, |_| {}).unwrap();
+        for &hash_point in &trace.catalog().hash_points {
+            copy.copy_hash_point(&trace, HashPointInfo { checkpoint: false, ..hash_point }).unwrap();
+        }
+        copy.rename(&self.trace).unwrap();
     }
 
     fn triggers(&self) -> Vec<Value> {
@@ -304,13 +317,7 @@ fn a_snapshot_ends_with_steps_that_verify() {
 fn workers_that_a_fault_ends_hand_the_state_on() {
     let case = Recording::particles("", "assert", "plain");
     // With no checkpoint, the way to the fault is long.
-    let trace = Trace::open(&case.trace).unwrap();
-    let mut copy = Writer::continuing(&trace, trace.start(), &case.trace).unwrap();
-    copy.copy_run(&trace, trace.catalog().end.event, false, |_| {}).unwrap();
-    for &hash_point in &trace.catalog().hash_points {
-        copy.copy_hash_point(&trace, HashPointInfo { checkpoint: false, ..hash_point }).unwrap();
-    }
-    copy.rename(&case.trace).unwrap();
+    case.drop_checkpoints();
 
     let lost = "REWARP_EMULATED_EXCLUSIVE=$PWD XDG_CACHE_HOME=$PWD/cache rewarp";
     let explained = case.folder.run(&format!("{lost} explain run.rwp --json"), 0).json();

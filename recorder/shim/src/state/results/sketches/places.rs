@@ -197,3 +197,61 @@ impl Kernel {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rewarp_image::Variation;
+
+    use super::*;
+
+    const POINTER: u64 = 1 << 40;
+
+    /// The numbers, from 1, of the launches that are studied. Each launch is its parameters, and its output's length if
+    /// it has a rounder.
+    fn studied(launches: impl Iterator<Item = ([u64; 3], Option<u64>)>) -> Vec<u64> {
+        let (mut places, mut studied) = (Places::default(), Vec::new());
+        for ((words, output), number) in launches.zip(1..) {
+            let parameters = words.map(u64::to_le_bytes).concat();
+            let (launched, variation) = (Handle::NULL, Variation::Sums);
+            let varying = Varying { launched, variation, blocks: 1, parameters: &parameters, lead: 0 };
+            let key = places.key_of(&varying, |word| (word >= POINTER).then_some(true)).unwrap();
+            if places.count_launch(key) {
+                places.note_study(key);
+                studied.push(number);
+                if let Some(len) = output {
+                    let (summed, none) = (vec![Extent { word: 0, offset: 0, len }], Vec::new);
+                    let place = Place {
+                        rounder: launched,
+                        written: none(),
+                        accumulators: none(),
+                        summed,
+                        edges: none(),
+                    };
+                    places.insert(key, place, &parameters);
+                }
+            }
+            assert_eq!(places.get(key).map(|place| place.summed_len()), output);
+        }
+        studied
+    }
+
+    #[test]
+    fn each_size_is_studied_at_its_first_launch_wherever_it_lies() {
+        let launches = (0..30).map(|step| ([POINTER + step, step % 3, 0], Some(step % 3)));
+        assert_eq!(studied(launches), [1, 2, 3, 22, 23, 24]);
+    }
+
+    #[test]
+    fn a_count_of_steps_is_soon_ignored_and_a_size_is_not() {
+        let launches = (0..12).map(|step| ([POINTER, step / 10, step], Some(step / 10)));
+        assert_eq!(studied(launches), [1, 2, 3, 4, 5, 11]);
+    }
+
+    #[test]
+    fn a_kernel_with_no_rounder_is_studied_ever_more_rarely() {
+        assert_eq!(
+            studied((0..10_000).map(|step| ([POINTER, step, 0], None))),
+            [1, 2, 3, 4, 5, 6, 48, 384, 3072]
+        );
+    }
+}

@@ -13,6 +13,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_trace::{Span, page};
 
 use super::places::{Extent, Key, Place, words_of};
+use crate::mode;
 use crate::state::results::Results;
 use crate::state::results::footprints::Region;
 use crate::wait::within;
@@ -28,8 +29,9 @@ const FOLLOWERS: u32 = 3;
 /// one piece.
 const PIECE: (u64, u64, u64) = (1024, 512, 16 << 10);
 const MAX_PIECES: u64 = 1 << 18;
-/// The host can be a whole step ahead of the GPU. After this long, the GPU may be waiting for the host.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The host can be a whole step ahead of the GPU. After this long, the GPU may be waiting for the host. The second
+/// is for the emulator, whose launches take far longer.
+const PATIENCE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
 
 /// Regions of a launch, each with the hashes of its pieces.
 pub struct Hashed {
@@ -185,8 +187,9 @@ impl Results<'_> {
         if self.gpu.unlogged_calls > 0 || !self.gpu.streams.may_ask() {
             return None;
         }
+        let patience = if mode::is_emulated() { PATIENCE.1 } else { PATIENCE.0 };
         // A fault ends the wait too, and the program gets it from its own next call.
-        if !within(PATIENCE, || self.gpu.all_idle() != Ok(false)) || self.gpu.all_idle() != Ok(true) {
+        if !within(patience, || self.gpu.all_idle() != Ok(false)) || self.gpu.all_idle() != Ok(true) {
             self.state.sketches.budget.study_failed(self.schedule.age());
             self.state.sketches.sources.iter_mut().for_each(|source| source.study = None);
             return None;
