@@ -11,6 +11,7 @@ mod info;
 mod log;
 mod output;
 mod pack;
+mod progress;
 mod quantities;
 mod races;
 mod record;

@@ -1,15 +1,16 @@
 //! The options of every command that replays, and what it shows while it does.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressStyle;
 use rewarp_replayer::{Budget, Notice, Options, SavedHistories, Session};
 use rewarp_trace::Trace;
 
 use crate::Result;
 use crate::choices::Device;
-use crate::output::text::{count, size, tell};
+use crate::output::text::{size, tell};
+use crate::progress::Progress;
 
 #[derive(clap::Args)]
 pub struct Replaying {
@@ -62,8 +63,8 @@ impl Replaying {
                 format!("replaying on {name}").lines().filter(|_| names_device).for_each(tell)
             }
             Notice::Warning(warning) => tell(warning),
-            Notice::Progress { launch, total } => {
-                progress.get_or_insert_with(|| Progress::new(launch)).reach(launch, total);
+            Notice::Progress { reached, total } => {
+                progress.get_or_insert_with(|| Progress::new(reached.launch)).reach(reached, total);
             }
             Notice::Done => progress = None,
         });
@@ -76,56 +77,6 @@ impl Replaying {
         session.before_probing_gpu(crate::doctor::prove);
         warn_of_damage(session.trace());
         Ok(session)
-    }
-}
-
-/// A bar, which is drawn only on a terminal, and one line of estimate if the way is long.
-struct Progress {
-    bar: ProgressBar,
-    /// The last time that replay was seen at its first launch, which is while it restores a checkpoint.
-    first: (u64, Instant),
-    last: (u64, Instant),
-    has_estimated: bool,
-}
-
-impl Progress {
-    /// The speed is measured for this long, and an estimate is given if more than the second is left.
-    const SECONDS: (f64, f64) = (1.0, 3.0);
-    /// Fewer than this are measured for the longer of those times.
-    const LAUNCHES: u64 = 100;
-
-    fn new(launch: u64) -> Self {
-        let bar = ProgressBar::no_length().with_style(bar_style("launch {msg} {wide_bar} {eta} left"));
-        let first = (launch, Instant::now());
-        Progress { bar, first, last: first, has_estimated: false }
-    }
-
-    fn reach(&mut self, launch: u64, goal: u64) {
-        if launch <= self.first.0 {
-            self.first = (launch, Instant::now());
-        }
-        let (done, left) = (launch - self.first.0, goal.saturating_sub(launch));
-        self.bar.set_message(format!("{launch}/{goal}"));
-        self.bar.set_length((done + left).max(1));
-        self.bar.set_position(done);
-        let spent = self.first.1.elapsed().as_secs_f64();
-        let (last, then) = std::mem::replace(&mut self.last, (launch, Instant::now()));
-        // The first launches load their code, so lately it may have gone much faster.
-        let lately = then.elapsed().as_secs_f64() / launch.saturating_sub(last) as f64;
-        let seconds = left as f64 * lately.min(spent / done as f64);
-        let is_measured =
-            spent >= Self::SECONDS.0 && done >= Self::LAUNCHES || spent >= Self::SECONDS.1 && done > 0;
-        if is_measured && seconds > Self::SECONDS.1 && !std::mem::replace(&mut self.has_estimated, true) {
-            let estimate =
-                format!("{} to replay, which will take about {seconds:.0} s", count(left, "more launch"));
-            self.bar.suspend(|| tell(&estimate));
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
     }
 }
 

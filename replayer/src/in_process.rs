@@ -66,7 +66,7 @@ fn watched<T: Send + 'static>(
 
 fn replay(trace: &Trace, progress: &dyn Fn(u64)) -> Result<Report, Error> {
     let (gpu, _) = Gpu::open(trace, false)?;
-    let mut engine = ReplayEngine::new(trace, Box::new(gpu), NO_TIMEOUT, progress);
+    let mut engine = ReplayEngine::new(trace, Box::new(gpu), NO_TIMEOUT, |reached| progress(reached.launch));
     let report = engine.verify(start_of(trace)).map(|mut report| {
         // compute-sanitizer ends a launch before its bad access, with an error of its own.
         let is_other_code = |it: &mut Divergence| {

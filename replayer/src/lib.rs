@@ -25,7 +25,7 @@ pub use device::gpu::VISIBLE_VARIABLE;
 pub use device::{DeviceKind, Found, Running};
 pub use drift::{Drift, Number, Spread};
 pub use engine::order::addresses_given;
-pub use engine::{Repairs, Report, Touch, Watched};
+pub use engine::{Reached, Repairs, Report, Touch, Watched};
 pub use error::{Cause, Error, Finish, NOT_KEPT, describe_code};
 pub use in_process::tool;
 pub use launches::{Labels, LaunchSpec, label};

@@ -135,7 +135,7 @@ impl Worker {
         &mut self,
         request: &R,
         (timeouts, choices, findings): (Timeouts, &Choices, &Findings),
-        progress: impl FnMut(u64),
+        progress: impl FnMut(crate::Reached),
     ) -> Result<R::Reply, Error> {
         self.send(&(timeouts, choices, findings, R::TAG))?;
         self.send(request)?;
@@ -149,12 +149,12 @@ impl Worker {
     fn reply<T: DeserializeOwned>(
         &mut self,
         launch_time: Duration,
-        mut progress: impl FnMut(u64),
+        mut progress: impl FnMut(crate::Reached),
     ) -> Result<T, Error> {
         loop {
             self.wait(launch_time.saturating_add(GRACE))?;
             match receive(&self.socket).map_err(|error| self.post_mortem(&error))? {
-                Message::Progress(launch) => progress(launch),
+                Message::Progress(reached) => progress(reached),
                 Message::Answer { result, is_spent, meter } => {
                     (self.is_spent, self.meter) = (is_spent, meter);
                     return result;

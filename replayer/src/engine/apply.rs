@@ -57,7 +57,7 @@ impl ReplayEngine<'_> {
             if let Some(failure) = self.await_queued()? {
                 return Ok(failure);
             }
-            (self.progress)(at.launch);
+            self.progress.tell(at.launch);
             self.is_spoiled = true;
             self.note_in_stretch(at, &event);
             match self.apply(at, &event)? {
@@ -198,7 +198,7 @@ impl ReplayEngine<'_> {
                 visit(self, run.start, now)?;
                 (run, rest) = (Span::between(run.start + now.len() as u64, run.end()), later);
             }
-            (self.progress)(self.state.next.launch);
+            self.progress.tell(self.state.next.launch);
         }
         self.require(total == rect.size() || data.is_withheld(), "its bytes do not fill their place")
     }

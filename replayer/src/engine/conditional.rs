@@ -23,7 +23,7 @@ impl ReplayEngine<'_> {
         self.require(steps.iter().all(is_known), "a launch is of an unknown kernel")?;
         let (began, mut next) = (Instant::now(), 0);
         while let Some(step) = steps.get(next) {
-            (self.progress)(at.launch);
+            self.progress.tell(at.launch);
             if began.elapsed() > self.timeout {
                 self.is_spent = true;
                 return Ok(Finish::TimedOut);

@@ -117,7 +117,7 @@ impl ReplayEngine<'_> {
             file.write_all(&encoded)?;
             for &page in &header.in_file {
                 file.write_all(&self.read(page).map_err(io::Error::other)?)?;
-                (self.progress)(self.state.next.launch);
+                self.progress.tell(self.state.next.launch);
             }
             file.into_inner()?.persist(path)?;
             Ok(())
@@ -155,7 +155,7 @@ impl ReplayEngine<'_> {
         for page in in_file {
             self.meter.charge(self.costs.of_host_bytes(page.len));
             self.device.write(page.start, &read(page.len)?)?;
-            (self.progress)(self.state.next.launch);
+            self.progress.tell(self.state.next.launch);
         }
         self.results.mended_graphs.extend(mended_graphs);
         self.is_spoiled = false;

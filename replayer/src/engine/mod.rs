@@ -9,6 +9,7 @@ mod handoff;
 mod last_state;
 mod launch_context;
 pub mod order;
+mod progress;
 mod queue;
 mod repair;
 mod results;
@@ -34,6 +35,7 @@ use crate::device::{Call, Device, Finish, Timeouts};
 use crate::{Divergence, Error};
 
 pub use last_state::{Anchor, Findings};
+pub use progress::Reached;
 pub use repair::Repairs;
 pub use sweep::{Question, Swept, Unsure};
 pub use trust::Verdict;
@@ -47,7 +49,7 @@ pub struct ReplayEngine<'a> {
     /// Of the latest launch.
     timeout: Duration,
     /// Told the launch that has been reached, often.
-    progress: Box<dyn FnMut(u64) + 'a>,
+    progress: progress::Progress<'a>,
     state: State,
     /// The saved contents of each page, by address, as of the last checkpoint that was needed.
     saved: BTreeMap<u64, Data>,
@@ -148,7 +150,7 @@ impl<'a> ReplayEngine<'a> {
         trace: &'a Trace,
         device: Box<dyn Device>,
         timeout: Duration,
-        progress: impl FnMut(u64) + 'a,
+        progress: impl FnMut(Reached) + 'a,
     ) -> Self {
         let is_emulator = matches!(device.gpu(), Ok(None));
         let costs = if is_emulator { &Costs::EMULATOR } else { &Costs::GPU };
@@ -157,7 +159,7 @@ impl<'a> ReplayEngine<'a> {
             device,
             timeouts: Timeouts { usual: timeout, short_from: None, short: timeout },
             timeout,
-            progress: Box::new(progress),
+            progress: progress::Progress::new(progress),
             state: State::default(),
             saved: BTreeMap::new(),
             restore_points: BTreeMap::new(),
@@ -246,6 +248,7 @@ impl<'a> ReplayEngine<'a> {
         let call = self.state.call(self.trace, launch, self.timeout);
         self.is_spoiled = true;
         let result = run(&mut *self.device, &call);
+        self.progress.note_run(launch.kernel);
         self.meter.charge(self.costs.of_launch(launch));
         self.meter.charge(match result {
             Ok((_, Finish::TimedOut)) => Work::of_timeout(self.timeout),

@@ -55,7 +55,7 @@ impl ReplayEngine<'_> {
         let Some(&last) = self.queued.last() else { return Ok(None) };
         let queued = std::mem::take(&mut self.queued);
         let nth = |index: u64| queued.get(index as usize).copied().unwrap_or(last);
-        let outcome = self.device.await_queued(&mut |index| (self.progress)(nth(index).0));
+        let outcome = self.device.await_queued(&mut |index| self.progress.tell(nth(index).0));
         if !matches!(outcome, Ok((_, Finish::Completed))) {
             (self.is_spoiled, self.is_spent) = (true, true);
         }

@@ -250,7 +250,7 @@ impl ReplayEngine<'_> {
             receiver.into_iter().try_for_each(|run| {
                 let (address, bytes) = run?;
                 self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
-                (self.progress)(self.state.next.launch);
+                self.progress.tell(self.state.next.launch);
                 self.meter.charge(self.costs.of_host_bytes(bytes.len() as u64));
                 self.device.write(address, &bytes)
             })

@@ -9,8 +9,8 @@ use rewarp_trace::Scratch;
 use crate::Error;
 use crate::budget::{Budget, Meter};
 use crate::device::Timeouts;
-use crate::engine::Findings;
 use crate::engine::order::Choices;
+use crate::engine::{Findings, Reached};
 use crate::worker::{Request, Setup, Worker, request};
 
 const GUARD_WARNING: &str = "a search was stopped by the clock, since it took far longer than its work should; another run may get further";
@@ -30,9 +30,9 @@ fn timed<T>(what: &str, action: impl FnOnce() -> T) -> T {
 pub enum Notice<'a> {
     /// Replay is about to use this device for the first time.
     Device(&'a str),
-    /// Replay has reached this launch, on its way to `total`.
+    /// Replay is on its way to launch `total`.
     Progress {
-        launch: u64,
+        reached: Reached,
         total: u64,
     },
     /// It has stopped, for now.
@@ -103,7 +103,8 @@ impl Workers {
             Some(worker) => worker,
             None => timed("a new worker", || self.start())?,
         };
-        let progress = |launch| (self.notify)(Notice::Progress { launch, total: total.max(launch) });
+        let progress =
+            |reached: Reached| (self.notify)(Notice::Progress { reached, total: total.max(reached.launch) });
         let answer = timed(std::any::type_name::<R>(), || worker.ask(request, known, progress));
         (self.notify)(Notice::Done);
         let Meter { spent, guard_has_fired } = std::mem::take(&mut worker.meter);

@@ -8,9 +8,9 @@ use rewarp_trace::codec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::budget::Meter;
 use crate::device::DeviceKind;
+use crate::{Error, Reached};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
@@ -21,13 +21,8 @@ pub struct Setup {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message<T> {
-    /// The launch that has been reached.
-    Progress(u64),
-    Answer {
-        result: Result<T, Error>,
-        is_spent: bool,
-        meter: Meter,
-    },
+    Progress(Reached),
+    Answer { result: Result<T, Error>, is_spent: bool, meter: Meter },
 }
 
 pub(super) fn send(mut socket: &UnixStream, value: &impl Serialize) -> io::Result<()> {

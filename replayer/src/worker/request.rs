@@ -111,10 +111,10 @@ requests! {
     Plain to None => engine.verify(from);
 
     Retry { from: RunPosition } -> Report,
-    Plain to None => engine.retry(from);
+    Plain to Some(from.launch) => engine.retry(from);
 
     FindVarying { from: RunPosition, end: u64 } -> Option<u64>,
-    Plain to None => engine.first_varying(from, end);
+    Plain to Some(from.launch) => engine.first_varying(from, end);
 
     RunTail {} -> Option<(u64, Finish)>,
     Plain to None => engine.run_tail();

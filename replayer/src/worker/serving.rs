@@ -42,10 +42,10 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
     let Ok((trace, (device, _))) = opened else { return Ok(()) };
 
     let mut told = Instant::now();
-    let engine = &mut ReplayEngine::new(&trace, device, setup.timeout, |launch| {
+    let engine = &mut ReplayEngine::new(&trace, device, setup.timeout, |reached| {
         if told.elapsed() >= PROGRESS_EVERY {
             told = Instant::now();
-            if send(socket, &Message::<()>::Progress(launch)).is_err() {
+            if send(socket, &Message::<()>::Progress(reached)).is_err() {
                 std::process::exit(1);
             }
         }
