@@ -7,7 +7,6 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
-use rewarp_trace::{HashPointInfo, Trace, Writer};
 use serde_json::Value;
 
 use crate::support::*;
@@ -50,17 +49,6 @@ impl Recording {
     #[track_caller]
     fn report(&self, command: &str, status: i32) -> Value {
         serde_json::from_str(&self.folder.run(&format!("rewarp {command} --json"), status).out).unwrap()
-    }
-
-    /// Their hashes stay.
-    fn drop_checkpoints(&self) {
-        let trace = Trace::open(&self.trace).unwrap();
-        let mut copy = Writer::continuing(&trace, trace.start(), &self.trace).unwrap();
-        copy.copy_run(&trace, trace.catalog().end.event, false, |_| {}).unwrap();
-        for &hash_point in &trace.catalog().hash_points {
-            copy.copy_hash_point(&trace, HashPointInfo { checkpoint: false, ..hash_point }).unwrap();
-        }
-        copy.rename(&self.trace).unwrap();
     }
 
     fn triggers(&self) -> Vec<Value> {
@@ -317,7 +305,7 @@ fn a_snapshot_ends_with_steps_that_verify() {
 fn workers_that_a_fault_ends_hand_the_state_on() {
     let case = Recording::particles("", "assert", "plain");
     // With no checkpoint, the way to the fault is long.
-    case.drop_checkpoints();
+    drop_checkpoints(&case.trace);
 
     let lost = "REWARP_EMULATED_EXCLUSIVE=$PWD XDG_CACHE_HOME=$PWD/cache rewarp";
     let explained = case.folder.run(&format!("{lost} explain run.rwp --json"), 0).json();

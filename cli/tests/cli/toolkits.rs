@@ -157,6 +157,32 @@ fn debug_pack_and_the_first_use_check_work_on_an_exclusive_device() {
     assert!(serde_json::from_str::<Value>(&tried.out).unwrap()["failure"].is_null(), "{tried:#?}");
 }
 
+/// Makes the folder's `libcuda.so.1` of this source.
+fn put_before_standin(folder: &Folder, source: &str) {
+    // The stand-in gets another name, so that it can lie behind a library of its own name.
+    let (mut standin, name) = (std::fs::read(env!("REWARP_STANDIN_DRIVER")).unwrap(), b"libcuda.so.1");
+    let at = standin.windows(name.len()).position(|it| it == name).unwrap();
+    standin[at + name.len() - 1] = b'0';
+    std::fs::write(folder.path("libcuda.so.0"), standin).unwrap();
+    std::fs::copy(program(source), folder.path("driver.c")).unwrap();
+    folder.run("gcc -shared -fPIC driver.c ./libcuda.so.0 -o libcuda.so.1", 0);
+}
+
+/// It has sketches too, so the GPU's way of repairing is compared with the emulator's.
+#[test]
+fn a_full_card_keeps_a_restore_point_with_the_hosts_help() {
+    let folder = folder_with(&shared("rounded_sums.cu", &[OPTIMISED, &["-DNDEBUG"]].concat()));
+    folder.run(&format!("REWARP_EMULATED_ORDER=7 {RECORD} ./program 3 1100000"), 0);
+    drop_checkpoints(&folder.path("run.rwp"));
+    put_before_standin(&folder, "mapping_driver.c");
+    let dump = |device: &str| format!("rewarp dump run.rwp --launch 11 --device {device} -o {device}.npz");
+    folder.run(&dump("cpu"), 0);
+    // Replay leaves 4 GiB free, and the program has 18 MiB.
+    let settings = "unset CUDA_VISIBLE_DEVICES; LD_LIBRARY_PATH=$PWD FREE_MIB=4100 MAPPINGS=mappings";
+    let run = folder.run(&format!("{settings} {} && cmp cpu.npz gpu.npz && cat mappings", dump("gpu")), 0);
+    assert_in_order(&run.out, &["State before launch 11: verified", "device 4\nhost 14\n"]);
+}
+
 /// Many launches of one kernel, which replay queues where it can. Launch 50 faults.
 const LATE_FAULT: &str = r#"
 __global__ void store(int *to) { *to = 1; }
@@ -172,13 +198,7 @@ int main() {
 fn a_fault_is_blamed_on_its_launch_with_a_driver_that_cannot_count_them() {
     let folder = folder_with(&build_text("late_fault.cu", LATE_FAULT, &["-cudart", "shared", "-arch=sm_90"]));
     folder.run(&format!("{RECORD} ./program"), 0);
-    // The stand-in gets another name, so that it can lie behind a library of its own name.
-    let (mut standin, name) = (std::fs::read(env!("REWARP_STANDIN_DRIVER")).unwrap(), b"libcuda.so.1");
-    let at = standin.windows(name.len()).position(|it| it == name).unwrap();
-    standin[at + name.len() - 1] = b'0';
-    std::fs::write(folder.path("libcuda.so.0"), standin).unwrap();
-    std::fs::copy(program("replayable_driver.c"), folder.path("driver.c")).unwrap();
-    folder.run("gcc -shared -fPIC driver.c ./libcuda.so.0 -o libcuda.so.1", 0);
+    put_before_standin(&folder, "replayable_driver.c");
     // With several devices, the worker is also started again with one.
     for (version, devices) in [("11.6", 1), ("13.0", 3)] {
         let settings = format!("REWARP_EMULATED_DRIVER={version} REWARP_EMULATED_DEVICES={devices}");

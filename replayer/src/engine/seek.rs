@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
+use std::time::{Duration, Instant};
 
 use rewarp_trace::{Data, Event, HashPoint, Launch, Span, SpanSet};
 
@@ -34,7 +35,7 @@ impl ReplayEngine<'_> {
         let is_on_the_way = |state: &State| {
             state.restored_at == checkpoint && state.next.rank <= at.rank && !state.is_last_state
         };
-        let mut halt = Halt::Asked;
+        let (mut halt, began) = (Halt::Asked, Instant::now());
         // A new worker is on the way from the trace's start, but has it all before it.
         if !self.go_back(is_on_the_way)? || self.state.next.rank == 0 {
             halt = self.restore_for(checkpoint, at)?;
@@ -43,7 +44,7 @@ impl ReplayEngine<'_> {
             halt = self.climb(number, at, is_on_the_way)?;
         }
         let Halt::Failed { launch, finish } = halt else {
-            return Ok(launch);
+            return self.keep_restore_point_with_host(began.elapsed()).map(|()| launch);
         };
         let cause = match finish {
             Finish::Faulted(code) => format!("launch {launch} faults first, with {}", describe_code(code)),
@@ -127,6 +128,19 @@ impl ReplayEngine<'_> {
             self.restore_points.remove(&slot);
             self.device.discard(slot)?;
         }
+    }
+
+    /// Where the device has had no room for any. The next question about the launch would go all the way again, which has
+    /// just taken `worth`. The clock decides only how fast replay gets here, not what it finds.
+    fn keep_restore_point_with_host(&mut self, worth: Duration) -> Result<(), Error> {
+        if self.restore_points.is_empty()
+            && self.stretch.is_none()
+            && self.device.save_restore_point_with_host(0, &self.state.spans(), worth)?
+        {
+            self.charge_for_all_memory();
+            self.restore_points.insert(0, self.state.clone());
+        }
+        Ok(())
     }
 
     /// The start of the trace, if there is none.

@@ -1,6 +1,6 @@
 //! Float sums that are too many for the disk, and that a later launch rounds. See `rounded_sums.cu`.
 
-use rewarp_trace::{Ending, Event, Sketch, Span};
+use rewarp_trace::{Ending, Event, Sketch, Span, Trace};
 
 use super::*;
 
@@ -15,7 +15,7 @@ impl Recording {
         let line =
             format!("{RECORD} {options} -- {} {arguments}", shared("rounded_sums.cu", flags).display());
         let case = Recording::of_line(Folder::new(), &line, status);
-        case.drop_checkpoints();
+        drop_checkpoints(&case.trace);
         case
     }
 

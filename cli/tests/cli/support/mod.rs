@@ -86,6 +86,18 @@ pub fn rewrite(from: &Path, to: &Path, edit: impl Fn(&mut Event, &mut Writer)) {
     writer.flush().unwrap();
 }
 
+/// Their hashes stay.
+pub fn drop_checkpoints(path: &Path) {
+    let trace = Trace::open(path).unwrap();
+    let mut copy = Writer::continuing(&trace, trace.start(), path).unwrap();
+    copy.copy_run(&trace, trace.catalog().end.event, false, |_| {}).unwrap();
+    for &hash_point in &trace.catalog().hash_points {
+        copy.copy_hash_point(&trace, rewarp_trace::HashPointInfo { checkpoint: false, ..hash_point })
+            .unwrap();
+    }
+    copy.rename(path).unwrap();
+}
+
 #[track_caller]
 pub fn assert_in_order(text: &str, parts: &[&str]) {
     parts.iter().fold(text, |rest, part| {

@@ -2,6 +2,7 @@
 //! recording is device memory here: no host code runs that could tell.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rewarp_driver::abi::{Handle, LIMIT_STACK_SIZE};
 pub use rewarp_driver::addresses::{OFFENDER_LIST, QUEUE_COUNTER, QUEUED_RESULTS, SWEEP_FLAGS};
@@ -9,6 +10,7 @@ use rewarp_driver::{Driver, Status, addresses};
 use rewarp_probes::TABLE_LEN;
 use rewarp_trace::{Span, SpanMap, SpanSet};
 
+use super::room::Room;
 use crate::Error;
 use crate::device::RERUN_SLOT;
 
@@ -22,11 +24,10 @@ const DRIVER_ROOM: u64 = 1 << 30;
 const MAX_SPILLED: u64 = 8 << 30;
 /// If the driver wants more, this much is spilled at a time.
 const SPILL_STEP: u64 = 2 << 30;
-/// A restore point is not made unless this much stays free, for a log, a larger stack and later allocations.
-const HEADROOM: u64 = 4 << 30;
 
 const STASH_SLOT_LEN: u64 = 128 << 30;
 const RESTORE_POINTS: Span = Span::new(addresses::RESTORE_POINTS, (RERUN_SLOT as u64 + 1) * STASH_SLOT_LEN);
+const SEEKING_POINTS: Span = Span::new(RESTORE_POINTS.start, RERUN_SLOT as u64 * STASH_SLOT_LEN);
 pub const DEVICE_LOG: Span = Span::new(addresses::DEVICE_LOG, 512 << 20);
 pub const GUARD_TABLE: Span = Span::new(addresses::GUARD_TABLE, TABLE_LEN);
 pub const HOST_LOG: Span = Span::new(addresses::HOST_LOG, 256 << 20);
@@ -84,9 +85,7 @@ impl Memory {
         let missing = SpanSet::from_iter(self.pieces_in(whole)).missing(whole);
         let needed: u64 = missing.iter().map(|piece| piece.len).sum();
         let mut free = if needed == 0 { u64::MAX } else { self.driver.free_memory()? };
-        if needed + DRIVER_ROOM > free && !self.restore_points.is_empty() {
-            self.restore_points.clear();
-            self.unmap(RESTORE_POINTS)?;
+        if needed + DRIVER_ROOM > free && self.drop_restore_points()? {
             free = self.driver.free_memory()?;
         }
         let no_room = || {
@@ -116,12 +115,26 @@ impl Memory {
 
     /// A larger stack takes device memory for every thread that the GPU can hold.
     pub fn set_stack_size(&mut self, size: u64) -> Result<(), Error> {
+        self.set_limit(LIMIT_STACK_SIZE, size)
+    }
+
+    /// It makes room if the limit needs that.
+    pub fn set_limit(&mut self, limit: i32, value: u64) -> Result<(), Error> {
         loop {
-            match self.driver.set_limit(LIMIT_STACK_SIZE, size) {
-                Err(error) if error.status == Status::OUT_OF_MEMORY && self.spill()? => {}
+            match self.driver.set_limit(limit, value) {
+                Err(error)
+                    if error.status == Status::OUT_OF_MEMORY
+                        && (self.drop_restore_points()? || self.spill()?) => {}
                 set => return Ok(set?),
             }
         }
+    }
+
+    /// False if they had no memory.
+    fn drop_restore_points(&mut self) -> Result<bool, Error> {
+        let had_memory = self.pieces.overlapping(RESTORE_POINTS).next().is_some();
+        self.restore_points.clear();
+        self.unmap(RESTORE_POINTS).map(|()| had_memory)
     }
 
     /// Moves some of the trace's memory to the host. False if none could be moved.
@@ -164,15 +177,45 @@ impl Memory {
         Ok(())
     }
 
-    /// Makes room for copies of `spans`, if the device has that to spare.
-    pub fn map_restore_point(&mut self, slot: usize, spans: &[Span]) -> Result<(), Error> {
-        let len: u64 = spans.iter().map(|span| span.len.next_multiple_of(16)).sum();
+    /// Makes room for copies of `spans`, if the device has that to spare, or the host can make up for it in `worth`.
+    pub fn map_restore_point(&mut self, slot: usize, spans: &[Span], worth: Duration) -> Result<(), Error> {
+        let len = spans
+            .iter()
+            .map(|span| span.len.next_multiple_of(16))
+            .sum::<u64>()
+            .next_multiple_of(MAPPING_UNIT);
+        let (whole, mapped) = (restore_point_slot(slot), self.mapped_len(restore_point_slot(slot)));
+        let wanted = Span::between(whole.start + mapped, whole.start + len);
         self.restore_points.remove(&slot);
-        if len <= STASH_SLOT_LEN && len + HEADROOM <= self.driver.free_memory()? {
-            self.back(Span::new(restore_point_slot(slot).start, len))?;
-            self.restore_points.insert(slot, spans.to_vec());
+        if wanted.len > 0 {
+            // The slot for further runs does not compete with those for seeking.
+            let taken = if slot == RERUN_SLOT { 0 } else { self.mapped_len(SEEKING_POINTS) };
+            let room = Room { free: self.driver.free_memory()?, taken, on_host: Room::of_host(worth) };
+            let Some(on_device) = room.on_device(wanted.len).filter(|_| whole.covers(wanted)) else {
+                return Ok(());
+            };
+            if !self.back_if_possible(wanted, wanted.start + on_device / MAPPING_UNIT * MAPPING_UNIT) {
+                return self.unmap(whole);
+            }
         }
+        self.restore_points.insert(slot, spans.to_vec());
         Ok(())
+    }
+
+    fn mapped_len(&self, span: Span) -> u64 {
+        self.pieces.overlapping(span).map(|piece| piece.len).sum()
+    }
+
+    /// With the device's memory up to `boundary`, and the host's beyond. Another process may just have taken it.
+    fn back_if_possible(&mut self, span: Span, boundary: u64) -> bool {
+        self.live.insert(span);
+        let parts = [Span::between(span.start, boundary), Span::between(boundary, span.end())];
+        parts.into_iter().flat_map(|part| part.pieces(MAX_PIECE)).all(|piece| {
+            let map = if piece.start < boundary { Driver::map } else { Driver::map_from_host };
+            map(self.driver, self.ordinal, piece.start, piece.len)
+                .map(|()| self.pieces.insert(piece, ()))
+                .is_ok()
+        })
     }
 
     pub fn unmap_restore_point(&mut self, slot: usize) -> Result<(), Error> {
@@ -180,13 +223,18 @@ impl Memory {
         self.unmap(restore_point_slot(slot))
     }
 
-    /// Each span of a slot, with the address of its copy.
+    /// Each span of a slot, with the address of its copy. They are cut where pieces end, so that no copy is to two kinds of memory.
     pub fn restore_point_places(&self, slot: usize) -> Option<Vec<(Span, u64)>> {
         let places =
             self.restore_points.get(&slot)?.iter().scan(restore_point_slot(slot).start, |next, &span| {
                 Some((span, std::mem::replace(next, *next + span.len.next_multiple_of(16))))
             });
-        Some(places.collect())
+        let cut = |(span, copy): (Span, u64)| {
+            let parts = self.pieces.overlapping(Span::new(copy, span.len));
+            let parts = parts.filter_map(move |piece| piece.intersection(Span::new(copy, span.len)));
+            parts.map(move |part| (Span::new(span.start + (part.start - copy), part.len), part.start))
+        };
+        Some(places.flat_map(cut).collect())
     }
 }
 

@@ -9,6 +9,7 @@ mod probing;
 mod queue;
 mod repairing;
 mod restore_points;
+mod room;
 mod textures;
 
 use std::collections::BTreeMap;
@@ -112,7 +113,7 @@ impl Gpu {
             let is_fixed = limit == LIMIT_HEAP_SIZE && self.heap.is_some();
             if self.limits.insert(limit, value) != Some(value) && !is_fixed {
                 self.end_journals()?;
-                self.driver.set_limit(limit, value)?;
+                self.memory.set_limit(limit, value)?;
             }
         }
         Ok(())
