@@ -1,8 +1,10 @@
-//! Runs the unit tests of the shim's budgets. No test can link the shim itself.
+//! Runs the unit tests of the shim's budgets and schedules. No test can link the shim itself.
 #![allow(dead_code)]
 
 #[path = "../src/state/results/budget.rs"]
 mod budget;
+#[path = "../src/state/results/sketches/places.rs"]
+mod places;
 #[path = "../src/state/schedule.rs"]
 mod schedule;
 

@@ -7,11 +7,12 @@
 
 use std::sync::Arc;
 
-use rewarp_trace::history::{AccessKind, Space};
+use rewarp_trace::history::Fidelity;
 use rewarp_trace::{Event, History, Span, SpanSet};
 use serde::{Deserialize, Serialize};
 
 use super::ReplayEngine;
+use super::unwatched::first_load_from;
 use crate::Error;
 
 /// Reading sums back is slow, so large ones are kept only within this many launches of the one that is sought.
@@ -21,8 +22,12 @@ const MAX_KEPT_BYTES: u64 = 512 << 20;
 /// Memory is compared with the sums in lines of this many bytes.
 const LINE: usize = 64;
 
-pub const REASON: &str =
-    "it holds float sums that replay cannot repeat; only their rounded values were recorded";
+const REASON: &str = "holds float sums of replay's own, since only their rounded values were recorded";
+
+/// The standing of an allocation or a pack that has such sums, in a replay that is otherwise verified.
+pub fn fidelity_of_sums() -> Fidelity {
+    Fidelity::Replayed(format!("it {REASON}"))
+}
 
 /// Memory that a verified replay does not vouch for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,14 +47,11 @@ impl Unverified {
 
     /// Why the values in a history of `launch` may not be the recorded ones.
     pub fn doubt_of_history(&self, history: &History, launch: u64) -> Option<String> {
-        let unverified = self.before(launch);
-        let accesses = history.threads.iter().flat_map(|thread| &thread.accesses);
-        let loads = accesses.filter(|it| it.space == Space::Global && it.kind != AccessKind::Store);
-        let load = loads.filter_map(|it| it.span).find(|&it| unverified.overlapping(it).next().is_some())?;
-        Some(format!("launch {launch} reads {:#x}, and {REASON}", load.start))
+        first_load_from(history, &self.before(launch))
+            .map(|at| format!("launch {launch} reads memory at {at:#x} that {REASON}"))
     }
 
-    /// What is so before `launch` or after it, of this and of `later`.
+    /// With those parts of `later` that were unverified already, just after `launch`.
     pub(super) fn joined(mut self, later: Unverified, launch: u64) -> Unverified {
         self.spans.extend(later.spans.into_iter().filter(|&(_, since)| since <= launch + 1));
         self

@@ -66,10 +66,16 @@ fn reason(launch: u64, address: u64) -> String {
 
 /// Why the values in a history of `launch` may not be the recorded ones. It sees every load, whatever was surveyed.
 pub fn doubt_of_history(history: &History, launch: u64, unwatched: &SpanSet) -> Option<String> {
+    first_load_from(history, unwatched).map(|address| reason(launch, address))
+}
+
+pub(super) fn first_load_from(history: &History, spans: &SpanSet) -> Option<u64> {
     let accesses = history.threads.iter().flat_map(|thread| &thread.accesses);
     let loads = accesses.filter(|it| it.space == Space::Global && it.kind != AccessKind::Store);
-    let load = loads.filter_map(|it| it.span).find(|&span| unwatched.overlapping(span).next().is_some())?;
-    Some(reason(launch, load.start))
+    loads
+        .filter_map(|it| it.span)
+        .find(|&span| spans.overlapping(span).next().is_some())
+        .map(|span| span.start)
 }
 
 impl ReplayEngine<'_> {

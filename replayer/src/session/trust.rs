@@ -57,9 +57,7 @@ impl Session {
             let unseen = self.pinned_in_doubt(launch, &overall, plain.unwatched.clone())?;
             let fidelity = |&span: &Span| match unseen.overlapping(span).next() {
                 Some(_) => Fidelity::Replayed("the recorder did not look at this pinned memory".into()),
-                None if overall == Fidelity::Verified && has_sums(span) => {
-                    Fidelity::Replayed(accumulators::REASON.into())
-                }
+                None if overall == Fidelity::Verified && has_sums(span) => accumulators::fidelity_of_sums(),
                 None => overall.clone(),
             };
             return Ok(spans.iter().map(fidelity).map(Trust::from).collect());
@@ -68,7 +66,7 @@ impl Session {
         let request = request::VerifySpans { at: self.position(launch, after)?, spans: subjects };
         let trust = |(span, Verdict { matches, spread, has_odd_nan }): (&Span, Verdict)| {
             let fidelity = match (matches, &spread) {
-                (Some(true), _) if has_sums(*span) => Fidelity::Replayed(accumulators::REASON.into()),
+                (Some(true), _) if has_sums(*span) => accumulators::fidelity_of_sums(),
                 (Some(true), _) if plain.unwatched.overlapping(*span).next().is_none() => Fidelity::Verified,
                 (Some(false), Some((launch, spread))) => {
                     Fidelity::Diverged(format!("before launch {launch}, {spread}"))

@@ -125,8 +125,7 @@ impl Cutter<'_> {
             None => recorded_fault(self.source.catalog()).map(|(_, at)| at.launch),
         };
         let has_sums = stretch.sums.iter().any(|span| self.plan.kept.overlapping(span).next().is_some());
-        let of_sums =
-            if has_sums { Fidelity::Replayed(accumulators::REASON.into()) } else { Fidelity::Recorded };
+        let of_sums = if has_sums { accumulators::fidelity_of_sums() } else { Fidelity::Recorded };
         Ok(Pack {
             run_launches: earlier.as_ref().map_or(self.source.catalog().end.launch, |pack| pack.run_launches),
             left_out,

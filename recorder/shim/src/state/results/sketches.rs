@@ -67,7 +67,11 @@ impl Results<'_> {
         }
         let memory = self.memory;
         let is_large = |pointer| memory.container_of(pointer).map(|it| it.len >= study::MIN_ACCUMULATOR);
-        let key = self.state.sketches.places.key_of(varying, is_large)?;
+        let key = self.state.sketches.places.key_of(
+            (varying.launched, varying.blocks),
+            varying.parameters,
+            is_large,
+        )?;
         let is_due = self.state.sketches.places.count_launch(key);
         let before = is_due.then(|| self.begin_study(key, varying.parameters)).flatten();
         let is_of_use = before.is_some() || self.state.sketches.places.get(key).is_some();

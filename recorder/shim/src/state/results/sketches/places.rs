@@ -10,8 +10,6 @@ use rewarp_driver::abi::Handle;
 use rewarp_trace::Span;
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
-use crate::state::results::Varying;
-
 /// What a launch is seen to write depends on its data, so a shape is studied again when its count has grown by this factor.
 const STUDY_SPACING: u64 = 8;
 /// Of a kernel that has never had a rounder, only so many shapes are studied at their first launch.
@@ -125,18 +123,23 @@ impl Count {
 impl Places {
     /// `is_large` tells of a pointer whether its allocation could hold an accumulator, and gives `None` for a number.
     /// A launch with no such pointer has no key.
-    pub fn key_of(&self, varying: &Varying<'_>, is_large: impl Fn(u64) -> Option<bool>) -> Option<Key> {
-        let ignored = self.kernels.get(&varying.launched).map(|kernel| &kernel.ignored);
+    pub fn key_of(
+        &self,
+        (kernel, blocks): (Handle, u64),
+        parameters: &[u8],
+        is_large: impl Fn(u64) -> Option<bool>,
+    ) -> Option<Key> {
+        let ignored = self.kernels.get(&kernel).map(|kernel| &kernel.ignored);
         let (mut hasher, mut has_large) = (FxHasher::default(), false);
-        varying.blocks.hash(&mut hasher);
-        for (index, word) in words_of(varying.parameters).enumerate() {
+        blocks.hash(&mut hasher);
+        for (index, word) in words_of(parameters).enumerate() {
             match is_large(word) {
                 Some(is_large) => has_large |= is_large,
                 None if ignored.is_some_and(|ignored| ignored.contains(&index)) => {}
                 None => (index, word).hash(&mut hasher),
             }
         }
-        has_large.then(|| Key { kernel: varying.launched, shape: hasher.finish() })
+        has_large.then(|| Key { kernel, shape: hasher.finish() })
     }
 
     /// True if this launch should be studied.
@@ -200,8 +203,6 @@ impl Kernel {
 
 #[cfg(test)]
 mod tests {
-    use rewarp_image::Variation;
-
     use super::*;
 
     const POINTER: u64 = 1 << 40;
@@ -212,16 +213,16 @@ mod tests {
         let (mut places, mut studied) = (Places::default(), Vec::new());
         for ((words, output), number) in launches.zip(1..) {
             let parameters = words.map(u64::to_le_bytes).concat();
-            let (launched, variation) = (Handle::NULL, Variation::Sums);
-            let varying = Varying { launched, variation, blocks: 1, parameters: &parameters, lead: 0 };
-            let key = places.key_of(&varying, |word| (word >= POINTER).then_some(true)).unwrap();
+            let key = places
+                .key_of((Handle::NULL, 1), &parameters, |word| (word >= POINTER).then_some(true))
+                .unwrap();
             if places.count_launch(key) {
                 places.note_study(key);
                 studied.push(number);
                 if let Some(len) = output {
                     let (summed, none) = (vec![Extent { word: 0, offset: 0, len }], Vec::new);
                     let place = Place {
-                        rounder: launched,
+                        rounder: Handle::NULL,
                         written: none(),
                         accumulators: none(),
                         summed,
