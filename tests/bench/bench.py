@@ -273,7 +273,7 @@ def graph_network(bench: Bench) -> Figures:
 
 def attention(bench: Bench, backend: str, length: int) -> Figures:
     steps = int(600 * bench.scale)
-    script = str(PROGRAMS / "torch_attention.py")
+    script = str(PROGRAMS / "torch_llama.py")
     figures = bench.slowdown(sys.executable, script, backend, str(steps), str(length))
     replay = [bench.rewarp, "replay", TRACE, "--device", "gpu", "--json"]
     report = json.loads(subprocess.check_output(replay, timeout=2 * PATIENCE))

@@ -32,7 +32,7 @@ def require_state(check: Check, launch: str, word: str) -> None:
 
 
 def attention(check: Check, backend: str, steps: int, length: int, *words: str) -> None:
-    check.record(sys.executable, "torch_attention.py", backend, str(steps), str(length), *words)
+    check.record(sys.executable, "torch_llama.py", backend, str(steps), str(length), *words)
     repairs = verified_repairs(check, LAYERS * steps)
     require(repairs["bytes"] <= MOST_BYTES_A_STEP * steps, str(repairs))
     (check.bench.folder / check.trace).unlink()

@@ -42,14 +42,14 @@ def blank_sample(check: Check, step: int, script: str) -> None:
 
 
 def bad_label(check: Check, step: int) -> None:
-    report = explained(check, "torch_llama.py", "label", str(step))
+    report = explained(check, "torch_llama.py", "cudnn", str(2 * step), "512", "label")
     require_fields(report, failure="assert", label="*nll_loss_forward*")
     require_fields(report["origin"], end="host")
     require_fields(report["origin"]["links"][-1], value=BAD_LABEL)
 
 
 def llama_overflow(check: Check, step: int) -> None:
-    report = explained(check, "torch_llama.py", "overflow", str(step))
+    report = explained(check, "torch_llama.py", "cudnn", str(2 * step), "512", "overflow")
     require_links(
         report["origin"]["links"], {"made": "infinity", "launched_from": cause_of(check, "torch_llama.py")}
     )

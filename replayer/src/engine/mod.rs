@@ -57,7 +57,7 @@ pub struct ReplayEngine<'a> {
     restore_points: BTreeMap<usize, State>,
     /// The file through which the workers of a session share a restore point.
     pub handoff: Option<PathBuf>,
-    last_verified: Option<verify::VerifiedState>,
+    verified: Vec<verify::VerifiedState>,
     plan: order::Plan,
     /// The launches that the device has not been waited for, each with the work up to its end.
     queued: Vec<(u64, Work)>,
@@ -164,7 +164,7 @@ impl<'a> ReplayEngine<'a> {
             saved: BTreeMap::new(),
             restore_points: BTreeMap::new(),
             handoff: None,
-            last_verified: None,
+            verified: Vec::new(),
             plan: order::Plan::default(),
             queued: Vec::new(),
             is_spoiled: false,

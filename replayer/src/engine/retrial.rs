@@ -31,7 +31,7 @@ impl ReplayEngine<'_> {
             // If the device has failed, the next request says so.
             let _ = self.device.discard(slot);
         }
-        self.last_verified = None;
+        self.verified.clear();
     }
 
     /// From the hash point at `from` to the next hashes, or to a divergence.

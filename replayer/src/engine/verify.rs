@@ -14,6 +14,9 @@ use crate::{Difference, Divergence, Error, RunPosition, Work, recorded_fault};
 
 /// How far the check of one launch replays beyond it, in search of recorded hashes.
 const ONWARD_WORK: Work = Work::seconds(10);
+/// On that way, states are noted so many launches on, since a search asks about later launches too.
+const NOTED_AFTER: [u64; 5] = [16, 64, 256, 1024, 4096];
+const KEPT_STATES: usize = 12;
 
 /// The result of replaying a stretch of a trace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,8 +51,7 @@ pub struct Examination {
     pub after: Vec<(u64, u64)>,
 }
 
-/// The state before the last launch that was examined and verified. A run that reaches the same need not go on to
-/// the recorded hashes again.
+/// A state from which replay has gone on to recorded hashes that matched. A run that reaches the same need not do so again.
 pub struct VerifiedState {
     at: RunPosition,
     hashes: Vec<(u64, u64)>,
@@ -122,9 +124,10 @@ impl ReplayEngine<'_> {
         let halt = self.run_until(|engine, _| engine.state.next.rank > at.rank)?;
         let sums = sums.joined(self.state.accumulators.left_by(number), number);
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
+        let mut passed = vec![(at, before.clone())];
         let (finish, after, mut report) = match halt {
             Halt::Failed { finish, .. } => (finish, Vec::new(), self.report(halt)?),
-            _ => (Finish::Completed, self.hashes()?, self.check_onward(number)?),
+            _ => (Finish::Completed, self.hashes()?, self.check_onward(number, &mut passed)?),
         };
         if is_checked && report.divergence.is_none() && self.state.unwatched.doubt.is_none() {
             report.fidelity = Fidelity::Verified;
@@ -133,7 +136,10 @@ impl ReplayEngine<'_> {
             report.fidelity = Fidelity::Replayed(doubt);
         }
         if report.fidelity == Fidelity::Verified && !is_checked {
-            self.last_verified = Some(VerifiedState { at, hashes: before.clone(), report: report.clone() });
+            let noted =
+                passed.into_iter().map(|(at, hashes)| VerifiedState { at, hashes, report: report.clone() });
+            self.verified.extend(noted);
+            self.verified.drain(..self.verified.len().saturating_sub(KEPT_STATES));
         }
         // Sums that still differ at the next hashes were changed in place, if they were changed at all.
         let is_at_hashes = report.fidelity == Fidelity::Verified && !is_checked && !starts_recorded;
@@ -141,34 +147,44 @@ impl ReplayEngine<'_> {
         Ok(Examination { report, starts_recorded, unwatched, finish, before, after })
     }
 
-    /// Goes on from just after a launch, until it is known whether all up to it was right.
-    fn check_onward(&mut self, number: u64) -> Result<Report, Error> {
-        let budget = self.meter.budget(ONWARD_WORK);
-        let mut last_verified =
-            self.last_verified.take().filter(|it| it.report.launches.start == self.state.restored_at.launch);
+    /// Goes on from just after a launch, until it is known whether all up to it was right. It adds some states on the way to
+    /// `passed`.
+    fn check_onward(
+        &mut self,
+        number: u64,
+        passed: &mut Vec<(RunPosition, Vec<(u64, u64)>)>,
+    ) -> Result<Report, Error> {
+        let (budget, start) = (self.meter.budget(ONWARD_WORK), self.state.restored_at.launch);
+        self.verified.retain(|it| it.report.launches.start == start);
+        let mut shortcuts = Vec::from_iter(self.verified.iter().map(|it| it.at));
+        let mut rungs = NOTED_AFTER.iter().map(|distance| number + distance).peekable();
         loop {
-            let shortcut = last_verified.as_ref().map(|it| it.at);
+            let rung = rungs.peek().copied().unwrap_or(u64::MAX);
+            let mut is_at_stop = false;
             let onward = self.run_until(|ReplayEngine { state, meter, .. }, event| {
-                let is_known = state.checked_at.launch > number || state.divergence.is_some();
-                is_known
-                    || matches!(event, Event::Launch(_)) && meter.has_used_up(&budget)
-                    || Some(state.next) == shortcut
+                let is_launch = matches!(event, Event::Launch(_));
+                let is_over = state.checked_at.launch > number
+                    || state.divergence.is_some()
+                    || is_launch && meter.has_used_up(&budget);
+                is_at_stop =
+                    !is_over && (shortcuts.contains(&state.next) || is_launch && state.next.launch >= rung);
+                is_over || is_at_stop
             });
             let halt = match onward {
                 Err(Error::NeedsGpu(_)) => Halt::NeedsGpu,
                 Err(Error::NotKept(_)) => Halt::Asked,
                 halt => halt?,
             };
-            let is_open = halt == Halt::Asked
-                && self.state.checked_at.launch <= number
-                && self.state.divergence.is_none();
-            match last_verified.take().filter(|it| is_open && it.at == self.state.next) {
-                Some(last_verified) if last_verified.hashes == self.hashes()? => {
-                    return Ok(last_verified.report);
-                }
-                Some(_) => {}
-                None => return self.report(halt),
+            if !(is_at_stop && halt == Halt::Asked && self.state.divergence.is_none()) {
+                return self.report(halt);
             }
+            let (at, hashes) = (self.state.next, self.hashes()?);
+            if let Some(known) = self.verified.iter().find(|it| it.at == at && it.hashes == hashes) {
+                return Ok(known.report.clone());
+            }
+            shortcuts.retain(|&it| it != at);
+            while rungs.next_if(|&rung| rung <= at.launch).is_some() {}
+            passed.push((at, hashes));
         }
     }
 
