@@ -37,12 +37,27 @@ pub enum ApiLog {
     Shared { region: Span, threads: Vec<HostThread>, has_each_call: bool },
     /// The thread's next call, a copy or memset to such a region, has begun.
     CopyBegun,
-    /// The next copy, memset, allocation, free, wait or error is that of a call which was made here.
+    /// The next copy, memset, allocation, free, wait or error is that of a call which was made here. If a store of the host's
+    /// comes first, this is where the host first stored to its pages.
     CalledFrom(CallSite),
     /// The driver did not take this launch. Its [`Event::Error`] follows.
     Refused(crate::Launch),
     /// This allocation is freed in the stream's turn. Its [`Event::Free`] follows.
     QueuedFree { span: Span, stream: StreamId },
+    /// The thread's next call gives the GPU work that may change managed memory. Such calls count up from 1.
+    HandedOver(u64),
+    /// The host touched managed memory, and got these bytes in the place of those that it had there. They are due once
+    /// the work of that [`ApiLog::HandedOver`] has run: the host did not touch them between that call and now.
+    Fetched { address: u64, data: Data, after: u64 },
+    /// The host's first access of this kind to a page of managed memory since the GPU last got work.
+    HostAccess { address: u64, kind: HostAccessKind, call: Option<CallSite> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum HostAccessKind {
+    Load,
+    Store,
+    Atomic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -60,7 +75,9 @@ impl CallSites {
         if let Event::ApiLog(ApiLog::CalledFrom(call)) = *event {
             self.0 = Some(call);
         }
-        self.0.take_if(|_| event.can_have_call_site())
+        self.0.take_if(|_| {
+            event.can_have_call_site() || matches!(event, Event::Write { origin: Origin::Host, .. })
+        })
     }
 }
 
@@ -142,7 +159,9 @@ pub enum Destination {
 impl ApiLog {
     pub fn data_mut(&mut self) -> Option<&mut Data> {
         match self {
-            ApiLog::Arrived { data, .. } | ApiLog::Left { data, .. } => Some(data),
+            ApiLog::Arrived { data, .. } | ApiLog::Left { data, .. } | ApiLog::Fetched { data, .. } => {
+                Some(data)
+            }
             _ => None,
         }
     }

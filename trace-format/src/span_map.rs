@@ -58,6 +58,11 @@ impl<T> SpanMap<T> {
         entry.0.contains(address).then_some(entry)
     }
 
+    pub fn at_mut(&mut self, address: u64) -> Option<(Span, &mut T)> {
+        let (_, (span, value)) = self.by_start.range_mut(..=address).next_back()?;
+        span.contains(address).then_some((*span, value))
+    }
+
     #[inline]
     pub fn span_at(&self, address: u64) -> Option<Span> {
         self.at(address).map(|entry| entry.0)

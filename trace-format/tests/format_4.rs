@@ -1,6 +1,6 @@
 //! What format 4 adds: results, triggers with their tail and last state, and marks of unwatched memory.
 
-use rewarp_trace::api_log::{ApiLog, CallSite, HostThread};
+use rewarp_trace::api_log::{ApiLog, CallSite, HostAccessKind, HostThread};
 use rewarp_trace::*;
 
 const SPAN: Span = Span::new(0x7f00_0000_0000, 8);
@@ -82,6 +82,9 @@ fn the_bytes_of_format_4_stay_as_they_are() {
         line_of(&[Fault, Timeout, Signal, FailingExit, Snapshot, Nan, Pattern]),
         line_of(&ApiLog::CalledFrom(CallSite { site: SiteId(3), thread: HostThread::MAIN })),
         line_of(&ApiLog::QueuedFree { span: Span::new(16, 8), stream: StreamId(2) }),
+        line_of(&ApiLog::HandedOver(7)),
+        line_of(&ApiLog::Fetched { address: 16, data: Data::Inline(vec![9]), after: 7 }),
+        line_of(&ApiLog::HostAccess { address: 16, kind: HostAccessKind::Atomic, call: None }),
     ];
     let lines: String = events.iter().map(line_of).chain(others).collect();
     assert_eq!(lines, include_str!("format-4.hex"));

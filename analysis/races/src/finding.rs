@@ -47,6 +47,8 @@ pub enum Between {
     Free,
     /// The host changed a pinned buffer under a copy, or did not wait for a copy's result.
     Host,
+    /// The host used managed memory that a launch uses, and had not waited for it.
+    Managed,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -57,7 +59,7 @@ pub struct Side {
 }
 
 impl Side {
-    fn is_at(&self, other: &Side) -> bool {
+    pub(crate) fn is_at(&self, other: &Side) -> bool {
         self.kind == other.kind
             && match (&self.spot, &other.spot) {
                 (Spot::Thread(a), Spot::Thread(b)) if a.line.is_some() => a.line == b.line,

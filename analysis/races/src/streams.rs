@@ -1,9 +1,10 @@
-//! Races between launches and copies that the program has not ordered, and between the host and its copies. They are
-//! found from the calls, so it does not matter how the run happened to go.
+//! Races between launches and copies that the program has not ordered, and between the host and those. They are found
+//! from the calls, so it does not matter how the run happened to go.
 
 mod bystanders;
 pub mod downloads;
 mod host;
+mod managed;
 mod pairs;
 
 use std::collections::HashMap;
@@ -45,6 +46,7 @@ pub fn examine(session: &mut Session, only: Option<u64>, budget: Budget, report:
         kinds = rest;
         most_launches = most_launches.min(search.footprints.len() + EXTRA_LAUNCHES);
     }
+    managed::examine(&mut search, only, &budget)?;
     if settled < count {
         let why = if search.session.has_used_up(&budget) {
             ", as time ran out. See --time"

@@ -23,6 +23,7 @@ fn between_names(between: Between) -> (&'static str, &'static str) {
         Between::Streams => ("streams", "streams"),
         Between::Free => ("free", "a free and another stream's work"),
         Between::Host => ("host", "the host and a copy"),
+        Between::Managed => ("managed", "the host and a launch"),
     }
 }
 

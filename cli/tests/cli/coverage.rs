@@ -121,6 +121,7 @@ verified! {
     work_beside_another_threads_capture: "orderings.cu" "capture" prints "b2397d95" in 2;
     copies_that_overlap_kernels: "habits.cu" "overlapped" prints "be6e834c" in 12;
     pinned_memory_filled_chunk_by_chunk: "habits.cu" "pinned-chunks" prints "28868400" in 4;
+    managed_memory_filled_chunk_by_chunk: "habits.cu" "managed-chunks" prints "28868400" in 4;
     threads_with_managed_tasks: "habits.cu" "managed-tasks" prints "67b0c58e" in 32;
     a_host_that_polls: "habits.cu" "polling" prints "29e0e33e" in 6;
     a_device_used_again_after_resets: "habits.cu" "resets" prints "b9507d5d" in 6;
@@ -137,12 +138,6 @@ fn captures_that_go_wrong_give_the_drivers_errors() {
     let errors = errors.into_iter().chain(["StreamCaptureInvalidated", "StreamCaptureUnjoined"]);
     let out = errors.map(|name| ["cudaError", name, "\n"].concat()).collect::<String>() + "after dc10bce2";
     Recording::alone("graph_nodes.cu", "mistakes").assert_all_verify(&out, &[1]);
-}
-
-#[test]
-fn stores_to_managed_memory_that_is_in_use_are_never_passed_off_as_repeated() {
-    let replayed = replay(&Recording::alone("habits.cu", "managed-chunks").traces()[0]);
-    assert!(replayed["standing"] == "diverged" && replayed["divergence"]["label"] == "mix#1", "{replayed:#}");
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod host;
 mod interposing;
 mod jobs;
 mod long_runs;
+mod managed;
 mod manual;
 mod messages;
 mod order;

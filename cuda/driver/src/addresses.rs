@@ -34,7 +34,9 @@ areas! {
     PAGE_BUFFERS = 0x2f00_0000_0000;
     PAGE_LISTS = 0x3000_0000_0000;
     CHECKPOINT_STAGING = 0x3100_0000_0000;
+    /// These two are the program's managed memory, which the recorder serves. Traces fix the first.
     MANAGED_VARIABLES = 0x3200_0000_0000;
+    MANAGED_ALLOCATIONS = 0x3210_0000_0000;
     /// What asynchronous copies delivered.
     DELIVERIES = 0x3300_0000_0000;
     MOVE_STAMPS = 0x3380_0000_0000;
@@ -42,4 +44,9 @@ areas! {
     RESULTS = 0x3390_0000_0000;
     TAIL = 0x33a0_0000_0000;
     HOST_TAIL = 0x33f0_0000_0000;
+    /// The host's copy of managed memory once more, where it is never protected.
+    MANAGED_ALIASES = 0x3500_0000_0000;
+    MANAGED_STAGING = 0x3600_0000_0000;
 }
+
+pub const MANAGED: std::ops::Range<u64> = MANAGED_VARIABLES..DELIVERIES;

@@ -19,6 +19,7 @@ pub mod heap;
 pub mod loaders;
 pub mod moves;
 pub mod pages;
+pub mod paging;
 pub mod raw;
 mod sharing;
 pub mod sketches;

@@ -1,7 +1,7 @@
 //! Host memory at a device's addresses, for when the device has none left. The safety rules are those of `calls`.
 #![allow(unsafe_code)]
 
-use crate::abi::{ACCESS_READ_WRITE, ALLOCATION_PINNED, LOCATION_DEVICE, MemAccess, MemProperties};
+use crate::abi::{ALLOCATION_PINNED, MemProperties};
 use crate::calls::{call, get};
 use crate::{CallError, Driver};
 
@@ -39,7 +39,6 @@ impl Driver {
         let size = size as usize;
         let mapped = call!(self.cuMemMap(address, size, 0, memory, 0));
         call!(self.cuMemRelease(memory)).and(mapped)?;
-        let access = MemAccess { location_kind: LOCATION_DEVICE, location: device, flags: ACCESS_READ_WRITE };
-        call!(self.cuMemSetAccess(address, size, &access, 1))
+        self.allow_access(device, address, size as u64)
     }
 }

@@ -146,6 +146,7 @@ macro_rules! driver_functions {
                     stream: Handle);
                 fn cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address: u64, size: usize,
                     location: u64, flags: u32, stream: Handle);
+                fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64);
                 fn cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64);
                 fn cuPointerGetAttributes(count: u32, attributes: *const i32, values: *const *mut c_void,
                     address: u64);
@@ -332,7 +333,6 @@ macro_rules! driver_functions {
                 fn cuCtxGetApiVersion(context: Handle, version: *mut u32);
                 fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32);
                 fn cuCtxSetCacheConfig(config: i32);
-                fn cuMemGetAddressRange_v2(start: *mut u64, size: *mut usize, address: u64);
                 fn cuMemGetAllocationGranularity(size: *mut usize, properties: *const MemProperties,
                     kind: i32);
                 fn cuFuncSetCacheConfig(function: Handle, config: i32);

@@ -8,7 +8,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_trace::{SiteId, StreamId};
 
 use crate::api_log::{CallArgs, Operation, Role};
-use crate::recording::{Recording, answers, with_recording};
+use crate::recording::{Recording, answers, managed, with_recording};
 use crate::state::drain;
 use crate::state::inputs::exchanges;
 use crate::state::log::from_site;
@@ -41,11 +41,13 @@ impl<'a> Undecoded<'a> {
         let args = CallArgs { function: self.0.name, stream: self.stream(stream), operation };
         debug_assert_eq!(args.role(), Role::of(args.function));
         let make = || make(self.0);
-        let status = match operation {
-            _ if mode::is_rerun() => return rerun::answer(args, self.0.real, &make),
+        if mode::is_rerun() {
+            return rerun::answer(args, self.0.real, &make);
+        }
+        let status = managed::around_call(args, || match operation {
             // Its own event says all.
             Operation::Launch { .. } => match make() {
-                Status::SUCCESS => return Status::SUCCESS,
+                Status::SUCCESS => Status::SUCCESS,
                 failure => answers::record(args, &|| failure),
             },
             Operation::Copy { .. }
@@ -54,7 +56,7 @@ impl<'a> Undecoded<'a> {
             | Operation::Allocate { .. }
             | Operation::Free { .. } => from_site(site_of_caller(), || answers::record(args, &make)),
             _ => answers::record(args, &make),
-        };
+        });
         // These are answers to questions, or come from teardown.
         if !matches!(status, Status::SUCCESS | Status::NOT_READY | Status::NOT_FOUND | Status::DEINITIALIZED)
         {

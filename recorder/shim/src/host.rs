@@ -1,15 +1,22 @@
 //! The program's memory and process, as the safe part of the shim needs them.
 #![allow(unsafe_code)]
 
+mod bounce;
 pub mod callback;
 pub mod checkpoint;
+mod instruction;
 mod libc_calls;
+mod masks;
 pub mod memory;
+pub mod other_processes;
 pub mod output;
+mod page_faults;
+pub mod shadow;
 pub mod signals;
 pub mod stack;
 pub mod sudden_end;
 mod system_calls;
+mod touching;
 pub mod transfer;
 
 use std::io;
@@ -20,6 +27,7 @@ use rewarp_driver::abi::Handle;
 use rewarp_ring::Producer;
 use rewarp_ring::host::{VARIABLE, WITH_MEMORY};
 
+pub use libc_calls::without_signals;
 pub use system_calls::tell;
 
 /// The start of the driver's own record of a function. No call tells a device function's address, but
@@ -31,7 +39,7 @@ pub fn words_of(function: Handle) -> [u64; 32] {
 
 /// Starts a thread that never takes one of the program's signals.
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
-    libc_calls::without_signals(|| std::thread::Builder::new().name("rewarp".into()).spawn(work))
+    without_signals(|| std::thread::Builder::new().name("rewarp".into()).spawn(work))
 }
 
 #[used]
@@ -45,6 +53,10 @@ extern "C" fn at_load() {
         signals::after_fork();
     }
     system_calls::prepare();
+    bounce::prepare();
+    masks::prepare();
+    other_processes::prepare();
+    touching::prepare();
     signals::prepare();
     if std::env::var_os(VARIABLE).is_some() {
         output::begin();
@@ -100,4 +112,10 @@ pub fn coarse_clock() -> std::time::Duration {
     // SAFETY: it only fills `now`.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &raw mut now) };
     std::time::Duration::new(now.tv_sec.cast_unsigned(), now.tv_nsec as u32)
+}
+
+/// The time since this was first asked.
+pub fn precise_clock() -> std::time::Duration {
+    static FIRST: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
+    FIRST.elapsed()
 }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use rewarp_driver::addresses::{MANAGED_ALIASES, MANAGED_STAGING};
 use rewarp_trace::{Span, SpanSet};
 
 pub const SMALL_PAGE: u64 = 4096;
@@ -82,7 +83,9 @@ impl Map {
 
     /// `staging` is the folder of rewarp's libraries.
     pub fn is_rewarps(&self, staging: &Path) -> bool {
-        self.name.starts_with(staging) || self.is_named("/memfd:rewarp-")
+        self.name.starts_with(staging)
+            || self.is_named("/memfd:rewarp-")
+            || (MANAGED_ALIASES..MANAGED_STAGING).contains(&self.span.start)
     }
 }
 

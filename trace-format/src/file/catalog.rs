@@ -155,7 +155,9 @@ impl Catalog {
         match event {
             Event::Launch(it) | Event::ApiLog(ApiLog::Held(it)) => launch(it),
             Event::ApiLog(ApiLog::Refused(it)) => kernel(it.kernel, "a launch is of an unknown kernel"),
-            Event::ApiLog(ApiLog::CalledFrom(call)) => self.sites.check(&crate::Caller::At(Some(call.site))),
+            Event::ApiLog(ApiLog::CalledFrom(call) | ApiLog::HostAccess { call: Some(call), .. }) => {
+                self.sites.check(&crate::Caller::At(Some(call.site)))
+            }
             Event::Conditional { steps, .. } => steps
                 .iter()
                 .try_for_each(|step| if let Step::Launch(it) = step { launch(it) } else { Ok(()) }),

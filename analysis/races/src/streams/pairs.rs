@@ -27,7 +27,7 @@ pub struct Work {
     /// A hash of the kernel, its shape and its parameters, or of a copy's ends.
     pub identity: u64,
     /// The same without the parameters that are no pointers.
-    family: u64,
+    pub family: u64,
     pointers: Vec<u64>,
 }
 
@@ -64,7 +64,7 @@ fn as_work(event: &Event) -> Option<Event> {
 }
 
 impl Work {
-    fn new(trace: &Trace, at: Position, event: Event, stamp: Stamp) -> Self {
+    pub fn new(trace: &Trace, at: Position, event: Event, stamp: Stamp) -> Self {
         let work = as_work(&event);
         let work = work.as_ref().unwrap_or(&event);
         let pointers = addresses_given(trace, work);
@@ -84,10 +84,9 @@ impl Work {
         Work { at, identity: hash((family, parameters)), event, stamp, family, pointers }
     }
 
-    /// The number of bits in the least distance between their pointers.
-    fn remoteness_from(&self, other: &Work) -> u32 {
-        let distances =
-            self.pointers.iter().flat_map(|own| other.pointers.iter().map(|it| own.abs_diff(*it)));
+    /// The number of bits in the least distance between its pointers and these.
+    pub fn remoteness_from(&self, addresses: &[u64]) -> u32 {
+        let distances = self.pointers.iter().flat_map(|own| addresses.iter().map(|it| own.abs_diff(*it)));
         u64::BITS - distances.min().unwrap_or(u64::MAX).leading_zeros()
     }
 
@@ -168,7 +167,7 @@ pub fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
     let mut kinds: Vec<_> = kinds.into_values().collect();
     kinds.sort_by_cached_key(|kind| {
         let (first, second) = &kind.samples[0];
-        (first.remoteness_from(second), second.at, first.at)
+        (first.remoteness_from(&second.pointers), second.at, first.at)
     });
     Ok(Unordered { kinds, count })
 }

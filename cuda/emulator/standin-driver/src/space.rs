@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use memmap2::MmapRaw;
 use rewarp_driver::Status;
 use rewarp_driver::abi::{Handle, IpcHandle};
+use rewarp_driver::addresses::MANAGED;
 use rewarp_emulator::Memory;
 use rewarp_trace::Span;
 
@@ -23,6 +25,18 @@ const VARIABLES: Span = Span::new(0x2100 << 32, MOST_MEMORY_BYTES);
 const RESERVATIONS: Span = Span::new(0x2200 << 32, 0x800 << 32);
 
 pub static MEMORY: LazyLock<Memory> = LazyLock::new(Memory::new);
+
+/// The bytes of device memory that `cuMemCreate` has given out, which take no addresses of an arena.
+static CREATED_BYTES: AtomicU64 = AtomicU64::new(0);
+
+/// Holds some of those.
+pub struct Charge(u64);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        CREATED_BYTES.fetch_sub(self.0, Relaxed);
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -83,9 +97,9 @@ pub fn space() -> MutexGuard<'static, Space> {
     lock(&SPACE)
 }
 
-/// Whether the host would crash on this address, whatever the program has allocated.
+/// Whether this address is never that of pageable memory, whatever the program has allocated.
 pub fn is_device_address(address: u64) -> bool {
-    Span::between(ALLOCATIONS, RESERVATIONS.end()).contains(address)
+    Span::between(ALLOCATIONS, RESERVATIONS.end()).contains(address) || MANAGED.contains(&address)
 }
 
 impl Space {
@@ -101,7 +115,8 @@ impl Space {
         require(size > 0, Status::INVALID_VALUE)?;
         let (taken, _pages) = if let Some(arena) = self.arena(kind) {
             let change = arena.take(size, owner.group).ok_or(Status::OUT_OF_MEMORY)?;
-            if change.blocks.is_some_and(|blocks| MEMORY.map(blocks).is_err()) {
+            let is_overdrawn = arena.unused_bytes() < CREATED_BYTES.load(Relaxed) && kind == Kind::Device;
+            if change.blocks.is_some_and(|blocks| is_overdrawn || MEMORY.map(blocks).is_err()) {
                 arena.give_back(change.taken, owner.group);
                 return Err(Status::OUT_OF_MEMORY);
             }
@@ -215,6 +230,12 @@ impl Space {
     }
 
     pub fn free_bytes(&self) -> u64 {
-        self.device.unused_bytes()
+        self.device.unused_bytes().saturating_sub(CREATED_BYTES.load(Relaxed))
+    }
+
+    pub fn charge(&mut self, bytes: u64) -> Result<Charge> {
+        require(bytes <= self.free_bytes(), Status::OUT_OF_MEMORY)?;
+        CREATED_BYTES.fetch_add(bytes, Relaxed);
+        Ok(Charge(bytes))
     }
 }

@@ -5,7 +5,6 @@
 use std::arch::naked_asm;
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use rewarp_trace::api_log::HostThread;
 use twox_hash::XxHash3_64;
@@ -14,11 +13,10 @@ use twox_hash::XxHash3_64;
 /// counter is for the threads of the driver and the shim, which are not the same in a rerun.
 const COUNTERS: usize = 256;
 
-static HAS_STARTED_ANY: AtomicBool = AtomicBool::new(false);
-
 thread_local! {
     // They have no destructors, so they are still there while the thread exits.
     static NAME: Cell<HostThread> = const { Cell::new(HostThread::NOBODY) };
+    static OWNER: Cell<Owner> = const { Cell::new(Owner::Program) };
     static CHILDREN: [Cell<u32>; COUNTERS + 1] = const { [const { Cell::new(0) }; COUNTERS + 1] };
 }
 
@@ -36,12 +34,19 @@ fn name_unseen() -> HostThread {
     NAME.get()
 }
 
-/// Whether the program has ever started a thread. Those of the driver and the shim do not count.
-pub fn has_started_any() -> bool {
-    HAS_STARTED_ANY.load(Ordering::Relaxed)
+/// Whether the driver has started the calling thread. The program's code runs there only in host functions.
+pub fn is_drivers() -> bool {
+    OWNER.get() == Owner::Driver
 }
 
-fn is_programs(function: usize) -> bool {
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Program,
+    Driver,
+    Shim,
+}
+
+fn owner_of(function: usize) -> Owner {
     let object_of = |address: usize| {
         // SAFETY: zeros are a record, which the call fills in; a name that it gives ends in NUL.
         unsafe {
@@ -52,8 +57,11 @@ fn is_programs(function: usize) -> bool {
     let is_drivers = |name: &CStr| {
         name.to_string_lossy().rsplit('/').next().is_some_and(|it| it.starts_with("libcuda.so"))
     };
-    object_of(function)
-        .is_none_or(|name| !is_drivers(name) && Some(name) != object_of(begin as *const () as usize))
+    match object_of(function) {
+        Some(name) if is_drivers(name) => Owner::Driver,
+        name @ Some(_) if name == object_of(begin as *const () as usize) => Owner::Shim,
+        _ => Owner::Program,
+    }
 }
 
 #[repr(C)]
@@ -75,17 +83,16 @@ unsafe extern "C" fn pthread_create(
         *const (),
         *mut c_void,
     ) -> c_int;
-    let is_programs = is_programs(function);
-    HAS_STARTED_ANY.fetch_or(is_programs, Ordering::Relaxed);
+    let owner = owner_of(function);
     // Only its place in its page is the same in every run.
     let place = function % 4096;
     let count = CHILDREN.with(|all| {
-        let counter = &all[if is_programs { place / (4096 / COUNTERS) } else { COUNTERS }];
+        let counter = &all[if owner == Owner::Program { place / (4096 / COUNTERS) } else { COUNTERS }];
         counter.replace(counter.get().wrapping_add(1))
     });
     let origin = [current().0, place as u64, count.into()].map(u64::to_le_bytes);
     let name = HostThread(XxHash3_64::oneshot(origin.as_flattened()) | 1 << 63);
-    let child = Box::into_raw(Box::new((name, Start { function, argument })));
+    let child = Box::into_raw(Box::new((name, owner, Start { function, argument })));
     // SAFETY: this is glibc's signature. The new thread owns `child`, if there is one.
     unsafe {
         let real = std::mem::transmute::<*mut c_void, Real>(crate::real::next_symbol(c"pthread_create"));
@@ -112,9 +119,10 @@ unsafe extern "C" fn begin() {
     )
 }
 
-unsafe extern "C" fn take_name(child: *mut (HostThread, Start)) -> Start {
+unsafe extern "C" fn take_name(child: *mut (HostThread, Owner, Start)) -> Start {
     // SAFETY: `pthread_create` gave the box up.
-    let (name, start) = *unsafe { Box::from_raw(child) };
+    let (name, owner, start) = *unsafe { Box::from_raw(child) };
     NAME.set(name);
+    OWNER.set(owner);
     start
 }

@@ -59,6 +59,18 @@ impl InnermostFrame {
         stack.contains(&rsp).then(|| InnermostFrame { address, rsp, rbp, live: rsp..stack.end - 7 })
     }
 
+    /// Of the calling thread, where a signal came. It is valid until the handler returns. On a fiber's stack, no
+    /// further frame is found.
+    pub fn interrupted(address: u64, rsp: u64, rbp: u64) -> InnermostFrame {
+        let stack = thread_stack();
+        InnermostFrame {
+            address,
+            rsp,
+            rbp,
+            live: if stack.contains(&rsp) { rsp..stack.end - 7 } else { 0..0 },
+        }
+    }
+
     /// Whatever the rules say, only the live part of the thread's own stack is read.
     fn read(&self, at: u64) -> Option<u64> {
         // SAFETY: the stack is mapped from the stack pointer to its end.

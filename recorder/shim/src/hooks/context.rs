@@ -4,7 +4,8 @@ use rewarp_driver::abi::Handle;
 use super::arguments::{answer, stored};
 use crate::api_log::{Operation, Subject};
 use crate::call::{Call, Undecoded};
-use crate::recording::{Recording, with_recording};
+use crate::real::driver;
+use crate::recording::{Recording, managed, with_recording};
 
 /// Its failure tells the user why nothing was recorded.
 pub fn cuInit(call: Call, _flags: u32) -> Status {
@@ -33,10 +34,11 @@ pub use cuEventElapsedTime as cuEventElapsedTime_v2;
 
 pub fn cuCtxDestroy_v2(call: Undecoded, context: Handle) -> Status {
     call.serve(Operation::Teardown { is_release: false }, |call| {
-        call.after(|recording| {
+        let forget = |recording: &mut Recording| {
             recording.last_hash_point();
             recording.forget_context(context);
-        })
+        };
+        managed::around_teardown(|_| Some(context), || call.after(forget), || true)
     })
 }
 
@@ -44,8 +46,12 @@ pub fn cuCtxDestroy_v2(call: Undecoded, context: Handle) -> Status {
 /// reads memory that is going away.
 fn leave_primary_context(call: Undecoded, device: i32, is_release: bool) -> Status {
     call.serve(Operation::Teardown { is_release }, |call| {
-        with_recording(Recording::last_hash_point);
-        call.locked(|recording| recording.primary_context_released(device))
+        let leave = || {
+            with_recording(Recording::last_hash_point);
+            call.locked(|recording| recording.primary_context_released(device))
+        };
+        let is_gone = || driver().primary_context_is_active(device) != Ok(true);
+        managed::around_teardown(|pager| pager.primary_context_of(device), leave, is_gone)
     })
 }
 

@@ -5,23 +5,21 @@ use rewarp_driver::abi::{Handle, MEMORY_TYPE_DEVICE, POINTER_MEMORY_TYPE};
 use rewarp_trace::Span;
 
 use super::advice::Location;
-use super::arguments::{answer, slice};
-use super::memory::allocate;
+use super::arguments::{answer, slice, stored};
 use super::served;
+use crate::api_log::Operation;
 use crate::call::{Call, Undecoded, Unlogged};
-use crate::recording::with_recording;
+use crate::real::driver;
 
-pub unsafe fn cuMemAllocManaged(call: Undecoded, address: *mut u64, size: usize, _flags: u32) -> Status {
-    allocate(call, address, size, |call| {
-        match (!address.is_null() && size > 0).then(|| served::allocate(size)) {
-            None => (call.real)(),
-            Some(Err(status)) => status,
-            Some(Ok(memory)) => {
-                answer(address, memory.start);
-                with_recording(|recording| recording.allocate_managed(memory));
-                Status::SUCCESS
-            }
+pub unsafe fn cuMemAllocManaged(call: Undecoded, address: *mut u64, size: usize, flags: u32) -> Status {
+    const ATTACH_GLOBAL_OR_HOST: [u32; 2] = [1, 2];
+    let read = &|| [stored(address), size as u64];
+    call.serve(Operation::Allocate { size: Some(size as u64), read }, |_| {
+        if address.is_null() || size == 0 || !ATTACH_GLOBAL_OR_HOST.contains(&flags) {
+            return Status::INVALID_VALUE;
         }
+        let made = served::allocate(size as u64, None).inspect(|span| answer(address, span.start));
+        made.map_or_else(|error| error.status, |_| Status::SUCCESS)
     })
 }
 
@@ -66,15 +64,16 @@ pub fn cuStreamAttachMemAsync(call: Call, _: Handle, address: u64, _size: usize,
 }
 
 pub unsafe fn cuPointerGetAttribute(
-    call: Unlogged,
+    Unlogged(call): Unlogged,
     value: *mut c_void,
     attribute: i32,
     address: u64,
 ) -> Status {
-    cuPointerGetAttributes(call, 1, &attribute, &value, address)
+    let found = served::allocation_at(address).filter(|_| !value.is_null());
+    let is_answered = found.is_some_and(|allocation| answer_attribute(value, attribute, address, allocation));
+    if is_answered { Status::SUCCESS } else { (call.real)() }
 }
 
-/// The driver takes served memory for the host's, so some of its answers are put right.
 pub unsafe fn cuPointerGetAttributes(
     Unlogged(call): Unlogged,
     count: u32,
@@ -82,23 +81,55 @@ pub unsafe fn cuPointerGetAttributes(
     values: *const *mut c_void,
     address: u64,
 ) -> Status {
-    const IS_MANAGED: i32 = 8;
-    const RANGE_SIZE: i32 = 12;
     let status = (call.real)();
     if let Some(allocation) = served::allocation_at(address).filter(|_| status.is_ok()) {
         for (&attribute, &value) in
             slice(attributes, count as usize).iter().zip(slice(values, count as usize))
         {
-            match attribute {
-                POINTER_MEMORY_TYPE => answer(value.cast(), MEMORY_TYPE_DEVICE),
-                // The driver has stored a zero, of whatever width it uses.
-                IS_MANAGED => answer(value.cast(), true),
-                RANGE_SIZE => answer(value.cast(), allocation.len),
-                _ => {}
-            }
+            answer_attribute(value, attribute, address, allocation);
         }
     }
     status
+}
+
+/// The driver takes served memory for a mapping of device memory. False if its answer is right all the same.
+unsafe fn answer_attribute(
+    value: *mut c_void,
+    attribute: i32,
+    address: u64,
+    (allocation, context): (Span, Option<Handle>),
+) -> bool {
+    const CONTEXT: i32 = 1;
+    const HOST_POINTER: i32 = 4;
+    const IS_MANAGED: i32 = 8;
+    const RANGE_START: i32 = 11;
+    const RANGE_SIZE: i32 = 12;
+    const ALLOWED_HANDLE_TYPES: i32 = 14;
+    match attribute {
+        CONTEXT => {
+            answer(value.cast(), context.or_else(|| driver().current_context().ok()).unwrap_or_default())
+        }
+        POINTER_MEMORY_TYPE => answer(value.cast(), MEMORY_TYPE_DEVICE),
+        HOST_POINTER => answer(value.cast(), address),
+        IS_MANAGED => answer(value.cast(), 1u32),
+        RANGE_START => answer(value.cast(), allocation.start),
+        RANGE_SIZE => answer(value.cast(), allocation.len),
+        ALLOWED_HANDLE_TYPES => answer(value.cast(), 0u32),
+        _ => return false,
+    }
+    true
+}
+
+pub unsafe fn cuMemGetAddressRange_v2(
+    Unlogged(call): Unlogged,
+    start: *mut u64,
+    size: *mut usize,
+    address: u64,
+) -> Status {
+    let Some((allocation, _)) = served::allocation_at(address) else { return (call.real)() };
+    answer(start, allocation.start);
+    answer(size, allocation.len as usize);
+    Status::SUCCESS
 }
 
 pub unsafe fn cuMemRangeGetAttribute(

@@ -7,7 +7,7 @@ use super::arguments::{answer, read, stored};
 use crate::api_log::{Operation, Subject};
 use crate::call::{Call, Undecoded};
 use crate::host::memory::Rows;
-use crate::recording::{Recording, with_recording};
+use crate::recording::{Recording, managed, with_recording};
 use crate::state::drain;
 
 /// For a call that stores the start of `size` new bytes at `address`.
@@ -17,8 +17,9 @@ pub(super) unsafe fn allocate(
     size: usize,
     make: impl Fn(Call) -> Status,
 ) -> Status {
-    let size = size as u64;
-    call.serve(Operation::Allocate { size: Some(size), read: &|| [stored(address), size] }, make)
+    let (size, make) = (size as u64, &make);
+    let operation = Operation::Allocate { size: Some(size), read: &|| [stored(address), size] };
+    call.serve(operation, |call| managed::with_room(size, || make(call)))
 }
 
 /// For a call that gives the device memory at an address of the program's choice.
@@ -52,8 +53,9 @@ pub unsafe fn cuMemAllocPitch_v2(
     _: u32,
 ) -> Status {
     let read = &|| [stored(address), (stored(pitch) * height) as u64];
-    call.serve(Operation::Allocate { size: Some(width.saturating_mul(height) as u64), read }, |call| {
-        call.then(|recording| recording.allocate_plain(Span::new(read()[0], read()[1])))
+    let size = width.saturating_mul(height) as u64;
+    call.serve(Operation::Allocate { size: Some(size), read }, |call| {
+        managed::with_room(size, || call.then(|it| it.allocate_plain(Span::new(read()[0], read()[1]))))
     })
 }
 
@@ -71,11 +73,10 @@ pub unsafe fn cuMemGetInfo_v2(call: Undecoded, free: *mut usize, total: *mut usi
     })
 }
 
-/// `instead` frees the memory if the driver's function cannot.
+/// `instead` frees the memory, and records that, if the driver's function cannot.
 fn free(call: Undecoded, address: u64, stays: bool, instead: fn(u64) -> Option<Status>) -> Status {
     call.serve(Operation::Free { address, size: 1, stays }, |call| {
-        let real = || instead(address).unwrap_or_else(call.real);
-        let status = Call { real: &real, ..call }.after(|recording| recording.free(address));
+        let status = instead(address).unwrap_or_else(|| call.after(|recording| recording.free(address)));
         with_recording(Recording::after_free);
         status
     })

@@ -9,6 +9,7 @@ use super::memory::adopt;
 use super::pool::may_make_exportable;
 use crate::api_log::Operation;
 use crate::call::{Call, Undecoded};
+use crate::recording::managed;
 
 pub fn cuIpcGetMemHandle(call: Call, _: *mut IpcHandle, address: u64) -> Status {
     call.then(|recording| recording.export(address))
@@ -46,8 +47,8 @@ pub unsafe fn cuMemCreate(
         let properties = MemProperties { handle_kinds: HANDLE_FILE_DESCRIPTOR, ..*properties };
         crate::real::driver().cuMemCreate(memory, size, &properties, flags)
     };
-    let is_made = slice(properties, 1).iter().any(|it| may_make_exportable(it) && create(it).is_ok());
-    let real = || if is_made { Status::SUCCESS } else { (call.real)() };
+    let is_made = || slice(properties, 1).iter().any(|it| may_make_exportable(it) && create(it).is_ok());
+    let real = || managed::with_room(size as u64, || if is_made() { Status::SUCCESS } else { (call.real)() });
     Call { real: &real, ..call }.then(|recording| recording.peers.created(read(memory), false))
 }
 

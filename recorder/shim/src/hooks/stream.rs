@@ -6,6 +6,7 @@ use rewarp_driver::abi::{Handle, MemOp, STREAM_NON_BLOCKING};
 use super::arguments::{read, slice};
 use crate::api_log::{Operation, Subject};
 use crate::call::{Call, Undecoded};
+use crate::pager;
 use crate::recording::with_recording;
 
 /// A question whose status is all of its answer.
@@ -27,6 +28,9 @@ pub unsafe fn cuStreamCreateWithPriority(
 }
 
 pub fn cuStreamDestroy_v2(call: Call, stream: Handle) -> Status {
+    if pager::is_active() {
+        pager::with(|pager| pager.stream_destroyed(stream));
+    }
     call.after(|recording| recording.destroy_stream(stream))
 }
 

@@ -19,11 +19,13 @@ impl Callback {
         Callback(node)
     }
 
-    /// It serves for one call: one launch of a graph, or one place in a stream.
+    /// It serves for one call: one launch of a graph, or one place in a stream. Afterwards the work behind it has what
+    /// was stored to managed memory.
     pub fn once<F: FnOnce() + Send + 'static>(action: F) -> Self {
         unsafe extern "C" fn run<F: FnOnce()>(action: *mut c_void) {
             // SAFETY: the box was given up for this one call.
             (unsafe { Box::from_raw(action.cast::<F>()) })();
+            crate::pager::faults::after_host_function();
         }
         Callback(HostNode { function: Some(run::<F>), data: Box::into_raw(Box::new(action)) as usize })
     }

@@ -43,14 +43,24 @@ pub fn keeping_errno<T>(action: impl FnOnce() -> T) -> T {
 }
 
 pub fn without_signals<T>(action: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are locals, and this thread's mask is put back.
+    /// A panic too puts the mask back.
+    struct Restore(libc::sigset_t);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            super::masks::set(&self.0);
+        }
+    }
+    let _before = Restore(block_signals());
+    action()
+}
+
+/// Gives the mask before.
+pub fn block_signals() -> libc::sigset_t {
+    // SAFETY: zeros are a set, which the call fills.
     unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        let mut all = std::mem::zeroed();
         libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let result = action();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        result
+        super::masks::set(&all)
     }
 }
 

@@ -1,5 +1,5 @@
-//! Takes a checkpoint at a signal that ends the program. The kernel has a handler of the shim's, which then does what
-//! the program asked for; and the program is only ever shown what it asked for.
+//! Takes a checkpoint at a signal that ends the program, and serves faults on managed memory. The kernel has a handler of
+//! the shim's, which then does what the program asked for; and the program is only ever shown what it asked for.
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
@@ -9,9 +9,9 @@ use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, 
 use rewarp_ring::host::{CheckpointRequest, register};
 use rewarp_trace::TriggerCause;
 
-use super::libc_calls::{Lock, keeping_errno, next_functions, this_thread, without_signals};
+use super::libc_calls::{Lock, block_signals, keeping_errno, next_functions, this_thread, without_signals};
 use super::stack::Stack;
-use super::{checkpoint, output, sudden_end};
+use super::{checkpoint, masks, output, page_faults, sudden_end};
 
 type Action = libc::sigaction;
 
@@ -31,12 +31,16 @@ const WATCHED: [c_int; 12] = {
     [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS, SIGQUIT, SIGXCPU, SIGTERM, SIGINT, SIGHUP]
 };
 const CRASHES: usize = 5;
+/// The pager needs these whatever the program asks for.
+const OF_PAGER: [c_int; 2] = [libc::SIGSEGV, libc::SIGTRAP];
 /// Some runtimes take such signals all the time, and live.
 const HANDLED_CHECKPOINTS: u32 = 3;
 
 // SAFETY: zeros are the default action.
 static ASKED: Lock<[Action; WATCHED.len()]> = Lock::new(unsafe { std::mem::zeroed() });
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+/// The process that has managed memory, or 0.
+static PAGING: AtomicU32 = AtomicU32::new(0);
 static HANDLED: AtomicU32 = AtomicU32::new(0);
 /// The thread whose crash has had its checkpoint, and that may yet die of it.
 static CRASHED: AtomicU64 = AtomicU64::new(0);
@@ -53,8 +57,18 @@ pub fn after_fork() {
 
 pub fn watch() {
     IS_WATCHING.store(true, Relaxed);
-    WATCHED.into_iter().for_each(|number| as_asked(number, || ()));
+    let others = WATCHED.into_iter().filter(|&number| exchange_asked(number, None).is_none());
+    others.for_each(|number| as_asked(number, || ()));
     still_alive();
+}
+
+pub fn serve_faults() {
+    PAGING.store(std::process::id(), Relaxed);
+    for number in OF_PAGER {
+        let kernels =
+            Some(exchange(number, None)).filter(|it| it.sa_sigaction != on_signal as *const () as usize);
+        exchange_asked(number, kernels.or_else(|| exchange_asked(number, None)).as_ref());
+    }
 }
 
 /// From threads that launch, now and then. It gives them a stack on which to report that theirs has overflowed.
@@ -116,9 +130,43 @@ fn index_of(number: c_int) -> Option<usize> {
     WATCHED.iter().position(|&watched| watched == number)
 }
 
+fn install(number: c_int, asked: &Action, is_pagers: bool) {
+    let has_handler = ![SIG_DFL, SIG_IGN].contains(&asked.sa_sigaction);
+    let flags =
+        if has_handler { asked.sa_flags & !SA_RESETHAND } else { libc::SA_ONSTACK | libc::SA_RESTART };
+    // The program's handler may touch managed memory too.
+    let flags = flags | SA_SIGINFO | if is_pagers { libc::SA_NODEFER } else { 0 };
+    exchange(
+        number,
+        Some(&Action { sa_sigaction: on_signal as *const () as sighandler_t, sa_flags: flags, ..*asked }),
+    );
+}
+
+/// Another thread may fault at any moment, so the kernel keeps the shim's handler while the program changes its own.
+/// Gives the action before, or `None` if the signal is not the pager's.
+fn exchange_asked(number: c_int, new: Option<&Action>) -> Option<Action> {
+    let index = index_of(number)
+        .filter(|_| OF_PAGER.contains(&number) && PAGING.load(Relaxed) == std::process::id())?;
+    let locked = |asked: &mut [Action; WATCHED.len()]| {
+        new.inspect(|new| install(number, new, true));
+        let before = asked[index];
+        asked[index] = *new.unwrap_or(&before);
+        before
+    };
+    without_signals(|| ASKED.with(locked))
+}
+
+/// [`exchange_asked`] for the functions that take only a handler.
+fn exchange_handler(number: c_int, handler: sighandler_t, flags: c_int) -> Option<sighandler_t> {
+    // SAFETY: zeros are an action.
+    let new = Action { sa_sigaction: handler, sa_flags: flags, ..unsafe { std::mem::zeroed() } };
+    exchange_asked(number, Some(&new).filter(|_| handler != libc::SIG_ERR)).map(|it| it.sa_sigaction)
+}
+
 /// Makes a call while the kernel has the action that the program asked for, and takes what it leaves as the new one.
 fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
-    let Some(index) = index_of(number).filter(|_| IS_WATCHING.load(Relaxed)) else { return call() };
+    let is_taken = IS_WATCHING.load(Relaxed) || OF_PAGER.contains(&number) && PAGING.load(Relaxed) != 0;
+    let Some(index) = index_of(number).filter(|_| is_taken) else { return call() };
     let ours = on_signal as *const () as sighandler_t;
     let locked = |asked: &mut [Action; WATCHED.len()]| {
         if exchange(number, None).sa_sigaction == ours {
@@ -130,9 +178,7 @@ fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
         // A child of `vfork` shares the table, but not the actions.
         if (is_default || is_handler && index < CRASHES) && checkpoint::is_recorded() {
             asked[index] = new;
-            let flags =
-                if is_default { libc::SA_ONSTACK | libc::SA_RESTART } else { new.sa_flags & !SA_RESETHAND };
-            exchange(number, Some(&Action { sa_sigaction: ours, sa_flags: flags | SA_SIGINFO, ..new }));
+            install(number, &new, false);
         }
         result
     };
@@ -141,21 +187,31 @@ fn as_asked<T>(number: c_int, call: impl Fn() -> T) -> T {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(number: c_int, new: *const Action, old: *mut Action) -> c_int {
-    // SAFETY: the program's own call.
-    as_asked(number, || unsafe { next::sigaction()(number, new, old) })
+    // SAFETY: the program's own call, with copies of its records.
+    unsafe {
+        masks::in_action(number, new, old, |new, old| match exchange_asked(number, new.as_ref()) {
+            Some(before) => {
+                *old = before;
+                0
+            }
+            None => as_asked(number, || next::sigaction()(number, new, old)),
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: the program's own call.
-    as_asked(number, || unsafe { next::signal()(number, handler) })
+    let real = || as_asked(number, || unsafe { next::signal()(number, handler) });
+    exchange_handler(number, handler, libc::SA_RESTART).unwrap_or_else(real)
 }
 
 /// What `signal` means in strict ISO C.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: the program's own call.
-    as_asked(number, || unsafe { next::__sysv_signal()(number, handler) })
+    let real = || as_asked(number, || unsafe { next::__sysv_signal()(number, handler) });
+    exchange_handler(number, handler, SA_RESETHAND | libc::SA_NODEFER).unwrap_or_else(real)
 }
 
 /// It runs no exit handlers. Python's workers, `MPI_Abort` and many handlers of signals end this way.
@@ -183,13 +239,21 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
         };
         keeping_errno(|| without_signals(|| ASKED.with(of_signal))).flatten().unwrap_or((SIG_DFL, 0))
     };
+    // SAFETY: the kernel's records are valid throughout.
+    if OF_PAGER.contains(&number) && unsafe { page_faults::serve(number, &*info, &mut *context) } {
+        return;
+    }
     let (handler, flags) = asked();
     // SAFETY: the kernel's records are valid throughout. A handler that takes one argument ignores the others.
     unsafe {
-        if handler == SIG_DFL {
+        // The kernel lets no program ignore its own fault.
+        if handler == SIG_DFL || handler == SIG_IGN && (*info).si_code > 0 {
             return die(number, &*info, &mut *context);
+        } else if handler == SIG_IGN {
+            return;
         }
-        if CRASHED.load(Relaxed) != this_thread()
+        if WATCHED[..CRASHES].contains(&number)
+            && CRASHED.load(Relaxed) != this_thread()
             && HANDLED
                 .try_update(Relaxed, Relaxed, |count| (count < HANDLED_CHECKPOINTS).then_some(count + 1))
                 .is_ok()
@@ -219,11 +283,9 @@ fn die(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
             sudden_end::request(TriggerCause::Signal);
         }
     });
-    // SAFETY: the sets are locals, and the kernel restores the thread's own mask when the handler returns.
+    // SAFETY: the records are the kernel's, which restores the thread's own mask when the handler returns.
     unsafe {
-        let mut all = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, null_mut());
+        block_signals();
         exchange(number, Some(&std::mem::zeroed()));
         let (process, thread) = (libc::getpid(), libc::syscall(libc::SYS_gettid));
         libc::syscall(libc::SYS_rt_tgsigqueueinfo, process, thread, number, std::ptr::from_ref(info));

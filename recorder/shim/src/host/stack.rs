@@ -69,12 +69,27 @@ pub fn left_at() -> Option<InnermostFrame> {
     unsafe { LEFT_AT.get().as_ref() }.cloned()
 }
 
+/// [`with_room`] for a signal handler that has interrupted such a call.
+pub fn on_new<T>(action: impl FnOnce() -> T) -> T {
+    let (mut action, mut result) = (Some(action), None);
+    let mut action: &mut dyn FnMut() = &mut || result = action.take().map(|action| action());
+    match Stack::new() {
+        // SAFETY: the stack is new, and its end is aligned.
+        Some(stack) => unsafe {
+            call_on((&raw mut action).cast(), run, stack.0.wrapping_byte_add(Stack::BYTES))
+        },
+        None => action(),
+    }
+    result.expect("the action has run")
+}
+
+extern "C" fn run(action: *mut c_void) {
+    // SAFETY: both callers of `call_on` pass such a reference.
+    unsafe { (*action.cast::<&mut dyn FnMut()>())() }
+}
+
 #[inline(never)]
 fn elsewhere(mut action: &mut dyn FnMut()) {
-    extern "C" fn run(action: *mut c_void) {
-        // SAFETY: it is the reference below.
-        unsafe { (*action.cast::<&mut dyn FnMut()>())() }
-    }
     let (own, top) = (thread_stack(), InnermostFrame::here());
     ROOMY.set((own.start + NEEDED_BYTES, own.end));
     if top.as_ref().is_some_and(|top| top.rsp >= own.start + NEEDED_BYTES) {

@@ -2,11 +2,15 @@
 //!
 //! The collector stops threads with `ptrace`. A blocking call that has already moved some bytes then returns their
 //! count, as it does at a signal. Programs with no signal handlers rightly assume that this never happens.
+//!
+//! Buffers in managed memory go through [`bounce`].
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 
+use super::bounce::Direction::{In, Out};
+use super::bounce::{self, __chk_fail};
 use super::libc_calls::{keeping_errno, next_functions};
 use super::{checkpoint, output};
 
@@ -22,10 +26,6 @@ next_functions! {
     fn recvmsg(file: c_int, message: *mut msghdr, flags: c_int) -> isize;
     fn read(file: c_int, bytes: *mut u8, len: usize) -> isize;
     fn getrandom(bytes: *mut u8, len: usize, flags: c_uint) -> isize;
-}
-
-unsafe extern "C" {
-    safe fn __chk_fail() -> !;
 }
 
 pub fn prepare() {
@@ -52,9 +52,25 @@ fn whole(call: impl FnOnce() -> isize, rest: impl Fn(usize) -> isize) -> isize {
     done
 }
 
-/// [`whole`] for one buffer of `len` bytes. `from` moves those from an offset on.
-fn whole_buffer(len: usize, is_promised: impl Fn() -> bool, from: impl Fn(usize) -> isize) -> isize {
-    whole(|| from(0), |done| if done < len && is_promised() { from(done) } else { 0 })
+/// [`whole`] for one buffer. `call` moves a part of it.
+///
+/// # Safety
+/// The program has given the buffer to a call that goes in this direction.
+unsafe fn whole_buffer(
+    (bytes, len): (*const u8, usize),
+    direction: bounce::Direction,
+    is_promised: impl Fn() -> bool,
+    call: impl Fn(*mut u8, usize) -> isize,
+) -> isize {
+    let rest = |bytes: *mut u8, len, done| {
+        if done < len && is_promised() { call(bytes.wrapping_add(done), len - done) } else { 0 }
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        bounce::buffer(bytes, len, direction, |bytes, len| {
+            whole(|| call(bytes, len), |done| rest(bytes, len, done))
+        })
+    }
 }
 
 /// What remains of the first part that `done` bytes do not fill.
@@ -108,40 +124,47 @@ macro_rules! hooks {
 
 hooks! {
     fn write(file: c_int, bytes: *const u8, len: usize) {
-        let written = whole_buffer(len, || true, |done| next::write()(file, bytes.add(done), len - done));
-        output::keep_written(file, bytes, written);
-        written
+        bounce::buffer(bytes, len, Out, |bytes, len| {
+            let written = whole_buffer((bytes, len), Out, || true, |bytes, len| next::write()(file, bytes, len));
+            output::keep_written(file, bytes, written);
+            written
+        })
     }
 
     fn writev(file: c_int, parts: *const iovec, count: c_int) {
-        let rest = |done| unfinished(parts, count as usize, done).map_or(0, |it| next::writev()(file, &it, 1));
-        let written = whole(|| next::writev()(file, parts, count), rest);
-        let (mut left, mut part) = (written, parts);
-        while left > 0 {
-            let len = left.min((*part).iov_len as isize);
-            output::keep_written(file, (*part).iov_base.cast(), len);
-            (left, part) = (left - len, part.add(1));
-        }
-        written
+        bounce::parts(parts, count as usize, Out, |parts| {
+            let rest = |done| unfinished(parts, count as usize, done).map_or(0, |it| next::writev()(file, &it, 1));
+            let written = whole(|| next::writev()(file, parts, count), rest);
+            let (mut left, mut part) = (written, parts);
+            while left > 0 {
+                let len = left.min((*part).iov_len as isize);
+                output::keep_written(file, (*part).iov_base.cast(), len);
+                (left, part) = (left - len, part.add(1));
+            }
+            written
+        })
     }
 
     fn send(file: c_int, bytes: *const u8, len: usize, flags: c_int) {
-        whole_buffer(len, || true, |done| next::send()(file, bytes.add(done), len - done, flags))
+        whole_buffer((bytes, len), Out, || true, |bytes, len| next::send()(file, bytes, len, flags))
     }
 
     fn sendto(file: c_int, bytes: *const u8, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) {
-        whole_buffer(len, || true, |done| next::sendto()(file, bytes.add(done), len - done, flags, to, to_len))
+        whole_buffer((bytes, len), Out, || true, |bytes, len| next::sendto()(file, bytes, len, flags, to, to_len))
     }
 
     fn sendmsg(file: c_int, message: *const msghdr, flags: c_int) {
-        // Control data went with the first byte.
-        let send = |it: iovec| next::send()(file, it.iov_base.cast(), it.iov_len, flags);
-        let rest = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).map_or(0, send);
-        whole(|| next::sendmsg()(file, message, flags), rest)
+        bounce::message(message.cast_mut(), Out, |message| {
+            // Control data went with the first byte.
+            let send = |it: iovec| next::send()(file, it.iov_base.cast(), it.iov_len, flags);
+            let rest = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).map_or(0, send);
+            whole(|| next::sendmsg()(file, message, flags), rest)
+        })
     }
 
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: usize) {
-        whole_buffer(len, || true, |done| next::sendfile()(to, from, offset, len - done))
+        let send = |done| next::sendfile()(to, from, offset, len - done);
+        whole(|| send(0), |done| if done < len { send(done) } else { 0 })
     }
 
     fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, len: usize) {
@@ -149,38 +172,40 @@ hooks! {
     }
 
     fn recv(file: c_int, bytes: *mut u8, len: usize, flags: c_int) {
-        let from = |done| next::recv()(file, bytes.add(done), len - done, flags);
-        whole_buffer(len, || waits_for_all(file, flags), from)
+        let call = |bytes, len| next::recv()(file, bytes, len, flags);
+        whole_buffer((bytes, len), In, || waits_for_all(file, flags), call)
     }
 
     fn recvfrom(file: c_int, bytes: *mut u8, len: usize, flags: c_int, peer: *mut sockaddr, peer_len: *mut socklen_t) {
-        let from = |done| next::recvfrom()(file, bytes.add(done), len - done, flags, peer, peer_len);
-        whole_buffer(len, || waits_for_all(file, flags), from)
+        let call = |bytes, len| next::recvfrom()(file, bytes, len, flags, peer, peer_len);
+        whole_buffer((bytes, len), In, || waits_for_all(file, flags), call)
     }
 
     fn recvmsg(file: c_int, message: *mut msghdr, flags: c_int) {
-        let room = message.as_ref().map_or(0, |it| it.msg_controllen);
-        // Control data ends a receive of its own accord.
-        let goes_on = || (*message).msg_controllen == 0 && waits_for_all(file, flags);
-        let receive = |mut part: iovec| {
-            let mut rest = msghdr { msg_iov: &mut part, msg_iovlen: 1, msg_controllen: room, ..*message };
-            let more = next::recvmsg()(file, &mut rest, flags);
-            if more > 0 {
-                (*message).msg_controllen = rest.msg_controllen;
-                (*message).msg_flags |= rest.msg_flags;
-            }
-            more
-        };
-        let part = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).filter(|_| goes_on());
-        whole(|| next::recvmsg()(file, message, flags), |done| part(done).map_or(0, receive))
+        bounce::message(message, In, |message| {
+            let room = message.as_ref().map_or(0, |it| it.msg_controllen);
+            // Control data ends a receive of its own accord.
+            let goes_on = || (*message).msg_controllen == 0 && waits_for_all(file, flags);
+            let receive = |mut part: iovec| {
+                let mut rest = msghdr { msg_iov: &mut part, msg_iovlen: 1, msg_controllen: room, ..*message };
+                let more = next::recvmsg()(file, &mut rest, flags);
+                if more > 0 {
+                    (*message).msg_controllen = rest.msg_controllen;
+                    (*message).msg_flags |= rest.msg_flags;
+                }
+                more
+            };
+            let part = |done| unfinished((*message).msg_iov, (*message).msg_iovlen, done).filter(|_| goes_on());
+            whole(|| next::recvmsg()(file, message, flags), |done| part(done).map_or(0, receive))
+        })
     }
 
     fn read(file: c_int, bytes: *mut u8, len: usize) {
-        whole_buffer(len, || is_memory_device(file), |done| next::read()(file, bytes.add(done), len - done))
+        whole_buffer((bytes, len), In, || is_memory_device(file), |bytes, len| next::read()(file, bytes, len))
     }
 
-    fn getrandom(bytes: *mut c_void, len: usize, flags: c_uint) {
-        whole_buffer(len, || true, |done| next::getrandom()(bytes.cast::<u8>().add(done), len - done, flags))
+    fn getrandom(bytes: *mut u8, len: usize, flags: c_uint) {
+        whole_buffer((bytes, len), In, || true, |bytes, len| next::getrandom()(bytes, len, flags))
     }
 
     // What `_FORTIFY_SOURCE` calls in the place of three of those. `room` is the size of the buffer.

@@ -1,9 +1,7 @@
 //! Allocating and freeing: what enters and leaves the recorded state, and who must know.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rewarp_driver::HostBuffer;
 use rewarp_driver::abi::Handle;
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_trace::api_log::ApiLog;
@@ -17,15 +15,6 @@ use crate::state::memory::{BLOCK, pages_of};
 use crate::wait::within;
 
 const PATIENCE_FOR_POOL: Duration = Duration::from_secs(2);
-
-/// `__managed__` variables. A library outlives its contexts, and so do they.
-#[derive(Default)]
-pub struct ServedVariables {
-    /// By start.
-    memory: BTreeMap<u64, (Rows, &'static HostBuffer)>,
-    /// The context of some has gone.
-    pub has_orphans: bool,
-}
 
 impl Recording {
     pub fn allocate(&mut self, span: Span) {
@@ -95,37 +84,11 @@ impl Recording {
         let span = rows.bounds();
         // Memory that kernels see at another address is left as ordinary host memory.
         if span.len > 0 && self.enter_context() && driver().device_address_of(span.start) == Ok(span.start) {
-            self.allocate_on_host(rows, MemoryKind::Pinned);
+            self.memory.add_region(span, MemoryKind::Pinned, Some(rows));
+            self.inputs.pointers.of_note.add(span);
+            self.map(span, MemoryKind::Pinned);
+            self.note_allocation(span, MemoryKind::Pinned);
             self.inputs().note_pinned(span);
-        }
-    }
-
-    pub fn allocate_managed(&mut self, rows: Rows) {
-        if self.enter_context() {
-            self.allocate_on_host(rows, MemoryKind::Managed);
-            self.inputs.managed.add(rows.bounds());
-        }
-    }
-
-    pub fn serve_variable(&mut self, rows: Rows, memory: &'static HostBuffer) {
-        self.variables.memory.insert(rows.start, (rows, memory));
-        self.allocate_managed(rows);
-        self.inputs().reach_from_everywhere(rows.start);
-    }
-
-    /// Gives the calling thread's context the variables whose own has gone.
-    #[cold]
-    pub(super) fn adopt_variables(&mut self) {
-        self.variables.has_orphans = !self.enter_context();
-        for span in self.modules.served() {
-            if let Some(&(rows, memory)) = self.variables.memory.get(&span.start)
-                && !(self.variables.has_orphans || self.inputs.managed.holds(span.start))
-            {
-                match relaxed(|| memory.pin()) {
-                    Ok(()) => self.serve_variable(rows, memory),
-                    Err(error) => self.gpu.own_call_failed(error, &mut self.log),
-                }
-            }
         }
     }
 
@@ -155,7 +118,6 @@ impl Recording {
     /// Freeing waits for the device, and programs rely on that.
     pub fn after_free(&mut self) {
         self.inputs().reclaim_lent(None);
-        self.inputs().reclaim_managed();
     }
 
     /// Work of other streams may still use the allocation, which `races` looks for.
@@ -204,14 +166,6 @@ impl Recording {
         self.map(span, kind);
     }
 
-    fn allocate_on_host(&mut self, rows: Rows, kind: MemoryKind) {
-        let span = rows.bounds();
-        self.memory.add_region(span, kind, Some(rows));
-        self.inputs.pointers.of_note.add(span);
-        self.map(span, kind);
-        self.note_allocation(span, kind);
-    }
-
     fn map(&mut self, span: Span, kind: MemoryKind) {
         if let Some(context) = self.gpu.contexts.active_mut() {
             context.spans.insert(span);
@@ -228,7 +182,7 @@ impl Recording {
     fn unmap_shielded(&mut self, span: Span) {
         self.withdraw_hash_points();
         self.memory.unmap(span);
-        self.variables.has_orphans |= self.variables.memory.contains_key(&span.start);
+        self.variables.unmap(span);
         self.gpu.contexts.all.iter_mut().for_each(|context| context.spans.remove(span));
         self.inputs.unmap(span);
         self.log.event(Event::Unmap { span });

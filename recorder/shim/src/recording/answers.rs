@@ -1,11 +1,9 @@
 //! Logs each thread's calls with their answers, for a rerun.
 
-use std::sync::Once;
-
 use rewarp_driver::Status;
 use rewarp_driver::abi::Handle;
 use rewarp_trace::api_log::{self, ApiLog, Delivery, Destination};
-use rewarp_trace::{Event, Span, page};
+use rewarp_trace::{Event, Span};
 
 use super::process::keep_promises_at_exit;
 use super::{Recording, with_recording};
@@ -57,9 +55,11 @@ pub fn record(args: CallArgs, make: &dyn Fn() -> Status) -> Status {
     status
 }
 
-fn before_store(stream: Handle, destinations: impl Iterator<Item = u64>) {
+fn before_store(stream: Handle, destinations: impl Iterator<Item = u64> + Clone) {
     with_recording(|it| {
-        if (it.answers.has_owners() || !it.inputs.managed.is_empty()) && !it.gpu.is_capturing(stream) {
+        if (it.answers.has_owners() || it.memory.has_managed()) && !it.gpu.is_capturing(stream) {
+            let managed = Vec::from_iter(destinations.clone().filter_map(|to| it.memory.managed_at(to)));
+            managed.into_iter().for_each(|span| it.inputs().reach_managed(span));
             it.answers().before_copy(destinations);
         }
     });
@@ -89,7 +89,6 @@ impl Recording {
         deliveries: &mut Vec<Delivery>,
     ) -> bool {
         self.answers().collect_arrivals();
-        layers.iter().for_each(|layer| self.note_copy_to_managed(layer));
         match args.operation {
             Operation::Copy { returns, .. } if returns != Returns::WhenDone => {
                 let places = self.late_results(layers, returns == Returns::AtOnce);
@@ -101,8 +100,7 @@ impl Recording {
         self.answers().look_at_shared(matches!(args.operation, Operation::Wait));
         let has_news = self.answers().log_changed_pages((!args.has_host_functions()).then_some(deliveries));
         if self.answers.has_promises() {
-            static AT_EXIT: Once = Once::new();
-            AT_EXIT.call_once(keep_promises_at_exit);
+            keep_promises_at_exit();
         }
         has_news
     }
@@ -126,17 +124,12 @@ impl Recording {
 
     /// Those that a host function is to get.
     fn regions_for_function(&mut self) -> Vec<Rows> {
-        let is_in_use =
-            |it: &Span| self.inputs.watched.is_lent(it.start) || self.inputs.managed.is_reached(it.start);
+        let is_in_use = |it: &Span| {
+            self.inputs.watched.is_lent(it.start)
+                || self.memory.is_managed(it.start) && self.answers.is_shared(*it)
+        };
         let regions: Vec<_> = self.answers.reached_regions().filter(is_in_use).collect();
         regions.into_iter().filter_map(|region| self.answers().for_function(region)).collect()
-    }
-
-    /// Managed memory is hashed after the driver has had the copy, so its result may pass for the host's own.
-    fn note_copy_to_managed(&mut self, &Layer { to, from }: &Layer) {
-        if self.memory.is_managed(to.start) && (from.start == 0 || !self.memory.is_pageable(*from)) {
-            self.answers.changed(to.bounds().pieces(page::SIZE));
-        }
     }
 
     fn late_results(&self, layers: &[Layer], is_late: bool) -> Vec<Part> {

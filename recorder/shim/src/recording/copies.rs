@@ -117,7 +117,6 @@ impl Recording {
             self.host_waited(Awaited::Stream(stream));
         } else if timing == Timing::Waited {
             self.timeline().check_sources(None);
-            self.inputs().reclaim_managed();
         }
     }
 
@@ -210,7 +209,7 @@ impl Recording {
         if to.size() == 0 {
             return;
         }
-        if !timing.is_late() && self.inputs.managed.holds(to.start) {
+        if !timing.is_late() && self.memory.is_managed(to.start) {
             self.inputs().supply_copy(to, to, stream);
         }
         self.inputs().before_writing(to);

@@ -53,7 +53,8 @@ impl Recording {
         regions.retain(|region| self.inputs.watched.shared_at(region.start).is_none());
         self.report_own_fault();
         self.answers().wrap_host_nodes(exec, flat.iter().map(|step| (step.node, &step.work)), &regions);
-        let relays = self.install_relays(exec, &flat, &regions);
+        let pinned = Vec::from_iter(regions.iter().copied().filter(|it| !self.memory.is_managed(it.start)));
+        let relays = self.install_relays(exec, &flat, &pinned, pinned.len() < regions.len());
         self.begin_turn(stream, &regions);
         if relays.is_empty() {
             self.expect_results_of_graph(exec, &flat, handle, stream);
@@ -62,7 +63,7 @@ impl Recording {
             });
         }
         self.graphs.instantiate(exec, steps);
-        (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: regions.len() })
+        (!relays.is_empty()).then_some(Deferred { exec, handle, stream, relays, regions: pinned.len() })
     }
 
     /// Nothing can be put between a graph's kernels, so its results are all that it has written by its end. Replay
@@ -93,7 +94,13 @@ impl Recording {
         }
     }
 
-    fn install_relays(&mut self, exec: Handle, steps: &[&Step], regions: &[Span]) -> Vec<Relay> {
+    fn install_relays(
+        &mut self,
+        exec: Handle,
+        steps: &[&Step],
+        regions: &[Span],
+        has_managed: bool,
+    ) -> Vec<Relay> {
         let mut relays = Vec::new();
         for (index, step) in steps.iter().enumerate() {
             let (Work::HostFunction(function), later) = (&step.work, &steps[index + 1..]) else { continue };
@@ -105,7 +112,10 @@ impl Recording {
             let sources = layers.into_iter().map(|it| it.from).filter(is_hosts);
             let spans: Vec<_> =
                 regions.iter().filter_map(|&it| self.memory.host_rows(it)).chain(sources).collect();
-            if !spans.is_empty() && !later.is_empty() && !self.inputs.is_exchanging(&self.gpu) {
+            if (has_managed || !spans.is_empty())
+                && !later.is_empty()
+                && !self.inputs.is_exchanging(&self.gpu)
+            {
                 match Relay::install(exec, step.node, self.answers.function_of(step.node, *function), spans) {
                     Some(relay) => relays.push(relay),
                     None => self.log.unsupported("what a graph's host node wrote"),
@@ -153,6 +163,14 @@ impl Recording {
                 self.layers(copy).and_then(|layers| layers.first().map(|it| (*it.to, *it.from)))
             }
             Work::Memset(memset) => Some((rows(memset), Span::new(0, 0).into())),
+            Work::HostFunction(_) => {
+                (needs.reach.has_host_nodes, needs.reach.may_wait_for_host) = (true, true);
+                None
+            }
+            Work::MemoryOperations(_) => {
+                (needs.reach.is_everywhere, needs.reach.may_wait_for_host) = (true, true);
+                None
+            }
             Work::Conditional(ref conditional) => {
                 for work in conditional.bodies.iter().flat_map(|body| enabled(body)) {
                     self.add_needs_of(work, needs);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rewarp_driver::abi::Handle;
 use rewarp_ring::Note;
-use rewarp_trace::{Event, Span, SpanSet, StreamId, TriggerCause, page};
+use rewarp_trace::{Event, SpanSet, StreamId, TriggerCause};
 use rustc_hash::FxHashSet;
 
 use super::Recording;
@@ -197,13 +197,12 @@ impl Recording {
         self.timeline().collect_marks();
         self.follow_up();
         self.tend_triggers();
-        // The program may be storing to managed memory.
         let is_unattended = coarse_clock() > self.hash_points.next_look + 20 * LOOK_EVERY;
         if is_unattended {
             checkpoint::offer_unattended();
         }
         let is_wanted = self.schedule.is_requested() || self.is_drain_ready();
-        if is_wanted && is_unattended && self.inputs.managed.is_empty() && self.prepare_checkpoint() {
+        if is_wanted && is_unattended && self.prepare_checkpoint() {
             self.hash_point_if_idle(false);
         }
         true
@@ -259,7 +258,6 @@ impl Recording {
     fn is_drain_ready(&self) -> bool {
         self.hash_points.drain.as_ref().is_some_and(Drain::is_ready)
             && self.gpu.contexts.all.len() == 1
-            && !self.inputs.managed.may_change()
             && self.schedule.wants_checkpoint()
     }
 
@@ -272,7 +270,6 @@ impl Recording {
             && !(self.hash_points.drain.is_some()
                 || self.hash_points.lacks_room
                 || self.schedule.budget.exact)
-            && !self.inputs.managed.may_change()
         {
             let (all, needed) = (self.layout().pages.len(), self.hash_points.changed_pages);
             let wanted = needed.map_or(all, |needed| all.min(2 * needed)) + SPARE_PAGES;
@@ -315,17 +312,13 @@ impl Recording {
         self.release_retired_blocks();
         let layout = self.layout();
         let mut saving = self.begin_saving(layout.clone())?;
-        let may_change = self.inputs.managed.may_change();
-        let mut hashes = match is_exact && !may_change {
+        let hashes = match is_exact {
             true => self.hash_and_send(&mut saving)?,
             false => self.gpu.hash_pages(&layout.pages, &mut self.log)?,
         };
-        if may_change {
-            self.inputs.managed.use_settled_hashes(&layout.pages, &mut hashes);
-        }
         let changed_pages = changed(&hashes, &saving.known).count();
         self.hash_points.changed_pages = Some(changed_pages);
-        let must_hold = self.hash_points.lacks_room || self.gpu.contexts.all.len() > 1 || may_change;
+        let must_hold = self.hash_points.lacks_room || self.gpu.contexts.all.len() > 1;
         let is_due =
             is_free && (must_hold || is_last || self.has_few_changes()) && self.schedule.wants_checkpoint();
         // Finding the pages that are alike takes time too.
@@ -353,22 +346,10 @@ impl Recording {
             }
             return Some(false);
         }
-        let (mut indices, mut newer) = (owed.into_iter(), Vec::new());
-        let managed: SpanSet = self
-            .memory
-            .host_regions()
-            .filter(|it| may_change && self.inputs.managed.holds(it.start))
-            .collect();
-        self.gpu.read_pages(&pages, &mut self.log, |_, address, bytes| {
-            let (Some(index), page) = (indices.next(), Span::new(address, bytes.len() as u64)) else {
-                return;
-            };
-            saving.send(index, hashes[index], bytes);
-            if managed.covers(page) && page::hash(bytes) != hashes[index] {
-                newer.push((page, bytes.to_vec()));
-            }
+        let mut indices = owed.into_iter();
+        self.gpu.read_pages(&pages, &mut self.log, |_, _, bytes| {
+            indices.next().into_iter().for_each(|index| saving.send(index, hashes[index], bytes));
         })?;
-        newer.iter().for_each(|(page, bytes)| self.inputs().log_host_page(*page, bytes));
         let moment = self.mark_moment(true);
         let (bytes, answers) = (saving.bytes, self.schedule.requests);
         self.saved(saving.finish(moment, hashes, answers), bytes, began, answers);

@@ -13,6 +13,7 @@ use super::Recording;
 use super::modules::{CachedKernel, LoggedKernel};
 use crate::api_log::Pack;
 use crate::host::memory::is_plain_memory;
+use crate::pager::{self, Reach};
 use crate::real::driver;
 use crate::state::inputs::reach::pointers_in;
 use crate::state::results::Varying;
@@ -32,6 +33,8 @@ pub struct Needs {
     /// Allocations of other contexts.
     foreign: Vec<Span>,
     may_wait_for_peer: bool,
+    /// For the pager, but for its addresses.
+    pub reach: Reach,
 }
 
 /// What one launch of a kernel calls for, whatever its parameters.
@@ -135,6 +138,9 @@ impl Recording {
         }
         self.inputs().add_reached(pointers_in(parameters), &mut needs.regions);
         let Some((context, sm)) = self.gpu.contexts.active().map(|it| (it.id, it.sm)) else { return };
+        if pager::is_active() && self.modules.may_wait(function, sm) {
+            (needs.reach.is_everywhere, needs.reach.may_wait_for_host) = (true, true);
+        }
         if self.gpu.contexts.all.len() > 1 {
             let is_foreign = |&it: &u64| {
                 self.memory.region_at(it).is_none()
@@ -152,8 +158,10 @@ impl Recording {
 
     /// Logs the inputs of work that is about to go on `stream`, and gives the regions that it can reach.
     pub(super) fn supply(&mut self, stream: StreamId, find: impl Fn(&mut Self, &mut Needs)) -> Vec<Span> {
-        // The host may have stored pointers in managed memory, which lead further.
-        self.inputs().lend_managed();
+        // A host function may store to managed memory, and its pointers there may lead further.
+        if self.memory.has_managed() {
+            self.inputs().await_host_functions(stream);
+        }
         self.inputs.indirect.begin_turn();
         let mut needs = Needs::default();
         find(self, &mut needs);
@@ -161,18 +169,22 @@ impl Recording {
             self.inputs().join_exchange(&needs.foreign);
             return Vec::new();
         }
-        if !needs.regions.is_empty() && self.inputs().await_host_functions(stream) {
-            self.inputs.managed.host_had_a_turn();
+        if !needs.regions.is_empty() {
+            self.inputs().await_host_functions(stream);
         }
         let mut next = 0;
         while let Some(&region) = needs.regions.get(next) {
-            if self.inputs.managed.holds(region.start) {
-                self.inputs().reach_managed(region, stream);
+            if self.memory.is_managed(region.start) {
+                self.inputs().reach_managed(region);
+                needs.reach.addresses.push(region.start);
             } else {
                 self.inputs().lend(region, stream);
+                self.inputs().add_reached([region.start].into_iter(), &mut needs.regions);
             }
-            self.inputs().add_reached([region.start].into_iter(), &mut needs.regions);
             next += 1;
+        }
+        if pager::is_active() {
+            pager::with(|pager| pager.narrow_work(needs.reach));
         }
         self.inputs().look_beyond(stream, &needs.regions);
         needs.regions
@@ -197,7 +209,6 @@ impl Recording {
     /// Just after it has got that work.
     pub fn work_queued(&mut self) {
         self.timeline().end_turn();
-        self.inputs.managed.work_queued();
         self.inputs().reclaim_shared();
     }
 

@@ -7,6 +7,7 @@ pub mod copies;
 mod graphs;
 mod hash_points;
 pub mod launches;
+pub mod managed;
 pub mod modules;
 mod peers;
 mod process;
@@ -67,6 +68,7 @@ fn with_locked<T>(
         return None;
     }
     let result = catch_unwind(AssertUnwindSafe(|| {
+        recording.catch_up_with_pager();
         let result = action(&mut recording);
         recording.report_own_fault();
         result
@@ -97,7 +99,7 @@ pub struct Recording {
     streaming: state::streaming::Streaming,
     timeline: state::timeline::State,
     triggers: triggers::Triggers,
-    variables: allocations::ServedVariables,
+    variables: managed::Variables,
 }
 
 impl Recording {
@@ -152,7 +154,8 @@ impl Recording {
 
     /// Whether a hash point needs [`Recording::settle`], and so an idle GPU. Otherwise it may be queued among the work.
     fn hash_point_needs_idle_gpu(&self) -> bool {
-        !(self.inputs.managed.is_empty() && self.inputs.exchanges.is_empty() && self.inputs.held.is_empty())
+        !(self.inputs.exchanges.is_empty() && self.inputs.held.is_empty())
+            || self.memory.has_managed()
             || self.memory.has_arrays()
             || self.gpu.contexts.all.len() != 1
     }
@@ -161,7 +164,7 @@ impl Recording {
     fn settle(&mut self) {
         self.inputs().release_held();
         self.inputs().finish_exchanges();
-        self.inputs().settle_managed();
+        self.inputs().log_journal();
         self.arrays.settle(&mut self.gpu, &mut self.log);
     }
 

@@ -113,10 +113,6 @@ impl Modules {
         self.images.insert(handle, Image { scope, bytes, context, kernels, indices, served, logged });
     }
 
-    pub(super) fn served(&self) -> Vec<Span> {
-        self.images.values().flat_map(|image| &image.served).map(|variable| variable.span).collect()
-    }
-
     /// The managed variables that modules of a registered image have now.
     pub fn served_for(&self, wrapper: usize) -> Vec<Variable> {
         let loaded = self.images.values().find(|image| image.scope == Scope::Registered { wrapper });

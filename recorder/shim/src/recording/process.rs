@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
+use std::sync::Once;
 use std::time::Duration;
 
 use rewarp_trace::procfs;
@@ -52,9 +53,13 @@ fn is_last_thread() -> bool {
 }
 
 pub fn keep_promises_at_exit() {
+    static ONCE: Once = Once::new();
     extern "C" fn at_exit() {
-        outside_hooks(|recording| recording.answers().keep_promises(|_| true));
+        outside_hooks(|recording| {
+            recording.answers().keep_promises(|_| true);
+            recording.answers().log_final_fetches(None);
+        });
     }
     // SAFETY: the shim is never unloaded. The runtime's handler, which frees the memory, is older and runs later.
-    unsafe { libc::atexit(at_exit) };
+    ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }

@@ -80,37 +80,32 @@ impl Recording {
     pub(super) fn host_waited(&mut self, awaited: Awaited) {
         self.inputs().finish_exchanges();
         self.inputs().check_arrivals(awaited);
-        if self.inputs().host_functions_ran(awaited) {
-            self.inputs.managed.host_had_a_turn();
-        }
+        self.inputs().host_functions_ran(awaited);
         self.inputs().reclaim_pinned(Some(awaited));
         self.gpu.streams.out_of_sight.retain(|&stream, &mut owner| match awaited {
             Awaited::Stream(done) => stream != done,
             Awaited::Context(done) => owner != done,
         });
-        self.inputs().reclaim_managed_from(Some(awaited), None);
         self.offer_hash_point();
     }
 
     pub fn record_cuda_event(&mut self, event: Handle, stream: StreamId) {
-        let cuda_event = self.gpu.streams.record_cuda_event(event, stream);
+        let cuda_event = self.gpu.streams.record_cuda_event(event);
         self.order(stream, Order::CudaEventRecorded { cuda_event, stream });
     }
 
     pub fn wait_for_cuda_event(&mut self, stream: StreamId, event: Handle) {
-        if let Some((cuda_event, leader)) = self.gpu.streams.cuda_event(event) {
-            self.inputs.managed.follow(leader, stream);
+        if let Some(cuda_event) = self.gpu.streams.cuda_event(event) {
             self.order(stream, Order::StreamWaits { stream, cuda_event });
         }
     }
 
     pub fn cuda_event_finished(&mut self, event: Handle) {
-        if let Some((cuda_event, stream)) = self.gpu.streams.cuda_event(event) {
+        if let Some(cuda_event) = self.gpu.streams.cuda_event(event) {
             self.inputs().release_held_up_to(cuda_event);
             self.timeline().log_order(Order::CudaEventFinished(cuda_event));
             self.inputs.downloads.host_may_know();
             self.inputs().reclaim_pinned(None);
-            self.inputs().reclaim_managed_from(None, Some(stream));
             self.offer_hash_point();
         }
     }

@@ -20,7 +20,6 @@ use rewarp_trace::{Event, Progress, Span, StreamId, TriggerCause};
 
 use super::{Recording, try_with_recording};
 use crate::host::{self, sudden_end};
-use crate::mode;
 use crate::real::driver;
 use crate::state::drain;
 use crate::state::exports::Export;
@@ -28,6 +27,7 @@ use crate::state::gpu::Context;
 use crate::state::memory::pages_of;
 use crate::state::results::tail::{self, Input, Record};
 use crate::wait::within;
+use crate::{mode, pager};
 use remote::{Outcome, Remote};
 use sending::Sender;
 
@@ -111,7 +111,7 @@ impl Recording {
         if cause.ends_run() {
             self.end_run(cause);
         } else if waited > grace || cause != TriggerCause::Snapshot && !self.results.tail.is_running() {
-            if self.results.tail.is_running() && self.inputs.managed.is_empty() {
+            if self.results.tail.is_running() {
                 self.hash_point_if_idle(false);
             }
             self.write_tail(cause);
@@ -267,7 +267,7 @@ impl Recording {
                 for (span, export) in if progress.is_idle {
                     Vec::new()
                 } else {
-                    self.exports.readable(self.peers.own_mappings())
+                    self.exports.readable(self.peers.own_mappings().chain(pager::mappings_on_device()))
                 } {
                     let mut owners = self.gpu.contexts.all.iter().zip(&mut *remotes);
                     let owner = owners.find(|(context, _)| context.spans.covers(span));

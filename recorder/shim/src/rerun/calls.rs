@@ -15,7 +15,7 @@ use super::script::Made;
 use super::turns::await_turn;
 use super::{Matched, PATIENCE, Rerun, TICK, ask, lock};
 use crate::api_log::questions::{self, Answer};
-use crate::api_log::{CallArgs, Operation, Pack, Returns, Role, Subject};
+use crate::api_log::{CallArgs, Operation, Pack, Returns, Role, Subject, threads};
 use crate::host::callback::Callback;
 use crate::host::transfer::Layer;
 use crate::real::driver;
@@ -43,8 +43,10 @@ pub fn answer(args: CallArgs, real: &dyn Fn() -> Status, make: &dyn Fn() -> Stat
         Operation::Launch { function, shape, pack } => launch(args, function, shape, pack),
         Operation::Graph(exec) => graph(args, exec),
         Operation::Copy { returns, .. } => copy(args, returns == Returns::WhenDone),
-        Operation::Fill(fill) => work(args, |_, _| deliveries::of_fill(fill)),
-        Operation::MemoryOperations(batch) => work(args, |_, _| deliveries::of_operations(batch)),
+        Operation::Fill(fill) => work(args, |rerun, _| rerun.leave_managed(deliveries::of_fill(fill)?)),
+        Operation::MemoryOperations(batch) => {
+            work(args, |rerun, _| rerun.leave_managed(deliveries::of_operations(batch)?))
+        }
         Operation::HostFunction => {
             work(args, Rerun::before_host_function).map(|status| if status.is_ok() { real() } else { status })
         }
@@ -54,6 +56,12 @@ pub fn answer(args: CallArgs, real: &dyn Fn() -> Status, make: &dyn Fn() -> Stat
         Operation::Free { .. } | Operation::Teardown { .. } | Operation::Other => unmatched(args, make),
     };
     let status = answered.unwrap_or_else(|stop| stop.end_program());
+    if args.is_work() {
+        let mut rerun = lock();
+        let (due, is_queued) = (rerun.due.remove(&threads::current()), rerun.has_host_functions);
+        drop(rerun);
+        store_in_turn(due.unwrap_or_default(), args.stream, is_queued);
+    }
     // The driver refuses such a call again, and so learns that a capture is spoilt.
     if args.role() != Role::Unmatched && CAPTURE_ERRORS.contains(&status.0) {
         let _ = real();
@@ -229,7 +237,8 @@ fn copy(args: CallArgs, is_waited: bool) -> Result {
     }
     // The source may be among the pages that come with this call.
     let status = lock().finish(args, matched)?;
-    at_once.extend(on_host.into_iter().map(|Layer { to, from }| (to, from.bytes().into_owned())));
+    let copies = on_host.into_iter().map(|Layer { to, from }| (to, from.bytes().into_owned())).collect();
+    at_once.extend(lock().leave_managed(copies)?);
     store_in_turn(at_once, stream, false);
     store_in_turn(in_turn, stream, has_host_functions);
     Ok(status)
@@ -269,6 +278,9 @@ fn graph(args: CallArgs, exec: Handle) -> Result {
     let (mut rerun, matched) = required(now(args, &[]))?;
     let (mut copies, mut functions, mut is_queued) = (0, 0, rerun.has_host_functions);
     for node in &mut nodes {
+        if let Node::Stores(stores) = node {
+            *stores = rerun.leave_managed(std::mem::take(stores))?;
+        }
         if let Node::HostFunction(_, found) = node {
             (*found, functions) = (rerun.before_host_node(&matched, functions)?, functions + 1);
             rerun.has_host_functions = true;

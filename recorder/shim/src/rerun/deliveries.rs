@@ -74,7 +74,7 @@ impl Rerun {
     }
 
     /// Where these recorded bytes of pinned or managed memory are now.
-    fn live_rows(&self, address: u64, data: &Data, event: u64) -> Result<Option<Rows>, Stop> {
+    pub(super) fn live_rows(&self, address: u64, data: &Data, event: u64) -> Result<Option<Rows>, Stop> {
         let start =
             if VARIABLES.contains(address) { Some(address) } else { self.addresses.live(address, event) };
         start.map_or(Ok(None), |start| host_rows(Span::new(start, data.size())))
@@ -204,7 +204,7 @@ impl Rerun {
         Ok(())
     }
 
-    fn lacks_results(&mut self, start: u64) -> Result<(), Stop> {
+    pub(super) fn lacks_results(&mut self, start: u64) -> Result<(), Stop> {
         let start = self.addresses.live(start, u64::MAX).unwrap_or(start);
         if self.check > Check::Calls {
             let lines = vec![

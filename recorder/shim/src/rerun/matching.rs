@@ -106,7 +106,12 @@ impl Rerun {
         let difference = self.difference(&matched.entry.made, now);
         self.judge(difference, &matched.entry, now)?;
         let difference = self.difference_in_stores(matched, now)?;
-        self.judge(difference, &matched.entry, now)
+        self.judge(difference, &matched.entry, now)?;
+        for &number in &matched.entry.before.handed_over {
+            let stores = self.fetched_after(number, matched.entry.at.event)?;
+            self.due.entry(threads::current()).or_default().extend(stores);
+        }
+        Ok(())
     }
 
     pub(super) fn judge(

@@ -8,6 +8,7 @@ mod addresses;
 mod calls;
 mod compare;
 mod deliveries;
+mod fetches;
 mod lifetimes;
 mod matching;
 mod polling;
@@ -85,6 +86,10 @@ struct Rerun {
     activities: turns::Activities,
     /// What graphs would have allocated. The driver has not run them, and refuses to free it.
     graph_memory: HashSet<u64>,
+    /// `None` until work is met that the host handed managed memory over to.
+    fetches: Option<fetches::Fetches>,
+    /// By live thread: what it is to get of those, once its call has queued all else.
+    due: HashMap<HostThread, deliveries::Stores>,
     has_host_functions: bool,
     has_noted_difference: bool,
     has_noted_withheld: bool,
@@ -120,6 +125,8 @@ impl Rerun {
             differing: BTreeMap::new(),
             activities: HashMap::new(),
             graph_memory: HashSet::new(),
+            fetches: None,
+            due: HashMap::new(),
             has_host_functions: false,
             has_noted_difference: false,
             has_noted_withheld: false,

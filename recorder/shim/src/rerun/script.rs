@@ -32,6 +32,8 @@ pub struct Before {
     /// What the GPU had, as any thread found it.
     pub left: BTreeMap<u64, Left>,
     pub withheld: Option<Span>,
+    /// The numbers of [`ApiLog::HandedOver`].
+    pub handed_over: Vec<u64>,
     /// The event at which the call began, if that is earlier than its own.
     began: Option<u64>,
 }
@@ -259,6 +261,7 @@ impl Part {
                 Event::ApiLog(ApiLog::Call(call)) => {
                     return Ok(Some(Entry { at, made: Made::Call(call), before }));
                 }
+                Event::ApiLog(ApiLog::HandedOver(number)) => before.handed_over.push(number),
                 Event::ApiLog(ApiLog::CopyBegun) => before.began = Some(at.event),
                 Event::ApiLog(ApiLog::Repeats(count)) => before.repeats = count,
                 Event::ApiLog(ApiLog::Withheld(span)) => before.withheld = Some(span),

@@ -1,8 +1,9 @@
 //! What a rerun needs to be given, besides each call's status: the results of copies ([`arrivals`]), and what
-//! kernels leave in pinned and managed memory, as far as a budget allows. Nothing shows whether the host reads
-//! it, and a solver may rewrite gigabytes between any two waits.
+//! kernels leave in pinned memory, as far as a budget allows; [`fetches`] has managed memory. Nothing shows whether the
+//! host reads it, and a solver may rewrite gigabytes between any two waits.
 
 pub mod arrivals;
+mod fetches;
 mod host_nodes;
 mod sharers;
 
@@ -42,6 +43,7 @@ pub struct State {
     /// Those that the budget had no room for. They go with the next of their region that it has room for.
     withheld: BTreeSet<Span>,
     promises: Vec<Promise>,
+    fetches: fetches::Fetches,
     /// The budget is used up to this age of the recording.
     spent_until: Option<f64>,
 }
@@ -72,6 +74,7 @@ impl State {
             self.sharers.entry(region.start).or_insert_with(|| Sharers::new(region, other)).add(thread);
         }
         self.promises.iter_mut().filter(|it| it.region == region).for_each(|it| it.hashes = None);
+        self.fetches.take_kept(region.start);
         !was_shared && self.sharers.contains_key(&region.start)
     }
 
@@ -82,7 +85,11 @@ impl State {
     }
 
     pub fn has_promises(&self) -> bool {
-        !self.promises.is_empty()
+        !self.promises.is_empty() || self.fetches.has_kept()
+    }
+
+    pub fn is_shared(&self, region: Span) -> bool {
+        self.sharers.contains_key(&region.start)
     }
 
     pub fn reached_regions(&self) -> impl Iterator<Item = Span> {
@@ -127,6 +134,7 @@ impl Answers<'_> {
     /// Before the region at `freed` goes, or else a context.
     pub fn before_release(&mut self, freed: Option<u64>) {
         self.give_up_arrivals(freed);
+        self.log_final_fetches(freed);
         self.keep_promises(|region| freed.is_none_or(|start| start == region.start));
         if let Some((region, _)) = freed.and_then(|start| self.state.owners.remove(&start)) {
             self.state.take_withheld(region).for_each(drop);
@@ -202,12 +210,17 @@ impl Answers<'_> {
 
     /// Any amount is granted while there is no debt, so that one large result is always kept.
     fn afford(&mut self, bytes: u64) -> bool {
-        let (now, budget) = (self.schedule.age(), self.schedule.budget);
-        let spent_until = self.state.spent_until.unwrap_or(f64::MIN).max(now - SAVED_SECONDS);
-        let is_granted = spent_until <= now || budget.exact;
+        let has_no_debt = self.state.spent_until.is_none_or(|until| until <= self.schedule.age());
+        let is_granted = has_no_debt || self.schedule.budget.exact;
         if is_granted {
-            self.state.spent_until = Some(spent_until + 2.0 * bytes as f64 / budget.bytes_per_second as f64);
+            self.spend(bytes);
         }
         is_granted
+    }
+
+    fn spend(&mut self, bytes: u64) {
+        let since = self.state.spent_until.unwrap_or(f64::MIN).max(self.schedule.age() - SAVED_SECONDS);
+        self.state.spent_until =
+            Some(since + 2.0 * bytes as f64 / self.schedule.budget.bytes_per_second as f64);
     }
 }

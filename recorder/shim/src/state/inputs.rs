@@ -29,7 +29,7 @@ pub struct State {
     pub held: held::Held,
     pub host_functions: host_functions::HostFunctions,
     pub indirect: indirect::Indirect,
-    pub managed: managed::Regions,
+    pub managed: managed::State,
     pub pointers: reach::StoredPointers,
     pub watched: watched::Regions,
 }
@@ -42,7 +42,7 @@ pub struct Inputs<'a> {
     pub log: &'a mut Log,
     pub memory: &'a Memory,
     pub schedule: &'a Schedule,
-    pub sites: &'a Sites,
+    pub sites: &'a mut Sites,
     pub timeline: &'a mut timeline::State,
 }
 
@@ -50,7 +50,6 @@ impl State {
     pub fn unmap(&mut self, span: Span) {
         self.downloads.forget(span);
         self.exchanges.forget_contents_of(span);
-        self.managed.forget(span.start);
         self.pointers.forget(span);
         self.unwatch(span);
     }
@@ -100,7 +99,7 @@ impl Inputs<'_> {
     pub fn add_needs_of_copy(&self, to: Rect, from: Rect, regions: &mut Vec<Span>) {
         let lent = self.memory.pinned_at(from.start).filter(|_| self.state.watched.is_lent(from.start));
         let (shared, managed) =
-            (self.state.watched.shared_at(from.start), [to, from].map(|it| self.state.managed.at(it.start)));
+            (self.state.watched.shared_at(from.start), [to, from].map(|it| self.memory.managed_at(it.start)));
         for region in [lent, shared].into_iter().chain(managed).flatten() {
             regions.extend((!regions.contains(&region)).then_some(region));
         }
@@ -109,13 +108,12 @@ impl Inputs<'_> {
     pub fn supply_copy(&mut self, to: Rect, from: Rect, stream: StreamId) {
         let mut regions = Vec::new();
         self.add_needs_of_copy(to, from, &mut regions);
-        if !regions.is_empty() && self.await_host_functions(stream) {
-            self.state.managed.host_had_a_turn();
+        if !regions.is_empty() {
+            self.await_host_functions(stream);
         }
         for region in regions {
-            if self.state.managed.holds(region.start) {
-                self.lend_managed();
-                self.reach_managed(region, stream);
+            if self.memory.is_managed(region.start) {
+                self.reach_managed(region);
             } else {
                 self.lend(region, stream);
             }

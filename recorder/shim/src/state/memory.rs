@@ -8,6 +8,7 @@ use rewarp_trace::{MemoryKind, Rect, Span, SpanMap, SpanSet, page};
 
 use crate::host::memory::Rows;
 use crate::real::driver;
+use crate::{mode, pager};
 
 /// The driver maps device memory in blocks of this size, and a kernel can use all of a block, so whole
 /// blocks are recorded: an overrun then replays as it happened.
@@ -24,8 +25,10 @@ pub struct Memory {
     retired: SpanSet,
     /// All but device memory. Neighbours stay apart so that their pages keep their bounds.
     regions: SpanMap<MemoryKind>,
-    /// The pinned and managed ones.
+    /// The pinned ones.
     on_host: SpanMap<Rows>,
+    /// Allocations in blocks, which the host can touch too.
+    managed: SpanMap<Rows>,
     /// The destination of a copy that is under way, if the driver does not know it.
     pageable_destination: Option<Rect>,
 }
@@ -46,7 +49,11 @@ impl Memory {
     /// Gives the allocation, and whether it is a region, which has no blocks.
     pub fn remove_allocation(&mut self, start: u64) -> Option<(Span, bool)> {
         let (span, kind) = self.allocations.remove(start)?;
-        Some((span, kind != MemoryKind::Device || self.regions.has_start(start)))
+        self.managed.remove(start);
+        Some((
+            span,
+            ![MemoryKind::Device, MemoryKind::Managed].contains(&kind) || self.regions.has_start(start),
+        ))
     }
 
     /// For a new allocation.
@@ -75,10 +82,22 @@ impl Memory {
         new
     }
 
-    /// `rows` are its bytes, if it is pinned or managed.
+    /// `rows` are its bytes, if it is pinned.
     pub fn add_region(&mut self, span: Span, kind: MemoryKind, rows: Option<Rows>) {
         self.regions.insert(span, kind);
         rows.and_then(|rows| self.on_host.insert(span, rows));
+    }
+
+    pub fn add_managed(&mut self, rows: Rows) {
+        self.managed.insert(rows.bounds(), rows);
+    }
+
+    pub fn has_managed(&self) -> bool {
+        self.managed.iter().next().is_some()
+    }
+
+    pub fn managed_at(&self, address: u64) -> Option<Span> {
+        self.managed.span_at(address)
     }
 
     pub fn regions(&self) -> impl Iterator<Item = Span> {
@@ -94,16 +113,22 @@ impl Memory {
     /// `None` unless they lie in one pinned or managed region.
     pub fn host_rows(&self, rect: impl Into<Rect>) -> Option<Rows> {
         let rect = rect.into();
-        self.on_host.at(rect.start)?.1.part(rect)
+        self.on_host.at(rect.start).or_else(|| self.managed.at(rect.start))?.1.part(rect)
     }
 
     /// What [`Memory::host_rows`] hold, or else nothing.
     pub fn host_bytes(&self, rect: impl Into<Rect>) -> Cow<'_, [u8]> {
-        self.host_rows(rect).map(Rows::bytes).unwrap_or_default()
+        match self.host_rows(rect) {
+            // Reading it in place would pass for an access of the program's.
+            Some(rows) if self.is_managed(rows.start) && !mode::is_rerun() => {
+                pager::with(|pager| rows.rows().flat_map(|row| pager.peek(row)).collect())
+            }
+            rows => rows.map(Rows::bytes).unwrap_or_default(),
+        }
     }
 
     pub fn is_managed(&self, address: u64) -> bool {
-        matches!(self.region_at(address), Some((_, MemoryKind::Managed)))
+        self.managed_at(address).is_some()
     }
 
     /// Whether the span is in pinned or managed memory.
@@ -115,7 +140,9 @@ impl Memory {
         let is_other_region = self
             .region_at(end.start)
             .is_some_and(|(_, kind)| ![MemoryKind::Pinned, MemoryKind::Managed].contains(&kind));
-        end.start == 0 || is_other_region || self.has_blocks(Span::new(end.start, 1))
+        end.start == 0
+            || is_other_region
+            || self.has_blocks(Span::new(end.start, 1)) && !self.is_managed(end.start)
     }
 
     /// Whether the host can read and write this end of a copy.
@@ -133,9 +160,9 @@ impl Memory {
             }
     }
 
-    /// Unlike an array's shadow, or managed memory.
+    /// Unlike an array's shadow.
     pub fn is_on_device(&self, rect: Rect) -> bool {
-        self.region_at(rect.start).is_none_or(|(_, kind)| kind == MemoryKind::Variable)
+        self.regions.at(rect.start).is_none_or(|&(_, kind)| kind == MemoryKind::Variable)
     }
 
     pub fn is_pageable(&self, rect: Rect) -> bool {
@@ -199,7 +226,7 @@ impl Memory {
     }
 
     pub fn region_at(&self, address: u64) -> Option<(Span, MemoryKind)> {
-        self.regions.at(address).copied()
+        self.regions.at(address).copied().or_else(|| Some((self.managed_at(address)?, MemoryKind::Managed)))
     }
 
     pub fn pinned_at(&self, address: u64) -> Option<Span> {

@@ -116,13 +116,23 @@ impl Sites {
         number
     }
 
+    /// For a native stack that was walked earlier.
+    pub fn of_frames(&mut self, addresses: &[u64], log: &mut Log) -> Option<SiteId> {
+        let native = addresses.iter().filter_map(|&address| self.examine(address, log).0).collect();
+        self.number(Site { native, python: Vec::new() }, log)
+    }
+
+    fn examine(&mut self, address: u64, log: &mut Log) -> (Option<FrameId>, Option<unwind::Rule>) {
+        *self.addresses.entry(address).or_insert_with(|| {
+            let (frame, rule) = unwind::examine(address);
+            (frame.map(|frame| self.frames.number(frame, log)), rule)
+        })
+    }
+
     fn walk(&mut self, top: &InnermostFrame, log: &mut Log) -> &Stack {
         let mut frames = Vec::new();
         let way = top.walk(|address| {
-            let &mut (frame, rule) = self.addresses.entry(address).or_insert_with(|| {
-                let (frame, rule) = unwind::examine(address);
-                (frame.map(|frame| self.frames.number(frame, log)), rule)
-            });
+            let (frame, rule) = self.examine(address, log);
             frames.extend(frame);
             rule.filter(|_| frames.len() < MAX_DEPTH)
         });

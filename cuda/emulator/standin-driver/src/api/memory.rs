@@ -6,9 +6,10 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 use rewarp_driver::Status;
 use rewarp_driver::abi::{
-    HANDLE_FILE_DESCRIPTOR, Handle, MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST, MemAccess, MemProperties,
-    POINTER_MEMORY_TYPE,
+    HANDLE_FILE_DESCRIPTOR, Handle, LOCATION_DEVICE, MEMORY_TYPE_DEVICE, MEMORY_TYPE_HOST, MemAccess,
+    MemProperties, POINTER_MEMORY_TYPE,
 };
+use rewarp_driver::addresses::MANAGED;
 use rewarp_trace::Span;
 
 use super::{check_device, get, lacking, offer, put};
@@ -17,7 +18,7 @@ use crate::context::{current, synchronize_all};
 use crate::handles::Handles;
 use crate::settings::MEMORY_BYTES;
 use crate::sharing::SharedPages;
-use crate::space::{Kind, Owner, space};
+use crate::space::{Charge, Kind, Owner, space};
 use crate::work::GraphMemory;
 use crate::{Result, require};
 
@@ -123,11 +124,13 @@ struct Physical {
     pages: Arc<MmapRaw>,
     /// If it can be exported.
     file: Option<File>,
+    /// If it is device memory that this process has made.
+    charge: Option<Arc<Charge>>,
 }
 
 impl Physical {
     fn shared(device: i32, SharedPages { file, pages }: SharedPages) -> Self {
-        Physical { device, pages, file: Some(file) }
+        Physical { device, pages, file: Some(file), charge: None }
     }
 }
 
@@ -144,8 +147,13 @@ pub fn cuMemGetAllocationGranularity(size: *mut usize, _: *const MemProperties, 
     put(size.cast(), BLOCK)
 }
 
-pub fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, _wanted: u64, _: u64) -> Result {
+pub fn cuMemAddressReserve(address: *mut u64, size: usize, alignment: usize, wanted: u64, _: u64) -> Result {
     whole_blocks(size).and(get(address))?;
+    // Only the recorder is given the addresses that it asks for. It serves managed memory from them, and keeps them.
+    if (wanted..wanted.saturating_add(size as u64)) == MANAGED {
+        RESERVED.set(Handle(wanted as usize), Span::new(wanted, size as u64));
+        return put(address, wanted);
+    }
     let alignment = (alignment as u64).max(BLOCK);
     let padded = (size as u64).saturating_add(alignment - BLOCK);
     let taken = space().reservations.take(padded, Handle::NULL).ok_or(Status::OUT_OF_MEMORY)?.taken;
@@ -161,17 +169,18 @@ pub fn cuMemAddressFree(address: u64, _size: usize) -> Result {
 }
 
 pub fn cuMemCreate(memory: *mut u64, size: usize, properties: *const MemProperties, _flags: u64) -> Result {
-    whole_blocks(size).and(require(size as u64 <= (*MEMORY_BYTES)?, Status::OUT_OF_MEMORY))?;
-    let &MemProperties { location: device, handle_kinds, .. } = get(properties)?;
+    whole_blocks(size)?;
+    let &MemProperties { location: device, location_kind, handle_kinds, .. } = get(properties)?;
     check_device(device)?;
+    let charge = (location_kind == LOCATION_DEVICE).then(|| space().charge(size as u64)).transpose()?;
     let physical = if handle_kinds == 0 {
         let pages =
             MmapOptions::new().len(size).no_reserve_swap().map_anon().map_err(|_| Status::OUT_OF_MEMORY)?;
-        Physical { device, pages: Arc::new(pages.into()), file: None }
+        Physical { device, pages: Arc::new(pages.into()), file: None, charge: None }
     } else {
         Physical::shared(device, SharedPages::new(size as u64)?)
     };
-    put(memory.cast(), PHYSICAL.add(physical))
+    put(memory.cast(), PHYSICAL.add(Physical { charge: charge.map(Arc::new), ..physical }))
 }
 
 pub fn cuMemRelease(memory: u64) -> Result {
@@ -203,9 +212,10 @@ pub fn cuMemMap(address: u64, size: usize, offset: usize, memory: u64, _flags: u
 
 pub fn cuMemRetainAllocationHandle(memory: *mut u64, address: *mut c_void) -> Result {
     let (span, _) = space().find(address as u64).ok_or(Status::INVALID_VALUE)?;
-    let Physical { device, pages, file } = &**MAPPED.get(Handle(span.start as usize))?;
+    let Physical { device, pages, file, charge } = &**MAPPED.get(Handle(span.start as usize))?;
     let file = file.as_ref().and_then(|file| file.try_clone().ok());
-    put(memory.cast(), PHYSICAL.add(Physical { device: *device, pages: pages.clone(), file }))
+    let (pages, charge) = (pages.clone(), charge.clone());
+    put(memory.cast(), PHYSICAL.add(Physical { device: *device, pages, file, charge }))
 }
 
 pub fn cuMemSetAccess(address: u64, size: usize, _access: *const MemAccess, _count: usize) -> Result {

@@ -71,9 +71,7 @@ impl Queue {
 impl Recording {
     /// Before anything is given to a stream.
     pub fn before_work(&mut self, handle: Handle) {
-        if self.variables.has_orphans {
-            self.adopt_variables();
-        }
+        self.adopt_orphans();
         if !self.hash_points.queue.hash_points.is_empty()
             && self.gpu.known_stream(handle).map(|(stream, _)| stream) != self.hash_points.queue.stream
             && !self.gpu.is_capturing(handle)

@@ -2,11 +2,13 @@
 //! before the graph ends, so for one launch each node runs through a wrapper that copies the memory first.
 
 use rewarp_driver::abi::Handle;
+use rewarp_driver::addresses::MANAGED;
 use rewarp_trace::Span;
 
 use super::{Answers, State};
 use crate::api_log::threads;
 use crate::host::callback::{Callback, Reading};
+use crate::pager;
 use crate::state::graphs::Work;
 
 /// One host node of the graph that is being launched.
@@ -59,7 +61,9 @@ impl Answers<'_> {
 
     fn wrap(&mut self, exec: Handle, mut it: Wrapped) {
         let readings: Vec<_> = it.copies.iter().chain(&it.regions).cloned().collect();
-        if let Some(first) = readings.first().map(Reading::rows) {
+        // The wrapper also hands back the managed memory that the function has touched.
+        let managed = pager::is_active().then_some(Span::new(MANAGED.start, 0));
+        if let Some(first) = readings.first().map(|it| it.rows().bounds()).or(managed) {
             let program = it.program;
             let wrapper = Callback::once(move || {
                 readings.iter().for_each(|reading| _ = reading.now());
@@ -68,7 +72,7 @@ impl Answers<'_> {
             it.wrapper = wrapper.put_in(exec, it.node).then_some(wrapper);
             if it.wrapper.is_none() {
                 (it.copies, it.regions) = Default::default();
-                self.withhold(first.bounds());
+                self.withhold(first);
             }
         }
         self.state.host_nodes.push(it);

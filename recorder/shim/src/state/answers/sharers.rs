@@ -101,7 +101,7 @@ impl Answers<'_> {
     pub fn before_copy(&mut self, destinations: impl Iterator<Item = u64>) {
         let mut is_shared = false;
         for (region, _) in destinations.filter_map(|to| self.memory.region_at(to)) {
-            if self.memory.is_managed(region.start) || self.state.has_owner(region) {
+            if self.state.has_owner(region) {
                 self.state.reached(region);
                 is_shared |= self.state.sharers.contains_key(&region.start);
             }

@@ -32,7 +32,7 @@ fn own_stream(context: ContextId) -> Option<StreamId> {
 pub struct Streams {
     pub ids: FxHashMap<Handle, (StreamId, ContextId)>,
     created: u32,
-    cuda_events: FxHashMap<Handle, (CudaEventId, StreamId)>,
+    cuda_events: FxHashMap<Handle, CudaEventId>,
     cuda_events_created: u32,
     /// Streams with work that the driver cannot be asked about: destroyed ones, and threads' own.
     pub out_of_sight: FxHashMap<StreamId, ContextId>,
@@ -57,17 +57,14 @@ impl Streams {
         self.created > 0
     }
 
-    pub fn record_cuda_event(&mut self, event: Handle, stream: StreamId) -> CudaEventId {
-        let &mut (cuda_event, ref mut last) = self.cuda_events.entry(event).or_insert_with(|| {
+    pub fn record_cuda_event(&mut self, event: Handle) -> CudaEventId {
+        *self.cuda_events.entry(event).or_insert_with(|| {
             self.cuda_events_created += 1;
-            (CudaEventId(self.cuda_events_created - 1), stream)
-        });
-        *last = stream;
-        cuda_event
+            CudaEventId(self.cuda_events_created - 1)
+        })
     }
 
-    /// With the stream that it was last recorded on.
-    pub fn cuda_event(&self, event: Handle) -> Option<(CudaEventId, StreamId)> {
+    pub fn cuda_event(&self, event: Handle) -> Option<CudaEventId> {
         self.cuda_events.get(&event).copied()
     }
 

@@ -103,7 +103,7 @@ impl Inputs<'_> {
     /// Whether the stream is held by a wait on memory that the host can store to.
     pub fn waits_for_host(&self, stream: StreamId) -> bool {
         let is_the_hosts =
-            |address| self.memory.pinned_at(address).is_some() || self.state.managed.holds(address);
+            |address| self.memory.pinned_at(address).is_some() || self.memory.is_managed(address);
         let mut own = self.state.held.entries.iter().filter(|(held, _)| *held == stream);
         own.any(|(_, entry)| matches!(entry, Entry::Wait(wait) if is_the_hosts(wait.address)))
     }
@@ -157,6 +157,8 @@ impl Inputs<'_> {
 
     /// Logs all that is ready. While `insists`, the oldest wait counts as ended, by a kernel or by the host.
     fn release_while(&mut self, insists: impl Fn(&Held) -> bool) {
+        // The host may have ended the wait with a store to managed memory, after others that the work reads.
+        self.log_journal();
         self.log.is_catching_up = true;
         while let Some(index) =
             self.state.held.first_ready().or_else(|| insists(&self.state.held).then_some(0))

@@ -4,6 +4,7 @@
 //! queued whole, so there each function runs through a relay that copies that memory as the function left
 //! it, and the graph is logged once it has run.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rewarp_driver::abi::Handle;
@@ -12,6 +13,7 @@ use rewarp_trace::{Event, Origin, Rect, StreamId};
 use super::Inputs;
 use crate::host::callback::{Callback, Reading};
 use crate::host::memory::Rows;
+use crate::pager::{self, journal::Entry};
 use crate::state::gpu::Awaited;
 use crate::wait::within;
 
@@ -31,6 +33,8 @@ pub struct Relay {
     pub node: Handle,
     program: Callback,
     readings: Vec<Reading>,
+    /// What the pager had to tell when the function had run.
+    paging: Arc<Mutex<Vec<Entry<'static>>>>,
 }
 
 impl HostFunctions {
@@ -55,12 +59,16 @@ impl Relay {
     /// For the next launch of `exec`.
     pub fn install(exec: Handle, node: Handle, program: Callback, rows: Vec<Rows>) -> Option<Relay> {
         let readings: Vec<_> = rows.into_iter().map(Reading::of).collect();
-        let shared = readings.clone();
+        let paging = Arc::new(Mutex::default());
+        let (shared, journal) = (readings.clone(), paging.clone());
         let relay = Callback::once(move || {
             program.call();
             shared.iter().for_each(|reading| _ = reading.now());
+            if let Some(mut entries) = journal.lock().ok().filter(|_| pager::is_active()) {
+                *entries = pager::with(|pager| pager.journal.take());
+            }
         });
-        relay.put_in(exec, node).then_some(Relay { node, program, readings })
+        relay.put_in(exec, node).then_some(Relay { node, program, readings, paging })
     }
 
     /// Launches that are already queued keep the relay.
@@ -70,26 +78,21 @@ impl Relay {
 }
 
 impl Inputs<'_> {
-    /// Before inputs for `stream` are read from the host's memory. True if a function may just have changed it.
-    pub fn await_host_functions(&mut self, stream: StreamId) -> bool {
+    /// Before inputs for `stream` are read from the host's memory.
+    pub fn await_host_functions(&mut self, stream: StreamId) {
         if self.state.host_functions.pending.is_empty() || self.state.held.holds(stream) {
-            return false;
+            return;
         }
         // An event may make this stream wait for another's function.
         let has_waited = self.gpu.falls_idle(stream, PATIENCE);
         let mut pending = std::mem::take(&mut self.state.host_functions.pending);
         pending.retain(|&other| has_waited && self.gpu.is_idle(other) == Some(false));
         self.state.host_functions.pending = pending;
-        has_waited
+        self.log_journal();
     }
 
-    /// The host has waited for these streams, so what their functions did counts as the host's own doing.
-    pub fn host_functions_ran(&mut self, awaited: Awaited) -> bool {
-        let mut pending = std::mem::take(&mut self.state.host_functions.pending);
-        let count = pending.len();
-        pending.retain(|&stream| !self.gpu.is_among(stream, awaited));
-        self.state.host_functions.pending = pending;
-        self.state.host_functions.pending.len() < count
+    pub fn host_functions_ran(&mut self, awaited: Awaited) {
+        self.state.host_functions.pending.retain(|&stream| !self.gpu.is_among(stream, awaited));
     }
 
     /// Waits for a graph with relays.
@@ -110,6 +113,8 @@ impl Inputs<'_> {
             self.before_writing(to);
             self.work_with(stream, bytes, |data| Event::Write { to, data, origin: Origin::Host });
         }
+        let entries = relay.paging.lock().map(|mut it| std::mem::take(&mut *it));
+        entries.into_iter().flatten().for_each(|entry| self.log_paging(entry));
         self.state.host_functions.left.clone_from(&relay.readings);
     }
 }

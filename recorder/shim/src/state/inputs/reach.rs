@@ -4,12 +4,14 @@
 use std::collections::BTreeSet;
 
 use rewarp_trace::{MemoryKind, Span, SpanMap};
+use rustc_hash::FxHashSet;
 
 use super::Inputs;
 
 /// Longer inputs are most likely data, so past a budget only their start is searched for pointers.
 const MAX_SEARCHED: usize = 64 << 10;
 const SEARCHED_START: usize = 2 << 10;
+const FEW_REGIONS: usize = 16;
 const LOWEST_POINTER: u64 = 1 << 32;
 const HIGHEST_POINTER: u64 = 1 << 47;
 
@@ -112,13 +114,16 @@ impl Inputs<'_> {
 
     #[inline(never)]
     fn follow(&self, pointers: &mut dyn Iterator<Item = u64>, regions: &mut Vec<Span>) {
-        let (mut followed, mut pending) = (Vec::new(), Vec::new());
+        let (mut followed, mut pending, mut known) = (FxHashSet::default(), Vec::new(), FxHashSet::default());
         while let Some(pointer) = pointers.next().or_else(|| pending.pop()) {
-            regions.extend(self.region_of_others(pointer).filter(|region| !regions.contains(region)));
+            // A list in managed memory can have thousands of regions, and most work has a few.
+            known.extend(regions.iter().skip(FEW_REGIONS + known.len()).copied());
+            let is_new =
+                |it: &Span| !regions.iter().take(FEW_REGIONS).any(|other| other == it) && !known.contains(it);
+            regions.extend(self.region_of_others(pointer).filter(is_new));
             if let Some((holder, targets)) = self.state.pointers.holders.at(pointer)
-                && !followed.contains(holder)
+                && followed.insert(*holder)
             {
-                followed.push(*holder);
                 pending.extend(targets);
             }
         }

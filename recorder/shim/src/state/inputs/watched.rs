@@ -129,6 +129,14 @@ impl Inputs<'_> {
         true
     }
 
+    pub(super) fn log_host_stores(&mut self, pages: Vec<Span>) {
+        for page in pages {
+            let bytes = self.memory.host_bytes(page);
+            self.note_pointers(page, &bytes);
+            self.log.event_with(&bytes, |data| Event::Write { to: page.into(), data, origin: Origin::Host });
+        }
+    }
+
     fn log_shared(&mut self, region: &mut Region<Watch>, stream: StreamId) {
         // The stream may be waiting for the peer's event.
         if !self.gpu.falls_idle(stream, PATIENCE_FOR_SHARED) {

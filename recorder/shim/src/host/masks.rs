@@ -1,0 +1,122 @@
+//! Keeps `SIGSEGV` unblocked, since Linux kills a thread that faults with it blocked, and worker threads often block
+//! everything. A thread's mask cannot be changed from outside, so this holds from the start, with or without managed
+//! memory. The program is shown the masks that it asked for.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use libc::{SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGSEGV, sigset_t};
+
+use super::libc_calls::next_functions;
+
+next_functions! {
+    fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
+    fn sigprocmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int;
+}
+
+/// A bit for each signal whose handler was to run with it blocked.
+static BLOCKING_HANDLERS: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_BLOCKED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn prepare() {
+    next::find_all();
+}
+
+/// For the shim, which means what it says.
+pub fn set(mask: &sigset_t) -> sigset_t {
+    // SAFETY: zeros are a set, which the call fills in.
+    unsafe {
+        let mut before = std::mem::zeroed();
+        next::pthread_sigmask()(SIG_SETMASK, mask, &mut before);
+        before
+    }
+}
+
+/// For a thread of the shim's that touches managed memory as the program would.
+pub fn unblock_faults() {
+    let mut all = super::libc_calls::block_signals();
+    take_from(&mut all);
+    set(&all);
+}
+
+/// True if it was there.
+fn take_from(set: &mut sigset_t) -> bool {
+    // SAFETY: a set, and a signal that exists.
+    unsafe { libc::sigismember(set, SIGSEGV) == 1 && libc::sigdelset(set, SIGSEGV) == 0 }
+}
+
+/// # Safety
+/// The arguments are those of `sigprocmask`, and `real` is a function of its kind.
+unsafe fn change(
+    real: unsafe extern "C-unwind" fn(c_int, *const sigset_t, *mut sigset_t) -> c_int,
+    how: c_int,
+    new: *const sigset_t,
+    old: *mut sigset_t,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (asked, was_blocked) = (new.as_ref().copied(), IS_BLOCKED.get());
+        let mut rest = asked;
+        let is_named = rest.as_mut().is_some_and(take_from);
+        let given = if how == SIG_UNBLOCK { asked } else { rest };
+        let result = real(how, given.as_ref().map_or(std::ptr::null(), std::ptr::from_ref), old);
+        if result == 0 {
+            if was_blocked && !old.is_null() {
+                libc::sigaddset(old, SIGSEGV);
+            }
+            IS_BLOCKED.set(match how {
+                SIG_BLOCK => was_blocked || is_named,
+                SIG_SETMASK if asked.is_some() => is_named,
+                _ => was_blocked && !is_named,
+            });
+        }
+        result
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
+    // SAFETY: the program's own call.
+    unsafe { change(next::pthread_sigmask(), how, new, old) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn sigprocmask(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
+    // SAFETY: the program's own call.
+    unsafe { change(next::sigprocmask(), how, new, old) }
+}
+
+/// Makes a call of `sigaction` through `real`, with the mask of the new action changed, and that of the old one put back.
+///
+/// # Safety
+/// The other arguments are those of `sigaction`.
+pub unsafe fn in_action(
+    number: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+    real: impl FnOnce(*const libc::sigaction, *mut libc::sigaction) -> c_int,
+) -> c_int {
+    // SAFETY: the caller's promise. The two may be in managed memory, which `real` cannot touch with signals blocked.
+    unsafe {
+        let (mut new, mut before) = (new.as_ref().copied(), std::mem::zeroed::<libc::sigaction>());
+        let is_named = new.as_mut().map(|it| take_from(&mut it.sa_mask));
+        let result = real(new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref), &raw mut before);
+        if result == 0 {
+            let bit = 1u64.wrapping_shl(number.cast_unsigned());
+            let handlers = match is_named {
+                Some(true) => BLOCKING_HANDLERS.fetch_or(bit, Relaxed),
+                Some(false) => BLOCKING_HANDLERS.fetch_and(!bit, Relaxed),
+                None => BLOCKING_HANDLERS.load(Relaxed),
+            };
+            if handlers & bit != 0 {
+                libc::sigaddset(&mut before.sa_mask, SIGSEGV);
+            }
+            old.as_mut().into_iter().for_each(|old| *old = before);
+        }
+        result
+    }
+}

@@ -1,0 +1,314 @@
+//! Opens pages to the host, and closes them again. A writable page has a *twin*, its bytes when it was opened, which
+//! shows what the host has changed.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use rewarp_driver::paging::Channel;
+use rewarp_trace::{Span, SpanMap, SpanSet, page};
+
+use super::journal::{Accessor, Entry, Sink, report};
+use super::work::Due;
+use super::{CLOSE, Pager, Result, with};
+use crate::host::shadow::Protection;
+use crate::host::spawn;
+
+/// With more stretches of changed bytes than this in 64 KiB, one kernel is cheaper than a copy for each.
+const FEW_RUNS: usize = 16;
+/// Provisional pages are closed this often, in case a kernel that was not seen to use them waits for the host.
+const LEASE: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
+static HAS_PROVISIONAL: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+pub struct OpenPages {
+    /// The writable ones too.
+    readable: SpanSet,
+    writable: SpanSet,
+    /// Of the writable ones, in pieces of up to 64 KiB.
+    twins: SpanMap<Twin>,
+    /// How often pages have been opened. Each time may cost the process two mappings.
+    pub openings: usize,
+    /// The latest work that provisional pages were opened beside, and when the first was.
+    provisional: Option<(u64, Instant)>,
+    has_lease_thread: bool,
+}
+
+struct Twin {
+    /// `None` for zeros.
+    bytes: Option<Box<[u8]>>,
+    opened_by: Arc<Accessor>,
+}
+
+impl Twin {
+    fn bytes(&self, len: u64) -> &[u8] {
+        self.bytes.as_deref().unwrap_or_else(|| &ZEROS[..len as usize])
+    }
+}
+
+static ZEROS: [u8; page::SIZE as usize] = [0; _];
+
+/// Whether any open page may be out of date.
+#[inline]
+pub fn has_provisional() -> bool {
+    HAS_PROVISIONAL.load(SeqCst)
+}
+
+/// From the first 8-byte word that differs to the last.
+fn changed_words(before: &[u8], after: &[u8]) -> Option<Range<usize>> {
+    const STRIDE: usize = 256;
+    let differs = |(a, b): (&[u8], &[u8])| a != b;
+    let stretch = |before: &[u8], after: &[u8], unit| {
+        let pairs = || before.chunks(unit).zip(after.chunks(unit));
+        Some(pairs().position(differs)? * unit..after.len().min((pairs().rposition(differs)? + 1) * unit))
+    };
+    let rough = stretch(before, after, STRIDE)?;
+    let exact = stretch(&before[rough.clone()], &after[rough.clone()], 8)?;
+    Some(rough.start + exact.start..rough.start + exact.end)
+}
+
+/// The stretches of bytes that differ, for bytes at `address`. In the word at `whole`, gaps count too.
+fn changed_runs(address: u64, before: &[u8], after: &[u8], whole: Option<u64>) -> impl Iterator<Item = Span> {
+    let mut changed =
+        (address..).zip(before.iter().zip(after)).filter(|(_, (a, b))| a != b).map(|it| it.0).peekable();
+    std::iter::from_fn(move || {
+        let mut run = Span::new(changed.next()?, 1);
+        let joins = |run: Span, next: u64| {
+            next == run.end() || whole.is_some_and(|it| [next / 8, (run.end() - 1) / 8] == [it / 8; 2])
+        };
+        while let Some(next) = changed.next_if(|&next| joins(run, next)) {
+            run = Span::between(run.start, next + 1);
+        }
+        Some(run)
+    })
+}
+
+fn offsets(part: Span, whole: Span) -> Range<usize> {
+    (part.start - whole.start) as usize..(part.end() - whole.start) as usize
+}
+
+impl OpenPages {
+    pub fn allows(&self, address: u64, is_store: bool) -> bool {
+        if is_store { &self.writable } else { &self.readable }.covers(Span::new(address, 1))
+    }
+}
+
+impl Pager {
+    /// The pages are those of one allocation. `is_in_turn` for a host function. False if the system refuses.
+    pub(super) fn open_readable(&mut self, pages: Span, is_in_turn: bool) -> bool {
+        // It comes before the fetch, so that a thread that sees the work end after that also sees this.
+        if !self.work.is_idle() {
+            self.note_provisional();
+        }
+        self.open.readable.missing(pages).into_iter().all(|gap| {
+            self.fetch(gap, is_in_turn);
+            self.open.openings += 1;
+            self.open.readable.insert(gap);
+            self.shadow.protect(gap, Protection::Readable)
+        })
+    }
+
+    pub(super) fn open_writable(&mut self, pages: Span, is_in_turn: bool, by: &Arc<Accessor>) -> bool {
+        let openings = self.open.openings + 1;
+        let is_readable = self.open_readable(pages, is_in_turn);
+        self.open.openings = self.open.openings.max(openings);
+        is_readable
+            && self.open.writable.missing(pages).into_iter().all(|gap| {
+                for piece in gap.pieces(page::SIZE) {
+                    let bytes = Some(self.shadow.bytes(piece)).filter(|it| **it != ZEROS[..it.len()]);
+                    self.open
+                        .twins
+                        .insert(piece, Twin { bytes: bytes.map(Box::from), opened_by: by.clone() });
+                }
+                self.open.writable.insert(gap);
+                self.shadow.protect(gap, Protection::Writable)
+            })
+    }
+
+    pub(super) fn fetch_closed(&mut self, pages: Span) {
+        self.open.readable.missing(pages).into_iter().for_each(|gap| self.fetch(gap, false));
+    }
+
+    /// Brings closed pages up to date. If the context has failed, the host keeps what it had.
+    pub(super) fn fetch(&mut self, span: Span, is_in_turn: bool) {
+        let Pager { arena, channels, journal, shadow, work, .. } = self;
+        let mut allocation = arena.allocations.at_mut(span.start).map(|it| it.1);
+        if allocation.as_ref().is_some_and(|it| it.made_after == work.latest()) {
+            return;
+        }
+        let logged = allocation.as_mut().filter(|it| !(is_in_turn && it.uses.is_for_host_nodes()));
+        let logged = logged.map(|it| (it.span, it.uses.due_after(span, work.latest())));
+        let take = |address, bytes: &[u8]| {
+            let part = Span::new(address, bytes.len() as u64);
+            for piece in part.pieces(page::SIZE) {
+                let (held, new) = (shadow.bytes_mut(piece), &bytes[offsets(piece, part)]);
+                let Some(changed) = changed_words(held, new) else { continue };
+                held[changed.clone()].copy_from_slice(&new[changed.clone()]);
+                let changed = Span::new(piece.start + changed.start as u64, changed.len() as u64);
+                if let Some((changed, after)) =
+                    logged.and_then(|(bounds, after)| Some((changed.intersection(bounds)?, after)))
+                {
+                    journal.add(fetched(changed, bytes, part, after));
+                }
+            }
+        };
+        let outcome = channels.with_any(|channel| channel.read(span.start, span.len, take));
+        report(outcome, &mut |entry| journal.add(entry));
+    }
+
+    /// What memory holds now, with the host's changes that the device has yet to get. It opens nothing.
+    pub fn peek(&mut self, span: Span) -> Vec<u8> {
+        let mut bytes = self.shadow.bytes(span).to_vec();
+        let take = |address, part: &[u8]| {
+            bytes[offsets(Span::new(address, part.len() as u64), span)].copy_from_slice(part)
+        };
+        if self.channels.with_any(|channel| channel.read(span.start, span.len, take)).is_err() {
+            return bytes;
+        }
+        for piece in self.open.twins.overlapping(span) {
+            let Some(((_, twin), common)) = self.open.twins.at(piece.start).zip(piece.intersection(span))
+            else {
+                continue;
+            };
+            let host = twin.bytes(piece.len)[offsets(common, piece)].iter().zip(self.shadow.bytes(common));
+            let changed =
+                bytes[offsets(common, span)].iter_mut().zip(host).filter(|(_, (old, new))| old != new);
+            changed.for_each(|(byte, (_, new))| *byte = *new);
+        }
+        bytes
+    }
+
+    /// For an allocation whose results a rerun gets by other means from now on: those that are due already.
+    pub fn note_unfetched(&mut self, allocation: Span) {
+        let (now, latest) = (self.peek(allocation), self.work.latest());
+        let Some((_, found)) = self.arena.allocations.at_mut(allocation.start) else { return };
+        if let Some(changed) = changed_words(self.shadow.bytes(allocation), &now) {
+            let changed = Span::new(allocation.start + changed.start as u64, changed.len() as u64);
+            self.journal.add(fetched(changed, &now, allocation, found.uses.due_after(allocation, latest)));
+        }
+    }
+
+    /// Takes all pages from the host, and gives the device what it changed.
+    pub fn close(&mut self, sink: Sink) {
+        self.close_after_step(None, sink);
+    }
+
+    /// [`Pager::close`] where the recording cannot be locked.
+    pub(super) fn close_into_journal(&mut self, stored_at: Option<u64>) {
+        let mut journal = std::mem::take(&mut self.journal);
+        self.close_after_step(stored_at, &mut |entry| journal.add(entry));
+        self.journal = journal;
+    }
+
+    /// A kernel must not see half of what one instruction has stored at `stored_at`.
+    fn close_after_step(&mut self, stored_at: Option<u64>, sink: Sink) {
+        // With no context, the host's copy is the only one that can be reached.
+        if self.open.openings == 0 || self.channels.is_empty() {
+            return;
+        }
+        let has_lease_thread = self.open.has_lease_thread;
+        let open = std::mem::replace(&mut self.open, OpenPages { has_lease_thread, ..OpenPages::default() });
+        open.readable.iter().for_each(|span| _ = self.shadow.protect(span, Protection::Closed));
+        let is_beside_work = open.provisional.is_some();
+        if is_beside_work {
+            self.work.refresh();
+        }
+        let Pager { arena, channels, shadow, work, .. } = self;
+        let mut write_back = |channel: &mut Channel| -> Result<()> {
+            for (piece, twin) in open.twins.iter() {
+                let (before, after) = (twin.bytes(piece.len), shadow.bytes(*piece));
+                let Some(changed) = changed_words(before, after) else { continue };
+                let span = Span::new(piece.start + changed.start as u64, changed.len() as u64);
+                let (before, after) = (&before[changed.clone()], &after[changed]);
+                let allocation = arena.allocations.at(span.start).map(|it| &it.1);
+                let (bytes, parts) = if !is_beside_work {
+                    channel.write(span.start, after)?;
+                    // The rest of a word that an allocation ends in is not the same in a rerun.
+                    let own =
+                        allocation.map(|it| it.span).filter(|it| it.end().next_multiple_of(8) == span.end());
+                    let own = own
+                        .and_then(|it| it.intersection(span))
+                        .filter(|it| before[it.len as usize..] == after[it.len as usize..]);
+                    (after.into(), vec![own.unwrap_or(span)])
+                } else if work.may_fill_gpu()
+                    || changed_runs(span.start, before, after, None).nth(FEW_RUNS).is_none()
+                {
+                    let runs = Vec::from_iter(changed_runs(span.start, before, after, stored_at));
+                    runs.iter().try_for_each(|&run| channel.write(run.start, &after[offsets(run, span)]))?;
+                    (after.into(), runs)
+                } else {
+                    let mut merged = Vec::new();
+                    channel.merge(span.start, before, after)?;
+                    channel.read(span.start, span.len, |_, bytes| merged.extend_from_slice(bytes))?;
+                    (merged.into(), vec![span])
+                };
+                sink(Entry::Stored {
+                    address: span.start,
+                    bytes,
+                    parts,
+                    by: twin.opened_by.clone(),
+                    is_beside_work,
+                });
+            }
+            channel.finish()
+        };
+        if open.twins.iter().next().is_some() {
+            let outcome = channels.with_any(&mut write_back);
+            report(outcome, sink);
+        }
+        HAS_PROVISIONAL.store(false, SeqCst);
+    }
+
+    /// For pages that are freed.
+    pub(super) fn discard(&mut self, pages: Span) {
+        if self.open.readable.overlapping(pages).next().is_none() {
+            return;
+        }
+        self.open.readable.remove(pages);
+        self.open.writable.remove(pages);
+        self.open.twins.remove_starting_in(pages);
+        self.shadow.protect(pages, Protection::Closed);
+    }
+
+    fn note_provisional(&mut self) {
+        HAS_PROVISIONAL.store(true, SeqCst);
+        let since = self.open.provisional.map_or_else(Instant::now, |it| it.1);
+        self.open.provisional = Some((self.work.latest(), since));
+        self.open.has_lease_thread = self.open.has_lease_thread || spawn(end_leases).is_ok();
+    }
+}
+
+/// `bytes` are those of `whole`.
+fn fetched(span: Span, bytes: &[u8], whole: Span, due: Due) -> Entry<'static> {
+    Entry::Fetched {
+        span,
+        bytes: due.is_exact.then(|| bytes[offsets(span, whole)].to_vec()),
+        after: due.after,
+    }
+}
+
+/// A host that polls a provisional page makes no call at which it could be closed. The thread ends once there have been
+/// none for a while.
+fn end_leases() {
+    let mut last_seen = Instant::now();
+    loop {
+        std::thread::sleep(LOOK_EVERY);
+        let is_due = with(|pager| {
+            let Some((beside, since)) = pager.open.provisional.filter(|_| !pager.channels.is_empty()) else {
+                pager.open.has_lease_thread = last_seen.elapsed() < LEASE;
+                return pager.open.has_lease_thread.then_some(false);
+            };
+            last_seen = Instant::now();
+            pager.work.refresh();
+            Some(!pager.work.has_any_through(beside) || since.elapsed() > LEASE)
+        });
+        match is_due {
+            Some(true) => CLOSE.get().into_iter().for_each(|close| close()),
+            Some(false) => {}
+            None => return,
+        }
+    }
+}
