@@ -103,7 +103,7 @@ __global__ void count_until_asked(Mailbox *box) {
     unsigned own = 0;
     for (unsigned long long began = nanoseconds(); !box->asked && has_patience(began); ++own) {
         atomicAdd_system(&box->narrow, 1), atomicAdd_system(&box->wide, 1ull << 32);
-        if (own % 1024 == 0) atomicAdd_system(&box->swapped, 1);
+        if (own < 100'000) atomicAdd_system(&box->swapped, 1);
     }
     box->own = own, box->answered = box->asked;
 }
@@ -127,7 +127,7 @@ static void contended_atomics() {
     __atomic_store_n(&box->asked, 1, __ATOMIC_SEQ_CST);
     CHECK(cudaDeviceSynchronize());
     REQUIRE(box->answered == 1 && box->narrow == box->own + 200);
-    REQUIRE(box->wide == ((unsigned long long)box->own << 32) - 600 && box->swapped == (box->own + 1023) / 1024 + 200);
+    REQUIRE(box->wide == ((unsigned long long)box->own << 32) - 600 && box->swapped == std::min(box->own, 100'000u) + 200);
     puts("ok");
 }
 
@@ -136,15 +136,27 @@ __global__ void await_flag(Mailbox *box) {
     if (blockIdx.x + threadIdx.x == 0) box->answered = box->asked;
 }
 
-// One thread ends a kernel's wait while another is in a call that waits for that kernel. Argument: its blocks.
+// One thread ends a kernel's wait while another is in a call that waits for that kernel, and copies on many streams
+// are queued behind it. Argument: its blocks.
 static void released_by_thread() {
     for (bool is_copy : {true, false}) {
         Mailbox *box = managed<Mailbox>(1);
-        unsigned *plain = zeroed(), word;
+        unsigned *plain = zeroed(), *pinned, word;
+        CHECK(cudaMallocHost(&pinned, kBytes));
         memset(box, 0, sizeof *box);
         await_flag<<<argument(2), kCount>>>(box);
         managed(kMiB)[0] = 1;
-        std::thread other([=] { usleep(50'000), box->asked = 1; });
+        cudaEvent_t released;
+        CHECK(cudaEventCreate(&released));
+        CHECK(cudaEventRecord(released));
+        for (int i = 0; i < 16; ++i) {
+            cudaStream_t stream;
+            CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+            CHECK(cudaStreamWaitEvent(stream, released));
+            CHECK(cudaMemcpyAsync(pinned, plain, 4, cudaMemcpyDeviceToHost, stream));
+            CHECK(cudaMemcpyAsync(plain + 1, pinned + 1, 4, cudaMemcpyHostToDevice, stream));
+        }
+        std::thread other([=] { usleep(50'000), __atomic_store_n(&box->asked, 1, __ATOMIC_SEQ_CST); });
         CHECK(is_copy ? cudaMemcpy(&word, plain, sizeof word, cudaMemcpyDeviceToHost) : cudaFree(plain));
         other.join();
         CHECK(cudaDeviceSynchronize());

@@ -481,7 +481,13 @@ impl Tracer<'_> {
 
     fn event_link(&self, touch: &Touch, span: Span, value: Option<Value>) -> Result<Link> {
         let call = self.session.trace().call_site(self.session.event_at(touch.at)?)?;
-        let spot = Spot::Event { description: touch.to_string(), launch: touch.at.launch, call };
+        let description = match touch.event {
+            Event::Write { origin: Origin::Host, .. } if call.is_some() => {
+                format!("{touch}; the line is that of the first store to its pages")
+            }
+            _ => touch.to_string(),
+        };
+        let spot = Spot::Event { description, launch: touch.at.launch, call };
         let is_write =
             !matches!(touch.event, Event::Allocate { .. } | Event::Map { .. } | Event::Unmap { .. });
         Ok(Link::new(spot, if is_write { Action::Stores(Space::Global, span) } else { Action::Takes }, value))

@@ -18,6 +18,15 @@ impl Driver {
         call!(self.cuDevicePrimaryCtxReset_v2(device))
     }
 
+    /// The current context stays as it is.
+    pub fn create_context(&self, device: i32) -> Result<Handle> {
+        get!(self.cuCtxCreate_v2(0, device)).and_then(|_: Handle| get!(self.cuCtxPopCurrent_v2()))
+    }
+
+    pub fn destroy_context(&self, context: Handle) -> Result<()> {
+        call!(self.cuCtxDestroy_v2(context))
+    }
+
     /// Runs `action` while the current context has this many more streams.
     pub fn with_idle_streams<T>(&self, count: u64, action: impl FnOnce() -> Result<T>) -> Result<T> {
         let streams = (0..count).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
@@ -34,6 +43,6 @@ impl Driver {
     pub fn memory_of(&self, device: i32) -> Result<(u64, u64)> {
         let (context, mut total): (Handle, _) = (get!(self.cuCtxCreate_v2(0, device))?, 0);
         let free: Result<usize> = get!(self.cuMemGetInfo_v2(&mut total));
-        call!(self.cuCtxDestroy_v2(context)).and(free).map(|free| (free as u64, total as u64))
+        self.destroy_context(context).and(free).map(|free| (free as u64, total as u64))
     }
 }

@@ -6,7 +6,7 @@ pub mod callback;
 pub mod checkpoint;
 mod instruction;
 mod libc_calls;
-mod masks;
+pub mod masks;
 pub mod memory;
 pub mod other_processes;
 pub mod output;

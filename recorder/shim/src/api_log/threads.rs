@@ -124,5 +124,8 @@ unsafe extern "C" fn take_name(child: *mut (HostThread, Owner, Start)) -> Start 
     let (name, owner, start) = *unsafe { Box::from_raw(child) };
     NAME.set(name);
     OWNER.set(owner);
+    if owner == Owner::Driver {
+        crate::host::masks::unblock_faults();
+    }
     start
 }

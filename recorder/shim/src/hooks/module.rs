@@ -3,7 +3,7 @@ use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use rewarp_driver::abi::{FatbinWrapper, Handle, JIT_GLOBAL_SYMBOLS, LIBRARY_BINARY_IS_PRESERVED};
-use rewarp_driver::{Driver, Status};
+use rewarp_driver::{CallError, Driver, Status};
 
 use super::arguments::{answer, c_str, read, slice};
 use super::served::serve_variables;
@@ -51,6 +51,8 @@ unsafe fn load(
                 recording.modules.load(read(handle), changed[..changed.len() - 1].into(), scope, variables);
             })
         }
+        // With no room for them here, there is none for the driver's own either.
+        Err(ref cause) if let Some(error) = cause.downcast_ref::<CallError>() => error.status,
         unchanged => call.then(|recording| {
             recording.modules.load(read(handle), image, scope, Vec::new());
             if let Err(cause) = unchanged {

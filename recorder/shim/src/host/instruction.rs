@@ -70,3 +70,35 @@ pub fn decode(byte: impl Fn(u64) -> u8) -> Instruction {
     let is_addition = matches!((opcode, middle), (0x01 | 0x29 | 0xff | 0x0fc1, _) | (0x81 | 0x83, 0 | 5));
     Instruction::Atomic { base, is_wide: size == 8, is_addition: is_addition && size >= 4 }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Instruction::*;
+    use super::*;
+
+    #[test]
+    fn atomics_and_repeats_are_told_from_the_rest() {
+        let atomic = |base, is_wide, is_addition| Atomic { base, is_wide, is_addition };
+        let cases: [(&str, &[u8], Instruction); 16] = [
+            ("lock addl $1, (%rbx)", &[0xf0, 0x83, 0x03, 1], atomic(3, false, true)),
+            ("lock subq $3, 8(%r12)", &[0xf0, 0x49, 0x83, 0x6c, 0x24, 8, 3], atomic(12, true, true)),
+            ("lock xadd %eax, (%rdx,%rcx,4)", &[0xf0, 0x0f, 0xc1, 0x04, 0x8a], atomic(2, false, true)),
+            ("lock incl 0(%r13)", &[0xf0, 0x41, 0xff, 0x45, 0], atomic(13, false, true)),
+            ("lock addw %ax, (%rdi)", &[0x66, 0xf0, 0x01, 0x07], atomic(7, false, false)),
+            ("lock orb $0, (%rax)", &[0xf0, 0x80, 0x08, 0], atomic(0, false, false)),
+            ("lock btsq $5, (%rdi)", &[0xf0, 0x48, 0x0f, 0xba, 0x2f, 5], atomic(7, true, false)),
+            ("lock cmpxchg %rsi, (%rdi)", &[0xf0, 0x48, 0x0f, 0xb1, 0x37], atomic(7, true, false)),
+            ("xchg %eax, (%rdi)", &[0x87, 0x07], atomic(7, false, false)),
+            ("xchg %rdi, (%rdi)", &[0x48, 0x87, 0x3f], Other),
+            ("lock cmpxchg %esi, (%rax)", &[0xf0, 0x0f, 0xb1, 0x30], Other),
+            ("lock cmpxchg16b (%rdi)", &[0xf0, 0x48, 0x0f, 0xc7, 0x0f], Other),
+            ("rep movsb", &[0xf3, 0xa4], Repeated { is_copy: true, element: 1, len: 2 }),
+            ("rep stosq", &[0xf3, 0x48, 0xab], Repeated { is_copy: false, element: 8, len: 3 }),
+            ("add %eax, (%rdi)", &[0x01, 0x07], Other),
+            ("movss (%rdi), %xmm0", &[0xf3, 0x0f, 0x10, 0x07], Other),
+        ];
+        for (text, bytes, expected) in cases {
+            assert_eq!(decode(|offset| bytes[offset as usize]), expected, "{text}");
+        }
+    }
+}

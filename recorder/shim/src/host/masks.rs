@@ -36,11 +36,11 @@ pub fn set(mask: &sigset_t) -> sigset_t {
     }
 }
 
-/// For a thread of the shim's that touches managed memory as the program would.
+/// For a thread that may touch managed memory, and that was started while the shim had all signals blocked.
 pub fn unblock_faults() {
-    let mut all = super::libc_calls::block_signals();
-    take_from(&mut all);
-    set(&all);
+    let mut own = super::libc_calls::block_signals();
+    take_from(&mut own);
+    set(&own);
 }
 
 /// True if it was there.

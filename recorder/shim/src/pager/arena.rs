@@ -24,6 +24,8 @@ const MAPPING_BYTES: u64 = 256 << 20;
 const LEFT_FREE: (u64, u64) = (1 << 30, 8);
 /// The emulator holds a descriptor for each mapping that can be exported.
 const EMULATED_EXPORTS: usize = 64;
+/// The most that the pager's own context is taken to hold.
+const CONTEXT_BYTES: u64 = 1 << 30;
 const NO_ROOM: CallError = CallError { call: "cuMemAllocManaged", status: Status::OUT_OF_MEMORY };
 
 pub struct Arena {
@@ -192,7 +194,7 @@ impl Pager {
     fn clear(&mut self, chunk: Span) -> Result<()> {
         self.work.refresh();
         let zeros = self.work.may_fill_gpu().then(|| vec![0; BLOCK as usize]);
-        self.channels.with_any(|channel| {
+        self.channels.with_any(&self.work, |channel| {
             match zeros {
                 Some(zeros) => {
                     chunk.pieces(BLOCK).try_for_each(|block| channel.write(block.start, &zeros))?
@@ -245,12 +247,15 @@ impl Pager {
     /// With no work in flight.
     fn move_to_host(&mut self, mapping: Span, device: i32) -> Result<()> {
         let mut bytes = Vec::with_capacity(mapping.len as usize);
-        self.channels
-            .with_any(|it| it.read(mapping.start, mapping.len, |_, part| bytes.extend_from_slice(part)))?;
+        self.channels.with_any(&self.work, |it| {
+            it.read(mapping.start, mapping.len, |_, part| bytes.extend_from_slice(part))
+        })?;
         self.unmap_on_device(mapping);
         let moved = self.map(mapping, device, false);
         moved.or_else(|_| self.map(mapping, device, true))?;
-        self.channels.with_any(|it| it.write(mapping.start, &bytes).and_then(|()| it.finish())).and(moved)
+        self.channels
+            .with_any(&self.work, |it| it.write(mapping.start, &bytes).and_then(|()| it.finish()))
+            .and(moved)
     }
 
     /// For an allocation of the program's that has failed, as the driver would evict managed memory. True if it moved any.
@@ -261,9 +266,11 @@ impl Pager {
         };
         let held: Vec<_> =
             self.arena.mappings.iter().filter(|it| it.1 == Some(device)).map(|it| it.0).collect();
-        let may_fit = size <= free + held.iter().map(|it| it.len).sum::<u64>();
+        let own = if self.channels.has_own() { CONTEXT_BYTES } else { 0 };
+        let may_fit = size <= free + own + held.iter().map(|it| it.len).sum::<u64>();
         let largest = held.into_iter().max_by_key(|it| it.len).filter(|_| may_fit && self.work.falls_idle());
         largest.is_some_and(|mapping| relaxed(|| self.move_to_host(mapping, device)).is_ok())
+            || own > 0 && may_fit && self.work.falls_idle() && self.channels.give_up_own()
     }
 }
 

@@ -23,7 +23,7 @@ const OPENINGS: (usize, usize) = (16 << 10, 24 << 10);
 const OPENINGS_PER_DOUBLING: usize = 512;
 const MAX_FRAMES: usize = 32;
 const MAX_RULES: usize = 1 << 14;
-/// An atomic needs a multiprocessor, and a kernel that waits for the host may hold them all.
+/// An atomic needs a multiprocessor. A kernel that waits for the host may hold them all, and under MPS it is not preempted.
 const PATIENCE_FOR_UPDATE: Duration = Duration::from_secs(2);
 
 thread_local! {
@@ -205,7 +205,7 @@ impl Pager {
         self.work.refresh();
         self.arena.chunk_at(word.start).filter(|_| self.work.is_surely_busy())?;
         self.close_into_journal(None);
-        let outcome = self.channels.with_any(|channel| {
+        let outcome = self.channels.with_any(&self.work, |channel| {
             let mut found = Ok(None);
             if channel.begin_update(update)? {
                 within(PATIENCE_FOR_UPDATE, || {

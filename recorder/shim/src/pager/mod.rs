@@ -35,7 +35,7 @@ use crate::real::driver;
 
 pub use arena::mappings_on_device;
 pub use pages::has_provisional;
-pub use work::{Reach, await_turn, may_wait_for_host};
+pub use work::{Reach, await_turn};
 
 /// The host's page, and so the unit of protection. No two allocations share one.
 pub const PAGE: u64 = 4096;
@@ -122,7 +122,8 @@ impl Pager {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.channels.with_any(|channel| channel.write(span.start, bytes).and_then(|()| channel.finish()))
+        self.channels
+            .with_any(&self.work, |channel| channel.write(span.start, bytes).and_then(|()| channel.finish()))
     }
 
     /// The caller has waited for the work that may use it. False if no allocation that can be freed begins there.

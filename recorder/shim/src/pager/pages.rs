@@ -155,7 +155,7 @@ impl Pager {
                 }
             }
         };
-        let outcome = channels.with_any(|channel| channel.read(span.start, span.len, take));
+        let outcome = channels.with_any(work, |channel| channel.read(span.start, span.len, take));
         report(outcome, &mut |entry| journal.add(entry));
     }
 
@@ -165,7 +165,7 @@ impl Pager {
         let take = |address, part: &[u8]| {
             bytes[offsets(Span::new(address, part.len() as u64), span)].copy_from_slice(part)
         };
-        if self.channels.with_any(|channel| channel.read(span.start, span.len, take)).is_err() {
+        if self.channels.with_any(&self.work, |channel| channel.read(span.start, span.len, take)).is_err() {
             return bytes;
         }
         for piece in self.open.twins.overlapping(span) {
@@ -256,7 +256,7 @@ impl Pager {
             channel.finish()
         };
         if open.twins.iter().next().is_some() {
-            let outcome = channels.with_any(&mut write_back);
+            let outcome = channels.with_any(work, &mut write_back);
             report(outcome, sink);
         }
         HAS_PROVISIONAL.store(false, SeqCst);

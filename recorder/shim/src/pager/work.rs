@@ -116,6 +116,12 @@ impl Latest {
     }
 }
 
+impl Reach {
+    pub fn unknown() -> Self {
+        Reach { is_everywhere: true, may_wait_for_host: true, ..Reach::default() }
+    }
+}
+
 impl Queuing {
     /// Makes it the last work of the allocations that it reaches, unless it has been before.
     fn note_in(&self, allocations: &mut SpanMap<Allocation>) {
@@ -195,6 +201,13 @@ impl InFlight {
             .map(|it| it.1)
     }
 
+    pub fn may_wait_for_host(&self) -> bool {
+        // A host function may run, and fault, before its call has returned.
+        self.queuing.iter().any(|it| it.reach.may_wait_for_host)
+            || self.pending(&self.polling).next().is_some()
+            || self.has_any_through(self.stuck_through)
+    }
+
     /// Whether a kernel may hold every multiprocessor until the host has stored something.
     pub fn may_fill_gpu(&self) -> bool {
         let is_everywhere = |number| self.pending(&self.reaching_all).any(|it| it >= number);
@@ -235,10 +248,6 @@ impl InFlight {
     }
 }
 
-pub fn may_wait_for_host() -> bool {
-    with(|pager| pager.work.may_fill_gpu())
-}
-
 /// Before a thread gives the GPU work, with no lock held.
 pub fn await_turn() {
     let own = threads::current().0;
@@ -264,6 +273,7 @@ pub(super) fn after_users<T>(address: u64, action: impl FnOnce(&mut Pager, bool)
                 }
                 (pager.work.stuck_through, pager.work.timeouts) =
                     (user, pager.work.timeouts.saturating_add(1));
+                pager.channels.prepare_own();
             }
             result = action.take().map(|action| action(pager, user.is_some()));
             if has_waited {
@@ -280,9 +290,9 @@ pub(super) fn after_users<T>(address: u64, action: impl FnOnce(&mut Pager, bool)
 }
 
 impl Pager {
-    /// Gives the device all that the host has changed. Once the driver has the work, the same thread calls
-    /// [`Pager::end_work`].
-    pub fn begin_work(&mut self, stream: Handle, reach: Reach, sink: Sink) {
+    /// Gives the device all that the host has changed. The same thread then calls [`Pager::describe_work`], and
+    /// [`Pager::end_work`] once the driver has the work.
+    pub fn begin_work(&mut self, stream: Handle, sink: Sink) {
         let is_implicit = [Handle::LEGACY_STREAM, Handle::PER_THREAD_STREAM].contains(&stream);
         let context =
             if is_implicit { driver().current_context() } else { relaxed(|| driver().context_of(stream)) };
@@ -303,17 +313,19 @@ impl Pager {
             number: self.work.latest,
             lane: Lane { context, stream, which },
             thread,
-            reach,
+            reach: Reach::default(),
         });
         self.journal.forget_accesses();
         sink(Entry::HandedOver(self.work.latest));
     }
 
-    /// Says more exactly than [`Pager::begin_work`] could what this thread's work may do. It comes before the driver
-    /// gets the work, which may run a host node at once.
-    pub fn narrow_work(&mut self, reach: Reach) {
+    /// Says what this thread's work may do. It comes before the driver gets the work, which may run a host node at once.
+    pub fn describe_work(&mut self, reach: Reach) {
         let thread = threads::current();
         let Some(work) = self.work.queuing.iter_mut().find(|it| it.thread == thread) else { return };
+        if reach.may_wait_for_host {
+            self.channels.prepare_own();
+        }
         work.reach = reach;
         work.note_in(&mut self.arena.allocations);
     }
@@ -321,7 +333,6 @@ impl Pager {
     pub fn end_work(&mut self) {
         let (all, thread) = (&mut self.work, threads::current());
         let Some(work) = all.queuing.extract_if(.., |it| it.thread == thread).next() else { return };
-        work.note_in(&mut self.arena.allocations);
         let Queuing { number, lane: lane @ Lane { context, stream, .. }, reach, .. } = work;
         let spare = all.spare_events.get_mut(&context).and_then(Vec::pop);
         let marked = Context::run(context, || {

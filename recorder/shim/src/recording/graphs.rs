@@ -10,7 +10,9 @@ use rewarp_trace::{Concurrency, Event, Span, StreamId};
 use super::Recording;
 use super::copies::Timing;
 use super::launches::{Needs, Prepared, describe};
+use super::managed::describe_work;
 use crate::host::memory::Rows;
+use crate::pager::Reach;
 use crate::real::driver;
 use crate::state::graphs::{Step, Work, enabled, enabled_steps, rows};
 use crate::state::inputs::host_functions::Relay;
@@ -40,6 +42,7 @@ impl Recording {
         let stream = self.launching_stream(handle, exec)?;
         let Some(steps) = self.graphs.remove(exec) else {
             self.log.unsupported("a launch of a graph that was not seen");
+            describe_work(Reach::unknown());
             return None;
         };
         let flat = enabled_steps(&steps);

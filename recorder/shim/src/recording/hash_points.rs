@@ -238,7 +238,12 @@ impl Recording {
     fn wants_hashes(&self, is_queued: bool) -> bool {
         let is_about_to_come =
             self.hash_points.drain.is_some() && !self.is_draining() && self.schedule.wants_checkpoint();
-        !is_about_to_come && self.schedule.wants_hashes(is_queued, self.hash_points.layout.pages.len())
+        !is_about_to_come
+            && self.schedule.wants_hashes(
+                is_queued,
+                self.hash_points.layout.pages.len(),
+                self.memory.has_managed(),
+            )
     }
 
     /// No other checkpoint can be taken meanwhile, since it would build on this one.

@@ -10,6 +10,7 @@ use rewarp_trace::api_log::ApiLog;
 use rewarp_trace::{Dim3, Event, KernelId, Launch, Span, StreamId};
 
 use super::Recording;
+use super::managed::describe_work;
 use super::modules::{CachedKernel, LoggedKernel};
 use crate::api_log::Pack;
 use crate::host::memory::is_plain_memory;
@@ -75,7 +76,10 @@ impl Recording {
             }
             _ => match self.cache_kernel(function, |layout| pack(layout, &mut parameters)) {
                 Some(known) => known,
-                None => return Prepared::Unknown,
+                None => {
+                    describe_work(Reach::unknown());
+                    return Prepared::Unknown;
+                }
             },
         };
         let regions = self
@@ -167,6 +171,7 @@ impl Recording {
         find(self, &mut needs);
         if needs.may_wait_for_peer || self.inputs.is_exchanging(&self.gpu) {
             self.inputs().join_exchange(&needs.foreign);
+            describe_work(Reach::unknown());
             return Vec::new();
         }
         if !needs.regions.is_empty() {
@@ -183,9 +188,7 @@ impl Recording {
             }
             next += 1;
         }
-        if pager::is_active() {
-            pager::with(|pager| pager.narrow_work(needs.reach));
-        }
+        describe_work(needs.reach);
         self.inputs().look_beyond(stream, &needs.regions);
         needs.regions
     }

@@ -56,10 +56,16 @@ pub fn around_call(args: CallArgs, make: impl FnOnce() -> Status) -> Status {
 fn take_turns(args: CallArgs, make: impl FnOnce() -> Status) -> Status {
     let reach = reach_of(args).filter(|_| !driver().is_capturing(args.stream));
     let is_work = reach.is_some();
-    wait_in_the_open(args);
     if let Some(reach) = reach {
         pager::await_turn();
-        with_logged_pager(|pager, sink| pager.begin_work(args.stream, reach, sink));
+        // The recording says more exactly what kernels may do, if there still is one.
+        let is_described_later = matches!(args.operation, Operation::Launch { .. } | Operation::Graph(_));
+        with_logged_pager(|pager, sink| {
+            pager.begin_work(args.stream, sink);
+            if !is_described_later || mode::is_stopped() {
+                pager.describe_work(reach);
+            }
+        });
     }
     let mut status = make();
     if is_work {
@@ -81,26 +87,10 @@ fn take_turns(args: CallArgs, make: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// While these calls wait for the GPU, the driver holds up other threads' copies, and so their faults. A kernel may be
-/// waiting for such a thread. So the same wait is made first, by a call that holds nothing up.
-fn wait_in_the_open(args: CallArgs) {
-    let is_to_pageable =
-        || args.layers().first().is_some_and(|it| it.to.start != 0 && !driver().knows_address(it.to.start));
-    match args.operation {
-        Operation::Free { .. }
-            if ["cuMemFree_v2", "cuMemFreeHost"].contains(&args.function) && pager::may_wait_for_host() =>
-        {
-            let _ = driver().synchronize_context();
-        }
-        Operation::Copy { returns, .. }
-            if returns != Returns::AtOnce
-                && pager::may_wait_for_host()
-                && is_to_pageable()
-                && !driver().is_capturing(args.stream) =>
-        {
-            let _ = driver().synchronize(args.stream);
-        }
-        _ => {}
+#[inline]
+pub(super) fn describe_work(reach: Reach) {
+    if pager::is_active() {
+        pager::with(|pager| pager.describe_work(reach));
     }
 }
 
@@ -111,9 +101,8 @@ fn reach_of(args: CallArgs) -> Option<Reach> {
         (!addresses.is_empty()).then_some(Reach { addresses, ..Reach::default() })
     };
     match args.operation {
-        // The recording narrows it, if there still is one.
         Operation::Launch { .. } | Operation::Graph(_) | Operation::MemoryOperations(_) => {
-            Some(Reach { is_everywhere: true, may_wait_for_host: true, ..Reach::default() })
+            Some(Reach::unknown())
         }
         Operation::HostFunction => Some(Reach { may_wait_for_host: true, ..Reach::default() }),
         Operation::Copy { .. } => {
@@ -246,6 +235,14 @@ impl Recording {
                     self.note_managed(rows, false, true);
                 }
             }
+        }
+    }
+
+    /// With the GPU idle. A store that began while it was busy may not be in the journal until the pager is free.
+    pub(super) fn settle_managed(&mut self) {
+        if pager::is_active() {
+            pager::with(|_| ());
+            self.inputs().log_journal();
         }
     }
 

@@ -164,7 +164,7 @@ impl Recording {
     fn settle(&mut self) {
         self.inputs().release_held();
         self.inputs().finish_exchanges();
-        self.inputs().log_journal();
+        self.settle_managed();
         self.arrays.settle(&mut self.gpu, &mut self.log);
     }
 

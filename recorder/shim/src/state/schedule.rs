@@ -9,6 +9,8 @@ use rewarp_ring::Budget;
 /// would buy only a few, and shrinks.
 const ADVANCE: f64 = 20.0;
 const ADVANCE_PAGES: f64 = 16384.0;
+/// A program with managed memory mostly waits after each launch, so the advance would slow each of its first steps.
+const ADVANCE_PAGES_WITH_MANAGED: usize = 1024;
 /// Hashes of more pages than this get half of their budget.
 const MANY_PAGES: usize = 4096;
 /// After that they lie this share of the run's age apart, so their number grows with its logarithm.
@@ -138,9 +140,10 @@ impl Schedule {
     }
 
     /// `pages` is about how many they would be of.
-    pub fn wants_hashes(&self, is_queued: bool, pages: usize) -> bool {
+    pub fn wants_hashes(&self, is_queued: bool, pages: usize, has_managed: bool) -> bool {
         let (age, advance) =
             (self.age(), ADVANCE * self.hash_share() * (ADVANCE_PAGES / pages as f64).min(1.0));
+        let advance = if has_managed && pages > ADVANCE_PAGES_WITH_MANAGED { 0.0 } else { advance };
         // Hashes of a large state are slow, and are felt over a whole run.
         let share = self.hash_share() / if pages > MANY_PAGES { 2.0 } else { 1.0 };
         let spacing = match is_queued {
