@@ -108,13 +108,14 @@ static void shared_memory() {
     show("after a free", managed);
 }
 
-// Only the last of its results is read.
+// All its results are read, but only the last is shown.
 static void large() {
     unsigned *managed;
     CHECK(cudaMallocManaged(&managed, 2 << 20));
     for (int round = 0; round < 4; ++round) {
         for (int page = 0; page < 32; ++page) stamp<<<1, kCount>>>(managed + (page << 14), round);
         CHECK(cudaDeviceSynchronize());
+        for (int page = 0; page < 32; ++page) (void)*(volatile unsigned *)(managed + (page << 14));
     }
     show("large", managed + (31 << 14));
     if (arguments[2]) CHECK(cudaFree(managed));

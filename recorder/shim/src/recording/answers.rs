@@ -55,11 +55,9 @@ pub fn record(args: CallArgs, make: &dyn Fn() -> Status) -> Status {
     status
 }
 
-fn before_store(stream: Handle, destinations: impl Iterator<Item = u64> + Clone) {
+fn before_store(stream: Handle, destinations: impl Iterator<Item = u64>) {
     with_recording(|it| {
-        if (it.answers.has_owners() || it.memory.has_managed()) && !it.gpu.is_capturing(stream) {
-            let managed = Vec::from_iter(destinations.clone().filter_map(|to| it.memory.managed_at(to)));
-            managed.into_iter().for_each(|span| it.inputs().reach_managed(span));
+        if it.answers.has_owners() && !it.gpu.is_capturing(stream) {
             it.answers().before_copy(destinations);
         }
     });

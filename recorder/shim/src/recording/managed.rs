@@ -58,6 +58,9 @@ fn take_turns(args: CallArgs, make: impl FnOnce() -> Status) -> Status {
     let is_work = reach.is_some();
     if let Some(reach) = reach {
         pager::await_turn();
+        if !reach.addresses.is_empty() {
+            with_recording(|it| it.reach_ends(&reach.addresses));
+        }
         // The recording says more exactly what kernels may do, if there still is one.
         let is_described_later = matches!(args.operation, Operation::Launch { .. } | Operation::Graph(_));
         with_logged_pager(|pager, sink| {
@@ -235,6 +238,13 @@ impl Recording {
                     self.note_managed(rows, false, true);
                 }
             }
+        }
+    }
+
+    /// Before the pager hears of a copy or a memset, which is logged only after the driver has it.
+    fn reach_ends(&mut self, addresses: &[u64]) {
+        for &address in addresses {
+            self.memory.managed_at(address).into_iter().for_each(|span| self.inputs().reach_managed(span));
         }
     }
 

@@ -110,6 +110,8 @@ impl Script {
                         latest_start = since;
                     }
                 }
+                // It belongs to the thread's next call, though other threads' events may come between.
+                Event::ApiLog(ApiLog::HandedOver(_)) => drop(roster.entry(speaker).or_insert((since, 0))),
                 event if speaker != HostThread::NOBODY && is_call(&event) => {
                     roster.entry(speaker).or_insert((since, 0)).1 = at.event;
                 }
