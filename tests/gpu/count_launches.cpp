@@ -16,7 +16,8 @@ static void CUPTIAPI give_buffer(uint8_t **buffer, size_t *size, size_t *max_rec
 
 static bool is_the_recorders(const CUpti_Activity *record) {
     const char *name = reinterpret_cast<const CUpti_ActivityKernel9 *>(record)->name;
-    return !strcmp(name, "hash_pages") || !strcmp(name, "copy_pages") || !strcmp(name, "move_spans");
+    return !strcmp(name, "hash_pages") || !strcmp(name, "copy_pages") || !strcmp(name, "move_spans") ||
+           !strcmp(name, "rewarp_merge") || !strcmp(name, "rewarp_update");
 }
 
 static void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {

@@ -83,7 +83,10 @@ pub fn copies_before(trace: &Trace, end: Position, wanted: usize) -> Result<Vec<
                     continue;
                 }
                 (Some(it), _) => (it.at, it.from, it.data, it.is_found),
-                (_, Event::ApiLog(ApiLog::Left { address, data, .. } | ApiLog::Fetched { address, data, .. })) => {
+                (
+                    _,
+                    Event::ApiLog(ApiLog::Left { address, data, .. } | ApiLog::Fetched { address, data, .. }),
+                ) => {
                     let page = Span::new(address, data.size());
                     let mut beside = copies.iter().take_while(|it| it.at.launch == at.launch);
                     if beside.any(|it| it.from.bounds().intersection(page).is_some()) {

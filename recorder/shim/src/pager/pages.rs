@@ -70,16 +70,20 @@ fn changed_words(before: &[u8], after: &[u8]) -> Option<Range<usize>> {
     Some(rough.start + exact.start..rough.start + exact.end)
 }
 
-/// The stretches of bytes that differ, for bytes at `address`. In the word at `whole`, gaps count too.
-fn changed_runs(address: u64, before: &[u8], after: &[u8], whole: Option<u64>) -> impl Iterator<Item = Span> {
+/// The stretches of bytes that differ, for bytes at `address`. `bridges` tells whether a gap of equal ones counts too.
+fn changed_runs(
+    address: u64,
+    before: &[u8],
+    after: &[u8],
+    bridges: impl Fn(Span) -> bool,
+) -> impl Iterator<Item = Span> {
     let mut changed =
         (address..).zip(before.iter().zip(after)).filter(|(_, (a, b))| a != b).map(|it| it.0).peekable();
     std::iter::from_fn(move || {
         let mut run = Span::new(changed.next()?, 1);
-        let joins = |run: Span, next: u64| {
-            next == run.end() || whole.is_some_and(|it| [next / 8, (run.end() - 1) / 8] == [it / 8; 2])
-        };
-        while let Some(next) = changed.next_if(|&next| joins(run, next)) {
+        while let Some(next) =
+            changed.next_if(|&next| next == run.end() || bridges(Span::between(run.end(), next)))
+        {
             run = Span::between(run.start, next + 1);
         }
         Some(run)
@@ -234,16 +238,21 @@ impl Pager {
                         .filter(|it| before[it.len as usize..] == after[it.len as usize..]);
                     (after.into(), vec![own.unwrap_or(span)])
                 } else if work.may_fill_gpu()
-                    || changed_runs(span.start, before, after, None).nth(FEW_RUNS).is_none()
+                    || changed_runs(span.start, before, after, |_| false).nth(FEW_RUNS).is_none()
                 {
-                    let runs = Vec::from_iter(changed_runs(span.start, before, after, stored_at));
+                    let word = stored_at.map(|it| Span::new(it, 1).rounded_out(8));
+                    let is_in_word =
+                        |gap: Span| word.is_some_and(|it| it.start < gap.start && gap.end() < it.end());
+                    let runs = Vec::from_iter(changed_runs(span.start, before, after, is_in_word));
                     runs.iter().try_for_each(|&run| channel.write(run.start, &after[offsets(run, span)]))?;
                     (after.into(), runs)
                 } else {
                     let mut merged = Vec::new();
                     channel.merge(span.start, before, after)?;
                     channel.read(span.start, span.len, |_, bytes| merged.extend_from_slice(bytes))?;
-                    (merged.into(), vec![span])
+                    // The trace gets an array's elements in one piece, though some of their bytes stayed. A wider gap may be
+                    // for work that has yet to run, and that replay runs first.
+                    (merged.into(), changed_runs(span.start, before, after, |gap| gap.len < 8).collect())
                 };
                 sink(Entry::Stored {
                     address: span.start,

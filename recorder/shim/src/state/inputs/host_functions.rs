@@ -80,14 +80,17 @@ impl Relay {
 impl Inputs<'_> {
     /// Before inputs for `stream` are read from the host's memory.
     pub fn await_host_functions(&mut self, stream: StreamId) {
-        if self.state.host_functions.pending.is_empty() || self.state.held.holds(stream) {
+        // An event may make this stream wait for another's function. Another thread's own stream cannot be asked about, and
+        // stays for that thread to wait for.
+        let is_known = |other| other == stream || self.gpu.is_idle(other).is_some();
+        if !self.state.host_functions.pending.iter().copied().any(is_known) || self.state.held.holds(stream) {
             return;
         }
-        // An event may make this stream wait for another's function.
         let has_waited = self.gpu.falls_idle(stream, PATIENCE);
-        let mut pending = std::mem::take(&mut self.state.host_functions.pending);
-        pending.retain(|&other| has_waited && self.gpu.is_idle(other) == Some(false));
-        self.state.host_functions.pending = pending;
+        self.state.host_functions.pending.retain(|&other| match self.gpu.is_idle(other) {
+            Some(is_idle) => has_waited && !is_idle,
+            None => other != stream,
+        });
         self.log_journal();
     }
 
