@@ -13,12 +13,12 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent.parent / "programs" / "managed_speed.cu"
 # The workload, its steps and its size.
 ROWS = {
-    "stencil": ("stencil", 3000, 1 << 26),
-    "solver": ("solver", 1000, 44 << 20),
-    "cublas": ("cublas", 400, 4096),
-    "thrust": ("thrust", 1000, 1 << 27),
-    "rewrite-of-64-mib": ("rewrite", 10, 64),
-    "rewrite-of-4-gib": ("rewrite", 10, 4096),
+    "stencil": ("stencil", 200, 1 << 26),
+    "solver": ("solver", 400, 44 << 20),
+    "cublas": ("cublas", 100, 4096),
+    "thrust": ("thrust", 300, 1 << 27),
+    "rewrite-of-64-mib": ("rewrite", 5, 64),
+    "rewrite-of-4-gib": ("rewrite", 5, 4096),
     "allocations-10000": ("allocations", 10_000, 64),
     "allocations-100000": ("allocations", 100_000, 64),
 }
