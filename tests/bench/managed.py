@@ -43,16 +43,30 @@ def main() -> None:
             workload, steps, size = ROWS[row]
             trace.unlink(missing_ok=True)
             record = [arguments.rewarp, "record", "--device", "gpu", "-o", str(trace), "--"]
-            command = [*(record if memory == "managed" else []), program, workload, memory, str(steps), str(size)]
+            command = [
+                *(record if memory == "managed" else []),
+                program,
+                workload,
+                memory,
+                str(steps),
+                str(size),
+            ]
             return float(subprocess.check_output(command, text=True, timeout=120))
 
-        print("| Row | Native twin, ms a step | Managed and recorded | Ratio | Each run |\n|---|---|---|---|---|")
+        print(
+            "| Row | Native twin, ms a step | Managed and recorded | Ratio | Each run |\n|---|---|---|---|---|"
+        )
         for row in arguments.rows or ROWS:
-            pairs = [(milliseconds(row, "device"), milliseconds(row, "managed")) for _ in range(arguments.runs)]
+            pairs = [
+                (milliseconds(row, "device"), milliseconds(row, "managed")) for _ in range(arguments.runs)
+            ]
             native, recorded = (statistics.median(column) for column in zip(*pairs, strict=True))
             ratios = [after / before for before, after in pairs]
             each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-            print(f"| `{row}` | {native:.3f} | {recorded:.3f} | {statistics.median(ratios):.2f} | {each} |", flush=True)
+            print(
+                f"| `{row}` | {native:.3f} | {recorded:.3f} | {statistics.median(ratios):.2f} | {each} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

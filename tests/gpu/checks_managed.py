@@ -65,7 +65,12 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     },
     **{
         f"managed-{arguments[0]}": partial(runs, arguments=arguments)
-        for arguments in [("handshake",), ("contended-atomics",), ("disguised",), ("released-by-thread", FILLING)]
+        for arguments in [
+            ("handshake",),
+            ("contended-atomics",),
+            ("disguised",),
+            ("released-by-thread", FILLING),
+        ]
     },
     **{f"managed-model-{first}": partial(model, first=first) for first in range(0, SEEDS, SEEDS_PER_CHECK)},
     "managed-atomics": atomics,

@@ -35,7 +35,7 @@ use crate::real::driver;
 
 pub use arena::mappings_on_device;
 pub use pages::has_provisional;
-pub use work::{Reach, await_turn};
+pub use work::{Reach, await_turn, has_waiting_work};
 
 /// The host's page, and so the unit of protection. No two allocations share one.
 pub const PAGE: u64 = 4096;

@@ -248,6 +248,15 @@ impl InFlight {
     }
 }
 
+/// Whether any work in flight may wait for the host, as a host function may.
+pub fn has_waiting_work() -> bool {
+    super::is_active()
+        && with(|pager| {
+            pager.work.refresh();
+            pager.work.may_wait_for_host()
+        })
+}
+
 /// Before a thread gives the GPU work, with no lock held.
 pub fn await_turn() {
     let own = threads::current().0;

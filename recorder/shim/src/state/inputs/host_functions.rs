@@ -95,7 +95,10 @@ impl Inputs<'_> {
     }
 
     pub fn host_functions_ran(&mut self, awaited: Awaited) {
-        self.state.host_functions.pending.retain(|&stream| !self.gpu.is_among(stream, awaited));
+        // Another thread may have queued one after the wait began. The pager can tell, even on that thread's own stream.
+        if self.state.host_functions.are_pending() && !pager::has_waiting_work() {
+            self.state.host_functions.pending.retain(|&stream| !self.gpu.is_among(stream, awaited));
+        }
     }
 
     /// Waits for a graph with relays.
