@@ -47,13 +47,15 @@ fn find(trace: &Trace, only: Option<u64>) -> Result<Unordered> {
     for item in before.chain(trace.lean_events(0)) {
         let (at, event) = item?;
         match (happens_before.follow(&event), event) {
-            (Some(stamp), event @ Event::Launch(_)) => {
-                if has_managed && only.is_none_or(|it| it == at.launch) && trace.hole_at(at.event).is_none() {
-                    let work = Work::new(trace, at, event, stamp);
-                    unfinished.retain(|it| it.identity != work.identity || it.stamp.lane != work.stamp.lane);
-                    unfinished.truncate(MAX_RIVALS - 1);
-                    unfinished.push_front(Rc::new(work));
-                }
+            (Some(stamp), event @ Event::Launch(_))
+                if has_managed
+                    && only.is_none_or(|it| it == at.launch)
+                    && trace.hole_at(at.event).is_none() =>
+            {
+                let work = Work::new(trace, at, event, stamp);
+                unfinished.retain(|it| it.identity != work.identity || it.stamp.lane != work.stamp.lane);
+                unfinished.truncate(MAX_RIVALS - 1);
+                unfinished.push_front(Rc::new(work));
             }
             // The function may tell the host that the stream has got there.
             (_, Event::Order(Order::HostFunction(stream))) => {
