@@ -82,4 +82,5 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     for name, (run, step) in BUGS.items()
     for suffix, factor in (("", 1), ("-long", 10))
 }
-FAULTING = ["training-label*"]
+# They are timed, and JAX takes most of the card.
+ALONE = list(CHECKS)

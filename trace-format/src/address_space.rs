@@ -20,15 +20,12 @@ pub struct AddressSpace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocated {
     pub kind: MemoryKind,
-    /// The launch that came next, if that is known.
-    pub before_launch: Option<u64>,
 }
 
 impl AddressSpace {
     /// Gives the allocations that the event ends: by freeing them, or by unmapping their start.
-    pub fn apply(&mut self, event: &Event, next_launch: Option<u64>) -> Vec<(Span, Allocated)> {
-        let mut allocate =
-            |span, kind| self.allocations.insert(span, Allocated { kind, before_launch: next_launch });
+    pub fn apply(&mut self, event: &Event) -> Vec<(Span, Allocated)> {
+        let mut allocate = |span, kind| self.allocations.insert(span, Allocated { kind });
         match *event {
             Event::Allocate { span, kind } => drop(allocate(span, kind)),
             Event::Map { span, kind } => {
@@ -54,10 +51,10 @@ impl AddressSpace {
 }
 
 impl Trace {
-    /// Before the event at `at`, from the nearest summary. It does not tell when allocations were made.
+    /// Before the event at `at`, from the nearest summary.
     pub fn address_space(&self, at: Position) -> Result<AddressSpace, Error> {
         let mut space = AddressSpace::default();
-        self.live_events(at)?.iter().for_each(|event| drop(space.apply(event, None)));
+        self.live_events(at)?.iter().for_each(|event| drop(space.apply(event)));
         Ok(space)
     }
 
@@ -97,19 +94,16 @@ mod tests {
     fn unmapping_ends_allocations_and_variables() {
         let (block, variable) = (Span::new(0x1000, 0x1000), Span::new(0x8000, 8));
         let mut space = AddressSpace::default();
-        space.apply(&Event::Map { span: block, kind: MemoryKind::Device }, Some(0));
-        space.apply(&Event::Allocate { span: Span::new(0x1200, 16), kind: MemoryKind::Device }, Some(3));
-        space.apply(&Event::Map { span: variable, kind: MemoryKind::Variable }, Some(4));
+        space.apply(&Event::Map { span: block, kind: MemoryKind::Device });
+        space.apply(&Event::Allocate { span: Span::new(0x1200, 16), kind: MemoryKind::Device });
+        space.apply(&Event::Map { span: variable, kind: MemoryKind::Variable });
         assert_eq!(
             [0x120f, 0x1210, 0x8004].map(|it| space.allocations.span_at(it).map(|it| it.len)),
             [Some(16), None, Some(8)]
         );
 
-        let ended = space.apply(&Event::Unmap { span: block }, Some(5));
-        assert_eq!(
-            ended,
-            [(Span::new(0x1200, 16), Allocated { kind: MemoryKind::Device, before_launch: Some(3) })]
-        );
+        let ended = space.apply(&Event::Unmap { span: block });
+        assert_eq!(ended, [(Span::new(0x1200, 16), Allocated { kind: MemoryKind::Device })]);
         assert!(space.allocations.spans().eq([variable]) && space.mapped.iter().eq([variable]));
     }
 }

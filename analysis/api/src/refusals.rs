@@ -15,7 +15,6 @@ const EVENTS_BETWEEN: u64 = 1024;
 /// All that one function refused with one error. The rest is of the first.
 #[derive(Serialize)]
 pub struct Refusal {
-    pub function: String,
     pub code: u32,
     pub count: u64,
     pub at: Position,
@@ -31,7 +30,7 @@ pub fn of(trace: &Trace) -> Result<Vec<Refusal>> {
     let errors = trace.catalog().errors.iter().filter(|((function, code), _)| {
         function.starts_with("cuLaunch") && function.contains("Kernel") && Some(*code) != fault
     });
-    let refusal = |((function, code), gap): (&(String, u32), &rewarp_trace::Gap)| {
+    let refusal = |((_, code), gap): (&(String, u32), &rewarp_trace::Gap)| {
         let (at, mut launch) = (gap.first, None);
         for item in trace.lean_events(at.event.saturating_sub(EVENTS_BETWEEN)) {
             match item? {
@@ -43,8 +42,8 @@ pub fn of(trace: &Trace) -> Result<Vec<Refusal>> {
         }
         let shared_limit =
             launch.as_ref().map(|launch| exceeded_limit(trace, at, launch)).transpose()?.flatten();
-        let (function, call) = (function.clone(), trace.call_site(at.event)?);
-        Ok(Refusal { function, code: *code, count: gap.count, at, launch, call, shared_limit })
+        let call = trace.call_site(at.event)?;
+        Ok(Refusal { code: *code, count: gap.count, at, launch, call, shared_limit })
     };
     errors.map(refusal).collect()
 }

@@ -68,7 +68,7 @@ impl Allocations {
     }
 
     pub fn follow(&mut self, at: Position, event: &Event) {
-        for (span, _) in self.space.apply(event, Some(at.launch)) {
+        for (span, _) in self.space.apply(event) {
             if self.freed.len() >= KEPT_FREED {
                 self.freed.pop_first();
             }

@@ -364,7 +364,7 @@ impl Tracer<'_> {
 }
 
 /// Takes the last copy to the host that has a NaN, up to `end`. Of the copies of that size from that line, it gives the one
-/// with which the NaNs began, and those before it.
+/// with which the NaNs began, and those before it. Any thread may make them, as those of a pool do.
 fn reads_before(trace: &Trace, end: Position) -> Result<Option<(Position, Vec<Position>)>> {
     let (mut reads, mut returns) = (Vec::new(), Returns::default());
     for item in trace.lean_events(end.event.saturating_sub(EVENTS_BEFORE_SYMPTOM)) {
@@ -372,7 +372,11 @@ fn reads_before(trace: &Trace, end: Position) -> Result<Option<(Position, Vec<Po
         if at.event > end.event {
             break;
         }
-        reads.extend(returns.follow(at, &event).map(|it| (it.at, (it.call, it.data.size()), it.data)));
+        reads.extend(
+            returns
+                .follow(at, &event)
+                .map(|it| (it.at, (it.call.map(|call| call.site), it.data.size()), it.data)),
+        );
     }
     let is_dirty =
         |data: &Data| trace.pieces(data).next().is_some_and(|head| head.is_ok_and(|it| has_nan(&it)));

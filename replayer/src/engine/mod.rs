@@ -123,7 +123,7 @@ impl State {
             Event::Unsupported { ref call } => drop(self.gap.get_or_insert_with(|| call.clone())),
             _ => {}
         }
-        self.space.apply(event, None);
+        self.space.apply(event);
         self.launch_context.note(event);
         self.unwatched.note(self.next.launch, event);
         self.accumulators.note(event);

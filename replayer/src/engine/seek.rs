@@ -20,6 +20,20 @@ const LADDER: [u64; 8] = [4096, 1024, 256, 64, 16, 4, 1, 0];
 const MAX_READING_THREADS: usize = 8;
 const PAGES_PER_WRITE: usize = 16;
 
+/// Each of `points` is a slot, an event's rank, and whether it is on the way from `checkpoint` to `here`. Others go first.
+/// Then it is the one that saves the least replay for its distance, so that a long way is not replayed twice.
+fn least_useful(mut points: Vec<(usize, u64, bool)>, checkpoint: u64, here: u64) -> Option<usize> {
+    if let Some(aside) = points.iter().filter(|it| !it.2).max_by_key(|it| it.1.abs_diff(here)) {
+        return Some(aside.0);
+    }
+    points.sort_by_key(|it| it.1);
+    let before = [checkpoint].into_iter().chain(points.iter().map(|it| it.1));
+    let saving = |(&(slot, rank, _), before): (&(usize, u64, bool), u64)| {
+        (slot, rank.saturating_sub(before) as f64 / (rank.abs_diff(here) + 1) as f64)
+    };
+    points.iter().zip(before).map(saving).min_by(|one, other| one.1.total_cmp(&other.1)).map(|it| it.0)
+}
+
 impl ReplayEngine<'_> {
     /// Afterwards the launch is the next event. Coming back to it, or to one shortly before, costs a copy of
     /// memory on the device, if there was room to keep one.
@@ -105,7 +119,7 @@ impl ReplayEngine<'_> {
         Ok(false)
     }
 
-    /// If room is short, it takes the place of one that is not on the way, or else of the farthest.
+    /// If room is short, it takes the place of the [`least_useful`].
     fn keep_restore_point(&mut self, is_on_the_way: impl Fn(&State) -> bool) -> Result<(), Error> {
         let here = self.state.next;
         // From the middle of a stretch, its launches could not be run again.
@@ -122,9 +136,11 @@ impl ReplayEngine<'_> {
                 self.restore_points.insert(slot, self.state.clone());
                 return Ok(());
             }
-            let uselessness = |point: &State| (!is_on_the_way(point), point.next.rank.abs_diff(here.rank));
-            let worst = self.restore_points.iter().max_by_key(|(_, point)| uselessness(point));
-            let Some((&slot, _)) = worst else { return Ok(()) };
+            let points =
+                self.restore_points.iter().map(|(&slot, it)| (slot, it.next.rank, is_on_the_way(it)));
+            let Some(slot) = least_useful(points.collect(), self.state.restored_at.rank, here.rank) else {
+                return Ok(());
+            };
             self.restore_points.remove(&slot);
             self.device.discard(slot)?;
         }
@@ -286,5 +302,18 @@ impl ReplayEngine<'_> {
         }
         self.state = state;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_point_that_ends_a_long_way_outlasts_nearer_ones() {
+        let mut points = vec![(0, 96_000, true), (1, 99_000, true), (2, 99_010, true), (3, 99_990, true)];
+        assert_eq!(least_useful(points.clone(), 0, 100_000), Some(2));
+        points.push((4, 100_005, false));
+        assert_eq!(least_useful(points, 0, 100_000), Some(4));
     }
 }

@@ -106,7 +106,7 @@ fn find(trace: &Trace) -> Result<Downloads> {
     for item in trace.lean_events(0) {
         let (at, event) = item?;
         downloads.follow(&event, calls.follow(&event), &space, at.launch);
-        space.apply(&event, None);
+        space.apply(&event);
     }
     // A program that was cut short may have been about to wait.
     if matches!(trace.catalog().ending, Some(Ending::Exited(_))) && recorded_fault(trace.catalog()).is_none()

@@ -40,7 +40,7 @@ struct SetUp {
 
 impl SetUp {
     fn note(&mut self, event: &Event) {
-        self.space.apply(event, None);
+        self.space.apply(event);
         match *event {
             Event::Map { span, kind: MemoryKind::Heap } => self.heap.insert(span),
             Event::Object(Object::Array(ref array)) => {
