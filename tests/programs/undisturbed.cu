@@ -2,6 +2,8 @@
 #include <cuda_runtime.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -12,6 +14,7 @@
 
 #include <atomic>
 #include <functional>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -152,7 +155,27 @@ static void plain() {
     printf("%u\n", results.data()[arguments[2] ? kCount : 1]);
 }
 
+// Blocks every signal, and meets SIGSEGV in the way that the second argument names. Its handler exits with 7.
+static void blocking() {
+    CHECK(cudaFree(nullptr));
+    signal(SIGSEGV, [](int) { _exit(7); });
+    const std::string way = arguments[2];
+    const auto fault = [] { *(volatile int *)sysconf(_SC_PAGESIZE) = 1; };
+    static sigjmp_buf unblocked;
+    if (sigsetjmp(unblocked, 1)) fault();
+    sigset_t all;
+    sigfillset(&all);
+    CHECK(pthread_sigmask(SIG_BLOCK, &all, nullptr));
+    if (way == "fault") fault();
+    if (way == "thread") std::thread(fault).join();
+    if (way == "jump") siglongjmp(unblocked, 1);
+    int number;
+    REQUIRE(kill(getpid(), SIGSEGV) == 0);
+    if (way == "unblock") CHECK(pthread_sigmask(SIG_UNBLOCK, &all, nullptr));
+    REQUIRE(sigwait(&all, &number) == 0 && number == SIGSEGV);
+}
+
 int main(int, char **given) {
     return run_mode(given, {{"closing", closing}, {"transfers", transfers}, {"small_stack", small_stack},
-                            {"fiber", fiber}, {"storing", storing}, {"plain", plain}});
+                            {"fiber", fiber}, {"storing", storing}, {"plain", plain}, {"blocking", blocking}});
 }

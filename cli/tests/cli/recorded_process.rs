@@ -1,7 +1,8 @@
 //! What happens inside the recorded process: the program is left as it is, and the trace is right or says that it is not.
 
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 use rewarp_trace::{Ending, Event, Origin, Trace};
@@ -79,6 +80,20 @@ fn a_program_may_close_or_replace_every_descriptor() {
         assert!(run.status.success() && run.out == "cudaErrorIllegalAddress\n", "{run:#?}");
         let report = Run::json(&run_on_cpu("explain", |rewarp| rewarp.arg(&trace).arg("--json")));
         assert!(report["failure"] == "illegal_access" && report["launch"] == 21, "{way}: {report:#}");
+    }
+}
+
+#[test]
+fn blocking_sigsegv_does_what_it_does_without_the_recorder() {
+    let [killed, handled, lives] = [11, 7 << 8, 0].map(ExitStatus::from_raw);
+    for (way, status) in
+        [("fault", killed), ("thread", killed), ("jump", handled), ("unblock", handled), ("wait", lives)]
+    {
+        let Recording { run, folder: _folder, .. } = record(&undisturbed(), &[], &["blocking", way]);
+        assert!(
+            run.status.code() == status.code() && run.status.signal() == status.signal(),
+            "{way}: {run:#?}"
+        );
     }
 }
 

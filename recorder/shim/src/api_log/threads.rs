@@ -9,6 +9,8 @@ use std::ffi::{CStr, c_int, c_void};
 use rewarp_trace::api_log::HostThread;
 use twox_hash::XxHash3_64;
 
+use crate::host::masks;
+
 /// Children are counted by their function, so that a library's own threads do not shift the program's. One more
 /// counter is for the threads of the driver and the shim, which are not the same in a rerun.
 const COUNTERS: usize = 256;
@@ -92,7 +94,7 @@ unsafe extern "C" fn pthread_create(
     });
     let origin = [current().0, place as u64, count.into()].map(u64::to_le_bytes);
     let name = HostThread(XxHash3_64::oneshot(origin.as_flattened()) | 1 << 63);
-    let child = Box::into_raw(Box::new((name, owner, Start { function, argument })));
+    let child = Box::into_raw(Box::new((name, owner, masks::blocked(), Start { function, argument })));
     // SAFETY: this is glibc's signature. The new thread owns `child`, if there is one.
     unsafe {
         let real = std::mem::transmute::<*mut c_void, Real>(crate::real::next_symbol(c"pthread_create"));
@@ -119,13 +121,14 @@ unsafe extern "C" fn begin() {
     )
 }
 
-unsafe extern "C" fn take_name(child: *mut (HostThread, Owner, Start)) -> Start {
+unsafe extern "C" fn take_name(child: *mut (HostThread, Owner, Option<masks::Blocked>, Start)) -> Start {
     // SAFETY: `pthread_create` gave the box up.
-    let (name, owner, start) = *unsafe { Box::from_raw(child) };
+    let (name, owner, blocked, start) = *unsafe { Box::from_raw(child) };
     NAME.set(name);
     OWNER.set(owner);
+    masks::inherit(blocked);
     if owner == Owner::Driver {
-        crate::host::masks::unblock_faults();
+        masks::unblock_faults();
     }
     start
 }

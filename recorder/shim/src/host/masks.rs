@@ -1,6 +1,6 @@
 //! Keeps `SIGSEGV` unblocked, since Linux kills a thread that faults with it blocked, and worker threads often block
 //! everything. A thread's mask cannot be changed from outside, so this holds from the start, with or without managed
-//! memory. The program is shown the masks that it asked for.
+//! memory. The program is shown the masks that it asked for, and a fault of its own under such a mask still kills it.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -19,7 +19,40 @@ next_functions! {
 static BLOCKING_HANDLERS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static IS_BLOCKED: Cell<bool> = const { Cell::new(false) };
+    static BLOCKED: Cell<Option<Blocked>> = const { Cell::new(None) };
+}
+
+/// The program has `SIGSEGV` blocked, along with the signals of these bits. `siglongjmp` and a handler's return put an
+/// earlier mask back unseen, which shows in that one of them is no longer blocked.
+#[derive(Clone, Copy)]
+pub struct Blocked(u64);
+
+/// For a new thread to [`inherit`].
+pub fn blocked() -> Option<Blocked> {
+    BLOCKED.get()
+}
+
+pub fn inherit(blocked: Option<Blocked>) {
+    BLOCKED.set(blocked);
+}
+
+/// Whether the program has `SIGSEGV` blocked in this thread, for which the kernel has the mask given.
+pub fn is_blocked(kernels: &sigset_t) -> bool {
+    BLOCKED.get().is_some_and(|Blocked(others)| others & !bits(kernels) == 0)
+}
+
+fn bits(set: &sigset_t) -> u64 {
+    // SAFETY: a set's first word is all that the kernel has of it.
+    unsafe { *std::ptr::from_ref(set).cast() }
+}
+
+fn kernels_mask() -> sigset_t {
+    // SAFETY: zeros are a set, which the call fills in.
+    unsafe {
+        let mut mask = std::mem::zeroed();
+        next::pthread_sigmask()(SIG_BLOCK, std::ptr::null(), &mut mask);
+        mask
+    }
 }
 
 pub fn prepare() {
@@ -59,20 +92,23 @@ unsafe fn change(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let (asked, was_blocked) = (new.as_ref().copied(), IS_BLOCKED.get());
+        let asked = new.as_ref().copied();
         let mut rest = asked;
         let is_named = rest.as_mut().is_some_and(take_from);
+        let was_blocked = BLOCKED.get().is_some() && is_blocked(&kernels_mask());
+        let stays_blocked = match how {
+            SIG_BLOCK => was_blocked || is_named,
+            SIG_SETMASK if asked.is_some() => is_named,
+            SIG_UNBLOCK => was_blocked && !is_named,
+            _ => was_blocked,
+        };
+        // A signal that was held may be delivered during the call.
+        BLOCKED.set(stays_blocked.then_some(Blocked(0)));
         let given = if how == SIG_UNBLOCK { asked } else { rest };
         let result = real(how, given.as_ref().map_or(std::ptr::null(), std::ptr::from_ref), old);
-        if result == 0 {
-            if was_blocked && !old.is_null() {
-                libc::sigaddset(old, SIGSEGV);
-            }
-            IS_BLOCKED.set(match how {
-                SIG_BLOCK => was_blocked || is_named,
-                SIG_SETMASK if asked.is_some() => is_named,
-                _ => was_blocked && !is_named,
-            });
+        BLOCKED.set(stays_blocked.then(|| Blocked(bits(&kernels_mask()))));
+        if result == 0 && was_blocked && !old.is_null() {
+            libc::sigaddset(old, SIGSEGV);
         }
         result
     }

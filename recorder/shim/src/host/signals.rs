@@ -246,8 +246,13 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
     let (handler, flags) = asked();
     // SAFETY: the kernel's records are valid throughout. A handler that takes one argument ignores the others.
     unsafe {
-        // The kernel lets no program ignore its own fault.
-        if handler == SIG_DFL || handler == SIG_IGN && (*info).si_code > 0 {
+        let is_fault = (*info).si_code > 0;
+        let is_blocked = number == libc::SIGSEGV && masks::is_blocked(&(*context).uc_sigmask);
+        if is_blocked && !is_fault {
+            return keeping_errno(|| hold(number, &*info, &mut *context));
+        }
+        // The kernel lets no program ignore or block its own fault.
+        if handler == SIG_DFL || is_fault && (handler == SIG_IGN || is_blocked) {
             return die(number, &*info, &mut *context);
         } else if handler == SIG_IGN {
             return;
@@ -269,6 +274,20 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
     // `abort` ends the program whatever its handler does.
     if number != libc::SIGABRT && asked().0 != SIG_DFL {
         let _ = CRASHED.compare_exchange(this_thread(), 0, Relaxed, Relaxed);
+    }
+}
+
+/// Leaves a signal that was sent to a thread that blocks it pending, for another thread or for `sigwait`.
+fn hold(number: c_int, info: &siginfo_t, context: &mut ucontext_t) {
+    block_signals();
+    // SAFETY: the record is the kernel's, which gives the thread this mask when the handler returns.
+    unsafe {
+        libc::sigaddset(&mut context.uc_sigmask, number);
+        if info.si_code == libc::SI_TKILL {
+            libc::raise(number)
+        } else {
+            libc::kill(libc::getpid(), number)
+        };
     }
 }
 
