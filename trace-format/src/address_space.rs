@@ -14,18 +14,13 @@ pub struct AddressSpace {
     pub device: SpanSet,
     pub pinned: SpanSet,
     /// A module's variable counts as one.
-    pub allocations: SpanMap<Allocated>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allocated {
-    pub kind: MemoryKind,
+    pub allocations: SpanMap<MemoryKind>,
 }
 
 impl AddressSpace {
     /// Gives the allocations that the event ends: by freeing them, or by unmapping their start.
-    pub fn apply(&mut self, event: &Event) -> Vec<(Span, Allocated)> {
-        let mut allocate = |span, kind| self.allocations.insert(span, Allocated { kind });
+    pub fn apply(&mut self, event: &Event) -> Vec<(Span, MemoryKind)> {
+        let mut allocate = |span, kind| self.allocations.insert(span, kind);
         match *event {
             Event::Allocate { span, kind } => drop(allocate(span, kind)),
             Event::Map { span, kind } => {
@@ -103,7 +98,7 @@ mod tests {
         );
 
         let ended = space.apply(&Event::Unmap { span: block });
-        assert_eq!(ended, [(Span::new(0x1200, 16), Allocated { kind: MemoryKind::Device })]);
+        assert_eq!(ended, [(Span::new(0x1200, 16), MemoryKind::Device)]);
         assert!(space.allocations.spans().eq([variable]) && space.mapped.iter().eq([variable]));
     }
 }

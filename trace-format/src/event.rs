@@ -332,6 +332,13 @@ pub struct Launch {
     pub cluster: Option<Dim3>,
 }
 
+impl Launch {
+    /// The whole 64-bit words of its parameters. Any of them may be a pointer.
+    pub fn words(&self) -> impl Iterator<Item = u64> + Clone {
+        self.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
+    }
+}
+
 /// Where the bytes of an [`Event::Write`] came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {

@@ -166,6 +166,11 @@ impl SpanSet {
         below.take_while(move |member| member.intersection(span).is_some())
     }
 
+    /// The parts of `span` that are in the set, highest first.
+    pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.overlapping(span).filter_map(move |member| member.intersection(span))
+    }
+
     /// The parts of `span` that are not in the set.
     pub fn missing(&self, span: Span) -> Vec<Span> {
         let mut rest = SpanSet::from_iter([span]);

@@ -33,7 +33,7 @@ mod scratch;
 pub mod sketch;
 mod span_map;
 
-pub use address_space::{AddressSpace, Allocated};
+pub use address_space::AddressSpace;
 pub use draft::{Draft, check_replaceable, link_new};
 pub use error::Error;
 pub use event::concurrency::Concurrency;

@@ -45,7 +45,7 @@ impl Allocations {
         let variables = trace.catalog().modules.iter().flat_map(|module| &module.variables);
         let names = variables.map(|variable| (variable.span, variable.name.clone())).collect();
         let mut all = Allocations { names, ..Allocations::default() };
-        space.allocations.iter().for_each(|&(span, allocated)| all.add(span, allocated.kind, None));
+        space.allocations.iter().for_each(|&(span, kind)| all.add(span, kind, None));
         Ok(Allocations { space, ..all })
     }
 

@@ -6,11 +6,13 @@
 
 use rewarp_isa::dataflow::operation_name;
 use rewarp_replayer::{Budget, Work};
+use rewarp_trace::history::Space;
 use rewarp_trace::{Span, SpanSet};
 
 use crate::block::Program;
+use crate::chain::{Cursor, Walk};
 use crate::value::{Float, Type, Value};
-use crate::{Result, Tracer};
+use crate::{Action, Link, Result, Spot, Tracer};
 
 const EXPERIMENT_WORK: Work = Work::seconds(5);
 /// An output is searched for a NaN in so many of its changed pages.
@@ -55,6 +57,27 @@ impl Program {
 }
 
 impl Tracer<'_> {
+    /// Goes on to an input of this launch that the chain's value depends on, if the chain knows where the launch left that.
+    pub(crate) fn experiment(&mut self, launch: u64, walk: &mut Walk) -> Result<Option<Cursor>> {
+        let Some((_, result, value)) = walk.result.take().filter(|it| it.0 == launch) else {
+            return Ok(None);
+        };
+        let description = format!("launch {launch} {}", self.session.label(launch)?);
+        let link = |it: &Factor| {
+            let spot = Spot::Event { description: description.clone(), launch, call: None };
+            Link::new(spot, Action::Loads(Space::Global, it.span), Some(it.value))
+        };
+        let factors = self.factors(launch, result, value)?;
+        let Some((first, others)) = factors.split_first() else { return Ok(None) };
+        walk.chain.push(Link { passed_over: others.iter().map(link).collect(), ..link(first) });
+        walk.chain.note(format!(
+            "the history of launch {launch} does not show the way; its input is the one without which its result goes, in runs \
+             with parts of its inputs set to zero"
+        ));
+        let before = self.session.position(launch, false)?;
+        Ok(Some(Cursor::Memory { before, span: first.span, value: Some(first.value) }))
+    }
+
     /// Inputs without which the launch does not leave `value` at `result`: a NaN first, and else the largest. It is empty
     /// if experiments cannot tell.
     pub(crate) fn factors(&mut self, launch: u64, result: Span, value: Value) -> Result<Vec<Factor>> {

@@ -336,7 +336,7 @@ impl Tracer<'_> {
         let mut walk = self.walk_at(self.session.position(launch, false)?, MAX_HOPS, CHAIN_WORK)?;
         let argument = bounds.and_then(|bounds| {
             let within = walk.allocations.live_at(bounds.start).filter(|it| it.span.covers(bounds))?.span;
-            let words = block.launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            let words = block.launch.words();
             words.filter(|word| (within.start..=bounds.start).contains(word)).max()
         });
 

@@ -26,6 +26,7 @@ mod link;
 mod local_arrays;
 mod path;
 mod place;
+mod routes;
 mod shared_arrays;
 mod taps;
 mod value;

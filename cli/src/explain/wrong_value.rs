@@ -23,12 +23,11 @@ impl Page<'_> {
         &mut self,
         WrongValue { symptom, origin, refusal }: &WrongValue,
         refusals: &[Refusal],
-        suspicion: Option<&Suspicion>,
+        races: Option<&Suspicion>,
     ) -> Result<()> {
         let (value, chain) = (symptom.value(), origin.as_ref().ok());
         let defect = chain.and_then(|chain| chain.defects.first());
         let overflow = chain.and_then(Chain::overflow);
-        let races = suspicion.filter(|it| !it.report.races.is_empty());
         self.json["failure"] = "wrong_value".into();
         let writer = chain.and_then(|chain| chain.links.iter().find_map(Link::place));
         let blamed = match (defect, refusal, overflow) {

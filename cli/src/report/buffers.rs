@@ -121,8 +121,7 @@ fn usual_spans(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Span>> {
     let launch = session.launch(subject.launch)?;
-    let pointers: BTreeSet<_> =
-        launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    let pointers: BTreeSet<_> = launch.words().collect();
     let mut touched = match session.touched(subject.launch) {
         Err(Error::NeedsGpu(_)) if session.trace().pack()?.is_some() => {
             session.trace().catalog().addresses.clone()

@@ -52,7 +52,7 @@ impl Map {
         if !self.is_shared {
             return vec![self.clone()];
         }
-        let inside = spans.overlapping(self.span).filter_map(|span| span.intersection(self.span));
+        let inside = spans.within(self.span);
         let part =
             |span: Span| Map { span, offset: self.offset + (span.start - self.span.start), ..self.clone() };
         inside.chain(spans.missing(self.span)).map(part).collect()

@@ -72,9 +72,7 @@ impl ReplayEngine<'_> {
     /// A pack has only some of the memory.
     fn mapped_parts(&self, spans: &[Span]) -> Vec<Span> {
         let mapped = &self.state.space.mapped;
-        let parts = spans
-            .iter()
-            .flat_map(|&span| mapped.overlapping(span).filter_map(move |it| it.intersection(span)));
+        let parts = spans.iter().flat_map(|&span| mapped.within(span));
         parts.collect::<rewarp_trace::SpanSet>().iter().collect()
     }
 

@@ -13,10 +13,7 @@ impl Session {
     pub fn reach(&mut self, launch: u64) -> Result<SpanSet, Error> {
         let mapped = self.trace.address_space(launches::get(&self.trace, launch)?.0)?.mapped;
         let touched = self.touched(launch)?;
-        Ok(touched
-            .iter()
-            .flat_map(|span| mapped.overlapping(span).filter_map(move |it| it.intersection(span)))
-            .collect())
+        Ok(touched.iter().flat_map(|span| mapped.within(span)).collect())
     }
 
     /// What a launch leaves in `result` if `zeroed`, a part of its [`Session::reach`], holds zeros when it begins. `None` if

@@ -50,7 +50,7 @@ fn listed(spans: &SpanSet) -> String {
 }
 
 fn common(a: &SpanSet, b: &SpanSet) -> SpanSet {
-    a.iter().flat_map(|span| b.overlapping(span).filter_map(move |it| it.intersection(span))).collect()
+    a.iter().flat_map(|span| b.within(span)).collect()
 }
 
 impl Opening {
@@ -207,7 +207,7 @@ impl Session {
     fn allocations_before(&self, launch: u64) -> Result<Vec<Span>, Error> {
         let (at, _) = launches::get(&self.trace, launch)?;
         let allocations = self.trace.address_space(at)?.allocations;
-        Ok(allocations.iter().filter(|it| it.1.kind != MemoryKind::Variable).map(|it| it.0).collect())
+        Ok(allocations.iter().filter(|it| it.1 != MemoryKind::Variable).map(|it| it.0).collect())
     }
 
     /// All that the launch has a pointer into: the most that it is taken to store to, where probes cannot tell.

@@ -255,9 +255,7 @@ impl Session {
             accesses.filter(|access| access.space == Space::Global).filter_map(|access| access.span);
         let wanted: SpanSet = touched.map(|span| span.rounded_out(EXCERPT_UNIT)).chain(variables).collect();
 
-        let known = wanted
-            .iter()
-            .flat_map(|span| catalog.addresses.overlapping(span).filter_map(move |it| it.intersection(span)));
+        let known = wanted.iter().flat_map(|span| catalog.addresses.within(span));
 
         let (mut excerpts, mut room) = (Vec::new(), EXCERPT_LIMIT);
         for span in known.collect::<Vec<_>>() {

@@ -40,6 +40,6 @@ impl Unwritten {
     }
 
     pub fn within(&self, span: Span) -> impl Iterator<Item = Span> {
-        self.0.overlapping(span).filter_map(move |it| it.intersection(span))
+        self.0.within(span)
     }
 }

@@ -53,10 +53,11 @@ impl Symptom {
     }
 
     pub(super) fn asked(trace: &Trace, numeral: &Numeral) -> Result<Symptom> {
-        let guessed = rarest(trace, numeral, &|bytes| returned::values(bytes))?;
+        let copies = last_copies(trace)?;
+        let guessed = rarest(trace, &copies, numeral, &returned::values)?;
         let others = OTHER_TYPES
             .iter()
-            .map(|&(size, ty)| rarest(trace, numeral, &|it| returned::values_as(it, size, ty)));
+            .map(|&(size, ty)| rarest(trace, &copies, numeral, &|it| returned::values_as(it, size, ty)));
         let found = std::iter::once(Ok(guessed)).chain(others).find_map(Result::transpose);
         found.unwrap_or_else(|| Err(Error::NotReturned(numeral.text.clone())))
     }
@@ -94,7 +95,9 @@ impl Symptom {
                 if let Some(&Value { size, ty, .. }) =
                     matching.next().filter(|_| is_telling && matching.next().is_none())
                 {
-                    let found = rarest(trace, numeral, &|bytes| returned::values_as(bytes, size.into(), ty))?;
+                    let found = rarest(trace, &last_copies(trace)?, numeral, &|bytes| {
+                        returned::values_as(bytes, size.into(), ty)
+                    })?;
                     return Ok(found.map(|it| Symptom { choice: Choice::Printed, ..it }));
                 }
             }
@@ -111,10 +114,19 @@ impl Symptom {
     }
 }
 
+fn last_copies(trace: &Trace) -> Result<Vec<returned::Copy>> {
+    returned::copies_before(trace, trace.catalog().end, MOST_COPIES)
+}
+
 /// The closest match. A value that is wrong in one place may be the usual one in another, so of equals it is the latest at
 /// the address that has it least often.
-fn rarest(trace: &Trace, numeral: &Numeral, read: &dyn Fn(&[u8]) -> Vec<Value>) -> Result<Option<Symptom>> {
-    let (copies, mut room) = (returned::copies_before(trace, trace.catalog().end, MOST_COPIES)?, MOST_BYTES);
+fn rarest(
+    trace: &Trace,
+    copies: &[returned::Copy],
+    numeral: &Numeral,
+    read: &dyn Fn(&[u8]) -> Vec<Value>,
+) -> Result<Option<Symptom>> {
+    let mut room = MOST_BYTES;
     // By a copy's start and an element: the distance, how often, and the latest copy.
     let mut matches = FxHashMap::<(u64, usize), (f64, usize, usize)>::default();
     for (nth, copy) in copies.iter().enumerate() {

@@ -76,8 +76,7 @@ impl Downloads {
                 self.pending.iter_mut().for_each(|it| it.is_followed_by_output = true);
             }
             Event::Launch(ref launch) => {
-                let words = || launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-                self.pending.retain(|it| !it.is_drained && !words().any(|word| it.to.contains(word)));
+                self.pending.retain(|it| !it.is_drained && !launch.words().any(|word| it.to.contains(word)));
             }
             Event::Free { address } => {
                 let freed = space.allocations.span_at(address);

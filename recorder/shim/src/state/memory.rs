@@ -199,7 +199,7 @@ impl Memory {
 
     /// The mapped parts of `span`.
     pub fn blocks_in(&self, span: Span) -> impl Iterator<Item = Span> {
-        self.blocks.overlapping(span).filter_map(move |hit| hit.intersection(span))
+        self.blocks.within(span)
     }
 
     /// The allocation or variable at `address`; or else, as in virtual memory, all the blocks around it.

@@ -91,7 +91,7 @@ impl RestorePointStore for Cpu {
         pages.sort_unstable_by_key(|&(place, _)| std::cmp::Reverse(place));
         for (_, kept) in pages {
             let Change { span, ref before } = kept.change;
-            for part in self.mapped.overlapping(span).filter_map(|it| it.intersection(span)) {
+            for part in self.mapped.within(span) {
                 match before {
                     Some(bytes) => self
                         .memory

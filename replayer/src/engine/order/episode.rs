@@ -36,7 +36,7 @@ pub(super) struct Work {
 pub fn addresses_given(trace: &Trace, event: &Event) -> Vec<u64> {
     match event {
         Event::Launch(launch) => {
-            let words = launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            let words = launch.words();
             words
                 .filter(|&word| word < u64::MAX && trace.catalog().addresses.covers(Span::new(word, 1)))
                 .collect()

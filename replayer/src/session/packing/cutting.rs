@@ -195,7 +195,7 @@ impl Cutter<'_> {
             results.sketch.take_if(|sketch| !sketch.spans.iter().all(|&span| self.plan.kept.covers(span)));
             for (address, data) in std::mem::take(&mut results.pieces) {
                 let (span, bytes) = (Span::new(address, data.size()), self.source.bytes(&data)?);
-                for part in self.plan.kept.overlapping(span).filter_map(|kept| kept.intersection(span)) {
+                for part in self.plan.kept.within(span) {
                     let bytes = &bytes[(part.start - address) as usize..][..part.len as usize];
                     results.pieces.push((part.start, self.writer.store(bytes)?));
                 }

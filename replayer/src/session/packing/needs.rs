@@ -81,11 +81,6 @@ fn tensor_of(map: &[u8; 128]) -> Option<Span> {
     is_plausible.then(|| Span::new(word(0) | word(1) << 32, len))
 }
 
-/// Any of them may be a pointer.
-fn words(launch: &Launch) -> impl Iterator<Item = u64> {
-    launch.parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
-}
-
 impl Needs {
     fn add(&mut self, set_up: &SetUp, launch: &Launch, Footprint { touched, unmarked }: Footprint) {
         let reach = if unmarked.bulk_copies { LONGEST_BULK_COPY } else { 0 };
@@ -93,11 +88,11 @@ impl Needs {
             touched.iter().map(|it| Span::new(it.start, it.len.saturating_add(reach))).collect();
         let tensors = if unmarked.tensor_maps { set_up.tensors(&launch.parameters) } else { Vec::new() };
         if unmarked.anything || unmarked.tensor_maps && tensors.is_empty() {
-            spans.extend(words(launch).filter_map(|word| set_up.rest_from(word)));
+            spans.extend(launch.words().filter_map(|word| set_up.rest_from(word)));
         }
         spans.extend(tensors);
         spans.extend(set_up.objects.iter().filter(|_| unmarked.textures || unmarked.anything));
-        let pointed = words(launch).map(|word| Span::new(word, 1));
+        let pointed = launch.words().map(|word| Span::new(word, 1));
         for allocation in
             spans.iter().copied().chain(pointed).flat_map(|it| set_up.space.allocations.overlapping(it))
         {
@@ -159,7 +154,7 @@ pub fn kept_parts(to: Rect, from: Rect, kept: &SpanSet) -> impl Iterator<Item = 
 
 /// The parts of `span` that are in `set`, lowest first.
 pub fn within(span: Span, set: &SpanSet) -> Vec<Span> {
-    let mut parts: Vec<_> = set.overlapping(span).filter_map(|it| it.intersection(span)).collect();
+    let mut parts: Vec<_> = set.within(span).collect();
     parts.reverse();
     parts
 }
