@@ -23,6 +23,8 @@ pub fn ptx(starts_early: bool) -> String {
 const SLOT_LEN: u64 = 16 << 20;
 const SLOTS: u64 = 1 << 16;
 const THREADS: u32 = 256;
+/// What one block of `find_nonzero` looks at.
+pub const SCANNED_LEN: u64 = 16 * THREADS as u64;
 const LIST_LEN: usize = 1 << 20;
 const STAGED_PAGES: usize = 128;
 
@@ -32,6 +34,7 @@ pub struct PageReader {
     stream: Handle,
     hash_kernel: Handle,
     copy_kernel: Handle,
+    nonzero_kernel: Handle,
     buffer: HostBuffer,
     pub mover: Mover,
 }
@@ -50,12 +53,24 @@ impl PageReader {
             mover: Mover::new(driver, module, stream, starts_early)?,
             hash_kernel: driver.function(module, "hash_pages")?,
             copy_kernel: driver.function(module, "copy_pages")?,
+            nonzero_kernel: driver.function(module, "find_nonzero")?,
             buffer: HostBuffer::at(driver, address, LIST_LEN + STAGED_PAGES * PAGE_LEN)?,
         };
         // A first launch may wait for the whole context, so it comes before the program has work running.
         reader.hash(&[(0, 0)])?;
         reader.read(&[(0, 0)], |_, _| {})?;
+        reader.holds_only_zeros(reader.buffer.address() + LIST_LEN as u64, SCANNED_LEN)?;
         Ok(reader)
+    }
+
+    /// It reads no list from the host, and so answers sooner than hashes would. `len` is a multiple of [`SCANNED_LEN`].
+    pub fn holds_only_zeros(&mut self, address: u64, len: u64) -> Result<bool, CallError> {
+        self.buffer.bytes()[..4].fill(0);
+        let parameters = [address, self.buffer.address()].map(u64::to_le_bytes);
+        let shape = Shape::linear((len / SCANNED_LEN) as u32, THREADS);
+        self.driver.launch(self.nonzero_kernel, shape, self.stream, parameters.as_flattened())?;
+        self.driver.synchronize(self.stream)?;
+        Ok(self.buffer.bytes()[..4] == [0; 4])
     }
 
     pub fn hash(&mut self, pages: &[Page]) -> Result<Vec<u64>, CallError> {

@@ -15,6 +15,9 @@ pub fn run(kernel: &str, launch: &Launch) -> Result {
     if kernel == rewarp_driver::sketches::KERNEL {
         return sketch_span(launch.parameters).map_err(|_| Status::ILLEGAL_ADDRESS);
     }
+    if kernel == "find_nonzero" {
+        return find_nonzero(launch).map_err(|_| Status::ILLEGAL_ADDRESS);
+    }
     let mut parameters = [[0; 8]; 3];
     parameters.as_flattened_mut().iter_mut().zip(launch.parameters).for_each(|(to, from)| *to = *from);
     let [list, staging, room] = parameters.map(u64::from_le_bytes);
@@ -42,6 +45,13 @@ pub fn run(kernel: &str, launch: &Launch) -> Result {
 
 fn words_of(parameters: &[u8]) -> Vec<u64> {
     parameters.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()
+}
+
+fn find_nonzero(launch: &Launch) -> std::result::Result<(), Error> {
+    let [address, found] = words_of(launch.parameters)[..] else { return Ok(()) };
+    let mut bytes = vec![0; (launch.grid.volume() * rewarp_driver::pages::SCANNED_LEN) as usize];
+    MEMORY.read(address, &mut bytes)?;
+    MEMORY.write(found, &u32::from(bytes.iter().fold(0, |all, byte| all | byte) != 0).to_le_bytes())
 }
 
 fn is_cancelled(control: u64, batch: u64) -> std::result::Result<bool, Error> {

@@ -82,9 +82,10 @@ impl Unwinder {
 fn pages_for(access: &Access, bounds: Span, openings: usize) -> Span {
     let (page, is_store) = (access.address / PAGE * PAGE, access.kind != HostAccessKind::Load);
     let doublings = openings.saturating_sub(OPENINGS.0).div_ceil(OPENINGS_PER_DOUBLING).min(20);
-    // A trip to the device costs as much for 64 KiB as for a page, but each page that is stored to gets its own line.
-    let least =
-        Span::new(page, PAGE).rounded_out((PAGE << doublings).max(if is_store { PAGE } else { page::SIZE }));
+    // A trip to the device costs little more for 64 KiB than for a page. But the first load is often of a lone scalar,
+    // and each page that is stored to gets its own line.
+    let width = if is_store || openings == 0 { PAGE } else { page::SIZE };
+    let least = Span::new(page, PAGE).rounded_out((PAGE << doublings).max(width));
     let mut sweeps = SWEEPS.get();
     let known = sweeps.iter().position(|&(end, _, stores)| end == page && stores == is_store);
     let len = known.map_or(PAGE, |it| (2 * sweeps[it].1).min(MOST_READ_AHEAD));

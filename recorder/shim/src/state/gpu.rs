@@ -10,7 +10,7 @@ use rewarp_trace::happens_before::HappensBefore;
 use rewarp_trace::{ContextId, DeviceInfo, Event, Origin, Span, SpanSet, StreamId, page};
 
 use super::log::Log;
-use super::memory::pages_of;
+use super::memory::{BLOCK, pages_of};
 use crate::mode;
 use crate::real::{driver, relaxed};
 
@@ -205,6 +205,13 @@ impl Gpu {
 
     /// Logs what newly mapped memory holds, apart from pages of zeros.
     pub fn log_contents(&mut self, spans: &[Span], origin: Origin, log: &mut Log) {
+        // Libraries allocate and free a little memory in each call, and the driver mostly gives it a cleared block.
+        if let &[Span { start, len: len @ BLOCK }] = spans
+            && let Some(owner) = self.contexts.owner_of(start).filter(|_| start.is_multiple_of(BLOCK))
+            && self.with_pages(owner, log, |reader, _| reader.holds_only_zeros(start, len)) == Some(true)
+        {
+            return;
+        }
         let mut pages = pages_of(spans);
         let mut hashes = self.hash_pages(&pages, log).unwrap_or_default().into_iter();
         pages.retain(|_| hashes.next().is_some_and(|hash| hash != page::ZERO_HASH));
