@@ -37,6 +37,7 @@ def atomics(check: Check) -> None:
     for _ in range(ATOMIC_RUNS):
         passes(check, paging(check), "atomics", "64", "5000000")
     require_verified(check)
+    passes(check, paging(check), "atomics", "64", "5000000", "disguised")
 
 
 def model(check: Check, first: int) -> None:

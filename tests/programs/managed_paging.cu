@@ -1,15 +1,18 @@
 // What programs rely on when the host and kernels share managed memory. Each mode checks its own results and prints "ok".
 // Kernels that wait for the host give up after a while. Run it only under the recorder on a GPU that others use.
 #include "modes.h"
+#include <aio.h>
 #include <atomic>
 #include <csetjmp>
 #include <csignal>
 #include <fcntl.h>
 #include <fstream>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <thread>
@@ -41,11 +44,16 @@ __global__ void count_up(int *total, int rounds) {
     for (int i = 0; i < rounds; i++) atomicAdd_system(total, 1);
 }
 
-// Arguments: blocks, and additions of the host.
+__global__ void count_up_disguised(size_t inverted, int rounds) {
+    for (int i = 0; i < rounds; i++) asm volatile("red.global.sys.add.u32 [%0], 1;" ::"l"(~inverted) : "memory");
+}
+
+// Arguments: blocks, additions of the host, and anything to hide the pointer.
 static void atomics() {
     int *total = managed<int>(1), blocks = argument(2), own = argument(3);
     *total = 0;
-    count_up<<<blocks, kCount>>>(total, 200);
+    if (arguments[4]) count_up_disguised<<<blocks, kCount>>>(~(size_t)total, 200);
+    else count_up<<<blocks, kCount>>>(total, 200);
     for (int i = 0; i < own; i++) __sync_fetch_and_add(total, 1);
     CHECK(cudaDeviceSynchronize());
     REQUIRE(*total == own + blocks * kCount * 200);
@@ -250,6 +258,28 @@ static void system_calls() {
         REQUIRE(std::ofstream("managed_paging.tmp").write((char *)from, kSize).good());
         REQUIRE(std::ifstream("managed_paging.tmp").read((char *)to, kSize).good());
     });
+    passes([&] {
+        REQUIRE(syscall(SYS_write, ends[0], from, kSize) == kSize && syscall(SYS_read, ends[1], to, kSize) == kSize);
+    });
+    passes([&] {
+        REQUIRE(syscall(SYS_writev, ends[0], out, 2) == kSize && ioctl(ends[1], FIONREAD, to) == 0 && *to == kSize);
+        REQUIRE(syscall(SYS_readv, ends[1], in, 2) == kSize && syscall(SYS_fstat, file, about) == 0);
+        REQUIRE(about->st_size == kSize && syscall(SYS_fstat, file, 8) == -1 && errno == EFAULT);
+        *about = {};  // Its times would differ in a rerun.
+    });
+    passes([&] {
+        static std::atomic<bool> is_told;
+        aiocb request = {file}, *requests[] = {&request};
+        request.aio_buf = from, request.aio_nbytes = kSize, request.aio_sigevent.sigev_notify = SIGEV_NONE;
+        REQUIRE(aio_write(&request) == 0);
+        add_and_wait(to, kWords, 0);
+        REQUIRE(aio_suspend(requests, 1, nullptr) == 0 && aio_return(&request) == kSize && request.aio_buf == from);
+        request.aio_buf = to, request.aio_sigevent.sigev_notify = SIGEV_THREAD;
+        request.aio_sigevent.sigev_notify_function = [](sigval) { is_told = true; };
+        REQUIRE(aio_read(&request) == 0);
+        for (int tries = 0; tries < 10'000 && !is_told; ++tries) usleep(1000);
+        REQUIRE(is_told && aio_return(&request) == kSize);
+    });
     // The pages are closed again while the call blocks.
     passes([&] {
         std::thread reader([&] { REQUIRE(recv(ends[1], to, kSize, MSG_WAITALL) == kSize); });
@@ -279,7 +309,8 @@ static void signals() {
 
     add_and_wait(counts, kCount, 10);
     auto *guarded = (volatile char *)mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (sigsetjmp(recovery, 1) == 0) *guarded = 1;
+    for (volatile int time = 0; time < 2; time = time + 1)
+        if (sigsetjmp(recovery, 1) == 0) *guarded = 1;
     add_and_wait(counts, kCount, 10);
     raise(SIGUSR1);
     add_and_wait(counts, kCount, 10);
@@ -291,7 +322,31 @@ static void signals() {
     }).join();
     signal(SIGSEGV, SIG_IGN);
     add_and_wait(counts, kCount, 10);
-    REQUIRE(counts[0] == 41 && counts[1] == 41 && counts[2] == 41 && counts[3] == 40);
+    REQUIRE(counts[0] == 42 && counts[1] == 41 && counts[2] == 41 && counts[3] == 40);
+    puts("ok");
+}
+
+// The handler faults too, which kills the program.
+static void faulting_handler() {
+    counts = managed();
+    add_and_wait(counts, kCount, 0);
+    static const auto fault = [] { *(volatile int *)sysconf(_SC_PAGESIZE) = 1; };
+    signal(SIGSEGV, [](int) { counts[0]++ ? _exit(7) : fault(); });
+    fault();
+}
+
+// Starts itself again with every signal blocked.
+static void inherited_mask() {
+    sigset_t mask;
+    if (!arguments[2]) {
+        sigfillset(&mask);
+        syscall(SYS_rt_sigprocmask, SIG_BLOCK, &mask, nullptr, 8);
+        execl("/proc/self/exe", arguments[0], arguments[1], "again", nullptr);
+    }
+    unsigned *values = managed();
+    *values = 1;
+    add_and_wait(values, 1, 1);
+    REQUIRE(*values == 2 && sigprocmask(SIG_BLOCK, nullptr, &mask) == 0 && sigismember(&mask, SIGSEGV));
     puts("ok");
 }
 
@@ -408,5 +463,6 @@ int main(int, char **given) {
                             {"host-functions", host_functions}, {"system-calls", system_calls}, {"signals", signals},
                             {"fork", forking}, {"other-process", other_process}, {"oversubscribed", oversubscribed},
                             {"scattered", scattered}, {"reused", reused}, {"wild-index", wild_index},
-                            {"missing-wait", missing_wait}});
+                            {"missing-wait", missing_wait}, {"faulting-handler", faulting_handler},
+                            {"inherited-mask", inherited_mask}});
 }

@@ -59,7 +59,21 @@ verifies_and_reruns! {
 
 #[test]
 fn atomics_of_the_host_and_a_kernel_give_the_exact_total() {
-    assert_verified(&passing("", "atomics 2 500000"), "atomics");
+    for mode in ["atomics 2 500000", "atomics 2 500000 disguised"] {
+        assert_verified(&passing("", mode), mode);
+    }
+}
+
+#[test]
+fn a_program_may_start_with_sigsegv_blocked() {
+    passing("", "inherited-mask");
+}
+
+#[test]
+fn a_fault_in_the_programs_own_handler_kills_it() {
+    let folder = folder_with(PAGING);
+    let out = folder.run(&format!("{RECORD} ./program faulting-handler; echo $?"), 0).out;
+    assert_eq!(out, "139\n");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rewarp_isa::ptx::observes_others;
+use rewarp_isa::ptx::{is_system_atomic, observes_others};
 
 use crate::calls::{callees, reachable_code};
 use crate::cubin::Cubin;
@@ -22,6 +22,16 @@ impl Code<'_> {
                 Ok(reachable_code(&cubin, kernel).any(|op| op.observes_others(cubin.sm)))
             }
             Code::Ptx(text) => any_in_ptx(text, kernel, |it| observes_others(it.opcode, &it.modifiers)),
+        }
+    }
+
+    pub fn has_system_atomics(&self, kernel: &str) -> Result<bool, Error> {
+        match self {
+            Code::Cubin(bytes) => {
+                let cubin = Cubin::parse(bytes)?;
+                Ok(reachable_code(&cubin, kernel).any(|op| op.is_system_atomic(cubin.sm)))
+            }
+            Code::Ptx(text) => any_in_ptx(text, kernel, |it| is_system_atomic(it.opcode, &it.modifiers)),
         }
     }
 

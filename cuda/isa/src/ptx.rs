@@ -58,6 +58,10 @@ pub fn observes_others(opcode: &str, modifiers: &[&str]) -> bool {
     !is_private && (opcode == "atom" || opcode == "ld" && is_uncached)
 }
 
+pub fn is_system_atomic(opcode: &str, modifiers: &[&str]) -> bool {
+    ["atom", "red"].contains(&opcode) && modifiers.contains(&"sys")
+}
+
 /// Compilers write `atom` whether or not they want its result, so `is_used` tells.
 pub fn repeatability(
     opcode: &str,

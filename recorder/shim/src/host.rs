@@ -11,6 +11,7 @@ pub mod memory;
 pub mod other_processes;
 pub mod output;
 mod page_faults;
+mod raw_calls;
 pub mod shadow;
 pub mod signals;
 pub mod stack;
@@ -56,6 +57,7 @@ extern "C" fn at_load() {
     bounce::prepare();
     masks::prepare();
     other_processes::prepare();
+    raw_calls::prepare();
     touching::prepare();
     signals::prepare();
     if std::env::var_os(VARIABLE).is_some() {

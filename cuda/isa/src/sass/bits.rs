@@ -24,6 +24,14 @@ impl Op {
         }
     }
 
+    /// Whether it is an atomic that the host's atomics must not get between.
+    pub fn is_system_atomic(self, sm: u32) -> bool {
+        let strong_in_system = if sm < 80 { 11 } else { 10 };
+        // ATOM, ATOMG and RED: of integers, compare-and-swap, and of floats.
+        matches!(self.operation(), 0x18a | 0x1a8 | 0x18e | 0x18b | 0x1a9 | 0x1a2 | 0x1a3 | 0x1a6)
+            && self.0 >> 77 & 0xf == strong_in_system
+    }
+
     /// The encodings are the same from sm_75 to sm_120, except that floats have opcodes of their own from sm_90 on.
     pub fn repeatability(self) -> Option<Repeatability> {
         const NO_REGISTER: u128 = 255;

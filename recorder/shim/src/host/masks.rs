@@ -57,6 +57,30 @@ fn kernels_mask() -> sigset_t {
 
 pub fn prepare() {
     next::find_all();
+    // A program can be started with it blocked.
+    let mut inherited = kernels_mask();
+    if take_from(&mut inherited) {
+        block_for_program(&inherited);
+    }
+}
+
+fn block_for_program(kernels: &sigset_t) {
+    BLOCKED.set(Some(Blocked(bits(kernels))));
+    set(kernels);
+}
+
+/// Runs the program's handler of `SIGSEGV`, during which the kernel would have blocked that. A signal that Linux never
+/// sends is blocked in its place, to show whether a jump out of the handler has put the mask back.
+pub fn in_fault_handler(handler: impl FnOnce()) {
+    let (before, mut mask) = (BLOCKED.get(), kernels_mask());
+    // SAFETY: a set, and a signal that exists.
+    if unsafe {
+        libc::sigismember(&mask, libc::SIGSTKFLT) == 0 && libc::sigaddset(&mut mask, libc::SIGSTKFLT) == 0
+    } {
+        block_for_program(&mask);
+    }
+    handler();
+    BLOCKED.set(before);
 }
 
 /// For the shim, which means what it says.

@@ -269,7 +269,13 @@ unsafe extern "C-unwind" fn on_signal(number: c_int, info: *mut siginfo_t, conte
         if flags & SA_RESETHAND != 0 {
             signal(number, SIG_DFL);
         }
-        std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context);
+        let handle = || std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context);
+        let is_deferred = number == libc::SIGSEGV && flags & libc::SA_NODEFER == 0;
+        if is_deferred && PAGING.load(Relaxed) == std::process::id() {
+            masks::in_fault_handler(handle);
+        } else {
+            handle();
+        }
     }
     // `abort` ends the program whatever its handler does.
     if number != libc::SIGABRT && asked().0 != SIG_DFL {

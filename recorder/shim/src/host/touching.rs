@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use super::libc_calls::keeping_errno;
+use super::raw_calls;
 use crate::pager::{self, PAGE};
 use crate::real::next_symbol;
 
@@ -45,11 +46,12 @@ macro_rules! hooks {
 
 // By how many of the first arguments may be pointers.
 hooks! {
+    0: syscall;
     1: open open64 __open_2 __open64_2 creat creat64 fopen fopen64 freopen freopen64 opendir access chdir chmod mkdir rmdir
         unlink remove truncate truncate64 getcwd pipe pipe2 poll;
     2: openat openat64 rename link symlink readlink stat stat64 lstat lstat64 fstat fstat64 nanosleep getrusage waitpid
         epoll_wait;
-    3: fstatat fstatat64 __xstat __xstat64 __lxstat __lxstat64 __fxstat __fxstat64;
+    3: ioctl fstatat fstatat64 __xstat __xstat64 __lxstat __lxstat64 __fxstat __fxstat64;
 }
 
 impl Function {
@@ -85,16 +87,20 @@ extern "C" fn touch(function: &Function, arguments: &[u64; 6]) -> *mut c_void {
         unsafe { *libc::__errno_location() = libc::ENOSYS };
         -1
     }
-    let managed = arguments[..function.argument_count].iter().filter(|&&it| pager::may_hold(it));
-    for &start in managed {
-        let allocation = keeping_errno(|| pager::with(|pager| pager.allocation_at(start)));
-        for address in [start, start / PAGE * PAGE + PAGE]
-            .into_iter()
-            .filter(|&it| allocation.is_some_and(|all| all.0.contains(it)))
-        {
-            // SAFETY: the program has allocated it, and the byte stays as it is. A compiler would make this a load.
-            unsafe { std::arch::asm!("lock or byte ptr [{}], 0", in(reg) address, options(nostack)) };
-        }
+    if std::ptr::eq(function, &functions::syscall) {
+        return raw_calls::target_of_syscall(arguments[0].cast_signed(), function.next.load(Relaxed));
     }
+    arguments[..function.argument_count].iter().for_each(|&it| _ = open_record(it));
     Some(function.find()).filter(|it| !it.is_null()).unwrap_or(missing as *mut c_void)
+}
+
+/// Opens the pages of a small record. False unless it is in managed memory.
+pub fn open_record(start: u64) -> bool {
+    let find = || keeping_errno(|| pager::with(|pager| pager.allocation_at(start)));
+    let Some((allocation, _)) = pager::may_hold(start).then(find).flatten() else { return false };
+    for address in [start, start / PAGE * PAGE + PAGE].into_iter().filter(|&it| allocation.contains(it)) {
+        // SAFETY: the program has allocated it, and the byte stays as it is. A compiler would make this a load.
+        unsafe { std::arch::asm!("lock or byte ptr [{}], 0", in(reg) address, options(nostack)) };
+    }
+    true
 }

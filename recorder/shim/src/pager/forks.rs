@@ -1,4 +1,5 @@
-//! A forked child cannot use the GPU, so it gets a private copy of managed memory as it was at the fork.
+//! A forked child cannot use the GPU, so it gets a private copy of managed memory as it was at the fork. The driver
+//! gives it none: any access of its raises `SIGBUS`.
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering;

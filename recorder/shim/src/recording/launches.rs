@@ -142,8 +142,11 @@ impl Recording {
         }
         self.inputs().add_reached(pointers_in(parameters), &mut needs.regions);
         let Some((context, sm)) = self.gpu.contexts.active().map(|it| (it.id, it.sm)) else { return };
-        if pager::is_active() && self.modules.may_wait(function, sm) {
-            (needs.reach.is_everywhere, needs.reach.may_wait_for_host) = (true, true);
+        if pager::is_active() {
+            needs.reach.may_wait_for_host |= self.modules.may_wait(function, sm);
+            // Its atomics stay atomic with the host's even through a pointer that was not seen.
+            needs.reach.is_everywhere |=
+                needs.reach.may_wait_for_host || self.modules.has_system_atomics(function, sm);
         }
         if self.gpu.contexts.all.len() > 1 {
             let is_foreign = |&it: &u64| {

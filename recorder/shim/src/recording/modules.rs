@@ -74,6 +74,7 @@ struct Kernel {
     name: String,
     attributes: BTreeMap<i32, i32>,
     may_wait: Option<bool>,
+    has_system_atomics: Option<bool>,
     logged: BTreeMap<ContextId, LoggedKernel>,
 }
 
@@ -126,16 +127,26 @@ impl Modules {
 
     /// Whether a kernel has instructions with which it could wait for another's store.
     pub(super) fn may_wait(&mut self, function: Handle, sm: u32) -> bool {
-        let place = self.place_of(function);
-        let Some((image, index)) =
-            place.and_then(|(image, index)| Some((self.images.get_mut(&image)?, index)))
-        else {
+        let Some((bytes, Kernel { name, may_wait, .. })) = self.kernel_with_image(function) else {
             return false;
         };
-        let Kernel { name, may_wait, .. } = &mut image.kernels[index];
         *may_wait.get_or_insert_with(|| {
-            is_collective(name) || code(&image.bytes, sm).and_then(|code| code.may_wait(name)).unwrap_or(true)
+            is_collective(name) || code(bytes, sm).and_then(|code| code.may_wait(name)).unwrap_or(true)
         })
+    }
+
+    pub(super) fn has_system_atomics(&mut self, function: Handle, sm: u32) -> bool {
+        self.kernel_with_image(function).is_some_and(|(bytes, Kernel { name, has_system_atomics, .. })| {
+            *has_system_atomics.get_or_insert_with(|| {
+                code(bytes, sm).and_then(|it| it.has_system_atomics(name)).unwrap_or(true)
+            })
+        })
+    }
+
+    fn kernel_with_image(&mut self, function: Handle) -> Option<(&[u8], &mut Kernel)> {
+        let (image, index) = self.place_of(function)?;
+        let image = self.images.get_mut(&image)?;
+        Some((&image.bytes, &mut image.kernels[index]))
     }
 
     pub fn is_library(&self, handle: Handle) -> bool {
