@@ -16,6 +16,7 @@ mod launches;
 mod position;
 mod recording;
 mod session;
+mod timing;
 mod trim;
 mod worker;
 

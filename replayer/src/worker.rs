@@ -115,7 +115,7 @@ impl Worker {
             .process_group(0)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
-            .stderr(errors.try_clone()?)
+            .stderr(if crate::timing::is_on() { Stdio::inherit() } else { errors.try_clone()?.into() })
             .spawn()?;
         let process = Rc::new(RefCell::new(process));
         PROCESSES.with_borrow_mut(|all| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rewarp_trace::sketch::Correction;
-use rewarp_trace::{Array, DeviceInfo, Launch, Span, Texture, TextureId, Trace};
+use rewarp_trace::{Array, DeviceInfo, KernelId, Launch, Span, Texture, TextureId, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -65,6 +65,8 @@ pub trait Device: Probing + RestorePointStore + Surveying {
         repairing::correct_on_host(self, corrections)
     }
 
+    /// These kernels are about to be launched. A failure comes again at the launch, and is reported then.
+    fn preload(&mut self, _trace: &Trace, _kernels: &[KernelId]) {}
     /// Before any run of a launch, plain or watched.
     fn before_launch(&mut self, _objects: Objects<'_>) -> Result<(), Error> {
         Ok(())

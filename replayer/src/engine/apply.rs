@@ -1,12 +1,17 @@
 //! Applies events, and checks memory against the outputs and hashes among them.
 
-use rewarp_trace::{Data, Event, HashPoint, Launch, Rect, Span, page};
+use rayon::prelude::*;
+use rewarp_trace::{ChunkId, Data, Event, HashPoint, Launch, Rect, Span, Trace, page};
 
 use super::ReplayEngine;
 use super::order::Ran;
 use crate::RunPosition;
 use crate::device::Finish;
+use crate::timing::timed;
 use crate::{Difference, Divergence, Drift, Error};
+
+/// A copy of less would take the device mostly its latency.
+const CHUNKS_PER_STRETCH: usize = 16;
 
 /// Why [`ReplayEngine::run_until`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +31,7 @@ pub enum Halt {
 impl ReplayEngine<'_> {
     /// Launches may still be running when `stop` is asked. Reading memory waits for them, with no timeout.
     pub(super) fn run_until(&mut self, stop: impl FnMut(&mut Self, &Event) -> bool) -> Result<Halt, Error> {
-        let halt = self.apply_until(stop);
+        let halt = timed("replaying", || self.apply_until(stop));
         self.await_queued()?.map_or(halt, Ok)
     }
 
@@ -176,7 +181,7 @@ impl ReplayEngine<'_> {
         )
     }
 
-    /// Calls `visit` with each stretch of `data` and its address in `rect`, holding one chunk at a time.
+    /// Calls `visit` with each stretch of `data` and its address in `rect`, holding few at a time.
     pub(super) fn spread(
         &mut self,
         rect: Rect,
@@ -185,7 +190,7 @@ impl ReplayEngine<'_> {
     ) -> Result<(), Error> {
         self.require_mapped(rect)?;
         let (mut runs, mut run, mut total) = (runs(rect), Span::new(0, 0), 0);
-        for piece in self.trace.pieces(data) {
+        for piece in stretches_of(self.trace, data) {
             let piece = piece?;
             let mut rest = &piece[..];
             total += rest.len() as u64;
@@ -295,6 +300,16 @@ impl ReplayEngine<'_> {
         let drift = may_be_rounding.then(|| Drift { causes, ..Drift::default() });
         Divergence { rank: at.rank, suspects, launch: None, difference, drift }
     }
+}
+
+/// The bytes of `data`, decompressed on all cores. Of withheld bytes, it gives only the head.
+fn stretches_of(trace: &Trace, data: &Data) -> impl Iterator<Item = Result<Vec<u8>, rewarp_trace::Error>> {
+    let read = |ids: &[ChunkId]| {
+        ids.iter().map(|&id| trace.chunk(id)).collect::<Result<Vec<_>, _>>().map(|it| it.concat())
+    };
+    let rounds = data.chunks().chunks(2 * CHUNKS_PER_STRETCH * rayon::current_num_threads());
+    let stored = rounds.flat_map(move |ids| ids.par_chunks(CHUNKS_PER_STRETCH).map(read).collect::<Vec<_>>());
+    data.inline().map(|bytes| Ok(bytes.to_vec())).into_iter().chain(stored)
 }
 
 /// The stretches of consecutive bytes in `rect`.

@@ -17,6 +17,7 @@ use super::order::Choices;
 use super::{ReplayEngine, State};
 use crate::device::Finish;
 use crate::recording::has_heap;
+use crate::timing::timed;
 use crate::{Error, RunPosition, Work};
 
 /// It lies this many launches before the first suspect, since a search for the cause looks back from there.
@@ -58,11 +59,12 @@ impl ReplayEngine<'_> {
     /// Sets memory from `checkpoint`, or from the handoff if that is on the way to `goal`. Coming from the
     /// checkpoint, it goes on to leave a handoff. A launch that fails before that is given.
     pub(super) fn restore_for(&mut self, checkpoint: RunPosition, goal: RunPosition) -> Result<Halt, Error> {
+        self.preload(checkpoint, goal)?;
         let place = self.handoff_launch(checkpoint, goal.launch).zip(self.handoff.clone());
         let Some((launch, path)) = place.filter(|_| matches!(self.trace.last_state(), Ok(Some(_)))) else {
             return self.restore(checkpoint).map(|()| Halt::Asked);
         };
-        if self.load_handoff(&path, checkpoint, goal)? {
+        if timed("loading the handoff", || self.load_handoff(&path, checkpoint, goal))? {
             return Ok(Halt::Asked);
         }
         self.restore(checkpoint)?;
@@ -72,7 +74,7 @@ impl ReplayEngine<'_> {
         })?;
         let work = self.meter.spent.less(before);
         if halt == Halt::Asked && work >= LEAST_WORK && !self.state.is_past_anchor {
-            self.save_handoff(&path, work)?;
+            timed("saving the handoff", || self.save_handoff(&path, work))?;
         }
         Ok(halt)
     }

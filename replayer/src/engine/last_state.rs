@@ -33,6 +33,8 @@ pub struct Anchor {
     pub excused: SpanSet,
     /// Replay does not arrive at the last state, so the launch is run on that.
     pub takes_over: bool,
+    /// How the launch has failed at the end of a replay. Seeing that again would cost a worker.
+    pub finish: Option<Finish>,
 }
 
 impl ReplayEngine<'_> {

@@ -1,5 +1,6 @@
 //! Gets to the state before a launch: by going on, from a restore point, or from a checkpoint.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
@@ -12,12 +13,14 @@ use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
 use crate::recording::{checkpoint_before, has_heap, start_of};
+use crate::timing::timed;
 use crate::{Error, RunPosition, describe_code};
 
 /// On the way to a launch, restore points are left this many launches before it. Going back by some number of
 /// launches then replays a few times that number at most.
 const LADDER: [u64; 8] = [4096, 1024, 256, 64, 16, 4, 1, 0];
-const MAX_READING_THREADS: usize = 8;
+const PRELOADED_EVENTS: u64 = 8192;
+const MAX_READING_THREADS: usize = 16;
 const PAGES_PER_WRITE: usize = 16;
 
 /// Each of `points` is a slot, an event's rank, and whether it is on the way from `checkpoint` to `here`. Others go first.
@@ -164,6 +167,19 @@ impl ReplayEngine<'_> {
         checkpoint_before(self.trace, at.rank)
     }
 
+    /// Tells the device of the kernels that lie shortly ahead. Runs repeat themselves, so those are most of all.
+    pub(super) fn preload(&mut self, from: RunPosition, goal: RunPosition) -> Result<(), Error> {
+        let mut kernels = BTreeSet::new();
+        let ahead = (goal.rank + 1).saturating_sub(from.rank).min(PRELOADED_EVENTS);
+        for item in self.trace.lean_events(from.rank).take(ahead as usize) {
+            if let (_, Event::Launch(launch)) = item? {
+                kernels.insert(launch.kernel);
+            }
+        }
+        self.device.preload(self.trace, &Vec::from_iter(kernels));
+        Ok(())
+    }
+
     /// Sets memory from the checkpoint at `hash_point`. That hash point is the next event, so it checks the result.
     pub(super) fn restore(&mut self, hash_point: RunPosition) -> Result<(), Error> {
         let mut state = State::default();
@@ -236,8 +252,8 @@ impl ReplayEngine<'_> {
     /// Maps what `state` has, with zeros in all but these pages, which are in order.
     pub(super) fn set_pages(&mut self, state: State, pages: &[(Span, &Data)]) -> Result<(), Error> {
         self.adopt(State::default())?;
-        self.adopt(state)?;
-        self.write_alike_once(pages)
+        timed("mapping memory", || self.adopt(state))?;
+        timed("writing memory", || self.write_alike_once(pages))
     }
 
     /// Neighbours with the same bytes are copied on the device.

@@ -11,6 +11,7 @@ use super::apply::Halt;
 use super::{ReplayEngine, Touch, Watched};
 use crate::RunPosition;
 use crate::device::Finish;
+use crate::timing::timed;
 use crate::{Divergence, Error};
 
 /// An event is sought from the latest of this many launches to have run before it, or else from a checkpoint.
@@ -140,7 +141,7 @@ impl ReplayEngine<'_> {
                     kernels.insert(launch.kernel);
                 }
             }
-            self.device.foresee(self.trace, &Vec::from_iter(kernels));
+            timed("listing kernels", || self.device.foresee(self.trace, &Vec::from_iter(kernels)));
         }
         let search = |taps: &[Tap]| Rc::new(Search::new([&everywhere, taps].concat()));
         let searches = question.taps.iter().map(|(&kernel, taps)| (kernel, search(taps))).collect();

@@ -119,9 +119,13 @@ impl ReplayEngine<'_> {
         let (at, before) = (self.state.next, self.hashes()?);
         // The launch that failed has no hashes after it, but the last state has checked all before it.
         let is_checked = self.state.is_past_anchor && self.state.checked_at == at;
-        let unwatched = self.state.unwatched.before(number).map(|(span, _)| span).collect();
+        let unwatched: SpanSet = self.state.unwatched.before(number).map(|(span, _)| span).collect();
         let sums = self.find_sums()?;
-        let halt = self.run_until(|engine, _| engine.state.next.rank > at.rank)?;
+        let known = self.findings.anchor.as_ref().and_then(|it| it.finish);
+        let halt = match known.filter(|_| is_checked && unwatched.iter().next().is_none()) {
+            Some(finish) => Halt::Failed { launch: number, finish },
+            None => self.run_until(|engine, _| engine.state.next.rank > at.rank)?,
+        };
         let sums = sums.joined(self.state.accumulators.left_by(number), number);
         let starts_recorded = starts_recorded && self.state.unwatched.doubt.is_none();
         let mut passed = vec![(at, before.clone())];

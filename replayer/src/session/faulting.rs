@@ -169,8 +169,8 @@ impl Session {
         let drifts =
             replayed.as_ref().map(|fault| self.first_without_results(fault.launch)).transpose()?.flatten();
         let has_last_state = self.has_last_state()?;
-        if let Some(fault) = replayed.as_ref().filter(|_| has_last_state)
-            && self.anchor_at(fault.launch, drifts.is_none())?
+        if let Some((launch, finish)) = failure.filter(|_| replayed.is_some() && has_last_state)
+            && self.anchor_at(launch, finish, drifts.is_none())?
         {
             return Ok(replayed);
         }
@@ -233,7 +233,7 @@ impl Session {
     }
 
     /// Lets the last state check the way to a launch that fails in replay too. False if it does not bear that out.
-    fn anchor_at(&mut self, launch: u64, has_all_results: bool) -> Result<bool, Error> {
+    fn anchor_at(&mut self, launch: u64, finish: Finish, has_all_results: bool) -> Result<bool, Error> {
         let differing: SpanSet = self.ask(&request::CompareWithLastState { launch })?;
         let mut excused = SpanSet::default();
         if differing.iter().next().is_some() {
@@ -251,7 +251,8 @@ impl Session {
                 .chain(stored.iter())
                 .collect();
         }
-        self.faulting.findings.anchor = Some(Anchor { launch, excused, takes_over: false });
+        self.faulting.findings.anchor =
+            Some(Anchor { launch, excused, takes_over: false, finish: Some(finish) });
         // Work on other streams has left its own stores, which no replay in any order can match.
         let is_alone = self.evidence()?.is_one_stream;
         if !is_alone && self.has_diverged_by(launch)? {
@@ -274,7 +275,7 @@ impl Session {
             };
             rest.start = number + 1;
             self.faulting.findings.anchor =
-                Some(Anchor { launch: number, excused: SpanSet::default(), takes_over: true });
+                Some(Anchor { launch: number, excused: SpanSet::default(), takes_over: true, finish: None });
             if finish.is_like(Finish::Faulted(code)) {
                 failing.extend(self.blame_if_agreeing(number, code)?.zip(Some(self.launch(number)?)));
             }
@@ -313,7 +314,7 @@ impl Session {
     }
 
     fn open_on_last_state(&mut self, launch: u64) -> Result<(), Error> {
-        let mut anchor = Anchor { launch, excused: SpanSet::default(), takes_over: true };
+        let mut anchor = Anchor { launch, excused: SpanSet::default(), takes_over: true, finish: None };
         self.faulting.findings.anchor = Some(anchor.clone());
         let missing: SpanSet = self.ask(&request::MissingFromLastState { launch })?;
         let (mapped, pointed) = (self.trace.catalog().addresses.clone(), self.pointed_to(launch)?);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use rewarp_probes::Tap;
 use rewarp_trace::conditional::Step;
 use rewarp_trace::history::Code;
-use rewarp_trace::{Event, KernelId, Span};
+use rewarp_trace::{Event, KernelId, Origin, Span};
 use serde_bytes::ByteBuf;
 
 use super::Session;
@@ -158,7 +158,10 @@ impl Session {
             if first >= end || !touches.found.is_empty() {
                 break;
             }
-            let start = self.stretch_start(first..end, len, is_far)?;
+            let mut start = self.stretch_start(first..end, len, is_far)?;
+            if !near.is_empty() {
+                start = self.last_copy_to(start..end, watched)?.unwrap_or(start);
+            }
             let swept = ask(self, start..end)?;
             if let Some(failed) = swept.failed.filter(|&(launch, _)| launch + 1 < end.launch) {
                 return Err(Error::unreachable(end.launch, failed));
@@ -197,6 +200,30 @@ impl Session {
                 _ => return Ok(swept),
             }
         }
+    }
+
+    /// A search for the nearest touch ends there at the latest, so the kernels before it need no probes.
+    fn last_copy_to(
+        &self,
+        events: Range<RunPosition>,
+        watched: &[Watched],
+    ) -> Result<Option<RunPosition>, Error> {
+        let mut last = None;
+        for item in
+            self.trace.lean_events(events.start.rank).take((events.end.rank - events.start.rank) as usize)
+        {
+            let (called, Event::Write { to, origin: Origin::Copy(_), .. } | Event::Copy { to, .. }) = item?
+            else {
+                continue;
+            };
+            let is_met = |it: &Watched| {
+                it.writes && to.contiguous().is_some_and(|to| to.intersection(it.span).is_some())
+            };
+            if watched.iter().any(is_met) {
+                last = last.max(Some(self.place_of(called)?).filter(|at| events.contains(at)));
+            }
+        }
+        Ok(last)
     }
 
     fn stretch_start(

@@ -1,7 +1,7 @@
 //! A session's worker, which is replaced whenever a launch has cost it, and what the user is told meanwhile.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use rewarp_trace::Scratch;
@@ -11,20 +11,10 @@ use crate::budget::{Budget, Meter};
 use crate::device::Timeouts;
 use crate::engine::order::Choices;
 use crate::engine::{Findings, Reached};
+use crate::timing::timed;
 use crate::worker::{Request, Setup, Worker, request};
 
 const GUARD_WARNING: &str = "a search was stopped by the clock, since it took far longer than its work should; another run may get further";
-
-/// For profiling where there is no profiler, as on many GPU machines.
-fn timed<T>(what: &str, action: impl FnOnce() -> T) -> T {
-    static START: LazyLock<Option<Instant>> =
-        LazyLock::new(|| std::env::var_os("REWARP_TIMINGS").map(|_| Instant::now()));
-    let Some(start) = *START else { return action() };
-    let (began, outcome) = (Instant::now(), action());
-    let (at, took) = ((began - start).as_secs_f64(), began.elapsed().as_secs_f64());
-    eprintln!("rewarp: at {at:.3} s, {} took {took:.3} s", what.rsplit("::").next().unwrap_or(what));
-    outcome
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Notice<'a> {

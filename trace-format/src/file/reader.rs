@@ -304,7 +304,7 @@ impl Trace {
         self.file.read(offset, len)
     }
 
-    fn chunk(&self, id: ChunkId) -> Result<Vec<u8>, Error> {
+    pub fn chunk(&self, id: ChunkId) -> Result<Vec<u8>, Error> {
         let frame = Frame::whole_at(&self.file, self.chunk_place(id)?.0)?;
         if frame.key == id.0 { frame.payload() } else { Err(Error::MissingChunk) }
     }

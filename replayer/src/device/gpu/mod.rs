@@ -21,7 +21,7 @@ use rewarp_driver::abi::{Handle, LIMIT_HEAP_SIZE};
 use rewarp_driver::heap::{DRIVER_ADDRESSES, Heap};
 use rewarp_driver::{Description, Driver, Shape, Status};
 use rewarp_trace::sketch::Correction;
-use rewarp_trace::{DeviceInfo, Dim3, Span, Trace};
+use rewarp_trace::{DeviceInfo, Dim3, KernelId, Span, Trace};
 
 use super::{Call, Device, Finish, Objects};
 use crate::Error;
@@ -235,6 +235,10 @@ impl Device for Gpu {
 
     fn correct(&mut self, corrections: &[Correction]) -> Result<(), Error> {
         self.correct_words(corrections)
+    }
+
+    fn preload(&mut self, trace: &Trace, kernels: &[KernelId]) {
+        self.modules.preload(trace, kernels);
     }
 
     fn before_launch(&mut self, objects: Objects<'_>) -> Result<(), Error> {

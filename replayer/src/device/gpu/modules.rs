@@ -1,17 +1,19 @@
 //! Loads recorded images so that their code finds its variables at the recorded addresses.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use rayon::prelude::*;
 use rewarp_driver::Driver;
 use rewarp_driver::abi::Handle;
 use rewarp_image::Code;
 use rewarp_image::cubin::Cubin;
 use rewarp_trace::conditional::CONDITIONS;
-use rewarp_trace::{KernelId, Module, ModuleId, Span};
+use rewarp_trace::{KernelId, Module, ModuleId, Span, Trace};
 
 use crate::Error;
 use crate::device::Call;
+use crate::timing::timed;
 
 pub const CACHE_VARIABLE: &str = "CUDA_CACHE_PATH";
 
@@ -51,15 +53,38 @@ impl Modules {
         Ok(match self.plain.entry(id) {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(place) => {
-                let has_conditions = call.trace.catalog().addresses.covers(CONDITIONS);
-                let image =
-                    match module.variables.is_empty() && module.functions.is_empty() && !has_conditions {
-                        true => call.trace.bytes(&module.image)?,
-                        false => rewarp_probes::place(&machine_code(self.driver, self.sm, call)?, module)?,
-                    };
+                let image = match is_loaded_as_recorded(call.trace, module) {
+                    true => call.trace.bytes(&module.image)?,
+                    false => rewarp_probes::place(&machine_code(self.driver, self.sm, call)?, module)?,
+                };
                 place.insert(Loaded::new(self.driver, &image, module)?)
             }
         })
+    }
+
+    /// Unpacks and places their modules on all cores, which takes far longer than the driver needs to load them.
+    pub fn preload(&mut self, trace: &Trace, kernels: &[KernelId]) {
+        let (catalog, sm) = (trace.catalog(), self.sm);
+        let ids: BTreeSet<_> = kernels.iter().map(|&it| catalog.kernel(it).module).collect();
+        let ids = Vec::from_iter(ids.into_iter().filter(|it| !self.plain.contains_key(it)));
+        let prepare = |&id: &ModuleId| {
+            let module = catalog.module(id);
+            let image = trace.bytes(&module.image).ok()?;
+            let Code::Cubin(cubin) = rewarp_image::code_for(&image, sm).ok()? else { return None };
+            match is_loaded_as_recorded(trace, module) {
+                true => Some((id, cubin.into_owned())),
+                false => Some((id, rewarp_probes::place(&cubin, module).ok()?)),
+            }
+        };
+        // In rounds, so that few wait to be loaded.
+        for round in ids.chunks(4 * rayon::current_num_threads()) {
+            let ready: Vec<_> =
+                timed("unpacking modules", || round.par_iter().with_max_len(1).filter_map(prepare).collect());
+            let load = |(id, cubin): (_, Vec<u8>)| {
+                Some((id, Loaded::new(self.driver, &cubin, catalog.module(id)).ok()?))
+            };
+            timed("loading modules", || self.plain.extend(ready.into_iter().filter_map(load)));
+        }
     }
 
     pub fn sm(&self) -> u32 {
@@ -70,6 +95,12 @@ impl Modules {
     pub fn machine_code(&self, call: &Call<'_>) -> Result<Vec<u8>, Error> {
         machine_code(self.driver, self.sm, call)
     }
+}
+
+fn is_loaded_as_recorded(trace: &Trace, module: &Module) -> bool {
+    module.variables.is_empty()
+        && module.functions.is_empty()
+        && !trace.catalog().addresses.covers(CONDITIONS)
 }
 
 fn machine_code(driver: &Driver, sm: u32, call: &Call<'_>) -> Result<Vec<u8>, Error> {
