@@ -1,17 +1,14 @@
 //! Applies events, and checks memory against the outputs and hashes among them.
 
-use rayon::prelude::*;
-use rewarp_trace::{ChunkId, Data, Event, HashPoint, Launch, Rect, Span, Trace, page};
+use rewarp_trace::{ChunkId, Data, Event, HashPoint, Launch, Rect, Span, page};
 
 use super::ReplayEngine;
 use super::order::Ran;
+use super::reading::{self, CHUNKS_PER_COPY};
 use crate::RunPosition;
 use crate::device::Finish;
 use crate::timing::timed;
 use crate::{Difference, Divergence, Drift, Error};
-
-/// A copy of less would take the device mostly its latency.
-const CHUNKS_PER_STRETCH: usize = 16;
 
 /// Why [`ReplayEngine::run_until`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,7 +145,8 @@ impl ReplayEngine<'_> {
             () if let Some(spans) = self.memory_to_survey(launch) => self.launch_surveyed(launch, &spans)?,
             () => self.run_with(launch, |device, call| Ok(((), device.launch(call)?)))?.1,
         };
-        let finish = if finish == Finish::Completed { self.repair(at)? } else { finish };
+        let finish =
+            if finish == Finish::Completed { timed("repairing", || self.repair(at))? } else { finish };
         if finish == Finish::Completed {
             self.put_results(at.launch)?;
         }
@@ -190,9 +188,8 @@ impl ReplayEngine<'_> {
     ) -> Result<(), Error> {
         self.require_mapped(rect)?;
         let (mut runs, mut run, mut total) = (runs(rect), Span::new(0, 0), 0);
-        for piece in stretches_of(self.trace, data) {
-            let piece = piece?;
-            let mut rest = &piece[..];
+        let trace = self.trace;
+        let mut take = |mut rest: &[u8]| -> Result<(), Error> {
             total += rest.len() as u64;
             while !rest.is_empty() {
                 if run.len == 0 {
@@ -204,7 +201,13 @@ impl ReplayEngine<'_> {
                 (run, rest) = (Span::between(run.start + now.len() as u64, run.end()), later);
             }
             self.progress.tell(self.state.next.launch);
-        }
+            Ok(())
+        };
+        let read = |ids: &&[ChunkId]| {
+            ids.iter().map(|&id| trace.chunk(id)).collect::<Result<Vec<_>, _>>().map(|it| it.concat())
+        };
+        data.inline().into_iter().try_for_each(&mut take)?;
+        reading::ahead(&Vec::from_iter(data.chunks().chunks(CHUNKS_PER_COPY)), read, |bytes| take(&bytes?))?;
         self.require(total == rect.size() || data.is_withheld(), "its bytes do not fill their place")
     }
 
@@ -300,16 +303,6 @@ impl ReplayEngine<'_> {
         let drift = may_be_rounding.then(|| Drift { causes, ..Drift::default() });
         Divergence { rank: at.rank, suspects, launch: None, difference, drift }
     }
-}
-
-/// The bytes of `data`, decompressed on all cores. Of withheld bytes, it gives only the head.
-fn stretches_of(trace: &Trace, data: &Data) -> impl Iterator<Item = Result<Vec<u8>, rewarp_trace::Error>> {
-    let read = |ids: &[ChunkId]| {
-        ids.iter().map(|&id| trace.chunk(id)).collect::<Result<Vec<_>, _>>().map(|it| it.concat())
-    };
-    let rounds = data.chunks().chunks(2 * CHUNKS_PER_STRETCH * rayon::current_num_threads());
-    let stored = rounds.flat_map(move |ids| ids.par_chunks(CHUNKS_PER_STRETCH).map(read).collect::<Vec<_>>());
-    data.inline().map(|bytes| Ok(bytes.to_vec())).into_iter().chain(stored)
 }
 
 /// The stretches of consecutive bytes in `rect`.

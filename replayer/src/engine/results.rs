@@ -7,6 +7,7 @@ use rewarp_trace::{Data, Results, Sketch, Span, page};
 
 use super::ReplayEngine;
 use crate::Error;
+use crate::timing::timed;
 
 /// Results are read for this many launches at a time.
 const WINDOW: u64 = 2048;
@@ -84,7 +85,7 @@ impl ReplayEngine<'_> {
         let pages: Vec<_> = page::pages_of(&mapped).filter(|_| first < launch).collect();
         let before = if pages.is_empty() { Vec::new() } else { self.device.hash(&pages)? };
         for (span, (_, data)) in spans.iter().zip(&pieces).filter(|(span, _)| mapped.contains(span)) {
-            self.write((*span).into(), data)?;
+            timed("putting results", || self.write((*span).into(), data))?;
             self.state.accumulators.overwrite(*span);
         }
         if !pages.is_empty() && self.device.hash(&pages)? != before {

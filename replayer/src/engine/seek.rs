@@ -1,14 +1,13 @@
 //! Gets to the state before a launch: by going on, from a restore point, or from a checkpoint.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
 use rewarp_trace::{Data, Event, HashPoint, Launch, Span, SpanSet};
 
 use super::apply::Halt;
 use super::order::Ran;
+use super::reading::{self, CHUNKS_PER_COPY};
 use super::{ReplayEngine, State};
 use crate::device::{Finish, STASH_SLOTS};
 use crate::launches::no_such_number;
@@ -20,8 +19,6 @@ use crate::{Error, RunPosition, describe_code};
 /// launches then replays a few times that number at most.
 const LADDER: [u64; 8] = [4096, 1024, 256, 64, 16, 4, 1, 0];
 const PRELOADED_EVENTS: u64 = 8192;
-const MAX_READING_THREADS: usize = 16;
-const PAGES_PER_WRITE: usize = 16;
 
 /// Each of `points` is a slot, an event's rank, and whether it is on the way from `checkpoint` to `here`. Others go first.
 /// Then it is the one that saves the least replay for its distance, so that a long way is not replayed twice.
@@ -277,29 +274,20 @@ impl ReplayEngine<'_> {
         Ok(())
     }
 
-    /// Several threads decompress while this one writes.
     pub(super) fn write_pages(&mut self, pages: &[(Span, &Data)]) -> Result<(), Error> {
         let runs =
-            pages.chunk_by(|(a, _), (b, _)| a.end() == b.start).flat_map(|it| it.chunks(PAGES_PER_WRITE));
-        let (trace, runs, next) = (self.trace, runs.collect::<Vec<_>>(), AtomicUsize::new(0));
-        let read = |run: &[(Span, &Data)]| -> Result<(u64, Vec<u8>), Error> {
+            pages.chunk_by(|(a, _), (b, _)| a.end() == b.start).flat_map(|it| it.chunks(CHUNKS_PER_COPY));
+        let trace = self.trace;
+        let read = |run: &&[(Span, &Data)]| -> Result<(u64, Vec<u8>), Error> {
             let pages = run.iter().map(|(_, data)| trace.bytes(data)).collect::<Result<Vec<_>, _>>()?;
             Ok((run[0].0.start, pages.concat()))
         };
-        let threads = std::thread::available_parallelism().map_or(1, |it| it.get().min(MAX_READING_THREADS));
-        std::thread::scope(|scope| {
-            let (sender, receiver) = sync_channel(threads);
-            for sender in std::iter::repeat_n(sender, threads.min(runs.len())) {
-                let mine = std::iter::from_fn(|| runs.get(next.fetch_add(1, Ordering::Relaxed)));
-                scope.spawn(move || mine.into_iter().try_for_each(|run| sender.send(read(run)).ok()));
-            }
-            receiver.into_iter().try_for_each(|run| {
-                let (address, bytes) = run?;
-                self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
-                self.progress.tell(self.state.next.launch);
-                self.meter.charge(self.costs.of_host_bytes(bytes.len() as u64));
-                self.device.write(address, &bytes)
-            })
+        reading::ahead(&Vec::from_iter(runs), read, |run| {
+            let (address, bytes) = run?;
+            self.require_mapped(Span::new(address, bytes.len() as u64).into())?;
+            self.progress.tell(self.state.next.launch);
+            self.meter.charge(self.costs.of_host_bytes(bytes.len() as u64));
+            self.device.write(address, &bytes)
         })
     }
 
