@@ -205,6 +205,16 @@ impl<'a> ReplayEngine<'a> {
         Ok(pages.iter().map(|page| page.start).zip(self.device.hash(&pages)?).collect())
     }
 
+    /// Those that are not mapped have the hash of zeros. It gives the state's divergence too.
+    pub fn hash_spans(&mut self, spans: &[Span]) -> Result<(Vec<u64>, Option<Divergence>), Error> {
+        self.charge_for_all_memory();
+        let is_mapped = |span: &Span| self.state.space.mapped.covers(*span);
+        let mapped = Vec::from_iter(spans.iter().copied().filter(is_mapped));
+        let mut hashes = self.device.hash(&mapped)?.into_iter();
+        let hash = |span| is_mapped(span).then(|| hashes.next()).flatten().unwrap_or(page::ZERO_HASH);
+        Ok((spans.iter().map(hash).collect(), self.state.divergence.clone()))
+    }
+
     /// For hashing or copying it on the device.
     fn charge_for_all_memory(&mut self) {
         let bytes = self.state.space.mapped.iter().map(|span| span.len).sum();

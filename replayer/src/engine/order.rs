@@ -5,6 +5,7 @@ mod episode;
 mod scan;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use rewarp_trace::{Data, Event, Events, Position, Trace};
 
@@ -55,6 +56,13 @@ impl Plan {
     fn window_at(&self, event: u64) -> Option<(u64, &[u64])> {
         let (&first, numbers) = self.windows.range(..=event).next_back()?;
         (event - first < numbers.len() as u64).then_some((first, numbers))
+    }
+
+    /// The events of the window that the place before `event` lies inside.
+    pub fn window_around(&mut self, trace: &Trace, event: u64) -> Result<Option<Range<u64>>, Error> {
+        self.reach(trace, event)?;
+        let window = self.window_at(event).filter(|&(first, _)| first < event);
+        Ok(window.map(|(first, numbers)| first..first + numbers.len() as u64))
     }
 
     /// Where an event ran.

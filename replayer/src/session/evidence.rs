@@ -133,7 +133,7 @@ pub(super) fn with_code<T>(
     read(&code, &kernel.name)
 }
 
-fn variation_of(trace: &Trace, kernel: KernelId) -> Variation {
+pub(super) fn variation_of(trace: &Trace, kernel: KernelId) -> Variation {
     with_code(trace, kernel, |code, name| code.variation(name).ok()).unwrap_or_default()
 }
 

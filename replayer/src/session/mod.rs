@@ -1,6 +1,7 @@
 //! Questions about one trace, answered from what it has saved or else by replaying it.
 
 mod capturing;
+mod comparing;
 mod evidence;
 mod experiments;
 mod faulting;

@@ -124,7 +124,7 @@ impl Session {
     }
 
     /// What the kernels around a launch take each span for, where they agree.
-    fn numbers_in(&self, launch: u64, spans: &[Span]) -> Result<Vec<Option<Number>>, Error> {
+    pub fn numbers_in(&self, launch: u64, spans: &[Span]) -> Result<Vec<Option<Number>>, Error> {
         let first = launch.saturating_sub(NEAR_LAUNCHES).max(self.trace.start().launch);
         let (mut pointers, mut found) = (HashMap::new(), vec![Vec::new(); spans.len()]);
         let (start, _) = launches::get(&self.trace, first)?;

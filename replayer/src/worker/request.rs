@@ -128,6 +128,9 @@ requests! {
     ReadAt { at: RunPosition, span: Span } -> ByteBuf,
     Plain to Some(at.launch) => engine.seek_event(at).and_then(|()| engine.read(span)).map(ByteBuf::from);
 
+    HashAt { at: RunPosition, spans: Vec<Span> } -> (Vec<u64>, Option<Divergence>),
+    Plain to Some(at.launch) => engine.seek_event(at).and_then(|()| engine.hash_spans(&spans));
+
     /// The mapped pages that start at these addresses, which are in order.
     FindPages { launch: u64, starts: Vec<u64> } -> Vec<Span>,
     Plain to Some(*launch) => engine.pages(launch, &starts);
