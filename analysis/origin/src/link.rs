@@ -129,7 +129,7 @@ pub enum End {
 }
 
 impl Link {
-    pub(crate) fn new(spot: Spot, action: Action, value: Option<Value>) -> Link {
+    pub fn new(spot: Spot, action: Action, value: Option<Value>) -> Link {
         Link { spot, action, value, made: None, chooses: false, skipped: 0, passed_over: Vec::new() }
     }
 
