@@ -4,6 +4,7 @@
 pub mod buffers;
 pub mod check;
 pub mod core;
+pub mod diff;
 pub mod divergence;
 pub mod explain;
 pub mod refusals;
