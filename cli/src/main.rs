@@ -3,6 +3,7 @@
 mod check;
 mod choices;
 mod debug;
+mod diff;
 mod doctor;
 mod dump;
 mod explain;
@@ -99,6 +100,8 @@ enum Command {
     Check(check::Arguments),
     /// Find accesses that conflict and have no ordering between them
     Races(races::Arguments),
+    /// Find where two runs first part, and why
+    Diff(diff::Arguments),
     /// Write the allocations before or after a launch to a file that numpy reads
     Dump(dump::Arguments),
     /// Write one small file that replays some launches, and steps through them with no GPU
@@ -166,6 +169,7 @@ fn run(command: Command) -> Result {
         Command::Explain(arguments) => explain::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Races(arguments) => races::run(arguments),
+        Command::Diff(arguments) => diff::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Dap => debug::dap::serve(),
         Command::Completions { shell } => print_completions(shell),

@@ -72,6 +72,9 @@ pub struct Arguments {
     /// Run the program up to N times, and keep only the trace of the first run that fails
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
+    /// Keep the last run that passes too, as NAME.passed.rwp, for `rewarp diff`; after a failure, go on until one passes
+    #[arg(long, requires = "until_failure")]
+    keep_passing: bool,
     /// Kill a run that takes longer than this, such as 30 or 10min, which counts as a failure
     #[arg(long, value_name = "TIME", value_parser = quantities::time)]
     timeout: Option<Duration>,
@@ -128,7 +131,7 @@ pub fn run(arguments: Arguments) -> Result {
     let host = if arguments.no_host_memory { HostSide::Output } else { HostSide::Memory };
     let recorder = Recorder { command, options, host, is_emulated, timeout, seed };
     if let Some(runs) = arguments.until_failure {
-        return repeating::run(&recorder, &output, runs);
+        return repeating::run(&recorder, &output, runs, arguments.keep_passing);
     }
     let run = recorder.record(&output, 0)?;
     recorder.report(&run);

@@ -28,7 +28,7 @@ pub struct Replaying {
 pub struct TimeLimit {
     /// Stop after about this long, and say what is left [default: after as much work as takes about 120s]
     #[arg(long, value_name = "TIME", value_parser = crate::quantities::time)]
-    time: Option<Duration>,
+    pub time: Option<Duration>,
 }
 
 impl TimeLimit {
@@ -49,6 +49,11 @@ impl Replaying {
     /// A trace that was made from this one, whose device has been named already.
     pub fn open_derived(&self, path: &Path) -> Result<Session> {
         self.open_at(path, SavedHistories::All, false)
+    }
+
+    /// Of another run, with the same options.
+    pub fn open_other(&self, path: &Path, saved: SavedHistories) -> Result<Session> {
+        self.open_at(path, saved, false)
     }
 
     /// The NVIDIA tool that this process runs under, unless the emulator is wanted.

@@ -1,5 +1,6 @@
 //! What several commands print or write in the same way.
 
+pub(crate) mod comparison;
 pub(crate) mod defects;
 pub(crate) mod destination;
 pub(crate) mod incomplete;

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod charts;
+mod growth;
 mod lanes;
 mod markup;
 mod story;
@@ -10,6 +11,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use rewarp_analysis::diff::{Both, Options};
 use rewarp_analysis::explain::{Explained, explain};
 use rewarp_image::debug::full_name;
 use rewarp_origin::{Action, Explanation, Link};
@@ -18,10 +20,11 @@ use rewarp_trace::Dim3;
 use rewarp_trace::history::{Fidelity, Space};
 use serde_json::{Value, json};
 
+use crate::output::comparison;
 use crate::output::destination::{Destination, Kind};
 use crate::output::text::{Results, fidelity, print, size};
 use crate::session::Replaying;
-use crate::{Result, explain, info};
+use crate::{Result, diff, explain, info};
 use buffers::{Buffer, Chosen};
 use markup::{Markup, markup};
 
@@ -37,6 +40,12 @@ pub struct Arguments {
     /// Plot this memory instead, such as 0x7f0000000000:4096:float16 [default: the rest of its allocation; a guessed type]
     #[arg(long, value_name = "ADDRESS[:BYTES][:TYPE]")]
     buffer: Vec<Chosen>,
+    /// Also show where this run (A) parts from that one (B), and how their difference grew
+    #[arg(long, value_name = "TRACE")]
+    against: Option<PathBuf>,
+    /// As for `rewarp diff`
+    #[arg(long, value_name = "X", value_parser = diff::tolerance, requires = "against")]
+    tolerance: Option<f64>,
     #[arg(long)]
     json: bool,
 }
@@ -120,12 +129,23 @@ fn section(title: &str, body: Markup) -> Markup {
     markup!("<section><h2>{}</h2>{}</section>\n", title, body)
 }
 
-pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> Result {
+pub fn run(Arguments { replaying, output, launch, buffer, against, tolerance, json }: Arguments) -> Result {
     let mut session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let path = session.trace().path().to_owned();
     let destination = Destination::new(&output, Kind::Report, &path)?;
     // A mistake in the arguments is told before the long part.
     launch.iter().filter(|it| **it != LaunchSpec::Fault).try_for_each(|it| session.resolve(it).map(drop))?;
+    let mut compared = None;
+    if let Some(other) = &against {
+        let options = Options { tolerance, growth: true, time: None };
+        let (found, other) = diff::compare(&replaying, &mut session, other, options)?;
+        let traces = Both { a: session.trace(), b: other.trace() };
+        let story = story::paragraphs(&comparison::lines(traces, &found, tolerance, false));
+        let title = format!("Against {} (B)", other.trace().path().file_name().unwrap_or_default().display());
+        let body = markup!("{}{}", growth::draw(&found, tolerance), story);
+        compared = Some((section(&title, body), comparison::json(traces, &found, tolerance)));
+    }
+    let (compared, comparison) = compared.unzip();
     let explained = explain(session, None);
 
     let mut session = replaying.open_derived(&path)?;
@@ -144,6 +164,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     let trace = session.trace();
     let (headline, story) = story::tell(trace, &lines, explained.as_ref());
     let mut body = section("What happened", story);
+    body.push(compared.unwrap_or_default());
     body.push(section("Timeline, by launch", lanes::draw(trace, subject.as_ref())?));
     if let Some(subject) = &subject {
         let notes = notes.iter().map(|note| markup!("<p class=note>{}</p>", note));
@@ -174,7 +195,7 @@ pub fn run(Arguments { replaying, output, launch, buffer, json }: Arguments) -> 
     if json {
         let buffers: Value = buffers.iter().map(Buffer::json).collect();
         let launch = subject.map(|it| it.launch);
-        let report = json!({ "incomplete": explanation["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explanation, "buffers": buffers, "notes": notes });
+        let report = json!({ "incomplete": explanation["incomplete"], "bytes": page.len(), "launch": launch, "explanation": explanation, "buffers": buffers, "notes": notes, "diff": comparison });
         writeln!(Results, "{report:#}")?;
     } else {
         let written = format!("Written to {} ({}).", output.display(), size(page.len() as u64));

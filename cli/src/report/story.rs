@@ -27,7 +27,7 @@ pub fn tell(trace: &Trace, lines: &[Line], explained: Option<&Explained>) -> (St
 }
 
 /// Each is a line, with the indented ones after it.
-fn paragraphs(lines: &[Line]) -> Markup {
+pub fn paragraphs(lines: &[Line]) -> Markup {
     let paragraph = |lines: &[Line]| {
         let (mut code, mut details) = (Markup::default(), Markup::default());
         for line in &lines[1..] {
