@@ -1,5 +1,6 @@
-// One small simulation, which each argument changes in one way. two_runs.json has the pairs of runs that `rewarp diff` is
-// tried on. With -DCHANGED, one line of a kernel is another.
+// One small simulation, which each argument changes in one way. With -DCHANGED, one line of a kernel is another.
+// two_runs.json has the pairs of runs that `rewarp diff` is tried on: their arguments, the mark of B's first line that differs,
+// and parts of the JSON. Those that differ `is_by_chance` are run until the first lines that they print do.
 #include <cuda_runtime.h>
 #include <vector>
 
@@ -64,6 +65,12 @@ __global__ void clip(float *field, float limit) {
     if (field[cell] > limit) field[cell] = 0;  // CLIPS
 }
 
+__global__ void reorder(float *to, const float *from, const int *places) {
+    int cell = blockIdx.x * blockDim.x + threadIdx.x;
+    int place = places[cell];  // LOADS PLACE
+    to[place] = from[cell];
+}
+
 // The runs get their arrays from a pool, from allocations at other addresses, or plainly.
 struct Arrays {
     float *source, *field, *next;
@@ -112,7 +119,14 @@ static void simulate() {
         CHECK(cudaMemcpy(arrays.field, arrays.next, kCells * sizeof(float), cudaMemcpyDeviceToDevice));
     }
     clip<<<kBlocks, kThreads>>>(arrays.field, has("limit") ? 1.0f : 1e9f);
-    print_digest("field", arrays.field, kCells * sizeof(float));
+        print_digest("field", arrays.field, kCells * sizeof(float));
+    if (!has("reordered")) return;
+    std::vector<int> places(kCells);
+    for (int cell = 0; cell < kCells; ++cell) places[cell] = cell;
+    if (has("index")) std::swap(places[kOddCell], places[kOddCell + 200]);
+    int *on_device = zeroed<int>(kCells);
+    CHECK(cudaMemcpy(on_device, places.data(), kCells * sizeof(int), cudaMemcpyHostToDevice));
+    reorder<<<kBlocks, kThreads>>>(arrays.next, arrays.field, on_device);
 }
 
 __global__ void linger(unsigned *never, int rounds) {
@@ -156,6 +170,7 @@ static void sums() {
     float *bins = zeroed<float>(kBins);
     produce<<<1, 32>>>(zeroed(), 1);
     add_up<<<SUMMING_BLOCKS, kThreads>>>(bins);
+    print_digest("sums", bins, kBins * sizeof(float));
     to_unit<<<1, kBins>>>(bins);
     for (int step = 0; step < 60; ++step) {
         logistic<<<1, kBins>>>(bins, has("chaotic") ? 3.9f : step == 40 && has("rate") ? 2.75f : 2.5f);

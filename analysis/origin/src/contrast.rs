@@ -1,9 +1,11 @@
 //! Follows two values that differ, each in a run of its own, back to the first step at which they do.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 
+use rewarp_image::debug::Line;
 use rewarp_isa::dataflow::{Kind, Operand};
-use rewarp_trace::{Span, SpanSet};
+use rewarp_trace::{Dim3, Span, SpanSet, Trace};
 
 use crate::block::{At, Block};
 use crate::flow::{From, Input, Node, Part};
@@ -27,8 +29,8 @@ pub struct Contrast {
 pub enum Fork {
     /// It loads global memory that its block has not written.
     Memory(Two<Span>),
-    /// As in [`End::Parameter`].
-    Parameter { number: Option<u32>, offset: u32 },
+    /// As in [`End::Parameter`], with the first run's value as its user takes it.
+    Parameter { number: Option<u32>, offset: u32, value: Option<Value> },
     /// The histories show no input that differs.
     Unknown,
 }
@@ -42,37 +44,82 @@ struct Walk<'a> {
     is_in_address: bool,
 }
 
-/// Each run has a launch, and the memory in which that leaves a value of its own. `None` if neither has a thread that is
-/// seen to store it.
+/// What differs in two launches.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    /// Each leaves a value of its own in this memory.
+    Value(Two<Span>),
+    /// This thread faults in the run with this index, and not in the other.
+    Fault { run: usize, block: Dim3, thread: Dim3 },
+}
+
+/// Each run comes with its launch. `None` if neither has a thread that is seen to have the outcome.
 pub fn contrast(
-    mut runs: Two<(Tracer<'_>, u64, Span)>,
+    mut runs: Two<(Tracer<'_>, u64)>,
+    outcome: Outcome,
     shifts: &[(Span, u64)],
     is_same_code: bool,
 ) -> Result<Option<Contrast>> {
-    let mut stores = [None, None];
-    for ((tracer, launch, span), store) in runs.iter_mut().zip(&mut stores) {
-        let after = tracer.session.position(*launch, true)?;
-        let (value, notes) = (tracer.session.read_at(after, *span)?, &mut Chain::default());
-        let hits = tracer.stores_in(*launch, &[*span], notes)?;
-        *store =
-            tracer.store_among(*launch, &hits, *span, Some(&value), notes)?.map(|it| (it.block, it.node));
+    let mut ends = [None, None];
+    for (index, (tracer, launch)) in runs.iter_mut().enumerate() {
+        ends[index] = match outcome {
+            Outcome::Value(spans) => tracer.last_store(*launch, spans[index])?,
+            Outcome::Fault { run, block, thread } if run == index => {
+                tracer.last_of(*launch, block, thread)?
+            }
+            Outcome::Fault { .. } => None,
+        };
     }
-    let Some((known, node)) = stores.iter().flatten().next().cloned() else { return Ok(None) };
-    let links = stores.each_ref().map(|it| it.as_ref().and_then(|(block, node)| link(block, *node, None)));
+    let Some((known, node)) = ends.iter().flatten().next().cloned() else { return Ok(None) };
+    let links = ends.each_ref().map(|it| it.as_ref().and_then(|(block, node)| link(block, *node, None)));
     let mut found = Contrast { links, fork: Fork::Unknown, parameters_read: known.parameters_read() };
-    // The same thread of the other run tells why it has no such store.
-    for ((tracer, launch, _), store) in runs.iter_mut().zip(&mut stores).filter(|it| it.1.is_none()) {
-        let (own, thread) =
-            (tracer.session.launch(*launch)?, known.launch.block.index_of(node.at.rank.into()));
-        if is_same_code && own.block == known.launch.block && own.grid.contains(known.capture.block) {
-            let block = tracer.block(*launch, known.capture.block, thread)?;
-            *store = block.last_step(node.at.rank).map(|at| (block, Node { at, part: Part::Condition }));
+    // Which thread's atomic comes last is chance. Otherwise the same thread of the other run tells why it has no such step.
+    let is_atomic = matches!(known.decoded(node.at).kind, Kind::Atomic { .. }) && node.part != Part::Address;
+    let (block, thread) = (known.capture.block, known.launch.block.index_of(node.at.rank.into()));
+    let mut part = None;
+    for ((tracer, launch), end) in runs.iter_mut().zip(&mut ends).filter(|_| is_same_code) {
+        let own = tracer.session.launch(*launch)?;
+        if end.as_ref().is_some_and(|(it, end)| (it.capture.block, end.at.rank) == (block, node.at.rank)) {
+            continue;
+        } else if is_atomic && end.is_some() || own.block != known.launch.block || !own.grid.contains(block) {
+            return Ok(Some(found));
+        }
+        *end = tracer.last_of(*launch, block, thread)?;
+        if let Some((block, last)) = end
+            && node.at <= last.at
+            && block.index(node.at) == known.index(node.at)
+        {
+            (last.at, part) =
+                (node.at, Some(if block.ran(node.at) { Part::Address } else { Part::Condition }));
         }
     }
-    if let [Some((a, from_a)), Some((b, from_b))] = stores {
-        Walk { blocks: [a, b], is_same_code, shifts, is_in_address: false }.run([from_a, from_b], &mut found);
+    let [Some((a, from_a)), Some((b, from_b))] = ends else { return Ok(Some(found)) };
+    let [from_a, from_b] = [from_a, from_b].map(|it| Node { part: part.unwrap_or(it.part), ..it });
+    let mut walk = Walk { blocks: [a, b], is_same_code, shifts, is_in_address: part == Some(Part::Address) };
+    walk.run([from_a, from_b], &mut found);
+    if !is_same_code && found.fork == Fork::Unknown {
+        walk.find_changed_line(
+            runs.each_ref().map(|it| it.0.session.trace()),
+            [from_a.at, from_b.at],
+            &mut found,
+        );
     }
     Ok(Some(found))
+}
+
+impl Tracer<'_> {
+    fn last_store(&mut self, launch: u64, span: Span) -> Result<Option<(Rc<Block>, Node)>> {
+        let after = self.session.position(launch, true)?;
+        let (value, notes) = (self.session.read_at(after, span)?, &mut Chain::default());
+        let hits = self.stores_in(launch, &[span], notes)?;
+        Ok(self.store_among(launch, &hits, span, Some(&value), notes)?.map(|it| (it.block, it.node)))
+    }
+
+    fn last_of(&mut self, launch: u64, block: Dim3, thread: Dim3) -> Result<Option<(Rc<Block>, Node)>> {
+        let block = self.block(launch, block, thread)?;
+        let last = block.last_step(block.launch.block.rank_of(thread) as u32);
+        Ok(last.map(|at| (block, Node { at, part: Part::Address })))
+    }
 }
 
 fn link(block: &Block, node: Node, seen: Option<Value>) -> Option<Link> {
@@ -96,7 +143,9 @@ impl Walk<'_> {
             let names = self.each(nodes, |block, node| block.decoded(node.at).name.clone());
             let [here, there] = self.each(nodes, |block, node| block.index(node.at));
             let moves = self.each(nodes, Block::passes_on);
-            if self.is_same_code && here != there {
+            if self.is_same_code && nodes[0].at.rank != nodes[1].at.rank {
+                break;
+            } else if self.is_same_code && here != there {
                 let Some(at) = self.parting_of_ways(nodes) else { break };
                 nodes = [Node { at, part: Part::Condition }; 2];
                 (seen, shown) = ([None; 2], Some((nodes, [None; 2])));
@@ -130,7 +179,8 @@ impl Walk<'_> {
                     (seen, self.is_in_address) = ([None; 2], true);
                 }
                 (From::End(End::Parameter { number, offset }), From::End(End::Parameter { .. })) => {
-                    found.fork = Fork::Parameter { number, offset };
+                    let value = seen[0].filter(|_| moves[0]).or(a.value);
+                    found.fork = Fork::Parameter { number, offset, value };
                     break;
                 }
                 _ => break,
@@ -139,6 +189,40 @@ impl Walk<'_> {
         if let Some((nodes, seen)) = shown {
             found.links = [0, 1].map(|run| link(&self.blocks[run], nodes[run], seen[run]));
         }
+    }
+
+    /// Builds that are optimised otherwise differ at every step. Where the walk has ended at a line that both have, the
+    /// first one that a thread has run before its store, and that the other's source lacks, says more.
+    fn find_changed_line(&self, traces: Two<&Trace>, stores: Two<At>, found: &mut Contrast) -> Option<()> {
+        let paths = found.links.each_ref().map(|it| Some(it.as_ref()?.place()?.line.clone()?.path));
+        let source =
+            |run: usize| traces[run].bytes(traces[run].catalog().sources.get(paths[run].as_ref()?)?).ok();
+        let sources = [source(0)?, source(1)?];
+        let lines = sources
+            .each_ref()
+            .map(|it| Vec::from_iter(it.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)));
+        let known = lines.each_ref().map(HashSet::<_>::from_iter);
+        let is_changed = |run: usize, number: u32| {
+            lines[run].get((number as usize).wrapping_sub(1)).is_some_and(|it| !known[1 - run].contains(it))
+        };
+        let changed = |run: usize| {
+            let (block, store) = (&self.blocks[run], stores[run]);
+            let is_own =
+                |line: &Line| Some(&block.program.info.files()[line.file].path) == paths[run].as_ref();
+            let steps = (block.lead..store.step)
+                .map(|step| Node { at: At { step, ..store }, part: Part::Result { slot: 0, count: 1 } });
+            let computing = steps.filter(|&it| !block.passes_on(it) && block.own_value(it).is_some());
+            let lined = computing.filter_map(|it| Some((it, block.line(it.at).filter(is_own)?.number)));
+            let mut rest = lined.skip_while(|it| !is_changed(run, it.1)).peekable();
+            let number = rest.peek()?.1;
+            link(block, rest.take_while(|it| it.1 == number).last()?.0, None)
+        };
+        let ends_there =
+            |run: usize| Some(is_changed(run, found.links[run].as_ref()?.place()?.line.as_ref()?.number));
+        if !ends_there(0)? && !ends_there(1)? {
+            found.links = Some([0, 1].map(changed)).filter(|it| it.iter().any(Option::is_some))?;
+        }
+        Some(())
     }
 
     /// Of two selections that choose otherwise, the conditions.
@@ -155,7 +239,7 @@ impl Walk<'_> {
 
     /// The step at which one thread of the same code takes another way in each run, by a branch or by a guard.
     fn parting_of_ways(&self, [a, b]: Two<Node>) -> Option<At> {
-        let rank = Some(a.at.rank).filter(|&it| it == b.at.rank)?;
+        let rank = a.at.rank;
         let [here, there] = self.blocks.each_ref().map(|it| &it.thread(rank).steps);
         let common = here.iter().zip(there).take_while(|(here, there)| here == there).count() as u32;
         let latest = At { rank, step: a.at.step.max(b.at.step) };

@@ -44,7 +44,7 @@ pub use allocations::{Allocation, Allocations};
 pub use arrays::Array;
 pub use buffers::{Change, Element, Statistics, changes};
 pub use chain::Subject;
-pub use contrast::{Contrast, Fork, contrast};
+pub use contrast::{Contrast, Fork, Outcome, contrast};
 pub use defects::{Defect, Examined, Misuse};
 pub use explain::{Explanation, Faulted, Hung, Spinner};
 pub use find::{Finding, First};

@@ -190,20 +190,13 @@ pub fn lines(traces: Traces, found: &Diff, tolerance: Option<f64>, lists_growth:
     }
     let cause = found.parting.as_ref().and_then(|it| writers(&it.reason)?.a.as_ref());
     if let Some(input) = &found.first_input {
-        let title = format!(
-            "The first of {} from the host whose bytes differ",
-            count(found.differing_inputs, "copy")
-        );
-        let is_cause = cause.is_some_and(|it| it.description == input.copy.a.description);
-        match is_cause {
-            true => rest.push(
-                format!(
-                    "That copy is the first of {} whose bytes differ, from byte {} on.",
-                    found.differing_inputs, input.offset
-                )
-                .into(),
-            ),
-            false => rest.extend(transfer_lines(traces, title, input)),
+        let which = match found.differing_inputs {
+            1 => "only copy from the host that differs".into(),
+            all => format!("first of {all} copies from the host that differ"),
+        };
+        match cause.is_some_and(|it| it.description == input.copy.a.description) {
+            true => rest.push(format!("That is the {which}, from byte {} on.", input.offset).into()),
+            false => rest.extend(transfer_lines(traces, format!("The {which}"), input)),
         }
     }
     if let Some(output) = &found.first_output {

@@ -2,6 +2,7 @@
 
 mod coverage;
 mod debugging;
+mod diff;
 mod drift;
 mod editors;
 mod emulator;

@@ -5,7 +5,7 @@ use rewarp_replayer::{Error as ReplayError, RunPosition, Session};
 use rewarp_trace::{Launch, Position, Span};
 use rustc_hash::FxHashMap;
 
-use super::numbers::{Measure, Rule, may_be_address};
+use super::numbers::{Measure, Rule};
 use super::pairing::Pairing;
 use super::regions::{Layout, Piece, at_or_past};
 use super::{Both, Run, Values};
@@ -18,6 +18,9 @@ const MAX_PAGES: usize = 4096;
 const MAX_NOISY_PAGES: usize = 256;
 /// Going back before a launch costs a copy of all memory, so ever more pages are read on each side of it.
 const BATCHES: [usize; 3] = [4, 64, 512];
+/// Pointers are looked for in so many bytes after each of a launch's first so many.
+const TABLE: u64 = 512;
+const MAX_TABLES: usize = 32;
 
 pub struct Runs<'a> {
     pub sessions: Both<&'a mut Session>,
@@ -46,13 +49,11 @@ impl Pair {
         self.launch.a.parameters.len() == self.launch.b.parameters.len()
     }
 
-    fn follow_pointers(&mut self) {
-        let mut pointers = Vec::new();
-        for (a, b) in self.launch.a.words().zip(self.launch.b.words()).filter(|it| may_be_address(it.0)) {
-            let start = Both { a, b };
-            let regions = Both::of(|run| at_or_past(&self.layout.live[run], start[run]).copied());
-            pointers.extend(regions.if_both().map(|regions| (start, regions)));
-        }
+    fn follow_pointers(&mut self, words: &[Both<u64>]) {
+        let regions = |start: Both<u64>| {
+            Both::of(|run| at_or_past(&self.layout.live[run], start[run]).copied()).if_both()
+        };
+        let pointers = Vec::from_iter(words.iter().filter_map(|&start| Some((start, regions(start)?))));
         let moved = pointers.iter().filter(|it| self.layout.corresponds(it.0) != Some(true));
         let moved = Vec::from_iter(moved.map(|it| it.1.map(|(span, _)| span)));
         let has_moved =
@@ -105,9 +106,32 @@ impl<'a> Runs<'a> {
             layout,
         };
         if self.pairing.is_rearranged && pair.has_same_parameter_places() {
-            pair.follow_pointers();
+            let pointers = self.pointers_of(&pair)?;
+            pair.follow_pointers(&pointers);
         }
         Ok(pair)
+    }
+
+    /// Those among its parameters, and those at the start of what these lead to.
+    fn pointers_of(&mut self, pair: &Pair) -> Result<Vec<Both<u64>>> {
+        let known = &self.pairing.pointers;
+        let among = |bytes: Both<&Vec<u8>>| {
+            let words = bytes.map(|it| it.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)));
+            let words = words.a.zip(words.b).map(|(a, b)| Both { a, b });
+            Vec::from_iter(words.filter(|it| Run::BOTH.iter().all(|&run| known.is_mapped(run, it[run]))))
+        };
+        let mut pointers = among(pair.launch.as_ref().map(|it| &it.parameters));
+        for index in 0..MAX_TABLES {
+            let Some(&start) = pointers.get(index) else { break };
+            let table = Both::of(|run| {
+                pair.layout.live[run].span_at(start[run])?.intersection(Span::new(start[run], TABLE))
+            });
+            let Some(table) = table.if_both() else { continue };
+            for pointer in among(self.read(pair.before, table)?.as_ref()) {
+                pointers.extend((!pointers.contains(&pointer)).then_some(pointer));
+            }
+        }
+        Ok(pointers)
     }
 
     pub fn hashes(&mut self, at: Both<RunPosition>, pages: &[Piece]) -> Result<Vec<Both<u64>>> {

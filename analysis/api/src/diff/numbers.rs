@@ -45,13 +45,14 @@ impl Pointers {
         }
     }
 
+    /// Whether it points into memory that the run ever mapped, or just past that.
+    pub fn is_mapped(&self, run: Run, word: u64) -> bool {
+        may_be_address(word) && self.addresses[run].overlapping(Span::new(word - 1, 2)).next().is_some()
+    }
+
     /// With no layout, any two pointers do.
     pub fn agree(&self, words: Both<u64>, layout: Option<&Layout>) -> bool {
-        let is_mapped = |run: Run| {
-            may_be_address(words[run])
-                && self.addresses[run].overlapping(Span::new(words[run] - 1, 2)).next().is_some()
-        };
-        if is_mapped(Run::A) && is_mapped(Run::B) {
+        if self.is_mapped(Run::A, words.a) && self.is_mapped(Run::B, words.b) {
             return layout.and_then(|it| it.corresponds(words)) != Some(false);
         }
         // Two integers can look like an address of the host's, but randomisation moves those by whole pages.

@@ -1,8 +1,10 @@
 //! One pass over both traces, which pairs their calls and compares the bytes that they hold. Nothing is replayed.
 
+use std::collections::BTreeMap;
+
 use rewarp_image::debug::short_name;
 use rewarp_replayer::{RunPosition, Touch, label};
-use rewarp_trace::{Data, Event, KernelId, Position, Rect, Trace, page};
+use rewarp_trace::{Data, Event, KernelId, Position, Rect, Results, Trace, page};
 use rustc_hash::FxHashSet;
 
 use super::alignment::next_moves;
@@ -19,6 +21,7 @@ const KEPT: usize = 16;
 const MAX_REGIONS: usize = 1 << 22;
 /// Of the copies that differ, no more than this is unpacked.
 const MAX_BYTES_COMPARED: u64 = 1 << 30;
+const RESULTS_AT_ONCE: u64 = 4096;
 
 /// A copy to or from the host whose bytes differ.
 pub struct Copied {
@@ -44,10 +47,26 @@ pub struct Pairing {
     pub outputs_beyond: Vec<Copied>,
     /// For some kernels, the first pair whose parameters differ.
     pub other_parameters: Vec<u64>,
+    /// The first pair whose images differ, and the first few whose recorded results do.
+    other_image: Option<u64>,
+    other_results: Vec<u64>,
+    /// The cut of the last output that is equal.
+    pub agreed: Cut,
     /// Kernels that have launches with no partner.
     pub unpaired_kernels: Both<FxHashSet<String>>,
     /// The pass reached the ends of both traces.
     pub is_whole: bool,
+}
+
+impl Pairing {
+    /// The cuts after launches that the traces show to be unlike each other.
+    pub fn suspects(&self) -> impl Iterator<Item = Cut> {
+        self.other_parameters
+            .iter()
+            .chain(&self.other_image)
+            .chain(&self.other_results)
+            .map(|pair| 2 * pair + 1)
+    }
 }
 
 struct Pass<'a> {
@@ -56,8 +75,11 @@ struct Pass<'a> {
     pairing: Pairing,
     found: Diff,
     noted_kernels: FxHashSet<KernelId>,
-    /// The cuts of the last outputs that were equal, and within the tolerance.
-    agreed: (Cut, Cut),
+    compared_images: FxHashSet<(KernelId, KernelId)>,
+    /// Those that have been read, and the first launch after them.
+    results: Both<(BTreeMap<u64, Results>, u64)>,
+    /// The cut of the last output that is within the tolerance.
+    agreed: Cut,
     bytes_compared: u64,
     /// Copies whose bytes a trace lacks, and those that came after too many others.
     withheld: u64,
@@ -77,16 +99,22 @@ pub fn pair(traces: Both<&Trace>, tolerance: Option<f64>) -> Result<(Pairing, Di
         outputs: Vec::new(),
         outputs_beyond: Vec::new(),
         other_parameters: Vec::new(),
+        other_image: None,
+        other_results: Vec::new(),
+        agreed: 0,
         unpaired_kernels: Both::default(),
         is_whole: true,
     };
-    let (found, noted_kernels, agreed, bytes_compared, withheld, passed_over) = Default::default();
+    let (found, noted_kernels, compared_images, results, agreed, bytes_compared, withheld, passed_over) =
+        Default::default();
     let mut pass = Pass {
         traces,
         tolerance,
         pairing,
         found,
         noted_kernels,
+        compared_images,
+        results,
         agreed,
         bytes_compared,
         withheld,
@@ -171,7 +199,11 @@ impl Pass<'_> {
         let returned =
             call.download().map(|(from, _)| Event::Read { from, data: Data::default(), stream: None });
         let described = operation(self.traces[run], call.at, returned.as_ref().unwrap_or(&call.event))?;
-        Ok(Operation { call: call.site, nth: call.nth, ..described })
+        Ok(Operation {
+            call: call.site,
+            nth: call.nth.filter(|_| call.upload().or(call.download()).is_some()),
+            ..described
+        })
     }
 
     fn note_unpaired(&mut self, run: Run, call: &Call) -> Result<()> {
@@ -219,7 +251,18 @@ impl Pass<'_> {
             {
                 self.pairing.other_parameters.push(self.pairing.launches.count);
             }
-            self.pairing.launches.push(calls.map(|it| it.at.launch));
+            let (numbers, pair) = (calls.map(|it| it.at.launch), self.pairing.launches.count);
+            if self.pairing.other_image.is_none() && self.compared_images.insert((a.kernel, b.kernel)) {
+                let catalogs = self.traces.map(Trace::catalog);
+                let image =
+                    |run: Run, kernel| &catalogs[run].module(catalogs[run].kernel(kernel).module).image;
+                self.pairing.other_image =
+                    (image(Run::A, a.kernel) != image(Run::B, b.kernel)).then_some(pair);
+            }
+            if self.pairing.other_results.len() < KEPT && self.have_other_results(numbers)? {
+                self.pairing.other_results.push(pair);
+            }
+            self.pairing.launches.push(numbers);
         } else if let Some(copies) = calls.map(Call::upload).if_both() {
             if self.pairing.inputs.len() < KEPT {
                 let copied = self.compare(calls, copies, None, 0)?;
@@ -232,24 +275,37 @@ impl Pass<'_> {
             let cut = after_pairs(self.pairing.launches.count);
             if self.pairing.outputs.len() < KEPT {
                 match self
-                    .compare(calls, copies, None, self.agreed.0)?
+                    .compare(calls, copies, None, self.pairing.agreed)?
                     .filter(|it| it.transfer.value.is_some())
                 {
                     Some(copied) => self.pairing.outputs.push(copied),
-                    None => self.agreed.0 = cut,
+                    None => self.pairing.agreed = cut,
                 }
             }
             if self.tolerance.is_some() && self.pairing.outputs_beyond.len() < KEPT {
                 match self
-                    .compare(calls, copies, self.tolerance, self.agreed.1)?
+                    .compare(calls, copies, self.tolerance, self.agreed)?
                     .filter(|it| it.transfer.value.is_some())
                 {
                     Some(copied) => self.pairing.outputs_beyond.push(copied),
-                    None => self.agreed.1 = cut,
+                    None => self.agreed = cut,
                 }
             }
         }
         Ok(())
+    }
+
+    fn have_other_results(&mut self, launches: Both<u64>) -> Result<bool> {
+        for run in Run::BOTH {
+            if launches[run] >= self.results[run].1 {
+                let next = launches[run]..launches[run] + RESULTS_AT_ONCE;
+                self.results[run] = (self.traces[run].results(next.clone())?, next.end);
+            }
+        }
+        let both = Both::of(|run| self.results[run].0.get(&launches[run])).if_both();
+        Ok(both.is_some_and(|Both { a, b }| {
+            !a.pieces.iter().map(|it| &it.1).eq(b.pieces.iter().map(|it| &it.1))
+        }))
     }
 
     fn compare(

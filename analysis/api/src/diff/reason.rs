@@ -1,10 +1,12 @@
 //! Why two launches leave other results, and the first step of a thread that differs.
 
+use std::ops::Range;
+
 use rewarp_image::debug::short_name;
-use rewarp_origin::{Action, Contrast, Fork, Link, Spot, Tracer, contrast};
-use rewarp_replayer::{Error as ReplayError, Finish, Search, Watched, describe_code};
+use rewarp_origin::{Action, Contrast, Element, Fork, Link, Outcome, Spot, Tracer, Type, contrast};
+use rewarp_replayer::{Error as ReplayError, Finish, Search, Watched, describe_code, recorded_fault};
+use rewarp_trace::Span;
 use rewarp_trace::history::{Fidelity, Space};
-use rewarp_trace::{Span, SpanSet};
 
 use super::launches::Cut;
 use super::memory::{Pair, Runs};
@@ -22,8 +24,8 @@ const MAX_EARLIER_LAUNCHES: usize = 8;
 /// Loads are looked for in so many stretches of memory that differs.
 const MAX_WATCHED: usize = 4;
 const MAX_HITS_TRIED: usize = 16;
-/// Of the launches with which one run goes on, so many may leave paired memory alone and not count.
-const MAX_HARMLESS_AT_END: u64 = 8;
+/// Of a stretch of launches that only one run has, so many are tried for an effect. A longer one is taken to have one.
+const MAX_HARMLESS: usize = 8;
 const INFERRED: &str = "the reason is inferred: probes show no load of that value, but it differs, and the launch points near it";
 
 /// What a launch's own run tells.
@@ -110,7 +112,7 @@ impl Runs<'_> {
                 Blame::Other(Reason::Unwritten { value }) if first == Some(bits(value)) => break,
                 Blame::Other(reason) => reason,
                 Blame::Unpaired(run, launch, value) => {
-                    return self.explain_unpaired(run, launch, Some(value)).map(Some);
+                    return self.explain_unpaired_writer(run, launch, value);
                 }
                 Blame::Paired(writer, value) if earlier < MAX_EARLIER_LAUNCHES && writer != number => {
                     (number, result) = (writer, Some(value));
@@ -127,14 +129,15 @@ impl Runs<'_> {
     }
 
     fn caution(&mut self, launches: Both<Option<u64>>, result: Option<Values>) -> Result<Option<String>> {
-        let fidelity = if_possible(self.each(|run, it| match (launches[run], result) {
-            (Some(launch), Some(result)) => {
-                Ok(it.trust(launch, true, &[result.span(run)])?.pop().map(|it| it.fidelity))
-            }
-            (Some(launch), None) => {
-                Ok(Some(it.replay(Some(launch))?.fidelity).filter(|it| matches!(it, Fidelity::Diverged(_))))
-            }
-            (None, _) => Ok(None),
+        let fidelity = if_possible(self.each(|run, it| {
+            let Some(launch) = launches[run] else { return Ok(None) };
+            let diverged =
+                Some(it.replay(Some(launch))?.fidelity).filter(|it| matches!(it, Fidelity::Diverged(_)));
+            let own = result.map(|result| it.trust(launch, true, &[result.span(run)])).transpose()?;
+            Ok(match own.and_then(|mut it| it.pop()).map(|it| it.fidelity) {
+                own @ Some(Fidelity::Recorded | Fidelity::Verified) => own,
+                own => diverged.or(own),
+            })
         }))?;
         let doubt = |run| match fidelity.as_ref()?[run].as_ref()? {
             Fidelity::Diverged(how) => Some(format!("the replay of {run} differs from its recording: {how}")),
@@ -159,21 +162,43 @@ impl Runs<'_> {
         }))
     }
 
-    fn contrast(&mut self, pair: &Pair, result: Values, is_same_code: bool) -> Result<Option<Contrast>> {
+    /// From the result, or else from a thread that faults.
+    fn contrast(
+        &mut self,
+        pair: &Pair,
+        result: Option<Values>,
+        is_same_code: bool,
+    ) -> Result<Option<Contrast>> {
+        let mut outcome = result.map(|it| Outcome::Value(Run::BOTH.map(|run| it.span(run))));
+        for (index, run) in Run::BOTH.into_iter().enumerate().filter(|_| result.is_none()) {
+            let session = &mut *self.sessions[run];
+            let fault = if recorded_fault(session.trace().catalog()).is_some() {
+                if_possible(session.fault())?
+            } else {
+                None
+            };
+            let offender = fault
+                .flatten()
+                .filter(|it| it.launch == pair.numbers[run])
+                .and_then(|it| it.offenders.into_iter().next());
+            outcome = outcome.or(offender.map(|it| Outcome::Fault {
+                run: index,
+                block: it.block,
+                thread: it.thread,
+            }));
+        }
+        let Some(outcome) = outcome else { return Ok(None) };
         let shifts = Vec::from_iter(pair.pieces.iter().map(|it| (it.span(Run::A), it.shift())));
         let Both { a, b } = &mut self.sessions;
-        let runs = [
-            (Tracer::new(a), pair.numbers.a, result.span(Run::A)),
-            (Tracer::new(b), pair.numbers.b, result.span(Run::B)),
-        ];
-        Ok(if_possible(contrast(runs, &shifts, is_same_code))?.flatten())
+        let runs = [(Tracer::new(a), pair.numbers.a), (Tracer::new(b), pair.numbers.b)];
+        Ok(if_possible(contrast(runs, outcome, &shifts, is_same_code))?.flatten())
     }
 
     /// It gives `parting` its steps. What a thread's history shows comes first, and then whatever differs for the launch
     /// as a whole.
     fn find_lead(&mut self, pair: &Pair, tolerance: Option<f64>, parting: &mut Parting) -> Result<Lead> {
         let is_same_code = self.is_same_code(pair)?;
-        let contrast = parting.result.map(|it| self.contrast(pair, it, is_same_code)).transpose()?.flatten();
+        let contrast = self.contrast(pair, parting.result, is_same_code)?;
         let members = contrast.as_ref().map_or(Members::None, |it| Members::Read(&it.parameters_read));
         let mut has_grown = false;
         if let Some(Contrast { links: [a, b], fork, .. }) = &contrast {
@@ -181,7 +206,7 @@ impl Runs<'_> {
             match *fork {
                 Fork::Memory([a, b])
                     if pair.layout.corresponds(Both { a: a.start, b: b.start }) != Some(true)
-                        && let Some(reason) = self.moved_pointer(pair, a, members)? =>
+                        && let Some(reason) = self.moved_pointer(pair, a)? =>
                 {
                     return Ok(Lead::Reason(reason));
                 }
@@ -189,10 +214,14 @@ impl Runs<'_> {
                     Measure { first: Some(value), .. } => return Ok(Lead::Input(value)),
                     within => has_grown = within.values > 0,
                 },
-                Fork::Parameter { number, offset } => {
-                    let read = [(number, SpanSet::from_iter([Span::new(offset.into(), 8)]))];
+                Fork::Parameter { number, offset, value } => {
+                    let element = value.map_or(Element { ty: Type::Untyped, size: 8 }, |it| Element {
+                        ty: it.ty,
+                        size: it.size,
+                    });
+                    let used = Members::Used(number, offset, element);
                     if let Some(reason) =
-                        self.other_parameter(&pair.launch, Members::Read(&read), None, tolerance)
+                        self.other_parameter(&pair.launch, used, Some(&pair.layout), tolerance)
                     {
                         return Ok(Lead::Reason(reason));
                     }
@@ -246,13 +275,15 @@ impl Runs<'_> {
     }
 
     /// B loads from another place than A, and has what A loads in A's place.
-    fn moved_pointer(&mut self, pair: &Pair, loaded: Span, members: Members<'_>) -> Result<Option<Reason>> {
+    fn moved_pointer(&mut self, pair: &Pair, loaded: Span) -> Result<Option<Reason>> {
         let Some(shift) = pair.layout.pair_at(loaded.start).map(Piece::shift) else { return Ok(None) };
         let bytes = self.read(
             pair.before,
             Both { a: loaded, b: Span::new(loaded.start.wrapping_add(shift), loaded.len) },
         )?;
-        Ok(self.other_parameter(&pair.launch, members, Some(&pair.layout), None).filter(|_| !bytes.differ()))
+        Ok(self
+            .other_parameter(&pair.launch, Members::Pointers, Some(&pair.layout), None)
+            .filter(|_| !bytes.differ()))
     }
 
     /// The first thread that loads a value which differs, in a run where the launch completes.
@@ -316,6 +347,40 @@ impl Runs<'_> {
         })
     }
 
+    /// The first of these launches of one run, which have no partners, that changes paired memory or may do so.
+    fn first_change(&mut self, run: Run, launches: Range<u64>) -> Result<Option<u64>> {
+        let pairs = &self.pairing.launches;
+        if launches.is_empty() || pairs.count == 0 {
+            return Ok(launches.clone().next());
+        }
+        let near = pairs.before(run, launches.start).min(pairs.count - 1);
+        let layout = Layout::at(&self.pairing.regions, self.called(near)?);
+        let pages = Vec::from_iter(layout.pairs.iter().flat_map(|it| it.pages()).map(|it| it.span(run)));
+        for launch in launches.clone().take(MAX_HARMLESS) {
+            let session = &mut *self.sessions[run];
+            let mut hashes =
+                |after| session.hashes_at(session.position(launch, after)?, pages.clone()).map(|it| it.0);
+            let (before, after) = (if_possible(hashes(false))?, if_possible(hashes(true))?);
+            if before != after || after.is_none() {
+                return Ok(Some(launch));
+            }
+        }
+        Ok(launches.clone().nth(MAX_HARMLESS).map(|_| launches.start))
+    }
+
+    /// The first launch of a run after so many pairs.
+    fn launch_after_pairs(&self, run: Run, pairs: u64) -> u64 {
+        let start = self.sessions[run].trace().start().launch;
+        pairs.checked_sub(1).map_or(start, |last| self.pairing.launches.of(last)[run] + 1)
+    }
+
+    /// Of the launches with no partner that lead up to the writer of a value, the first that changes anything.
+    fn explain_unpaired_writer(&mut self, run: Run, writer: u64, value: Values) -> Result<Option<Parting>> {
+        let first = self.launch_after_pairs(run, self.pairing.launches.before(run, writer));
+        let earlier = self.first_change(run, first..writer)?;
+        self.explain_unpaired(run, earlier.unwrap_or(writer), earlier.is_none().then_some(value)).map(Some)
+    }
+
     fn explain_unpaired(&mut self, run: Run, launch: u64, result: Option<Values>) -> Result<Parting> {
         let (mut launches, mut step) = (Both::default(), Both::default());
         launches[run] = Some(launch);
@@ -371,28 +436,11 @@ impl Runs<'_> {
 
     /// The first launch after the last pair that changes paired memory.
     pub fn explain_longer_run(&mut self) -> Result<Option<Parting>> {
-        let launches = &self.pairing.launches;
-        let last = launches.count.checked_sub(1);
         for run in Run::BOTH {
-            let (first, end) =
-                (self.sessions[run].trace().start().launch, self.sessions[run].trace().catalog().end.launch);
-            let first = last.map_or(first, |last| launches.of(last)[run] + 1);
-            if let Some(last) = last.filter(|_| end - first <= MAX_HARMLESS_AT_END) {
-                let layout = Layout::at(&self.pairing.regions, self.called(last)?);
-                let pages =
-                    Vec::from_iter(layout.pairs.iter().flat_map(|it| it.pages()).map(|it| it.span(run)));
-                for launch in first..end {
-                    let session = &mut *self.sessions[run];
-                    let mut hashes = |after| {
-                        session.hashes_at(session.position(launch, after)?, pages.clone()).map(|it| it.0)
-                    };
-                    let (before, after) = (if_possible(hashes(false))?, if_possible(hashes(true))?);
-                    if before != after || after.is_none() {
-                        return self.explain_unpaired(run, launch, None).map(Some);
-                    }
-                }
-            } else if first < end {
-                return self.explain_unpaired(run, first, None).map(Some);
+            let rest = self.launch_after_pairs(run, self.pairing.launches.count)
+                ..self.sessions[run].trace().catalog().end.launch;
+            if let Some(launch) = self.first_change(run, rest)? {
+                return self.explain_unpaired(run, launch, None).map(Some);
             }
         }
         Ok(None)
@@ -427,7 +475,7 @@ impl Runs<'_> {
             return Ok(Some(Parting { caution, ..Parting::new(launch, reason) }));
         }
         match self.blame(value, before)? {
-            Blame::Unpaired(run, launch, value) => self.explain_unpaired(run, launch, Some(value)).map(Some),
+            Blame::Unpaired(run, launch, value) => self.explain_unpaired_writer(run, launch, value),
             Blame::Paired(pair, value) => self.explain(pair, Some(value), tolerance),
             Blame::Other(Reason::Input { .. } | Reason::Unwritten { .. }) => Ok(None),
             Blame::Other(reason) => {

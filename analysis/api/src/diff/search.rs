@@ -6,6 +6,7 @@
 
 use std::ops::RangeInclusive;
 
+use rewarp_origin::Value;
 use rewarp_replayer::{Budget, Error as ReplayError, Finish, RunPosition, Work, describe_holes};
 use rewarp_trace::{Position, SpanMap};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -114,8 +115,10 @@ impl Search<'_> {
 
     /// The latest cut at which both traces have hashes, and those of all paired memory are equal.
     fn last_equal_hashes(&mut self) -> Result<Cut> {
-        let (launches, limit) =
-            (&self.pairing.launches, self.pairing.outputs.first().map_or(Cut::MAX, |it| it.cut));
+        // A difference may have died away by then, so the hashes count only up to the first sign of one.
+        let Pairing { launches, inputs, outputs, .. } = self.pairing;
+        let signs = inputs.iter().map(|it| it.cut + 1).chain(outputs.iter().map(|it| it.cut));
+        let limit = signs.chain(self.pairing.suspects()).min().unwrap_or(Cut::MAX);
         let cut_of = |run, at: Position| Some(2 * launches.pair_of(run, at.launch.checked_sub(1)?)? + 1);
         let points = Both::of(|run| {
             let all = self.runs.sessions[run].trace().catalog().hash_points.iter().rev();
@@ -282,7 +285,7 @@ impl Search<'_> {
     ) -> Result<Option<Parting>> {
         let (pairing, mut stops, mut outputs) = (self.pairing, stops.to_vec(), outputs);
         stops.extend(pairing.inputs.iter().map(|it| it.cut).chain(outputs.iter().map(|it| it.cut)));
-        stops.extend(pairing.other_parameters.iter().map(|pair| 2 * pair + 1));
+        stops.extend(pairing.suspects());
         let mut ranges = self.replayable();
         ranges.retain(|it| *it.end() > self.frontier);
         let end = pairing.launches.end();
@@ -371,14 +374,14 @@ impl Search<'_> {
                 continue;
             }
             let after = self.bisect(goal, tolerance)?;
-            let mut is_too_noisy = None;
+            let (mut is_too_noisy, mut is_doubted) = (None, false);
             for pair in self.frontier.div_ceil(2)..after.div_ceil(2) {
                 if self.is_spent() {
                     break;
                 }
                 match self.runs.compare_launches(pair, tolerance)? {
-                    Some(parting) if self.is_replays_own(&parting, pair, outputs)? => {
-                        is_too_noisy = Some("a launch does not repeat, and the traces lack its results");
+                    Some(parting) if let Some(doubt) = self.doubt(&parting, pair, outputs)? => {
+                        (is_too_noisy, is_doubted) = (Some(doubt), true);
                         break;
                     }
                     Some(parting) => return Ok(Some(parting)),
@@ -405,7 +408,7 @@ impl Search<'_> {
                 next = self.at_rest(recorded.filter(|&it| it >= after).fold(end, Cut::min), end)?;
                 (excuses, allowance) = (0, self.runs.sessions.a.budget(EXCUSING_WORK));
                 let skipped = self.launch_after(self.frontier)..self.launch_after(next);
-                if next > after || cause.contains("repeat") {
+                if next > after || is_doubted {
                     self.note_gap(format!(
                         "the results of A's launches {} to {}, but for their copies: {cause}",
                         skipped.start,
@@ -437,16 +440,29 @@ impl Search<'_> {
         Ok(bad)
     }
 
-    /// Two replays of such a launch differ whatever the runs did. It stands only if the next recorded output differs.
-    fn is_replays_own(&mut self, parting: &Parting, pair: u64, outputs: &[Copied]) -> Result<bool> {
-        if !matches!(parting.reason, Reason::DoesNotRepeat { .. }) || parting.caution.is_none() {
-            return Ok(false);
-        }
+    /// Why a difference may not be the runs' own. It then stands only if the next recorded output differs.
+    fn doubt(&mut self, parting: &Parting, pair: u64, outputs: &[Copied]) -> Result<Option<&'static str>> {
+        let agreed = outputs.first().map(|it| it.agreed);
         let launches = self.pairing.launches.of(pair);
         let has_results = self.runs.each(|run, it| {
             Ok(it.trace().results(launches[run]..launches[run] + 1)?.values().any(|it| it.is_whole))
         })?;
-        Ok(!(has_results.a && has_results.b) && outputs.first().is_none_or(|it| it.agreed > 2 * pair))
+        let is_elsewhere = self.pairing.is_rearranged && agreed.unwrap_or(self.pairing.agreed) > 2 * pair;
+        let is_pointer = |value: Value| self.pairing.pointers.is_mapped(Run::A, value.bits);
+        Ok(match parting.reason {
+            Reason::DoesNotRepeat { .. }
+                if parting.caution.is_some() && !(has_results.a && has_results.b) =>
+            {
+                agreed
+                    .is_none_or(|it| it > 2 * pair)
+                    .then_some("a launch does not repeat, and the traces lack its results")
+            }
+            Reason::Parameter { values, .. } if !is_pointer(values.a) => None,
+            Reason::Parameter { .. } | Reason::Unknown { .. } => {
+                is_elsewhere.then_some("the runs keep their arrays in other places")
+            }
+            _ => None,
+        })
     }
 
     /// From the frontier on. It notes the cuts at which the difference is beyond the tolerance.

@@ -1,0 +1,182 @@
+//! `rewarp diff`, on the emulator.
+
+use std::path::{Path, PathBuf};
+
+use rewarp_trace::{Data, Event, Origin};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const PAIRS: &str = include_str!("../../../tests/programs/two_runs.json");
+const SOURCE: &str = include_str!("../../../tests/programs/two_runs.cu");
+const SCALED_DOWN: &[&str] = &["-g", "-DSLOW=100000", "-DSUMMING_BLOCKS=16"];
+const TRIES: u32 = 20;
+
+fn built(flags: &[&str]) -> PathBuf {
+    shared("two_runs.cu", &[OPTIMISED, SCALED_DOWN, flags].concat())
+}
+
+fn record(options: &[&str], program: &Path, arguments: &str) -> Recording {
+    Recording::of(options, program, &Vec::from_iter(arguments.split(' ')))
+}
+
+/// Its exit status must agree with it.
+#[track_caller]
+fn diff(a: &Path, b: &Path, options: &[&str]) -> Value {
+    let run = run_on_cpu("diff", |it| it.args([a, b]).args(options).arg("--json"));
+    let found = run.json();
+    run.expect((!found["parting"].is_null()).into());
+    found
+}
+
+fn line_of(mark: &str) -> usize {
+    1 + SOURCE.lines().position(|it| it.ends_with(mark)).unwrap()
+}
+
+/// On the emulator, only another seed makes sums differ.
+fn recorded(pair: &Value) -> [Recording; 2] {
+    let flags = Vec::from_iter(pair["b_flags"].as_array().into_iter().flatten().filter_map(Value::as_str));
+    let (programs, is_by_chance) = ([built(&[]), built(&flags)], pair["is_by_chance"] == true);
+    let both = |attempt: u32| {
+        [0, 1].map(|run| {
+            let (arguments, chaos) =
+                (pair[["a", "b"][run]].as_str().unwrap(), format!("--chaos={}", 2 * attempt + run as u32));
+            record(&[&*chaos][..arguments.starts_with("sums").into()], &programs[run], arguments)
+        })
+    };
+    (1..TRIES)
+        .map(both)
+        .find(|[a, b]| !is_by_chance || a.run.out.lines().next() != b.run.out.lines().next())
+        .unwrap()
+}
+
+#[test]
+fn each_pair_parts_at_its_true_launch_thread_and_line() {
+    let (pairs, mut wrong): (Value, _) = (serde_json::from_str(PAIRS).unwrap(), Vec::new());
+    for (name, pair) in pairs.as_object().unwrap() {
+        let ([a, b], tolerance) = (recorded(pair), pair["tolerance"].as_str());
+        let found = diff(&a.trace, &b.trace, &tolerance.map_or(Vec::new(), |it| vec!["--tolerance", it]));
+        let mut wanted = pair["has"].as_object().unwrap().clone();
+        wanted.insert("/not_compared".into(), json!([]));
+        wanted.extend(
+            pair["line"].as_str().map(|it| ("/parting/step/b/place/line".into(), line_of(it).into())),
+        );
+        let unlike = wanted.iter().filter(|(pointer, value)| found.pointer(pointer) != Some(value));
+        wrong.extend(unlike.map(|(pointer, value)| {
+            format!("{name}: {pointer} is {:?}, and not {value}", found.pointer(pointer))
+        }));
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn the_text_names_the_launch_the_copy_and_both_values() {
+    let [a, b] = ["simulate", "simulate byte"].map(|it| record(&[], &built(&[]), it));
+    let (upload, load) = (line_of("UPLOADS"), line_of("LOADS SOURCE"));
+    assert_in_order(
+        &a.text("diff", &[b.trace.to_str().unwrap()], 1),
+        &[
+            "The runs part at launch 15 heat#7",
+            "It gets another input: 5 at ",
+            &format!("called at two_runs.cu:{upload}"),
+            "#7 of that line's",
+            &format!("B: launch 15 heat#7 block (2,0,0) thread (77,0,0) at two_runs.cu:{load}"),
+            "loaded 5.5",
+        ],
+    );
+    assert!(a.text("diff", &[a.trace.to_str().unwrap()], 0).starts_with("The runs do not part;"));
+    let refused =
+        run_on_cpu("diff", |it| it.args([&a.trace, &b.trace]).args(["--tolerance", "-1"])).expect(2);
+    assert!(refused.errors.contains("not negative"), "{refused:#?}");
+}
+
+#[test]
+fn an_edited_line_is_found_in_a_build_that_is_optimised_otherwise() {
+    let edited = SOURCE.replace("#include \"modes.h\"", include_str!("../../../tests/programs/modes.h"));
+    let edited = edited.replace("0.75f * right;  // UNCHANGED", "right;  // EDITED");
+    let line = 1 + edited.lines().position(|it| it.ends_with("EDITED")).unwrap();
+    let program = rewarp_toolkit::build_text("edited.cu", &edited, &[DEBUG, &["-cudart", "shared"]].concat());
+    let [a, b] = [built(&[]), program].map(|it| record(&[], &it, "simulate"));
+    let parting = &diff(&a.trace, &b.trace, &[])["parting"];
+    assert_eq!((&parting["label"]["b"], &parting["reason"]["kind"]), (&json!("spread#0"), &json!("kernel")));
+    assert_eq!(parting["step"]["b"]["place"]["line"], line, "{parting:#}");
+    assert_eq!(parting["step"]["a"]["place"]["line"], line_of("UNCHANGED"));
+}
+
+#[test]
+fn the_report_draws_the_growth() {
+    let [a, b] = recorded(&json!({ "a": "sums chaotic", "b": "sums chaotic", "is_by_chance": true }));
+    let page = a.folder.path("page.html");
+    let options =
+        ["-o", page.to_str().unwrap(), "--against", b.trace.to_str().unwrap(), "--tolerance", "1e-3"];
+    let growth = a.json("report", &options, 0)["diff"]["growth"].as_array().unwrap().clone();
+    let largest = |sample: &Value| sample["largest"].as_f64().unwrap();
+    assert!(largest(&growth[0]) < 1e-5 && largest(&growth[growth.len() - 1]) > 1e-2, "{growth:#?}");
+    let page = std::fs::read_to_string(page).unwrap();
+    assert_in_order(
+        &page,
+        &["<h2>Against a run.rwp (B)", ">tolerance</text>", "<polyline", "The runs part by more than 1e-3"],
+    );
+    assert_eq!(page.matches("<title>after launch").count(), growth.len());
+}
+
+#[test]
+fn a_replay_that_differs_from_its_recording_is_not_shown_as_the_past() {
+    let [a, b] = ["simulate", "simulate"].map(|it| record(&[], &built(&[]), it));
+    // B's trace now has an input that its recorded outputs and hashes do not follow from.
+    let (edited, uploads) = (b.folder.path("edited.rwp"), std::cell::Cell::new(0));
+    rewrite(&b.trace, &edited, |event, writer| {
+        if let Event::Write { data, origin: Origin::Copy(_), .. } = event
+            && uploads.replace(uploads.get() + 1) == 11
+        {
+            *data = writer.store(&[0x40; 4096]).unwrap();
+        }
+    });
+    let parting = &diff(&a.trace, &edited, &[])["parting"];
+    assert_eq!(parting["label"]["b"], "heat#11");
+    assert!(
+        parting["caution"].as_str().unwrap().starts_with("the replay of B differs from its recording"),
+        "{parting:#}"
+    );
+}
+
+#[test]
+fn copies_that_the_recorder_withheld_are_named_as_not_compared() {
+    let a = record(&[], &built(&[]), "simulate");
+    let edited = a.folder.path("edited.rwp");
+    rewrite(&a.trace, &edited, |event, _| {
+        if let Event::Read { data, .. } = event {
+            *data = Data::Withheld { len: data.size(), head: Vec::new() };
+        }
+    });
+    let text = a.text("diff", &[edited.to_str().unwrap()], 0);
+    assert_in_order(
+        &text,
+        &["as far as they were compared", "not compared: the bytes of 1 copy, which the recorder withheld"],
+    );
+}
+
+#[test]
+fn until_failure_keeps_a_run_that_passes_before_or_after() {
+    for (failing, names) in
+        [("2", "run.passed.rwp\nrun.rwp\n"), ("1", "run.passed.rwp\nrun.rwp\n"), ("[123]", "run.rwp\n")]
+    {
+        let folder = Folder::new();
+        std::os::unix::fs::symlink(built(&[]), folder.path("two")).unwrap();
+        let script = format!(
+            "echo >>runs; case $(wc -l <runs) in {failing}) ./two simulate rate; exit 7;; *) ./two simulate;; esac"
+        );
+        let run = folder
+            .run(&format!("rewarp record --until-failure 3 --keep-passing -o run.rwp sh -c '{script}'"), 7);
+        assert_eq!(folder.run("ls -d *run?* | grep -v runs", 0).out, names);
+        if names.contains("passed") {
+            assert!(run.errors.contains("`rewarp diff run.passed.rwp run.rwp`"), "{run:#?}");
+            assert_eq!(
+                diff(&folder.path("run.passed.rwp"), &folder.path("run.rwp"), &[])["parting"]["label"]["a"],
+                "heat#7"
+            );
+        } else {
+            assert!(run.errors.contains("no run has passed"), "{run:#?}");
+        }
+    }
+}
