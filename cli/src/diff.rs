@@ -38,7 +38,7 @@ pub fn compare(
     other: &Path,
     options: Options,
 ) -> Result<(Diff, Session)> {
-    let mut other = replaying.open_other(other, SavedHistories::WithoutChaos)?;
+    let mut other = replaying.open_at(other, SavedHistories::WithoutChaos, false)?;
     Ok((diff(session, &mut other, options)?, other))
 }
 

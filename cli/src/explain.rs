@@ -54,6 +54,9 @@ struct Page<'a> {
 }
 
 pub fn run(Arguments { replaying, value, json }: Arguments) -> Result {
+    if replaying.path().is_dir() {
+        return crate::job::run(&replaying, value.as_ref(), json);
+    }
     let session = replaying.open_with(SavedHistories::WithoutChaos)?;
     let trace = session.trace().reopen()?;
     let (lines, report) = views(&trace, &explain(session, value.as_ref())?)?;

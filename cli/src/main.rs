@@ -9,6 +9,7 @@ mod dump;
 mod explain;
 mod host;
 mod info;
+mod job;
 mod log;
 mod output;
 mod pack;
@@ -94,7 +95,7 @@ enum Command {
     },
     /// Step through a launch, forwards and backwards
     Debug(debug::Arguments),
-    /// Say what failed, where, and where the bad value came from
+    /// Say what failed, where, and where the bad value came from; in a folder, across the ranks of its job
     Explain(explain::Arguments),
     /// Find overruns, reads of unwritten memory, and other mistakes that need not fault
     Check(check::Arguments),

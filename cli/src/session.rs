@@ -43,17 +43,16 @@ impl Replaying {
     }
 
     pub fn open_with(&self, saved: SavedHistories) -> Result<Session> {
-        self.open_at(&self.trace, saved, true)
+        Ok(self.open_at(&self.trace, saved, true)?)
     }
 
     /// A trace that was made from this one, whose device has been named already.
     pub fn open_derived(&self, path: &Path) -> Result<Session> {
-        self.open_at(path, SavedHistories::All, false)
+        Ok(self.open_at(path, SavedHistories::All, false)?)
     }
 
-    /// Of another run, with the same options.
-    pub fn open_other(&self, path: &Path, saved: SavedHistories) -> Result<Session> {
-        self.open_at(path, saved, false)
+    pub fn path(&self) -> &Path {
+        &self.trace
     }
 
     /// The NVIDIA tool that this process runs under, unless the emulator is wanted.
@@ -61,7 +60,13 @@ impl Replaying {
         rewarp_replayer::tool().filter(|_| self.device != Some(Device::Cpu))
     }
 
-    fn open_at(&self, path: &Path, saved: SavedHistories, names_device: bool) -> Result<Session> {
+    /// Any trace, with these options.
+    pub fn open_at(
+        &self,
+        path: &Path,
+        saved: SavedHistories,
+        names_device: bool,
+    ) -> std::result::Result<Session, rewarp_replayer::Error> {
         let mut progress = None;
         let notify = Box::new(move |notice: Notice<'_>| match notice {
             Notice::Device(name) => {

@@ -2,7 +2,7 @@
 
 pub mod disclosure;
 mod latest_job;
-mod ranks;
+pub(crate) mod ranks;
 mod triggers;
 
 use std::collections::BTreeMap;

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use rewarp_analysis::job::Rank;
 use rewarp_driver::Status;
 use rewarp_recorder::was_moved_aside;
 use rewarp_replayer::describe_code;
@@ -16,6 +17,7 @@ use crate::{Result, info};
 
 /// What is shown of one trace. The file is not kept open, since a job may have more ranks than a process has descriptors.
 struct Member {
+    path: PathBuf,
     name: String,
     rank: Option<u32>,
     outcome: String,
@@ -30,54 +32,95 @@ struct Failure {
     /// In microseconds since 1970, by the clock of the machine that it ran on.
     time: Option<u64>,
     how: String,
+    is_fault: bool,
 }
 
-pub fn run(folder: &Path, json: bool) -> Result {
-    let listed = folder.read_dir().and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
-    let paths: Vec<PathBuf> = listed.map_err(|error| format!("cannot read {}: {error}", folder.display()))?;
-    let traces = paths.iter().filter(|path| path.extension().is_some_and(|it| it == "rwp"));
-    let mut members: Vec<_> = traces.map(|path| Member::open(path, json)).collect();
-    if members.is_empty() {
-        let refusal = rewarp_trace::Error::NotATrace(folder.into());
-        return Err(format!("{refusal} (it is a folder with no .rwp file in it)").into());
-    }
-    members.sort_by(|a, b| (a.rank.is_none(), a.rank, &a.name).cmp(&(b.rank.is_none(), b.rank, &b.name)));
-    let lifetimes: Vec<_> =
-        members.iter().map(|it| it.lifetime.as_ref().filter(|_| !it.is_left_over)).collect();
-    left_over(&lifetimes).into_iter().zip(&mut members).for_each(|(it, member)| member.is_left_over |= it);
-    let latest_job = members.iter().filter(|it| !it.is_left_over);
-    let failures: Vec<_> = latest_job.filter_map(|it| Some((it, it.failure.as_ref()?))).collect();
-    // With no times there is no order to tell.
-    let is_ordered = failures.len() == 1 || failures.iter().all(|(_, failure)| failure.time.is_some());
-    let first = failures.iter().min_by_key(|(_, failure)| failure.time).filter(|_| is_ordered);
+/// The traces in a folder, by rank.
+pub struct Job(Vec<Member>);
 
-    let mut out = io::stdout().lock();
+pub fn run(folder: &Path, json: bool) -> Result {
+    let (job, mut out) = (Job::in_folder(folder, json)?, io::stdout().lock());
     if json {
-        let first = first.map(|(member, failure)| {
-            json!({ "file": member.name, "rank": member.rank, "failure": failure.how, "time_us": failure.time })
-        });
-        let traces: Value = members.iter().map(Member::json).collect();
-        writeln!(out, "{:#}", json!({ "traces": traces, "failed_first": first }))?;
+        let traces: Value = job.0.iter().map(Member::json).collect();
+        writeln!(out, "{:#}", json!({ "traces": traces, "failed_first": job.failed_first_json() }))?;
         return Ok(ExitCode::SUCCESS);
     }
-    members.iter().try_for_each(|member| writeln!(out, "{}", plain(&member.text())))?;
-    let verdict = match first {
-        Some((member, failure)) => format!("{} failed first: it {}", member.title(), failure.how),
-        None if failures.is_empty() && members.iter().any(|it| it.is_left_over) => {
-            "none of the latest job is known to have failed".into()
-        }
-        None if failures.is_empty() => "none is known to have failed".into(),
-        None => "these traces have no times, so which failed first is not known".into(),
-    };
-    writeln!(out, "{}", plain(&verdict))?;
+    job.0.iter().try_for_each(|member| writeln!(out, "{}", plain(&member.text())))?;
+    writeln!(out, "{}", plain(&job.verdict()))?;
     Ok(ExitCode::SUCCESS)
+}
+
+impl Job {
+    pub fn in_folder(folder: &Path, wants_json: bool) -> Result<Job> {
+        let listed = folder.read_dir().and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
+        let paths: Vec<PathBuf> =
+            listed.map_err(|error| format!("cannot read {}: {error}", folder.display()))?;
+        let traces = paths.iter().filter(|path| path.extension().is_some_and(|it| it == "rwp"));
+        let mut members: Vec<_> = traces.map(|path| Member::open(path, wants_json)).collect();
+        if members.is_empty() {
+            let refusal = rewarp_trace::Error::NotATrace(folder.into());
+            return Err(format!("{refusal} (it is a folder with no .rwp file in it)").into());
+        }
+        members.sort_by(|a, b| (a.rank.is_none(), a.rank, &a.name).cmp(&(b.rank.is_none(), b.rank, &b.name)));
+        let lifetimes: Vec<_> =
+            members.iter().map(|it| it.lifetime.as_ref().filter(|_| !it.is_left_over)).collect();
+        left_over(&lifetimes)
+            .into_iter()
+            .zip(&mut members)
+            .for_each(|(it, member)| member.is_left_over |= it);
+        Ok(Job(members))
+    }
+
+    fn latest(&self) -> impl Iterator<Item = &Member> {
+        self.0.iter().filter(|it| !it.is_left_over)
+    }
+
+    /// Those of the latest job.
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.latest().filter_map(|it| Some(Rank { number: it.rank?, path: it.path.clone() })).collect()
+    }
+
+    fn failures(&self) -> impl Iterator<Item = (&Member, &Failure)> {
+        self.latest().filter_map(|it| Some((it, it.failure.as_ref()?)))
+    }
+
+    fn first_failure(&self) -> Option<(&Member, &Failure)> {
+        // With no times there is no order to tell.
+        let is_ordered = self.failures().count() == 1 || self.failures().all(|(_, it)| it.time.is_some());
+        self.failures().min_by_key(|(_, failure)| failure.time).filter(|_| is_ordered)
+    }
+
+    pub fn failed_first(&self) -> Option<&Path> {
+        self.first_failure().map(|(member, _)| &*member.path)
+    }
+
+    /// Whether the first failure is a kernel's.
+    pub fn has_fault(&self) -> bool {
+        self.first_failure().is_some_and(|(_, failure)| failure.is_fault)
+    }
+
+    pub fn failed_first_json(&self) -> Value {
+        let json = |(member, failure): (&Member, &Failure)| json!({ "file": member.name, "rank": member.rank, "failure": failure.how, "time_us": failure.time });
+        self.first_failure().map(json).into()
+    }
+
+    pub fn verdict(&self) -> String {
+        match (self.first_failure(), self.failures().next()) {
+            (Some((member, failure)), _) => format!("{} failed first: it {}", member.title(), failure.how),
+            (_, None) if self.0.iter().any(|it| it.is_left_over) => {
+                "none of the latest job is known to have failed".into()
+            }
+            (_, None) => "none is known to have failed".into(),
+            _ => "these traces have no times, so which failed first is not known".into(),
+        }
+    }
 }
 
 fn failure(catalog: &Catalog) -> Option<Failure> {
     let faults = catalog.errors.iter().filter(|((_, code), _)| Status(*code).is_fault());
     if let Some((key, seen)) = faults.min_by_key(|(_, seen)| seen.first) {
         let how = format!("met {} after {}", describe_code(key.1), count(seen.first.launch, "launch"));
-        return Some(Failure { time: catalog.error_times.get(key).copied(), how });
+        return Some(Failure { time: catalog.error_times.get(key).copied(), how, is_fault: true });
     }
     let how = match catalog.ending.as_ref()? {
         Ending::Exited(0) | Ending::Abandoned(_) => return None,
@@ -85,7 +128,7 @@ fn failure(catalog: &Catalog) -> Option<Failure> {
         Ending::Gone => catalog.clock.map(|_| "ended without calling exit".into())?,
         ending => text::ending(Some(ending)),
     };
-    Some(Failure { time: catalog.clock, how })
+    Some(Failure { time: catalog.clock, how, is_fault: false })
 }
 
 impl Member {
@@ -103,7 +146,7 @@ impl Member {
             Err(error) => (error.to_string(), json!({ "error": error.to_string() })),
         };
         let (lifetime, is_left_over) = (trace.ok().as_ref().and_then(Lifetime::of), was_moved_aside(path));
-        Member { name, rank, outcome, json, failure, lifetime, is_left_over }
+        Member { path: path.into(), name, rank, outcome, json, failure, lifetime, is_left_over }
     }
 
     fn title(&self) -> String {

@@ -21,6 +21,7 @@ mod outputs;
 mod planted;
 mod probing;
 mod races;
+mod ranks;
 mod recorded_process;
 mod rerun;
 mod secrets;

@@ -189,7 +189,7 @@ pub fn page_of(trace: &Trace, data: &Data, index: u64) -> Result<Vec<u8>> {
 }
 
 /// Where a copy has the byte with this offset.
-fn address_in(rect: Rect, offset: u64) -> u64 {
+pub fn address_in(rect: Rect, offset: u64) -> u64 {
     let row = offset.checked_div(rect.width).unwrap_or(0);
     rect.start.wrapping_add(row.wrapping_mul(rect.pitch)).wrapping_add(offset - row * rect.width)
 }

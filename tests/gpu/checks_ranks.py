@@ -1,0 +1,59 @@
+"""`explain FOLDER` on jobs whose ranks share the GPU."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from checks_coverage import MPIRUN, TORCHRUN
+from harness import Check, require, require_fields
+
+SOURCE, SCRIPT = "job.cu", "torch_ranks.py"
+
+
+def explained(check: Check, *command: str) -> Any:
+    (check.bench.folder / check.name).mkdir()
+    ran = check.rewarp("record", "--device", "gpu", "-o", f"{check.name}/run.rwp", "--", *command, status=None)
+    require(ran.status != 0, "the job passed")
+    began = time.monotonic()
+    found = json.loads(check.rewarp("explain", check.name, "--device", "gpu", "--json").out)
+    check.notes.append(f"explained in {time.monotonic() - began:.1f} s")
+    return found
+
+
+def mpi_job(check: Check, mode: str) -> Any:
+    program = check.build(SOURCE, "NATIVE", "-g", "-O2", "-lineinfo", "-DWITH_MPI", "-ccbin", "mpicxx")
+    return explained(check, *MPIRUN[:-1], "4", program, mode, "2")
+
+
+def halos(check: Check, mode: str, way: str) -> None:
+    found = mpi_job(check, mode)
+    hops = [(hop["rank"], hop["way"]["kind"]) for hop in found["hops"]]
+    require(hops == [(1, way), (2, way)], f"it went by {hops}")
+    require_fields(found["failed_first"], rank=0)
+    require_fields(found["made_in"], rank=2, place=f"*react#3 *{SOURCE}:{check.line_of(SOURCE, 'MAKES IT')}")
+
+
+def skipping(check: Check) -> None:
+    found = mpi_job(check, "skipping")
+    require_fields(found["collectives"][0], entered="0, 1, 3", never_entered="2")
+    place = f"{SOURCE}:{check.line_of(SOURCE, 'WAITS')}"
+    require_fields(found["mpi_calls"][0], call="MPI_Barrier", ranks="0, 1, 3", place=place)
+
+
+def all_reduce(check: Check) -> None:
+    found = explained(check, *TORCHRUN, "--nproc-per-node=3", SCRIPT)
+    require_fields(found["failed_first"], rank=0)
+    require_fields(found["hops"][0]["way"], kind="collective")
+    require_fields(found["made_in"], rank=2, launched_from=f"{SCRIPT}:{check.line_of(SCRIPT, '# CAUSE')}")
+
+
+CHECKS: dict[str, Callable[[Check], None]] = {
+    **{
+        f"ranks-{mode}": partial(halos, mode=mode, way=way)
+        for mode, way in [("pageable", "message"), ("pinned", "message"), ("shared", "shared")]
+    },
+    "ranks-skipping": skipping,
+    "ranks-all-reduce": all_reduce,
+}
