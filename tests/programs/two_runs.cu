@@ -123,7 +123,7 @@ static void simulate() {
     if (!has("reordered")) return;
     std::vector<int> places(kCells);
     for (int cell = 0; cell < kCells; ++cell) places[cell] = cell;
-    if (has("index")) std::swap(places[kOddCell], places[kOddCell + 200]);
+    if (has("index")) std::swap(places[kOddCell], places[kOddCell + 201]);
     int *on_device = zeroed<int>(kCells);
     CHECK(cudaMemcpy(on_device, places.data(), kCells * sizeof(int), cudaMemcpyHostToDevice));
     reorder<<<kBlocks, kThreads>>>(arrays.next, arrays.field, on_device);
