@@ -133,12 +133,16 @@ impl ReplayEngine<'_> {
         self.seek_event(start)?;
         let everywhere: Vec<_> = question.watched.iter().flat_map(|&it| Search::from(it).taps).collect();
         if !everywhere.is_empty() {
-            let mut kernels = BTreeSet::new();
+            let (mut kernels, mut is_exchange) = (BTreeSet::new(), self.state.launch_context.is_exchange);
             for item in
                 self.trace.lean_events(start.rank).take(question.end.saturating_sub(start.rank) as usize)
             {
-                if let (_, Event::Launch(launch)) = item? {
-                    kernels.insert(launch.kernel);
+                match item?.1 {
+                    Event::Exchange => is_exchange = true,
+                    Event::Launch(launch) if !std::mem::take(&mut is_exchange) => {
+                        _ = kernels.insert(launch.kernel)
+                    }
+                    _ => {}
                 }
             }
             timed("listing kernels", || self.device.foresee(self.trace, &Vec::from_iter(kernels)));

@@ -78,8 +78,13 @@ impl Session {
         let end = hash_points(&self.trace)
             .find(|at| at.rank >= events.end.rank)
             .unwrap_or(self.stretch_around(events.end).end);
+        let mut is_exchange = false;
         for item in self.trace.lean_events(first).take(end.rank.saturating_sub(first) as usize) {
             match item?.1 {
+                // Replay does not run it, and NCCL's kernels are huge.
+                Event::Exchange => is_exchange = true,
+                Event::Launch(_) if std::mem::take(&mut is_exchange) => {}
+
                 Event::Launch(launch) => _ = kernels.insert(launch.kernel),
                 Event::Conditional { steps, .. } => {
                     kernels.extend(
