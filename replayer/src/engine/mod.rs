@@ -72,6 +72,8 @@ pub struct ReplayEngine<'a> {
     stretch: Option<repair::Stretch>,
     /// The launch that replay is on its way to.
     sought: Option<u64>,
+    /// Where to go before the next request.
+    pub goal: Option<RunPosition>,
     findings: Findings,
     /// On the way to a launch that is run on the last state.
     skips_launches: bool,
@@ -174,6 +176,7 @@ impl<'a> ReplayEngine<'a> {
             results: Default::default(),
             stretch: None,
             sought: None,
+            goal: None,
             findings: Findings::default(),
             skips_launches: false,
             is_emulator,

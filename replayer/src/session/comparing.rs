@@ -7,6 +7,7 @@ use rewarp_trace::{KernelId, Position, Span};
 
 use super::Session;
 use super::evidence::{variation_of, with_code};
+use crate::recording::last_hash_point;
 use crate::worker::request;
 use crate::{Divergence, Error, RunPosition};
 
@@ -19,6 +20,15 @@ impl Session {
         spans: Vec<Span>,
     ) -> Result<(Vec<u64>, Option<Divergence>), Error> {
         self.ask_in_matching_order(&request::HashAt { at, spans }, |(_, it)| it.as_ref()?.unexplained_at())
+    }
+
+    /// Replays up to an event while `other` runs. A launch that may fault or hang is not risked beside other work.
+    pub fn seek_while<T>(&mut self, at: RunPosition, other: impl FnOnce() -> T) -> T {
+        let is_safe = at.launch <= last_hash_point(&self.trace).launch;
+        let has_set_out = is_safe && self.ask(&request::SetOut { at }).is_ok();
+        let outcome = other();
+        has_set_out.then(|| self.ask(&request::Arrive {}));
+        outcome
     }
 
     /// If work overtakes this place: the nearest places before and after it that none does.

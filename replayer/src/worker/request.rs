@@ -128,6 +128,17 @@ requests! {
     ReadAt { at: RunPosition, span: Span } -> ByteBuf,
     Plain to Some(at.launch) => engine.seek_event(at).and_then(|()| engine.read(span)).map(ByteBuf::from);
 
+    /// It is answered at once, and the worker then goes there. [`Arrive`] must come next.
+    SetOut { at: RunPosition } -> (),
+    Nothing to Some(at.launch) => {
+        engine.goal = Some(at);
+        Ok(())
+    };
+
+    /// Whether the way there has cost the worker.
+    Arrive {} -> bool,
+    Nothing to None => Ok(engine.is_spent);
+
     HashAt { at: RunPosition, spans: Vec<Span> } -> (Vec<u64>, Option<Divergence>),
     Plain to Some(at.launch) => engine.seek_event(at).and_then(|()| engine.hash_spans(&spans));
 

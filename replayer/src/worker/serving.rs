@@ -58,5 +58,7 @@ fn answer_requests(socket: &UnixStream) -> io::Result<()> {
         engine.choose(choices);
         engine.go_by(findings);
         request::serve(tag, socket, engine)?;
+        // Whatever bars the way will bar that of the request which needs the state.
+        engine.goal.take().map(|at| engine.seek_event(at));
     }
 }
