@@ -22,12 +22,12 @@ def record(check: Check, run: str, command: Sequence[str]) -> str:
     return check.rewarp("record", "--device", "gpu", "-o", trace, "--", *command, status=None).out
 
 
-def compared(check: Check, a: str, b: str, *options: str) -> Any:
-    traces, began = [f"{check.name}.{run}.rwp" for run in (a, b)], time.monotonic()
+def compared(check: Check, *options: str) -> Any:
+    traces, began = [f"{check.name}.{run}.rwp" for run in "ab"], time.monotonic()
     ran = check.rewarp(
         "diff", *traces, "--device", "gpu", "--json", *options, status=None, env={"REWARP_TIMINGS": "1"}
     )
-    check.notes.append(f"{' '.join([a, b, *options])} in {time.monotonic() - began:.1f} s")
+    check.notes.append(f"{' '.join(['diff', *options])} in {time.monotonic() - began:.1f} s")
     require(ran.status in (0, 1), ran.err[-1500:])
     found = json.loads(ran.out)
     require(ran.status == (found["parting"] is not None), f"it exits with {ran.status}")
@@ -47,7 +47,7 @@ def small_pair(check: Check, pair: Any) -> None:
         printed = {record(check, run, [programs[run], *pair[run].split()]).split("\n")[0] for run in "ab"}
         if len(printed) == 2 or not pair.get("is_by_chance"):
             break
-    found = compared(check, "a", "b", *(["--tolerance", pair["tolerance"]] if "tolerance" in pair else []))
+    found = compared(check, *(["--tolerance", pair["tolerance"]] if "tolerance" in pair else []))
     wanted = {**pair["has"], "/not_compared": []}
     if "line" in pair:
         wanted["/parting/step/b/place/line"] = check.line_of(SOURCE, pair["line"])
@@ -55,34 +55,50 @@ def small_pair(check: Check, pair: Any) -> None:
         require(at(found, pointer) == value, f"{pointer} is {at(found, pointer)}, and not {value}")
 
 
-def training(check: Check, attention: str) -> None:
-    runs = {"a": [], "b": [str(ODD_STEP)], **({"again": []} if attention == "math" else {})}
+def training(check: Check, attention: str, *odd_step: str, tolerance: str | None = None) -> Any:
+    """The answer, or with a tolerance that without and that with it."""
+    runs = {"a": (), "b": odd_step}
     try:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda run: record(check, run, [sys.executable, SCRIPT, attention, *runs[run]]), runs))
-        found = compared(check, "a", "b")
-        check.notes.append(f"{found['paired_launches']} launches")
-        # The attention's sums differ from the first step on, by rounding.
-        later = compared(check, "a", "b", "--tolerance", "0.5") if attention == "flash" else found
-        again = compared(check, "a", "again") if attention == "math" else None
+        found = compared(check)
+        check.notes.extend([f"{found['paired_launches']} launches", *found["not_compared"]])
+        return (found, compared(check, "--tolerance", tolerance)) if tolerance else found
     finally:
         for run in runs:
             (check.bench.folder / f"{check.name}.{run}.rwp").unlink(missing_ok=True)
-    place = f"{SCRIPT}:{check.line_of(SCRIPT, '# UPLOADS')}"
+
+
+def require_odd_copy(check: Check, copy: Any) -> None:
+    require_fields(copy, nth=ODD_STEP, place=f"{SCRIPT}:{check.line_of(SCRIPT, '# UPLOADS')}")
+
+
+def one_sample(check: Check) -> None:
+    found = training(check, "math", str(ODD_STEP))
     require_fields(found, differing_inputs=1)
-    require_fields(found["first_input"]["copy"]["b"], nth=ODD_STEP, place=place)
-    if again:
-        require_fields(found["parting"]["reason"], kind="input")
-        require_fields(found["parting"]["reason"]["writers"]["b"], nth=ODD_STEP, place=place)
-        require_fields(again, parting=None, differing_inputs=0, not_compared="")
-    else:
-        require(later["growth"], "it shows no growth")
+    require_odd_copy(check, found["first_input"]["copy"]["b"])
+    require_fields(found["parting"]["reason"], kind="input")
+    require_odd_copy(check, found["parting"]["reason"]["writers"]["b"])
+
+
+def one_sample_among_noise(check: Check) -> None:
+    """The attention's sums differ from the first step on."""
+    found, tolerant = training(check, "flash", str(ODD_STEP), tolerance="0.5")
+    require_fields(found["parting"]["reason"], kind="does_not_repeat")
+    require_odd_copy(check, found["first_input"]["copy"]["b"])
+    require(tolerant["growth"], "it shows no growth")
+
+
+def equal_training(check: Check) -> None:
+    require_fields(training(check, "math"), parting=None, differing_inputs=0, not_compared="")
 
 
 CHECKS: dict[str, Callable[[Check], None]] = {
     **{f"diff-{name}": partial(small_pair, pair=pair) for name, pair in PAIRS.items()},
-    **{f"diff-torch-{attention}": partial(training, attention=attention) for attention in ("math", "flash")},
+    "diff-torch": one_sample,
+    "diff-torch-noise": one_sample_among_noise,
+    "diff-torch-equal": equal_training,
 }
-# Two are timed. In the other, a second process on the GPU would decide the order.
-ALONE = ["diff-stream-order", "diff-torch-math", "diff-torch-flash"]
+# PyTorch's are timed. In the other, a second process on the GPU would decide the order.
+ALONE = ["diff-stream-order", "diff-torch", "diff-torch-noise", "diff-torch-equal"]
 FAULTING = [f"diff-{name}" for name, pair in PAIRS.items() if pair.get("faults")]

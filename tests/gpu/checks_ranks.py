@@ -17,7 +17,7 @@ def explained(check: Check, *command: str) -> Any:
     ran = check.rewarp("record", "--device", "gpu", "-o", f"{check.name}/run.rwp", "--", *command, status=None)
     require(ran.status != 0, "the job passed")
     began = time.monotonic()
-    found = json.loads(check.rewarp("explain", check.name, "--device", "gpu", "--json").out)
+    found = json.loads(check.rewarp("explain", check.name, "--device", "gpu", "--json", env={"REWARP_TIMINGS": "1"}).out)
     check.notes.append(f"explained in {time.monotonic() - began:.1f} s")
     return found
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BACKEND = SDPBackend.FLASH_ATTENTION if sys.argv[1] == "flash" else SDPBackend.MATH
 ODD_STEP = int(sys.argv[2]) if sys.argv[2:] else None
-STEPS, BATCH, LENGTH, WORDS, WIDTH, LAYERS = 300, 8, 512, 16000, 768, 6
+STEPS, BATCH, LENGTH, WORDS, WIDTH, LAYERS = 300, 8, 256, 16000, 768, 6
 
 
 def main():

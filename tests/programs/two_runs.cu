@@ -105,8 +105,9 @@ static void simulate() {
     settings.is_on = true, settings.gain = 1.5, settings.source = arrays.source;
     fill_table<<<1, 1>>>(arrays.table, arrays.field);
     std::vector<float> source(kCells);
-    for (int step = 0; step < (has("long") ? 300 : 12) + has("longer"); ++step) {
-        bool is_odd = step == (has("long") ? 200 : kOddStep);
+    int odd_step = has("very-long") ? 2100 : has("long") ? 200 : kOddStep;
+    for (int step = 0; step < odd_step + 5 + has("longer"); ++step) {
+        bool is_odd = step == odd_step;
         for (int cell = 0; cell < kCells; ++cell) source[cell] = 1 + (cell + step) % 8;
         if (is_odd && has("byte")) reinterpret_cast<char *>(&source[kOddCell])[2] ^= 0x10;
         CHECK(cudaMemcpy(arrays.source, source.data(), kCells * sizeof(float), cudaMemcpyHostToDevice));  // UPLOADS

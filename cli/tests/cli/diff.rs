@@ -157,6 +157,38 @@ fn copies_that_the_recorder_withheld_are_named_as_not_compared() {
 }
 
 #[test]
+fn a_late_input_of_a_long_run_is_found_without_replaying_its_start() {
+    let [a, b] = ["simulate very-long", "simulate very-long byte"].map(|it| record(&[], &built(&[]), it));
+    let run = run_on_cpu("diff", |it| it.args([&a.trace, &b.trace]).arg("--json").env("REWARP_TIMINGS", "1"))
+        .expect(1);
+    let found = run.json();
+    assert_eq!(json!([found["parting"]["label"]["b"], found["not_compared"]]), json!(["heat#2100", []]));
+    assert!(run.errors.matches("HashAt").count() <= 16, "{}", run.errors);
+}
+
+#[test]
+fn an_input_among_launches_that_cannot_be_replayed_is_named_as_inferred() {
+    let [a, b] = ["simulate", "simulate byte"].map(|it| record(&[], &built(&[]), it));
+    let edited = b.folder.path("edited.rwp");
+    rewrite(&b.trace, &edited, |event, writer| {
+        if let Event::Module(module) = event {
+            module.image = writer.store(b"no code").unwrap();
+        }
+    });
+    let found = diff(&a.trace, &edited, &[]);
+    let (parting, gap) = (&found["parting"], found["not_compared"][0].as_str().unwrap());
+    assert_eq!(
+        json!([parting["launch"]["a"], parting["reason"]["writers"]["b"]["nth"]]),
+        json!([null, 7]),
+        "{found:#}"
+    );
+    assert!(
+        parting["caution"].as_str().unwrap().contains("inferred") && gap.contains("from 0 on: in B"),
+        "{found:#}"
+    );
+}
+
+#[test]
 fn until_failure_keeps_a_run_that_passes_before_or_after() {
     for (failing, names) in
         [("2", "run.passed.rwp\nrun.rwp\n"), ("1", "run.passed.rwp\nrun.rwp\n"), ("[123]", "run.rwp\n")]

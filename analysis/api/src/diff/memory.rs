@@ -135,8 +135,11 @@ impl<'a> Runs<'a> {
     }
 
     pub fn hashes(&mut self, at: Both<RunPosition>, pages: &[Piece]) -> Result<Vec<Both<u64>>> {
+        let Both { a, b } = &mut self.sessions;
+        let spans = |run| pages.iter().map(|it| it.span(run)).collect();
+        let mut in_a = Some(b.seek_while(at.b, || a.hashes_at(at.a, spans(Run::A))));
         let hashes =
-            self.each(|run, it| Ok(it.hashes_at(at[run], pages.iter().map(|it| it.span(run)).collect())?.0))?;
+            self.each(|run, it| Ok(in_a.take().unwrap_or_else(|| it.hashes_at(at[run], spans(run)))?.0))?;
         Ok(hashes.a.into_iter().zip(hashes.b).map(|(a, b)| Both { a, b }).collect())
     }
 

@@ -2,7 +2,8 @@
 //!
 //! One pass over both traces pairs their calls and allocations, and compares the copies that they hold (`pairing`).
 //! Replay then compares hashes of the paired memory at ever fewer launches, until one pair of them is left whose stores
-//! differ (`search`). Its threads' histories, and the last writers of what they load, give the reason (`reason`).
+//! differ (`search`). Its threads' histories (`reason`) and the last writers of what they load (`writers`) give the
+//! answer (`parting`).
 
 mod alignment;
 mod both;
@@ -12,6 +13,7 @@ mod memory;
 mod numbers;
 mod pairing;
 mod parameters;
+mod parting;
 mod reason;
 mod regions;
 mod search;

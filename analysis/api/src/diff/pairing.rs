@@ -31,7 +31,7 @@ pub struct Copied {
     pub rect: Both<Rect>,
     pub data: Both<Data>,
     pub transfer: Transfer,
-    /// Of an output: the cut of the last earlier one that does not differ.
+    /// The cut of the last earlier output that does not differ.
     pub agreed: Cut,
 }
 
@@ -49,7 +49,7 @@ pub struct Pairing {
     pub other_parameters: Vec<u64>,
     /// The first pair whose images differ, and the first few whose recorded results do.
     other_image: Option<u64>,
-    other_results: Vec<u64>,
+    pub other_results: Vec<u64>,
     /// The cut of the last output that is equal.
     pub agreed: Cut,
     /// Kernels that have launches with no partner.
@@ -265,7 +265,7 @@ impl Pass<'_> {
             self.pairing.launches.push(numbers);
         } else if let Some(copies) = calls.map(Call::upload).if_both() {
             if self.pairing.inputs.len() < KEPT {
-                let copied = self.compare(calls, copies, None, 0)?;
+                let copied = self.compare(calls, copies, None, self.pairing.agreed)?;
                 self.found.differing_inputs += u64::from(copied.is_some());
                 self.pairing.inputs.extend(copied);
             } else {

@@ -7,7 +7,9 @@
 use std::ops::RangeInclusive;
 
 use rewarp_origin::Value;
-use rewarp_replayer::{Budget, Error as ReplayError, Finish, RunPosition, Work, describe_holes};
+use rewarp_replayer::{
+    Budget, Error as ReplayError, Finish, RunPosition, Work, describe_holes, recorded_fault,
+};
 use rewarp_trace::{Position, SpanMap};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -61,6 +63,9 @@ pub fn run<'a>(
     let mut search =
         Search { runs, pairing, budgets, frontier, unchecked, cleared, baselines, failing, gaps };
     search.frontier = search.last_equal_hashes()?;
+    search
+        .try_first_input()
+        .or_else(|error| search.excuse_error("the state before the first input that differs", error))?;
     found.parting = search.find(None, &[])?;
     if found.parting.is_some() && (options.growth || options.tolerance.is_some()) {
         let mut beyond = Vec::new();
@@ -153,6 +158,50 @@ impl Search<'_> {
             }
         }
         Ok(0)
+    }
+
+    /// If a long run shows no difference before an input does, its start need not be replayed.
+    fn try_first_input(&mut self) -> Result<()> {
+        let Pairing { inputs, outputs, other_results, .. } = self.pairing;
+        let Some(input) = inputs.first().filter(|it| it.cut > self.frontier + NEAR) else { return Ok(()) };
+        let has_earlier = outputs
+            .iter()
+            .map(|it| it.cut)
+            .chain(other_results.iter().map(|pair| 2 * pair))
+            .any(|it| it < input.cut);
+        let has_succeeded = |run: Run| {
+            recorded_fault(self.runs.sessions[run].trace().catalog()).is_none_or(|it| it.1 > input.at[run])
+        };
+        let is_agreed = input.agreed > self.frontier && input.agreed + NEAR >= input.cut;
+        let cut = if is_agreed { input.agreed } else { input.cut };
+        if has_earlier
+            || !Run::BOTH.into_iter().all(has_succeeded)
+            || !self.replayable().iter().any(|it| it.contains(&cut))
+        {
+            return Ok(());
+        }
+        if !self.may_differ(cut, None)? {
+            self.frontier = cut;
+        } else if is_agreed {
+            self.skip_to(cut, "some memory differs after them, but their outputs are equal")?;
+        }
+        Ok(())
+    }
+
+    fn skip_to(&mut self, cut: Cut, cause: &str) -> Result<()> {
+        let (first, end) = (self.launch_after(self.frontier), self.launch_after(cut));
+        self.note_gap(format!(
+            "the results of A's launches {first} to {}, but for their copies: {cause}",
+            end.max(first + 1) - 1
+        ));
+        self.excuse(cut)
+    }
+
+    /// The first cut from `least` on at which the traces show a difference to be near.
+    fn next_recorded_difference(&mut self, least: Cut, end: Cut, outputs: &[Copied]) -> Result<Cut> {
+        let recorded =
+            self.pairing.inputs.iter().map(|it| it.cut).chain(outputs.first().map(|it| it.agreed.max(least)));
+        self.at_rest(recorded.filter(|&it| it >= least).fold(end, Cut::min), end)
     }
 
     fn place(&mut self, cut: Cut) -> Result<Both<Position>> {
@@ -321,9 +370,12 @@ impl Search<'_> {
 
     /// The last cut up to `end` that comes before the launch which fails.
     fn reach(&self, end: Cut) -> Cut {
-        let Some((run, launch, _)) = self.failing else { return end };
-        let pairs = self.pairing.launches.before(run, launch);
-        end.min(self.pairing.launches.pair_of(run, launch).map_or(after_pairs(pairs), |pair| 2 * pair))
+        self.failing.map_or(end, |(run, launch, _)| end.min(self.cut_before(run, launch)))
+    }
+
+    fn cut_before(&self, run: Run, launch: u64) -> Cut {
+        let launches = &self.pairing.launches;
+        launches.pair_of(run, launch).map_or(after_pairs(launches.before(run, launch)), |pair| 2 * pair)
     }
 
     fn gallop(
@@ -358,65 +410,46 @@ impl Search<'_> {
                 self.at_rest(if stride > NEAR { stop } else { stop.min(self.frontier + stride) }, end)?;
             let differs = match self.may_differ(goal, tolerance) {
                 Err(Error::Replay(ReplayError::Unreachable { failed: (launch, finish), .. }))
-                    if let Some(run) = self.runs.failed.take()
-                        && self.failing.is_none_or(|it| (it.0, it.1) != (run, launch)) =>
+                    if let Some(run) =
+                        self.runs.failed.filter(|&run| self.cut_before(run, launch) < goal) =>
                 {
                     self.failing = Some((run, launch, finish));
-                    if self.reach(end) >= goal {
-                        return Ok(None);
-                    }
                     continue;
                 }
                 differs => differs?,
             };
             if !differs {
-                (self.frontier, stride) = (goal, if goal == stop { 1 } else { stride * GALLOP });
+                (self.frontier, stride) =
+                    (goal, if goal == stop { 1 } else { stride.saturating_mul(GALLOP) });
                 continue;
             }
             let after = self.bisect(goal, tolerance)?;
-            let (mut is_too_noisy, mut is_doubted) = (None, false);
+            let mut doubt = None;
             for pair in self.frontier.div_ceil(2)..after.div_ceil(2) {
-                if self.is_spent() {
-                    break;
-                }
-                match self.runs.compare_launches(pair, tolerance)? {
-                    Some(parting) if let Some(doubt) = self.doubt(&parting, pair, outputs)? => {
-                        (is_too_noisy, is_doubted) = (Some(doubt), true);
-                        break;
+                if doubt.is_none()
+                    && !self.is_spent()
+                    && let Some(parting) = self.runs.compare_launches(pair, tolerance)?
+                {
+                    doubt = self.doubt(&parting, pair, outputs)?;
+                    if doubt.is_none() {
+                        return Ok(Some(parting));
                     }
-                    Some(parting) => return Ok(Some(parting)),
-                    None => {}
                 }
-            }
-            if self.is_spent() {
-                continue;
             }
             (stride, excuses) = (1, excuses + 1);
-            if excuses > MAX_EXCUSES
-                || excuses > LEAST_EXCUSES && self.runs.sessions.a.has_used_up(&allowance)
+            let is_noisy = excuses > MAX_EXCUSES
+                || excuses > LEAST_EXCUSES && self.runs.sessions.a.has_used_up(&allowance);
+            let next = self.next_recorded_difference(after, end, outputs)?;
+            match doubt.or((is_noisy && next > after)
+                .then_some("memory that no result depends on keeps differing there"))
             {
-                is_too_noisy = Some("memory that no result depends on keeps differing there");
-            }
-            let mut next = after;
-            if let Some(cause) = is_too_noisy {
-                let recorded = self
-                    .pairing
-                    .inputs
-                    .iter()
-                    .map(|it| it.cut)
-                    .chain(outputs.first().map(|it| it.agreed.max(after)));
-                next = self.at_rest(recorded.filter(|&it| it >= after).fold(end, Cut::min), end)?;
-                (excuses, allowance) = (0, self.runs.sessions.a.budget(EXCUSING_WORK));
-                let skipped = self.launch_after(self.frontier)..self.launch_after(next);
-                if next > after || is_doubted {
-                    self.note_gap(format!(
-                        "the results of A's launches {} to {}, but for their copies: {cause}",
-                        skipped.start,
-                        skipped.end.max(skipped.start + 1) - 1
-                    ));
+                _ if self.is_spent() => {}
+                Some(cause) => {
+                    self.skip_to(next, cause)?;
+                    (excuses, allowance) = (0, self.runs.sessions.a.budget(EXCUSING_WORK));
                 }
+                None => self.excuse(after)?,
             }
-            self.excuse(next)?;
         }
     }
 

@@ -11,7 +11,7 @@ pub mod waiting;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use rewarp_origin::{Chain, End, Tracer, Value, Wanted};
+use rewarp_origin::{Action, Chain, End, Tracer, Value, Wanted};
 use rewarp_replayer::{Error as ReplayError, RunPosition, Session};
 use rewarp_trace::api_log::CallSite;
 use rewarp_trace::{Origin, Trace, TriggerCause};
@@ -184,7 +184,10 @@ impl Follower<'_> {
         let is_lost = |chain: &Chain| {
             let is_nan =
                 chain.links.last().and_then(|it| it.value).is_none_or(|it| it.lanes().any(f64::is_nan));
-            let has_arrived = chain.links.last().is_some_and(|it| it.place().is_none());
+            let has_arrived = chain
+                .links
+                .last()
+                .is_some_and(|it| it.place().is_none() && matches!(it.action, Action::Stores(..)));
             is_nan
                 && chain.overflow().is_none()
                 && !has_arrived
