@@ -12,6 +12,11 @@ use crate::{Code, Error, ptx};
 /// The driver's functions that use the device heap.
 pub const HEAP_FUNCTIONS: [&str; 3] = ["malloc", "free", "__nv_aligned_device_malloc"];
 
+/// NCCL's kernels find their peers' memory through tables, so it is their names that give them away.
+pub fn is_collective(kernel: &str) -> bool {
+    kernel.contains("nccl") && kernel.contains("Kernel")
+}
+
 impl Code<'_> {
     /// Whether it could wait for a store from outside itself. That takes a load that is not served from a
     /// cache, or an atomic that gives a value.

@@ -81,10 +81,6 @@ struct Source {
     place: Option<(RunPosition, u64, Value)>,
 }
 
-fn is_collective(kernel: &str) -> bool {
-    kernel.contains("nccl") && kernel.contains("Kernel")
-}
-
 fn is_special(value: Value) -> bool {
     value.lanes().any(|it| !it.is_finite())
 }

@@ -1,11 +1,12 @@
 //! Values that went from GPU to GPU: through memory that ranks share, or through a collective.
 
+use rewarp_image::is_collective;
 use rewarp_origin::{Tracer, Value, Wanted};
 use rewarp_replayer::{Error as ReplayError, LaunchSpec, RunPosition, Session, Watched, label};
 use rewarp_trace::{Event, Launch, Origin, Position, Span, Trace};
 
 use super::arrival::{Arrival, bytes_of};
-use super::{Follower, Source, Way, is_collective, is_special};
+use super::{Follower, Source, Way, is_special};
 use crate::Result;
 
 /// So many ranks are replayed in search of the one that wrote to shared memory, each up to so many of its writes there.

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use rewarp_image::debug::short_name;
+use rewarp_image::is_collective;
 use rewarp_trace::{Frame, KernelId, SiteId, Source, Trace};
 use serde::Serialize;
 
-use super::{Rank, is_collective};
+use super::Rank;
 
 /// A collective that some ranks launched less often than others.
 #[derive(Serialize)]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use rewarp_driver::abi::Handle;
-use rewarp_image::{Code, Inventory, Variation};
+use rewarp_image::{Code, Inventory, Variation, is_collective};
 use rewarp_trace::{
     ContextId, Event, FunctionAddress, KernelId, MemoryKind, ModuleId, Origin, Span, Variable,
 };
@@ -99,11 +99,6 @@ pub(super) struct CachedKernel {
     pub variation: Variation,
     /// It runs ahead of the [`LoggedKernel`]'s count, which a launch must not spend a cache miss on.
     pub launches: u64,
-}
-
-/// NCCL's kernels find their peers' memory through tables, so it is their names that give them away.
-fn is_collective(kernel: &str) -> bool {
-    kernel.contains("nccl") && kernel.contains("Kernel")
 }
 
 impl Modules {
