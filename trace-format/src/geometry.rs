@@ -116,6 +116,20 @@ impl Rect {
         (0..self.height).map(move |row| Span::new(start(row), self.width))
     }
 
+    /// Where it has the byte with this offset into its rows.
+    pub fn address_at(self, offset: u64) -> u64 {
+        let row = offset.checked_div(self.width).unwrap_or(0);
+        self.start.wrapping_add(row.wrapping_mul(self.pitch)).wrapping_add(offset - row * self.width)
+    }
+
+    /// The inverse of [`Rect::address_at`], if a row has that address.
+    pub fn offset_of(self, address: u64) -> Option<u64> {
+        let within = address.checked_sub(self.start)?;
+        let row = within.checked_div(self.pitch).filter(|_| self.height > 1).unwrap_or(0);
+        let column = within - row * self.pitch;
+        (row < self.height && column < self.width).then(|| row.wrapping_mul(self.width).wrapping_add(column))
+    }
+
     /// The same bytes as one span, if the rows have nothing between them.
     pub fn contiguous(self) -> Option<Span> {
         (self.height <= 1 || self.pitch == self.width).then(|| Span::new(self.start, self.size()))

@@ -36,11 +36,7 @@ impl Returned {
     }
 
     pub fn address_of(&self, index: usize) -> u64 {
-        let (offset, width) = (index as u64 * u64::from(self.values[index].size), self.from.width.max(1));
-        self.from
-            .start
-            .wrapping_add((offset / width).wrapping_mul(self.from.pitch))
-            .wrapping_add(offset % width)
+        self.from.address_at(index as u64 * u64::from(self.values[index].size))
     }
 }
 
