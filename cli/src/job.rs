@@ -125,8 +125,8 @@ fn way_text(trace: &Trace, hop: &Hop) -> String {
 /// The instruction that a chain blames: a defect, or where a NaN or an infinity was first made.
 fn blamed(hop: &Hop) -> Option<(String, &Place)> {
     let made =
-        hop.chain.links.iter().rev().find_map(|it| Some((format!("The {} was made", it.made?), it.place()?)));
-    hop.chain.defects.first().map(|it| ("It comes of a defect".into(), &it.place)).or(made)
+        hop.chain.links.iter().rev().find_map(|it| Some((format!("the {} was made", it.made?), it.place()?)));
+    hop.chain.defects.first().map(|it| ("it comes of a defect".into(), &it.place)).or(made)
 }
 
 /// The lines of its verdict, and those of its hops.
@@ -152,7 +152,7 @@ fn followed_views(followed: &Followed, json: &mut Value) -> Result<(Vec<Line>, V
         if let Some((what, place)) = blamed(hop) {
             let from = sites::launched_from(&trace, place.launch);
             verdict = vec![
-                Line::Lead(format!("{what} in rank {rank}, by")),
+                Line::Lead(format!("By the ways inferred below, {what} in rank {rank}, at")),
                 Line::Place(place_text(place)),
                 Line::code(code_text(&trace, place)),
             ];

@@ -60,7 +60,11 @@ def training(check: Check, attention: str, *odd_step: str, tolerance: str | None
     runs = {"a": (), "b": odd_step}
     try:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda run: record(check, run, [sys.executable, SCRIPT, attention, *runs[run]]), runs))
+            list(
+                pool.map(
+                    lambda run: record(check, run, [sys.executable, SCRIPT, attention, *runs[run]]), runs
+                )
+            )
         found = compared(check)
         check.notes.extend([f"{found['paired_launches']} launches", *found["not_compared"]])
         return (found, compared(check, "--tolerance", tolerance)) if tolerance else found

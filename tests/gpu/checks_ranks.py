@@ -14,10 +14,14 @@ SOURCE, SCRIPT = "job.cu", "torch_ranks.py"
 
 def explained(check: Check, *command: str) -> Any:
     (check.bench.folder / check.name).mkdir()
-    ran = check.rewarp("record", "--device", "gpu", "-o", f"{check.name}/run.rwp", "--", *command, status=None)
+    ran = check.rewarp(
+        "record", "--device", "gpu", "-o", f"{check.name}/run.rwp", "--", *command, status=None
+    )
     require(ran.status != 0, "the job passed")
     began = time.monotonic()
-    found = json.loads(check.rewarp("explain", check.name, "--device", "gpu", "--json", env={"REWARP_TIMINGS": "1"}).out)
+    found = json.loads(
+        check.rewarp("explain", check.name, "--device", "gpu", "--json", env={"REWARP_TIMINGS": "1"}).out
+    )
     check.notes.append(f"explained in {time.monotonic() - began:.1f} s")
     return found
 

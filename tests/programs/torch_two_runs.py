@@ -18,14 +18,18 @@ def main():
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, batch_first=True, norm_first=True)
     encoder = torch.nn.TransformerEncoder(layer, LAYERS, enable_nested_tensor=False)
-    model = torch.nn.Sequential(torch.nn.Embedding(WORDS, WIDTH), encoder, torch.nn.Linear(WIDTH, WORDS)).cuda()
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(WORDS, WIDTH), encoder, torch.nn.Linear(WIDTH, WORDS)
+    ).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for step in range(STEPS):
         batch = torch.randint(WORDS - 1, (BATCH, LENGTH))
         batch[5, 100] += step == ODD_STEP
         tokens = batch.cuda()  # UPLOADS
         with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(BACKEND):
-            loss = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten())
+            loss = torch.nn.functional.cross_entropy(
+                model(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten()
+            )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

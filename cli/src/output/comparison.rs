@@ -77,7 +77,7 @@ fn reason_text(parting: &Parting) -> String {
         Reason::Shape { shared_bytes, .. } => {
             format!("Its bytes of dynamic shared memory are {}.", in_each(*shared_bytes))
         }
-        Reason::Kernel => "Its kernel has other code, and no input of it was found to differ.".into(),
+        Reason::Kernel => "Its kernel has other code.".into(),
         Reason::Unpaired { run, may_have_moved: false } => {
             format!("{} has no such launch there.", run.other())
         }

@@ -189,6 +189,14 @@ fn an_input_among_launches_that_cannot_be_replayed_is_named_as_inferred() {
 }
 
 #[test]
+fn runs_that_fail_alike_are_equal_up_to_there() {
+    let [a, b] = ["simulate wild", "simulate moved wild"].map(|it| record(&[], &built(&[]), it));
+    let gaps = json!(["the results of A's launches from 15 on, since that one fails in both runs"]);
+    let found = diff(&a.trace, &b.trace, &[]);
+    assert_eq!(json!([found["parting"], found["not_compared"]]), json!([null, gaps]));
+}
+
+#[test]
 fn until_failure_keeps_a_run_that_passes_before_or_after() {
     for (failing, names) in
         [("2", "run.passed.rwp\nrun.rwp\n"), ("1", "run.passed.rwp\nrun.rwp\n"), ("[123]", "run.rwp\n")]

@@ -56,7 +56,7 @@ fn of_64_ranks_only_those_on_the_way_are_searched() {
         &folder.run("rewarp explain .", 0).out,
         &[
             "rank 0 (run.rank0.rwp) failed first",
-            "The NaN was made in rank 2, by",
+            "the NaN was made in rank 2, at",
             &format!("job.cu:{}", line_of("MAKES IT")),
             "In rank 0:",
             "It is inferred to come from rank 1: it copied the same 128 bytes to its host",

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::numbers::{Measure, Rule};
 use super::pairing::Pairing;
-use super::regions::{Layout, Piece, at_or_past};
+use super::regions::{Layout, Piece, at_or_past, pages_of};
 use super::{Both, Run, Values};
 use crate::Result;
 use crate::buffers::elements::element_named;
@@ -67,10 +67,6 @@ impl Pair {
             let piece = Piece { start, len: room.a.min(room.b), region: regions.a.1 };
             self.pieces.extend((!self.pieces.contains(&piece)).then_some(piece));
         }
-    }
-
-    pub fn pages(&self) -> Vec<Piece> {
-        self.pieces.iter().flat_map(|it| it.pages()).collect()
     }
 }
 
@@ -188,7 +184,7 @@ impl<'a> Runs<'a> {
 
     /// The first value that one of these launches changes, and that differs after them.
     pub fn result_of(&mut self, pair: &Pair, tolerance: Option<f64>) -> Result<Option<Values>> {
-        let pages = pair.pages();
+        let pages = pages_of(&pair.pieces);
         let (before, after) = (self.hashes(pair.before, &pages)?, self.hashes(pair.after, &pages)?);
         let suspects = (0..pages.len()).filter(|&it| after[it].differ() && before[it] != after[it]);
         let suspects = self.sample(suspects.map(|it| pages[it]).collect(), tolerance);
@@ -211,7 +207,7 @@ impl<'a> Runs<'a> {
 
     /// All that differs before these launches. Pages just above one of their pointers come first.
     pub fn inputs_of(&mut self, pair: &Pair, tolerance: Option<f64>) -> Result<Vec<(Piece, Measure)>> {
-        let pages = pair.pages();
+        let pages = pages_of(&pair.pieces);
         let hashes = self.hashes(pair.before, &pages)?;
         let mut pages =
             Vec::from_iter(pages.into_iter().zip(hashes).filter(|it| it.1.differ()).map(|it| it.0));

@@ -29,7 +29,7 @@ use serde::Serialize;
 
 use crate::Result;
 pub use both::{Both, Run};
-pub(crate) use pairing::{address_in, page_of};
+pub(crate) use pairing::page_of;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {

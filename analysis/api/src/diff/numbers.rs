@@ -136,7 +136,7 @@ impl Rule<'_> {
                 if !place.clone().any(differs) {
                     continue;
                 }
-                let ty = if place.len() == usual.size.into() { usual.ty } else { BYTE.ty };
+                let ty = if place.len() == usize::from(usual.size) { usual.ty } else { BYTE.ty };
                 let value = bytes.map(|it| Value::of_bytes(&it[place.clone()], ty));
                 let distance = distance(value, scale);
                 (measure.values, measure.largest) =

@@ -188,12 +188,6 @@ pub fn page_of(trace: &Trace, data: &Data, index: u64) -> Result<Vec<u8>> {
     })
 }
 
-/// Where a copy has the byte with this offset.
-pub fn address_in(rect: Rect, offset: u64) -> u64 {
-    let row = offset.checked_div(rect.width).unwrap_or(0);
-    rect.start.wrapping_add(row.wrapping_mul(rect.pitch)).wrapping_add(offset - row * rect.width)
-}
-
 impl Pass<'_> {
     fn describe(&self, run: Run, call: &Call) -> Result<Operation> {
         let returned =
@@ -348,7 +342,7 @@ impl Pass<'_> {
             return Ok(None);
         }
         let offset = first.map_or(len, |it| it.address.a);
-        let value = first.map(|it| Values { address: rect.map(|rect| address_in(rect, offset)), ..it });
+        let value = first.map(|it| Values { address: rect.map(|rect| rect.address_at(offset)), ..it });
         let transfer = Transfer { copy: Both::try_of(|run| self.describe(run, calls[run]))?, value, offset };
         let (cut, at) = (after_pairs(self.pairing.launches.count), calls.map(|it| it.at));
         Ok(Some(Copied { cut, at, rect, data: data.map(Data::clone), transfer, agreed }))

@@ -13,7 +13,7 @@ use super::numbers::distance;
 use super::pairing::Copied;
 use super::parameters::Members;
 use super::reason::{Lead, if_possible};
-use super::regions::Layout;
+use super::regions::{Layout, pages_of};
 use super::writers::Blame;
 use super::{Both, Parting, Reason, Run, Values};
 use crate::Result;
@@ -133,7 +133,7 @@ impl Runs<'_> {
         }
         let near = pairs.before(run, launches.start).min(pairs.count - 1);
         let layout = Layout::at(&self.pairing.regions, self.called(near)?);
-        let pages = Vec::from_iter(layout.pairs.iter().flat_map(|it| it.pages()).map(|it| it.span(run)));
+        let pages = Vec::from_iter(pages_of(&layout.pairs).iter().map(|it| it.span(run)));
         for launch in launches.clone().take(MAX_HARMLESS) {
             let session = &mut *self.sessions[run];
             let mut hashes =

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 /// Loads are looked for in so many stretches of memory that differs.
 const MAX_WATCHED: usize = 4;
 const MAX_HITS_TRIED: usize = 16;
+/// If noise would have to grow more than this in one launch, other code is the likelier reason.
+const MOST_GROWTH: f64 = 32.0;
 const INFERRED: &str = "the reason is inferred: probes show no load of that value, but it differs, and the launch points near it";
 
 /// What a launch's own run tells.
@@ -89,7 +91,8 @@ impl Runs<'_> {
         let is_same_code = self.is_same_code(pair)?;
         let contrast = self.contrast(pair, parting.result, is_same_code)?;
         let members = contrast.as_ref().map_or(Members::None, |it| Members::Read(&it.parameters_read));
-        let mut has_grown = false;
+        // The largest difference among its inputs, if some differ and all are within the tolerance.
+        let mut noise = None;
         if let Some(Contrast { links: [a, b], fork, .. }) = &contrast {
             parting.step = Both { a, b }.map(Clone::clone);
             match *fork {
@@ -101,7 +104,7 @@ impl Runs<'_> {
                 }
                 Fork::Memory([a, b]) => match self.input_at(pair, Both { a, b }, tolerance)? {
                     Measure { first: Some(value), .. } => return Ok(Lead::Input(value)),
-                    within => has_grown = within.values > 0,
+                    within => noise = (within.values > 0).then_some(within.largest),
                 },
                 Fork::Parameter { number, offset, value } => {
                     let element = value.map_or(Element { ty: Type::Untyped, size: 8 }, |it| Element {
@@ -130,15 +133,18 @@ impl Runs<'_> {
             pair.launch.a.words().any(|it| self.pairing.regions.a.all[page.region].span.contains(it))
         };
         let near = inputs.iter().find_map(|(page, it)| it.first.filter(|_| is_pointed_to(page)));
-        has_grown |= tolerance.is_some()
-            && inputs.iter().any(|(page, it)| it.values > 0 && it.first.is_none() && is_pointed_to(page));
+        let noisy =
+            inputs.iter().filter(|(page, it)| it.values > 0 && it.first.is_none() && is_pointed_to(page));
+        noise = noise.or(noisy.map(|it| it.1.largest).reduce(f64::max));
+        let accounts_for_it =
+            noise.zip(tolerance).is_some_and(|(noise, tolerance)| noise * MOST_GROWTH > tolerance);
         Ok(Lead::Reason(match () {
             () if let Some(reason) = self.other_parameter(&pair.launch, members, None, tolerance) => reason,
-            () if !is_same_code && !has_grown => Reason::Kernel,
+            () if !is_same_code && !accounts_for_it => Reason::Kernel,
             () if grid.differ() || block.differ() || shared_bytes.differ() => {
                 Reason::Shape { grid, block, shared_bytes }
             }
-            () if has_grown => Reason::Growth,
+            () if noise.is_some() => Reason::Growth,
             () if !may_not_repeat
                 && let Some(reason) =
                     self.other_parameter(&pair.launch, members, Some(&pair.layout), tolerance) =>

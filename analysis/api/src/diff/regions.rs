@@ -152,8 +152,18 @@ impl Piece {
     /// It is cut by offset, so the hashes of each part can be compared.
     pub fn pages(self) -> impl Iterator<Item = Piece> {
         let parts = Span::new(0, self.len).pieces(rewarp_trace::page::SIZE);
-        parts.map(move |part| Piece { start: self.start.map(|it| it + part.start), len: part.len, ..self })
+        parts.map(move |part| Piece {
+            start: self.start.map(|it| it.wrapping_add(part.start)),
+            len: part.len,
+            ..self
+        })
     }
+}
+
+/// No GPU replays more, but a damaged trace may claim to.
+pub fn pages_of(pieces: &[Piece]) -> Vec<Piece> {
+    const MAX_PAGES: usize = 1 << 23;
+    pieces.iter().flat_map(|it| it.pages()).take(MAX_PAGES).collect()
 }
 
 /// The regions that are live at one place of each run.

@@ -17,7 +17,7 @@ use super::launches::{Cut, after_pairs};
 use super::memory::Runs;
 use super::numbers::Measure;
 use super::pairing::{Copied, Pairing};
-use super::regions::{Layout, Piece};
+use super::regions::{Layout, Piece, pages_of};
 use super::{Both, Diff, Options, Parting, Reason, Run, Sample};
 use crate::{Error, Result};
 
@@ -153,7 +153,7 @@ impl Search<'_> {
                 [0, piece.len - 1].map(around).iter().all(|it| it.a.is_some() && !it.differ())
             };
             let layout = Layout::at(&self.pairing.regions, self.place(cut)?);
-            if layout.pairs.iter().flat_map(|it| it.pages()).all(is_equal) {
+            if pages_of(&layout.pairs).into_iter().all(is_equal) {
                 return Ok(cut);
             }
         }
@@ -237,7 +237,7 @@ impl Search<'_> {
 
     /// The pages whose hashes differ in a way that has not been cleared.
     fn suspects(&mut self, at: Both<Position>, layout: &Layout) -> Result<Vec<(Piece, Both<u64>)>> {
-        let pages = Vec::from_iter(layout.pairs.iter().flat_map(|it| it.pages()));
+        let pages = pages_of(&layout.pairs);
         let hashes = self.runs.hashes(at.map(RunPosition::at_rest), &pages)?;
         if self.cleared.len() > MAX_CLEARED {
             self.cleared.clear();
@@ -361,7 +361,11 @@ impl Search<'_> {
         }
         match self.failing {
             Some(failing) if self.frontier >= self.reach(end) => {
-                self.runs.explain_failure(failing, tolerance)
+                let parting = self.runs.explain_failure(failing, tolerance)?;
+                if parting.is_none() {
+                    self.note_gap(format!("{}, since that one fails in both runs", self.rest_of_runs()));
+                }
+                Ok(parting)
             }
             _ if self.frontier == end && pairing.is_whole => self.runs.explain_longer_run(),
             _ => Ok(None),

@@ -40,9 +40,7 @@ impl Writer {
     /// Where a copy took the byte at `address` from.
     fn source_of(&self, address: u64) -> Option<u64> {
         let Event::Copy { to, from, .. } = self.touch.event else { return None };
-        let offset = address.checked_sub(to.start)?;
-        let row = offset.checked_div(to.pitch).filter(|_| to.height > 1).unwrap_or(0);
-        Some(from.start + row * from.pitch + (offset - row * to.pitch))
+        Some(from.address_at(to.offset_of(address)?))
     }
 }
 
@@ -55,8 +53,7 @@ impl Runs<'_> {
     ) -> Result<Option<Both<Operation>>> {
         for input in self.pairing.inputs.iter().rev() {
             let brings = self.each(|run, session| {
-                let place = input.rect[run].contiguous().filter(|it| it.covers(value.span(run)));
-                let Some(offset) = place.map(|it| value.address[run] - it.start) else { return Ok(false) };
+                let Some(offset) = input.rect[run].offset_of(value.address[run]) else { return Ok(false) };
                 let Ok(bytes) = page_of(session.trace(), &input.data[run], offset / page::SIZE) else {
                     return Ok(false);
                 };

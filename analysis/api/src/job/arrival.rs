@@ -55,12 +55,7 @@ impl Arrival {
                 }
                 (at, Event::Write { to, data, origin }) => {
                     has_ended |= origin == Origin::Result;
-                    let Some(within) = span.start.checked_sub(to.start).filter(|_| to.bounds().covers(span))
-                    else {
-                        continue;
-                    };
-                    let row = within.checked_div(to.pitch).filter(|_| to.height > 1).unwrap_or(0);
-                    let offset = row * to.width + (within - row * to.pitch);
+                    let Some(offset) = to.offset_of(span.start) else { continue };
                     let (bytes, offset) =
                         (page_of(trace, &data, offset / page::SIZE)?, (offset % page::SIZE) as usize);
                     if !matches!(origin, Origin::Leftover | Origin::Initializer)

@@ -10,7 +10,7 @@ use rewarp_trace::{Event, Position, Span, Trace, page};
 use super::arrival::{Arrival, bytes_of};
 use super::{Follower, Source, Way, is_special};
 use crate::Result;
-use crate::diff::{address_in, page_of};
+use crate::diff::page_of;
 
 /// So many bytes on each side of the value are compared.
 const CONTEXT: usize = 256;
@@ -163,7 +163,7 @@ impl Follower<'_> {
             rivals,
         };
         let session = self.session(*rank)?;
-        let place = Some((session.place_of(copy.at)?, address_in(copy.from, *offset), arrival.value));
+        let place = Some((session.place_of(copy.at)?, copy.from.address_at(*offset), arrival.value));
         Ok(Some(Source { session, rank: *rank, way, place }))
     }
 }
