@@ -179,4 +179,17 @@ static void sums() {
     print_digest("bins", bins, kBins * sizeof(float));
 }
 
-int main(int, char **given) { return run_mode(given, {{"simulate", simulate}, {"race", race}, {"sums", sums}}); }
+// The host's store is overwritten soon, and no output shows it. Run it only under the recorder.
+static void passing() {
+    float *values;
+    CHECK(cudaMallocManaged(&values, kThreads * sizeof(float)));
+    for (int step = 0; step < 12; ++step) {
+        for (int cell = 0; cell < kThreads; ++cell) values[cell] = step == kOddStep && cell == 9 && has("byte") ? 77 : cell;
+        damp<<<1, kThreads>>>(values);
+        CHECK(cudaDeviceSynchronize());
+    }
+}
+
+int main(int, char **given) {
+    return run_mode(given, {{"simulate", simulate}, {"race", race}, {"sums", sums}, {"passing", passing}});
+}

@@ -199,6 +199,9 @@ pub fn lines(traces: Traces, found: &Diff, tolerance: Option<f64>, lists_growth:
             false => rest.extend(transfer_lines(traces, format!("The {which}"), input)),
         }
     }
+    if found.first_input.is_some() && found.parting.is_none() {
+        rest.push(format!("No launch's results were found to differ{beyond} through that.").into());
+    }
     if let Some(output) = &found.first_output {
         rest.extend(transfer_lines(
             traces,

@@ -197,6 +197,22 @@ fn runs_that_fail_alike_are_equal_up_to_there() {
 }
 
 #[test]
+fn a_store_of_the_hosts_to_managed_memory_is_an_input_though_it_dies_away() {
+    let [a, b] = ["passing", "passing byte"].map(|it| record(&[], &built(&[]), it));
+    let parting = &diff(&a.trace, &b.trace, &[])["parting"];
+    let (label, value, thread) = (
+        &parting["label"]["b"],
+        &parting["reason"]["value"]["value"],
+        &parting["step"]["b"]["place"]["thread"],
+    );
+    assert_eq!(
+        json!([label, value, thread]),
+        json!(["damp#7", { "a": "9", "b": "77" }, [9, 0, 0]]),
+        "{parting:#}"
+    );
+}
+
+#[test]
 fn until_failure_keeps_a_run_that_passes_before_or_after() {
     for (failing, names) in
         [("2", "run.passed.rwp\nrun.rwp\n"), ("1", "run.passed.rwp\nrun.rwp\n"), ("[123]", "run.rwp\n")]

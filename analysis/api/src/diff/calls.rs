@@ -25,6 +25,8 @@ pub struct Call {
     pub site: Option<CallSite>,
     /// As in [`super::Operation`].
     pub nth: Option<(u64, u64)>,
+    /// Of a launch: a digest of the memsets since the last one, and of the inputs that came with no copy.
+    pub stored: u64,
     /// What the program got of a copy to pinned memory.
     returned: Option<Data>,
 }
@@ -60,6 +62,7 @@ pub struct Calls<'a> {
     sites: CallSites,
     returns: Returns,
     counts: FxHashMap<u64, u64>,
+    stored: u64,
     pub regions: Regions,
     pub queue: VecDeque<Call>,
     pub keys: VecDeque<Key>,
@@ -89,6 +92,7 @@ impl<'a> Calls<'a> {
             sites: CallSites::default(),
             returns: Returns::default(),
             counts: FxHashMap::default(),
+            stored: 0,
             regions,
             queue: VecDeque::new(),
             keys: VecDeque::new(),
@@ -101,6 +105,12 @@ impl<'a> Calls<'a> {
         {
             self.regions.follow(at.event + 1, &event);
             let site = self.sites.follow(&event);
+            match &event {
+                Event::Write { origin: Origin::Copy(_), .. } => {}
+                Event::Write { data, .. } => self.stored = hash((self.stored, data.inline(), data.chunks())),
+                Event::Fill { value, .. } => self.stored = hash((self.stored, value)),
+                _ => {}
+            }
             if !matches!(event, Event::Read { stream: Some(_), .. })
                 && let Some(returned) = self.returns.follow(at, &event)
             {
@@ -115,7 +125,8 @@ impl<'a> Calls<'a> {
             };
             let pointers = addresses.into_iter().filter_map(pointer).collect();
             let nth = site.map(|site| self.count(site, key));
-            self.queue.push_back(Call { at, event, pointers, site, nth, returned: None });
+            let stored = if matches!(event, Event::Launch(_)) { std::mem::take(&mut self.stored) } else { 0 };
+            self.queue.push_back(Call { at, event, pointers, site, nth, stored, returned: None });
             self.keys.push_back(key);
         }
         Ok(())

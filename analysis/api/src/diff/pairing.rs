@@ -50,6 +50,8 @@ pub struct Pairing {
     /// The first pair whose images differ, and the first few whose recorded results do.
     other_image: Option<u64>,
     pub other_results: Vec<u64>,
+    /// The first few pairs before which other bytes were stored, as [`Call::stored`] has them.
+    other_stores: Vec<u64>,
     /// The cut of the last output that is equal.
     pub agreed: Cut,
     /// Kernels that have launches with no partner.
@@ -65,6 +67,7 @@ impl Pairing {
             .iter()
             .chain(&self.other_image)
             .chain(&self.other_results)
+            .chain(&self.other_stores)
             .map(|pair| 2 * pair + 1)
     }
 }
@@ -101,6 +104,7 @@ pub fn pair(traces: Both<&Trace>, tolerance: Option<f64>) -> Result<(Pairing, Di
         other_parameters: Vec::new(),
         other_image: None,
         other_results: Vec::new(),
+        other_stores: Vec::new(),
         agreed: 0,
         unpaired_kernels: Both::default(),
         is_whole: true,
@@ -255,6 +259,9 @@ impl Pass<'_> {
             }
             if self.pairing.other_results.len() < KEPT && self.have_other_results(numbers)? {
                 self.pairing.other_results.push(pair);
+            }
+            if self.pairing.other_stores.len() < KEPT && calls.map(|it| it.stored).differ() {
+                self.pairing.other_stores.push(pair);
             }
             self.pairing.launches.push(numbers);
         } else if let Some(copies) = calls.map(Call::upload).if_both() {
