@@ -6,6 +6,7 @@ pub(crate) mod invocation;
 pub(crate) mod object;
 pub(crate) mod results;
 pub(crate) mod site;
+pub(crate) mod tensor;
 pub(crate) mod trigger;
 
 use serde::{Deserialize, Serialize};

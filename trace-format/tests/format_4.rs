@@ -44,6 +44,33 @@ fn results_of_the_run_and_of_a_tail_come_together_by_launch() {
 }
 
 #[test]
+fn a_frameworks_names_keep_their_bytes() {
+    let layout = Layout { dtype: DType(6), shape: vec![2], strides: vec![1] };
+    let name = Some(TensorName { path: "w".into(), role: TensorRole::Gradient });
+    let tensor = Tensor { block: Span::new(8, 9), layout: Some(layout.clone()), name: None };
+    let changes =
+        [TensorChange::Made(tensor), TensorChange::Seen { address: 8, layout, name }, TensorChange::Freed(8)];
+    let callers: [(_, &[u8]); 5] = [
+        (Caller::Step(7), &[5, 7]),
+        (Caller::Layer(Some(Box::new(Layer { path: "p".into(), class: "C".into() }))), b"\x06\x01\x01p\x01C"),
+        (Caller::GradientOf(Some(SiteId(3))), &[7, 1, 3]),
+        (
+            Caller::Captured(Some(Box::new(Captured { site: Some(SiteId(3)), tensors: Vec::new() }))),
+            &[8, 1, 1, 3, 0],
+        ),
+        (
+            Caller::Tensors(changes.into()),
+            &[9, 3, 0, 8, 9, 1, 6, 1, 2, 1, 1, 0, 2, 8, 6, 1, 2, 1, 1, 1, 1, b'w', 2, 1, 8],
+        ),
+    ];
+    for (caller, expected) in callers {
+        let mut bytes = Vec::new();
+        codec::encode(&caller, &mut bytes);
+        assert_eq!(bytes, expected, "{caller:?}");
+    }
+}
+
+#[test]
 fn a_last_state_tells_saved_pages_from_those_with_only_a_hash() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run.rwp");

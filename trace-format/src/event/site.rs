@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Event, FrameId, KernelId, Position, SiteId, Trace};
+use crate::{Error, Event, FrameId, KernelId, Position, SiteId, Tensor, TensorChange, Trace};
 
 /// A frame and a site are each defined once, so a launch in a loop costs at most a [`Caller::At`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,52 @@ pub enum Caller {
         frame: FrameId,
         sources: Vec<Source>,
     },
+    /// What follows is in this pass of the loop that calls a backward pass. They count from 0.
+    Step(u64),
+    /// The launches that follow are for this layer of a network.
+    Layer(Option<Box<Layer>>),
+    /// The launches that follow compute the gradient of what was done at this site.
+    GradientOf(Option<SiteId>),
+    /// The launches that follow are a graph's, and were captured like this.
+    Captured(Option<Box<Captured>>),
+    /// What a framework has done to its tensors since the last such event.
+    Tensors(Vec<TensorChange>),
+}
+
+/// What PyTorch calls a module.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    /// From the outermost one, whose own is empty.
+    pub path: String,
+    pub class: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Captured {
+    pub site: Option<SiteId>,
+    /// Those that its parameters pointed into. Their memory stays the graph's when the framework frees them.
+    pub tensors: Vec<Tensor>,
+}
+
+impl Caller {
+    /// The site that it says something of the next launches with.
+    pub fn site(&self) -> Option<SiteId> {
+        match self {
+            Caller::At(site) | Caller::GradientOf(site) => *site,
+            Caller::Captured(captured) => captured.as_ref()?.site,
+            _ => None,
+        }
+    }
+
+    /// With another number for [`Caller::site`].
+    pub fn renumbered(mut self, number: impl FnOnce(SiteId) -> Option<SiteId>) -> Caller {
+        match &mut self {
+            Caller::At(site) | Caller::GradientOf(site) => *site = site.and_then(number),
+            Caller::Captured(Some(captured)) => captured.site = captured.site.and_then(number),
+            _ => {}
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,6 +121,10 @@ impl Sites {
         (frame, sources)
     }
 
+    pub fn has_python(&self) -> bool {
+        self.sites.iter().any(|site| !site.python.is_empty())
+    }
+
     /// How often each site launched `kernel`.
     pub fn launches_of(&self, kernel: KernelId) -> impl Iterator<Item = (SiteId, u64)> {
         let all = (kernel, SiteId(0))..=(kernel, SiteId(u32::MAX));
@@ -100,7 +150,7 @@ impl Sites {
     pub(crate) fn check(&self, event: &Caller) -> Result<(), &'static str> {
         match event {
             Caller::Site(site) if !self.has_frames(site) => Err("a site has an unknown frame"),
-            Caller::At(Some(id)) if id.0 as usize >= self.sites.len() => {
+            _ if event.site().is_some_and(|id| id.0 as usize >= self.sites.len()) => {
                 Err("launches come from an unknown site")
             }
             Caller::Names { frame, .. } if frame.0 as usize >= self.frames.len() => {
@@ -116,8 +166,8 @@ impl Sites {
             Caller::Frame(frame) => self.frames.push((frame.clone(), Vec::new())),
             Caller::Site(site) => self.sites.push(site.clone()),
             Caller::At(site) => self.current = *site,
-            Caller::Inside(_) => {}
             Caller::Names { frame, sources } => self.frames[frame.0 as usize].1.clone_from(sources),
+            _ => {}
         }
     }
 }

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::host::Host;
-use crate::{Caller, Catalog, Context, Event, KernelId, Object, Order, Span, StreamId, TextureId, codec};
+use crate::{
+    Caller, Catalog, Context, Event, KernelId, Object, Order, Span, StreamId, TensorChange, Tensors,
+    TextureId, codec,
+};
 
 #[derive(Clone, Default)]
 pub struct Summary {
@@ -42,6 +45,10 @@ enum Subject {
     Stream(StreamId),
     Site,
     Ranges,
+    Step,
+    Layer,
+    GradientOf,
+    Captured,
     FirstGap,
     Chaos,
     HostMissed,
@@ -56,6 +63,7 @@ pub struct LiveState {
     noted: u64,
     context: Option<Context>,
     awaits_exchange: bool,
+    tensors: Tensors,
 }
 
 impl LiveState {
@@ -87,6 +95,13 @@ impl LiveState {
             Event::Order(Order::StreamDestroyed(stream)) => drop(self.kept.remove(&Subject::Stream(stream))),
             Event::Caller(Caller::At(_)) => self.keep(Subject::Site, event),
             Event::Caller(Caller::Inside(_)) => self.keep(Subject::Ranges, event),
+            Event::Caller(Caller::Step(_)) => self.keep(Subject::Step, event),
+            Event::Caller(Caller::Layer(_)) => self.keep(Subject::Layer, event),
+            Event::Caller(Caller::GradientOf(_)) => self.keep(Subject::GradientOf, event),
+            Event::Caller(Caller::Captured(_)) => self.keep(Subject::Captured, event),
+            Event::Caller(Caller::Tensors(ref changes)) => {
+                changes.iter().for_each(|change| drop(self.tensors.apply(change.clone())));
+            }
             Event::Concurrency(crate::Concurrency::Chaos(_)) => self.keep(Subject::Chaos, event),
             Event::Host(Host::Missed(_)) => self.keep(Subject::HostMissed, event),
             Event::Host(Host::Crash(_)) => self.keep(Subject::HostCrash, event),
@@ -157,6 +172,8 @@ impl LiveState {
         let mut kept: Vec<_> = self.kept.values().collect();
         kept.sort_by_key(|(rank, ..)| *rank);
         let (mut events, mut current) = (Vec::new(), None);
+        let tensors = Vec::from_iter(self.tensors.iter().cloned().map(TensorChange::Made));
+        events.extend((!tensors.is_empty()).then_some(Event::Caller(Caller::Tensors(tensors))));
         let exchange = self.awaits_exchange.then_some(&Event::Exchange);
         let all = kept.into_iter().map(|(_, context, event)| (*context, Some(event)));
         for (context, event) in all.chain([(self.context, exchange)]) {

@@ -257,8 +257,9 @@ impl Cutter<'_> {
                 Vec::from_iter(kernel.map(|&kernel| Event::KernelAttribute { kernel, attribute, value }))
             }
             Event::Caller(_) if self.plan.packing.without_sites => Vec::new(),
-            Event::Caller(Caller::At(site)) => {
-                vec![Event::Caller(Caller::At(site.and_then(|site| self.names.sites.get(&site).copied())))]
+            Event::Caller(Caller::Frame(_) | Caller::Site(_) | Caller::Names { .. }) => Vec::new(),
+            Event::Caller(caller) => {
+                vec![Event::Caller(caller.renumbered(|site| self.names.sites.get(&site).copied()))]
             }
             Event::Read { from, .. } if self.plan.trial.is_some() || !is_whole(from) => Vec::new(),
             Event::Write { to: rect, ref data, .. } | Event::Read { from: rect, ref data, .. }
@@ -295,7 +296,6 @@ impl Cutter<'_> {
             | Event::Limit { .. }
             | Event::Order(_)
             | Event::Unsupported { .. }
-            | Event::Caller(Caller::Inside(_))
             | Event::Context(_)
             | Event::Share { .. }
             | Event::Unwatched { .. }

@@ -31,6 +31,7 @@ pub fn used(
     for item in events {
         match item?.1 {
             Event::Caller(Caller::At(now)) => site = now,
+            Event::Caller(caller) => sites.extend(caller.site()),
             Event::Launch(launch) => {
                 kernels.insert(launch.kernel);
                 sites.extend(site);
