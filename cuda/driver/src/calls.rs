@@ -139,6 +139,22 @@ impl Driver {
         call!(self.cuStreamIsCapturing(stream, &mut status)).is_ok() && status != 0
     }
 
+    /// The node that has just been captured from a stream.
+    pub fn last_captured(&self, stream: Handle) -> Option<Handle> {
+        let (mut status, mut id, mut graph, mut last, mut count) = (0, 0, Handle::NULL, std::ptr::null(), 0);
+        call!(self.cuStreamGetCaptureInfo_v2(
+            stream,
+            &mut status,
+            &mut id,
+            &mut graph,
+            &mut last,
+            &mut count
+        ))
+        .ok()?;
+        // SAFETY: the driver's array has `count` nodes until the next call on that stream.
+        (status == 1 && count == 1).then(|| unsafe { last.read() })
+    }
+
     /// A stream that does not wait for the default one.
     pub fn create_stream(&self) -> Result<Handle> {
         get!(self.cuStreamCreate(STREAM_NON_BLOCKING))

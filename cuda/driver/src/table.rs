@@ -314,6 +314,8 @@ macro_rules! driver_functions {
                 fn cuLinkComplete(link: Handle, cubin: *mut *mut c_void, size: *mut usize);
                 fn cuLinkDestroy(link: Handle);
                 fn cuStreamIsCapturing(stream: Handle, status: *mut i32);
+                fn cuStreamGetCaptureInfo_v2(stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle,
+                    last: *mut *const Handle, count: *mut usize);
                 fn cuThreadExchangeStreamCaptureMode(mode: *mut i32);
                 fn cuGetErrorName(error: u32, name: *mut *const c_char);
                 fn cuGetErrorString(error: u32, text: *mut *const c_char);
@@ -462,7 +464,7 @@ macro_rules! driver_functions {
                 cuPointerSetAttribute cuProfilerInitialize cuProfilerStart cuProfilerStop
                 cuStreamCopyAttributes cuStreamCopyAttributes_ptsz cuStreamGetAttribute
                 cuStreamGetAttribute_ptsz cuStreamGetCaptureInfo cuStreamGetCaptureInfo_ptsz
-                cuStreamGetCaptureInfo_v2 cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3
+                cuStreamGetCaptureInfo_v2_ptsz cuStreamGetCaptureInfo_v3
                 cuStreamGetCaptureInfo_v3_ptsz cuStreamGetCtx_ptsz cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz
                 cuStreamGetDevResource cuStreamGetDevResource_ptsz cuStreamGetDevice cuStreamGetDevice_ptsz
                 cuStreamGetFlags_ptsz cuStreamGetGreenCtx cuStreamGetId cuStreamGetId_ptsz

@@ -1,8 +1,8 @@
 //! The functions that the shim's exports hide: the driver's, and the C library's.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
-use std::ptr::null_mut;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{NonNull, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -42,6 +42,42 @@ pub fn real_symbol(name: &CStr) -> *mut c_void {
 pub fn next_symbol(name: &CStr) -> *mut c_void {
     // SAFETY: the name ends in NUL. The result is used afterwards, so this is no tail call, and "next" counts from the shim.
     std::hint::black_box(unsafe { real_dlsym()(libc::RTLD_NEXT, name.as_ptr()) })
+}
+
+/// A symbol of PyTorch's that is not the shim's own. Python loads its libraries privately, where [`next_symbol`] does
+/// not look. The library that has it stays loaded.
+pub fn loaded_symbol(name: &CStr) -> Option<NonNull<c_void>> {
+    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _size: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader's record, and the list below.
+        unsafe { (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into()) };
+        0
+    }
+    // SAFETY: `add` gets the type that it expects, strings end in NUL, and zeros are a record for `dladdr`.
+    unsafe {
+        let object_of = |address| {
+            let mut found = std::mem::zeroed::<libc::Dl_info>();
+            libc::dladdr(address, &mut found);
+            found.dli_fbase
+        };
+        let look_in = |path: &CString| {
+            let library =
+                NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?.as_ptr();
+            let found = NonNull::new(real_dlsym()(library, name.as_ptr()));
+            let found = found.filter(|it| object_of(it.as_ptr()) != object_of(add as *mut c_void));
+            found.is_none().then(|| libc::dlclose(library));
+            found
+        };
+        let mut paths = Vec::<CString>::new();
+        libc::dl_iterate_phdr(Some(add), (&raw mut paths).cast());
+        // Opening a library whose constructors are still to run would run them, so those that come first go first.
+        paths.sort_by_key(|path| {
+            ["/libtorch_cpu.so", "/libtorch_cuda.so"].map(|it| !path.to_bytes().ends_with(it.as_bytes()))
+        });
+        let found = paths.iter().find_map(look_in).or_else(|| NonNull::new(next_symbol(name)));
+        // A failure must not be left for the program's `dlerror` to find.
+        libc::dlerror();
+        found
+    }
 }
 
 /// The real driver, for the shim's own calls.

@@ -49,6 +49,11 @@ pub fn status(stream: &Arc<Stream>) -> i32 {
     with_member(stream, |member| 1 + i32::from(member.is_invalidated)).unwrap_or(0)
 }
 
+/// The graph, and the nodes that the stream's next one depends on. They stay in place until it gets more work.
+pub fn last_nodes(stream: &Arc<Stream>) -> Option<(Handle, *const Handle, usize)> {
+    with_member(stream, |Member { place, .. }| (place.graph, place.after.as_ptr(), place.after.len()))
+}
+
 /// For a call that cannot be captured. As with the driver, it invalidates the capture.
 pub fn forbid(stream: &Arc<Stream>) -> Result {
     require(with_member(stream, |member| member.is_invalidated = true).is_none(), UNSUPPORTED)

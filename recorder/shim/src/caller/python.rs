@@ -25,6 +25,8 @@ struct Layout {
     characters: [usize; 2],
     /// `co_version`, which numbers the code objects. It is 0 once the numbers have run out.
     version: Option<usize>,
+    /// Where a frame's locals begin.
+    locals: usize,
 }
 
 enum Progress {
@@ -38,38 +40,38 @@ enum Progress {
 static LAYOUTS: [(&str, Layout); 6] = [
     ("3.9.", Layout {
         innermost: &[24], previous: 24, code: 32, file: 104, first_line: 40, line_table: 120, characters: [48, 72],
-        version: None,
+        version: None, locals: 360,
         progress: Progress::Index { at: 104, unit: 1 },
     }),
     ("3.10.", Layout {
         innermost: &[24], previous: 24, code: 32, file: 104, first_line: 40, line_table: 120, characters: [48, 72],
-        version: None,
+        version: None, locals: 352,
         progress: Progress::Index { at: 96, unit: 2 },
     }),
     ("3.11.", Layout {
         innermost: &[56, 8], previous: 48, code: 32, file: 112, first_line: 72, line_table: 136, characters: [48, 72],
-        version: None,
+        version: None, locals: 72,
         progress: Progress::Pointer { at: 56, owner: 69, instructions: 184, first_traceable: 168 },
     }),
     ("3.12.", Layout {
         innermost: &[56, 0], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
-        version: Some(92),
+        version: Some(92), locals: 72,
         progress: Progress::Pointer { at: 56, owner: 70, instructions: 192, first_traceable: 176 },
     }),
     ("3.13.", Layout {
         innermost: &[72], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
-        version: Some(92),
+        version: Some(92), locals: 72,
         progress: Progress::Pointer { at: 56, owner: 70, instructions: 200, first_traceable: 184 },
     }),
     ("3.14.", Layout {
         innermost: &[72], previous: 8, code: 0, file: 112, first_line: 68, line_table: 136, characters: [40, 56],
-        version: Some(92),
+        version: Some(92), locals: 80,
         progress: Progress::Pointer { at: 56, owner: 74, instructions: 208, first_traceable: 192 },
     }),
 ];
 
 // The same in all of those versions.
-const TYPE: usize = 8;
+pub(super) const TYPE: usize = 8;
 const LENGTH: usize = 16;
 const STRING_STATE: usize = 32;
 const BYTES_DATA: usize = 32;
@@ -92,14 +94,14 @@ pub struct Interpreter {
 
 /// # Safety
 /// `object` is alive, and has a `T` at `offset`.
-unsafe fn field<T>(object: usize, offset: usize) -> T {
+pub(super) unsafe fn field<T>(object: usize, offset: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { ((object + offset) as *const T).read() }
 }
 
 /// # Safety
 /// `T` is a pointer of the symbol's type.
-unsafe fn symbol<T>(name: &CStr) -> Option<T> {
+pub(super) unsafe fn symbol<T>(name: &CStr) -> Option<T> {
     // SAFETY: the caller's promise. A failure must not be left for the program's `dlerror` to find.
     unsafe {
         let found = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
@@ -111,15 +113,10 @@ unsafe fn symbol<T>(name: &CStr) -> Option<T> {
     }
 }
 
-/// The process's interpreter, if its layout is known. The first call waits for the loader, which may be
-/// running a constructor that makes CUDA calls, so no lock may be held, not even that of `FOUND`.
+/// The process's interpreter, if its layout is known. No lock may be held at the first call.
 pub fn interpreter() -> Option<&'static Interpreter> {
     static FOUND: OnceLock<Option<Interpreter>> = OnceLock::new();
-    let known = FOUND.get().unwrap_or_else(|| {
-        let found = find();
-        FOUND.get_or_init(|| found)
-    });
-    known.as_ref()
+    super::found_once(&FOUND, find)
 }
 
 fn find() -> Option<Interpreter> {
@@ -148,6 +145,7 @@ fn find() -> Option<Interpreter> {
 /// A frame of the calling thread, for as long as [`Interpreter::walk`] lends it.
 pub struct Running<'a> {
     interpreter: &'a Interpreter,
+    frame: usize,
     code: usize,
     /// In bytes of bytecode.
     offset: i32,
@@ -156,6 +154,25 @@ pub struct Running<'a> {
 impl Interpreter {
     /// Shows `visit` up to `limit` frames, innermost first.
     pub fn walk(&self, limit: usize, mut visit: impl FnMut(&Running)) {
+        self.walk_while(limit, |frame| {
+            visit(frame);
+            true
+        });
+    }
+
+    /// [`Running::first_local`] of the frame that a walk shows after `depth` others.
+    pub fn first_local_at(&self, depth: usize) -> Option<usize> {
+        let (mut seen, mut local) = (0, None);
+        self.walk_while(usize::MAX, |frame| {
+            local = (seen == depth).then(|| frame.first_local());
+            seen += 1;
+            local.is_none()
+        });
+        local
+    }
+
+    #[inline]
+    fn walk_while(&self, limit: usize, mut visit: impl FnMut(&Running) -> bool) {
         let layout = self.layout;
         // SAFETY: see the module's header. Only an interpreter that shuts down frees another thread's
         // frames, and it stops being initialised before it does.
@@ -165,10 +182,9 @@ impl Interpreter {
             let follow = |from, &offset| if from == 0 { 0 } else { field(from, offset) };
             let mut frame = layout.innermost.iter().fold(state, follow);
             for _ in 0..limit {
-                if frame == 0 || !is_alive() {
+                if frame == 0 || !is_alive() || self.running(frame).is_some_and(|it| !visit(&it)) {
                     return;
                 }
-                self.running(frame).inspect(&mut visit);
                 frame = field(frame, layout.previous);
             }
         }
@@ -195,12 +211,23 @@ impl Interpreter {
                     i32::try_from(offset).ok().filter(|offset| offset / 2 >= field(code, first_traceable))?
                 }
             };
-            Some(Running { interpreter: self, code, offset })
+            Some(Running { interpreter: self, frame, code, offset })
         }
     }
 }
 
 impl Running<'_> {
+    /// Its code, and how far into that it is.
+    pub fn place(&self) -> (usize, i32) {
+        (self.code, self.offset)
+    }
+
+    /// The address of an object, or null, if the function has a parameter. Otherwise it means nothing.
+    pub fn first_local(&self) -> usize {
+        // SAFETY: a frame has room for at least one local or operand.
+        unsafe { field::<usize>(self.frame, self.interpreter.layout.locals) & !REFERENCE_TAG }
+    }
+
     /// The file and the function, each as its characters and their width.
     fn strings(&self) -> [(&[u8], usize); 2] {
         let layout = self.interpreter.layout;

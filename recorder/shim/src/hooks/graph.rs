@@ -18,6 +18,7 @@ use crate::host::transfer::Transfer;
 use crate::real::driver;
 use crate::recording::Recording;
 use crate::state::graphs::{Conditional, Step, Work, linked};
+use crate::state::sites::Scope;
 
 const UNREADABLE: Work = Work::Unsupported("a graph that could not be read");
 
@@ -31,7 +32,13 @@ unsafe fn steps(recording: &mut Recording, graph: Handle) -> Vec<Step> {
         .map(|it| Step::new(Handle::NULL, Work::ResetConditions(it)));
     let step = |node| match driver().graph_node(node) {
         Ok(Node::Conditional) => Step::new(node, conditional(recording, node).unwrap_or(UNREADABLE)),
-        other => Step::new(node, other.map_or(UNREADABLE, |it| work(recording, it))),
+        other => {
+            let mut step = Step::new(node, other.map_or(UNREADABLE, |it| work(recording, it)));
+            if let Work::Kernel { parameters, .. } = &step.work {
+                step.scope = recording.sites.capture_of(node, parameters);
+            }
+            step
+        }
     };
     linked(reset.into_iter().chain(nodes.into_iter().map(step)).collect(), graph)
 }
@@ -306,6 +313,10 @@ fn launch(call: Call, exec: Handle, stream: Handle) -> Status {
     call.locked_between(
         |recording| {
             recording.sites.note_caller(python, &mut recording.log);
+            let is_backward = |step: &Step| step.scope.as_ref().is_some_and(Scope::is_backward);
+            if let Some(python) = python.filter(|_| recording.graphs.steps(exec).iter().any(is_backward)) {
+                recording.sites.note_backward(python, &mut recording.log);
+            }
             recording.launch_graph(exec, call.stream(stream))
         },
         |recording, deferred, status| {

@@ -7,6 +7,7 @@ use super::arguments::slice;
 use crate::api_log::Operation;
 use crate::call::Undecoded;
 use crate::recording::Recording;
+use crate::recording::launches::Prepared;
 
 type Pointers = *mut *mut c_void;
 
@@ -28,7 +29,12 @@ unsafe fn launch(
             |recording| recording.prepare_launch(function, shape, call.stream(stream), pack),
             |recording, prepared, status| {
                 if status.is_ok() {
-                    recording.sites.note_caller(python, &mut recording.log);
+                    match (&prepared, python) {
+                        (Prepared::Nothing, Some(python)) => {
+                            recording.captured(function, call.stream(stream), pack, python)
+                        }
+                        _ => recording.sites.note_caller(python, &mut recording.log),
+                    }
                     recording.launched(prepared);
                 } else if !status.is_fault() {
                     recording.refused(prepared);

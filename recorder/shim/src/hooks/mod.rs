@@ -20,6 +20,7 @@ mod peer;
 mod pool;
 mod served;
 mod stream;
+mod torch;
 
 pub use array::*;
 pub use context::*;

@@ -48,7 +48,10 @@ pub fn cuStreamWaitEvent(call: Call, stream: Handle, event: Handle, _flags: u32)
 }
 
 pub fn cuStreamBeginCapture(call: Call, stream: Handle) -> Status {
-    call.locked(|recording| recording.gpu.streams.begin_capture(call.stream(stream)))
+    call.locked(|recording| {
+        recording.gpu.streams.begin_capture(call.stream(stream));
+        recording.sites.begin_capture();
+    })
 }
 
 pub fn cuStreamBeginCapture_v2(call: Call, stream: Handle, _mode: i32) -> Status {

@@ -11,6 +11,8 @@ use super::Recording;
 use super::copies::Timing;
 use super::launches::{Needs, Prepared, describe};
 use super::managed::describe_work;
+use crate::api_log::Pack;
+use crate::caller::python::Interpreter;
 use crate::host::memory::Rows;
 use crate::pager::Reach;
 use crate::real::driver;
@@ -35,6 +37,18 @@ impl Recording {
             Some(step) => change(step),
             None => self.log.unsupported("an update of a graph node that was not seen"),
         }
+    }
+
+    /// The calling thread's launch has gone into a graph, if its stream is being captured.
+    #[cold]
+    pub fn captured(&mut self, function: Handle, stream: Handle, pack: Pack, python: &Interpreter) {
+        let Some(node) = self.gpu.is_capturing(stream).then(|| driver().last_captured(stream)).flatten()
+        else {
+            return;
+        };
+        let mut parameters = Vec::new();
+        self.parameter_layout(function).inspect(|layout| pack(layout, &mut parameters));
+        self.sites.note_capture(node, &parameters, python, &mut self.log);
     }
 
     /// Before the driver gets the graph, which may overwrite its own pinned inputs.
@@ -146,6 +160,12 @@ impl Recording {
 
     /// A child graph's steps count as a chain within their node.
     fn log_steps(&mut self, steps: &[Step], stream: StreamId, mut log: impl FnMut(&mut Self, &Step)) {
+        let mut log = |recording: &mut Self, step: &Step| {
+            if let Work::Kernel { .. } = step.work {
+                recording.sites.note_graph_kernel(step.scope.as_ref(), &mut recording.log);
+            }
+            log(recording, step);
+        };
         if !self.inputs.held.is_empty() || steps.iter().any(|step| step.after.is_none()) {
             return enabled_steps(steps).into_iter().for_each(|step| log(self, step));
         }

@@ -17,7 +17,7 @@ mod triggers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rewarp_driver::Status;
 use rewarp_trace::{Event, TriggerCause};
@@ -34,6 +34,7 @@ use crate::state::results::Results;
 use crate::state::schedule::Schedule;
 use crate::state::sites::Sites;
 use crate::state::timeline::Timeline;
+use crate::wait::within;
 use crate::{mode, state};
 
 static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(|| {
@@ -44,6 +45,15 @@ static RECORDING: LazyLock<Mutex<Recording>> = LazyLock::new(|| {
 
 pub fn outside_hooks(action: impl FnOnce(&mut Recording)) {
     mode::unless_nested(|| with_recording(action));
+}
+
+/// For a thread that the program does not expect to wait, and that may have the GIL or an allocator's lock. A launch that
+/// holds the recording may be waiting for a host function that needs those.
+pub fn outside_hooks_if_free(patience: Duration, action: impl FnOnce(&mut Recording)) {
+    let mut action = Some(action);
+    let mut attempt =
+        || mode::is_stopped() || try_with_recording(|it| action.take().map(|action| action(it))).is_some();
+    mode::unless_nested(|| attempt() || within(patience, attempt));
 }
 
 pub fn with_recording<T>(action: impl FnOnce(&mut Recording) -> T) -> Option<T> {

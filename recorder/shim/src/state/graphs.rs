@@ -11,6 +11,7 @@ use rewarp_trace::{Rect, Span};
 use crate::host::callback::Callback;
 use crate::host::transfer::Transfer;
 use crate::real::driver;
+use crate::state::sites::Scope;
 
 pub use conditionals::{Conditional, Conditionals};
 
@@ -28,6 +29,8 @@ pub struct Step {
     pub work: Work,
     /// The indices of the steps that it depends on, in a graph that has branches.
     pub after: Option<Vec<u32>>,
+    /// Of a kernel that was captured from Python.
+    pub scope: Option<Scope>,
 }
 
 #[derive(Clone)]
@@ -52,10 +55,11 @@ pub enum Work {
 
 impl Step {
     pub fn new(node: Handle, work: Work) -> Self {
-        Step { node, enabled: true, work, after: None }
+        Step { node, enabled: true, work, after: None, scope: None }
     }
 
     pub fn replace_work(&mut self, work: Work) {
+        self.scope = None;
         match (&mut self.work, work) {
             (Work::Child(old), Work::Child(new)) => update(old, new),
             (old, new) => *old = new,
@@ -85,7 +89,10 @@ fn update(old: &mut Vec<Step>, new: Vec<Step>) {
     if old.len() != new.len() {
         *old = new;
     } else {
-        old.iter_mut().zip(new).for_each(|(old, new)| old.replace_work(new.work));
+        old.iter_mut().zip(new).for_each(|(old, new)| {
+            old.replace_work(new.work);
+            old.scope = new.scope;
+        });
     }
 }
 

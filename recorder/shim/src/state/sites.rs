@@ -1,5 +1,9 @@
 //! Numbers the places that launches come from, and logs each change of place.
 
+mod scope;
+mod steps;
+pub mod torch;
+
 use std::hash::Hasher;
 
 use rewarp_trace::{Caller, Event, Frame, FrameId, NvtxRange, Site, SiteId};
@@ -9,7 +13,10 @@ use super::log::Log;
 use crate::caller::nvtx;
 use crate::caller::python::Interpreter;
 use crate::caller::stacks::{Stack, Stacks};
+use crate::caller::torch::Role;
 use crate::caller::unwind::{self, InnermostFrame};
+pub use scope::Scope;
+use scope::Scopes;
 
 // These bound the shim's memory. A launch that needs one more frame or site gets no site.
 const MAX_FRAMES: usize = 1 << 16;
@@ -26,12 +33,22 @@ pub struct Sites {
     addresses: FxHashMap<u64, (Option<FrameId>, Option<unwind::Rule>)>,
     objects_unloaded: u64,
     stacks: Stacks,
-    python_frames: FxHashMap<u64, FrameId>,
+    python_frames: FxHashMap<u64, (FrameId, Option<Role>)>,
     /// By [`fingerprint`].
-    recognised: FxHashMap<u64, Option<SiteId>>,
+    recognised: FxHashMap<u64, Recognised>,
     logged_site: Option<SiteId>,
     logged_ranges: Vec<NvtxRange>,
     logged_revision: u64,
+    scopes: Option<Box<Scopes>>,
+}
+
+/// What a pair of stacks says, whichever objects it is working on.
+#[derive(Clone, Copy, Default)]
+struct Recognised {
+    site: Option<SiteId>,
+    /// Of the innermost Python frame that calls a module.
+    layer_depth: Option<u8>,
+    is_in_optimizer: bool,
 }
 
 #[derive(Default)]
@@ -53,7 +70,11 @@ impl Frames {
 impl Sites {
     /// Says that the launches that follow come from where the calling thread is.
     pub fn note_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) {
-        let site = self.of_caller(python, log);
+        let here @ Recognised { site, .. } = self.look_at_caller(python, log);
+        if let Some(scopes) = &mut self.scopes {
+            let scope = scopes.of_launch(here, python);
+            scopes.enter(scope, log);
+        }
         if std::mem::replace(&mut self.logged_site, site) != site {
             log.event(Event::Caller(Caller::At(site)));
         }
@@ -69,17 +90,36 @@ impl Sites {
 
     /// What the trace now says of where launches come from.
     pub fn in_force(&self) -> Vec<Caller> {
-        vec![Caller::At(self.logged_site), Caller::Inside(self.logged_ranges.clone())]
+        let mut all = vec![Caller::At(self.logged_site), Caller::Inside(self.logged_ranges.clone())];
+        all.extend(self.scopes.iter().flat_map(|scopes| scopes.logged().events()));
+        all
+    }
+
+    pub fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+        self.look_at_caller(python, log).site
     }
 
     /// There is one copy of it, so equal stack pointers mean equal innermost frames.
     #[inline(never)]
-    pub fn of_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Option<SiteId> {
+    fn look_at_caller(&mut self, python: Option<&Interpreter>, log: &mut Log) -> Recognised {
+        if let Some(scopes) = &mut self.scopes {
+            scopes.note_call(python, log);
+        }
         let top = InnermostFrame::here().or_else(crate::host::stack::left_at);
-        let native = top.as_ref().map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
+        self.recognise(top.as_ref(), python, log)
+    }
+
+    #[inline(always)]
+    fn recognise(
+        &mut self,
+        top: Option<&InnermostFrame>,
+        python: Option<&Interpreter>,
+        log: &mut Log,
+    ) -> Recognised {
+        let native = top.map_or(Some(0), |top| self.stacks.recall(top).map(|stack| stack.hash));
         match native.and_then(|native| self.recognised.get(&fingerprint(native, python))) {
-            Some(&site) => site,
-            None => self.look(top.as_ref(), python, log),
+            Some(&known) => known,
+            None => self.look(top, python, log),
         }
     }
 
@@ -89,7 +129,7 @@ impl Sites {
         top: Option<&InnermostFrame>,
         python: Option<&Interpreter>,
         log: &mut Log,
-    ) -> Option<SiteId> {
+    ) -> Recognised {
         let unloaded = unwind::objects_unloaded();
         if unloaded != self.objects_unloaded
             || self.addresses.len() + self.python_frames.len() + self.recognised.len() > 2 * MAX_FRAMES
@@ -97,7 +137,7 @@ impl Sites {
             self.objects_unloaded = unloaded;
             (self.addresses, self.python_frames, self.recognised, self.stacks) = Default::default();
         }
-        let (mut site, mut native) = (Site::default(), 0);
+        let (mut site, mut native, mut found) = (Site::default(), 0, Recognised::default());
         if let Some(top) = top {
             let stack = match self.stacks.recall(top) {
                 Some(stack) => stack,
@@ -107,13 +147,23 @@ impl Sites {
         }
         if let Some(python) = python {
             python.walk(MAX_DEPTH, |running| {
-                let number = || self.frames.number(Frame::Python(running.source()), log);
-                site.python.push(*self.python_frames.entry(running.fingerprint()).or_insert_with(number));
+                let &mut (frame, role) =
+                    self.python_frames.entry(running.fingerprint()).or_insert_with(|| {
+                        let source = running.source();
+                        let role = Role::of(&source);
+                        (self.frames.number(Frame::Python(source), log), role)
+                    });
+                match role {
+                    Some(Role::Layer) => _ = found.layer_depth.get_or_insert(site.python.len() as u8),
+                    Some(Role::Optimizer) => found.is_in_optimizer = true,
+                    None => {}
+                }
+                site.python.push(frame);
             });
         }
-        let number = self.number(site, log);
-        self.recognised.insert(fingerprint(native, python), number);
-        number
+        found.site = self.number(site, log);
+        self.recognised.insert(fingerprint(native, python), found);
+        found
     }
 
     /// For a native stack that was walked earlier.

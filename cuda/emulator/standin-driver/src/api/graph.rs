@@ -230,3 +230,20 @@ pub fn cuStreamEndCapture(stream: Handle, graph: *mut Handle) -> Result {
 pub fn cuStreamIsCapturing(stream: Handle, status: *mut i32) -> Result {
     put(status, capture::status(&of_stream(stream)?.stream(stream)?))
 }
+
+pub fn cuStreamGetCaptureInfo_v2(
+    stream: Handle,
+    status: *mut i32,
+    id: *mut u64,
+    graph: *mut Handle,
+    last: *mut *const Handle,
+    count: *mut usize,
+) -> Result {
+    if let Some((captured, nodes, len)) = capture::last_nodes(&of_stream(stream)?.stream(stream)?) {
+        offer(id, captured.0 as u64);
+        offer(graph, captured);
+        offer(last, nodes);
+        offer(count, len);
+    }
+    cuStreamIsCapturing(stream, status)
+}

@@ -1,0 +1,171 @@
+//! PyTorch's libraries call each other's functions through the loader, so the shim can stand in for a few of them. Each
+//! goes on to the real one with the same arguments. None of PyTorch's own hooks or callbacks is used up.
+//!
+//! A symbol spells out its parameters. So a version that changes them calls past the shim, and only has fewer names.
+//! All of these take and give whole words, and may throw.
+
+mod survey;
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use rewarp_trace::{Span, Tensor, TensorChange};
+
+use crate::caller::python::interpreter;
+use crate::caller::torch::{CUDA, EVALUATING, Node, library};
+use crate::mode;
+use crate::real::loaded_symbol;
+use crate::recording::{Recording, outside_hooks, outside_hooks_if_free};
+use crate::state::sites::torch::queue;
+
+/// After waiting so long for the recording, a thread goes on and leaves a name out.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Until PyTorch has memory on a GPU there is nothing to name, and there may be no trace.
+static USES_GPU: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The last block that this thread has got, unless a tensor has been seen in it.
+    static NEW_BLOCK: Cell<u64> = const { Cell::new(0) };
+    /// The last tensor that got a block by being resized. An operator gives it its strides next.
+    static RESIZED: Cell<usize> = const { Cell::new(0) };
+}
+
+fn find_real(known: &AtomicUsize, symbol: &str) -> usize {
+    #[cold]
+    fn find(known: &AtomicUsize, symbol: &str) -> usize {
+        let found = CStr::from_bytes_with_nul(symbol.as_bytes()).ok().and_then(loaded_symbol);
+        known.store(found.expect("its caller was linked against it").as_ptr() as usize, Ordering::Relaxed);
+        known.load(Ordering::Relaxed)
+    }
+    Some(known.load(Ordering::Relaxed)).filter(|&it| it != 0).unwrap_or_else(|| find(known, symbol))
+}
+
+/// In each body, `real()` makes the call. A structure that is returned has its address as the first argument.
+macro_rules! stand_in {
+    ($($(#[$doc:meta])* $symbol:literal fn $name:ident($($argument:ident),*) |$real:ident| $body:block)*) => {$(
+        $(#[$doc])*
+        #[unsafe(export_name = $symbol)]
+        unsafe extern "C-unwind" fn $name($($argument: usize),*) -> usize {
+            static REAL: AtomicUsize = AtomicUsize::new(0);
+            let function = std::mem::transmute::<usize, unsafe extern "C-unwind" fn($($argument: usize),*) -> usize>(
+                find_real(&REAL, concat!($symbol, "\0")),
+            );
+            let $real = || function($($argument),*);
+            $body
+        }
+    )*};
+}
+
+stand_in! {
+    /// The caching allocator reports each block, whether or not a profiler listens. A free has a negative size.
+    "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+    fn report_memory(address, size, allocated, reserved, device) |real| {
+        if device as u8 == CUDA && !mode::is_rerun() {
+            note_block(address as u64, size as i64);
+        }
+        real()
+    }
+
+    "_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE"
+    fn empty(result, sizes, count, allocator, keys, dtype, format) |real| {
+        allocating(real).0
+    }
+
+    "_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeE"
+    fn empty_strided(result, sizes, count, strides, stride_count, allocator, keys, dtype) |real| {
+        allocating(real).0
+    }
+
+    "_ZN2at6native12resize_cuda_ERKNS_6TensorEN3c108ArrayRefIlEESt8optionalINS4_12MemoryFormatEE"
+    fn resize(tensor, sizes, count, format) |real| {
+        let (result, allocated) = allocating(real);
+        RESIZED.set(allocated.unwrap_or(0));
+        result
+    }
+
+    /// Its offset is an optional, which is passed by address.
+    "_ZN2at6native18as_strided__symintERKNS_6TensorEN3c108ArrayRefINS4_6SymIntEEES7_St8optionalIS6_E"
+    fn restride(tensor, sizes, count, strides, stride_count, offset) |real| {
+        let (result, tensor) = (real(), *(tensor as *const usize));
+        if RESIZED.replace(0) == tensor {
+            note_tensor(tensor);
+        }
+        result
+    }
+
+    /// Each autograd node takes a number when the forward pass makes it.
+    "_ZN2at15sequence_number17get_and_incrementEv"
+    fn number_node() |real| {
+        let sequence = real();
+        if USES_GPU.load(Ordering::Relaxed) && let Some((python, library)) = interpreter().zip(library()) {
+            let node = library.new_node(sequence as u64);
+            outside_hooks_if_free(PATIENCE, |recording| recording.sites.note_node(node, python, &mut recording.log));
+        }
+        sequence
+    }
+
+    "_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE"
+    fn evaluate_node(engine, task, node, inputs, queue) |real| {
+        struct Outer(Option<Node>);
+        impl Drop for Outer {
+            fn drop(&mut self) {
+                EVALUATING.set(self.0);
+            }
+        }
+        let _outer = Outer(EVALUATING.replace(Some(Node::at(node))));
+        real()
+    }
+
+    /// `torch.autograd.grad` does not accumulate, and a checkpoint runs a pass within a pass. Neither makes a step.
+    "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_"
+    fn backward(result, engine, roots, inputs, keeps_graph, creates_graph, accumulates, outputs) |real| {
+        let counts = USES_GPU.load(Ordering::Relaxed) && accumulates as u8 != 0 && EVALUATING.get().is_none();
+        let Some(python) = counts.then(interpreter).flatten() else { return real() };
+        outside_hooks_if_free(PATIENCE, |recording| recording.sites.note_backward(python, &mut recording.log));
+        let result = real();
+        survey::after_backward();
+        result
+    }
+}
+
+fn note(change: TensorChange) {
+    if !mode::is_stopped() && queue(change) {
+        outside_hooks_if_free(Duration::ZERO, |Recording { sites, log, .. }| {
+            sites.torch(survey::of_stack).log_changes(log)
+        });
+    }
+}
+
+fn note_block(address: u64, size: i64) {
+    if !USES_GPU.load(Ordering::Relaxed) {
+        // It is needed later, with the recording locked.
+        interpreter().and_then(|_| crate::caller::objects::api());
+        // The first block has just come from the driver, so this thread has waited for the recording already.
+        outside_hooks(|recording| _ = recording.sites.torch(survey::of_stack));
+        USES_GPU.store(true, Ordering::Relaxed);
+    }
+    if size > 0 {
+        NEW_BLOCK.set(address);
+        note(TensorChange::Made(Tensor { block: Span::new(address, size as u64), layout: None, name: None }));
+    } else {
+        note(TensorChange::Freed(address));
+    }
+}
+
+/// `make` gives the address of an `at::Tensor`. This gives that too, and the tensor if it has got a block.
+unsafe fn allocating(make: impl FnOnce() -> usize) -> (usize, Option<usize>) {
+    NEW_BLOCK.set(0);
+    RESIZED.set(0);
+    let result = make();
+    let tensor = (NEW_BLOCK.replace(0) != 0).then(|| *(result as *const usize));
+    (result, tensor.inspect(|&tensor| note_tensor(tensor)))
+}
+
+unsafe fn note_tensor(tensor: usize) {
+    if let Some((address, layout)) = library().and_then(|library| library.describe(tensor)) {
+        note(TensorChange::Seen { address, layout, name: None });
+    }
+}

@@ -1,0 +1,165 @@
+//! What a launch is for, besides its site: its layer, the work that it computes a gradient of, and its capture.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rewarp_driver::abi::Handle;
+use rewarp_trace::{Caller, Captured, Event, Layer, SiteId};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::torch::{Origin, Torch};
+use super::{Recognised, Sites};
+use crate::caller::python::Interpreter;
+use crate::caller::torch::{EVALUATING, Node};
+use crate::state::inputs::reach::pointers_in;
+use crate::state::log::Log;
+
+const MAX_CAPTURED_NODES: usize = 1 << 16;
+
+#[derive(Clone, Default)]
+pub struct Scope {
+    layer: Option<Arc<Layer>>,
+    gradient_of: Option<SiteId>,
+    captured: Option<Arc<Captured>>,
+}
+
+/// A program that neither uses PyTorch nor captures graphs from Python has none of this.
+#[derive(Default)]
+pub struct Scopes {
+    torch: Option<Torch>,
+    logged: Scope,
+    /// By node of a graph, with the hash of its parameters. The driver gives a handle out again.
+    captured: FxHashMap<Handle, (u64, Scope)>,
+}
+
+impl Scope {
+    pub fn is_backward(&self) -> bool {
+        self.gradient_of.is_some()
+    }
+
+    pub(super) fn events(&self) -> [Caller; 3] {
+        [self.layer_event(), Caller::GradientOf(self.gradient_of), self.captured_event()]
+    }
+
+    fn layer_event(&self) -> Caller {
+        Caller::Layer(self.layer.as_deref().cloned().map(Box::new))
+    }
+
+    fn captured_event(&self) -> Caller {
+        Caller::Captured(self.captured.as_deref().cloned().map(Box::new))
+    }
+}
+
+fn is_same<T>(one: &Option<Arc<T>>, other: &Option<Arc<T>>) -> bool {
+    one.as_ref().map(Arc::as_ptr) == other.as_ref().map(Arc::as_ptr)
+}
+
+impl Scopes {
+    pub(super) fn logged(&self) -> &Scope {
+        &self.logged
+    }
+
+    /// Before any call that has a site.
+    pub(super) fn note_call(&mut self, python: Option<&Interpreter>, log: &mut Log) {
+        if let Some(torch) = &mut self.torch {
+            python.inspect(|python| torch.steps.note_call(python, log));
+            torch.log_changes(log);
+        }
+    }
+
+    pub(super) fn of_launch(&mut self, here: Recognised, python: Option<&Interpreter>) -> Scope {
+        let Some((torch, python)) = self.torch.as_mut().zip(python) else { return Scope::default() };
+        here.site.filter(|_| here.is_in_optimizer).inspect(|&site| torch.note_optimizer(site));
+        let own = here.layer(torch, python);
+        let origin = EVALUATING.get().and_then(|node| torch.origin_of(node));
+        // A checkpoint calls modules again during the backward pass.
+        let layer = if here.layer_depth.is_some() { own } else { origin.and_then(|it| it.layer.clone()) };
+        Scope { layer, gradient_of: origin.and_then(|it| it.site), captured: None }
+    }
+
+    pub(super) fn enter(&mut self, scope: Scope, log: &mut Log) {
+        let old = std::mem::replace(&mut self.logged, scope);
+        let new = &self.logged;
+        if !is_same(&old.layer, &new.layer) {
+            log.event(Event::Caller(new.layer_event()));
+        }
+        if old.gradient_of != new.gradient_of {
+            log.event(Event::Caller(Caller::GradientOf(new.gradient_of)));
+        }
+        if !is_same(&old.captured, &new.captured) {
+            log.event(Event::Caller(new.captured_event()));
+        }
+    }
+}
+
+impl Recognised {
+    fn layer(self, torch: &mut Torch, python: &Interpreter) -> Option<Arc<Layer>> {
+        torch.called_layer(python.first_local_at(self.layer_depth?.into())?)
+    }
+}
+
+impl Sites {
+    /// `survey` asks the main thread to look at the objects on its stack.
+    pub fn torch(&mut self, survey: fn()) -> &mut Torch {
+        self.scopes.get_or_insert_default().torch.get_or_insert_with(|| Torch::new(survey))
+    }
+
+    fn known_torch(&mut self) -> Option<&mut Torch> {
+        self.scopes.as_mut()?.torch.as_mut()
+    }
+
+    /// The calling thread is making this autograd node.
+    pub fn note_node(&mut self, node: Node, python: &Interpreter, log: &mut Log) {
+        let here = self.recognise(None, Some(python), log);
+        if let Some(torch) = self.known_torch() {
+            torch.steps.begin(log);
+            let layer = here.layer(torch, python);
+            torch.note_origin(Origin { node, site: here.site, layer });
+        }
+    }
+
+    /// The calling thread begins a backward pass, or launches a graph that has one.
+    pub fn note_backward(&mut self, python: &Interpreter, log: &mut Log) {
+        if let Some(torch) = self.known_torch().filter(|_| EVALUATING.get().is_none()) {
+            torch.steps.note_backward(python, log);
+        }
+    }
+
+    pub fn begin_capture(&mut self) {
+        self.known_torch().into_iter().for_each(Torch::begin_capture);
+    }
+
+    /// The calling thread's launch has become this node of a graph.
+    #[cold]
+    pub fn note_capture(&mut self, node: Handle, parameters: &[u8], python: &Interpreter, log: &mut Log) {
+        self.scopes.get_or_insert_default();
+        let here = self.look_at_caller(Some(python), log);
+        let scopes = self.scopes.get_or_insert_default();
+        let tensors = scopes.torch.as_ref().map_or(Vec::new(), |it| it.tensors_at(pointers_in(parameters)));
+        let captured = Some(Arc::new(Captured { site: here.site, tensors }));
+        let scope = Scope { captured, ..scopes.of_launch(here, Some(python)) };
+        if scopes.captured.len() == MAX_CAPTURED_NODES {
+            scopes.captured.clear();
+        }
+        scopes.captured.insert(node, (FxBuildHasher.hash_one(parameters), scope));
+    }
+
+    /// Of a kernel node that is being instantiated.
+    pub fn capture_of(&self, node: Handle, parameters: &[u8]) -> Option<Scope> {
+        let (hash, scope) = self.scopes.as_ref()?.captured.get(&node)?;
+        (*hash == FxBuildHasher.hash_one(parameters)).then(|| scope.clone())
+    }
+
+    /// Says what the next kernel of a graph is for.
+    #[inline]
+    pub fn note_graph_kernel(&mut self, scope: Option<&Scope>, log: &mut Log) {
+        if let Some(scopes) = &mut self.scopes {
+            // A graph may use memory that PyTorch counts as free, so even a kernel with no known capture says that it is one.
+            let unknown = || Scope {
+                captured: Some(Arc::new(Captured { site: None, tensors: Vec::new() })),
+                ..Scope::default()
+            };
+            scopes.enter(scope.cloned().unwrap_or_else(unknown), log);
+        }
+    }
+}

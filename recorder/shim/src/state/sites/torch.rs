@@ -1,0 +1,180 @@
+//! What is known of a PyTorch program: its tensors, its modules, and where its autograd nodes were made.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rewarp_trace::{Caller, Event, Layer, SiteId, Tensor, TensorChange, Tensors};
+use rustc_hash::FxHashMap;
+
+use super::steps::Steps;
+use crate::caller::objects::Weak;
+use crate::caller::torch::Node;
+use crate::state::log::Log;
+
+pub const MAX_LAYERS: usize = 1 << 17;
+/// A node has its origin until so many more have been made.
+const ORIGINS: usize = 1 << 16;
+const MAX_UNLOGGED: usize = 256;
+/// Modules that a program makes and drops in each step are never found, so later misses seldom bring a survey.
+const EAGER_MISSES: u64 = 64;
+const MISSES_PER_SURVEY: u64 = 4096;
+/// An optimiser makes its state during its first step, and so has it all in its second.
+const SURVEYED_STEPS: u8 = 2;
+
+/// It has a lock of its own, which is held only for a moment, so that the allocator never waits for a launch.
+fn unlogged() -> MutexGuard<'static, Vec<TensorChange>> {
+    static CHANGES: Mutex<Vec<TensorChange>> = Mutex::new(Vec::new());
+    CHANGES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// It is logged before the next call that could use the tensor. True if there are too many to wait for that.
+pub fn queue(change: TensorChange) -> bool {
+    let mut changes = unlogged();
+    match (changes.last_mut(), change) {
+        (Some(TensorChange::Made(made)), TensorChange::Seen { address, layout, name: None })
+            if made.block.start == address && made.layout.is_none() =>
+        {
+            made.layout = Some(layout);
+        }
+        (_, change) => changes.push(change),
+    }
+    changes.len() >= MAX_UNLOGGED
+}
+
+pub struct KnownLayer {
+    pub weak: Weak,
+    pub layer: Arc<Layer>,
+    /// Since the last backward pass.
+    pub was_called: bool,
+}
+
+impl KnownLayer {
+    pub fn new(weak: Weak, layer: Arc<Layer>) -> Self {
+        KnownLayer { weak, layer, was_called: true }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Origin {
+    pub node: Node,
+    pub site: Option<SiteId>,
+    pub layer: Option<Arc<Layer>>,
+}
+
+pub struct Torch {
+    /// Asks the main thread to look at the objects on its stack.
+    survey: fn(),
+    /// Kept only by a program that captures graphs, from its first capture on.
+    live: Option<Tensors>,
+    /// By the address of the module.
+    layers: FxHashMap<usize, KnownLayer>,
+    misses: u64,
+    /// Since modules were last found.
+    backward_passes: u64,
+    /// By site in an optimiser: the latest of `backward_passes` at which it brought a survey, and how often it has.
+    optimizer_sites: FxHashMap<SiteId, (u64, u8)>,
+    origins: Vec<Origin>,
+    pub steps: Steps,
+}
+
+impl Torch {
+    pub fn new(survey: fn()) -> Self {
+        let (live, layers, misses, backward_passes, optimizer_sites, origins, steps) = Default::default();
+        Torch { survey, live, layers, misses, backward_passes, optimizer_sites, origins, steps }
+    }
+
+    pub fn log_changes(&mut self, log: &mut Log) {
+        let changes = std::mem::take(&mut *unlogged());
+        if changes.is_empty() {
+            return;
+        }
+        if let Some(live) = &mut self.live {
+            changes.iter().for_each(|change| drop(live.apply(change.clone())));
+        }
+        log.event(Event::Caller(Caller::Tensors(changes)));
+    }
+
+    pub fn begin_capture(&mut self) {
+        self.live.get_or_insert_default();
+    }
+
+    /// Those made since the first capture began that these words point into.
+    pub fn tensors_at(&self, words: impl Iterator<Item = u64>) -> Vec<Tensor> {
+        let mut all = Vec::from_iter(words.filter_map(|word| self.live.as_ref()?.at(word)).cloned());
+        all.sort_by_key(|tensor| tensor.block.start);
+        all.dedup();
+        all
+    }
+
+    pub fn layer_at(&self, module: usize) -> Option<&Layer> {
+        self.layers.get(&module).filter(|it| it.weak.is(module)).map(|it| &*it.layer)
+    }
+
+    pub fn layers(&mut self) -> impl Iterator<Item = &mut KnownLayer> {
+        self.layers.values_mut()
+    }
+
+    /// Of a module that is being called. One that is not known has a name from the next survey on.
+    pub fn called_layer(&mut self, module: usize) -> Option<Arc<Layer>> {
+        if let Some(known) = self.layers.get_mut(&module).filter(|it| it.weak.is(module)) {
+            known.was_called = true;
+            return Some(known.layer.clone());
+        }
+        self.misses += 1;
+        if self.misses <= EAGER_MISSES
+            || self.misses.is_power_of_two()
+            || self.misses.is_multiple_of(MISSES_PER_SURVEY)
+        {
+            (self.survey)();
+        }
+        None
+    }
+
+    /// Gives the references that it no longer needs.
+    pub fn learn(&mut self, found: impl IntoIterator<Item = (usize, KnownLayer)>) -> Vec<Weak> {
+        let gone = self.layers.extract_if(|&module, known| !known.weak.is(module));
+        let mut spare = Vec::from_iter(gone.map(|(_, known)| known.weak));
+        let before = self.layers.len();
+        for (module, known) in found {
+            let unused =
+                if self.layers.len() < MAX_LAYERS { self.layers.insert(module, known) } else { Some(known) };
+            spare.extend(unused.map(|it| it.weak));
+        }
+        // Many at once are a new network, whose optimiser is yet to be seen. A few may be made anew in each step.
+        if self.layers.len() > before + 1 + before / 4 {
+            (self.misses, self.backward_passes) = (0, 0);
+            self.optimizer_sites.clear();
+        }
+        spare
+    }
+
+    /// How many there have been since modules were last found.
+    pub fn count_backward(&mut self) -> u64 {
+        self.backward_passes += 1;
+        self.backward_passes
+    }
+
+    pub fn note_optimizer(&mut self, site: SiteId) {
+        let (latest, surveys) = self.optimizer_sites.entry(site).or_insert((u64::MAX, 0));
+        if *surveys < SURVEYED_STEPS
+            && std::mem::replace(latest, self.backward_passes) != self.backward_passes
+        {
+            *surveys += 1;
+            (self.survey)();
+        }
+    }
+
+    pub fn note_origin(&mut self, origin: Origin) {
+        self.origins.resize(ORIGINS, Origin::default());
+        let slot = slot(origin.node);
+        self.origins[slot] = origin;
+    }
+
+    pub fn origin_of(&self, node: Node) -> Option<&Origin> {
+        self.origins.get(slot(node)).filter(|it| it.node == node)
+    }
+}
+
+/// A thread's nodes lie side by side, and far from another's.
+fn slot(Node { thread, sequence }: Node) -> usize {
+    sequence.wrapping_add(thread.wrapping_mul(40_503)) as usize % ORIGINS
+}
