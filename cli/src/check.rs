@@ -15,7 +15,7 @@ use crate::races::gaps;
 use crate::session::{Replaying, TimeLimit};
 use crate::{Result, status};
 
-const NOT_LOOKED_FOR: &str = "not looked for: overruns within one allocation, or of local arrays in optimised code; and races, which `rewarp races` finds.";
+const NOT_LOOKED_FOR: &str = "not looked for: overruns within one allocation or tensor, or of local arrays in optimised code; and races, which `rewarp races` finds.";
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,5 +1,7 @@
 //! `rewarp dump`
 
+mod tensors;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -42,28 +44,33 @@ pub struct Arguments {
     /// The arrays' type, such as float32; an allocation that it does not divide stays bytes
     #[arg(long, value_name = "TYPE", default_value = "uint8", value_parser = element_named)]
     dtype: (Element, &'static str),
+    /// PyTorch's tensors in place of allocations: the launch's, `all`, or those with this in their name
+    #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "", conflicts_with_all = ["only", "dtype"])]
+    tensors: Option<String>,
     #[arg(long)]
     json: bool,
 }
 
-/// Begins an array of one dimension, in version 1.0 of numpy's format.
+/// Begins an array, in version 1.0 of numpy's format.
 fn begin_array(
     file: &mut ZipWriter<impl Write + io::Seek>,
     name: &str,
     code: &str,
-    count: u64,
+    shape: &[u64],
 ) -> Result<()> {
     let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
     file.start_file(format!("{name}.npy"), options.large_file(true))?;
-    let header =
-        format!("{:<117}\n", format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({count},), }}"));
+    let shape = String::from_iter(shape.iter().map(|len| format!("{len},")));
+    let header = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    // With the 10 bytes before it and its newline, it ends at a multiple of 64.
+    let header = format!("{header:<0$}\n", (header.len() + 11).next_multiple_of(64) - 11);
     Ok(file.write_all(
         &[b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat(),
     )?)
 }
 
 pub fn run(
-    Arguments { replaying, launch, after, output, only, dtype: (element, code), json }: Arguments,
+    Arguments { replaying, launch, after, output, only, dtype: (element, code), tensors, json }: Arguments,
 ) -> Result {
     let mut session = replaying.open()?;
     let destination = Destination::new(&output, Kind::Arrays, session.trace().path())?;
@@ -81,6 +88,7 @@ pub fn run(
     }
     let chosen = allocations
         .live()
+        .filter(|_| tensors.is_none())
         .filter(|it| only.is_empty() || only.iter().any(|&address| it.span.contains(address)));
 
     let (mut file, mut arrays, mut lines) = (ZipWriter::new(destination.create()?), Vec::new(), Vec::new());
@@ -99,7 +107,7 @@ pub fn run(
         let name = name.unwrap_or_else(|| hex(span.start));
         let (code, size) =
             if span.len % u64::from(element.size) == 0 { (code, element.size) } else { ("|u1", 1) };
-        begin_array(&mut file, &name, code, span.len / u64::from(size))?;
+        begin_array(&mut file, &name, code, &[span.len / u64::from(size)])?;
         for piece in span.pieces(PIECE) {
             file.write_all(&session.read_at(at, piece)?).map_err(cannot_write)?;
         }
@@ -117,7 +125,10 @@ pub fn run(
         (entry["array"], entry["parameter_offsets"]) = (name.into(), pointers.into());
         arrays.push(entry);
     }
-    begin_array(&mut file, "parameters", "|u1", parameters.len() as u64)?;
+    if let Some(choice) = &tensors {
+        (lines, arrays) = tensors::write(&mut session, (number, after), choice, &mut file)?;
+    }
+    begin_array(&mut file, "parameters", "|u1", &[parameters.len() as u64])?;
     file.write_all(&parameters).map_err(cannot_write)?;
     file.finish()?.flush().map_err(cannot_write)?;
     destination.finish()?;

@@ -1,6 +1,7 @@
 //! `rewarp explain`
 
 mod crash;
+mod milestones;
 mod racing;
 mod wrong_value;
 
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::output::defects::{allocation_calls, defect_lines, refusal_json, refusal_lines};
 use crate::output::line::Line;
+use crate::output::names::{element_at, phrase};
 use crate::output::origins::{
     action_text, against, allocation_json, chain_json, chain_lines, code_text, first_lines, hex, index_json,
     link_json, outline_lines, place_json, place_text, space_name, spot_text,
@@ -79,6 +81,7 @@ pub fn views(trace: &Trace, explained: &Explained) -> Result<(Vec<Line>, Value)>
         lines: caution.iter().map(Line::from).collect(),
         json: json!({ "ending": ending(trace.catalog().ending.as_ref()), "caution": caution }),
     };
+    page.milestones(explained)?;
     page.possible_causes(&explained.possible_causes);
     match failure {
         Explanation::Nan(finding) if wrong_value.is_some() => {
@@ -218,6 +221,9 @@ impl Page<'_> {
             self.json["host_memory"] = name.into();
         } else if let Some((address, nearest)) = address.zip(nearest.as_ref()) {
             self.say(format!("The address is {}.", against(address, nearest)));
+            self.lines.extend(
+                element_at(self.trace, fault.launch, address).map(|it| format!("It is in {it}.").into()),
+            );
             self.lines.extend(allocation_calls(self.trace, nearest));
             if let Some(base) = base.as_ref().filter(|&base| base != nearest) {
                 let (sign, distance) =
@@ -366,24 +372,31 @@ impl Page<'_> {
     /// pass, works for one that has them, so the latest launch of such a thread is named too.
     fn launch(&mut self, failure: &str, number: u64, label: &str) -> Result<()> {
         let trace = self.trace;
-        let mut is_scripted = false;
-        if let Some((mut follower, kernel)) = Follower::at_launch(trace, number)? {
-            let from = follower.text(kernel);
+        let (mut is_scripted, mut has_line) = (false, false);
+        if let Some((mut follower, launch)) = Follower::at_launch(trace, number)? {
+            let names = follower.names(launch.kernel);
+            let is_named =
+                names.has_framework() && names.users_line().is_some() && follower.context.ranges.is_empty();
+            let from = if is_named { phrase(&names) } else { follower.text(launch.kernel) };
             self.lines.extend((!from.is_empty()).then(|| format!("It was launched{from}.").into()));
             self.json["host"] = json!({});
-            follower.add_to(&mut self.json["host"], kernel);
-            is_scripted = follower.has_python();
+            follower.add_to(&mut self.json["host"], &launch);
+            (is_scripted, has_line) = (follower.has_python(), names.users_line().is_some());
         }
         let scripted =
             (!is_scripted).then(|| sites::latest_from_python(trace, number)).transpose()?.flatten();
-        if let Some((launch, mut follower, kernel)) = scripted {
+        if let Some(launch) = scripted
+            && let Some((mut follower, recorded)) = Follower::at_launch(trace, launch)?
+        {
             self.json["latest_python"] = json!({ "launch": launch });
-            follower.add_to(&mut self.json["latest_python"], kernel);
+            follower.add_to(&mut self.json["latest_python"], &recorded);
             let frames = self.json["latest_python"]["python_stack"].as_array().into_iter().flatten();
             let inside = frames.filter_map(|it| it["function"].as_str()).find(|it| it.ends_with("backward"));
             let inside = inside.map_or(String::new(), |name| format!(", inside {name}()"));
-            let from = follower.text(kernel);
-            self.say(format!("That thread runs no Python. The latest launch of one that does was launch {launch}{from}{inside}."));
+            let from = follower.text(recorded.kernel);
+            if !has_line {
+                self.say(format!("That thread runs no Python. The latest launch of one that does was launch {launch}{from}{inside}."));
+            }
         }
         (self.json["failure"], self.json["launch"], self.json["label"]) =
             (failure.into(), number.into(), label.into());

@@ -68,6 +68,9 @@ enum Command {
         /// Only launches of kernels with this in their name
         #[arg(long, value_name = "TEXT")]
         kernel: Option<String>,
+        /// Only this operator, autograd node, module, NVTX range or FILE:LINE; only this step; or both
+        #[arg(long, value_name = "NAME|@STEP|NAME@STEP", conflicts_with = "timeline")]
+        only: Option<String>,
         /// Allocations, frees and the host's waits too
         #[arg(long, conflicts_with_all = ["kernel", "timeline"])]
         all: bool,
@@ -149,7 +152,9 @@ fn run(command: Command) -> Result {
         Command::Log { trace, kernel, timeline: Some(file), .. } => {
             log::timeline::run(&trace, kernel.as_deref(), &file)
         }
-        Command::Log { trace, kernel, all, json, .. } => log::run(&trace, kernel.as_deref(), all, json),
+        Command::Log { trace, kernel, only, all, json, .. } => {
+            log::run(&trace, kernel.as_deref(), only.as_deref(), all, json)
+        }
         Command::Replay {
             replaying,
             launch: Some(launch),

@@ -1,9 +1,10 @@
-//! The names of launches: `6273`, `bin_particles#3136`, `last` and `fault`.
+//! The names of launches: `6273`, `bin_particles#3136`, `aten::div@295`, `last` and `fault`.
 
 use std::collections::HashMap;
 use std::str::FromStr;
 
 use rewarp_image::debug::{full_name, short_name};
+use rewarp_names::{Choice, Missing};
 use rewarp_trace::{Event, KernelId, Launch, Position, Trace};
 
 use crate::Error;
@@ -11,7 +12,11 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LaunchSpec {
     Number(u64),
-    Nth { kernel: String, nth: u64 },
+    /// `kernel` may also be a [`Choice`].
+    Nth {
+        kernel: String,
+        nth: u64,
+    },
     Last,
     Fault,
 }
@@ -26,11 +31,14 @@ impl FromStr for LaunchSpec {
             (_, Some((kernel, nth))) => {
                 nth.parse().ok().map(|nth| LaunchSpec::Nth { kernel: kernel.into(), nth })
             }
+            (text, None) if Choice::parse(text).step.is_some() => {
+                Some(LaunchSpec::Nth { kernel: text.into(), nth: 0 })
+            }
             (number, None) => number.parse().ok().map(LaunchSpec::Number),
         };
         spec.ok_or_else(|| {
             Error::NoSuchLaunch(format!(
-                "`{text}` names no launch; give a number, KERNEL#N, `last` or `fault`"
+                "`{text}` names no launch; give a number, KERNEL#N, NAME@STEP, `last` or `fault`"
             ))
         })
     }
@@ -122,13 +130,50 @@ pub fn label(trace: &Trace, wanted: u64) -> Result<String, Error> {
 }
 
 /// `name` is a kernel's short name, its symbol, its whole signature, or its name without namespaces.
-pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
+fn kernels_named(trace: &Trace, name: &str) -> Vec<bool> {
     let kernels = &trace.catalog().kernels;
     let exactly = |symbol: &str| symbol == name || short_name(symbol) == name || full_name(symbol) == name;
     let mut matches: Vec<_> = kernels.iter().map(|kernel| exactly(&kernel.name)).collect();
     if !matches.contains(&true) {
         matches =
             kernels.iter().map(|kernel| short_name(&kernel.name).ends_with(&format!("::{name}"))).collect();
+    }
+    matches
+}
+
+fn find_chosen(trace: &Trace, text: &str, choice: &Choice, kernels: &[bool], nth: u64) -> Result<u64, Error> {
+    choice.find(trace, nth, |kernel| kernels[kernel.0 as usize])?.map_err(|missing| {
+        Error::NoSuchLaunch(match missing {
+            Missing::Step(None) => {
+                "this trace has no steps; they are counted in PyTorch's training loops".into()
+            }
+            Missing::Step(Some(last)) => format!("there is no `{text}`; the last step is {last}"),
+            Missing::Launch(0) if choice.step.is_some() => {
+                format!("no launch is `{text}`; `rewarp log --only @STEP` lists a step's")
+            }
+            Missing::Launch(count @ 1..) => {
+                format!("there is no {text}#{nth}; its launches are #0 to #{}", count - 1)
+            }
+            Missing::Start if choice.step.is_some() => {
+                format!("the trace does not begin before `{text}`, so its launches cannot be counted")
+            }
+            Missing::Start | Missing::Launch(0) => {
+                let others = if missing == Missing::Start {
+                    "and other names need @STEP in a trace that lacks its start"
+                } else {
+                    "and `rewarp log` the other names"
+                };
+                format!("no kernel named `{text}` was launched; `rewarp info` lists the kernels, {others}")
+            }
+        })
+    })
+}
+
+pub(crate) fn find(trace: &Trace, name: &str, nth: u64) -> Result<u64, Error> {
+    let choice = Choice::parse(name);
+    let matches = kernels_named(trace, choice.name.as_deref().unwrap_or_default());
+    if choice.step.is_some() || !matches.contains(&true) {
+        return find_chosen(trace, name, &choice, &matches, nth);
     }
     let among =
         |launches: &[u64]| launches.iter().zip(&matches).filter(|it| *it.1).map(|it| it.0).sum::<u64>();

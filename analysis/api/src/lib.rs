@@ -10,6 +10,7 @@ pub mod explain;
 pub mod job;
 pub mod refusals;
 
+pub use rewarp_names as names;
 use rewarp_replayer::describe_code;
 use rewarp_trace::Dim3;
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use rewarp_isa::dataflow::Kind;
 use rewarp_replayer::{RunPosition, Watched};
 use rewarp_trace::history::{AccessKind, End as Ending, Space};
-use rewarp_trace::{Dim3, Event, MemoryKind, Origin, Rect, Span, SpanSet};
+use rewarp_trace::{Dim3, Event, MemoryKind, Origin, Rect, Span, SpanSet, Tensor};
 use serde::Serialize;
 
 use crate::block::{At, Block};
@@ -43,6 +43,19 @@ pub enum Misuse {
     AbsentLane { lane: u32, left: Option<Place> },
     /// The thread waited at one barrier while `other` waited at another.
     Barriers { other: Place },
+    /// Within the pool of a framework's allocator.
+    Tensor { access: AccessKind, span: Span, misuse: Box<TensorMisuse> },
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum TensorMisuse {
+    /// `hit` is another tensor, which the bytes belong to.
+    Overrun {
+        meant: Tensor,
+        hit: Option<Tensor>,
+    },
+    Freed(Tensor),
+    Outside,
 }
 
 impl Defect {

@@ -13,6 +13,7 @@
 
 mod allocations;
 mod arrays;
+mod bases;
 mod block;
 mod buffers;
 mod chain;
@@ -45,7 +46,7 @@ pub use arrays::Array;
 pub use buffers::{Change, Element, Statistics, changes};
 pub use chain::Subject;
 pub use contrast::{Contrast, Fork, Outcome, contrast};
-pub use defects::{Defect, Examined, Misuse};
+pub use defects::{Defect, Examined, Misuse, TensorMisuse};
 pub use explain::{Explanation, Faulted, Hung, Spinner};
 pub use find::{Finding, First};
 pub use link::{Action, Chain, End, Link, Place, SourceLine, Spot};

@@ -101,9 +101,11 @@ impl Walk {
     }
 
     /// If the leaf is, or is half of, a pointer into a live allocation.
-    fn pointer(&self, block: &Block, slice: &Slice, leaf: usize) -> Option<u64> {
+    pub(crate) fn pointer(&self, block: &Block, slice: &Slice, leaf: usize) -> Option<u64> {
         let bytes = match slice.leaves[leaf].0.from {
-            From::End(End::Parameter { number: Some(_), .. }) => {
+            From::End(End::Parameter { number, .. })
+                if number.is_some() || slice.leaves[leaf].0.value.is_some_and(|it| it.size == 8) =>
+            {
                 let value = slice.leaves[leaf].0.value?;
                 return self.allocations.live_at(value.bits).map(|_| value.bits);
             }

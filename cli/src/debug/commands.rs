@@ -78,7 +78,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "reverse-advance", "LOCATION", Go(Prompt::advance, Reverse), "Go back to a place in this frame or in what it called";
     "reverse-continue" "rc", "[N]", Move(Motion::Continue, Reverse), "Go back to a hit in any thread or launch, or else to the thread's start";
     "run" "r", "", Call(Prompt::restart), "Go to the first hit in the whole recording, or else to its end";
-    "launch", "[L]", Call(Prompt::launch), "Go to a launch: N, KERNEL#N, last or fault";
+    "launch", "[L]", Call(Prompt::launch), "Go to a launch: N, KERNEL#N, NAME@STEP, last or fault";
     "printed", "[#N] TEXT", Call(Prompt::printed), "Go to the last launch before the program first printed a text, or did so for the Nth time";
     "cuda", "[kernel L] [block B] [thread T] [warp W] [lane N]", Call(Prompt::cuda), "Change or show the focus; B and T are X or (X,Y,Z)";
     "bookmark", "[NAME]", Call(Prompt::bookmark), "Remember this position";
@@ -123,6 +123,7 @@ pub(super) const COMMANDS: &[Command] = table! {
     "info watchpoints", "", Call(Prompt::info_watchpoints), "Show the watchpoints";
     "info display", "", Call(Prompt::info_display), "Show the expressions that are shown at every stop";
     "info allocations", "[ADDRESS]", Call(Prompt::info_allocations), "Show the live allocations, or the one nearest an address";
+    "info tensors", "[all|NAME|ADDRESS]", Call(Prompt::info_tensors), "Show the launch's tensors, all live ones, those with a name, or the element at an address";
     "info changes", "", Call(Prompt::info_changes), "Show the memory that this launch changes";
     "info accesses", "[launch]", Call(Prompt::info_accesses), "Show the global memory that this thread, or the whole launch, loads and stores";
     "info bookmarks", "", Call(Prompt::info_bookmarks), "Show the bookmarks";

@@ -15,6 +15,7 @@ mod printed;
 mod script;
 mod settings;
 mod source;
+mod tensors;
 
 use std::cell::RefCell;
 use std::error::Error;

@@ -7,6 +7,7 @@ use rewarp_trace::history::{self, Capture, Cause, End, Fidelity, Space};
 
 use super::output::{Style, note, say_in_parts};
 use super::{Outcome, Prompt, no_arguments, number_of, say};
+use crate::output::names;
 use crate::output::text::tell;
 
 /// `FILE:LINE`, or else `FUNCTION+OFFSET`.
@@ -110,6 +111,9 @@ impl Prompt {
         let (launch, trust) = self.announced.insert(trust);
         say(format_args!("State before launch {launch}: {trust}."))?;
         let launch = *launch;
+        if let Some(names) = names::names_of(self.debugger.trace(), launch) {
+            say(format_args!("It was launched{}.", names::phrase(&names)))?;
+        }
         if let Some(caveat) = self.debugger.session().fault_doubt(launch) {
             say(format_args!("The launch is not certain: {caveat}."))?;
         }

@@ -213,9 +213,12 @@ impl Prompt {
         let allocations = Allocations::before(self.debugger.session(), before)?;
         for (set, verb) in sets.iter().zip(["loads", "stores", "updates"]) {
             for span in set.iter().take(SPANS_SHOWN) {
-                let place = allocations
-                    .nearest(span.start)
-                    .map_or(String::new(), |it| format!(", {}", against(span.start, it)));
+                let element = crate::output::names::element_at(self.debugger.trace(), launch, span.start);
+                let nearest = || allocations.nearest(span.start).map(|it| against(span.start, it));
+                let place = element
+                    .map(|it| format!("from {it}"))
+                    .or_else(nearest)
+                    .map_or(String::new(), |it| format!(", {it}"));
                 say(format_args!("{verb} {} at {:#x}{place}", count(span.len, "byte"), span.start))?;
             }
             let more = set.iter().skip(SPANS_SHOWN).count() as u64;

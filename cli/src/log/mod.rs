@@ -7,6 +7,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use rewarp_analysis::names::Choice;
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_replayer::{Labels, describe_code};
 use rewarp_trace::api_log::CallSites;
@@ -61,7 +62,8 @@ enum Entry<'a> {
     },
 }
 
-pub fn run(path: &Path, kernel: Option<&str>, all: bool, json: bool) -> Result {
+pub fn run(path: &Path, kernel: Option<&str>, only: Option<&str>, all: bool, json: bool) -> Result {
+    let only = only.map(Choice::parse);
     let trace = open_trace(path)?;
     let kernels = &trace.catalog().kernels;
     let is_wanted =
@@ -70,12 +72,12 @@ pub fn run(path: &Path, kernel: Option<&str>, all: bool, json: bool) -> Result {
     let (mut out, mut labels) = (BufWriter::new(io::stdout().lock()), Labels::new(&trace));
     // In JSON an entry waits for what is printed after it. So the array has only the kinds that it always had.
     let (mut printed, mut waiting) = (Printed::default(), None::<Value>);
-    let mut caller = Follower::new(trace.catalog());
+    let mut caller = Follower::new(&trace)?;
     let mut calls = CallSites::default();
     // A few call sites make nearly all the entries, so each is put into words once.
     let (mut places, mut fields) = (HashMap::new(), HashMap::new());
     let (taint, mut next_is_exchange) = (crate::info::taint(trace.catalog()), false);
-    for item in trace.events_with_callers(trace.start())? {
+    for item in trace.lean_events(0) {
         let (at, event) = item?;
         let call = calls.follow(&event);
         let entry = match event {
@@ -83,7 +85,12 @@ pub fn run(path: &Path, kernel: Option<&str>, all: bool, json: bool) -> Result {
                 let (index, (name, nth)) = (launch.kernel.0 as usize, labels.next(launch.kernel));
                 let is_exchange = std::mem::take(&mut next_is_exchange);
                 let tainted_by = taint.filter(|(_, first)| *first <= at.launch).map(|(call, _)| call);
-                if !wanted[index] {
+                let mut is_chosen = |only: &Choice| {
+                    only.has_step(&caller.context)
+                        && (only.name.as_deref() == Some(name)
+                            || only.has_name(&caller.names(launch.kernel), &caller.context))
+                };
+                if !wanted[index] || only.as_ref().is_some_and(|it| !is_chosen(it)) {
                     continue;
                 }
                 Entry::Launch {
@@ -105,6 +112,9 @@ pub fn run(path: &Path, kernel: Option<&str>, all: bool, json: bool) -> Result {
                 continue;
             }
             _ if kernel.is_some() => continue,
+            _ if only.as_ref().is_some_and(|it| it.name.is_some() || !it.has_step(&caller.context)) => {
+                continue;
+            }
             Event::Write { to, origin: Origin::Copy(stream), .. } => {
                 Entry::Copy { to: Some(to), from: None, bytes: to.size(), stream }
             }
@@ -231,7 +241,7 @@ impl Entry<'_> {
                     "shared_bytes": launch.shared_bytes, "stream": launch.stream.0,
                     "exchange": is_exchange, "tainted_by": tainted_by,
                 });
-                caller.add_to(&mut json, launch.kernel);
+                caller.add_to(&mut json, launch);
                 json
             }
             Entry::Copy { to, from, bytes, stream } => {

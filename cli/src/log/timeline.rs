@@ -124,7 +124,7 @@ pub fn run(path: &Path, kernel: Option<&str>, output: &Path) -> Result {
     let (catalog, fault) = (trace.catalog(), trace.saved_fault()?);
     let signatures: Vec<_> = catalog.kernels.iter().map(|it| full_name(&it.name)).collect();
     let (mut labels, mut caller, mut cuda_events) =
-        (Labels::new(&trace), Follower::new(catalog), HashMap::new());
+        (Labels::new(&trace), Follower::new(&trace)?, HashMap::new());
     let (named, latest, awaited, open_ranges) = Default::default();
     let mut export =
         Export { out: destination.create()?, now: 0, named, latest, awaited, arrows: 0, open_ranges };

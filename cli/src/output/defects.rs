@@ -1,8 +1,9 @@
 //! What kernels did wrong, and launches that were refused, in words and in JSON.
 
+use rewarp_analysis::names::Element;
 use rewarp_analysis::refusals::Refusal;
 use rewarp_image::debug::short_name;
-use rewarp_origin::{Allocation, Array, Defect, Misuse};
+use rewarp_origin::{Allocation, Array, Defect, Misuse, TensorMisuse};
 use rewarp_replayer::describe_code;
 use rewarp_trace::api_log::CallSite;
 use rewarp_trace::history::{AccessKind, Space};
@@ -10,6 +11,7 @@ use rewarp_trace::{MAX_BLOCK_THREADS, Span, Trace};
 use serde_json::{Value, json};
 
 use super::line::Line;
+use super::names::{element_at, element_json, names_of, phrase, tensor_json};
 use super::origins::{
     against, allocation_json, chain_json, code_text, hex, line_text, place_json, place_text, space_name,
 };
@@ -36,6 +38,10 @@ pub fn names(misuse: &Misuse) -> (&'static str, String) {
         Misuse::Barriers { .. } => {
             ("divergent_barrier", "had threads of a block wait at different barriers".into())
         }
+        Misuse::Tensor { misuse, .. } => match **misuse {
+            TensorMisuse::Freed(_) => ("use_after_free", "used a tensor that had been freed".into()),
+            _ => ("tensor_overrun", "went outside a tensor".into()),
+        },
     }
 }
 
@@ -51,6 +57,30 @@ fn accessed(access: AccessKind, span: Span) -> String {
         AccessKind::Atomic => "updated",
     };
     format!("It {verb} {}", count(span.len, "byte"))
+}
+
+/// Where an access lies, seen from the tensors around it.
+fn among_tensors(span: Span, misuse: &TensorMisuse) -> String {
+    let within = |tensor| {
+        Element::of(tensor, span.start)
+            .map_or_else(|| format!("in the memory of {tensor}"), |it| it.to_string())
+    };
+    match misuse {
+        TensorMisuse::Overrun { meant, hit } => {
+            let own = meant.span();
+            let side = match span.start.checked_sub(own.end()) {
+                Some(past) => format!("{} past the end of", count(past, "byte")),
+                None if span.start < own.start => format!("{} before", count(own.start - span.start, "byte")),
+                None => "across the end of".into(),
+            };
+            format!(
+                "{side} {meant}{}",
+                hit.as_ref().map_or(String::new(), |it| format!(". That is {}", within(it)))
+            )
+        }
+        TensorMisuse::Freed(tensor) => format!("which was {}", within(tensor)),
+        TensorMisuse::Outside => "which is in the allocator's pool but in no tensor".into(),
+    }
 }
 
 pub fn called(trace: &Trace, event: Option<u64>) -> Option<String> {
@@ -70,7 +100,19 @@ pub fn defect_lines(trace: &Trace, Defect { place, misuse, .. }: &Defect) -> Vec
         Line::Place(place_text(place)),
         Line::code(code_text(trace, place)),
     ];
+    lines.extend(names_of(trace, place.launch).map(|it| format!("It was launched{}.", phrase(&it)).into()));
     match misuse {
+        Misuse::Tensor { access, span, misuse } => lines.push(
+            format!("{} at {:#x}, {}.", accessed(*access, *span), span.start, among_tensors(*span, misuse))
+                .into(),
+        ),
+        Misuse::Unwritten { space: Space::Global, span, .. }
+            if let Some(element) = element_at(trace, place.launch, span.start) =>
+        {
+            lines.push(
+                format!("{} at {:#x}, {element}.", accessed(AccessKind::Load, *span), span.start).into(),
+            )
+        }
         Misuse::Stray { access, span, nearest } => {
             let place = nearest.as_ref().map_or(String::new(), |it| format!(", {}", against(span.start, it)));
             lines.push(format!("{} at {:#x}{place}.", accessed(*access, *span), span.start).into());
@@ -152,7 +194,21 @@ pub fn defect_json(trace: &Trace, defect: &Defect) -> Value {
             json!({ "lane": lane, "other": left.as_ref().map(|it| place_json(trace, it)) })
         }
         Misuse::Barriers { other } => json!({ "other": place_json(trace, other) }),
+        Misuse::Tensor { span, misuse, .. } => {
+            let (meant, hit) = match &**misuse {
+                TensorMisuse::Overrun { meant, hit } => (Some(meant), hit.as_ref()),
+                TensorMisuse::Freed(tensor) => (Some(tensor), None),
+                TensorMisuse::Outside => (None, None),
+            };
+            json!({ "memory": memory("global", span), "tensor": meant.map(tensor_json), "neighbour": hit.map(tensor_json) })
+        }
     };
+    if let Misuse::Unwritten { space: Space::Global, span, .. } | Misuse::Tensor { span, .. } = defect.misuse
+    {
+        element_at(trace, defect.place.launch, span.start)
+            .inspect(|it| json["memory"]["element"] = element_json(it));
+    }
+    names_of(trace, defect.place.launch).inspect(|names| json["names"] = json!(names));
     json["kind"] = names(&defect.misuse).0.into();
     json["place"] = place_json(trace, &defect.place);
     json["text"] = defect_lines(trace, defect).iter().map(Line::to_string).collect();

@@ -6,6 +6,7 @@ pub(crate) mod destination;
 pub(crate) mod incomplete;
 pub(crate) mod interruption;
 pub(crate) mod line;
+pub(crate) mod names;
 pub(crate) mod origins;
 pub(crate) mod races;
 pub(crate) mod sites;

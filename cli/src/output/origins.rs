@@ -1,5 +1,6 @@
 //! Chains of origin, in words and in JSON.
 
+use rewarp_analysis::names::{Context, Element, Names};
 use rewarp_image::debug::short_name;
 use rewarp_isa::dataflow::operation_name;
 use rewarp_origin::{Action, Allocation, Chain, End, First, Link, Place, SourceLine, Spot, Wanted};
@@ -8,6 +9,7 @@ use rewarp_trace::{Dim3, Span, Trace};
 use serde_json::{Value, json};
 
 use super::line::Line;
+use super::names::{self, element_json, names_of};
 use super::sites;
 use super::text::count;
 
@@ -73,6 +75,23 @@ pub fn action_text(link: &Link) -> String {
     if link.chooses { format!("{what}, which picked that constant") } else { what }
 }
 
+/// Of a link's access to global memory.
+fn element_of(trace: &Trace, link: &Link) -> Option<Element> {
+    let (Action::Loads(Space::Global, span)
+    | Action::Stores(Space::Global, span)
+    | Action::Updates(Space::Global, span)) = link.action
+    else {
+        return None;
+    };
+    match link.spot {
+        _ if !trace.catalog().sites.has_python() => None,
+        Spot::Thread(ref place) => names::element_at(trace, place.launch, span.start),
+        Spot::Event { launch, .. } => {
+            Context::of_transfer(trace, launch, span.start).ok()??.element_at(span.start)
+        }
+    }
+}
+
 pub fn spot_text(link: &Link) -> String {
     match &link.spot {
         Spot::Thread(place) => place_text(place),
@@ -111,18 +130,23 @@ fn end_text(chain: &Chain) -> String {
 }
 
 pub fn chain_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
-    let (mut lines, mut last_code) = (Vec::new(), String::new());
+    let (mut lines, mut last_code, mut last_launch) = (Vec::new(), String::new(), None);
     for (number, link) in chain.links.iter().enumerate() {
         if link.skipped > 0 {
             lines.push(Line::detail(format!("… {} …", count(link.skipped as u64, "more link"))));
         }
         lines.push(Line::Numbered(number, spot_text(link)));
+        let launch = link.place().map(|it| it.launch);
+        let is_new = std::mem::replace(&mut last_launch, launch) != launch;
+        let names = launch.filter(|_| is_new).and_then(|it| names_of(trace, it)).filter(Names::has_framework);
+        lines.extend(names.map(|it| Line::code(format!("launched{}", names::phrase(&it)))));
         let code = link.place().map(|place| code_text(trace, place)).unwrap_or_default();
         if let Spot::Event { call, .. } = link.spot {
             lines.extend(sites::called(trace.catalog(), call).map(Line::code));
         }
         lines.extend((!code.is_empty() && code != last_code).then(|| Line::code(code.clone())));
-        lines.push(Line::detail(action_text(link)));
+        let element = element_of(trace, link).map_or(String::new(), |it| format!(", {it}"));
+        lines.push(Line::detail(action_text(link) + &element));
         let other = |it: &Link| {
             let place = it.place().map_or(String::new(), |place| format!(" at {}", line_text(place)));
             Line::detail(format!("not followed: it also {}{place}", action_text(it)))
@@ -161,9 +185,12 @@ pub fn outline_lines(trace: &Trace, chain: &Chain) -> Vec<Line> {
         let link = &chain.links[number];
         let (value, verb) = (shown(link.value), if link.made.is_some() { "made" } else { "stored" });
         let from = match &link.spot {
-            Spot::Thread(place) => {
-                sites::launched_from(trace, place.launch).map(|it| format!("launched from {it}"))
-            }
+            Spot::Thread(place) => match names_of(trace, place.launch)
+                .filter(|it| it.has_framework() && it.users_line().is_some())
+            {
+                Some(names) => Some(format!("launched{}", names::phrase(&names))),
+                None => sites::launched_from(trace, place.launch).map(|it| format!("launched from {it}")),
+            },
             Spot::Event { call, .. } => sites::called(trace.catalog(), *call),
         };
         let what = match link.action {
@@ -273,12 +300,14 @@ pub fn link_json(trace: &Trace, link: &Link) -> Value {
         Spot::Thread(place) => {
             json["place"] = place_json(trace, place);
             json["launched_from"] = sites::launched_from(trace, place.launch).into();
+            names_of(trace, place.launch).inspect(|names| json["names"] = json!(names));
         }
         Spot::Event { description, launch, call } => {
             json["event"] = json!({ "text": description, "before_launch": launch });
             sites::add_call(&mut json["event"], trace.catalog(), *call);
         }
     }
+    element_of(trace, link).inspect(|element| json["memory"]["element"] = element_json(element));
     if let Action::Computes { operation, operands } = &link.action {
         json["operation"] = operation.as_str().into();
         json["operands"] = operands.iter().map(|it| it.map(|it| it.to_string())).collect();

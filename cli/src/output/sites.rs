@@ -2,20 +2,21 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use rewarp_analysis::names::{Context, Namer, Names, users_frames};
 use rewarp_image::debug::{full_name, short_name};
 use rewarp_trace::api_log::{CallSite, HostThread};
 use rewarp_trace::{
-    Caller, Catalog, Event, Frame, FrameId, KernelId, NvtxRange, SiteId, Sites, Source, Trace,
+    Caller, Catalog, Event, Frame, FrameId, KernelId, Launch, NvtxRange, SiteId, Sites, Source, Trace,
 };
 use serde_json::{Value, json};
 
+use super::names::{self, context_of, tensor_json};
 use super::text::count;
 
 const PLACES_SHOWN: usize = 3;
 const CALLERS_SHOWN: usize = 2;
 /// A launch with Python frames is looked for among so many before another.
 const PYTHON_DISTANCES: [u64; 2] = [1 << 12, 1 << 18];
-const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 const HEADER_LIBRARIES: [&str; 5] =
     ["/include/thrust/", "/include/cub/", "/include/cccl/", "/usr/include/", "/cuda_runtime.h"];
 const RUNTIME_FILES: [&str; 3] = ["libcudart.so", "libcuda.so", "librewarp_standin"];
@@ -98,11 +99,15 @@ fn outside_runtime<'a>(native: &'a [Level<'a>], kernel: &str) -> impl Iterator<I
 
 /// The frames that a user would look for, innermost first: their own, as far as paths tell. `kernel` is empty for a
 /// call that launches none.
-fn own_places(sites: &Sites, site: SiteId, kernel: &str) -> Vec<String> {
+fn own_places(catalog: &Catalog, site: SiteId, kernel: &str) -> Vec<String> {
+    let (sites, users) = (
+        &catalog.sites,
+        Vec::from_iter(users_frames(catalog, site).map(|source| Level { code: None, source })),
+    );
     let (python, native) = (levels(sites, &sites.site(site).python), levels(sites, &sites.site(site).native));
     let native = || outside_runtime(&native, kernel);
     let choices: [Vec<_>; 4] = [
-        python.iter().filter(|level| level.has_line_outside(&PYTHON_LIBRARIES)).collect(),
+        users.iter().collect(),
         python.iter().filter(|level| level.has_line_outside(&[])).collect(),
         native().filter(|level| level.has_line_outside(&HEADER_LIBRARIES)).collect(),
         native().take(1).collect(),
@@ -111,7 +116,7 @@ fn own_places(sites: &Sites, site: SiteId, kernel: &str) -> Vec<String> {
 }
 
 fn place(catalog: &Catalog, site: SiteId, kernel: KernelId) -> Option<String> {
-    own_places(&catalog.sites, site, &short_name(&catalog.kernel(kernel).name)).into_iter().next()
+    own_places(catalog, site, &short_name(&catalog.kernel(kernel).name)).into_iter().next()
 }
 
 /// Of a call that the trace has no launch for. One that was refused has a stub, and then its kernel, in its stack.
@@ -121,7 +126,7 @@ pub fn call_places(catalog: &Catalog, site: SiteId) -> Vec<String> {
     let after_stub = names.skip_while(|name| !name.contains(STUB)).find(|name| !name.contains(STUB));
     let kernel = after_stub.as_deref().and_then(|name| name.split('<').next());
     let kernel = kernel.filter(|&name| catalog.kernels.iter().any(|it| short_name(&it.name) == name));
-    own_places(&catalog.sites, site, kernel.unwrap_or_default())
+    own_places(catalog, site, kernel.unwrap_or_default())
 }
 
 /// Where a call that is no launch was made, with the caller of that function.
@@ -198,92 +203,96 @@ pub fn crash_stack(stack: &[(Frame, Vec<Source>)]) -> (Vec<HostFrame>, Value) {
 /// Follows a trace's events, and knows where the next launch comes from.
 pub struct Follower<'a> {
     catalog: &'a Catalog,
-    site: Option<SiteId>,
-    ranges: Vec<NvtxRange>,
+    pub context: Context,
+    namer: Namer<'a>,
     places: HashMap<(SiteId, KernelId), Option<String>>,
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(catalog: &'a Catalog) -> Self {
-        Follower { catalog, site: None, ranges: Vec::new(), places: HashMap::new() }
+    /// For the events from the trace's start on.
+    pub fn new(trace: &'a Trace) -> Result<Self, rewarp_trace::Error> {
+        Ok(Follower::in_context(trace.catalog(), Context::before(trace, trace.start())?))
     }
 
-    /// As it is just before a launch, and that launch's kernel.
-    pub fn at_launch(trace: &'a Trace, launch: u64) -> Result<Option<(Self, KernelId)>, rewarp_trace::Error> {
-        let Some((at, _)) = trace.launch(launch)? else { return Ok(None) };
-        let mut follower = Follower::new(trace.catalog());
-        for item in trace.events_with_callers(at)? {
-            match item?.1 {
-                Event::Caller(caller) => follower.note(caller),
-                Event::Launch(launch) => return Ok(Some((follower, launch.kernel))),
-                _ => {}
-            }
-        }
-        Ok(None)
+    fn in_context(catalog: &'a Catalog, context: Context) -> Self {
+        Follower { catalog, context, namer: Namer::new(catalog), places: HashMap::new() }
+    }
+
+    /// As it is just before a launch, and that launch.
+    pub fn at_launch(trace: &'a Trace, launch: u64) -> Result<Option<(Self, Launch)>, rewarp_trace::Error> {
+        Ok(context_of(trace, launch)?
+            .map(|it| (Follower::in_context(trace.catalog(), it.0.clone()), it.1.clone())))
     }
 
     pub fn note(&mut self, event: Caller) {
-        match event {
-            Caller::At(site) => self.site = site,
-            Caller::Inside(ranges) => self.ranges = ranges,
-            _ => {}
-        }
+        self.context.note(event);
     }
 
     pub fn has_python(&self) -> bool {
-        self.site.is_some_and(|it| !self.catalog.sites.site(it).python.is_empty())
+        self.context.site.is_some_and(|it| !self.catalog.sites.site(it).python.is_empty())
     }
 
     fn place(&mut self, kernel: KernelId) -> Option<&str> {
-        let site = self.site?;
+        let site = self.context.site?;
         self.places.entry((site, kernel)).or_insert_with(|| place(self.catalog, site, kernel)).as_deref()
+    }
+
+    pub fn names(&mut self, kernel: KernelId) -> Names {
+        self.namer.names(&self.context, kernel)
     }
 
     /// The end of a launch's line.
     pub fn text(&mut self, kernel: KernelId) -> String {
-        let mut text = self.place(kernel).map_or(String::new(), |place| format!(" from {place}"));
-        for (index, NvtxRange { domain, name }) in self.ranges.iter().enumerate() {
+        let names = self.names(kernel);
+        // The place of a backward pass's launch is deep in the framework.
+        let place = self
+            .place(kernel)
+            .filter(|_| names.forward_line.is_none() || names.line.is_some() || names.in_graph);
+        let mut text = place.map_or(String::new(), |place| format!(" from {place}"));
+        for (index, NvtxRange { domain, name }) in self.context.ranges.iter().enumerate() {
             text += if index == 0 { " in " } else { " > " };
             text.extend(domain.iter().flat_map(|domain| [domain, ":"]));
             text += name;
         }
-        text
+        text + &names::brief(&names)
     }
 
-    pub fn add_to(&mut self, launch: &mut Value, kernel: KernelId) {
-        launch["place"] = self.place(kernel).into();
-        launch["nvtx"] =
-            self.ranges.iter().map(|it| json!({ "domain": it.domain, "name": it.name })).collect();
+    pub fn add_to(&mut self, json: &mut Value, launch: &Launch) {
+        json["place"] = self.place(launch.kernel).into();
+        json["nvtx"] =
+            self.context.ranges.iter().map(|it| json!({ "domain": it.domain, "name": it.name })).collect();
         let sites = &self.catalog.sites;
         let stack = |frames| levels(sites, frames).iter().map(Level::json).collect();
-        let site = self.site.map(|id| sites.site(id));
-        launch["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
-        launch["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
+        let site = self.context.site.map(|id| sites.site(id));
+        json["host_stack"] = stack(site.map_or(&[][..], |site| &site.native));
+        json["python_stack"] = stack(site.map_or(&[][..], |site| &site.python));
+        let names = self.names(launch.kernel);
+        if names != Names::default() {
+            json["names"] = json!(names);
+            json["tensors"] = self.context.arguments(launch).into_iter().map(tensor_json).collect();
+        }
     }
 }
 
-/// The last launch before this one whose thread ran Python, with its place and its kernel.
-pub fn latest_from_python(
-    trace: &Trace,
-    before: u64,
-) -> Result<Option<(u64, Follower<'_>, KernelId)>, rewarp_trace::Error> {
+/// The last launch before this one whose thread ran Python.
+pub fn latest_from_python(trace: &Trace, before: u64) -> Result<Option<u64>, rewarp_trace::Error> {
+    let sites = &trace.catalog().sites;
     for distance in PYTHON_DISTANCES {
         let first = trace.launch(before.saturating_sub(distance))?.map(|(at, _)| at);
         let first = first.filter(|at| at.launch > trace.start().launch);
-        let (mut follower, mut latest) = (Follower::new(trace.catalog()), None);
+        let (mut has_python, mut latest) = (false, None);
         for item in trace.events_with_callers(first.unwrap_or(trace.start()))? {
             match item? {
                 (at, _) if at.launch >= before => break,
-                (_, Event::Caller(caller)) => follower.note(caller),
-                (at, Event::Launch(launch)) if follower.has_python() => {
-                    latest = Some((at.launch, follower.site, launch.kernel))
+                (_, Event::Caller(Caller::At(site))) => {
+                    has_python = site.is_some_and(|it| !sites.site(it).python.is_empty())
                 }
+                (at, Event::Launch(_)) if has_python => latest = Some(at.launch),
                 _ => {}
             }
         }
         if latest.is_some() || first.is_none() {
-            let follower = |site| Follower { site, ..Follower::new(trace.catalog()) };
-            return Ok(latest.map(|(launch, site, kernel)| (launch, follower(site), kernel)));
+            return Ok(latest);
         }
     }
     Ok(None)
@@ -291,8 +300,8 @@ pub fn latest_from_python(
 
 /// The line of the host's that made a launch.
 pub fn launched_from(trace: &Trace, launch: u64) -> Option<String> {
-    let (mut follower, kernel) = Follower::at_launch(trace, launch).ok()??;
-    follower.place(kernel).map(str::to_owned)
+    let known = context_of(trace, launch).ok()??;
+    place(trace.catalog(), known.0.site?, known.1.kernel)
 }
 
 /// The places that launched these kernels, busiest first.

@@ -3,10 +3,12 @@
 //! A launch's journal has all its blocks, but no values. It shows stray accesses, and it shows which blocks do something
 //! suspect for the first time. Only those get a history, which tells whether it mattered.
 
+mod pool;
 mod signs;
 mod unwritten;
 
 use rewarp_isa::dataflow::{Kind, decoded_instructions};
+use rewarp_names::Context;
 use rewarp_origin::{Allocations, Defect, Misuse, Tracer};
 use rewarp_races::{Between, LAUNCH_SLOTS, Report};
 use rewarp_replayer::journal::Coverage;
@@ -19,12 +21,16 @@ use serde::Serialize;
 
 use crate::refusals::{self, Refusal};
 use crate::{Error, Result};
+use pool::{Doubt, Pool};
 use signs::{Kernel, Scan};
 use unwritten::Unwritten;
 
 const MAX_DEFECTS: usize = 1000;
 /// Each costs a replay from one checkpoint to the next hashes.
 const TRUSTS_ASKED: usize = 8;
+/// Each costs a history. Code that gathers from many tensors has such accesses in every launch.
+const FOLLOWED_A_SITE: u32 = 3;
+const FOLLOWED_A_KERNEL: u32 = 12;
 
 #[derive(Default, Serialize)]
 pub struct Checked {
@@ -54,6 +60,7 @@ struct Checker<'a> {
     session: &'a mut Session,
     found: Checked,
     allocations: Allocations,
+    pool: Pool,
     unwritten: Unwritten,
     kernels: FxHashMap<KernelId, Kernel>,
 }
@@ -69,7 +76,8 @@ pub fn check(session: &mut Session, only: Option<u64>, budget: Budget) -> Result
         ..Checked::default()
     };
     let (allocations, unwritten) = (Allocations::at_start(&trace)?, Unwritten::default());
-    let mut checker = Checker { session, found, allocations, unwritten, kernels: FxHashMap::default() };
+    let pool = Pool::new(Context::before(&trace, trace.start())?);
+    let mut checker = Checker { session, found, allocations, pool, unwritten, kernels: FxHashMap::default() };
     let (mut wanted, mut has_leapt) = (only.map_or(0..end, |it| it..it + 1), only.is_some());
     let (mut has_queued_frees, mut failure) = (false, None);
     // What goes wrong here goes wrong again at a launch, and is reported there.
@@ -78,6 +86,7 @@ pub fn check(session: &mut Session, only: Option<u64>, budget: Budget) -> Result
         let (at, event) = item?;
         checker.allocations.follow(at, &event);
         checker.unwritten.follow(&event);
+        checker.pool.follow(&event, |address| checker.allocations.live_at(address).map(|it| it.span));
         has_queued_frees |= matches!(event, Event::ApiLog(ApiLog::QueuedFree { .. }));
         let Event::Launch(launch) = event else { continue };
         if !has_leapt && checker.session.has_used_up(&budget.first_of(3)) {
@@ -170,8 +179,8 @@ impl Checker<'_> {
     fn scan(&mut self, number: u64, launch: &Launch, coverage: Coverage) -> Result<Option<u32>> {
         let (journal, finish) = self.session.journal(number, coverage)?;
         let kernel = self.kernels.get_mut(&launch.kernel).expect("it is added before its first journal");
-        let Scan { strays, suspects, blocks, has_shared, has_more_suspects } =
-            Scan::of(&journal, kernel, &self.allocations, &mut self.unwritten);
+        let Scan { strays, reached, suspects, blocks, has_shared, has_more_suspects } =
+            Scan::of(&journal, kernel, (&self.allocations, &self.pool), &mut self.unwritten);
         let report = &mut self.found.report;
         if has_shared && kernel.shared_arrays.is_empty() {
             report.limit(number, "the bounds of shared arrays are not known; a -G build has them");
@@ -198,10 +207,45 @@ impl Checker<'_> {
             self.found
                 .add(Defect::new(place, Misuse::Stray { access: stray.kind, span: stray.span, nearest }));
         }
+        let doubts =
+            Vec::from_iter(reached.into_iter().flat_map(|(site, it)| self.pool.doubts(launch, site, it)));
+        doubts.iter().try_for_each(|doubt| self.settle(number, launch, doubt))?;
         for (block, suspect) in suspects {
             self.examine_block(number, launch, (block, suspect.thread), &suspect.unwritten)?;
         }
         Ok(journal.is_cut_short.then_some(blocks))
+    }
+
+    fn settle(
+        &mut self,
+        number: u64,
+        launch: &Launch,
+        doubt @ Doubt { site, access, .. }: &Doubt,
+    ) -> Result<()> {
+        let kernel = self.kernels.get_mut(&launch.kernel).expect("it is added before its first journal");
+        if kernel.strays.contains(site) {
+            return Ok(());
+        }
+        let (all, own) = (kernel.followed.values().sum::<u32>(), kernel.followed.entry(*site).or_default());
+        let is_sure = doubt.is_outside && !self.pool.context.is_in_graph();
+        if !is_sure && (*own >= FOLLOWED_A_SITE || all >= FOLLOWED_A_KERNEL) {
+            self.found.report.limit(
+                number,
+                "its kernel reaches too many tensors for all overruns into another to be found",
+            );
+            return Ok(());
+        }
+        *own += 1;
+        let at = (launch.grid.index_of(access.block.into()), launch.block.index_of(access.thread.into()));
+        let mut tracer = Tracer::new(self.session);
+        let (place, bases) = tracer.bases_of_access(number, at, access.instruction, access.span)?.unzip();
+        if let Some(misuse) = self.pool.judge(doubt, &bases.unwrap_or_default()) {
+            let place = place
+                .map_or_else(|| tracer.place_of_access(number, at, access.instruction, access.span), Ok)?;
+            kernel.strays.insert(*site);
+            self.found.add(Defect::new(place, misuse));
+        }
+        Ok(())
     }
 
     fn examine_block(

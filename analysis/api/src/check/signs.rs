@@ -8,6 +8,7 @@ use rewarp_trace::history::{AccessKind, Space};
 use rewarp_trace::{Span, SpanSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::pool::{Pool, Reached};
 use super::unwritten::Unwritten;
 
 const HISTORIES_A_KERNEL: u32 = 64;
@@ -37,8 +38,10 @@ pub struct Kernel {
     pub shared_arrays: BTreeMap<u64, Span>,
     signs: FxHashSet<Sign>,
     /// The sites whose stray access has been reported.
-    strays: FxHashSet<u32>,
+    pub strays: FxHashSet<u32>,
     histories: u32,
+    /// By site, how many of its accesses to tensors have been followed back to their pointers.
+    pub followed: FxHashMap<u32, u32>,
 }
 
 impl Kernel {
@@ -48,6 +51,7 @@ impl Kernel {
 }
 
 /// Blocks and threads are by rank.
+#[derive(Clone, Copy)]
 pub struct Stray {
     pub block: u32,
     pub thread: u32,
@@ -65,6 +69,8 @@ pub struct Suspect {
 #[derive(Default)]
 pub struct Scan {
     pub strays: Vec<Stray>,
+    /// By site.
+    pub reached: BTreeMap<u32, Reached>,
     /// By block.
     pub suspects: BTreeMap<u32, Suspect>,
     pub blocks: u32,
@@ -84,6 +90,7 @@ struct Scanner<'a> {
     journal: &'a Journal,
     kernel: &'a mut Kernel,
     allocations: &'a Allocations,
+    pool: Option<&'a Pool>,
     unwritten: &'a mut Unwritten,
     blocks: FxHashMap<u32, BlockState>,
     found: Scan,
@@ -93,11 +100,12 @@ impl Scan {
     pub fn of(
         journal: &Journal,
         kernel: &mut Kernel,
-        allocations: &Allocations,
+        (allocations, pool): (&Allocations, &Pool),
         unwritten: &mut Unwritten,
     ) -> Scan {
         let (blocks, found) = Default::default();
-        let mut scanner = Scanner { journal, kernel, allocations, unwritten, blocks, found };
+        let pool = Some(pool).filter(|it| it.is_used());
+        let mut scanner = Scanner { journal, kernel, allocations, pool, unwritten, blocks, found };
         journal.records().for_each(|record| scanner.follow(&record));
         let blocks = BTreeMap::from_iter(std::mem::take(&mut scanner.blocks));
         for (&block, state) in blocks.iter().filter(|_| !journal.is_cut_short) {
@@ -151,14 +159,18 @@ impl Scanner<'_> {
 
     fn global(&mut self, record: &Record<'_>, thread: u32, kind: AccessKind, span: Span) {
         let &Record { block, site, .. } = record;
+        let access =
+            Stray { block, thread, instruction: self.journal.sites[site as usize].instruction, kind, span };
         if span.len > 0 && self.allocations.is_stray(span) {
             if self.kernel.strays.insert(site) {
-                let instruction = self.journal.sites[site as usize].instruction;
-                self.found.strays.push(Stray { block, thread, instruction, kind, span });
+                self.found.strays.push(access);
             }
             return;
         }
-        if kind != AccessKind::Store && self.unwritten.within(span).next().is_some() {
+        let is_outside = self.pool.is_some_and(|pool| {
+            span.len > 0 && pool.note(self.found.reached.entry(site).or_default(), access)
+        });
+        if kind != AccessKind::Store && !is_outside && self.unwritten.within(span).next().is_some() {
             self.note(Sign::ReadsUnwritten(site), block, thread);
             if let Some(suspect) = self.found.suspects.get_mut(&block) {
                 self.unwritten.within(span).for_each(|part| suspect.unwritten.insert(part));

@@ -1,6 +1,6 @@
 //! The device memory that nothing has written since it was allocated. In doubt, memory counts as written.
 
-use rewarp_trace::{Event, MemoryKind, Origin, Span, SpanSet};
+use rewarp_trace::{Caller, Event, MemoryKind, Origin, Span, SpanSet, TensorChange};
 
 /// A copy with more rows counts for all that lies between them too.
 const MAX_ROWS: u64 = 1 << 16;
@@ -23,6 +23,11 @@ impl Unwritten {
                     false => to.rows().for_each(|row| self.0.remove(row)),
                 }
             }
+            // A block with no layout may be one that a graph has filled, and that the allocator only counts again.
+            Event::Caller(Caller::Tensors(ref changes)) => changes.iter().for_each(|change| match change {
+                TensorChange::Made(tensor) if tensor.layout.is_some() => self.0.insert(tensor.span()),
+                _ => {}
+            }),
             Event::Conditional { .. } | Event::Unsupported { .. } | Event::Exchange => self.forget(),
             _ => {}
         }

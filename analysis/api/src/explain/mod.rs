@@ -3,6 +3,7 @@
 mod address;
 mod caution;
 mod crash;
+mod milestones;
 mod numeral;
 mod racing;
 mod returned;
@@ -21,6 +22,7 @@ use crate::{Error, Result};
 pub use address::HostMemory;
 pub use caution::{Caution, Similarity};
 pub use crash::{HostCrash, TracedCopy};
+pub use milestones::{Milestone, Role, milestones};
 pub use numeral::Numeral;
 pub use racing::Suspicion;
 pub use returned::Returned;
