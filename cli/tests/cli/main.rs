@@ -14,6 +14,7 @@ mod long_runs;
 mod managed;
 mod manual;
 mod messages;
+mod names;
 mod order;
 mod ordinary_input;
 mod origins;

@@ -25,7 +25,7 @@ fn launches(folder: &TempDir) -> Vec<Value> {
     serde_json::from_str(&rewarp(folder, &["log", "run.rwp", "--kernel", "tick", "--json"], &[])).unwrap()
 }
 
-fn marked(name: &str, mark: &str) -> String {
+pub fn marked(name: &str, mark: &str) -> String {
     let text = std::fs::read_to_string(program(name)).unwrap();
     format!("{name}:{}", text.lines().position(|line| line.ends_with(mark)).unwrap() + 1)
 }
@@ -87,10 +87,13 @@ fn a_loop_costs_few_bytes() {
 }
 
 /// `REWARP_TEST_PYTHONS` lists other interpreters to try, as `PATH` lists folders.
+pub fn pythons() -> Vec<PathBuf> {
+    std::env::split_paths(&std::env::var_os("REWARP_TEST_PYTHONS").unwrap_or("python3".into())).collect()
+}
+
 #[test]
 fn python_stacks_are_what_python_says() {
-    let pythons = std::env::var_os("REWARP_TEST_PYTHONS").unwrap_or("python3".into());
-    for python in std::env::split_paths(&pythons) {
+    for python in pythons() {
         let (folder, script) = (TempDir::new().unwrap(), program("launch_sites.py"));
         let out = record(&folder, &[&python, &script].map(|it| Path::to_str(it).unwrap()), &[]);
         let (expected, launches) = (serde_json::from_str::<Vec<Value>>(&out).unwrap(), launches(&folder));
