@@ -18,7 +18,7 @@ pub enum Role {
     Made,
     /// The launch stored the value that the chain begins with.
     Stored,
-    /// The chain ends in this copy from the host.
+    /// The chain comes from the host, by this copy to a tensor.
     Uploaded,
 }
 
@@ -80,21 +80,29 @@ pub fn milestones<'a>(trace: &Trace, explained: &'a Explained) -> Result<Vec<Mil
             read: access(true).and_then(|(link, address)| Some((link, context.element_at(address)?))),
         });
     }
-    if let Some(link @ &Link { spot: Spot::Event { launch, call, .. }, .. }) = links.last()
-        && explained.chain().is_some_and(|chain| chain.end == End::Host)
-        && let Some(address) = address_of(link, false)
-        && let Some(context) = Context::of_transfer(trace, launch, address)?
-    {
-        let names =
-            Names { step: context.step(), line: call.and_then(|it| namer.line(it.site)), ..Names::default() };
-        all.push(Milestone {
-            role: Role::Uploaded,
-            launch,
-            link: Some(link),
-            names,
-            element: context.element_at(address),
-            read: None,
-        });
+    // A pinned buffer is no tensor of the device's, so the copy from it says more than the host's store to it.
+    let from_host = explained.chain().is_some_and(|chain| chain.end == End::Host);
+    for link in links.iter().rev().take_while(|it| from_host && it.place().is_none()) {
+        if let Spot::Event { launch, call, .. } = link.spot
+            && let Some(address) = address_of(link, false)
+            && let Some(context) = Context::of_transfer(trace, launch, address)?
+            && let element @ Some(_) = context.element_at(address)
+        {
+            let names = Names {
+                step: context.step(),
+                line: call.and_then(|it| namer.line(it.site)),
+                ..Names::default()
+            };
+            all.push(Milestone {
+                role: Role::Uploaded,
+                launch,
+                link: Some(link),
+                names,
+                element,
+                read: None,
+            });
+            break;
+        }
     }
     let is_named = all.iter().any(|it| it.names.has_framework() || it.element.is_some());
     Ok(if is_named { all } else { Vec::new() })
