@@ -205,7 +205,7 @@ impl Examination {
     fn record(&self, command: &[OsString], timeout: Duration, trace: &Path) -> Result<Output> {
         // In exclusive-process mode, a worker would keep the program off the GPU.
         rewarp_replayer::end_workers();
-        let mut rewarp = Command::new(std::env::current_exe()?);
+        let mut rewarp = Command::new(rewarp_replayer::program()?);
         rewarp.args(["record", "--device", if self.device == Device::Gpu { "gpu" } else { "cpu" }]);
         rewarp
             .args(["--timeout", &timeout.as_secs_f64().to_string(), "-o"])
@@ -216,7 +216,7 @@ impl Examination {
     }
 
     fn record_sample(&self, sm: u32, options: &[&str], trace: &Path) -> Result<()> {
-        let mut command = vec![std::env::current_exe()?.into_os_string()];
+        let mut command = vec![rewarp_replayer::program()?.into_os_string()];
         command.extend(["doctor", "--sample", &sm.to_string()].iter().chain(options).map(OsString::from));
         let output = self.record(&command, PATIENCE, trace)?;
         require(output.status.success(), || format!("{} ({})", messages(&output), output.status))

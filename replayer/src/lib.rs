@@ -3,7 +3,7 @@
 //!
 //! A [`Session`] is the whole interface. The device lives in a worker process, which a fault or an
 //! endless kernel costs; the session starts another. The program that opens a session must run [`serve`]
-//! when it is started with [`WORKER_ARGUMENT`].
+//! when it is started with [`WORKER_ARGUMENT`], or name one that does with [`set_program`].
 
 mod budget;
 mod compare;
@@ -37,4 +37,4 @@ pub use session::{
     Evidence, Extent, Hang, Notice, Options, OrderSearch, Overtakers, Packed, Packing, Part, RunOutcome,
     SavedHistories, Session, Touches, Tried, Trust, Window,
 };
-pub use worker::{WORKER_ARGUMENT, end_workers, serve};
+pub use worker::{WORKER_ARGUMENT, end_workers, program, serve, set_program};

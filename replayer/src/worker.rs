@@ -1,6 +1,7 @@
 //! The process that holds the device, and the session's handle on it. They talk over a socket that is the
 //! worker's standard input; its output, which has what replayed kernels print, is thrown away.
 
+mod program;
 mod protocol;
 pub mod request;
 mod serving;
@@ -11,7 +12,7 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -28,6 +29,7 @@ use crate::budget::Meter;
 use crate::device::{self, Timeouts};
 use crate::engine::Findings;
 use crate::engine::order::Choices;
+pub use program::{program, set_program};
 pub use protocol::Setup;
 use protocol::{Message, receive, send};
 pub use request::Request;
@@ -103,8 +105,7 @@ impl Worker {
     fn spawn(cache: &Path, interrupt: Arc<AtomicBool>) -> io::Result<Worker> {
         let ((socket, theirs), errors) = (UnixStream::pair()?, tempfile::tempfile()?);
         socket.set_read_timeout(Some(GRACE))?;
-        // This names the running program even after its file has been replaced.
-        let process = Command::new(PathBuf::from(format!("/proc/{}/exe", std::process::id())))
+        let process = Command::new(program::held_path())
             .arg(WORKER_ARGUMENT)
             .envs(device::gpu::environment(&cache.join("compiled")))
             .envs(
