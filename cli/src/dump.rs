@@ -5,9 +5,10 @@ mod tensors;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use rewarp_analysis::buffers::State;
 use rewarp_analysis::buffers::elements::element_named;
 use rewarp_image::debug::short_name;
-use rewarp_origin::{Allocations, Element};
+use rewarp_origin::Element;
 use rewarp_replayer::LaunchSpec;
 use rewarp_trace::Span;
 use rewarp_trace::history::Fidelity;
@@ -23,9 +24,6 @@ use crate::output::trust;
 use crate::quantities::address;
 use crate::session::Replaying;
 use crate::{Result, status};
-
-/// Memory is read this much at a time.
-const PIECE: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -76,29 +74,17 @@ pub fn run(
     let destination = Destination::new(&output, Kind::Arrays, session.trace().path())?;
     let cannot_write = |error| destination.failed(error);
     let number = session.resolve(&launch)?;
-    let at = session.position(number, after)?;
+    let state = State::of(&session, number, after)?;
     let parameters = session.launch(number)?.parameters;
-    let left_out = session.trace().pack()?.map(|pack| pack.left_out).unwrap_or_default();
-    let allocations = Allocations::before(&session, at)?;
-    if let Some(stray) = only.iter().find(|&&address| allocations.live_at(address).is_none()) {
-        return Err(format!("no allocation holds {stray:#x} at launch {number}").into());
-    }
-    if let Some(&unknown) = only.iter().find(|&&address| left_out.covers(Span::new(address, 1))) {
-        return Err(rewarp_replayer::Error::LeftOut(unknown).into());
-    }
-    let chosen = allocations
-        .live()
-        .filter(|_| tensors.is_none())
-        .filter(|it| only.is_empty() || only.iter().any(|&address| it.span.contains(address)));
+    only.iter().try_for_each(|&address| state.rest_of_buffer(address).map(drop))?;
+    let is_chosen = |whole: Span| {
+        tensors.is_none() && (only.is_empty() || only.iter().any(|&address| whole.contains(address)))
+    };
+    let parts = Vec::from_iter(state.buffers().filter(|(allocation, _)| is_chosen(allocation.span)));
 
     let (mut file, mut arrays, mut lines) = (ZipWriter::new(destination.create()?), Vec::new(), Vec::new());
     let mut names = std::collections::HashSet::from(["parameters".to_owned()]);
-    // Of an allocation that a pack has in part, each part is an array.
-    let parts = chosen.flat_map(|it| left_out.missing(it.span).into_iter().map(move |span| (it, span)));
-    let parts: Vec<_> = parts.collect();
-    let trusts = session.trust(number, after, &Vec::from_iter(parts.iter().map(|&(_, span)| span)));
-    let trusts =
-        trusts.unwrap_or_else(|error| vec![Fidelity::Replayed(error.to_string()).into(); parts.len()]);
+    let trusts = state.trust(&mut session, &Vec::from_iter(parts.iter().map(|&(_, span)| span)))?;
     let is_mixed = trusts.iter().any(|it| it.fidelity != trusts[0].fidelity);
     for ((allocation, span), trust) in parts.into_iter().zip(&trusts) {
         let is_plain = |name: &String| name.chars().all(|it| it.is_ascii_alphanumeric() || "_:".contains(it));
@@ -108,8 +94,8 @@ pub fn run(
         let (code, size) =
             if span.len % u64::from(element.size) == 0 { (code, element.size) } else { ("|u1", 1) };
         begin_array(&mut file, &name, code, &[span.len / u64::from(size)])?;
-        for piece in span.pieces(PIECE) {
-            file.write_all(&session.read_at(at, piece)?).map_err(cannot_write)?;
+        for piece in state.read(&mut session, span) {
+            file.write_all(&piece?).map_err(cannot_write)?;
         }
         let words = (0..).step_by(8).zip(parameters.as_chunks().0);
         let pointers: Vec<u64> =

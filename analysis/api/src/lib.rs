@@ -38,6 +38,10 @@ pub enum Error {
     NotReturned(String),
     #[error("replay differs from the recording, and has {0} there")]
     OtherValue(rewarp_origin::Value),
+    #[error("no allocation holds {address:#x} at launch {launch}")]
+    NotAllocated { address: u64, launch: u64 },
+    #[error("the {} bytes at {:#x} go past the end of {allocation}", .span.len, .span.start)]
+    PastAllocation { span: rewarp_trace::Span, allocation: Box<rewarp_origin::Allocation> },
     #[error("the checkpoint of the host is damaged: its memory is out of order")]
     DamagedCheckpoint,
     #[error("the trial has been replaced")]

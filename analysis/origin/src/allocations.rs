@@ -104,6 +104,12 @@ impl Allocations {
             && (self.space.device.covers(span) || self.space.pinned.covers(span))
     }
 
+    /// Whether it is in virtual memory that no allocation was cut from.
+    pub fn is_mapped_by_program(&self, address: u64) -> bool {
+        let byte = Span::new(address, 1);
+        self.space.device.covers(byte) && !self.carved.covers(byte)
+    }
+
     /// In order of address.
     pub fn live(&self) -> impl Iterator<Item = &Allocation> {
         self.live.iter().map(|(_, allocation)| allocation)

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::io::{Seek, Write};
 
+use rewarp_analysis::buffers::State;
 use rewarp_analysis::buffers::elements::element_named;
 use rewarp_analysis::names::{Context, in_index_order};
 use rewarp_replayer::Session;
-use rewarp_trace::history::Fidelity;
 use serde_json::Value;
 use zip::ZipWriter;
 
@@ -33,7 +33,7 @@ pub fn write(
     choice: &str,
     file: &mut ZipWriter<impl Write + Seek>,
 ) -> Result<(Vec<String>, Vec<Value>)> {
-    let at = session.position(number, after)?;
+    let state = State::of(session, number, after)?;
     let (context, launch) =
         Context::of_launch(session.trace(), number)?.ok_or("the trace lacks that launch")?;
     let mut tensors = context.choose_tensors(&launch, choice);
@@ -45,9 +45,7 @@ pub fn write(
         )
         .into());
     }
-    let trusts = session.trust(number, after, &Vec::from_iter(tensors.iter().map(|it| it.span())));
-    let trusts =
-        trusts.unwrap_or_else(|error| vec![Fidelity::Replayed(error.to_string()).into(); tensors.len()]);
+    let trusts = state.trust(session, &Vec::from_iter(tensors.iter().map(|it| it.span())))?;
     let (mut lines, mut arrays, mut names) = (Vec::new(), Vec::new(), HashSet::from(["parameters"]));
     for (tensor, trust) in tensors.into_iter().zip(&trusts) {
         let Some((layout, (dtype, size))) =
@@ -61,8 +59,8 @@ pub fn write(
             tensor.name.as_ref().map(|it| it.path.as_str()).filter(|it| is_plain(it) && names.insert(it));
         let name = name.map_or_else(|| hex(tensor.block.start), Into::into);
         let mut memory = Vec::new();
-        for piece in tensor.span().pieces(super::PIECE) {
-            memory.extend(session.read_at(at, piece)?);
+        for piece in state.read(session, tensor.span()) {
+            memory.extend(piece?);
         }
         let elements = in_index_order(layout, memory)
             .ok_or_else(|| format!("elements of {tensor} share their memory"))?;

@@ -1,6 +1,7 @@
 //! The contents of buffers.
 
 pub mod elements;
+mod state;
 
 use rewarp_origin::{Allocation, Allocations};
 use rewarp_replayer::{RunPosition, Session};
@@ -8,8 +9,9 @@ use rewarp_trace::Span;
 use serde::Serialize;
 
 use crate::{Error, Result};
+pub use state::State;
 
-/// Memory is compared this much at a time.
+/// Memory is read this much at a time.
 const PIECE: u64 = 16 << 20;
 
 /// The bytes of one allocation, or of memory outside all of them, that the new code leaves otherwise.
