@@ -42,6 +42,7 @@ pub use views::examine::Examination;
 pub use views::inspect::{Evaluation, Frame, Listing, Register, SourceLine, Variables};
 pub use views::line_values::{LineValues, Pass};
 pub use views::location::{Located, ValueLocation};
+pub use views::numbers::Numeric;
 pub use views::outline::{Item, Items, Parts};
 pub use views::threads::{State, Survey, ThreadGroup, ThreadState};
 
