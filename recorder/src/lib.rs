@@ -39,7 +39,7 @@ pub use trace_file::replacing::{
     Successor, check_trace_path, is_being_recorded, place_trace, was_moved_aside,
 };
 pub use trace_file::retention::{DEFAULT_MAX_SIZE, KeepLast};
-pub use trace_file::snapshot::{Snapshot, recorded_processes};
+pub use trace_file::snapshot::{Snapshot, recorded_processes, snapshot_of_self};
 
 type Fallible<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

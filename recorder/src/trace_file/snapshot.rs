@@ -26,6 +26,7 @@ const PATIENCE_FOR_HOST: Duration = Duration::from_secs(2);
 const PATIENCE_FOR_TAIL: Duration = Duration::from_secs(100);
 /// For the collector, which answers by itself unless it has been stopped.
 const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(600);
+const ASK_EVERY: Duration = Duration::from_millis(100);
 
 type Answer = (Option<u64>, OsString);
 
@@ -131,6 +132,27 @@ pub fn recorded_processes(pid: u32) -> io::Result<Vec<u32>> {
     Ok(found)
 }
 
+/// It waits for as long as `goes_on` says, which it asks often.
+fn ask(pid: u32, mut goes_on: impl FnMut() -> bool) -> io::Result<Answer> {
+    let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name(pid))?)?;
+    check_user(&socket)?;
+    socket.set_read_timeout(Some(ASK_EVERY))?;
+    let (began, mut bytes) = (Instant::now(), Vec::new());
+    while let Err(error) = socket.read_to_end(&mut bytes) {
+        if error.kind() != io::ErrorKind::WouldBlock || began.elapsed() > PATIENCE_FOR_ANSWER || !goes_on() {
+            return Err(error);
+        }
+    }
+    codec::decode(&mut &bytes[..]).map_err(|_| io::ErrorKind::UnexpectedEof.into())
+}
+
+/// For a program that may be under the recorder: has its own trace keep a checkpoint and the tail, and tells whether the
+/// checkpoint came. It starts no thread, since `rerun` knows a program's threads by the order of their starts.
+pub fn snapshot_of_self(goes_on: impl FnMut() -> bool) -> bool {
+    std::env::var_os(rewarp_ring::SOCKET_VARIABLE).is_some()
+        && matches!(ask(std::process::id(), goes_on), Ok((Some(_), _)))
+}
+
 /// A recording as it was when a checkpoint was asked for.
 pub struct Snapshot {
     /// The file that goes on growing.
@@ -142,15 +164,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// `pid` is one of [`recorded_processes`].
     pub fn take(pid: u32) -> Result<Self, Error> {
-        let ask = || -> io::Result<Answer> {
-            let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name(pid))?)?;
-            check_user(&socket)?;
-            socket.set_read_timeout(Some(PATIENCE_FOR_ANSWER))?;
-            let mut bytes = Vec::new();
-            socket.read_to_end(&mut bytes)?;
-            codec::decode(&mut &bytes[..]).map_err(|_| io::ErrorKind::UnexpectedEof.into())
-        };
-        let (event, path) = ask().map_err(|source| Error::Snapshot { pid, source })?;
+        let (event, path) = ask(pid, || true).map_err(|source| Error::Snapshot { pid, source })?;
         let trace = Trace::open(path.as_ref())?;
         // Thinning may have left only a later one.
         let mut checkpoints = trace
