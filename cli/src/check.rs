@@ -1,7 +1,7 @@
 //! `rewarp check`
 
 use rewarp_analysis::check::{Checked, check};
-use rewarp_replayer::{LaunchSpec, SavedHistories, describe_code};
+use rewarp_replayer::{LaunchSpec, SavedHistories, Session, describe_code};
 use rewarp_trace::history::Fault;
 use serde_json::{Value, json};
 
@@ -35,28 +35,34 @@ pub fn run(Arguments { replaying, launch, time, json }: Arguments) -> Result {
     let only = launch.map(|spec| session.resolve(&spec)).transpose()?;
     let budget = time.budget(&session);
     let checked = check(&mut session, only, budget)?;
-    let (Checked { defects, fault, refusals, diverged, report }, trace) = (&checked, session.trace());
+    let (lines, report) = views(&session, &checked)?;
+    match json {
+        true => print_json(report, session.trace())?,
+        false => print(lines)?,
+    }
+    Ok(status(checked.findings() > 0))
+}
+
+/// In words and in JSON.
+pub fn views(session: &Session, checked: &Checked) -> Result<(Vec<Line>, Value)> {
+    let (Checked { defects, fault, refusals, diverged, report }, trace) = (checked, session.trace());
     let cause = |fault: &Fault| {
         fault.offenders.first().map_or(describe_code(fault.code), |it| cause_text(&it.cause).1)
     };
-    let gaps = gaps(&session, report)?;
+    let gaps = gaps(session, report)?;
     let caution = diverged.as_ref().map(|(launch, how)| {
         format!("From launch {launch} at the latest, this is of a run that is only similar to the recorded one: {how}.")
     });
-    if json {
-        let report = json!({
-            "caution": caution,
-            "defects": defects.iter().map(|it| defect_json(trace, it)).collect::<Value>(),
-            "fault": fault.as_ref().map(|it| json!({ "launch": it.launch, "text": cause(it) })),
-            "refused": refusals.iter().map(|it| refusal_json(trace, it)).collect::<Value>(),
-            "races": races_json(trace, &report.races),
-            "launches": trace.catalog().end.launch - trace.start().launch,
-            "examined": report.examined.len(),
-            "unexamined": gaps,
-        });
-        print_json(report, trace)?;
-        return Ok(status(checked.findings() > 0));
-    }
+    let json = json!({
+        "caution": caution,
+        "defects": defects.iter().map(|it| defect_json(trace, it)).collect::<Value>(),
+        "fault": fault.as_ref().map(|it| json!({ "launch": it.launch, "text": cause(it) })),
+        "refused": refusals.iter().map(|it| refusal_json(trace, it)).collect::<Value>(),
+        "races": races_json(trace, &report.races),
+        "launches": trace.catalog().end.launch - trace.start().launch,
+        "examined": report.examined.len(),
+        "unexamined": gaps,
+    });
     let mut findings = Vec::from_iter(defects.iter().map(|it| defect_lines(trace, it)));
     findings.extend(refusals.iter().map(|it| refusal_lines(trace, it)));
     if let Some(fault) = fault {
@@ -75,6 +81,5 @@ pub fn run(Arguments { replaying, launch, time, json }: Arguments) -> Result {
     lines.push(format!("{found} found; {} examined.", count(report.examined.len() as u64, "launch")).into());
     lines.extend(gaps.iter().map(|gap| format!("not examined: {gap}").into()));
     lines.extend((checked.findings() == 0).then(|| NOT_LOOKED_FOR.into()));
-    print(&lines)?;
-    Ok(status(checked.findings() > 0))
+    Ok((lines, json))
 }

@@ -101,12 +101,13 @@ pub fn open_trace(path: &Path) -> Result<Trace> {
 }
 
 fn warn_of_damage(trace: &Trace) {
-    if let Some(damage) = trace.damage() {
-        tell(&format!(
-            "{}; using the part before that, and ignoring the last {}",
-            damage.cause,
-            size(damage.ignored_bytes)
-        ));
-    }
-    crate::output::incomplete::warn(trace);
+    trace_warnings(trace).iter().for_each(|warning| tell(warning));
+}
+
+/// For whoever opens a trace that is damaged or incomplete.
+pub fn trace_warnings(trace: &Trace) -> Vec<String> {
+    let damage = trace.damage().map(|it| {
+        format!("{}; using the part before that, and ignoring the last {}", it.cause, size(it.ignored_bytes))
+    });
+    damage.into_iter().chain(crate::output::incomplete::sentence(trace)).collect()
 }

@@ -1,4 +1,4 @@
-//! The `rewarp` command.
+//! The `rewarp` command. It is a library so that the Python package can share its [`views`].
 
 mod check;
 mod choices;
@@ -21,6 +21,7 @@ mod replay;
 mod report;
 mod rerun;
 mod session;
+pub mod views;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -199,7 +200,7 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn main() -> ExitCode {
+pub fn main() -> ExitCode {
     let command = Arguments::parse_from(arguments()).command;
     // These have no findings, so they may stop once the reader has seen enough. The others write to `output::text::Results`.
     let only_prints = matches!(

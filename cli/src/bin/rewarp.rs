@@ -1,0 +1,5 @@
+//! The `rewarp` command.
+
+fn main() -> std::process::ExitCode {
+    rewarp::main()
+}
