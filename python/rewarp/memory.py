@@ -1,0 +1,131 @@
+"""The program's GPU memory at one moment, as numpy arrays.
+
+numpy is imported only when memory is read, so that `rewarp.snapshot()` brings nothing into a program.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+
+from ._handle import Handle
+from .errors import AddressError
+from .trust import Trust, warn_unless_exact
+
+if TYPE_CHECKING:
+    from numpy import dtype as DType
+    from numpy.typing import NDArray
+
+ADDRESSES = 1 << 64
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An allocation, or a part of one that a pack has kept."""
+
+    address: int
+    bytes: int
+    kind: Literal["device", "pinned", "variable", "managed", "array", "heap"]
+    name: str | None
+    """Of a `__device__` variable."""
+
+    def __repr__(self) -> str:
+        return (
+            f"Buffer(address={self.address:#x}, bytes={self.bytes}, kind={self.kind!r}, name={self.name!r})"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """Values, with how far they are known to be the recorded run's. numpy's functions take it as an array."""
+
+    array: NDArray[Any]
+    trust: Trust
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self.array if dtype is None else self.array.astype(dtype, copy=False)
+        if copy is False and array is not self.array:
+            raise ValueError(f"{self.array.dtype} cannot become {array.dtype} without a copy")
+        return array.copy() if copy else array
+
+    def torch(self) -> Any:
+        """A `torch.Tensor` on the CPU that shares the array's memory, for bfloat16 and float8 too."""
+        torch, array = importlib.import_module("torch"), self.array
+        if array.dtype.type.__module__ == "numpy":
+            return torch.from_numpy(array)
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def numpy_type(dtype: object) -> DType[Any]:
+    import ml_dtypes  # noqa: F401 (It teaches numpy the names of bfloat16 and the float8 types.)
+    import numpy
+
+    given: Any = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+    found: DType[Any] = numpy.dtype(given)
+    if dtype is None or found.hasobject or found.itemsize == 0:
+        raise TypeError(f"memory cannot be read as {dtype!r}")
+    return found
+
+
+class State:
+    """Memory before or after a launch."""
+
+    def __init__(self, handle: Handle, launch: int, *, is_after: bool) -> None:
+        self._handle, self._launch, self._is_after = handle, launch, is_after
+
+    def __str__(self) -> str:
+        return f"{'after' if self._is_after else 'before'} launch {self._launch}"
+
+    def __repr__(self) -> str:
+        return f"<State {self}>"
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """In order of address. Listing them replays nothing."""
+        return [Buffer(**it) for it in self._handle.native.buffers(self._launch, self._is_after)]
+
+    def _variable(self, name: str) -> Buffer:
+        variables = [it for it in self.buffers if it.name]
+        found = [it for it in variables if it.name == name]
+        if len(found) > 1:
+            raise AddressError(f"several buffers have that name, so give one of {found}")
+        if not found:
+            names = sorted({str(it.name) for it in variables})[:20]
+            raise AddressError(f"there is no variable {name!r} {self}; the first are {names}")
+        return found[0]
+
+    def read(
+        self,
+        what: Buffer | str | SupportsIndex,
+        dtype: object = "uint8",
+        shape: int | Sequence[int] | None = None,
+    ) -> Contents:
+        """Reads a buffer, a variable by its name, or from an address.
+
+        `dtype` is numpy's or PyTorch's, or a name such as `bfloat16`. Without `shape`, it reads to the end
+        of the buffer. Unless the result is `recorded` or `verified`, it gives a `TrustWarning`.
+        """
+        import numpy
+
+        what = self._variable(what) if isinstance(what, str) else what
+        address = what.address if isinstance(what, Buffer) else operator.index(what)
+        element = numpy_type(dtype)
+        sizes = [-1] if shape is None else [operator.index(it) for it in numpy.ravel(shape)]
+        if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
+            raise ValueError(f"{shape} is not a shape")
+        size = None if -1 in sizes else math.prod(sizes) * element.itemsize
+        if not 0 <= address < ADDRESSES - (size or 0):
+            raise AddressError(f"the memory at {address:#x} would lie outside the address space")
+        memory, fields = self._handle.native.read(self._launch, self._is_after, address, size)
+        raw, trust = numpy.asarray(memory), Trust(**fields)
+        if raw.size % element.itemsize:
+            raise ValueError(
+                f"the {raw.size} bytes at {address:#x} are no whole number of {element}; give a shape"
+            )
+        array = raw.view(element.base).reshape([*sizes, *element.shape])
+        warn_unless_exact(trust, f"the memory at {address:#x} {self}")
+        return Contents(array, trust)

@@ -1,0 +1,71 @@
+//! Buffers and their contents.
+
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::exceptions::PyMemoryError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rewarp_analysis::buffers::State;
+use rewarp_image::debug::short_name;
+use rewarp_replayer::Session;
+use rewarp_trace::Span;
+use serde_json::json;
+
+use crate::errors::{Failure, Result};
+use crate::objects::{Tree, trust};
+
+/// Memory that numpy takes without a copy. An array keeps this object alive, and Rust never touches the bytes again.
+#[pyclass(frozen, module = "rewarp._native")]
+pub struct Bytes(Mutex<Vec<u8>>);
+
+#[pymethods]
+impl Bytes {
+    /// The buffer protocol is not in the stable ABI of Python 3.10.
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let mut bytes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (address, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
+        drop(bytes);
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", (len,))?;
+        interface.set_item("data", (address, false))?;
+        Ok(interface)
+    }
+}
+
+pub fn buffers(session: &Session, launch: u64, after: bool) -> Result<Tree> {
+    let state = State::of(session, launch, after)?;
+    let entries = state.buffers().map(|(allocation, span)| {
+        let name = allocation.name.as_deref().map(short_name);
+        json!({ "address": span.start, "bytes": span.len, "kind": allocation.kind_name(), "name": name })
+    });
+    Ok(Tree(entries.collect()))
+}
+
+/// The words of a launch's parameters that point into the program's memory.
+pub fn pointers(session: &Session, launch: u64) -> Result<Vec<u64>> {
+    let state = State::of(session, launch, false)?;
+    Ok(session.launch(launch)?.words().filter(|&word| state.is_allocated(word)).collect())
+}
+
+/// With no length, up to the end of the buffer. It gives the trust of those bytes too.
+pub fn read(
+    session: &mut Session,
+    (launch, after): (u64, bool),
+    address: u64,
+    len: Option<u64>,
+) -> Result<(Bytes, Tree)> {
+    let state = State::of(session, launch, after)?;
+    let span = len.map_or_else(|| state.rest_of_buffer(address), |len| Ok(Span::new(address, len)))?;
+    state.require(span)?;
+    let mut bytes = Vec::new();
+    let too_large = |_| Failure(PyMemoryError::new_err(format!("there is no room for {} bytes", span.len)));
+    bytes.try_reserve_exact(span.len as usize).map_err(too_large)?;
+    let trusts = state.trust(session, &[span])?;
+    for piece in state.read(session, span) {
+        bytes.extend_from_slice(&piece?);
+    }
+    Ok((Bytes(bytes.into()), Tree(trust(&trusts[0].fidelity))))
+}
