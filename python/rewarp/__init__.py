@@ -20,7 +20,7 @@ from .errors import (
     TrustWarning,
 )
 from .launches import Launch, Launches
-from .memory import Buffer, Contents, State
+from .memory import Argument, Buffer, Contents, State
 from .trace import Trace
 from .trust import Trust
 
@@ -38,6 +38,7 @@ def snapshot() -> bool:
 
 __all__ = [
     "AddressError",
+    "Argument",
     "Buffer",
     "Checked",
     "Contents",

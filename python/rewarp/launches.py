@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, SupportsIndex, overload
 
 from ._handle import Handle
-from .memory import State
+from .memory import Argument, State
 
 # Launches are read from the trace this many at a time: few at first, since a loop may want only one.
 FIRST_BATCH = 1 << 10
@@ -82,13 +82,12 @@ class Launch:
         return tuple(self._kind.nvtx)
 
     @property
-    def parameters(self) -> bytes:
-        """As the kernel reads them."""
-        return self._handle.native.parameters(self.number)
+    def arguments(self) -> list[Argument]:
+        return [Argument(*it) for it in self._handle.native.arguments(self.number)]
 
     @property
     def pointers(self) -> list[int]:
-        """The 64-bit words of its parameters that point into the program's memory, in order."""
+        """The 64-bit words of its arguments, structs too, that point into the program's memory."""
         return self._handle.native.pointers(self.number)
 
     @property

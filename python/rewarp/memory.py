@@ -39,6 +39,18 @@ class Buffer:
         )
 
 
+@dataclass(frozen=True)
+class Argument:
+    """What a launch passed for a parameter. Its type comes from the kernel's name, if that is C++'s."""
+
+    type: str | None
+    bytes: bytes
+    value: bool | int | float | None
+    """Of a number or a pointer."""
+    dtype: str | None
+    """numpy's name for what a pointer points to."""
+
+
 @dataclass(frozen=True, eq=False)
 class Contents:
     """Values, with how far they are known to be the recorded run's. numpy's functions take it as an array."""
@@ -66,7 +78,7 @@ def numpy_type(dtype: object) -> DType[Any]:
 
     given: Any = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     found: DType[Any] = numpy.dtype(given)
-    if dtype is None or found.hasobject or found.itemsize == 0:
+    if found.hasobject or found.itemsize == 0:
         raise TypeError(f"memory cannot be read as {dtype!r}")
     return found
 
@@ -98,22 +110,31 @@ class State:
             raise AddressError(f"there is no variable {name!r} {self}; the first are {names}")
         return found[0]
 
+    def _locate(self, what: Argument | Buffer | str | SupportsIndex) -> tuple[int, str | None]:
+        """An address, with the type of what is there if that is known."""
+        if isinstance(what, Argument):
+            if len(what.bytes) != 8 or what.type and not what.type.endswith("*"):
+                raise TypeError(f"that argument is no pointer: {what.type or what.bytes!r}")
+            return int.from_bytes(what.bytes, "little"), what.dtype
+        what = self._variable(what) if isinstance(what, str) else what
+        return what.address if isinstance(what, Buffer) else operator.index(what), None
+
     def read(
         self,
-        what: Buffer | str | SupportsIndex,
-        dtype: object = "uint8",
+        what: Argument | Buffer | str | SupportsIndex,
+        dtype: object = None,
         shape: int | Sequence[int] | None = None,
     ) -> Contents:
-        """Reads a buffer, a variable by its name, or from an address.
+        """Reads from a pointer argument, a buffer, a variable by its name, or an address.
 
-        `dtype` is numpy's or PyTorch's, or a name such as `bfloat16`. Without `shape`, it reads to the end
-        of the buffer. Unless the result is `recorded` or `verified`, it gives a `TrustWarning`.
+        `dtype` is numpy's or PyTorch's, or a name such as `bfloat16`. By default it is the argument's, or
+        else bytes. Without `shape`, it reads to the end of the buffer. Unless the result is `recorded` or
+        `verified`, it gives a `TrustWarning`.
         """
         import numpy
 
-        what = self._variable(what) if isinstance(what, str) else what
-        address = what.address if isinstance(what, Buffer) else operator.index(what)
-        element = numpy_type(dtype)
+        address, own_type = self._locate(what)
+        element = numpy_type((own_type or "uint8") if dtype is None else dtype)
         sizes = [-1] if shape is None else [operator.index(it) for it in numpy.ravel(shape)]
         if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
             raise ValueError(f"{shape} is not a shape")

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rewarp::views::plain;
-use rewarp_debugger::{
-    self as debugger, Caveat, Direction, Format, Frame, Motion, Numeric, Stop, StopConditions, WatchKind,
-};
+use rewarp_debugger::{self as debugger, Direction, Format, Frame, Motion, Stop, StopConditions, WatchKind};
 use rewarp_trace::history::{End, Fidelity, Outcome};
 use serde_json::{Value, json};
 
 use crate::errors::Result;
-use crate::objects::{Index, Tree, dim3, index, trust};
+use crate::objects::{Index, Number, Tree, dim3, index, trust};
 use crate::runner::Runner;
 
 #[pyclass(frozen, module = "rewarp._native")]
@@ -81,10 +78,6 @@ fn stop(debugger: &mut debugger::Debugger, stop: Stop) -> Tree {
         "block": index(at.block), "thread": index(at.thread), "step": at.step,
         "frame": frame(&debugger.selected_frame()), "trust": trust, "notes": notes,
     }))
-}
-
-fn value(debugger: &mut debugger::Debugger, text: String, caveats: Vec<Caveat>) -> Tree {
-    Tree(json!({ "text": plain(&text), "caveats": texts(caveats), "trust": trust_of_history(debugger) }))
 }
 
 fn conditions(condition: Option<String>, block: Option<Index>, thread: Option<Index>) -> StopConditions {
@@ -175,18 +168,12 @@ impl Debugger {
         self.run(py, move |debugger| Ok(debugger.select_frame(number)?))
     }
 
-    fn evaluate(&self, py: Python<'_>, expression: String) -> PyResult<(Py<PyAny>, Tree)> {
-        let (numeric, fields) = self.run(py, move |debugger| {
+    fn evaluate(&self, py: Python<'_>, expression: String) -> PyResult<(Option<Number>, Tree)> {
+        self.run(py, move |debugger| {
             let (text, caveats) = debugger.peek(&expression, Format::Natural)?;
-            Ok((debugger.numeric(&expression)?, value(debugger, text, caveats)))
-        })?;
-        let number = match numeric {
-            Some(Numeric::Boolean(it)) => it.into_py_any(py)?,
-            Some(Numeric::Integer(it)) => it.into_py_any(py)?,
-            Some(Numeric::Float(it)) => it.into_py_any(py)?,
-            None => py.None(),
-        };
-        Ok((number, fields))
+            let fields = json!({ "text": plain(&text), "caveats": texts(caveats), "trust": trust_of_history(debugger) });
+            Ok((debugger.numeric(&expression)?.map(Number), Tree(fields)))
+        })
     }
 
     /// The names of the selected frame's arguments and locals.

@@ -6,13 +6,13 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rewarp_analysis::buffers::State;
-use rewarp_image::debug::short_name;
+use rewarp_image::debug::{Encoding, Scalar, short_name};
 use rewarp_replayer::Session;
 use rewarp_trace::Span;
 use serde_json::json;
 
 use crate::errors::{Failure, Result};
-use crate::objects::{Tree, trust};
+use crate::objects::{Number, Tree, trust};
 
 /// Memory that numpy takes without a copy. An array keeps this object alive, and Rust never touches the bytes again.
 #[pyclass(frozen, module = "rewarp._native")]
@@ -42,6 +42,28 @@ pub fn buffers(session: &Session, launch: u64, after: bool) -> Result<Tree> {
         json!({ "address": span.start, "bytes": span.len, "kind": allocation.kind_name(), "name": name })
     });
     Ok(Tree(entries.collect()))
+}
+
+/// The fields of `rewarp.memory.Argument`, in its order.
+#[derive(IntoPyObject)]
+pub struct Argument(Option<String>, Vec<u8>, Option<Number>, Option<String>);
+
+fn numpy_name(Scalar { encoding, size, .. }: Scalar) -> String {
+    let family = match encoding {
+        Encoding::Boolean => return "bool".into(),
+        Encoding::Signed => "int",
+        Encoding::Unsigned => "uint",
+        Encoding::Float => "float",
+        Encoding::BrainFloat => "bfloat",
+    };
+    format!("{family}{}", 8 * u32::from(size))
+}
+
+pub fn arguments(session: &Session, launch: u64) -> Result<Vec<Argument>> {
+    let all = rewarp_debugger::arguments(session.trace(), &session.launch(launch)?).into_iter();
+    Ok(all
+        .map(|it| Argument(it.type_name, it.bytes, it.value.map(Number), it.element.map(numpy_name)))
+        .collect())
 }
 
 /// The words of a launch's parameters that point into the program's memory.

@@ -4,6 +4,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use rewarp::views::{Line, fidelity, plain};
+use rewarp_debugger::Numeric;
 use rewarp_trace::Dim3;
 use rewarp_trace::history::Fidelity;
 use serde_json::{Value, json};
@@ -30,6 +31,23 @@ impl<'py> IntoPyObject<'py> for Tree {
                 fields.into_iter().try_for_each(|(name, value)| dictionary.set_item(name, Tree(value)))?;
                 Ok(dictionary.into_any())
             }
+        }
+    }
+}
+
+/// It may be a NaN, or too wide for JSON.
+pub struct Number(pub Numeric);
+
+impl<'py> IntoPyObject<'py> for Number {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        match self.0 {
+            Numeric::Boolean(it) => it.into_bound_py_any(py),
+            Numeric::Integer(it) => it.into_bound_py_any(py),
+            Numeric::Float(it) => it.into_bound_py_any(py),
         }
     }
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::debugger::Debugger;
 use crate::errors::Failure;
 use crate::launches::{self, Batch, Filter};
-use crate::memory::{self, Bytes};
+use crate::memory::{self, Argument, Bytes};
 use crate::objects::{Tree, answer};
 use crate::opened::Settings;
 use crate::runner::Runner;
@@ -81,8 +81,8 @@ impl Trace {
         })
     }
 
-    fn parameters(&self, py: Python<'_>, launch: u64) -> PyResult<Vec<u8>> {
-        self.0.run(py, "read the launch", move |opened| Ok(opened.session()?.launch(launch)?.parameters))
+    fn arguments(&self, py: Python<'_>, launch: u64) -> PyResult<Vec<Argument>> {
+        self.0.run(py, "read the launch", move |opened| memory::arguments(opened.session()?, launch))
     }
 
     fn pointers(&self, py: Python<'_>, launch: u64) -> PyResult<Vec<u64>> {

@@ -13,12 +13,15 @@ import rewarp
 def test_values_are_those_before_and_after_the_launch(trace):
     count, square = trace.launch("count#5"), trace.launch("square#0")
     for state, calls in [(count.before, 5), (count.after, 6)]:
-        brain = state.read(count.pointers[0], "bfloat16")
+        brain = state.read(count.arguments[0])
         assert brain.array.dtype == ml_dtypes.bfloat16 and brain.trust.is_exact
         assert brain.array.astype(int).tolist() == [i // 2 + calls for i in range(48)]
         assert state.read("calls", numpy.int32, shape=()).array == calls
     (wide,) = square.pointers
-    assert square.parameters[:4] == bytes([7, 0, 0, 0]) and not numpy.any(square.before.read(wide))
+    assert [(it.type, it.value) for it in square.arguments] == [("int", 7), ("long long*", wide)]
+    assert not numpy.any(square.before.read(wide))
+    with pytest.raises(TypeError, match="no pointer: 'int'"):
+        square.before.read(square.arguments[0])
     assert square.after.read(wide, "int64", (-1, 8)).array[5, 7] == 47 * 47
     assert square.after.read(wide + 16, "int64", 2).array.tolist() == [4, 9]
     assert square.after.read(wide, "int64", 0).array.shape == (0,)

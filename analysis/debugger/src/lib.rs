@@ -11,6 +11,7 @@
 //! # }
 //! ```
 
+mod arguments;
 mod breakpoints;
 mod error;
 mod expression;
@@ -30,6 +31,7 @@ use rewarp_replayer::{Hang, LaunchSpec, Session};
 use rewarp_trace::history::{Capture, End, Fault};
 use rewarp_trace::{Dim3, Launch, SiteId, Trace};
 
+pub use arguments::{Argument, arguments};
 pub use breakpoints::breakpoint::{Breakpoint, StopConditions};
 pub use breakpoints::target::Target;
 pub use breakpoints::watch::{Change, WatchKind};
