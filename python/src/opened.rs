@@ -1,6 +1,6 @@
 //! An open trace, as its thread has it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,10 +42,10 @@ impl Opened {
     }
 
     /// Runs with chaos are left out, since they are not the past.
-    fn open(&self, path: &Path) -> Result<Session> {
+    pub fn session_of(&self, trace: Trace) -> Result<Session> {
         let (link, device) = (self.link.clone(), self.settings.device);
         let options = Options { device, notify: Box::new(move |it| link.notify(it)), ..Options::default() };
-        let mut session = Session::open_with(path, options, SavedHistories::WithoutChaos)?;
+        let mut session = Session::of(trace, options, SavedHistories::WithoutChaos)?;
         self.settings.timeout.into_iter().for_each(|timeout| session.set_timeout(timeout));
         session.before_probing_gpu(rewarp::views::prove_gpu);
         self.link.add_flag(&session.interrupt_flag());
@@ -55,7 +55,7 @@ impl Opened {
     /// For an answer that must not depend on what was asked before. It gets the device to itself.
     pub fn new_session(&self) -> Result<Session> {
         rewarp_replayer::end_workers();
-        self.open(&self.file.held_path())
+        self.session_of(self.file.reopen()?)
     }
 
     pub fn session(&mut self) -> Result<&mut Session> {

@@ -93,7 +93,10 @@ impl Session {
     }
 
     pub fn open_with(path: &Path, options: Options, saved: SavedHistories) -> Result<Self, Error> {
-        let trace = Trace::open(path)?;
+        Self::of(Trace::open(path)?, options, saved)
+    }
+
+    pub fn of(trace: Trace, options: Options, saved: SavedHistories) -> Result<Self, Error> {
         let short_from = if was_stopped(&trace) { first_unfinished(&trace)? } else { None };
         // Workers must read this very file, even if a later recording takes its name.
         let setup =
