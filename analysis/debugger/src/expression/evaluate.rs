@@ -81,6 +81,14 @@ impl<'a> Evaluator<'a> {
                 let indices = indices.iter().map(|it| self.evaluate(it)).collect::<Result<Vec<_>>>()?;
                 self.indexed(whole, indices)?
             }
+            Expression::Call(view, indices) => {
+                let view = self.evaluate(view).map_err(|error| match error {
+                    Error::NoSuchVariable(_) | Error::NoSuchMember { .. } => Error::NoCalls,
+                    other => other,
+                })?;
+                let indices = indices.iter().map(|it| self.evaluate(it)).collect::<Result<Vec<_>>>()?;
+                self.called(&view, &indices)?
+            }
             Expression::Unary(sign, operand) => match (*sign, self.evaluate(operand)?) {
                 ("*", pointer) => self.indexed(pointer, vec![Value::from_bits(int(), Ok(0))])?,
                 ("&", value) => self.address_of(value)?,

@@ -3,6 +3,7 @@
 mod arithmetic;
 mod containers;
 mod evaluate;
+mod kokkos;
 mod lookup;
 mod names;
 mod show;

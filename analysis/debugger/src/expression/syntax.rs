@@ -2,6 +2,7 @@
 
 use rewarp_image::debug::{DebugInfo, Encoding, ScopeId, Type};
 
+use super::kokkos::has_views;
 use super::lookup::{integer, is_in_name, name_len};
 use super::types::parse_type;
 use crate::error::{Error, Result};
@@ -38,6 +39,8 @@ pub(crate) enum Expression {
     Member(Box<Expression>, String),
     /// An `mdspan` takes several indices.
     Index(Box<Expression>, Vec<Expression>),
+    /// Only a `Kokkos::View` can be called.
+    Call(Box<Expression>, Vec<Expression>),
     Unary(&'static str, Box<Expression>),
     Binary(&'static str, Box<[Expression; 2]>),
     Conditional(Box<[Expression; 3]>),
@@ -143,12 +146,12 @@ impl<'a> Parser<'a> {
         self.eat(&[close])?.map(|_| inner).ok_or_else(|| self.expected(close))
     }
 
-    fn indices(&mut self) -> Result<Vec<Expression>> {
+    fn list(&mut self, end: &'static str) -> Result<Vec<Expression>> {
         let mut indices = vec![self.conditional()?];
         while self.eat(&[","])?.is_some() {
             indices.push(self.conditional()?);
         }
-        self.eat(&["]"])?.map(|_| indices).ok_or_else(|| self.expected("]"))
+        self.eat(&[end])?.map(|_| indices).ok_or_else(|| self.expected(end))
     }
 
     /// An expression whose operators are those of `BINARY[loosest..]`.
@@ -185,14 +188,14 @@ impl<'a> Parser<'a> {
             self.rest = whole;
         }
         let mut expression = self.primary()?;
-        while let Some(sign) = self.eat(&[".", "->", "["])? {
+        while let Some(sign) = self.eat(&[".", "->", "[", "("])? {
             expression = match sign {
-                "[" => Expression::Index(Box::new(expression), self.indices()?),
+                "[" => Expression::Index(Box::new(expression), self.list("]")?),
+                "(" if !has_views(self.info) => return Err(Error::NoCalls),
+                "(" if self.eat(&[")"])?.is_some() => Expression::Call(Box::new(expression), Vec::new()),
+                "(" => Expression::Call(Box::new(expression), self.list(")")?),
                 _ => Expression::Member(Box::new(expression), self.name("a member's name")?),
             };
-        }
-        if self.rest.starts_with('(') {
-            return Err(Error::NoCalls);
         }
         Ok(expression)
     }

@@ -7,7 +7,7 @@ use super::value::{array_of, float_type};
 
 const MAX_FIELDS: usize = 256;
 /// `dynamic_extent`
-const DYNAMIC: u64 = u64::MAX;
+pub(crate) const DYNAMIC: u64 = u64::MAX;
 
 /// A part of a record, at any depth.
 #[derive(Clone, Debug)]
@@ -40,14 +40,14 @@ pub(crate) enum Container {
 }
 
 /// A member, with the name of the record that declares it.
-struct Named<'a> {
-    name: &'a str,
-    owner: &'a str,
-    field: Field,
+pub(crate) struct Named<'a> {
+    pub name: &'a str,
+    pub owner: &'a str,
+    pub field: Field,
 }
 
 /// All of them, nearest first, so that an element's own members come after the container's.
-fn members<'a>(info: &'a DebugInfo, ty: &'a Type) -> Vec<Named<'a>> {
+pub(crate) fn members<'a>(info: &'a DebugInfo, ty: &'a Type) -> Vec<Named<'a>> {
     let (mut all, mut records, mut next) = (Vec::new(), vec![(ty, 0u64)], 0);
     while let Some(&(ty, start)) = records.get(next).filter(|_| records.len() < MAX_FIELDS) {
         next += 1;
@@ -64,7 +64,7 @@ fn members<'a>(info: &'a DebugInfo, ty: &'a Type) -> Vec<Named<'a>> {
 }
 
 /// The numbers among the arguments of the first template in `name`, from its `first` on.
-fn numbers(name: &str, first: usize) -> Option<Vec<u64>> {
+pub(crate) fn numbers(name: &str, first: usize) -> Option<Vec<u64>> {
     let arguments = name.split_once('<')?.1.split(['>', '<']).next()?.split(',');
     arguments.skip(first).map(|it| it.trim().trim_end_matches(['U', 'L']).parse().ok()).collect()
 }
