@@ -47,8 +47,8 @@ fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
     Ok(getsockopt(connection, sockopt::PeerCredentials)?.pid().cast_unsigned())
 }
 
-/// Names the one tool that gets a program's NVTX calls.
-const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+/// Each names the one tool that gets a program's NVTX calls, or its Kokkos labels.
+const TOOL_VARIABLES: [&str; 2] = ["NVTX_INJECTION64_PATH", "KOKKOS_TOOLS_LIBS"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -120,8 +120,8 @@ pub fn record_within(
     let readers = reader::Readers::new(&socket, &program)?;
     preload(&mut program, shim);
     program.env(rewarp_ring::SOCKET_VARIABLE, &socket).envs([options.budget.variable()]);
-    if std::env::var_os(NVTX_VARIABLE).is_none() {
-        program.env(NVTX_VARIABLE, shim);
+    for variable in TOOL_VARIABLES.into_iter().filter(|it| std::env::var_os(it).is_none()) {
+        program.env(variable, shim);
     }
     let adopts = host == HostSide::Memory;
     if adopts {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use rewarp_analysis::names::{Context, Namer, Names, users_frames};
-use rewarp_image::debug::{full_name, short_name};
+use rewarp_image::debug::{full_name, is_kokkos, short_name};
 use rewarp_trace::api_log::{CallSite, HostThread};
 use rewarp_trace::{
     Caller, Catalog, Event, Frame, FrameId, KernelId, Launch, NvtxRange, SiteId, Sites, Source, Trace,
@@ -54,7 +54,8 @@ fn file_name(path: &str) -> &str {
 
 impl Level<'_> {
     fn has_line_outside(&self, folders: &[&str]) -> bool {
-        let is_outside = |file: &String| !folders.iter().any(|folder| file.contains(folder));
+        let is_outside =
+            |file: &String| !is_kokkos(file) && !folders.iter().any(|folder| file.contains(folder));
         self.source.line.is_some() && self.source.file.as_ref().is_some_and(is_outside)
     }
 

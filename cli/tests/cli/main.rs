@@ -10,6 +10,7 @@ mod format_3;
 mod host;
 mod interposing;
 mod jobs;
+mod kokkos;
 mod long_runs;
 mod managed;
 mod manual;

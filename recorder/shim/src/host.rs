@@ -60,6 +60,7 @@ extern "C" fn at_load() {
     raw_calls::prepare();
     touching::prepare();
     signals::prepare();
+    crate::caller::kokkos::give_way_to_other_tool();
     if std::env::var_os(VARIABLE).is_some() {
         output::begin();
         // SAFETY: the shim is never unloaded.

@@ -101,6 +101,12 @@ pub struct NvtxRange {
     pub name: String,
 }
 
+impl NvtxRange {
+    /// The domains of the ranges that stand for Kokkos's labels.
+    pub const KOKKOS_KERNEL: &str = "Kokkos";
+    pub const KOKKOS_REGION: &str = "Kokkos region";
+}
+
 /// A trace's sites. [`crate::Trace::open`] has checked every identifier in its events.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sites {

@@ -36,7 +36,7 @@ impl SourceFile {
         self.path.rsplit(['/', '\\']).next().unwrap_or_default()
     }
 
-    /// Whether it is a header of CUDA or of the system. Only the path can tell: the toolkit that built the
+    /// Whether it is a header of CUDA, of Kokkos or of the system. Only the path can tell: the toolkit that built the
     /// image need not be on this machine.
     pub fn is_toolkit(&self) -> bool {
         const ROOTS: [&str; 4] = ["/bin/..", "/bin/../", "-linux", "/usr"];
@@ -63,8 +63,15 @@ impl SourceFile {
             ROOTS.iter().any(|end| root.ends_with(end))
                 || HEADERS.iter().any(|start| header.starts_with(start))
         });
-        under_include || self.name().starts_with("__nv_")
+        under_include || is_kokkos(&self.path) || self.name().starts_with("__nv_")
     }
+}
+
+/// Whether it is a file of Kokkos's own, or of a library that Kokkos brings.
+pub fn is_kokkos(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    ["Kokkos_", "KokkosExp_"].iter().any(|start| name.starts_with(start))
+        || ["/desul/", "/experimental/__p"].iter().any(|folder| path.contains(folder))
 }
 
 #[derive(Debug, Default)]

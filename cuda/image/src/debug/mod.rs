@@ -23,7 +23,7 @@ use object::{Object, ObjectSection};
 
 pub use embedded::embedded_ptx;
 pub use homes::{Home, Storage};
-pub use lines::{Line, SourceFile};
+pub use lines::{Line, SourceFile, is_kokkos};
 pub use location::Location;
 pub use names::{full_name, short_name};
 pub use scopes::{ScopeId, Variable};

@@ -58,14 +58,14 @@ fn change(action: impl FnOnce(&mut Open)) -> c_int {
     UNTRACKED
 }
 
-fn push(domain: Handle, name: String) -> c_int {
+pub(super) fn push(domain: Handle, name: String) -> c_int {
     change(|open| match open.ranges.len() {
         MAX_DEPTH => open.too_deep += 1,
         _ => open.ranges.push((domain, name)),
     })
 }
 
-extern "C" fn pop_in(domain: Handle) -> c_int {
+pub(super) extern "C" fn pop_in(domain: Handle) -> c_int {
     change(|open| {
         if open.too_deep > 0 {
             open.too_deep -= 1;
@@ -81,7 +81,7 @@ fn name_of(handle: Handle) -> Option<&'static String> {
 }
 
 /// Equal names get one handle. Once the table is crowded, new ones get zero.
-fn intern(name: String) -> Handle {
+pub(super) fn intern(name: String) -> Handle {
     let first = FxBuildHasher.hash_one(&name) as usize;
     for index in (0..32).map(|probe| first.wrapping_add(probe) % NAMES.len()) {
         if name_of(index + 1).is_none() {
@@ -103,7 +103,7 @@ fn intern(name: String) -> Handle {
 
 /// # Safety
 /// `text` is null, or a string of `wchar_t` if `WIDE` and of `char` if not.
-unsafe fn read<const WIDE: bool>(text: *const c_void) -> String {
+pub(super) unsafe fn read<const WIDE: bool>(text: *const c_void) -> String {
     if text.is_null() {
         return String::new();
     }

@@ -1,0 +1,60 @@
+//! Kokkos's labels and Views, with a program that imitates its tools interface and its types.
+
+use rewarp_toolkit::program;
+
+use crate::support::*;
+
+const SOURCE: &str = "kokkos_like.cu";
+
+fn built() -> std::path::PathBuf {
+    shared(SOURCE, &[DEBUG, &["--extended-lambda", "-ldl"]].concat())
+}
+
+fn marked(mark: &str) -> String {
+    let text = std::fs::read_to_string(program(SOURCE)).unwrap();
+    format!("{SOURCE}:{}", text.lines().position(|line| line.ends_with(mark)).unwrap() + 1)
+}
+
+#[test]
+fn launches_have_their_labels_and_the_users_line_and_nothing_is_fenced() {
+    let case = Recording::of(&[], &built(), &[]);
+    assert_eq!(case.run.out, "no fences\n");
+    let log = Run::of(rewarp().arg("log").arg(&case.trace)).out;
+    let fill = format!("from {} in Kokkos region:solve > Kokkos:fill", marked("FILL"));
+    assert_eq!(log.matches(&fill).count(), 3, "{log}");
+    assert_eq!(log.matches(" in Kokkos:show").count(), 1, "{log}");
+}
+
+#[test]
+fn the_users_own_choice_of_tool_is_left_alone() {
+    let (folder, record) = (Folder::new(), "rewarp record --device cpu -o run.rwp --");
+    std::os::unix::fs::symlink(built(), folder.path("program")).unwrap();
+    for line in [
+        format!("KOKKOS_TOOLS_LIBS= {record} ./program"),
+        format!("KOKKOS_PROFILE_LIBRARY=other.so {record} ./program"),
+        format!("{record} env KOKKOS_PROFILE_LIBRARY=other.so ./program"),
+    ] {
+        assert_eq!(folder.run(&line, 0).out, "no tool\n", "{line}");
+    }
+}
+
+#[test]
+fn a_view_takes_indices_if_its_layout_is_certain() {
+    let case = Recording::of(&[], &built(), &[]);
+    let stop = format!("break {} if right(1, 1) == 11", marked("SHOW"));
+    let shown = case.debug(
+        &["--launch", "0"],
+        &[&stop, "run", "p left(1, 2)", "p right(1, 0)", "p mapped(1, 1) + narrow(1, 2)"],
+    );
+    assert_in_order(&shown, &["$1 = 12\n", "$2 = 10\n", "$3 = 23\n"]);
+    for (expression, error) in [
+        ("unclear(1, 1)", "cannot tell the layout"),
+        ("left(1)", "that many indices"),
+        ("rows(1)", "cannot call functions"),
+        ("sqrt(2)", "cannot call functions"),
+    ] {
+        let commands = ["--batch", "-ex", &stop, "-ex", "run", "-ex", &format!("p {expression}")];
+        let run = run_on_cpu("debug", |it| it.arg(&case.trace).args(commands));
+        assert!(run.errors.contains(error), "{run:#?}");
+    }
+}
