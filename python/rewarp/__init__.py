@@ -7,7 +7,7 @@
 
 from . import _native
 from ._native import __version__
-from .answers import Checked, Defect, Explanation, Link, Place
+from .answers import Checked, Defect, Diff, Explanation, Link, Parting, Place
 from .debugger import Debugger, Frame, Stop, Value
 from .errors import (
     AddressError,
@@ -20,7 +20,7 @@ from .errors import (
     TrustWarning,
 )
 from .launches import Launch, Launches
-from .memory import Argument, Buffer, Contents, State
+from .memory import Argument, Buffer, Contents, State, Tensor
 from .trace import Trace
 from .trust import Trust
 
@@ -45,6 +45,7 @@ __all__ = [
     "Debugger",
     "DebuggerError",
     "Defect",
+    "Diff",
     "Error",
     "Explanation",
     "Frame",
@@ -52,11 +53,13 @@ __all__ = [
     "LaunchError",
     "Launches",
     "Link",
+    "Parting",
     "Place",
     "ReplayError",
     "RewarpWarning",
     "State",
     "Stop",
+    "Tensor",
     "Trace",
     "TraceError",
     "Trust",

@@ -1,4 +1,4 @@
-"""The answers of `explain` and `check`.
+"""The answers of `explain`, `check` and `diff`.
 
 Each prints as the command does. `report` has every field of the command's `--json`.
 """
@@ -84,6 +84,28 @@ class Checked(Answer):
     """What was not, in sentences."""
 
 
+@dataclass(frozen=True)
+class Parting:
+    """Each pair has this run's item, and then the other's."""
+
+    reason: str
+    """Such as `input`, `parameter`, `order` or `does_not_repeat`."""
+    launches: tuple[int | None, int | None]
+    """The first whose results differ."""
+    steps: tuple[Link | None, Link | None]
+    """The first of a thread that differs on the way to those results."""
+    caution: str | None
+
+
+@dataclass(frozen=True)
+class Diff(Answer):
+    parting: Parting | None
+    """None if the runs are equal, as far as they were compared."""
+    noise: Parting | None
+    """With a tolerance: the first difference, if that is within it."""
+    not_compared: tuple[str, ...]
+
+
 def place_of(fields: Fields) -> Place:
     same = ("text", "launch", "label", "step", "file", "line", "source", "instruction")
     block, thread = tuple(fields["block"]), tuple(fields["thread"])
@@ -130,6 +152,17 @@ def explanation_of(text: str, fields: Fields) -> Explanation:
         defects=defects_in(fields),
         variables={it["name"]: it["value"] for it in fields.get("variables", ())},
     )
+
+
+def parting_of(fields: Fields) -> Parting:
+    a, b = (link_of(it) if it else None for it in (fields["step"]["a"], fields["step"]["b"]))
+    launches = (fields["launch"]["a"], fields["launch"]["b"])
+    return Parting(fields["reason"]["kind"], launches, (a, b), caution_in(fields))
+
+
+def diff_of(text: str, fields: Fields) -> Diff:
+    parting, noise = (parting_of(it) if it else None for it in (fields["parting"], fields["noise"]))
+    return Diff(text, fields, parting, noise, tuple(fields["not_compared"]))
 
 
 def checked_of(text: str, fields: Fields) -> Checked:

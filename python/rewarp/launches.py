@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, SupportsIndex, overload
 
 from ._handle import Handle
-from .memory import Argument, State
+from .memory import Argument, State, Tensor, tensor_of
 
 # Launches are read from the trace this many at a time: few at first, since a loop may want only one.
 FIRST_BATCH = 1 << 10
@@ -28,17 +28,22 @@ class Kind(NamedTuple):
     stream: int
     place: str | None
     nvtx: Sequence[str]
+    operator: str | None
+    node: str | None
+    module: str | None
 
 
 class Launch:
     """One run of a kernel."""
 
-    __slots__ = ("_handle", "_kind", "nth", "number")
+    __slots__ = ("_handle", "_kind", "nth", "number", "step")
 
-    def __init__(self, handle: Handle, number: int, nth: int, kind: Kind) -> None:
+    def __init__(self, handle: Handle, number: int, nth: int, step: int | None, kind: Kind) -> None:
         self._handle = handle
         self.number = number
         self.nth = nth
+        self.step = step
+        """Of a PyTorch training loop, from 0. It is inferred from the backward passes."""
         self._kind = kind
 
     @property
@@ -73,13 +78,33 @@ class Launch:
 
     @property
     def place(self) -> str | None:
-        """Where on the host it was launched from, such as `train.py:31`."""
+        """The host's line that asked for it, such as `train.py:31`; in a backward pass, the forward line."""
         return self._kind.place
 
     @property
     def nvtx(self) -> tuple[str, ...]:
         """The ranges around it, outermost first."""
         return tuple(self._kind.nvtx)
+
+    @property
+    def operator(self) -> str | None:
+        """Its framework's innermost, such as `aten::addmm`."""
+        return self._kind.operator
+
+    @property
+    def node(self) -> str | None:
+        """Of autograd, such as `SqrtBackward0`."""
+        return self._kind.node
+
+    @property
+    def module(self) -> str | None:
+        """Such as `layers.2`. The outermost module's path is empty."""
+        return self._kind.module
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that its arguments point into, in their order."""
+        return list(map(tensor_of, self._handle.native.tensors(self.number, True)))
 
     @property
     def arguments(self) -> list[Argument]:
@@ -117,7 +142,10 @@ class Filter:
     kernel: tuple[str, ...] = ()
     place: tuple[str, ...] = ()
     nvtx: tuple[str, ...] = ()
+    operator: tuple[str, ...] = ()
+    module: tuple[str, ...] = ()
     stream: tuple[int, ...] = ()
+    step: tuple[int, ...] = ()
 
 
 class Launches(Sequence[Launch]):
@@ -135,11 +163,24 @@ class Launches(Sequence[Launch]):
         kernel: str | None = None,
         place: str | None = None,
         nvtx: str | None = None,
+        operator: str | None = None,
+        module: str | None = None,
         stream: int | None = None,
+        step: int | None = None,
     ) -> "Launches":
-        """Those with this text in their kernel's signature, place or NVTX ranges, and on this stream."""
-        given = {"kernel": kernel, "place": place, "nvtx": nvtx, "stream": stream}
-        tests = {name: (*getattr(self._tests, name), it) for name, it in given.items() if it is not None}
+        """Those that pass every test that is given.
+
+        `kernel`, `place` and `nvtx` are text that the kernel's signature, the place or a range contains.
+        `operator` is the whole name of one, or of an autograd node. `module` is a class or a path, and stands
+        for the modules inside that too.
+        """
+        given = {"kernel": kernel, "place": place, "nvtx": nvtx, "operator": operator, "module": module}
+        numbers = {"stream": stream, "step": step}
+        tests = {
+            name: (*getattr(self._tests, name), it)
+            for name, it in (given | numbers).items()
+            if it is not None
+        }
         return Launches(self._handle, self._span, dataclasses.replace(self._tests, **tests))
 
     def bisect(self, predicate: Callable[[Launch], object]) -> Launch | None:
@@ -158,8 +199,9 @@ class Launches(Sequence[Launch]):
 
     def _among(self, span: range) -> Iterator[Launch]:
         def launches(batch: dict[str, Any]) -> Iterator[Launch]:
-            kinds = map(list(map(Kind._make, batch["kinds"])).__getitem__, batch["kind_indices"])
-            return map(Launch, itertools.repeat(self._handle), batch["numbers"], batch["nths"], kinds)
+            kinds = map([Kind(**it) for it in batch["kinds"]].__getitem__, batch["kind_indices"])
+            columns = batch["numbers"], batch["nths"], batch["steps"], kinds
+            return map(Launch, itertools.repeat(self._handle), *columns)
 
         return itertools.chain.from_iterable(map(launches, self._batches(span)))
 

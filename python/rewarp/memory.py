@@ -5,11 +5,12 @@ numpy is imported only when memory is read, so that `rewarp.snapshot()` brings n
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from ._handle import Handle
@@ -37,6 +38,27 @@ class Buffer:
         return (
             f"Buffer(address={self.address:#x}, bytes={self.bytes}, kind={self.kind!r}, name={self.name!r})"
         )
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One of PyTorch's, as its memory was allocated. An operator may have had a view of it."""
+
+    address: int
+    bytes: int
+    dtype: str | None
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    name: str | None = field(compare=False)
+    """Such as `layers.2.weight`, `layers.2.weight.grad` or `layers.2.weight.exp_avg`."""
+    role: str | None = field(compare=False)
+    """`parameter`, `buffer`, `gradient` or `optimizer_state`."""
+
+
+def tensor_of(fields: dict[str, Any]) -> Tensor:
+    layout = {name: tuple(fields[name]) for name in ("shape", "strides")}
+    return Tensor(**fields | layout | {"address": int(fields["address"], 16)})
 
 
 @dataclass(frozen=True)
@@ -100,45 +122,59 @@ class State:
         """In order of address. Listing them replays nothing."""
         return [Buffer(**it) for it in self._handle.native.buffers(self._launch, self._is_after)]
 
-    def _variable(self, name: str) -> Buffer:
-        variables = [it for it in self.buffers if it.name]
-        found = [it for it in variables if it.name == name]
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that are alive at the launch, in order of address."""
+        return list(map(tensor_of, self._handle.native.tensors(self._launch, False)))
+
+    def _named(self, name: str) -> Buffer | Tensor:
+        everything: list[Buffer | Tensor] = [*self.buffers, *self.tensors]
+        found = [it for it in everything if it.name == name]
         if len(found) > 1:
-            raise AddressError(f"several buffers have that name, so give one of {found}")
+            raise AddressError(f"there are several of that name, so give one of {found}")
         if not found:
-            names = sorted({str(it.name) for it in variables})[:20]
-            raise AddressError(f"there is no variable {name!r} {self}; the first are {names}")
+            names = difflib.get_close_matches(name, {it.name for it in everything if it.name}, 5, 0)
+            raise AddressError(f"there is no variable or tensor {name!r} {self}; the nearest are {names}")
         return found[0]
 
-    def _locate(self, what: Argument | Buffer | str | SupportsIndex) -> tuple[int, str | None]:
-        """An address, with the type of what is there if that is known."""
+    def _locate(self, what: Argument | Buffer | Tensor | SupportsIndex) -> tuple[int, int | None, str | None]:
+        """An address, with the size and type of what is there, as far as those are known."""
         if isinstance(what, Argument):
             if len(what.bytes) != 8 or what.type and not what.type.endswith("*"):
                 raise TypeError(f"that argument is no pointer: {what.type or what.bytes!r}")
-            return int.from_bytes(what.bytes, "little"), what.dtype
-        what = self._variable(what) if isinstance(what, str) else what
-        return what.address if isinstance(what, Buffer) else operator.index(what), None
+            return int.from_bytes(what.bytes, "little"), None, what.dtype
+        if isinstance(what, Tensor):
+            # A tensor may get its name late, but never another one.
+            if not any(it == what and len({it.name, what.name} - {None}) < 2 for it in self.tensors):
+                raise AddressError(f"{what} is not alive {self}; its address reads whatever is there")
+            return what.address, what.bytes, what.dtype
+        if isinstance(what, Buffer):
+            return what.address, what.bytes, None
+        return operator.index(what), None, None
 
     def read(
         self,
-        what: Argument | Buffer | str | SupportsIndex,
+        what: Argument | Buffer | Tensor | str | SupportsIndex,
         dtype: object = None,
         shape: int | Sequence[int] | None = None,
     ) -> Contents:
-        """Reads from a pointer argument, a buffer, a variable by its name, or an address.
+        """Reads a tensor, a buffer, either by its name, or from a pointer argument or an address.
 
-        `dtype` is numpy's or PyTorch's, or a name such as `bfloat16`. By default it is the argument's, or
-        else bytes. Without `shape`, it reads to the end of the buffer. Unless the result is `recorded` or
-        `verified`, it gives a `TrustWarning`.
+        A tensor has its own type, shape and strides, and an argument may have a type. Other memory is bytes,
+        up to the end of its buffer. `dtype` is numpy's or PyTorch's, or a name such as `bfloat16`; with that
+        or `shape`, elements come in the order of their addresses.
+
+        Unless the result is `recorded` or `verified`, it gives a `TrustWarning`.
         """
         import numpy
 
-        address, own_type = self._locate(what)
+        what = self._named(what) if isinstance(what, str) else what
+        address, size, own_type = self._locate(what)
         element = numpy_type((own_type or "uint8") if dtype is None else dtype)
         sizes = [-1] if shape is None else [operator.index(it) for it in numpy.ravel(shape)]
         if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
             raise ValueError(f"{shape} is not a shape")
-        size = None if -1 in sizes else math.prod(sizes) * element.itemsize
+        size = size if -1 in sizes else math.prod(sizes) * element.itemsize
         if not 0 <= address < ADDRESSES - (size or 0):
             raise AddressError(f"the memory at {address:#x} would lie outside the address space")
         memory, fields = self._handle.native.read(self._launch, self._is_after, address, size)
@@ -147,6 +183,12 @@ class State:
             raise ValueError(
                 f"the {raw.size} bytes at {address:#x} are no whole number of {element}; give a shape"
             )
-        array = raw.view(element.base).reshape([*sizes, *element.shape])
+        array: NDArray[Any]
+        if isinstance(what, Tensor) and own_type and dtype is None and shape is None:
+            array = numpy.ndarray(
+                what.shape, element, raw, strides=[it * element.itemsize for it in what.strides]
+            )
+        else:
+            array = raw.view(element.base).reshape([*sizes, *element.shape])
         warn_unless_exact(trust, f"the memory at {address:#x} {self}")
         return Contents(array, trust)

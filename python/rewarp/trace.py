@@ -8,13 +8,13 @@ from typing import Literal, SupportsIndex
 from . import _native, _program
 from ._handle import Handle
 from ._progress import Listener
-from .answers import Checked, Explanation, Place, checked_of, explanation_of
+from .answers import Checked, Diff, Explanation, Place, checked_of, diff_of, explanation_of
 from .debugger import Debugger
 from .errors import LaunchError
 from .launches import Filter, Launch, Launches
 
 LaunchName = Launch | SupportsIndex | str
-"""A launch, its number, or `KERNEL#N`, `last` or `fault`."""
+"""A launch, its number, or `KERNEL#N`, `NAME@STEP`, `last` or `fault`."""
 
 
 class Trace:
@@ -68,7 +68,7 @@ class Trace:
         return self._handle.native.resolve(launch if isinstance(launch, str) else str(operator.index(launch)))
 
     def launch(self, name: LaunchName) -> Launch:
-        """By its number, or as `KERNEL#N`, `last` or `fault`."""
+        """By its number, or as `KERNEL#N`, `NAME@STEP`, `last` or `fault`."""
         number = self._number(name)
         return Launches(self._handle, range(number, number + 1), Filter())[0]
 
@@ -83,6 +83,13 @@ class Trace:
         """Finds overruns, reads of unwritten memory, and other mistakes that need not fault."""
         number = None if launch is None else self._number(launch)
         return checked_of(*self._handle.native.check(number, seconds))
+
+    def diff(self, other: "Trace", *, tolerance: float | None = None, seconds: float | None = None) -> Diff:
+        """Where this run and another first part, and why. Both are replayed with this one's settings.
+
+        Floats count as equal if they differ by at most `tolerance` of their size.
+        """
+        return diff_of(*self._handle.native.diff(other._handle.native, tolerance, seconds))
 
     def debug(self, at: LaunchName | Place | None = None) -> Debugger:
         """Moves the trace's one debugger to a launch or a place; by default to the fault, or the end."""

@@ -5,7 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use rewarp::views::tensor_json;
 use rewarp_analysis::buffers::State;
+use rewarp_analysis::names::Context;
 use rewarp_image::debug::{Encoding, Scalar, short_name};
 use rewarp_replayer::Session;
 use rewarp_trace::Span;
@@ -42,6 +44,15 @@ pub fn buffers(session: &Session, launch: u64, after: bool) -> Result<Tree> {
         json!({ "address": span.start, "bytes": span.len, "kind": allocation.kind_name(), "name": name })
     });
     Ok(Tree(entries.collect()))
+}
+
+/// Those that a launch was given, or else all that are alive at it. Workspaces are left out.
+pub fn tensors(session: &Session, launch: u64, are_given: bool) -> Result<Tree> {
+    let Some((context, launch)) = Context::of_launch(session.trace(), launch)? else {
+        return Ok(Tree(json!([])));
+    };
+    let all = if are_given { context.arguments(&launch) } else { context.tensors() };
+    Ok(Tree(all.into_iter().filter(|it| it.layout.is_some()).map(tensor_json).collect()))
 }
 
 /// The fields of `rewarp.memory.Argument`, in its order.

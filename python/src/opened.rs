@@ -54,8 +54,13 @@ impl Opened {
 
     /// For an answer that must not depend on what was asked before. It gets the device to itself.
     pub fn new_session(&self) -> Result<Session> {
+        self.session_of(self.lend()?)
+    }
+
+    /// The file, for a new session on any thread. This trace's worker leaves the device to that.
+    pub fn lend(&self) -> Result<Trace> {
         rewarp_replayer::end_workers();
-        self.session_of(self.file.reopen()?)
+        Ok(self.file.reopen()?)
     }
 
     pub fn session(&mut self) -> Result<&mut Session> {

@@ -8,6 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rewarp::views;
 use rewarp_analysis::check::check;
+use rewarp_analysis::diff::{Both, Options, diff};
 use rewarp_analysis::explain::{Numeral, explain};
 use rewarp_replayer::{Budget, DeviceKind, LaunchSpec};
 use serde_json::json;
@@ -93,6 +94,10 @@ impl Trace {
         self.0.run(py, "list buffers", move |opened| memory::buffers(opened.session()?, launch, after))
     }
 
+    fn tensors(&self, py: Python<'_>, launch: u64, are_given: bool) -> PyResult<Tree> {
+        self.0.run(py, "list tensors", move |opened| memory::tensors(opened.session()?, launch, are_given))
+    }
+
     fn read(
         &self,
         py: Python<'_>,
@@ -122,6 +127,29 @@ impl Trace {
             let budget = time.map_or(session.budget(rewarp_races::USUAL_WORK), Budget::of_time);
             let checked = check(&mut session, launch, budget)?;
             Ok(answer(views::checked(&session, &checked)?))
+        })
+    }
+
+    fn diff(
+        &self,
+        py: Python<'_>,
+        other: &Trace,
+        tolerance: Option<f64>,
+        seconds: Option<f64>,
+    ) -> PyResult<(String, Tree)> {
+        if let Some(wrong) = tolerance.filter(|it| !it.is_finite() || *it < 0.0) {
+            return Err(PyValueError::new_err(format!("a tolerance is a share such as 1e-5, not {wrong}")));
+        }
+        let options = Options { tolerance, growth: false, time: duration(seconds)? };
+        let other = other.0.run(py, "diff", |opened| opened.lend())?;
+        self.0.run(py, "diff", move |opened| {
+            let (mut a, mut b) = (opened.new_session()?, opened.session_of(other)?);
+            let found = diff(&mut a, &mut b, options)?;
+            let traces = Both { a: a.trace(), b: b.trace() };
+            Ok(answer((
+                views::diff_lines(traces, &found, tolerance, true),
+                views::diff_json(traces, &found, tolerance),
+            )))
         })
     }
 

@@ -44,3 +44,23 @@ def test_a_good_run_has_no_failure(trace):
     why, checked = trace.explain(), trace.check("square#0")
     assert (why.failure, why.place, why.chain) == (None, None, ())
     assert (checked.findings, checked.examined) == (0, 1) and "not looked for" in str(checked)
+
+
+def test_diff_is_the_commands_answer():
+    paths = [recording("growth", "launches", count, status=1) for count in "35"]
+    with rewarp.open(paths[0]) as short, rewarp.open(paths[1]) as long:
+        found = short.diff(long)
+        assert f"{found}\n" == run(REWARP, "diff", *paths).stdout
+        assert found.parting is None and found.report["unpaired_calls"] == {"a": 0, "b": 2}
+        with pytest.raises(ValueError, match="tolerance"):
+            short.diff(long, tolerance=-1)
+
+
+def test_diff_leads_to_the_step_that_differs():
+    paths = [recording("two_runs", "simulate", *options) for options in [(), ("moved", "byte")]]
+    with rewarp.open(paths[0]) as a, rewarp.open(paths[1]) as b:
+        assert a.diff(a).parting is None
+        parting = a.diff(b).parting
+        assert (parting.reason, parting.launches) == ("input", (15, 15))
+        assert [it.value for it in parting.steps] == ["5", "5.5"]
+        assert b.debug(parting.steps[1].place).where().thread == (77, 0, 0)

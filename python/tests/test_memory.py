@@ -52,7 +52,7 @@ def test_memory_that_is_not_the_programs_is_refused(trace):
         (0, brain + 96, 1, "no allocation holds"),
         (0, 16, None, "no allocation holds 0x10"),
         (0, -1, None, "outside the address space"),
-        (0, "cals", None, "no variable 'cals'.*'calls'"),
+        (0, "cals", None, "no variable or tensor 'cals'.*'calls'"),
         ("last", brain, 1, "no allocation holds"),
     ]:
         with pytest.raises(rewarp.AddressError, match=message):

@@ -9,7 +9,7 @@ use rewarp_toolkit::{build, fetch_wheels, program, workspace};
 
 const TOOLS: [&str; 6] =
     ["hatchling==1.27.0", "ml-dtypes==0.5.3", "mypy==1.18.2", "numpy==2.2.6", "pip==25.2", "pytest==8.4.2"];
-const PROGRAMS: [&str; 4] = ["growth", "nan_masked_softmax", "short_memcpy", "typed_buffers"];
+const PROGRAMS: [&str; 5] = ["growth", "nan_masked_softmax", "short_memcpy", "two_runs", "typed_buffers"];
 
 fn run(command: &mut Command) {
     assert!(command.status().is_ok_and(|it| it.success()), "{command:?} failed");
@@ -45,6 +45,8 @@ fn the_installed_wheel_passes_its_tests() {
         let built = build(&program(&format!("{name}.cu")), &["-cudart", "shared", "-arch=sm_90", "-g", "-G"]);
         std::os::unix::fs::symlink(built, folder.join(name)).unwrap();
     }
+    let mock = build(&program("mock_torch.c"), &["-cudart", "none", "-shared", "-Xcompiler", "-fPIC"]);
+    std::os::unix::fs::symlink(mock, folder.join("mock_torch")).unwrap();
     let tests = workspace().join("python/tests");
     run(module("pytest").args(["-q", "-p", "no:cacheprovider", "--basetemp", "tests"]).arg(tests));
 }

@@ -50,6 +50,11 @@ def compare(path: str) -> None:
         assert torch.equal(read.torch(), tensor), name
         print(name, read.array.dtype, read.trust)
 
+    for name, path in [("weight", "0.weight"), ("grad", "2.weight.grad")]:
+        assert torch.equal(end.after.read(path).torch(), saved[name][1]), path
+    products = trace.launches.filter(step=5, module="0", operator="aten::addmm")
+    assert products and "0.weight" in [it.name for launch in products for it in launch.tensors]
+
     address, weight = saved["weight"]
     first = trace.launches[end.number :].bisect(
         lambda it: not it.after.read(address, weight.dtype, weight.shape).torch().isfinite().all()

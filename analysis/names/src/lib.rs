@@ -20,7 +20,7 @@ pub use element::{Element, in_index_order};
 const FRAMEWORKS: [&dyn Framework; 2] = [&pytorch::PyTorch, &jax::Jax];
 const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Names {
     /// It is inferred: the passes of the loop that calls a backward pass, counted from 0.
     pub step: Option<u64>,
@@ -36,7 +36,7 @@ pub struct Names {
 }
 
 /// What a framework makes of a launch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Operation {
     /// The innermost, as the framework's profiler has it, such as `aten::addmm`.
     pub operator: Option<String>,
@@ -48,7 +48,7 @@ pub struct Operation {
     pub is_compiled: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Line {
     pub file: String,
     pub line: u32,

@@ -215,7 +215,7 @@ impl<'a> Follower<'a> {
         Ok(Follower::in_context(trace.catalog(), Context::before(trace, trace.start())?))
     }
 
-    fn in_context(catalog: &'a Catalog, context: Context) -> Self {
+    pub fn in_context(catalog: &'a Catalog, context: Context) -> Self {
         Follower { catalog, context, namer: Namer::new(catalog), places: HashMap::new() }
     }
 
@@ -233,7 +233,7 @@ impl<'a> Follower<'a> {
         self.context.site.is_some_and(|it| !self.catalog.sites.site(it).python.is_empty())
     }
 
-    fn place(&mut self, kernel: KernelId) -> Option<&str> {
+    pub fn place(&mut self, kernel: KernelId) -> Option<&str> {
         let site = self.context.site?;
         self.places.entry((site, kernel)).or_insert_with(|| place(self.catalog, site, kernel)).as_deref()
     }

@@ -34,7 +34,7 @@ pub enum Caller {
 }
 
 /// What PyTorch calls a module.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Layer {
     /// From the outermost one, whose own is empty.
     pub path: String,
@@ -94,7 +94,7 @@ pub struct Site {
     pub python: Vec<FrameId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NvtxRange {
     /// `None` is the default domain.
     pub domain: Option<String>,
