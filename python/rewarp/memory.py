@@ -42,7 +42,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Tensor:
-    """One of PyTorch's, as its memory was allocated. An operator may have had a view of it."""
+    """One of PyTorch's, as its memory was allocated. An operator may have had a view of it.
+
+    A Kokkos View is one too, but has no `dtype`, and its shape is not known.
+    """
 
     address: int
     bytes: int
@@ -53,11 +56,11 @@ class Tensor:
     name: str | None = field(compare=False)
     """Such as `layers.2.weight`, `layers.2.weight.grad` or `layers.2.weight.exp_avg`."""
     role: str | None = field(compare=False)
-    """`parameter`, `buffer`, `gradient` or `optimizer_state`."""
+    """`parameter`, `buffer`, `gradient`, `optimizer_state` or `view`."""
 
 
 def tensor_of(fields: dict[str, Any]) -> Tensor:
-    layout = {name: tuple(fields[name]) for name in ("shape", "strides")}
+    layout = {name: tuple(fields[name] or ()) for name in ("shape", "strides")}
     return Tensor(**fields | layout | {"address": int(fields["address"], 16)})
 
 

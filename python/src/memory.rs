@@ -52,7 +52,7 @@ pub fn tensors(session: &Session, launch: u64, are_given: bool) -> Result<Tree> 
         return Ok(Tree(json!([])));
     };
     let all = if are_given { context.arguments(&launch) } else { context.tensors() };
-    Ok(Tree(all.into_iter().filter(|it| it.layout.is_some()).map(tensor_json).collect()))
+    Ok(Tree(all.into_iter().filter(|it| !it.is_workspace()).map(tensor_json).collect()))
 }
 
 /// The fields of `rewarp.memory.Argument`, in its order.

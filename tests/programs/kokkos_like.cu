@@ -55,15 +55,29 @@ template <class... Arguments> void tell(const char *name, Arguments... arguments
     if (void *function = tool ? dlsym(tool, name) : nullptr) ((void (*)(Arguments...))function)(arguments...);
 }
 
+namespace Kokkos {
 template <class Body> __global__ void cuda_parallel_launch(const Body body) { body(); }
+}  // namespace Kokkos
+
+struct SpaceHandle {
+    char name[64];
+};
+
+static int *allocate(const char *label, uint64_t size) {
+    constexpr size_t kHeader = 128;
+    char *start;
+    cudaMalloc(&start, kHeader + size);
+    tell("kokkosp_allocate_data", SpaceHandle{"Cuda"}, label, start, size);
+    return (int *)(start + kHeader);
+}
 
 template <class Body> void parallel_for(const char *label, Body body) {
     uint64_t id = 0;
     tell("kokkosp_begin_parallel_for", label, 0u, &id);
-    cuda_parallel_launch<<<1, 1>>>(body);
+    Kokkos::cuda_parallel_launch<<<1, 1>>>(body);
     tell("kokkosp_end_parallel_for", id);
 }
-#line 67 "kokkos_like.cu"
+#line 81 "kokkos_like.cu"
 
 int main() {
     const char *path = getenv("KOKKOS_TOOLS_LIBS");
@@ -73,8 +87,7 @@ int main() {
     tell("kokkosp_request_tool_settings", 1u, settings);
     printf("%s\n", !tool ? "no tool" : settings[0] ? "fences" : "no fences");
 
-    int *columns, *rows;
-    cudaMalloc(&columns, 256), cudaMalloc(&rows, 256);
+    int *columns = allocate("columns", 256), *rows = allocate("rows", 256), result;
     View<int **, LayoutLeft> left{{columns, {{2, 3}, 4}}};
     View<int **, LayoutRight> right{{rows, {{2, 3}, 5}}};
     View<int **, Hidden> narrow{{rows, {{6, 3}, 5}}}, unclear{{rows, {{2, 3}, 5}}};
@@ -91,5 +104,5 @@ int main() {
         int sum = *left.m_map.m_impl_handle + *right.m_map.m_impl_handle + *mapped.m_ptr.m_handle;  // SHOW
         *rows = sum + *narrow.m_map.m_impl_handle + *unclear.m_map.m_impl_handle;
     });
-    return cudaDeviceSynchronize();
+    return cudaMemcpy(&result, rows + 7, sizeof result, cudaMemcpyDeviceToHost);
 }

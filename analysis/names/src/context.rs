@@ -120,8 +120,7 @@ impl Context {
     /// Those that a launch's parameters point into, in their order. Workspaces are left out.
     pub fn arguments(&self, launch: &Launch) -> Vec<&Tensor> {
         let mut all = Vec::new();
-        for tensor in launch.words().filter_map(|word| self.tensor_at(word)).filter(|it| it.layout.is_some())
-        {
+        for tensor in launch.words().filter_map(|word| self.tensor_at(word)).filter(|it| !it.is_workspace()) {
             all.extend((!all.contains(&tensor)).then_some(tensor));
         }
         all

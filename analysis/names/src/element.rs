@@ -9,12 +9,16 @@ use serde::Serialize;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Element {
     pub tensor: Tensor,
+    /// In a View, whose layout is not known, it counts bytes.
     pub index: Vec<u64>,
 }
 
 impl Element {
     /// `None` for an address between the elements or after them, or in a block that has no layout.
     pub fn of(tensor: &Tensor, address: u64) -> Option<Element> {
+        if tensor.is_view() && tensor.block.contains(address) {
+            return Some(Element { tensor: tensor.clone(), index: vec![address - tensor.block.start] });
+        }
         let layout =
             tensor.layout.as_ref().filter(|it| it.bytes().is_some() && tensor.span().contains(address))?;
         let mut rest = (address - tensor.block.start) / layout.dtype.describe()?.1;
@@ -33,6 +37,7 @@ impl Element {
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.index[..] {
+            [byte] if self.tensor.is_view() => write!(f, "byte {byte} of {}", self.tensor),
             [] => write!(f, "{}", self.tensor),
             _ => write!(f, "element {:?} of {}", self.index, self.tensor),
         }

@@ -7,6 +7,7 @@ mod choice;
 mod context;
 mod element;
 mod jax;
+mod kokkos;
 mod pytorch;
 
 use rewarp_trace::{Catalog, Frame, KernelId, Layer, NvtxRange, SiteId, Source};
@@ -17,7 +18,7 @@ pub use choice::{Choice, Missing};
 pub use context::Context;
 pub use element::{Element, in_index_order};
 
-const FRAMEWORKS: [&dyn Framework; 2] = [&pytorch::PyTorch, &jax::Jax];
+const FRAMEWORKS: [&dyn Framework; 3] = [&pytorch::PyTorch, &jax::Jax, &kokkos::Kokkos];
 const PYTHON_LIBRARIES: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python3", "<frozen "];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]

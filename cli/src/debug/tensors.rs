@@ -28,7 +28,10 @@ impl Prompt {
         tensors.into_iter().try_for_each(|it| {
             let (layout, strides) =
                 it.layout.as_ref().map(|it| (it.to_string(), format!("{:?}", it.strides))).unzip();
-            let (layout, strides) = (layout.unwrap_or("workspace".into()), strides.unwrap_or_default());
+            let (layout, strides) = (
+                layout.unwrap_or(if it.is_view() { "View" } else { "workspace" }.into()),
+                strides.unwrap_or_default(),
+            );
             let (span, name) = (it.span(), it.name.as_ref().map_or("", |it| &it.path));
             say(format!("{:<#18x} {:>12}  {layout:<28} {strides:<22} {name}", span.start, span.len)
                 .trim_end())

@@ -83,8 +83,11 @@ fn element_of(trace: &Trace, link: &Link) -> Option<Element> {
     else {
         return None;
     };
+    let catalog = trace.catalog();
+    let may_have_tensors =
+        catalog.sites.has_python() || catalog.kernels.iter().any(|it| it.name.contains("Kokkos"));
     match link.spot {
-        _ if !trace.catalog().sites.has_python() => None,
+        _ if !may_have_tensors => None,
         Spot::Thread(ref place) => names::element_at(trace, place.launch, span.start),
         Spot::Event { launch, .. } => {
             Context::of_transfer(trace, launch, span.start).ok()??.element_at(span.start)

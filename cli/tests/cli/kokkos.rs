@@ -58,3 +58,12 @@ fn a_view_takes_indices_if_its_layout_is_certain() {
         assert!(run.errors.contains(error), "{run:#?}");
     }
 }
+
+#[test]
+fn launches_and_views_go_by_their_labels() {
+    let case = Recording::of(&[], &built(), &[]);
+    let shown = case.debug(&["--launch", "fill#2"], &["info tensors all"]);
+    assert_in_order(&shown, &["launch 2 ", "256  View", "columns", "256  View", "rows"]);
+    let explained = case.text("explain", &["--value", "12"], 0);
+    assert_in_order(&explained, &["launched by fill", "byte 28 of the View rows"]);
+}

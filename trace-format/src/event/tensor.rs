@@ -42,6 +42,8 @@ pub enum TensorRole {
     Buffer,
     Gradient,
     OptimizerState,
+    /// Of Kokkos, which tells only its label. It has an allocation to itself.
+    View,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +108,14 @@ impl fmt::Display for Layout {
 }
 
 impl Tensor {
+    pub fn is_view(&self) -> bool {
+        self.name.as_ref().is_some_and(|it| it.role == TensorRole::View)
+    }
+
+    pub fn is_workspace(&self) -> bool {
+        self.layout.is_none() && !self.is_view()
+    }
+
     /// The part of the block that was asked for.
     pub fn span(&self) -> Span {
         let bytes = self.layout.as_ref().and_then(Layout::bytes);
@@ -116,7 +126,12 @@ impl Tensor {
 /// Such as `the float32[64, 3] parameter fc.weight`.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(layout) = &self.layout else { return write!(f, "a workspace of {} bytes", self.block.len) };
+        let Some(layout) = &self.layout else {
+            return match &self.name {
+                Some(name) => write!(f, "the View {}", name.path),
+                None => write!(f, "a workspace of {} bytes", self.block.len),
+            };
+        };
         let Some(TensorName { path, role }) = &self.name else {
             return write!(f, "the {layout} tensor at {:#x}", self.block.start);
         };
@@ -125,6 +140,7 @@ impl fmt::Display for Tensor {
             TensorRole::Buffer => "buffer",
             TensorRole::Gradient => "gradient",
             TensorRole::OptimizerState => "optimiser state",
+            TensorRole::View => "View",
         };
         write!(f, "the {layout} {role} {path}")
     }

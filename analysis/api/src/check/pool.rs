@@ -42,7 +42,7 @@ pub struct Doubt {
 impl Pool {
     pub fn new(context: Context) -> Pool {
         let mut used = SpanSet::default();
-        context.tensors().iter().for_each(|it| used.insert(it.block));
+        context.tensors().iter().filter(|it| !it.is_view()).for_each(|it| used.insert(it.block));
         Pool { context, freed: Tensors::default(), used }
     }
 
@@ -56,8 +56,10 @@ impl Pool {
             Event::Caller(caller) => {
                 if let Caller::Tensors(changes) = caller {
                     for change in changes {
-                        if let TensorChange::Made(Tensor { block, .. }) = *change {
-                            self.used.insert(allocation_at(block.start).unwrap_or(block));
+                        if let TensorChange::Made(tensor @ Tensor { block, .. }) = change
+                            && !tensor.is_view()
+                        {
+                            self.used.insert(allocation_at(block.start).unwrap_or(*block));
                         }
                     }
                 }

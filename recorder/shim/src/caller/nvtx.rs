@@ -103,7 +103,7 @@ pub(super) fn intern(name: String) -> Handle {
 
 /// # Safety
 /// `text` is null, or a string of `wchar_t` if `WIDE` and of `char` if not.
-pub(super) unsafe fn read<const WIDE: bool>(text: *const c_void) -> String {
+pub unsafe fn read<const WIDE: bool>(text: *const c_void) -> String {
     if text.is_null() {
         return String::new();
     }

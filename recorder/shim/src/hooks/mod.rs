@@ -11,6 +11,7 @@ mod array;
 mod context;
 mod copy;
 mod graph;
+mod kokkos;
 mod launch;
 mod loaders;
 mod managed;
