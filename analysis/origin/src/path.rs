@@ -126,6 +126,24 @@ impl Block {
         inputs
     }
 
+    /// [`Block::deciding_inputs`] behind a condition. Compilers turn a comparison into 0 or 1, and join such flags with an or.
+    fn inputs_of_condition(&self, step: &Step) -> Vec<Input> {
+        let (mut inputs, at) = (self.deciding_inputs(step), step.node.at);
+        let is_set = |input: &Input| input.value.is_some_and(|it| it.bits != 0);
+        let is_fixed = |input: &Input| {
+            matches!(input.from, From::End(crate::End::Constant))
+                || input.node().is_some_and(|it| self.is_constant(it))
+        };
+        let decoded = self.decoded(at);
+        if decoded.is(Special::Disjunction) && inputs.iter().any(|it| is_set(it) && !is_fixed(it)) {
+            inputs.retain(|it| it.value.is_none() || is_set(it));
+        }
+        if decoded.kind == Kind::Select && inputs.iter().all(is_fixed) {
+            inputs.extend(decoded.condition.into_iter().flat_map(|it| self.predicate(at, it)));
+        }
+        inputs
+    }
+
     pub fn is_constant(&self, node: Node) -> bool {
         self.decoded(node.at).kind == Kind::Move
             && self.inputs(node, None).iter().all(|it| matches!(it.from, From::End(crate::End::Constant)))
@@ -149,7 +167,11 @@ impl Block {
         let mut slice = Slice { steps: vec![(start, None)], leaves: Vec::new() };
         let (mut seen, mut pending, mut constants) = (HashSet::from([start.node]), VecDeque::from([0]), 0);
         while let Some(user) = pending.pop_front().filter(|_| slice.leaves.len() < MAX_LEAVES) {
-            for input in self.deciding_inputs(&slice.steps[user].0) {
+            let inputs = match start.node.part {
+                Part::Condition => self.inputs_of_condition(&slice.steps[user].0),
+                _ => self.deciding_inputs(&slice.steps[user].0),
+            };
+            for input in inputs {
                 match input.from {
                     From::Node(node) if slice.steps.len() < nodes && seen.insert(node) => {
                         pending.push_back(slice.steps.len());

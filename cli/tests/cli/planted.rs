@@ -326,6 +326,27 @@ fn a_bad_64_bit_index_is_followed_by_its_lower_half_in_machine_code() {
 }
 
 #[test]
+fn a_condition_made_of_flags_is_followed_by_the_one_that_is_set() {
+    let text = r#"#include <cassert>
+    __global__ void look(const int *label, const int *other) {
+        int is_bad;
+        asm volatile("{ .reg .pred p; setp.ge.s32 p, %1, 32000; selp.b32 %0, 1, 0, p; }" : "=r"(is_bad) : "r"(*label));
+        assert(!(is_bad | *other));
+    }
+    int main() {
+        int *p, label = 32005;
+        cudaMalloc(&p, 8), cudaMemcpy(p, &label, 4, cudaMemcpyDefault), cudaMemset(p + 1, 0, 4);
+        look<<<1, 1>>>(p, p + 1);
+        return cudaDeviceSynchronize() != 0;
+    }"#;
+    let program = build_text("flags.cu", text, &[OPTIMISED, &["-cudart", "shared"]].concat());
+    assert_in_order(
+        &Recording::of(&[], &program, &[]).text("explain", &[], 0),
+        &["loaded 32005", "from the host"],
+    );
+}
+
+#[test]
 fn an_assertion_is_given_by_its_text_in_a_build_with_no_lines() {
     let text = r#"#include <cassert>
     __global__ void look(int n) { assert(threadIdx.x < n && "too many threads"); }

@@ -37,6 +37,8 @@ pub enum Special {
     Product,
     /// A minimum or a maximum.
     Extremum,
+    /// The bitwise or of its sources.
+    Disjunction,
     Comparison {
         is_for_equality: bool,
     },

@@ -83,6 +83,7 @@ fn special_of(text: &Text) -> Option<Special> {
         }
         "stmatrix" | "wmma" => Special::MatrixStore,
         "mul" | "mad" | "fma" => Special::Product,
+        "or" => Special::Disjunction,
         "min" | "max" => Special::Extremum,
         "setp" | "set" => Special::Comparison { is_for_equality: text.has_any(&["eq", "ne", "equ", "neu"]) },
         _ if text.has("cas") => Special::CompareAndSwap,

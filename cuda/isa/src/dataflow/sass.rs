@@ -134,6 +134,17 @@ fn special_of(op: &sass::Instruction) -> Option<Special> {
         "UTMASTG" | "UTMAREDG" | "UBLKCP" | "UBLKRED" => Special::BulkStore,
         "WARPGROUP" => Special::ProductWait,
         "PRMT" => Special::Permutation,
+        // The tables of an or of two or three sources.
+        "LOP3"
+            if op
+                .operands()
+                .iter()
+                .rev()
+                .nth(1)
+                .is_some_and(|it| ["0xee", "0xfa", "0xfc", "0xfe"].contains(it)) =>
+        {
+            Special::Disjunction
+        }
         "FMUL" | "DMUL" | "HMUL2" | "FFMA" | "DFMA" | "HFMA2" | "IMAD" => Special::Product,
         opcode if opcode.contains("MNMX") => Special::Extremum,
         opcode if opcode.contains("ADD") => Special::Sum,
