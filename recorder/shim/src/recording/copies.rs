@@ -153,11 +153,10 @@ impl Recording {
                 let data = Data::Withheld { len: span.len, head: Vec::new() };
                 return self.log.event(Event::Write { to, data, origin });
             }
-            if self.results.tail.trouble.is_some() {
-                self.streaming.inputs.tell_once(
-                    "uploads outrun --disk-rate and the tail cannot take them (see --tail-memory and --tail-time), so \
-                     they slow the program down",
-                );
+            if let Some(trouble) = self.results.tail.trouble {
+                self.streaming.inputs.tell_once(&format!(
+                    "uploads outrun --disk-rate and the tail cannot take them, so they slow the program down: {trouble}"
+                ));
             }
         }
         self.inputs().work_with(stream, &bytes, |data| Event::Write { to, data, origin });

@@ -27,7 +27,7 @@ pub struct Direction {
     seen: SpanSet,
     /// The recording's age at which all is paid for. Withheld copies count too: inputs with gaps are of little use.
     paid: f64,
-    told: Vec<&'static str>,
+    told: Vec<String>,
 }
 
 impl Direction {
@@ -48,9 +48,9 @@ impl Direction {
     }
 
     /// The user hears at once what a long run will lack.
-    pub fn tell_once(&mut self, message: &'static str) {
-        if !self.told.contains(&message) {
-            self.told.push(message);
+    pub fn tell_once(&mut self, message: &str) {
+        if !self.told.iter().any(|it| it == message) {
+            self.told.push(message.into());
             tell(message);
         }
     }

@@ -273,7 +273,14 @@ impl Results<'_> {
             }
             regions.extend(others);
         }
-        let stride = regions.iter().map(count).sum::<usize>().div_ceil(MAX_PIECES).max(1);
+        let all = regions.iter().map(count).sum::<usize>();
+        let stride = all.div_ceil(MAX_PIECES).max(1);
+        // Listing the pieces takes the host a good part of that time, so it is asked for first.
+        if all == 0
+            || !self.state.footprints.time.spend(SECONDS.1 * (all / stride) as f64, TIME.0, TIME.1, now)
+        {
+            return None;
+        }
         let mut pieces = Vec::new();
         let regions = regions.into_iter().map(|region| {
             let sample = pieces_of(region).enumerate();
@@ -284,9 +291,6 @@ impl Results<'_> {
         });
         let regions: Vec<_> = regions.collect();
         let footprints = &mut self.state.footprints;
-        if pieces.is_empty() || !footprints.time.spend(SECONDS.1 * pieces.len() as f64, TIME.0, TIME.1, now) {
-            return None;
-        }
         let new_list = || PageList::new(driver(), MAX_PIECES).ok();
         let lists = footprints.spare_lists.pop().or_else(|| Some([new_list()?, new_list()?]))?;
         self.gpu.contexts.active()?.pages.as_ref()?.queue(&lists[0], &pieces, None, Some(stream)).ok()?;

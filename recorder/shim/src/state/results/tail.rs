@@ -29,6 +29,8 @@ const SPEEDS: (f64, f64, f64) = (1.2e12, 0.6e12, 25e9);
 const ADVANCE: f64 = 1.5;
 /// Checkpoints lie at least this many seconds apart, and take at most this share of the tail's time, unless room is short.
 const CHECKPOINT_SPACING: (f64, f64) = (0.1, 0.2);
+/// Beside inputs, results get this many times the share of doubtful ones. The rest is for the inputs and their checkpoints.
+const BESIDE_INPUTS: f64 = 2.0;
 const MAX_RECORDS: usize = 1 << 16;
 
 #[derive(Clone)]
@@ -126,7 +128,10 @@ pub struct Tail {
     speed: Option<f64>,
     time: Allowance,
     doubtful: Doubtful,
+    beside_inputs: Doubtful,
     pause: Pause,
+    /// Its memory was chosen for less than it needs now. It begins again once that has been given back.
+    is_outgrown: bool,
     /// It is being written out, so nothing may be added.
     pub is_frozen: bool,
     /// Why there is none, if one is needed.
@@ -175,6 +180,7 @@ impl Tail {
         if self.is_frozen
             || self.pause.is_on(now)
             || wanted.is_doubtful && !self.doubtful.admits(seconds, wanted.share, now)
+            || self.is_for_inputs && !self.admits_beside_inputs(seconds, wanted.share, now)
         {
             return;
         }
@@ -189,6 +195,19 @@ impl Tail {
         }
     }
 
+    /// Without results a replay drifts, but without the tail an input slows the program severalfold. So results must not
+    /// stop it, by their own copies or by the checkpoints that they make due.
+    fn admits_beside_inputs(&mut self, seconds: f64, share: f64, now: f64) -> bool {
+        let checkpoints =
+            self.state_len as f64 / self.room_between_checkpoints().max(self.largest).max(1) as f64;
+        self.beside_inputs.admits(seconds * (1.0 + checkpoints), BESIDE_INPUTS * share, now)
+    }
+
+    /// The older checkpoint must last until the next but one replaces it.
+    fn room_between_checkpoints(&self) -> u64 {
+        self.wanted_len.saturating_sub(2 * self.state_len + 4 * self.largest) / 2
+    }
+
     /// Gives the moves of the next batch, unless the input has to go to the disk. The tail takes one only if it
     /// then still has a checkpoint before it, since nothing else can stand in for an input.
     pub fn add_input(
@@ -199,10 +218,14 @@ impl Tail {
         share: f64,
         now: f64,
     ) -> Option<Vec<Move>> {
+        // What results have cost so far is no reason to refuse inputs.
+        if !std::mem::replace(&mut self.is_for_inputs, true) {
+            (self.pause, self.time) = Default::default();
+        }
         if self.is_frozen || self.pause.is_on(now) {
             return None;
         }
-        (self.largest, self.is_for_inputs) = (self.largest.max(span.len), true);
+        self.largest = self.largest.max(span.len);
         // One that is refused counts too, so that a checkpoint falls due.
         self.since_checkpoint += span.len;
         let memory = memory.as_mut().filter(|_| self.is_running())?;
@@ -220,12 +243,11 @@ impl Tail {
     }
 
     pub fn wants_checkpoint(&self, now: f64, is_closing: bool) -> bool {
-        // The older checkpoint must last until the next but one replaces it.
-        let room = self.wanted_len.saturating_sub(2 * self.state_len + 4 * self.largest) / 2;
+        let room = self.room_between_checkpoints();
         let is_due = !self.is_running()
             || is_closing
             || self.since_checkpoint > 0 && (now >= self.next_checkpoint || self.since_checkpoint >= room);
-        self.largest > 0 && !self.is_frozen && !self.pause.is_on(now) && is_due
+        self.largest > 0 && !self.is_frozen && !self.is_outgrown && !self.pause.is_on(now) && is_due
     }
 
     /// True if it has been queued.
@@ -240,6 +262,11 @@ impl Tail {
     ) -> bool {
         let (mut memory, len) = (memory(), state.spans.iter().map(|span| span.len).sum::<u64>());
         let least = 2 * len + 6 * self.largest;
+        if memory.as_ref().is_some_and(|it| it.device.is_some() && it.addresses.len < least) {
+            self.reset();
+            self.is_outgrown = true;
+            return false;
+        }
         if memory.is_none() && !self.is_running() {
             (*memory, self.next) =
                 (Memory::new(context, batches.waiter.clone(), budget, least, self.is_for_inputs), 0);
@@ -367,7 +394,9 @@ impl Tail {
             self.stop("the program needed its memory", now);
         }
         // Unpinning waits for the GPU, so the host's memory stays.
-        memory.take_if(|it| self.pause.is_on(now) && it.device.is_some() && !it.is_in_use());
+        let is_idle = self.is_outgrown || self.pause.is_on(now);
+        memory.take_if(|it| is_idle && it.device.is_some() && !it.is_in_use());
+        self.is_outgrown &= memory.is_some();
     }
 
     /// The records whose bytes are all there, oldest first. No batch may begin meanwhile.
