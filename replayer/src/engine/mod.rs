@@ -43,6 +43,9 @@ pub use trust::Verdict;
 pub use verify::{Examination, Report};
 pub use watching::{Touch, Watched};
 
+/// Of sending a span to the worker, and its hash back.
+const HASHED_SPAN: Work = Work(2000);
+
 pub struct ReplayEngine<'a> {
     pub trace: &'a Trace,
     pub device: Box<dyn Device>,
@@ -211,6 +214,7 @@ impl<'a> ReplayEngine<'a> {
     /// Those that are not mapped have the hash of zeros. It gives the state's divergence too.
     pub fn hash_spans(&mut self, spans: &[Span]) -> Result<(Vec<u64>, Option<Divergence>), Error> {
         self.charge_for_all_memory();
+        self.meter.charge(Work(HASHED_SPAN.0 * spans.len() as u64));
         let is_mapped = |span: &Span| self.state.space.mapped.covers(*span);
         let mapped = Vec::from_iter(spans.iter().copied().filter(is_mapped));
         let mut hashes = self.device.hash(&mapped)?.into_iter();

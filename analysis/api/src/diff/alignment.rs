@@ -48,10 +48,11 @@ pub fn next_moves(keys: Both<&VecDeque<Key>>, surplus: i64, moves: &mut Vec<Move
     let longer = if surplus > 0 { Run::A } else { Run::B };
     let skipping = |run, own: usize, others| if run == Run::A { (own, others) } else { (others, own) };
     let meet = |(i, j): (usize, usize), count, is_same: fn(Key, Key) -> bool| {
-        (i, j) == (a.len(), b.len())
-            || i < a.len()
-                && j < b.len()
-                && a.range(i..).zip(b.range(j..)).take(count).all(|(&a, &b)| is_same(a, b))
+        let Some((left, others)) = a.len().checked_sub(i).zip(b.len().checked_sub(j)) else { return false };
+        // In a loop the last call or two of a run are like many others, so reaching them must not skip most of its rest.
+        let (ending, rest) = if left < others { (a.len(), left) } else { (b.len(), others) };
+        (left == others || rest >= count || rest > 0 && 2 * rest >= ending)
+            && a.range(i..).zip(b.range(j..)).take(count).all(|(&a, &b)| is_same(a, b))
     };
     if first.is_like(other) {
         // A loop may have one more turn, in which only the parameters show.

@@ -304,8 +304,12 @@ impl Pass<'_> {
             }
         }
         let both = Both::of(|run| self.results[run].0.get(&launches[run])).if_both();
+        // How much the recorder took depends on timing, so only pieces of equal sizes can be compared.
         Ok(both.is_some_and(|Both { a, b }| {
-            !a.pieces.iter().map(|it| &it.1).eq(b.pieces.iter().map(|it| &it.1))
+            let pairs = || a.pieces.iter().zip(&b.pieces).map(|(a, b)| (&a.1, &b.1));
+            a.pieces.len() == b.pieces.len()
+                && pairs().all(|(a, b)| a.size() == b.size())
+                && pairs().any(|(a, b)| a != b)
         }))
     }
 

@@ -26,8 +26,8 @@ const GALLOP: Cut = 4;
 const NEAR: Cut = 8192;
 /// After so many excuses, or so much work among them, the search leaps to the next recorded difference.
 const MAX_EXCUSES: u32 = 1024;
-const EXCUSING_WORK: Work = Work::seconds(10);
-const LEAST_EXCUSES: u32 = 32;
+const EXCUSING_WORK: Work = Work::seconds(3);
+const LEAST_EXCUSES: u32 = 2;
 const MAX_BASELINES: usize = 512;
 const MAX_CLEARED: usize = 1 << 20;
 const SAMPLES: u64 = 24;
@@ -160,19 +160,19 @@ impl Search<'_> {
         Ok(0)
     }
 
-    /// If a long run shows no difference before an input does, its start need not be replayed.
+    /// If a long run's outputs agree until an input differs, its start need not be replayed.
     fn try_first_input(&mut self) -> Result<()> {
         let Pairing { inputs, outputs, other_results, .. } = self.pairing;
         let Some(input) = inputs.first().filter(|it| it.cut > self.frontier + NEAR) else { return Ok(()) };
-        let has_earlier = outputs
-            .iter()
-            .map(|it| it.cut)
-            .chain(other_results.iter().map(|pair| 2 * pair))
-            .any(|it| it < input.cut);
+        let is_agreed = input.agreed > self.frontier && input.agreed + NEAR >= input.cut;
+        // Recorded results can hold a kernel's scratch too, so an output that is equal long after them outweighs them.
+        let has_earlier = outputs.iter().any(|it| it.cut < input.cut)
+            || other_results
+                .iter()
+                .any(|pair| 2 * pair < input.cut && !(is_agreed && 2 * pair + NEAR < input.agreed));
         let has_succeeded = |run: Run| {
             recorded_fault(self.runs.sessions[run].trace().catalog()).is_none_or(|it| it.1 > input.at[run])
         };
-        let is_agreed = input.agreed > self.frontier && input.agreed + NEAR >= input.cut;
         let cut = if is_agreed { input.agreed } else { input.cut };
         if has_earlier
             || !Run::BOTH.into_iter().all(has_succeeded)
