@@ -12,6 +12,8 @@ const MAX_MIXED: usize = 64;
 const CONFIRMING: usize = 16;
 /// So many repeats of a call are told from it by their details.
 const MAX_REPEATS: usize = 4;
+/// Where it is not known how many calls each run must give. Otherwise a loop would slip by a turn for one more pair.
+const SKIP_COST: i32 = 2;
 /// A queue that is shorter than this has all the rest of its run.
 pub const LOOKAHEAD: usize = MAX_SKIP + CONFIRMING;
 
@@ -31,8 +33,8 @@ impl Key {
     }
 
     /// Calls of one kind that stand in each other's place are paired too, if nothing better is.
-    fn score(self, other: Key) -> u32 {
-        u32::from(self.kind == other.kind) + 3 * u32::from(self.is_like(other)) + u32::from(self == other)
+    fn score(self, other: Key) -> i32 {
+        i32::from(self.kind == other.kind) + 3 * i32::from(self.is_like(other)) + i32::from(self == other)
     }
 }
 
@@ -67,27 +69,33 @@ pub fn next_moves(keys: Both<&VecDeque<Key>>, surplus: i64, moves: &mut Vec<Move
     let one_sided = (MAX_MIXED..=MAX_SKIP).flat_map(|all| [(all, 0), (0, all)]);
     let mut skips = mixed.chain(one_sided).map(|(own, others)| skipping(longer, own, others));
     match skips.find(|&skips| meet(skips, CONFIRMING, Key::is_like)) {
-        Some(lens) => align(keys, lens, moves),
+        Some(lens) => align(keys, lens, 0, moves),
         None => {
-            align(keys, (a.len().min(MAX_MIXED), b.len().min(MAX_MIXED)), moves);
+            align(keys, (a.len().min(MAX_MIXED), b.len().min(MAX_MIXED)), SKIP_COST, moves);
             // The later moves were chosen with too little in view.
             moves.truncate(moves.len().div_ceil(2));
         }
     }
 }
 
-/// The moves with the best score for so many calls of each queue.
-fn align(Both { a, b }: Both<&VecDeque<Key>>, (rows, columns): (usize, usize), moves: &mut Vec<Move>) {
+/// The moves with the best score for so many calls of each queue. Skips after the last pair cost nothing.
+fn align(
+    Both { a, b }: Both<&VecDeque<Key>>,
+    (rows, columns): (usize, usize),
+    skip_cost: i32,
+    moves: &mut Vec<Move>,
+) {
     let mut best = vec![vec![0; columns + 1]; rows + 1];
     for (i, j) in (0..rows).rev().flat_map(|i| (0..columns).rev().map(move |j| (i, j))) {
-        best[i][j] = (best[i + 1][j + 1] + a[i].score(b[j])).max(best[i + 1][j]).max(best[i][j + 1]);
+        best[i][j] =
+            (best[i + 1][j + 1] + a[i].score(b[j])).max(best[i + 1][j].max(best[i][j + 1]) - skip_cost);
     }
     let (mut i, mut j) = (0, 0);
     while i < rows || j < columns {
         let score = if i < rows && j < columns { a[i].score(b[j]) } else { 0 };
         let next = match () {
             () if score > 0 && best[i][j] == best[i + 1][j + 1] + score => None,
-            () if i < rows && best[i][j] == best[i + 1][j] => Some(Run::A),
+            () if j == columns || i < rows && best[i][j] == best[i + 1][j] - skip_cost => Some(Run::A),
             () => Some(Run::B),
         };
         (i, j) = (i + usize::from(next != Some(Run::B)), j + usize::from(next != Some(Run::A)));
