@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <cupti.h>
+#include <initializer_list>
 
 static std::atomic<long> kernels;
 
@@ -16,8 +17,9 @@ static void CUPTIAPI give_buffer(uint8_t **buffer, size_t *size, size_t *max_rec
 
 static bool is_the_recorders(const CUpti_Activity *record) {
     const char *name = reinterpret_cast<const CUpti_ActivityKernel9 *>(record)->name;
-    return !strcmp(name, "hash_pages") || !strcmp(name, "copy_pages") || !strcmp(name, "move_spans") ||
-           !strcmp(name, "rewarp_merge") || !strcmp(name, "rewarp_update");
+    for (const char *own : {"hash_pages", "copy_pages", "move_spans", "find_nonzero", "sketch_span", "rewarp_merge", "rewarp_update"})
+        if (!strcmp(name, own)) return true;
+    return false;
 }
 
 static void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
