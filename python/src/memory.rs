@@ -1,7 +1,10 @@
 //! Buffers and their contents.
 
+use std::io::Write;
+use std::sync::mpsc::sync_channel;
 use std::sync::{Mutex, PoisonError};
 
+use memmap2::{Advice, MmapMut};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -18,7 +21,7 @@ use crate::objects::{Number, Tree, trust};
 
 /// Memory that numpy takes without a copy. An array keeps this object alive, and Rust never touches the bytes again.
 #[pyclass(frozen, module = "rewarp._native")]
-pub struct Bytes(Mutex<Vec<u8>>);
+pub struct Bytes(Mutex<MmapMut>);
 
 #[pymethods]
 impl Bytes {
@@ -93,12 +96,16 @@ pub fn read(
     let state = State::of(session, launch, after)?;
     let span = len.map_or_else(|| state.rest_of_buffer(address), |len| Ok(Span::new(address, len)))?;
     state.require(span)?;
-    let mut bytes = Vec::new();
     let too_large = |_| Failure(PyMemoryError::new_err(format!("there is no room for {} bytes", span.len)));
-    bytes.try_reserve_exact(span.len as usize).map_err(too_large)?;
+    let mut bytes = MmapMut::map_anon(span.len as usize).map_err(too_large)?;
+    // Getting small pages would take longer than filling them. It is only a hint.
+    let _ = bytes.advise(Advice::HugePage);
     let trusts = state.trust(session, &[span])?;
-    for piece in state.read(session, span) {
-        bytes.extend_from_slice(&piece?);
-    }
+    // Another thread takes the page faults, while this one waits for the next piece.
+    std::thread::scope(|scope| {
+        let ((sender, pieces), mut rest) = (sync_channel::<Vec<u8>>(1), &mut bytes[..]);
+        scope.spawn(move || pieces.iter().try_for_each(|piece| rest.write_all(&piece)));
+        state.read(session, span).try_for_each(|piece| piece.map(|piece| _ = sender.send(piece)))
+    })?;
     Ok((Bytes(bytes.into()), Tree(trust(&trusts[0].fidelity))))
 }
