@@ -19,7 +19,7 @@ use crate::Result;
 use crate::host::printed::Printed;
 use crate::output::origins::{hex, index_json};
 use crate::output::sites::{self, Follower};
-use crate::output::text::{plain, size};
+use crate::output::text::{plain, size, tell};
 use crate::session::open_trace;
 
 enum Entry<'a> {
@@ -63,7 +63,7 @@ enum Entry<'a> {
 }
 
 pub fn run(path: &Path, kernel: Option<&str>, only: Option<&str>, all: bool, json: bool) -> Result {
-    let only = only.map(Choice::parse);
+    let (mut unmatched, only) = (only, only.map(Choice::parse));
     let trace = open_trace(path)?;
     let kernels = &trace.catalog().kernels;
     let is_wanted =
@@ -142,6 +142,7 @@ pub fn run(path: &Path, kernel: Option<&str>, only: Option<&str>, all: bool, jso
             Event::Unsupported { ref call } => Entry::Unsupported { call },
             _ => continue,
         };
+        unmatched = None;
         if !json {
             write_lines(&mut out, &mut printed)?;
             let called = places.entry(call).or_insert_with(|| sites::called(trace.catalog(), call));
@@ -169,6 +170,7 @@ pub fn run(path: &Path, kernel: Option<&str>, only: Option<&str>, all: bool, jso
         None => write_lines(&mut out, &mut printed)?,
     }
     out.flush()?;
+    unmatched.inspect(|choice| tell(&format!("no launch is `{choice}`")));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -189,6 +189,16 @@ fn an_input_among_launches_that_cannot_be_replayed_is_named_as_inferred() {
 }
 
 #[test]
+fn a_trace_that_is_cut_off_does_not_part_from_the_whole_one() {
+    let whole = record(&[], &shared("growth.cu", OPTIMISED), "launches 20000");
+    let (bytes, cut) = (std::fs::read(&whole.trace).unwrap(), whole.trace.with_extension("cut"));
+    std::fs::write(&cut, &bytes[..bytes.len() / 2]).unwrap();
+    let found = diff(&whole.trace, &cut, &[]);
+    assert!(found["parting"].is_null(), "{found:#}");
+    assert_in_order(&found["not_compared"].to_string(), &["of B on: its trace ends before its program did"]);
+}
+
+#[test]
 fn runs_that_fail_alike_are_equal_up_to_there() {
     let [a, b] = ["simulate wild", "simulate moved wild"].map(|it| record(&[], &built(&[]), it));
     let gaps = json!(["the results of A's launches from 15 on, since that one fails in both runs"]);

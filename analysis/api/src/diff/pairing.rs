@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rewarp_image::debug::short_name;
 use rewarp_replayer::{RunPosition, Touch, label};
-use rewarp_trace::{Data, Event, KernelId, Position, Rect, Results, Trace, page};
+use rewarp_trace::{Data, Ending, Event, KernelId, Position, Rect, Results, Trace, page};
 use rustc_hash::FxHashSet;
 
 use super::alignment::next_moves;
@@ -141,6 +141,16 @@ pub fn pair(traces: Both<&Trace>, tolerance: Option<f64>) -> Result<(Pairing, Di
             pass.pairing.is_whole = false;
             break;
         }
+        // Such a run may have gone on as the other did.
+        let is_cut_off = |run: Run| matches!(traces[run].catalog().ending, None | Some(Ending::Abandoned(_)));
+        if let Some(run) = Run::BOTH.into_iter().find(|&run| next[run].is_none() && is_cut_off(run)) {
+            let launch = traces[run].catalog().end.launch;
+            pass.found
+                .gaps
+                .push(format!("all from launch {launch} of {run} on: its trace ends before its program did"));
+            pass.pairing.is_whole = false;
+            break;
+        }
         let left =
             Both::of(|run| next[run].map_or(0, |it| traces[run].catalog().end.launch - it).cast_signed());
         next_moves(calls.as_ref().map(|it| &it.keys), left.a - left.b, &mut moves);
@@ -206,7 +216,7 @@ impl Pass<'_> {
 
     fn note_unpaired(&mut self, run: Run, call: &Call) -> Result<()> {
         self.found.unpaired_calls[run] += 1;
-        if self.found.unpaired.len() < KEPT {
+        if self.found.unpaired_calls[run] <= KEPT as u64 {
             self.found.unpaired.push((run, self.describe(run, call)?));
         }
         if let Event::Launch(launch) = &call.event
