@@ -47,8 +47,10 @@ fn peer_pid(connection: &UnixStream) -> io::Result<u32> {
     Ok(getsockopt(connection, sockopt::PeerCredentials)?.pid().cast_unsigned())
 }
 
-/// Each names the one tool that gets a program's NVTX calls, or its Kokkos labels.
-const TOOL_VARIABLES: [&str; 2] = ["NVTX_INJECTION64_PATH", "KOKKOS_TOOLS_LIBS"];
+/// Names the one tool that gets a program's NVTX calls.
+const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+/// The same for Kokkos's labels. Loading a tool drops the callbacks that the program has set, so the user must ask for it.
+const KOKKOS_VARIABLE: &str = "KOKKOS_TOOLS_LIBS";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -120,8 +122,11 @@ pub fn record_within(
     let readers = reader::Readers::new(&socket, &program)?;
     preload(&mut program, shim);
     program.env(rewarp_ring::SOCKET_VARIABLE, &socket).envs([options.budget.variable()]);
-    for variable in TOOL_VARIABLES.into_iter().filter(|it| std::env::var_os(it).is_none()) {
-        program.env(variable, shim);
+    if std::env::var_os(NVTX_VARIABLE).is_none() {
+        program.env(NVTX_VARIABLE, shim);
+    }
+    if std::env::var_os(KOKKOS_VARIABLE).is_some_and(|tool| tool == "rewarp") {
+        program.env(KOKKOS_VARIABLE, shim);
     }
     let adopts = host == HostSide::Memory;
     if adopts {

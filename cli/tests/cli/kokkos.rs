@@ -10,6 +10,14 @@ fn built() -> std::path::PathBuf {
     shared(SOURCE, &[DEBUG, &["--extended-lambda", "-ldl"]].concat())
 }
 
+fn with_labels() -> Recording {
+    let (folder, program) = (Folder::empty(), built());
+    let trace = folder.path("run.rwp");
+    let run =
+        run_on_cpu("record", |it| it.env("KOKKOS_TOOLS_LIBS", "rewarp").arg("-o").arg(&trace).arg(&program));
+    Recording { run, trace, program, folder }
+}
+
 fn marked(mark: &str) -> String {
     let text = std::fs::read_to_string(program(SOURCE)).unwrap();
     format!("{SOURCE}:{}", text.lines().position(|line| line.ends_with(mark)).unwrap() + 1)
@@ -17,7 +25,7 @@ fn marked(mark: &str) -> String {
 
 #[test]
 fn launches_have_their_labels_and_the_users_line_and_nothing_is_fenced() {
-    let case = Recording::of(&[], &built(), &[]);
+    let case = with_labels();
     assert_eq!(case.run.out, "no fences\n");
     let log = Run::of(rewarp().arg("log").arg(&case.trace)).out;
     let fill = format!("from {} in Kokkos region:solve > Kokkos:fill", marked("FILL"));
@@ -30,7 +38,9 @@ fn the_users_own_choice_of_tool_is_left_alone() {
     let (folder, record) = (Folder::new(), "rewarp record --device cpu -o run.rwp --");
     std::os::unix::fs::symlink(built(), folder.path("program")).unwrap();
     for line in [
+        format!("{record} ./program"),
         format!("KOKKOS_TOOLS_LIBS= {record} ./program"),
+        format!("KOKKOS_TOOLS_LIBS=rewarp {record} env KOKKOS_PROFILE_LIBRARY=other.so ./program"),
         format!("KOKKOS_PROFILE_LIBRARY=other.so {record} ./program"),
         format!("{record} env KOKKOS_PROFILE_LIBRARY=other.so ./program"),
     ] {
@@ -40,7 +50,7 @@ fn the_users_own_choice_of_tool_is_left_alone() {
 
 #[test]
 fn a_view_takes_indices_if_its_layout_is_certain() {
-    let case = Recording::of(&[], &built(), &[]);
+    let case = with_labels();
     let stop = format!("break {} if right(1, 1) == 11", marked("SHOW"));
     let shown = case.debug(
         &["--launch", "0"],
@@ -61,7 +71,7 @@ fn a_view_takes_indices_if_its_layout_is_certain() {
 
 #[test]
 fn launches_and_views_go_by_their_labels() {
-    let case = Recording::of(&[], &built(), &[]);
+    let case = with_labels();
     let shown = case.debug(&["--launch", "fill#2"], &["info tensors all"]);
     assert_in_order(&shown, &["launch 2 ", "256  View", "columns", "256  View", "rows"]);
     let explained = case.text("explain", &["--value", "12"], 0);
